@@ -1,0 +1,112 @@
+"""PostgreSQL for the services that own a schema: a pool, and numbered migrations."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import asyncpg
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.settings import Settings
+
+log = logging.getLogger(__name__)
+
+if TYPE_CHECKING:
+    Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
+else:
+    Connection = asyncpg.Connection
+
+_OUTAGES = (
+    OSError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.TooManyConnectionsError,
+)
+
+
+def database_url(settings: Settings) -> str:
+    private = f"postgresql://caisson@/postgres?host={settings.home.runtime}/postgres"
+    return settings.database_url.get_secret_value() or private
+
+
+@contextmanager
+def outages_as_errors() -> Iterator[None]:
+    try:
+        yield
+    except (*_OUTAGES, asyncpg.InterfaceError) as error:
+        # InterfaceError also stands for misuse, which is a bug and not an outage.
+        if not isinstance(error, _OUTAGES) and not any(
+            word in str(error) for word in ("closed", "released")
+        ):
+            raise
+        raise CaissonError(
+            Reason.UNAVAILABLE,
+            f"The database did not answer ({type(error).__name__}). "
+            "Try again; if it lasts, run `caisson doctor`.",
+        ) from None
+
+
+class Database:
+    """Connections whose search path is one service's schema. An outage is UNAVAILABLE."""
+
+    def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
+        self._pool = pool
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[Connection]:
+        """Session state, such as LISTEN or a session lock, is not reset: undo it yourself."""
+        with outages_as_errors():
+            async with self._pool.acquire(timeout=30) as connection:
+                yield connection
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Connection]:
+        async with self.connection() as connection, connection.transaction():
+            yield connection
+
+
+async def _no_reset(connection: object) -> None:
+    """Saves the round trip that asyncpg would spend on every release."""
+
+
+@asynccontextmanager
+async def open_database(url: str, schema: str, migrations: Path) -> AsyncIterator[Database]:
+    """Waits for PostgreSQL, and applies each `NNN_name.sql` that the schema lacks."""
+    async with asyncpg.create_pool(
+        url, min_size=0, max_size=16, server_settings={"search_path": schema}, reset=_no_reset
+    ) as pool:
+        database = Database(pool)
+        while True:
+            try:
+                await _migrate(database, schema, migrations)
+                break
+            except CaissonError as error:
+                log.warning("waiting for the database", extra={"error": error.message})
+                await asyncio.sleep(0.5)
+        try:
+            yield database
+        finally:
+            pool.terminate()
+
+
+async def _migrate(database: Database, schema: str, migrations: Path) -> None:
+    scripts = {int(path.name.split("_")[0]): path for path in migrations.glob("*.sql")}
+    async with database.transaction() as connection:
+        await connection.execute("SELECT pg_advisory_xact_lock(hashtext($1))", f"migrate {schema}")
+        await connection.execute(
+            f"CREATE SCHEMA IF NOT EXISTS {schema};"
+            "CREATE TABLE IF NOT EXISTS migrations ("
+            "version integer PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now())"
+        )
+        applied = {row[0] for row in await connection.fetch("SELECT version FROM migrations")}
+        if unknown := applied - scripts.keys():
+            raise SystemExit(
+                f"The {schema} schema is at version {max(unknown)}, which is newer than this "
+                "release of Caisson. Upgrade Caisson."
+            )
+        for version in sorted(scripts.keys() - applied):
+            await connection.execute(scripts[version].read_text())
+            await connection.execute("INSERT INTO migrations (version) VALUES ($1)", version)

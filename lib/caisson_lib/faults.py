@@ -1,0 +1,23 @@
+"""Named points at which a test can stop a service, to kill it or another at exactly that step.
+
+They do nothing unless CAISSON_TEST_FAULTS names a folder. A file `NAME` in it arms a point. The
+service then renames it `NAME.reached`, and waits until that is removed.
+"""
+
+import asyncio
+import os
+from pathlib import Path
+
+_FOLDER = os.environ.get("CAISSON_TEST_FAULTS")
+
+
+async def fault_point(name: str) -> None:
+    if not _FOLDER:
+        return
+    reached = Path(_FOLDER, f"{name}.reached")
+    try:
+        Path(_FOLDER, name).rename(reached)
+    except FileNotFoundError:
+        return
+    while reached.exists():  # noqa: ASYNC110
+        await asyncio.sleep(0.02)

@@ -1,0 +1,52 @@
+"""The life of a service process.
+
+Each service has a `main.py` with an async context manager `running(settings)`, and a `__main__.py`
+that hands it to `run_service`.
+"""
+
+import asyncio
+import fcntl
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import uvloop
+
+from caisson_lib.logs import configure_logs
+from caisson_lib.settings import Settings, SettingsError, load_settings
+from caisson_lib.tracing import configure_tracing
+
+Running = Callable[[Settings], AbstractAsyncContextManager[object]]
+
+
+def run_service(name: str, running: Running) -> None:
+    try:
+        settings = load_settings()
+    except SettingsError as error:
+        sys.exit(str(error))
+    configure_logs(name, settings.log_level)
+    provider = configure_tracing(name, settings.otlp_endpoint)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    settings.home.prepare()
+    # A second copy would take over the first one's socket, and both would act on the same state.
+    lock = os.open(settings.home.runtime / f"{name}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"{name} already runs for {settings.home.path}. Stop it with `caisson down`.")
+    try:
+        uvloop.run(_until_stopped(running, settings))
+    finally:
+        provider.shutdown()
+
+
+async def _until_stopped(running: Running, settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running(settings):
+        await stop.wait()

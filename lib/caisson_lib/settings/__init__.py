@@ -1,0 +1,121 @@
+"""Settings: one TOML file, overridden by `CAISSON_*` variables.
+
+The file is `$CAISSON_CONFIG`, or else `caisson.toml` in the data directory. `port` under `[api]`
+is also `CAISSON_API_PORT`. A list or table in a variable is written as in TOML.
+"""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, SecretStr, ValidationError
+
+from caisson_lib.home import Home
+from caisson_lib.settings.api import ApiSettings
+from caisson_lib.settings.netgw import NetgwSettings
+from caisson_lib.settings.scheduler import SchedulerSettings
+from caisson_lib.settings.section import Section
+from caisson_lib.settings.vault import VaultSettings
+from caisson_lib.settings.vmm import VmmSettings
+
+_NOT_SETTINGS = ("CAISSON_HOME", "CAISSON_CONFIG", "CAISSON_URL", "CAISSON_API_KEY")
+
+
+class SettingsError(Exception):
+    """The message names the file or variable, the key and the fix."""
+
+
+class Settings(Section):
+    home: Home
+    database_url: SecretStr = SecretStr("")
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    otlp_endpoint: str = ""
+    api: ApiSettings = Field(default_factory=ApiSettings)
+    scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
+    vmm: VmmSettings = Field(default_factory=VmmSettings)
+    netgw: NetgwSettings = Field(default_factory=NetgwSettings)
+    vault: VaultSettings = Field(default_factory=VaultSettings)
+
+
+def known_keys() -> list[str]:
+    keys = []
+    for name, field in Settings.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys += [f"{name}.{key}" for key in field.annotation.model_fields]
+        elif name != "home":
+            keys.append(name)
+    return keys
+
+
+def _unknown(kind: str, name: str, known: Iterable[str]) -> SettingsError:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
+    return SettingsError(f"Unknown {kind} {name}. Did you mean {nearest}?")
+
+
+def _from_file(text: str, source: str) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{source} is not valid TOML: {error}.") from None
+    values = {}
+    for name, value in document.items():
+        if isinstance(value, dict):
+            values.update({f"{name}.{key}": inner for key, inner in value.items()})
+        else:
+            values[name] = value
+    known = known_keys()
+    for key in values:
+        if key not in known:
+            raise _unknown(f"setting in {source}:", key, known)
+    return values
+
+
+def _from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
+    keys = {f"CAISSON_{key.replace('.', '_').upper()}": key for key in known_keys()}
+    values: dict[str, Any] = {}
+    for name, text in environment.items():
+        if not name.startswith("CAISSON_") or name.startswith("CAISSON_TEST_"):
+            continue
+        if name in _NOT_SETTINGS:
+            continue
+        if name not in keys:
+            raise _unknown("variable", name, [*keys, *_NOT_SETTINGS])
+        values[keys[name]] = text
+        if text.lstrip().startswith(("[", "{")):
+            try:
+                values[keys[name]] = tomllib.loads(f"value = {text}")["value"]
+            except tomllib.TOMLDecodeError as error:
+                raise SettingsError(f"{name} is not a valid TOML list or table: {error}.") from None
+    return values
+
+
+def parse_settings(
+    home: Home, text: str, environment: Mapping[str, str], source: str = "caisson.toml"
+) -> Settings:
+    tree: dict[str, Any] = {"home": home}
+    for key, value in (_from_file(text, source) | _from_variables(environment)).items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise SettingsError(
+            f"Bad setting in {source} or a CAISSON_ variable. {'; '.join(problems)}."
+        ) from None
+
+
+def load_settings() -> Settings:
+    home = Home.from_environment()
+    named = os.environ.get("CAISSON_CONFIG")
+    path = Path(named) if named else home.path / "caisson.toml"
+    try:
+        text = path.read_text(encoding="utf-8-sig") if named or path.exists() else ""
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    return parse_settings(home, text, os.environ, str(path))

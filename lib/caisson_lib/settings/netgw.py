@@ -1,0 +1,7 @@
+"""The `[netgw]` table."""
+
+from caisson_lib.settings.section import Section
+
+
+class NetgwSettings(Section):
+    pass

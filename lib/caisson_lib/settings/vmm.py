@@ -1,0 +1,27 @@
+"""The `[vmm]` table."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from caisson_lib.settings.section import Section
+
+
+class VmmSettings(Section):
+    driver: Literal["auto", "firecracker", "qemu"] = "auto"
+    worker_id: str = Field(default="local", pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")
+    # Zero takes the machine's own figure.
+    cpus: int = Field(default=0, ge=0)
+    memory_mib: int = Field(default=0, ge=0)
+    max_sandboxes: int = Field(default=256, ge=1, le=4096)
+    max_disk_mib: int = Field(default=262144, ge=64)
+    # Kernels, templates and downloads. Installations on one machine can share it.
+    cache_dir: Path | None = None
+    # A folder with `firecracker` and `jailer`, in place of the pinned official release.
+    firecracker_dir: Path | None = None
+    debian_mirror: str = "http://deb.debian.org/debian"
+    debian_security_mirror: str = "http://deb.debian.org/debian-security"
+    # How long a guest may take over a boot, and over any other answer that the vmm needs.
+    boot_timeout_seconds: float = Field(default=180, gt=0)
+    guest_timeout_seconds: float = Field(default=60, gt=0)

@@ -1,0 +1,110 @@
+"""Generates the stubs in lib/caisson_proto, or checks the contracts.
+
+    python tools/protos.py          format the protos and rewrite the stubs
+    python tools/protos.py check    buf format, buf lint, buf breaking, and stale stubs
+
+`buf/validate/validate.proto` comes from the installed protovalidate, so that neither needs a
+schema registry.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from google.protobuf import descriptor_pb2, duration_pb2, field_mask_pb2, timestamp_pb2
+from protovalidate._gen.buf.validate import validate_pb
+
+ROOT = Path(__file__).resolve().parent.parent
+STUBS = ROOT / "lib/caisson_proto"
+RELEASES = ROOT / "protos/releases.txt"
+VALIDATE = "buf/validate/validate.proto"
+
+
+def run(*argv: str | Path) -> None:
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if subprocess.run(argv, cwd=ROOT, env={**os.environ, "PATH": path}).returncode:
+        sys.exit(f"failed: {' '.join(map(str, argv[:3]))}")
+
+
+def protoc(protos: Path, scratch: Path, *arguments: str) -> None:
+    imports = descriptor_pb2.FileDescriptorSet()
+    for module in (descriptor_pb2, duration_pb2, field_mask_pb2, timestamp_pb2):
+        imports.file.add().ParseFromString(module.DESCRIPTOR.serialized_pb)
+    imports.file.add().ParseFromString(validate_pb.desc().proto.to_binary())
+    (scratch / "imports.binpb").write_bytes(imports.SerializeToString())
+    sources = sorted(str(path.relative_to(protos)) for path in protos.rglob("*.proto"))
+    options = [f"-I{protos}", f"--descriptor_set_in={scratch}/imports.binpb", *arguments]
+    run(sys.executable, "-m", "grpc_tools.protoc", *options, *sources)
+
+
+def build_image(protos: Path, image: Path) -> Path:
+    options = ["--include_imports", "--include_source_info", f"--descriptor_set_out={image}"]
+    protoc(protos, image.parent, *options)
+    return image
+
+
+def generate(scratch: Path) -> dict[Path, str]:
+    """The stubs' contents by path, moved from the SDK's `caisson` package to `caisson_proto`."""
+    out = scratch / "out"
+    out.mkdir()
+    plugins = ("python", "mypy", "grpc_python", "mypy_grpc")
+    options = [f"--{plugin}_out={'quiet:' * ('mypy' in plugin)}{out}" for plugin in plugins]
+    protoc(ROOT / "protos", scratch, *options, VALIDATE)
+    stubs = {STUBS / "py.typed": "", STUBS / "__init__.py": ""}
+    for path in out.rglob("*.py*"):
+        text = path.read_text()
+        if "_grpc" in path.name and "Stub" not in text:
+            continue
+        text = re.sub(r"^(from|import) caisson\.", r"\1 caisson_proto.", text, flags=re.M)
+        text = re.sub(r"^(from|import) buf\.", r"\1 caisson_proto.buf.", text, flags=re.M)
+        text = re.sub(r"'caisson\.([\w.]+_pb2)'", r"'caisson_proto.\1'", text)
+        relative = Path(str(path.relative_to(out)).removeprefix("caisson/"))
+        stubs[STUBS / relative] = text
+        stubs.update({STUBS / parent / "__init__.py": "" for parent in relative.parents})
+    return stubs
+
+
+def stale(stubs: dict[Path, str]) -> list[Path]:
+    present = {
+        path: path.read_text()
+        for path in STUBS.rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    return sorted(path for path in {*stubs, *present} if stubs.get(path) != present.get(path))
+
+
+def write(scratch: Path) -> None:
+    run("buf", "format", "--write")
+    stubs = generate(scratch)
+    for path in stale(stubs):
+        if path in stubs:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(stubs[path])
+        else:
+            path.unlink()
+
+
+def check(scratch: Path) -> None:
+    run("buf", "format", "--diff", "--exit-code")
+    image = build_image(ROOT / "protos", scratch / "image.binpb")
+    run("buf", "lint", image, "--path", "caisson")
+    lines = RELEASES.read_text().splitlines()
+    for commit in (line for line in lines if line and not line.startswith("#")):
+        old = Path(tempfile.mkdtemp(dir=scratch))
+        run("git", "archive", f"--output={old}/protos.tar", commit, "protos")
+        run("tar", "-xf", old / "protos.tar", "-C", old)
+        against = build_image(old / "protos", old / "image.binpb")
+        run("buf", "breaking", image, "--against", against)
+    if paths := stale(generate(scratch)):
+        names = ", ".join(str(path.relative_to(ROOT)) for path in paths)
+        sys.exit(f"Stale stubs: {names}. Run `python tools/protos.py`.")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] not in ([], ["check"]):
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as folder:
+        (check if sys.argv[1:] else write)(Path(folder))
