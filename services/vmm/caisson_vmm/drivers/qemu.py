@@ -1,0 +1,186 @@
+"""QEMU's `microvm` machine, on KVM or under software emulation.
+
+QEMU opens its files as root, then enters an empty root and drops to the jail's uid before it reads
+any saved state or runs any guest code. Guest memory is always a private mapping of a file, so a
+snapshot is the device state plus the pages that are no longer the file's.
+"""
+
+import asyncio
+import logging
+import os
+import re
+import shutil
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from qemu.qmp import QMPClient, QMPError
+
+from caisson_lib.link import GUEST_MAC, TAP
+from caisson_proto.api.v1.sandbox_pb2 import Shape
+from caisson_proto.vmm.v1.storage_pb2 import Platform
+from caisson_vmm import layout
+from caisson_vmm.drivers.driver import MAX_STATE_BYTES, DriverError, Saved, host_cpu_name
+from caisson_vmm.drivers.private_pages import find_mapping, private_ranges
+from caisson_vmm.images import KERNEL_ARGUMENTS, Progress
+from caisson_vmm.jail import Jail, short_path
+
+PROGRAM = "qemu-system-x86_64"
+# x86-64-v2, which current wheels need. Newer vector units are slower to emulate than to lack.
+_EMULATED_CPU = "Westmere,+rdrand"
+_MONITOR = "qmp"
+
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # Its failures are raised as well.
+
+
+def machine_arguments(shape: Shape, emulated: bool) -> list[str]:
+    """The virtual hardware, with file names relative to the VM's folder."""
+    options = [
+        ("-machine", "microvm,acpi=on,pcie=off,usb=off,rtc=on,mem-merge=off,memory-backend=ram"),
+        ("-accel", "tcg,tb-size=128" if emulated else "kvm"),
+        ("-cpu", _EMULATED_CPU if emulated else "host"),
+        ("-smp", str(shape.cpus)),
+        ("-m", f"{shape.memory_mib}M"),
+        (
+            "-object",
+            f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={layout.MEMORY},"
+            "share=off,merge=off",
+        ),
+        ("-global", "virtio-mmio.force-legacy=off"),
+        # A device-only state has no configuration section.
+        ("-global", "migration.send-configuration=off"),
+        ("-global", "migration.suppress-vmdesc=on"),
+        ("-display", "none"),
+        ("-chardev", "stdio,id=console,signal=off"),
+        ("-serial", "chardev:console"),
+    ]
+    for name in layout.DRIVES:
+        access = "werror=report,discard=unmap" if name in layout.WRITABLE else "readonly=on"
+        drive = f"id={name},file.filename={name},file.locking=off,format=raw,if=none,{access}"
+        options += [("-drive", drive), ("-device", f"virtio-blk-device,drive={name}")]
+    options += [
+        ("-netdev", f"tap,id=net,ifname={TAP},script=no,downscript=no"),
+        ("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+    ]
+    flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
+    return [*flags, *(word for option in options for word in option)]
+
+
+def jail_arguments(uid: int, version: tuple[int, int]) -> list[str]:
+    root = ["-run-with", "chroot=root"] if version >= (8, 1) else ["-chroot", "root"]
+    user = ["-run-with", f"user={uid}:{uid}"] if version >= (9, 1) else ["-runas", f"{uid}:{uid}"]
+    # The filter is loaded before the change of uid, so it must let set*uid through. Once the
+    # capabilities are gone, those calls can do nothing.
+    return [*root, *user, "-sandbox", "on,obsolete=deny,spawn=deny,resourcecontrol=deny"]
+
+
+class Qemu:
+    def __init__(self, emulated: bool) -> None:
+        self.overhead_mib = 384 if emulated else 192
+        self._emulated = emulated
+        self._program = ""
+        self._version = (0, 0)
+
+    async def prepare(self, progress: Progress) -> Platform:
+        if not self._program:
+            program = shutil.which(PROGRAM)
+            if not program:
+                raise DriverError(f"{PROGRAM} is missing. Install qemu-system-x86")
+            process = await asyncio.create_subprocess_exec(
+                program, "--version", stdout=asyncio.subprocess.PIPE
+            )
+            found = re.search(rb"version (\d+)\.(\d+)", (await process.communicate())[0])
+            if not found:
+                raise DriverError(f"{program} does not tell its version")
+            self._program, self._version = program, (int(found[1]), int(found[2]))
+        return Platform(
+            driver="qemu",
+            version="{}.{}".format(*self._version),
+            cpu=f"emulated {_EMULATED_CPU}" if self._emulated else host_cpu_name(),
+        )
+
+    async def boot(self, jail: Jail, shape: Shape) -> None:
+        with open(jail.folder / layout.MEMORY, "xb") as memory:
+            memory.truncate(shape.memory_mib << 20)
+        # With no keyboard controller, a triple fault is how a guest resets, which ends the VM.
+        arguments = f"{KERNEL_ARGUMENTS} reboot=t"
+        source = ["-kernel", layout.KERNEL, "-initrd", layout.INITRD, "-append", arguments]
+        await self._launch(jail, shape, source)
+
+    async def restore(self, jail: Jail, shape: Shape) -> None:
+        with open(jail.folder / layout.STATE, "rb") as state:
+            await self._launch(jail, shape, ["-incoming", f"fd:{state.fileno()}"], [state.fileno()])
+
+    async def pause(self, jail: Jail) -> None:
+        async with _monitor(jail) as monitor:
+            await monitor.execute("stop")
+
+    async def resume(self, jail: Jail) -> None:
+        async with _monitor(jail) as monitor:
+            await monitor.execute("cont")
+
+    async def save(self, jail: Jail, shape: Shape) -> Saved:
+        # The root is read-only to QEMU, so it cannot swap this file for a link.
+        path = jail.folder / "root" / layout.STATE
+        try:
+            path.touch(0o600)
+            os.chown(path, jail.uid, jail.uid)
+            async with _monitor(jail) as monitor:
+                # Despite its name, this needs no Xen: it is the migration stream without RAM.
+                arguments = {"filename": f"/{layout.STATE}", "live": False}
+                await monitor.execute("xen-save-devices-state", arguments)
+            if path.stat().st_size > MAX_STATE_BYTES:
+                raise DriverError("QEMU's device state is too large")
+            with open(path, "rb") as file:
+                state = file.read(MAX_STATE_BYTES)
+        finally:
+            path.unlink(missing_ok=True)
+        size = shape.memory_mib << 20
+        address = find_mapping(jail.pid, jail.folder / layout.MEMORY, size)
+        changed = await asyncio.to_thread(private_ranges, jail.pid, address, size)
+        return Saved(state, Path(f"/proc/{jail.pid}/mem"), address, changed)
+
+    async def grow_drive(self, jail: Jail, name: str) -> None:
+        async with _monitor(jail) as monitor:
+            size = (jail.folder / name).stat().st_size
+            await monitor.execute("block_resize", {"device": name, "size": size})
+
+    async def _launch(
+        self, jail: Jail, shape: Shape, source: list[str], pass_fds: Sequence[int] = ()
+    ) -> None:
+        (jail.folder / "root").mkdir()
+        (jail.folder / "root").chmod(0o711)
+        # Listening here spares waiting for QEMU to make the socket.
+        with socket.socket(socket.AF_UNIX) as listener, short_path(jail.folder / _MONITOR) as path:
+            listener.bind(path)
+            listener.listen()
+            argv = [
+                self._program,
+                *machine_arguments(shape, self._emulated),
+                *jail_arguments(jail.uid, self._version),
+                *("-name", f"caisson-{jail.folder.name}"),
+                *("-chardev", f"socket,id=qmp,fd={listener.fileno()},server=on,wait=off"),
+                *("-mon", "chardev=qmp,mode=control"),
+                *source,
+            ]
+            jail.spawn(argv, [listener.fileno(), *pass_fds])
+        async with _monitor(jail) as monitor:
+            with monitor.listener("RESUME") as resumed:
+                status = await monitor.execute("query-status")
+                if not (isinstance(status, dict) and status.get("running")):
+                    await resumed.get()
+
+
+@asynccontextmanager
+async def _monitor(jail: Jail) -> AsyncIterator[QMPClient]:
+    monitor = QMPClient()
+    try:
+        with short_path(jail.folder / _MONITOR) as path:
+            await monitor.connect(path)
+        yield monitor
+    except (QMPError, EOFError) as error:
+        raise DriverError(f"QEMU: {error}") from None
+    finally:
+        with suppress(QMPError, EOFError, OSError):
+            await monitor.disconnect()

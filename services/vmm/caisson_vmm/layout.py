@@ -1,0 +1,25 @@
+"""The files of a VM. A base, an unpacked snapshot and a machine all use these names."""
+
+# Immutable and shared, by hard link.
+KERNEL = "kernel"
+INITRD = "initrd"
+AGENT = "agent"
+TEMPLATE = "template"
+# The memory of the base snapshot that the VM descends from. A cold-booted VM has none.
+BASE_MEMORY = "base-memory"
+# What the VM maps privately: base memory, with any snapshot's changes laid over it.
+MEMORY = "memory"
+# The VMM's own record of CPUs and devices.
+STATE = "state"
+
+# Writable, so each machine has its own copy.
+DISK = "disk"
+VOLUMES = ("volume0", "volume1", "volume2", "volume3")
+EMPTY_VOLUME_BYTES = 1 << 20
+
+WRITABLE = (DISK, *VOLUMES)
+# In the order that the guest sees them, from vda.
+DRIVES = (AGENT, TEMPLATE, *WRITABLE)
+
+RECORD = "record"
+FORMAT_VERSION = 1
