@@ -177,18 +177,22 @@ class Network(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    NAMESPACE_PATH_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     idle_seconds: _builtins.float
     """Time since a connection through the gateway was last open; zero while one is."""
+    namespace_path: _builtins.str
+    """A file to pass to setns(2)."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         idle_seconds: _builtins.float = ...,
+        namespace_path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idle_seconds", b"idle_seconds", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idle_seconds", b"idle_seconds", "namespace_path", b"namespace_path", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,1 @@
+"""Closed namespaces: making, recording, adopting and removing them."""

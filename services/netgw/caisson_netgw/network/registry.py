@@ -1,0 +1,109 @@
+"""The networks of this worker."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.faults import fault_point
+from caisson_lib.settings import Settings
+from caisson_lib.tasks import Tasks
+from caisson_netgw.network.listeners import Listeners
+from caisson_netgw.network.namespace import Namespace
+from caisson_netgw.network.records import Records
+from caisson_netgw.network.spares import Spares
+from caisson_proto.vault.v1.grant_pb2 import Grant
+
+
+class Gate(Protocol):
+    """Serves one sandbox's listeners. It allows nothing until it is bound."""
+
+    @property
+    def idle_seconds(self) -> float: ...
+
+    def bind(self, grant: Grant) -> None: ...
+
+    def close(self) -> None: ...
+
+
+OpenGate = Callable[[str, Listeners], Gate]
+
+
+@dataclass(frozen=True)
+class Network:
+    namespace: Namespace
+    gate: Gate
+
+
+class Registry:
+    def __init__(self, records: Records, spares: Spares, open_gate: OpenGate) -> None:
+        self.networks: dict[str, Network] = {}
+        self._records = records
+        self._spares = spares
+        self._open_gate = open_gate
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def create(self, sandbox_id: str, grant: Grant | None) -> Network:
+        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
+            if sandbox_id not in self.networks:
+                namespace = await self._spares.take()
+                await fault_point("netgw.create.taken")
+                self.attach(sandbox_id, namespace)
+                try:
+                    self.bind(sandbox_id, grant or Grant())
+                except BaseException:
+                    await self._remove(sandbox_id)
+                    raise
+            elif grant:
+                self.bind(sandbox_id, grant)
+            return self.networks[sandbox_id]
+
+    def attach(self, sandbox_id: str, namespace: Namespace) -> Network:
+        gate = self._open_gate(sandbox_id, namespace.listeners)
+        self.networks[sandbox_id] = Network(namespace, gate)
+        return self.networks[sandbox_id]
+
+    def bind(self, sandbox_id: str, grant: Grant) -> None:
+        network = self.networks.get(sandbox_id)
+        if not network:
+            raise CaissonError(
+                Reason.NOT_FOUND, f"Sandbox {sandbox_id} has no network on this worker."
+            )
+        network.gate.bind(grant)
+        self._records.save(sandbox_id, network.namespace.path, grant)
+
+    async def delete(self, sandbox_id: str) -> None:
+        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
+            if sandbox_id in self.networks:
+                await self._remove(sandbox_id)
+
+    async def _remove(self, sandbox_id: str) -> None:
+        self._records.forget(sandbox_id)
+        network = self.networks.pop(sandbox_id)
+        network.gate.close()
+        await fault_point("netgw.delete.forgotten")
+        await asyncio.to_thread(network.namespace.remove)
+
+
+@asynccontextmanager
+async def open_registry(
+    settings: Settings, tasks: Tasks, open_gate: OpenGate
+) -> AsyncIterator[Registry]:
+    """Adopts the networks that it finds, and leaves them for the next netgw when it ends."""
+    records = Records(settings.home)
+    found = await asyncio.to_thread(records.recover)
+    async with Spares(records.namespaces, settings.netgw.spare_namespaces, tasks) as spares:
+        registry = Registry(records, spares, open_gate)
+        try:
+            for sandbox_id, record in found.items():
+                path = records.namespaces / record.namespace
+                namespace = await asyncio.to_thread(Namespace.adopt, path)
+                registry.attach(sandbox_id, namespace).gate.bind(record.grant)
+            yield registry
+        finally:
+            for network in registry.networks.values():
+                network.gate.close()
+                network.namespace.listeners.close()

@@ -1,0 +1,44 @@
+"""NetworkService."""
+
+from collections.abc import Awaitable, Callable
+
+from caisson_lib.tasks import Tasks
+from caisson_netgw.network.registry import Registry
+from caisson_proto.netgw.v1 import network_pb2 as pb
+
+
+class NetworkServicer:
+    def __init__(
+        self, registry: Registry, tasks: Tasks, trust: Callable[[], Awaitable[pb.GetTrustResponse]]
+    ) -> None:
+        self._registry = registry
+        self._tasks = tasks
+        self._trust = trust
+
+    async def CreateNetwork(self, request: pb.CreateNetworkRequest) -> pb.CreateNetworkResponse:
+        grant = request.grant if request.HasField("grant") else None
+        network = await self._tasks.finish(self._registry.create(request.sandbox_id, grant))
+        return pb.CreateNetworkResponse(namespace_path=str(network.namespace.path))
+
+    async def BindNetwork(self, request: pb.BindNetworkRequest) -> pb.BindNetworkResponse:
+        self._registry.bind(request.sandbox_id, request.grant)
+        return pb.BindNetworkResponse()
+
+    async def DeleteNetwork(self, request: pb.DeleteNetworkRequest) -> pb.DeleteNetworkResponse:
+        await self._tasks.finish(self._registry.delete(request.sandbox_id))
+        return pb.DeleteNetworkResponse()
+
+    async def ListNetworks(self, request: pb.ListNetworksRequest) -> pb.ListNetworksResponse:
+        return pb.ListNetworksResponse(
+            networks=[
+                pb.Network(
+                    sandbox_id=sandbox_id,
+                    idle_seconds=network.gate.idle_seconds,
+                    namespace_path=str(network.namespace.path),
+                )
+                for sandbox_id, network in self._registry.networks.items()
+            ]
+        )
+
+    async def GetTrust(self, request: pb.GetTrustRequest) -> pb.GetTrustResponse:
+        return await self._trust()
