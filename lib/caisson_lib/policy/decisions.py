@@ -1,0 +1,218 @@
+"""Decides on a DNS name, a connection or a request.
+
+The sandbox's policy and each ceiling above it are layers, and every layer must allow. Within a
+layer any deny rule wins, and then any allow rule is enough.
+"""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import NamedTuple
+
+from caisson_lib.policy.hosts import Address, Host, parse_host
+from caisson_lib.policy.paths import AmbiguousPath, Segments, folded, is_below, parse_path
+from caisson_lib.policy.rules import Rule, parse_rules
+from caisson_proto.api.v1.policy_pb2 import Policy
+
+# Servers take the method or the path from these in place of the request's own.
+OVERRIDE_HEADERS = frozenset(
+    spelling
+    for name in (
+        b"x-http-method",
+        b"x-http-method-override",
+        b"x-method-override",
+        b"x-original-url",
+        b"x-rewrite-url",
+    )
+    for spelling in (name, name.replace(b"-", b"_"))
+)
+
+
+class Handling(Enum):
+    """What the gateway does with an allowed connection."""
+
+    INSPECT = "terminate TLS, and decide on each request"
+    TUNNEL = "check the SNI, and decrypt only for a secret"
+    OPAQUE = "pass the bytes on, with no credentials"
+
+
+class Decision(NamedTuple):
+    allowed: bool
+    rule: str  # Empty if no rule covers it.
+    reason: str
+    handling: Handling = Handling.INSPECT
+
+
+class _Entry:
+    """A rule with its decision made ahead."""
+
+    __slots__ = ("decision", "methods", "narrow", "paths", "port", "target", "web_only")
+
+    def __init__(self, rule: Rule, owner: str, *, allow: bool) -> None:
+        self.target = rule.target
+        self.port = rule.target.port
+        # A deny rule with no port covers every port.
+        self.web_only = allow and rule.target.web_only
+        self.methods = rule.methods
+        self.paths = rule.paths if allow else tuple(map(folded, rule.paths))
+        self.narrow = rule.narrow
+        handling = Handling.INSPECT
+        if rule.target.opaque:
+            handling = Handling.OPAQUE
+        elif rule.target.everywhere and not rule.narrow:
+            handling = Handling.TUNNEL
+        self.decision = Decision(
+            allow,
+            str(rule) if allow else f"deny {rule}",
+            f"{'Allowed' if allow else 'Denied'} by the rule '{rule}' in {owner}.",
+            handling,
+        )
+
+    def has_port(self, port: int) -> bool:
+        return port in (80, 443) if self.web_only else self.port in (None, port)
+
+    def has_path(self, path: Segments) -> bool:
+        return any(is_below(path, prefix) for prefix in self.paths)
+
+
+class _Index:
+    """Finds a host's rules, most specific first, in time that does not grow with the names."""
+
+    def __init__(self, rules: Iterable[Rule], owner: str, *, allow: bool) -> None:
+        self._names: dict[str, list[_Entry]] = {}
+        self._below: dict[str, list[_Entry]] = {}
+        self._networks: list[_Entry] = []
+        for rule in rules:
+            entry = _Entry(rule, owner, allow=allow)
+            if rule.target.network is not None:
+                self._networks.append(entry)
+            else:
+                table = self._below if rule.target.wildcard else self._names
+                table.setdefault(rule.target.name, []).append(entry)
+
+    def find(self, host: Host) -> list[_Entry]:
+        if host.address is not None:
+            return [entry for entry in self._networks if entry.target.has_host(host)]
+        name = host.text
+        found = self._names.get(name, [])
+        while self._below and name:
+            name = name.partition(".")[2]
+            if name in self._below:
+                found = found + self._below[name]
+        return found
+
+
+def ceiling_name(scope: str) -> str:
+    return f"the ceiling of scope {scope or '/'}"
+
+
+class _Layer:
+    def __init__(self, policy: Policy, owner: str) -> None:
+        self._owner = owner
+        self.allow = _Index(parse_rules(policy.allow, deny=False), owner, allow=True)
+        self.deny = _Index(parse_rules(policy.deny, deny=True), owner, allow=False)
+
+    def name(self, host: Host) -> Decision:
+        for entry in self.deny.find(host):
+            if entry.port is None and not entry.narrow:
+                return entry.decision
+        allowing = self.allow.find(host)
+        return allowing[0].decision if allowing else self._uncovered(host, str(host))
+
+    def connection(self, host: Host, port: int) -> Decision:
+        denying = [entry for entry in self.deny.find(host) if entry.has_port(port)]
+        for entry in denying:
+            if not entry.narrow:
+                return entry.decision
+        allowing = [entry.decision for entry in self.allow.find(host) if entry.has_port(port)]
+        if not allowing:
+            return self._uncovered(host, f"{host}:{port}")
+        if denying:
+            return allowing[0]._replace(handling=Handling.INSPECT)
+        for handling in (Handling.OPAQUE, Handling.TUNNEL):
+            for decision in allowing:
+                if decision.handling is handling:
+                    return decision
+        return allowing[0]
+
+    def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
+        for entry in self.deny.find(host):
+            if entry.has_port(port) and (not entry.methods or method.upper() in entry.methods):
+                try:
+                    if not entry.paths or entry.has_path(folded(parse_path(target))):
+                        return entry.decision
+                except AmbiguousPath as error:
+                    return Decision(False, entry.decision.rule, error.message)
+        ambiguous = None
+        for entry in self.allow.find(host):
+            if not entry.has_port(port) or (entry.web_only and tls != (port == 443)):
+                continue
+            if not entry.methods or method in entry.methods:
+                try:
+                    if not entry.paths or entry.has_path(parse_path(target)):
+                        return entry.decision
+                except AmbiguousPath as error:
+                    ambiguous = Decision(False, entry.decision.rule, error.message)
+        scheme = "HTTPS" if tls else "HTTP"
+        return ambiguous or self._uncovered(host, f"this {scheme} request to {host}:{port}")
+
+    def _uncovered(self, host: Host, subject: str) -> Decision:
+        reason = f"No rule in {self._owner} allows {subject}."
+        if near := self.allow.find(host):
+            rules = ", ".join(f"'{entry.decision.rule}'" for entry in near[:3])
+            reason += f" For this host it has only {rules}{' and more' * (len(near) > 3)}."
+        elif host.address is not None:
+            reason += " An address needs a CIDR or tcp:// rule."
+        return Decision(False, "", reason)
+
+
+class Egress:
+    """A sandbox's policy under its ceilings, which are pairs of scope and policy. Immutable."""
+
+    def __init__(self, policy: Policy, ceilings: Iterable[tuple[str, Policy]] = ()) -> None:
+        self._own = _Layer(policy, "the sandbox's policy")
+        self._ceilings = [_Layer(ceiling, ceiling_name(scope)) for scope, ceiling in ceilings]
+
+    def name(self, host: Host) -> Decision:
+        """Whether DNS answers for it: whether some connection to it may be allowed."""
+        if host.address is not None:
+            return Decision(False, "", f"{host} is an address, not a name.")
+        own = self._own.name(host)
+        for ceiling in self._ceilings if own.allowed else ():
+            if not (decision := ceiling.name(host)).allowed:
+                return decision
+        return own
+
+    def connection(self, host: Host, port: int) -> Decision:
+        own = self._own.connection(host, port)
+        for ceiling in self._ceilings if own.allowed else ():
+            if not (decision := ceiling.connection(host, port)).allowed:
+                return decision
+            if decision.handling is Handling.INSPECT:
+                own = own._replace(handling=Handling.INSPECT)
+        return own
+
+    def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
+        own = self._own.request(host, port, tls, method, target)
+        for ceiling in self._ceilings if own.allowed else ():
+            if not (decision := ceiling.request(host, port, tls, method, target)).allowed:
+                return decision
+        return own
+
+    def resolved(self, address: Address, port: int) -> Decision:
+        """Holds the address that an allowed name led to against the deny rules."""
+        host = parse_host(str(address).partition("%")[0])
+        for layer in (self._own, *self._ceilings):
+            for entry in layer.deny.find(host):
+                if entry.has_port(port):
+                    return entry.decision
+        return Decision(True, "", f"No rule denies {host}.")
+
+    def narrows(self, host: Host, port: int) -> bool:
+        """Whether a request's method or path can change the decision there."""
+        for layer in (self._own, *self._ceilings):
+            allowing = [entry.narrow for entry in layer.allow.find(host) if entry.has_port(port)]
+            if allowing and all(allowing):
+                return True
+            if any(entry.narrow and entry.has_port(port) for entry in layer.deny.find(host)):
+                return True
+        return False
