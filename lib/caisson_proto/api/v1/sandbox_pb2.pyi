@@ -310,6 +310,7 @@ class CreateSandboxRequest(_message.Message):
     SCOPE_FIELD_NUMBER: _builtins.int
     REQUIRE_PREPARED_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    SKIP_POOL_FIELD_NUMBER: _builtins.int
     template: _builtins.str
     """A template's name, or a snapshot's name or id. The default is `base`."""
     scope: _builtins.str
@@ -318,6 +319,8 @@ class CreateSandboxRequest(_message.Message):
     """Fail with TEMPLATE_NOT_READY rather than wait for a build, so that the caller can show progress."""
     idempotency_key: _builtins.str
     """A repeat of the call with the same key returns the first call's result."""
+    skip_pool: _builtins.bool
+    """Start a VM even if a warm one is waiting, and leave the pools as they are. For benchmarks."""
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -348,10 +351,11 @@ class CreateSandboxRequest(_message.Message):
         scope: _builtins.str = ...,
         require_prepared: _builtins.bool = ...,
         idempotency_key: _builtins.str = ...,
+        skip_pool: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "shape", b"shape", "timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "idempotency_key", b"idempotency_key", "labels", b"labels", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "idempotency_key", b"idempotency_key", "labels", b"labels", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
