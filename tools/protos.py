@@ -7,12 +7,14 @@
 schema registry.
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import descriptor_pb2, duration_pb2, field_mask_pb2, timestamp_pb2
 from protovalidate._gen.buf.validate import validate_pb
@@ -46,6 +48,26 @@ def build_image(protos: Path, image: Path) -> Path:
     return image
 
 
+def public_comments(scratch: Path) -> str:
+    """Comments by full name, as JSON. The OpenAPI description needs them, and stubs lack them."""
+    image = build_image(ROOT / "protos", scratch / "comments.binpb").read_bytes()
+    comments = {}
+    for file in descriptor_pb2.FileDescriptorSet.FromString(image).file:
+        for location in file.source_code_info.location:
+            if file.package == "caisson.api.v1" and location.leading_comments:
+                element: Any = file
+                names = [file.package]
+                for number, index in zip(location.path[::2], location.path[1::2], strict=False):
+                    field = element.DESCRIPTOR.fields_by_number[number]
+                    if not field.is_repeated or not field.message_type:
+                        break
+                    element = getattr(element, field.name)[index]
+                    names.append(getattr(element, "name", ""))
+                else:
+                    comments[".".join(names)] = " ".join(location.leading_comments.split())
+    return json.dumps(comments, indent=0, sort_keys=True) + "\n"
+
+
 def generate(scratch: Path) -> dict[Path, str]:
     """The stubs' contents by path, moved from the SDK's `caisson` package to `caisson_proto`."""
     out = scratch / "out"
@@ -54,6 +76,7 @@ def generate(scratch: Path) -> dict[Path, str]:
     options = [f"--{plugin}_out={'quiet:' * ('mypy' in plugin)}{out}" for plugin in plugins]
     protoc(ROOT / "protos", scratch, *options, VALIDATE)
     stubs = {STUBS / "py.typed": "", STUBS / "__init__.py": ""}
+    stubs[STUBS / "api/v1/comments.json"] = public_comments(scratch)
     for path in out.rglob("*.py*"):
         text = path.read_text()
         if "_grpc" in path.name and "Stub" not in text:

@@ -1,0 +1,134 @@
+"""Admits a public call and relays it to the service that answers it.
+
+A front end calls `admit`, validates the request, and then calls `call`, `stream` or `upload`.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from caisson_api.core.backends import Backends
+from caisson_api.core.contract import Rpc
+from caisson_api.core.keys import Keys, presented_key, require_role
+from caisson_api.core.locations import Locations
+from caisson_api.core.replay import Replay
+from caisson_lib.caller import CALLER, current_caller
+from caisson_lib.dial import opened
+from caisson_lib.errors import CaissonError, Reason
+from caisson_proto.api.v1.caller_pb2 import Caller
+from caisson_proto.api.v1.error_pb2 import ErrorReason
+from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
+
+log = logging.getLogger(__name__)
+
+# A create may wait for a template's build. A client that gives up sooner cancels the call.
+DEADLINE = 3600.0
+# Before each new search for a sandbox that was not where the scheduler said.
+_PAUSES = (0, 0.05, 0.2, 0.5, 1, 2, 4)
+
+
+class Relay:
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
+        self._keys = Keys(backends.authentication)
+        self._locations = Locations(backends.fleet)
+
+    async def admit(self, rpc: Rpc, headers: Mapping[str, str]) -> Caller:
+        """Checks the key and its role, and makes its caller the current one."""
+        try:
+            caller = await self._keys.caller(presented_key(headers))
+            require_role(caller, rpc.route.role)
+        except CaissonError as error:
+            log.info("refused", extra={"method": rpc.method.name, "outcome": _outcome(error)})
+            raise
+        CALLER.set(caller)
+        return caller
+
+    async def call(self, rpc: Rpc, request: Any) -> Any:
+        pauses = iter(_PAUSES)
+        with _logged(rpc, request):
+            while True:
+                method = await self._method(rpc, request)
+                try:
+                    return await method(request, timeout=DEADLINE)
+                except CaissonError as error:
+                    await self._relocate(rpc, request, error, pauses)
+                finally:
+                    # It may have revoked a key.
+                    if rpc.route.role == ROLE_ADMIN:
+                        self._keys.forget()
+
+    async def stream(self, rpc: Rpc, request: Any) -> AsyncGenerator[Any, None]:
+        pauses = iter(_PAUSES)
+        with _logged(rpc, request):
+            while True:
+                method = await self._method(rpc, request)
+                begun = False
+                try:
+                    async with opened(method(request)) as responses:
+                        async for response in responses:
+                            begun = True
+                            yield response
+                    return
+                except CaissonError as error:
+                    await self._relocate(rpc, request, error, pauses, repeatable=not begun)
+
+    async def upload(self, rpc: Rpc, requests: AsyncIterator[Any]) -> Any:
+        first = await anext(requests, None)
+        if first is None:
+            raise CaissonError(Reason.INVALID_ARGUMENT, "The upload had no message.")
+        replay = Replay(first, requests)
+        pauses = iter(_PAUSES)
+        with _logged(rpc, first):
+            while True:
+                method = await self._method(rpc, first)
+                try:
+                    return await method(replay)
+                except CaissonError as error:
+                    await self._relocate(rpc, first, error, pauses, repeatable=replay.whole)
+
+    async def _method(self, rpc: Rpc, request: Any) -> Callable[..., Any]:
+        address = await self._locations.address(request.sandbox_id) if rpc.backend == "vmm" else ""
+        return await self._backends.method(rpc, address)
+
+    async def _relocate(
+        self,
+        rpc: Rpc,
+        request: Any,
+        error: CaissonError,
+        pauses: Iterator[float],
+        repeatable: bool = True,
+    ) -> None:
+        """Returns if the call should be made again, and otherwise raises its error."""
+        if rpc.backend != "vmm" or error.reason != Reason.NOT_RESIDENT:
+            raise error
+        self._locations.forget(request.sandbox_id)
+        if not repeatable or (pause := next(pauses, None)) is None:
+            raise error
+        await asyncio.sleep(pause)
+
+
+def _outcome(error: CaissonError) -> str:
+    return ErrorReason.Name(error.reason).removeprefix("ERROR_REASON_").lower()
+
+
+@contextmanager
+def _logged(rpc: Rpc, request: Any) -> Iterator[None]:
+    """One line for each call. Requests hold users' data, so only the sandbox is named."""
+    started = time.monotonic()
+    fields: dict[str, object] = {"method": rpc.method.name, "key_id": current_caller().key_id}
+    if sandbox_id := getattr(request, "sandbox_id", ""):
+        fields["sandbox_id"] = sandbox_id[:64]
+    outcome = "abandoned"
+    try:
+        yield
+        outcome = "ok"
+    except CaissonError as error:
+        outcome = _outcome(error)
+        raise
+    finally:
+        milliseconds = round((time.monotonic() - started) * 1000, 1)
+        log.info("call", extra={**fields, "outcome": outcome, "milliseconds": milliseconds})

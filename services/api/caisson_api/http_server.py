@@ -1,0 +1,83 @@
+"""Runs uvicorn as one part of the service."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from ipaddress import IPv4Address, IPv6Address
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from caisson_lib.settings.api import authority
+
+IDLE_SECONDS = 75
+MAX_HEAD_BYTES = 128 << 10
+
+
+class _BoundedProtocol(HttpToolsProtocol):
+    """httptools alone would buffer a request's head without limit, before any key is checked."""
+
+    _buffered = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._buffered += len(data)
+        super().data_received(data)
+        if self._buffered > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._buffered = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._buffered = 0
+        super().on_body(body)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The service owns the signals."""
+        yield
+
+
+@asynccontextmanager
+async def serve_http(
+    app: ASGIApp, host: IPv4Address | IPv6Address, port: int
+) -> AsyncIterator[int]:
+    """Serves until the block ends, and gives the port."""
+    family = socket.AF_INET6 if host.version == 6 else socket.AF_INET
+    try:
+        listener = socket.create_server((str(host), port), family=family, backlog=2048)
+    except OSError as error:
+        raise SystemExit(
+            f"Cannot listen on {authority(host, port)}: {os.strerror(error.errno or 0)}. "
+            "Change api.host or api.port."
+        ) from None
+    config = uvicorn.Config(
+        app,
+        http=_BoundedProtocol,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level=logging.WARNING,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=1,
+        # Otherwise a request can inherit the caller and trace of an earlier one on its connection.
+        reset_contextvars=True,
+    )
+    server = _Server(config)
+    with listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            await serving

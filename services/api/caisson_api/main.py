@@ -1,0 +1,27 @@
+"""Puts the api together: one core, and the front ends over it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from caisson_api.core.backends import Backends
+from caisson_api.core.relay import Relay
+from caisson_api.http_server import serve_http
+from caisson_api.public_grpc import serve_grpc
+from caisson_api.rest.app import rest_app
+from caisson_lib.serve import serve
+from caisson_lib.settings import Settings
+from caisson_lib.settings.api import authority
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[None]:
+    api = settings.api
+    async with Backends(settings.home) as backends:
+        relay = Relay(backends)
+        async with (
+            serve_http(rest_app(relay), api.host, api.port),
+            serve_grpc(relay, authority(api.host, api.grpc_port)),
+            # Health alone, for the supervisor.
+            serve(settings.home.socket("api"), {}),
+        ):
+            yield
