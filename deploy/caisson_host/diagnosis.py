@@ -1,0 +1,48 @@
+"""`caisson doctor`: the settings, the machine and, if it runs, the installation."""
+
+import os
+from collections.abc import Iterator
+
+from caisson_host import health, postgres, processes
+from caisson_host.launch import Launch
+from caisson_host.log_files import log_path
+from caisson_host.requirements import Finding, check, requirements
+from caisson_lib.home import Home
+from caisson_lib.settings import Settings, SettingsError, load_settings
+
+
+def diagnose() -> Iterator[Finding]:
+    home = Home.from_environment()
+    try:
+        settings = load_settings()
+        yield Finding("settings", "ok", "valid")
+    except SettingsError as error:
+        settings = Settings(home=home)
+        yield Finding("settings", "failed", "cannot be used", str(error))
+    launch = Launch.current(home) if os.geteuid() == 0 else None
+    yield from requirements(launch.settings if launch else settings)
+    if launch:
+        yield from _installation(launch.settings)
+    elif os.geteuid() == 0:
+        yield Finding("services", "ok", "stopped; `caisson up` starts them")
+
+
+def _installation(settings: Settings) -> Iterator[Finding]:
+    home = settings.home
+    supervised = processes.find(home, processes.SUPERVISOR)
+    yield check("supervisor", supervised, "running", "is not running", "Run `caisson up`.")
+    states = {name: health.is_serving(home, name) for name in processes.SERVICES}
+    if not settings.database_url.get_secret_value():
+        states[processes.POSTGRES] = bool(
+            processes.find(home, processes.POSTGRES) and postgres.accepts_connections(home)
+        )
+    for name, serving in states.items():
+        label = "database" if name == processes.POSTGRES else name
+        yield check(label, serving, "serving", "does not answer", f"See {log_path(home, name)}.")
+    yield check(
+        "worker",
+        health.reported_worker(home, settings.vmm.worker_id),
+        "online",
+        "has not reported",
+        f"See {log_path(home, 'vmm')}.",
+    )

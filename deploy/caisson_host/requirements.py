@@ -1,0 +1,147 @@
+"""What a machine needs to run Caisson. `caisson doctor` lists it, and `caisson up` checks it."""
+
+import ctypes
+import os
+import platform
+import pwd
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from caisson_host import postgres
+from caisson_lib.settings import Settings, SettingsError
+from caisson_vmm.drivers.choice import choose_driver
+
+EMULATION_WARNING = (
+    "VMs run under software emulation, which is slow and is not a supported security boundary. "
+    "Use a machine with KVM for untrusted code."
+)
+# Each program, and the Debian or Ubuntu package that has it.
+_PROGRAMS = {
+    "mke2fs": "e2fsprogs",
+    "mount": "mount",
+    "unshare": "util-linux",
+}
+_QEMU_PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86"}
+# Needed only to build an image that the cache lacks.
+_BUILD_PROGRAMS = {"mmdebstrap": "mmdebstrap"}
+_LOW_DISK_BYTES = 5 << 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    fix: str = ""
+
+
+def check(name: str, met: object, found: str, problem: str, fix: str) -> Finding:
+    return Finding(name, "ok", found) if met else Finding(name, "failed", problem, fix)
+
+
+def _program(name: str, package: str) -> Finding:
+    path = shutil.which(name)
+    return check(name, path, path or "", "is not installed", f"Run `apt-get install {package}`.")
+
+
+def _kernel() -> Iterator[Finding]:
+    machine = f"{platform.system()} {platform.machine()}"
+    fix = "Run the services on such a machine, and point CAISSON_URL at it."
+    yield check("system", machine == "Linux x86_64", machine, "is not Linux x86_64", fix)
+    is_root = os.geteuid() == 0
+    yield check("user", is_root, "root", "is not root", "Run it with sudo.")
+    yield check(
+        "/dev/net/tun",
+        Path("/dev/net/tun").is_char_device(),
+        "present",
+        "is missing",
+        "Run `modprobe tun`, or pass the device to this container.",
+    )
+    yield check(
+        "cgroups",
+        any(Path("/sys/fs/cgroup", name).exists() for name in ("cgroup.controllers", "memory")),
+        "mounted",
+        "are not mounted",
+        "Mount them at /sys/fs/cgroup.",
+    )
+    if is_root and shutil.which("unshare"):
+        probe = ["unshare", "--net", "--mount", "--ipc", "/bin/true"]
+        yield check(
+            "namespaces",
+            subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0,
+            "can be made",
+            "cannot be made",
+            "Run Caisson on the machine itself, or in a privileged container.",
+        )
+
+
+def _nftables() -> Finding:
+    try:
+        ctypes.CDLL("libnftables.so.1")
+    except OSError:
+        return Finding("nftables", "failed", "is not installed", "Run `apt-get install nftables`.")
+    return Finding("nftables", "ok", "libnftables.so.1")
+
+
+def _database(settings: Settings) -> Finding:
+    if settings.database_url.get_secret_value():
+        return Finding("postgres", "ok", "the server that database_url names")
+    try:
+        folder = postgres.programs(settings.home)
+        pwd.getpwnam(postgres.ACCOUNT)
+    except postgres.PostgresMissingError as error:
+        return Finding("postgres", "failed", "is missing", str(error))
+    except KeyError:
+        fix = "Run `apt-get install --reinstall postgresql-common`."
+        return Finding("postgres", "failed", f"has no account named {postgres.ACCOUNT}", fix)
+    return Finding("postgres", "ok", str(folder))
+
+
+def _driver(settings: Settings) -> Iterator[Finding]:
+    try:
+        choice = choose_driver(settings.vmm)
+    except SettingsError as error:
+        yield Finding("driver", "failed", "cannot run here", str(error))
+        return
+    detail = f"{choice.driver} ({choice.reason})"
+    if choice.emulated:
+        yield Finding("driver", "warning", detail, EMULATION_WARNING)
+    else:
+        yield Finding("driver", "ok", detail)
+    if choice.driver == "qemu":
+        yield from (_program(*pair) for pair in _QEMU_PROGRAMS.items())
+
+
+def _disk(settings: Settings) -> Finding:
+    home = settings.home.path
+    nearest = next(path for path in (home, *home.parents) if os.path.exists(path))
+    if not nearest.is_dir():
+        return Finding("disk", "failed", f"{nearest} is no folder", "Change CAISSON_HOME.")
+    free = shutil.disk_usage(nearest).free
+    detail = f"{free / (1 << 30):.1f} GiB free for {home}"
+    if free < _LOW_DISK_BYTES:
+        return Finding("disk", "warning", detail, "Free some space, or move CAISSON_HOME.")
+    return Finding("disk", "ok", detail)
+
+
+def requirements(settings: Settings) -> Iterator[Finding]:
+    yield from _kernel()
+    yield from _driver(settings)
+    yield from (_program(*pair) for pair in _PROGRAMS.items())
+    for finding in (_program(*pair) for pair in _BUILD_PROGRAMS.items()):
+        if finding.status == "failed":
+            detail = "is not installed, so no template can be built"
+            finding = Finding(finding.name, "warning", detail, finding.fix)
+        yield finding
+    yield _nftables()
+    yield _database(settings)
+    yield _disk(settings)
+
+
+def unmet_requirements(settings: Settings) -> list[str]:
+    failed = (finding for finding in requirements(settings) if finding.status == "failed")
+    return [f"{finding.name}: {finding.detail}. {finding.fix}" for finding in failed]
