@@ -1,0 +1,3 @@
+from caisson.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The SDK's calls. `tools/sync_sdk.py` makes `caisson._sync` from every module but `runtime`."""

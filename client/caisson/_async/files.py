@@ -1,0 +1,216 @@
+"""A sandbox's files."""
+
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+
+from caisson import _arguments, errors
+from caisson._arguments import LocalPath
+from caisson._async import runtime
+from caisson._async.sources import chunks_of
+from caisson._async.transport import AsyncTransport
+from caisson._convert import to_record
+from caisson._transfer.landing import FileLanding, FolderLanding
+from caisson._transfer.pack import pack_folder, read_file
+from caisson.records import Download, FileEvent, FileInfo
+from caisson_proto.api.v1 import file_pb2 as pb
+
+_DEFAULT_MAX_READ = 1 << 30
+_MAX_LISTED = 2_000_000
+
+
+class AsyncFiles:
+    """`box.files`. Each call acts as `user`, by default `user`, at whose home paths start."""
+
+    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
+        self._transport = transport
+        self._sandbox_id = sandbox_id
+
+    async def read(self, path: str, *, user: str = "", max_size: int = _DEFAULT_MAX_READ) -> bytes:
+        """A file's bytes. Past `max_size`, raises `LimitExceededError`."""
+
+        async def attempt() -> bytes:
+            content = bytearray()
+            async with aclosing(self.stream(path, user=user)) as chunks:
+                async for chunk in chunks:
+                    content += chunk
+                    if len(content) > max_size:
+                        raise errors.LimitExceededError(
+                            f"{path!r} holds more than {max_size} bytes. "
+                            "Use `download` or `stream`, or raise `max_size`."
+                        )
+            return bytes(content)
+
+        return await self._transport.repeat(attempt)
+
+    async def read_text(
+        self,
+        path: str,
+        *,
+        encoding: str = "utf-8",
+        user: str = "",
+        max_size: int = _DEFAULT_MAX_READ,
+    ) -> str:
+        return (await self.read(path, user=user, max_size=max_size)).decode(encoding)
+
+    def stream(self, path: str, *, user: str = "") -> AsyncGenerator[bytes, None]:
+        """Yields a file's bytes, in constant memory."""
+        request = pb.ReadFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        return self._transport.download(request)
+
+    async def write(
+        self, path: str, data: runtime.Source, *, mode: int | None = None, user: str = ""
+    ) -> FileInfo:
+        """Writes text, bytes, a binary file or an iterable of bytes, making the parent folders.
+
+        The old file stays until the last byte has arrived.
+        """
+        return await self._write(path, lambda: data, mode, user, isinstance(data, str | bytes))
+
+    async def _write(
+        self,
+        path: str,
+        source: Callable[[], runtime.Source],
+        mode: int | None,
+        user: str,
+        repeatable: bool,
+    ) -> FileInfo:
+        if mode is not None:
+            _arguments.whole_number("mode", mode, 0, 0o7777)
+        request = pb.WriteFileRequest(sandbox_id=self._sandbox_id, path=path, user=user, mode=mode)
+        reply = await self._transport.call(
+            request, pb.WriteFileResponse, body=lambda: chunks_of(source()), repeatable=repeatable
+        )
+        return to_record(FileInfo, reply.info)
+
+    async def upload(self, source: LocalPath, destination: str, *, user: str = "") -> FileInfo:
+        """Copies a local file to `destination`, or a local folder's contents into it."""
+        local = Path(source)
+        status = await runtime.blocking(local.stat)
+        if not local.is_dir():
+            regular = local.is_file()
+            mode = status.st_mode & 0o777 if regular else None
+            return await self._write(destination, lambda: read_file(local), mode, user, regular)
+        request = pb.WriteFolderRequest(sandbox_id=self._sandbox_id, path=destination, user=user)
+        reply = await self._transport.call(
+            request, pb.WriteFolderResponse, body=lambda: chunks_of(pack_folder(local))
+        )
+        return to_record(FileInfo, reply.info)
+
+    async def download(
+        self, source: str, destination: LocalPath, *, user: str = "", max_size: int | None = None
+    ) -> Download:
+        """Copies a file to the local `destination`, or a folder's contents into it.
+
+        Nothing is written outside `destination`, and nothing there changes until all has arrived.
+        """
+        info = await self.stat(source, user=user)
+        attempt = functools.partial(self._download, source, Path(destination), user, max_size)
+        if info.type == "folder":
+            return await self._transport.repeat(functools.partial(attempt, None))
+        try:
+            mode = info.mode if info.type == "file" else 0o644
+            return await self._transport.repeat(functools.partial(attempt, mode))
+        except (errors.InvalidArgumentError, IsADirectoryError) as error:
+            if info.type != "symlink":
+                raise
+            try:
+                return await self._transport.repeat(functools.partial(attempt, None))
+            except errors.InvalidArgumentError:
+                raise error from None
+
+    async def _download(
+        self, source: str, destination: Path, user: str, max_size: int | None, mode: int | None
+    ) -> Download:
+        """Fetches a file that has this `mode`, or with none, a folder."""
+        request_type = pb.ReadFolderRequest if mode is None else pb.ReadFileRequest
+        request = request_type(sandbox_id=self._sandbox_id, path=source, user=user)
+        landing = FolderLanding(destination) if mode is None else FileLanding(destination, mode)
+        try:
+            received = 0
+            async with aclosing(self._transport.download(request)) as chunks:
+                async for chunk in chunks:
+                    received += len(chunk)
+                    if max_size is not None and received > max_size:
+                        raise errors.LimitExceededError(
+                            f"{source!r} comes to more than `max_size`, {max_size} bytes."
+                        )
+                    await runtime.blocking(landing.write, chunk)
+            return await runtime.blocking(landing.commit)
+        finally:
+            await runtime.blocking(landing.close)
+
+    async def stat(self, path: str, *, user: str = "") -> FileInfo:
+        """Describes a path, without following a final symbolic link."""
+        request = pb.StatFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        return to_record(FileInfo, (await self._transport.call(request, pb.StatFileResponse)).info)
+
+    async def exists(self, path: str, *, user: str = "") -> bool:
+        try:
+            await self.stat(path, user=user)
+        except errors.PathNotFoundError:
+            return False
+        return True
+
+    async def mkdir(self, path: str, *, user: str = "") -> FileInfo:
+        """Makes a folder and its parents. One that exists already is fine."""
+        request = pb.MakeFolderRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        reply = await self._transport.call(request, pb.MakeFolderResponse, repeatable=True)
+        return to_record(FileInfo, reply.info)
+
+    async def move(self, source: str, destination: str, *, user: str = "") -> FileInfo:
+        request = pb.MoveFileRequest(
+            sandbox_id=self._sandbox_id, path=source, destination=destination, user=user
+        )
+        return to_record(FileInfo, (await self._transport.call(request, pb.MoveFileResponse)).info)
+
+    async def remove(self, path: str, *, user: str = "") -> None:
+        """Removes a file, or a folder with all that is in it."""
+        request = pb.RemoveFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        await self._transport.call(request, pb.RemoveFileResponse)
+
+    @asynccontextmanager
+    async def watch(
+        self, path: str, *, recursive: bool = False, user: str = ""
+    ) -> AsyncGenerator[AsyncIterator[FileEvent], None]:
+        """Gives an iterator of the changes in a folder from the start of the block.
+
+        An `overflow` event says that some were missed, as when the server restarted.
+        """
+        request = pb.WatchFilesRequest(
+            sandbox_id=self._sandbox_id, path=path, user=user, recursive=recursive
+        )
+
+        async def changes() -> AsyncGenerator[FileEvent, None]:
+            async for reply in replies:
+                # An empty message means that a watch is in place: a new one, after a gap.
+                reply.change = reply.change or pb.FILE_CHANGE_OVERFLOW
+                yield to_record(FileEvent, reply)
+
+        stream = self._transport.stream(request, pb.WatchFilesResponse, resumable=True)
+        async with aclosing(stream) as replies, aclosing(changes()) as events:
+            await anext(replies, None)
+            yield events
+
+    async def list(self, path: str = ".", *, depth: int = 1, user: str = "") -> list[FileInfo]:
+        """A folder's entries, `depth` levels down, depth first and by name."""
+        depth = _arguments.whole_number("depth", depth, 1, 2**32 - 1)
+        request = pb.ListFilesRequest(
+            sandbox_id=self._sandbox_id, path=path, user=user, depth=depth
+        )
+
+        async def attempt() -> list[FileInfo]:
+            entries: list[FileInfo] = []
+            size = 0
+            async with aclosing(self._transport.stream(request, pb.ListFilesResponse)) as replies:
+                async for reply in replies:
+                    entries += (to_record(FileInfo, entry) for entry in reply.entries)
+                    size += reply.ByteSize()
+                    if len(entries) > _MAX_LISTED or size > _DEFAULT_MAX_READ:
+                        raise errors.LimitExceededError(
+                            f"{path!r} holds over {_MAX_LISTED} entries. List less of it."
+                        )
+            return entries
+
+        return await self._transport.repeat(attempt)

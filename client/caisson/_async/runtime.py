@@ -1,0 +1,51 @@
+"""All that differs between asyncio and blocking code, beside `caisson._sync.runtime`."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Hashable, Iterable
+from contextlib import asynccontextmanager
+from typing import BinaryIO, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Outcome: TypeAlias = Awaitable[T]
+Source: TypeAlias = str | bytes | BinaryIO | Iterable[bytes] | AsyncIterable[bytes]
+
+sleep = asyncio.sleep
+blocking = asyncio.to_thread
+
+
+def connection_owner() -> Hashable:
+    """Connections cannot be shared beyond this."""
+    return asyncio.get_running_loop()
+
+
+def call_later(delay: float, action: Callable[[], None]) -> Callable[[], None]:
+    """Returns what cancels the call."""
+    return asyncio.get_running_loop().call_later(delay, action).cancel
+
+
+async def notify(callback: Callable[[T], object], value: T) -> None:
+    if inspect.isawaitable(outcome := callback(value)):
+        await outcome
+
+
+async def iterate(chunks: Iterable[bytes] | AsyncIterable[bytes]) -> AsyncGenerator[bytes, None]:
+    if isinstance(chunks, AsyncIterable):
+        async for item in chunks:
+            yield item
+    else:
+        iterator = iter(chunks)
+        while (chunk := await blocking(lambda: next(iterator, None))) is not None:
+            yield chunk
+
+
+@asynccontextmanager
+async def alongside(work: Callable[[], Awaitable[None]]) -> AsyncGenerator[None, None]:
+    """Runs `work`, which must not raise, for no longer than the block."""
+    task = asyncio.ensure_future(work())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,0 +1,248 @@
+"""A sandbox: how one is made, and all that can be done with it."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Self
+
+from caisson import _arguments, errors
+from caisson._arguments import Command, LocalPath, Rules
+from caisson._async import runtime
+from caisson._async.client import AsyncClient
+from caisson._async.files import AsyncFiles
+from caisson._async.processes import AsyncProcesses, OnOutput
+from caisson._capture import DEFAULT_MAX_OUTPUT
+from caisson._convert import to_record
+from caisson.records import Event, Result, SandboxInfo, Snapshot, State, Volume
+from caisson.units import Duration, Size
+from caisson_proto.api.v1 import sandbox_pb2 as pb
+from caisson_proto.api.v1 import snapshot_pb2
+from caisson_proto.api.v1.policy_pb2 import Policy
+
+_CLEAN_UP_SECONDS = 30
+
+
+class AsyncSandbox:
+    """A microVM. Get one from `create`, `connect` or `list`. Leaving its block deletes it."""
+
+    def __init__(self, client: AsyncClient, record: pb.Sandbox) -> None:
+        self._transport = client._transport
+        self.client = client
+        self.id = record.id
+        self.info = to_record(SandboxInfo, record)
+        """The sandbox as of this handle's last lifecycle call. `refresh` fetches it anew."""
+        self.files = AsyncFiles(self._transport, self.id)
+        self.processes = AsyncProcesses(self._transport, self.id)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} {self.info.state}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.delete()
+
+    @classmethod
+    async def create(
+        cls,
+        template: str | Snapshot | None = None,
+        *,
+        cpus: int | None = None,
+        memory: Size | None = None,
+        disk: Size | None = None,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        allow: Rules = (),
+        deny: Rules = (),
+        policy: Policy | LocalPath | None = None,
+        secrets: Iterable[str] = (),
+        volumes: Mapping[str, str | Volume] | None = None,
+        idle_pause: Duration | None = None,
+        idle_suspend: Duration | None = None,
+        lifetime: Duration | None = None,
+        scope: str | None = None,
+        on_progress: Callable[[str], object] | None = None,
+        client: AsyncClient | None = None,
+    ) -> Self:
+        """Starts a sandbox, and returns once it takes commands.
+
+        Args:
+            template: A template's name, by default `base`, or a snapshot or its name or id.
+            memory, disk: MiB, or text such as "2G".
+            env: Variables for every command. The guest can read them; see `secrets`.
+            allow, deny: Hosts, or rules, added to `policy`. With none, there is no network.
+            policy: A `Policy`, or the path of a policy file.
+            secrets: Names of secrets. The guest gets only a placeholder for each.
+            volumes: A volume's name for each path, with ":ro" after it to share it read-only.
+            idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
+            scope: A scope at or below the key's own.
+            on_progress: Takes each line of a template's first build. By default, they are
+                shown if stderr is a terminal, and logged otherwise.
+        """
+        client = client or AsyncClient.default()
+        request = pb.CreateSandboxRequest(
+            template=_reference(template),
+            shape=_arguments.shape(cpus, memory, disk),
+            env=_arguments.strings("env", env),
+            labels=_arguments.strings("labels", labels),
+            policy=_arguments.policy(policy, allow, deny),
+            secrets=_arguments.several(secrets),
+            timers=_arguments.timers(idle_pause, idle_suspend, lifetime),
+            volumes=_arguments.mounts(volumes),
+            scope=scope or "",
+            require_prepared=True,
+        )
+        with suppress(errors.TemplateNotReadyError):
+            return await cls._create(client, request)
+        await client.templates.prepare(
+            request.template or "base", cpus=cpus, memory=memory, disk=disk, on_progress=on_progress
+        )
+        request.require_prepared = False
+        request.idempotency_key = ""
+        return await cls._create(client, request)
+
+    @classmethod
+    async def _create(cls, client: AsyncClient, request: pb.CreateSandboxRequest) -> Self:
+        try:
+            reply = await client._transport.call(request, pb.CreateSandboxResponse)
+        except Exception:
+            raise
+        except BaseException:
+            # Interrupted, and the server may finish regardless. The key finds what it made.
+            hurried = client._transport.hurried(_CLEAN_UP_SECONDS)
+            with suppress(errors.CaissonError):
+                orphan = (await hurried.call(request, pb.CreateSandboxResponse)).sandbox
+                deletion = pb.DeleteSandboxRequest(sandbox_id=orphan.id)
+                await hurried.call(deletion, pb.DeleteSandboxResponse)
+            raise
+        return cls(client, reply.sandbox)
+
+    @classmethod
+    async def connect(cls, sandbox_id: str, *, client: AsyncClient | None = None) -> Self:
+        """A handle on an existing sandbox. It is not woken until it is used."""
+        client = client or AsyncClient.default()
+        request = pb.GetSandboxRequest(sandbox_id=sandbox_id)
+        return cls(client, (await client._transport.call(request, pb.GetSandboxResponse)).sandbox)
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        stdin: runtime.Source | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+        check: bool = False,
+        on_stdout: OnOutput | None = None,
+        on_stderr: OnOutput | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> Result:
+        """Runs a command to its end. If the call is interrupted, the command is killed.
+
+        Args:
+            command: A string for bash, or a program and its arguments, with no shell.
+            stdin: Text, bytes, a binary file or an iterable of bytes. By default it is empty.
+            timeout: Kills the whole process tree after this long, and sets `timed_out`.
+            check: Raise `CommandError` unless the command succeeds.
+            on_stdout, on_stderr: Take each piece of output, as text, when it comes.
+            max_output: The result keeps this many bytes from the end of each stream.
+        """
+        message = _arguments.command(command, env, cwd, user, timeout)
+        result = await self.processes._run(message, stdin, on_stdout, on_stderr, max_output)
+        if check and not result.ok:
+            raise errors.CommandError(result)
+        return result
+
+    def _take(self, record: pb.Sandbox) -> None:
+        self.info = to_record(SandboxInfo, record)
+
+    async def refresh(self) -> SandboxInfo:
+        request = pb.GetSandboxRequest(sandbox_id=self.id)
+        self._take((await self._transport.call(request, pb.GetSandboxResponse)).sandbox)
+        return self.info
+
+    async def delete(self) -> None:
+        """Ends the sandbox and frees all that it holds. Deleting it again succeeds."""
+        request = pb.DeleteSandboxRequest(sandbox_id=self.id)
+        self._take((await self._transport.call(request, pb.DeleteSandboxResponse)).sandbox)
+
+    async def pause(self) -> None:
+        """Stops its CPUs, and keeps its memory on the worker. Any command or file call wakes it."""
+        request = pb.PauseSandboxRequest(sandbox_id=self.id)
+        self._take((await self._transport.call(request, pb.PauseSandboxResponse)).sandbox)
+
+    async def suspend(self) -> None:
+        """Stores it durably, and frees its worker. Any command or file call wakes it."""
+        request = pb.SuspendSandboxRequest(sandbox_id=self.id)
+        self._take((await self._transport.call(request, pb.SuspendSandboxResponse)).sandbox)
+
+    async def resume(self, *, cold: bool = False) -> None:
+        """Wakes it. `cold` boots from the disk alone: files stay, and processes are lost."""
+        request = pb.ResumeSandboxRequest(sandbox_id=self.id, cold=cold)
+        self._take((await self._transport.call(request, pb.ResumeSandboxResponse)).sandbox)
+
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        """Keeps its memory and disk, to roll back to or to use as a template."""
+        request = snapshot_pb2.CreateSnapshotRequest(sandbox_id=self.id, name=name or "")
+        reply = await self._transport.call(request, snapshot_pb2.CreateSnapshotResponse)
+        return to_record(Snapshot, reply.snapshot)
+
+    async def rollback(self, snapshot: str | Snapshot | None = None) -> None:
+        """Goes back to a snapshot, by default its last. Its id and rights stay."""
+        request = pb.RollbackSandboxRequest(sandbox_id=self.id, snapshot=_reference(snapshot))
+        self._take((await self._transport.call(request, pb.RollbackSandboxResponse)).sandbox)
+
+    async def fork(self, count: int = 1) -> list[Self]:
+        """Makes up to 100 independent copies, memory and processes included: all, or none."""
+        count = _arguments.whole_number("count", count, 1, 100)
+        request = pb.ForkSandboxRequest(sandbox_id=self.id, count=count)
+        reply = await self._transport.call(request, pb.ForkSandboxResponse)
+        return [type(self)(self.client, record) for record in reply.sandboxes]
+
+    async def set_policy(
+        self, policy: Policy | LocalPath | None = None, *, allow: Rules = (), deny: Rules = ()
+    ) -> None:
+        """Replaces the whole policy, and ends the connections that the new one forbids."""
+        merged = _arguments.policy(policy, allow, deny)
+        request = pb.UpdateSandboxRequest(sandbox_id=self.id, policy=merged)
+        self._take((await self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
+
+    async def set_timers(
+        self,
+        *,
+        idle_pause: Duration | None = None,
+        idle_suspend: Duration | None = None,
+        lifetime: Duration | None = None,
+    ) -> None:
+        """Changes the timers that are given. Zero is off, and `lifetime` counts from creation."""
+        timers = _arguments.timers(idle_pause, idle_suspend, lifetime)
+        request = pb.UpdateSandboxRequest(sandbox_id=self.id, timers=timers)
+        self._take((await self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
+
+    def events(self, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """Yields its changes in order; with `follow`, future ones too."""
+        return self.client.events(self.id, after=after, follow=follow)
+
+    @classmethod
+    async def list(
+        cls,
+        *,
+        states: Iterable[State] = (),
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        client: AsyncClient | None = None,
+    ) -> list[Self]:
+        """Sandboxes that have all of `labels`, newest first; by default, all but the deleted."""
+        client = client or AsyncClient.default()
+        request = pb.ListSandboxesRequest(
+            states=_arguments.states(states), labels=_arguments.label_filters(labels)
+        )
+        records = await client._transport.collect(
+            request, pb.ListSandboxesResponse, lambda page: page.sandboxes, limit
+        )
+        return [cls(client, record) for record in records]
+
+
+def _reference(snapshot: str | Snapshot | None) -> str:
+    return snapshot.id if isinstance(snapshot, Snapshot) else snapshot or ""

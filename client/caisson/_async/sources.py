@@ -1,0 +1,34 @@
+"""Reads whatever a caller offers as content, in chunks that the API accepts."""
+
+import functools
+import inspect
+import io
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+
+from caisson._async import runtime
+from caisson.errors import InvalidArgumentError
+
+CHUNK_BYTES = 512 << 10
+
+
+async def chunks_of(source: runtime.Source) -> AsyncGenerator[bytes, None]:
+    if isinstance(source, str | bytes | bytearray | memoryview):
+        for piece in _split(source):
+            yield piece
+        return
+    if isinstance(source, io.TextIOBase):
+        raise InvalidArgumentError('Open the file in binary mode ("rb") to send it.')
+    # `read1` returns what a pipe has now, where `read` would wait for a full chunk.
+    read = getattr(source, "read1", None) or getattr(source, "read", None)
+    if read and not inspect.iscoroutinefunction(read):
+        source = iter(functools.partial(read, CHUNK_BYTES), b"")
+    async with aclosing(runtime.iterate(source)) as items:
+        async for item in items:
+            for piece in _split(item):
+                yield piece
+
+
+def _split(data: str | bytes | bytearray | memoryview) -> Iterable[bytes]:
+    view = memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+    return (bytes(view[start : start + CHUNK_BYTES]) for start in range(0, len(view), CHUNK_BYTES))

@@ -1,0 +1,1 @@
+"""The blocking SDK. All but `runtime` is generated from `caisson._async`."""

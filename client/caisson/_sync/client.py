@@ -1,0 +1,104 @@
+# Generated from _async/client.py by tools/sync_sdk.py. Do not edit.
+"""A connection to one Caisson, and the calls that are not about one sandbox."""
+
+import functools
+from collections.abc import Generator
+from contextlib import closing
+from typing import Self
+
+from caisson import _arguments
+from caisson._convert import to_record
+from caisson._endpoint import Endpoint, find_endpoint
+from caisson._sync.snapshots import Snapshots
+from caisson._sync.templates import Templates
+from caisson._sync.transport import Transport
+from caisson._sync.volumes import Volumes
+from caisson._sync.workers import Workers
+from caisson.records import Event
+from caisson.units import Duration, seconds
+from caisson_proto.api.v1 import sandbox_pb2
+
+
+class Client:
+    """Keeps connections to a server alive. One can be shared by all of a program.
+
+    Args:
+        url, api_key: By default CAISSON_URL and CAISSON_API_KEY, or else the local installation's.
+        timeout: How long to wait for an answer. It does not limit commands or template builds.
+        retry_for: How long to go on retrying while the server cannot be reached.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout: Duration = 1800,
+        retry_for: Duration = 120,
+    ) -> None:
+        self._transport = Transport(
+            find_endpoint(url, api_key),
+            timeout=seconds(timeout) or None,
+            retry_for=seconds(retry_for),
+        )
+
+    @staticmethod
+    def default() -> "Client":
+        """The shared client for the server that the environment names now."""
+        return _shared_client(find_endpoint())
+
+    @property
+    def url(self) -> str:
+        return self._transport.endpoint.url
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.url}>"
+
+    def close(self) -> None:
+        """Closes its connections. A later call opens new ones."""
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @functools.cached_property
+    def snapshots(self) -> Snapshots:
+        return Snapshots(self._transport)
+
+    @functools.cached_property
+    def templates(self) -> Templates:
+        return Templates(self._transport)
+
+    @functools.cached_property
+    def volumes(self) -> Volumes:
+        return Volumes(self._transport)
+
+    @functools.cached_property
+    def workers(self) -> Workers:
+        return Workers(self._transport)
+
+    def events(
+        self, sandbox_id: str | None = None, *, after: int = 0, follow: bool = False
+    ) -> Generator[Event, None]:
+        """Yields changes to sandboxes, in order, from the event whose `sequence` follows `after`.
+
+        With `follow`, it waits for new ones, and misses none when the server restarts.
+        """
+        request = sandbox_pb2.WatchEventsRequest(
+            sandbox_id=sandbox_id or "",
+            after=_arguments.whole_number("after", after, 0, 2**63 - 1),
+            follow=follow,
+        )
+        stream = self._transport.stream(request, sandbox_pb2.WatchEventsResponse, resumable=True)
+        with closing(stream) as replies:
+            for reply in replies:
+                request.after = reply.event.sequence
+                yield to_record(Event, reply.event)
+
+
+@functools.lru_cache(maxsize=8)
+def _shared_client(endpoint: Endpoint) -> Client:
+    return Client(endpoint.url, endpoint.api_key)

@@ -1,0 +1,311 @@
+# Generated from _async/processes.py by tools/sync_sdk.py. Do not edit.
+"""Commands and terminals in a sandbox."""
+
+import time
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, closing, suppress
+from typing import TypeAlias
+
+from caisson import _arguments, errors
+from caisson._arguments import Command
+from caisson._capture import DEFAULT_MAX_OUTPUT, Capture
+from caisson._convert import to_record
+from caisson._sync import runtime
+from caisson._sync.sources import chunks_of
+from caisson._sync.transport import Transport
+from caisson.records import Exit, Output, ProcessInfo, Result
+from caisson.units import Duration, seconds
+from caisson_proto.api.v1 import process_pb2 as pb
+
+OnOutput: TypeAlias = Callable[[str], object]
+_Opening: TypeAlias = Generator[pb.StartProcessResponse, None]
+
+# Linux's numbers, whatever the client's system calls them.
+_SIGKILL = 9
+_SIGTERM = 15
+_CLEAN_UP_SECONDS = 30
+
+
+class Process:
+    """A process in a sandbox. It runs on whether or not anyone holds this handle."""
+
+    def __init__(self, transport: Transport, sandbox_id: str, pid: int, offset: int = 0) -> None:
+        self._transport = transport
+        self.sandbox_id = sandbox_id
+        self.pid = pid
+        self.offset = offset
+        """Bytes of output read so far. Attach with it to go on from here."""
+        self.skipped = 0
+        """Bytes of output that the sandbox no longer had when they were asked for."""
+        self.exit: Exit | None = None
+        """How it ended, once its output has been read to the end."""
+        self._opening: _Opening | None = None
+        self._captures = {"stdout": Capture(), "stderr": Capture()}
+        self._taking_input = True
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.pid} in {self.sandbox_id}>"
+
+    def output(self, *, timeout: Duration | None = None) -> Generator[Output, None]:
+        """Yields output not yet read, until the process ends. A cut stream is picked up again.
+
+        After `timeout`, raises `DeadlineExceededError` and leaves the process running.
+        """
+        if self.exit:
+            return
+        deadline = None if timeout is None else time.monotonic() + seconds(timeout)
+        with closing(self._events(deadline)) as events:
+            for event in events:
+                kind = event.WhichOneof("event")
+                if kind == "exited":
+                    self.exit = to_record(Exit, event.exited)
+                elif kind == "skipped":
+                    self.offset = event.offset
+                    self.skipped += event.skipped
+                elif kind == "stdout" or kind == "stderr":
+                    self.offset = event.offset
+                    yield Output(kind, getattr(event, kind))
+        if not self.exit:
+            raise errors.GuestFaultError("The process's output ended without an exit code.")
+
+    def _events(self, deadline: float | None) -> Generator[pb.ProcessEvent, None]:
+        if opening := self._opening:
+            self._opening = None
+            try:
+                for first in opening:
+                    yield first.event
+                return
+            except (errors.UnavailableError, errors.DeadlineExceededError):
+                if self.exit:
+                    return
+        request = pb.AttachProcessRequest(
+            sandbox_id=self.sandbox_id, pid=self.pid, offset=self.offset
+        )
+        stream = self._transport.stream(
+            request, pb.AttachProcessResponse, resumable=True, deadline=deadline
+        )
+        with closing(stream) as replies:
+            for reply in replies:
+                yield reply.event
+                request.offset = self.offset
+
+    def wait(
+        self,
+        *,
+        timeout: Duration | None = None,
+        check: bool = False,
+        on_stdout: OnOutput | None = None,
+        on_stderr: OnOutput | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> Result:
+        """Waits for the end, and returns the last `max_output` bytes of each stream.
+
+        After `timeout`, raises `DeadlineExceededError`. The process runs on, and a later `wait`
+        still returns what this one read.
+        """
+        callbacks = {"stdout": on_stdout, "stderr": on_stderr}
+
+        def report(stream: str, data: bytes) -> None:
+            if callback := callbacks[stream]:
+                text = self._captures[stream].decoder.decode(data, final=not data)
+                if text:
+                    runtime.notify(callback, text)
+
+        with closing(self.output(timeout=timeout)) as chunks:
+            for chunk in chunks:
+                self._captures[chunk.stream].add(chunk.data, max_output)
+                report(chunk.stream, chunk.data)
+        for name in callbacks:
+            report(name, b"")
+        assert self.exit
+        stdout, stderr = self._captures.values()
+        result = Result(
+            exit_code=self.exit.code,
+            signal=self.exit.signal,
+            timed_out=self.exit.timed_out,
+            stdout_bytes=bytes(stdout.data),
+            stderr_bytes=bytes(stderr.data),
+            truncated=stdout.truncated or stderr.truncated or self.skipped > 0,
+        )
+        if check and not result.ok:
+            raise errors.CommandError(result)
+        return result
+
+    def send(self, data: runtime.Source) -> None:
+        """Writes to stdin or the terminal, and returns once the process has room for it."""
+        with closing(chunks_of(data)) as chunks:
+            for chunk in chunks:
+                self._input(chunk)
+
+    def close_stdin(self) -> None:
+        self._input(b"", close=True)
+
+    def feed(self, data: runtime.Source) -> None:
+        """Sends `data` as the process's whole input, then closes it.
+
+        Unlike `send`, it survives a restart of the server, and stops quietly if the process does.
+        """
+        offset = 0
+        with suppress(errors.WrongStateError, errors.ProcessNotFoundError):
+            with closing(chunks_of(data)) as chunks:
+                for chunk in chunks:
+                    if not self._taking_input:
+                        return
+                    self._input(chunk, offset=offset)
+                    offset += len(chunk)
+            if self._taking_input:
+                self._input(b"", close=True)
+
+    def _input(self, data: bytes, *, offset: int | None = None, close: bool = False) -> None:
+        request = pb.SendInputRequest(
+            sandbox_id=self.sandbox_id, pid=self.pid, data=data, close=close
+        )
+        self._transport.call(request, pb.SendInputResponse, repeatable=close, patient=True)
+
+    def signal(self, number: int) -> None:
+        """Sends a Linux signal to the process's group."""
+        number = _arguments.whole_number("signal", number, 1, 64)
+        request = pb.SignalProcessRequest(sandbox_id=self.sandbox_id, pid=self.pid, signal=number)
+        self._transport.call(request, pb.SignalProcessResponse, repeatable=number == _SIGKILL)
+
+    def terminate(self) -> None:
+        """Sends SIGTERM, unless the process has ended."""
+        with suppress(errors.ProcessNotFoundError):
+            self.signal(_SIGTERM)
+
+    def kill(self) -> None:
+        """Ends the process and all that it started, unless it has ended."""
+        with suppress(errors.ProcessNotFoundError):
+            self.signal(_SIGKILL)
+
+    def resize(self, columns: int, rows: int) -> None:
+        """Changes the size of the process's terminal."""
+        request = pb.ResizeTerminalRequest(
+            sandbox_id=self.sandbox_id, pid=self.pid, size=_arguments.terminal_size(columns, rows)
+        )
+        self._transport.call(request, pb.ResizeTerminalResponse, repeatable=True)
+
+    def _abandon(self) -> None:
+        hurried = self._transport.hurried(_CLEAN_UP_SECONDS)
+        with suppress(errors.CaissonError):
+            Process(hurried, self.sandbox_id, self.pid).kill()
+
+
+class Processes:
+    """`box.processes`: what runs in the background of one sandbox."""
+
+    def __init__(self, transport: Transport, sandbox_id: str) -> None:
+        self._transport = transport
+        self._sandbox_id = sandbox_id
+
+    def start(
+        self,
+        command: Command,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+        open_stdin: bool = False,
+        drop_unread_output: bool = False,
+    ) -> Process:
+        """Starts a command and returns at once.
+
+        A process whose unread output fills the sandbox's buffer waits for a reader. For a server
+        that nobody will read, pass `drop_unread_output`, and the oldest output goes instead.
+        """
+        message = _arguments.command(command, env, cwd, user, timeout)
+        message.open_stdin = open_stdin
+        message.drop_unread_output = drop_unread_output
+        return self._start_detached(message)
+
+    def start_terminal(
+        self,
+        command: Command = ("/bin/bash", "-l"),
+        *,
+        columns: int = 80,
+        rows: int = 24,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Process:
+        """Starts a command, by default a shell, on a pseudo-terminal. All output is stdout."""
+        env = {"TERM": "xterm-256color", **(env or {})}
+        message = _arguments.command(command, env, cwd, user, timeout)
+        message.terminal.CopyFrom(_arguments.terminal_size(columns, rows))
+        message.open_stdin = True
+        return self._start_detached(message)
+
+    def attach(self, pid: int, *, offset: int = 0) -> Process:
+        """A handle on a running or lately ended process, with its output from `offset`."""
+        if not any(process.pid == pid for process in self.list()):
+            raise errors.ProcessNotFoundError(
+                f"No running or lately ended process in {self._sandbox_id} has pid {pid!r}."
+            )
+        return Process(self._transport, self._sandbox_id, pid, offset)
+
+    def list(self) -> list[ProcessInfo]:
+        """The running and lately ended processes that were started through Caisson."""
+        request = pb.ListProcessesRequest(sandbox_id=self._sandbox_id)
+        reply = self._transport.call(request, pb.ListProcessesResponse)
+        return [to_record(ProcessInfo, process) for process in reply.processes]
+
+    def _start_detached(self, command: pb.Command) -> Process:
+        request = pb.StartProcessRequest(sandbox_id=self._sandbox_id, command=command, detach=True)
+        with closing(self._transport.stream(request, pb.StartProcessResponse)) as opening:
+            process = self._started(opening)
+            # Reading to the end frees the connection for the next call.
+            with suppress(errors.UnavailableError):
+                next(opening, None)
+        return process
+
+    def _started(self, opening: _Opening) -> Process:
+        first = next(opening, None)
+        if first is None or not first.event.HasField("started"):
+            raise errors.GuestFaultError("The sandbox did not say whether the command started.")
+        return Process(self._transport, self._sandbox_id, first.event.started)
+
+    def _run(
+        self,
+        command: pb.Command,
+        stdin: runtime.Source | None,
+        on_stdout: OnOutput | None,
+        on_stderr: OnOutput | None,
+        max_output: int,
+    ) -> Result:
+        command.open_stdin = stdin is not None
+        request = pb.StartProcessRequest(sandbox_id=self._sandbox_id, command=command)
+        input_failures: list[Exception] = []
+
+        def feed() -> None:
+            assert stdin is not None
+            try:
+                process.feed(stdin)
+            except Exception as error:
+                # Half an input must not pass for the whole of it.
+                if process._taking_input:
+                    input_failures.append(error)
+                    process._abandon()
+
+        with ExitStack() as stack:
+            opening = self._transport.stream(request, pb.StartProcessResponse)
+            stack.enter_context(closing(opening))
+            process = self._started(opening)
+            process._opening = opening
+            if stdin is not None:
+                stack.enter_context(runtime.alongside(feed))
+            try:
+                result = process.wait(
+                    on_stdout=on_stdout, on_stderr=on_stderr, max_output=max_output
+                )
+            except BaseException as error:
+                # A signal would wake a sandbox that was just suspended, or hit a rolled-back one.
+                if not isinstance(error, errors.WrongStateError):
+                    process._abandon()
+                raise
+            finally:
+                process._taking_input = False
+        if input_failures:
+            raise input_failures[0]
+        return result

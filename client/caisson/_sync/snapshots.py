@@ -1,0 +1,23 @@
+# Generated from _async/snapshots.py by tools/sync_sdk.py. Do not edit.
+"""`client.snapshots`. A snapshot is made by `box.snapshot()`."""
+
+from caisson._convert import to_record
+from caisson._sync.transport import Resource
+from caisson.records import Snapshot
+from caisson_proto.api.v1 import snapshot_pb2 as pb
+
+
+class Snapshots(Resource):
+    def delete(self, snapshot: str | Snapshot) -> None:
+        """Deletes a snapshot, by name or id. Sandboxes that were started from it go on."""
+        reference = snapshot if isinstance(snapshot, str) else snapshot.id
+        request = pb.DeleteSnapshotRequest(snapshot=reference)
+        self._transport.call(request, pb.DeleteSnapshotResponse)
+
+    def list(self, sandbox_id: str | None = None, *, limit: int | None = None) -> list[Snapshot]:
+        """All snapshots, or one sandbox's, newest first."""
+        request = pb.ListSnapshotsRequest(sandbox_id=sandbox_id or "")
+        snapshots = self._transport.collect(
+            request, pb.ListSnapshotsResponse, lambda page: page.snapshots, limit
+        )
+        return [to_record(Snapshot, snapshot) for snapshot in snapshots]

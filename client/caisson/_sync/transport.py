@@ -1,0 +1,280 @@
+# Generated from _async/transport.py by tools/sync_sdk.py. Do not edit.
+"""Sends calls over kept-alive connections, and repeats those that are safe to repeat."""
+
+import functools
+import secrets
+import socket
+import ssl
+import time
+from collections.abc import Callable, Generator, Hashable, Iterable
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any, TypeVar
+
+# httpx would import this during the first call, which is the one that people time.
+import httpcore  # noqa: F401
+import httpx
+from google.protobuf.message import Message
+
+from caisson import _rest, errors
+from caisson._endpoint import Endpoint
+from caisson._rest import Reply
+from caisson._retry import CutShortError, NotSentError, Retry
+from caisson._sync import runtime
+
+T = TypeVar("T")
+
+_FRESH_STARTS = 3
+_MAX_PAGE = 1000
+_CONNECT_SECONDS = 30.0
+# The server speaks every 10 seconds on an event stream, and keeps idle connections for 75.
+_SILENCE_SECONDS = 120.0
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=128, keepalive_expiry=60)
+
+
+class Transport:
+    def __init__(self, endpoint: Endpoint, *, timeout: float | None, retry_for: float) -> None:
+        self.endpoint = endpoint
+        self._timeout = timeout
+        self._retry_for = retry_for
+        self._contacted = False
+        self._pools: dict[Hashable, tuple[httpx.Client, Generator[Any, None]]] = {}
+
+    def hurried(self, seconds: float) -> "Transport":
+        """A transport on the same connections that gives up sooner, for cleaning up."""
+        other = Transport(self.endpoint, timeout=seconds, retry_for=0)
+        other._pools = self._pools
+        return other
+
+    def close(self) -> None:
+        if pool := self._pools.get(runtime.connection_owner()):
+            pool[1].close()
+
+    def call(
+        self,
+        request: Message,
+        reply_type: type[Reply],
+        *,
+        repeatable: bool | None = None,
+        body: Callable[[], Iterable[bytes]] | None = None,
+        patient: bool = False,
+    ) -> Reply:
+        """Makes one call. `body` gives a raw body afresh for each attempt; `patient` waits on."""
+        retry = self.retry(request, repeatable)
+        timeout = None if patient else self._timeout
+        while True:
+            try:
+                with self._exchange(request, timeout, body() if body else None) as response:
+                    return _rest.decode(response.read(), reply_type)
+            except errors.NotFoundError:
+                if retry.may_have_run and _rest.route_of(request).method == "DELETE":
+                    return reply_type()
+                raise
+            except errors.UnavailableError as error:
+                self.back_off(retry, error)
+
+    def pages(self, request: Any, reply_type: type[Reply]) -> Generator[Reply, None]:
+        while True:
+            page: Any = self.call(request, reply_type)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def collect(
+        self,
+        request: Any,
+        reply_type: type[Reply],
+        items_of: Callable[[Reply], Iterable[T]],
+        limit: int | None = None,
+    ) -> list[T]:
+        """The items of every page, or the first `limit` of them."""
+        if limit is not None and limit < 1:
+            raise errors.InvalidArgumentError(f"limit must be above zero, not {limit}.")
+        request.page_size = min(limit or _MAX_PAGE, _MAX_PAGE)
+        items: list[T] = []
+        with closing(self.pages(request, reply_type)) as pages:
+            for page in pages:
+                items += items_of(page)
+                if limit and len(items) >= limit:
+                    break
+        return items[:limit]
+
+    def stream(
+        self,
+        request: Message,
+        reply_type: type[Reply],
+        *,
+        resumable: bool = False,
+        deadline: float | None = None,
+    ) -> Generator[Reply, None]:
+        """Yields a server stream's messages, until `deadline` on the monotonic clock.
+
+        A `resumable` stream that is cut is asked for again with `request` as it is by then, so
+        the caller keeps its position there. Any other is repeated only before its first message.
+        """
+        retry = self.retry(request, resumable or None)
+        delivered = False
+        while True:
+            opened = time.monotonic()
+            silence = _SILENCE_SECONDS
+            if deadline is not None:
+                silence = min(silence, max(deadline - opened, 0.001))
+            try:
+                with ExitStack() as stack:
+                    response = stack.enter_context(self._exchange(request, silence))
+                    if deadline is not None:
+                        cut = functools.partial(_cut, response)
+                        stack.callback(runtime.call_later(deadline - time.monotonic(), cut))
+                    parser, ended = _rest.EventParser(), False
+                    # Read on past the last event, or the connection could not be used again.
+                    for chunk in response.iter_bytes():
+                        for name, data in parser.feed(chunk):
+                            if name == b"error":
+                                raise _error_of(response, data)
+                            if name == b"end":
+                                ended = True
+                            elif name in (b"", b"message"):
+                                delivered = True
+                                retry.progressed()
+                                yield _rest.decode(data, reply_type)
+                if ended:
+                    return
+                raise errors.UnavailableError(f"A stream from {self.endpoint.url} was cut short.")
+            except (errors.UnavailableError, errors.DeadlineExceededError) as error:
+                if deadline is not None and time.monotonic() >= deadline:
+                    raise errors.DeadlineExceededError("The wait ran out of time.") from None
+                if delivered and not resumable:
+                    raise CutShortError(*error.args) from error
+                if resumable and isinstance(error.__cause__, httpx.TimeoutException):
+                    continue
+                if resumable and time.monotonic() - opened > _SILENCE_SECONDS:
+                    retry.progressed()
+                self.back_off(retry, error)
+
+    def download(self, request: Message) -> Generator[bytes, None]:
+        """Yields a raw body. It is asked for again only before its first byte."""
+        retry = self.retry(request)
+        delivered = False
+        while True:
+            try:
+                with self._exchange(request, self._timeout) as response:
+                    for chunk in response.iter_bytes():
+                        delivered = True
+                        yield chunk
+                return
+            except errors.UnavailableError as error:
+                if delivered:
+                    raise CutShortError(*error.args) from error
+                self.back_off(retry, error)
+
+    def repeat(self, attempt: Callable[[], runtime.Outcome[T]]) -> T:
+        """Runs a read again from its start, when its stream is cut part of the way through."""
+        for _ in range(_FRESH_STARTS):
+            with suppress(CutShortError):
+                return attempt()
+        return attempt()
+
+    def retry(self, request: Any, repeatable: bool | None = None) -> Retry:
+        """Begins a call's attempts, and gives it an idempotency key if it takes one."""
+        keyed = "idempotency_key" in request.DESCRIPTOR.fields_by_name
+        if keyed and not request.idempotency_key:
+            request.idempotency_key = secrets.token_hex(16)
+        if repeatable is None:
+            repeatable = keyed or _rest.route_of(request).method in ("GET", "PUT", "DELETE")
+        return Retry(self._retry_for, repeatable=repeatable)
+
+    def back_off(self, retry: Retry, error: errors.CaissonError) -> None:
+        """Waits until the next attempt is due, or raises `error` if there is to be none."""
+        delay = retry.delay(error, time.monotonic(), contacted=self._contacted)
+        if delay is None:
+            raise error
+        runtime.sleep(delay)
+
+    @contextmanager
+    def _exchange(
+        self, request: Message, timeout: float | None, body: Iterable[bytes] | None = None
+    ) -> Generator[httpx.Response, None]:
+        call, url = _rest.encode(request), self.endpoint.url
+        media_type = "application/json" if body is None else "application/octet-stream"
+        pool = self._pool()
+        try:
+            with pool.stream(
+                call.method,
+                url + call.target,
+                content=call.body if body is None else body,
+                headers={"Content-Type": media_type},
+                timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            ) as response:
+                self._contacted = True
+                if response.status_code != 200:
+                    raise _error_of(response, response.read())
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise NotSentError(
+                f"Cannot reach Caisson at {url} ({error or 'timed out'}). "
+                "Start it with `sudo caisson up --detach`, or check CAISSON_URL."
+            ) from None
+        except httpx.TimeoutException as error:
+            raise errors.DeadlineExceededError(
+                f"Caisson at {url} said nothing for {timeout:g} seconds."
+            ) from error
+        except httpx.TransportError as error:
+            raise errors.UnavailableError(
+                f"The connection to Caisson at {url} broke. Try again; "
+                "if it lasts, run `caisson doctor` on the server."
+            ) from error
+        except httpx.InvalidURL as error:
+            raise errors.InvalidArgumentError(f"The call does not fit a URL: {error}") from None
+
+    def _pool(self) -> httpx.Client:
+        owner = runtime.connection_owner()
+        if owner not in self._pools:
+            life = self._pool_life(owner)
+            self._pools[owner] = (next(life), life)
+        return self._pools[owner][0]
+
+    def _pool_life(self, owner: Hashable) -> Generator[httpx.Client, None]:
+        # Python closes a generator when its event loop or its last reference goes, so the
+        # connections of a client that nobody closes are still released.
+        pool = httpx.Client(
+            headers={
+                "Authorization": f"Bearer {self.endpoint.api_key}",
+                "Accept-Encoding": "identity",
+                "User-Agent": "caisson-python",
+            },
+            verify=_tls_context(needed=self.endpoint.url.startswith("https:")),
+            # A proxy named in the environment has no business seeing a local key.
+            trust_env=not self.endpoint.is_loopback,
+            limits=_LIMITS,
+        )
+        try:
+            yield pool
+        finally:
+            if owner in self._pools and self._pools[owner][0] is pool:
+                del self._pools[owner]
+            pool.close()
+
+
+class Resource:
+    """A group of calls, such as `client.volumes`."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+
+@functools.cache
+def _tls_context(*, needed: bool) -> ssl.SSLContext:
+    # Loading the roots takes longer than creating a sandbox. Without them, nothing verifies.
+    return httpx.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _error_of(response: httpx.Response, body: bytes) -> errors.CaissonError:
+    return _rest.decode_error(response.status_code, body, response.headers.get("X-Trace-Id", ""))
+
+
+def _cut(response: httpx.Response) -> None:
+    """Wakes whoever is waiting to read this response."""
+    if not response.is_closed:
+        with suppress(OSError):
+            connection = response.extensions["network_stream"].get_extra_info("socket")
+            connection.shutdown(socket.SHUT_RDWR)

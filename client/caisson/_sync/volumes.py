@@ -1,0 +1,32 @@
+# Generated from _async/volumes.py by tools/sync_sdk.py. Do not edit.
+"""`client.volumes`: named disks that outlive sandboxes."""
+
+from caisson._convert import to_record
+from caisson._sync.transport import Resource
+from caisson.errors import InvalidArgumentError
+from caisson.records import Volume
+from caisson.units import Size, mebibytes
+from caisson_proto.api.v1 import volume_pb2 as pb
+
+
+class Volumes(Resource):
+    def create(self, name: str, *, size: Size | None = None) -> Volume:
+        """Makes an empty volume, by default of 1 GiB. Only what is written takes space."""
+        size_mib = 0 if size is None else mebibytes(size)
+        if size_mib >= 2**32:
+            raise InvalidArgumentError(f"No volume can hold {size}. A bare number is in MiB.")
+        request = pb.CreateVolumeRequest(name=name, size_mib=size_mib)
+        reply = self._transport.call(request, pb.CreateVolumeResponse)
+        return to_record(Volume, reply.volume)
+
+    def delete(self, volume: str | Volume) -> None:
+        """Deletes a volume that no sandbox has attached."""
+        request = pb.DeleteVolumeRequest(name=volume if isinstance(volume, str) else volume.name)
+        self._transport.call(request, pb.DeleteVolumeResponse)
+
+    def list(self, *, limit: int | None = None) -> list[Volume]:
+        """Volumes, newest first."""
+        volumes = self._transport.collect(
+            pb.ListVolumesRequest(), pb.ListVolumesResponse, lambda page: page.volumes, limit
+        )
+        return [to_record(Volume, volume) for volume in volumes]

@@ -1,0 +1,125 @@
+"""Runs a command in a sandbox as if it were this process: streams, signals and exit code."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+from caisson import errors
+from caisson._sync.processes import Process
+from caisson._sync.sandbox import Sandbox
+from caisson._sync.sources import CHUNK_BYTES
+from caisson.cli import output, terminal
+from caisson.cli.signals import Signals, in_background
+
+# As `timeout`, `env` and `docker run` have them.
+TIMED_OUT, CAISSON_FAILED, CANNOT_EXECUTE, NO_SUCH_PROGRAM = 124, 125, 126, 127
+_SIGHUP = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    user: str | None = None
+    timeout: float | None = None
+    tty: bool = False
+    no_stdin: bool = False
+
+
+def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
+    reads_stdin = not job.no_stdin and sys.stdin is not None and terminal.in_foreground()
+    signals.hold()
+    try:
+        process = _start(box, job, reads_stdin)
+    except errors.PathNotFoundError as error:
+        output.report(error)
+        return NO_SUCH_PROGRAM
+    input_failures: list[Exception] = []
+    try:
+        with ExitStack() as stack:
+            # An interactive shell ignores SIGTERM. What ends a terminal session is a hang-up.
+            signals.forward(
+                lambda number: process.signal(
+                    _SIGHUP if job.tty and number == signal.SIGTERM else number
+                )
+            )
+            stack.callback(signals.hold)
+            if reads_stdin:
+                if job.tty and os.isatty(0):
+                    stack.enter_context(terminal.handed_over(lambda: _resize(process)))
+                threading.Thread(target=_feed, args=(process, input_failures), daemon=True).start()
+            for chunk in process.output():
+                _write(1 if chunk.stream == "stdout" else 2, chunk.data)
+    except BaseException as error:
+        # After these, a signal would only wake the sandbox, or wait for the server again.
+        if not isinstance(error, errors.WrongStateError | errors.UnavailableError):
+            with suppress(errors.CaissonError):
+                process.kill()
+        raise
+    if input_failures:
+        raise input_failures[0]
+    assert process.exit
+    if process.skipped:
+        output.note(f"{process.skipped} bytes of output were lost while the server was away.")
+    if process.exit.timed_out:
+        output.note("The command timed out, and was killed.")
+        return TIMED_OUT
+    # The guest chooses the code, and 256 must not come out as success.
+    return process.exit.code if 0 <= process.exit.code <= 255 else 255
+
+
+def _start(box: Sandbox, job: Job, reads_stdin: bool) -> Process:
+    if not job.tty:
+        return box.processes.start(
+            job.argv,
+            env=job.env,
+            cwd=job.cwd,
+            user=job.user,
+            timeout=job.timeout,
+            open_stdin=reads_stdin,
+        )
+    columns, rows = terminal.size()
+    process = box.processes.start_terminal(
+        job.argv,
+        columns=columns,
+        rows=rows,
+        env=job.env,
+        cwd=job.cwd,
+        user=job.user,
+        timeout=job.timeout,
+    )
+    if not reads_stdin:
+        process.feed(b"")
+    return process
+
+
+def _resize(process: Process) -> None:
+    in_background(lambda: process.resize(*terminal.size()))
+
+
+def _stdin() -> Iterator[bytes]:
+    # Unbuffered: a thread that holds sys.stdin's lock would make Python abort as it exits.
+    while chunk := os.read(0, CHUNK_BYTES):
+        yield chunk
+
+
+def _feed(process: Process, failures: list[Exception]) -> None:
+    try:
+        process.feed(_stdin())
+    except (errors.CaissonError, OSError) as error:
+        # Half an input must not pass for the whole of it.
+        if not process.exit:
+            failures.append(error)
+            with suppress(errors.CaissonError):
+                process.kill()
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    stream = (sys.stdout if descriptor == 1 else sys.stderr).buffer
+    stream.write(data)
+    stream.flush()

@@ -1,0 +1,71 @@
+"""`pause`, `suspend`, `resume`, `rm`, `rollback` and `fork`."""
+
+from collections.abc import Callable, Iterable
+
+import click
+
+from caisson._sync.sandbox import Sandbox
+from caisson.cli import output
+from caisson.errors import CaissonError, UnauthenticatedError, UnavailableError
+
+_ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
+
+
+def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:
+    """Goes on past a name that fails, and then exits with 1."""
+    failed = False
+    for name in names:
+        try:
+            action(name)
+        except (UnauthenticatedError, UnavailableError):
+            raise
+        except CaissonError as error:
+            output.report(error)
+            failed = True
+    click.get_current_context().exit(int(failed))
+
+
+@click.command()
+@_ids
+def pause(ids: tuple[str, ...]) -> None:
+    """Stop sandboxes' CPUs, keeping their memory on the worker. Using one wakes it."""
+    for_each(ids, lambda each: Sandbox.connect(each).pause())
+
+
+@click.command()
+@_ids
+def suspend(ids: tuple[str, ...]) -> None:
+    """Store sandboxes durably and free their worker. Using one wakes it."""
+    for_each(ids, lambda each: Sandbox.connect(each).suspend())
+
+
+@click.command()
+@_ids
+@click.option("--cold", is_flag=True, help="Boot from the disk alone: files stay, processes end.")
+def resume(ids: tuple[str, ...], cold: bool) -> None:
+    """Wake paused or suspended sandboxes."""
+    for_each(ids, lambda each: Sandbox.connect(each).resume(cold=cold))
+
+
+@click.command()
+@_ids
+def rm(ids: tuple[str, ...]) -> None:
+    """Delete sandboxes. Their snapshots and volumes stay."""
+    for_each(ids, lambda each: Sandbox.connect(each).delete())
+
+
+@click.command()
+@click.argument("sandbox_id", metavar="ID")
+@click.argument("snapshot", required=False)
+def rollback(sandbox_id: str, snapshot: str | None) -> None:
+    """Take a sandbox's memory and disk back to a snapshot, by default its last."""
+    Sandbox.connect(sandbox_id).rollback(snapshot)
+
+
+@click.command()
+@click.argument("sandbox_id", metavar="ID")
+@click.option("-n", "--count", type=click.IntRange(1, 100), default=1, help="How many copies.")
+def fork(sandbox_id: str, count: int) -> None:
+    """Make independent copies of a sandbox, processes and all, and print their ids."""
+    for copy in Sandbox.connect(sandbox_id).fork(count):
+        output.print_line(copy.id)

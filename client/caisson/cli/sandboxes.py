@@ -1,0 +1,148 @@
+"""`create`, `ls`, `inspect`, `events` and `update`."""
+
+import typing
+from typing import Any
+
+import click
+
+from caisson._sync.client import Client
+from caisson._sync.sandbox import Sandbox
+from caisson.cli import options, output
+from caisson.records import SandboxInfo, State
+from caisson_proto.api.v1.policy_pb2 import Rule
+
+_STATES = typing.get_args(State)
+
+
+@click.command()
+@options.creation
+def create(**creation: Any) -> None:
+    """Start a sandbox and print its id. It has no network unless you allow some."""
+    output.print_line(Sandbox.create(**creation, on_progress=output.note).id)
+
+
+@click.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="Include deleted sandboxes.")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice(_STATES, case_sensitive=False),
+    multiple=True,
+    help="Only those in this state.",
+)
+@options.labels("Only those with this label.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only ids.")
+@output.json_option
+def ls(
+    everything: bool, states: tuple[State, ...], labels: dict[str, str], quiet: bool, as_json: bool
+) -> None:
+    """List sandboxes, newest first."""
+    boxes = Sandbox.list(states=states or _STATES * everything, labels=labels)
+    infos = [box.info for box in boxes]
+    if as_json:
+        output.print_json(infos)
+    elif quiet:
+        for info in infos:
+            output.print_line(info.id)
+    else:
+        headers = ["ID", "STATE", "TEMPLATE", "CPUS", "MEMORY", "AGE", "LABELS"]
+        output.print_table(headers, map(_row, infos))
+
+
+def _row(info: SandboxInfo) -> list[object]:
+    memory, age = output.size_text(info.shape.memory_mib << 20), output.age_text(info.create_time)
+    return [info.id, info.state, info.template, info.shape.cpus, memory, age, _labels(info)]
+
+
+def _labels(info: SandboxInfo) -> str:
+    return ",".join(f"{key}={value}" for key, value in sorted(info.labels.items()))
+
+
+def _rule(rule: Rule) -> str:
+    return " ".join([rule.host, *rule.methods, *rule.paths])
+
+
+def _timer(seconds: int) -> str:
+    return output.duration_text(seconds) if seconds else "off"
+
+
+@click.command()
+@click.argument("sandbox_id", metavar="ID")
+@output.json_option
+def inspect(sandbox_id: str, as_json: bool) -> None:
+    """Describe a sandbox, without waking it."""
+    info = Sandbox.connect(sandbox_id).info
+    if as_json:
+        output.print_json(info)
+        return
+    emulated = " (software emulation: not a supported security boundary)" * info.emulated
+    mounts = (f"{mount.volume}:{mount.path}" + ":ro" * mount.read_only for mount in info.volumes)
+    facts = {
+        "id": info.id,
+        "state": info.state + f" ({info.state_reason})" * bool(info.state_reason),
+        "scope": info.scope,
+        "template": info.template,
+        "cpus": info.shape.cpus,
+        "memory": output.size_text(info.shape.memory_mib << 20),
+        "disk": output.size_text(info.shape.disk_mib << 20),
+        "allow": ", ".join(map(_rule, info.policy.allow)) or "nothing",
+        "deny": ", ".join(map(_rule, info.policy.deny)),
+        "secrets": ", ".join(info.secrets),
+        "volumes": ", ".join(mounts),
+        "labels": _labels(info),
+        "idle pause": _timer(info.timers.idle_pause_seconds),
+        "idle suspend": _timer(info.timers.idle_suspend_seconds),
+        "lifetime": _timer(info.timers.lifetime_seconds),
+        "worker": info.worker_id,
+        "driver": info.driver + emulated,
+        "forked from": info.parent_id,
+        "last snapshot": info.last_snapshot_id,
+        "created": output.time_text(info.create_time),
+    }
+    output.print_table([], facts.items())
+
+
+@click.command()
+@click.argument("sandbox_id", metavar="[ID]", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Wait for new events.")
+@click.option("--after", type=int, default=0, metavar="N", help="Start after this event.")
+@output.json_option
+def events(sandbox_id: str | None, follow: bool, after: int, as_json: bool) -> None:
+    """Show changes to all sandboxes, or to one, oldest first. JSON is one object a line."""
+    for event in Client.default().events(sandbox_id, after=after, follow=follow):
+        if as_json:
+            output.print_json_line(event)
+        else:
+            when = output.time_text(event.time)
+            line = f"{event.sequence:<6} {when}  {event.sandbox_id}  {event.kind}  {event.detail}"
+            output.print_line(line.rstrip())
+
+
+@click.command()
+@click.argument("sandbox_id", metavar="ID")
+@options.network
+@click.option("--no-network", is_flag=True, help="Allow nothing.")
+@options.timers
+def update(
+    sandbox_id: str,
+    allow: list[str],
+    deny: list[str],
+    policy: str | None,
+    no_network: bool,
+    **timers: float | None,
+) -> None:
+    """Change a live sandbox's policy or timers.
+
+    The rules given replace its whole policy, and end the connections that they forbid.
+    """
+    has_rules = bool(allow or deny or policy)
+    has_timers = any(timer is not None for timer in timers.values())
+    if has_rules and no_network:
+        raise click.UsageError("Give rules or --no-network, not both.")
+    if not (has_rules or no_network or has_timers):
+        raise click.UsageError("Say what to change: rules, --no-network or a timer.")
+    box = Sandbox.connect(sandbox_id)
+    if has_rules or no_network:
+        box.set_policy(policy, allow=allow, deny=deny)
+    if has_timers:
+        box.set_timers(**timers)

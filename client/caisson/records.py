@@ -1,0 +1,220 @@
+"""What the SDK's calls return. Every record is a frozen dataclass."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from caisson_proto.api.v1.policy_pb2 import Policy
+
+State: TypeAlias = Literal["starting", "running", "paused", "suspended", "lost", "deleted"]
+FileType: TypeAlias = Literal["file", "folder", "symlink", "other"]
+Change: TypeAlias = Literal["created", "written", "removed", "renamed", "attributes", "overflow"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timers:
+    """Zero means that the timer is off."""
+
+    idle_pause_seconds: int
+    idle_suspend_seconds: int
+    lifetime_seconds: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class VolumeMount:
+    volume: str
+    path: str
+    read_only: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    id: str
+    scope: str
+    state: State
+    state_reason: str
+    template: str
+    shape: Shape
+    labels: dict[str, str]
+    policy: Policy
+    secrets: list[str]
+    timers: Timers
+    volumes: list[VolumeMount]
+    worker_id: str
+    driver: str
+    emulated: bool
+    """The VM runs under software emulation, which is not a supported security boundary."""
+    parent_id: str
+    last_snapshot_id: str
+    from_pool: bool
+    create_time: datetime
+    update_time: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    sequence: int
+    """Pass it as `after` to go on from here."""
+    time: datetime
+    sandbox_id: str
+    kind: str
+    state: State
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    id: str
+    name: str
+    scope: str
+    sandbox_id: str
+    template: str
+    shape: Shape
+    stored_bytes: int
+    create_time: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Volume:
+    name: str
+    scope: str
+    size_mib: int
+    writer_id: str
+    reader_ids: list[str]
+    create_time: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    name: str
+    description: str
+    prepared_shapes: list[Shape]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    cpus: int
+    memory_mib: int
+    sandboxes: int
+    disk_mib: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool:
+    template: str
+    shape: Shape
+    warm: int
+    target: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    id: str
+    driver: str
+    driver_reason: str
+    emulated: bool
+    online: bool
+    capacity: Capacity
+    used_memory_mib: int
+    sandboxes: int
+    pools: list[Pool]
+    heartbeat_time: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exit:
+    code: int
+    """The exit status, or 128 plus the signal."""
+    signal: int
+    """The signal that ended the process, or zero."""
+    timed_out: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    pid: int
+    argv: list[str]
+    cwd: str
+    user: str
+    terminal: bool
+    exit: Exit | None
+    """None while it runs."""
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    """How a command ended, and what it wrote."""
+
+    exit_code: int
+    """The exit status, or 128 plus the signal."""
+    signal: int
+    timed_out: bool
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    truncated: bool
+    """Some output is missing, because it passed `max_output` or the sandbox had dropped it."""
+
+    @cached_property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @cached_property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0 and not self.timed_out
+
+    def __repr__(self) -> str:
+        stdout, stderr = (
+            repr(text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}")
+            for text in (self.stdout, self.stderr)
+        )
+        flags = ", timed_out=True" * self.timed_out + ", truncated=True" * self.truncated
+        return f"Result(exit_code={self.exit_code}, stdout={stdout}, stderr={stderr}{flags})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    path: str
+    type: FileType
+    size: int
+    mode: int
+    owner: str
+    group: str
+    modify_time: datetime
+    symlink_target: str
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileEvent:
+    path: str
+    """Relative to the watched folder."""
+    change: Change
+
+
+@dataclass(frozen=True, kw_only=True)
+class Download:
+    size: int
+    """Bytes of file content."""
+    skipped: dict[str, str]
+    """Why each entry was left out, by its name: a device, or a link that leads outside."""
