@@ -14,6 +14,7 @@ from typing import Literal
 from caisson_host import postgres
 from caisson_lib.settings import Settings, SettingsError
 from caisson_vmm.drivers.choice import choose_driver
+from caisson_vmm.images.debian import KEYRING
 
 EMULATION_WARNING = (
     "VMs run under software emulation, which is slow and is not a supported security boundary. "
@@ -23,11 +24,11 @@ EMULATION_WARNING = (
 _PROGRAMS = {
     "mke2fs": "e2fsprogs",
     "mount": "mount",
+    "setpriv": "util-linux",
     "unshare": "util-linux",
 }
 _QEMU_PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86"}
-# Needed only to build an image that the cache lacks.
-_BUILD_PROGRAMS = {"mmdebstrap": "mmdebstrap"}
+_BUILD_PROGRAMS = {"mmdebstrap": "mmdebstrap", "apt-get": "apt", "dpkg-deb": "dpkg"}
 _LOW_DISK_BYTES = 5 << 30
 
 
@@ -116,6 +117,17 @@ def _driver(settings: Settings) -> Iterator[Finding]:
         yield from (_program(*pair) for pair in _QEMU_PROGRAMS.items())
 
 
+def _builds() -> Iterator[Finding]:
+    """Only warnings, since images that are in the cache need none of this."""
+    fix = "Run `apt-get install debian-archive-keyring`."
+    keyring = check("keyring", KEYRING.exists(), str(KEYRING), "is not installed", fix)
+    for finding in (*(_program(*pair) for pair in _BUILD_PROGRAMS.items()), keyring):
+        if finding.status == "failed":
+            detail = f"{finding.detail}, so no template can be built"
+            finding = Finding(finding.name, "warning", detail, finding.fix)
+        yield finding
+
+
 def _disk(settings: Settings) -> Finding:
     home = settings.home.path
     nearest = next(path for path in (home, *home.parents) if os.path.exists(path))
@@ -132,11 +144,7 @@ def requirements(settings: Settings) -> Iterator[Finding]:
     yield from _kernel()
     yield from _driver(settings)
     yield from (_program(*pair) for pair in _PROGRAMS.items())
-    for finding in (_program(*pair) for pair in _BUILD_PROGRAMS.items()):
-        if finding.status == "failed":
-            detail = "is not installed, so no template can be built"
-            finding = Finding(finding.name, "warning", detail, finding.fix)
-        yield finding
+    yield from _builds()
     yield _nftables()
     yield _database(settings)
     yield _disk(settings)

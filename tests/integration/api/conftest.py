@@ -1,0 +1,103 @@
+"""The real api, between real clients and scripted peers that can fail at a chosen moment."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack
+from ipaddress import ip_address
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from caisson_api.core.backends import Backends
+from caisson_api.core.relay import Relay
+from caisson_api.http_server import serve_http
+from caisson_api.public_grpc import serve_grpc
+from caisson_api.rest.app import rest_app
+from caisson_lib.caller import current_caller
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.scopes import within
+from caisson_lib.serve import serve
+from caisson_proto.api.v1 import file_pb2, key_pb2, process_pb2
+from caisson_proto.api.v1.caller_pb2 import Caller
+from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE
+from caisson_proto.scheduler.v1 import fleet_pb2
+from caisson_proto.vault.v1 import authentication_pb2
+
+
+class Peer:
+    """A servicer whose methods a test sets, at any time, in `script`."""
+
+    def __init__(self):
+        self.script = {}
+        self.calls = Counter()
+
+    def __getattr__(self, method):
+        def run(request):
+            self.calls[method] += 1
+            return self.script[method](request)
+
+        return run
+
+
+@pytest.fixture
+async def api(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("api")
+    home = SimpleNamespace(socket=lambda name: f"unix:{folder}/{name}")
+    vault, scheduler, workers = Peer(), Peer(), {"one": Peer(), "two": Peer()}
+    keys = {
+        "root": Caller(key_id="root", role=ROLE_ADMIN),
+        "acme": Caller(key_id="acme", scope="acme", role=ROLE_USE),
+        "acme-labs": Caller(key_id="acme-labs", scope="acme-labs", role=ROLE_USE),
+    }
+    # The sandbox `box` belongs to acme. Each search finds it on the next worker, then on the last.
+    whereabouts = ["one"]
+
+    async def authenticate(request):
+        if request.key not in keys:
+            raise CaissonError(Reason.UNAUTHENTICATED, "Unknown key.")
+        return authentication_pb2.AuthenticateResponse(caller=keys[request.key])
+
+    async def revoke(request):
+        del keys[request.key_id]
+        return key_pb2.RevokeKeyResponse()
+
+    async def locate(request):
+        if request.sandbox_id != "box" or not within("acme", current_caller().scope):
+            raise CaissonError(Reason.SANDBOX_NOT_FOUND, "No such sandbox.")
+        worker = whereabouts.pop(0) if whereabouts[1:] else whereabouts[0]
+        return fleet_pb2.LocateSandboxResponse(address=home.socket(worker), scope="acme")
+
+    vault.script |= {"Authenticate": authenticate, "RevokeKey": revoke}
+    scheduler.script["LocateSandbox"] = locate
+
+    def serving(name, peer, *modules):
+        services = (s for module in modules for s in module.DESCRIPTOR.services_by_name.values())
+        return serve(home.socket(name), dict.fromkeys(services, peer))
+
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        await enter(serving("vault", vault, authentication_pb2, key_pb2))
+        await enter(serving("scheduler", scheduler, fleet_pb2))
+        for name, worker in workers.items():
+            await enter(serving(name, worker, process_pb2, file_pb2))
+        relay = Relay(await enter(Backends(home)))
+        port = await enter(serve_http(rest_app(relay), ip_address("127.0.0.1"), 0))
+        grpc_port = await enter(serve_grpc(relay, "127.0.0.1:0"))
+        client = httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{port}",
+            headers={"x-api-key": "root"},
+            timeout=120,
+            verify=False,
+            trust_env=False,
+        )
+        yield SimpleNamespace(
+            http=await enter(client),
+            connect=lambda: asyncio.open_connection("127.0.0.1", port),
+            grpc_address=f"127.0.0.1:{grpc_port}",
+            vault=vault,
+            keys=keys,
+            scheduler=scheduler,
+            whereabouts=whereabouts,
+            **workers,
+        )
