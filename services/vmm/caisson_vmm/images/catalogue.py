@@ -1,0 +1,98 @@
+"""Joins the recipes into the set of files that a VM starts from."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.settings.vmm import VmmSettings
+from caisson_vmm.images import firecracker
+from caisson_vmm.images.agent import agent_recipe, agent_sources, runtime_recipe
+from caisson_vmm.images.cache import Cache, Image, Recipe
+from caisson_vmm.images.debian import Debian
+from caisson_vmm.images.initrd import initrd_recipe
+from caisson_vmm.images.kernel import kernel_recipe, package_recipe
+from caisson_vmm.images.programs import BuildError, Progress
+from caisson_vmm.images.templates import TEMPLATES, template_recipe
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    kernel: Image
+    initrd: Image
+    agent: Image
+    template: Image
+
+
+class Images:
+    def __init__(self, cache: Path, settings: VmmSettings) -> None:
+        self._cache = Cache(cache)
+        self._debian = Debian(self._cache.root / "debian", settings)
+        self._runtime = runtime_recipe(self._debian)
+        self._firecracker_dir = settings.firecracker_dir
+
+    async def build(self, template: str, progress: Progress) -> ImageSet:
+        """Builds what the cache lacks. Other processes may do the same, or be killed doing it."""
+        plan = self._plan(template)
+        recipe = next(plan)
+        while True:
+            with self._explained(f"Building {recipe.title}"):
+                image = await self._cache.obtain(recipe, progress)
+            try:
+                recipe = plan.send(image)
+            except StopIteration as end:
+                images: ImageSet = end.value
+                return images
+
+    def cached(self, template: str) -> ImageSet | None:
+        """What `build` would give, if it has no work to do."""
+        plan = self._plan(template)
+        recipe = next(plan)
+        while image := self._cache.find(recipe):
+            try:
+                recipe = plan.send(image)
+            except StopIteration as end:
+                images: ImageSet = end.value
+                return images
+        return None
+
+    async def firecracker(self, progress: Progress) -> Path:
+        """A folder that holds `firecracker` and `jailer`."""
+        with self._explained("Getting Firecracker"):
+            if self._firecracker_dir:
+                return firecracker.configured(self._firecracker_dir)
+            return await firecracker.fetch(firecracker.PINNED, self._cache.root, progress)
+
+    def _plan(self, template: str) -> Generator[Recipe, Image, ImageSet]:
+        """Yields each recipe and is sent its result, on which later recipes depend."""
+        if template not in TEMPLATES:
+            raise CaissonError(
+                Reason.TEMPLATE_NOT_FOUND,
+                f"There is no template {template!r}. Use one of: {', '.join(TEMPLATES)}.",
+            )
+        package = yield package_recipe(self._debian)
+        kernel = yield kernel_recipe(package)
+        initrd = yield initrd_recipe(self._debian, package)
+        disk = yield template_recipe(template, self._debian, package)
+        runtime = yield self._runtime
+        agent = yield agent_recipe(runtime, self._agent_sources)
+        return ImageSet(kernel, initrd, agent, disk)
+
+    @cached_property
+    def _agent_sources(self) -> dict[str, bytes]:
+        # Read once, so that an upgrade under a running vmm does not give it a newer agent.
+        return agent_sources()
+
+    @contextmanager
+    def _explained(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except BuildError as error:
+            raise BuildError(f"{step} failed. {error.message}") from None
+        except OSError as error:
+            raise BuildError(
+                f"{step} failed: {error}. Check that {self._cache.root.parent} "
+                "(`cache_dir` under [vmm]) is writable and has free space."
+            ) from error

@@ -1,0 +1,109 @@
+"""Firecracker's official release, accepted only if both programs have the pinned checksums."""
+
+import asyncio
+import hashlib
+import io
+import os
+import tarfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from caisson_lib.files import write_atomically
+from caisson_vmm.images.cache import locked
+from caisson_vmm.images.programs import BuildError, Progress
+
+PROGRAMS = ("firecracker", "jailer")
+_MAX_BYTES = 128 << 20
+_ALTERNATIVE = "or set `firecracker_dir` under [vmm] to a folder with firecracker and jailer."
+
+
+@dataclass(frozen=True)
+class Release:
+    version: str
+    url: str
+    digests: Mapping[str, str]
+
+    def member(self, program: str) -> str:
+        return f"release-v{self.version}-x86_64/{program}-v{self.version}-x86_64"
+
+
+PINNED = Release(
+    "1.12.1",
+    "https://github.com/firecracker-microvm/firecracker/releases/download/"
+    "v1.12.1/firecracker-v1.12.1-x86_64.tgz",
+    {
+        "firecracker": "b99ea49b8d8b7bfa307d3845585d6a97f7642aa17a985749900370070d8ca930",
+        "jailer": "86622337f91df329cca72bb21cd1324fb8b6fa47931601d65ee4b2c72ef2cae5",
+    },
+)
+
+
+def _lacking(folder: Path) -> list[str]:
+    return [name for name in PROGRAMS if not os.access(folder / name, os.X_OK)]
+
+
+def configured(folder: Path) -> Path:
+    if lacking := _lacking(folder):
+        raise BuildError(
+            f"{folder} has no executable {' or '.join(lacking)}. Put Firecracker "
+            f"{PINNED.version}'s programs there under those names, or unset `firecracker_dir`."
+        )
+    return folder.absolute()
+
+
+async def fetch(release: Release, parent: Path, progress: Progress) -> Path:
+    folder = parent / f"firecracker-{release.version}"
+    if _lacking(folder):
+        async with locked(folder):
+            if _lacking(folder):
+                progress(f"Downloading Firecracker {release.version}")
+                archive = await _download(release.url)
+                await asyncio.to_thread(_install, release, archive, folder)
+    return folder
+
+
+async def _download(url: str) -> bytes:
+    content = bytearray()
+    try:
+        async with (
+            httpx.AsyncClient(follow_redirects=True, timeout=60) as client,
+            client.stream("GET", url) as response,
+        ):
+            if not response.is_success:
+                raise httpx.HTTPError(f"status {response.status_code}")
+            async for chunk in response.aiter_bytes():
+                content += chunk
+                if len(content) > _MAX_BYTES:
+                    raise httpx.HTTPError("far larger than the release")
+    except httpx.HTTPError as error:
+        raise BuildError(
+            f"{url} could not be downloaded ({str(error) or type(error).__name__}). "
+            f"Check the network, {_ALTERNATIVE}"
+        ) from None
+    return bytes(content)
+
+
+def _install(release: Release, archive: bytes, folder: Path) -> None:
+    programs = {name: _read_member(archive, release.member(name)) for name in PROGRAMS}
+    for name, content in programs.items():
+        if hashlib.sha256(content).hexdigest() != release.digests[name]:
+            raise BuildError(
+                f"{release.url} holds no {name} with the pinned checksum, so it was not used. "
+                f"Try again, {_ALTERNATIVE}"
+            )
+    for name, content in programs.items():
+        write_atomically(folder / name, content)
+        (folder / name).chmod(0o555)
+
+
+def _read_member(archive: bytes, name: str) -> bytes:
+    """Gives nothing for a member that is absent or damaged, which no checksum will match."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(archive), mode="r:gz") as tar:
+            file = tar.extractfile(name)
+            return file.read(_MAX_BYTES) if file else b""
+    except (tarfile.TarError, KeyError, EOFError, OSError):
+        return b""

@@ -1,0 +1,83 @@
+"""The built-in templates: Debian systems, each as one read-only disk."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from caisson_vmm.images.cache import Image, Recipe
+from caisson_vmm.images.debian import SUITE, Debian
+from caisson_vmm.images.disks import pack_disk
+from caisson_vmm.images.kernel import unpack_modules
+from caisson_vmm.images.programs import Progress, run
+
+
+@dataclass(frozen=True)
+class _Template:
+    description: str
+    packages: tuple[str, ...]
+    # Runs as root in the new system, once the packages are in.
+    script: str
+
+
+_BASE_PACKAGES = (
+    *("python3", "python3-pip", "python3-venv", "python-is-python3"),
+    *("ca-certificates", "curl", "git", "iproute2", "kmod", "less", "mount", "netbase"),
+    *("passwd", "procps", "sudo", "tzdata", "unzip", "xz-utils"),
+)
+_BASE_SCRIPT = """
+useradd --uid 1000 --user-group --create-home --shell /bin/bash user
+printf '%s\\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+# A login shell adds this folder, where pip puts a user's programs, to PATH only if it exists.
+runuser -u user -- mkdir -p /home/user/.local/bin
+
+# The system is the user's to change, so pip may install outside a virtual environment.
+printf '%s\\n' '[global]' 'break-system-packages = true' 'root-user-action = ignore' \\
+    'disable-pip-version-check = true' > /etc/pip.conf
+depmod "$(ls /usr/lib/modules)"
+"""
+_DATA_SCRIPT = """
+# matplotlib lists the fonts on first use, for each user.
+python3 -c 'import matplotlib.pyplot, pandas'
+runuser -u user -- env HOME=/home/user python3 -c 'import matplotlib.pyplot'
+"""
+# The installer copies in the host's name, resolver and mirrors.
+_FORGET_THE_HOST = f"""
+echo sandbox > /etc/hostname
+rm -f /etc/resolv.conf /etc/machine-id /etc/apt/sources.list /etc/apt/sources.list.d/*
+: > /etc/resolv.conf
+printf '%s\\n' '127.0.0.1 localhost' '::1 localhost' > /etc/hosts
+source='Types: deb\\nURIs: http://deb.debian.org/%s\\nSuites: %s\\nComponents: main\\n'
+source="${{source}}Signed-By: /usr/share/keyrings/debian-archive-keyring.gpg\\n\\n"
+printf "$source" debian '{SUITE} {SUITE}-updates' debian-security {SUITE}-security \\
+    > /etc/apt/sources.list.d/debian.sources
+find /var/log /var/cache/apt /var/lib/apt/lists -type f -delete
+"""
+_BUILT_IN = {
+    "base": _Template(
+        "Debian 13 with Python, pip, git, curl and sudo", _BASE_PACKAGES, _BASE_SCRIPT
+    ),
+    "data": _Template(
+        "The base template with pandas and matplotlib",
+        (*_BASE_PACKAGES, "python3-matplotlib", "python3-pandas"),
+        _BASE_SCRIPT + _DATA_SCRIPT,
+    ),
+}
+TEMPLATES: Mapping[str, str] = {name: each.description for name, each in _BUILT_IN.items()}
+
+
+def template_recipe(name: str, debian: Debian, kernel_package: Image) -> Recipe:
+    template = _BUILT_IN[name]
+    script = f"umask 022\n{template.script}{_FORGET_THE_HOST}"
+
+    async def make(work: Path, progress: Progress) -> Path:
+        tree = work / "tree"
+        await debian.install(template.packages, tree, progress)
+        progress("Configuring the system")
+        await unpack_modules(kernel_package, tree)
+        await run("chroot", tree, "sh", "-ec", script, env={"HOME": "/root"})
+        progress("Writing the disk")
+        return await pack_disk(tree, work / "template")
+
+    inputs = [1, SUITE, template.packages, script, kernel_package.digest]
+    return Recipe(f"template-{name}", f"the template {name}", inputs, make)
