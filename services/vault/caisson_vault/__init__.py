@@ -1,0 +1,1 @@
+"""Scopes, API keys, secrets, limits, the certificate authority and the audit log."""

@@ -1,0 +1,76 @@
+"""Walks one URL through the gateway's decisions."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from caisson_lib.policy.addresses import vet_address
+from caisson_lib.policy.bindings import SecretBinding
+from caisson_lib.policy.decisions import Egress, Handling
+from caisson_lib.policy.error import PolicyError
+from caisson_lib.policy.hosts import Host, parse_host, split_authority
+from caisson_lib.policy.rules import parse_methods
+from caisson_lib.policy.targets import WEB_SCHEMES, split_url
+from caisson_proto.api.v1.advice_pb2 import ExplainPolicyResponse
+from caisson_proto.api.v1.policy_pb2 import Policy
+from caisson_proto.api.v1.secret_pb2 import Binding
+
+
+class _Url(NamedTuple):
+    http: bool
+    tls: bool
+    host: Host
+    port: int
+    target: str
+
+
+def _parse_url(text: str) -> _Url:
+    scheme, authority, rest = split_url(text.strip())
+    scheme = scheme or "https"
+    name, port = split_authority(authority.rpartition("@")[2])
+    port = port or WEB_SCHEMES.get(scheme)
+    if port is None:
+        raise PolicyError("Give a URL such as https://example.com/path or tcp://example.com:5432.")
+    target = rest.partition("#")[0].encode().decode("latin-1")
+    if not target.startswith("/"):
+        target = "/" + target
+    return _Url(
+        scheme in WEB_SCHEMES, WEB_SCHEMES.get(scheme) == 443, parse_host(name), port, target
+    )
+
+
+def explain(
+    text: str,
+    method: str,
+    policy: Policy,
+    ceilings: Iterable[tuple[str, Policy]],
+    secrets: Mapping[str, Binding],
+) -> ExplainPolicyResponse:
+    url = _parse_url(text)
+    (method,) = parse_methods([method or "GET"])
+    egress = Egress(policy, ceilings)
+    bindings = {name: SecretBinding(binding) for name, binding in secrets.items()}
+    decision = egress.connection(url.host, url.port)
+    bound = any(binding.covers_host(url.host, url.port) for binding in bindings.values())
+    inspected = decision.allowed and (
+        decision.handling is Handling.INSPECT
+        or (decision.handling is Handling.TUNNEL and url.http and (bound or not url.tls))
+    )
+    if inspected and url.http:
+        decision = egress.request(url.host, url.port, url.tls, method, url.target)
+    elif inspected:
+        reason = f"Only HTTP and HTTPS may go to {url.host}:{url.port}. Add a tcp:// rule."
+        decision = decision._replace(allowed=False, reason=reason)
+    answer = ExplainPolicyResponse(
+        allowed=decision.allowed, rule=decision.rule, reason=decision.reason, inspected=inspected
+    )
+    if decision.allowed and url.host.address and vet_address(url.host.address):
+        answer.reason += " The address is not public, so the operator's allow_private must list it."
+    for name, binding in bindings.items():
+        objection = binding.objection(url.host, url.port, method, url.target)
+        if not decision.allowed:
+            objection = "The request is refused."
+        elif not objection and not (url.tls and inspected):
+            objection = "It goes only over HTTPS, and never under a tcp:// rule."
+        reason = objection or "It is bound to this request."
+        answer.secrets.add(name=name, usable=not objection, reason=reason)
+    return answer

@@ -1,0 +1,4 @@
+from caisson_lib.service import run_service
+from caisson_vault.main import running
+
+run_service("vault", running)

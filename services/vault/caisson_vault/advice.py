@@ -1,0 +1,43 @@
+"""Explains and suggests policies, with the same decisions that the gateway makes."""
+
+from caisson_lib.database import Database
+from caisson_lib.policy import normalise_policy
+from caisson_lib.policy.explain import explain
+from caisson_lib.policy.suggest import Traffic
+from caisson_lib.scopes import lineage, requested_scope
+from caisson_proto.api.v1 import advice_pb2
+from caisson_proto.api.v1.caller_pb2 import Caller
+from caisson_vault.audit_reader import AuditReader
+from caisson_vault.grants import nearest_secrets
+from caisson_vault.secrets import parse_name
+from caisson_vault.store import scopes
+
+
+class Advice:
+    def __init__(self, database: Database, reader: AuditReader) -> None:
+        self._database = database
+        self._reader = reader
+
+    async def explain(
+        self, caller: Caller, request: advice_pb2.ExplainPolicyRequest
+    ) -> advice_pb2.ExplainPolicyResponse:
+        scope = requested_scope(request.scope, caller.scope)
+        policy = normalise_policy(request.policy)
+        async with self._database.connection() as connection:
+            ceilings = await scopes.ceilings(connection, lineage(scope))
+            names = list(map(parse_name, request.secrets))
+            secrets = await nearest_secrets(connection, scope, names)
+        bindings = {secret.name: secret.binding for secret in secrets}
+        return explain(request.url, request.method, policy, ceilings, bindings)
+
+    async def suggest(
+        self, caller: Caller, request: advice_pb2.SuggestPolicyRequest
+    ) -> advice_pb2.SuggestPolicyResponse:
+        traffic, scope = Traffic(), caller.scope
+        async for page in self._reader.read(caller.scope, request.sandbox_id):
+            for record in page.records:
+                traffic.add(record)
+            scope = page.records[-1].scope
+        async with self._database.connection() as connection:
+            ceilings = await scopes.ceilings(connection, lineage(scope))
+        return traffic.suggest(ceilings, hosts_only=request.hosts_only)

@@ -1,0 +1,109 @@
+"""Reads and verifies the audit log."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from google.protobuf.message import DecodeError
+
+from caisson_lib.database import Connection
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.scopes import within
+from caisson_proto.api.v1.audit_pb2 import AuditRecord, ReadAuditResponse, VerifyAuditResponse
+from caisson_vault.audit_log import AuditLog
+from caisson_vault.chain import Position, missing
+from caisson_vault.store import audit as store
+
+_PAGE = 500
+_FOLLOW_SECONDS = 0.2
+# Short enough for a call's deadline on a slow machine.
+VERIFY_STRETCH = 50_000
+
+
+class AuditReader:
+    def __init__(self, log: AuditLog) -> None:
+        self._log = log
+        self._database = log.database
+
+    async def read(
+        self,
+        scope: str,
+        sandbox_id: str,
+        after: int = 0,
+        last: int | None = None,
+        *,
+        follow: bool = False,
+    ) -> AsyncIterator[ReadAuditResponse]:
+        if last is not None:
+            async with self._database.connection() as connection:
+                after = max(after, await store.before_last(connection, scope, sandbox_id, last))
+        if follow:
+            yield ReadAuditResponse(cursor=after)
+        while True:
+            async with self._database.connection() as connection:
+                # Records commit in order, so none can turn up later at or below this one.
+                newest = await store.newest(connection)
+            while after < newest:
+                async with self._database.connection() as connection:
+                    page = await store.bodies(connection, scope, sandbox_id, after, newest, _PAGE)
+                after = page[-1][0] if len(page) == _PAGE else newest
+                if page:
+                    yield ReadAuditResponse(records=[_parse(*row) for row in page], cursor=after)
+            if not follow:
+                return
+            await asyncio.sleep(_FOLLOW_SECONDS)
+
+    async def verify(self, scope: str, after: int) -> VerifyAuditResponse:
+        """Checks every scope's records, as they share one chain, and counts those of `scope`."""
+        anchor = self._log.anchor.position
+        async with (
+            self._database.connection() as connection,
+            connection.transaction(isolation="repeatable_read", readonly=True),
+        ):
+            result = VerifyAuditResponse(done=True, next_after=after)
+            result.problem = await self._walk(connection, scope, anchor, result) or ""
+        result.intact = not result.problem
+        return result
+
+    async def _walk(
+        self, connection: Connection, scope: str, anchor: Position, result: VerifyAuditResponse
+    ) -> str | None:
+        chain = self._log.chain
+        position, seal = await store.end(connection, "start")
+        if not chain.is_sealed("start", position, seal):
+            return "The start of the log was moved."
+        if result.next_after > position.sequence:
+            link = await store.link_at(connection, result.next_after)
+            if link is None:
+                return missing(result.next_after, result.next_after)
+            position = Position(result.next_after, link)
+        elif await store.any_up_to(connection, position.sequence):
+            return "Records were added before the start of the log."
+        stop = position.sequence + VERIFY_STRETCH
+        while rows := await store.rows(connection, position.sequence, _PAGE):
+            for row in rows:
+                result.next_after = row.sequence
+                if fault := chain.fault(position, row):
+                    return fault
+                position = Position(row.sequence, row.link)
+                result.records += within(row.scope, scope)
+            if position.sequence >= stop:
+                result.done = False
+                return None
+        head, seal = await store.end(connection, "head")
+        if position.sequence < (newest := max(head.sequence, anchor.sequence)):
+            return missing(position.sequence + 1, newest)
+        if position != head or not chain.is_sealed("head", head, seal):
+            return f"The log was cut after record {position.sequence}."
+        _, holds_anchor = await store.survey(connection, anchor)
+        return None if holds_anchor else f"Record {anchor.sequence} was replaced."
+
+
+def _parse(sequence: int, body: bytes) -> AuditRecord:
+    try:
+        return AuditRecord.FromString(body)
+    except DecodeError:
+        raise CaissonError(
+            Reason.INTERNAL,
+            f"Audit record {sequence} is damaged. Run `caisson audit --verify`, and read on with "
+            f"`--after {sequence}`.",
+        ) from None

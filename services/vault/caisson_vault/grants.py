@@ -1,0 +1,103 @@
+"""What each sandbox was granted, and the values that its worker may therefore hold."""
+
+import logging
+import re
+import secrets
+
+from caisson_lib.database import Connection
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.policy import check_ceiling, normalise_policy
+from caisson_lib.scopes import lineage, parse_scope
+from caisson_proto.api.v1.secret_pb2 import Binding, Secret
+from caisson_proto.vault.v1 import gateway_pb2
+from caisson_proto.vault.v1.grant_pb2 import Grant, IssueGrantRequest
+from caisson_vault.audit_log import AuditLog
+from caisson_vault.keyring import Keyring
+from caisson_vault.secrets import parse_name
+from caisson_vault.store import grants as store
+from caisson_vault.store import notices, scopes
+from caisson_vault.store import secrets as secret_store
+from caisson_vault.store.grants import Pin, StoredGrant
+from caisson_vault.summaries import summarise_policy
+
+log = logging.getLogger(__name__)
+
+# Safe as it stands in a URL, a header, a shell word and Basic credentials.
+_PLACEHOLDER = re.compile(r"caisson_placeholder_[0-9a-f]{32}")
+
+
+async def nearest_secrets(connection: Connection, scope: str, names: list[str]) -> list[Secret]:
+    found = await secret_store.nearest(connection, lineage(scope), names) if names else {}
+    for name in names:
+        if name not in found:
+            raise CaissonError(
+                Reason.NOT_FOUND,
+                f"There is no secret {name} in scope {scope or '/'} or above it. Store it with "
+                f"`caisson secret set {name} --host HOST`.",
+            )
+    return [found[name] for name in names]
+
+
+class Grants:
+    def __init__(self, audit_log: AuditLog, keyring: Keyring) -> None:
+        self._log = audit_log
+        self._keyring = keyring
+
+    async def issue(self, request: IssueGrantRequest) -> Grant:
+        scope, policy = parse_scope(request.scope), normalise_policy(request.policy)
+        names = sorted(set(map(parse_name, request.secrets)))
+        async with self._log.change() as change:
+            connection = change.connection
+            stored = await store.get(connection, request.sandbox_id)
+            old = stored if stored and stored.scope == scope else None
+            # What a sandbox already holds is not checked again, or a narrower ceiling or a revoked
+            # secret would stop it from resuming. The gateway enforces both.
+            if old is None or old.policy != policy:
+                check_ceiling(policy, await scopes.ceilings(connection, lineage(scope)))
+            pins = {name: pin for name, pin in (old.pins if old else {}).items() if name in names}
+            new_names = [name for name in names if name not in pins]
+            for secret in await nearest_secrets(connection, scope, new_names):
+                pins[secret.name] = Pin(
+                    secret.scope, f"caisson_placeholder_{secrets.token_hex(16)}"
+                )
+            for name, placeholder in request.inherited_placeholders.items():
+                if name in pins and _PLACEHOLDER.fullmatch(placeholder):
+                    pins[name] = pins[name]._replace(placeholder=placeholder)
+            grant = StoredGrant(scope, request.worker_id, policy, pins)
+            if grant != stored:
+                await store.put(connection, request.sandbox_id, grant)
+                if pins or (stored and stored.pins):
+                    await notices.sandbox_changed(connection, request.sandbox_id)
+                record = change.record("grant.issue", scope, detail=summarise_policy(policy))
+                record.sandbox_id, record.worker_id = request.sandbox_id, request.worker_id
+                record.secrets.extend(names)
+        placeholders = {name: pin.placeholder for name, pin in pins.items()}
+        return Grant(scope=scope, policy=policy, placeholders=placeholders)
+
+    async def revoke(self, sandbox_id: str) -> None:
+        async with self._log.change() as change:
+            scope = await store.delete(change.connection, sandbox_id)
+            if scope is not None:
+                await notices.sandbox_changed(change.connection, sandbox_id)
+                change.record("grant.revoke", scope).sandbox_id = sandbox_id
+
+    async def rights(self, request: gateway_pb2.GetRightsRequest) -> gateway_pb2.GetRightsResponse:
+        async with self._log.database.connection() as connection:
+            ceilings = await scopes.ceilings(connection, lineage(parse_scope(request.scope)))
+            held = await store.sealed_secrets(connection, request.sandbox_id, request.worker_id)
+        rights = gateway_pb2.GetRightsResponse()
+        for scope, policy in ceilings:
+            rights.ceilings.add(scope=scope, policy=policy)
+        for secret in held:
+            try:
+                value = await self._keyring.open(secret.envelope, secret.binding)
+            except CaissonError as error:
+                if error.reason == Reason.UNAVAILABLE:
+                    raise
+                log.error("a secret is withheld", extra={"error": error.message})
+                continue
+            binding = Binding.FromString(secret.binding)
+            rights.secrets.add(
+                name=secret.name, value=value, binding=binding, revision=secret.revision
+            )
+        return rights

@@ -1,0 +1,81 @@
+"""The services for the api, the scheduler and the gateways."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from caisson_proto.vault.v1 import authentication_pb2 as authentication
+from caisson_proto.vault.v1 import gateway_pb2 as gateway
+from caisson_proto.vault.v1 import grant_pb2 as grant
+from caisson_vault.audit_log import AuditLog
+from caisson_vault.authority import Authority
+from caisson_vault.changes import Changes
+from caisson_vault.grants import Grants
+from caisson_vault.keys import Keys
+from caisson_vault.recorder import Recorder
+
+
+@dataclass
+class AuthenticationServicer:
+    keys: Keys
+
+    async def Authenticate(
+        self, request: authentication.AuthenticateRequest
+    ) -> authentication.AuthenticateResponse:
+        return authentication.AuthenticateResponse(caller=await self.keys.authenticate(request.key))
+
+    async def IssueRootKey(
+        self, request: authentication.IssueRootKeyRequest
+    ) -> authentication.IssueRootKeyResponse:
+        return authentication.IssueRootKeyResponse(key=await self.keys.issue_root())
+
+
+@dataclass
+class GrantServicer:
+    grants: Grants
+
+    async def IssueGrant(self, request: grant.IssueGrantRequest) -> grant.IssueGrantResponse:
+        return grant.IssueGrantResponse(grant=await self.grants.issue(request))
+
+    async def RevokeGrant(self, request: grant.RevokeGrantRequest) -> grant.RevokeGrantResponse:
+        await self.grants.revoke(request.sandbox_id)
+        return grant.RevokeGrantResponse()
+
+
+@dataclass
+class GatewayServicer:
+    authority: Authority
+    log: AuditLog
+    grants: Grants
+    changes: Changes
+    recorder: Recorder
+
+    async def GetAuthority(
+        self, request: gateway.GetAuthorityRequest
+    ) -> gateway.GetAuthorityResponse:
+        return gateway.GetAuthorityResponse(root_pem=self.authority.root_pem)
+
+    async def IssueIntermediate(
+        self, request: gateway.IssueIntermediateRequest
+    ) -> gateway.IssueIntermediateResponse:
+        certificate = self.authority.certify(request.public_key)
+        async with self.log.change() as change:
+            record = change.record("authority.issue", "", f"{certificate.serial_number:x}")
+            record.worker_id = request.worker_id
+        return gateway.IssueIntermediateResponse(
+            certificate_pem=certificate.public_bytes(Encoding.PEM), root_pem=self.authority.root_pem
+        )
+
+    async def GetRights(self, request: gateway.GetRightsRequest) -> gateway.GetRightsResponse:
+        return await self.grants.rights(request)
+
+    def WatchRights(
+        self, request: gateway.WatchRightsRequest
+    ) -> AsyncIterator[gateway.WatchRightsResponse]:
+        return self.changes.watch()
+
+    async def RecordEgress(
+        self, request: gateway.RecordEgressRequest
+    ) -> gateway.RecordEgressResponse:
+        return await self.recorder.record(request)

@@ -1,0 +1,83 @@
+"""Puts the vault together."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from google.protobuf.descriptor import ServiceDescriptor
+
+from caisson_lib.database import database_url, open_database
+from caisson_lib.errors import CaissonError
+from caisson_lib.serve import serve
+from caisson_lib.settings import Settings
+from caisson_lib.tasks import Tasks
+from caisson_proto.api.v1 import advice_pb2, audit_pb2, key_pb2, scope_pb2, secret_pb2
+from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2
+from caisson_vault import internal, public
+from caisson_vault.advice import Advice
+from caisson_vault.anchor import Anchor
+from caisson_vault.audit_log import AuditLog
+from caisson_vault.audit_reader import AuditReader
+from caisson_vault.authority import Authority
+from caisson_vault.changes import Changes
+from caisson_vault.grants import Grants
+from caisson_vault.keyring import Keyring
+from caisson_vault.keys import Keys
+from caisson_vault.recorder import Recorder
+from caisson_vault.retention import expire_records
+from caisson_vault.rotation import finish_rotation
+from caisson_vault.scopes import Scopes
+from caisson_vault.secrets import Secrets
+from caisson_vault.unlock import unlock
+
+_MIGRATIONS = Path(__file__).parent / "migrations"
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[None]:
+    state = settings.home.state("vault")
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    keyring = Keyring(settings.vault.root_key_file or state / "root-keys.json")
+    async with AsyncExitStack() as stack:
+        database = await stack.enter_async_context(
+            open_database(database_url(settings), "vault", _MIGRATIONS)
+        )
+        try:
+            chain, authority = await unlock(database, keyring)
+            log = AuditLog(database, chain, Anchor(state / "audit-anchor.json"))
+            await finish_rotation(log, keyring)
+        except CaissonError as error:
+            raise SystemExit(f"The vault cannot start. {error.message}") from None
+        stack.push_async_callback(log.anchor.save)
+        tasks = await stack.enter_async_context(Tasks())
+        tasks.every(1, log.anchor.save)
+        if days := settings.vault.audit_retention_days:
+            tasks.every(3600, partial(expire_records, log, days))
+        servicers = _servicers(log, keyring, authority, tasks)
+        await stack.enter_async_context(serve(settings.home.socket("vault"), servicers))
+        yield
+
+
+def _servicers(
+    log: AuditLog, keyring: Keyring, authority: Authority, tasks: Tasks
+) -> dict[ServiceDescriptor, object]:
+    keys, grants, reader = Keys(log), Grants(log, keyring), AuditReader(log)
+    changes, recorder = Changes(log.database), Recorder(log)
+    tasks.every(0.25, changes.listen)
+    tasks.spawn(recorder.run())
+    by_file = {
+        key_pb2: public.KeyServicer(keys),
+        scope_pb2: public.ScopeServicer(Scopes(log)),
+        secret_pb2: public.SecretServicer(Secrets(log, keyring), log, keyring, tasks),
+        audit_pb2: public.AuditServicer(reader),
+        advice_pb2: public.PolicyServicer(Advice(log.database, reader)),
+        authentication_pb2: internal.AuthenticationServicer(keys),
+        grant_pb2: internal.GrantServicer(grants),
+        gateway_pb2: internal.GatewayServicer(authority, log, grants, changes, recorder),
+    }
+    return {
+        service: servicer
+        for file, servicer in by_file.items()
+        for service in file.DESCRIPTOR.services_by_name.values()
+    }

@@ -1,0 +1,36 @@
+"""Page tokens: the sort key of a page's last record."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from caisson_lib.errors import CaissonError, Reason
+
+T = TypeVar("T")
+
+DEFAULT_PAGE_SIZE = 100
+# Below gRPC's limit on a message, with room for one more large record.
+_MAX_PAGE_BYTES = 1 << 20
+_PREFIX = "1:"
+
+
+def read_token(token: str) -> str | None:
+    if not token:
+        return None
+    if not token.startswith(_PREFIX) or not token.isprintable():
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT, "page_token must be the last reply's next_page_token."
+        )
+    return token.removeprefix(_PREFIX)
+
+
+def cut_page(
+    found: list[T], size: int, key: Callable[[T], str], weight: Callable[[T], int]
+) -> tuple[list[T], str]:
+    """`found` holds one record more than `size` if there is another page."""
+    page, total = [], 0
+    for record in found[:size]:
+        total += weight(record)
+        if page and total > _MAX_PAGE_BYTES:
+            break
+        page.append(record)
+    return page, _PREFIX + key(page[-1]) if len(page) < len(found) else ""

@@ -1,0 +1,110 @@
+"""Ceilings and limits on scopes."""
+
+from collections.abc import Iterable
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.policy import normalise_policy
+from caisson_lib.scopes import requested_scope
+from caisson_proto.api.v1 import scope_pb2
+from caisson_proto.api.v1.caller_pb2 import Caller
+from caisson_proto.api.v1.scope_pb2 import Limit, Scope
+from caisson_vault.audit_log import AuditLog
+from caisson_vault.limits import normalise_rate
+from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
+from caisson_vault.store import notices
+from caisson_vault.store import scopes as store
+from caisson_vault.summaries import summarise_limit, summarise_policy
+
+MAX_LIMITS = 128
+
+
+class Scopes:
+    def __init__(self, log: AuditLog) -> None:
+        self._log = log
+
+    async def set(self, caller: Caller, request: scope_pb2.SetScopeRequest) -> Scope:
+        path = _governed_scope(request.scope, caller)
+        if request.HasField("ceiling") and request.clear_ceiling:
+            raise CaissonError(Reason.INVALID_ARGUMENT, "Set a ceiling or clear it, not both.")
+        ceiling = normalise_policy(request.ceiling) if request.HasField("ceiling") else None
+        async with self._log.change() as change:
+            old = await store.get(change.connection, path) or Scope()
+            if ceiling is None and old.HasField("ceiling") and not request.clear_ceiling:
+                ceiling = old.ceiling
+            limits = merge_limits([] if request.clear_limits else old.limits, request.limits)
+            scope = Scope(path=path, ceiling=ceiling, limits=limits)
+            await store.put(change.connection, scope, reset_uses=request.reset_uses)
+            await notices.scope_changed(change.connection, path)
+            detail = _summary(scope) + "; uses reset" * request.reset_uses
+            change.record("scope.set", path, path or "/", detail)
+            return await store.get(change.connection, path) or scope
+
+    async def get(self, caller: Caller, text: str) -> Scope:
+        path = requested_scope(text, caller.scope)
+        async with self._log.database.connection() as connection:
+            return await store.get(connection, path) or Scope(path=path)
+
+    async def page(
+        self, caller: Caller, request: scope_pb2.ListScopesRequest
+    ) -> scope_pb2.ListScopesResponse:
+        path = requested_scope(request.scope, caller.scope)
+        size = request.page_size or DEFAULT_PAGE_SIZE
+        async with self._log.database.connection() as connection:
+            found = await store.page(connection, path, read_token(request.page_token), size + 1)
+        scopes, token = cut_page(found, size, lambda scope: scope.path, Scope.ByteSize)
+        return scope_pb2.ListScopesResponse(scopes=scopes, next_page_token=token)
+
+    async def delete(self, caller: Caller, text: str) -> None:
+        path = _governed_scope(text, caller)
+        async with self._log.change() as change:
+            if not await store.delete(change.connection, path):
+                raise CaissonError(
+                    Reason.NOT_FOUND,
+                    f"Scope {path or '/'} has no record. `caisson scope ls` shows those that do.",
+                )
+            await notices.scope_changed(change.connection, path)
+            change.record("scope.delete", path, path or "/")
+
+
+def _governed_scope(text: str, caller: Caller) -> str:
+    path = requested_scope(text, caller.scope)
+    if path and path == caller.scope:
+        raise CaissonError(
+            Reason.PERMISSION_DENIED,
+            f"A key cannot change the ceiling or limits of its own scope, {path}. Ask an admin of "
+            f"a scope above it, or name one below it, such as {path}/team.",
+        )
+    return path
+
+
+def merge_limits(present: Iterable[Limit], changes: Iterable[Limit]) -> list[Limit]:
+    """A change with neither a rate nor a budget removes its limit."""
+    merged = {(limit.secret, limit.per_sandbox): limit for limit in present}
+    for change in changes:
+        key = change.secret, change.per_sandbox
+        rate = normalise_rate(change.rate)
+        if not rate and not change.HasField("budget"):
+            merged.pop(key, None)
+            continue
+        old = merged.get(key, Limit())
+        merged[key] = Limit(
+            secret=change.secret,
+            per_sandbox=change.per_sandbox,
+            rate=rate or old.rate,
+            budget=store.budget_of(change if change.HasField("budget") else old),
+        )
+    if len(merged) > MAX_LIMITS:
+        raise CaissonError(
+            Reason.LIMIT_EXCEEDED, f"A scope can have {MAX_LIMITS} limits. Remove some first."
+        )
+    return list(merged.values())
+
+
+def _summary(scope: Scope) -> str:
+    ceiling = summarise_policy(scope.ceiling) if scope.HasField("ceiling") else "none"
+    limits = (
+        f"{limit.secret or 'all secrets'}{' per sandbox' * limit.per_sandbox}: "
+        + summarise_limit(limit.rate, store.budget_of(limit))
+        for limit in scope.limits
+    )
+    return "; ".join([*limits, f"ceiling: {ceiling}"])

@@ -1,0 +1,128 @@
+"""Secrets. A value comes in through here, and leaves only through `Grants.rights`."""
+
+import re
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.policy import SecretBinding
+from caisson_lib.scopes import requested_scope
+from caisson_proto.api.v1 import secret_pb2
+from caisson_proto.api.v1.caller_pb2 import Caller
+from caisson_proto.api.v1.secret_pb2 import Secret
+from caisson_vault.audit_log import AuditLog, Change
+from caisson_vault.keyring import Keyring
+from caisson_vault.limits import normalise_rate
+from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
+from caisson_vault.store import notices
+from caisson_vault.store import secrets as store
+from caisson_vault.summaries import summarise_binding, summarise_limit
+
+MAX_VALUE_BYTES = 16384
+# 64 of these, with their values, fit one gRPC message.
+_MAX_BINDING_BYTES = 32768
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+
+
+def parse_name(text: str) -> str:
+    if not _NAME.fullmatch(name := text.strip()):
+        # The text is not repeated, as it may be NAME=VALUE.
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT,
+            "A secret's name is also its environment variable: up to 128 letters, digits and '_', "
+            "not starting with a digit, such as GITHUB_TOKEN. Its value is given apart.",
+        )
+    return name
+
+
+def parse_value(text: str) -> bytes:
+    # HTTP drops the space around a header's value, so it could never be part of a credential.
+    value = text.removeprefix("\ufeff").strip()
+    if not value:
+        problem = "is empty. Give it one"
+    elif _CONTROL.search(value):
+        problem = "has a line break or control character, which no header can carry. Give one line"
+    elif len(value.encode()) > MAX_VALUE_BYTES:
+        problem = f"is longer than {MAX_VALUE_BYTES} bytes. Give only the credential itself"
+    else:
+        return value.encode()
+    raise CaissonError(Reason.INVALID_ARGUMENT, f"The secret's value {problem}.")
+
+
+class Secrets:
+    def __init__(self, log: AuditLog, keyring: Keyring) -> None:
+        self._log = log
+        self._keyring = keyring
+
+    async def set(self, caller: Caller, request: secret_pb2.SetSecretRequest) -> Secret:
+        secret = Secret(
+            name=parse_name(request.name),
+            scope=requested_scope(request.scope, caller.scope),
+            binding=SecretBinding(request.binding).to_proto(),
+            rate=normalise_rate(request.rate),
+            budget=request.budget if request.HasField("budget") else None,
+        )
+        if secret.binding.ByteSize() > _MAX_BINDING_BYTES:
+            raise CaissonError(
+                Reason.LIMIT_EXCEEDED, "A secret's hosts and paths may total 32 KiB. Give fewer."
+            )
+        value = parse_value(request.value)
+        async with self._log.change() as change:
+            if request.reset_uses:
+                await store.reset_uses(change.connection, secret.scope, secret.name)
+            limit = summarise_limit(secret.rate, store.budget_of(secret))
+            detail = f"{limit}; {'uses reset; ' * request.reset_uses}"
+            detail += summarise_binding(secret.binding)
+            change.record("secret.set", secret.scope, secret.name, detail)
+            return await self._put(change, secret, value)
+
+    async def rotate(self, caller: Caller, request: secret_pb2.RotateSecretRequest) -> Secret:
+        scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
+        value = parse_value(request.value)
+        async with self._log.change() as change:
+            secret = await store.get(change.connection, scope, name)
+            if secret is None:
+                raise _not_found(scope, name)
+            # The new value must not go to hosts that were written straight into the database.
+            await self._keyring.open(*await store.sealed(change.connection, scope, name))
+            change.record("secret.rotate", scope, name, f"version {secret.version + 1}")
+            return await self._put(change, secret, value)
+
+    async def _put(self, change: Change, secret: Secret, value: bytes) -> Secret:
+        binding = secret.binding.SerializeToString()
+        label = store.label_of(secret.scope, secret.name)
+        await self._keyring.put(change.connection, label, value, binding)
+        await notices.scope_changed(change.connection, secret.scope)
+        return await store.put(change.connection, secret, binding)
+
+    async def get(self, caller: Caller, request: secret_pb2.GetSecretRequest) -> Secret:
+        scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
+        async with self._log.database.connection() as connection:
+            if secret := await store.get(connection, scope, name):
+                return secret
+        raise _not_found(scope, name)
+
+    async def page(
+        self, caller: Caller, request: secret_pb2.ListSecretsRequest
+    ) -> secret_pb2.ListSecretsResponse:
+        scope = requested_scope(request.scope, caller.scope)
+        size = request.page_size or DEFAULT_PAGE_SIZE
+        last_scope, _, last_name = (read_token(request.page_token) or "").partition(":")
+        async with self._log.database.connection() as connection:
+            found = await store.page(connection, scope, (last_scope, last_name), size + 1)
+        secrets, token = cut_page(found, size, lambda s: f"{s.scope}:{s.name}", Secret.ByteSize)
+        return secret_pb2.ListSecretsResponse(secrets=secrets, next_page_token=token)
+
+    async def delete(self, caller: Caller, request: secret_pb2.DeleteSecretRequest) -> None:
+        scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
+        async with self._log.change() as change:
+            if not await store.delete(change.connection, scope, name):
+                raise _not_found(scope, name)
+            await notices.scope_changed(change.connection, scope)
+            change.record("secret.revoke", scope, name)
+
+
+def _not_found(scope: str, name: str) -> CaissonError:
+    return CaissonError(
+        Reason.NOT_FOUND,
+        f"Scope {scope or '/'} has no secret {name}. `caisson secret ls` shows their scopes.",
+    )

@@ -1,0 +1,161 @@
+"""The audit log's rows and its two ends."""
+
+from collections.abc import Mapping, Sequence
+
+from caisson_lib.database import Connection
+from caisson_lib.errors import CaissonError, Reason
+from caisson_vault.chain import Position, Row
+from caisson_vault.ledger import MeterKey
+from caisson_vault.limits import Meter
+from caisson_vault.store import within_sql
+
+_END = "SELECT sequence, link, seal FROM audit_ends WHERE name = $1"
+# unnest cannot take ragged arrays, so each meter's slices travel as the text of an array.
+_APPEND = """
+    WITH moved AS (
+        UPDATE audit_ends SET sequence = $2, link = $3, seal = $4
+        WHERE name = 'head' AND ($1::bytea IS NULL OR link = $1) RETURNING 1
+    ), recorded AS (
+        INSERT INTO audit (sequence, scope, sandbox_id, body, link)
+        SELECT * FROM unnest($5::bigint[], $6::text[], $7::text[], $8::bytea[], $9::bytea[])
+        WHERE EXISTS (SELECT FROM moved)
+    ), counted AS (
+        INSERT INTO meters (owner, sandbox_id, uses, slice_times, slice_counts)
+        SELECT owner, sandbox_id, uses, times::float8[], counts::bigint[]
+        FROM unnest($10::bigint[], $11::text[], $12::bigint[], $13::text[], $14::text[])
+            AS meter (owner, sandbox_id, uses, times, counts)
+        WHERE EXISTS (SELECT FROM moved)
+        ON CONFLICT (owner, sandbox_id) DO UPDATE SET
+            uses = excluded.uses,
+            slice_times = excluded.slice_times,
+            slice_counts = excluded.slice_counts
+    )
+    SELECT EXISTS (SELECT FROM moved)
+"""
+
+
+async def _end(connection: Connection, query: str, name: str) -> tuple[Position, bytes]:
+    row = await connection.fetchrow(query, name)
+    if row is None:
+        raise CaissonError(
+            Reason.INTERNAL, f"The audit log's {name} was removed from the database. Restore it."
+        )
+    return Position(row[0], row[1]), row[2]
+
+
+async def end(connection: Connection, name: str) -> tuple[Position, bytes]:
+    """The `start` or the `head`, and its seal."""
+    return await _end(connection, _END, name)
+
+
+async def lock_head(connection: Connection) -> tuple[Position, bytes]:
+    return await _end(connection, f"{_END} FOR UPDATE", "head")
+
+
+async def set_end(connection: Connection, name: str, position: Position, seal: bytes) -> None:
+    query = "UPDATE audit_ends SET sequence = $2, link = $3, seal = $4 WHERE name = $1"
+    await connection.execute(query, name, *position, seal)
+
+
+async def cut_start(connection: Connection, position: Position, seal: bytes) -> None:
+    await connection.execute("DELETE FROM audit WHERE sequence <= $1", position.sequence)
+    await set_end(connection, "start", position, seal)
+
+
+async def survey(connection: Connection, known: Position) -> tuple[int, bool]:
+    """The newest row's sequence, and whether the log holds a known position or has expired it."""
+    row = await connection.fetchrow(
+        """
+        SELECT (SELECT coalesce(max(sequence), 0) FROM audit),
+            EXISTS (SELECT FROM audit WHERE sequence = $1 AND link = $2)
+            OR EXISTS (SELECT FROM audit_ends WHERE name = 'start' AND sequence >= $1)
+        """,
+        *known,
+    )
+    assert row
+    return row[0], row[1]
+
+
+async def append(
+    connection: Connection,
+    expected: Position | None,
+    head: Position,
+    seal: bytes,
+    new_rows: Sequence[Row],
+    meters: Mapping[MeterKey, Meter],
+) -> bool:
+    """Writes all or, if the head is not where it is expected, nothing."""
+    moved: bool = await connection.fetchval(
+        _APPEND,
+        expected.link if expected else None,
+        *head,
+        seal,
+        *zip(*new_rows, strict=True),
+        [owner for owner, _ in meters],
+        [sandbox_id for _, sandbox_id in meters],
+        [meter.uses for meter in meters.values()],
+        [_array(meter.times) for meter in meters.values()],
+        [_array(meter.counts) for meter in meters.values()],
+    )
+    return moved
+
+
+def _array(numbers: Sequence[float]) -> str:
+    return "{" + ",".join(map(repr, numbers)) + "}"
+
+
+async def newest(connection: Connection) -> int:
+    sequence: int = await connection.fetchval("SELECT coalesce(max(sequence), 0) FROM audit")
+    return sequence
+
+
+async def link_at(connection: Connection, sequence: int) -> bytes | None:
+    query = "SELECT link FROM audit WHERE sequence = $1"
+    link: bytes | None = await connection.fetchval(query, sequence)
+    return link
+
+
+async def any_up_to(connection: Connection, sequence: int) -> bool:
+    return bool(await connection.fetchval("SELECT min(sequence) <= $1 FROM audit", sequence))
+
+
+async def rows(connection: Connection, after: int, limit: int) -> list[Row]:
+    found = await connection.fetch(
+        """
+        SELECT sequence, scope, sandbox_id, body, link FROM audit
+        WHERE sequence > $1 ORDER BY sequence LIMIT $2
+        """,
+        *(after, limit),
+    )
+    return [Row(*row) for row in found]
+
+
+def _matching(sandbox_id: str) -> str:
+    """Two texts, so that a cached plan for one sandbox always uses its index."""
+    return within_sql("scope", "$1") + (" AND sandbox_id = $2" if sandbox_id else " AND $2 = ''")
+
+
+async def bodies(
+    connection: Connection, scope: str, sandbox_id: str, after: int, up_to: int, limit: int
+) -> list[tuple[int, bytes]]:
+    found = await connection.fetch(
+        f"""
+        SELECT sequence, body FROM audit
+        WHERE {_matching(sandbox_id)} AND sequence > $3 AND sequence <= $4
+        ORDER BY sequence LIMIT $5
+        """,
+        *(scope, sandbox_id, after, up_to, limit),
+    )
+    return [(row[0], row[1]) for row in found]
+
+
+async def before_last(connection: Connection, scope: str, sandbox_id: str, count: int) -> int:
+    """The sequence after which only `count` matching records come."""
+    sequence: int | None = await connection.fetchval(
+        f"""
+        SELECT sequence FROM audit WHERE {_matching(sandbox_id)}
+        ORDER BY sequence DESC OFFSET $3 LIMIT 1
+        """,
+        *(scope, sandbox_id, count),
+    )
+    return sequence or 0

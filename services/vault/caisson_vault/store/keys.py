@@ -1,0 +1,61 @@
+"""API keys."""
+
+from datetime import datetime
+from typing import Any
+
+from caisson_lib.database import Connection
+from caisson_proto.api.v1.key_pb2 import Key
+from caisson_vault.store import within_sql
+
+
+def _key(row: Any) -> Key:
+    return Key(
+        id=row["id"],
+        name=row["name"],
+        scope=row["scope"],
+        role=row["role"],
+        issuer_id=row["issuer_id"],
+        create_time=row["created_at"],
+        expire_time=row["expires_at"],
+        revoke_time=row["revoked_at"],
+    )
+
+
+async def insert(
+    connection: Connection, key: Key, digest: bytes, expires_at: datetime | None
+) -> Key:
+    row = await connection.fetchrow(
+        """
+        INSERT INTO keys (id, digest, name, scope, role, issuer_id, expires_at)
+        VALUES ($1, $2, $3, $4, $5, $6, $7) RETURNING *
+        """,
+        *(key.id, digest, key.name, key.scope, key.role, key.issuer_id, expires_at),
+    )
+    return _key(row)
+
+
+async def by_digest(connection: Connection, digest: bytes) -> Key | None:
+    row = await connection.fetchrow("SELECT * FROM keys WHERE digest = $1", digest)
+    return _key(row) if row else None
+
+
+async def by_id(connection: Connection, key_id: str) -> Key | None:
+    row = await connection.fetchrow("SELECT * FROM keys WHERE id = $1", key_id)
+    return _key(row) if row else None
+
+
+async def page(connection: Connection, scope: str, after_id: str | None, limit: int) -> list[Key]:
+    rows = await connection.fetch(
+        f"""
+        SELECT * FROM keys WHERE {within_sql("scope", "$1")}
+          AND ($2::text IS NULL OR position < (SELECT position FROM keys WHERE id = $2))
+        ORDER BY position DESC LIMIT $3
+        """,
+        *(scope, after_id, limit),
+    )
+    return list(map(_key, rows))
+
+
+async def revoke(connection: Connection, key_id: str) -> Key:
+    query = "UPDATE keys SET revoked_at = now() WHERE id = $1 RETURNING *"
+    return _key(await connection.fetchrow(query, key_id))

@@ -1,0 +1,24 @@
+"""What a change set, in a line for its audit record."""
+
+from collections.abc import Iterable
+
+from caisson_proto.api.v1.policy_pb2 import Policy, Rule
+from caisson_proto.api.v1.secret_pb2 import Binding
+
+
+def _rules(rules: Iterable[Rule]) -> str:
+    return ", ".join(" ".join([rule.host, *rule.methods, *rule.paths]) for rule in rules)
+
+
+def summarise_policy(policy: Policy) -> str:
+    allow = f"allow {_rules(policy.allow) or 'nothing'}"
+    return f"{allow}; deny {_rules(policy.deny)}" if policy.deny else allow
+
+
+def summarise_binding(binding: Binding) -> str:
+    header = [f"in {binding.header.partition(':')[0]}"] if binding.header else []
+    return " ".join(["for", *binding.hosts, *binding.methods, *binding.paths, *header])
+
+
+def summarise_limit(rate: str, budget: int | None) -> str:
+    return f"rate {rate or 'none'}, budget {'none' if budget is None else budget}"

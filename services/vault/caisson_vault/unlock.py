@@ -1,0 +1,42 @@
+"""Opens the vault's own keys at a start, and makes them on an empty database."""
+
+import os
+
+from caisson_lib.database import Connection, Database
+from caisson_lib.errors import CaissonError, Reason
+from caisson_vault.authority import Authority, new_authority
+from caisson_vault.chain import ORIGIN, Chain
+from caisson_vault.keyring import Keyring
+from caisson_vault.store import audit, envelopes
+
+_AUDIT_KEY = "audit key"
+_AUTHORITY = "certificate authority"
+
+
+async def unlock(database: Database, keyring: Keyring) -> tuple[Chain, Authority]:
+    async with database.transaction() as connection:
+        await audit.lock_head(connection)
+        if await envelopes.is_empty(connection):
+            await _initialise(connection, keyring)
+        return (
+            Chain(await _open(connection, keyring, _AUDIT_KEY)),
+            Authority(await _open(connection, keyring, _AUTHORITY)),
+        )
+
+
+async def _initialise(connection: Connection, keyring: Keyring) -> None:
+    await keyring.create_if_absent()
+    audit_key = os.urandom(32)
+    await keyring.put(connection, _AUDIT_KEY, audit_key)
+    await keyring.put(connection, _AUTHORITY, new_authority())
+    for end in ("start", "head"):
+        await audit.set_end(connection, end, ORIGIN, Chain(audit_key).seal(end, ORIGIN))
+
+
+async def _open(connection: Connection, keyring: Keyring, label: str) -> bytes:
+    envelope = await envelopes.get(connection, label)
+    if envelope is None:
+        raise CaissonError(
+            Reason.INTERNAL, f"The {label} was removed from the database. Restore a backup."
+        )
+    return await keyring.open(envelope)
