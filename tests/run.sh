@@ -1,0 +1,99 @@
+#!/bin/bash
+# Installs what the tests need, then lints, type-checks and tests.
+#
+#   sudo tests/run.sh            everything, as CI runs it
+#   sudo tests/run.sh --quick    the checks, the unit tests and the basic end-to-end tests
+set -euo pipefail
+cd "$(dirname "$(readlink -f "$0")")/.."
+
+if [[ $* != "" && $* != --quick ]]; then
+    echo "Usage: sudo tests/run.sh [--quick]" >&2
+    exit 2
+fi
+
+packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssl)
+deploy/install.sh --dev "${packages[@]}"
+
+export PATH=$PWD/.venv/bin:$PWD/.tools/bin:$PATH:/usr/sbin:/sbin
+export PYTHONUNBUFFERED=1
+# No test may find the installation that this shell points at.
+unset CAISSON_HOME CAISSON_CONFIG CAISSON_URL CAISSON_API_KEY
+
+logs=$PWD/.cache/test-logs
+rm -rf "$logs"
+mkdir -p "$logs"
+
+# Runs one part, and prints its last line, or all that it wrote if it failed.
+part() {
+    local name=$1 began=$SECONDS
+    shift
+    if "$@" </dev/null >"$logs/$name.log" 2>&1; then
+        echo "passed  $name ($((SECONDS - began)) s)  $(tail -n 1 "$logs/$name.log")"
+        touch "$logs/$name.passed"
+    else
+        flock "$logs" cat "$logs/$name.log"
+        echo "FAILED  $name ($((SECONDS - began)) s)"
+    fi
+}
+
+suite() {
+    part "$1" pytest -q -ra --durations=15 -o cache_dir="$logs/$1.cache" "${@:2}"
+}
+
+checks() {
+    part protos python tools/protos.py check
+    part sync-sdk python tools/sync_sdk.py check
+    part ruff ruff check
+    part format ruff format --check
+    part imports lint-imports
+    part mypy mypy
+    suite unit tests/unit
+}
+
+images() {
+    part images python -m tests.support.build_images
+}
+
+first_lane() {
+    suite firecracker tests/firecracker
+    suite security tests/security
+}
+
+second_lane() {
+    suite integration tests --ignore=tests/{unit,firecracker,security,e2e}
+    suite e2e tests/e2e
+}
+
+# With job control each lane is a process group that can be interrupted, as its clean-up needs.
+set -m
+trap 'for lane in $(jobs -p); do kill -INT -- "-$lane"; done; wait; exit 130' INT TERM
+
+side_by_side() {
+    local lanes=() lane
+    for lane in "$@"; do
+        "$lane" &
+        lanes+=($!)
+    done
+    for lane in "${lanes[@]}"; do
+        wait "$lane"
+    done
+}
+
+side_by_side checks images
+if [[ -e $logs/images.passed ]]; then
+    if [[ $* == --quick ]]; then
+        suite e2e tests/e2e/test_public_api.py -m 'not slow'
+    else
+        side_by_side first_lane second_lane
+    fi
+fi
+
+echo
+echo "Summary after $SECONDS s. The logs are in $logs."
+status=0
+for log in "$logs"/*.log; do
+    verdict=passed
+    [[ -e ${log%.log}.passed ]] || verdict=FAILED status=1
+    printf '%s  %-12s %s\n' "$verdict" "$(basename "$log" .log)" "$(tail -n 1 "$log")"
+done
+exit "$status"

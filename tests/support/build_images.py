@@ -1,0 +1,17 @@
+"""Fills the tests' image cache, so that no test spends its time limit on a build."""
+
+import asyncio
+
+from caisson_lib.settings.vmm import VmmSettings
+from caisson_vmm.images import TEMPLATES, Images
+from tests.support.installation import CACHE
+
+
+async def main():
+    images = Images(CACHE, VmmSettings())
+    for template in TEMPLATES:
+        await images.build(template, print)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
