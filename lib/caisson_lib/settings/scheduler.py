@@ -1,7 +1,31 @@
 """The `[scheduler]` table."""
 
+from pydantic import Field
+
 from caisson_lib.settings.section import Section
+
+LEAST_MEMORY_MIB = 128
+LEAST_DISK_MIB = 64
 
 
 class SchedulerSettings(Section):
-    pass
+    default_cpus: int = Field(default=1, ge=1)
+    default_memory_mib: int = Field(default=512, ge=LEAST_MEMORY_MIB)
+    default_disk_mib: int = Field(default=4096, ge=LEAST_DISK_MIB)
+    # Zero turns the timer off for sandboxes that do not set their own.
+    default_idle_suspend_seconds: int = Field(default=6 * 3600, ge=0, lt=2**32)
+    # Warm VMs on each worker, for each template and shape lately used. Zero turns pools off.
+    pool_size: int = Field(default=2, ge=0, le=1024)
+    max_pools: int = Field(default=4, ge=1, le=256)
+    # A pool that no create has asked for in this long is emptied.
+    pool_idle_seconds: float = Field(default=24 * 3600, gt=0)
+    # How many VMs one fork, or the work that no caller waits for, starts or stores at once.
+    parallel_machines: int = Field(default=8, ge=1, le=256)
+    # How often records are compared with workers, and so how late a timer can be.
+    reconcile_seconds: float = Field(default=2, gt=0)
+    # A worker that is silent for this long gets no new sandboxes. It keeps those that it has.
+    worker_timeout_seconds: float = Field(default=30, gt=0)
+    # How long a call waits for a service that is restarting before it answers UNAVAILABLE.
+    patience_seconds: float = Field(default=20, ge=0)
+    # How long events, and the records of deleted sandboxes, are kept.
+    history_days: float = Field(default=30, gt=0, le=36500)

@@ -1,0 +1,4 @@
+from caisson_lib.service import run_service
+from caisson_scheduler.main import running
+
+run_service("scheduler", running)

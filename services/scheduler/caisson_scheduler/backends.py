@@ -1,0 +1,20 @@
+"""What the scheduler's parts work with."""
+
+from dataclasses import dataclass
+
+from caisson_lib.database import Database
+from caisson_lib.settings.scheduler import SchedulerSettings
+from caisson_lib.tasks import Tasks
+from caisson_scheduler.grants import Grants
+from caisson_scheduler.machines import Machines
+from caisson_scheduler.presence import Presence
+
+
+@dataclass(frozen=True)
+class Backends:
+    settings: SchedulerSettings
+    database: Database
+    presence: Presence
+    machines: Machines
+    grants: Grants
+    tasks: Tasks

@@ -1,0 +1,194 @@
+"""Makes sandboxes: from a warm VM where there is one, else by placing and starting a new VM."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+
+from caisson_lib.database import Connection
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.scopes import requested_scope
+from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, VolumeMount
+from caisson_proto.vault.v1.grant_pb2 import Grant
+from caisson_scheduler import mounts, room, templates
+from caisson_scheduler.backends import Backends
+from caisson_scheduler.lifecycle import Action
+from caisson_scheduler.names import is_name, new_id
+from caisson_scheduler.operations import Operations
+from caisson_scheduler.outages import once_a_worker_is_online
+from caisson_scheduler.placement import unknown_template
+from caisson_scheduler.pool_plan import PoolKey
+from caisson_scheduler.pools import Pools
+from caisson_scheduler.records import Mount, Operation, Sandbox, Snapshot
+from caisson_scheduler.shapes import default_size, requested_size
+from caisson_scheduler.steps.create import SpoiltWarmMachineError
+from caisson_scheduler.store import (
+    RacedError,
+    objects,
+    requests,
+    sandboxes,
+    snapshots,
+    volumes,
+    workers,
+)
+from caisson_scheduler.store.requests import Request
+from caisson_scheduler.timers import Timers
+
+
+class Creation:
+    def __init__(self, backends: Backends, operations: Operations, pools: Pools) -> None:
+        self._backends = backends
+        self._operations = operations
+        self._pools = pools
+
+    async def create(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
+        request = requests.identify(scope, asked.idempotency_key, asked)
+        draft = self._draft(asked, scope)
+        poolable = not asked.skip_pool and not asked.volumes and is_name(draft.template)
+        sandbox = await self._claim(draft, request) if poolable else None
+        if sandbox is None:
+            sandbox = await self._start_prepared(asked, scope, request)
+        if poolable and not sandbox.image_id:
+            self._pools.note_use(PoolKey(sandbox.template, sandbox.size))
+        return sandbox
+
+    def _draft(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
+        settings = self._backends.settings
+        own_scope = requested_scope(asked.scope, scope)
+        timers = Timers(idle_suspend_seconds=settings.default_idle_suspend_seconds)
+        return Sandbox(
+            id=new_id(),
+            scope=own_scope,
+            template=asked.template.strip() or templates.DEFAULT_TEMPLATE,
+            size=requested_size(asked.shape, default_size(settings)),
+            labels=asked.labels,
+            env=asked.env,
+            policy=asked.policy,
+            secrets=_secret_names(asked.secrets),
+            grant=Grant(scope=own_scope),
+            # The vault also knows whether a scope other than the caller's exists.
+            in_vault=bool(asked.policy.ByteSize() or asked.secrets or own_scope != scope),
+            timers=timers.changed_by(asked.timers),
+            operation=Operation(new_id(), Action.CREATE),
+        )
+
+    async def _claim(self, draft: Sandbox, request: Request | None) -> Sandbox | None:
+        async def begin() -> Sandbox | None:
+            async with self._backends.database.connection() as connection:
+                owner = self._backends.presence.number
+                return await sandboxes.claim_warm(connection, draft, owner, request)
+
+        try:
+            return await self._operations.launch(draft.under_way.id, begin)
+        except SpoiltWarmMachineError:
+            return None
+
+    async def _start_prepared(
+        self, asked: CreateSandboxRequest, scope: str, request: Request | None
+    ) -> Sandbox:
+        """The worker says whether a template is ready: its last heartbeat may be out of date."""
+        attempt = partial(self._start, asked, scope, request)
+        patience = self._backends.settings.patience_seconds
+        try:
+            return await once_a_worker_is_online(patience, attempt)
+        except CaissonError as error:
+            if error.reason != Reason.TEMPLATE_NOT_READY:
+                raise
+        draft = self._draft(asked, scope)
+        if asked.require_prepared:
+            raise templates.not_ready(draft.template, draft.size)
+        async with aclosing(templates.prepare(self._backends, draft.template, draft.size)) as lines:
+            async for _ in lines:
+                pass
+        return await once_a_worker_is_online(patience, attempt)
+
+    async def _start(
+        self, asked: CreateSandboxRequest, scope: str, request: Request | None
+    ) -> Sandbox:
+        while True:
+            if earlier := await self._operations.replay(request):
+                return await self._operations.visible(earlier[0], scope)
+            draft = self._draft(asked, scope)
+            begin = partial(self._reserve, draft, asked, scope, request)
+            try:
+                return await self._operations.launch(draft.under_way.id, begin)
+            except RacedError:
+                continue
+
+    async def _reserve(
+        self, draft: Sandbox, asked: CreateSandboxRequest, scope: str, request: Request | None
+    ) -> Sandbox:
+        async with self._backends.database.transaction() as connection:
+            await requests.note(connection, request, draft.under_way.id, draft.id, [draft.id])
+            snapshot = await _snapshot_named(connection, draft, scope)
+            if snapshot:
+                draft = _from_snapshot(draft, snapshot, asked)
+            if draft.mounts or asked.volumes:
+                draft = await _with_volumes(connection, draft, asked.volumes, scope)
+            template = "" if snapshot else draft.template
+            placements = await room.reserve(connection, draft.size, template=template)
+            owner = self._backends.presence.number
+            sandbox = await sandboxes.insert(connection, draft, placements[0].worker.id, owner)
+            await volumes.attach(connection, sandbox.id, sandbox.mounts)
+            if snapshot:
+                await objects.hold(connection, sandbox.id, snapshot.image_id)
+        await room.clear(self._backends.machines, placements)
+        return sandbox
+
+
+def _secret_names(names: Sequence[str]) -> tuple[str, ...]:
+    if any("\0" in name for name in names):
+        raise CaissonError(Reason.INVALID_ARGUMENT, "A secret's name cannot hold a NUL character.")
+    return tuple(dict.fromkeys(names))
+
+
+async def _snapshot_named(connection: Connection, draft: Sandbox, scope: str) -> Snapshot | None:
+    """The snapshot that stands in for a template, if the name is no template's."""
+    known = await workers.load(connection)
+    if any(worker.offers(draft.template) for worker in known):
+        return None
+    snapshot = await snapshots.find(connection, draft.template, scope, [draft.scope])
+    if known and not snapshot:
+        raise unknown_template(known, draft.template)
+    return snapshot
+
+
+def _from_snapshot(draft: Sandbox, snapshot: Snapshot, asked: CreateSandboxRequest) -> Sandbox:
+    """The snapshot gives its shape, environment and read-only volumes, but no rights."""
+    if requested_size(asked.shape, snapshot.size) != snapshot.size:
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT,
+            f"Snapshot {draft.template!r} has {snapshot.size}, and runs in no other shape. "
+            "Leave the shape out.",
+        )
+    return replace(
+        draft,
+        size=snapshot.size,
+        env={**snapshot.env, **draft.env},
+        mounts=snapshot.mounts,
+        operation=replace(
+            draft.under_way, image_id=snapshot.image_id, placeholders=snapshot.placeholders
+        ),
+    )
+
+
+async def _with_volumes(
+    connection: Connection, draft: Sandbox, asked: Sequence[VolumeMount], scope: str
+) -> Sandbox:
+    named = [await volumes.require(connection, m.volume, scope, [draft.scope]) for m in asked]
+    ids = [*(volume.id for volume in named), *(mount.volume_id for mount in draft.mounts)]
+    locked = await volumes.lock(connection, ids, scope)
+    for mount in draft.mounts:
+        mounts.check_unchanged(mount, locked.get(mount.volume_id))
+    extra: list[Mount] = []
+    for wanted, volume in zip(asked, named, strict=True):
+        if volume.id not in locked:
+            raise RacedError
+        if (mount := mounts.new_mount(wanted, locked[volume.id])) not in draft.mounts:
+            extra.append(mount)
+    every = (*draft.mounts, *extra)
+    mounts.check_layout(every)
+    for mount in every:
+        mounts.check_attachable(mount, locked[mount.volume_id])
+    operation = replace(draft.under_way, extra_mounts=tuple(extra))
+    return replace(draft, mounts=every, operation=operation)

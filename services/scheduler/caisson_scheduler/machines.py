@@ -1,0 +1,120 @@
+"""Calls to workers."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from caisson_lib.dial import dial, opened
+from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
+from caisson_scheduler.records import Mount, Sandbox
+from caisson_scheduler.shapes import Size
+
+if TYPE_CHECKING:
+    from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceAsyncStub
+
+# Workers bound their waits for guests. Moving a large VM's state rightly takes many minutes.
+_LONG = 3600.0
+
+
+def _ref(sandbox: Sandbox) -> pb.MachineRef:
+    return pb.MachineRef(sandbox_id=sandbox.id, epoch=sandbox.epoch)
+
+
+def _binding(sandbox: Sandbox) -> pb.Binding:
+    return pb.Binding(env=sandbox.env, grant=sandbox.grant)
+
+
+def warm_ref(machine_id: str) -> pb.MachineRef:
+    return pb.MachineRef(sandbox_id=machine_id, epoch=1)
+
+
+class Machines:
+    def __init__(self, stack: AsyncExitStack) -> None:
+        self._stack = stack
+        self._stubs: dict[str, MachineServiceAsyncStub] = {}
+
+    async def _at(self, address: str) -> "MachineServiceAsyncStub":
+        if address not in self._stubs:
+            channel = await self._stack.enter_async_context(dial(address, "vmm"))
+            self._stubs[address] = MachineServiceStub(channel)
+        return self._stubs[address]
+
+    async def prepare(self, address: str, template: str, size: Size) -> AsyncGenerator[str, None]:
+        request = pb.PrepareBaseRequest(template=template, shape=size.to_proto())
+        async with opened((await self._at(address)).PrepareBase(request)) as responses:
+            async for response in responses:
+                yield response.progress
+
+    async def start_warm(self, address: str, machine_id: str, template: str, size: Size) -> None:
+        request = pb.StartMachineRequest(
+            machine=warm_ref(machine_id), template=template, shape=size.to_proto()
+        )
+        await (await self._at(address)).StartMachine(request, timeout=_LONG)
+
+    async def start(
+        self, sandbox: Sandbox, image_id: str, mounts: Sequence[Mount], cold: bool = False
+    ) -> None:
+        """Starts from an image or, if none is named, from the sandbox's template."""
+        request = pb.StartMachineRequest(
+            machine=_ref(sandbox),
+            template=None if image_id else sandbox.template,
+            snapshot_id=image_id or None,
+            shape=sandbox.size.to_proto(),
+            cold=cold,
+            binding=_binding(sandbox),
+            volumes=[
+                pb.AttachedVolume(path=m.path, read_only=m.read_only, revision_id=m.revision_id)
+                for m in mounts
+            ],
+        )
+        await (await self._at(sandbox.address)).StartMachine(request, timeout=_LONG)
+
+    async def bind(self, sandbox: Sandbox) -> None:
+        request = pb.BindMachineRequest(machine=_ref(sandbox), binding=_binding(sandbox))
+        await (await self._at(sandbox.address)).BindMachine(request, timeout=_LONG)
+
+    async def pause(self, sandbox: Sandbox, min_idle_seconds: int = 0) -> None:
+        request = pb.PauseMachineRequest(machine=_ref(sandbox))
+        await (await self._at(sandbox.address)).PauseMachine(request, timeout=_LONG)
+
+    async def unpause(self, sandbox: Sandbox) -> None:
+        request = pb.UnpauseMachineRequest(machine=_ref(sandbox))
+        await (await self._at(sandbox.address)).UnpauseMachine(request, timeout=_LONG)
+
+    async def snapshot(self, sandbox: Sandbox, hold: bool) -> int:
+        """Writes the objects that the sandbox's operation names. Returns the bytes stored."""
+        operation = sandbox.under_way
+        request = pb.SnapshotMachineRequest(
+            machine=_ref(sandbox),
+            snapshot_id=operation.image_id,
+            hold=hold,
+            volume_revisions=operation.revisions,
+        )
+        response = await (await self._at(sandbox.address)).SnapshotMachine(request, timeout=_LONG)
+        return response.stored_bytes
+
+    async def destroy(self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None) -> bool:
+        """Returns whether the revisions are in the store."""
+        request = pb.DestroyMachineRequest(machine=_ref(sandbox), volume_revisions=revisions)
+        response = await (await self._at(sandbox.address)).DestroyMachine(request, timeout=_LONG)
+        return response.volumes_stored
+
+    async def destroy_unclaimed(self, address: str, machine: pb.MachineRef) -> None:
+        request = pb.DestroyMachineRequest(machine=machine)
+        await (await self._at(address)).DestroyMachine(request, timeout=_LONG)
+
+    async def all_on(self, address: str) -> Sequence[pb.MachineStatus]:
+        return (await (await self._at(address)).ListMachines(pb.ListMachinesRequest())).machines
+
+    async def status(self, sandbox: Sandbox) -> pb.MachineStatus | None:
+        listed = await self.all_on(sandbox.address)
+        return next((status for status in listed if status.machine == _ref(sandbox)), None)
+
+    async def format_volume(self, address: str, revision_id: str, size_mib: int) -> None:
+        request = pb.FormatVolumeRequest(revision_id=revision_id, size_mib=size_mib)
+        await (await self._at(address)).FormatVolume(request, timeout=_LONG)
+
+    async def delete_objects(self, address: str, ids: Sequence[str]) -> None:
+        request = pb.DeleteObjectsRequest(object_ids=ids)
+        await (await self._at(address)).DeleteObjects(request, timeout=_LONG)

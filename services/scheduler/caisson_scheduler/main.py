@@ -1,0 +1,80 @@
+"""Puts the scheduler together."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
+
+from caisson_lib.database import database_url, open_database
+from caisson_lib.dial import dial
+from caisson_lib.serve import serve
+from caisson_lib.settings import Settings
+from caisson_lib.tasks import Tasks
+from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2, template_pb2, volume_pb2, worker_pb2
+from caisson_proto.scheduler.v1 import fleet_pb2
+from caisson_scheduler import garbage
+from caisson_scheduler.backends import Backends
+from caisson_scheduler.creation import Creation
+from caisson_scheduler.grants import Grants
+from caisson_scheduler.machines import Machines
+from caisson_scheduler.operations import Operations
+from caisson_scheduler.pools import Pools
+from caisson_scheduler.presence import present
+from caisson_scheduler.quiesce import reopen
+from caisson_scheduler.reconciler import Reconciler
+from caisson_scheduler.servicers.fleet import FleetServicer
+from caisson_scheduler.servicers.sandboxes import SandboxServicer
+from caisson_scheduler.servicers.snapshots import SnapshotServicer
+from caisson_scheduler.servicers.templates import TemplateServicer
+from caisson_scheduler.servicers.volumes import VolumeServicer
+from caisson_scheduler.servicers.workers import WorkerServicer
+from caisson_scheduler.store import MIGRATIONS, SCHEMA
+from caisson_scheduler.transitions import Transitions
+from caisson_scheduler.volumes import Volumes
+
+_PRUNE_SECONDS = 600
+
+
+def _service(file: FileDescriptor) -> ServiceDescriptor:
+    (service,) = file.services_by_name.values()
+    return service
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[Backends]:
+    url = database_url(settings)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        backends = Backends(
+            settings=settings.scheduler,
+            database=await enter(open_database(url, SCHEMA, MIGRATIONS)),
+            presence=await enter(present(url)),
+            machines=Machines(await enter(AsyncExitStack())),
+            grants=Grants(await enter(dial(settings.home.socket("vault"), "vault"))),
+            tasks=await enter(Tasks()),
+        )
+        operations = Operations(backends)
+        moves = Transitions(backends, operations)
+        pools = Pools(backends, operations)
+        reconciler = Reconciler(backends, operations, moves)
+        await reopen(backends)
+
+        pause = settings.scheduler.reconcile_seconds
+        backends.tasks.every(pause, reconciler.round)
+        backends.tasks.every(pause, partial(garbage.collect, backends))
+        backends.tasks.every(_PRUNE_SECONDS, partial(garbage.prune, backends))
+        backends.tasks.every(0, pools.tend)
+
+        creation = Creation(backends, operations, pools)
+        servicers = {
+            sandbox_pb2.DESCRIPTOR: SandboxServicer(backends, operations, creation, moves),
+            snapshot_pb2.DESCRIPTOR: SnapshotServicer(backends, moves),
+            volume_pb2.DESCRIPTOR: VolumeServicer(backends, Volumes(backends, operations)),
+            template_pb2.DESCRIPTOR: TemplateServicer(backends),
+            worker_pb2.DESCRIPTOR: WorkerServicer(backends, pools),
+            fleet_pb2.DESCRIPTOR: FleetServicer(backends, operations, moves, reconciler),
+        }
+        address = settings.home.socket("scheduler")
+        await enter(serve(address, {_service(file): one for file, one in servicers.items()}))
+        yield backends

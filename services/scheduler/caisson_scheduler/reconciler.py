@@ -1,0 +1,100 @@
+"""Closes the difference between records and workers, and acts on timers."""
+
+import asyncio
+import logging
+from functools import partial
+
+from caisson_lib.errors import CaissonError
+from caisson_proto.vmm.v1.machine_pb2 import MachineRef
+from caisson_scheduler import drift
+from caisson_scheduler.backends import Backends
+from caisson_scheduler.jobs import Jobs
+from caisson_scheduler.lifecycle import Action
+from caisson_scheduler.operations import Operations
+from caisson_scheduler.outages import is_outage
+from caisson_scheduler.placement import Worker
+from caisson_scheduler.store import pools, sandboxes, workers
+from caisson_scheduler.transitions import Call, Transitions
+
+log = logging.getLogger(__name__)
+
+_MANY = 256
+_SHORT_REST_SECONDS = 5
+
+
+class Reconciler:
+    def __init__(self, backends: Backends, operations: Operations, moves: Transitions) -> None:
+        self._backends = backends
+        self._operations = operations
+        self._moves = moves
+        # Repairs must not queue behind work that stores or starts whole VMs.
+        self._repairs = Jobs(backends.tasks, _MANY, _SHORT_REST_SECONDS)
+        self._heavy = Jobs(backends.tasks, backends.settings.parallel_machines)
+
+    async def round(self) -> None:
+        async with self._backends.database.connection() as connection:
+            busy = await sandboxes.busy(connection, self._backends.presence.number)
+            expired = await sandboxes.expired(connection)
+            to_wake = await sandboxes.to_wake(connection)
+            online = [worker for worker in await workers.load(connection) if worker.online]
+        for sandbox_id, operation_id in busy:
+            if not self._operations.is_driving(operation_id):
+                self._repairs.start(operation_id, partial(self._finish, sandbox_id))
+        for sandbox_id, turn in expired.items():
+            self._start(sandbox_id, turn, Call(Action.DELETE, reason="its lifetime was over"))
+        for worker in online:
+            self._repairs.start(worker.report.address, partial(self.survey, worker))
+        for sandbox_id, turn in to_wake.items():
+            if online and sandbox_id not in expired:
+                self._heavy.start(sandbox_id, partial(self._wake, sandbox_id, turn))
+
+    def _start(self, sandbox_id: str, turn: int, call: Call) -> None:
+        jobs = self._heavy if call.action in (Action.SUSPEND, Action.DELETE) else self._repairs
+        work = partial(self._moves.perform_if_untouched, sandbox_id, turn, call)
+        jobs.start((sandbox_id, call.action), work)
+
+    async def _finish(self, sandbox_id: str) -> None:
+        if sandbox := await self._operations.read(sandbox_id):
+            await self._operations.take_over(sandbox, patience=0)
+
+    async def _wake(self, sandbox_id: str, turn: int) -> None:
+        try:
+            await self._moves.perform_if_untouched(sandbox_id, turn, Call(Action.RESUME))
+        except CaissonError as error:
+            if is_outage(error):
+                raise
+            async with self._backends.database.connection() as connection:
+                reason = f"it could not be resumed when Caisson started: {error.message}"
+                await sandboxes.stay_suspended(connection, sandbox_id, reason)
+
+    async def survey(self, worker: Worker) -> None:
+        """`worker` must have been read before this call, like the claims. See `drift`."""
+        database, address = self._backends.database, worker.report.address
+        async with database.connection() as connection:
+            claims = await sandboxes.claims(connection, worker.id)
+        machines = await self._backends.machines.all_on(address)
+        for repair in drift.repairs(claims, machines):
+            call = Call(
+                repair.action, reason=repair.reason, min_idle_seconds=repair.min_idle_seconds
+            )
+            self._start(repair.claim.id, repair.claim.turn, call)
+        alive = {status.machine.sandbox_id for status in machines if not drift.has_ended(status)}
+        dead = [warm.id for warm in worker.warm if warm.ready and warm.id not in alive]
+        if not dead and not drift.strays(claims, [warm.id for warm in worker.warm], machines):
+            return
+        async with database.connection() as connection:
+            await pools.remove(connection, dead)
+            # In this order, so that a VM which is claimed between the two reads is in one.
+            warm_ids = await pools.ids_on(connection, worker.id)
+            claims = await sandboxes.claims(connection, worker.id)
+        strays = drift.strays(claims, warm_ids, machines)
+        results = await asyncio.gather(
+            *(self._destroy(address, stray) for stray in strays), return_exceptions=True
+        )
+        for result in results:
+            if result is not None:
+                raise result
+
+    async def _destroy(self, address: str, stray: MachineRef) -> None:
+        log.info("destroying a machine that no record claims", extra={"id": stray.sandbox_id})
+        await self._backends.machines.destroy_unclaimed(address, stray)

@@ -1,0 +1,181 @@
+"""What the database holds, and how the public API shows it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import cast
+
+from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2, volume_pb2
+from caisson_proto.api.v1.policy_pb2 import Policy
+from caisson_proto.vault.v1.grant_pb2 import Grant
+from caisson_scheduler.lifecycle import Action, State
+from caisson_scheduler.shapes import Size
+from caisson_scheduler.timers import Timers
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+def public_state(state: State) -> sandbox_pb2.SandboxState.ValueType:
+    return sandbox_pb2.SandboxState.Value(f"SANDBOX_STATE_{state.name}")
+
+
+@dataclass(frozen=True)
+class Mount:
+    volume: str
+    volume_id: str
+    revision_id: str
+    path: str
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Operation:
+    """All that another scheduler needs to finish or undo the work. Stored as JSON."""
+
+    id: str
+    action: Action
+    # Why it happens, if no call asked for it.
+    reason: str = ""
+    # For an idle timer: give up if the sandbox was used more lately than this.
+    min_idle_seconds: int = 0
+    # The epoch of the VM that it starts, and where the sandbox was before it was placed.
+    epoch: int = 0
+    previous_worker_id: str | None = None
+    # The store object that it reads or writes, and the volume revisions that it writes, by path.
+    image_id: str = ""
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    # Volumes that the image lacks, and the placeholders that are in its memory.
+    extra_mounts: tuple[Mount, ...] = ()
+    placeholders: Mapping[str, str] = field(default_factory=dict)
+    # The image is in the store.
+    stored: bool = False
+    snapshot_id: str = ""
+    snapshot_name: str = ""
+    fork_ids: tuple[str, ...] = ()
+    # An update's values. The policy is a serialised `Policy`, in hex.
+    policy: str | None = None
+    timers: Timers | None = None
+    wake_after_start: bool = False
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    id: str
+    scope: str
+    template: str
+    size: Size
+    labels: Mapping[str, str]
+    env: Mapping[str, str]
+    policy: Policy
+    secrets: tuple[str, ...]
+    grant: Grant
+    # The vault may hold a grant for it. One with no policy and no secret needs none.
+    in_vault: bool
+    timers: Timers
+    mounts: tuple[Mount, ...] = ()
+    parent_id: str = ""
+    from_pool: bool = False
+    state: State = State.STARTING
+    state_reason: str = ""
+    # Where its VM is, or a lost one's disks.
+    worker_id: str | None = None
+    last_worker_id: str = ""
+    driver: str = ""
+    emulated: bool = False
+    epoch: int = 1
+    # The store object that it is suspended in, or was last restored from.
+    image_id: str | None = None
+    wake_after_start: bool = False
+    operation: Operation | None = None
+    # Rises when an operation begins or changes hands. A write from an earlier turn does nothing.
+    turn: int = 1
+    create_time: datetime = field(default_factory=_now)
+    update_time: datetime = field(default_factory=_now)
+    # Filled in by the database.
+    position: int = 0
+    address: str = ""
+    last_snapshot_id: str = ""
+
+    @property
+    def under_way(self) -> Operation:
+        return cast(Operation, self.operation)
+
+    def to_proto(self) -> sandbox_pb2.Sandbox:
+        return sandbox_pb2.Sandbox(
+            id=self.id,
+            scope=self.scope,
+            state=public_state(self.state),
+            state_reason=self.state_reason,
+            template=self.template,
+            shape=self.size.to_proto(),
+            labels=self.labels,
+            policy=self.grant.policy,
+            secrets=self.secrets,
+            timers=self.timers.to_proto(),
+            volumes=[
+                sandbox_pb2.VolumeMount(volume=m.volume, path=m.path, read_only=m.read_only)
+                for m in self.mounts
+            ],
+            worker_id=self.worker_id or "",
+            driver=self.driver,
+            emulated=self.emulated,
+            parent_id=self.parent_id,
+            last_snapshot_id=self.last_snapshot_id,
+            from_pool=self.from_pool,
+            create_time=self.create_time,
+            update_time=self.update_time,
+        )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str
+    name: str
+    scope: str
+    sandbox_id: str
+    template: str
+    size: Size
+    env: Mapping[str, str]
+    placeholders: Mapping[str, str]
+    mounts: tuple[Mount, ...]
+    image_id: str
+    stored_bytes: int
+    create_time: datetime
+    position: int
+
+    def to_proto(self) -> snapshot_pb2.Snapshot:
+        return snapshot_pb2.Snapshot(
+            id=self.id,
+            name=self.name,
+            scope=self.scope,
+            sandbox_id=self.sandbox_id,
+            template=self.template,
+            shape=self.size.to_proto(),
+            stored_bytes=self.stored_bytes,
+            create_time=self.create_time,
+        )
+
+
+@dataclass(frozen=True)
+class Volume:
+    id: str
+    name: str
+    scope: str
+    size_mib: int
+    revision_id: str
+    writer_id: str
+    reader_ids: list[str]
+    create_time: datetime
+    position: int
+
+    def to_proto(self) -> volume_pb2.Volume:
+        return volume_pb2.Volume(
+            name=self.name,
+            scope=self.scope,
+            size_mib=self.size_mib,
+            writer_id=self.writer_id,
+            reader_ids=self.reader_ids,
+            create_time=self.create_time,
+        )

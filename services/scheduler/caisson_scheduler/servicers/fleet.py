@@ -1,0 +1,50 @@
+"""FleetService."""
+
+from caisson_lib.caller import current_caller
+from caisson_proto.scheduler.v1 import fleet_pb2 as pb
+from caisson_scheduler.backends import Backends
+from caisson_scheduler.lifecycle import Action, State
+from caisson_scheduler.operations import Operations
+from caisson_scheduler.quiesce import quiesce
+from caisson_scheduler.reconciler import Reconciler
+from caisson_scheduler.records import Sandbox
+from caisson_scheduler.store import workers
+from caisson_scheduler.transitions import Call, Transitions
+
+
+def _takes_commands(sandbox: Sandbox) -> bool:
+    """Whether it runs, and its operation will not stop or replace its VM from here on."""
+    operation = sandbox.operation
+    return sandbox.state is State.RUNNING and (
+        operation is None
+        or operation.action is Action.UPDATE
+        or (operation.action is Action.FORK and operation.stored)
+    )
+
+
+class FleetServicer:
+    def __init__(
+        self, backends: Backends, operations: Operations, moves: Transitions, reconciler: Reconciler
+    ) -> None:
+        self._backends = backends
+        self._operations = operations
+        self._moves = moves
+        self._reconciler = reconciler
+
+    async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatResponse:
+        timeout = self._backends.settings.worker_timeout_seconds
+        async with self._backends.database.connection() as connection:
+            await workers.heartbeat(connection, request, timeout)
+        return pb.HeartbeatResponse()
+
+    async def LocateSandbox(self, request: pb.LocateSandboxRequest) -> pb.LocateSandboxResponse:
+        scope = current_caller().scope
+        sandbox = await self._operations.settled(request.sandbox_id, scope, _takes_commands)
+        if sandbox.state is not State.RUNNING:
+            wake = Call(Action.RESUME, scope, reason="it was woken by a call")
+            sandbox = (await self._moves.perform(sandbox.id, wake)).sandbox
+        return pb.LocateSandboxResponse(address=sandbox.address, scope=sandbox.scope)
+
+    async def Quiesce(self, request: pb.QuiesceRequest) -> pb.QuiesceResponse:
+        work = quiesce(self._backends, self._moves, self._reconciler)
+        return pb.QuiesceResponse(failures=await self._backends.tasks.finish(work))

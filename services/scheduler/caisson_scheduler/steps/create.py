@@ -1,0 +1,54 @@
+"""Starting a new sandbox. One whose caller was never answered is removed, not finished."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from caisson_lib.errors import CaissonError
+from caisson_lib.faults import fault_point
+from caisson_scheduler.backends import Backends
+from caisson_scheduler.outages import is_outage
+from caisson_scheduler.records import Sandbox
+from caisson_scheduler.steps.run import Run
+from caisson_scheduler.store import requests, sandboxes
+
+
+class SpoiltWarmMachineError(CaissonError):
+    """The claimed VM is of no use. The create can be tried again without the pool."""
+
+
+async def start(backends: Backends, sandbox: Sandbox, image_id: str) -> Sandbox:
+    """Gives a new sandbox its grant and its VM."""
+    operation = sandbox.under_way
+    sandbox = await backends.grants.issue(sandbox, operation.placeholders)
+    await fault_point("scheduler.create.granted")
+    if not sandbox.from_pool:
+        await backends.machines.start(sandbox, image_id, operation.extra_mounts)
+    else:
+        try:
+            await backends.machines.bind(sandbox)
+        except CaissonError as error:
+            if is_outage(error):
+                raise
+            raise SpoiltWarmMachineError(error.reason, error.message) from None
+    await fault_point("scheduler.create.started")
+    return replace(sandbox, image_id=None if operation.extra_mounts else image_id or None)
+
+
+async def create(run: Run) -> Sandbox:
+    await fault_point("scheduler.create.begun")
+    return await run.succeed(await start(run.backends, run.sandbox, run.operation.image_id))
+
+
+async def discard(backends: Backends, sandbox: Sandbox) -> None:
+    # Without its record the machine is a stray, which the reconciler destroys when it can.
+    with suppress(CaissonError):
+        await backends.machines.destroy(sandbox)
+    await backends.grants.revoke(sandbox)
+    async with backends.database.transaction() as connection:
+        await requests.forget(connection, sandbox.under_way.id)
+        await sandboxes.discard(connection, sandbox.id)
+
+
+async def undo_create(run: Run, error: CaissonError) -> CaissonError:
+    await discard(run.backends, run.sandbox)
+    return error

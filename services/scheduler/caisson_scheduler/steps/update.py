@@ -1,0 +1,34 @@
+"""Changing a sandbox's policy or timers."""
+
+from dataclasses import replace
+
+from caisson_lib.errors import CaissonError
+from caisson_lib.faults import fault_point
+from caisson_proto.api.v1.policy_pb2 import Policy
+from caisson_scheduler.lifecycle import RESIDENT
+from caisson_scheduler.outages import despite_refusal
+from caisson_scheduler.records import Sandbox
+from caisson_scheduler.steps.run import Run
+
+
+async def update(run: Run) -> Sandbox:
+    operation = run.operation
+    await fault_point("scheduler.update.begun")
+    outcome = replace(run.sandbox, timers=operation.timers or run.sandbox.timers)
+    if operation.policy is not None:
+        outcome = replace(outcome, policy=Policy.FromString(bytes.fromhex(operation.policy)))
+        outcome = await run.backends.grants.issue(outcome)
+        await fault_point("scheduler.update.granted")
+        if outcome.state in RESIDENT:
+            await run.backends.machines.bind(outcome)
+        await fault_point("scheduler.update.bound")
+    return await run.succeed(outcome)
+
+
+async def undo_update(run: Run, error: CaissonError) -> CaissonError:
+    with despite_refusal("grant"):
+        await run.backends.grants.issue(run.sandbox)
+    if run.sandbox.state in RESIDENT:
+        with despite_refusal("bind"):
+            await run.backends.machines.bind(run.sandbox)
+    return await run.fail(error)

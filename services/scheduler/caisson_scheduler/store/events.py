@@ -1,0 +1,66 @@
+"""The event log. Events are written by the SQL function `announce`."""
+
+from typing import NamedTuple
+
+from caisson_lib.database import Connection
+from caisson_proto.api.v1.sandbox_pb2 import Event
+from caisson_scheduler.lifecycle import State
+from caisson_scheduler.records import public_state
+
+
+class Range(NamedTuple):
+    """Every event after `pruned`, up to and including `newest`, is in the log."""
+
+    pruned: int
+    newest: int
+
+
+async def kept(connection: Connection) -> Range:
+    (row,) = await connection.fetch("SELECT pruned, newest FROM event_range")
+    return Range(*row)
+
+
+async def between(
+    connection: Connection, after: int, until: int, scope: str, sandbox_id: str, limit: int
+) -> list[Event]:
+    whose = "sandbox_id = $5" if sandbox_id else "$5 = ''"
+    rows = await connection.fetch(
+        f"""SELECT * FROM events
+        WHERE sequence > $1 AND sequence <= $2 AND in_scope(scope, $3) AND {whose}
+        ORDER BY sequence LIMIT $4""",
+        after,
+        until,
+        scope,
+        limit,
+        sandbox_id,
+    )
+    return [
+        Event(
+            sequence=row["sequence"],
+            time=row["time"],
+            sandbox_id=row["sandbox_id"],
+            kind=row["kind"],
+            state=public_state(State(row["state"])),
+            detail=row["detail"],
+        )
+        for row in rows
+    ]
+
+
+async def prune(connection: Connection, seconds: float, limit: int) -> int:
+    """Removes from the old end only, so that what is kept has no gap."""
+    count: int = await connection.fetchval(
+        """WITH oldest AS (SELECT sequence, time FROM events ORDER BY sequence LIMIT $2),
+            gone AS (
+                DELETE FROM events WHERE sequence <= (
+                    SELECT max(sequence) FROM oldest
+                    WHERE time < now() - make_interval(secs => $1))
+                RETURNING sequence),
+            moved AS (
+                UPDATE event_range SET pruned = greatest(pruned, (SELECT max(sequence) FROM gone))
+                WHERE EXISTS (SELECT FROM gone))
+        SELECT count(*) FROM gone""",
+        seconds,
+        limit,
+    )
+    return count

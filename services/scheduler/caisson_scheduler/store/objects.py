@@ -1,0 +1,80 @@
+"""What is in the snapshot store, and what still needs it.
+
+Every reference to an object is a foreign key, so one that is in use cannot become garbage, and
+one that is garbage cannot gain a reference, however calls interleave.
+"""
+
+from collections.abc import Sequence
+
+import asyncpg
+
+from caisson_lib.database import Connection
+from caisson_scheduler.store import RacedError
+
+
+async def hold_new(connection: Connection, sandbox_id: str, ids: Sequence[str]) -> None:
+    """Records objects that a sandbox's operation is about to write."""
+    await connection.execute(
+        """WITH new AS (INSERT INTO objects (id) SELECT unnest($2::text[]) RETURNING id)
+        INSERT INTO holds SELECT $1, id FROM new""",
+        sandbox_id,
+        ids,
+    )
+
+
+async def hold(connection: Connection, sandbox_id: str, object_id: str) -> None:
+    try:
+        await connection.execute("INSERT INTO holds VALUES ($1, $2)", sandbox_id, object_id)
+    except asyncpg.ForeignKeyViolationError:
+        raise RacedError from None
+
+
+async def start_writing(connection: Connection, object_id: str, writer: int) -> None:
+    """Records an object that is spared while `writer` lives, until `stop_writing`."""
+    await connection.execute(
+        """WITH new AS (INSERT INTO objects (id, writer) VALUES ($1, $2) RETURNING id)
+        INSERT INTO released_objects SELECT id FROM new""",
+        object_id,
+        writer,
+    )
+
+
+async def stop_writing(connection: Connection, object_id: str) -> None:
+    await connection.execute("UPDATE objects SET writer = NULL WHERE id = $1", object_id)
+
+
+async def set_size(connection: Connection, object_id: str, stored_bytes: int) -> None:
+    query = "UPDATE objects SET stored_bytes = $2 WHERE id = $1"
+    await connection.execute(query, object_id, stored_bytes)
+
+
+async def condemn(connection: Connection, limit: int) -> int:
+    """Turns released objects that nothing needs into garbage. Call it in a transaction."""
+    rows = await connection.fetch(
+        """SELECT id FROM objects WHERE id IN (SELECT object_id FROM released_objects)
+            AND (writer IS NULL OR has_died(writer) OR create_time < now() - interval '1 day')
+        LIMIT $1 FOR UPDATE SKIP LOCKED""",
+        limit,
+    )
+    if ids := [row["id"] for row in rows]:
+        await connection.execute("DELETE FROM released_objects WHERE object_id = ANY($1)", ids)
+        await connection.execute(
+            """WITH gone AS (
+                DELETE FROM objects o WHERE id = ANY($1)
+                    AND NOT EXISTS (SELECT FROM holds WHERE object_id = o.id)
+                    AND NOT EXISTS (SELECT FROM sandboxes WHERE image_id = o.id)
+                    AND NOT EXISTS (SELECT FROM snapshots WHERE image_id = o.id)
+                    AND NOT EXISTS (SELECT FROM volumes WHERE revision_id = o.id)
+                RETURNING id)
+            INSERT INTO garbage SELECT id FROM gone""",
+            ids,
+        )
+    return len(ids)
+
+
+async def garbage(connection: Connection, limit: int) -> list[str]:
+    return [row[0] for row in await connection.fetch("SELECT * FROM garbage LIMIT $1", limit)]
+
+
+async def forget_garbage(connection: Connection, ids: Sequence[str]) -> None:
+    await connection.execute("DELETE FROM garbage WHERE object_id = ANY($1)", ids)

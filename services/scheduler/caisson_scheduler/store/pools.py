@@ -1,0 +1,74 @@
+"""Warm VMs, and the templates and shapes that have been asked for."""
+
+from collections.abc import Sequence
+
+from caisson_lib.database import Connection
+from caisson_scheduler.pool_plan import PoolKey
+from caisson_scheduler.shapes import Size
+
+
+async def note_use(connection: Connection, key: PoolKey) -> None:
+    await connection.execute(
+        """INSERT INTO pools VALUES ($1, $2, $3, $4, now())
+        ON CONFLICT (template, cpus, memory_mib, disk_mib) DO UPDATE SET use_time = now()""",
+        key.template,
+        *key.size,
+    )
+
+
+async def wanted(connection: Connection, idle_seconds: float, limit: int) -> list[PoolKey]:
+    """The latest used first."""
+    rows = await connection.fetch(
+        """SELECT template, cpus, memory_mib, disk_mib FROM pools
+        WHERE use_time > now() - make_interval(secs => $1) ORDER BY use_time DESC LIMIT $2""",
+        idle_seconds,
+        limit,
+    )
+    return [PoolKey(template, Size(*size)) for template, *size in rows]
+
+
+async def add(
+    connection: Connection, machine_id: str, worker_id: str, key: PoolKey, filler: int
+) -> None:
+    await connection.execute(
+        "INSERT INTO warm_machines VALUES ($1, $2, $3, $4, $5, $6, $7)",
+        machine_id,
+        worker_id,
+        key.template,
+        *key.size,
+        filler,
+    )
+
+
+async def mark_ready(connection: Connection, machine_id: str) -> bool:
+    query = "UPDATE warm_machines SET filler = NULL WHERE id = $1 RETURNING true"
+    return bool(await connection.fetchval(query, machine_id))
+
+
+async def remove(connection: Connection, ids: Sequence[str]) -> list[str]:
+    """Returns those that were still there, which now no one can claim."""
+    rows = await connection.fetch("DELETE FROM warm_machines WHERE id = ANY($1) RETURNING id", ids)
+    return [row["id"] for row in rows]
+
+
+async def remove_unfinished(connection: Connection, worker_id: str, filler: int) -> None:
+    await connection.execute(
+        "DELETE FROM warm_machines WHERE worker_id = $1 AND (filler = $2 OR has_died(filler))",
+        worker_id,
+        filler,
+    )
+
+
+async def remove_all(connection: Connection) -> None:
+    await connection.execute("DELETE FROM warm_machines")
+
+
+async def ids_on(connection: Connection, worker_id: str) -> list[str]:
+    rows = await connection.fetch("SELECT id FROM warm_machines WHERE worker_id = $1", worker_id)
+    return [row["id"] for row in rows]
+
+
+async def prune(connection: Connection, idle_seconds: float) -> None:
+    await connection.execute(
+        "DELETE FROM pools WHERE use_time < now() - make_interval(secs => $1)", idle_seconds
+    )

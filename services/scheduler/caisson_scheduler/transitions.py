@@ -1,0 +1,150 @@
+"""Begins operations on sandboxes that exist: judges a call, reserves what it needs, records it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from caisson_lib.database import Connection
+from caisson_proto.vault.v1.grant_pb2 import Grant
+from caisson_scheduler import mounts, room
+from caisson_scheduler.backends import Backends
+from caisson_scheduler.lifecycle import Action, Move, State, Work, decide, needs_room
+from caisson_scheduler.names import new_id
+from caisson_scheduler.operations import Operations
+from caisson_scheduler.outages import once_a_worker_is_online
+from caisson_scheduler.placement import Placement
+from caisson_scheduler.records import Operation, Sandbox
+from caisson_scheduler.store import RacedError, objects, requests, sandboxes, volumes
+from caisson_scheduler.store.requests import Request
+
+# Fills in what is particular to a call, in the transaction that records it. It may refuse.
+Detail = Callable[[Connection, Sandbox, Operation], Awaitable[Operation]]
+
+
+@dataclass(frozen=True)
+class Call:
+    action: Action
+    # The caller's. Sandboxes outside it look absent.
+    scope: str = ""
+    request: Request | None = None
+    reason: str = ""
+    min_idle_seconds: int = 0
+    detail: Detail | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    sandbox: Sandbox
+    # The snapshot or the forks that were made.
+    result_ids: list[str]
+
+
+class Transitions:
+    def __init__(self, backends: Backends, operations: Operations) -> None:
+        self._backends = backends
+        self._operations = operations
+
+    async def perform(self, sandbox_id: str, call: Call) -> Outcome:
+        """Waits for the sandbox's turn, and makes the move."""
+
+        async def attempt() -> Outcome:
+            while True:
+                sandbox = await self._operations.settled(sandbox_id, call.scope)
+                if (earlier := await self._operations.replay(call.request)) is not None:
+                    return Outcome(await self._operations.visible(sandbox_id, call.scope), earlier)
+                try:
+                    return await self._move(sandbox, call)
+                except RacedError:
+                    continue
+
+        return await once_a_worker_is_online(self._backends.settings.patience_seconds, attempt)
+
+    async def perform_if_untouched(self, sandbox_id: str, turn: int, call: Call) -> None:
+        """Makes a move that was decided on at `turn`, unless something has happened since."""
+        sandbox = await self._operations.read(sandbox_id)
+        if sandbox and sandbox.turn == turn and sandbox.operation is None:
+            try:
+                await self._move(sandbox, call)
+            except RacedError:
+                return
+
+    async def _move(self, sandbox: Sandbox, call: Call) -> Outcome:
+        move = decide(sandbox.id, sandbox.state, call.action, sandbox.state_reason)
+        mounts.check_allows(sandbox.id, sandbox.mounts, call.action)
+        if move.work is Work.NOTHING:
+            await self._note_only(sandbox, call)
+            return Outcome(sandbox, [])
+        operation_id, result_ids = new_id(), list[str]()
+        begin = partial(self._begin, sandbox, call, move, operation_id, result_ids)
+        return Outcome(await self._operations.launch(operation_id, begin), result_ids)
+
+    async def _note_only(self, sandbox: Sandbox, call: Call) -> None:
+        if call.request or sandbox.wake_after_start:
+            async with self._backends.database.transaction() as connection:
+                await requests.note(connection, call.request, new_id(), sandbox.id, [])
+                if not call.reason:
+                    await sandboxes.stay_suspended(connection, sandbox.id, "")
+
+    async def _begin(
+        self, sandbox: Sandbox, call: Call, move: Move, operation_id: str, result_ids: list[str]
+    ) -> Sandbox:
+        operation = _operation(sandbox, call, move, operation_id)
+        owner = self._backends.presence.number
+        placements: list[Placement] = []
+        async with self._backends.database.transaction() as connection:
+            if call.detail:
+                operation = await call.detail(connection, sandbox, operation)
+            result_ids += operation.fork_ids
+            if move.work is Work.SNAPSHOT:
+                result_ids.append(operation.snapshot_id)
+            await requests.note(connection, call.request, operation.id, sandbox.id, result_ids)
+            sandbox = replace(
+                sandbox, operation=operation, in_vault=sandbox.in_vault or bool(operation.policy)
+            )
+            # Volumes before the fleet and the fleet before sandboxes, as in a create.
+            if operation.fork_ids and sandbox.mounts:
+                await volumes.lock(connection, [m.volume_id for m in sandbox.mounts], "")
+            if count := len(operation.fork_ids) or int(needs_room(sandbox.state, move)):
+                placements = await room.reserve(
+                    connection, sandbox.size, count, prefer=sandbox.last_worker_id
+                )
+            if needs_room(sandbox.state, move):
+                sandbox = room.placed(sandbox, placements[0].worker)
+            begun = await sandboxes.begin(connection, sandbox, owner)
+            if operation.image_id:
+                await objects.hold(connection, sandbox.id, operation.image_id)
+            for fork_id, placement in zip(operation.fork_ids, placements, strict=False):
+                await sandboxes.insert(
+                    connection, _fork(sandbox, fork_id), placement.worker.id, owner
+                )
+                await volumes.attach(connection, fork_id, sandbox.mounts)
+        await room.clear(self._backends.machines, placements)
+        return begun
+
+
+def _operation(sandbox: Sandbox, call: Call, move: Move, operation_id: str) -> Operation:
+    operation = Operation(operation_id, call.action, call.reason, call.min_idle_seconds)
+    if move.work is Work.RESTORE:
+        # No two VMs of a sandbox share an epoch, even if one of them failed to start.
+        return replace(
+            operation,
+            epoch=sandbox.turn + 1,
+            previous_worker_id=sandbox.worker_id,
+            image_id=sandbox.image_id or "",
+        )
+    if move.work in (Work.SNAPSHOT, Work.FORK) and sandbox.state is State.SUSPENDED:
+        return replace(operation, image_id=sandbox.image_id or "", stored=True)
+    return operation
+
+
+def _fork(parent: Sandbox, fork_id: str) -> Sandbox:
+    """It asks the vault for what its parent has, and is judged by today's ceilings."""
+    return replace(
+        parent,
+        id=fork_id,
+        parent_id=parent.id,
+        grant=Grant(scope=parent.scope),
+        operation=Operation(
+            parent.under_way.id, Action.CREATE, placeholders=dict(parent.grant.placeholders)
+        ),
+    )

@@ -1,0 +1,71 @@
+"""Makes and deletes volumes. A volume is a name for its latest revision in the store."""
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.faults import fault_point
+from caisson_scheduler.backends import Backends
+from caisson_scheduler.names import new_id
+from caisson_scheduler.operations import Operations
+from caisson_scheduler.outages import once_a_worker_is_online
+from caisson_scheduler.placement import NoWorkerError
+from caisson_scheduler.records import Volume
+from caisson_scheduler.store import RacedError, objects, requests, volumes, workers
+from caisson_scheduler.store.requests import Request
+
+DEFAULT_SIZE_MIB = 1024
+
+
+class Volumes:
+    def __init__(self, backends: Backends, operations: Operations) -> None:
+        self._backends = backends
+        self._database = backends.database
+        self._operations = operations
+
+    async def create(self, scope: str, name: str, size_mib: int, request: Request | None) -> Volume:
+        while not (made := await self._operations.replay(request)):
+            work = self._make(scope, name, size_mib or DEFAULT_SIZE_MIB, request)
+            if made := await self._backends.tasks.finish(work):
+                break
+        async with self._database.connection() as connection:
+            return await volumes.require(connection, made[0], scope)
+
+    async def _make(
+        self, scope: str, name: str, size_mib: int, request: Request | None
+    ) -> list[str]:
+        """Returns the volume's id, or nothing if another call came first."""
+        volume_id, revision_id = new_id(), new_id()
+        patience = self._backends.settings.patience_seconds
+        address = await once_a_worker_is_online(patience, self._any_worker)
+        async with self._database.connection() as connection:
+            await volumes.check_name_free(connection, scope, name)
+            await objects.start_writing(connection, revision_id, self._backends.presence.number)
+        try:
+            await fault_point("scheduler.volume.named")
+            await self._backends.machines.format_volume(address, revision_id, size_mib)
+            await fault_point("scheduler.volume.formatted")
+            async with self._database.transaction() as connection:
+                await requests.note(connection, request, volume_id, "", [volume_id])
+                await volumes.insert(connection, volume_id, scope, name, size_mib, revision_id)
+        except RacedError:
+            return []
+        finally:
+            async with self._database.connection() as connection:
+                await objects.stop_writing(connection, revision_id)
+        return [volume_id]
+
+    async def _any_worker(self) -> str:
+        async with self._database.connection() as connection:
+            for worker in await workers.load(connection):
+                if worker.online:
+                    return worker.report.address
+        raise NoWorkerError
+
+    async def delete(self, scope: str, name: str) -> None:
+        async with self._database.transaction() as connection:
+            found = await volumes.require(connection, name, scope)
+            volume = (await volumes.lock(connection, [found.id], scope)).get(found.id)
+            if volume and (user := volume.writer_id or next(iter(volume.reader_ids), "")):
+                raise CaissonError(
+                    Reason.WRONG_STATE,
+                    f"Volume {volume.name!r} is attached to sandbox {user}. Delete that first.",
+                )
+            await volumes.delete(connection, found.id)
