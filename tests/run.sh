@@ -12,6 +12,8 @@ if [[ $* != "" && $* != --quick ]]; then
 fi
 
 packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssl)
+# Ubuntu has Chromium only as a snap.
+grep -qx ID=ubuntu /etc/os-release || packages+=(chromium)
 deploy/install.sh --dev "${packages[@]}"
 
 export PATH=$PWD/.venv/bin:$PWD/.tools/bin:$PATH:/usr/sbin:/sbin

@@ -125,7 +125,7 @@ def _become_postmaster(home: Home) -> None:
     for stale in (data / "postmaster.pid", *_SOCKETS.glob(".*.lock")):
         stale.unlink(missing_ok=True)
     options = [f"--{name}={value}" for name, value in _OPTIONS.items()]
-    os.execve(folder / "postgres", [folder / "postgres", "-D", data, *options], {})
+    os.execve(folder / "postgres", [f"{folder}/postgres", f"-D{data}", *options], {})
 
 
 if __name__ == "__main__":

@@ -11,13 +11,16 @@ import caisson_vmm.cleanup
 from caisson_host import health, processes
 from caisson_host.control import in_control, ready_mark, say
 from caisson_host.launch import Launch
+from caisson_host.start import start
 from caisson_lib.home import Home
 from caisson_proto.scheduler.v1.fleet_pb2 import QuiesceRequest
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
+from caisson_vmm.layout import machines_folder
 
 _SUSPEND_SECONDS = 3600.0
 _FORCED_SUSPEND_SECONDS = 120.0
 _RESTART_SECONDS = 60.0
+_WAYS_ON = "Remove the cause and try again, or lose those sandboxes with `caisson down --force`."
 
 
 def stop(home: Home, force: bool) -> None:
@@ -25,6 +28,8 @@ def stop(home: Home, force: bool) -> None:
         say(f"Caisson is not running for {home.path}.")
         return
     home.prepare()
+    if not force:
+        _recover(home)
     with in_control(home):
         launch = Launch.current(home)
         if launch is None and not force:
@@ -47,6 +52,21 @@ def stop(home: Home, force: bool) -> None:
     say("Caisson has stopped.")
 
 
+def _has_machines(home: Home) -> bool:
+    return any(machines_folder(home).glob("*"))
+
+
+def _recover(home: Home) -> None:
+    """VMs that outlived the supervisor can be suspended only by services that work."""
+    launch = Launch.current(home)
+    if launch and _has_machines(home) and not processes.find(home, processes.SUPERVISOR):
+        say("Starting the services again, to suspend the sandboxes.")
+        try:
+            start(launch)
+        except click.ClickException as error:
+            raise click.ClickException(f"{error.message}\n{_WAYS_ON}") from None
+
+
 def _suspend_sandboxes(home: Home, force: bool) -> list[str]:
     """What could not be suspended, and why."""
     with health.connect(home, "scheduler") as channel:
@@ -56,11 +76,11 @@ def _suspend_sandboxes(home: Home, force: bool) -> list[str]:
             timeout = _FORCED_SUSPEND_SECONDS if force else _SUSPEND_SECONDS
             failures = FleetServiceStub(channel).Quiesce(QuiesceRequest(), timeout=timeout).failures
         except (grpc.RpcError, grpc.FutureTimeoutError) as error:
-            if not any(home.state("vmm").glob("machines/*")):
+            if not _has_machines(home):
                 return []
-            lost = not isinstance(error, grpc.RpcError) or not health.is_serving(home, "scheduler")
-            cause = "the scheduler does not answer" if lost else error.details()
-            return [f"No sandbox can be suspended: {cause}"]
+            if isinstance(error, grpc.RpcError) and health.is_serving(home, "scheduler"):
+                return [f"The sandboxes were not all suspended: {error.details()}"]
+            return ["No sandbox can be suspended, since the scheduler does not answer."]
     return [f"Sandbox {name} was not suspended: {why}" for name, why in sorted(failures.items())]
 
 
@@ -68,12 +88,6 @@ def _report(home: Home, problems: list[str], force: bool) -> None:
     if force:
         say("\n".join([*problems, "Stopping anyway. What was not suspended is lost."]))
         return
-    if processes.find(home, processes.SUPERVISOR):
-        # A quiesced scheduler takes no work until its next start.
-        processes.stop(home, "scheduler")
-        fix = "Caisson stays up. Remove the cause and try again"
-    else:
-        fix = "Nothing was stopped. Run `caisson up --detach` and try again"
-    raise click.ClickException(
-        "\n".join([*problems, f"{fix}, or lose those sandboxes with `caisson down --force`."])
-    )
+    # A quiesced scheduler takes no work until the supervisor has started it again.
+    processes.stop(home, "scheduler")
+    raise click.ClickException("\n".join([*problems, f"Caisson stays up. {_WAYS_ON}"]))

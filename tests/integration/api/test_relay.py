@@ -126,6 +126,27 @@ async def test_a_key_that_expires_at_the_vault_stops_working(api):
     assert (await api.http.get(STAT)).status_code == 401
 
 
+@pytest.mark.parametrize(
+    ("verdict", "delivered"), [(Reason.UNAUTHENTICATED, False), (Reason.UNAVAILABLE, True)]
+)
+async def test_an_open_stream_ends_with_its_key_but_not_with_the_vault(
+    api, monkeypatch, verdict, delivered
+):
+    async def refuse(request):
+        raise CaissonError(verdict, "No.")
+
+    async def watch(request):
+        api.vault.script["Authenticate"] = refuse
+        await asyncio.sleep(keys.TRUST_SECONDS)
+        yield file_pb2.WatchFilesResponse(path="news")
+
+    monkeypatch.setattr(relay, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(keys, "_CONFIRM_SECONDS", 60)
+    api.one.script["WatchFiles"] = watch
+    reply = await api.http.get("/v1/sandboxes/box/files/watch?path=a")
+    assert ("news" in reply.text) == delivered
+
+
 async def test_a_grpc_client_cannot_name_its_own_caller(api):
     api.one.script["StatFile"] = stat
     claim = (METADATA_KEY, Caller(key_id="root", role=3).SerializeToString())

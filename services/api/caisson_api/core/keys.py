@@ -1,5 +1,6 @@
 """Turns the API key that a call presents into a caller, and checks its role."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from caisson_proto.vault.v1.authentication_pb2_grpc import AuthenticationServiceAsyncStub
 
 TRUST_SECONDS = 1.0
+_CONFIRM_SECONDS = 1.0
 _MAX_KEY_LENGTH = 256
 
 
@@ -59,3 +61,14 @@ class Keys:
         if digest not in callers:
             callers[digest] = (await self._vault.Authenticate(AuthenticateRequest(key=key))).caller
         return callers[digest]
+
+    async def confirm(self, key: str) -> None:
+        """Raises if a key that was accepted has ended since. An outage does not end it."""
+        try:
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                await self.caller(key)
+        except TimeoutError:
+            pass
+        except CaissonError as error:
+            if error.reason == Reason.UNAUTHENTICATED:
+                raise

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from caisson_api.core.backends import Backends
@@ -28,6 +29,9 @@ log = logging.getLogger(__name__)
 DEADLINE = 3600.0
 # Before each new search for a sandbox that was not where the scheduler said.
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2, 4)
+# How long a stream delivers messages before its key is checked again.
+RECHECK_SECONDS = 5.0
+_KEY: ContextVar[str] = ContextVar("key")
 
 
 class Relay:
@@ -39,12 +43,14 @@ class Relay:
     async def admit(self, rpc: Rpc, headers: Mapping[str, str]) -> Caller:
         """Checks the key and its role, and makes its caller the current one."""
         try:
-            caller = await self._keys.caller(presented_key(headers))
+            key = presented_key(headers)
+            caller = await self._keys.caller(key)
             require_role(caller, rpc.route.role)
         except CaissonError as error:
             log.info("refused", extra={"method": rpc.method.name, "outcome": _outcome(error)})
             raise
         CALLER.set(caller)
+        _KEY.set(key)
         return caller
 
     async def call(self, rpc: Rpc, request: Any) -> Any:
@@ -62,7 +68,7 @@ class Relay:
                         self._keys.forget()
 
     async def stream(self, rpc: Rpc, request: Any) -> AsyncGenerator[Any, None]:
-        pauses = iter(_PAUSES)
+        pauses, checked = iter(_PAUSES), time.monotonic()
         with _logged(rpc, request):
             while True:
                 method = await self._method(rpc, request)
@@ -71,6 +77,9 @@ class Relay:
                     async with opened(method(request)) as responses:
                         async for response in responses:
                             begun = True
+                            if time.monotonic() - checked > RECHECK_SECONDS:
+                                await self._keys.confirm(_KEY.get())
+                                checked = time.monotonic()
                             yield response
                     return
                 except CaissonError as error:
