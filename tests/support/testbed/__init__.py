@@ -1,0 +1,1 @@
+"""A small internet for the gateway's tests: hosts that record all they receive, and no way out."""
