@@ -16,6 +16,8 @@ class VmmSettings(Section):
     memory_mib: int = Field(default=0, ge=0)
     max_sandboxes: int = Field(default=256, ge=1, le=4096)
     max_disk_mib: int = Field(default=262144, ge=64)
+    # With less than this free, no sandbox starts, and the one filling the disk is stopped.
+    disk_reserve_mib: int = Field(default=512, ge=0)
     # Kernels, templates and downloads. Installations on one machine can share it.
     cache_dir: Path | None = None
     # A folder with `firecracker` and `jailer`, in place of the pinned official release.

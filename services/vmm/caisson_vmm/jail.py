@@ -8,6 +8,7 @@ import asyncio
 import os
 import secrets
 import shlex
+import signal
 import socket
 import subprocess
 from collections.abc import Container, Iterator, Sequence
@@ -100,9 +101,13 @@ class Jail:
         lines = self._log.decode(errors="replace").splitlines()
         return "\n".join("".join(filter(str.isprintable, line)) for line in lines).strip()
 
+    def kill(self) -> None:
+        if self._pidfd is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
     async def destroy(self) -> None:
-        if self._child:
-            self._child.kill()
+        self.kill()
         await remove_cgroups(self.cgroups)
         if self._pidfd is not None:
             await self.ended.wait()

@@ -1,5 +1,12 @@
 """The files of a VM. A base, an unpacked snapshot and a machine all use these names."""
 
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from caisson_lib.home import Home
+from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
+
 # Immutable and shared, by hard link.
 KERNEL = "kernel"
 INITRD = "initrd"
@@ -23,3 +30,15 @@ DRIVES = (AGENT, TEMPLATE, *WRITABLE)
 
 RECORD = "record"
 FORMAT_VERSION = 1
+
+
+def machines_folder(home: Home) -> Path:
+    return home.state("vmm") / "machines"
+
+
+def read_record(folder: Path) -> MachineRecord | None:
+    try:
+        record = MachineRecord.FromString((folder / RECORD).read_bytes())
+    except (FileNotFoundError, DecodeError):
+        return None
+    return record if record.format_version else None

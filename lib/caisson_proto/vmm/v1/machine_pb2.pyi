@@ -321,16 +321,20 @@ class PauseMachineRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MACHINE_FIELD_NUMBER: _builtins.int
+    MIN_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    min_idle_seconds: _builtins.float
+    """WRONG_STATE if the machine was active more lately than this."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     def __init__(
         self,
         *,
         machine: Global___MachineRef | None = ...,
+        min_idle_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "min_idle_seconds", b"min_idle_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -414,10 +418,13 @@ class SnapshotMachineRequest(_message.Message):
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     VOLUME_REVISIONS_FIELD_NUMBER: _builtins.int
+    MIN_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Names the store object. If it exists already, it is left as it is."""
     hold: _builtins.bool
     """Leave the machine paused, so that nothing happens between the snapshot and its destruction."""
+    min_idle_seconds: _builtins.float
+    """WRONG_STATE if the machine was active more lately than this."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     @_builtins.property
@@ -431,10 +438,11 @@ class SnapshotMachineRequest(_message.Message):
         snapshot_id: _builtins.str = ...,
         hold: _builtins.bool = ...,
         volume_revisions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        min_idle_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "machine", b"machine", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

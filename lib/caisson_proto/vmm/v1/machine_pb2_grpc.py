@@ -135,6 +135,7 @@ class MachineServiceServicer:
 
     def SnapshotMachine(self, request, context):
         """Writes a machine's state to the store, durably. On failure the machine is left as it was.
+        Of a lost machine it stores the disks alone, which can be started cold.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -50,7 +50,9 @@ class MachineServiceStub:
     UnpauseMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.UnpauseMachineRequest, _machine_pb2.UnpauseMachineResponse]
     """Restarts the CPUs of a paused or held machine, and sets its clock."""
     SnapshotMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.SnapshotMachineRequest, _machine_pb2.SnapshotMachineResponse]
-    """Writes a machine's state to the store, durably. On failure the machine is left as it was."""
+    """Writes a machine's state to the store, durably. On failure the machine is left as it was.
+    Of a lost machine it stores the disks alone, which can be started cold.
+    """
     DestroyMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.DestroyMachineRequest, _machine_pb2.DestroyMachineResponse]
     """Ends a VM and removes all that it held. Succeeds if it is not here."""
     ListMachines: _grpc.UnaryUnaryMultiCallable[_machine_pb2.ListMachinesRequest, _machine_pb2.ListMachinesResponse]
@@ -82,7 +84,9 @@ class MachineServiceAsyncStub(MachineServiceStub):
     UnpauseMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.UnpauseMachineRequest, _machine_pb2.UnpauseMachineResponse]  # type: ignore[assignment]
     """Restarts the CPUs of a paused or held machine, and sets its clock."""
     SnapshotMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.SnapshotMachineRequest, _machine_pb2.SnapshotMachineResponse]  # type: ignore[assignment]
-    """Writes a machine's state to the store, durably. On failure the machine is left as it was."""
+    """Writes a machine's state to the store, durably. On failure the machine is left as it was.
+    Of a lost machine it stores the disks alone, which can be started cold.
+    """
     DestroyMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.DestroyMachineRequest, _machine_pb2.DestroyMachineResponse]  # type: ignore[assignment]
     """Ends a VM and removes all that it held. Succeeds if it is not here."""
     ListMachines: _aio.UnaryUnaryMultiCallable[_machine_pb2.ListMachinesRequest, _machine_pb2.ListMachinesResponse]  # type: ignore[assignment]
@@ -147,7 +151,9 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _machine_pb2.SnapshotMachineRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_machine_pb2.SnapshotMachineResponse, _abc.Awaitable[_machine_pb2.SnapshotMachineResponse]]:
-        """Writes a machine's state to the store, durably. On failure the machine is left as it was."""
+        """Writes a machine's state to the store, durably. On failure the machine is left as it was.
+        Of a lost machine it stores the disks alone, which can be started cold.
+        """
 
     @_abc_1.abstractmethod
     def DestroyMachine(

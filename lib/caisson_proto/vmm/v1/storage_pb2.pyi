@@ -316,14 +316,12 @@ class MachineRecord(_message.Message):
     UID_FIELD_NUMBER: _builtins.int
     CGROUPS_FIELD_NUMBER: _builtins.int
     NAMESPACE_PATH_FIELD_NUMBER: _builtins.int
-    HELD_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     state: _machine_pb2.MachineState.ValueType
+    """Never PAUSED: a marker file says that, since it can be made on a full disk."""
     lost_reason: _builtins.str
     uid: _builtins.int
     namespace_path: _builtins.str
-    held: _builtins.bool
-    """Paused for a suspension."""
     @_builtins.property
     def machine(self) -> _machine_pb2.MachineRef: ...
     @_builtins.property
@@ -346,11 +344,10 @@ class MachineRecord(_message.Message):
         uid: _builtins.int = ...,
         cgroups: _abc.Iterable[_builtins.str] | None = ...,
         namespace_path: _builtins.str = ...,
-        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "cgroups", b"cgroups", "env", b"env", "format_version", b"format_version", "held", b"held", "lost_reason", b"lost_reason", "machine", b"machine", "namespace_path", b"namespace_path", "state", b"state", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "cgroups", b"cgroups", "env", b"env", "format_version", b"format_version", "lost_reason", b"lost_reason", "machine", b"machine", "namespace_path", b"namespace_path", "state", b"state", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

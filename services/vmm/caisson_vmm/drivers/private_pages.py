@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from caisson_vmm.drivers.driver import DriverError
+from caisson_vmm.store.pages import PAGE
 
-PAGE = 4096
 _ENTRY = 8
 _STEP = 1 << 30
 # By the top byte of a pagemap entry: present (bit 63) or swapped (62), and not the file's (61).

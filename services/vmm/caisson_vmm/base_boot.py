@@ -1,0 +1,66 @@
+"""Boots a template once, and writes the files of its base snapshot."""
+
+import asyncio
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.files import sync_path
+from caisson_proto.guest.v1.agent_pb2 import PrimeRequest
+from caisson_proto.netgw.v1.network_pb2 import TrustFile
+from caisson_proto.vmm.v1.machine_pb2 import MachineRef
+from caisson_vmm import layout
+from caisson_vmm.images import format_disk
+from caisson_vmm.machine import Machine
+from caisson_vmm.machines import BASE_PREFIX, Machines
+from caisson_vmm.origin import Origin
+from caisson_vmm.sparse import clone
+from caisson_vmm.store.delta import Delta, write_out
+from caisson_vmm.store.objects import IMAGE_PREFIX
+from caisson_vmm.trust import install_trust
+
+
+async def boot_base(
+    machines: Machines, origin: Origin, trust: Iterable[TrustFile], timeout: float
+) -> None:
+    """Takes an origin that holds only images, and adds its disk, memory and state."""
+    ref = MachineRef(sandbox_id=BASE_PREFIX + secrets.token_hex(8))
+    await format_disk(origin.folder / layout.DISK, origin.blueprint.shape.disk_mib)
+    async with (
+        machines.lock(ref.sandbox_id),
+        machines.starting(ref, origin.blueprint, origin.copy_to, None) as machine,
+    ):
+        try:
+            async with asyncio.timeout(2 * timeout):
+                await _warm_up(machine, trust)
+        except (CaissonError, TimeoutError) as error:
+            console = machine.jail.read_log()[-800:]
+            cause = "it did not get ready in time" if isinstance(error, TimeoutError) else error
+            raise CaissonError(
+                Reason.TEMPLATE_BUILD_FAILED,
+                f"The template did not boot: {cause} Its console ends with:\n{console}",
+            ) from None
+        async with machine.stopped(hold=True):
+            await asyncio.to_thread(_write, machine.folder, origin.folder, *await machine.capture())
+        await machines.destroy(machine)
+    origin.blueprint.images[layout.BASE_MEMORY] = IMAGE_PREFIX + secrets.token_hex(32)
+
+
+async def _warm_up(machine: Machine, trust: Iterable[TrustFile]) -> None:
+    await machine.launch(cold=True)
+    await install_trust(await machine.agent.channel(), trust)
+    # What a first command reads is then in the memory that every sandbox shares.
+    await machine.agent.ask(PrimeRequest())
+
+
+def _write(machine: Path, base: Path, state: bytes, memory: Delta) -> None:
+    (base / layout.STATE).write_bytes(state)
+    write_out(memory, base / layout.MEMORY)
+    (base / layout.BASE_MEMORY).hardlink_to(base / layout.MEMORY)
+    (base / layout.DISK).unlink()
+    clone(machine / layout.DISK, base / layout.DISK)
+    for name in (layout.STATE, layout.MEMORY):
+        (base / name).chmod(0o444)
+    for path in base.iterdir():
+        sync_path(path)

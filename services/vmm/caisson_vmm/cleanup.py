@@ -1,0 +1,22 @@
+"""Removes every VM of an installation whose vmm is not running."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+from caisson_lib.settings import Settings
+from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_STARTING
+from caisson_vmm.cgroups import remove_cgroups
+from caisson_vmm.layout import machines_folder, read_record
+
+
+def remove_all(settings: Settings) -> None:
+    """Ends the VMs and removes their cgroups. The disks of a sandbox stay: the next vmm reports it
+    lost, and its files can still be had by a cold resume."""
+    for folder in machines_folder(settings.home).glob("*"):
+        record = read_record(folder)
+        if record:
+            asyncio.run(remove_cgroups([*map(Path, record.cgroups)]))
+        if not record or record.state == MACHINE_STATE_STARTING:
+            shutil.rmtree(folder)
+    shutil.rmtree(settings.home.state("vmm") / "unpacked", ignore_errors=True)

@@ -1,0 +1,32 @@
+"""Turns what can go wrong on a worker's disk into errors for the caller."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_vmm.store.chunks import CorruptError
+
+
+def disk_full(action: str) -> CaissonError:
+    return CaissonError(
+        Reason.DISK_FULL,
+        f"Cannot {action}: the worker's disk is full. Free some space there, or delete "
+        "sandboxes, snapshots or volumes, and try again.",
+    )
+
+
+@contextmanager
+def storage_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except CorruptError as error:
+        raise CaissonError(
+            Reason.SNAPSHOT_CORRUPT,
+            f"Cannot {action}: the store is damaged ({error}). Restore it from a backup, or use "
+            "another snapshot. If only memory is hit, `caisson resume --cold` keeps the files.",
+        ) from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise disk_full(action) from None
+        raise

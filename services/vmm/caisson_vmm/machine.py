@@ -1,0 +1,254 @@
+"""One VM: its record, its process and its agent. Callers hold the machine's lock."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.files import write_atomically
+from caisson_lib.settings.vmm import VmmSettings
+from caisson_proto.guest.v1 import agent_pb2
+from caisson_proto.vmm.v1 import machine_pb2
+from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
+from caisson_vmm import layout
+from caisson_vmm.activity import Activity
+from caisson_vmm.agent import Agent
+from caisson_vmm.cgroups import create_cgroups, limits_for, out_of_memory
+from caisson_vmm.drivers.driver import MAX_STATE_BYTES, Driver, DriverError
+from caisson_vmm.failures import disk_full
+from caisson_vmm.jail import Jail
+from caisson_vmm.store.delta import Delta, Patch
+from caisson_vmm.store.pages import bits_of, pages_in
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+STARTING = machine_pb2.MACHINE_STATE_STARTING
+RUNNING = machine_pb2.MACHINE_STATE_RUNNING
+PAUSED = machine_pb2.MACHINE_STATE_PAUSED
+LOST = machine_pb2.MACHINE_STATE_LOST
+
+_PAUSED_MARKER = "paused"
+_BUSY_PING_SECONDS = 2
+_IDLE_PING_SECONDS = 10
+
+
+class Machine:
+    def __init__(
+        self, folder: Path, record: MachineRecord, driver: Driver, settings: VmmSettings
+    ) -> None:
+        self.id = record.machine.sandbox_id
+        self.folder = folder
+        self.record = record
+        self.jail = Jail(folder, record.uid, [*map(Path, record.cgroups)], record.namespace_path)
+        self.agent = Agent(self.jail.socket, settings.guest_timeout_seconds)
+        self.activity = Activity()
+        self.paused = (folder / _PAUSED_MARKER).exists()
+        self.removed = False
+        self._driver = driver
+        self._settings = settings
+        # While the CPUs are stopped, and for a ping that spans a stop, silence is no fault.
+        self._stopping = False
+        self._stops = 0
+        self._pinged_at = time.monotonic()
+        self._pinging = False
+        self._needs_refresh = False
+
+    @property
+    def state(self) -> machine_pb2.MachineState.ValueType:
+        if self.record.state == STARTING:
+            return STARTING
+        return LOST if self.jail.ended.is_set() else PAUSED if self.paused else RUNNING
+
+    def write_record(self) -> None:
+        # A power cut ends the VM too, so durability would buy nothing.
+        write_atomically(
+            self.folder / layout.RECORD, self.record.SerializeToString(), durable=False
+        )
+
+    def lost_error(self) -> CaissonError:
+        return CaissonError(
+            Reason.SANDBOX_LOST,
+            f"Sandbox {self.id} is lost: {self.lost_reason()}. Roll it back, or delete it.",
+        )
+
+    def lost_reason(self) -> str:
+        if not self.record.lost_reason:
+            self.record.lost_reason = (
+                "its VM passed its memory limit on the host"
+                if out_of_memory(self.jail.cgroups)
+                else "its VM ended: the guest shut down or crashed, or the process was killed"
+            )
+        return self.record.lost_reason
+
+    async def launch(self, cold: bool) -> None:
+        """Starts the VM from the files in its folder, and makes the guest its own."""
+        shape = self.record.blueprint.shape
+        create_cgroups(self.jail.cgroups, limits_for(shape, self._driver.overhead_mib))
+        self.jail.namespace = self.record.namespace_path
+        await self._drive((self._driver.boot if cold else self._driver.restore)(self.jail, shape))
+        if cold:
+            await self.attend(self.agent.channel(self._settings.boot_timeout_seconds))
+        await self.attend(self.agent.refresh(self.id))
+
+    async def mount_volume(self, slot: int) -> None:
+        name, volume = layout.VOLUMES[slot], self.record.blueprint.volumes[slot]
+        await self._drive(self._driver.grow_drive(self.jail, name))
+        await self.agent.ask(
+            agent_pb2.MountVolumeRequest(
+                slot=slot,
+                path=volume.path,
+                read_only=volume.read_only,
+                size_bytes=(self.folder / name).stat().st_size,
+            )
+        )
+
+    def require_idle(self, seconds: float) -> None:
+        """Lets an idle timer find that a call has come since it looked."""
+        if self.activity.idle_seconds(running=not self.paused) < seconds:
+            raise CaissonError(Reason.WRONG_STATE, f"Sandbox {self.id} is no longer idle.")
+
+    async def pause(self) -> None:
+        async with self.stopped(hold=True, flush=False):
+            pass
+
+    async def unpause(self) -> None:
+        (self.folder / _PAUSED_MARKER).unlink(missing_ok=True)
+        await self._run()
+        self.paused = False
+        self.activity.touch()
+
+    @asynccontextmanager
+    async def stopped(self, hold: bool, flush: bool = True) -> AsyncIterator[None]:
+        """Stops the CPUs for the block. If the block fails, the machine is as it was before.
+
+        With `hold` the machine is paused from the start: it takes no new call, and stays stopped
+        afterwards, also if this vmm dies.
+        """
+        was_paused = self.paused
+        try:
+            if hold and not was_paused:
+                if not self.activity.idle_seconds(running=True):
+                    self.activity.touch()
+                self.paused = True
+            if flush or not was_paused:
+                await self._stop(flush)
+            if hold:
+                (self.folder / _PAUSED_MARKER).touch()
+            yield
+        except Exception:
+            if not was_paused and self.state != LOST:
+                await self.unpause()
+            raise
+        if not self.paused:
+            await self._run()
+
+    async def capture(self) -> tuple[bytes, Delta]:
+        """A stopped VM's device state, and its memory against its base's."""
+        blueprint = self.record.blueprint
+        saved = await self._drive(self._driver.save(self.jail, blueprint.shape))
+        inherited = {window.index: bits_of(window) for window in blueprint.changed}
+        patches = [
+            Patch(self.folder / layout.MEMORY, inherited),
+            Patch(saved.memory, pages_in(saved.changed), saved.origin),
+        ]
+        base = self.folder / layout.BASE_MEMORY if layout.BASE_MEMORY in blueprint.images else None
+        return saved.state, Delta(blueprint.shape.memory_mib << 20, patches, base)
+
+    def ping_is_due(self) -> bool:
+        period = _BUSY_PING_SECONDS if self.activity.has_processes else _IDLE_PING_SECONDS
+        due = self._needs_refresh or time.monotonic() - self._pinged_at >= period
+        return due and self.state == RUNNING and not self._pinging and not self._stopping
+
+    async def ping(self) -> None:
+        """Keeps the clock right, learns of activity, and fails the calls of a silent guest."""
+        self._pinging, self._pinged_at, stops = True, time.monotonic(), self._stops
+        try:
+            if self._needs_refresh and not self._stopping:
+                await self.agent.refresh(self.id)
+                self._needs_refresh = False
+            self.activity.report(await self.agent.has_processes(), self._pinged_at)
+        except CaissonError as error:
+            if stops == self._stops and self.state == RUNNING and not self._stopping:
+                log.warning("guest fault", extra={"sandbox": self.id, "error": error.message})
+                self.activity.report(False, self._pinged_at)
+                self.agent.disconnect(error)
+        finally:
+            self._pinging = False
+
+    async def recover(self) -> None:
+        """Puts an adopted VM in the state on record: its last vmm may have died in mid-step."""
+        if self.state == RUNNING:
+            await self._drive(self._driver.resume(self.jail))
+            self._needs_refresh = True
+        elif self.state == PAUSED:
+            await self._drive(self._driver.pause(self.jail))
+
+    async def remove(self, why: CaissonError) -> None:
+        """Ends the VM, failing the calls under way with `why`, and removes its files."""
+        self.removed = True
+        self.agent.end(why)
+        await self.jail.destroy()
+        # The record goes first: a folder without one is rubbish to whoever finds it.
+        (self.folder / layout.RECORD).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            await asyncio.to_thread(shutil.rmtree, self.folder)
+
+    async def attend(self, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
+        """Awaits work, unless the VM ends first."""
+        task, ended = asyncio.create_task(work), asyncio.create_task(self.jail.ended.wait())
+        try:
+            await asyncio.wait([task, ended], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            if ended.done():
+                raise self.lost_error()
+            raise DriverError(f"no answer in {timeout:.0f} s")
+        finally:
+            ended.cancel()
+            if task.cancel():
+                await asyncio.gather(task, return_exceptions=True)
+
+    async def _stop(self, flush: bool) -> None:
+        # User processes are frozen, so that whichever VM runs them next is refreshed first.
+        # A guest that does not cooperate is stopped all the same, and harms only itself.
+        if self.paused:
+            await self._drive(self._driver.resume(self.jail))
+        self._stopping = True
+        self._stops += 1
+        with suppress(CaissonError):
+            patience = self._settings.guest_timeout_seconds
+            await self.agent.ask(agent_pb2.FreezeRequest(), patience / 6)
+            if flush:
+                await self.agent.ask(agent_pb2.SyncRequest())
+        await self._drive(self._driver.pause(self.jail))
+
+    async def _run(self) -> None:
+        await self._drive(self._driver.resume(self.jail))
+        self._stopping = False
+        self._needs_refresh = True
+        with suppress(CaissonError):
+            await self.agent.refresh(self.id)
+            self._needs_refresh = False
+
+    async def _drive(self, request: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await self.attend(request, self._settings.boot_timeout_seconds)
+        except DriverError as error:
+            # A VMM's sockets close a moment before its exit shows.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.jail.ended.wait(), 0.5)
+            console = self.jail.read_log()
+            log.error("VMM failed", extra={"sandbox": self.id, "error": error, "console": console})
+            if self.jail.ended.is_set():
+                raise self.lost_error() from None
+            if shutil.disk_usage(self.folder).free < MAX_STATE_BYTES or "os error 28" in str(error):
+                raise disk_full(f"save sandbox {self.id}") from None
+            raise CaissonError(
+                Reason.INTERNAL, f"The VMM of {self.id} failed: {error}. See the vmm's log."
+            ) from None

@@ -1,0 +1,238 @@
+"""The machines on this worker: starting, finding, adopting, watching and destroying them."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.faults import fault_point
+from caisson_lib.settings import Settings
+from caisson_lib.tasks import Tasks
+from caisson_proto.netgw.v1 import network_pb2
+from caisson_proto.vmm.v1.machine_pb2 import Binding, MachineRef, MachineStatus
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint, MachineRecord
+from caisson_vmm import layout
+from caisson_vmm.cgroups import parent_cgroups
+from caisson_vmm.drivers.driver import Driver
+from caisson_vmm.failures import disk_full
+from caisson_vmm.jail import fresh_uid
+from caisson_vmm.machine import LOST, RUNNING, STARTING, Machine
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+# Machines that are booted to make a base snapshot are the vmm's own affair.
+BASE_PREFIX = "base-"
+
+
+def _gone(sandbox_id: str) -> CaissonError:
+    return CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox_id} was deleted.")
+
+
+def not_resident(sandbox_id: str) -> CaissonError:
+    return CaissonError(
+        Reason.NOT_RESIDENT, f"Sandbox {sandbox_id} is not running on this worker. Try again."
+    )
+
+
+class Machines:
+    def __init__(
+        self, settings: Settings, driver: Driver, networks: "NetworkServiceAsyncStub", tasks: Tasks
+    ) -> None:
+        self._settings = settings
+        self._driver = driver
+        self._networks = networks
+        self._tasks = tasks
+        self._folder = layout.machines_folder(settings.home)
+        self._parent_cgroups = parent_cgroups()
+        self._machines: dict[str, Machine] = {}
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def __iter__(self) -> Iterator[Machine]:
+        return iter(list(self._machines.values()))
+
+    def lock(self, sandbox_id: str) -> asyncio.Lock:
+        """Held across every change to a machine or its network."""
+        return self._locks.setdefault(sandbox_id, asyncio.Lock())
+
+    def find(self, sandbox_id: str) -> Machine | None:
+        return self._machines.get(sandbox_id)
+
+    def current(self, ref: MachineRef) -> Machine | None:
+        """The sandbox's machine, which is of this epoch or an older one."""
+        machine = self._machines.get(ref.sandbox_id)
+        if machine and machine.record.machine.epoch > ref.epoch:
+            raise CaissonError(
+                Reason.WRONG_STATE, f"Sandbox {ref.sandbox_id} has a newer VM than the call names."
+            )
+        return machine
+
+    @asynccontextmanager
+    async def locked(self, ref: MachineRef, even_lost: bool = False) -> AsyncIterator[Machine]:
+        """Exactly that machine, with its lock held."""
+        async with self.lock(ref.sandbox_id):
+            machine = self.current(ref)
+            if not machine or machine.record.machine.epoch != ref.epoch:
+                raise not_resident(ref.sandbox_id)
+            if machine.state == LOST and not even_lost:
+                raise machine.lost_error()
+            yield machine
+
+    @asynccontextmanager
+    async def starting(
+        self,
+        ref: MachineRef,
+        blueprint: Blueprint,
+        fill: Callable[[Path], None],
+        binding: Binding | None,
+    ) -> AsyncIterator[Machine]:
+        """A new machine with its files and network, for the block to launch. Hold its lock.
+
+        `fill` runs in a thread. If the block fails, nothing of the machine is left.
+        """
+        if shutil.disk_usage(self._folder).free < self._settings.vmm.disk_reserve_mib << 20:
+            raise disk_full("start a sandbox")
+        name = f"caisson-{self._settings.home.id}-{ref.sandbox_id}"
+        record = MachineRecord(
+            format_version=layout.FORMAT_VERSION,
+            machine=ref,
+            state=STARTING,
+            blueprint=blueprint,
+            env=_environment(binding) if binding else {},
+            uid=fresh_uid({machine.record.uid for machine in self}),
+            cgroups=[str(parent / name) for parent in self._parent_cgroups],
+        )
+        machine = self._add(record)
+        try:
+            machine.folder.mkdir(0o700)
+            machine.write_record()
+            request = network_pb2.CreateNetworkRequest(
+                sandbox_id=machine.id, grant=binding.grant if binding else None
+            )
+            network, filled = await asyncio.gather(
+                self._networks.CreateNetwork(request),
+                asyncio.to_thread(fill, machine.folder),
+                return_exceptions=True,
+            )
+            if isinstance(filled, BaseException):
+                raise filled
+            if isinstance(network, BaseException):
+                raise network
+            record.namespace_path = network.namespace_path
+            await fault_point("vmm.start.prepared")
+            yield machine
+            await fault_point("vmm.start.launched")
+            if not machine.removed:
+                record.state = RUNNING
+                machine.write_record()
+                self._tasks.spawn(self._watch(machine))
+        except Exception:
+            await self.destroy(machine)
+            raise
+
+    async def bind(self, machine: Machine, binding: Binding) -> None:
+        await self._networks.BindNetwork(
+            network_pb2.BindNetworkRequest(sandbox_id=machine.id, grant=binding.grant)
+        )
+        if (env := _environment(binding)) != dict(machine.record.env):
+            machine.record.env.clear()
+            machine.record.env.update(env)
+            machine.write_record()
+        machine.activity.touch()
+
+    async def destroy(self, machine: Machine, why: CaissonError | None = None) -> None:
+        """Hold the machine's lock."""
+        await machine.remove(why or _gone(machine.id))
+        self._machines.pop(machine.id, None)
+        await fault_point("vmm.destroy.removed")
+        with suppress(CaissonError):  # If netgw is away, `remove_stray_networks` does it later.
+            await self._delete_network(machine.id)
+
+    async def adopt(self) -> None:
+        """Takes over the machines of the last vmm, and removes what it left half made."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for folder in self._folder.iterdir():
+            record = layout.read_record(folder)
+            if not record:
+                shutil.rmtree(folder)
+                continue
+            machine = self._add(record)
+            if record.state == STARTING:
+                await machine.remove(_gone(machine.id))
+                del self._machines[machine.id]
+                continue
+            machine.jail.adopt()
+            self._tasks.spawn(self._watch(machine))
+            self._tasks.spawn(self._recover(machine))
+
+    def release(self) -> None:
+        """Lets go of every VM, and leaves it running."""
+        for machine in self:
+            machine.agent.end(CaissonError(Reason.UNAVAILABLE, "The vmm is restarting. Try again."))
+            machine.jail.release()
+
+    async def statuses(self) -> Sequence[MachineStatus]:
+        try:
+            listed = await self._networks.ListNetworks(network_pb2.ListNetworksRequest(), timeout=2)
+            network_idle = {n.sandbox_id: n.idle_seconds for n in listed.networks}
+        except CaissonError:
+            network_idle = {}  # Unknown counts as busy.
+        return [
+            MachineStatus(
+                machine=machine.record.machine,
+                state=machine.state,
+                lost_reason=machine.lost_reason() if machine.state == LOST else "",
+                idle_seconds=min(
+                    machine.activity.idle_seconds(running=machine.state == RUNNING),
+                    network_idle.get(machine.id, 0) if machine.state == RUNNING else float("inf"),
+                ),
+            )
+            for machine in self
+            if not machine.id.startswith(BASE_PREFIX) and not machine.removed
+        ]
+
+    async def check_guests(self) -> None:
+        for machine in self:
+            machine.jail.read_log()
+            if machine.ping_is_due():
+                self._tasks.spawn(machine.ping())
+
+    async def remove_stray_networks(self) -> None:
+        listed = await self._networks.ListNetworks(network_pb2.ListNetworksRequest())
+        for network in listed.networks:
+            if network.sandbox_id not in self._machines:
+                async with self.lock(network.sandbox_id):
+                    if network.sandbox_id not in self._machines:
+                        await self._delete_network(network.sandbox_id)
+
+    def _add(self, record: MachineRecord) -> Machine:
+        folder = self._folder / record.machine.sandbox_id
+        machine = Machine(folder, record, self._driver, self._settings.vmm)
+        self._machines[machine.id] = machine
+        return machine
+
+    async def _delete_network(self, sandbox_id: str) -> None:
+        await self._networks.DeleteNetwork(network_pb2.DeleteNetworkRequest(sandbox_id=sandbox_id))
+
+    async def _recover(self, machine: Machine) -> None:
+        async with self.lock(machine.id):
+            await machine.recover()
+
+    async def _watch(self, machine: Machine) -> None:
+        await machine.jail.ended.wait()
+        if machine.agent.end(machine.lost_error()):
+            fields = {"sandbox": machine.id, "console": machine.jail.read_log()}
+            log.warning(machine.lost_reason(), extra=fields)
+            with suppress(OSError):
+                machine.write_record()
+
+
+def _environment(binding: Binding) -> dict[str, str]:
+    return {**binding.env, **binding.grant.placeholders}

@@ -1,0 +1,29 @@
+"""A folder of files that machines start from: a base snapshot, or an unpacked one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_vmm import layout
+from caisson_vmm.sparse import clone, make_empty, share
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Path
+    blueprint: Blueprint
+
+    @property
+    def cold(self) -> bool:
+        """It has disks but no memory, so it must be booted."""
+        return not (self.folder / layout.STATE).exists()
+
+    def copy_to(self, folder: Path) -> None:
+        """Gives a machine its files, which then stay whatever becomes of the origin."""
+        for name in [*self.blueprint.images, *([] if self.cold else [layout.MEMORY, layout.STATE])]:
+            share(self.folder / name, folder / name)
+        for name in layout.WRITABLE:
+            if (self.folder / name).exists():
+                clone(self.folder / name, folder / name)
+            elif not (folder / name).exists():
+                make_empty(folder / name, layout.EMPTY_VOLUME_BYTES)

@@ -1,0 +1,70 @@
+"""Serves the public ProcessService and FileService, by passing each call to its sandbox's agent."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_proto.api.v1.process_pb2 import StartProcessRequest
+from caisson_vmm.channel import Channel
+from caisson_vmm.machine import LOST, RUNNING
+from caisson_vmm.machines import Machines, not_resident
+
+
+class Relay:
+    def __init__(self, service: ServiceDescriptor, machines: Machines) -> None:
+        self._machines = machines
+        for method in service.methods:
+            relay: Callable[..., Any] = self._call
+            if method.server_streaming:
+                relay = self._stream
+            elif method.client_streaming:
+                relay = self._upload
+            setattr(self, method.name, partial(relay, method))
+
+    async def _call(self, method: MethodDescriptor, request: Any) -> Any:
+        async with self._channel_for(request) as channel:
+            return await channel.call(method, request)
+
+    async def _stream(self, method: MethodDescriptor, request: Any) -> AsyncIterator[Any]:
+        async with (
+            self._channel_for(request) as channel,
+            aclosing(channel.stream(method, request)) as responses,
+        ):
+            async for response in responses:
+                yield response
+
+    async def _upload(self, method: MethodDescriptor, requests: AsyncIterator[Any]) -> Any:
+        first = await anext(requests, None)
+        if first is None:
+            raise CaissonError(Reason.INVALID_ARGUMENT, "The upload has no message.")
+
+        async def every_request() -> AsyncIterator[Any]:
+            yield first
+            async for request in requests:
+                yield request
+
+        async with self._channel_for(first) as channel:
+            return await channel.upload(method, every_request())
+
+    @asynccontextmanager
+    async def _channel_for(self, request: Any) -> AsyncIterator[Channel]:
+        machine = self._machines.find(request.sandbox_id)
+        if machine and machine.state == LOST and not machine.removed:
+            raise machine.lost_error()
+        if not machine or machine.state != RUNNING or machine.removed:
+            raise not_resident(request.sandbox_id)
+        starts_process = isinstance(request, StartProcessRequest)
+        if starts_process:
+            env = request.command.env
+            env.update({**machine.record.blueprint.env, **machine.record.env, **env})
+        try:
+            with machine.activity.call(starts_process):
+                yield await machine.agent.channel()
+        except CaissonError as error:
+            if error.reason == Reason.GUEST_FAULT and machine.state == LOST:
+                raise machine.lost_error() from None
+            raise

@@ -1,0 +1,111 @@
+"""MachineService. A change that has begun is carried through, even if its caller goes away."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.faults import fault_point
+from caisson_lib.tasks import Tasks
+from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_vmm.bases import Bases
+from caisson_vmm.failures import storage_errors
+from caisson_vmm.machines import Machines
+from caisson_vmm.snapshots import Snapshots
+from caisson_vmm.starter import Starter
+from caisson_vmm.store.collector import Collector
+from caisson_vmm.store.objects import Objects
+
+
+@dataclass
+class MachineServicer:
+    machines: Machines
+    bases: Bases
+    starter: Starter
+    snapshots: Snapshots
+    objects: Objects
+    collector: Collector
+    tasks: Tasks
+
+    async def PrepareBase(
+        self, request: pb.PrepareBaseRequest
+    ) -> AsyncIterator[pb.PrepareBaseResponse]:
+        async for line in self.bases.prepare(request.template, request.shape):
+            yield pb.PrepareBaseResponse(progress=line)
+
+    async def StartMachine(self, request: pb.StartMachineRequest) -> pb.StartMachineResponse:
+        with storage_errors(f"start sandbox {request.machine.sandbox_id}"):
+            await self.tasks.finish(self.starter.start(request))
+        return pb.StartMachineResponse()
+
+    async def BindMachine(self, request: pb.BindMachineRequest) -> pb.BindMachineResponse:
+        with storage_errors(f"update sandbox {request.machine.sandbox_id}"):
+            async with self.machines.locked(request.machine) as machine:
+                await self.machines.bind(machine, request.binding)
+        return pb.BindMachineResponse()
+
+    async def PauseMachine(self, request: pb.PauseMachineRequest) -> pb.PauseMachineResponse:
+        async def pause() -> None:
+            async with self.machines.locked(request.machine) as machine:
+                machine.require_idle(request.min_idle_seconds)
+                await machine.pause()
+                await fault_point("vmm.pause.done")
+
+        await self.tasks.finish(pause())
+        return pb.PauseMachineResponse()
+
+    async def UnpauseMachine(self, request: pb.UnpauseMachineRequest) -> pb.UnpauseMachineResponse:
+        async def unpause() -> None:
+            async with self.machines.locked(request.machine) as machine:
+                await machine.unpause()
+                await fault_point("vmm.unpause.done")
+
+        await self.tasks.finish(unpause())
+        return pb.UnpauseMachineResponse()
+
+    async def SnapshotMachine(
+        self, request: pb.SnapshotMachineRequest
+    ) -> pb.SnapshotMachineResponse:
+        async def snapshot() -> int:
+            async with self.machines.locked(request.machine, even_lost=True) as machine:
+                try:
+                    return await self.snapshots.take(machine, request)
+                except Exception:
+                    self.collector.request()
+                    raise
+
+        with storage_errors(f"save sandbox {request.machine.sandbox_id}"):
+            return pb.SnapshotMachineResponse(stored_bytes=await self.tasks.finish(snapshot()))
+
+    async def DestroyMachine(self, request: pb.DestroyMachineRequest) -> pb.DestroyMachineResponse:
+        async def destroy() -> None:
+            async with self.machines.lock(request.machine.sandbox_id):
+                if not (machine := self.machines.current(request.machine)):
+                    return
+                why = None
+                if request.volume_revisions:
+                    await self.snapshots.save_volumes(machine, request.volume_revisions)
+                    await fault_point("vmm.destroy.saved")
+                elif machine.paused:
+                    stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
+                    why = CaissonError(Reason.WRONG_STATE, stopped)
+                await self.machines.destroy(machine, why)
+
+        with storage_errors(f"save the volumes of sandbox {request.machine.sandbox_id}"):
+            await self.tasks.finish(destroy())
+        stored = all(map(self.objects.exists, request.volume_revisions.values()))
+        return pb.DestroyMachineResponse(volumes_stored=stored)
+
+    async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
+        return pb.ListMachinesResponse(machines=await self.machines.statuses())
+
+    async def FormatVolume(self, request: pb.FormatVolumeRequest) -> pb.FormatVolumeResponse:
+        with storage_errors("make the volume"):
+            work = self.snapshots.format_volume(request.revision_id, request.size_mib)
+            await self.tasks.finish(work)
+        return pb.FormatVolumeResponse()
+
+    async def DeleteObjects(self, request: pb.DeleteObjectsRequest) -> pb.DeleteObjectsResponse:
+        for object_id in request.object_ids:
+            self.objects.delete(object_id)
+        self.collector.request()
+        return pb.DeleteObjectsResponse()

@@ -1,0 +1,57 @@
+"""Copies of large files that cost only what the files hold."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_FICLONE = 0x40049409
+_NO_REFLINK = (errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY)
+
+
+def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
+    """The (start, end) of each part of a file that is not a hole."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(descriptor, start, os.SEEK_HOLE)
+        yield start, end
+
+
+def make_empty(path: Path, size: int) -> None:
+    with open(path, "xb") as file:
+        file.truncate(size)
+
+
+def clone(source: Path, target: Path) -> None:
+    """A reflink where the file system has them (btrfs, XFS), and a sparse copy elsewhere."""
+    with open(source, "rb", 0) as old, open(target, "xb", 0) as new:
+        try:
+            fcntl.ioctl(new, _FICLONE, old.fileno())
+            return
+        except OSError as error:
+            if error.errno not in _NO_REFLINK:
+                raise
+        new.truncate(os.fstat(old.fileno()).st_size)
+        for start, end in data_ranges(old.fileno()):
+            new.seek(start)
+            while new.tell() < end:
+                if not os.sendfile(new.fileno(), old.fileno(), new.tell(), end - new.tell()):
+                    raise OSError(errno.EIO, "shrank while it was copied", str(source))
+
+
+def share(source: Path, target: Path) -> None:
+    """Gives an immutable file a second name, which keeps it alive and shares its page cache."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        clone(source, target)
+        target.chmod(0o444)

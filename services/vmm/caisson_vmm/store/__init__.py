@@ -1,0 +1,1 @@
+"""The snapshot store: files as compressed, content-addressed chunks of pages."""

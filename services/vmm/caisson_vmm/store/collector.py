@@ -1,0 +1,30 @@
+"""Sweeps the store in the background, once something may have become garbage."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+
+from caisson_vmm.store.objects import Objects
+
+# A sweep holds up snapshots, so it gets no more than this share of the time.
+_DUTY = 0.02
+
+
+class Collector:
+    def __init__(self, objects: Objects, images_in_use: Callable[[], Collection[str]]) -> None:
+        self._objects = objects
+        self._images_in_use = images_in_use
+        self._wanted = True  # The last vmm may have died while it wrote.
+        self._not_before = 0.0
+
+    def request(self) -> None:
+        self._wanted = True
+
+    async def step(self) -> None:
+        started = time.monotonic()
+        if not self._wanted or started < self._not_before:
+            return
+        self._wanted = False
+        if not await asyncio.to_thread(self._objects.sweep, self._images_in_use()):
+            self._wanted = True
+        self._not_before = started + (time.monotonic() - started) / _DUTY

@@ -1,0 +1,100 @@
+"""Snapshots as files. Machines that start from the same one share its memory's pages."""
+
+import asyncio
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Manifest, Platform
+from caisson_vmm import layout
+from caisson_vmm.compatibility import incompatibility
+from caisson_vmm.origin import Origin
+from caisson_vmm.snapshots import CONTENT
+from caisson_vmm.sparse import share
+from caisson_vmm.store.objects import Objects
+
+
+class Unpacked:
+    def __init__(
+        self, folder: Path, objects: Objects, holders: Callable[[], Iterable[Origin]]
+    ) -> None:
+        """`holders` are folders that may have a snapshot's images already."""
+        self._folder = folder
+        self._objects = objects
+        self._holders = holders
+        self._origins: dict[str, Origin] = {}
+        self._users: Counter[str] = Counter()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def open(self, snapshot_id: str, platform: Platform, cold: bool) -> AsyncIterator[Origin]:
+        """A snapshot's files, every chunk of them checked."""
+        key = f"{snapshot_id}-cold" if cold else snapshot_id
+        self._users[key] += 1
+        try:
+            async with self._locks.setdefault(key, asyncio.Lock()):
+                if key not in self._origins:
+                    manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
+                    if not cold and (why := incompatibility(manifest, platform)):
+                        raise CaissonError(
+                            Reason.SNAPSHOT_INCOMPATIBLE,
+                            f"This worker cannot run snapshot {snapshot_id}: {why}. It is intact; "
+                            "`caisson resume --cold` boots from its disk, without its processes.",
+                        )
+                    manifest.blueprint.platform.CopyFrom(platform)
+                    folder = self._folder / f"{key}-{secrets.token_hex(4)}"
+                    self._origins[key] = await asyncio.to_thread(
+                        self._unpack, manifest, folder, cold, list(self._holders())
+                    )
+            yield self._origins[key]
+        finally:
+            self._users -= Counter([key])
+
+    async def drop_unused(self) -> None:
+        """Keeps a snapshot's files only while a machine maps its memory."""
+        for key, origin in list(self._origins.items()):
+            mapped = not origin.cold and (origin.folder / layout.MEMORY).stat().st_nlink > 1
+            if not mapped and not self._users[key]:
+                del self._origins[key]
+                await asyncio.to_thread(shutil.rmtree, origin.folder)
+
+    def _unpack(
+        self, manifest: Manifest, folder: Path, cold: bool, holders: list[Origin]
+    ) -> Origin:
+        blueprint = Blueprint()
+        blueprint.CopyFrom(manifest.blueprint)
+        if cold:
+            blueprint.images.pop(layout.BASE_MEMORY, None)
+        else:
+            blueprint.changed.extend(manifest.files[layout.MEMORY].windows)
+        base = folder / layout.BASE_MEMORY if layout.BASE_MEMORY in blueprint.images else None
+        folder.mkdir()
+        try:
+            with self._objects.in_use():
+                for name, image_id in blueprint.images.items():
+                    self._fetch_image(image_id, folder / name, holders)
+                for name, layer in manifest.files.items():
+                    if name in layout.WRITABLE:
+                        self._objects.unpack(layer, folder / name)
+                    elif not cold:
+                        under = base if name == layout.MEMORY else None
+                        self._objects.unpack(layer, folder / name, under)
+                        (folder / name).chmod(0o444)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+        return Origin(folder, blueprint)
+
+    def _fetch_image(self, image_id: str, target: Path, holders: list[Origin]) -> None:
+        for holder in holders:
+            if holder.blueprint.images.get(target.name) == image_id:
+                with suppress(FileNotFoundError):  # The holder has just been removed.
+                    return share(holder.folder / target.name, target)
+        self._objects.unpack(self._objects.manifest(image_id).files[CONTENT], target)
+        target.chmod(0o444)
+        return None
