@@ -15,7 +15,12 @@ Duration: TypeAlias = float | str | timedelta
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
 _SIZE = re.compile(rf"({_NUMBER}) *(?:([kmgt])(?:i|ib|b)?)?")
-_MEBIBYTES: dict[str, Fraction | int] = {"k": Fraction(1, 1024), "m": 1, "g": 1024, "t": 1024 * 1024}
+_MEBIBYTES: dict[str, Fraction | int] = {
+    "k": Fraction(1, 1024),
+    "m": 1,
+    "g": 1024,
+    "t": 1024 * 1024,
+}
 _SPAN = re.compile(rf"({_NUMBER}) *([a-z]+) *")
 _SECONDS = {
     name: length

@@ -16,7 +16,7 @@ from caisson.cli import output, terminal
 from caisson.cli.signals import Signals, in_background
 
 # As `timeout`, `env` and `docker run` have them.
-TIMED_OUT, CAISSON_FAILED, CANNOT_EXECUTE, NO_SUCH_PROGRAM = 124, 125, 126, 127
+TIMED_OUT, CAISSON_FAILED, NO_SUCH_PROGRAM = 124, 125, 127
 _SIGHUP = 1
 
 
