@@ -44,7 +44,11 @@ class Creation:
     async def create(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
         request = requests.identify(scope, asked.idempotency_key, asked)
         draft = self._draft(asked, scope)
-        poolable = not asked.skip_pool and not asked.volumes and is_name(draft.template)
+        poolable = (
+            self._backends.settings.pool_size
+            and not (asked.skip_pool or asked.volumes)
+            and is_name(draft.template)
+        )
         sandbox = await self._claim(draft, request) if poolable else None
         if sandbox is None:
             sandbox = await self._start_prepared(asked, scope, request)

@@ -27,14 +27,15 @@ async def read_events(
         async with backends.database.connection() as connection:
             if follow:
                 end = (await events.kept(connection)).newest
-            batch = await events.between(connection, cursor, end, scope, sandbox_id, _BATCH)
-            pruned = (await events.kept(connection)).pruned
-        if pruned > cursor:
-            raise CaissonError(
-                Reason.NOT_FOUND,
-                f"The events after {cursor} are no longer kept. List the sandboxes, "
-                "and watch from now or from 0, which is the oldest event kept.",
-            )
+            batch = []
+            if cursor < end:
+                batch = await events.between(connection, cursor, end, scope, sandbox_id, _BATCH)
+                if (await events.kept(connection)).pruned > cursor:
+                    raise CaissonError(
+                        Reason.NOT_FOUND,
+                        f"The events after {cursor} are no longer kept. List the sandboxes, "
+                        "and watch from now or from 0, which is the oldest event kept.",
+                    )
         for event in batch:
             yield event
         if len(batch) == _BATCH:

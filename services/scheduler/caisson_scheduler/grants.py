@@ -21,7 +21,7 @@ class Grants:
         request = IssueGrantRequest(
             sandbox_id=sandbox.id,
             scope=sandbox.scope,
-            worker_id=sandbox.worker_id,
+            worker_id=sandbox.worker_id or "",
             policy=sandbox.policy,
             secrets=sandbox.secrets,
             inherited_placeholders={**sandbox.grant.placeholders, **(inherited or {})},

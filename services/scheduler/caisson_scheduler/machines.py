@@ -58,8 +58,7 @@ class Machines:
         """Starts from an image or, if none is named, from the sandbox's template."""
         request = pb.StartMachineRequest(
             machine=_ref(sandbox),
-            template=None if image_id else sandbox.template,
-            snapshot_id=image_id or None,
+            template=sandbox.template,
             shape=sandbox.size.to_proto(),
             cold=cold,
             binding=_binding(sandbox),
@@ -68,6 +67,8 @@ class Machines:
                 for m in mounts
             ],
         )
+        if image_id:
+            request.snapshot_id = image_id
         await (await self._at(sandbox.address)).StartMachine(request, timeout=_LONG)
 
     async def bind(self, sandbox: Sandbox) -> None:
@@ -75,7 +76,7 @@ class Machines:
         await (await self._at(sandbox.address)).BindMachine(request, timeout=_LONG)
 
     async def pause(self, sandbox: Sandbox, min_idle_seconds: int = 0) -> None:
-        request = pb.PauseMachineRequest(machine=_ref(sandbox))
+        request = pb.PauseMachineRequest(machine=_ref(sandbox), min_idle_seconds=min_idle_seconds)
         await (await self._at(sandbox.address)).PauseMachine(request, timeout=_LONG)
 
     async def unpause(self, sandbox: Sandbox) -> None:
@@ -90,6 +91,7 @@ class Machines:
             snapshot_id=operation.image_id,
             hold=hold,
             volume_revisions=operation.revisions,
+            min_idle_seconds=operation.min_idle_seconds,
         )
         response = await (await self._at(sandbox.address)).SnapshotMachine(request, timeout=_LONG)
         return response.stored_bytes

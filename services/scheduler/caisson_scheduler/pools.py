@@ -34,9 +34,8 @@ class Pools:
         self._nudged = asyncio.Event()
 
     def note_use(self, key: PoolKey) -> None:
-        if self._backends.settings.pool_size:
-            self._used[key] = None
-            self._nudged.set()
+        self._used[key] = None
+        self._nudged.set()
 
     async def wanted(self, connection: Connection) -> list[PoolKey]:
         settings = self._backends.settings

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import cast
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2, volume_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.vault.v1.grant_pb2 import Grant
@@ -15,6 +17,12 @@ from caisson_scheduler.timers import Timers
 
 def _now() -> datetime:
     return datetime.now(UTC)
+
+
+def timestamp(time: datetime) -> Timestamp:
+    message = Timestamp()
+    message.FromDatetime(time)
+    return message
 
 
 def public_state(state: State) -> sandbox_pb2.SandboxState.ValueType:
@@ -124,8 +132,8 @@ class Sandbox:
             parent_id=self.parent_id,
             last_snapshot_id=self.last_snapshot_id,
             from_pool=self.from_pool,
-            create_time=self.create_time,
-            update_time=self.update_time,
+            create_time=timestamp(self.create_time),
+            update_time=timestamp(self.update_time),
         )
 
 
@@ -154,7 +162,7 @@ class Snapshot:
             template=self.template,
             shape=self.size.to_proto(),
             stored_bytes=self.stored_bytes,
-            create_time=self.create_time,
+            create_time=timestamp(self.create_time),
         )
 
 
@@ -177,5 +185,5 @@ class Volume:
             size_mib=self.size_mib,
             writer_id=self.writer_id,
             reader_ids=self.reader_ids,
-            create_time=self.create_time,
+            create_time=timestamp(self.create_time),
         )

@@ -136,7 +136,10 @@ class Worker(Scripted):
         return pb.BindMachineResponse()
 
     def _PauseMachine(self, request):
-        self._exact(request.machine).state = PAUSED
+        machine = self._exact(request.machine)
+        if machine.idle_seconds < request.min_idle_seconds:
+            raise CaissonError(Reason.WRONG_STATE, "It is in use.")
+        machine.state = PAUSED
         return pb.PauseMachineResponse()
 
     def _UnpauseMachine(self, request):

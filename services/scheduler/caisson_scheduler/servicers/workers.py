@@ -5,6 +5,7 @@ from caisson_scheduler.backends import Backends
 from caisson_scheduler.placement import Worker
 from caisson_scheduler.pool_plan import PoolKey, members
 from caisson_scheduler.pools import Pools
+from caisson_scheduler.records import timestamp
 from caisson_scheduler.store import workers
 
 
@@ -40,5 +41,5 @@ class WorkerServicer:
                 for key in wanted
                 if worker.has_prepared(*key)
             ],
-            heartbeat_time=worker.heartbeat_time,
+            heartbeat_time=timestamp(worker.heartbeat_time),
         )

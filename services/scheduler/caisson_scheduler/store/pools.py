@@ -46,8 +46,13 @@ async def mark_ready(connection: Connection, machine_id: str) -> bool:
 
 
 async def remove(connection: Connection, ids: Sequence[str]) -> list[str]:
-    """Returns those that were still there, which now no one can claim."""
-    rows = await connection.fetch("DELETE FROM warm_machines WHERE id = ANY($1) RETURNING id", ids)
+    """Returns those that no create had claimed or was claiming."""
+    rows = await connection.fetch(
+        """DELETE FROM warm_machines WHERE id IN (
+            SELECT id FROM warm_machines WHERE id = ANY($1) FOR UPDATE SKIP LOCKED)
+        RETURNING id""",
+        ids,
+    )
     return [row["id"] for row in rows]
 
 
