@@ -14,13 +14,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from caisson.errors import InvalidArgumentError
 from caisson_proto.api.v1.policy_pb2 import Policy, Rule
 
 FORMAT_VERSION = 1
 MAX_BYTES = 4 << 20
 
 
-class PolicyFileError(ValueError):
+class PolicyFileError(InvalidArgumentError):
     """The message names the file, the cause and the fix."""
 
 

@@ -6,6 +6,11 @@ from contextlib import aclosing
 from typing import Self
 
 from caisson import _arguments
+from caisson._async.audit import AsyncAudit
+from caisson._async.keys import AsyncKeys
+from caisson._async.policies import AsyncPolicies
+from caisson._async.scopes import AsyncScopes
+from caisson._async.secrets import AsyncSecrets
 from caisson._async.snapshots import AsyncSnapshots
 from caisson._async.templates import AsyncTemplates
 from caisson._async.transport import AsyncTransport
@@ -62,6 +67,26 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    @functools.cached_property
+    def audit(self) -> AsyncAudit:
+        return AsyncAudit(self._transport)
+
+    @functools.cached_property
+    def keys(self) -> AsyncKeys:
+        return AsyncKeys(self._transport)
+
+    @functools.cached_property
+    def policies(self) -> AsyncPolicies:
+        return AsyncPolicies(self._transport)
+
+    @functools.cached_property
+    def scopes(self) -> AsyncScopes:
+        return AsyncScopes(self._transport)
+
+    @functools.cached_property
+    def secrets(self) -> AsyncSecrets:
+        return AsyncSecrets(self._transport)
 
     @functools.cached_property
     def snapshots(self) -> AsyncSnapshots:

@@ -9,6 +9,11 @@ from typing import Self
 from caisson import _arguments
 from caisson._convert import to_record
 from caisson._endpoint import Endpoint, find_endpoint
+from caisson._sync.audit import Audit
+from caisson._sync.keys import Keys
+from caisson._sync.policies import Policies
+from caisson._sync.scopes import Scopes
+from caisson._sync.secrets import Secrets
 from caisson._sync.snapshots import Snapshots
 from caisson._sync.templates import Templates
 from caisson._sync.transport import Transport
@@ -63,6 +68,26 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def audit(self) -> Audit:
+        return Audit(self._transport)
+
+    @functools.cached_property
+    def keys(self) -> Keys:
+        return Keys(self._transport)
+
+    @functools.cached_property
+    def policies(self) -> Policies:
+        return Policies(self._transport)
+
+    @functools.cached_property
+    def scopes(self) -> Scopes:
+        return Scopes(self._transport)
+
+    @functools.cached_property
+    def secrets(self) -> Secrets:
+        return Secrets(self._transport)
 
     @functools.cached_property
     def snapshots(self) -> Snapshots:

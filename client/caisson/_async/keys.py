@@ -1,0 +1,46 @@
+"""`client.keys`: API keys."""
+
+import math
+
+from caisson import _vault_arguments as arguments
+from caisson._async.transport import AsyncResource
+from caisson._convert import to_record
+from caisson.errors import InvalidArgumentError
+from caisson.units import Duration, seconds
+from caisson.vault_records import IssuedKey, Key, Role
+from caisson_proto.api.v1 import key_pb2 as pb
+
+
+class AsyncKeys(AsyncResource):
+    async def create(
+        self,
+        name: str = "",
+        *,
+        role: Role = "use",
+        scope: str | None = None,
+        expires_in: Duration | None = None,
+    ) -> IssuedKey:
+        """Issues a key. Keep its `token`: it cannot be read again."""
+        request = pb.CreateKeyRequest(
+            name=name,
+            role=arguments.role(role),
+            scope=arguments.scope(scope),
+            expires_in_seconds=math.ceil(seconds(expires_in or 0)),
+        )
+        return to_record(IssuedKey, await self._transport.call(request, pb.CreateKeyResponse))
+
+    async def revoke(self, key: str | Key) -> None:
+        """Ends a key, given its id. The keys that it issued stay."""
+        key_id = key if isinstance(key, str) else key.id
+        if key_id.strip().startswith(("caisson_", "e2b_")):
+            # The id goes in the URL, which proxies and logs keep.
+            raise InvalidArgumentError("Give the key's id, from `caisson key ls`, not the key.")
+        await self._transport.call(pb.RevokeKeyRequest(key_id=key_id), pb.RevokeKeyResponse)
+
+    async def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Key]:
+        """The keys at or below a scope, newest first."""
+        request = pb.ListKeysRequest(scope=arguments.scope(scope))
+        found = await self._transport.collect(
+            request, pb.ListKeysResponse, lambda page: page.keys, limit
+        )
+        return [to_record(Key, key) for key in found]

@@ -1,0 +1,63 @@
+"""`client.scopes`: ceilings and limits on the tree of scopes."""
+
+from collections.abc import Iterable
+
+from caisson import _arguments
+from caisson import _vault_arguments as arguments
+from caisson._async.transport import AsyncResource
+from caisson._convert import to_record
+from caisson.vault_records import Limit, Scope
+from caisson_proto.api.v1 import scope_pb2 as pb
+from caisson_proto.api.v1.policy_pb2 import Policy
+
+
+class AsyncScopes(AsyncResource):
+    async def set(
+        self,
+        path: str,
+        *,
+        ceiling: Policy | _arguments.LocalPath | None = None,
+        rate: str | None = None,
+        budget: int | None = None,
+        limits: Iterable[Limit] = (),
+        clear_ceiling: bool = False,
+        clear_limits: bool = False,
+        reset_uses: bool = False,
+    ) -> Scope:
+        """Changes a scope below the key's own, and leaves what is not named as it is.
+
+        Args:
+            ceiling: A policy or a policy file: the most that its sandboxes may reach.
+            rate, budget: Bound the uses of all secrets by all of its sandboxes together.
+            limits: Finer limits, each merged into the one with its `secret` and `per_sandbox`.
+            clear_limits: Removes the limits that this call does not give.
+        """
+        overall = [Limit(rate=rate or "", budget=budget)] if rate or budget is not None else []
+        request = pb.SetScopeRequest(
+            scope=arguments.scope(path),
+            ceiling=None if ceiling is None else _arguments.policy(ceiling, (), ()),
+            limits=map(arguments.limit, [*overall, *limits]),
+            clear_ceiling=clear_ceiling,
+            clear_limits=clear_limits,
+            reset_uses=reset_uses,
+        )
+        reply = await self._transport.call(request, pb.SetScopeResponse, repeatable=True)
+        return to_record(Scope, reply.scope)
+
+    async def get(self, path: str | None = None) -> Scope:
+        """A scope's own ceiling and limits, with their use. Those above it apply as well."""
+        request = pb.GetScopeRequest(scope=arguments.scope(path))
+        return to_record(Scope, (await self._transport.call(request, pb.GetScopeResponse)).scope)
+
+    async def delete(self, path: str) -> None:
+        """Removes a scope's ceiling and limits. Its keys, secrets and sandboxes stay."""
+        request = pb.DeleteScopeRequest(scope=arguments.scope(path))
+        await self._transport.call(request, pb.DeleteScopeResponse)
+
+    async def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Scope]:
+        """The scopes that have been set, at or below one, by path."""
+        request = pb.ListScopesRequest(scope=arguments.scope(scope))
+        found = await self._transport.collect(
+            request, pb.ListScopesResponse, lambda page: page.scopes, limit
+        )
+        return [to_record(Scope, each) for each in found]

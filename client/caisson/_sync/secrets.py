@@ -1,0 +1,84 @@
+# Generated from _async/secrets.py by tools/sync_sdk.py. Do not edit.
+"""`client.secrets`: credentials that sandboxes use but never see."""
+
+from collections.abc import Iterable
+
+from caisson import _vault_arguments as arguments
+from caisson._arguments import several
+from caisson._convert import to_record
+from caisson._sync.transport import Resource
+from caisson.vault_records import RootKeyRotation, Secret
+from caisson_proto.api.v1 import secret_pb2 as pb
+
+
+class Secrets(Resource):
+    """`scope` is by default the key's own."""
+
+    def set(
+        self,
+        name: str,
+        value: str,
+        *,
+        hosts: Iterable[str],
+        methods: Iterable[str] = (),
+        paths: Iterable[str] = (),
+        header: str | None = None,
+        rate: str | None = None,
+        budget: int | None = None,
+        reset_uses: bool = False,
+        scope: str | None = None,
+    ) -> Secret:
+        """Stores a secret, or replaces all of it but its count of uses.
+
+        Args:
+            name: Also the environment variable that holds its placeholder.
+            hosts, methods, paths: The requests that may carry it. No methods or paths means all.
+            header: Set on each of those requests, as in `Authorization: Bearer {}`.
+            rate, budget: How many requests may carry it, as in `10/min`, and in all.
+        """
+        request = pb.SetSecretRequest(
+            name=name,
+            scope=arguments.scope(scope),
+            value=arguments.value(value),
+            binding=pb.Binding(
+                hosts=several(hosts),
+                methods=several(methods),
+                paths=several(paths),
+                header=header or "",
+            ),
+            rate=rate or "",
+            budget=arguments.budget(budget),
+            reset_uses=reset_uses,
+        )
+        return to_record(Secret, (self._transport.call(request, pb.SetSecretResponse)).secret)
+
+    def rotate(self, name: str, value: str, *, scope: str | None = None) -> Secret:
+        """Replaces only the value. Running sandboxes use it from their next request."""
+        request = pb.RotateSecretRequest(
+            name=name, scope=arguments.scope(scope), value=arguments.value(value)
+        )
+        reply = self._transport.call(request, pb.RotateSecretResponse, repeatable=True)
+        return to_record(Secret, reply.secret)
+
+    def get(self, name: str, *, scope: str | None = None) -> Secret:
+        """A secret's binding, limits and use. No call returns its value."""
+        request = pb.GetSecretRequest(name=name, scope=arguments.scope(scope))
+        return to_record(Secret, (self._transport.call(request, pb.GetSecretResponse)).secret)
+
+    def delete(self, name: str, *, scope: str | None = None) -> None:
+        """Revokes a secret. Running sandboxes lose it from their next request."""
+        request = pb.DeleteSecretRequest(name=name, scope=arguments.scope(scope))
+        self._transport.call(request, pb.DeleteSecretResponse)
+
+    def rotate_root_key(self) -> RootKeyRotation:
+        """Replaces the key that all values are encrypted under. Back up the key file afterwards."""
+        reply = self._transport.call(pb.RotateRootKeyRequest(), pb.RotateRootKeyResponse)
+        return to_record(RootKeyRotation, reply)
+
+    def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Secret]:
+        """The secrets at or below a scope, by scope and name."""
+        request = pb.ListSecretsRequest(scope=arguments.scope(scope))
+        found = self._transport.collect(
+            request, pb.ListSecretsResponse, lambda page: page.secrets, limit
+        )
+        return [to_record(Secret, secret) for secret in found]

@@ -1,0 +1,80 @@
+"""`audit`."""
+
+import click
+
+from caisson._sync.client import Client
+from caisson._sync.sandbox import Sandbox
+from caisson.cli import output, vault_options
+from caisson.vault_records import AuditRecord
+
+_USUAL_PORTS = {"https": 443, "http": 80}
+
+
+@click.command()
+@click.argument("sandbox_id", metavar="[ID]", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Wait for new records.")
+@click.option("--last", metavar="N", type=click.IntRange(min=0), help="Start N records back.")
+@click.option("--after", metavar="SEQUENCE", default=0, help="Start after this record.")
+@vault_options.scope
+@click.option("--verify", is_flag=True, help="Check the whole log's hash chain instead.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, one record a line.")
+def audit(
+    sandbox_id: str | None,
+    follow: bool,
+    last: int | None,
+    after: int,
+    scope: str | None,
+    verify: bool,
+    as_json: bool,
+) -> None:
+    """Show egress decisions, uses of secrets and administrative changes, oldest first."""
+    if verify:
+        if follow or last is not None:
+            raise click.UsageError("--verify cannot go with --follow or --last.")
+        _verify(after, as_json)
+        return
+    log = Client.default().audit
+    if sandbox_id is not None and not list(log.records(sandbox_id or "-", last=1)):
+        Sandbox.connect(sandbox_id)  # A mistyped id must not pass for a quiet sandbox.
+    for record in log.records(sandbox_id, scope=scope, after=after, last=last, follow=follow):
+        if as_json:
+            output.print_json_line(record)
+        else:
+            output.print_line(_line(record))
+
+
+def _verify(after: int, as_json: bool) -> None:
+    result = Client.default().audit.verify(after=after)
+    if as_json:
+        output.print_json(result)
+    elif result.intact:
+        output.print_line(f"The audit log is intact: {result.records} records verified.")
+    else:
+        output.print_line(f"The audit log was altered. {result.problem}")
+        output.note(f"To check what follows, add --after {result.last_sequence}.")
+    click.get_current_context().exit(int(not result.intact))
+
+
+def _what(record: AuditRecord) -> list[str]:
+    if record.kind == "admin":
+        return [record.action, record.subject, f"in {record.scope}" * bool(record.scope)]
+    host = f"[{record.host}]" if ":" in record.host else record.host
+    if record.port and record.port != _USUAL_PORTS.get(record.protocol):
+        host += f":{record.port}"
+    if record.kind == "request":
+        return [record.method, f"{record.protocol or 'https'}://{host}{record.path}"]
+    return [record.kind, record.protocol, host]
+
+
+def _line(record: AuditRecord) -> str:
+    plain = record.outcome == "allowed" and record.kind != "admin"
+    why = f"rule {record.rule}" if plain and record.rule else record.reason
+    what = [
+        *_what(record),
+        f"x{record.count}" * (record.count > 1),
+        f"with {','.join(record.secrets)}" * bool(record.secrets),
+        f"({why})" * bool(why),
+    ]
+    who = record.sandbox_id or record.key_id or "-"
+    head = f"{record.sequence:>6}  {output.time_text(record.time)}  {who:20}  {record.outcome:7}"
+    return f"{head}  {' '.join(filter(None, what))}"

@@ -1,0 +1,73 @@
+"""`key`."""
+
+from datetime import UTC, datetime
+
+import click
+
+from caisson._sync.client import Client
+from caisson.cli import options, output, vault_options
+from caisson.cli.lifecycle import for_each
+from caisson.vault_records import Key, Role
+
+
+@click.group()
+def key() -> None:
+    """Manage API keys."""
+
+
+@key.command()
+@click.argument("name", default="")
+@click.option(
+    "--role",
+    type=click.Choice(["read", "use", "admin"], case_sensitive=False),
+    default="use",
+    help="Read records, use sandboxes (the default), or also manage secrets, scopes and keys.",
+)
+@vault_options.scope
+@click.option("--expires-in", type=options.DURATION, help="End it after this long, such as 30d.")
+@output.json_option
+def create(
+    name: str, role: Role, scope: str | None, expires_in: float | None, as_json: bool
+) -> None:
+    """Issue a key and print it, this once."""
+    issued = Client.default().keys.create(name, role=role, scope=scope, expires_in=expires_in)
+    if as_json:
+        output.print_json(issued)
+        return
+    output.print_line(issued.token)
+    output.note(f"Its id is {issued.key.id}. The key cannot be shown again.")
+
+
+def _state(each: Key) -> str:
+    if each.revoke_time:
+        return "revoked"
+    if each.expire_time is None:
+        return "active"
+    ended = each.expire_time <= datetime.now(UTC)
+    return "expired" if ended else f"until {output.time_text(each.expire_time)}"
+
+
+@key.command()
+@vault_options.scope
+@output.json_option
+def ls(scope: str | None, as_json: bool) -> None:
+    """List keys, newest first."""
+    keys = Client.default().keys.list(scope=scope)
+    if as_json:
+        output.print_json(keys)
+        return
+    rows = [
+        [k.id, k.name, k.scope or "/", k.role, _state(k), output.age_text(k.create_time)]
+        for k in keys
+    ]
+    output.print_table(["ID", "NAME", "SCOPE", "ROLE", "STATE", "AGE"], rows)
+
+
+@key.command()
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+def revoke(ids: tuple[str, ...]) -> None:
+    """End keys. The keys that they issued stay."""
+    for_each(ids, Client.default().keys.revoke)
+
+
+key.add_command(revoke, "rm")

@@ -1,0 +1,137 @@
+"""What the calls on secrets, scopes, keys, policies and the audit log return."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from caisson_proto.api.v1.policy_pb2 import Policy
+
+Role: TypeAlias = Literal["read", "use", "admin"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binding:
+    hosts: list[str]
+    methods: list[str]
+    paths: list[str]
+    header: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secret:
+    name: str
+    scope: str
+    binding: Binding
+    rate: str
+    budget: int | None
+    uses: int
+    version: int
+    create_time: datetime
+    update_time: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limit:
+    """Bounds the requests that carry a secret, summed over a scope and all that is below it."""
+
+    secret: str = ""
+    """Counts only the secret of this name. Empty counts all."""
+    per_sandbox: bool = False
+    """Counts each sandbox on its own."""
+    rate: str = ""
+    """Such as `10/min`."""
+    budget: int | None = None
+    uses: int = 0
+    """Set by the server: requests counted since the limit was made or reset."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    path: str
+    ceiling: Policy | None
+    limits: list[Limit]
+    update_time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Key:
+    id: str
+    name: str
+    scope: str
+    role: Role
+    issuer_id: str
+    create_time: datetime
+    expire_time: datetime | None
+    revoke_time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class IssuedKey:
+    key: Key
+    token: str = field(repr=False)
+    """The key's text, which the server does not keep."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RootKeyRotation:
+    root_key_id: str
+    rewrapped: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditRecord:
+    sequence: int
+    """Pass it as `after` to go on from here."""
+    time: datetime
+    kind: Literal["dns", "connection", "request", "admin", "dropped"]
+    outcome: Literal["allowed", "denied", "limited", "blocked", "failed"]
+    scope: str
+    sandbox_id: str
+    worker_id: str
+    key_id: str
+    action: str
+    subject: str
+    protocol: str
+    host: str
+    port: int
+    method: str
+    path: str
+    rule: str
+    reason: str
+    secrets: list[str]
+    trace_id: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    intact: bool
+    problem: str
+    records: int
+    """How many of the records checked are in the key's scope."""
+    last_sequence: int
+    """Where the check ended. Pass it as `after` to check what follows a problem."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecretExplanation:
+    name: str
+    usable: bool
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    allowed: bool
+    rule: str
+    """Empty if no rule covers the URL."""
+    reason: str
+    inspected: bool
+    secrets: list[SecretExplanation]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suggestion:
+    policy: Policy
+    secrets: list[str]
+    notes: list[str]
