@@ -21,17 +21,20 @@ from caisson_lib.link import GUEST_MAC, TAP
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm import layout
-from caisson_vmm.drivers.driver import MAX_STATE_BYTES, DriverError, Saved, host_cpu_name
+from caisson_vmm.drivers.driver import MAX_STATE_BYTES, DriverError, Saved, host_cpu, host_cpu_name
 from caisson_vmm.drivers.private_pages import find_mapping, private_ranges
 from caisson_vmm.images import KERNEL_ARGUMENTS, Progress
 from caisson_vmm.jail import Jail, short_path
 
 PROGRAM = "qemu-system-x86_64"
 # x86-64-v2, which current wheels need. Newer vector units are slower to emulate than to lack.
-_EMULATED_CPU = "Westmere,+rdrand"
+_EMULATED_CPU = "Westmere-v1,+rdrand"
 _MONITOR = "qmp"
+# By default a restore would reopen each file, from inside the empty root, and drop the page cache
+# of the images that every VM shares.
+_DRIVE = "format=raw,if=none,auto-read-only=off,file.locking=off,file.drop-cache=off"
 
-logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # Its failures are raised as well.
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL + 1)  # Its failures are raised as well.
 
 
 def machine_arguments(shape: Shape, emulated: bool) -> list[str]:
@@ -48,16 +51,16 @@ def machine_arguments(shape: Shape, emulated: bool) -> list[str]:
             "share=off,merge=off",
         ),
         ("-global", "virtio-mmio.force-legacy=off"),
-        # A device-only state has no configuration section.
+        # A device-only state has neither a configuration nor a description section.
+        ("-machine", "suppress-vmdesc=on"),
         ("-global", "migration.send-configuration=off"),
-        ("-global", "migration.suppress-vmdesc=on"),
         ("-display", "none"),
         ("-chardev", "stdio,id=console,signal=off"),
         ("-serial", "chardev:console"),
     ]
     for name in layout.DRIVES:
         access = "werror=report,discard=unmap" if name in layout.WRITABLE else "readonly=on"
-        drive = f"id={name},file.filename={name},file.locking=off,format=raw,if=none,{access}"
+        drive = f"id={name},file.filename={name},{_DRIVE},{access}"
         options += [("-drive", drive), ("-device", f"virtio-blk-device,drive={name}")]
     options += [
         ("-netdev", f"tap,id=net,ifname={TAP},script=no,downscript=no"),
@@ -105,6 +108,11 @@ class Qemu:
             memory.truncate(shape.memory_mib << 20)
         # With no keyboard controller, a triple fault is how a guest resets, which ends the VM.
         arguments = f"{KERNEL_ARGUMENTS} reboot=t"
+        if self._emulated:
+            # The guest's TSC is the host's. Left to time it against the emulated PIT, the kernel
+            # often fails and then hangs. On x86, BogoMIPS is twice the TSC's rate in MHz.
+            khz = round(float(host_cpu()["bogomips"]) * 500)
+            arguments += f" tsc_early_khz={khz} tsc=reliable"
         source = ["-kernel", layout.KERNEL, "-initrd", layout.INITRD, "-append", arguments]
         await self._launch(jail, shape, source)
 

@@ -1,0 +1,171 @@
+"""What every driver must do. The suite runs on the driver that this machine gets: QEMU where
+there is no KVM, and Firecracker where there is, as in the emulated host."""
+
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from caisson_lib.errors import CaissonError, Reason
+from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_vmm import layout
+from tests.support.installation import wait_for
+from tests.support.worker import SHAPE, Worker
+
+RANDOM = "head -c 16 /dev/urandom | od -An -tx1"
+# A process whose memory holds a word that is nowhere on disk, and that tells it when asked.
+KEEPER = (
+    "mkfifo /dev/shm/ask; (word=$(cat /proc/sys/kernel/random/uuid); "
+    "while :; do echo $word > /dev/shm/ask; read _ < /dev/shm/ask; done) >/dev/null 2>&1 &"
+)
+ASK = "read word < /dev/shm/ask; echo > /dev/shm/ask; echo $word"
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker() as worker:
+        worker.prepare()
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def pair(worker):
+    with worker.machine() as first, worker.machine() as second:
+        yield first, second
+
+
+def status_of(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def cpu_ticks(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+
+def assert_clock_is_right(worker, ref):
+    before = time.time()
+    guest = float(worker.run(ref, "date +%s.%N").stdout)
+    assert before - 1 < guest < time.time() + 1
+
+
+def test_a_machine_has_its_own_kernel_shape_and_name(worker, pair):
+    script = "uname -n; nproc; grep MemTotal /proc/meminfo; cat /proc/sys/kernel/random/boot_id"
+    name, cpus, _, kib, _, boot_id = worker.run(pair[0], script).stdout.split()
+    assert (name, int(cpus)) == (pair[0].sandbox_id, SHAPE.cpus)
+    assert SHAPE.memory_mib * 0.7 < int(kib) / 1024 <= SHAPE.memory_mib
+    assert boot_id != Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def test_clones_share_neither_random_bytes_nor_writes_and_know_the_time(worker, pair):
+    first, second = pair
+    assert worker.run(first, RANDOM).stdout != worker.run(second, RANDOM).stdout
+    worker.run(first, "echo mine > ~/note; sync")
+    assert worker.run(second, "cat ~/note", check=False).code == 1
+    assert_clock_is_right(worker, second)
+
+
+def test_clones_map_one_memory_file_privately(worker, pair):
+    (inode,) = {(worker.folder(ref) / layout.MEMORY).stat().st_ino for ref in pair}
+    for ref in pair:
+        maps = Path(f"/proc/{worker.pid(ref)}/maps").read_text()
+        assert set(re.findall(rf"^\S+ (\S+) \S+ \S+ {inode} ", maps, re.M)) == {"rw-p"}
+
+
+def test_the_vmm_process_is_jailed(worker, pair):
+    pids = [worker.pid(ref) for ref in pair]
+    uids = [set(status_of(pid)["Uid"]) for pid in pids]
+    assert all(len(uid) == 1 and uid != {"0"} for uid in uids) and uids[0] != uids[1]
+    for thread in os.listdir(f"/proc/{pids[0]}/task"):
+        status = status_of(thread)
+        if not status["Name"][0].startswith("kvm-"):  # The kernel's own workers.
+            assert status["Seccomp"] == ["2"] and status["NoNewPrivs"] == ["1"]
+            assert int(status["CapEff"][0], 16) == int(status["CapPrm"][0], 16) == 0
+    assert not {"bin", "etc", "usr", "proc", "home"} & set(os.listdir(f"/proc/{pids[0]}/root"))
+    assert len({os.readlink(f"/proc/{pid}/ns/net") for pid in (*pids, "self")}) == 3
+
+
+def test_the_vmm_process_has_limits(worker, pair):
+    limits = {}
+    for cgroup in map(Path, layout.read_record(worker.folder(pair[0])).cgroups):
+        assert str(worker.pid(pair[0])) in (cgroup / "cgroup.procs").read_text().split()
+        for name in ("memory.max", "memory.limit_in_bytes", "cpu.max", "cpu.cfs_quota_us"):
+            if (cgroup / name).exists():
+                limits[name.partition(".")[0]] = int((cgroup / name).read_text().split()[0])
+        if (cgroup / "pids.max").exists():
+            limits["pids"] = int((cgroup / "pids.max").read_text())
+    assert SHAPE.memory_mib << 20 < limits["memory"] < (SHAPE.memory_mib + 512) << 20
+    assert 0 < limits["cpu"] < 200_000 and limits["pids"] < 1000
+
+
+def test_pause_stops_the_cpus_even_across_a_restart_of_the_vmm(worker, pair):
+    ref, neighbour = pair
+    spinner = worker.run(ref, "(while :; do :; done) >/dev/null 2>&1 & echo $!").stdout.strip()
+    ticks = cpu_ticks(worker.pid(ref))
+    wait_for(lambda: cpu_ticks(worker.pid(ref)) > ticks + 20, "the control: a busy guest")
+    worker.call("PauseMachine", machine=ref)
+    worker.installation.kill("vmm")
+    worker.installation.wait_ready("vmm")
+    assert worker.status(ref).state == pb.MACHINE_STATE_PAUSED
+    assert worker.run(neighbour, "echo alive").stdout == "alive\n"
+    ticks = cpu_ticks(worker.pid(ref))
+    time.sleep(1.5)
+    assert cpu_ticks(worker.pid(ref)) - ticks < 10
+    with pytest.raises(CaissonError) as refused:
+        worker.run(ref, "true")
+    assert refused.value.reason == Reason.NOT_RESIDENT
+    worker.call("UnpauseMachine", machine=ref)
+    assert_clock_is_right(worker, ref)
+    worker.run(ref, f"kill {spinner}")
+
+
+def test_snapshots_of_snapshots_keep_memory_and_disk(worker):
+    with worker.machine() as ref:
+        worker.run(ref, f"echo one > ~/disk; echo one > /dev/shm/memory; {KEEPER}")
+        word = worker.run(ref, ASK).stdout
+        worker.snapshot(ref)
+        # What changed before the first snapshot must be in the second as well.
+        worker.run(ref, "echo two >> ~/disk")
+        second = worker.snapshot(ref, hold=True)
+        assert worker.status(ref).state == pb.MACHINE_STATE_PAUSED
+    with worker.machine(snapshot_id=second) as ref, worker.machine(snapshot_id=second) as twin:
+        assert worker.run(ref, RANDOM).stdout != worker.run(twin, RANDOM).stdout
+        worker.run(ref, "echo three >> /dev/shm/memory")
+        third = worker.snapshot(ref)
+    with worker.machine(snapshot_id=third) as ref:
+        assert worker.run(ref, ASK).stdout == word and len(word) > 30
+        assert worker.run(ref, "cat ~/disk /dev/shm/memory").stdout == "one\ntwo\none\nthree\n"
+        assert_clock_is_right(worker, ref)
+
+
+def test_a_volume_and_a_cold_start_keep_files(worker):
+    worker.call("FormatVolume", revision_id="empty", size_mib=64)
+    with worker.machine(volumes=[{"path": "/data", "revision_id": "empty"}]) as ref:
+        worker.run(ref, "echo v > /data/v; echo d > ~/d; echo m > /dev/shm/m")
+        snapshot = worker.snapshot(ref, hold=True, volume_revisions={"/data": "written"})
+    with worker.machine(snapshot_id=snapshot, cold=True) as ref:
+        assert worker.run(ref, "cat /data/v ~/d /dev/shm/m", check=False).stdout == "v\nd\n"
+        worker.run(ref, "echo again > /dev/shm/m")
+        of_cold = worker.snapshot(ref)
+    reader = {"path": "/other", "revision_id": "written", "read_only": True}
+    with worker.machine(snapshot_id=of_cold, volumes=[reader]) as ref:
+        assert worker.run(ref, "cat /dev/shm/m /other/v").stdout == "again\nv\n"
+        assert "Read-only" in worker.run(ref, "touch /other/x", check=False).stderr
+
+
+def test_a_vm_that_ends_is_lost_and_leaves_nothing(worker, pair):
+    with worker.machine() as killed, worker.machine() as crashed:
+        cgroups = [*map(Path, layout.read_record(worker.folder(killed)).cgroups)]
+        os.kill(worker.pid(killed), signal.SIGKILL)
+        with pytest.raises(CaissonError) as failure:
+            worker.run(crashed, "echo c > /proc/sysrq-trigger", user="root")
+        assert failure.value.reason == Reason.SANDBOX_LOST
+        for ref in (killed, crashed):
+            wait_for(lambda ref=ref: worker.status(ref).state == pb.MACHINE_STATE_LOST, "the loss")
+            assert "VM ended" in worker.status(ref).lost_reason
+    assert not any(path.exists() for path in (*cgroups, worker.folder(killed)))
+    assert worker.status(killed) is None
+    assert worker.run(pair[0], "echo alive").stdout == "alive\n"
