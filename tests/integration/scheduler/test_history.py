@@ -52,7 +52,7 @@ async def test_ended_sandboxes_are_not_read(cluster, scheduler):
             secrets, parent_id, from_pool, state, policy, rights, in_vault, timers, mounts,
             last_worker_id, driver, emulated)
         SELECT n::text, '', 'base', 1, 512, 4096, '{}', '{}', '{}', '', false, 'deleted', '', '',
-            false, '{0,0,0}', '[]', 'one', 'qemu', false
+            false, '{}', '[]', 'one', 'qemu', false
         FROM generate_series(1, 20000) n"""
     )
     await cluster.sql("ANALYZE sandboxes")

@@ -56,7 +56,7 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         secrets=tuple(row["secrets"]),
         grant=Grant.FromString(row["rights"]),
         in_vault=row["in_vault"],
-        timers=Timers(*row["timers"]),
+        timers=Timers(**json.loads(row["timers"])),
         mounts=MOUNTS.validate_json(row["mounts"]),
         parent_id=row["parent_id"],
         from_pool=row["from_pool"],
@@ -91,7 +91,7 @@ def _changing_values(sandbox: Sandbox) -> tuple[Any, ...]:
         sandbox.policy.SerializeToString(),
         sandbox.grant.SerializeToString(),
         sandbox.in_vault,
-        list(sandbox.timers),
+        json.dumps(sandbox.timers._asdict()),
         MOUNTS.dump_json(sandbox.mounts).decode(),
         _OPERATION.dump_json(operation, exclude_defaults=True).decode() if operation else None,
     )
@@ -291,7 +291,7 @@ async def claims(connection: Connection, worker_id: str) -> list[Claim]:
         worker_id,
     )
     return [
-        Claim(sandbox_id, epoch, turn, State(state), busy, Timers(*timers), awake)
+        Claim(sandbox_id, epoch, turn, State(state), busy, Timers(**json.loads(timers)), awake)
         for sandbox_id, epoch, turn, state, busy, timers, awake in rows
     ]
 

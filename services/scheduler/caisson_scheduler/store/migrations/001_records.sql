@@ -74,7 +74,7 @@ CREATE TABLE sandboxes (
     policy bytea NOT NULL, -- a Policy, as it was asked for
     rights bytea NOT NULL, -- a Grant
     in_vault boolean NOT NULL,
-    timers bigint[] NOT NULL, -- idle pause, idle suspend and lifetime, in seconds
+    timers jsonb NOT NULL,
     mounts jsonb NOT NULL,
     worker_id text REFERENCES workers,
     last_worker_id text NOT NULL,
