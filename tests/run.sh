@@ -11,7 +11,8 @@ if [[ $* != "" && $* != --quick ]]; then
     exit 2
 fi
 
-packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssl)
+packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssl python3-pip)
+command -v npm >/dev/null || packages+=(npm)
 # Ubuntu has Chromium only as a snap.
 grep -qx ID=ubuntu /etc/os-release || packages+=(chromium)
 deploy/install.sh --dev "${packages[@]}"
@@ -57,7 +58,7 @@ images() {
 }
 
 first_lane() {
-    suite firecracker tests/firecracker
+    part firecracker python -m tests.support.emulated_host
     suite security tests/security
 }
 

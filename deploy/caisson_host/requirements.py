@@ -115,6 +115,20 @@ def _driver(settings: Settings) -> Iterator[Finding]:
         yield Finding("driver", "ok", detail)
     if choice.driver == "qemu":
         yield from (_program(*pair) for pair in _QEMU_PROGRAMS.items())
+    else:
+        # The jailer puts a copy of Firecracker, and its devices, under the data directory.
+        flags = os.statvfs(_nearest_existing(settings.home.path)).f_flag
+        yield check(
+            "jails",
+            not flags & (os.ST_NODEV | os.ST_NOEXEC),
+            "can hold programs and devices",
+            f"cannot be made in {settings.home.path}, which is mounted nodev or noexec",
+            "Remount it without those options, or move CAISSON_HOME.",
+        )
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
 
 
 def _builds() -> Iterator[Finding]:
@@ -130,7 +144,7 @@ def _builds() -> Iterator[Finding]:
 
 def _disk(settings: Settings) -> Finding:
     home = settings.home.path
-    nearest = next(path for path in (home, *home.parents) if os.path.exists(path))
+    nearest = _nearest_existing(home)
     if not nearest.is_dir():
         return Finding("disk", "failed", f"{nearest} is no folder", "Change CAISSON_HOME.")
     free = shutil.disk_usage(nearest).free

@@ -5,6 +5,7 @@ import asyncio
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import TEMPLATES, Images
 from tests.support.installation import CACHE
+from tests.support.testbed.tools import guest_tools
 
 
 async def main():
@@ -15,3 +16,4 @@ async def main():
 
 if __name__ == "__main__":
     asyncio.run(main())
+    guest_tools()
