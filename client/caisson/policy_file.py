@@ -9,7 +9,9 @@ allow = [
 import difflib
 import json
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from caisson.errors import InvalidArgumentError
 from caisson_proto.api.v1.policy_pb2 import Policy, Rule
 
 FORMAT_VERSION = 1
-MAX_BYTES = 4 << 20
+_MAX_LENGTH = 4 << 20
 
 
 class PolicyFileError(InvalidArgumentError):
@@ -27,11 +29,11 @@ class PolicyFileError(InvalidArgumentError):
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_LENGTH + 1)
+        if len(text) > _MAX_LENGTH:
             raise PolicyFileError("It is larger than 4 MiB.")
-        return parse_policy(data.decode("utf-8-sig"))
+        return parse_policy(text)
     except OSError as error:
         problem = f"{error.strerror}."
     except UnicodeDecodeError:
@@ -46,14 +48,25 @@ def parse_policy(text: str) -> Policy:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise PolicyFileError(
-            f'It is not valid TOML: {error}. Write, for example: allow = ["api.example.com"]'
+            f"It is not valid TOML: {error}{_culprit(text, error)}. "
+            'Write, for example: allow = ["api.example.com"]'
         ) from None
     except RecursionError:
         raise PolicyFileError("Its lists are nested too deeply.") from None
     fields = _fields(document, ("allow", "deny", "version"), "the file")
-    if fields.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+    if str(fields.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise PolicyFileError(f"This release reads only version = {FORMAT_VERSION}.")
     return Policy(allow=_rules(fields, "allow"), deny=_rules(fields, "deny"))
+
+
+def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names the character at fault, which may be a curly quote or a space that is not one."""
+    if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):
+        line = text.split("\n")[int(place[1]) - 1]
+        if character := line[int(place[2]) - 1 :][:1]:
+            name = "" if character.isascii() else f", a {unicodedata.name(character, 'character')}"
+            return f", at {character!r}{name.lower()}"
+    return ""
 
 
 def format_policy(policy: Policy, comments: Iterable[str] = ()) -> str:

@@ -21,6 +21,7 @@ from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
 from caisson_vault.main import running
+from tests.support.policies import policy
 
 HOST = "api.example.com"
 VALUE = "hunter2-the-real-value"
@@ -32,13 +33,6 @@ _METHODS = {
     )
     for method in descriptor_pool.Default().FindServiceByName(f"caisson.{name}Service").methods
 }
-
-
-def policy(*allow, deny=()):
-    def rules(entries):
-        return [{"host": entry} if isinstance(entry, str) else entry for entry in entries]
-
-    return {"allow": rules(allow), "deny": rules(deny)}
 
 
 @contextmanager

@@ -11,6 +11,8 @@ from caisson_lib.policy.profiles import PROFILES
 from caisson_lib.policy.targets import Target, parse_target
 from caisson_proto.api.v1 import policy_pb2
 
+# Each sandbox's gateway holds its policy and ceilings in memory.
+MAX_POLICY_BYTES = 128 << 10
 _METHOD = re.compile(r"[A-Za-z][A-Za-z_-]{0,31}")
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
@@ -109,4 +111,6 @@ def _normalised(rules: Iterable[policy_pb2.Rule]) -> list[policy_pb2.Rule]:
 
 def normalise_policy(policy: policy_pb2.Policy) -> policy_pb2.Policy:
     """The same policy in its one spelling. Profiles stay as names."""
+    if policy.ByteSize() > MAX_POLICY_BYTES:
+        raise PolicyError("The rules total more than 128 KiB. Use wildcards and shorter paths.")
     return policy_pb2.Policy(allow=_normalised(policy.allow), deny=_normalised(policy.deny))

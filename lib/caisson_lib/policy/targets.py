@@ -72,7 +72,8 @@ def split_url(text: str) -> tuple[str, str, str]:
 
 def parse_target(text: str) -> Target:
     text = text.strip()
-    if "@" in text and "@" in (split_url(text)[1] or "@"):
+    scheme, authority, rest = split_url(text)
+    if "@" in authority or ("@" in rest and ":" in authority):
         # What comes before the '@' may be a password, so it is not repeated.
         raise PolicyError(
             "A rule takes no user name or password. Write the host alone, such as github.com, or "
@@ -84,7 +85,6 @@ def parse_target(text: str) -> Target:
         return _cidr(text)
     if match:
         return _on_port(text, None, opaque=True)
-    scheme, authority, rest = split_url(text)
     if re.search(r"[\s,]", authority):
         raise PolicyError(f"{quoted(authority)} has a space or a comma. Give each host on its own.")
     if scheme not in ("", "tcp", *WEB_SCHEMES):

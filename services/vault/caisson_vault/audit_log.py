@@ -70,13 +70,24 @@ class AuditLog:
         """Locks the head until the transaction ends, and gives the position to go on from."""
         anchor = self.anchor.position
         head, seal = await store.lock_head(connection)
-        newest, holds_anchor = await store.survey(connection, anchor)
-        if self.chain.is_sealed("head", head, seal) and newest <= head.sequence and holds_anchor:
+        newest = await store.newest(connection)
+        if (
+            self.chain.is_sealed("head", head, seal)
+            and newest <= head.sequence
+            and (head == anchor or await self.holds(connection, anchor))
+        ):
             return head
         # Sealing a new head on top would hide the damage. A link that follows from nothing keeps
         # it in sight for good, and the vault goes on recording.
         log.error("the audit log was altered", extra={"sequence": head.sequence})
         return Position(max(head.sequence, newest, anchor.sequence), os.urandom(32))
+
+    async def holds(self, connection: Connection, position: Position) -> bool:
+        """Whether the log passes through a position, or did before its records expired."""
+        if await store.link_at(connection, position.sequence) == position.link:
+            return True
+        start, seal = await store.end(connection, "start")
+        return start.sequence >= position.sequence and self.chain.is_sealed("start", start, seal)
 
     async def append(
         self,

@@ -94,8 +94,9 @@ class AuditReader:
             return missing(position.sequence + 1, newest)
         if position != head or not chain.is_sealed("head", head, seal):
             return f"The log was cut after record {position.sequence}."
-        _, holds_anchor = await store.survey(connection, anchor)
-        return None if holds_anchor else f"Record {anchor.sequence} was replaced."
+        if not await self._log.holds(connection, anchor):
+            return f"Record {anchor.sequence} was replaced."
+        return None
 
 
 def _parse(sequence: int, body: bytes) -> AuditRecord:

@@ -1,5 +1,6 @@
 """What each sandbox was granted, and the values that its worker may therefore hold."""
 
+import asyncio
 import logging
 import re
 import secrets
@@ -8,6 +9,7 @@ from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.policy import check_ceiling, normalise_policy
 from caisson_lib.scopes import lineage, parse_scope
+from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_proto.vault.v1 import gateway_pb2
 from caisson_proto.vault.v1.grant_pb2 import Grant, IssueGrantRequest
@@ -44,16 +46,18 @@ class Grants:
         self._keyring = keyring
 
     async def issue(self, request: IssueGrantRequest) -> Grant:
+        """What a sandbox already holds is not checked again.
+
+        Otherwise a narrower ceiling or a revoked secret, which the gateway enforces anyway, would
+        stop it from resuming.
+        """
         scope, policy = parse_scope(request.scope), normalise_policy(request.policy)
+        await self._check_ceilings(request.sandbox_id, scope, policy)
         names = sorted(set(map(parse_name, request.secrets)))
         async with self._log.change() as change:
             connection = change.connection
             stored = await store.get(connection, request.sandbox_id)
             old = stored if stored and stored.scope == scope else None
-            # What a sandbox already holds is not checked again, or a narrower ceiling or a revoked
-            # secret would stop it from resuming. The gateway enforces both.
-            if old is None or old.policy != policy:
-                check_ceiling(policy, await scopes.ceilings(connection, lineage(scope)))
             pins = {name: pin for name, pin in (old.pins if old else {}).items() if name in names}
             new_names = [name for name in names if name not in pins]
             for secret in await nearest_secrets(connection, scope, new_names):
@@ -73,6 +77,14 @@ class Grants:
                 record.secrets.extend(names)
         placeholders = {name: pin.placeholder for name, pin in pins.items()}
         return Grant(scope=scope, policy=policy, placeholders=placeholders)
+
+    async def _check_ceilings(self, sandbox_id: str, scope: str, policy: Policy) -> None:
+        """Off the lock and the event loop: with large policies it is slow, and uses would wait."""
+        async with self._log.database.connection() as connection:
+            ceilings = await scopes.ceilings(connection, lineage(scope))
+            old = await store.get(connection, sandbox_id) if ceilings else None
+        if ceilings and not (old and (old.scope, old.policy) == (scope, policy)):
+            await asyncio.to_thread(check_ceiling, policy, ceilings)
 
     async def revoke(self, sandbox_id: str) -> None:
         async with self._log.change() as change:

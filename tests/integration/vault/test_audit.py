@@ -5,7 +5,8 @@ import pytest
 from caisson_lib.errors import Reason
 from caisson_proto.api.v1 import audit_pb2
 from caisson_vault import audit_reader
-from tests.support.vault import HOST, policy, refused, request_record
+from tests.support.policies import policy
+from tests.support.vault import HOST, refused, request_record
 
 
 async def test_every_change_is_one_record_naming_its_key(vault):

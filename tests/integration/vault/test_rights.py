@@ -7,7 +7,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from caisson_lib.errors import CaissonError, Reason
-from tests.support.vault import HOST, policy, refused
+from tests.support.policies import policy
+from tests.support.vault import HOST, refused
 
 
 async def next_change(stream):

@@ -1,7 +1,8 @@
 from caisson_lib.errors import Reason
 from caisson_proto.api.v1.secret_pb2 import Binding
 from caisson_proto.vault.v1.gateway_pb2 import REFUSAL_KIND_REVOKED, REFUSAL_KIND_STALE
-from tests.support.vault import HOST, VALUE, policy, refused
+from tests.support.policies import policy
+from tests.support.vault import HOST, VALUE, refused
 
 
 async def test_a_value_reaches_only_the_worker_of_a_sandbox_granted_it(vault, replicas):

@@ -62,20 +62,6 @@ async def cut_start(connection: Connection, position: Position, seal: bytes) -> 
     await set_end(connection, "start", position, seal)
 
 
-async def survey(connection: Connection, known: Position) -> tuple[int, bool]:
-    """The newest row's sequence, and whether the log holds a known position or has expired it."""
-    row = await connection.fetchrow(
-        """
-        SELECT (SELECT coalesce(max(sequence), 0) FROM audit),
-            EXISTS (SELECT FROM audit WHERE sequence = $1 AND link = $2)
-            OR EXISTS (SELECT FROM audit_ends WHERE name = 'start' AND sequence >= $1)
-        """,
-        *known,
-    )
-    assert row
-    return row[0], row[1]
-
-
 async def append(
     connection: Connection,
     expected: Position | None,
