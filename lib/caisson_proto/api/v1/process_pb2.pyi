@@ -228,9 +228,12 @@ class StartProcessRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
     DETACH_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     detach: _builtins.bool
     """End the stream after `started`, and keep the output for AttachProcess."""
+    idempotency_key: _builtins.str
+    """A repeat starts nothing, and streams the first call's process from its beginning."""
     @_builtins.property
     def command(self) -> Global___Command: ...
     def __init__(
@@ -239,10 +242,11 @@ class StartProcessRequest(_message.Message):
         sandbox_id: _builtins.str = ...,
         command: Global___Command | None = ...,
         detach: _builtins.bool = ...,
+        idempotency_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "detach", b"detach", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "detach", b"detach", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -361,11 +365,14 @@ class SendInputRequest(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     pid: _builtins.int
     data: _builtins.bytes
     close: _builtins.bool
     """End the input after this data."""
+    offset: _builtins.int
+    """Bytes of input before `data`. What the process has had is skipped, so a repeat is harmless."""
     def __init__(
         self,
         *,
@@ -373,12 +380,15 @@ class SendInputRequest(_message.Message):
         pid: _builtins.int = ...,
         data: _builtins.bytes = ...,
         close: _builtins.bool = ...,
+        offset: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "offset", b"offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "data", b"data", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "close", b"close", "data", b"data", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
+    _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offset) -> _WhichOneofReturnType__offset | None: ...
 
 Global___SendInputRequest: _TypeAlias = SendInputRequest  # noqa: Y015
 

@@ -46,6 +46,16 @@ class AgentServiceStub:
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.RefreshRequest.SerializeToString,
                 response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.RefreshResponse.FromString,
                 _registered_method=True)
+        self.Freeze = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/Freeze',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.FreezeRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.FreezeResponse.FromString,
+                _registered_method=True)
+        self.Prime = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/Prime',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.PrimeRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.PrimeResponse.FromString,
+                _registered_method=True)
         self.Sync = channel.unary_unary(
                 '/caisson.guest.v1.AgentService/Sync',
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.SyncRequest.SerializeToString,
@@ -77,6 +87,20 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Freeze(self, request, context):
+        """Stops every command until the next Refresh, so that none runs on stale entropy or time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prime(self, request, context):
+        """Runs a throwaway command, so that the first real one finds warm caches.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Sync(self, request, context):
         """Flushes every file system, so that the disks alone hold every file.
         """
@@ -103,6 +127,16 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.Refresh,
                     request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.RefreshRequest.FromString,
                     response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.RefreshResponse.SerializeToString,
+            ),
+            'Freeze': grpc.unary_unary_rpc_method_handler(
+                    servicer.Freeze,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.FreezeRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.FreezeResponse.SerializeToString,
+            ),
+            'Prime': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prime,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.PrimeRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.PrimeResponse.SerializeToString,
             ),
             'Sync': grpc.unary_unary_rpc_method_handler(
                     servicer.Sync,
@@ -171,6 +205,60 @@ class AgentService:
             '/caisson.guest.v1.AgentService/Refresh',
             caisson_dot_guest_dot_v1_dot_agent__pb2.RefreshRequest.SerializeToString,
             caisson_dot_guest_dot_v1_dot_agent__pb2.RefreshResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Freeze(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/Freeze',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.FreezeRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.FreezeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prime(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/Prime',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.PrimeRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.PrimeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class AgentServiceStub:
     """Shows that the agent is alive, and corrects the clock if it has drifted."""
     Refresh: _grpc.UnaryUnaryMultiCallable[_agent_pb2.RefreshRequest, _agent_pb2.RefreshResponse]
     """Makes a restored VM its own: entropy, time and name."""
+    Freeze: _grpc.UnaryUnaryMultiCallable[_agent_pb2.FreezeRequest, _agent_pb2.FreezeResponse]
+    """Stops every command until the next Refresh, so that none runs on stale entropy or time."""
+    Prime: _grpc.UnaryUnaryMultiCallable[_agent_pb2.PrimeRequest, _agent_pb2.PrimeResponse]
+    """Runs a throwaway command, so that the first real one finds warm caches."""
     Sync: _grpc.UnaryUnaryMultiCallable[_agent_pb2.SyncRequest, _agent_pb2.SyncResponse]
     """Flushes every file system, so that the disks alone hold every file."""
     MountVolume: _grpc.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]
@@ -55,6 +59,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Shows that the agent is alive, and corrects the clock if it has drifted."""
     Refresh: _aio.UnaryUnaryMultiCallable[_agent_pb2.RefreshRequest, _agent_pb2.RefreshResponse]  # type: ignore[assignment]
     """Makes a restored VM its own: entropy, time and name."""
+    Freeze: _aio.UnaryUnaryMultiCallable[_agent_pb2.FreezeRequest, _agent_pb2.FreezeResponse]  # type: ignore[assignment]
+    """Stops every command until the next Refresh, so that none runs on stale entropy or time."""
+    Prime: _aio.UnaryUnaryMultiCallable[_agent_pb2.PrimeRequest, _agent_pb2.PrimeResponse]  # type: ignore[assignment]
+    """Runs a throwaway command, so that the first real one finds warm caches."""
     Sync: _aio.UnaryUnaryMultiCallable[_agent_pb2.SyncRequest, _agent_pb2.SyncResponse]  # type: ignore[assignment]
     """Flushes every file system, so that the disks alone hold every file."""
     MountVolume: _aio.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]  # type: ignore[assignment]
@@ -80,6 +88,22 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.RefreshResponse, _abc.Awaitable[_agent_pb2.RefreshResponse]]:
         """Makes a restored VM its own: entropy, time and name."""
+
+    @_abc_1.abstractmethod
+    def Freeze(
+        self,
+        request: _agent_pb2.FreezeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.FreezeResponse, _abc.Awaitable[_agent_pb2.FreezeResponse]]:
+        """Stops every command until the next Refresh, so that none runs on stale entropy or time."""
+
+    @_abc_1.abstractmethod
+    def Prime(
+        self,
+        request: _agent_pb2.PrimeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.PrimeResponse, _abc.Awaitable[_agent_pb2.PrimeResponse]]:
+        """Runs a throwaway command, so that the first real one finds warm caches."""
 
     @_abc_1.abstractmethod
     def Sync(

@@ -1,0 +1,74 @@
+"""caisson.guest.v1.AgentService, served together with the process and file services."""
+
+import asyncio
+import os
+import socket
+from functools import partial
+
+from caisson_guest import identity, priming, volumes
+from caisson_guest.calls import Call, Immediate, Methods, Waiting
+from caisson_guest.files import service as file_service
+from caisson_guest.processes.cgroups import Cgroups
+from caisson_guest.processes.output import OutputBudget
+from caisson_guest.processes.service import ProcessService
+from caisson_guest.processes.table import ProcessTable
+from caisson_guest.server import Server
+from caisson_guest.sizing import Sizing
+from caisson_guest.threads import BlockingCall
+from caisson_proto.guest.v1 import agent_pb2 as pb
+
+_SERVICE = "caisson.guest.v1.AgentService"
+
+
+async def serve(listener: socket.socket, host_address: str, sizing: Sizing) -> None:
+    cgroups = Cgroups(sizing)
+    table = ProcessTable(cgroups, OutputBudget(sizing.output_bytes))
+    methods = {
+        **AgentService(table, cgroups).methods(),
+        **ProcessService(table).methods(),
+        **file_service.methods(),
+    }
+    Server(listener, host_address, methods)
+    await asyncio.Event().wait()
+
+
+class AgentService:
+    def __init__(self, table: ProcessTable, cgroups: Cgroups) -> None:
+        self._table = table
+        self._cgroups = cgroups
+        self._identity = identity.Identity()
+
+    def methods(self) -> Methods:
+        return {
+            f"{_SERVICE}.Ping": Immediate(pb.PingRequest, self._ping),
+            f"{_SERVICE}.Refresh": Immediate(pb.RefreshRequest, self._refresh),
+            f"{_SERVICE}.Freeze": Immediate(pb.FreezeRequest, self._freeze),
+            f"{_SERVICE}.Prime": Waiting(pb.PrimeRequest, self._prime),
+            f"{_SERVICE}.Sync": Waiting(pb.SyncRequest, self._sync),
+            f"{_SERVICE}.MountVolume": Waiting(pb.MountVolumeRequest, self._mount),
+        }
+
+    def _ping(self, request: pb.PingRequest) -> pb.PingResponse:
+        if request.HasField("time"):
+            identity.correct_clock(request.time)
+        return pb.PingResponse(running_processes=self._table.running_count)
+
+    def _refresh(self, request: pb.RefreshRequest) -> pb.RefreshResponse:
+        self._identity.refresh(request)
+        self._cgroups.thaw()
+        return pb.RefreshResponse()
+
+    def _freeze(self, _: pb.FreezeRequest) -> pb.FreezeResponse:
+        self._cgroups.freeze()
+        return pb.FreezeResponse()
+
+    async def _prime(self, _: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
+        await priming.prime(self._table, BlockingCall(call))
+        return pb.PrimeResponse()
+
+    async def _sync(self, _: pb.SyncRequest, call: Call) -> pb.SyncResponse:
+        await BlockingCall(call).run(os.sync)
+        return pb.SyncResponse()
+
+    async def _mount(self, request: pb.MountVolumeRequest, call: Call) -> pb.MountVolumeResponse:
+        return await BlockingCall(call).run(partial(volumes.mount, request))

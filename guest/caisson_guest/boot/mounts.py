@@ -1,0 +1,64 @@
+"""The root file system: the template, with the sandbox's own disk laid over it."""
+
+import os
+from contextlib import suppress
+
+from caisson_guest import linux
+from caisson_guest.linux import MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
+
+_TEMPLATE_DRIVE = "vdb"
+_WRITABLE_DRIVE = "vdc"
+_STAGE = "/mnt"
+_PLAIN = MS_NOSUID | MS_NODEV | MS_NOEXEC
+_SYSTEM_MOUNTS = (
+    ("/proc", "proc", _PLAIN, ""),
+    ("/sys", "sysfs", _PLAIN, ""),
+    # Each command's start moves the agent between cgroups, which otherwise waits for RCU.
+    ("/sys/fs/cgroup", "cgroup2", _PLAIN, "favordynmods"),
+    ("/dev", "devtmpfs", MS_NOSUID, "mode=755"),
+    ("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
+    # Together these stay below the commands' memory limit, as killing a process does not free them.
+    ("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777,size=40%"),
+    ("/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755,size=10%"),
+)
+_DEVICE_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+}
+
+
+def enter_root() -> None:
+    os.umask(0o022)
+    # A pivot, since the kernel refuses user namespaces to a process under chroot.
+    linux.pivot_root(_assemble())
+    for path, kind, flags, options in _SYSTEM_MOUNTS:
+        _mount(kind, path, kind, flags, options)
+    for path, target in _DEVICE_LINKS.items():
+        with suppress(FileExistsError):
+            os.symlink(target, path)
+    for path in ("/tmp", "/run/lock"):
+        with suppress(OSError):
+            os.mkdir(path)
+            os.chmod(path, 0o1777)
+
+
+def _assemble() -> str:
+    """The layout of the writable disk is a stored format: `upper` and `work` must stay."""
+    linux.mount("tmpfs", _STAGE, "tmpfs")
+    os.chdir(_STAGE)
+    _mount("devtmpfs", "dev", "devtmpfs")
+    _mount(f"dev/{_TEMPLATE_DRIVE}", "template", "ext4", MS_RDONLY)
+    _mount(f"dev/{_WRITABLE_DRIVE}", "disk", "ext4", MS_NOATIME, "noinit_itable")
+    for folder in ("disk/upper", "disk/work"):
+        os.makedirs(folder, exist_ok=True)
+    # redirect_dir lets a folder of the template be renamed.
+    layers = "lowerdir=template,upperdir=disk/upper,workdir=disk/work,redirect_dir=on"
+    _mount("overlay", "root", "overlay", MS_NOATIME, layers)
+    return f"{_STAGE}/root"
+
+
+def _mount(source: str, path: str, kind: str, flags: int = 0, options: str = "") -> None:
+    os.makedirs(path, exist_ok=True)
+    linux.mount(source, path, kind, flags, options)

@@ -1,0 +1,77 @@
+"""Reads a file, and replaces one whole or not at all."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from caisson_guest.files import entries
+
+CHUNK_BYTES = 256 * 1024
+
+
+def read(path: str) -> Iterator[bytes]:
+    # Checked before it is opened too, as merely opening some devices has an effect.
+    entries.require_regular(path, os.stat(path))
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        entries.require_regular(path, os.fstat(descriptor))
+        # Some files in /proc wait for more to come.
+        with suppress(BlockingIOError):
+            while data := os.read(descriptor, CHUNK_BYTES):
+                yield data
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def overwriting(path: str, mode: int | None) -> Iterator[BinaryIO]:
+    """Like opening a path to write: links are followed, and an old file's owner and mode stay."""
+    path = os.path.realpath(path)
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        old = None
+        entries.make_parents(path)
+    else:
+        entries.require_regular(path, old)
+        # Renaming over it needs no right to the file itself, so ask for that here.
+        if not os.access(path, os.W_OK):
+            os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    if mode is None:
+        mode = stat.S_IMODE(old.st_mode) if old else 0o644
+    with replacing(path, mode) as file:
+        if old:
+            with suppress(PermissionError):
+                os.fchown(file.fileno(), old.st_uid, old.st_gid)
+        yield file
+
+
+@contextmanager
+def replacing(path: str, mode: int) -> Iterator[BinaryIO]:
+    """The new file has no name until the block has ended well, so nothing is ever left behind."""
+    folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+    try:
+        with open(os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=folder), "wb") as file:
+            yield file
+            file.flush()
+            os.fchmod(file.fileno(), mode)
+            _give_name(file.fileno(), folder, os.path.basename(path))
+    finally:
+        os.close(folder)
+
+
+def _give_name(descriptor: int, folder: int, name: str) -> None:
+    source = f"/proc/self/fd/{descriptor}"
+    try:
+        os.link(source, name, dst_dir_fd=folder)
+    except FileExistsError:
+        # A link cannot replace a file, and a rename can.
+        passing = f".caisson-{os.urandom(8).hex()}"
+        os.link(source, passing, dst_dir_fd=folder)
+        try:
+            os.rename(passing, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except OSError:
+            os.unlink(passing, dir_fd=folder)
+            raise

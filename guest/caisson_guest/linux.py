@@ -1,0 +1,85 @@
+"""System calls that the standard library lacks, for x86-64."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+MS_RDONLY = 0x1
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_NOEXEC = 0x8
+MS_NOATIME = 0x400
+
+_MNT_DETACH = 2
+_MCL_CURRENT = 1
+_SYS_SETGROUPS = 116
+_SYS_SETRESUID = 117
+_SYS_SETRESGID = 119
+_SYS_PIVOT_ROOT = 155
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def mount(source: str, target: str, kind: str, flags: int = 0, options: str = "") -> None:
+    names = map(os.fsencode, (source, target, kind))
+    _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()))
+
+
+def pivot_root(new_root: str) -> None:
+    """Makes a mount the root and detaches the old root, as pivot_root(2) describes."""
+    os.chdir(new_root)
+    _checked(_libc.syscall(_SYS_PIVOT_ROOT, b".", b"."))
+    _checked(_libc.umount2(b".", _MNT_DETACH))
+    os.chdir("/")
+
+
+def lock_mapped_pages() -> None:
+    _checked(_libc.mlockall(_MCL_CURRENT))
+
+
+def keep_freed_memory(size: int) -> None:
+    """Has malloc reuse large buffers, rather than map and fault in each one afresh."""
+    _libc.mallopt(_M_MMAP_THRESHOLD, size // 2)
+    _libc.mallopt(_M_TRIM_THRESHOLD, size)
+    _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def set_thread_identity(uid: int, gid: int, groups: Sequence[int]) -> None:
+    """Changes this thread alone, where libc would change them all. The saved ids stay root's."""
+    _checked(_libc.syscall(_SYS_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups)))
+    _checked(_libc.syscall(_SYS_SETRESGID, gid, gid, 0))
+    _checked(_libc.syscall(_SYS_SETRESUID, uid, uid, 0))
+
+
+def restore_thread_identity() -> None:
+    """Supplementary groups stay as they are: they add nothing to root."""
+    _checked(_libc.syscall(_SYS_SETRESUID, 0, 0, 0))
+    _checked(_libc.syscall(_SYS_SETRESGID, 0, 0, 0))
+
+
+def signalfd(number: int) -> int:
+    mask = (ctypes.c_uint64 * 16)(1 << (number - 1))
+    return _checked(_libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_init() -> int:
+    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_add_watch(descriptor: int, path: str, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(descriptor, os.fsencode(path), mask))
+
+
+def inotify_remove_watch(descriptor: int, watch: int) -> None:
+    """A watch that the kernel has dropped already is fine."""
+    _libc.inotify_rm_watch(descriptor, watch)

@@ -1,0 +1,98 @@
+"""Calls to a guest, in the three shapes that its services use."""
+
+import asyncio
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
+from caisson_guest import wire
+from caisson_lib.errors import CaissonError, Reason
+from caisson_vmm.channel import replies
+from caisson_vmm.channel.connection import Connection, Stream
+
+_MESSAGES_PER_TURN = 32
+
+
+class Channel:
+    """Failures are CaissonError. Cancelling a call cancels it in the guest. Nothing times out."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @classmethod
+    async def open(cls, connected: socket.socket) -> Self:
+        """Takes over a connected socket. Nothing is sent until the first call."""
+        loop = asyncio.get_running_loop()
+        _, connection = await loop.create_connection(Connection, sock=connected)
+        return cls(connection)
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.error is not None
+
+    def close(self, error: CaissonError) -> None:
+        """Calls under way, and later ones, raise this error."""
+        self._connection.close(error)
+
+    async def call(self, method: MethodDescriptor, request: Message) -> Any:
+        with self._holding(method) as stream:
+            await self._connection.start(stream, method.full_name, request.SerializeToString())
+            return await self._only_response(stream, method)
+
+    async def stream(self, method: MethodDescriptor, request: Message) -> AsyncGenerator[Any, None]:
+        with self._holding(method) as stream:
+            await self._connection.start(stream, method.full_name, request.SerializeToString())
+            count = 0
+            while (payload := await self._connection.receive(stream)) is not None:
+                yield replies.parse_response(method, payload)
+                count += 1
+                if count % _MESSAGES_PER_TURN == 0:
+                    await asyncio.sleep(0)
+
+    async def upload(self, method: MethodDescriptor, requests: AsyncIterable[Message]) -> Any:
+        """Stops taking requests as soon as the guest has answered, well or badly."""
+        remaining = aiter(requests)
+        first = await anext(remaining, None)
+        if first is None:
+            raise CaissonError(Reason.INVALID_ARGUMENT, "The upload has no messages.")
+        with self._holding(method) as stream:
+            await self._connection.start(stream, method.full_name, first.SerializeToString())
+            sending = asyncio.create_task(self._send_all(stream, remaining))
+            answer = asyncio.create_task(self._only_response(stream, method))
+            try:
+                await asyncio.wait([sending, answer], return_when=asyncio.FIRST_COMPLETED)
+                if not answer.done():
+                    sending.result()
+                return await answer
+            finally:
+                sending.cancel()
+                answer.cancel()
+                await asyncio.gather(sending, answer, return_exceptions=True)
+
+    @contextmanager
+    def _holding(self, method: MethodDescriptor) -> Iterator[Stream]:
+        is_own = method.containing_service.name == "AgentService"
+        stream = self._connection.hold(reserved=is_own or method.name == "SignalProcess")
+        try:
+            yield stream
+        except wire.ProtocolError as problem:
+            raise self._connection.fault(problem) from None
+        finally:
+            self._connection.release(stream)
+
+    async def _send_all(self, stream: Stream, requests: AsyncIterator[Message]) -> None:
+        async for request in requests:
+            await self._connection.send(stream, request.SerializeToString())
+            if stream.ended:
+                return
+        self._connection.finish_sending(stream)
+
+    async def _only_response(self, stream: Stream, method: MethodDescriptor) -> Any:
+        payload = await self._connection.receive(stream)
+        if payload is None or await self._connection.receive(stream) is not None:
+            raise wire.ProtocolError(f"it did not answer {method.name} exactly once")
+        return replies.parse_response(method, payload)
