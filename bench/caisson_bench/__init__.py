@@ -1,0 +1,1 @@
+"""`caisson bench`: each figure beside a baseline from the same run."""

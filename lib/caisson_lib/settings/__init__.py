@@ -39,6 +39,10 @@ class Settings(Section):
     netgw: NetgwSettings = Field(default_factory=NetgwSettings)
     vault: VaultSettings = Field(default_factory=VaultSettings)
 
+    @property
+    def image_cache(self) -> Path:
+        return self.vmm.cache_dir or self.home.path / "cache"
+
 
 def known_keys() -> list[str]:
     keys = []

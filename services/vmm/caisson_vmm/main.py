@@ -60,7 +60,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     log.info("driver chosen", extra=vars(choice))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     home = settings.home
-    images = Images(settings.vmm.cache_dir or home.path / "cache", settings.vmm)
+    images = Images(settings.image_cache, settings.vmm)
     driver = make_driver(choice, images)
     objects = Objects(home.path / "store")
     scratch = _emptied(home.state("vmm") / "unpacked")

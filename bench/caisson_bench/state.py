@@ -1,0 +1,103 @@
+"""Suspend, resume and fork, of sandboxes that have each touched 100 MB of memory."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from caisson import Client, Sandbox
+from caisson_bench.bare import Bare
+from caisson_bench.figures import Figure
+from caisson_bench.sampling import settle, timed
+from caisson_lib.settings import Settings
+from caisson_vmm import layout
+
+SMALL, LARGE = 512, 4096
+FORKS = 10
+# Random, so that it neither compresses nor matches an earlier sample's chunks.
+_TOUCH = "head -c 100000000 /dev/urandom > /dev/shm/touched"
+_MB = 1e6
+
+
+@contextmanager
+def _touched(client: Client, memory: int, progress: Callable[[str], None]) -> Iterator[Sandbox]:
+    with Sandbox.create(memory=memory, client=client, on_progress=progress) as box:
+        # The first snapshot from a base also stores its template, which is no part of the cycle.
+        client.snapshots.delete(box.snapshot())
+        box.run(_TOUCH, check=True)
+        settle(client)
+        yield box
+
+
+def _resume(box: Sandbox) -> None:
+    box.resume()
+    box.files.stat("/dev/shm/touched")
+
+
+def _anonymous_bytes(machine: Path) -> tuple[int, int]:
+    """A VMM's private memory: what it has written in the guest's, and all the rest."""
+    smaps = Path(f"/proc/{(machine / 'pid').read_text()}/smaps").read_text()
+    inode = str((machine / layout.MEMORY).stat().st_ino)
+    mappings = re.findall(r"^\w+-\w+ \S+ \w+ \S+ (\d+).*?^Anonymous: +(\d+)", smaps, re.M | re.S)
+    guest = sum(int(kib) for mapped, kib in mappings if mapped == inode)
+    return guest << 10, sum(int(kib) for _, kib in mappings) - guest << 10
+
+
+def _fork_memory(settings: Settings, forks: list[Sandbox]) -> tuple[float, float]:
+    """What the forks use, and what they would with the snapshot's pages copied for each."""
+    machines = [layout.machines_folder(settings.home) / fork.id for fork in forks]
+    files = [(machine / layout.MEMORY).stat() for machine in machines]
+    written, own = map(sum, zip(*map(_anonymous_bytes, machines), strict=True))
+    shared = sum({file.st_ino: file.st_blocks * 512 for file in files}.values())
+    return (shared + written + own) / _MB, (sum(f.st_blocks * 512 for f in files) + own) / _MB
+
+
+def measure(
+    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
+) -> list[Figure]:
+    found: dict[str, list[float]] = defaultdict(list)
+    for sample in range(samples):
+        progress(f"state: sample {sample + 1} of {samples}")
+        for memory in (LARGE, SMALL):
+            with _touched(client, memory, progress) as box:
+                suspend, _ = timed(box.suspend)
+                stored = box.snapshot()
+                client.snapshots.delete(stored)
+                settle(client)
+                resume, _ = timed(partial(_resume, box))
+            found[f"cycle {memory}"].append(suspend + resume)
+            found[f"bytes {memory}"].append(stored.stored_bytes / _MB)
+            found[f"resume {memory}"].append(resume)
+        bare = Bare(settings, box.info)
+        for _ in range(3):
+            settle(client)
+            found["bare"].append(bare.restore_ms())
+        for count in (1, FORKS):
+            with _touched(client, SMALL, progress) as box, ExitStack() as stack:
+                taken, forks = timed(partial(box.fork, count))
+                found[f"fork {count}"].append(taken)
+                for fork in forks:
+                    stack.enter_context(fork)
+                if count == FORKS:
+                    for fork in forks:
+                        fork.run("cksum /dev/shm/touched", check=True)
+                    used, copied = _fork_memory(settings, forks)
+                    found["used"].append(used)
+                    found["copied"].append(copied)
+
+    small = f"the same at {SMALL} MiB"
+    rows = [
+        ("suspend and resume at 4 GiB", f"cycle {LARGE}", "ms", small, f"cycle {SMALL}", 1.5),
+        ("stored at 4 GiB", f"bytes {LARGE}", "MB", small, f"bytes {SMALL}", 1.5),
+        ("resume to first reply", f"resume {SMALL}", "ms", bare.name, "bare", 3),
+        ("ten forks", f"fork {FORKS}", "ms", "one fork", "fork 1", 4),
+        ("memory of ten forks", "used", "MB", "ten full copies", "copied", 0.5),
+    ]
+    emulated = box.info.emulated
+    return [
+        Figure(name, median(found[key]), unit, other, median(found[base]), most, None, emulated)
+        for name, key, unit, other, base, most in rows
+    ]

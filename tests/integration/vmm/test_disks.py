@@ -1,0 +1,87 @@
+"""Copy-on-write disks, and a worker whose own disk fills up."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from caisson import Client, Sandbox, errors
+from caisson_vmm import layout
+from caisson_vmm.sparse import clone, make_empty
+from tests.support.filesystem import on_filesystem
+from tests.support.installation import Installation, wait_for
+
+MIB = 1 << 20
+
+
+def is_shared(path):
+    extents = subprocess.run(["filefrag", "-sv", path], capture_output=True, text=True, check=True)
+    return "shared" in extents.stdout
+
+
+@pytest.mark.parametrize(("kind", "reflinked"), [("btrfs", True), ("ext4", False)])
+def test_a_clone_is_a_reflink_or_a_sparse_copy(tmp_path, kind, reflinked):
+    def check(folder):
+        old, new, data = folder / "old", folder / "new", os.urandom(8 * MIB)
+        make_empty(old, 1024 * MIB)
+        with open(old, "r+b") as file:
+            os.pwrite(file.fileno(), data, 100 * MIB)
+        clone(old, new)
+        assert is_shared(new) == reflinked
+        assert new.stat().st_size == 1024 * MIB and new.stat().st_blocks * 512 < 9 * MIB
+        with open(new, "r+b") as copy, open(old, "rb") as original:
+            assert os.pread(copy.fileno(), len(data), 100 * MIB) == data
+            os.pwrite(copy.fileno(), b"changed", 100 * MIB)
+            assert os.pread(original.fileno(), len(data), 100 * MIB) == data
+
+    on_filesystem(tmp_path, kind, 256, check)
+
+
+def fill(folder, leave_mib):
+    ballast = folder / "ballast"
+    os.sync()
+    with open(ballast, "xb") as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(folder).free - leave_mib * MIB)
+    return ballast
+
+
+def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
+    def check(folder):
+        caisson = Installation({"scheduler": {"pool_size": 0}}, start=False)
+        # The database stays on another disk, as it would in a cluster.
+        for name in ("vmm", "store"):
+            (folder / name).mkdir()
+            (caisson.home.path / name).symlink_to(folder / name)
+        with caisson:
+            caisson.up()
+            client = Client(caisson.url, caisson.api_key)
+            box, hog = (Sandbox.create(memory=256, client=client) for _ in range(2))
+            assert is_shared(layout.machines_folder(caisson.home) / box.id / layout.DISK)
+            client.snapshots.delete(box.snapshot())
+            written = box.run("head -c 60M /dev/urandom > /dev/shm/x; cksum /dev/shm/x").stdout
+            counter = box.processes.start("while sleep 0.1; do echo tick; done")
+
+            ballast = fill(folder, leave_mib=24)
+            with pytest.raises(errors.DiskFullError, match="disk is full"):
+                box.suspend()
+            assert box.refresh().state == "running"
+            assert box.run("cksum /dev/shm/x").stdout == written
+            with pytest.raises(errors.DiskFullError):
+                Sandbox.create(memory=256, client=client)
+            ballast.unlink()
+
+            ballast = fill(folder, leave_mib=530)
+            with pytest.raises(errors.SandboxLostError, match="filling"):
+                hog.run("yes > ~/big")
+            wait_for(lambda: hog.refresh().state == "lost", "the scheduler to notice")
+            assert shutil.disk_usage(folder).free > 0
+            hog.delete()
+            ballast.unlink()
+
+            os.sync()
+            box.suspend()
+            assert box.run("cksum /dev/shm/x").stdout == written
+            box.run(f"kill {counter.pid}", check=True)
+
+    on_filesystem(tmp_path, "btrfs", 4096, check)

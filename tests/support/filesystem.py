@@ -1,0 +1,31 @@
+"""A real file system on a loop device, in a mount namespace of its own."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import CDLL
+
+_CLONE_NEWNS = 0x20000
+
+
+def on_filesystem(folder, kind, size_mib, work):
+    """Calls `work(mount_point)` in a thread, which alone, with its children, sees the mount."""
+    image, point = folder / f"{kind}.img", folder / kind
+    point.mkdir()
+    with open(image, "xb") as file:
+        file.truncate(size_mib << 20)
+    subprocess.run([f"mkfs.{kind}", "-q", image], check=True, capture_output=True)
+
+    def mounted():
+        assert CDLL(None).unshare(_CLONE_NEWNS) == 0
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "-o", "loop", image, point], check=True)
+        try:
+            return work(point)
+        finally:
+            subprocess.run(["umount", "--lazy", point], check=True)
+
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(mounted).result()
+    finally:
+        image.unlink()

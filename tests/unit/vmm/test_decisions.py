@@ -1,0 +1,91 @@
+import mmap
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from caisson_lib.errors import CaissonError
+from caisson_lib.settings import SettingsError
+from caisson_proto.api.v1.sandbox_pb2 import Shape
+from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Manifest, Platform
+from caisson_vmm.cgroups import limits_for
+from caisson_vmm.compatibility import incompatibility
+from caisson_vmm.disk_guard import culprit
+from caisson_vmm.drivers.choice import decide_driver
+from caisson_vmm.drivers.private_pages import find_mapping, private_ranges
+from caisson_vmm.sparse import make_empty
+from caisson_vmm.starter import with_volumes
+from caisson_vmm.store.pages import PAGE
+
+names = st.sampled_from(["one", "two"])
+platforms = st.builds(Platform, driver=names, version=names, cpu=names)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "problem", "driver", "emulated"),
+    [
+        ("auto", "", "firecracker", False),
+        ("qemu", "", "qemu", False),
+        ("firecracker", "", "firecracker", False),
+        ("auto", "no svm", "qemu", True),
+        ("qemu", "no svm", "qemu", True),
+    ],
+)
+def test_the_choice_of_driver(wanted, problem, driver, emulated):
+    choice = decide_driver(wanted, problem)
+    assert (choice.driver, choice.emulated) == (driver, emulated) and problem in choice.reason
+
+
+def test_firecracker_without_kvm_is_refused_with_the_cause():
+    with pytest.raises(SettingsError, match="no svm"):
+        decide_driver("firecracker", "no svm")
+
+
+@given(platforms, platforms, st.booleans())
+def test_only_the_same_platform_runs_a_saved_state(saved, here, has_state):
+    manifest = Manifest(blueprint={"platform": saved}, files={"state": {}} if has_state else {})
+    assert (incompatibility(manifest, here) == "") == (has_state and saved == here)
+
+
+@given(st.integers(1, 32), st.integers(128, 1 << 20))
+def test_limits_leave_room_for_the_whole_guest(cpus, memory_mib):
+    limits = limits_for(Shape(cpus=cpus, memory_mib=memory_mib), 64)
+    assert memory_mib + 64 < limits.memory_bytes >> 20 <= memory_mib * 1.02 + 64
+    assert cpus <= limits.cpu_quota_us / 100_000 < cpus + 1
+
+
+@given(
+    st.integers(0, 9),
+    st.integers(0, 9),
+    st.dictionaries(st.text("abc", min_size=1), st.integers(-9, 99)),
+)
+def test_only_the_fastest_writer_on_a_nearly_full_disk_is_stopped(free, reserve, mib):
+    stopped = culprit(free, reserve, {name: grown << 20 for name, grown in mib.items()})
+    assert bool(stopped) == (free < reserve and max(mib.values(), default=0) >= 8)
+    assert not stopped or mib[stopped] == max(mib.values())
+
+
+def test_a_snapshots_volumes_keep_their_slots():
+    blueprint = Blueprint(volumes=[{"path": "/a", "revision_id": "old"}])
+    asked = [AttachedVolume(path=path, revision_id="new") for path in ("/b", "/a")]
+    volumes = with_volumes(blueprint, asked).volumes
+    assert [(v.path, v.revision_id) for v in volumes] == [("/a", "old"), ("/b", "new")]
+    with pytest.raises(CaissonError, match="4 volumes"):
+        with_volumes(blueprint, [AttachedVolume(path=f"/{n}") for n in range(4)])
+
+
+def test_written_pages_of_a_private_mapping_are_told_from_read_ones(tmp_path):
+    size = 64 * PAGE
+    make_empty(tmp_path / "memory", size)
+    with (
+        open(tmp_path / "memory", "rb") as file,
+        mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE) as memory,
+    ):
+        assert not any(memory[:])
+        for page in (0, 9, 10, 63):
+            memory[page * PAGE] = 1
+        address = find_mapping(os.getpid(), tmp_path / "memory", size)
+        found = private_ranges(os.getpid(), address, size)
+    assert [(start // PAGE, end // PAGE) for start, end in found] == [(0, 1), (9, 11), (63, 64)]
