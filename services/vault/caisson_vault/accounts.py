@@ -2,7 +2,7 @@
 
 from caisson_lib.database import Connection
 from caisson_lib.scopes import lineage, within
-from caisson_vault.ledger import Account, Charge, Ledger, Usable
+from caisson_vault.ledger import Account, Charge, Ledger, MeterKey, Usable
 from caisson_vault.limits import Bound, Meter, parse_rate
 from caisson_vault.store import grants, meters, scopes
 
@@ -12,7 +12,7 @@ async def load_accounts(connection: Connection, ledger: Ledger, sandbox_ids: lis
     paths = {path for holding in held for path in lineage(holding.scope)}
     limits = await scopes.limits_of(connection, paths) if paths else []
     secrets: dict[str, dict[str, Usable]] = {}
-    keys = set()
+    keys: set[MeterKey] = set()
     for holding in held:
         charges = _charges(holding, limits)
         keys.update(charge.key for charge in charges)

@@ -27,7 +27,8 @@ def cut_page(
     found: list[T], size: int, key: Callable[[T], str], weight: Callable[[T], int]
 ) -> tuple[list[T], str]:
     """`found` holds one record more than `size` if there is another page."""
-    page, total = [], 0
+    page: list[T] = []
+    total = 0
     for record in found[:size]:
         total += weight(record)
         if page and total > _MAX_PAGE_BYTES:

@@ -60,7 +60,10 @@ def test_a_printed_policy_reads_back_whatever_its_comments_say(document, comment
     assert parse_policy(format_policy(document, [comment, '\nallow = ["*"]'])) == document
 
 
-@given(st.lists(st.sampled_from(['allow', 'deny', 'host', 'paths', '=', '[', ']', '{', '}', ',', '"a"', '""', '1', '\n'])))
+WORDS = 'allow deny host paths = [ ] { } , "a" "" 1 \n'
+
+
+@given(st.lists(st.sampled_from(WORDS.split(" "))))
 def test_any_text_is_a_policy_or_is_refused(words):
     with suppress(InvalidArgumentError):
         found = parse_policy(" ".join(words))

@@ -83,17 +83,17 @@ def test_a_policy_may_be_large_but_not_huge():
         normalise_policy(policy(*(rule(host, paths=["/a" * 100]) for host in hosts)))
 
 
-def glued(*pieces):
-    return st.lists(st.sampled_from(pieces), max_size=6).map("".join) | st.text(max_size=10)
+HOST_PIECES = "https:// tcp:// *. * a B.c é . : :80 / /8 10.0.0.0 :: [::1] @ ? npm"
+PATH_PIECES = "/ /a b . %2F %41 %25 %2A %20 é % ; *"
+
+
+def glued(pieces):
+    piece = st.sampled_from([*pieces.split(), " ", "\n"])
+    return st.lists(piece, max_size=6).map("".join) | st.text(max_size=10)
 
 
 @settings(max_examples=1000)
-@given(
-    glued(
-        *["https://", "tcp://", "*.", "*", "a", "B.c", "é", ".", ":", ":80", "/", "/8", "10.0.0.0", "::", "[::1]", "@", "?", "npm"], " ", "\n"
-    ),
-    st.lists(glued(*["/", "/a", "b", ".", "%2F", "%41", "%25", "%2A", "%20", "é", "%", ";", "*"], " "), max_size=1),
-)
+@given(glued(HOST_PIECES), st.lists(glued(PATH_PIECES), max_size=1))
 def test_any_rule_is_refused_or_normalises_to_a_fixed_point(host, paths):
     try:
         once = normalise_policy(policy(rule(host, paths=paths)))
