@@ -4,12 +4,16 @@ The new key is on disk before anything is wrapped with it, and the old one stays
 database no longer needs it. A rotation that is cut short is finished at the next start.
 """
 
+import logging
+
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.secret_pb2 import RotateRootKeyResponse
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.keyring import Keyring
+
+logger = logging.getLogger(__name__)
 
 
 async def rotate_root_key(log: AuditLog, keyring: Keyring, caller: Caller) -> RotateRootKeyResponse:
@@ -29,8 +33,14 @@ async def rotate_root_key(log: AuditLog, keyring: Keyring, caller: Caller) -> Ro
 
 
 async def finish_rotation(log: AuditLog, keyring: Keyring) -> None:
-    async with log.change() as change:
-        if rewrapped := await keyring.rewrap(change.connection):
-            change.record("root_key.rotate", "", detail=f"{rewrapped} keys rewrapped at a start")
-    async with log.change() as change:
-        await keyring.drop_old_keys(change.connection)
+    try:
+        async with log.change() as change:
+            if rewrapped := await keyring.rewrap(change.connection):
+                change.record(
+                    "root_key.rotate", "", detail=f"{rewrapped} keys rewrapped at a start"
+                )
+        async with log.change() as change:
+            await keyring.drop_old_keys(change.connection)
+    except CaissonError as error:
+        # Both keys still work, and a damaged secret can be replaced only while the vault runs.
+        logger.error("the old root key is still in use", extra={"error": error.message})

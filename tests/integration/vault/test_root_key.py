@@ -64,3 +64,15 @@ async def test_the_vault_does_not_start_on_a_missing_or_wrong_key_and_loses_noth
     replicas.key_file.write_text(right)
     async with replicas.start() as vault:
         assert (await vault.held())["TOKEN"].value == VALUE.encode()
+
+
+async def test_a_damaged_secret_holds_up_a_rotation_but_not_the_vault(replicas):
+    async with replicas.start() as vault:
+        await vault.secret()
+        await replicas.sql("UPDATE envelopes SET wrapped_key = '' WHERE label = 'secret /TOKEN'")
+        with pytest.raises(CaissonError, match="TOKEN was altered"):
+            await vault.RotateRootKey()
+    async with replicas.start() as vault:
+        await vault.secret()
+        await vault.RotateRootKey()
+    assert len(keys_in(replicas)) == 1
