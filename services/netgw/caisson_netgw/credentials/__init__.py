@@ -1,0 +1,1 @@
+"""Putting secrets into requests, and keeping them out of responses."""

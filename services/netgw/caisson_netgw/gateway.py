@@ -1,0 +1,68 @@
+"""The data plane of one worker."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+from caisson_lib.dial import dial
+from caisson_lib.scopes import within
+from caisson_lib.settings import Settings
+from caisson_lib.tasks import Tasks
+from caisson_netgw.dns.name_store import NameStore
+from caisson_netgw.gate import SandboxGate
+from caisson_netgw.network.listeners import Listeners
+from caisson_netgw.sandbox import Sandbox, Worker
+from caisson_netgw.trust.guest_files import trust_for
+from caisson_netgw.upstream.dialer import Dialer
+from caisson_netgw.vault.audit import AuditLog
+from caisson_netgw.vault.certificates import Certificates
+from caisson_netgw.vault.watch import watch_rights
+from caisson_proto.netgw.v1.network_pb2 import GetTrustResponse
+from caisson_proto.vault.v1.gateway_pb2 import GetAuthorityRequest, WatchRightsResponse
+from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceStub
+
+_RENEWAL_CHECK_SECONDS = 60
+_LAST_FLUSH_SECONDS = 2
+
+
+class Gateway:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._sandboxes: set[Sandbox] = set()
+
+    def open_gate(self, sandbox_id: str, listeners: Listeners) -> SandboxGate:
+        sandbox = Sandbox(sandbox_id, self._worker)
+        self._sandboxes.add(sandbox)
+        return SandboxGate(sandbox, listeners, lambda: self._sandboxes.discard(sandbox))
+
+    def rights_changed(self, change: WatchRightsResponse) -> None:
+        named = set(change.sandbox_ids)
+        for sandbox in self._sandboxes:
+            if sandbox.id in named or any(within(sandbox.grant.scope, s) for s in change.scopes):
+                sandbox.refresh()
+
+    async def trust(self) -> GetTrustResponse:
+        authority = await self._worker.vault.GetAuthority(GetAuthorityRequest())
+        return await asyncio.to_thread(trust_for, authority.root_pem)
+
+
+@asynccontextmanager
+async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
+    """Does not wait for the vault."""
+    worker_id = settings.vmm.worker_id
+    dialer = Dialer(settings.netgw)
+    with closing(NameStore(settings.home.state("netgw"))) as names:
+        async with dial(settings.home.socket("vault"), "vault") as channel, Tasks() as tasks:
+            vault = GatewayServiceStub(channel)
+            audit_log = AuditLog(vault, worker_id)
+            certificates = Certificates(vault, worker_id)
+            gateway = Gateway(
+                Worker(
+                    worker_id, settings.netgw, tasks, vault, audit_log, certificates, dialer, names
+                )
+            )
+            tasks.every(0, audit_log.run)
+            tasks.every(1, lambda: watch_rights(vault, worker_id, gateway.rights_changed))
+            tasks.every(_RENEWAL_CHECK_SECONDS, certificates.renew)
+            yield gateway
+            await audit_log.flush(_LAST_FLUSH_SECONDS)

@@ -1,0 +1,121 @@
+"""Takes requests from a guest's connection, and runs an exchange for each."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from h2.errors import ErrorCodes
+
+from caisson_netgw.http import http2_heads, replies
+from caisson_netgw.http.exchange import Exchange
+from caisson_netgw.http.http1 import Http1Guest, NoResponse
+from caisson_netgw.http.http2 import Http2Guest
+from caisson_netgw.http.http2_link import Link, StreamReset
+from caisson_netgw.http.messages import GuestSide
+from caisson_netgw.http.session import Session
+from caisson_netgw.http.syntax import BadMessage
+from caisson_netgw.refusal import limited, malformed
+from caisson_netgw.stream import Stream
+
+_IDLE_SECONDS = 600
+_HALF_CLOSED_SECONDS = 5
+
+
+async def serve_http(session: Session, stream: Stream) -> None:
+    with session.sandbox.holding(session.check, session.record), closing(session.origin):
+        async with session.tasks:
+            await (_serve_http2 if session.http2 else _serve_http1)(session, stream)
+
+
+async def _refuse_unreadable(session: Session, guest: GuestSide, error: BadMessage) -> None:
+    refusal = malformed(f"The request {error}.")
+    session.sandbox.trail.refuse(session.record, refusal)
+    await replies.refuse(guest, None, refusal)
+
+
+async def _serve_http1(session: Session, stream: Stream) -> None:
+    guest = Http1Guest(stream)
+    with _ended_once_abandoned(stream), suppress(NoResponse):
+        while guest.reusable and guest.between_messages:
+            try:
+                async with asyncio.timeout(_IDLE_SECONDS):
+                    request = await guest.next_request()
+            except TimeoutError:
+                return
+            except BadMessage as error:
+                await _refuse_unreadable(session, guest, error)
+                return
+            if request:
+                await Exchange(session, guest, request).run()
+
+
+@contextmanager
+def _ended_once_abandoned(stream: Stream) -> Iterator[None]:
+    """A guest that stops sending may still be listening, so it has as long as replies flow."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    timer: asyncio.TimerHandle | None = None
+
+    def look(sent_before: int = -1) -> None:
+        nonlocal timer
+        if stream.bytes_sent != sent_before or stream.backlog:
+            timer = loop.call_later(_HALF_CLOSED_SECONDS, look, stream.bytes_sent)
+        elif task:
+            task.cancel()
+
+    stream.on_end = look
+    if stream.ended:
+        look()
+    try:
+        yield
+    finally:
+        stream.on_end = None
+        if timer:
+            timer.cancel()
+
+
+async def _serve_http2(session: Session, stream: Stream) -> None:
+    sandbox, share = session.sandbox, session.sandbox.share
+    link = Link(stream, share, client=False)
+
+    def on_request(stream_id: int, headers: http2_heads.Headers, ended: bool) -> None:
+        if share.streams >= (most := sandbox.worker.settings.max_connections_per_sandbox):
+            refusal = limited("stream-cap", f"The sandbox has {most} HTTP/2 streams open.")
+            sandbox.trail.refuse(session.record, refusal)
+            link.reset(stream_id, ErrorCodes.REFUSED_STREAM)
+            return
+        guest = Http2Guest(link, stream_id)
+        task = session.tasks.spawn(_serve_stream(session, guest, headers, ended))
+        guest.on_cut = task.cancel
+        share.streams += 1
+
+        def release(task: asyncio.Task[int]) -> None:
+            share.streams -= 1
+            broken = task.cancelled() or task.exception()
+            guest.close(ErrorCodes.CANCEL if broken else task.result())
+
+        task.add_done_callback(release)
+
+    link.on_request = on_request
+    try:
+        await link.run()
+    except BadMessage as error:
+        sandbox.trail.refuse(session.record, malformed(f"The guest {error}."))
+
+
+async def _serve_stream(
+    session: Session, guest: Http2Guest, headers: http2_heads.Headers, ended: bool
+) -> int:
+    """Returns the code to reset the stream with, if it is still open."""
+    try:
+        try:
+            scheme = session.record.protocol.encode()
+            request = http2_heads.to_request(headers, scheme, ended=ended)
+        except BadMessage as error:
+            await _refuse_unreadable(session, guest, error)
+        else:
+            await Exchange(session, guest, request).run()
+    except StreamReset as reset:
+        return reset.code or ErrorCodes.INTERNAL_ERROR
+    except OSError:
+        return ErrorCodes.INTERNAL_ERROR
+    return ErrorCodes.NO_ERROR

@@ -1,0 +1,45 @@
+"""Why something that a guest asked for does not happen. It becomes a reply and an audit record."""
+
+from dataclasses import dataclass
+
+from caisson_lib.policy import Decision
+from caisson_proto.api.v1 import audit_pb2
+
+
+@dataclass(eq=False)
+class Refusal(Exception):
+    outcome: audit_pb2.AuditOutcome.ValueType
+    # Where HTTP is spoken.
+    status: int
+    # Shown to the guest, so it never quotes an upstream's bytes.
+    message: str
+    rule: str = ""
+    retry_after: int = 0
+    recorded: bool = False
+
+
+def denied(decision: Decision) -> Refusal:
+    return Refusal(audit_pb2.AUDIT_OUTCOME_DENIED, 403, decision.reason, decision.rule)
+
+
+def blocked(rule: str, message: str, status: int = 403) -> Refusal:
+    """For what no policy could allow."""
+    return Refusal(audit_pb2.AUDIT_OUTCOME_BLOCKED, status, message, rule)
+
+
+def malformed(message: str, status: int = 400) -> Refusal:
+    return blocked("strict-http", message, status)
+
+
+def limited(rule: str, message: str) -> Refusal:
+    return Refusal(audit_pb2.AUDIT_OUTCOME_LIMITED, 429, message, rule, retry_after=1)
+
+
+def failed(message: str, status: int = 502) -> Refusal:
+    return Refusal(audit_pb2.AUDIT_OUTCOME_FAILED, status, message)
+
+
+def vault_unavailable() -> Refusal:
+    refusal = failed("The gateway cannot reach the vault. Try again shortly.", 503)
+    refusal.retry_after = 1
+    return refusal

@@ -1,0 +1,70 @@
+"""All that one sandbox may do at one moment. Immutable, and free of I/O."""
+
+from collections.abc import Sequence
+
+from caisson_lib.policy import Decision, Egress, Handling, Host
+from caisson_lib.policy.hosts import Address
+from caisson_lib.policy.rules import parse_rules
+from caisson_netgw.credentials.secret import Secret
+from caisson_netgw.refusal import denied, vault_unavailable
+from caisson_proto.vault.v1.gateway_pb2 import GetRightsResponse
+from caisson_proto.vault.v1.grant_pb2 import Grant
+
+
+class Rights:
+    """Each check returns the decision that allows, or raises `Refusal`.
+
+    Until the vault has answered, the ceilings are unknown, so nothing is allowed.
+    """
+
+    def __init__(self, grant: Grant, answer: GetRightsResponse | None) -> None:
+        self.known = answer is not None or not grant.policy.allow
+        answer = answer or GetRightsResponse()
+        self._egress = Egress(grant.policy, [(c.scope, c.policy) for c in answer.ceilings])
+        self.secrets: Sequence[Secret] = [
+            Secret(granted, grant.placeholders[granted.name])
+            for granted in answer.secrets
+            if grant.placeholders.get(granted.name)
+        ]
+        targets = [rule.target for rule in parse_rules(grant.policy.allow, deny=False)]
+        self.listed_names = {t.name for t in targets if t.name and not t.wildcard}
+        # Whether a connection that names no host can be for a name that no rule spells out.
+        self.tunnels_by_wildcard = any(t.everywhere or (t.wildcard and t.opaque) for t in targets)
+
+    def name(self, host: Host) -> Decision:
+        return self._enforce(self._egress.name(host))
+
+    def connection(self, host: Host, port: int) -> Decision:
+        return self._enforce(self._egress.connection(host, port))
+
+    def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
+        return self._enforce(self._egress.request(host, port, tls, method, target))
+
+    def resolved(self, address: Address, port: int) -> Decision:
+        return self._enforce(self._egress.resolved(address, port))
+
+    def handling(self, host: Host, port: int) -> Handling | None:
+        """None if the connection is not allowed."""
+        decision = self._egress.connection(host, port)
+        if not decision.allowed or not self.known:
+            return None
+        if decision.handling is Handling.TUNNEL and any(
+            secret.binding.covers_host(host, port) or (port == 443 and secret.is_bound_to(host))
+            for secret in self.secrets
+        ):
+            return Handling.INSPECT
+        return decision.handling
+
+    def narrows(self, host: Host, port: int) -> bool:
+        """Whether a rule or a secret there depends on the method or the path."""
+        return self._egress.narrows(host, port) or any(
+            secret.binding.narrows and secret.binding.covers_host(host, port)
+            for secret in self.secrets
+        )
+
+    def _enforce(self, decision: Decision) -> Decision:
+        if not decision.allowed:
+            raise denied(decision)
+        if not self.known:
+            raise vault_unavailable()
+        return decision

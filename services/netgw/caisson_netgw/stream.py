@@ -1,0 +1,258 @@
+"""A TCP connection, in the clear or under TLS, that reads at most one chunk ahead.
+
+asyncio's transports cannot start TLS on bytes that were already read, and their buffers have a
+fixed size. Here a stalled connection holds one chunk each way, sized by the sandbox's share.
+"""
+
+import asyncio
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+from caisson_netgw.share import MAX_CHUNK, Share
+
+_RECORD = 16 * 1024
+_READS_BETWEEN_PAUSES = 4
+_LINGER_SECONDS = 10
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+# Shared by all streams: what lands here is copied out before anything else runs.
+_landing = memoryview(bytearray(MAX_CHUNK))
+
+
+class Stream:
+    def __init__(self, connected: socket.socket, share: Share) -> None:
+        connected.setblocking(False)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.tls: ssl.SSLObject | None = None
+        # Whether the peer has stopped sending, and what to call when it does.
+        self.ended = False
+        self.on_end: Callable[[], None] | None = None
+        self.bytes_sent = 0
+        self._socket = connected
+        self._descriptor = connected.fileno()
+        self._share = share
+        self._loop = asyncio.get_running_loop()
+        self._inbox = b""
+        self._read_error: Exception | None = None
+        self._reader: asyncio.Future[None] | None = None
+        self._watching = False
+        self._has_turn = False
+        self._unpaused_reads = 0
+        self._outbox = bytearray()
+        self._write_error: OSError | None = None
+        self._drained = asyncio.Event()
+        self._watch()
+
+    @property
+    def ready(self) -> bool:
+        """Whether `read` has its answer already."""
+        return bool(self._inbox) or self.ended
+
+    @property
+    def backlog(self) -> int:
+        return len(self._outbox)
+
+    async def wait_ready(self) -> None:
+        while not self._inbox and not self.ended:
+            self._unpaused_reads = 0
+            self._watch()
+            self._reader = self._loop.create_future()
+            await self._reader
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end."""
+        if self._inbox:
+            # A chunk can hold thousands of tiny messages, and others are waiting.
+            self._unpaused_reads += 1
+            if self._unpaused_reads % _READS_BETWEEN_PAUSES == 0:
+                await asyncio.sleep(0)
+        else:
+            await self.wait_ready()
+        data, self._inbox = self._inbox, b""
+        if not data and self._read_error:
+            raise self._read_error
+        if not self.ended:
+            self._watch()
+        return data
+
+    def unread(self, data: bytes) -> None:
+        self._inbox = data + self._inbox
+
+    def interrupt(self, error: Exception) -> None:
+        """Makes reads raise."""
+        self._inbox = b""
+        self._end(error)
+
+    def send(self, data: bytes) -> None:
+        """Never waits: `drain` before sending more."""
+        if self.tls:
+            written = self.tls.write(data)
+            while written < len(data):
+                written += self.tls.write(memoryview(data)[written:])
+            data = self._to_peer.read()
+        self._transmit(data)
+        if self._write_error:
+            raise self._write_error
+
+    async def drain(self) -> None:
+        while self._outbox:
+            self._drained.clear()
+            await self._drained.wait()
+        if self._write_error:
+            raise self._write_error
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """Shakes hands as the client of `server_name`, or else as a server."""
+        self._from_peer, self._to_peer = ssl.MemoryBIO(), ssl.MemoryBIO()
+        tls = context.wrap_bio(self._from_peer, self._to_peer, not server_name, server_name)
+        while True:
+            try:
+                with suppress(ssl.SSLWantReadError):
+                    tls.do_handshake()
+                    break
+            finally:
+                self._transmit(self._to_peer.read())
+            await self.drain()
+            if not (data := await self.read()):
+                raise ConnectionResetError("closed during the TLS handshake")
+            self._from_peer.write(data)
+        self.tls = tls
+        self._from_peer.write(self._inbox)
+        self._inbox = self._decrypt(tls)
+
+    async def send_end(self) -> None:
+        """Tells the peer that nothing more will come."""
+        self._notify_close()
+        await self.drain()
+        self._socket.shutdown(socket.SHUT_WR)
+
+    async def linger(self) -> None:
+        """Waits for the peer to close, since closing on unread bytes would reset the last reply."""
+        await self.send_end()
+        self.tls = self.on_end = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while await self.read():
+                    pass
+
+    def close(self, *, reset: bool = False) -> None:
+        if self._socket.fileno() < 0:
+            return
+        if reset:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        else:
+            self._notify_close()
+        self.tls = self.on_end = None
+        self.interrupt(ConnectionAbortedError("closed"))
+        self._fail_writes(ConnectionAbortedError("closed"))
+        self._socket.close()
+
+    def _notify_close(self) -> None:
+        if self.tls:
+            with suppress(ssl.SSLError):
+                self.tls.unwrap()
+            self._transmit(self._to_peer.read())
+
+    def _watch(self) -> None:
+        if not self._watching:
+            self._watching = True
+            self._loop.add_reader(self._descriptor, self._readable)
+
+    def _unwatch(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._loop.remove_reader(self._descriptor)
+
+    def _readable(self) -> None:
+        if self._inbox:
+            self._unwatch()
+        elif not self._has_turn:
+            self._has_turn = True
+            self._share.take_turn(self._receive)
+
+    def _receive(self) -> None:
+        self._has_turn = False
+        if self.ended:
+            return
+        try:
+            size = self._socket.recv_into(_landing, self._share.chunk)
+            if not size:
+                self._end(None)
+            elif self.tls:
+                self._from_peer.write(_landing[:size])
+                self._inbox += self._decrypt(self.tls)
+            else:
+                self._inbox += bytes(_landing[:size])
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._end(error)
+        if self._inbox:
+            self._wake()
+
+    def _decrypt(self, tls: ssl.SSLObject) -> bytes:
+        records = []
+        try:
+            while self._from_peer.pending:
+                if not (record := tls.read(_RECORD)):
+                    self._end(None)
+                    break
+                records.append(record)
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self._end(None)
+        except ssl.SSLError as error:
+            self._end(error)
+        if self._to_peer.pending:
+            self._transmit(self._to_peer.read())
+        return b"".join(records)
+
+    def _end(self, error: Exception | None) -> None:
+        self.ended = True
+        self._read_error = self._read_error or error
+        self._unwatch()
+        self._wake()
+        on_end, self.on_end = self.on_end, None
+        if on_end:
+            on_end()
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _transmit(self, data: bytes) -> None:
+        if self._outbox:
+            self._outbox += data
+        elif data and not self._write_error:
+            sent = self._send_some(data)
+            if sent < len(data) and not self._write_error:
+                self._outbox += memoryview(data)[sent:]
+                self._loop.add_writer(self._descriptor, self._writable)
+
+    def _writable(self) -> None:
+        sent = self._send_some(self._outbox)
+        del self._outbox[:sent]
+        if not self._outbox:
+            self._loop.remove_writer(self._descriptor)
+            self._drained.set()
+
+    def _send_some(self, data: bytes | bytearray) -> int:
+        try:
+            sent = self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self._fail_writes(error)
+            return 0
+        self.bytes_sent += sent
+        return sent
+
+    def _fail_writes(self, error: OSError) -> None:
+        self._write_error = self._write_error or error
+        if self._outbox:
+            self._outbox = bytearray()
+            self._loop.remove_writer(self._descriptor)
+        self._drained.set()

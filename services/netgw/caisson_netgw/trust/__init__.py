@@ -1,0 +1,1 @@
+"""The files and variables that make a guest trust the gateway."""

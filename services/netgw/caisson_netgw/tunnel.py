@@ -1,0 +1,41 @@
+"""Passes bytes both ways between two streams."""
+
+import asyncio
+from collections.abc import Sequence
+
+from caisson_netgw.credentials.filters import Filter, through
+from caisson_netgw.stream import Stream
+
+
+async def join(guest: Stream, upstream: Stream, inbound: Sequence[Filter] = ()) -> None:
+    """Runs until both directions have ended, or one has failed."""
+    pumps = [
+        asyncio.create_task(_pump(guest, upstream, ())),
+        asyncio.create_task(_pump(upstream, guest, inbound)),
+    ]
+    try:
+        await asyncio.gather(*pumps)
+    finally:
+        for pump in pumps:
+            pump.cancel()
+        await asyncio.gather(*pumps, return_exceptions=True)
+
+
+async def _pump(source: Stream, sink: Stream, filters: Sequence[Filter]) -> None:
+    while data := await source.read():
+        for piece in through(filters, data):
+            if piece:
+                sink.send(piece)
+                await sink.drain()
+    await sink.send_end()
+
+
+async def first_to_speak(guest: Stream, upstream: Stream) -> Stream:
+    waits = [asyncio.create_task(stream.wait_ready()) for stream in (guest, upstream)]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()
+        await asyncio.wait(waits)
+    return guest if guest.ready else upstream

@@ -1,0 +1,1 @@
+"""Resolving, vetting and dialling allowed hosts, from outside the namespaces."""

@@ -1,0 +1,138 @@
+"""Connects to an allowed host, at the very address that was vetted."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Callable
+
+from caisson_lib.policy import Host
+from caisson_lib.policy.hosts import Address
+from caisson_lib.settings.netgw import NetgwSettings
+from caisson_netgw import guards
+from caisson_netgw.refusal import Refusal, failed
+from caisson_netgw.share import Share
+from caisson_netgw.stream import Stream
+from caisson_netgw.upstream.own_addresses import OwnAddresses
+from caisson_netgw.upstream.proxy import Proxy
+from caisson_netgw.upstream.resolver import Resolver
+
+_ADDRESSES_TRIED = 3
+_CONNECT_SECONDS = 15
+_HANDSHAKE_SECONDS = 60
+_KEEPALIVE_SECONDS = 60
+
+
+class Dialer:
+    def __init__(self, settings: NetgwSettings) -> None:
+        self._allow_private = settings.allow_private
+        self._resolver = Resolver(settings)
+        self._own = OwnAddresses()
+        url = settings.upstream_proxy.get_secret_value()
+        self._proxy = Proxy(url) if url else None
+        self._contexts = {http2: _client_context(settings, http2) for http2 in (False, True)}
+
+    async def dial(
+        self, host: Host, port: int, share: Share, check: Callable[[Address], object]
+    ) -> tuple[Stream, Address]:
+        """Tries IPv4 and then IPv6. `check` raises for an address that the policy denies."""
+        problem: Refusal | None = None
+        for version in (4, 6):
+            try:
+                addresses = await self._resolver.addresses(host, version)
+            except Refusal as refusal:
+                raise problem or refusal from None
+            for address in addresses[:_ADDRESSES_TRIED]:
+                try:
+                    guards.check_address(address, self._allow_private, await self._own.current())
+                    check(address)
+                    return await self._connect(address, port, share), address
+                except Refusal as refusal:
+                    problem = problem or refusal
+                except OSError as error:
+                    code = error.errno or 0
+                    cause = os.strerror(code) if code > 0 else "No answer"
+                    problem = problem or failed(f"Cannot connect to {host}:{port}. {cause}.")
+        raise problem or failed(f"{host} has no address.")
+
+    async def secure(self, stream: Stream, host: Host, *, http2: bool) -> None:
+        try:
+            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                await stream.start_tls(self._contexts[http2], host.text)
+        except ssl.SSLCertVerificationError as error:
+            raise failed(
+                f"The certificate of {host} is not trusted: {error.verify_message.rstrip('.')}. "
+                "An operator can add a root with upstream_ca."
+            ) from None
+        except OSError as error:
+            cause = getattr(error, "reason", None) or type(error).__name__
+            raise failed(f"The TLS handshake with {host} failed ({cause}).") from None
+
+    async def _connect(self, address: Address, port: int, share: Share) -> Stream:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            if not self._proxy:
+                family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+                return await _open(family, (str(address), port), share)
+            stream = await _open_named(self._proxy.host, self._proxy.port, share)
+            try:
+                await self._proxy.open_tunnel(stream, address, port)
+            except BaseException:
+                stream.close()
+                raise
+            return stream
+
+
+async def _open_named(host: str, port: int, share: Share) -> Stream:
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for family, *_, endpoint in found[:-1]:
+        try:
+            return await _open(family, endpoint, share)
+        except OSError:
+            continue
+    return await _open(found[-1][0], found[-1][4], share)
+
+
+async def _open(family: int, endpoint: tuple[object, ...], share: Share) -> Stream:
+    connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        # Keeps a quiet stream alive through NAT, and notices a host that has gone.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+        await _established(connection, endpoint)
+        return Stream(connection, share)
+    except BaseException:
+        connection.close()
+        raise
+
+
+async def _established(connection: socket.socket, endpoint: tuple[object, ...]) -> None:
+    """uvloop's sock_connect would send even a numeric address through getaddrinfo."""
+    loop = asyncio.get_running_loop()
+    try:
+        connection.connect(endpoint)
+    except BlockingIOError:
+        writable = asyncio.Event()
+        loop.add_writer(connection.fileno(), writable.set)
+        try:
+            await writable.wait()
+        finally:
+            loop.remove_writer(connection.fileno())
+        if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code)) from None
+
+
+def _client_context(settings: NetgwSettings, http2: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.hostname_checks_common_name = False
+    context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
+    context.load_default_certs()
+    if settings.upstream_ca:
+        try:
+            context.load_verify_locations(settings.upstream_ca)
+        except OSError as error:
+            raise SystemExit(
+                f"Bad setting netgw.upstream_ca: cannot read PEM certificates from "
+                f"{settings.upstream_ca} ({error.strerror})."
+            ) from None
+    return context

@@ -1,0 +1,1 @@
+"""What the gateway gets from the vault and gives to it."""
