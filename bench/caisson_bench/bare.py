@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from caisson.records import SandboxInfo
@@ -28,6 +28,14 @@ from caisson_vmm.drivers.firecracker import Firecracker
 from caisson_vmm.images import Images
 from caisson_vmm.jail import Jail, fresh_uid
 from caisson_vmm.origin import Origin
+
+
+def _wait_until_running(monitor: socket.socket) -> None:
+    """A SYN sent any sooner can be lost, and its retry would add a second to the baseline."""
+    monitor.sendall(b'{"execute": "qmp_capabilities"}{"execute": "query-status"}')
+    with monitor.makefile("rb") as lines:
+        if not any(b'"RESUME"' in line or b'"running": true' in line for line in lines):
+            raise RuntimeError("Bare QEMU did not restore the base snapshot.")
 
 
 class Bare:
@@ -92,9 +100,7 @@ class Bare:
                 )
             try:
                 theirs.close()
-                # The greeting shows that the tap is open, so the first SYN is not dropped.
-                with suppress(ConnectionError):
-                    ours.recv(1)
+                _wait_until_running(ours)
                 yield started
             finally:
                 process.kill()

@@ -34,7 +34,7 @@ def _touched(client: Client, memory: int, progress: Callable[[str], None]) -> It
 
 def _resume(box: Sandbox) -> None:
     box.resume()
-    box.files.stat("/dev/shm/touched")
+    box.processes.list()
 
 
 def _anonymous_bytes(machine: Path) -> tuple[int, int]:

@@ -65,7 +65,7 @@ class Delta:
             return file.read(WINDOW).ljust(WINDOW, b"\0")
 
 
-def write_pages(descriptor: int, index: int, bits: int, joined: bytes) -> None:
+def write_pages(descriptor: int, index: int, bits: int, joined: bytes | memoryview) -> None:
     rest = memoryview(joined)
     for start, end in spans(bits):
         while start < end:

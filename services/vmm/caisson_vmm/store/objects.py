@@ -33,11 +33,13 @@ FORMAT_VERSION = 1
 IMAGE_PREFIX = "image-"
 _DIGEST_BYTES = 32
 # More than most hosts can spare in cores, because much of a writer's time is fsync.
-_THREADS = 8
+_WRITERS = 8
+# Writes to one file take turns, so more readers than cores only contend.
+_READERS = min(len(os.sched_getaffinity(0)), 4)
 
 
-def _in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    with ThreadPoolExecutor(_THREADS) as pool:
+def _in_parallel(work: Callable[[T], U], items: Iterable[T], threads: int) -> list[U]:
+    with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, items))
 
 
@@ -87,7 +89,7 @@ class Objects:
         windows = [(name, index) for name, delta in files.items() for index in delta.windows()]
         with self.in_use():
             sizes = {}
-            for name, window, size in filter(None, _in_parallel(put_window, windows)):
+            for name, window, size in filter(None, _in_parallel(put_window, windows, _WRITERS)):
                 manifest.files[name].windows.append(window)
                 sizes[window.digest] = size
             manifest.stored_bytes = sum(sizes.values())
@@ -108,7 +110,7 @@ class Objects:
                 joined = self._chunks.get(window.digest, bits.bit_count() * PAGE)
                 write_pages(file.fileno(), window.index, bits, joined)
 
-            _in_parallel(unpack_window, layer.windows)
+            _in_parallel(unpack_window, layer.windows, _READERS)
             file.truncate(layer.size)
 
     def delete(self, object_id: str) -> None:
