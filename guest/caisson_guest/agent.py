@@ -50,7 +50,7 @@ class AgentService:
 
     def _ping(self, request: pb.PingRequest) -> pb.PingResponse:
         if request.HasField("time"):
-            identity.correct_clock(request.time)
+            self._identity.correct_clock(request.time)
         return pb.PingResponse(running_processes=self._table.running_count)
 
     def _refresh(self, request: pb.RefreshRequest) -> pb.RefreshResponse:

@@ -15,17 +15,38 @@ from caisson_proto.guest.v1 import agent_pb2
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
-# A ping's time is stale by however long it was under way, so only a clear error is corrected.
 _MAX_DRIFT_NS = 500_000_000
+_PINGS_TO_GO_BACK = 3
 _OWN_ADDRESS = b"127.0.1.1"
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 _MAX_FILE_BYTES = 4 * 1024 * 1024
+
+
+class Drift:
+    """A ping that was slow on its way makes the clock look fast, and can never make it look slow.
+
+    So the clock goes forward on one ping's word, and back only by what several agree on.
+    """
+
+    def __init__(self) -> None:
+        self._ahead: list[int] = []
+
+    def step(self, behind_ns: int) -> int:
+        if behind_ns >= -_MAX_DRIFT_NS:
+            self._ahead = []
+            return behind_ns if behind_ns > _MAX_DRIFT_NS else 0
+        self._ahead.append(behind_ns)
+        if len(self._ahead) < _PINGS_TO_GO_BACK:
+            return 0
+        agreed, self._ahead = max(self._ahead), []
+        return agreed
 
 
 class Identity:
     def __init__(self) -> None:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._hostname = ""
+        self._drift = Drift()
 
     def refresh(self, request: agent_pb2.RefreshRequest) -> None:
         if entropy := request.entropy:
@@ -35,16 +56,16 @@ class Identity:
             fcntl.ioctl(self._random, _RNDRESEEDCRNG)
         if request.HasField("time"):
             time.clock_settime_ns(time.CLOCK_REALTIME, _nanoseconds(request.time))
+            self._drift = Drift()
         if request.hostname and request.hostname != self._hostname:
             socket.sethostname(request.hostname)
             self._hostname = request.hostname
             # After the reply has gone, and before any later call begins.
             asyncio.get_running_loop().call_soon(record_hostname, request.hostname)
 
-
-def correct_clock(now: Timestamp) -> None:
-    if abs(_nanoseconds(now) - time.time_ns()) > _MAX_DRIFT_NS:
-        time.clock_settime_ns(time.CLOCK_REALTIME, _nanoseconds(now))
+    def correct_clock(self, now: Timestamp) -> None:
+        if step := self._drift.step(_nanoseconds(now) - time.time_ns()):
+            time.clock_settime_ns(time.CLOCK_REALTIME, time.time_ns() + step)
 
 
 def record_hostname(hostname: str) -> None:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 from caisson_guest.files import entries
 
 CHUNK_BYTES = 256 * 1024
+PASSING_PREFIX = ".caisson-upload-"
 
 
 def read(path: str) -> Iterator[bytes]:
@@ -29,10 +30,10 @@ def read(path: str) -> Iterator[bytes]:
 def overwriting(path: str, mode: int | None) -> Iterator[BinaryIO]:
     """Like opening a path to write: links are followed, and an old file's owner and mode stay."""
     path = os.path.realpath(path)
-    try:
+    old = None
+    with suppress(FileNotFoundError):
         old = os.stat(path)
-    except FileNotFoundError:
-        old = None
+    if old is None:
         entries.make_parents(path)
     else:
         entries.require_regular(path, old)
@@ -68,7 +69,7 @@ def _give_name(descriptor: int, folder: int, name: str) -> None:
         os.link(source, name, dst_dir_fd=folder)
     except FileExistsError:
         # A link cannot replace a file, and a rename can.
-        passing = f".caisson-{os.urandom(8).hex()}"
+        passing = f"{PASSING_PREFIX}{os.urandom(8).hex()}"
         os.link(source, passing, dst_dir_fd=folder)
         try:
             os.rename(passing, name, src_dir_fd=folder, dst_dir_fd=folder)

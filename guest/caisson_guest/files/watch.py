@@ -9,7 +9,7 @@ from typing import Self
 
 from caisson_guest import errors, linux
 from caisson_guest.errors import AgentError
-from caisson_guest.files import entries
+from caisson_guest.files import content, entries
 from caisson_proto.api.v1 import file_pb2
 
 Change = tuple[str, file_pb2.FileChange.ValueType]
@@ -87,9 +87,16 @@ class Watch:
         elif mask & _IGNORED:
             self._prefixes.pop(watch, None)
         elif prefix is not None and name and (change := _CHANGES.get(mask & ~_IS_FOLDER)):
-            yield prefix + name, change
+            if not self._is_upload(prefix, name, mask):
+                yield prefix + name, change
             if self._recursive and mask & _IS_FOLDER:
                 yield from self._follow(f"{prefix}{name}/", mask)
+
+    def _is_upload(self, prefix: str, name: str, mask: int) -> bool:
+        """An upload shows only as its file's creation. The kernel calls a nameless file #INODE."""
+        if mask & _ATTRIB and name[0] == "#" and name[1:].isdigit():
+            return not os.path.lexists(self._root + prefix + name)
+        return name.startswith(content.PASSING_PREFIX)
 
     def _follow(self, prefix: str, mask: int) -> Iterator[Change]:
         if mask & _MOVED_FROM:

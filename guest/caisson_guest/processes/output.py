@@ -141,7 +141,7 @@ class OutputLog:
     def discard(self) -> None:
         self._chunks.clear()
         self.finish()
-        del self._budget.logs[self]
+        self._budget.logs.pop(self, None)
 
     def shed(self, amount: int, unread_too: bool) -> None:
         """Drops about this much from the front, but nothing that is pinned."""

@@ -153,7 +153,7 @@ class Process:
 
 def shorten(words: list[str], max_bytes: int) -> list[str]:
     """Cuts a list of words to about this size when encoded, marking the cut with an ellipsis."""
-    kept = []
+    kept: list[str] = []
     for word in words:
         encoded = word.encode()
         max_bytes -= len(encoded) + 16

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.guest import Guest
+from tests.support.worker import Worker
+
+
+@pytest.fixture(scope="session")
+def worker():
+    with Worker() as worker:
+        worker.prepare()
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def guest(worker):
+    with worker.machine() as ref:
+        yield Guest(worker, ref)
+
+
+@pytest.fixture
+def fresh(worker):
+    with worker.machine() as ref:
+        yield Guest(worker, ref)

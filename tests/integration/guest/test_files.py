@@ -1,0 +1,199 @@
+import io
+import random
+import tarfile
+import threading
+
+import pytest
+
+from caisson_lib.errors import Reason
+from caisson_proto.api.v1 import file_pb2 as pb
+from tests.support.guest import MIB, refused
+from tests.support.installation import wait_for
+
+
+def tar_of(*members, mode="w"):
+    """Each member is its name, its content and further attributes."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode=mode) as archive:
+        for name, data, attributes in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            for attribute, value in attributes.items():
+                setattr(member, attribute, value)
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def names_in(guest, folder, **fields):
+    return [entry.path.partition(f"{folder}/")[2] for entry in guest.list(folder, **fields)]
+
+
+def uploads_under_way(guest):
+    targets = (entry.symlink_target for entry in guest.list("/proc/1/fd", user="root"))
+    return sum("/#" in target for target in targets)
+
+
+@pytest.mark.parametrize("size", [0, 1, 8 * MIB + 1])
+def test_a_file_goes_in_and_out_intact(guest, size):
+    data = random.Random(size).randbytes(size)
+    info = guest.write("new/parents/file", data)
+    assert (info.path, info.size) == ("/home/user/new/parents/file", size)
+    assert (info.owner, info.group, info.mode) == ("user", "user", 0o644)
+    assert guest.read("~/new/parents/file") == data
+
+
+def test_overwriting_follows_links_and_keeps_owner_and_mode(guest):
+    guest.write("script", b"old", mode=0o750)
+    guest.sh("ln -s script link")
+    guest.write("/home/user/link", b"new", user="root")
+    info = guest.call("StatFile", path="script").info
+    assert (guest.read("script"), info.owner, info.mode) == (b"new", "user", 0o750)
+    link = guest.call("StatFile", path="link").info
+    assert (link.type, link.symlink_target) == (pb.FILE_TYPE_SYMLINK, "script")
+
+
+def test_an_interrupted_upload_leaves_the_old_file_and_nothing_else(guest):
+    guest.write("atomic/file", b"old")
+    first = {"path": "atomic/file", "data": bytes(MIB)}
+    with refused(Reason.INVALID_ARGUMENT, "last"):
+        guest.upload("WriteFile", [first])
+    cancelled = threading.Event()
+
+    def stalling():
+        yield pb.WriteFileRequest(sandbox_id=guest.ref.sandbox_id, **first)
+        cancelled.wait()
+
+    call = guest.worker.files.WriteFile.future(stalling())
+    try:
+        wait_for(lambda: uploads_under_way(guest), "the upload to begin")
+        assert (names_in(guest, "atomic"), guest.read("atomic/file")) == (["file"], b"old")
+    finally:
+        call.cancel()
+        cancelled.set()
+    wait_for(lambda: not uploads_under_way(guest), "the upload to be dropped")
+    assert (names_in(guest, "atomic"), guest.read("atomic/file")) == (["file"], b"old")
+
+
+def test_a_call_has_only_its_users_rights(guest):
+    guest.write("readonly", b"kept", mode=0o444)
+    for attempt in (
+        lambda: guest.read("/etc/shadow"),
+        lambda: guest.write("/etc/new", bytes(4 * MIB)),
+        lambda: guest.write("readonly", b"x"),
+        lambda: guest.list("/root"),
+        lambda: guest.call("RemoveFile", path="/etc/passwd"),
+    ):
+        with refused(Reason.PERMISSION_DENIED):
+            attempt()
+    assert guest.read("/etc/shadow", user="root").startswith(b"root:")
+    assert guest.write("/etc/new", b"x", user="root").owner == "root"
+
+
+def test_listing_making_moving_and_removing(guest):
+    for _ in range(2):
+        assert guest.call("MakeFolder", path="tree/b/c").info.type == pb.FILE_TYPE_FOLDER
+    guest.write("tree/z", b"")
+    guest.call("MoveFile", path="tree/z", destination="tree/a/z")
+    assert names_in(guest, "tree") == ["a", "b"]
+    assert names_in(guest, "tree", depth=5) == ["a", "a/z", "b", "b/c"]
+    with refused(Reason.ALREADY_EXISTS):
+        guest.call("MakeFolder", path="tree/a/z")
+    with refused(Reason.ALREADY_EXISTS, "tree/b"):
+        guest.call("MoveFile", path="tree/a", destination="tree/b")
+    with refused(Reason.INVALID_ARGUMENT, "folder"):
+        guest.read("tree")
+    with refused(Reason.INVALID_ARGUMENT):
+        guest.call("RemoveFile", path="/tmp/..", user="root")
+    guest.call("RemoveFile", path="tree")
+    with refused(Reason.FILE_NOT_FOUND, "/home/user/tree"):
+        guest.call("StatFile", path="tree")
+
+
+def test_a_long_listing_comes_in_batches(guest):
+    guest.sh("mkdir /dev/shm/many; cd /dev/shm/many; seq -w 1500 | xargs touch")
+    assert names_in(guest, "/dev/shm/many") == [f"{number:04}" for number in range(1, 1501)]
+
+
+def test_pipes_devices_and_odd_names_neither_hang_nor_crash(guest):
+    guest.sh(r"""mkdir odd; cd odd; mkfifo pipe; ln -s loop loop; echo x > "$(printf 'a\377')" """)
+    for path in ("odd/pipe", "/dev/zero"):
+        with refused(Reason.INVALID_ARGUMENT, "not a file"):
+            guest.read(path)
+        with refused(Reason.INVALID_ARGUMENT, "not a file"):
+            guest.write(path, b"x")
+    with refused(Reason.INVALID_ARGUMENT, "symbolic links"):
+        guest.read("odd/loop")
+    with refused(Reason.INVALID_ARGUMENT, "NUL"):
+        guest.read("a\0b")
+    assert names_in(guest, "odd") == [r"a\xff", "loop", "pipe"]
+    with tarfile.open(fileobj=io.BytesIO(guest.read("odd", "ReadFolder"))) as archive:
+        assert archive.getnames() == ["a\udcff", "loop"]
+    guest.call("RemoveFile", path="odd")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_folder_goes_in_and_out_intact(guest, mode):
+    big = random.Random(2).randbytes(MIB + 3)
+    long = "sub/" + "é" * 100
+    packed = tar_of(
+        ("./sub", b"", {"type": tarfile.DIRTYPE, "mode": 0o555}),
+        (long, big, {"mode": 0o755, "mtime": 1_000_000}),
+        ("hard", b"", {"type": tarfile.LNKTYPE, "linkname": long}),
+        ("soft", b"", {"type": tarfile.SYMTYPE, "linkname": "/etc/passwd"}),
+        mode=mode,
+    )
+    assert guest.write(f"folder-{mode}", packed, "WriteFolder").owner == "user"
+    with tarfile.open(fileobj=io.BytesIO(guest.read(f"folder-{mode}", "ReadFolder"))) as archive:
+        hard, soft, sub, file = archive.getmembers()
+        assert (sub.mode, file.name, file.mode, file.mtime) == (0o555, long, 0o755, 1_000_000)
+        assert archive.extractfile(file).read() == archive.extractfile(hard).read() == big
+        assert soft.linkname == "/etc/passwd"
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [
+        b"not a tar archive" * 100,
+        tar_of(("../escaped", b"x", {})),
+        tar_of(("up", b"", {"type": tarfile.SYMTYPE, "linkname": ".."}), ("up/escaped", b"x", {})),
+        tar_of(("escaped", bytes(100_000), {}))[:50_000],
+    ],
+    ids=["garbage", "dots", "link", "cut"],
+)
+def test_a_bad_archive_is_refused(guest, packed):
+    with refused(Reason.INVALID_ARGUMENT, "archive"):
+        guest.write("bad/inner", packed, "WriteFolder")
+    assert not [name for name in names_in(guest, "bad", depth=3) if "escaped" in name]
+
+
+def test_a_watch_follows_new_folders_and_ends_with_its_own(guest):
+    guest.call("MakeFolder", path="watched/old")
+    replies = guest.stream("WatchFiles", path="watched", recursive=True)
+    assert next(replies) == pb.WatchFilesResponse()
+    changes = ((reply.path, reply.change) for reply in replies)
+    for _ in range(2):
+        guest.write("watched/old/uploaded", b"x")
+        assert next(changes) == ("old/uploaded", pb.FILE_CHANGE_CREATED)
+    for script, change in (
+        ("mkdir -p a/b; touch a/b/c", ("a/b/c", pb.FILE_CHANGE_CREATED)),
+        ("mv a z", ("a", pb.FILE_CHANGE_RENAMED)),
+        ("echo x >> z/b/c", ("z/b/c", pb.FILE_CHANGE_WRITTEN)),
+        ("chmod 600 z/b/c", ("z/b/c", pb.FILE_CHANGE_ATTRIBUTES)),
+        ("rm z/b/c", ("z/b/c", pb.FILE_CHANGE_REMOVED)),
+    ):
+        guest.sh(script, cwd="watched")
+        assert change in changes
+    guest.call("RemoveFile", path="watched")
+    assert list(changes)[-1] == ("", pb.FILE_CHANGE_REMOVED)
+
+
+def test_dropped_calls_leave_no_thread_behind(fresh):
+    fresh.sh("truncate -s 1G sparse")
+    dropped = [fresh.stream("ReadFile", path="sparse"), fresh.stream("WatchFiles", path=".")]
+    for replies in dropped:
+        next(replies)
+    # Besides the main thread, one is reading this figure.
+    assert fresh.number("/proc/1/status", "Threads") >= 4
+    for replies in dropped:
+        replies.close()
+    wait_for(lambda: fresh.number("/proc/1/status", "Threads") == 2, "the threads to end")
