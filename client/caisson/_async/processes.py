@@ -159,9 +159,11 @@ class AsyncProcess:
 
     async def _input(self, data: bytes, *, offset: int | None = None, close: bool = False) -> None:
         request = pb.SendInputRequest(
-            sandbox_id=self.sandbox_id, pid=self.pid, data=data, close=close
+            sandbox_id=self.sandbox_id, pid=self.pid, data=data, offset=offset, close=close
         )
-        await self._transport.call(request, pb.SendInputResponse, repeatable=close, patient=True)
+        await self._transport.call(
+            request, pb.SendInputResponse, repeatable=close or offset is not None, patient=True
+        )
 
     async def signal(self, number: int) -> None:
         """Sends a Linux signal to the process's group."""

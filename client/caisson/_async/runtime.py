@@ -11,6 +11,8 @@ T = TypeVar("T")
 Outcome: TypeAlias = Awaitable[T]
 Source: TypeAlias = str | bytes | BinaryIO | Iterable[bytes] | AsyncIterable[bytes]
 
+LATE_IMPORTS = ("anyio._backends._asyncio",)
+
 sleep = asyncio.sleep
 blocking = asyncio.to_thread
 

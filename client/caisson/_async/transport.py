@@ -1,6 +1,7 @@
 """Sends calls over kept-alive connections, and repeats those that are safe to repeat."""
 
 import functools
+import importlib
 import secrets
 import socket
 import ssl
@@ -9,8 +10,6 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Hashable, I
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-# httpx would import this during the first call, which is the one that people time.
-import httpcore  # noqa: F401
 import httpx
 from google.protobuf.message import Message
 
@@ -28,6 +27,11 @@ _CONNECT_SECONDS = 30.0
 # The server speaks every 10 seconds on an event stream, and keeps idle connections for 75.
 _SILENCE_SECONDS = 120.0
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=128, keepalive_expiry=60)
+
+# Libraries import these on first use, which would otherwise be in the middle of the first create.
+for _module in ("httpcore", "encodings.idna", "_strptime", *runtime.LATE_IMPORTS):
+    with suppress(ImportError):
+        importlib.import_module(_module)
 
 
 class AsyncTransport:

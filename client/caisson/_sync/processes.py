@@ -158,9 +158,11 @@ class Process:
 
     def _input(self, data: bytes, *, offset: int | None = None, close: bool = False) -> None:
         request = pb.SendInputRequest(
-            sandbox_id=self.sandbox_id, pid=self.pid, data=data, close=close
+            sandbox_id=self.sandbox_id, pid=self.pid, data=data, offset=offset, close=close
         )
-        self._transport.call(request, pb.SendInputResponse, repeatable=close, patient=True)
+        self._transport.call(
+            request, pb.SendInputResponse, repeatable=close or offset is not None, patient=True
+        )
 
     def signal(self, number: int) -> None:
         """Sends a Linux signal to the process's group."""

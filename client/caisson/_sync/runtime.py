@@ -13,6 +13,8 @@ T = TypeVar("T")
 Outcome: TypeAlias = Annotated[T, "already there"]
 Source: TypeAlias = str | bytes | BinaryIO | Iterable[bytes]
 
+LATE_IMPORTS = ()
+
 sleep = time.sleep
 
 
