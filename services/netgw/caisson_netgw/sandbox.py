@@ -177,7 +177,7 @@ class Sandbox:
     def _apply(self, rights: Rights) -> None:
         self.rights = rights
         for secret in rights.secrets:
-            self.needles.add_value(secret.name, secret.value, secret.placeholder)
+            self.needles.add_value(secret.value, secret.placeholder, secret.depth)
             self.ever_held[secret.hosts] = secret
         ended = set()
         for hold in list(self._holds):

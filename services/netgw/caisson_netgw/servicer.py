@@ -17,7 +17,9 @@ class NetworkServicer:
 
     async def CreateNetwork(self, request: pb.CreateNetworkRequest) -> pb.CreateNetworkResponse:
         grant = request.grant if request.HasField("grant") else None
-        network = await self._tasks.finish(self._registry.create(request.sandbox_id, grant))
+        network = await self._tasks.finish(
+            self._registry.create(request.sandbox_id, grant, request.tap_owner)
+        )
         return pb.CreateNetworkResponse(namespace_path=str(network.namespace.path))
 
     async def BindNetwork(self, request: pb.BindNetworkRequest) -> pb.BindNetworkResponse:

@@ -25,7 +25,10 @@ class CreateNetworkRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
+    TAP_OWNER_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
+    tap_owner: _builtins.int
+    """The uid of the VMM. Some kernels let only root attach to a tap that has no owner."""
     @_builtins.property
     def grant(self) -> _grant_pb2.Grant:
         """Binds the network as well, if present."""
@@ -35,10 +38,11 @@ class CreateNetworkRequest(_message.Message):
         *,
         sandbox_id: _builtins.str = ...,
         grant: _grant_pb2.Grant | None = ...,
+        tap_owner: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "sandbox_id", b"sandbox_id", "tap_owner", b"tap_owner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

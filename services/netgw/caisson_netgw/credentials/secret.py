@@ -10,6 +10,8 @@ class Secret:
         self.name = granted.name
         self.value = granted.value
         self.revision = granted.revision
+        # Of its scope. Whoever set a secret may not know those nearer the root.
+        self.depth = 0
         self.placeholder = placeholder.encode()
         self.binding = SecretBinding(granted.binding)
         self.hosts = tuple(granted.binding.hosts)

@@ -7,7 +7,7 @@ from caisson_netgw.credentials import ranges
 from caisson_netgw.credentials.codings import DECODERS, decoders
 from caisson_netgw.credentials.filters import Filter, ending, through, whole
 from caisson_netgw.credentials.grpc_messages import MessageScrubber
-from caisson_netgw.credentials.scrub import Needles, Scrubber
+from caisson_netgw.credentials.scrub import SLICE, Needles, Scrubber
 from caisson_netgw.credentials.websocket import FrameScrubber
 from caisson_netgw.http.messages import Body, Field, Request, Response
 from caisson_netgw.http.syntax import BadMessage
@@ -27,9 +27,9 @@ class Shield:
             offers = request.tokens(name)
             known = [offer for offer in offers if _is_searchable(offer.partition(b";")[0].strip())]
             if known != offers:
-                request.put(name, b", ".join(known) or b"identity")
+                request.put(name.title(), b", ".join(known) or b"identity")
         request.drop(b"sec-websocket-extensions")
-        self._wanted = ranges.widen(request, needles.longest)
+        self._wanted = ranges.widen(request, needles.reach)
 
     def head(self, response: Response) -> None:
         response.reason = self._needles.scrub(response.reason)
@@ -48,6 +48,9 @@ class Shield:
             trim = ranges.narrow(response, self._wanted)
             return _Filtered(body, needles, [Scrubber(needles, same_length=True), trim])
         if not response.has_body:
+            if b"content-encoding" in response.values:
+                # How well an echo compresses would tell how much of a guess is right.
+                response.drop(b"content-length")
             return body
         codings = response.tokens(b"content-encoding")
         filters = decoders(codings)
@@ -60,12 +63,12 @@ class Shield:
             scrubber = Scrubber(needles)
         elif response.length <= _SMALL:
             start = await _read_all(body)
-            if not filters:
+            decoded = whole(decoders(codings), start, _SMALL_DECODED) if filters else b""
+            if decoded is not None and not (needles.found_in(decoded) or needles.found_in(start)):
+                return _Filtered(body, needles, [], start)
+            if not filters and len(start) <= SLICE:
                 start = needles.scrub(start)
                 response.set_length(len(start))
-                return _Filtered(body, needles, [], start)
-            decoded = whole(decoders(codings), start, _SMALL_DECODED)
-            if decoded is not None and not (needles.found_in(decoded) or needles.found_in(start)):
                 return _Filtered(body, needles, [], start)
             scrubber = Scrubber(needles)
         elif not filters and not any(mark in kind for mark in _TEXT_MARKS):

@@ -64,7 +64,7 @@ class FrameScrubber:
         if first_byte & _CONTROL:
             clean = self._needles.scrub(payload)
             if len(clean) > _MAX_CONTROL:
-                clean, _ = self._needles.replace(payload, len(payload), same_length=True)
+                clean = self._needles.scrub(payload, same_length=True)
             return frame(first_byte, clean)
         clean = b"".join(self._scrubber.feed(payload))
         return frame(first_byte, clean + self._scrubber.end() if first_byte & _FINAL else clean)

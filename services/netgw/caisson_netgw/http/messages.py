@@ -50,6 +50,7 @@ class Head:
             self.set_fields([each for each in self.fields if each[0] not in names])
 
     def put(self, name: bytes, value: bytes) -> None:
+        """Replaces any fields of that name."""
         new = field(name, value)
         self.set_fields([*(each for each in self.fields if each[0] != new[0]), new])
 

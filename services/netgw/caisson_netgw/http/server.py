@@ -55,10 +55,12 @@ def _ended_once_abandoned(stream: Stream) -> Iterator[None]:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     timer: asyncio.TimerHandle | None = None
 
-    def look(sent_before: int = -1) -> None:
+    def look(sent_before: int = -1, quiet_seconds: int = 0) -> None:
         nonlocal timer
-        if stream.bytes_sent != sent_before or stream.backlog:
-            timer = loop.call_later(_HALF_CLOSED_SECONDS, look, stream.bytes_sent)
+        flowing = stream.bytes_sent != sent_before or stream.backlog
+        quiet_seconds = 0 if flowing else quiet_seconds + 1
+        if quiet_seconds < _HALF_CLOSED_SECONDS:
+            timer = loop.call_later(1, look, stream.bytes_sent, quiet_seconds)
         elif task:
             task.cancel()
 

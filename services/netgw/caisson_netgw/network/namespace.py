@@ -10,7 +10,7 @@ from pathlib import Path
 from caisson_lib.link import CLONE_NEWNET, inside
 from caisson_netgw.network.firewall import load_rules
 from caisson_netgw.network.listeners import Listeners
-from caisson_netgw.network.tap import configure_link
+from caisson_netgw.network.tap import configure_link, give_tap
 
 _OWN = "/proc/thread-self/ns/net"
 _MS_BIND = 0x1000
@@ -48,6 +48,10 @@ class Namespace:
     def adopt(cls, path: Path) -> "Namespace":
         with inside(path):
             return cls(path, Listeners.open())
+
+    def give_tap(self, uid: int) -> None:
+        with inside(self.path):
+            give_tap(uid)
 
     def remove(self) -> None:
         self.listeners.close()

@@ -46,16 +46,18 @@ class Registry:
         self._open_gate = open_gate
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def create(self, sandbox_id: str, grant: Grant | None) -> Network:
+    async def create(self, sandbox_id: str, grant: Grant | None, tap_owner: int) -> Network:
         async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
             if sandbox_id not in self.networks:
                 namespace = await self._spares.take()
-                await fault_point("netgw.create.taken")
-                self.attach(sandbox_id, namespace)
                 try:
+                    if tap_owner:
+                        await asyncio.to_thread(namespace.give_tap, tap_owner)
+                    await fault_point("netgw.create.taken")
+                    self.attach(sandbox_id, namespace)
                     self.bind(sandbox_id, grant or Grant())
                 except BaseException:
-                    await self._remove(sandbox_id)
+                    await self._remove(sandbox_id, namespace)
                     raise
             elif grant:
                 self.bind(sandbox_id, grant)
@@ -77,15 +79,15 @@ class Registry:
 
     async def delete(self, sandbox_id: str) -> None:
         async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
-            if sandbox_id in self.networks:
-                await self._remove(sandbox_id)
+            if network := self.networks.get(sandbox_id):
+                await self._remove(sandbox_id, network.namespace)
 
-    async def _remove(self, sandbox_id: str) -> None:
+    async def _remove(self, sandbox_id: str, namespace: Namespace) -> None:
         self._records.forget(sandbox_id)
-        network = self.networks.pop(sandbox_id)
-        network.gate.close()
+        if network := self.networks.pop(sandbox_id, None):
+            network.gate.close()
         await fault_point("netgw.delete.forgotten")
-        await asyncio.to_thread(network.namespace.remove)
+        await asyncio.to_thread(namespace.remove)
 
 
 @asynccontextmanager

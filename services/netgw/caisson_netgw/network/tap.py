@@ -16,7 +16,7 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from caisson_lib import link
 
-_TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
+_TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
 _LOOPBACK = 1
 _MAIN_TABLE = 254
@@ -33,7 +33,7 @@ def configure_link() -> None:
     (sysctl / "ipv4/tcp_max_tw_buckets").write_bytes(b"4096")
     (sysctl / "ipv4/tcp_rmem").write_bytes(b"4096 131072 2097152")
     (sysctl / "ipv4/tcp_wmem").write_bytes(b"4096 65536 2097152")
-    _make_tap()
+    _set_on_tap(_TUNSETPERSIST, 1)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
         for request in _requests(socket.if_nametoindex(link.TAP)):
             ask_kernel(netlink, request)
@@ -46,12 +46,16 @@ def ask_kernel(netlink: socket.socket, request: bytes) -> None:
         raise OSError(-error, f"netlink: {os.strerror(-error)}")
 
 
-def _make_tap() -> None:
-    """It has no owner, so that a VMM with any uid can attach once it is in the namespace."""
+def give_tap(uid: int) -> None:
+    _set_on_tap(_TUNSETOWNER, uid)
+
+
+def _set_on_tap(request: int, value: int) -> None:
+    """Makes the tap if there is none."""
     with open("/dev/net/tun", "r+b", 0) as tun:
         flags = _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR
         fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", link.TAP.encode(), flags))
-        fcntl.ioctl(tun, _TUNSETPERSIST, 1)
+        fcntl.ioctl(tun, request, value)
 
 
 def _encode(message: Any, kind: int, attributes: dict[str, object], **fields: int) -> bytes:

@@ -4,6 +4,7 @@ It does not use getaddrinfo, whose few threads one sandbox could tie up, and who
 could turn an allowed name into another.
 """
 
+import time
 from ipaddress import ip_address
 
 import dns.asyncresolver
@@ -18,6 +19,8 @@ from caisson_lib.settings.netgw import NetgwSettings, resolver_address
 from caisson_netgw.refusal import failed
 
 _LIFETIME_SECONDS = 20
+_MAX_TTL_SECONDS = 60
+_KEPT = 4096
 
 
 class Resolver:
@@ -28,12 +31,24 @@ class Resolver:
             raise SystemExit(f"Bad setting netgw.hosts: {error.message}") from None
         self._servers = [resolver_address(text) for text in settings.resolvers]
         self._resolver: dns.asyncresolver.Resolver | None = None
+        # dnspython's own cache would keep a negative answer that has no SOA for ever.
+        self._cache: dict[tuple[Host, int], tuple[float, list[Address]]] = {}
 
     async def addresses(self, host: Host, version: int) -> list[Address]:
         """Those of one version of IP."""
         fixed = self._fixed.get(host, host.address)
         if fixed is not None:
             return [fixed] if fixed.version == version else []
+        expiry, addresses = self._cache.get((host, version), (0, []))
+        if time.monotonic() >= expiry:
+            ttl, addresses = await self._ask(host, version)
+            self._cache.pop((host, version), None)
+            self._cache[host, version] = time.monotonic() + ttl, addresses
+            if len(self._cache) > _KEPT:
+                del self._cache[next(iter(self._cache))]
+        return addresses
+
+    async def _ask(self, host: Host, version: int) -> tuple[int, list[Address]]:
         try:
             answer = await self._configured().resolve(
                 dns.name.from_text(host.text),
@@ -42,16 +57,18 @@ class Resolver:
                 lifetime=_LIFETIME_SECONDS,
             )
         except dns.resolver.NXDOMAIN:
-            return []
+            return 0, []
         except dns.exception.DNSException as error:
             raise failed(f"The gateway cannot resolve {host} ({type(error).__name__}).") from None
-        return [ip_address(record.address) for record in answer.rrset or ()]
+        if not answer.rrset:
+            return 0, []
+        ttl = min(answer.chaining_result.minimum_ttl, _MAX_TTL_SECONDS)
+        return ttl, [ip_address(record.address) for record in answer.rrset]
 
     def _configured(self) -> dns.asyncresolver.Resolver:
         if not self._resolver:
             resolver = dns.asyncresolver.Resolver(configure=not self._servers)
             if self._servers:
                 resolver.nameservers = [dns.nameserver.Do53Nameserver(*s) for s in self._servers]
-            resolver.cache = dns.resolver.LRUCache(4096)
             self._resolver = resolver
         return self._resolver

@@ -1,0 +1,15 @@
+import asyncio
+
+from caisson_netgw.share import Share
+
+
+async def test_a_busy_sandbox_does_not_get_ahead_of_a_quiet_one():
+    busy, quiet, order = Share(), Share(), []
+    for number in range(200):
+        busy.take_turn(lambda number=number: order.append(number))
+    quiet.take_turn(lambda: order.append("quiet"))
+    for _ in range(200):
+        await asyncio.sleep(0)
+    assert order.index("quiet") <= 16
+    order.remove("quiet")
+    assert order == list(range(200))
