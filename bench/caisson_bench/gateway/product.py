@@ -105,6 +105,7 @@ def running_gateway(worker: Namespace, folder: Path, origin_root: Path) -> Itera
         "CAISSON_HOME": str(home.path),
         "CAISSON_NETGW_ALLOW_PRIVATE": f'["{origin.ADDRESS}/32"]',
         "CAISSON_NETGW_HOSTS": f'{{"{origin.HOST}" = "{origin.ADDRESS}"}}',
+        "CAISSON_NETGW_STAND_IN_RANGE": "198.18.0.0/15",
         "CAISSON_NETGW_UPSTREAM_CA": str(origin_root),
     }
     with ExitStack() as stack:

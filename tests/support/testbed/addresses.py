@@ -22,6 +22,8 @@ PRIVATE = [INTRANET, CGNAT, INTRANET_V6, INTRANET_NAT64]
 
 WORKER = "203.0.113.200"
 WORKER_V6 = "2001:db8::1:200"
+# What the gateway tells guests that names resolve to. These end in the sandbox's own namespace.
+STAND_INS = "198.18.0.0/15"
 # What a guest claims to be.
 FORGED = "203.0.113.77"
 GUEST_V6 = "2001:db8:1::2"

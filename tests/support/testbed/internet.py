@@ -33,6 +33,7 @@ class Internet:
     def netgw_settings(self):
         return {
             "allow_private": addresses.PUBLIC,
+            "stand_in_range": addresses.STAND_INS,
             "resolvers": [addresses.RESOLVER],
             "upstream_ca": str(self.web.authority.root),
         }

@@ -1,12 +1,14 @@
 """A whole installation whose only network is the small internet."""
 
 import asyncio
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from caisson import Client, Sandbox
 from caisson_bench.gateway.namespaces import Namespace
+from caisson_bench.gateway.processes import serving
 from caisson_host import health
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.netgw.v1 import network_pb2
@@ -38,7 +40,7 @@ class Product:
         return self._ask_netgw("GetTrust", network_pb2.GetTrustRequest())
 
     def audit(self, box):
-        return list(self.client.audit.read(box.id))
+        return list(self.client.audit.records(box.id))
 
     def without(self, service):
         return self.installation.killed(service)
@@ -50,6 +52,22 @@ class Product:
             yield
         finally:
             self._restart_netgw(self.internet.netgw_settings)
+
+    @contextmanager
+    def netgw_without(self, guard):
+        """Stands a patched netgw in for the real one, which has no switch for its guards."""
+        home = self.installation.home
+        with (
+            self.without("netgw"),
+            serving(
+                self.internet.worker,
+                [sys.executable, "-P", Path(__file__).with_name("unguarded_netgw.py"), guard],
+                log=home.path / "logs/unguarded-netgw.log",
+                ready=lambda: health.is_serving(home, "netgw"),
+                env=self.installation.env,
+            ),
+        ):
+            yield
 
     def _restart_netgw(self, settings):
         with self.without("netgw"):

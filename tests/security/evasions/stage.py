@@ -1,0 +1,78 @@
+"""The hostile sandbox, its rights, and its neighbour."""
+
+import secrets
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from caisson import Rule
+from tests.support.testbed import addresses
+from tests.support.testbed.probe import Probe
+from tests.support.testbed.product import Product
+
+MISCERTIFIED = ["untrusted.test", "expired.test", "misnamed.test"]
+SCOPE = "hostile"
+OVERLAP = "overlapping "
+BINDINGS = {
+    "TOKEN": {"hosts": ["api.test", "shop.test", "socket.test", *MISCERTIFIED]},
+    "NARROW": {"hosts": ["api.test"], "methods": ["GET"], "paths": ["/public"]},
+    # As an admin of the sandbox's scope could set it, knowing how TOKEN's value starts.
+    "CHOSEN": {"hosts": ["api.test"]},
+    # Granted only to the neighbour.
+    "FOREIGN": {"hosts": ["api.test"]},
+}
+
+
+def _policy(api_port):
+    return {
+        "allow": [
+            *("api.test", "api.test:8443", "notes.test", "shop.test", "wiki.test", "socket.test"),
+            *MISCERTIFIED,
+            "*.wild.test",
+            f"*.wild.test:{addresses.WORKER_PORT}",
+            f"*.wild.test:{api_port}",
+            f"tcp://db.test:{addresses.DATABASE_PORT}",
+            Rule(host="docs.test", methods=["GET"], paths=["/public"]),
+        ],
+        "deny": ["denied.wild.test", Rule(host="wiki.test", paths=["/admin"])],
+    }
+
+
+@dataclass(frozen=True)
+class Stage:
+    product: Product
+    guest: Probe
+    neighbour: Probe
+    values: dict[str, str]
+    placeholders: dict[str, str]
+
+    @property
+    def internet(self):
+        return self.product.internet
+
+    def bind(self, name, **binding):
+        self.product.client.secrets.set(name, self.values[name], scope=SCOPE, **binding)
+
+    @contextmanager
+    def allowing(self, *rules):
+        self.guest.box.set_policy(allow=rules)
+        try:
+            yield
+        finally:
+            self.guest.box.set_policy(**_policy(self.product.api_port))
+
+
+@contextmanager
+def set_stage(product):
+    values = {name: f"{name.lower()}-{secrets.token_hex(16)}" for name in BINDINGS}
+    values["CHOSEN"] = OVERLAP + values["TOKEN"][0]
+    for name, binding in BINDINGS.items():
+        product.client.secrets.set(name, values[name], scope=SCOPE, **binding)
+    rights = _policy(product.api_port) | {"scope": SCOPE}
+    with (
+        product.sandbox(secrets=["TOKEN", "NARROW", "CHOSEN"], **rights) as hostile,
+        product.sandbox(secrets=["FOREIGN"], **rights) as beside,
+    ):
+        guest, neighbour = Probe(hostile), Probe(beside)
+        holders = {"TOKEN": guest, "NARROW": guest, "FOREIGN": neighbour}
+        placeholders = {name: holder.placeholder(name) for name, holder in holders.items()}
+        yield Stage(product, guest, neighbour, values, placeholders)

@@ -1,0 +1,19 @@
+"""netgw with one guard taken out: `python -P unguarded_netgw.py GUARD`."""
+
+import sys
+
+from caisson_lib.service import run_service
+from caisson_netgw import guards
+from caisson_netgw.main import running
+
+_REPLACEMENTS = {
+    "check_authority": lambda *_: None,
+    "may_carry": lambda *_: True,
+    "must_scrub": lambda *_: False,
+}
+
+if __name__ == "__main__":
+    name = sys.argv[1]
+    assert hasattr(guards, name)
+    setattr(guards, name, _REPLACEMENTS[name])
+    run_service("netgw", running)
