@@ -26,6 +26,9 @@ class Release:
     url: str
     digests: Mapping[str, str]
 
+    def folder(self, parent: Path) -> Path:
+        return parent / f"firecracker-{self.version}"
+
     def member(self, program: str) -> str:
         return f"release-v{self.version}-x86_64/{program}-v{self.version}-x86_64"
 
@@ -55,7 +58,7 @@ def configured(folder: Path) -> Path:
 
 
 async def fetch(release: Release, parent: Path, progress: Progress) -> Path:
-    folder = parent / f"firecracker-{release.version}"
+    folder = release.folder(parent)
     if _lacking(folder):
         async with locked(folder):
             if _lacking(folder):

@@ -1,0 +1,36 @@
+"""Runs the Firecracker tests: on this machine if its KVM works, and else in the emulated host.
+
+python -m tests.support.emulated_host [PYTEST ARGUMENTS]
+"""
+
+import os
+import signal
+import subprocess
+import sys
+
+from caisson_vmm.drivers.choice import kvm_problem
+from tests.support.emulated_host import machine
+from tests.support.emulated_host.tree import CHECKOUT
+from tests.support.installation import CACHE
+
+SUITES = ("tests/integration/vmm/test_driver_contract.py", "tests/firecracker/whole_product.py")
+PATIENCE = 3000
+
+
+def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.chdir(CHECKOUT)
+    os.umask(0o022)
+    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *(sys.argv[1:] or SUITES)]
+    command = [*pytest, "-v", "--durations=10"]
+    problem = kvm_problem()
+    if not problem:
+        return subprocess.run(command, env=os.environ | {"CAISSON_VMM_DRIVER": "auto"}).returncode
+    print(f"Firecracker is tested in an emulated host, since {problem}.", flush=True)
+    # Finds a broken or missing test at once, and leaves pytest's rewritten bytecode to be copied.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    collected = subprocess.run([*pytest, "--collect-only", "-qq"], env=env)
+    return collected.returncode or machine.run(command, CACHE.resolve(), PATIENCE)
+
+
+sys.exit(main())

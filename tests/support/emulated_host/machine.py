@@ -1,0 +1,140 @@
+"""Runs one command in a machine that QEMU emulates with AMD-V. It has no network device."""
+
+import asyncio
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from caisson_lib.settings import load_settings
+from caisson_vmm.images import Images
+from caisson_vmm.images.agent import runtime_recipe
+from caisson_vmm.images.cache import Cache
+from caisson_vmm.images.debian import Debian
+from caisson_vmm.images.initrd import initrd_recipe
+from caisson_vmm.images.kernel import package_recipe
+from tests.support.emulated_host.tree import CHECKOUT, fill
+
+_MODULES = ("virtio_blk", "ext4", "kvm_amd", "tun")
+_INITRD = """\
+busybox mount -t devtmpfs dev /dev
+busybox mount -t ext4 -o noatime,nobarrier /dev/vda /root
+busybox mount -t ext4 -o ro /dev/vdb /root/template
+busybox mount --move /dev /root/dev
+exec busybox switch_root /root /init
+"""
+_INIT = """\
+#!/bin/bash -e
+export PATH=/usr/sbin:/usr/bin
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mount -t cgroup2 cgroup /sys/fs/cgroup
+mount -t tmpfs -o mode=755 run /run
+mkdir /dev/pts /dev/shm
+mount -t devpts devpts /dev/pts
+mount -t tmpfs shm /dev/shm
+ln -s /proc/self/fd /dev/fd
+echo /modprobe > /proc/sys/kernel/modprobe
+echo emulated-host > /proc/sys/kernel/hostname
+ip link set lo up
+cd {checkout}
+set +e
+env {environment} {command} < /dev/null > /dev/vport*p1 2>&1
+echo $? > /dev/vport*p2
+echo b > /proc/sysrq-trigger
+"""
+# The template has this kernel's modules, and a modprobe to load them.
+_MODPROBE = '#!/bin/sh\nexec /usr/sbin/chroot /template /usr/sbin/modprobe "$@"\n'
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet panic=-1 reboot=t no_timer_check nowatchdog mitigations=off "
+    "cryptomgr.notests audit=0 init_on_alloc=0"
+)
+
+
+def run(command, cache, patience):
+    """Gives the command's exit code. What it prints appears on our standard output."""
+    images, initrd, cached = asyncio.run(_build_images(cache))
+    with tempfile.TemporaryDirectory(prefix="caisson-emulated-host-", dir="/var/tmp") as name:
+        folder = Path(name)
+        print("Copying the emulated host's files", flush=True)
+        _make_disk(folder, command, cache, cached)
+        print("Starting the emulated host", flush=True)
+        qemu = _qemu(images.kernel.path, initrd.path, images.template.path)
+        # At the end of its input QEMU would close the output's port, and writers would block.
+        with subprocess.Popen(qemu, cwd=folder, stdin=subprocess.PIPE) as process:
+            try:
+                if process.wait(patience):
+                    raise SystemExit(f"QEMU ended with status {process.returncode}.")
+                problem = "ended without a result"
+            except subprocess.TimeoutExpired:
+                problem = f"did not finish in {patience} s"
+            finally:
+                process.kill()
+        if status := (folder / "status").read_text().strip():
+            return int(status)
+        console = (folder / "console").read_text(errors="replace")[-4000:]
+        raise SystemExit(f"The emulated host {problem}. Its console ends with:\n{console}")
+
+
+async def _build_images(path):
+    settings = load_settings().vmm
+    images = await Images(path, settings).build("base", print)
+    cache = Cache(path)
+    debian = Debian(cache.root / "debian", settings)
+    package = await cache.obtain(package_recipe(debian), print)
+    runtime = await cache.obtain(runtime_recipe(debian), print)
+    recipe = initrd_recipe(debian, package, "emulated-host-initrd", _MODULES, _INITRD)
+    used = [image.path for image in (*vars(images).values(), package, runtime)]
+    return images, await cache.obtain(recipe, print), used
+
+
+def _make_disk(folder, command, cache, cached):
+    environment = {
+        "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin",
+        "HOME": "/root",
+        "LANG": "C.UTF-8",
+        "PYTHONUNBUFFERED": "1",
+        "CAISSON_VMM_CACHE_DIR": cache,
+    }
+    init = _INIT.format(
+        checkout=shlex.quote(str(CHECKOUT)),
+        environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
+        command=shlex.join(command),
+    )
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        tree = Path(name)
+        tree.chmod(0o755)
+        fill(tree, cache, cached)
+        for script, text in {"init": init, "modprobe": _MODPROBE}.items():
+            (tree / script).write_text(text)
+            (tree / script).chmod(0o755)
+        features = ["-O", "^has_journal,^metadata_csum,uninit_bg", "-b", "4096"]
+        mke2fs = ["mke2fs", "-q", "-t", "ext4", *features, "-d", tree, folder / "disk", "32G"]
+        subprocess.run(mke2fs, check=True, stdout=subprocess.DEVNULL)
+
+
+def _qemu(kernel, initrd, template):
+    options = [
+        ("-machine", "q35,sata=off,smbus=off"),
+        ("-accel", "tcg,tb-size=1024"),
+        ("-cpu", "max,la57=off"),
+        ("-m", "6G"),
+        ("-display", "none"),
+        ("-kernel", kernel),
+        ("-initrd", initrd),
+        ("-append", _KERNEL_ARGUMENTS),
+        ("-serial", "file:console"),
+        ("-drive", "file=disk,format=raw,if=virtio,cache=unsafe"),
+        ("-drive", f"file={str(template).replace(',', ',,')},format=raw,if=virtio,readonly=on"),
+        ("-device", "virtio-serial-pci"),
+        ("-chardev", "stdio,id=output,signal=off"),
+        ("-device", "virtserialport,chardev=output,nr=1"),
+        ("-chardev", "file,id=status,path=status"),
+        ("-device", "virtserialport,chardev=status,nr=2"),
+    ]
+    return [
+        *("setpriv", "--pdeathsig", "KILL"),
+        *("qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot"),
+        *(word for option in options for word in option),
+    ]
