@@ -21,6 +21,7 @@ from caisson_host.log_files import log_path
 from caisson_lib.home import Home
 from caisson_lib.link import inside
 from caisson_lib.settings import parse_settings
+from caisson_proto.netgw.v1.record_pb2 import NetworkRecord
 
 CACHE = Path(os.environ.get("CAISSON_VMM_CACHE_DIR") or "/var/cache/caisson-tests")
 CAISSON = str(Path(sys.executable).with_name("caisson"))
@@ -32,6 +33,7 @@ _FURNITURE = re.compile(
     r"|store/v1/(chunks/.*|objects/image-.*)"
     r"|[a-z]+\.(pid|sock|lock|failures)|launch\.json|ready"
 )
+_ROUTINE = re.compile(r'"level": "info"| LOG: |waiting for the database|the database system is')
 
 
 def wait_for(condition, what, seconds=PATIENCE):
@@ -217,17 +219,34 @@ class Installation:
         """The last lines of each log that are not routine."""
         lines = []
         for name in (processes.SUPERVISOR, *NAMES):
-            odd = [line for line in self.log(name).splitlines() if '"level": "info"' not in line]
-            lines += [f"[{name}] {line}" for line in odd[-most:] if " LOG: " not in line]
+            # Keyed without numbers, so that a repeated line shows once.
+            odd = {
+                re.sub(r"\d", "", line): f"[{name}] {line}"
+                for line in self.log(name).splitlines()
+                if not _ROUTINE.search(line)
+            }
+            lines += list(odd.values())[-most:]
         return "\n".join(lines)
 
     def leftovers(self):
         """What sandboxes hold: VMs and other processes, namespaces, cgroups, mounts and files.
 
-        The services and their own files don't count, nor do bases and the store's chunks. After
-        `down` every process and run-time file counts.
+        The services and their own files don't count, nor do bases, spare namespaces and the store's
+        chunks. After `down` every process and run-time file counts.
         """
-        return {*self._processes(), *self._cgroups(), *self._mounts(), *self._files()}
+        found = {*self._processes(), *self._cgroups(), *self._mounts(), *self._files()}
+        return found - {f"{kind} {path}" for path in self._spares() for kind in ("mount", "file")}
+
+    def _spares(self):
+        """Namespaces that netgw has made ahead of need, up to as many as it should."""
+        if not self.pid("netgw"):
+            return []
+        folder, claimed = self.home.runtime / "netgw", set()
+        for record in folder.glob("networks/[!.]*"):
+            with suppress(FileNotFoundError):
+                claimed.add(NetworkRecord.FromString(record.read_bytes()).namespace)
+        free = [path for path in folder.glob("namespaces/*") if path.name not in claimed]
+        return free[: self.settings.netgw.spare_namespaces]
 
     def _processes(self):
         services = {self.pid(name) for name in (*NAMES, processes.SUPERVISOR)} - {None}

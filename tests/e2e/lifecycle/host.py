@@ -1,0 +1,77 @@
+"""An installation as its user and its operator see it."""
+
+import secrets
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from caisson import Client, Sandbox
+from tests.support.installation import wait_for
+
+# One on the writable disk, never synced, and one that is only in memory.
+MARK_FILES = ("/home/user/mark", "/dev/shm/mark")
+
+
+def each(work, items):
+    with ThreadPoolExecutor(4) as threads:
+        return list(threads.map(work, items))
+
+
+def mark(box, paths=MARK_FILES):
+    """Writes something new into a sandbox, and returns it."""
+    text = secrets.token_hex(8)
+    for path in paths:
+        box.files.write(path, text)
+    return text
+
+
+def marks(box, paths=MARK_FILES):
+    return {box.files.read_text(path) for path in paths}
+
+
+def reaches(box, state):
+    wait_for(lambda: box.refresh().state == state, f"{box.id} to be {state}")
+
+
+def kinds(box):
+    return [event.kind for event in box.events()]
+
+
+class Host:
+    def __init__(self, installation):
+        self.installation = installation
+        self.store = installation.home.path / "store" / "v1"
+        self.connect()
+
+    def connect(self, **options):
+        self.client = Client(self.installation.url, self.installation.api_key, **options)
+
+    def create(self, template=None, **options):
+        return Sandbox.create(template, client=self.client, **options)
+
+    def sandboxes(self):
+        return Sandbox.list(client=self.client)
+
+    def machines(self):
+        return {path.name for path in self._machines_folder().iterdir()}
+
+    def vm_pid(self, box):
+        return int((self._machines_folder() / box.id / "pid").read_text().split()[0])
+
+    def _machines_folder(self):
+        return self.installation.home.state("vmm") / "machines"
+
+    def objects(self):
+        """Snapshots and volume revisions, without the images that they share."""
+        return {path for path in (self.store / "objects").iterdir() if path.name.isalnum()}
+
+    def delete_everything(self):
+        each(Sandbox.delete, self.sandboxes())
+        each(self.client.snapshots.delete, self.client.snapshots.list())
+        each(self.client.volumes.delete, self.client.volumes.list())
+
+    def holds_nothing(self, but=()):
+        """Waits until no VM, namespace, cgroup or file is left, other than the files `but`."""
+        spared, deadline = {f"file {path}" for path in but}, time.monotonic() + 60
+        while (left := self.installation.leftovers() - spared) and time.monotonic() < deadline:
+            time.sleep(0.3)
+        assert not left
