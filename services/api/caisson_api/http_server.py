@@ -10,32 +10,11 @@ from ipaddress import IPv4Address, IPv6Address
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from caisson_api.http_protocol import HttpProtocol
 from caisson_lib.settings.api import authority
 
 IDLE_SECONDS = 75
-MAX_HEAD_BYTES = 128 << 10
-
-
-class _BoundedProtocol(HttpToolsProtocol):
-    """httptools alone would buffer a request's head without limit, before any key is checked."""
-
-    _buffered = 0
-
-    def data_received(self, data: bytes) -> None:
-        self._buffered += len(data)
-        super().data_received(data)
-        if self._buffered > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES} bytes.")
-
-    def on_headers_complete(self) -> None:
-        self._buffered = 0
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._buffered = 0
-        super().on_body(body)
 
 
 class _Server(uvicorn.Server):
@@ -60,7 +39,7 @@ async def serve_http(
         ) from None
     config = uvicorn.Config(
         app,
-        http=_BoundedProtocol,
+        http=HttpProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

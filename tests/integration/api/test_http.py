@@ -5,6 +5,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
+from caisson_api import http_server
 from caisson_api.rest import exchange
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1 import file_pb2
@@ -195,3 +196,54 @@ async def test_an_endless_header_is_cut_off(api):
     with suppress(ConnectionError):
         writer.close()
     assert (await api.http.get("/healthz", headers={"x-long": "a" * 60000})).is_success
+
+
+@pytest.mark.parametrize("step", [1, 1000])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Content-Length: 5\r\n\r\nwhole",
+        b"Transfer-Encoding: chunked\r\n\r\n5\r\nwhole\r\n0\r\n\r\n",
+    ],
+)
+async def test_an_offer_of_http_2_costs_no_body(api, rest, step):
+    async def echo(requests):
+        data = b"".join([request.data async for request in requests])
+        return file_pb2.WriteFileResponse(info={"path": data.decode()})
+
+    api.one.script["WriteFile"] = echo
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    request = b"PUT %b HTTP/1.1\r\nX-API-Key: root\r\n%b%b" % (CONTENT.encode(), offer, rest)
+    reader, writer = await api.connect()
+    for _ in range(2):
+        for start in range(0, len(request), step):
+            writer.write(request[start : start + step])
+            await asyncio.sleep(0)
+        assert b'"path": "whole"' in await reader.readuntil(b"}}")
+    writer.close()
+
+
+@pytest.fixture
+def short_idle_time(monkeypatch):
+    monkeypatch.setattr(http_server, "IDLE_SECONDS", 1)
+
+
+async def test_a_head_cannot_take_for_ever_but_a_call_can(short_idle_time, api):
+    closed = asyncio.Event()
+
+    async def outlast(request):
+        await closed.wait()
+        return file_pb2.MakeFolderResponse()
+
+    api.one.script["MakeFolder"] = outlast
+    (patient, caller), (silent, _), (slow, trickle) = [await api.connect() for _ in range(3)]
+    caller.write(b"POST %b HTTP/1.1\r\nX-API-Key: root\r\n" % MKDIR.encode())
+    caller.write(b'Content-Length: 12\r\n\r\n{"path":"a"}')
+    trickle.write(b"GET /healthz HTTP/1.1\r\nX-Slow: ")
+    async with asyncio.timeout(60):
+        while not (slow.at_eof() or slow.exception()):
+            trickle.write(b"a")
+            await asyncio.sleep(0.1)
+        assert await silent.read() == b""
+    closed.set()
+    assert b" 200 " in await patient.readline()
