@@ -40,7 +40,7 @@ def vet_address(
         return None
     if kind := _kind(address, own):
         return f"{address} is {kind} address, and the operator's allow_private does not list it."
-    if isinstance(address, IPv6Address) and (inner := _embedded(address)) is not None:
+    if (inner := embedded_address(address)) is not None:
         return vet_address(inner, allow_private, own)
     return None
 
@@ -56,7 +56,10 @@ def _kind(address: Address, own: Collection[Address]) -> str | None:
     return None
 
 
-def _embedded(address: IPv6Address) -> IPv4Address | None:
+def embedded_address(address: Address) -> IPv4Address | None:
+    """The IPv4 address that an IPv6 one leads to, through 6to4, NAT64 or ISATAP."""
+    if isinstance(address, IPv4Address):
+        return None
     if address.sixtofour is not None:
         return address.sixtofour
     if address in _NAT64 or (int(address) >> 32) & 0xFFFFFFFF in _ISATAP_MARKS:

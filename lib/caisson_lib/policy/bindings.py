@@ -2,6 +2,7 @@
 
 import re
 
+from caisson_lib.policy.decisions import OVERRIDE_HEADERS
 from caisson_lib.policy.error import PolicyError, quoted
 from caisson_lib.policy.hosts import Host
 from caisson_lib.policy.paths import AmbiguousPath, format_path, is_below, parse_path
@@ -11,9 +12,12 @@ from caisson_lib.policy.targets import Target, parse_target
 from caisson_proto.api.v1.secret_pb2 import Binding
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
-_FRAMING = {
+_STEERING = {
     *("connection", "content-length", "expect", "host", "keep-alive", "proxy-connection"),
     *("te", "trailer", "transfer-encoding", "upgrade"),
+    # The gateway sets these so that it can search the response.
+    *("accept-encoding", "range", "request-range", "sec-websocket-extensions"),
+    *(name.decode() for name in OVERRIDE_HEADERS),
 }
 # A server answers TRACE with the request itself.
 _ECHOING = frozenset({"TRACE", "TRACK"})
@@ -63,6 +67,11 @@ class SecretBinding:
         )
 
 
+def steers_request(header: str) -> bool:
+    """Whether setting it, after the gateway has judged a request, could make it another request."""
+    return header.lower().replace("_", "-") in _STEERING
+
+
 def _parse_bound_host(text: str) -> Target:
     if profile := PROFILES.get(text.strip().lower()):
         raise PolicyError(f"A secret is bound to hosts, not a profile. Try {profile[0].host}.")
@@ -87,6 +96,6 @@ def _parse_header(text: str) -> tuple[str, str, str]:
             "Write the header as a name, or with one {} where the value goes, such as "
             "'Authorization: Bearer {}'."
         )
-    if name.lower() in _FRAMING:
+    if steers_request(name):
         raise PolicyError(f"A secret cannot go in {quoted(name)}, which steers the request.")
     return name, prefix, suffix

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
+from caisson_lib.policy.addresses import embedded_address
 from caisson_lib.policy.hosts import Address, Host, parse_host
 from caisson_lib.policy.paths import AmbiguousPath, Segments, folded, is_below, parse_path
 from caisson_lib.policy.rules import Rule, parse_rules
@@ -205,6 +206,8 @@ class Egress:
             for entry in layer.deny.find(host):
                 if entry.has_port(port):
                     return entry.decision
+        if (inner := embedded_address(address)) is not None:
+            return self.resolved(inner, port)
         return Decision(True, "", f"No rule denies {host}.")
 
     def narrows(self, host: Host, port: int) -> bool:

@@ -43,12 +43,13 @@ def explain(
     method: str,
     policy: Policy,
     ceilings: Iterable[tuple[str, Policy]],
-    secrets: Mapping[str, Binding],
+    secrets: Mapping[str, Binding | None],
 ) -> ExplainPolicyResponse:
+    """A secret with no binding is one that does not exist, as after it is revoked."""
     url = _parse_url(text)
     (method,) = parse_methods([method or "GET"])
     egress = Egress(policy, ceilings)
-    bindings = {name: SecretBinding(binding) for name, binding in secrets.items()}
+    bindings = {name: SecretBinding(each) for name, each in secrets.items() if each is not None}
     decision = egress.connection(url.host, url.port)
     bound = any(binding.covers_host(url.host, url.port) for binding in bindings.values())
     inspected = decision.allowed and (
@@ -65,11 +66,15 @@ def explain(
     )
     if decision.allowed and url.host.address and vet_address(url.host.address):
         answer.reason += " The address is not public, so the operator's allow_private must list it."
-    for name, binding in bindings.items():
-        objection = binding.objection(url.host, url.port, method, url.target)
-        if not decision.allowed:
+    for name in secrets:
+        objection: str | None
+        if name not in bindings:
+            objection = "No secret of this name is in the scope or above it."
+        elif not decision.allowed:
             objection = "The request is refused."
-        elif not objection and not (url.tls and inspected):
+        else:
+            objection = bindings[name].objection(url.host, url.port, method, url.target)
+        if not objection and not (url.tls and inspected):
             objection = "It goes only over HTTPS, and never under a tcp:// rule."
         reason = objection or "It is bound to this request."
         answer.secrets.add(name=name, usable=not objection, reason=reason)

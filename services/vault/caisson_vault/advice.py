@@ -8,9 +8,8 @@ from caisson_lib.scopes import lineage, requested_scope
 from caisson_proto.api.v1 import advice_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_vault.audit_reader import AuditReader
-from caisson_vault.grants import nearest_secrets
 from caisson_vault.secrets import parse_name
-from caisson_vault.store import scopes
+from caisson_vault.store import scopes, secrets
 
 
 class Advice:
@@ -26,8 +25,8 @@ class Advice:
         async with self._database.connection() as connection:
             ceilings = await scopes.ceilings(connection, lineage(scope))
             names = list(map(parse_name, request.secrets))
-            secrets = await nearest_secrets(connection, scope, names)
-        bindings = {secret.name: secret.binding for secret in secrets}
+            found = await secrets.nearest(connection, lineage(scope), names)
+        bindings = {name: found[name].binding if name in found else None for name in names}
         return explain(request.url, request.method, policy, ceilings, bindings)
 
     async def suggest(

@@ -59,6 +59,12 @@ class AuditReader:
             self._database.connection() as connection,
             connection.transaction(isolation="repeatable_read", readonly=True),
         ):
+            head, _ = await store.end(connection, "head")
+            if after > max(head.sequence, anchor.sequence, await store.newest(connection)):
+                raise CaissonError(
+                    Reason.INVALID_ARGUMENT,
+                    f"The log has not reached record {after}. Start after one that it has.",
+                )
             result = VerifyAuditResponse(done=True, next_after=after)
             result.problem = await self._walk(connection, scope, anchor, result) or ""
         result.intact = not result.problem

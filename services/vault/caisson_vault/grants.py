@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _PLACEHOLDER = re.compile(r"caisson_placeholder_[0-9a-f]{32}")
 
 
-async def nearest_secrets(connection: Connection, scope: str, names: list[str]) -> list[Secret]:
+async def _nearest_secrets(connection: Connection, scope: str, names: list[str]) -> list[Secret]:
     found = await secret_store.nearest(connection, lineage(scope), names) if names else {}
     for name in names:
         if name not in found:
@@ -60,7 +60,7 @@ class Grants:
             old = stored if stored and stored.scope == scope else None
             pins = {name: pin for name, pin in (old.pins if old else {}).items() if name in names}
             new_names = [name for name in names if name not in pins]
-            for secret in await nearest_secrets(connection, scope, new_names):
+            for secret in await _nearest_secrets(connection, scope, new_names):
                 pins[secret.name] = Pin(
                     secret.scope, f"caisson_placeholder_{secrets.token_hex(16)}"
                 )
@@ -108,8 +108,11 @@ class Grants:
                     raise
                 log.error("a secret is withheld", extra={"error": error.message})
                 continue
-            binding = Binding.FromString(secret.binding)
             rights.secrets.add(
-                name=secret.name, value=value, binding=binding, revision=secret.revision
+                name=secret.name,
+                value=value,
+                binding=Binding.FromString(secret.binding),
+                revision=secret.revision,
+                scope_depth=len(lineage(secret.scope)) - 1,
             )
         return rights

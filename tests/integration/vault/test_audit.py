@@ -59,6 +59,8 @@ async def test_reading_is_filtered_paged_and_confined(vault, monkeypatch):
     second = await tenant.VerifyAudit(after=first.next_after)
     assert (first.intact, first.done, second.intact, second.done) == (True, False, True, True)
     assert first.records + second.records == 1200
+    with refused(Reason.INVALID_ARGUMENT, "not reached record 1801"):
+        await tenant.VerifyAudit(after=1801)
 
 
 async def test_following_misses_nothing_while_two_replicas_write(vault, other):
@@ -152,9 +154,9 @@ async def test_advice_follows_the_scopes_ceiling_and_is_confined(vault):
     assert any("ceiling" in note and "b.example" in note for note in suggestion.notes)
     assert not (await vault.admin_of("acme2").SuggestPolicy(sandbox_id="box")).policy.allow
 
-    ask = {"policy": policy("*"), "secrets": ["TOKEN"]}
+    ask = {"policy": policy("*"), "secrets": ["TOKEN", "REVOKED"]}
     allowed = await vault.admin_of("acme").ExplainPolicy(url=HOST, **ask)
-    assert allowed.allowed and allowed.secrets[0].usable
+    assert allowed.allowed and [secret.usable for secret in allowed.secrets] == [True, False]
     denied = await vault.admin_of("acme").ExplainPolicy(url="b.example", **ask)
     assert not denied.allowed and "ceiling of scope acme" in denied.reason
     with refused(Reason.PERMISSION_DENIED):

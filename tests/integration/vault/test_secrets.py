@@ -31,7 +31,8 @@ async def test_the_nearest_secret_wins_and_a_revoked_one_has_no_stand_in(vault):
     for scope in ("", "acme", "acme/sales"):
         await vault.secret(value=f"of-{scope}", scope=scope)
     await vault.grant(scope="acme/research/alice")
-    assert (await vault.held())["TOKEN"].value == b"of-acme"
+    held = (await vault.held())["TOKEN"]
+    assert (held.value, held.scope_depth) == (b"of-acme", 1)
 
     await vault.DeleteSecret(name="TOKEN", scope="acme")
     await vault.grant(scope="acme/research/alice", worker_id="w2")

@@ -109,7 +109,8 @@ def test_only_a_cidr_covers_an_address_and_a_denied_one_covers_names_that_lead_t
     assert egress.connection(address, 22).handling is Handling.OPAQUE
     assert not egress.connection(parse_host("192.0.2.8"), 22).allowed
     assert egress.resolved(address.address, 443).allowed
-    assert egress.resolved(ip_address("::ffff:192.0.2.8"), 443).rule == "deny 192.0.2.8/32"
+    for spelling in ("::ffff:192.0.2.8", "64:ff9b::192.0.2.8", "2002:c000:208::1"):
+        assert egress.resolved(ip_address(spelling), 443).rule == "deny 192.0.2.8/32"
 
 
 def test_tls_is_left_alone_only_where_no_rule_needs_it():
@@ -151,6 +152,7 @@ def test_a_binding_covers_its_hosts_port_and_methods():
             for h in ("*", "*.com", "github", "http://a.test", "tcp://a.test:1", "10.0.0.1")
         ),
         *({"header": h} for h in ("Host", "A B", "A: {}\r\nB: c", "A: {}{}", "A: b", ": {}")),
+        *({"header": h} for h in ("X-HTTP-Method-Override", "x_original_url", "Content_Length")),
     ],
 )
 def test_an_unsafe_binding_is_refused(fields):

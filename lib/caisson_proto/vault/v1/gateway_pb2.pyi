@@ -213,11 +213,14 @@ class GrantedSecret(_message.Message):
     VALUE_FIELD_NUMBER: _builtins.int
     BINDING_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    SCOPE_DEPTH_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     value: _builtins.bytes
     """No control characters."""
     revision: _builtins.int
     """Changes with the value or the binding, and is never used again."""
+    scope_depth: _builtins.int
+    """How far below the root its scope is. Whoever set it may not know the values further up."""
     @_builtins.property
     def binding(self) -> _secret_pb2.Binding:
         """Normalised."""
@@ -229,10 +232,11 @@ class GrantedSecret(_message.Message):
         value: _builtins.bytes = ...,
         binding: _secret_pb2.Binding | None = ...,
         revision: _builtins.int = ...,
+        scope_depth: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "name", b"name", "revision", b"revision", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "name", b"name", "revision", b"revision", "scope_depth", b"scope_depth", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ class Secret:
         self.value = granted.value
         self.revision = granted.revision
         # Of its scope. Whoever set a secret may not know those nearer the root.
-        self.depth = 0
+        self.depth = granted.scope_depth
         self.placeholder = placeholder.encode()
         self.binding = SecretBinding(granted.binding)
         self.hosts = tuple(granted.binding.hosts)

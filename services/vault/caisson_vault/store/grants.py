@@ -41,6 +41,7 @@ class Holding(NamedTuple):
 
 
 class SealedSecret(NamedTuple):
+    scope: str
     name: str
     revision: int
     binding: bytes
@@ -113,6 +114,6 @@ async def sealed_secrets(
         *(sandbox_id, worker_id),
     )
     return [
-        SealedSecret(name, revision, binding, Envelope(label_of(scope, name), *sealed))
+        SealedSecret(scope, name, revision, binding, Envelope(label_of(scope, name), *sealed))
         for scope, name, revision, binding, *sealed in rows
     ]
