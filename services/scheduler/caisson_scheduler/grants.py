@@ -25,6 +25,7 @@ class Grants:
             policy=sandbox.policy,
             secrets=sandbox.secrets,
             inherited_placeholders={**sandbox.grant.placeholders, **(inherited or {})},
+            parent_id=sandbox.parent_id,
         )
         return replace(sandbox, grant=(await self._stub.IssueGrant(request)).grant)
 

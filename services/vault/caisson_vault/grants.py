@@ -40,6 +40,15 @@ async def _nearest_secrets(connection: Connection, scope: str, names: list[str])
     return [found[name] for name in names]
 
 
+async def _held(
+    connection: Connection, stored: StoredGrant | None, parent_id: str, scope: str
+) -> StoredGrant | None:
+    """What a sandbox holds already. A new fork holds what its parent does."""
+    if stored is None and parent_id:
+        stored = await store.get(connection, parent_id)
+    return stored if stored and stored.scope == scope else None
+
+
 class Grants:
     def __init__(self, audit_log: AuditLog, keyring: Keyring) -> None:
         self._log = audit_log
@@ -49,15 +58,15 @@ class Grants:
         """What a sandbox already holds is not checked again.
 
         Otherwise a narrower ceiling or a revoked secret, which the gateway enforces anyway, would
-        stop it from resuming.
+        stop it from resuming or forking.
         """
         scope, policy = parse_scope(request.scope), normalise_policy(request.policy)
-        await self._check_ceilings(request.sandbox_id, scope, policy)
+        await self._check_ceilings(request, scope, policy)
         names = sorted(set(map(parse_name, request.secrets)))
         async with self._log.change() as change:
             connection = change.connection
             stored = await store.get(connection, request.sandbox_id)
-            old = stored if stored and stored.scope == scope else None
+            old = await _held(connection, stored, request.parent_id, scope)
             pins = {name: pin for name, pin in (old.pins if old else {}).items() if name in names}
             new_names = [name for name in names if name not in pins]
             for secret in await _nearest_secrets(connection, scope, new_names):
@@ -78,12 +87,15 @@ class Grants:
         placeholders = {name: pin.placeholder for name, pin in pins.items()}
         return Grant(scope=scope, policy=policy, placeholders=placeholders)
 
-    async def _check_ceilings(self, sandbox_id: str, scope: str, policy: Policy) -> None:
+    async def _check_ceilings(self, request: IssueGrantRequest, scope: str, policy: Policy) -> None:
         """Off the lock and the event loop: with large policies it is slow, and uses would wait."""
         async with self._log.database.connection() as connection:
             ceilings = await scopes.ceilings(connection, lineage(scope))
-            old = await store.get(connection, sandbox_id) if ceilings else None
-        if ceilings and not (old and (old.scope, old.policy) == (scope, policy)):
+            if not ceilings:
+                return
+            stored = await store.get(connection, request.sandbox_id)
+            old = await _held(connection, stored, request.parent_id, scope)
+        if not old or old.policy != policy:
             await asyncio.to_thread(check_ceiling, policy, ceilings)
 
     async def revoke(self, sandbox_id: str) -> None:

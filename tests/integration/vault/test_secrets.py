@@ -59,6 +59,23 @@ async def test_placeholders_differ_by_sandbox_and_survive_resume_and_fork(vault)
     assert odd.placeholders["TOKEN"].startswith("caisson_placeholder_")
 
 
+async def test_a_fork_holds_the_very_secrets_that_its_parent_does(vault):
+    names = ["TOKEN", "REVOKED"]
+    for name in names:
+        for scope in ("", "acme"):
+            await vault.secret(name, value=f"of-{scope}", scope=scope)
+    await vault.grant(secrets=names, scope="acme/x")
+    await vault.DeleteSecret(name="REVOKED", scope="acme")
+    await vault.secret(value="nearer", scope="acme/x")
+    await vault.SetScope(scope="acme", ceiling=policy("pypi"))
+
+    await vault.grant("fork", names, scope="acme/x", parent_id="box")
+    held = await vault.held("fork")
+    assert {name: secret.value for name, secret in held.items()} == {"TOKEN": b"of-acme"}
+    await vault.grant("stranger", scope="other", parent_id="box")
+    assert (await vault.held("stranger"))["TOKEN"].value == b"of-"
+
+
 async def test_a_change_on_one_replica_binds_the_very_next_use_on_another(vault, other):
     await vault.secret()
     await vault.grant()

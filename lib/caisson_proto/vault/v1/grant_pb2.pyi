@@ -102,10 +102,13 @@ class IssueGrantRequest(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     INHERITED_PLACEHOLDERS_FIELD_NUMBER: _builtins.int
+    PARENT_ID_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     scope: _builtins.str
     worker_id: _builtins.str
     """Empty while the sandbox is on no worker."""
+    parent_id: _builtins.str
+    """The sandbox that this one was forked from. Each name stands for the same secret as it does there."""
     @_builtins.property
     def policy(self) -> _policy_pb2.Policy: ...
     @_builtins.property
@@ -125,10 +128,11 @@ class IssueGrantRequest(_message.Message):
         policy: _policy_pb2.Policy | None = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
         inherited_placeholders: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        parent_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inherited_placeholders", b"inherited_placeholders", "policy", b"policy", "sandbox_id", b"sandbox_id", "scope", b"scope", "secrets", b"secrets", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inherited_placeholders", b"inherited_placeholders", "parent_id", b"parent_id", "policy", b"policy", "sandbox_id", b"sandbox_id", "scope", b"scope", "secrets", b"secrets", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
