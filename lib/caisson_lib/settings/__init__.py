@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError, field_validator
 
 from caisson_lib.home import Home
 from caisson_lib.settings.api import ApiSettings
@@ -39,6 +39,13 @@ class Settings(Section):
     netgw: NetgwSettings = Field(default_factory=NetgwSettings)
     vault: VaultSettings = Field(default_factory=VaultSettings)
 
+    @field_validator("database_url")
+    @classmethod
+    def _check_database_url(cls, url: SecretStr) -> SecretStr:
+        if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
+            raise ValueError("write it as postgresql://USER:PASSWORD@HOST/DATABASE")
+        return url
+
     @property
     def image_cache(self) -> Path:
         return self.vmm.cache_dir or self.home.path / "cache"
@@ -55,8 +62,9 @@ def known_keys() -> list[str]:
 
 
 def _unknown(kind: str, name: str, known: Iterable[str]) -> SettingsError:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
-    return SettingsError(f"Unknown {kind} {name}. Did you mean {nearest}?")
+    spellings = {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)[0]
+    return SettingsError(f"Unknown {kind} {name}. Did you mean {spellings[nearest]}?")
 
 
 def _from_file(text: str, source: str) -> dict[str, Any]:
@@ -73,6 +81,8 @@ def _from_file(text: str, source: str) -> dict[str, Any]:
     known = known_keys()
     for key in values:
         if key not in known:
+            if (name := key.partition(".")[2]) in known:
+                raise SettingsError(f"In {source}, move {name} above the first [table].")
             raise _unknown(f"setting in {source}:", key, known)
     return values
 
@@ -87,6 +97,9 @@ def _from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
             continue
         if name not in keys:
             raise _unknown("variable", name, [*keys, *_NOT_SETTINGS])
+        # Compose files and CI systems pass on a variable that is not set as an empty one.
+        if not text.strip():
+            continue
         values[keys[name]] = text
         if text.lstrip().startswith(("[", "{")):
             try:
@@ -104,9 +117,12 @@ def parse_settings(
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
     try:
-        return Settings.model_validate(tree)
+        return Settings.model_validate(tree, context=home.path)
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        problems = (
+            f"{'.'.join(map(str, each['loc']))}: {each['msg'].removeprefix('Value error, ')}"
+            for each in error.errors()
+        )
         raise SettingsError(
             f"Bad setting in {source} or a CAISSON_ variable. {'; '.join(problems)}."
         ) from None

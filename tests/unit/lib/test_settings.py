@@ -31,6 +31,12 @@ def test_a_list_in_a_variable_is_toml():
         ("", {"CAISSON_API_PROT": "1"}, "Did you mean CAISSON_API_PORT?"),
         ("", {"CAISSON_APIKEY": "1"}, "Did you mean CAISSON_API_KEY?"),
         ("[api]\nport = 70000", {}, "api.port: "),
+        ("[API]\nPORT = 1", {}, "Did you mean api.port?"),
+        ("[api]\nlog_level = 'info'", {}, "move log_level above the first [table]"),
+        ("[api]\nport = true", {}, "api.port: write a number"),
+        ("[vmm]\nboot_timeout_seconds = inf", {}, "finite"),
+        ("", {"CAISSON_NETGW_RESOLVERS": "10.0.0.2"}, "netgw.resolvers: write a list"),
+        ("database_url = 'db.internal:5432'", {}, "postgresql://"),
         ("[api\n", {}, "line 1"),
         ("", {"CAISSON_NETGW_ALLOW_PRIVATE": "[oops"}, "not a valid TOML list"),
     ],
@@ -42,10 +48,26 @@ def test_a_mistake_is_named(text, variables, words):
 
 
 def test_the_database_password_is_never_shown():
-    assert "hunter2" not in repr(parse_settings(HOME, 'database_url = "hunter2"', {}))
-    with pytest.raises(SettingsError) as refusal:
-        parse_settings(HOME, 'database_url = ["hunter2"]', {})
-    assert "hunter2" not in str(refusal.value)
+    assert "hunter2" not in repr(parse_settings(HOME, 'database_url = "postgres://hunter2"', {}))
+    for value in ('["hunter2"]', '"hunter2"'):
+        with pytest.raises(SettingsError) as refusal:
+            parse_settings(HOME, f"database_url = {value}", {})
+        assert "hunter2" not in str(refusal.value)
+
+
+def test_values_as_people_type_them_are_the_same_values():
+    clean = "log_level = 'debug'\napi.host = '127.0.0.1'\napi.port = 9\nvmm.driver = 'qemu'"
+    typed = "log_level = 'DEBUG '\napi.host = 'localhost'\napi.port = ' 9'\nvmm.cache_dir = ''"
+    variables = {"CAISSON_VMM_DRIVER": "QEMU\r", "CAISSON_API_PORT": ""}
+    assert parse_settings(HOME, typed, variables) == parse_settings(HOME, clean, {})
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("images", "/nowhere/images"), ("~/a", "/me/a"), (" /a b ", "/a b")]
+)
+def test_a_path_starts_at_the_data_directory(typed, meant, monkeypatch):
+    monkeypatch.setenv("HOME", "/me")
+    assert parse_settings(HOME, f"vmm.cache_dir = '{typed}'", {}).image_cache == Path(meant)
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, monkeypatch):
