@@ -3,7 +3,8 @@
 import functools
 import inspect
 import io
-from collections.abc import AsyncGenerator, Iterable
+import os
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 
 from caisson._async import runtime
@@ -23,6 +24,11 @@ async def chunks_of(source: runtime.Source) -> AsyncGenerator[bytes, None]:
     read = getattr(source, "read1", None) or getattr(source, "read", None)
     if read and not inspect.iscoroutinefunction(read):
         source = iter(functools.partial(read, CHUNK_BYTES), b"")
+    if isinstance(source, Mapping | os.PathLike | None):
+        raise InvalidArgumentError(
+            "Content is text, bytes, a binary file or an iterable of bytes, not "
+            f"{type(source).__name__}. Serialize it, or open the file that it names."
+        )
     async with aclosing(runtime.iterate(source)) as items:
         async for item in items:
             for piece in _split(item):

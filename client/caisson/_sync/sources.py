@@ -4,7 +4,8 @@
 import functools
 import inspect
 import io
-from collections.abc import Generator, Iterable
+import os
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 
 from caisson._sync import runtime
@@ -24,6 +25,11 @@ def chunks_of(source: runtime.Source) -> Generator[bytes, None]:
     read = getattr(source, "read1", None) or getattr(source, "read", None)
     if read and not inspect.iscoroutinefunction(read):
         source = iter(functools.partial(read, CHUNK_BYTES), b"")
+    if isinstance(source, Mapping | os.PathLike | None):
+        raise InvalidArgumentError(
+            "Content is text, bytes, a binary file or an iterable of bytes, not "
+            f"{type(source).__name__}. Serialize it, or open the file that it names."
+        )
     with closing(runtime.iterate(source)) as items:
         for item in items:
             for piece in _split(item):

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import pickle
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -293,6 +294,12 @@ def test_a_failed_download_leaves_the_old_file(server, box, tmp_path):
     server.on(READ, server.raw(b"new"))
     box.files.download("f", tmp_path / "f")
     assert (tmp_path / "f").read_text() == "new"
+
+
+@pytest.mark.parametrize("content", [{"key": "value"}, Path("local.txt"), None])
+def test_what_is_no_content_is_not_written(box, content):
+    with pytest.raises(errors.InvalidArgumentError, match=type(content).__name__):
+        box.files.write("a", content)
 
 
 def test_a_write_is_repeated_only_if_its_content_can_be(server, box):
