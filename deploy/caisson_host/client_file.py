@@ -30,5 +30,15 @@ class ClientFile:
         text = json.dumps({"version": VERSION, **asdict(self)}, indent=2)
         write_atomically(home.path / "client.json", f"{text}\n".encode())
 
+    def variables(self) -> dict[str, str]:
+        """For Caisson's clients and E2B's, which send to E2B's cloud what has no URL here."""
+        return {
+            "CAISSON_URL": self.url,
+            "CAISSON_API_KEY": self.api_key,
+            **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), self.url),
+            "E2B_DOMAIN": "localhost",
+            "E2B_API_KEY": f"e2b_{self.api_key.removeprefix('caisson_')}",
+        }
+
     def ports(self) -> tuple[int, int]:
         return int(self.url.rpartition(":")[2]), int(self.grpc_address.rpartition(":")[2])

@@ -153,7 +153,7 @@ def env() -> None:
         raise click.ClickException(f"Only root can read {home.path}. Run it with sudo.") from None
     if client is None or not client.api_key:
         raise click.ClickException(f"Caisson is not set up in {home.path}. Run `caisson up`.")
-    for name, value in (("CAISSON_URL", client.url), ("CAISSON_API_KEY", client.api_key)):
+    for name, value in client.variables().items():
         click.echo(f"export {name}={shlex.quote(value)}")
 
 

@@ -94,6 +94,11 @@ def test_the_key_is_in_a_private_file_and_in_no_log(own, box):
     assert shlex.split(own.cli("env").stdout) == [
         *("export", f"CAISSON_URL={own.url}"),
         *("export", f"CAISSON_API_KEY={own.api_key}"),
+        *("export", f"E2B_API_URL={own.url}"),
+        *("export", f"E2B_SANDBOX_URL={own.url}"),
+        *("export", f"E2B_VOLUME_API_URL={own.url}"),
+        *("export", "E2B_DOMAIN=localhost"),
+        *("export", f"E2B_API_KEY={own.api_key.replace('caisson', 'e2b')}"),
     ]
     assert not any(own.api_key.rpartition("_")[2] in own.log(name) for name in NAMES)
 

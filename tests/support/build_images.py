@@ -4,6 +4,7 @@ import asyncio
 
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import TEMPLATES, Images
+from tests.support.e2b_clients.environments import install_all
 from tests.support.installation import CACHE
 from tests.support.testbed.tools import guest_tools
 
@@ -17,3 +18,4 @@ async def main():
 if __name__ == "__main__":
     asyncio.run(main())
     guest_tools()
+    install_all()

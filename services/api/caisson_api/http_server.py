@@ -14,7 +14,8 @@ from starlette.types import ASGIApp
 from caisson_api.http_protocol import HttpProtocol
 from caisson_lib.settings.api import authority
 
-IDLE_SECONDS = 75
+# E2B's clients reuse a connection for 300 s, and some resend a call when it drops under them.
+IDLE_SECONDS = 330
 
 
 class _Server(uvicorn.Server):

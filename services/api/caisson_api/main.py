@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from caisson_api.core.backends import Backends
 from caisson_api.core.relay import Relay
+from caisson_api.e2b.app import with_e2b
 from caisson_api.http_server import serve_http
 from caisson_api.public_grpc import serve_grpc
 from caisson_api.rest.app import rest_app
@@ -19,7 +20,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     async with Backends(settings.home) as backends:
         relay = Relay(backends)
         async with (
-            serve_http(rest_app(relay), api.host, api.port),
+            serve_http(with_e2b(relay, api, rest_app(relay)), api.host, api.port),
             serve_grpc(relay, authority(api.host, api.grpc_port)),
             # Health alone, for the supervisor.
             serve(settings.home.socket("api"), {}),

@@ -1,7 +1,7 @@
 """The services for the api, the scheduler and the gateways."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cryptography.hazmat.primitives.serialization import Encoding
 
@@ -19,6 +19,7 @@ from caisson_vault.recorder import Recorder
 @dataclass
 class AuthenticationServicer:
     keys: Keys
+    token_key: bytes = field(repr=False)
 
     async def Authenticate(
         self, request: authentication.AuthenticateRequest
@@ -29,6 +30,11 @@ class AuthenticationServicer:
         self, request: authentication.IssueRootKeyRequest
     ) -> authentication.IssueRootKeyResponse:
         return authentication.IssueRootKeyResponse(key=await self.keys.issue_root())
+
+    async def GetTokenKey(
+        self, request: authentication.GetTokenKeyRequest
+    ) -> authentication.GetTokenKeyResponse:
+        return authentication.GetTokenKeyResponse(key=self.token_key)
 
 
 @dataclass

@@ -44,7 +44,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             open_database(database_url(settings), "vault", _MIGRATIONS)
         )
         try:
-            chain, authority = await unlock(database, keyring)
+            chain, authority, token_key = await unlock(database, keyring)
             log = AuditLog(database, chain, Anchor(state / "audit-anchor.json"))
             await finish_rotation(log, keyring)
         except CaissonError as error:
@@ -54,13 +54,13 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, log.anchor.save)
         if days := settings.vault.audit_retention_days:
             tasks.every(3600, partial(expire_records, log, days))
-        servicers = _servicers(log, keyring, authority, tasks)
+        servicers = _servicers(log, keyring, authority, token_key, tasks)
         await stack.enter_async_context(serve(settings.home.socket("vault"), servicers))
         yield
 
 
 def _servicers(
-    log: AuditLog, keyring: Keyring, authority: Authority, tasks: Tasks
+    log: AuditLog, keyring: Keyring, authority: Authority, token_key: bytes, tasks: Tasks
 ) -> dict[ServiceDescriptor, object]:
     keys, grants, reader = Keys(log), Grants(log, keyring), AuditReader(log)
     changes, recorder = Changes(log.database), Recorder(log)
@@ -72,7 +72,7 @@ def _servicers(
         secret_pb2: public.SecretServicer(Secrets(log, keyring), log, keyring, tasks),
         audit_pb2: public.AuditServicer(reader),
         advice_pb2: public.PolicyServicer(Advice(log.database, reader)),
-        authentication_pb2: internal.AuthenticationServicer(keys),
+        authentication_pb2: internal.AuthenticationServicer(keys, token_key),
         grant_pb2: internal.GrantServicer(grants),
         gateway_pb2: internal.GatewayServicer(authority, log, grants, changes, recorder),
     }

@@ -11,16 +11,20 @@ from caisson_vault.store import audit, envelopes
 
 _AUDIT_KEY = "audit key"
 _AUTHORITY = "certificate authority"
+_TOKEN_KEY = "token key"
 
 
-async def unlock(database: Database, keyring: Keyring) -> tuple[Chain, Authority]:
+async def unlock(database: Database, keyring: Keyring) -> tuple[Chain, Authority, bytes]:
     async with database.transaction() as connection:
         await audit.lock_head(connection)
         if await envelopes.is_empty(connection):
             await _initialise(connection, keyring)
+        if await envelopes.get(connection, _TOKEN_KEY) is None:
+            await keyring.put(connection, _TOKEN_KEY, os.urandom(32))
         return (
             Chain(await _open(connection, keyring, _AUDIT_KEY)),
             Authority(await _open(connection, keyring, _AUTHORITY)),
+            await _open(connection, keyring, _TOKEN_KEY),
         )
 
 

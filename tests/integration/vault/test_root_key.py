@@ -19,7 +19,7 @@ async def test_rotation_retires_the_old_key_while_other_replicas_work(vault, oth
     names = [f"S{number}" for number in range(8)]
     await asyncio.gather(vault.RotateRootKey(), other.RotateRootKey(), *map(other.secret, names))
     last = await vault.RotateRootKey()
-    assert last.rewrapped == 11
+    assert last.rewrapped == 12
     (new,) = keys_in(replicas)
     assert new != old and new not in await replicas.dump()
     await vault.grant(secrets=["TOKEN", *names])

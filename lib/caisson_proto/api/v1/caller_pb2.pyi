@@ -19,27 +19,31 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Caller(_message.Message):
-    """Who is making a call: what an API key stands for."""
+    """Who is making a call: what an API key or a sandbox's token stands for."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     KEY_ID_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
     key_id: _builtins.str
     scope: _builtins.str
     """A path such as `acme/research`. The root scope is empty."""
     role: _route_pb2.Role.ValueType
+    sandbox_id: _builtins.str
+    """The only sandbox that it may act on, if it came with that sandbox's token."""
     def __init__(
         self,
         *,
         key_id: _builtins.str = ...,
         scope: _builtins.str = ...,
         role: _route_pb2.Role.ValueType = ...,
+        sandbox_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_id", b"key_id", "role", b"role", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_id", b"key_id", "role", b"role", "sandbox_id", b"sandbox_id", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -121,6 +121,47 @@ class LocateSandboxResponse(_message.Message):
 Global___LocateSandboxResponse: _TypeAlias = LocateSandboxResponse  # noqa: Y015
 
 @_typing.final
+class ListSandboxIdsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMIT_FIELD_NUMBER: _builtins.int
+    limit: _builtins.int
+    def __init__(
+        self,
+        *,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSandboxIdsRequest: _TypeAlias = ListSandboxIdsRequest  # noqa: Y015
+
+@_typing.final
+class ListSandboxIdsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those on a worker first, then newest first. None that is deleted."""
+
+    def __init__(
+        self,
+        *,
+        sandbox_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_ids", b"sandbox_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSandboxIdsResponse: _TypeAlias = ListSandboxIdsResponse  # noqa: Y015
+
+@_typing.final
 class QuiesceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -46,6 +46,11 @@ class FleetServiceStub:
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxRequest.SerializeToString,
                 response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxResponse.FromString,
                 _registered_method=True)
+        self.ListSandboxIds = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/ListSandboxIds',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsResponse.FromString,
+                _registered_method=True)
         self.Quiesce = channel.unary_unary(
                 '/caisson.scheduler.v1.FleetService/Quiesce',
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceRequest.SerializeToString,
@@ -72,6 +77,13 @@ class FleetServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListSandboxIds(self, request, context):
+        """Names the sandboxes of every scope, so that the api can tell whose token signed a URL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Quiesce(self, request, context):
         """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
         Those that were awake come back after the next start. Called by `caisson down`.
@@ -92,6 +104,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.LocateSandbox,
                     request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxRequest.FromString,
                     response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxResponse.SerializeToString,
+            ),
+            'ListSandboxIds': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSandboxIds,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsResponse.SerializeToString,
             ),
             'Quiesce': grpc.unary_unary_rpc_method_handler(
                     servicer.Quiesce,
@@ -155,6 +172,33 @@ class FleetService:
             '/caisson.scheduler.v1.FleetService/LocateSandbox',
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxRequest.SerializeToString,
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSandboxIds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/ListSandboxIds',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsResponse.FromString,
             options,
             channel_credentials,
             insecure,

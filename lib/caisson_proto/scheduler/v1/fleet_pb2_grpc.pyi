@@ -39,6 +39,8 @@ class FleetServiceStub:
     """Announces a worker. Its vmm calls this every two seconds, and when a base snapshot is made."""
     LocateSandbox: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.LocateSandboxRequest, _fleet_pb2.LocateSandboxResponse]
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
+    ListSandboxIds: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]
+    """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     Quiesce: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.QuiesceRequest, _fleet_pb2.QuiesceResponse]
     """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
     Those that were awake come back after the next start. Called by `caisson down`.
@@ -55,6 +57,8 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """Announces a worker. Its vmm calls this every two seconds, and when a base snapshot is made."""
     LocateSandbox: _aio.UnaryUnaryMultiCallable[_fleet_pb2.LocateSandboxRequest, _fleet_pb2.LocateSandboxResponse]  # type: ignore[assignment]
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
+    ListSandboxIds: _aio.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]  # type: ignore[assignment]
+    """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     Quiesce: _aio.UnaryUnaryMultiCallable[_fleet_pb2.QuiesceRequest, _fleet_pb2.QuiesceResponse]  # type: ignore[assignment]
     """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
     Those that were awake come back after the next start. Called by `caisson down`.
@@ -80,6 +84,14 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fleet_pb2.LocateSandboxResponse, _abc.Awaitable[_fleet_pb2.LocateSandboxResponse]]:
         """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
+
+    @_abc_1.abstractmethod
+    def ListSandboxIds(
+        self,
+        request: _fleet_pb2.ListSandboxIdsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.ListSandboxIdsResponse, _abc.Awaitable[_fleet_pb2.ListSandboxIdsResponse]]:
+        """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
 
     @_abc_1.abstractmethod
     def Quiesce(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.api.v1 import caller_pb2 as caisson_dot_api_dot_v1_dot_caller__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%caisson/vault/v1/authentication.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x63\x61isson/api/v1/caller.proto\"\'\n\x13\x41uthenticateRequest\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\">\n\x14\x41uthenticateResponse\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Caller\"\x15\n\x13IssueRootKeyRequest\"(\n\x14IssueRootKeyResponse\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\x32\xd5\x01\n\x15\x41uthenticationService\x12]\n\x0c\x41uthenticate\x12%.caisson.vault.v1.AuthenticateRequest\x1a&.caisson.vault.v1.AuthenticateResponse\x12]\n\x0cIssueRootKey\x12%.caisson.vault.v1.IssueRootKeyRequest\x1a&.caisson.vault.v1.IssueRootKeyResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%caisson/vault/v1/authentication.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x63\x61isson/api/v1/caller.proto\"\'\n\x13\x41uthenticateRequest\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\">\n\x14\x41uthenticateResponse\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Caller\"\x15\n\x13IssueRootKeyRequest\"(\n\x14IssueRootKeyResponse\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\"\x14\n\x12GetTokenKeyRequest\"\'\n\x13GetTokenKeyResponse\x12\x10\n\x03key\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01\x32\xb1\x02\n\x15\x41uthenticationService\x12]\n\x0c\x41uthenticate\x12%.caisson.vault.v1.AuthenticateRequest\x1a&.caisson.vault.v1.AuthenticateResponse\x12]\n\x0cIssueRootKey\x12%.caisson.vault.v1.IssueRootKeyRequest\x1a&.caisson.vault.v1.IssueRootKeyResponse\x12Z\n\x0bGetTokenKey\x12$.caisson.vault.v1.GetTokenKeyRequest\x1a%.caisson.vault.v1.GetTokenKeyResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AUTHENTICATEREQUEST'].fields_by_name['key']._serialized_options = b'\200\001\001'
   _globals['_ISSUEROOTKEYRESPONSE'].fields_by_name['key']._loaded_options = None
   _globals['_ISSUEROOTKEYRESPONSE'].fields_by_name['key']._serialized_options = b'\200\001\001'
+  _globals['_GETTOKENKEYRESPONSE'].fields_by_name['key']._loaded_options = None
+  _globals['_GETTOKENKEYRESPONSE'].fields_by_name['key']._serialized_options = b'\200\001\001'
   _globals['_AUTHENTICATEREQUEST']._serialized_start=88
   _globals['_AUTHENTICATEREQUEST']._serialized_end=127
   _globals['_AUTHENTICATERESPONSE']._serialized_start=129
@@ -44,6 +46,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ISSUEROOTKEYREQUEST']._serialized_end=214
   _globals['_ISSUEROOTKEYRESPONSE']._serialized_start=216
   _globals['_ISSUEROOTKEYRESPONSE']._serialized_end=256
-  _globals['_AUTHENTICATIONSERVICE']._serialized_start=259
-  _globals['_AUTHENTICATIONSERVICE']._serialized_end=472
+  _globals['_GETTOKENKEYREQUEST']._serialized_start=258
+  _globals['_GETTOKENKEYREQUEST']._serialized_end=278
+  _globals['_GETTOKENKEYRESPONSE']._serialized_start=280
+  _globals['_GETTOKENKEYRESPONSE']._serialized_end=319
+  _globals['_AUTHENTICATIONSERVICE']._serialized_start=322
+  _globals['_AUTHENTICATIONSERVICE']._serialized_end=627
 # @@protoc_insertion_point(module_scope)

@@ -45,6 +45,11 @@ class AuthenticationServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyResponse.FromString,
                 _registered_method=True)
+        self.GetTokenKey = channel.unary_unary(
+                '/caisson.vault.v1.AuthenticationService/GetTokenKey',
+                request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyResponse.FromString,
+                _registered_method=True)
 
 
 class AuthenticationServiceServicer:
@@ -65,6 +70,13 @@ class AuthenticationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTokenKey(self, request, context):
+        """Gives the key that sandboxes' and volumes' tokens are derived from. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AuthenticationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_AuthenticationServiceServicer_to_server(servicer, server):
                     servicer.IssueRootKey,
                     request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyResponse.SerializeToString,
+            ),
+            'GetTokenKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTokenKey,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class AuthenticationService:
             '/caisson.vault.v1.AuthenticationService/IssueRootKey',
             caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyRequest.SerializeToString,
             caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.AuthenticationService/GetTokenKey',
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyResponse.FromString,
             options,
             channel_credentials,
             insecure,

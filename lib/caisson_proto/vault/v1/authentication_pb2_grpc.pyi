@@ -37,6 +37,8 @@ class AuthenticationServiceStub:
     """Checks a key. Called by the api."""
     IssueRootKey: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.IssueRootKeyRequest, _authentication_pb2.IssueRootKeyResponse]
     """Issues an admin key of the root scope. Called by `caisson up` when it holds no working key."""
+    GetTokenKey: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.GetTokenKeyRequest, _authentication_pb2.GetTokenKeyResponse]
+    """Gives the key that sandboxes' and volumes' tokens are derived from. Called by the api."""
 
 @_typing.type_check_only
 class AuthenticationServiceAsyncStub(AuthenticationServiceStub):
@@ -47,6 +49,8 @@ class AuthenticationServiceAsyncStub(AuthenticationServiceStub):
     """Checks a key. Called by the api."""
     IssueRootKey: _aio.UnaryUnaryMultiCallable[_authentication_pb2.IssueRootKeyRequest, _authentication_pb2.IssueRootKeyResponse]  # type: ignore[assignment]
     """Issues an admin key of the root scope. Called by `caisson up` when it holds no working key."""
+    GetTokenKey: _aio.UnaryUnaryMultiCallable[_authentication_pb2.GetTokenKeyRequest, _authentication_pb2.GetTokenKeyResponse]  # type: ignore[assignment]
+    """Gives the key that sandboxes' and volumes' tokens are derived from. Called by the api."""
 
 class AuthenticationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Turns API keys into callers."""
@@ -66,5 +70,13 @@ class AuthenticationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_authentication_pb2.IssueRootKeyResponse, _abc.Awaitable[_authentication_pb2.IssueRootKeyResponse]]:
         """Issues an admin key of the root scope. Called by `caisson up` when it holds no working key."""
+
+    @_abc_1.abstractmethod
+    def GetTokenKey(
+        self,
+        request: _authentication_pb2.GetTokenKeyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_authentication_pb2.GetTokenKeyResponse, _abc.Awaitable[_authentication_pb2.GetTokenKeyResponse]]:
+        """Gives the key that sandboxes' and volumes' tokens are derived from. Called by the api."""
 
 def add_AuthenticationServiceServicer_to_server(servicer: AuthenticationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -47,3 +47,4 @@ def _read() -> Iterator[Rpc]:
 
 
 RPCS = {rpc.method.full_name: rpc for rpc in _read()}
+RPC_OF = {rpc.request: rpc for rpc in RPCS.values()}

@@ -1,6 +1,7 @@
 """Admits a public call and relays it to the service that answers it.
 
 A front end calls `admit`, validates the request, and then calls `call`, `stream` or `upload`.
+One that translates calls `admit_key` or `admit_sandbox`, and then `ask` or `follow`.
 """
 
 import asyncio
@@ -11,17 +12,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from google.protobuf.message import Message
+
 from caisson_api.core.backends import Backends
-from caisson_api.core.contract import Rpc
+from caisson_api.core.contract import RPC_OF, Rpc
 from caisson_api.core.keys import Keys, presented_key, require_role
 from caisson_api.core.locations import Locations
 from caisson_api.core.replay import Replay
+from caisson_api.core.signers import Signers
+from caisson_api.core.tokens import Tokens
 from caisson_lib.caller import CALLER, current_caller
 from caisson_lib.dial import opened
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.validation import validate
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.error_pb2 import ErrorReason
-from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
+from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +37,7 @@ DEADLINE = 3600.0
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2, 4)
 # How long a stream delivers messages before its key is checked again.
 RECHECK_SECONDS = 5.0
-_KEY: ContextVar[str] = ContextVar("key")
+_KEY: ContextVar[str] = ContextVar("key", default="")
 
 
 class Relay:
@@ -39,19 +45,41 @@ class Relay:
         self._backends = backends
         self._keys = Keys(backends.authentication)
         self._locations = Locations(backends.fleet)
+        self.tokens = Tokens(backends.authentication)
+        self.signers = Signers(backends.fleet, self.tokens)
 
     async def admit(self, rpc: Rpc, headers: Mapping[str, str]) -> Caller:
         """Checks the key and its role, and makes its caller the current one."""
         try:
-            key = presented_key(headers)
-            caller = await self._keys.caller(key)
+            caller = await self.admit_key(headers)
             require_role(caller, rpc.route.role)
         except CaissonError as error:
             log.info("refused", extra={"method": rpc.method.name, "outcome": _outcome(error)})
             raise
+        return caller
+
+    async def admit_key(self, headers: Mapping[str, str]) -> Caller:
+        """Makes the key's caller the current one. Its role is checked at each call."""
+        key = presented_key(headers)
+        caller = await self._keys.caller(key)
         CALLER.set(caller)
         _KEY.set(key)
         return caller
+
+    def admit_sandbox(self, sandbox_id: str) -> None:
+        """For the bearer of a token or signature, who may then work in that sandbox alone."""
+        CALLER.set(Caller(key_id="token", role=ROLE_USE, sandbox_id=sandbox_id))
+        _KEY.set("")
+
+    async def ask(self, request: Message) -> Any:
+        """Validates and makes the unary call that takes this request."""
+        validate(request)
+        return await self.call(RPC_OF[type(request)], request)
+
+    def follow(self, request: Message) -> AsyncGenerator[Any, None]:
+        """Validates and opens the server stream that takes this request."""
+        validate(request)
+        return self.stream(RPC_OF[type(request)], request)
 
     async def call(self, rpc: Rpc, request: Any) -> Any:
         pauses = iter(_PAUSES)
@@ -77,7 +105,7 @@ class Relay:
                     async with opened(method(request)) as responses:
                         async for response in responses:
                             begun = True
-                            if time.monotonic() - checked > RECHECK_SECONDS:
+                            if _KEY.get() and time.monotonic() - checked > RECHECK_SECONDS:
                                 await self._keys.confirm(_KEY.get())
                                 checked = time.monotonic()
                             yield response
@@ -100,6 +128,7 @@ class Relay:
                     await self._relocate(rpc, first, error, pauses, repeatable=replay.whole)
 
     async def _method(self, rpc: Rpc, request: Any) -> Callable[..., Any]:
+        _permit(current_caller(), rpc, request)
         address = await self._locations.address(request.sandbox_id) if rpc.backend == "vmm" else ""
         return await self._backends.method(rpc, address)
 
@@ -118,6 +147,16 @@ class Relay:
         if not repeatable or (pause := next(pauses, None)) is None:
             raise error
         await asyncio.sleep(pause)
+
+
+def _permit(caller: Caller, rpc: Rpc, request: Any) -> None:
+    require_role(caller, rpc.route.role)
+    inside = rpc.backend == "vmm" or rpc.method.name == "GetSandbox"
+    if caller.sandbox_id and not (inside and request.sandbox_id == caller.sandbox_id):
+        raise CaissonError(
+            Reason.PERMISSION_DENIED,
+            "A sandbox's token works only inside that sandbox. This call needs an API key.",
+        )
 
 
 def _outcome(error: CaissonError) -> str:

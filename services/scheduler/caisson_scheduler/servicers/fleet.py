@@ -8,7 +8,7 @@ from caisson_scheduler.operations import Operations
 from caisson_scheduler.quiesce import quiesce
 from caisson_scheduler.reconciler import Reconciler
 from caisson_scheduler.records import Sandbox
-from caisson_scheduler.store import workers
+from caisson_scheduler.store import sandboxes, workers
 from caisson_scheduler.transitions import Call, Transitions
 
 
@@ -44,6 +44,11 @@ class FleetServicer:
             wake = Call(Action.RESUME, scope, reason="it was woken by a call")
             sandbox = (await self._moves.perform(sandbox.id, wake)).sandbox
         return pb.LocateSandboxResponse(address=sandbox.address, scope=sandbox.scope)
+
+    async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:
+        async with self._backends.database.connection() as connection:
+            ids = await sandboxes.live_ids(connection, request.limit)
+        return pb.ListSandboxIdsResponse(sandbox_ids=ids)
 
     async def Quiesce(self, request: pb.QuiesceRequest) -> pb.QuiesceResponse:
         work = quiesce(self._backends, self._moves, self._reconciler)

@@ -282,6 +282,15 @@ async def page(
     return [_parse(row) for row in rows]
 
 
+async def live_ids(connection: Connection, limit: int) -> list[str]:
+    rows = await connection.fetch(
+        """SELECT id FROM sandboxes WHERE state <> 'deleted'
+        ORDER BY worker_id IS NULL, position DESC LIMIT $1""",
+        limit,
+    )
+    return [row["id"] for row in rows]
+
+
 async def claims(connection: Connection, worker_id: str) -> list[Claim]:
     rows = await connection.fetch(
         """SELECT id, epoch, turn, state, owner IS NOT NULL, timers,

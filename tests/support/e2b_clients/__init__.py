@@ -1,0 +1,1 @@
+"""E2B's unmodified SDKs, each run in a process of its own."""
