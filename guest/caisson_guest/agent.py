@@ -45,6 +45,7 @@ class AgentService:
             f"{_SERVICE}.Freeze": Immediate(pb.FreezeRequest, self._freeze),
             f"{_SERVICE}.Prime": Waiting(pb.PrimeRequest, self._prime),
             f"{_SERVICE}.Sync": Waiting(pb.SyncRequest, self._sync),
+            f"{_SERVICE}.Overlook": Immediate(pb.OverlookRequest, self._overlook),
             f"{_SERVICE}.MountVolume": Waiting(pb.MountVolumeRequest, self._mount),
         }
 
@@ -61,6 +62,10 @@ class AgentService:
     def _freeze(self, _: pb.FreezeRequest) -> pb.FreezeResponse:
         self._cgroups.freeze()
         return pb.FreezeResponse()
+
+    def _overlook(self, request: pb.OverlookRequest) -> pb.OverlookResponse:
+        self._table.overlook(request.pid)
+        return pb.OverlookResponse()
 
     async def _prime(self, _: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
         await priming.prime(self._table, BlockingCall(call))

@@ -28,6 +28,7 @@ class ProcessTable:
         self._running: dict[int, Process] = {}
         self._ended: dict[int, Process] = {}
         self._by_key: dict[str, Process] = {}
+        self._overlooked: set[int] = set()
         # Ended, but with children that live on in their cgroups.
         self._survived: list[Process] = []
         self._sweep_due = False
@@ -38,7 +39,12 @@ class ProcessTable:
 
     @property
     def running_count(self) -> int:
-        return len(self._running)
+        return len(self._running) - len(self._overlooked)
+
+    def overlook(self, pid: int) -> None:
+        """For a server that is part of the template, and so no sign of activity."""
+        if pid in self._running:
+            self._overlooked.add(pid)
 
     async def start(self, command: process_pb2.Command, idempotency_key: str = "") -> Process:
         # Visiting a frozen cgroup would freeze the agent.
@@ -99,6 +105,7 @@ class ProcessTable:
             if not pid:
                 return
             if process := self._running.pop(pid, None):
+                self._overlooked.discard(pid)
                 process.finish(status)
                 self._retire(process)
         # More may be waiting, but so may the host. The signal brings this back on the next turn.

@@ -16,6 +16,7 @@ from caisson_vmm.machine import Machine
 from caisson_vmm.machines import BASE_PREFIX, Machines
 from caisson_vmm.origin import Origin
 from caisson_vmm.sparse import clone
+from caisson_vmm.startup import start_and_await
 from caisson_vmm.store.delta import Delta, write_out
 from caisson_vmm.store.objects import IMAGE_PREFIX
 from caisson_vmm.trust import install_trust
@@ -41,6 +42,7 @@ async def boot_base(
                 Reason.TEMPLATE_BUILD_FAILED,
                 f"The template did not boot: {cause} Its console ends with:\n{console}",
             ) from None
+        await start_and_await(machine.agent, origin.blueprint, 2 * timeout)
         async with machine.stopped(hold=True):
             await asyncio.to_thread(_write, machine.folder, origin.folder, *await machine.capture())
         await machines.destroy(machine)

@@ -1,7 +1,7 @@
 """Starts a machine from a base or a snapshot, with its volumes."""
 
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from caisson_vmm.machine import LOST
 from caisson_vmm.machines import Machines
 from caisson_vmm.origin import Origin
 from caisson_vmm.snapshots import CONTENT
+from caisson_vmm.startup import start_command
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.unpacked import Unpacked
 
@@ -78,6 +79,10 @@ class Starter:
                 await machine.launch(origin.cold)
                 for slot in range(len(blueprint.volumes)) if origin.cold else added:
                     await machine.mount_volume(slot)
+                if origin.cold:
+                    # A cold boot is how files are rescued, so it must not fail for this.
+                    with suppress(CaissonError, TimeoutError):
+                        await start_command(machine.agent, blueprint)
                 if not binding:
                     await machine.agent.ask(PrimeRequest())
                 machine.activity.has_processes = bool(request.snapshot_id)

@@ -61,6 +61,11 @@ class AgentServiceStub:
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.SyncRequest.SerializeToString,
                 response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.SyncResponse.FromString,
                 _registered_method=True)
+        self.Overlook = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/Overlook',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.OverlookRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.OverlookResponse.FromString,
+                _registered_method=True)
         self.MountVolume = channel.unary_unary(
                 '/caisson.guest.v1.AgentService/MountVolume',
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeRequest.SerializeToString,
@@ -108,6 +113,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Overlook(self, request, context):
+        """Stops counting a running process in PingResponse.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def MountVolume(self, request, context):
         """Mounts a volume.
         """
@@ -142,6 +154,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.Sync,
                     request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.SyncRequest.FromString,
                     response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.SyncResponse.SerializeToString,
+            ),
+            'Overlook': grpc.unary_unary_rpc_method_handler(
+                    servicer.Overlook,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.OverlookRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.OverlookResponse.SerializeToString,
             ),
             'MountVolume': grpc.unary_unary_rpc_method_handler(
                     servicer.MountVolume,
@@ -286,6 +303,33 @@ class AgentService:
             '/caisson.guest.v1.AgentService/Sync',
             caisson_dot_guest_dot_v1_dot_agent__pb2.SyncRequest.SerializeToString,
             caisson_dot_guest_dot_v1_dot_agent__pb2.SyncResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Overlook(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/Overlook',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.OverlookRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.OverlookResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,8 @@ class AgentServiceStub:
     """Runs a throwaway command, so that the first real one finds warm caches."""
     Sync: _grpc.UnaryUnaryMultiCallable[_agent_pb2.SyncRequest, _agent_pb2.SyncResponse]
     """Flushes every file system, so that the disks alone hold every file."""
+    Overlook: _grpc.UnaryUnaryMultiCallable[_agent_pb2.OverlookRequest, _agent_pb2.OverlookResponse]
+    """Stops counting a running process in PingResponse."""
     MountVolume: _grpc.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]
     """Mounts a volume."""
 
@@ -65,6 +67,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Runs a throwaway command, so that the first real one finds warm caches."""
     Sync: _aio.UnaryUnaryMultiCallable[_agent_pb2.SyncRequest, _agent_pb2.SyncResponse]  # type: ignore[assignment]
     """Flushes every file system, so that the disks alone hold every file."""
+    Overlook: _aio.UnaryUnaryMultiCallable[_agent_pb2.OverlookRequest, _agent_pb2.OverlookResponse]  # type: ignore[assignment]
+    """Stops counting a running process in PingResponse."""
     MountVolume: _aio.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]  # type: ignore[assignment]
     """Mounts a volume."""
 
@@ -112,6 +116,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.SyncResponse, _abc.Awaitable[_agent_pb2.SyncResponse]]:
         """Flushes every file system, so that the disks alone hold every file."""
+
+    @_abc_1.abstractmethod
+    def Overlook(
+        self,
+        request: _agent_pb2.OverlookRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.OverlookResponse, _abc.Awaitable[_agent_pb2.OverlookResponse]]:
+        """Stops counting a running process in PingResponse."""
 
     @_abc_1.abstractmethod
     def MountVolume(

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from caisson_proto.api.v1 import process_pb2 as _process_pb2
 from caisson_proto.api.v1 import sandbox_pb2 as _sandbox_pb2
 from caisson_proto.vmm.v1 import machine_pb2 as _machine_pb2
 from collections import abc as _abc
@@ -107,6 +108,36 @@ class Layer(_message.Message):
 Global___Layer: _TypeAlias = Layer  # noqa: Y015
 
 @_typing.final
+class Startup(_message.Message):
+    """What a template runs when it boots, so that its base snapshot holds it warm."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def start(self) -> _process_pb2.Command:
+        """May run for good. It does not keep a sandbox from being idle."""
+
+    @_builtins.property
+    def ready(self) -> _process_pb2.Command:
+        """Is run again and again until it exits with 0."""
+
+    def __init__(
+        self,
+        *,
+        start: _process_pb2.Command | None = ...,
+        ready: _process_pb2.Command | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Startup: _TypeAlias = Startup  # noqa: Y015
+
+@_typing.final
 class Blueprint(_message.Message):
     """Everything about a VM but the contents of its files."""
 
@@ -158,6 +189,7 @@ class Blueprint(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
+    STARTUP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def shape(self) -> _sandbox_pb2.Shape: ...
     @_builtins.property
@@ -178,6 +210,8 @@ class Blueprint(_message.Message):
     def changed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Window]:
         """Where its `memory` file differs from `base-memory`."""
 
+    @_builtins.property
+    def startup(self) -> Global___Startup: ...
     def __init__(
         self,
         *,
@@ -187,10 +221,11 @@ class Blueprint(_message.Message):
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         volumes: _abc.Iterable[_machine_pb2.AttachedVolume] | None = ...,
         changed: _abc.Iterable[Global___Window] | None = ...,
+        startup: Global___Startup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["platform", b"platform", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["platform", b"platform", "shape", b"shape", "startup", b"startup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "startup", b"startup", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
