@@ -59,6 +59,10 @@ class ImpossibleSizeError(InvalidArgumentError, reason="impossible_size"):
     """No worker could hold a sandbox of this size, even when empty."""
 
 
+class UnknownUserError(InvalidArgumentError, reason="unknown_user"):
+    """The sandbox has no such user."""
+
+
 class NotFoundError(CaissonError, reason="not_found"):
     """No such scope, key, secret, snapshot or volume; also the base of the next four."""
 

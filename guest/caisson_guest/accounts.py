@@ -62,7 +62,7 @@ class Accounts:
         account = self._by_name.get(user) or (_is_id(user) and self._by_uid.get(int(user)))
         if not account:
             raise AgentError(
-                errors.INVALID_ARGUMENT,
+                errors.UNKNOWN_USER,
                 f"The sandbox has no user {user[:100]!r}. Name one from its /etc/passwd.",
             )
         return account

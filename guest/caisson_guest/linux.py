@@ -15,7 +15,13 @@ _MCL_CURRENT = 1
 _SYS_SETGROUPS = 116
 _SYS_SETRESUID = 117
 _SYS_SETRESGID = 119
+_SYS_CAPGET = 125
+_SYS_CAPSET = 126
 _SYS_PIVOT_ROOT = 155
+_CLONE_FS = 0x200
+_CAPABILITY_VERSION = 0x20080522
+# CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER and CAP_FSETID.
+_FILE_CAPABILITIES = 0x1F
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
@@ -65,6 +71,23 @@ def restore_thread_identity() -> None:
     """Supplementary groups stay as they are: they add nothing to root."""
     _checked(_libc.syscall(_SYS_SETRESUID, 0, 0, 0))
     _checked(_libc.syscall(_SYS_SETRESGID, 0, 0, 0))
+
+
+def raise_thread_file_capabilities() -> None:
+    """Lets this thread pass every file permission check, whichever identity it has taken on."""
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
+    # Effective, permitted and inheritable, for the low 32 capabilities and then the high.
+    sets = (ctypes.c_uint32 * 6)()
+    _checked(_libc.syscall(_SYS_CAPGET, header, sets))
+    sets[0] |= _FILE_CAPABILITIES
+    _checked(_libc.syscall(_SYS_CAPSET, header, sets))
+
+
+def confine_thread(root: str) -> None:
+    """Changes the root of this thread, and of the threads that it starts, for good."""
+    _checked(_libc.unshare(_CLONE_FS))
+    os.chroot(root)
+    os.chdir("/")
 
 
 def signalfd(number: int) -> int:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from caisson_guest import accounts
 from caisson_guest.errors import AgentError
-from caisson_guest.files import content, entries
+from caisson_guest.files import content, description
 from caisson_guest.processes.table import ProcessTable
 from caisson_guest.threads import BlockingCall
 from caisson_proto.api.v1 import process_pb2
@@ -36,7 +36,7 @@ def _use_file() -> None:
         with content.overwriting(_FILE, None) as file:
             file.write(b"\n")
         try:
-            entries.describe(_FILE, os.lstat(_FILE), names)
+            description.describe(_FILE, os.lstat(_FILE), names)
             b"".join(content.read(_FILE))
         finally:
             os.unlink(_FILE)

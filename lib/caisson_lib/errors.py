@@ -40,6 +40,7 @@ class Reason:
     SNAPSHOT_CORRUPT = error_pb2.ERROR_REASON_SNAPSHOT_CORRUPT
     SNAPSHOT_INCOMPATIBLE = error_pb2.ERROR_REASON_SNAPSHOT_INCOMPATIBLE
     NOT_RESIDENT = error_pb2.ERROR_REASON_NOT_RESIDENT
+    UNKNOWN_USER = error_pb2.ERROR_REASON_UNKNOWN_USER
 
 
 _CODES = {
@@ -68,6 +69,7 @@ _CODES = {
     Reason.SNAPSHOT_CORRUPT: grpc.StatusCode.DATA_LOSS,
     Reason.SNAPSHOT_INCOMPATIBLE: grpc.StatusCode.FAILED_PRECONDITION,
     Reason.NOT_RESIDENT: grpc.StatusCode.UNAVAILABLE,
+    Reason.UNKNOWN_USER: grpc.StatusCode.INVALID_ARGUMENT,
 }
 # For errors that gRPC raises itself, which have no trailer.
 _TRANSPORT_REASONS = {

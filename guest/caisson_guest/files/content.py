@@ -1,9 +1,11 @@
-"""Reads a file, and replaces one whole or not at all."""
+"""Reads a file, and writes one: whole or not at all, or in place."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import BinaryIO
 
 from caisson_guest.files import entries
@@ -50,7 +52,33 @@ def overwriting(path: str, mode: int | None) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def replacing(path: str, mode: int) -> Iterator[BinaryIO]:
+def creating(path: str, mode: int | None) -> Iterator[BinaryIO]:
+    """Refuses a path that is taken, before the block and again after it."""
+    if os.path.lexists(path):
+        raise OSError(errno.EEXIST, "")
+    entries.make_parents(path)
+    with replacing(path, 0o644 if mode is None else mode, exclusive=True) as file:
+        yield file
+
+
+@contextmanager
+def in_place(path: str, mode: int | None) -> Iterator[BinaryIO]:
+    try:
+        entries.require_regular(path, os.stat(path))
+    except FileNotFoundError:
+        entries.make_parents(path)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK | os.O_NOCTTY
+    with open(os.open(path, flags, 0o644), "wb") as file:
+        entries.require_regular(path, os.fstat(file.fileno()))
+        with suppress(PermissionError):
+            os.fchown(file.fileno(), os.geteuid(), os.getegid())
+        if mode is not None:
+            os.fchmod(file.fileno(), mode)
+        yield file
+
+
+@contextmanager
+def replacing(path: str, mode: int, exclusive: bool = False) -> Iterator[BinaryIO]:
     """The new file has no name until the block has ended well, so nothing is ever left behind."""
     folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
     try:
@@ -58,19 +86,29 @@ def replacing(path: str, mode: int) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fchmod(file.fileno(), mode)
-            _give_name(file.fileno(), folder, os.path.basename(path))
+            _give_name(file.fileno(), folder, os.path.basename(path), exclusive)
     finally:
         os.close(folder)
 
 
-def _give_name(descriptor: int, folder: int, name: str) -> None:
-    source = f"/proc/self/fd/{descriptor}"
+@cache
+def own_descriptors() -> int:
+    """Held open, since a thread with another root cannot reach /proc."""
+    return os.open("/proc/self/fd", os.O_PATH | os.O_DIRECTORY)
+
+
+def _give_name(descriptor: int, folder: int, name: str, exclusive: bool) -> None:
+    def link(to: str) -> None:
+        os.link(str(descriptor), to, src_dir_fd=own_descriptors(), dst_dir_fd=folder)
+
     try:
-        os.link(source, name, dst_dir_fd=folder)
+        link(name)
     except FileExistsError:
+        if exclusive:
+            raise
         # A link cannot replace a file, and a rename can.
         passing = f"{PASSING_PREFIX}{os.urandom(8).hex()}"
-        os.link(source, passing, dst_dir_fd=folder)
+        link(passing)
         try:
             os.rename(passing, name, src_dir_fd=folder, dst_dir_fd=folder)
         except OSError:

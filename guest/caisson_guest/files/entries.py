@@ -1,43 +1,13 @@
-"""Describes, lists, moves and removes what is at a path."""
+"""Lists, moves and removes what is at a path."""
 
 import errno
 import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
-from caisson_guest import accounts, errors
-from caisson_guest.errors import AgentError, as_text
-from caisson_proto.api.v1 import file_pb2
-
-_TYPES = {
-    stat.S_IFREG: file_pb2.FILE_TYPE_FILE,
-    stat.S_IFDIR: file_pb2.FILE_TYPE_FOLDER,
-    stat.S_IFLNK: file_pb2.FILE_TYPE_SYMLINK,
-}
-# The years 1 to 9999, which is all that a Timestamp may hold.
-_EARLIEST, _LATEST = -62_135_596_800, 253_402_300_799
-
-
-def describe(path: str, status: os.stat_result, names: accounts.Accounts) -> file_pb2.FileInfo:
-    seconds, nanos = divmod(status.st_mtime_ns, 1_000_000_000)
-    target = ""
-    if stat.S_ISLNK(status.st_mode):
-        with suppress(OSError):
-            target = os.readlink(path)
-    return file_pb2.FileInfo(
-        path=as_text(path),
-        type=_TYPES.get(stat.S_IFMT(status.st_mode), file_pb2.FILE_TYPE_OTHER),
-        size=status.st_size,
-        mode=stat.S_IMODE(status.st_mode),
-        owner=names.user_name(status.st_uid)[:256],
-        group=names.group_name(status.st_gid)[:256],
-        modify_time=Timestamp(seconds=min(max(seconds, _EARLIEST), _LATEST), nanos=nanos),
-        symlink_target=as_text(target),
-    )
+from caisson_guest import errors
+from caisson_guest.errors import AgentError
 
 
 def walk(

@@ -2,20 +2,28 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from caisson_guest import accounts, errors, wire
+from caisson_guest import accounts, errors, linux, wire
 from caisson_guest.calls import Call, Methods, Waiting
 from caisson_guest.errors import AgentError, as_text
-from caisson_guest.files import archive, content, entries
-from caisson_guest.files.watch import Watch
+from caisson_guest.files import archive, content, description, entries
+from caisson_guest.files.watch import Change, Watch
+from caisson_guest.files.watchers import Watchers
 from caisson_guest.threads import BlockingCall
 from caisson_proto.api.v1 import file_pb2 as pb
 
 _SERVICE = "caisson.api.v1.FileService"
 _BATCH_BYTES = 64 * 1024
+_WRITERS = {
+    pb.WRITE_METHOD_UNSPECIFIED: content.overwriting,
+    pb.WRITE_METHOD_EXCLUSIVE: content.creating,
+    pb.WRITE_METHOD_IN_PLACE: content.in_place,
+}
 
 
 class _Job(NamedTuple):
@@ -25,10 +33,20 @@ class _Job(NamedTuple):
     call: BlockingCall
 
     def describe(self, path: str) -> pb.FileInfo:
-        return entries.describe(path, os.lstat(path), self.names)
+        return description.describe(path, os.lstat(path), self.names)
+
+    def report(self, described: bool, change: Change) -> pb.WatchFilesResponse:
+        path, kind = change
+        report = pb.WatchFilesResponse(path=as_text(path), change=kind)
+        if described and kind not in (pb.FILE_CHANGE_REMOVED, pb.FILE_CHANGE_RENAMED):
+            with suppress(OSError):
+                report.info.CopyFrom(self.describe(os.path.join(self.path, path)))
+        return report
 
 
 def methods() -> Methods:
+    content.own_descriptors()
+    watchers = Watchers()
     return {
         f"{_SERVICE}.ReadFile": _method(pb.ReadFileRequest, "read", _read_file),
         f"{_SERVICE}.WriteFile": _method(pb.WriteFileRequest, "write", _write_file),
@@ -38,9 +56,21 @@ def methods() -> Methods:
         f"{_SERVICE}.StatFile": _method(pb.StatFileRequest, "look at", _stat_file),
         f"{_SERVICE}.MakeFolder": _method(pb.MakeFolderRequest, "make the folder", _make_folder),
         f"{_SERVICE}.MoveFile": _method(pb.MoveFileRequest, "move", _move_file),
+        f"{_SERVICE}.ChangeFile": _method(pb.ChangeFileRequest, "change", _change_file),
         f"{_SERVICE}.RemoveFile": _method(pb.RemoveFileRequest, "remove", _remove_file),
         f"{_SERVICE}.WatchFiles": _method(pb.WatchFilesRequest, "watch", _watch_files),
+        f"{_SERVICE}.CreateWatcher": _method(
+            pb.CreateWatcherRequest, "watch", partial(_create_watcher, watchers)
+        ),
+        f"{_SERVICE}.PollWatcher": _in_thread(pb.PollWatcherRequest, watchers.poll),
+        f"{_SERVICE}.DeleteWatcher": _in_thread(pb.DeleteWatcherRequest, watchers.delete),
     }
+
+
+def _in_thread(request_type: type[Message], work: Callable[[Any], Message]) -> Waiting:
+    return Waiting(
+        request_type, lambda request, call: BlockingCall(call).run(partial(work, request))
+    )
 
 
 def _method(
@@ -51,9 +81,14 @@ def _method(
             raise AgentError(errors.INVALID_ARGUMENT, "The request names no path.")
         names = accounts.current()
         account = names.find(request.user)
+        if request.access.root:
+            _confine(account.resolve(request.access.root))
+            account = account._replace(home="/")
         path = account.resolve(request.path)
         try:
             with accounts.acting_as(account):
+                if request.access.privileged:
+                    linux.raise_thread_file_capabilities()
                 return work(request, _Job(path, account, names, call))
         except OSError as error:
             culprit = error.filename
@@ -70,6 +105,13 @@ def _method(
         return await blocking.run(lambda: as_user(request, blocking))
 
     return Waiting(request_type, handle)
+
+
+def _confine(root: str) -> None:
+    try:
+        linux.confine_thread(root)
+    except OSError as error:
+        raise errors.from_os_error(error, f"use {root} as the root") from error
 
 
 def _uploaded(request: pb.WriteFileRequest | pb.WriteFolderRequest, job: _Job) -> Iterator[bytes]:
@@ -93,7 +135,10 @@ def _read_file(_: pb.ReadFileRequest, job: _Job) -> None:
 def _write_file(request: pb.WriteFileRequest, job: _Job) -> pb.WriteFileResponse:
     if request.path.endswith("/"):
         raise AgentError(errors.INVALID_ARGUMENT, f"{request.path} names a folder, not a file.")
-    with content.overwriting(job.path, request.mode if request.HasField("mode") else None) as file:
+    mode = request.mode if request.HasField("mode") else None
+    with _WRITERS[request.method](job.path, mode) as file:
+        if request.attributes or request.method == pb.WRITE_METHOD_IN_PLACE:
+            description.replace_attributes(file.fileno(), request.attributes)
         file.writelines(_uploaded(request, job))
     return pb.WriteFileResponse(info=job.describe(job.path))
 
@@ -115,7 +160,7 @@ def _list_files(request: pb.ListFilesRequest, job: _Job) -> pb.ListFilesResponse
         if size >= _BATCH_BYTES or len(batch) == wire.MAX_BATCH_ITEMS:
             job.call.send(pb.ListFilesResponse(entries=batch))
             batch, size = [], 0
-        batch.append(entries.describe(path, status, job.names))
+        batch.append(description.describe(path, status, job.names))
         size += batch[-1].ByteSize()
     return pb.ListFilesResponse(entries=batch)
 
@@ -125,8 +170,20 @@ def _stat_file(_: pb.StatFileRequest, job: _Job) -> pb.StatFileResponse:
 
 
 def _make_folder(_: pb.MakeFolderRequest, job: _Job) -> pb.MakeFolderResponse:
+    existed = os.path.isdir(job.path)
     os.makedirs(job.path, exist_ok=True)
-    return pb.MakeFolderResponse(info=job.describe(job.path))
+    return pb.MakeFolderResponse(info=job.describe(job.path), existed=existed)
+
+
+def _change_file(request: pb.ChangeFileRequest, job: _Job) -> pb.ChangeFileResponse:
+    uid = request.uid if request.HasField("uid") else -1
+    gid = request.gid if request.HasField("gid") else -1
+    # First, since it clears the set-id bits.
+    if (uid, gid) != (-1, -1):
+        os.chown(job.path, uid, gid)
+    if request.HasField("mode"):
+        os.chmod(job.path, request.mode)
+    return pb.ChangeFileResponse(info=job.describe(job.path))
 
 
 def _move_file(request: pb.MoveFileRequest, job: _Job) -> pb.MoveFileResponse:
@@ -148,5 +205,13 @@ def _watch_files(request: pb.WatchFilesRequest, job: _Job) -> None:
         job.call.send(pb.WatchFilesResponse())
         while not watch.ended:
             job.call.wait_readable(watch.descriptor)
-            for path, change in watch.changes():
-                job.call.send(pb.WatchFilesResponse(path=as_text(path), change=change))
+            for change in watch.changes():
+                job.call.send(job.report(request.describe, change))
+
+
+def _create_watcher(
+    watchers: Watchers, request: pb.CreateWatcherRequest, job: _Job
+) -> pb.CreateWatcherResponse:
+    watch = Watch(job.path, request.recursive)
+    watcher_id = watchers.add(watch, partial(job.report, request.describe))
+    return pb.CreateWatcherResponse(watcher_id=watcher_id)

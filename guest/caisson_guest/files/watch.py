@@ -63,6 +63,12 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         os.close(self.descriptor)
 
+    def end(self) -> None:
+        """For another thread: makes the descriptor readable, so that its reader wakes."""
+        self.ended = True
+        for watch in list(self._prefixes):
+            linux.inotify_remove_watch(self.descriptor, watch)
+
     def changes(self) -> Iterator[Change]:
         """Gives what has happened, once the descriptor is readable."""
         events = os.read(self.descriptor, 64 * 1024)
@@ -106,17 +112,19 @@ class Watch:
         elif mask & (_CREATE | _MOVED_TO) and self._try_add(prefix):
             # It may have been filled before its watch was in place.
             try:
-                for path in self._add_below(prefix):
+                for path, status in self._add_below(prefix):
                     yield path, file_pb2.FILE_CHANGE_CREATED
+                    if mask & _CREATE and stat.S_ISREG(status.st_mode) and status.st_size:
+                        yield path, file_pb2.FILE_CHANGE_WRITTEN
             except (FileNotFoundError, NotADirectoryError, PermissionError):
                 return
 
-    def _add_below(self, prefix: str) -> Iterator[str]:
+    def _add_below(self, prefix: str) -> Iterator[tuple[str, os.stat_result]]:
         for path, status in entries.walk(self._root + prefix, skip_forbidden=True):
             relative = path[len(self._root) :]
             if stat.S_ISDIR(status.st_mode):
                 self._try_add(relative + "/")
-            yield relative
+            yield relative, status
 
     def _try_add(self, prefix: str) -> bool:
         try:

@@ -63,9 +63,12 @@ class OutputBudget:
 
 
 class OutputLog:
-    def __init__(self, budget: OutputBudget, drop_unread: bool) -> None:
+    def __init__(
+        self, budget: OutputBudget, drop_unread: bool, drop_unattended: bool = False
+    ) -> None:
         self._budget = budget
         self._drop_unread = drop_unread
+        self._drop_unattended = drop_unattended
         # Each is its offset, its kind and its bytes.
         self._chunks: list[tuple[int, int, bytes]] = []
         self._mark = 0
@@ -86,8 +89,12 @@ class OutputLog:
         return self._unread > 0
 
     @property
+    def _drops(self) -> bool:
+        return self._drop_unread or (self._drop_unattended and not self._readers)
+
+    @property
     def has_room(self) -> bool:
-        if self._drop_unread or self._unread < MIN_UNREAD:
+        if self._drops or self._unread < MIN_UNREAD:
             return True
         return self._unread < MAX_UNREAD and self._budget.pinned < self._budget.limit // 2
 
@@ -167,7 +174,7 @@ class OutputLog:
     def _account(self) -> None:
         size = self.end - self.start + CHUNK_OVERHEAD * len(self._chunks)
         self._unread = self._size_from(self._mark)
-        awaited = not self._drop_unread and (self._readers or not self.ended)
+        awaited = not self._drops and (self._readers or not self.ended)
         pinned = self._unread if awaited else 0
         freed = pinned < self._pinned
         self._budget.retained += size - self.size

@@ -14,7 +14,7 @@ from caisson_guest.processes.pipes import Input, Outputs
 from caisson_proto.api.v1 import process_pb2
 
 _EVENT_BYTES = 128 * 1024
-_MAX_LISTED_ARGV_BYTES = 16 * 1024
+_MAX_LISTED_BYTES = 16 * 1024
 
 
 class Process:
@@ -31,7 +31,9 @@ class Process:
         self.exit: process_pb2.Exit | None = None
         # Held for as long as anything of its tree lives.
         self.cgroup: Cgroup | None = cgroup
-        self._argv = shorten(list(command.argv), _MAX_LISTED_ARGV_BYTES)
+        self._argv = shorten(list(command.argv), _MAX_LISTED_BYTES)
+        self._env = command.env if command.ByteSize() <= _MAX_LISTED_BYTES else None
+        self._tag = command.tag
         self._cwd = child.cwd
         self._user = user
         self._terminal = child.terminal
@@ -39,7 +41,9 @@ class Process:
         self._forgotten = False
         self._readers = 0
         self._changed = asyncio.Event()
-        self._log = output.OutputLog(budget, command.drop_unread_output)
+        self._log = output.OutputLog(
+            budget, command.drop_unread_output, command.drop_unattended_output
+        )
         kinds = {child.stdout: output.STDOUT}
         if child.stderr is not None:
             kinds[child.stderr] = output.STDERR
@@ -59,16 +63,24 @@ class Process:
         return self._log.has_unread
 
     def describe(self, max_bytes: int) -> process_pb2.Process:
-        return process_pb2.Process(
+        listed = process_pb2.Process(
             pid=self.pid,
             argv=shorten(self._argv, max_bytes * 3 // 4),
             cwd=shorten([self._cwd], max_bytes // 4)[0],
             user=self._user[:32],
             terminal=self._has_terminal,
             exit=self.exit,
+            tag=self._tag,
+            env=self._env,
         )
+        if listed.ByteSize() > max_bytes:
+            listed.ClearField("env")
+        return listed
 
-    async def events(self, offset: int) -> AsyncGenerator[process_pb2.ProcessEvent, None]:
+    async def events(self, offset: int | None) -> AsyncGenerator[process_pb2.ProcessEvent, None]:
+        """From an offset in the output, or from its present end."""
+        if offset is None:
+            offset = self._log.end
         if offset > self._log.end:
             raise AgentError(
                 errors.INVALID_ARGUMENT,
@@ -128,6 +140,7 @@ class Process:
             signal=max(-code, 0),
             timed_out=self._timed_out and code == -signal.SIGKILL,
         )
+        self._env = None
         self._changed.set()
         if self._timer:
             self._timer.cancel()

@@ -33,7 +33,8 @@ class ProcessService:
                     return
 
     async def _attach(self, request: pb.AttachProcessRequest, call: Call) -> None:
-        async with aclosing(self._table.find(request.pid).events(request.offset)) as events:
+        offset = None if request.from_now else request.offset
+        async with aclosing(self._table.find(request.pid).events(offset)) as events:
             async for event in events:
                 await call.send(pb.AttachProcessResponse(event=event))
 
@@ -48,8 +49,9 @@ class ProcessService:
         return pb.SendInputResponse()
 
     def _signal(self, request: pb.SignalProcessRequest) -> pb.SignalProcessResponse:
-        self._table.find(request.pid).signal(request.signal)
-        return pb.SignalProcessResponse()
+        process = self._table.find(request.pid)
+        process.signal(request.signal)
+        return pb.SignalProcessResponse(ended=process.exit is not None)
 
     def _resize(self, request: pb.ResizeTerminalRequest) -> pb.ResizeTerminalResponse:
         self._table.find(request.pid).resize(request.size)

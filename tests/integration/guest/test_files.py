@@ -187,6 +187,69 @@ def test_a_watch_follows_new_folders_and_ends_with_its_own(guest):
     assert list(changes)[-1] == ("", pb.FILE_CHANGE_REMOVED)
 
 
+def test_a_polled_watcher_has_every_earlier_change_and_ends_on_request(fresh):
+    fresh.call("MakeFolder", path="polled")
+    threads = fresh.number("/proc/1/status", "Threads")
+    made = fresh.call("CreateWatcher", path="polled", recursive=True, describe=True)
+    watcher = {"watcher_id": made.watcher_id}
+    fresh.write("polled/a", b"abc")
+    (change,) = fresh.call("PollWatcher", **watcher).changes
+    assert (change.path, change.change, change.info.size) == ("a", pb.FILE_CHANGE_CREATED, 3)
+    assert not fresh.call("PollWatcher", **watcher).changes
+
+    fresh.sh("seq 1200 | xargs mkdir", cwd="polled")
+    first, second = fresh.call("PollWatcher", **watcher), fresh.call("PollWatcher", **watcher)
+    assert (first.more, second.more) == (True, False)
+    assert [int(each.path) for each in (*first.changes, *second.changes)] == list(range(1, 1201))
+
+    fresh.sh("seq 1200 | xargs rmdir", cwd="polled")
+    fresh.call("DeleteWatcher", **watcher)
+    wait_for(lambda: fresh.number("/proc/1/status", "Threads") <= threads, "its thread to end")
+    with refused(Reason.FILE_NOT_FOUND, "no such watcher"):
+        fresh.call("PollWatcher", **watcher)
+
+
+def put(guest, path, data, **fields):
+    return guest.upload("WriteFile", [{"path": path, "data": data, "last": True, **fields}]).info
+
+
+def test_a_privileged_call_passes_checks_and_its_user_owns_the_result(guest):
+    with refused(Reason.PERMISSION_DENIED):
+        put(guest, "/opt/made/file", b"x")
+    put(guest, "/opt/made/file", b"x", access={"privileged": True})
+    assert guest.sh("stat -c %U /opt/made /opt/made/file").split() == ["user", "user"]
+    info = guest.call(
+        "ChangeFile", path="/opt/made/file", uid=7, mode=0o4700, access={"privileged": True}
+    ).info
+    assert (info.uid, info.group, info.mode) == (7, "user", 0o4700)
+    with refused(Reason.PERMISSION_DENIED):
+        guest.read("/opt/made/file")
+
+
+def test_no_path_or_link_leads_out_of_a_root(guest):
+    guest.sh("mkdir jail; echo secret > outside; ln -s /home/user/outside jail/link")
+    access = {"root": "jail", "privileged": True}
+    for path in ("link", "../outside"):
+        assert guest.read(f"jail/{path}") == b"secret\n"
+        with refused(Reason.FILE_NOT_FOUND):
+            guest.read(path, access=access)
+    assert put(guest, "/new", b"inside", access=access).path == "/new"
+    assert guest.read("jail/new") == b"inside"
+
+
+def test_write_methods_and_attributes(guest):
+    put(guest, "first", b"one", method=pb.WRITE_METHOD_EXCLUSIVE, attributes=["a=1=2", "b="])
+    with refused(Reason.ALREADY_EXISTS):
+        put(guest, "first", b"two", method=pb.WRITE_METHOD_EXCLUSIVE)
+    assert guest.call("StatFile", path="first").info.attributes == {"a": "1=2", "b": ""}
+    guest.sh("ln first hard; ln -s first soft")
+    put(guest, "soft", b"three", method=pb.WRITE_METHOD_IN_PLACE, attributes=["c=3"])
+    assert guest.read("hard") == b"three"
+    assert guest.call("StatFile", path="hard").info.attributes == {"c": "3"}
+    end = guest.call("StatFile", path="soft").info.link_end
+    assert end == pb.LinkEnd(path="/home/user/first", type=pb.FILE_TYPE_FILE, mode=0o644)
+
+
 def test_dropped_calls_leave_no_thread_behind(fresh):
     fresh.sh("truncate -s 1G sparse")
     dropped = [fresh.stream("ReadFile", path="sparse"), fresh.stream("WatchFiles", path=".")]

@@ -60,7 +60,7 @@ def test_input_that_is_never_read_fails_when_the_process_ends(guest):
         ({"script": ["/etc/passwd"]}, Reason.PERMISSION_DENIED, "/etc/passwd"),
         ({"script": "true", "cwd": "/nowhere"}, Reason.FILE_NOT_FOUND, "/nowhere"),
         ({"script": "true", "cwd": "/root"}, Reason.PERMISSION_DENIED, "working folder"),
-        ({"script": "true", "user": "nemo"}, Reason.INVALID_ARGUMENT, "nemo"),
+        ({"script": "true", "user": "nemo"}, Reason.UNKNOWN_USER, "nemo"),
         ({"script": ["echo", "x" * 200_000]}, Reason.LIMIT_EXCEEDED, "stdin"),
     ],
 )
@@ -191,3 +191,15 @@ def test_a_terminal_gives_all_its_output_and_can_end_its_input(guest):
     guest.call("SendInput", pid=pid, data=b"half a line", close=True)
     assert collect(guest.attach(pid)).stdout.endswith(b"\r\n4999\r\n5000\r\n")
     assert guest.read("typed") == b"half a line"
+
+
+def test_a_tagged_process_is_listed_and_can_be_joined_from_now(guest):
+    events = guest.events("echo old; cat", open_stdin=True, tag="mine", env={"A": "b"})
+    pid = next(events).started
+    read_until(events, b"old")
+    assert (guest.process(pid).tag, guest.process(pid).env["A"]) == ("mine", "b")
+    joined = (reply.event for reply in guest.stream("AttachProcess", pid=pid, from_now=True))
+    next(joined)
+    guest.call("SendInput", pid=pid, data=b"new", close=True)
+    assert collect(joined).stdout == b"new"
+    assert guest.call("SignalProcess", pid=pid, signal=15).ended

@@ -98,3 +98,14 @@ def test_what_was_read_goes_before_an_ended_commands_unread_result():
         chatty.append(STDOUT, CHUNK)
         chatty.mark_read(chatty.end)
     assert chatty.start > 0 and drain(result)[0].data == b"result"
+
+
+def test_an_unattended_log_waits_only_for_a_reader_that_is_there():
+    log = OutputLog(OutputBudget(2**40), False, drop_unattended=True)
+    log.count_reader(1)
+    log.append(output.STDOUT, bytes(output.MAX_UNREAD))
+    assert not log.has_room
+    woken = []
+    log.when_room(lambda: woken.append(True))
+    log.count_reader(-1)
+    assert woken

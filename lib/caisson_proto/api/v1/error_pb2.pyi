@@ -63,6 +63,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """The worker's driver, version or CPU cannot run the snapshot. It can still be resumed cold."""
     ERROR_REASON_NOT_RESIDENT: _ErrorReason.ValueType  # 25
     """The sandbox is not running on the worker that was asked, and nothing was done. Retry."""
+    ERROR_REASON_UNKNOWN_USER: _ErrorReason.ValueType  # 26
+    """The sandbox's /etc/passwd has no such user."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. Programs branch on this, never on the message."""
@@ -107,6 +109,8 @@ ERROR_REASON_SNAPSHOT_INCOMPATIBLE: ErrorReason.ValueType  # 24
 """The worker's driver, version or CPU cannot run the snapshot. It can still be resumed cold."""
 ERROR_REASON_NOT_RESIDENT: ErrorReason.ValueType  # 25
 """The sandbox is not running on the worker that was asked, and nothing was done. Retry."""
+ERROR_REASON_UNKNOWN_USER: ErrorReason.ValueType  # 26
+"""The sandbox's /etc/passwd has no such user."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

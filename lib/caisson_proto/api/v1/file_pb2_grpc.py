@@ -76,6 +76,11 @@ class FileServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_file__pb2.MoveFileRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.MoveFileResponse.FromString,
                 _registered_method=True)
+        self.ChangeFile = channel.unary_unary(
+                '/caisson.api.v1.FileService/ChangeFile',
+                request_serializer=caisson_dot_api_dot_v1_dot_file__pb2.ChangeFileRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.ChangeFileResponse.FromString,
+                _registered_method=True)
         self.RemoveFile = channel.unary_unary(
                 '/caisson.api.v1.FileService/RemoveFile',
                 request_serializer=caisson_dot_api_dot_v1_dot_file__pb2.RemoveFileRequest.SerializeToString,
@@ -85,6 +90,21 @@ class FileServiceStub:
                 '/caisson.api.v1.FileService/WatchFiles',
                 request_serializer=caisson_dot_api_dot_v1_dot_file__pb2.WatchFilesRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.WatchFilesResponse.FromString,
+                _registered_method=True)
+        self.CreateWatcher = channel.unary_unary(
+                '/caisson.api.v1.FileService/CreateWatcher',
+                request_serializer=caisson_dot_api_dot_v1_dot_file__pb2.CreateWatcherRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.CreateWatcherResponse.FromString,
+                _registered_method=True)
+        self.PollWatcher = channel.unary_unary(
+                '/caisson.api.v1.FileService/PollWatcher',
+                request_serializer=caisson_dot_api_dot_v1_dot_file__pb2.PollWatcherRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.PollWatcherResponse.FromString,
+                _registered_method=True)
+        self.DeleteWatcher = channel.unary_unary(
+                '/caisson.api.v1.FileService/DeleteWatcher',
+                request_serializer=caisson_dot_api_dot_v1_dot_file__pb2.DeleteWatcherRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.DeleteWatcherResponse.FromString,
                 _registered_method=True)
 
 
@@ -101,7 +121,7 @@ class FileServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WriteFile(self, request_iterator, context):
-        """Writes a file, making its parents. The old file stays until the last byte has arrived.
+        """Writes a file, making its parents. By default the old file stays until the last byte has arrived.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -149,6 +169,13 @@ class FileServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeFile(self, request, context):
+        """Changes the owner, group or permissions of what is at a path, following links.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemoveFile(self, request, context):
         """Removes a file, or a folder with all that is in it.
         """
@@ -158,6 +185,27 @@ class FileServiceServicer:
 
     def WatchFiles(self, request, context):
         """Streams changes in a folder. The first message is empty, and means that the watch is in place.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateWatcher(self, request, context):
+        """Starts to collect changes in a folder, for callers that poll. It lasts through a suspend.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PollWatcher(self, request, context):
+        """Takes the changes that were made before this call, and that no earlier one took.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteWatcher(self, request, context):
+        """Ends a watcher.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -206,6 +254,11 @@ def add_FileServiceServicer_to_server(servicer, server):
                     request_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.MoveFileRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_file__pb2.MoveFileResponse.SerializeToString,
             ),
+            'ChangeFile': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeFile,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.ChangeFileRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_file__pb2.ChangeFileResponse.SerializeToString,
+            ),
             'RemoveFile': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveFile,
                     request_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.RemoveFileRequest.FromString,
@@ -215,6 +268,21 @@ def add_FileServiceServicer_to_server(servicer, server):
                     servicer.WatchFiles,
                     request_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.WatchFilesRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_file__pb2.WatchFilesResponse.SerializeToString,
+            ),
+            'CreateWatcher': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateWatcher,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.CreateWatcherRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_file__pb2.CreateWatcherResponse.SerializeToString,
+            ),
+            'PollWatcher': grpc.unary_unary_rpc_method_handler(
+                    servicer.PollWatcher,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.PollWatcherRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_file__pb2.PollWatcherResponse.SerializeToString,
+            ),
+            'DeleteWatcher': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteWatcher,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_file__pb2.DeleteWatcherRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_file__pb2.DeleteWatcherResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -446,6 +514,33 @@ class FileService:
             _registered_method=True)
 
     @staticmethod
+    def ChangeFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.FileService/ChangeFile',
+            caisson_dot_api_dot_v1_dot_file__pb2.ChangeFileRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_file__pb2.ChangeFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def RemoveFile(request,
             target,
             options=(),
@@ -489,6 +584,87 @@ class FileService:
             '/caisson.api.v1.FileService/WatchFiles',
             caisson_dot_api_dot_v1_dot_file__pb2.WatchFilesRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_file__pb2.WatchFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateWatcher(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.FileService/CreateWatcher',
+            caisson_dot_api_dot_v1_dot_file__pb2.CreateWatcherRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_file__pb2.CreateWatcherResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PollWatcher(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.FileService/PollWatcher',
+            caisson_dot_api_dot_v1_dot_file__pb2.PollWatcherRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_file__pb2.PollWatcherResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteWatcher(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.FileService/DeleteWatcher',
+            caisson_dot_api_dot_v1_dot_file__pb2.DeleteWatcherRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_file__pb2.DeleteWatcherResponse.FromString,
             options,
             channel_credentials,
             insecure,

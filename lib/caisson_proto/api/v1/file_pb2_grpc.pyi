@@ -38,7 +38,7 @@ class FileServiceStub:
     ReadFile: _grpc.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]
     """Streams a file's bytes."""
     WriteFile: _grpc.StreamUnaryMultiCallable[_file_pb2.WriteFileRequest, _file_pb2.WriteFileResponse]
-    """Writes a file, making its parents. The old file stays until the last byte has arrived."""
+    """Writes a file, making its parents. By default the old file stays until the last byte has arrived."""
     ReadFolder: _grpc.UnaryStreamMultiCallable[_file_pb2.ReadFolderRequest, _file_pb2.ReadFolderResponse]
     """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile."""
     WriteFolder: _grpc.StreamUnaryMultiCallable[_file_pb2.WriteFolderRequest, _file_pb2.WriteFolderResponse]
@@ -51,10 +51,18 @@ class FileServiceStub:
     """Makes a folder and its parents. One that exists already is fine."""
     MoveFile: _grpc.UnaryUnaryMultiCallable[_file_pb2.MoveFileRequest, _file_pb2.MoveFileResponse]
     """Moves a file or folder, making the destination's parents."""
+    ChangeFile: _grpc.UnaryUnaryMultiCallable[_file_pb2.ChangeFileRequest, _file_pb2.ChangeFileResponse]
+    """Changes the owner, group or permissions of what is at a path, following links."""
     RemoveFile: _grpc.UnaryUnaryMultiCallable[_file_pb2.RemoveFileRequest, _file_pb2.RemoveFileResponse]
     """Removes a file, or a folder with all that is in it."""
     WatchFiles: _grpc.UnaryStreamMultiCallable[_file_pb2.WatchFilesRequest, _file_pb2.WatchFilesResponse]
     """Streams changes in a folder. The first message is empty, and means that the watch is in place."""
+    CreateWatcher: _grpc.UnaryUnaryMultiCallable[_file_pb2.CreateWatcherRequest, _file_pb2.CreateWatcherResponse]
+    """Starts to collect changes in a folder, for callers that poll. It lasts through a suspend."""
+    PollWatcher: _grpc.UnaryUnaryMultiCallable[_file_pb2.PollWatcherRequest, _file_pb2.PollWatcherResponse]
+    """Takes the changes that were made before this call, and that no earlier one took."""
+    DeleteWatcher: _grpc.UnaryUnaryMultiCallable[_file_pb2.DeleteWatcherRequest, _file_pb2.DeleteWatcherResponse]
+    """Ends a watcher."""
 
 @_typing.type_check_only
 class FileServiceAsyncStub(FileServiceStub):
@@ -66,7 +74,7 @@ class FileServiceAsyncStub(FileServiceStub):
     ReadFile: _aio.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]  # type: ignore[assignment]
     """Streams a file's bytes."""
     WriteFile: _aio.StreamUnaryMultiCallable[_file_pb2.WriteFileRequest, _file_pb2.WriteFileResponse]  # type: ignore[assignment]
-    """Writes a file, making its parents. The old file stays until the last byte has arrived."""
+    """Writes a file, making its parents. By default the old file stays until the last byte has arrived."""
     ReadFolder: _aio.UnaryStreamMultiCallable[_file_pb2.ReadFolderRequest, _file_pb2.ReadFolderResponse]  # type: ignore[assignment]
     """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile."""
     WriteFolder: _aio.StreamUnaryMultiCallable[_file_pb2.WriteFolderRequest, _file_pb2.WriteFolderResponse]  # type: ignore[assignment]
@@ -79,10 +87,18 @@ class FileServiceAsyncStub(FileServiceStub):
     """Makes a folder and its parents. One that exists already is fine."""
     MoveFile: _aio.UnaryUnaryMultiCallable[_file_pb2.MoveFileRequest, _file_pb2.MoveFileResponse]  # type: ignore[assignment]
     """Moves a file or folder, making the destination's parents."""
+    ChangeFile: _aio.UnaryUnaryMultiCallable[_file_pb2.ChangeFileRequest, _file_pb2.ChangeFileResponse]  # type: ignore[assignment]
+    """Changes the owner, group or permissions of what is at a path, following links."""
     RemoveFile: _aio.UnaryUnaryMultiCallable[_file_pb2.RemoveFileRequest, _file_pb2.RemoveFileResponse]  # type: ignore[assignment]
     """Removes a file, or a folder with all that is in it."""
     WatchFiles: _aio.UnaryStreamMultiCallable[_file_pb2.WatchFilesRequest, _file_pb2.WatchFilesResponse]  # type: ignore[assignment]
     """Streams changes in a folder. The first message is empty, and means that the watch is in place."""
+    CreateWatcher: _aio.UnaryUnaryMultiCallable[_file_pb2.CreateWatcherRequest, _file_pb2.CreateWatcherResponse]  # type: ignore[assignment]
+    """Starts to collect changes in a folder, for callers that poll. It lasts through a suspend."""
+    PollWatcher: _aio.UnaryUnaryMultiCallable[_file_pb2.PollWatcherRequest, _file_pb2.PollWatcherResponse]  # type: ignore[assignment]
+    """Takes the changes that were made before this call, and that no earlier one took."""
+    DeleteWatcher: _aio.UnaryUnaryMultiCallable[_file_pb2.DeleteWatcherRequest, _file_pb2.DeleteWatcherResponse]  # type: ignore[assignment]
+    """Ends a watcher."""
 
 class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     """Reads and changes a sandbox's files. Every call wakes a sleeping sandbox.
@@ -103,7 +119,7 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_file_pb2.WriteFileRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_file_pb2.WriteFileResponse, _abc.Awaitable[_file_pb2.WriteFileResponse]]:
-        """Writes a file, making its parents. The old file stays until the last byte has arrived."""
+        """Writes a file, making its parents. By default the old file stays until the last byte has arrived."""
 
     @_abc_1.abstractmethod
     def ReadFolder(
@@ -154,6 +170,14 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         """Moves a file or folder, making the destination's parents."""
 
     @_abc_1.abstractmethod
+    def ChangeFile(
+        self,
+        request: _file_pb2.ChangeFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.ChangeFileResponse, _abc.Awaitable[_file_pb2.ChangeFileResponse]]:
+        """Changes the owner, group or permissions of what is at a path, following links."""
+
+    @_abc_1.abstractmethod
     def RemoveFile(
         self,
         request: _file_pb2.RemoveFileRequest,
@@ -168,5 +192,29 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_file_pb2.WatchFilesResponse], _abc.AsyncIterator[_file_pb2.WatchFilesResponse]]:
         """Streams changes in a folder. The first message is empty, and means that the watch is in place."""
+
+    @_abc_1.abstractmethod
+    def CreateWatcher(
+        self,
+        request: _file_pb2.CreateWatcherRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.CreateWatcherResponse, _abc.Awaitable[_file_pb2.CreateWatcherResponse]]:
+        """Starts to collect changes in a folder, for callers that poll. It lasts through a suspend."""
+
+    @_abc_1.abstractmethod
+    def PollWatcher(
+        self,
+        request: _file_pb2.PollWatcherRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.PollWatcherResponse, _abc.Awaitable[_file_pb2.PollWatcherResponse]]:
+        """Takes the changes that were made before this call, and that no earlier one took."""
+
+    @_abc_1.abstractmethod
+    def DeleteWatcher(
+        self,
+        request: _file_pb2.DeleteWatcherRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.DeleteWatcherResponse, _abc.Awaitable[_file_pb2.DeleteWatcherResponse]]:
+        """Ends a watcher."""
 
 def add_FileServiceServicer_to_server(servicer: FileServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

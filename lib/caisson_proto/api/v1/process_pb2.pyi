@@ -72,6 +72,8 @@ class Command(_message.Message):
     OPEN_STDIN_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
     DROP_UNREAD_OUTPUT_FIELD_NUMBER: _builtins.int
+    DROP_UNATTENDED_OUTPUT_FIELD_NUMBER: _builtins.int
+    TAG_FIELD_NUMBER: _builtins.int
     cwd: _builtins.str
     """The default is the user's home."""
     user: _builtins.str
@@ -82,6 +84,10 @@ class Command(_message.Message):
     """Keep stdin open for SendInput. Otherwise it is empty."""
     drop_unread_output: _builtins.bool
     """When unread output fills what is retained, drop the oldest rather than make the process wait."""
+    drop_unattended_output: _builtins.bool
+    """The same, but only while no stream is attached."""
+    tag: _builtins.str
+    """The caller's own name for it, shown in listings."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program, looked up on the PATH, and its arguments. No shell is involved."""
@@ -105,10 +111,12 @@ class Command(_message.Message):
         open_stdin: _builtins.bool = ...,
         terminal: Global___TerminalSize | None = ...,
         drop_unread_output: _builtins.bool = ...,
+        drop_unattended_output: _builtins.bool = ...,
+        tag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "drop_unread_output", b"drop_unread_output", "env", b"env", "open_stdin", b"open_stdin", "terminal", b"terminal", "timeout_ms", b"timeout_ms", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "drop_unattended_output", b"drop_unattended_output", "drop_unread_output", b"drop_unread_output", "env", b"env", "open_stdin", b"open_stdin", "tag", b"tag", "terminal", b"terminal", "timeout_ms", b"timeout_ms", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -187,21 +195,48 @@ Global___ProcessEvent: _TypeAlias = ProcessEvent  # noqa: Y015
 class Process(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PID_FIELD_NUMBER: _builtins.int
     ARGV_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
+    TAG_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     cwd: _builtins.str
     user: _builtins.str
     terminal: _builtins.bool
+    tag: _builtins.str
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def exit(self) -> Global___Exit:
         """Absent while it runs."""
+
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What was added to its environment. Left out once it has ended, and if over 16 KiB."""
 
     def __init__(
         self,
@@ -212,10 +247,12 @@ class Process(_message.Message):
         user: _builtins.str = ...,
         terminal: _builtins.bool = ...,
         exit: Global___Exit | None = ...,
+        tag: _builtins.str = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "exit", b"exit", "pid", b"pid", "terminal", b"terminal", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "exit", b"exit", "pid", b"pid", "tag", b"tag", "terminal", b"terminal", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -279,20 +316,24 @@ class AttachProcessRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    FROM_NOW_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     pid: _builtins.int
     offset: _builtins.int
     """Skip this many bytes of output."""
+    from_now: _builtins.bool
+    """Skip all the output so far, whatever `offset` says."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         pid: _builtins.int = ...,
         offset: _builtins.int = ...,
+        from_now: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_now", b"from_now", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -437,12 +478,17 @@ Global___SignalProcessRequest: _TypeAlias = SignalProcessRequest  # noqa: Y015
 class SignalProcessResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    ENDED_FIELD_NUMBER: _builtins.int
+    ended: _builtins.bool
+    """The process itself had ended before this call."""
     def __init__(
         self,
+        *,
+        ended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,6 +16,7 @@ _CLAIMABLE = frozenset(
     {
         Reason.PERMISSION_DENIED,
         Reason.INVALID_ARGUMENT,
+        Reason.UNKNOWN_USER,
         Reason.FILE_NOT_FOUND,
         Reason.PROCESS_NOT_FOUND,
         Reason.ALREADY_EXISTS,
@@ -69,15 +70,20 @@ def _is_plausible(response: Message) -> bool:
     if isinstance(response, process_pb2.ListProcessesResponse):
         return (
             len(response.processes) <= wire.MAX_BATCH_ITEMS
-            and sum(len(process.argv) for process in response.processes) <= _MAX_LISTED_ARGUMENTS
+            and sum(len(each.argv) + len(each.env) for each in response.processes)
+            <= _MAX_LISTED_ARGUMENTS
         )
     if isinstance(response, file_pb2.ListFilesResponse):
         return len(response.entries) <= wire.MAX_BATCH_ITEMS and all(
             map(_has_valid_time, response.entries)
         )
+    if isinstance(response, file_pb2.PollWatcherResponse):
+        changes = response.changes
+        return len(changes) <= wire.MAX_BATCH_ITEMS and all(map(_is_plausible, changes))
     info = getattr(response, "info", None)
     return info is None or _has_valid_time(info)
 
 
 def _has_valid_time(info: file_pb2.FileInfo) -> bool:
-    return info.modify_time.seconds in _SECONDS and info.modify_time.nanos in _NANOS
+    times = (info.modify_time, info.access_time, info.change_time)
+    return all(time.seconds in _SECONDS and time.nanos in _NANOS for time in times)
