@@ -17,6 +17,7 @@ class VmmSettings(Section):
     max_sandboxes: int = Field(default=256, ge=1, le=4096)
     max_disk_mib: int = Field(default=262144, ge=64)
     # With less than this free, no sandbox starts, and the one filling the disk is stopped.
+    # Snapshots are stored and unpacked until half of it is left.
     disk_reserve_mib: int = Field(default=512, ge=0)
     # Kernels, templates and downloads. Installations on one machine can share it.
     cache_dir: Path | None = None

@@ -9,14 +9,19 @@ from caisson_vmm import layout
 from caisson_vmm.machine import RUNNING, Machine
 from caisson_vmm.machines import Machines
 
-# Less growth than this between two checks is ordinary work.
+# Less growth than this is ordinary work, however little is free.
 _NOTABLE_BYTES = 8 << 20
 
 
 def culprit(free: int, reserve: int, growth: Mapping[str, int]) -> str | None:
-    """The sandbox to stop, if the disk is nearly full and one is to blame."""
-    fastest = max(growth, key=growth.__getitem__, default=None)
-    return fastest if fastest and free < reserve and growth[fastest] >= _NOTABLE_BYTES else None
+    """The sandbox to stop, if the disk is nearly full and one is to blame.
+
+    Growth counts from when the reserve was last whole, so that a slow writer is caught too.
+    """
+    most = max(growth, key=growth.__getitem__, default=None)
+    if most and free < reserve and growth[most] >= max(_NOTABLE_BYTES, free // 4):
+        return most
+    return None
 
 
 def _allocated(machine: Machine) -> int:
@@ -34,9 +39,10 @@ class DiskGuard:
 
     async def step(self) -> None:
         sizes = {m.id: _allocated(m) for m in self._machines if m.state == RUNNING}
-        growth = {name: size - self._sizes.get(name, size) for name, size in sizes.items()}
-        self._sizes = sizes
-        name = culprit(shutil.disk_usage(self._folder).free, self._reserve, growth)
+        before = {name: self._sizes.get(name, size) for name, size in sizes.items()}
+        free = shutil.disk_usage(self._folder).free
+        self._sizes = before if free < self._reserve else sizes
+        name = culprit(free, self._reserve, {name: sizes[name] - before[name] for name in sizes})
         if name and (machine := self._machines.find(name)):
             machine.record.lost_reason = (
                 "it was stopped while filling the last of the worker's disk"

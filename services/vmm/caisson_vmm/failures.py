@@ -24,7 +24,7 @@ def storage_errors(action: str) -> Iterator[None]:
         raise CaissonError(
             Reason.SNAPSHOT_CORRUPT,
             f"Cannot {action}: the store is damaged ({error}). Restore it from a backup, or use "
-            "another snapshot. If only memory is hit, `caisson resume --cold` keeps the files.",
+            "another snapshot. If only memory is hit, `--cold` boots from its disk.",
         ) from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

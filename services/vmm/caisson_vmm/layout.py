@@ -41,4 +41,9 @@ def read_record(folder: Path) -> MachineRecord | None:
         record = MachineRecord.FromString((folder / RECORD).read_bytes())
     except (FileNotFoundError, DecodeError):
         return None
+    if record.format_version > FORMAT_VERSION:
+        raise SystemExit(
+            f"The machine in {folder} has format {record.format_version}, which is newer than "
+            "this release of Caisson. Upgrade Caisson."
+        )
     return record if record.format_version else None

@@ -65,16 +65,17 @@ class Machine:
             return STARTING
         return LOST if self.jail.ended.is_set() else PAUSED if self.paused else RUNNING
 
-    def write_record(self) -> None:
-        # A power cut ends the VM too, so durability would buy nothing.
+    def write_record(self, durable: bool = False) -> None:
+        """Disks with no record are removed, so only a VM that has just begun can skip `durable`."""
         write_atomically(
-            self.folder / layout.RECORD, self.record.SerializeToString(), durable=False
+            self.folder / layout.RECORD, self.record.SerializeToString(), durable=durable
         )
 
     def lost_error(self) -> CaissonError:
         return CaissonError(
             Reason.SANDBOX_LOST,
-            f"Sandbox {self.id} is lost: {self.lost_reason()}. Roll it back, or delete it.",
+            f"Sandbox {self.id} is lost: {self.lost_reason()}. Boot what is left of its disk with "
+            f"`caisson resume --cold {self.id}`, roll it back, or delete it.",
         )
 
     def lost_reason(self) -> str:
@@ -224,7 +225,9 @@ class Machine:
         with suppress(CaissonError):
             patience = self._settings.guest_timeout_seconds
             await self.agent.ask(agent_pb2.FreezeRequest(), patience / 6)
-            if flush:
+        # Also for one that was only slow to freeze: a volume's last writes depend on it.
+        if flush:
+            with suppress(CaissonError):
                 await self.agent.ask(agent_pb2.SyncRequest())
         await self._drive(self._driver.pause(self.jail))
 

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
-from weakref import WeakValueDictionary
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
@@ -21,6 +20,7 @@ from caisson_vmm.cgroups import parent_cgroups
 from caisson_vmm.drivers.driver import Driver
 from caisson_vmm.failures import disk_full
 from caisson_vmm.jail import fresh_uid
+from caisson_vmm.locks import Locks
 from caisson_vmm.machine import LOST, RUNNING, STARTING, Machine
 
 if TYPE_CHECKING:
@@ -53,14 +53,14 @@ class Machines:
         self._folder = layout.machines_folder(settings.home)
         self._parent_cgroups = parent_cgroups()
         self._machines: dict[str, Machine] = {}
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks = Locks()
 
     def __iter__(self) -> Iterator[Machine]:
         return iter(list(self._machines.values()))
 
     def lock(self, sandbox_id: str) -> asyncio.Lock:
         """Held across every change to a machine or its network."""
-        return self._locks.setdefault(sandbox_id, asyncio.Lock())
+        return self._locks.of(sandbox_id)
 
     def find(self, sandbox_id: str) -> Machine | None:
         return self._machines.get(sandbox_id)
@@ -85,6 +85,10 @@ class Machines:
                 raise machine.lost_error()
             yield machine
 
+    def require_disk_space(self) -> None:
+        if shutil.disk_usage(self._folder).free < self._settings.vmm.disk_reserve_mib << 20:
+            raise disk_full("start a sandbox")
+
     @asynccontextmanager
     async def starting(
         self,
@@ -97,8 +101,7 @@ class Machines:
 
         `fill` runs in a thread. If the block fails, nothing of the machine is left.
         """
-        if shutil.disk_usage(self._folder).free < self._settings.vmm.disk_reserve_mib << 20:
-            raise disk_full("start a sandbox")
+        self.require_disk_space()
         name = f"caisson-{self._settings.home.id}-{ref.sandbox_id}"
         record = MachineRecord(
             format_version=layout.FORMAT_VERSION,
@@ -230,8 +233,10 @@ class Machines:
         if machine.agent.end(machine.lost_error()):
             fields = {"sandbox": machine.id, "console": machine.jail.read_log()}
             log.warning(machine.lost_reason(), extra=fields)
-            with suppress(OSError):
-                machine.write_record()
+            async with self.lock(machine.id):
+                if not machine.removed:
+                    with suppress(OSError):
+                        await asyncio.to_thread(machine.write_record, durable=True)
 
 
 def _environment(binding: Binding) -> dict[str, str]:

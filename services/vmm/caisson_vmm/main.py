@@ -62,7 +62,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     home = settings.home
     images = Images(settings.image_cache, settings.vmm)
     driver = make_driver(choice, images)
-    objects = Objects(home.path / "store")
+    # Half of the reserve may go on saving sandboxes, which is how their disks are freed.
+    objects = Objects(home.path / "store", keep_free=(settings.vmm.disk_reserve_mib << 20) // 2)
     scratch = _emptied(home.state("vmm") / "unpacked")
 
     async with AsyncExitStack() as stack:

@@ -18,12 +18,12 @@ class Origin:
         """It has disks but no memory, so it must be booted."""
         return not (self.folder / layout.STATE).exists()
 
-    def copy_to(self, folder: Path) -> None:
+    def copy_to(self, folder: Path, keep_free: int = 0) -> None:
         """Gives a machine its files, which then stay whatever becomes of the origin."""
         for name in [*self.blueprint.images, *([] if self.cold else [layout.MEMORY, layout.STATE])]:
             share(self.folder / name, folder / name)
         for name in layout.WRITABLE:
             if (self.folder / name).exists():
-                clone(self.folder / name, folder / name)
+                clone(self.folder / name, folder / name, keep_free)
             elif not (folder / name).exists():
                 make_empty(folder / name, layout.EMPTY_VOLUME_BYTES)

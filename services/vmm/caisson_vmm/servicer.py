@@ -50,7 +50,8 @@ class MachineServicer:
                 await machine.pause()
                 await fault_point("vmm.pause.done")
 
-        await self.tasks.finish(pause())
+        with storage_errors(f"pause sandbox {request.machine.sandbox_id}"):
+            await self.tasks.finish(pause())
         return pb.PauseMachineResponse()
 
     async def UnpauseMachine(self, request: pb.UnpauseMachineRequest) -> pb.UnpauseMachineResponse:
@@ -106,6 +107,6 @@ class MachineServicer:
 
     async def DeleteObjects(self, request: pb.DeleteObjectsRequest) -> pb.DeleteObjectsResponse:
         for object_id in request.object_ids:
-            self.objects.delete(object_id)
+            await self.snapshots.delete(object_id)
         self.collector.request()
         return pb.DeleteObjectsResponse()

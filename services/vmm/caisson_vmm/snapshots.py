@@ -11,6 +11,7 @@ from caisson_proto.vmm.v1.machine_pb2 import SnapshotMachineRequest
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint
 from caisson_vmm import layout
 from caisson_vmm.images import format_disk
+from caisson_vmm.locks import Locks
 from caisson_vmm.machine import LOST, Machine
 from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.objects import Objects
@@ -23,6 +24,7 @@ class Snapshots:
     def __init__(self, objects: Objects, scratch: Path) -> None:
         self._objects = objects
         self._scratch = scratch
+        self._writing = Locks()
 
     async def take(self, machine: Machine, request: SnapshotMachineRequest) -> int:
         """Stores a snapshot, unless an earlier call has. Gives its size."""
@@ -57,9 +59,15 @@ class Snapshots:
             await asyncio.to_thread(self._put_volumes, machine, revisions)
 
     async def format_volume(self, revision_id: str, size_mib: int) -> None:
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            await format_disk(Path(folder, CONTENT), size_mib)
-            await asyncio.to_thread(self._put_file, revision_id, Path(folder, CONTENT))
+        async with self._writing.of(revision_id):
+            with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+                await format_disk(Path(folder, CONTENT), size_mib)
+                await asyncio.to_thread(self._put_file, revision_id, Path(folder, CONTENT))
+
+    async def delete(self, object_id: str) -> None:
+        """Waits for a volume that a scheduler which has since died asked for."""
+        async with self._writing.of(object_id):
+            self._objects.delete(object_id)
 
     def _put(self, snapshot_id: str, machine: Machine, live: dict[str, Delta]) -> int:
         blueprint = Blueprint()

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,7 +30,13 @@ def make_empty(path: Path, size: int) -> None:
         file.truncate(size)
 
 
-def clone(source: Path, target: Path) -> None:
+def require_room(folder: Path, size: int) -> None:
+    """Fails as a full disk does, before the database and running sandboxes meet one."""
+    if shutil.disk_usage(folder).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
+def clone(source: Path, target: Path, keep_free: int = 0) -> None:
     """A reflink where the file system has them (btrfs, XFS), and a sparse copy elsewhere."""
     with open(source, "rb", 0) as old, open(target, "xb", 0) as new:
         try:
@@ -38,7 +45,9 @@ def clone(source: Path, target: Path) -> None:
         except OSError as error:
             if error.errno not in _NO_REFLINK:
                 raise
-        new.truncate(os.fstat(old.fileno()).st_size)
+        status = os.fstat(old.fileno())
+        require_room(target.parent, status.st_blocks * 512 + keep_free)
+        new.truncate(status.st_size)
         for start, end in data_ranges(old.fileno()):
             new.seek(start)
             while new.tell() < end:

@@ -71,6 +71,7 @@ class Starter:
             blueprint = with_volumes(origin.blueprint, request.volumes)
             await fault_point("vmm.start.unpacked")
             if old:
+                self.machines.require_disk_space()
                 replaced = f"Sandbox {old.id} was restored from a snapshot."
                 await self.machines.destroy(old, CaissonError(Reason.WRONG_STATE, replaced))
             added = range(len(origin.blueprint.volumes), len(blueprint.volumes))
@@ -91,4 +92,4 @@ class Starter:
         for slot in added:
             manifest = self.objects.manifest(blueprint.volumes[slot].revision_id)
             self.objects.unpack(manifest.files[CONTENT], folder / layout.VOLUMES[slot])
-        origin.copy_to(folder)
+        origin.copy_to(folder, self.objects.keep_free)

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Manifest, Platform
 from caisson_vmm import layout
 from caisson_vmm.compatibility import incompatibility
+from caisson_vmm.locks import Locks
 from caisson_vmm.origin import Origin
 from caisson_vmm.snapshots import CONTENT
 from caisson_vmm.sparse import share
@@ -29,7 +29,7 @@ class Unpacked:
         self._holders = holders
         self._origins: dict[str, Origin] = {}
         self._users: Counter[str] = Counter()
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks = Locks()
 
     @asynccontextmanager
     async def open(self, snapshot_id: str, platform: Platform, cold: bool) -> AsyncIterator[Origin]:
@@ -37,14 +37,15 @@ class Unpacked:
         key = f"{snapshot_id}-cold" if cold else snapshot_id
         self._users[key] += 1
         try:
-            async with self._locks.setdefault(key, asyncio.Lock()):
+            async with self._locks.of(key):
                 if key not in self._origins:
                     manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
                     if not cold and (why := incompatibility(manifest, platform)):
                         raise CaissonError(
                             Reason.SNAPSHOT_INCOMPATIBLE,
-                            f"This worker cannot run snapshot {snapshot_id}: {why}. It is intact; "
-                            "`caisson resume --cold` boots from its disk, without its processes.",
+                            f"This worker cannot run snapshot {snapshot_id}: {why}. It is intact. "
+                            "With `--cold`, a resume, rollback or create boots from its disk, "
+                            "without its processes.",
                         )
                     manifest.blueprint.platform.CopyFrom(platform)
                     folder = self._folder / f"{key}-{secrets.token_hex(4)}"

@@ -57,14 +57,26 @@ def test_limits_leave_room_for_the_whole_guest(cpus, memory_mib):
 
 
 @given(
-    st.integers(0, 9),
-    st.integers(0, 9),
-    st.dictionaries(st.text("abc", min_size=1), st.integers(-9, 99)),
+    st.integers(0, 999),
+    st.integers(0, 999),
+    st.dictionaries(st.text("abc", min_size=1), st.integers(-9, 999)),
 )
-def test_only_the_fastest_writer_on_a_nearly_full_disk_is_stopped(free, reserve, mib):
-    stopped = culprit(free, reserve, {name: grown << 20 for name, grown in mib.items()})
-    assert bool(stopped) == (free < reserve and max(mib.values(), default=0) >= 8)
-    assert not stopped or mib[stopped] == max(mib.values())
+def test_only_the_greatest_writer_on_a_nearly_full_disk_is_stopped(free, reserve, mib):
+    stopped = culprit(free << 20, reserve << 20, {name: n << 20 for name, n in mib.items()})
+    assert not stopped or (free < reserve and mib[stopped] == max(mib.values()) >= 8)
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=5))
+def test_writers_are_stopped_before_the_disk_is_full_however_slow(rates):
+    free, reserve = 511, 512
+    growth = {str(number): 0 for number in range(len(rates))}
+    while growth:
+        for name in growth:
+            growth[name] += rates[int(name)]
+            free -= rates[int(name)]
+        assert free > 0
+        grown = {name: mib << 20 for name, mib in growth.items()}
+        growth.pop(culprit(free << 20, reserve << 20, grown), None)
 
 
 def test_a_snapshots_volumes_keep_their_slots():

@@ -1,5 +1,6 @@
 import hashlib
 import random
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -128,6 +129,19 @@ def test_a_damaged_manifest_is_refused_and_stops_the_sweep(store, tmp_path):
         store.manifest("a")
     store.sweep(())
     assert chunks(tmp_path) == before
+
+
+def test_no_write_takes_the_room_that_is_kept_free(store, tmp_path):
+    store.put("kept", noise(tmp_path / "in", 1))
+    cramped = Objects(tmp_path, keep_free=shutil.disk_usage(tmp_path).total)
+    before = chunks(tmp_path)
+    for write in (
+        lambda: cramped.put("new", noise(tmp_path / "in", 2)),
+        lambda: read_back(cramped, "kept", tmp_path / "out"),
+    ):
+        with pytest.raises(OSError, match="No space left"):
+            write()
+    assert chunks(tmp_path) == before and not store.exists("new")
 
 
 def test_a_newer_format_is_refused_by_name(store, tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import zstandard
 
-from caisson_lib.files import write_atomically
+from caisson_lib.files import sync_path, write_atomically
+from caisson_vmm.sparse import require_room
 from caisson_vmm.store.pages import WINDOW
 
 
@@ -27,8 +28,9 @@ class _Buffers(threading.local):
 
 
 class Chunks:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keep_free: int) -> None:
         self._folder = folder
+        self._keep_free = keep_free
         self._buffers = _Buffers()
 
     def put(self, data: bytes) -> tuple[bytes, int]:
@@ -40,7 +42,10 @@ class Chunks:
             if data.startswith(self._read(digest, len(data))):
                 return digest, path.stat().st_size
         packed = zstandard.ZstdCompressor(level=1).compress(data)
-        path.parent.mkdir(exist_ok=True)
+        require_room(self._folder, len(packed) + self._keep_free)
+        with suppress(FileExistsError):
+            path.parent.mkdir()
+            sync_path(self._folder)
         write_atomically(path, packed)
         return digest, len(packed)
 

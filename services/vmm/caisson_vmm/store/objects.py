@@ -20,7 +20,7 @@ from typing import TypeVar
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.files import write_atomically
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Window
-from caisson_vmm.sparse import clone, make_empty
+from caisson_vmm.sparse import clone, make_empty, require_room
 from caisson_vmm.store.chunks import Chunks, CorruptError
 from caisson_vmm.store.delta import Delta, write_pages
 from caisson_vmm.store.pages import PAGE, bits_of, to_window
@@ -44,12 +44,14 @@ def _in_parallel(work: Callable[[T], U], items: Iterable[T], threads: int) -> li
 
 
 class Objects:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keep_free: int = 0) -> None:
+        """Storing or unpacking fails with ENOSPC rather than leave less than `keep_free` bytes."""
+        self.keep_free = keep_free
         self._root = folder / f"v{FORMAT_VERSION}"
         self._objects = self._root / "objects"
         self._objects.mkdir(parents=True, exist_ok=True)
         (self._root / "chunks").mkdir(exist_ok=True)
-        self._chunks = Chunks(self._root / "chunks")
+        self._chunks = Chunks(self._root / "chunks", keep_free)
 
     def exists(self, object_id: str) -> bool:
         return (self._objects / object_id).exists()
@@ -100,7 +102,7 @@ class Objects:
     def unpack(self, layer: Layer, target: Path, base: Path | None = None) -> None:
         """Writes out a file, checking every chunk. After a failure the target must not be used."""
         if base:
-            clone(base, target)
+            clone(base, target, self.keep_free)
         else:
             make_empty(target, layer.size)
         with self.in_use(), open(target, "r+b", 0) as file:
@@ -108,6 +110,7 @@ class Objects:
             def unpack_window(window: Window) -> None:
                 bits = bits_of(window)
                 joined = self._chunks.get(window.digest, bits.bit_count() * PAGE)
+                require_room(target.parent, len(joined) + self.keep_free)
                 write_pages(file.fileno(), window.index, bits, joined)
 
             _in_parallel(unpack_window, layer.windows, _READERS)
