@@ -61,6 +61,7 @@ class AsyncSandbox:
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
         scope: str | None = None,
+        cold: bool = False,
         on_progress: Callable[[str], object] | None = None,
         client: AsyncClient | None = None,
     ) -> Self:
@@ -76,6 +77,7 @@ class AsyncSandbox:
             volumes: A volume's name for each path, with ":ro" after it to share it read-only.
             idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
             scope: A scope at or below the key's own.
+            cold: Boot from a snapshot's disk, without its memory and processes.
             on_progress: Takes each line of a template's first build. By default, they are
                 shown if stderr is a terminal, and logged otherwise.
         """
@@ -90,6 +92,7 @@ class AsyncSandbox:
             timers=_arguments.timers(idle_pause, idle_suspend, lifetime),
             volumes=_arguments.mounts(volumes),
             scope=scope or "",
+            cold=cold,
             require_prepared=True,
         )
         with suppress(errors.TemplateNotReadyError):
@@ -188,9 +191,14 @@ class AsyncSandbox:
         reply = await self._transport.call(request, snapshot_pb2.CreateSnapshotResponse)
         return to_record(Snapshot, reply.snapshot)
 
-    async def rollback(self, snapshot: str | Snapshot | None = None) -> None:
-        """Goes back to a snapshot, by default its last. Its id and rights stay."""
-        request = pb.RollbackSandboxRequest(sandbox_id=self.id, snapshot=_reference(snapshot))
+    async def rollback(self, snapshot: str | Snapshot | None = None, *, cold: bool = False) -> None:
+        """Goes back to a snapshot, by default its last. Its id and rights stay.
+
+        `cold` boots from the snapshot's disk, without its memory and processes.
+        """
+        request = pb.RollbackSandboxRequest(
+            sandbox_id=self.id, snapshot=_reference(snapshot), cold=cold
+        )
         self._take((await self._transport.call(request, pb.RollbackSandboxResponse)).sandbox)
 
     async def fork(self, count: int = 1) -> list[Self]:

@@ -62,6 +62,7 @@ class Sandbox:
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
         scope: str | None = None,
+        cold: bool = False,
         on_progress: Callable[[str], object] | None = None,
         client: Client | None = None,
     ) -> Self:
@@ -77,6 +78,7 @@ class Sandbox:
             volumes: A volume's name for each path, with ":ro" after it to share it read-only.
             idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
             scope: A scope at or below the key's own.
+            cold: Boot from a snapshot's disk, without its memory and processes.
             on_progress: Takes each line of a template's first build. By default, they are
                 shown if stderr is a terminal, and logged otherwise.
         """
@@ -91,6 +93,7 @@ class Sandbox:
             timers=_arguments.timers(idle_pause, idle_suspend, lifetime),
             volumes=_arguments.mounts(volumes),
             scope=scope or "",
+            cold=cold,
             require_prepared=True,
         )
         with suppress(errors.TemplateNotReadyError):
@@ -189,9 +192,14 @@ class Sandbox:
         reply = self._transport.call(request, snapshot_pb2.CreateSnapshotResponse)
         return to_record(Snapshot, reply.snapshot)
 
-    def rollback(self, snapshot: str | Snapshot | None = None) -> None:
-        """Goes back to a snapshot, by default its last. Its id and rights stay."""
-        request = pb.RollbackSandboxRequest(sandbox_id=self.id, snapshot=_reference(snapshot))
+    def rollback(self, snapshot: str | Snapshot | None = None, *, cold: bool = False) -> None:
+        """Goes back to a snapshot, by default its last. Its id and rights stay.
+
+        `cold` boots from the snapshot's disk, without its memory and processes.
+        """
+        request = pb.RollbackSandboxRequest(
+            sandbox_id=self.id, snapshot=_reference(snapshot), cold=cold
+        )
         self._take((self._transport.call(request, pb.RollbackSandboxResponse)).sandbox)
 
     def fork(self, count: int = 1) -> list[Self]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import click
 
 from caisson._sync.sandbox import Sandbox
-from caisson.cli import output
+from caisson.cli import options, output
 from caisson.errors import CaissonError, UnauthenticatedError, UnavailableError
 
 _ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
@@ -41,7 +41,7 @@ def suspend(ids: tuple[str, ...]) -> None:
 
 @click.command()
 @_ids
-@click.option("--cold", is_flag=True, help="Boot from the disk alone: files stay, processes end.")
+@options.cold
 def resume(ids: tuple[str, ...], cold: bool) -> None:
     """Wake paused or suspended sandboxes."""
     for_each(ids, lambda each: Sandbox.connect(each).resume(cold=cold))
@@ -57,9 +57,10 @@ def rm(ids: tuple[str, ...]) -> None:
 @click.command()
 @click.argument("sandbox_id", metavar="ID")
 @click.argument("snapshot", required=False)
-def rollback(sandbox_id: str, snapshot: str | None) -> None:
+@options.cold
+def rollback(sandbox_id: str, snapshot: str | None, cold: bool) -> None:
     """Take a sandbox's memory and disk back to a snapshot, by default its last."""
-    Sandbox.connect(sandbox_id).rollback(snapshot)
+    Sandbox.connect(sandbox_id).rollback(snapshot, cold=cold)
 
 
 @click.command()

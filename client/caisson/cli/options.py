@@ -109,9 +109,15 @@ def timers(command: F) -> F:
     )(command)
 
 
+def cold(command: F) -> F:
+    help = "Boot from the stored disk alone: files stay, processes end."
+    return _together(click.option("--cold", is_flag=True, help=help))(command)
+
+
 def creation(command: F) -> F:
     return _together(
         click.option("--template", metavar="NAME", help="A template (base), or a snapshot."),
+        cold,
         shape,
         env,
         network,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
-from caisson_proto.api.v1.sandbox_pb2 import UpdateSandboxRequest
+from caisson_proto.api.v1.sandbox_pb2 import RollbackSandboxRequest, UpdateSandboxRequest
 from caisson_scheduler import mounts
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.names import new_id
@@ -22,6 +22,7 @@ async def update(
 async def snapshot(
     name: str, connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
+    mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
     if name:
         await snapshots.check_name_free(connection, sandbox.scope, name)
         if any(worker.offers(name) for worker in await workers.load(connection)):
@@ -34,16 +35,24 @@ async def snapshot(
 async def fork(
     count: int, connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
+    mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
     return replace(operation, fork_ids=tuple(new_id() for _ in range(count or 1)))
 
 
 async def rollback(
-    name: str, scope: str, connection: Connection, sandbox: Sandbox, operation: Operation
+    asked: RollbackSandboxRequest,
+    scope: str,
+    connection: Connection,
+    sandbox: Sandbox,
+    operation: Operation,
 ) -> Operation:
-    name = name.strip() or sandbox.last_snapshot_id
+    operation = replace(operation, cold=asked.cold)
+    name = asked.snapshot.strip() or sandbox.last_snapshot_id
+    if not name and sandbox.state is State.LOST and sandbox.image_id:
+        # Back to the image that it was last started from, which has its volumes as last saved.
+        return operation
+    mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
     if not name:
-        if sandbox.state is State.LOST and sandbox.image_id:
-            return operation  # Back to the image that it was last started from.
         raise CaissonError(
             Reason.NOT_FOUND,
             f"Sandbox {sandbox.id} has no snapshot to go back to. Name one, or take one first.",

@@ -46,7 +46,7 @@ class Creation:
         draft = self._draft(asked, scope)
         poolable = (
             self._backends.settings.pool_size
-            and not (asked.skip_pool or asked.volumes)
+            and not (asked.skip_pool or asked.volumes or asked.cold)
             and is_name(draft.template)
         )
         sandbox = await self._claim(draft, request) if poolable else None
@@ -73,7 +73,7 @@ class Creation:
             # The vault also knows whether a scope other than the caller's exists.
             in_vault=bool(asked.policy.ByteSize() or asked.secrets or own_scope != scope),
             timers=timers.changed_by(asked.timers),
-            operation=Operation(new_id(), Action.CREATE),
+            operation=Operation(new_id(), Action.CREATE, cold=asked.cold),
         )
 
     async def _claim(self, draft: Sandbox, request: Request | None) -> Sandbox | None:
@@ -127,6 +127,11 @@ class Creation:
             snapshot = await _snapshot_named(connection, draft, scope)
             if snapshot:
                 draft = _from_snapshot(draft, snapshot, asked)
+            elif asked.cold:
+                raise CaissonError(
+                    Reason.INVALID_ARGUMENT,
+                    f"Only a snapshot can be started cold, and {draft.template!r} is not one.",
+                )
             if draft.mounts or asked.volumes:
                 draft = await _with_volumes(connection, draft, asked.volumes, scope)
             template = "" if snapshot else draft.template

@@ -88,7 +88,7 @@ def writable(mounts: Sequence[Mount]) -> list[Mount]:
 
 
 def check_allows(sandbox_id: str, mounts: Sequence[Mount], action: Action) -> None:
-    if action in _HARM and (written := writable(mounts)):
+    if written := writable(mounts):
         raise CaissonError(
             Reason.WRONG_STATE,
             f"Sandbox {sandbox_id} has volume {written[0].volume!r} attached for writing. "

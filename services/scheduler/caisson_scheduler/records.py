@@ -57,6 +57,8 @@ class Operation:
     # Volumes that the image lacks, and the placeholders that are in its memory.
     extra_mounts: tuple[Mount, ...] = ()
     placeholders: Mapping[str, str] = field(default_factory=dict)
+    # Boot from the image's disks, whatever else it holds.
+    cold: bool = False
     # The image is in the store.
     stored: bool = False
     snapshot_id: str = ""

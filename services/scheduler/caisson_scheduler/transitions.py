@@ -6,7 +6,7 @@ from functools import partial
 
 from caisson_lib.database import Connection
 from caisson_proto.vault.v1.grant_pb2 import Grant
-from caisson_scheduler import mounts, room
+from caisson_scheduler import room
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.lifecycle import Action, Move, State, Work, decide, needs_room
 from caisson_scheduler.names import new_id
@@ -70,7 +70,6 @@ class Transitions:
 
     async def _move(self, sandbox: Sandbox, call: Call) -> Outcome:
         move = decide(sandbox.id, sandbox.state, call.action, sandbox.state_reason)
-        mounts.check_allows(sandbox.id, sandbox.mounts, call.action)
         if move.work is Work.NOTHING:
             await self._note_only(sandbox, call)
             return Outcome(sandbox, [])

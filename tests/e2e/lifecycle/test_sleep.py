@@ -88,6 +88,7 @@ def test_timers_count_a_running_command_as_use(host):
     busy.set_timers(idle_pause=1, idle_suspend=2)
     brief = host.create(lifetime=2)
     idle = host.create()
+    assert idle.info.timers.idle_suspend_seconds == 6 * 3600
     written = mark(idle)
     idle.set_timers(idle_pause=1)
     reaches(idle, "paused")
@@ -144,22 +145,30 @@ def test_an_incompatible_snapshot_is_refused_by_name_and_resumes_cold(host):
     box = host.create()
     written = mark(box)
     box.suspend()
+    box.snapshot("old")
     (image,) = host.objects()
     manifest = read_manifest(image)
     manifest.blueprint.platform.version = "0.1"
     body = manifest.SerializeToString()
     image.write_bytes(hashlib.sha256(body).digest() + body)
-    with pytest.raises(errors.SnapshotIncompatibleError, match=r"version 0\.1.*--cold"):
-        box.resume()
+    for call in (box.resume, box.rollback, lambda: host.create("old")):
+        with pytest.raises(errors.SnapshotIncompatibleError, match=r"version 0\.1.*--cold"):
+            call()
     assert box.refresh().state == "suspended"
     assert read_manifest(image) == manifest
+
+    def has_files_only(box):
+        on_disk, in_memory = MARK_FILES
+        return box.files.read_text(on_disk) == written and not box.files.exists(in_memory)
+
     host.installation.cli("resume", "--cold", box.id)
-    on_disk, in_memory = MARK_FILES
-    assert box.files.read_text(on_disk) == written
-    assert not box.files.exists(in_memory)
-    written = mark(box)
+    assert has_files_only(box)
+    later = mark(box)
     box.suspend()
-    assert marks(box) == {written}
+    assert marks(box) == {later}
+    box.rollback("old", cold=True)
+    assert has_files_only(box)
+    assert has_files_only(host.create("old", cold=True))
 
 
 def test_a_lost_sandbox_resumes_cold_with_its_disk_and_volume(host, client):

@@ -122,3 +122,28 @@ async def test_a_name_means_the_nearest_volume_that_the_caller_can_see(scheduler
     box = await scheduler.create(volumes=WRITE, caller="acme", scope="acme/b")
     (volume,) = (await scheduler.call("ListVolumes", caller="acme/b")).volumes
     assert volume.writer_id == box.id
+
+
+async def test_a_name_given_for_one_tenant_never_finds_anothers(scheduler):
+    await scheduler.call("CreateVolume", name="work", caller="acme/a")
+    theirs = await scheduler.snapshot(await scheduler.create(caller="acme/a"), name="ready")
+    with refused(Reason.NOT_FOUND):
+        await scheduler.create(volumes=READ, caller="acme", scope="acme/b")
+    with refused(Reason.TEMPLATE_NOT_FOUND):
+        await scheduler.create(template="ready", caller="acme", scope="acme/b")
+    box = await scheduler.create(template=theirs.id, caller="acme", scope="acme/b")
+    with refused(Reason.NOT_FOUND):
+        await scheduler.do("Rollback", box, snapshot="ready", caller="acme")
+    await scheduler.create(template="ready", volumes=READ, caller="acme")
+
+
+async def test_a_lost_writer_with_no_disk_goes_back_to_its_suspension(scheduler, worker, writer):
+    worker.machines[writer.id].volumes["/data"] = "saved"
+    await scheduler.do("Suspend", writer)
+    await scheduler.do("Resume", writer)
+    del worker.machines[writer.id]
+    await scheduler.reaches(writer, "lost")
+    with refused(Reason.SANDBOX_LOST, "Roll it back"):
+        await scheduler.do("Resume", writer, cold=True)
+    await scheduler.do("Rollback", writer)
+    assert worker.machines[writer.id].volumes == {"/data": "saved"}

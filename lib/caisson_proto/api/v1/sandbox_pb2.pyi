@@ -311,6 +311,7 @@ class CreateSandboxRequest(_message.Message):
     REQUIRE_PREPARED_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     SKIP_POOL_FIELD_NUMBER: _builtins.int
+    COLD_FIELD_NUMBER: _builtins.int
     template: _builtins.str
     """A template's name, or a snapshot's name or id. The default is `base`."""
     scope: _builtins.str
@@ -321,6 +322,8 @@ class CreateSandboxRequest(_message.Message):
     """A repeat of the call with the same key returns the first call's result."""
     skip_pool: _builtins.bool
     """Start a VM even if a warm one is waiting, and leave the pools as they are. For benchmarks."""
+    cold: _builtins.bool
+    """Boot from the disk of the snapshot that `template` names, without its memory and processes."""
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -352,10 +355,11 @@ class CreateSandboxRequest(_message.Message):
         require_prepared: _builtins.bool = ...,
         idempotency_key: _builtins.str = ...,
         skip_pool: _builtins.bool = ...,
+        cold: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "shape", b"shape", "timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "idempotency_key", b"idempotency_key", "labels", b"labels", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "labels", b"labels", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -710,20 +714,24 @@ class RollbackSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    COLD_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     snapshot: _builtins.str
     """A snapshot's name or id. The default is the sandbox's last snapshot."""
     idempotency_key: _builtins.str
+    cold: _builtins.bool
+    """Boot from the snapshot's disk, without its memory and processes."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         snapshot: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        cold: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

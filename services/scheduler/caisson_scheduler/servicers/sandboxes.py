@@ -109,7 +109,7 @@ class SandboxServicer:
     async def RollbackSandbox(
         self, request: pb.RollbackSandboxRequest
     ) -> pb.RollbackSandboxResponse:
-        detail = partial(calls.rollback, request.snapshot, current_caller().scope)
+        detail = partial(calls.rollback, request, current_caller().scope)
         outcome = await self._perform(request, Action.ROLLBACK, detail)
         return pb.RollbackSandboxResponse(sandbox=outcome.sandbox.to_proto())
 

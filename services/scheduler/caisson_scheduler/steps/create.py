@@ -22,7 +22,7 @@ async def start(backends: Backends, sandbox: Sandbox, image_id: str) -> Sandbox:
     sandbox = await backends.grants.issue(sandbox, operation.placeholders)
     await fault_point("scheduler.create.granted")
     if not sandbox.from_pool:
-        await backends.machines.start(sandbox, image_id, operation.extra_mounts)
+        await backends.machines.start(sandbox, image_id, operation.extra_mounts, operation.cold)
     else:
         try:
             await backends.machines.bind(sandbox)

@@ -78,7 +78,7 @@ async def restore(run: Run) -> Sandbox:
     await fault_point("scheduler.restore.granted")
     image_id = None if operation.extra_mounts else operation.image_id
     outcome = replace(outcome, epoch=operation.epoch, image_id=image_id)
-    cold = operation.action is Action.COLD_RESUME
+    cold = operation.cold or operation.action is Action.COLD_RESUME
     await run.backends.machines.start(outcome, operation.image_id, operation.extra_mounts, cold)
     await fault_point("scheduler.restore.started")
     return await run.succeed(outcome, operation.snapshot_id)

@@ -11,6 +11,7 @@ from caisson_scheduler.names import choose, is_name
 from caisson_scheduler.paging import Page
 from caisson_scheduler.records import Sandbox, Snapshot
 from caisson_scheduler.shapes import Size
+from caisson_scheduler.store import NAMED
 from caisson_scheduler.store.sandboxes import MOUNTS
 
 _SELECT = "SELECT s.*, o.stored_bytes FROM snapshots s JOIN objects o ON o.id = s.image_id"
@@ -69,12 +70,12 @@ async def insert(connection: Connection, sandbox: Sandbox) -> None:
 async def find(
     connection: Connection, name: str, visible: str, nearest: Sequence[str] = ()
 ) -> Snapshot | None:
-    """Looks up a name or id at or below the scope `visible`."""
+    """Looks up an id at or below the scope `visible`, or a name as `NAMED` says."""
     if not is_name(name):
         return None
     scopes = [*nearest, visible]
     rows = await connection.fetch(
-        f"""{_SELECT} WHERE (s.id = $1 OR (name = $1 AND name <> '')) AND in_scope(scope, $2)
+        f"""{_SELECT} WHERE in_scope(scope, $2) AND (s.id = $1 OR {NAMED})
         ORDER BY s.id = $1 DESC, array_position($3, scope) LIMIT 2""",
         name,
         visible,

@@ -7,7 +7,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_scheduler.names import choose, is_name
 from caisson_scheduler.paging import Page
 from caisson_scheduler.records import Mount, Volume
-from caisson_scheduler.store import RacedError
+from caisson_scheduler.store import NAMED, RacedError
 
 _SELECT = """SELECT v.*,
     coalesce((SELECT sandbox_id FROM attachments WHERE volume_id = v.id AND NOT read_only), '')
@@ -45,11 +45,11 @@ async def insert(
 async def require(
     connection: Connection, name: str, visible: str, nearest: Sequence[str] = ()
 ) -> Volume:
-    """Looks up a name or id at or below the scope `visible`."""
+    """Looks up an id at or below the scope `visible`, or a name as `NAMED` says."""
     scopes = [*nearest, visible]
     if is_name(name):
         rows = await connection.fetch(
-            f"""{_SELECT} WHERE (id = $1 OR name = $1) AND in_scope(scope, $2)
+            f"""{_SELECT} WHERE in_scope(scope, $2) AND (id = $1 OR {NAMED})
             ORDER BY id = $1 DESC, array_position($3, scope) LIMIT 2""",
             name,
             visible,
