@@ -81,11 +81,13 @@ class Bare:
 
     @asynccontextmanager
     async def _qemu(self, jail: Jail) -> AsyncIterator[float]:
+        driver = qemu.Qemu(self._like.emulated)
+        await driver.prepare(lambda _: None)
         ours, theirs = socket.socketpair()
         with ours, theirs, open(jail.folder / layout.STATE, "rb") as state:
             argv = [
                 qemu.PROGRAM,
-                *qemu.machine_arguments(self._shape, self._like.emulated),
+                *qemu.machine_arguments(self._shape, self._like.emulated, driver.version),
                 *("-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"),
                 *("-incoming", f"fd:{state.fileno()}"),
             ]

@@ -117,7 +117,9 @@ class Machines:
             machine.folder.mkdir(0o700)
             machine.write_record()
             request = network_pb2.CreateNetworkRequest(
-                sandbox_id=machine.id, grant=binding.grant if binding else None
+                sandbox_id=machine.id,
+                grant=binding.grant if binding else None,
+                tap_owner=record.uid,
             )
             network, filled = await asyncio.gather(
                 self._networks.CreateNetwork(request),

@@ -4,7 +4,9 @@ there is no KVM, and Firecracker where there is, as in the emulated host."""
 import os
 import re
 import signal
+import stat
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_vmm import layout
+from caisson_vmm.drivers import qemu
 from tests.support.installation import wait_for
 from tests.support.worker import SHAPE, Worker
 
@@ -86,6 +89,22 @@ def test_the_vmm_process_is_jailed(worker, pair):
             assert int(status["CapEff"][0], 16) == int(status["CapPrm"][0], 16) == 0
     assert not {"bin", "etc", "usr", "proc", "home"} & set(os.listdir(f"/proc/{pids[0]}/root"))
     assert len({os.readlink(f"/proc/{pid}/ns/net") for pid in (*pids, "self")}) == 3
+
+
+def test_a_vmm_can_write_to_no_file_that_another_has(worker, pair):
+    writable = set()
+    for link in Path(f"/proc/{worker.pid(pair[0])}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if link.is_file() and link.lstat().st_mode & stat.S_IWUSR:
+                writable.add(link.stat().st_ino)
+    assert (worker.folder(pair[0]) / layout.DISK).stat().st_ino in writable
+    files = worker.folder(pair[1]).iterdir()
+    shared = {path.name for path in files if path.stat().st_ino in writable}
+    platform = layout.read_record(worker.folder(pair[0])).blueprint.platform
+    version = tuple(map(int, platform.version.split(".")))
+    # The one exception, which docs/security.md names.
+    excused = platform.cpu.startswith("emulated") and version < qemu.READ_ONLY_MEMORY
+    assert shared == ({layout.MEMORY, layout.BASE_MEMORY} if excused else set())
 
 
 def test_the_vmm_process_has_limits(worker, pair):

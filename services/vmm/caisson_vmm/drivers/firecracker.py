@@ -52,6 +52,8 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, object]]:
                 "path_on_host": name,
                 "is_root_device": False,
                 "is_read_only": name not in layout.WRITABLE,
+                # By default a guest's flush would be dropped.
+                "cache_type": "Writeback",
             }
             for name in layout.DRIVES
         },

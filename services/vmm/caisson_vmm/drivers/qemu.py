@@ -25,11 +25,14 @@ from caisson_vmm.drivers.driver import MAX_STATE_BYTES, DriverError, Saved, host
 from caisson_vmm.drivers.private_pages import find_mapping, private_ranges
 from caisson_vmm.images import KERNEL_ARGUMENTS, Progress
 from caisson_vmm.jail import Jail, short_path
+from caisson_vmm.sparse import clone
 
 PROGRAM = "qemu-system-x86_64"
 # x86-64-v2, which current wheels need. Newer vector units are slower to emulate than to lack.
 _EMULATED_CPU = "Westmere-v1,+rdrand"
 _MONITOR = "qmp"
+# Before this, QEMU keeps a memory file open for writing even if it only maps it privately.
+READ_ONLY_MEMORY = (8, 2)
 # By default a restore would reopen each file, from inside the empty root, and drop the page cache
 # of the images that every VM shares.
 _DRIVE = "format=raw,if=none,auto-read-only=off,file.locking=off,file.drop-cache=off"
@@ -37,8 +40,9 @@ _DRIVE = "format=raw,if=none,auto-read-only=off,file.locking=off,file.drop-cache
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL + 1)  # Its failures are raised as well.
 
 
-def machine_arguments(shape: Shape, emulated: bool) -> list[str]:
+def machine_arguments(shape: Shape, emulated: bool, version: tuple[int, int]) -> list[str]:
     """The virtual hardware, with file names relative to the VM's folder."""
+    read_only = ",readonly=on,rom=off" if version >= READ_ONLY_MEMORY else ""
     options = [
         ("-machine", "microvm,acpi=on,pcie=off,usb=off,rtc=on,mem-merge=off,memory-backend=ram"),
         ("-accel", "tcg,tb-size=128" if emulated else "kvm"),
@@ -48,7 +52,7 @@ def machine_arguments(shape: Shape, emulated: bool) -> list[str]:
         (
             "-object",
             f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={layout.MEMORY},"
-            "share=off,merge=off",
+            f"share=off,merge=off{read_only}",
         ),
         ("-global", "virtio-mmio.force-legacy=off"),
         # A device-only state has neither a configuration nor a description section.
@@ -83,7 +87,7 @@ class Qemu:
         self.overhead_mib = 384 if emulated else 192
         self._emulated = emulated
         self._program = ""
-        self._version = (0, 0)
+        self.version = (0, 0)
 
     async def prepare(self, progress: Progress) -> Platform:
         if not self._program:
@@ -96,10 +100,10 @@ class Qemu:
             found = re.search(rb"version (\d+)\.(\d+)", (await process.communicate())[0])
             if not found:
                 raise DriverError(f"{program} does not tell its version")
-            self._program, self._version = program, (int(found[1]), int(found[2]))
+            self._program, self.version = program, (int(found[1]), int(found[2]))
         return Platform(
             driver="qemu",
-            version="{}.{}".format(*self._version),
+            version="{}.{}".format(*self.version),
             cpu=f"emulated {_EMULATED_CPU}" if self._emulated else host_cpu_name(),
         )
 
@@ -117,6 +121,10 @@ class Qemu:
         await self._launch(jail, shape, source)
 
     async def restore(self, jail: Jail, shape: Shape) -> None:
+        # A QEMU that a guest has taken over must not write to other VMs' memory. Emulation is no
+        # security boundary in any case, so there the pages stay shared.
+        if self.version < READ_ONLY_MEMORY and not self._emulated:
+            await asyncio.to_thread(unshare, jail.folder / layout.MEMORY)
         with open(jail.folder / layout.STATE, "rb") as state:
             await self._launch(jail, shape, ["-incoming", f"fd:{state.fileno()}"], [state.fileno()])
 
@@ -165,8 +173,8 @@ class Qemu:
             listener.listen()
             argv = [
                 self._program,
-                *machine_arguments(shape, self._emulated),
-                *jail_arguments(jail.uid, self._version),
+                *machine_arguments(shape, self._emulated, self.version),
+                *jail_arguments(jail.uid, self.version),
                 *("-name", f"caisson-{jail.folder.name}"),
                 *("-chardev", f"socket,id=qmp,fd={listener.fileno()},server=on,wait=off"),
                 *("-mon", "chardev=qmp,mode=control"),
@@ -178,6 +186,13 @@ class Qemu:
                 status = await monitor.execute("query-status")
                 if not (isinstance(status, dict) and status.get("running")):
                     await resumed.get()
+
+
+def unshare(path: Path) -> None:
+    """Replaces one of a file's names with a copy."""
+    copy = path.with_suffix(".own")
+    clone(path, copy)
+    copy.replace(path)
 
 
 @asynccontextmanager
