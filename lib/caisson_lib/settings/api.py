@@ -1,10 +1,14 @@
 """The `[api]` table."""
 
+import re
 from ipaddress import IPv4Address, IPv6Address
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import Field, IPvAnyAddress, field_validator
 
 from caisson_lib.settings.section import Section
+
+_INGRESS_URL = re.compile(r"(https?://([a-z0-9-]+\.)*[a-z][a-z0-9-]*(:[0-9]{1,5})?)?")
 
 
 class ApiSettings(Section):
@@ -12,6 +16,21 @@ class ApiSettings(Section):
     # Zero takes any free port.
     port: int = Field(default=8470, ge=0, le=65535)
     grpc_port: int = Field(default=8471, ge=0, le=65535)
+    # A sandbox's port is at this URL with `PORT-ID.` before the host. The default is
+    # `http://localhost` with the api's port.
+    ingress_url: str = ""
+
+    @property
+    def ingress(self) -> SplitResult:
+        return urlsplit(self.ingress_url or f"http://localhost:{self.port}")
+
+    @field_validator("ingress_url")
+    @classmethod
+    def _check_ingress_url(cls, url: str) -> str:
+        url = url.strip().lower().removesuffix("/")
+        if not _INGRESS_URL.fullmatch(url):
+            raise ValueError("write a scheme and a domain, such as https://sandboxes.example.com")
+        return url
 
     @field_validator("host", mode="before")
     @classmethod

@@ -16,6 +16,7 @@ async def update(
     asked: UpdateSandboxRequest, connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
     policy = asked.policy.SerializeToString().hex() if asked.HasField("policy") else None
+    operation = replace(operation, ingress=sandbox.ingress.changed_by(asked.ingress))
     return replace(operation, policy=policy, timers=sandbox.timers.changed_by(asked.timers))
 
 

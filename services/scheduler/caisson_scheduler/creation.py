@@ -12,6 +12,7 @@ from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, VolumeMount
 from caisson_proto.vault.v1.grant_pb2 import Grant
 from caisson_scheduler import mounts, room, templates
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.ingress import Ingress
 from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.names import is_name, new_id
 from caisson_scheduler.operations import Operations
@@ -74,6 +75,7 @@ class Creation:
             in_vault=bool(asked.policy.ByteSize() or asked.secrets or own_scope != scope),
             timers=timers.changed_by(asked.timers),
             operation=Operation(new_id(), Action.CREATE, cold=asked.cold),
+            ingress=Ingress().changed_by(asked.ingress),
         )
 
     async def _claim(self, draft: Sandbox, request: Request | None) -> Sandbox | None:

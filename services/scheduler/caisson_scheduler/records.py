@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2, volume_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.vault.v1.grant_pb2 import Grant
+from caisson_scheduler.ingress import Ingress
 from caisson_scheduler.lifecycle import Action, State
 from caisson_scheduler.shapes import Size
 from caisson_scheduler.timers import Timers
@@ -67,6 +68,7 @@ class Operation:
     # An update's values. The policy is a serialised `Policy`, in hex.
     policy: str | None = None
     timers: Timers | None = None
+    ingress: Ingress | None = None
     wake_after_start: bool = False
 
 
@@ -84,6 +86,7 @@ class Sandbox:
     # The vault may hold a grant for it. One with no policy and no secret needs none.
     in_vault: bool
     timers: Timers
+    ingress: Ingress = field(default_factory=Ingress)
     mounts: tuple[Mount, ...] = ()
     parent_id: str = ""
     from_pool: bool = False
@@ -124,6 +127,7 @@ class Sandbox:
             policy=self.grant.policy,
             secrets=self.secrets,
             timers=self.timers.to_proto(),
+            ingress=self.ingress.to_proto(),
             volumes=[
                 sandbox_pb2.VolumeMount(volume=m.volume, path=m.path, read_only=m.read_only)
                 for m in self.mounts

@@ -119,6 +119,39 @@ class Timers(_message.Message):
 Global___Timers: _TypeAlias = Timers  # noqa: Y015
 
 @_typing.final
+class Ingress(_message.Message):
+    """How HTTP requests reach a sandbox's ports. An absent field is left as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PUBLIC_FIELD_NUMBER: _builtins.int
+    HOST_HEADER_FIELD_NUMBER: _builtins.int
+    public: _builtins.bool
+    """Anyone who knows the address may use every port, with no token. Off by default."""
+    host_header: _builtins.str
+    """Replaces each request's `Host`, unless empty. `${PORT}` stands for the port."""
+    def __init__(
+        self,
+        *,
+        public: _builtins.bool | None = ...,
+        host_header: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_host_header", b"_host_header", "_public", b"_public", "host_header", b"host_header", "public", b"public"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_header", b"_host_header", "_public", b"_public", "host_header", b"host_header", "public", b"public"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__host_header: _TypeAlias = _typing.Literal["host_header"]  # noqa: Y015
+    _WhichOneofArgType__host_header: _TypeAlias = _typing.Literal["_host_header", b"_host_header"]  # noqa: Y015
+    _WhichOneofReturnType__public: _TypeAlias = _typing.Literal["public"]  # noqa: Y015
+    _WhichOneofArgType__public: _TypeAlias = _typing.Literal["_public", b"_public"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__host_header) -> _WhichOneofReturnType__host_header | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__public) -> _WhichOneofReturnType__public | None: ...
+
+Global___Ingress: _TypeAlias = Ingress  # noqa: Y015
+
+@_typing.final
 class VolumeMount(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -188,6 +221,7 @@ class Sandbox(_message.Message):
     FROM_POOL_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    INGRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lowercase letters and digits."""
     scope: _builtins.str
@@ -224,6 +258,8 @@ class Sandbox(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def update_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def ingress(self) -> Global___Ingress: ...
     def __init__(
         self,
         *,
@@ -246,10 +282,11 @@ class Sandbox(_message.Message):
         from_pool: _builtins.bool = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
+        ingress: Global___Ingress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "driver", b"driver", "emulated", b"emulated", "from_pool", b"from_pool", "id", b"id", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "parent_id", b"parent_id", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "driver", b"driver", "emulated", b"emulated", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "parent_id", b"parent_id", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,6 +349,7 @@ class CreateSandboxRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     SKIP_POOL_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
+    INGRESS_FIELD_NUMBER: _builtins.int
     template: _builtins.str
     """A template's name, or a snapshot's name or id. The default is `base`."""
     scope: _builtins.str
@@ -340,6 +378,8 @@ class CreateSandboxRequest(_message.Message):
     def timers(self) -> Global___Timers: ...
     @_builtins.property
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___VolumeMount]: ...
+    @_builtins.property
+    def ingress(self) -> Global___Ingress: ...
     def __init__(
         self,
         *,
@@ -356,10 +396,11 @@ class CreateSandboxRequest(_message.Message):
         idempotency_key: _builtins.str = ...,
         skip_pool: _builtins.bool = ...,
         cold: _builtins.bool = ...,
+        ingress: Global___Ingress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "shape", b"shape", "timers", b"timers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "labels", b"labels", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "labels", b"labels", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -491,6 +532,7 @@ class UpdateSandboxRequest(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     TIMERS_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    INGRESS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     idempotency_key: _builtins.str
     @_builtins.property
@@ -499,6 +541,8 @@ class UpdateSandboxRequest(_message.Message):
 
     @_builtins.property
     def timers(self) -> Global___Timers: ...
+    @_builtins.property
+    def ingress(self) -> Global___Ingress: ...
     def __init__(
         self,
         *,
@@ -506,10 +550,11 @@ class UpdateSandboxRequest(_message.Message):
         policy: _policy_pb2.Policy | None = ...,
         timers: Global___Timers | None = ...,
         idempotency_key: _builtins.str = ...,
+        ingress: Global___Ingress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "timers", b"timers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ingress", b"ingress", "policy", b"policy", "timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "policy", b"policy", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "ingress", b"ingress", "policy", b"policy", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

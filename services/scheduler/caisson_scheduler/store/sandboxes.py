@@ -11,6 +11,7 @@ from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.vault.v1.grant_pb2 import Grant
 from caisson_scheduler.drift import Claim
+from caisson_scheduler.ingress import Ingress
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.paging import Page
 from caisson_scheduler.records import Mount, Operation, Sandbox
@@ -32,9 +33,9 @@ _INSERT = """
     INSERT INTO sandboxes (
         id, worker_id, last_worker_id, driver, emulated, from_pool, state,
         template, cpus, memory_mib, disk_mib, scope, labels, env, secrets, parent_id, policy,
-        rights, in_vault, timers, mounts, operation, owner)
+        rights, in_vault, timers, mounts, operation, owner, ingress)
     SELECT spot.id, w.id, w.id, w.driver, w.emulated, spot.from_pool, 'starting',
-        $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16
+        $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17
     FROM spot JOIN workers w ON w.id = spot.worker_id
     RETURNING *"""
 
@@ -57,6 +58,7 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         grant=Grant.FromString(row["rights"]),
         in_vault=row["in_vault"],
         timers=Timers(**json.loads(row["timers"])),
+        ingress=Ingress(**json.loads(row["ingress"])),
         mounts=MOUNTS.validate_json(row["mounts"]),
         parent_id=row["parent_id"],
         from_pool=row["from_pool"],
@@ -108,12 +110,13 @@ def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
         draft.parent_id,
         *_changing_values(draft),
         owner,
+        json.dumps(draft.ingress._asdict()),
     )
 
 
 async def insert(connection: Connection, draft: Sandbox, worker_id: str, owner: int) -> Sandbox:
     row = await connection.fetchrow(
-        f"""WITH spot AS (SELECT $17::text AS id, $18::text AS worker_id, false AS from_pool),
+        f"""WITH spot AS (SELECT $18::text AS id, $19::text AS worker_id, false AS from_pool),
             s AS ({_INSERT})
         SELECT {_COLUMNS} FROM s""",
         *_new_values(draft, owner),
@@ -139,7 +142,7 @@ async def claim_warm(
                 s AS ({_INSERT}),
                 noted AS (
                     INSERT INTO requests (key, fingerprint, operation_id, sandbox_id, result_ids)
-                    SELECT $17, $18, $19, id, ARRAY[id] FROM spot WHERE $17::bytea IS NOT NULL)
+                    SELECT $18, $19, $20, id, ARRAY[id] FROM spot WHERE $18::bytea IS NOT NULL)
             SELECT {_COLUMNS} FROM s""",
             *_new_values(draft, owner),
             *(request or (None, None)),
@@ -155,7 +158,7 @@ _SAVE = """
         policy = $3, rights = $4, in_vault = $5, timers = $6, mounts = $7, operation = $8,
         state = $9, state_reason = $10, worker_id = $11,
         last_worker_id = coalesce($11, last_worker_id), driver = $12, emulated = $13, epoch = $14,
-        image_id = $15, wake_after_start = $16, expire_time = $17, {also}
+        image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18, {also}
     WHERE id = $1 AND turn = $2 AND owner IS {owner} RETURNING *"""
 
 
@@ -174,6 +177,7 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
         sandbox.image_id,
         sandbox.wake_after_start,
         None if ended else sandbox.timers.expiry(sandbox.create_time),
+        json.dumps(sandbox.ingress._asdict()),
     )
 
 
@@ -183,7 +187,7 @@ def _storable(text: str) -> str:
 
 async def begin(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox:
     """Records `sandbox.operation`, if nothing has happened since the sandbox was read."""
-    update = _SAVE.format(also="owner = $18, turn = turn + 1", owner="NULL")
+    update = _SAVE.format(also="owner = $19, turn = turn + 1", owner="NULL")
     query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
     return _written(await connection.fetchrow(query, *_saved_values(sandbox), owner))
 
@@ -207,7 +211,7 @@ async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str)
     row = await connection.fetchrow(
         f"""WITH s AS ({update}),
             released AS (DELETE FROM holds WHERE sandbox_id = (SELECT id FROM s))
-        SELECT {_COLUMNS}, announce(s.id, s.scope, $18, s.state, $19) FROM s""",
+        SELECT {_COLUMNS}, announce(s.id, s.scope, $19, s.state, $20) FROM s""",
         *_saved_values(sandbox),
         event,
         _storable(detail),

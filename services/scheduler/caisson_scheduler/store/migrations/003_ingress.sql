@@ -1,0 +1,1 @@
+ALTER TABLE sandboxes ADD COLUMN ingress jsonb NOT NULL DEFAULT '{}';
