@@ -69,6 +69,19 @@ def sandbox_id(installation):
     return created.raise_for_status().json()["sandboxID"]
 
 
+@pytest.fixture
+def inside(http, sandbox_id):
+    """Makes an in-sandbox request by hand, with the shared sandbox's token."""
+    connected = http.post(f"/sandboxes/{sandbox_id}/connect", json={"timeout": 3600})
+    token = {"x-access-token": connected.raise_for_status().json()["envdAccessToken"]}
+
+    def request(method, path, headers=None, stream=False, **options):
+        send = http.stream if stream else http.request
+        return send(method, path, headers=token | (headers or {}), **options)
+
+    return request
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """Shows what the services complained of beside a failure."""

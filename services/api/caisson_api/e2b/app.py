@@ -6,7 +6,7 @@ from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caisson_api.core.relay import Relay
-from caisson_api.e2b import control
+from caisson_api.e2b import control, envd
 from caisson_api.e2b.errors import E2bError, error_response, unsupported
 from caisson_api.e2b.routing import Call, Declared
 from caisson_lib.errors import CaissonError
@@ -17,6 +17,7 @@ from caisson_lib.tracing import PROPAGATOR, TRACER
 # The first that matches wins.
 ROUTES = [
     *control.ROUTES,
+    *envd.ROUTES,
 ]
 # A path that starts with one of these is E2B's, even where no route serves it.
 _OWN = {route.path.split("/")[1] for route in ROUTES}

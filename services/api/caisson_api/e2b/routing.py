@@ -41,6 +41,14 @@ def _refusal(error: ValidationError) -> E2bError:
     return E2bError(400, f"{field or 'The body'}: {problem['msg']}.")
 
 
+def parse_json(fields: type[F], text: bytes) -> F:
+    """No text counts as `{}`."""
+    try:
+        return fields.model_validate_json(text or b"{}", strict=True)
+    except ValidationError as error:
+        raise _refusal(error) from None
+
+
 @dataclass(frozen=True)
 class Call:
     request: Request
@@ -59,11 +67,7 @@ class Call:
         return bytes(body)
 
     async def body(self, fields: type[F]) -> F:
-        """The JSON body. An absent one counts as `{}`."""
-        try:
-            return fields.model_validate_json(await self.read() or b"{}", strict=True)
-        except ValidationError as error:
-            raise _refusal(error) from None
+        return parse_json(fields, await self.read())
 
     def query(self, fields: type[F]) -> F:
         try:

@@ -38,6 +38,10 @@ class Exchange:
         self._streaming = ""
         self._writing = asyncio.Lock()
 
+    @property
+    def begun(self) -> bool:
+        return bool(self._streaming)
+
     async def read(self) -> tuple[bytes, bool]:
         """The next part of the body, and whether more follows."""
         event = await self._receive()
@@ -86,32 +90,32 @@ class Exchange:
         async def keep_alive() -> None:
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await self._write(EVENTS, b": keep-alive\n\n")
+                await self.write(EVENTS, b": keep-alive\n\n")
 
         ticker = asyncio.create_task(keep_alive())
         try:
             async for message in messages:
-                await self._write(EVENTS, b"data: %b\n\n" % to_json(message))
+                await self.write(EVENTS, b"data: %b\n\n" % to_json(message))
         finally:
             ticker.cancel()
-        await self._write(EVENTS, b"event: end\ndata: {}\n\n", more=False)
+        await self.write(EVENTS, b"event: end\ndata: {}\n\n", more=False)
 
     async def send_bytes(self, messages: AsyncIterator[Any]) -> None:
         async for message in messages:
-            await self._write(BYTES, message.data)
-        await self._write(BYTES, b"", more=False)
+            await self.write(BYTES, message.data)
+        await self.write(BYTES, b"", more=False)
 
     async def fail(self, error: CaissonError) -> None:
         if not self._streaming:
             await self.reply(error.to_proto(), http_status(error))
         elif self._streaming == EVENTS:
             event = b"event: error\ndata: %b\n\n" % to_json(error.to_proto())
-            await self._write(EVENTS, event, more=False)
+            await self.write(EVENTS, event, more=False)
         else:
             # The server closes an unfinished reply without its final chunk, which clients notice.
             log.warning("download cut short", extra={"error": error.message})
 
-    async def _write(self, kind: str, body: bytes, more: bool = True) -> None:
+    async def write(self, kind: str, body: bytes, more: bool = True) -> None:
         """The status waits for the first write, so that an early failure can still set it."""
         async with self._writing:
             if not self._streaming:
