@@ -174,6 +174,8 @@ async def test_every_mistake_gets_an_error_message(api):
         reply = await api.http.request(method, url, content=body)
         assert (reply.status_code, reply.json()["reason"]) == (status, f"ERROR_REASON_{reason}")
         assert words in reply.json()["message"]
+    form = await api.http.put(CONTENT, files={"file": b"content"})
+    assert form.status_code == 400 and "not a form" in form.text
     assert not api.one.calls
 
 

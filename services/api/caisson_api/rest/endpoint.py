@@ -13,7 +13,7 @@ from caisson_api.core.contract import Rpc
 from caisson_api.core.relay import Relay
 from caisson_api.rest.exchange import Exchange
 from caisson_api.rest.mapping import parse_request
-from caisson_lib.errors import CaissonError
+from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.serve import unexpected
 from caisson_lib.tracing import PROPAGATOR, TRACER
 from caisson_lib.validation import validate
@@ -51,6 +51,7 @@ class Endpoint:
         request = parse_request(rpc, scope["path_params"], scope["query_string"], body)
         validate(request)
         if rpc.method.client_streaming:
+            _refuse_form(Headers(scope=scope))
             async with aclosing(self._parts(request, exchange)) as parts:
                 await exchange.reply(await relay.upload(rpc, parts))
             return
@@ -74,3 +75,12 @@ class Endpoint:
                 message.last = not more and start + _MAX_PART_BYTES >= len(part)
                 yield message
                 message = self._rpc.request()
+
+
+def _refuse_form(headers: Headers) -> None:
+    """Its boundaries would end up in the file."""
+    if headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT,
+            "An upload's body is the bytes themselves, not a form. With curl, use `-T FILE`.",
+        )
