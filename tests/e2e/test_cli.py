@@ -91,8 +91,21 @@ def test_exec(cli, box):
     assert (result.stdout, result.stderr) == ("hello you root /etc\n", "")
     assert cli("exec", box, "--timeout", "0.2s", "sleep", "600", check=False).returncode == 124
     assert cli("exec", box, "no-such-program", check=False).returncode == 127
-    pid = int(cli("exec", "--detach", box, "echo", "later").stdout)
-    assert Sandbox.connect(box).processes.attach(pid).wait().stdout == "later\n"
+
+
+def test_a_detached_command_is_listed_and_followed(installation, cli, box):
+    script = "mkfifo gate; echo first; read _ < gate; echo last; exit 4"
+    pid = cli("exec", "--detach", box, "sh", "-c", script).stdout.strip()
+    with started(installation, "attach", box, pid) as follower:
+        assert follower.stdout.readline() == b"first\n"
+        follower.terminate()
+        assert follower.wait() == 128 + signal.SIGTERM
+    assert cli("ps", box).stdout.split()[4:8] == [pid, "running", "user", "sh"]
+    Sandbox.connect(box).run("echo > gate")
+    result = cli("attach", box, pid, check=False)
+    assert (result.stdout, result.returncode) == ("first\nlast\n", 4)
+    ended = json.loads(cli("ps", box, "--all", "--json").stdout)
+    assert [each["exit"]["code"] for each in ended if each["pid"] == int(pid)] == [4]
 
 
 def test_exec_ends_though_its_stdin_stays_open(installation, box):

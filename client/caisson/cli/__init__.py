@@ -18,6 +18,8 @@ SECTIONS = {
         "create": ("caisson.cli.sandboxes:create", "Start a sandbox and print its id"),
         "exec": ("caisson.cli.execute:exec_", "Run a command in a sandbox"),
         "shell": ("caisson.cli.execute:shell", "Open a shell in a sandbox"),
+        "ps": ("caisson.cli.processes:ps", "List the commands running in a sandbox"),
+        "attach": ("caisson.cli.processes:attach", "Follow the output of a detached command"),
         "cp": ("caisson.cli.copy:cp", "Copy a file or folder into or out of a sandbox"),
         "ls": ("caisson.cli.sandboxes:ls", "List sandboxes"),
         "inspect": ("caisson.cli.sandboxes:inspect", "Describe a sandbox"),

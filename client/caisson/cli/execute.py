@@ -4,16 +4,15 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import options, output
-from caisson.cli.foreground import CAISSON_FAILED, Job, run_in_foreground
+from caisson.cli.foreground import CAISSON_FAILED, Job, exit_with, run_in_foreground
 from caisson.cli.lease import leased_sandbox
-from caisson.cli.signals import Interrupted, Signals
-from caisson.errors import CaissonError
+from caisson.cli.signals import Signals
 
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))", re.ASCII)
 _JOB_OPTIONS = ("cwd", "user", "timeout", "tty", "no_stdin")
@@ -34,19 +33,21 @@ def _with_placeholders(box: Sandbox, argv: Sequence[str]) -> list[str]:
     return expand(argv, box.info.secrets, placeholder)
 
 
-def _exit_with(work: Callable[[Signals], int]) -> NoReturn:
-    signals = Signals()
-    try:
-        with signals.handled():
-            code = work(signals)
-    except Interrupted as interruption:
-        code = 128 + interruption.number
-    except BrokenPipeError:
-        raise
-    except (CaissonError, OSError, UnicodeError) as error:
-        output.report(error)
-        code = CAISSON_FAILED
-    sys.exit(code)
+class _IdThenCommand(click.Command):
+    """Takes options on either side of the id. From the command's first word on, all is its own."""
+
+    allow_interspersed_args = False
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        before, rest = self._leading_options(ctx, args)
+        after, command = self._leading_options(ctx, rest[1:])
+        return super().parse_args(ctx, [*before, *after, "--", *rest[:1], *command])
+
+    def _leading_options(self, ctx: click.Context, words: list[str]) -> tuple[list[str], list[str]]:
+        known = click.Command(None, params=[p for p in self.params if isinstance(p, click.Option)])
+        _, rest, _ = known.make_parser(ctx).parse_args(list(words))
+        leading = words[: len(words) - len(rest)]
+        return leading[:-1] if leading[-1:] == ["--"] else leading, rest
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -73,10 +74,10 @@ def run(argv: tuple[str, ...], **creation: Any) -> None:
         with leased_sandbox(creation, signals) as box:
             return run_in_foreground(box, Job(_with_placeholders(box, argv), **settings), signals)
 
-    _exit_with(work)
+    exit_with(work)
 
 
-@click.command("exec")
+@click.command("exec", cls=_IdThenCommand)
 @click.argument("sandbox_id", metavar="ID")
 @options.env
 @options.execution
@@ -107,7 +108,7 @@ def exec_(sandbox_id: str, argv: tuple[str, ...], detach: bool, **settings: Any)
         output.print_line(str(process.pid))
         return 0
 
-    _exit_with(work)
+    exit_with(work)
 
 
 @click.command()
@@ -117,4 +118,4 @@ def exec_(sandbox_id: str, argv: tuple[str, ...], detach: bool, **settings: Any)
 def shell(sandbox_id: str, **settings: Any) -> None:
     """Open a shell in a sandbox. If stdin is not a terminal, the shell reads a script from it."""
     job = Job(["/bin/bash", "-l"], tty=os.isatty(0), **settings)
-    _exit_with(lambda signals: run_in_foreground(Sandbox.connect(sandbox_id), job, signals))
+    exit_with(lambda signals: run_in_foreground(Sandbox.connect(sandbox_id), job, signals))

@@ -4,16 +4,17 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from caisson import errors
 from caisson._sync.processes import Process
 from caisson._sync.sandbox import Sandbox
 from caisson._sync.sources import CHUNK_BYTES
 from caisson.cli import output, terminal
-from caisson.cli.signals import Signals, in_background
+from caisson.cli.signals import Interrupted, Signals, in_background
 
 # As `timeout`, `env` and `docker run` have them.
 TIMED_OUT, CAISSON_FAILED, NO_SUCH_PROGRAM = 124, 125, 127
@@ -29,6 +30,21 @@ class Job:
     timeout: float | None = None
     tty: bool = False
     no_stdin: bool = False
+
+
+def exit_with(work: Callable[[Signals], int]) -> NoReturn:
+    signals = Signals()
+    try:
+        with signals.handled():
+            code = work(signals)
+    except Interrupted as interruption:
+        code = 128 + interruption.number
+    except BrokenPipeError:
+        raise
+    except (errors.CaissonError, OSError, UnicodeError) as error:
+        output.report(error)
+        code = CAISSON_FAILED
+    sys.exit(code)
 
 
 def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
@@ -53,8 +69,7 @@ def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
                 if job.tty and os.isatty(0):
                     stack.enter_context(terminal.handed_over(lambda: _resize(process)))
                 threading.Thread(target=_feed, args=(process, input_failures), daemon=True).start()
-            for chunk in process.output():
-                _write(1 if chunk.stream == "stdout" else 2, chunk.data)
+            show_output(process)
     except BaseException as error:
         # After these, a signal would only wake the sandbox, or wait for the server again.
         if not isinstance(error, errors.WrongStateError | errors.UnavailableError):
@@ -63,9 +78,21 @@ def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
         raise
     if input_failures:
         raise input_failures[0]
+    return exit_code(process)
+
+
+def show_output(process: Process) -> None:
+    for chunk in process.output():
+        stream = (sys.stdout if chunk.stream == "stdout" else sys.stderr).buffer
+        stream.write(chunk.data)
+        stream.flush()
+
+
+def exit_code(process: Process) -> int:
+    """Also says what the code alone would not."""
     assert process.exit
     if process.skipped:
-        output.note(f"{process.skipped} bytes of output were lost while the server was away.")
+        output.note(f"{process.skipped} bytes of output are missing: the sandbox kept no more.")
     if process.exit.timed_out:
         output.note("The command timed out, and was killed.")
         return TIMED_OUT
@@ -117,9 +144,3 @@ def _feed(process: Process, failures: list[Exception]) -> None:
             failures.append(error)
             with suppress(errors.CaissonError):
                 process.kill()
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    stream = (sys.stdout if descriptor == 1 else sys.stderr).buffer
-    stream.write(data)
-    stream.flush()

@@ -61,6 +61,7 @@ def test_a_mistyped_command_gets_a_suggestion():
         ["update", "box1"],
         ["fork", "box1", "-n", "101"],
         ["exec", "box1"],
+        ["exec", "box1", "--usr", "root", "true"],
     ],
     ids=" ".join,
 )
@@ -95,6 +96,23 @@ def test_a_guest_cannot_pass_off_256_as_success(server):
     server.on("POST /v1/sandboxes/box1/processes", server.process())
     server.on("GET /v1/sandboxes/box1/processes/7/events", server.process(code=256))
     assert invoke("exec", "-n", "box1", "--", "false").exit_code == 255
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "-n -u root box1 -- grep -w -t x -- -h",
+        "box1 -n --user root grep -w -t x -- -h",
+        "-nuroot box1 grep -w -t x -- -h",
+        "-n box1 --user=root -- grep -w -t x -- -h",
+    ],
+)
+def test_exec_leaves_the_commands_options_to_the_command(server, typed):
+    server.on("POST /v1/sandboxes/box1/processes", server.process())
+    server.on("GET /v1/sandboxes/box1/processes/7/events", server.process())
+    assert invoke("exec", *typed.split()).exit_code == 0
+    (start,) = server.saw("POST /v1/sandboxes/box1/processes")
+    assert start.json["command"] == {"argv": ["grep", "-w", "-t", "x", "--", "-h"], "user": "root"}
 
 
 def test_runs_sandbox_has_a_lifetime_that_is_pushed_back(server, monkeypatch):
