@@ -81,6 +81,8 @@ async def test_the_sdk_and_roles(installation, scope):
         assert (made.ceiling, made.limits) == (ceiling, [Limit(rate="1/s"), *limits])
         secret = await client.secrets.set("TOKEN", VALUE, hosts="a.test", scope=scope)
         issued = await client.keys.create(scope=scope, expires_in="1h")
+        with pytest.raises(errors.InvalidArgumentError, match="at once"):
+            await client.keys.create(expires_in=0)
     assert issued.key.expire_time and issued.token not in repr(issued)
     with Client(api_key=issued.token.replace("caisson_", "e2b_")) as user:
         assert user.secrets.list() == [secret]

@@ -22,6 +22,9 @@ class Keys(Resource):
         expires_in: Duration | None = None,
     ) -> IssuedKey:
         """Issues a key. Keep its `token`: it cannot be read again."""
+        if expires_in is not None and not seconds(expires_in):
+            # To the server, zero means never.
+            raise InvalidArgumentError("A key cannot expire at once. Give a longer time, or none.")
         request = pb.CreateKeyRequest(
             name=name,
             role=arguments.role(role),
