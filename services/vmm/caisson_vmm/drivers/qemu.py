@@ -58,6 +58,8 @@ def machine_arguments(shape: Shape, emulated: bool, version: tuple[int, int]) ->
         # A device-only state has neither a configuration nor a description section.
         ("-machine", "suppress-vmdesc=on"),
         ("-global", "migration.send-configuration=off"),
+        # After a restore it would send RARP frames, which the gateway records as the guest's.
+        ("-global", "migration.announce-rounds=0"),
         ("-display", "none"),
         ("-chardev", "stdio,id=console,signal=off"),
         ("-serial", "chardev:console"),
