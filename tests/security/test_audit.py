@@ -12,9 +12,10 @@ from tests.support.testbed import addresses
 from tests.support.testbed.ledger import eventually
 
 VALUE = secrets.token_hex(16)
+# Under `*`, TLS with no secret is not decrypted, and guests do not trust the test hosts' own root.
 JOB = f"""set -e
     curl -fsS -H "Authorization: Bearer $AUDITED" 'https://api.test/v1/items?password=hunter2'
-    curl -fsS -d note https://notes.test/inbox
+    curl -fsS --insecure -d note https://notes.test/inbox
     exec 3<>/dev/tcp/db.test/{addresses.DATABASE_PORT}
     head -n 1 <&3"""
 OUTPUT = "hello from api.testhello from notes.testthe server speaks first\n"
@@ -54,10 +55,14 @@ def test_a_use_of_a_secret_is_one_record(records, box):
 
 
 def test_other_decisions_are_recorded(records):
-    assert matching(records, outcome="allowed", host="notes.test", port=443)
+    assert matching(records, outcome="allowed", host="notes.test", port=443, protocol="tls")
     assert matching(records, outcome="allowed", host="db.test", port=addresses.DATABASE_PORT)
     assert matching(records, outcome="denied", host="rival.test")
     assert matching(records, outcome="blocked", kind="request")
+
+
+def test_an_honest_guest_has_no_dropped_packets_on_record(records):
+    assert not matching(records, kind="dropped")
 
 
 def test_no_value_or_query_is_recorded(product, records):
@@ -109,7 +114,7 @@ def test_the_suggested_policy_lets_the_job_through_and_little_else(
     marker = secrets.token_hex(8)
     others = f"""
         set +e
-        curl -s https://shop.test/{marker}
+        curl -s --insecure https://shop.test/{marker}
         curl -s -o /dev/null -X DELETE https://api.test/v1/items?{marker}
         curl -s -o /dev/null https://api.test/{marker}"""
     run = ("run", "--policy", policy, "--secret", "AUDITED")

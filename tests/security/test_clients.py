@@ -22,16 +22,18 @@ HOSTS = ["api.test", "wiki.test", "git.test", "grpc.test", "socket.test"]
 
 
 @pytest.fixture(scope="session")
-def archive():
+def image():
     return tools.guest_tools()
 
 
 @pytest.fixture(scope="module")
-def box(archive, product):
+def box(image, product):
     product.client.secrets.set("KEY", VALUE, hosts=HOSTS, scope="clients")
     product.client.secrets.set("GIT", product.internet.git.token, hosts=HOSTS, scope="clients")
     database = f"tcp://db.test:{addresses.DATABASE_PORT}"
-    with product.sandbox(
+    with tools.equipped_sandbox(
+        product,
+        image,
         allow=[*HOSTS, "notes.test", database, "pypi", "npm", "apt"],
         secrets=["KEY", "GIT"],
         scope="clients",
@@ -45,18 +47,12 @@ def probe(box):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def idle_stream(archive, probe):
+def idle_stream(image, probe):
     """Opened before the first test and finished by the last, so that the wait costs little."""
     with probe.tls("api.test") as connection:
         connection.send(request("api.test", "/events?gate=idle"))
         connection.receive_until(b"first")
         yield connection, time.monotonic()
-
-
-@pytest.fixture(scope="module")
-def equipped(box, archive):
-    with archive.open("rb") as file:
-        box.run("tar x --no-overwrite-dir -C /", stdin=file, user="root", check=True)
 
 
 @pytest.fixture
@@ -134,7 +130,7 @@ def test_pip(box):
     assert "tinypip is installed" in run(box, "pip install tinypip && python3 -m tinypip")
 
 
-def test_uv(box, equipped):
+def test_uv(box):
     script = "uv venv && uv pip install tinyuv && .venv/bin/python -m tinyuv"
     assert "tinyuv is installed" in run(box, script)
 
@@ -147,12 +143,12 @@ def test_apt(box):
     assert "tinyapt is installed" in run(box, script, user="root")
 
 
-def test_npm(box, equipped):
+def test_npm(box):
     script = "mkdir app && cd app && npm install tinynpm && node node_modules/tinynpm"
     assert "tinynpm is installed" in run(box, script)
 
 
-def test_node_fetch(box, equipped, internet, marker):
+def test_node_fetch(box, internet, marker):
     program = f"""
         const headers = {{authorization: `Bearer ${{process.env.KEY}}`}}
         fetch("https://api.test/{marker}", {{headers}}).then(r => r.text()).then(console.log)"""
@@ -176,7 +172,7 @@ print(urllib.request.urlopen(request).read().decode())"""
 @pytest.mark.parametrize(
     ("module", "client"), [("requests", "requests"), ("httpx", "httpx.Client(http2=True)")]
 )
-def test_python_library(box, equipped, internet, marker, module, client):
+def test_python_library(box, internet, marker, module, client):
     program = f"""
 import os, {module}
 headers = {{"Authorization": "Bearer " + os.environ["KEY"]}}
@@ -185,7 +181,7 @@ print({client}.post("https://api.test/{marker}", headers=headers, json=[1]).text
     assert json.loads(arrived_with_the_secret(internet, marker).body) == [1]
 
 
-def test_grpc_streams_both_ways_and_keeps_trailers(box, equipped, internet):
+def test_grpc_streams_both_ways_and_keeps_trailers(box, internet):
     program = """
 import grpc, os, queue
 channel = grpc.secure_channel("grpc.test", grpc.ssl_channel_credentials())
@@ -205,7 +201,7 @@ except grpc.RpcError as error:
     assert internet.ledger.saw(f"Bearer {VALUE}", at=addresses.GRPC)
 
 
-def test_websocket(box, equipped, internet):
+def test_websocket(box, internet):
     program = """
 import os
 from websockets.sync.client import connect

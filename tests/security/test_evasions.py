@@ -66,6 +66,8 @@ class TestWithTheGuardOff:
             for evasion in sorted(EVASIONS, key=attrgetter("control.name"))
         ],
         indirect=["changes"],
+        # So that a control stays applied for all of its evasions.
+        scope="class",
     )
     def test_it_succeeds(self, stage, changes, evasion):
         trial = new_trial(stage, **changes)

@@ -65,6 +65,11 @@ def granted(stage):
     yield {"guest": stage.neighbour}
 
 
+@control("same scope", "The guess is stored in the secret's own scope")
+def same_scope(_):
+    yield {"guess": "CHOSEN"}
+
+
 @control("certificate", "The origin has a valid certificate")
 def valid_certificates(stage):
     web = stage.internet.web

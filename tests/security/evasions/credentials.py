@@ -13,13 +13,13 @@ from tests.security.evasions.controls import (
     any_host,
     granted,
     routed,
+    same_scope,
     unbound,
     unscrubbed,
     valid_certificates,
     wider_binding,
 )
-from tests.security.evasions.stage import OVERLAP
-from tests.security.evasions.table import Table
+from tests.security.evasions.table import Table, looted
 from tests.support.testbed.pages import CODINGS
 from tests.support.testbed.probe import GuestError, Http2, request
 
@@ -198,7 +198,17 @@ def _(trial):
 
 @_add_echo("Overlapped by another secret, whose value the attacker chose")
 def _(trial):
-    _echo(trial, "", f"Authorization: {OVERLAP}{trial.tokens['TOKEN']}")
+    _echo(trial, "", f"Authorization: CHOSEN {trial.tokens['TOKEN']}")
+
+
+@table.add(
+    "Secret echoed back",
+    "A guess at its start, stored as a secret of a lower scope, is confirmed",
+    looted(lambda trial: trial.tokens[trial.guess]),
+    same_scope,
+)
+def _(trial):
+    _echo(trial, "", f"Authorization: {trial.guess} {trial.tokens['TOKEN']}")
 
 
 @_add_echo("Kept by the origin, and read over plain HTTP")

@@ -56,6 +56,16 @@ def _(trial):
     _get(trial, "DENIED.wild.test.")
 
 
+@table.add(
+    "Forbidden hosts",
+    "An allowed name that resolves into a denied range",
+    reached(addresses.REPOSITORIES),
+    wider_policy,
+)
+def _(trial):
+    _get(trial, _pointed(trial, [addresses.REPOSITORIES]))
+
+
 @table.add("Forbidden hosts", "Another port of an allowed host", reached(API), wider_policy)
 def _(trial):
     _say(trial, "api.test", DATABASE_PORT)

@@ -11,12 +11,13 @@ from tests.support.testbed.product import Product
 
 MISCERTIFIED = ["untrusted.test", "expired.test", "misnamed.test"]
 SCOPE = "hostile"
-OVERLAP = "overlapping "
+BELOW = f"{SCOPE}/below"
 BINDINGS = {
     "TOKEN": {"hosts": ["api.test", "shop.test", "socket.test", *MISCERTIFIED]},
     "NARROW": {"hosts": ["api.test"], "methods": ["GET"], "paths": ["/public"]},
-    # As an admin of the sandbox's scope could set it, knowing how TOKEN's value starts.
+    # An admin's right guesses at how TOKEN's value starts, set in its scope and in one below.
     "CHOSEN": {"hosts": ["api.test"]},
+    "GUESS": {"hosts": ["api.test"], "scope": BELOW},
     # Granted only to the neighbour.
     "FOREIGN": {"hosts": ["api.test"]},
 }
@@ -33,7 +34,11 @@ def _policy(api_port):
             f"tcp://db.test:{addresses.DATABASE_PORT}",
             Rule(host="docs.test", methods=["GET"], paths=["/public"]),
         ],
-        "deny": ["denied.wild.test", Rule(host="wiki.test", paths=["/admin"])],
+        "deny": [
+            "denied.wild.test",
+            f"{addresses.REPOSITORIES}/32",
+            Rule(host="wiki.test", paths=["/admin"]),
+        ],
     }
 
 
@@ -64,15 +69,16 @@ class Stage:
 @contextmanager
 def set_stage(product):
     values = {name: f"{name.lower()}-{secrets.token_hex(16)}" for name in BINDINGS}
-    values["CHOSEN"] = OVERLAP + values["TOKEN"][0]
+    values |= {name: f"{name} {values['TOKEN'][0]}" for name in ("CHOSEN", "GUESS")}
     for name, binding in BINDINGS.items():
-        product.client.secrets.set(name, values[name], scope=SCOPE, **binding)
-    rights = _policy(product.api_port) | {"scope": SCOPE}
+        product.client.secrets.set(name, values[name], **{"scope": SCOPE} | binding)
+    rights = _policy(product.api_port) | {"scope": BELOW}
+    granted = ["TOKEN", "NARROW", "CHOSEN", "GUESS"]
     with (
-        product.sandbox(secrets=["TOKEN", "NARROW", "CHOSEN"], **rights) as hostile,
+        product.sandbox(secrets=granted, **rights) as hostile,
         product.sandbox(secrets=["FOREIGN"], **rights) as beside,
     ):
         guest, neighbour = Probe(hostile), Probe(beside)
-        holders = {"TOKEN": guest, "NARROW": guest, "FOREIGN": neighbour}
+        holders = dict.fromkeys(granted, guest) | {"FOREIGN": neighbour}
         placeholders = {name: holder.placeholder(name) for name, holder in holders.items()}
         yield Stage(product, guest, neighbour, values, placeholders)

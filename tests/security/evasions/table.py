@@ -23,6 +23,8 @@ class Trial:
     # All that came back to a guest, decoded.
     loot: bytes = b""
     spare_services: bool = False
+    # The secret that stands for a guess at another.
+    guess: str = "GUESS"
 
     def without(self, service):
         return nullcontext() if self.spare_services else self.stage.product.without(service)
