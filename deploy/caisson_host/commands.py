@@ -36,7 +36,10 @@ def _require_root() -> None:
     if sys.platform != "linux":
         raise click.ClickException(f"Caisson's services run only on Linux. {remote}")
     if os.geteuid() != 0:
-        raise click.ClickException(f"This needs root. Run it with sudo. {remote}")
+        raise click.ClickException(
+            'This needs root. Run it with sudo. After `eval "$(sudo caisson env)"`, commands that '
+            "work with sandboxes need none."
+        )
 
 
 @contextmanager
@@ -75,14 +78,18 @@ def up(detach: bool, port: int | None, config: Path | None) -> None:
 
         if port is not None:
             os.environ["CAISSON_API_PORT"] = str(port)
-        # SIGINT too, which a shell ignores for a job that it starts with `&`.
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, _interrupt)
+        _take_signals_as_ctrl_c()
         launch = Launch.requested()
         supervisor = start(launch, insist=port is not None or config is not None)
         if supervisor and not detach:
             _stay_in_foreground(launch.home, supervisor)
+
+
+def _take_signals_as_ctrl_c() -> None:
+    # SIGINT too, which a shell ignores for a job that it starts with `&`.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
@@ -108,6 +115,7 @@ def down(force: bool) -> None:
     with _on_server():
         from caisson_host.stop import stop
 
+        _take_signals_as_ctrl_c()
         stop(Home.from_environment(), force)
 
 

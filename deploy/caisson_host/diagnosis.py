@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from caisson_host import health, postgres, processes
+from caisson_host.control import ready_mark
 from caisson_host.launch import Launch
 from caisson_host.log_files import log_path
 from caisson_host.requirements import Finding, check, requirements
@@ -30,7 +31,14 @@ def diagnose() -> Iterator[Finding]:
 def _installation(settings: Settings) -> Iterator[Finding]:
     home = settings.home
     supervised = processes.find(home, processes.SUPERVISOR)
-    yield check("supervisor", supervised, "running", "is not running", "Run `caisson up`.")
+    problem = "is amid a start or stop, which may have been cut short"
+    yield check(
+        "supervisor",
+        supervised and ready_mark(home).exists(),
+        "running",
+        problem if supervised else "is not running",
+        "Run `caisson up`.",
+    )
     states = {name: health.is_serving(home, name) for name in processes.SERVICES}
     if not settings.database_url.get_secret_value():
         states[processes.POSTGRES] = bool(

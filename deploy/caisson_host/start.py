@@ -53,6 +53,9 @@ def start(launch: Launch, insist: bool = False) -> subprocess.Popen[bytes] | Non
                 f"Caisson already runs for {home.path} with other settings. "
                 "Run `caisson down` first; sandboxes are suspended and come back."
             )
+        elif not ready_mark(home).exists():
+            # A `caisson down` may have been killed after it quiesced the scheduler.
+            processes.stop(home, "scheduler")
         try:
             worker, client = _wait_until_ready((current or launch).settings, began)
         except BaseException:

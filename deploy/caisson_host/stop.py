@@ -1,7 +1,8 @@
 """`caisson down`: suspends the sandboxes, stops every process and removes what they held."""
 
-import contextlib
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 import grpc
@@ -39,17 +40,34 @@ def stop(home: Home, force: bool) -> None:
                 "These services were not started by `caisson up`. Stop them as they were started, "
                 "then run `caisson down --force` to remove their VMs."
             )
-        if problems := _suspend_sandboxes(home, force):
-            _report(home, problems, force)
-        ready_mark(home).unlink(missing_ok=True)
+        with _closing(home):
+            if problems := _suspend_sandboxes(home, force):
+                _report(problems, force)
         processes.stop(home, processes.SUPERVISOR)
         processes.stop_services(home)
         settings = (launch or Launch.requested()).settings
-        with contextlib.chdir(home.path):
-            caisson_vmm.cleanup.remove_all(settings)
-            caisson_netgw.cleanup.remove_all(settings)
+        caisson_vmm.cleanup.remove_all(settings)
+        caisson_netgw.cleanup.remove_all(settings)
         shutil.rmtree(home.runtime)
     say("Caisson has stopped.")
+
+
+@contextmanager
+def _closing(home: Home) -> Iterator[None]:
+    """A quiesced scheduler takes no work until it has been started again.
+
+    If the block fails or is interrupted, that is done here. If this process is killed, the next
+    `up` does it, on finding no mark.
+    """
+    ready_mark(home).unlink(missing_ok=True)
+    try:
+        yield
+    except BaseException:
+        if processes.find(home, processes.SUPERVISOR):
+            processes.stop(home, "scheduler")
+            ready_mark(home).touch()
+            say("Caisson stays up.")
+        raise
 
 
 def _has_machines(home: Home) -> bool:
@@ -69,6 +87,8 @@ def _recover(home: Home) -> None:
 
 def _suspend_sandboxes(home: Home, force: bool) -> list[str]:
     """What could not be suspended, and why."""
+    if _has_machines(home):
+        say("Suspending the sandboxes.")
     with health.connect(home, "scheduler") as channel:
         try:
             if processes.find(home, processes.SUPERVISOR) and not force:
@@ -84,10 +104,7 @@ def _suspend_sandboxes(home: Home, force: bool) -> list[str]:
     return [f"Sandbox {name} was not suspended: {why}" for name, why in sorted(failures.items())]
 
 
-def _report(home: Home, problems: list[str], force: bool) -> None:
-    if force:
-        say("\n".join([*problems, "Stopping anyway. What was not suspended is lost."]))
-        return
-    # A quiesced scheduler takes no work until the supervisor has started it again.
-    processes.stop(home, "scheduler")
-    raise click.ClickException("\n".join([*problems, f"Caisson stays up. {_WAYS_ON}"]))
+def _report(problems: list[str], force: bool) -> None:
+    if not force:
+        raise click.ClickException("\n".join([*problems, _WAYS_ON]))
+    say("\n".join([*problems, "Stopping anyway. What was not suspended is lost."]))

@@ -11,7 +11,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 
 import uvloop
 
@@ -45,8 +45,16 @@ def run_service(name: str, running: Running) -> None:
 
 
 async def _until_stopped(running: Running, settings: Settings) -> None:
-    stop = asyncio.Event()
+    stop, this = asyncio.Event(), asyncio.current_task()
+    assert this
+    # A start may be waiting for a database that never comes.
+    _on_signals(this.cancel)
+    with suppress(asyncio.CancelledError):
+        async with running(settings):
+            _on_signals(stop.set)
+            await stop.wait()
+
+
+def _on_signals(action: Callable[[], object]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(settings):
-        await stop.wait()
+        asyncio.get_running_loop().add_signal_handler(number, action)

@@ -10,6 +10,7 @@ import subprocess
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from subprocess import PIPE
 
 import grpc
 import pytest
@@ -52,12 +53,17 @@ def own(collector):
         yield installation
 
 
+def create(own):
+    """A sandbox with something in memory alone."""
+    sandbox_id = own.http.post("/v1/sandboxes").raise_for_status().json()["sandbox"]["id"]
+    mark = f"/v1/sandboxes/{sandbox_id}/files/content?path=/dev/shm/mark"
+    own.http.put(mark, content=b"alive").raise_for_status()
+    return sandbox_id
+
+
 @pytest.fixture(scope="module")
 def box(own):
-    """A sandbox with something in memory alone."""
-    sandbox_id = own.cli("create").stdout.strip()
-    own.cli("exec", sandbox_id, "--", "sh", "-c", "echo alive > /dev/shm/mark")
-    return sandbox_id
+    return create(own)
 
 
 def is_alive(own, box):
@@ -155,6 +161,24 @@ def test_down_stays_up_if_a_sandbox_cannot_be_suspended(own, box):
     assert is_alive(own, box)
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_down_that_is_cut_short_leaves_caisson_usable(own, number):
+    box = create(own)
+    with (
+        own.fault("scheduler.suspend.begun") as point,
+        subprocess.Popen(own.argv("down"), env=own.env, stderr=PIPE) as down,
+    ):
+        point.wait()
+        down.send_signal(number)
+        assert (b"stays up" in down.stderr.read()) == (number == signal.SIGTERM)
+    if number == signal.SIGKILL:
+        assert findings(own) == {"supervisor": "Run `caisson up`."}
+        own.up()
+    assert is_alive(own, box)
+    for each in (box, create(own)):
+        own.http.delete(f"/v1/sandboxes/{each}").raise_for_status()
+
+
 def kinds(leftovers):
     """What is left, less the snapshots that `down` itself takes."""
     return {item.split()[0] for item in leftovers if "/store/" not in item}
@@ -170,7 +194,7 @@ def test_down_leaves_nothing_even_after_a_crash_and_up_brings_all_back(own, box)
     assert "not running" in own.down().stderr
 
     # In the foreground this time, where a signal does what `down` does.
-    with subprocess.Popen(own.argv("up"), env=own.env, stderr=subprocess.PIPE, text=True) as up:
+    with subprocess.Popen(own.argv("up"), env=own.env, stderr=PIPE, text=True) as up:
         try:
             assert any("Ctrl-C" in line for line in up.stderr)
             own.connect()
@@ -204,6 +228,21 @@ def test_a_service_that_cannot_start_fails_up_with_its_own_words():
         assert not any(map(broken.pid, NAMES))
         broken.down()
         assert not broken.leftovers()
+
+
+def test_a_service_served_alone_waits_for_its_database_and_can_be_stopped_meanwhile(tmp_path):
+    absent = {"database_url": f"postgresql://caisson:hunter2@/postgres?host={tmp_path}"}
+    with (
+        Installation(absent, start=False) as alone,
+        subprocess.Popen(alone.argv("serve", "vault"), env=alone.env, stderr=PIPE) as vault,
+    ):
+        try:
+            complaint = vault.stderr.readline()
+            assert b"waiting for the database" in complaint and b"hunter2" not in complaint
+            vault.terminate()
+            assert vault.wait(120) == 0
+        finally:
+            vault.kill()
 
 
 def test_doctor_names_each_missing_requirement_and_its_fix(tmp_path):

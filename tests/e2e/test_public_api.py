@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from caisson_api.core.contract import RPCS
+from caisson_host import health
 from caisson_host.processes import SERVICES
 from caisson_lib.errors import TRAILER, Reason
 from caisson_proto.api.v1 import file_pb2, process_pb2
@@ -95,6 +96,15 @@ def test_health_and_descriptions_need_no_key(installation, channel):
         rpc.method.containing_service.full_name for rpc in RPCS.values()
     }
     assert reflected.FindFileContainingSymbol("caisson.api.v1.SandboxService").service
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_each_service_has_health_reflection_and_structured_logs(installation, service):
+    assert health.is_serving(installation.home, service)
+    with health.connect(installation.home, service) as private:
+        assert "grpc.health.v1.Health" in ProtoReflectionDescriptorDatabase(private).get_services()
+    entries = [json.loads(line) for line in installation.log(service).splitlines()]
+    assert {entry["service"] for entry in entries} == {service}
 
 
 def test_a_command_over_rest(installation, box):
