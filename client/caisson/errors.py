@@ -137,6 +137,8 @@ class CommandError(CaissonError):
     def __str__(self) -> str:
         result = self.result
         ending = "timed out" if result.timed_out else f"exited with code {result.exit_code}"
+        if result.out_of_memory:
+            ending = "ran out of memory, so give its sandbox more"
         stderr = printable(result.stderr[-2000:].strip(), lines=True)
         return f"The command {ending}." + (f" Its stderr ends:\n{stderr}" if stderr else "")
 

@@ -136,6 +136,8 @@ class Exit:
     signal: int
     """The signal that ended the process, or zero."""
     timed_out: bool
+    out_of_memory: bool
+    """It was killed, and the sandbox ran out of memory while it ran."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +165,7 @@ class Result:
     """The exit status, or 128 plus the signal."""
     signal: int
     timed_out: bool
+    out_of_memory: bool
     stdout_bytes: bytes
     stderr_bytes: bytes
     truncated: bool
@@ -185,7 +188,8 @@ class Result:
             repr(text if len(text) <= 400 else f"{text[:200]}...{text[-200:]}")
             for text in (self.stdout, self.stderr)
         )
-        flags = ", timed_out=True" * self.timed_out + ", truncated=True" * self.truncated
+        names = ("timed_out", "out_of_memory", "truncated")
+        flags = "".join(f", {name}=True" for name in names if getattr(self, name))
         return f"Result(exit_code={self.exit_code}, stdout={stdout}, stderr={stderr}{flags})"
 
 

@@ -124,6 +124,7 @@ class AsyncProcess:
             exit_code=self.exit.code,
             signal=self.exit.signal,
             timed_out=self.exit.timed_out,
+            out_of_memory=self.exit.out_of_memory,
             stdout_bytes=bytes(stdout.data),
             stderr_bytes=bytes(stderr.data),
             truncated=stdout.truncated or stderr.truncated or self.skipped > 0,

@@ -18,6 +18,7 @@ _STREAM_BYTES = 64 * 1024
 
 
 def pack(folder: str) -> Iterator[bytes]:
+    _require_readable(folder)
     pending = bytearray()
     for part in _parts(folder):
         pending += part
@@ -56,6 +57,14 @@ def unpack(chunks: Iterable[bytes], folder: str) -> None:
             if not os.path.islink(path):
                 os.chmod(path, mode & 0o1777)
                 os.utime(path, (modified, modified))
+
+
+def _require_readable(folder: str) -> None:
+    """Before the first byte, since a download that fails later over HTTP cannot say why."""
+    for path, status in entries.walk(folder, skip_forbidden=False):
+        if stat.S_ISREG(status.st_mode):
+            with suppress(FileNotFoundError):
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
 
 
 def _parts(folder: str) -> Iterator[bytes]:

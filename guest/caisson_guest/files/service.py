@@ -1,5 +1,6 @@
 """caisson.api.v1.FileService. Each call runs in its own thread, with its user's rights."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -166,7 +167,10 @@ def _list_files(request: pb.ListFilesRequest, job: _Job) -> pb.ListFilesResponse
 
 
 def _stat_file(_: pb.StatFileRequest, job: _Job) -> pb.StatFileResponse:
-    return pb.StatFileResponse(info=job.describe(job.path))
+    try:
+        return pb.StatFileResponse(info=job.describe(job.path))
+    except NotADirectoryError:
+        raise OSError(errno.ENOENT, "") from None
 
 
 def _make_folder(_: pb.MakeFolderRequest, job: _Job) -> pb.MakeFolderResponse:

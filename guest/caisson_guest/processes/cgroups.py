@@ -68,7 +68,13 @@ class Cgroups:
         Cgroup(_ROOT / "commands", memory_max=sizing.command_memory_bytes)
         (_ROOT / "commands/cgroup.subtree_control").write_text("+cpu +pids")
         self._freezer = os.open(_ROOT / "commands/cgroup.freeze", os.O_WRONLY)
+        self._memory_events = os.open(_ROOT / "commands/memory.events", os.O_RDONLY)
         self.release(self.acquire())
+
+    def memory_kills(self) -> int:
+        """How many processes the kernel has killed for lack of memory."""
+        words = os.pread(self._memory_events, 512, 0).split()
+        return int(words[words.index(b"oom_kill") + 1])
 
     def freeze(self) -> None:
         """Some may still be in the kernel afterwards, but none gets back to its own code."""

@@ -133,12 +133,16 @@ class Process:
         if self.exit is None:
             spawn.resize(self._terminal, size)
 
-    def finish(self, wait_status: int) -> None:
+    def finish(self, wait_status: int, memory_ran_out: bool) -> None:
         code = os.waitstatus_to_exitcode(wait_status)
+        timed_out = self._timed_out and code == -signal.SIGKILL
+        # A shell passes on its child's death as a status.
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
         self.exit = process_pb2.Exit(
             code=code if code >= 0 else 128 - code,
             signal=max(-code, 0),
-            timed_out=self._timed_out and code == -signal.SIGKILL,
+            timed_out=timed_out,
+            out_of_memory=memory_ran_out and killed and not timed_out,
         )
         self._env = None
         self._changed.set()

@@ -26,6 +26,7 @@ class ProcessTable:
         self._cgroups = cgroups
         self._budget = budget
         self._running: dict[int, Process] = {}
+        self._memory_kills_before: dict[int, int] = {}
         self._ended: dict[int, Process] = {}
         self._by_key: dict[str, Process] = {}
         self._overlooked: set[int] = set()
@@ -58,6 +59,7 @@ class ProcessTable:
                 f"The sandbox is running {MAX_RUNNING} commands already. End some of them.",
             )
         account = accounts.current().find(command.user)
+        memory_kills = self._cgroups.memory_kills()
         cgroup = self._cgroups.acquire()
         try:
             with self._cgroups.visiting(cgroup):
@@ -69,6 +71,7 @@ class ProcessTable:
             self.forget(namesake)
         process = Process(command, account.name, child, cgroup, self._budget)
         self._running[child.pid] = process
+        self._memory_kills_before[child.pid] = memory_kills
         if idempotency_key:
             process.idempotency_key = idempotency_key
             self._by_key[idempotency_key] = process
@@ -106,7 +109,8 @@ class ProcessTable:
                 return
             if process := self._running.pop(pid, None):
                 self._overlooked.discard(pid)
-                process.finish(status)
+                memory_kills = self._cgroups.memory_kills() - self._memory_kills_before.pop(pid)
+                process.finish(status, memory_ran_out=memory_kills > 0)
                 self._retire(process)
         # More may be waiting, but so may the host. The signal brings this back on the next turn.
         os.kill(os.getpid(), signal.SIGCHLD)

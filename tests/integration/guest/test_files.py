@@ -89,6 +89,13 @@ def test_a_call_has_only_its_users_rights(guest):
     assert guest.write("/etc/new", b"x", user="root").owner == "root"
 
 
+def test_a_folder_with_an_unreadable_file_is_refused_before_its_first_byte(guest):
+    guest.write("mixed/a", bytes(MIB))
+    guest.write("/home/user/mixed/b", b"private", user="root", mode=0o600)
+    with refused(Reason.PERMISSION_DENIED, "mixed/b"):
+        next(guest.stream("ReadFolder", path="mixed"))
+
+
 def test_listing_making_moving_and_removing(guest):
     for _ in range(2):
         assert guest.call("MakeFolder", path="tree/b/c").info.type == pb.FILE_TYPE_FOLDER
@@ -102,6 +109,8 @@ def test_listing_making_moving_and_removing(guest):
         guest.call("MoveFile", path="tree/a", destination="tree/b")
     with refused(Reason.INVALID_ARGUMENT, "folder"):
         guest.read("tree")
+    with refused(Reason.FILE_NOT_FOUND):
+        guest.call("StatFile", path="tree/a/z/below-a-file")
     with refused(Reason.INVALID_ARGUMENT):
         guest.call("RemoveFile", path="/tmp/..", user="root")
     guest.call("RemoveFile", path="tree")

@@ -74,7 +74,9 @@ def test_a_fork_bomb(hostile):
 
 def test_a_memory_hog(hostile):
     bystander = hostile.start(["sleep", "1000"])
-    assert hostile.run(["tail", "/dev/zero"]).exit.signal == signal.SIGKILL
+    hog = hostile.run(["tail", "/dev/zero"]).exit
+    assert (hog.signal, hog.out_of_memory) == (signal.SIGKILL, True)
+    assert not hostile.run("kill -9 $$").exit.out_of_memory
     assert not hostile.process(bystander).HasField("exit")
     hostile.start("head -c 1G /dev/zero > /dev/shm/fill; while :; do tail /dev/zero; done")
     wait_for(lambda: hostile.number(f"{COMMANDS}/memory.events", "oom_kill") >= 3, "more kills")

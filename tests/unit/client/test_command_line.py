@@ -98,6 +98,14 @@ def test_a_guest_cannot_pass_off_256_as_success(server):
     assert invoke("exec", "-n", "box1", "--", "false").exit_code == 255
 
 
+def test_running_out_of_memory_is_named(server):
+    killed = {"event": {"exited": {"code": 137, "signal": 9, "out_of_memory": True}}}
+    server.on("POST /v1/sandboxes/box1/processes", server.process())
+    server.on("GET /v1/sandboxes/box1/processes/7/events", server.stream(killed))
+    result = invoke("exec", "-n", "box1", "hog")
+    assert result.exit_code == 137 and "--memory" in result.stderr
+
+
 @pytest.mark.parametrize(
     "typed",
     [

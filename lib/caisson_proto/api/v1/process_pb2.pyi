@@ -129,21 +129,25 @@ class Exit(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
+    OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """The exit status, or 128 plus the signal."""
     signal: _builtins.int
     """The signal that ended it, if one did."""
     timed_out: _builtins.bool
+    out_of_memory: _builtins.bool
+    """It ended as SIGKILL ends a process, and the sandbox ran out of memory while it ran."""
     def __init__(
         self,
         *,
         code: _builtins.int = ...,
         signal: _builtins.int = ...,
         timed_out: _builtins.bool = ...,
+        out_of_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "out_of_memory", b"out_of_memory", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
