@@ -13,6 +13,7 @@ from tests.support.filesystem import on_filesystem
 from tests.support.installation import Installation, wait_for
 
 MIB = 1 << 20
+SETTINGS = {"scheduler": {"pool_size": 0}, "vmm": {"disk_reserve_mib": 256}}
 
 
 def is_shared(path):
@@ -48,30 +49,26 @@ def fill(folder, leave_mib):
 
 def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
     def check(folder):
-        caisson = Installation({"scheduler": {"pool_size": 0}}, start=False)
-        # The database stays on another disk, as it would in a cluster.
-        for name in ("vmm", "store"):
-            (folder / name).mkdir()
-            (caisson.home.path / name).symlink_to(folder / name)
-        with caisson:
-            caisson.up()
+        # The database is on the same disk, as it is by default.
+        with Installation(SETTINGS, parent=folder) as caisson:
+            database = caisson.pid("postgres")
             client = Client(caisson.url, caisson.api_key)
             box, hog = (Sandbox.create(memory=256, client=client) for _ in range(2))
             assert is_shared(layout.machines_folder(caisson.home) / box.id / layout.DISK)
-            client.snapshots.delete(box.snapshot())
-            written = box.run("head -c 60M /dev/urandom > /dev/shm/x; cksum /dev/shm/x").stdout
-            counter = box.processes.start("while sleep 0.1; do echo tick; done")
+            box.snapshot()
+            written = box.run("head -c 40M /dev/urandom > /dev/shm/x; cksum /dev/shm/x").stdout
+            counter = box.processes.start("sleep 10000")
 
-            ballast = fill(folder, leave_mib=24)
+            # There is room for some of it, above the half of the reserve that is kept.
+            ballast = fill(folder, leave_mib=128 + 16)
             with pytest.raises(errors.DiskFullError, match="disk is full"):
                 box.suspend()
+            for call in (box.rollback, lambda: Sandbox.create(memory=256, client=client)):
+                with pytest.raises(errors.DiskFullError):
+                    call()
             assert box.refresh().state == "running"
             assert box.run("cksum /dev/shm/x").stdout == written
-            with pytest.raises(errors.DiskFullError):
-                Sandbox.create(memory=256, client=client)
-            ballast.unlink()
 
-            ballast = fill(folder, leave_mib=530)
             with pytest.raises(errors.SandboxLostError, match="filling"):
                 hog.run("yes > ~/big")
             wait_for(lambda: hog.refresh().state == "lost", "the scheduler to notice")
@@ -83,5 +80,6 @@ def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
             box.suspend()
             assert box.run("cksum /dev/shm/x").stdout == written
             box.run(f"kill {counter.pid}", check=True)
+            assert caisson.pid("postgres") == database
 
     on_filesystem(tmp_path, "btrfs", 4096, check)
