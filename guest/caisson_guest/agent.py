@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from contextlib import suppress
 from functools import partial
 
 from caisson_guest import identity, priming, volumes
@@ -15,6 +16,7 @@ from caisson_guest.processes.table import ProcessTable
 from caisson_guest.server import Server
 from caisson_guest.sizing import Sizing
 from caisson_guest.threads import BlockingCall
+from caisson_guest.usage import Usage
 from caisson_proto.guest.v1 import agent_pb2 as pb
 
 _SERVICE = "caisson.guest.v1.AgentService"
@@ -37,6 +39,7 @@ class AgentService:
         self._table = table
         self._cgroups = cgroups
         self._identity = identity.Identity()
+        self._usage = Usage()
 
     def methods(self) -> Methods:
         return {
@@ -52,11 +55,18 @@ class AgentService:
     def _ping(self, request: pb.PingRequest) -> pb.PingResponse:
         if request.HasField("time"):
             self._identity.correct_clock(request.time)
-        return pb.PingResponse(running_processes=self._table.running_count)
+        response = pb.PingResponse()
+        # Root in the guest can unmount /proc, and the agent is alive all the same.
+        with suppress(OSError):
+            response = self._usage.read()
+        response.running_processes = self._table.running_count
+        return response
 
     def _refresh(self, request: pb.RefreshRequest) -> pb.RefreshResponse:
         self._identity.refresh(request)
         self._cgroups.thaw()
+        with suppress(OSError):
+            self._usage.restart()
         return pb.RefreshResponse()
 
     def _freeze(self, _: pb.FreezeRequest) -> pb.FreezeResponse:

@@ -4,12 +4,18 @@ from dataclasses import replace
 
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
-from caisson_proto.api.v1.sandbox_pb2 import RollbackSandboxRequest, UpdateSandboxRequest
+from caisson_proto.api.v1.sandbox_pb2 import (
+    ForkSandboxRequest,
+    RollbackSandboxRequest,
+    UpdateSandboxRequest,
+)
+from caisson_proto.api.v1.snapshot_pb2 import CreateSnapshotRequest
 from caisson_scheduler import mounts
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.names import new_id
-from caisson_scheduler.records import Operation, Sandbox
+from caisson_scheduler.records import Operation, Sandbox, now
 from caisson_scheduler.store import snapshots, workers
+from caisson_scheduler.timers import retimed
 
 
 async def update(
@@ -17,27 +23,41 @@ async def update(
 ) -> Operation:
     policy = asked.policy.SerializeToString().hex() if asked.HasField("policy") else None
     operation = replace(operation, ingress=sandbox.ingress.changed_by(asked.ingress))
-    return replace(operation, policy=policy, timers=sandbox.timers.changed_by(asked.timers))
+    timers, deadline = retimed(sandbox.timers, sandbox.deadline, sandbox.state, asked, now())
+    return replace(operation, policy=policy, timers=timers, deadline=deadline)
 
 
 async def snapshot(
-    name: str, connection: Connection, sandbox: Sandbox, operation: Operation
+    asked: CreateSnapshotRequest, connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
     mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
-    if name:
-        await snapshots.check_name_free(connection, sandbox.scope, name)
+    if asked.disks_only and sandbox.state is State.SUSPENDED:
+        raise CaissonError(
+            Reason.WRONG_STATE,
+            "A suspended sandbox's snapshot holds all that was stored. Resume it first.",
+        )
+    if name := asked.name:
+        if not asked.move_name:
+            await snapshots.check_name_free(connection, sandbox.scope, name)
         if any(worker.offers(name) for worker in await workers.load(connection)):
             raise CaissonError(
                 Reason.ALREADY_EXISTS, f"{name!r} is the name of a template. Choose another name."
             )
-    return replace(operation, snapshot_id=new_id(), snapshot_name=name)
+    return replace(
+        operation,
+        snapshot_id=new_id(),
+        snapshot_name=name,
+        moves_name=asked.move_name,
+        disks_only=asked.disks_only,
+    )
 
 
 async def fork(
-    count: int, connection: Connection, sandbox: Sandbox, operation: Operation
+    asked: ForkSandboxRequest, connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
     mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
-    return replace(operation, fork_ids=tuple(new_id() for _ in range(count or 1)))
+    fork_ids = tuple(new_id() for _ in range(asked.count or 1))
+    return replace(operation, fork_ids=fork_ids, timers=sandbox.timers.changed_by(asked.timers))
 
 
 async def rollback(

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from caisson_lib.dial import dial, opened
+from caisson_proto.api.v1.sandbox_pb2 import Usage
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
 from caisson_scheduler.records import Mount, Sandbox
@@ -92,6 +93,7 @@ class Machines:
             hold=hold,
             volume_revisions=operation.revisions,
             min_idle_seconds=operation.min_idle_seconds,
+            disks_only=operation.disks_only,
         )
         response = await (await self._at(sandbox.address)).SnapshotMachine(request, timeout=_LONG)
         return response.stored_bytes
@@ -112,6 +114,10 @@ class Machines:
     async def status(self, sandbox: Sandbox) -> pb.MachineStatus | None:
         listed = await self.all_on(sandbox.address)
         return next((status for status in listed if status.machine == _ref(sandbox)), None)
+
+    async def usage(self, sandbox: Sandbox) -> Sequence[Usage]:
+        request = pb.ReadUsageRequest(machine=_ref(sandbox))
+        return (await (await self._at(sandbox.address)).ReadUsage(request)).samples
 
     async def format_volume(self, address: str, revision_id: str, size_mib: int) -> None:
         request = pb.FormatVolumeRequest(revision_id=revision_id, size_mib=size_mib)

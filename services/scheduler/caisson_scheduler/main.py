@@ -62,6 +62,7 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
 
         pause = settings.scheduler.reconcile_seconds
         backends.tasks.every(pause, reconciler.round)
+        backends.tasks.every(0, reconciler.expire)
         backends.tasks.every(pause, partial(garbage.collect, backends))
         backends.tasks.every(_PRUNE_SECONDS, partial(garbage.prune, backends))
         backends.tasks.every(0, pools.tend)

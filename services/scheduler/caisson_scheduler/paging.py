@@ -1,4 +1,4 @@
-"""Pages of a newest-first list. A token is the position of the last record shown."""
+"""Pages of a list, newest first by default. A token is the position of the last record shown."""
 
 import re
 from collections.abc import Sequence
@@ -27,16 +27,19 @@ M = TypeVar("M", bound=Sized)
 @dataclass(frozen=True)
 class Page:
     size: int
+    # The position that the page starts beyond.
     before: int
+    oldest_first: bool = False
 
     @classmethod
-    def asked(cls, size: int, token: str) -> Self:
+    def asked(cls, size: int, token: str, oldest_first: bool = False) -> Self:
         if not re.fullmatch(r"[0-9]{0,18}", token):
             raise CaissonError(
                 Reason.INVALID_ARGUMENT,
                 "page_token is not one that Caisson gave. Pass next_page_token as it came.",
             )
-        return cls(size or DEFAULT_PAGE_SIZE, int(token) if token else 2**63 - 1)
+        start = 0 if oldest_first else 2**63 - 1
+        return cls(size or DEFAULT_PAGE_SIZE, int(token) if token else start, oldest_first)
 
     @property
     def limit(self) -> int:

@@ -34,19 +34,33 @@ class Reconciler:
     async def round(self) -> None:
         async with self._backends.database.connection() as connection:
             busy = await sandboxes.busy(connection, self._backends.presence.number)
-            expired = await sandboxes.expired(connection)
             to_wake = await sandboxes.to_wake(connection)
             online = [worker for worker in await workers.load(connection) if worker.online]
         for sandbox_id, operation_id in busy:
             if not self._operations.is_driving(operation_id):
                 self._repairs.start(operation_id, partial(self._finish, sandbox_id))
-        for sandbox_id, turn in expired.items():
-            self._start(sandbox_id, turn, Call(Action.DELETE, reason="its lifetime was over"))
         for worker in online:
             self._repairs.start(worker.report.address, partial(self.survey, worker))
         for sandbox_id, turn in to_wake.items():
-            if online and sandbox_id not in expired:
+            if online:
                 self._heavy.start(sandbox_id, partial(self._wake, sandbox_id, turn))
+
+    async def expire(self) -> None:
+        """Acts on the timers that have fallen, and sleeps until the next one or the next round."""
+        pause = self._backends.settings.reconcile_seconds
+        try:
+            async with self._backends.database.connection() as connection:
+                coming = await sandboxes.expiring(connection, pause)
+            for each in coming:
+                if each.seconds_left > 0:
+                    pause = min(pause, each.seconds_left)
+                else:
+                    action, reason, disks_only = each.expiry
+                    self._start(
+                        each.id, each.turn, Call(action, reason=reason, disks_only=disks_only)
+                    )
+        finally:
+            await asyncio.sleep(pause)
 
     def _start(self, sandbox_id: str, turn: int, call: Call) -> None:
         jobs = self._heavy if call.action in (Action.SUSPEND, Action.DELETE) else self._repairs

@@ -16,7 +16,7 @@ from caisson_scheduler.shapes import Size
 from caisson_scheduler.timers import Timers
 
 
-def _now() -> datetime:
+def now() -> datetime:
     return datetime.now(UTC)
 
 
@@ -64,10 +64,15 @@ class Operation:
     stored: bool = False
     snapshot_id: str = ""
     snapshot_name: str = ""
+    moves_name: bool = False
+    disks_only: bool = False
     fork_ids: tuple[str, ...] = ()
     # An update's values. The policy is a serialised `Policy`, in hex.
     policy: str | None = None
     timers: Timers | None = None
+    deadline: datetime | None = None
+    # For a resume: its timeout, if it has one, is at least this.
+    least_timeout: int = 0
     ingress: Ingress | None = None
     wake_after_start: bool = False
 
@@ -101,11 +106,12 @@ class Sandbox:
     # The store object that it is suspended in, or was last restored from.
     image_id: str | None = None
     wake_after_start: bool = False
+    deadline: datetime | None = None
     operation: Operation | None = None
     # Rises when an operation begins or changes hands. A write from an earlier turn does nothing.
     turn: int = 1
-    create_time: datetime = field(default_factory=_now)
-    update_time: datetime = field(default_factory=_now)
+    create_time: datetime = field(default_factory=now)
+    update_time: datetime = field(default_factory=now)
     # Filled in by the database.
     position: int = 0
     address: str = ""
@@ -140,6 +146,7 @@ class Sandbox:
             from_pool=self.from_pool,
             create_time=timestamp(self.create_time),
             update_time=timestamp(self.update_time),
+            deadline=timestamp(self.deadline) if self.deadline else None,
         )
 
 
@@ -186,6 +193,7 @@ class Volume:
 
     def to_proto(self) -> volume_pb2.Volume:
         return volume_pb2.Volume(
+            id=self.id,
             name=self.name,
             scope=self.scope,
             size_mib=self.size_mib,

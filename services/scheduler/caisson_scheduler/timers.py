@@ -4,13 +4,20 @@ from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
 from caisson_proto.api.v1 import sandbox_pb2
-from caisson_scheduler.lifecycle import Action, State
+from caisson_scheduler.lifecycle import RESIDENT, Action, State
+
+# A call that wakes a sandbox needs time to finish, however short the last timeout was.
+LEAST_TIMEOUT_ON_WAKE = 300
 
 
 class Timers(NamedTuple):
     idle_pause_seconds: int = 0
     idle_suspend_seconds: int = 0
     lifetime_seconds: int = 0
+    timeout_seconds: int = 0
+    on_timeout: int = sandbox_pb2.TIMEOUT_ACTION_UNSPECIFIED
+    retention_seconds: int = 0
+    manual_wake: bool = False
 
     def changed_by(self, asked: sandbox_pb2.Timers) -> Self:
         return self._replace(**{field.name: value for field, value in asked.ListFields()})
@@ -18,8 +25,59 @@ class Timers(NamedTuple):
     def to_proto(self) -> sandbox_pb2.Timers:
         return sandbox_pb2.Timers(**self._asdict())
 
-    def expiry(self, created: datetime) -> datetime | None:
-        return created + timedelta(seconds=self.lifetime_seconds) if self.lifetime_seconds else None
+    def deadline(self, state: State, now: datetime, least: int = 0) -> datetime | None:
+        """For a sandbox that has just entered the state."""
+        seconds = self.retention_seconds if state is State.SUSPENDED else self.timeout_seconds
+        return _after(now, seconds and max(seconds, least))
+
+    def expiry(self, state: State, created: datetime, deadline: datetime | None) -> datetime | None:
+        """When the next timer falls that does not depend on use."""
+        if state is State.DELETED:
+            return None
+        # It cannot be suspended, and its owner wanted its files kept.
+        kept = state is State.LOST and self.on_timeout
+        times = (_after(created, self.lifetime_seconds), None if kept else deadline)
+        return min(filter(None, times), default=None)
+
+
+def _after(start: datetime, seconds: int) -> datetime | None:
+    return start + timedelta(seconds=seconds) if seconds else None
+
+
+def retimed(
+    timers: Timers,
+    deadline: datetime | None,
+    state: State,
+    asked: sandbox_pb2.UpdateSandboxRequest,
+    now: datetime,
+) -> tuple[Timers, datetime | None]:
+    """The timers and the deadline after an update."""
+    changed = timers.changed_by(asked.timers)
+    suspended = state is State.SUSPENDED
+    afresh = changed.deadline(state, now)
+    shortens = not suspended and deadline and afresh and afresh <= deadline
+    if asked.extend_only and (shortens or not timers.timeout_seconds):
+        changed = changed._replace(timeout_seconds=timers.timeout_seconds)
+        if not suspended:
+            return changed, deadline
+    restarts = asked.timers.HasField("retention_seconds" if suspended else "timeout_seconds")
+    return changed, afresh if restarts else deadline
+
+
+class Expiry(NamedTuple):
+    action: Action
+    reason: str
+    disks_only: bool = False
+
+
+def expiry_action(state: State, timers: Timers, at_deadline: bool) -> Expiry:
+    if not at_deadline:
+        return Expiry(Action.DELETE, "its lifetime was over")
+    if state is State.SUSPENDED:
+        return Expiry(Action.DELETE, "it was suspended for longer than its retention")
+    action = Action.SUSPEND if timers.on_timeout and state in RESIDENT else Action.DELETE
+    disks_only = timers.on_timeout == sandbox_pb2.TIMEOUT_ACTION_SUSPEND_DISKS
+    return Expiry(action, "its timeout was reached", disks_only)
 
 
 class Due(NamedTuple):

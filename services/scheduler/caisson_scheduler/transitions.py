@@ -30,6 +30,8 @@ class Call:
     reason: str = ""
     min_idle_seconds: int = 0
     detail: Detail | None = None
+    disks_only: bool = False
+    least_timeout: int = 0
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ class Transitions:
 
 def _operation(sandbox: Sandbox, call: Call, move: Move, operation_id: str) -> Operation:
     operation = Operation(operation_id, call.action, call.reason, call.min_idle_seconds)
+    operation = replace(operation, disks_only=call.disks_only, least_timeout=call.least_timeout)
     if move.work is Work.RESTORE:
         # No two VMs of a sandbox share an epoch, even if one of them failed to start.
         return replace(
@@ -142,6 +145,7 @@ def _fork(parent: Sandbox, fork_id: str) -> Sandbox:
         parent,
         id=fork_id,
         parent_id=parent.id,
+        timers=parent.under_way.timers or parent.timers,
         grant=Grant(scope=parent.scope),
         operation=Operation(
             parent.under_way.id, Action.CREATE, placeholders=dict(parent.grant.placeholders)

@@ -85,9 +85,10 @@ class Agent:
             agent_pb2.RefreshRequest(time=_now(), entropy=os.urandom(64), hostname=hostname)
         )
 
-    async def has_processes(self) -> bool:
+    async def ping(self) -> agent_pb2.PingResponse:
         await self.channel()
-        return bool((await self.ask(agent_pb2.PingRequest(time=_now()))).running_processes)
+        answer: agent_pb2.PingResponse = await self.ask(agent_pb2.PingRequest(time=_now()))
+        return answer
 
     async def _connect(self) -> Channel | None:
         connection = self._new_socket()

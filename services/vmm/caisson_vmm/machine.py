@@ -24,6 +24,7 @@ from caisson_vmm.failures import disk_full
 from caisson_vmm.jail import Jail
 from caisson_vmm.store.delta import Delta, Patch
 from caisson_vmm.store.pages import bits_of, pages_in
+from caisson_vmm.usage import UsageHistory
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class Machine:
         self.jail = Jail(folder, record.uid, [*map(Path, record.cgroups)], record.namespace_path)
         self.agent = Agent(self.jail.socket, settings.guest_timeout_seconds)
         self.activity = Activity()
+        self.usage = UsageHistory()
         self.paused = (folder / _PAUSED_MARKER).exists()
         self.removed = False
         self._driver = driver
@@ -161,9 +163,9 @@ class Machine:
         base = self.folder / layout.BASE_MEMORY if layout.BASE_MEMORY in blueprint.images else None
         return saved.state, Delta(blueprint.shape.memory_mib << 20, patches, base)
 
-    def ping_is_due(self) -> bool:
+    def ping_is_due(self, at_once: bool = False) -> bool:
         period = _BUSY_PING_SECONDS if self.activity.has_processes else _IDLE_PING_SECONDS
-        due = self._needs_refresh or time.monotonic() - self._pinged_at >= period
+        due = at_once or self._needs_refresh or time.monotonic() - self._pinged_at >= period
         return due and self.state == RUNNING and not self._pinging and not self._stopping
 
     async def ping(self) -> None:
@@ -173,7 +175,9 @@ class Machine:
             if self._needs_refresh and not self._stopping:
                 await self.agent.refresh(self.id)
                 self._needs_refresh = False
-            self.activity.report(await self.agent.has_processes(), self._pinged_at)
+            answer = await self.agent.ping()
+            self.activity.report(bool(answer.running_processes), self._pinged_at)
+            self.usage.note(answer)
         except CaissonError as error:
             if stops == self._stops and self.state == RUNNING and not self._stopping:
                 log.warning("guest fault", extra={"sandbox": self.id, "error": error.message})

@@ -99,6 +99,12 @@ class MachineServicer:
     async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
         return pb.ListMachinesResponse(machines=await self.machines.statuses())
 
+    async def ReadUsage(self, request: pb.ReadUsageRequest) -> pb.ReadUsageResponse:
+        machine = self.machines.current(request.machine)
+        if machine and machine.usage.is_due and machine.ping_is_due(at_once=True):
+            await self.tasks.finish(machine.ping())
+        return pb.ReadUsageResponse(samples=machine.usage.samples() if machine else [])
+
     async def FormatVolume(self, request: pb.FormatVolumeRequest) -> pb.FormatVolumeResponse:
         with storage_errors("make the volume"):
             work = self.snapshots.format_volume(request.revision_id, request.size_mib)

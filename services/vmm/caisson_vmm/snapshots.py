@@ -40,6 +40,9 @@ class Snapshots:
         machine.require_idle(request.min_idle_seconds)
         async with machine.stopped(hold=request.hold):
             await fault_point("vmm.snapshot.stopped")
+            if request.disks_only:
+                await asyncio.to_thread(self._put_volumes, machine, request.volume_revisions)
+                return await asyncio.to_thread(self._put, request.snapshot_id, machine, {}, True)
             state, memory = await machine.capture()
             await asyncio.to_thread(self._put_volumes, machine, request.volume_revisions)
             await fault_point("vmm.snapshot.captured")
@@ -69,10 +72,13 @@ class Snapshots:
         async with self._writing.of(object_id):
             self._objects.delete(object_id)
 
-    def _put(self, snapshot_id: str, machine: Machine, live: dict[str, Delta]) -> int:
+    def _put(
+        self, snapshot_id: str, machine: Machine, live: dict[str, Delta], disks_only: bool = False
+    ) -> int:
         blueprint = Blueprint()
         blueprint.CopyFrom(machine.record.blueprint)
         blueprint.ClearField("changed")
+        blueprint.disks_only = disks_only
         drives = [layout.DISK, *layout.VOLUMES[: len(blueprint.volumes)]]
         files = {name: Delta.of_file(machine.folder / name) for name in drives}
         with self._objects.in_use():

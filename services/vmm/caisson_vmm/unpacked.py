@@ -40,6 +40,7 @@ class Unpacked:
             async with self._locks.of(key):
                 if key not in self._origins:
                     manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
+                    cold = cold or manifest.blueprint.disks_only
                     if not cold and (why := incompatibility(manifest, platform)):
                         raise CaissonError(
                             Reason.SNAPSHOT_INCOMPATIBLE,

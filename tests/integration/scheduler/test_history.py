@@ -62,11 +62,12 @@ async def test_ended_sandboxes_are_not_read(cluster, scheduler):
         before = await connection.fetchval(rows_read)
         # PostgreSQL may turn to a generic plan after five runs.
         for _ in range(7):
-            listed = await sandboxes.page(connection, "", [State.RUNNING], [], Page.asked(0, ""))
+            running = sandboxes.Filter([State.RUNNING])
+            listed = await sandboxes.page(connection, "", running, Page.asked(0, ""))
             await workers.load(connection)
             await sandboxes.claims(connection, "one")
             await sandboxes.busy(connection, 1)
-            await sandboxes.expired(connection)
+            await sandboxes.expiring(connection, 2)
             await sandboxes.to_wake(connection)
             await sandboxes.with_machines(connection)
             await sandboxes.prune(connection, 3600, 1000)

@@ -49,6 +49,28 @@ SANDBOX_STATE_LOST: SandboxState.ValueType  # 5
 SANDBOX_STATE_DELETED: SandboxState.ValueType  # 6
 Global___SandboxState: _TypeAlias = SandboxState  # noqa: Y015
 
+class _TimeoutAction:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TimeoutActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TimeoutAction.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TIMEOUT_ACTION_UNSPECIFIED: _TimeoutAction.ValueType  # 0
+    """It is deleted."""
+    TIMEOUT_ACTION_SUSPEND: _TimeoutAction.ValueType  # 1
+    TIMEOUT_ACTION_SUSPEND_DISKS: _TimeoutAction.ValueType  # 2
+    """It is suspended without its memory."""
+
+class TimeoutAction(_TimeoutAction, metaclass=_TimeoutActionEnumTypeWrapper):
+    """What happens to a sandbox at its timeout."""
+
+TIMEOUT_ACTION_UNSPECIFIED: TimeoutAction.ValueType  # 0
+"""It is deleted."""
+TIMEOUT_ACTION_SUSPEND: TimeoutAction.ValueType  # 1
+TIMEOUT_ACTION_SUSPEND_DISKS: TimeoutAction.ValueType  # 2
+"""It is suspended without its memory."""
+Global___TimeoutAction: _TypeAlias = TimeoutAction  # noqa: Y015
+
 @_typing.final
 class Shape(_message.Message):
     """A machine's size. Zero stands for the default."""
@@ -86,22 +108,39 @@ class Timers(_message.Message):
     IDLE_PAUSE_SECONDS_FIELD_NUMBER: _builtins.int
     IDLE_SUSPEND_SECONDS_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    ON_TIMEOUT_FIELD_NUMBER: _builtins.int
+    RETENTION_SECONDS_FIELD_NUMBER: _builtins.int
+    MANUAL_WAKE_FIELD_NUMBER: _builtins.int
     idle_pause_seconds: _builtins.int
     """Off by default."""
     idle_suspend_seconds: _builtins.int
     """Six hours by default."""
     lifetime_seconds: _builtins.int
     """Counted from creation; the sandbox is then deleted. Off by default."""
+    timeout_seconds: _builtins.int
+    """Counted from when it is set, and afresh from each start and resume; `on_timeout` then happens.
+    It does not run while the sandbox is suspended. Off by default.
+    """
+    on_timeout: Global___TimeoutAction.ValueType
+    retention_seconds: _builtins.int
+    """Counted from each suspend, or from when it is set; the sandbox is then deleted. Off by default."""
+    manual_wake: _builtins.bool
+    """Calls to a paused or suspended sandbox fail with WRONG_STATE rather than wake it."""
     def __init__(
         self,
         *,
         idle_pause_seconds: _builtins.int | None = ...,
         idle_suspend_seconds: _builtins.int | None = ...,
         lifetime_seconds: _builtins.int | None = ...,
+        timeout_seconds: _builtins.int | None = ...,
+        on_timeout: Global___TimeoutAction.ValueType | None = ...,
+        retention_seconds: _builtins.int | None = ...,
+        manual_wake: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "_manual_wake", b"_manual_wake", "_on_timeout", b"_on_timeout", "_retention_seconds", b"_retention_seconds", "_timeout_seconds", b"_timeout_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds", "manual_wake", b"manual_wake", "on_timeout", b"on_timeout", "retention_seconds", b"retention_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "_manual_wake", b"_manual_wake", "_on_timeout", b"_on_timeout", "_retention_seconds", b"_retention_seconds", "_timeout_seconds", b"_timeout_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds", "manual_wake", b"manual_wake", "on_timeout", b"on_timeout", "retention_seconds", b"retention_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_pause_seconds: _TypeAlias = _typing.Literal["idle_pause_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_pause_seconds: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds"]  # noqa: Y015
@@ -109,12 +148,28 @@ class Timers(_message.Message):
     _WhichOneofArgType__idle_suspend_seconds: _TypeAlias = _typing.Literal["_idle_suspend_seconds", b"_idle_suspend_seconds"]  # noqa: Y015
     _WhichOneofReturnType__lifetime_seconds: _TypeAlias = _typing.Literal["lifetime_seconds"]  # noqa: Y015
     _WhichOneofArgType__lifetime_seconds: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__manual_wake: _TypeAlias = _typing.Literal["manual_wake"]  # noqa: Y015
+    _WhichOneofArgType__manual_wake: _TypeAlias = _typing.Literal["_manual_wake", b"_manual_wake"]  # noqa: Y015
+    _WhichOneofReturnType__on_timeout: _TypeAlias = _typing.Literal["on_timeout"]  # noqa: Y015
+    _WhichOneofArgType__on_timeout: _TypeAlias = _typing.Literal["_on_timeout", b"_on_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__retention_seconds: _TypeAlias = _typing.Literal["retention_seconds"]  # noqa: Y015
+    _WhichOneofArgType__retention_seconds: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_pause_seconds) -> _WhichOneofReturnType__idle_pause_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_suspend_seconds) -> _WhichOneofReturnType__idle_suspend_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__lifetime_seconds) -> _WhichOneofReturnType__lifetime_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__manual_wake) -> _WhichOneofReturnType__manual_wake | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__on_timeout) -> _WhichOneofReturnType__on_timeout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retention_seconds) -> _WhichOneofReturnType__retention_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___Timers: _TypeAlias = Timers  # noqa: Y015
 
@@ -221,6 +276,7 @@ class Sandbox(_message.Message):
     FROM_POOL_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lowercase letters and digits."""
@@ -259,6 +315,10 @@ class Sandbox(_message.Message):
     @_builtins.property
     def update_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
+    def deadline(self) -> _timestamp_pb2.Timestamp:
+        """When its timeout falls or, if it is suspended, its retention ends. Absent if that timer is off."""
+
+    @_builtins.property
     def ingress(self) -> Global___Ingress: ...
     def __init__(
         self,
@@ -282,11 +342,12 @@ class Sandbox(_message.Message):
         from_pool: _builtins.bool = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
+        deadline: _timestamp_pb2.Timestamp | None = ...,
         ingress: Global___Ingress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "driver", b"driver", "emulated", b"emulated", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "parent_id", b"parent_id", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "driver", b"driver", "emulated", b"emulated", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "parent_id", b"parent_id", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -473,9 +534,15 @@ class ListSandboxesRequest(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    OLDEST_FIRST_FIELD_NUMBER: _builtins.int
+    CREATED_SINCE_FIELD_NUMBER: _builtins.int
+    TEMPLATE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The default is 100."""
     page_token: _builtins.str
+    oldest_first: _builtins.bool
+    template: _builtins.str
+    """Only sandboxes of this template."""
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___SandboxState.ValueType]:
         """Empty means every state but deleted."""
@@ -484,6 +551,10 @@ class ListSandboxesRequest(_message.Message):
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only sandboxes with all of these labels, each written `key=value`."""
 
+    @_builtins.property
+    def created_since(self) -> _timestamp_pb2.Timestamp:
+        """Only sandboxes made at or after this time."""
+
     def __init__(
         self,
         *,
@@ -491,10 +562,13 @@ class ListSandboxesRequest(_message.Message):
         labels: _abc.Iterable[_builtins.str] | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        oldest_first: _builtins.bool = ...,
+        created_since: _timestamp_pb2.Timestamp | None = ...,
+        template: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created_since", b"created_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "states", b"states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_since", b"created_since", "labels", b"labels", "oldest_first", b"oldest_first", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -532,9 +606,12 @@ class UpdateSandboxRequest(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     TIMERS_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    EXTEND_ONLY_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     idempotency_key: _builtins.str
+    extend_only: _builtins.bool
+    """Leave the timeout as it is if it is off, or would fall later than the new one."""
     @_builtins.property
     def policy(self) -> _policy_pb2.Policy:
         """Replaces the whole policy, if present."""
@@ -550,11 +627,12 @@ class UpdateSandboxRequest(_message.Message):
         policy: _policy_pb2.Policy | None = ...,
         timers: Global___Timers | None = ...,
         idempotency_key: _builtins.str = ...,
+        extend_only: _builtins.bool = ...,
         ingress: Global___Ingress | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ingress", b"ingress", "policy", b"policy", "timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "ingress", b"ingress", "policy", b"policy", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extend_only", b"extend_only", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "policy", b"policy", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -670,17 +748,21 @@ class SuspendSandboxRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    DISKS_ONLY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     idempotency_key: _builtins.str
+    disks_only: _builtins.bool
+    """Store no memory. The sandbox boots from its disks when it is resumed."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        disks_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -809,20 +891,26 @@ class ForkSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    TIMERS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     count: _builtins.int
     """The default is 1."""
     idempotency_key: _builtins.str
+    @_builtins.property
+    def timers(self) -> Global___Timers:
+        """Where the forks' timers differ from their parent's."""
+
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         count: _builtins.int = ...,
         idempotency_key: _builtins.str = ...,
+        timers: Global___Timers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -847,6 +935,88 @@ class ForkSandboxResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ForkSandboxResponse: _TypeAlias = ForkSandboxResponse  # noqa: Y015
+
+@_typing.final
+class GetSandboxMetricsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSandboxMetricsRequest: _TypeAlias = GetSandboxMetricsRequest  # noqa: Y015
+
+@_typing.final
+class GetSandboxMetricsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage]:
+        """The latest 720, oldest first, at least 5 seconds apart. None while the sandbox has no VM."""
+
+    def __init__(
+        self,
+        *,
+        samples: _abc.Iterable[Global___Usage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSandboxMetricsResponse: _TypeAlias = GetSandboxMetricsResponse  # noqa: Y015
+
+@_typing.final
+class Usage(_message.Message):
+    """As the guest reports it, so not a basis for billing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    CPU_PERMILLE_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_CACHED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_USED_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    cpu_permille: _builtins.int
+    """The share of all its CPUs' time that was used since the reading before, from 0 to 1000."""
+    memory_used_bytes: _builtins.int
+    memory_cached_bytes: _builtins.int
+    memory_total_bytes: _builtins.int
+    disk_used_bytes: _builtins.int
+    disk_total_bytes: _builtins.int
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        cpu_permille: _builtins.int = ...,
+        memory_used_bytes: _builtins.int = ...,
+        memory_cached_bytes: _builtins.int = ...,
+        memory_total_bytes: _builtins.int = ...,
+        disk_used_bytes: _builtins.int = ...,
+        disk_total_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_permille", b"cpu_permille", "disk_total_bytes", b"disk_total_bytes", "disk_used_bytes", b"disk_used_bytes", "memory_cached_bytes", b"memory_cached_bytes", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class WatchEventsRequest(_message.Message):

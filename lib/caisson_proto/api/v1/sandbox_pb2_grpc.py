@@ -85,6 +85,11 @@ class SandboxServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ForkSandboxRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ForkSandboxResponse.FromString,
                 _registered_method=True)
+        self.GetSandboxMetrics = channel.unary_unary(
+                '/caisson.api.v1.SandboxService/GetSandboxMetrics',
+                request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsResponse.FromString,
+                _registered_method=True)
         self.WatchEvents = channel.unary_stream(
                 '/caisson.api.v1.SandboxService/WatchEvents',
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.WatchEventsRequest.SerializeToString,
@@ -166,6 +171,13 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSandboxMetrics(self, request, context):
+        """Returns the sandbox's use of CPU, memory and disk since its VM started. It wakes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchEvents(self, request, context):
         """Streams changes to sandboxes, in order.
         """
@@ -225,6 +237,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.ForkSandbox,
                     request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ForkSandboxRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ForkSandboxResponse.SerializeToString,
+            ),
+            'GetSandboxMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSandboxMetrics,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsResponse.SerializeToString,
             ),
             'WatchEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchEvents,
@@ -503,6 +520,33 @@ class SandboxService:
             '/caisson.api.v1.SandboxService/ForkSandbox',
             caisson_dot_api_dot_v1_dot_sandbox__pb2.ForkSandboxRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_sandbox__pb2.ForkSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSandboxMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.SandboxService/GetSandboxMetrics',
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

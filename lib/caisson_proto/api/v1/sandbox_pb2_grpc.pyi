@@ -53,6 +53,8 @@ class SandboxServiceStub:
     """Replaces the sandbox's memory and disk with a snapshot's. Its id and rights stay."""
     ForkSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]
     """Makes independent copies, memory and processes included. All of them start, or none."""
+    GetSandboxMetrics: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]
+    """Returns the sandbox's use of CPU, memory and disk since its VM started. It wakes nothing."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_sandbox_pb2.WatchEventsRequest, _sandbox_pb2.WatchEventsResponse]
     """Streams changes to sandboxes, in order."""
 
@@ -81,6 +83,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Replaces the sandbox's memory and disk with a snapshot's. Its id and rights stay."""
     ForkSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]  # type: ignore[assignment]
     """Makes independent copies, memory and processes included. All of them start, or none."""
+    GetSandboxMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]  # type: ignore[assignment]
+    """Returns the sandbox's use of CPU, memory and disk since its VM started. It wakes nothing."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_sandbox_pb2.WatchEventsRequest, _sandbox_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams changes to sandboxes, in order."""
 
@@ -166,6 +170,14 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.ForkSandboxResponse, _abc.Awaitable[_sandbox_pb2.ForkSandboxResponse]]:
         """Makes independent copies, memory and processes included. All of them start, or none."""
+
+    @_abc_1.abstractmethod
+    def GetSandboxMetrics(
+        self,
+        request: _sandbox_pb2.GetSandboxMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.GetSandboxMetricsResponse, _abc.Awaitable[_sandbox_pb2.GetSandboxMetricsResponse]]:
+        """Returns the sandbox's use of CPU, memory and disk since its VM started. It wakes nothing."""
 
     @_abc_1.abstractmethod
     def WatchEvents(

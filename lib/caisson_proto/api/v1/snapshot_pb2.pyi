@@ -71,20 +71,28 @@ class CreateSnapshotRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    DISKS_ONLY_FIELD_NUMBER: _builtins.int
+    MOVE_NAME_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     name: _builtins.str
     """Optional, and unique within a scope."""
     idempotency_key: _builtins.str
+    disks_only: _builtins.bool
+    """Store no memory. Sandboxes that start from the snapshot boot from its disks."""
+    move_name: _builtins.bool
+    """Take the name from the snapshot that has it, which keeps its id."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         name: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        disks_only: _builtins.bool = ...,
+        move_name: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "name", b"name", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "idempotency_key", b"idempotency_key", "move_name", b"move_name", "name", b"name", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -117,21 +125,25 @@ class ListSnapshotsRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """Only this sandbox's snapshots, if set."""
     page_size: _builtins.int
     """The default is 100."""
     page_token: _builtins.str
+    name: _builtins.str
+    """Only the snapshot of this name or id, if set."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

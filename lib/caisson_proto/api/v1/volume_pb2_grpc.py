@@ -40,6 +40,11 @@ class VolumeServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.CreateVolumeRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.CreateVolumeResponse.FromString,
                 _registered_method=True)
+        self.GetVolume = channel.unary_unary(
+                '/caisson.api.v1.VolumeService/GetVolume',
+                request_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.GetVolumeRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.GetVolumeResponse.FromString,
+                _registered_method=True)
         self.ListVolumes = channel.unary_unary(
                 '/caisson.api.v1.VolumeService/ListVolumes',
                 request_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.ListVolumesRequest.SerializeToString,
@@ -58,6 +63,13 @@ class VolumeServiceServicer:
 
     def CreateVolume(self, request, context):
         """Makes an empty volume.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetVolume(self, request, context):
+        """Returns one volume.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +96,11 @@ def add_VolumeServiceServicer_to_server(servicer, server):
                     servicer.CreateVolume,
                     request_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.CreateVolumeRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.CreateVolumeResponse.SerializeToString,
+            ),
+            'GetVolume': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVolume,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.GetVolumeRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.GetVolumeResponse.SerializeToString,
             ),
             'ListVolumes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListVolumes,
@@ -124,6 +141,33 @@ class VolumeService:
             '/caisson.api.v1.VolumeService/CreateVolume',
             caisson_dot_api_dot_v1_dot_volume__pb2.CreateVolumeRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_volume__pb2.CreateVolumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVolume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.VolumeService/GetVolume',
+            caisson_dot_api_dot_v1_dot_volume__pb2.GetVolumeRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_volume__pb2.GetVolumeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class VolumeServiceStub:
     def __new__(cls, channel: _aio.Channel) -> VolumeServiceAsyncStub: ...
     CreateVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.CreateVolumeRequest, _volume_pb2.CreateVolumeResponse]
     """Makes an empty volume."""
+    GetVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.GetVolumeRequest, _volume_pb2.GetVolumeResponse]
+    """Returns one volume."""
     ListVolumes: _grpc.UnaryUnaryMultiCallable[_volume_pb2.ListVolumesRequest, _volume_pb2.ListVolumesResponse]
     """Lists volumes, newest first."""
     DeleteVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.DeleteVolumeRequest, _volume_pb2.DeleteVolumeResponse]
@@ -47,6 +49,8 @@ class VolumeServiceAsyncStub(VolumeServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.CreateVolumeRequest, _volume_pb2.CreateVolumeResponse]  # type: ignore[assignment]
     """Makes an empty volume."""
+    GetVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.GetVolumeRequest, _volume_pb2.GetVolumeResponse]  # type: ignore[assignment]
+    """Returns one volume."""
     ListVolumes: _aio.UnaryUnaryMultiCallable[_volume_pb2.ListVolumesRequest, _volume_pb2.ListVolumesResponse]  # type: ignore[assignment]
     """Lists volumes, newest first."""
     DeleteVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.DeleteVolumeRequest, _volume_pb2.DeleteVolumeResponse]  # type: ignore[assignment]
@@ -62,6 +66,14 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_volume_pb2.CreateVolumeResponse, _abc.Awaitable[_volume_pb2.CreateVolumeResponse]]:
         """Makes an empty volume."""
+
+    @_abc_1.abstractmethod
+    def GetVolume(
+        self,
+        request: _volume_pb2.GetVolumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_volume_pb2.GetVolumeResponse, _abc.Awaitable[_volume_pb2.GetVolumeResponse]]:
+        """Returns one volume."""
 
     @_abc_1.abstractmethod
     def ListVolumes(

@@ -42,16 +42,35 @@ class PingResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUNNING_PROCESSES_FIELD_NUMBER: _builtins.int
+    CPU_PERMILLE_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_CACHED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_USED_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     running_processes: _builtins.int
     """Processes that were started through the agent and have yet to end."""
+    cpu_permille: _builtins.int
+    """As in caisson.api.v1.Usage. The CPUs' share is since the last Ping or Refresh."""
+    memory_used_bytes: _builtins.int
+    memory_cached_bytes: _builtins.int
+    memory_total_bytes: _builtins.int
+    disk_used_bytes: _builtins.int
+    disk_total_bytes: _builtins.int
     def __init__(
         self,
         *,
         running_processes: _builtins.int = ...,
+        cpu_permille: _builtins.int = ...,
+        memory_used_bytes: _builtins.int = ...,
+        memory_cached_bytes: _builtins.int = ...,
+        memory_total_bytes: _builtins.int = ...,
+        disk_used_bytes: _builtins.int = ...,
+        disk_total_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["running_processes", b"running_processes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_permille", b"cpu_permille", "disk_total_bytes", b"disk_total_bytes", "disk_used_bytes", b"disk_used_bytes", "memory_cached_bytes", b"memory_cached_bytes", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "running_processes", b"running_processes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

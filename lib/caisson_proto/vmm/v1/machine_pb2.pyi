@@ -419,12 +419,14 @@ class SnapshotMachineRequest(_message.Message):
     HOLD_FIELD_NUMBER: _builtins.int
     VOLUME_REVISIONS_FIELD_NUMBER: _builtins.int
     MIN_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    DISKS_ONLY_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Names the store object. If it exists already, it is left as it is."""
     hold: _builtins.bool
     """Leave the machine paused, so that nothing happens between the snapshot and its destruction."""
     min_idle_seconds: _builtins.float
     """WRONG_STATE if the machine was active more lately than this."""
+    disks_only: _builtins.bool
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     @_builtins.property
@@ -439,10 +441,11 @@ class SnapshotMachineRequest(_message.Message):
         hold: _builtins.bool = ...,
         volume_revisions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         min_idle_seconds: _builtins.float = ...,
+        disks_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "hold", b"hold", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -569,6 +572,46 @@ class ListMachinesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListMachinesResponse: _TypeAlias = ListMachinesResponse  # noqa: Y015
+
+@_typing.final
+class ReadUsageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MACHINE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def machine(self) -> Global___MachineRef: ...
+    def __init__(
+        self,
+        *,
+        machine: Global___MachineRef | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadUsageRequest: _TypeAlias = ReadUsageRequest  # noqa: Y015
+
+@_typing.final
+class ReadUsageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[_sandbox_pb2.Usage]: ...
+    def __init__(
+        self,
+        *,
+        samples: _abc.Iterable[_sandbox_pb2.Usage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadUsageResponse: _TypeAlias = ReadUsageResponse  # noqa: Y015
 
 @_typing.final
 class FormatVolumeRequest(_message.Message):

@@ -78,6 +78,11 @@ class MachineServiceStub:
                 request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ListMachinesRequest.SerializeToString,
                 response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ListMachinesResponse.FromString,
                 _registered_method=True)
+        self.ReadUsage = channel.unary_unary(
+                '/caisson.vmm.v1.MachineService/ReadUsage',
+                request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ReadUsageRequest.SerializeToString,
+                response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ReadUsageResponse.FromString,
+                _registered_method=True)
         self.FormatVolume = channel.unary_unary(
                 '/caisson.vmm.v1.MachineService/FormatVolume',
                 request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.FormatVolumeRequest.SerializeToString,
@@ -155,6 +160,13 @@ class MachineServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadUsage(self, request, context):
+        """Gives a machine's recent use of CPU, memory and disk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FormatVolume(self, request, context):
         """Puts an empty file system in the store, as a volume's first revision.
         """
@@ -211,6 +223,11 @@ def add_MachineServiceServicer_to_server(servicer, server):
                     servicer.ListMachines,
                     request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ListMachinesRequest.FromString,
                     response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ListMachinesResponse.SerializeToString,
+            ),
+            'ReadUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadUsage,
+                    request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ReadUsageRequest.FromString,
+                    response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.ReadUsageResponse.SerializeToString,
             ),
             'FormatVolume': grpc.unary_unary_rpc_method_handler(
                     servicer.FormatVolume,
@@ -443,6 +460,33 @@ class MachineService:
             '/caisson.vmm.v1.MachineService/ListMachines',
             caisson_dot_vmm_dot_v1_dot_machine__pb2.ListMachinesRequest.SerializeToString,
             caisson_dot_vmm_dot_v1_dot_machine__pb2.ListMachinesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vmm.v1.MachineService/ReadUsage',
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.ReadUsageRequest.SerializeToString,
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.ReadUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,8 @@ class MachineServiceStub:
     """Ends a VM and removes all that it held. Succeeds if it is not here."""
     ListMachines: _grpc.UnaryUnaryMultiCallable[_machine_pb2.ListMachinesRequest, _machine_pb2.ListMachinesResponse]
     """Lists every machine on this worker."""
+    ReadUsage: _grpc.UnaryUnaryMultiCallable[_machine_pb2.ReadUsageRequest, _machine_pb2.ReadUsageResponse]
+    """Gives a machine's recent use of CPU, memory and disk."""
     FormatVolume: _grpc.UnaryUnaryMultiCallable[_machine_pb2.FormatVolumeRequest, _machine_pb2.FormatVolumeResponse]
     """Puts an empty file system in the store, as a volume's first revision."""
     DeleteObjects: _grpc.UnaryUnaryMultiCallable[_machine_pb2.DeleteObjectsRequest, _machine_pb2.DeleteObjectsResponse]
@@ -91,6 +93,8 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Ends a VM and removes all that it held. Succeeds if it is not here."""
     ListMachines: _aio.UnaryUnaryMultiCallable[_machine_pb2.ListMachinesRequest, _machine_pb2.ListMachinesResponse]  # type: ignore[assignment]
     """Lists every machine on this worker."""
+    ReadUsage: _aio.UnaryUnaryMultiCallable[_machine_pb2.ReadUsageRequest, _machine_pb2.ReadUsageResponse]  # type: ignore[assignment]
+    """Gives a machine's recent use of CPU, memory and disk."""
     FormatVolume: _aio.UnaryUnaryMultiCallable[_machine_pb2.FormatVolumeRequest, _machine_pb2.FormatVolumeResponse]  # type: ignore[assignment]
     """Puts an empty file system in the store, as a volume's first revision."""
     DeleteObjects: _aio.UnaryUnaryMultiCallable[_machine_pb2.DeleteObjectsRequest, _machine_pb2.DeleteObjectsResponse]  # type: ignore[assignment]
@@ -170,6 +174,14 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_machine_pb2.ListMachinesResponse, _abc.Awaitable[_machine_pb2.ListMachinesResponse]]:
         """Lists every machine on this worker."""
+
+    @_abc_1.abstractmethod
+    def ReadUsage(
+        self,
+        request: _machine_pb2.ReadUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_machine_pb2.ReadUsageResponse, _abc.Awaitable[_machine_pb2.ReadUsageResponse]]:
+        """Gives a machine's recent use of CPU, memory and disk."""
 
     @_abc_1.abstractmethod
     def FormatVolume(

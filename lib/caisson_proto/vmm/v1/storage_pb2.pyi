@@ -190,6 +190,9 @@ class Blueprint(_message.Message):
     VOLUMES_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
     STARTUP_FIELD_NUMBER: _builtins.int
+    DISKS_ONLY_FIELD_NUMBER: _builtins.int
+    disks_only: _builtins.bool
+    """A snapshot that was meant to have no memory, and so is booted without being asked."""
     @_builtins.property
     def shape(self) -> _sandbox_pb2.Shape: ...
     @_builtins.property
@@ -222,10 +225,11 @@ class Blueprint(_message.Message):
         volumes: _abc.Iterable[_machine_pb2.AttachedVolume] | None = ...,
         changed: _abc.Iterable[Global___Window] | None = ...,
         startup: Global___Startup | None = ...,
+        disks_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["platform", b"platform", "shape", b"shape", "startup", b"startup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "startup", b"startup", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "disks_only", b"disks_only", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "startup", b"startup", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,6 +27,8 @@ def error_response(error: E2bError | CaissonError) -> Response:
     if isinstance(error, E2bError):
         status, repeat = error.status, False
     else:
-        status, repeat = http_status(error), error.reason in _WORTH_REPEATING
+        # On E2B a sandbox whose VM has died is gone.
+        status = 404 if error.reason == Reason.SANDBOX_LOST else http_status(error)
+        repeat = error.reason in _WORTH_REPEATING
     headers = {"should-retry": "false"} if status in _REPEATED and not repeat else {}
     return JSONResponse({"code": status, "message": error.message}, status, headers)

@@ -1,6 +1,7 @@
 """FleetService."""
 
 from caisson_lib.caller import current_caller
+from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.scheduler.v1 import fleet_pb2 as pb
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.lifecycle import Action, State
@@ -9,6 +10,7 @@ from caisson_scheduler.quiesce import quiesce
 from caisson_scheduler.reconciler import Reconciler
 from caisson_scheduler.records import Sandbox
 from caisson_scheduler.store import sandboxes, workers
+from caisson_scheduler.timers import LEAST_TIMEOUT_ON_WAKE
 from caisson_scheduler.transitions import Call, Transitions
 
 
@@ -20,6 +22,16 @@ def _takes_commands(sandbox: Sandbox) -> bool:
         or operation.action is Action.UPDATE
         or (operation.action is Action.FORK and operation.stored)
     )
+
+
+def _check_wakes(sandbox: Sandbox) -> None:
+    asleep = sandbox.state in (State.PAUSED, State.SUSPENDED) and not sandbox.wake_after_start
+    if asleep and sandbox.timers.manual_wake:
+        raise CaissonError(
+            Reason.WRONG_STATE,
+            f"Sandbox {sandbox.id} is {sandbox.state}, and is set not to wake by itself. "
+            "Resume it first.",
+        )
 
 
 class FleetServicer:
@@ -41,7 +53,9 @@ class FleetServicer:
         scope = current_caller().scope
         sandbox = await self._operations.settled(request.sandbox_id, scope, _takes_commands)
         if sandbox.state is not State.RUNNING:
-            wake = Call(Action.RESUME, scope, reason="it was woken by a call")
+            _check_wakes(sandbox)
+            reason = "it was woken by a call"
+            wake = Call(Action.RESUME, scope, reason=reason, least_timeout=LEAST_TIMEOUT_ON_WAKE)
             sandbox = (await self._moves.perform(sandbox.id, wake)).sandbox
         return pb.LocateSandboxResponse(address=sandbox.address, scope=sandbox.scope)
 

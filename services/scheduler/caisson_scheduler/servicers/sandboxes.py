@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
+from datetime import UTC
 from functools import partial
 
 from caisson_lib.caller import current_caller
@@ -30,16 +31,13 @@ _Mutation = (
 _SALVAGE_REASON = "it was lost and only its disks were saved, so it can only be resumed cold"
 
 
-def _label_filters(texts: Sequence[str]) -> list[dict[str, str]]:
-    filters = []
+def _label_filters(texts: Sequence[str]) -> list[str]:
     for text in texts:
-        key, equals, value = text.partition("=")
-        if not key or not equals or "\0" in text:
+        if "=" not in text[1:] or "\0" in text:
             raise CaissonError(
                 Reason.INVALID_ARGUMENT, f"Write the label {text[:100]!r} as key=value."
             )
-        filters.append({key: value})
-    return filters
+    return list(texts)
 
 
 class SandboxServicer:
@@ -52,11 +50,15 @@ class SandboxServicer:
         self._moves = moves
 
     async def _perform(
-        self, request: _Mutation, action: Action, detail: Detail | None = None
+        self,
+        request: _Mutation,
+        action: Action,
+        detail: Detail | None = None,
+        disks_only: bool = False,
     ) -> Outcome:
         scope = current_caller().scope
         keyed = requests.identify(scope, request.idempotency_key, request)
-        call = Call(action, scope, keyed, detail=detail)
+        call = Call(action, scope, keyed, detail=detail, disks_only=disks_only)
         return await self._moves.perform(request.sandbox_id, call)
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest) -> pb.CreateSandboxResponse:
@@ -68,15 +70,16 @@ class SandboxServicer:
         return pb.GetSandboxResponse(sandbox=sandbox.to_proto())
 
     async def ListSandboxes(self, request: pb.ListSandboxesRequest) -> pb.ListSandboxesResponse:
-        page = Page.asked(request.page_size, request.page_token)
+        page = Page.asked(request.page_size, request.page_token, request.oldest_first)
         states = [
             state
             for state in State
             if (public_state(state) in request.states if request.states else state != State.DELETED)
         ]
-        labels = _label_filters(request.labels)
+        since = request.created_since.ToDatetime(UTC)
+        only = sandboxes.Filter(states, _label_filters(request.labels), request.template, since)
         async with self._backends.database.connection() as connection:
-            found = await sandboxes.page(connection, current_caller().scope, states, labels, page)
+            found = await sandboxes.page(connection, current_caller().scope, only, page)
         shown, token = page.cut(found, [sandbox.to_proto() for sandbox in found])
         return pb.ListSandboxesResponse(sandboxes=shown, next_page_token=token)
 
@@ -93,7 +96,7 @@ class SandboxServicer:
         return pb.PauseSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def SuspendSandbox(self, request: pb.SuspendSandboxRequest) -> pb.SuspendSandboxResponse:
-        outcome = await self._perform(request, Action.SUSPEND)
+        outcome = await self._perform(request, Action.SUSPEND, disks_only=request.disks_only)
         return pb.SuspendSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def ResumeSandbox(self, request: pb.ResumeSandboxRequest) -> pb.ResumeSandboxResponse:
@@ -114,10 +117,17 @@ class SandboxServicer:
         return pb.RollbackSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest) -> pb.ForkSandboxResponse:
-        outcome = await self._perform(request, Action.FORK, partial(calls.fork, request.count))
+        outcome = await self._perform(request, Action.FORK, partial(calls.fork, request))
         async with self._backends.database.connection() as connection:
             forks = await sandboxes.get_many(connection, outcome.result_ids)
         return pb.ForkSandboxResponse(sandboxes=[fork.to_proto() for fork in forks])
+
+    async def GetSandboxMetrics(
+        self, request: pb.GetSandboxMetricsRequest
+    ) -> pb.GetSandboxMetricsResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        samples = await self._backends.machines.usage(sandbox) if sandbox.worker_id else []
+        return pb.GetSandboxMetricsResponse(samples=samples)
 
     async def WatchEvents(
         self, request: pb.WatchEventsRequest

@@ -21,7 +21,7 @@ class SnapshotServicer:
     async def CreateSnapshot(self, request: pb.CreateSnapshotRequest) -> pb.CreateSnapshotResponse:
         scope = current_caller().scope
         keyed = requests.identify(scope, request.idempotency_key, request)
-        call = Call(Action.SNAPSHOT, scope, keyed, detail=partial(calls.snapshot, request.name))
+        call = Call(Action.SNAPSHOT, scope, keyed, detail=partial(calls.snapshot, request))
         outcome = await self._moves.perform(request.sandbox_id, call)
         async with self._database.connection() as connection:
             snapshot = await snapshots.require(connection, outcome.result_ids[0], scope)
@@ -29,10 +29,10 @@ class SnapshotServicer:
 
     async def ListSnapshots(self, request: pb.ListSnapshotsRequest) -> pb.ListSnapshotsResponse:
         page, scope = Page.asked(request.page_size, request.page_token), current_caller().scope
-        if request.sandbox_id and not is_name(request.sandbox_id):
+        if any(text and not is_name(text) for text in (request.sandbox_id, request.name)):
             return pb.ListSnapshotsResponse()
         async with self._database.connection() as connection:
-            found = await snapshots.page(connection, scope, request.sandbox_id, page)
+            found = await snapshots.page(connection, scope, request.sandbox_id, request.name, page)
         shown, token = page.cut(found, [snapshot.to_proto() for snapshot in found])
         return pb.ListSnapshotsResponse(snapshots=shown, next_page_token=token)
 

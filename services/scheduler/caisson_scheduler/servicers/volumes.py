@@ -19,6 +19,11 @@ class VolumeServicer:
         volume = await self._volumes.create(scope, request.name, request.size_mib, keyed)
         return pb.CreateVolumeResponse(volume=volume.to_proto())
 
+    async def GetVolume(self, request: pb.GetVolumeRequest) -> pb.GetVolumeResponse:
+        async with self._database.connection() as connection:
+            volume = await volumes.require(connection, request.name, current_caller().scope)
+        return pb.GetVolumeResponse(volume=volume.to_proto())
+
     async def ListVolumes(self, request: pb.ListVolumesRequest) -> pb.ListVolumesResponse:
         page = Page.asked(request.page_size, request.page_token)
         async with self._database.connection() as connection:

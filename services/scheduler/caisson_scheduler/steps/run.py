@@ -11,7 +11,7 @@ from caisson_scheduler.lifecycle import RESIDENT, TABLE, Action, Move, State, lo
 from caisson_scheduler.mounts import writable
 from caisson_scheduler.names import new_id
 from caisson_scheduler.outages import despite_refusal
-from caisson_scheduler.records import Mount, Operation, Sandbox
+from caisson_scheduler.records import Mount, Operation, Sandbox, now
 from caisson_scheduler.store import objects, requests, sandboxes
 
 
@@ -50,6 +50,9 @@ class Run:
         if move.to is not self.sandbox.state or self.operation.epoch:
             wake = self.operation.wake_after_start
             outcome = replace(outcome, state=move.to, state_reason=reason, wake_after_start=wake)
+        if _moves_deadline(self.sandbox.state, move.to):
+            deadline = outcome.timers.deadline(move.to, now(), self.operation.least_timeout)
+            outcome = replace(outcome, deadline=None if outcome.wake_after_start else deadline)
         detail = "; ".join(filter(None, (reason, detail)))
         outcome = replace(outcome, operation=None)
         return await sandboxes.end(connection, outcome, move.event, detail)
@@ -80,6 +83,12 @@ class Run:
                 paused = self.sandbox.state is State.PAUSED
                 await (machines.pause(self.sandbox) if paused else machines.unpause(self.sandbox))
         return ""
+
+
+def _moves_deadline(before: State, after: State) -> bool:
+    """A pause does not stop the timeout."""
+    started = after is State.RUNNING and before not in (State.RUNNING, State.PAUSED)
+    return started or (after is State.SUSPENDED and before is not State.SUSPENDED)
 
 
 def revised(mounts: tuple[Mount, ...], revisions: Mapping[str, str]) -> tuple[Mount, ...]:

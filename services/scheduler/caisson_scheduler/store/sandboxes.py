@@ -1,7 +1,8 @@
 """Sandbox records."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import asyncpg
@@ -18,7 +19,7 @@ from caisson_scheduler.records import Mount, Operation, Sandbox
 from caisson_scheduler.shapes import Size
 from caisson_scheduler.store import RacedError
 from caisson_scheduler.store.requests import Request
-from caisson_scheduler.timers import Timers
+from caisson_scheduler.timers import Expiry, Timers, expiry_action
 
 MOUNTS = TypeAdapter(tuple[Mount, ...])
 _OPERATION = TypeAdapter(Operation)
@@ -43,6 +44,21 @@ _INSERT = """
 class Busy(NamedTuple):
     id: str
     operation_id: str
+
+
+class Expiring(NamedTuple):
+    id: str
+    turn: int
+    seconds_left: float
+    expiry: Expiry
+
+
+class Filter(NamedTuple):
+    states: Sequence[State]
+    # Each is `key=value`.
+    labels: Sequence[str] = ()
+    template: str = ""
+    created_since: datetime = datetime.fromtimestamp(0, UTC)
 
 
 def _parse(row: asyncpg.Record) -> Sandbox:
@@ -72,6 +88,7 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         image_id=row["image_id"],
         wake_after_start=row["wake_after_start"],
         operation=_OPERATION.validate_json(row["operation"]) if row["operation"] else None,
+        deadline=row["deadline"],
         turn=row["turn"],
         create_time=row["create_time"],
         update_time=row["update_time"],
@@ -158,12 +175,12 @@ _SAVE = """
         policy = $3, rights = $4, in_vault = $5, timers = $6, mounts = $7, operation = $8,
         state = $9, state_reason = $10, worker_id = $11,
         last_worker_id = coalesce($11, last_worker_id), driver = $12, emulated = $13, epoch = $14,
-        image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18, {also}
+        image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18,
+        deadline = $19, {also}
     WHERE id = $1 AND turn = $2 AND owner IS {owner} RETURNING *"""
 
 
 def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
-    ended = sandbox.state is State.DELETED
     return (
         sandbox.id,
         sandbox.turn,
@@ -176,8 +193,9 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
         sandbox.epoch,
         sandbox.image_id,
         sandbox.wake_after_start,
-        None if ended else sandbox.timers.expiry(sandbox.create_time),
+        sandbox.timers.expiry(sandbox.state, sandbox.create_time, sandbox.deadline),
         json.dumps(sandbox.ingress._asdict()),
+        sandbox.deadline,
     )
 
 
@@ -187,7 +205,7 @@ def _storable(text: str) -> str:
 
 async def begin(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox:
     """Records `sandbox.operation`, if nothing has happened since the sandbox was read."""
-    update = _SAVE.format(also="owner = $19, turn = turn + 1", owner="NULL")
+    update = _SAVE.format(also="owner = $20, turn = turn + 1", owner="NULL")
     query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
     return _written(await connection.fetchrow(query, *_saved_values(sandbox), owner))
 
@@ -211,7 +229,7 @@ async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str)
     row = await connection.fetchrow(
         f"""WITH s AS ({update}),
             released AS (DELETE FROM holds WHERE sandbox_id = (SELECT id FROM s))
-        SELECT {_COLUMNS}, announce(s.id, s.scope, $19, s.state, $20) FROM s""",
+        SELECT {_COLUMNS}, announce(s.id, s.scope, $20, s.state, $21) FROM s""",
         *_saved_values(sandbox),
         event,
         _storable(detail),
@@ -263,25 +281,20 @@ async def get_many(connection: Connection, ids: Sequence[str]) -> list[Sandbox]:
     return [_parse(row) for row in await connection.fetch(query, ids)]
 
 
-async def page(
-    connection: Connection,
-    scope: str,
-    states: Sequence[State],
-    labels: Sequence[Mapping[str, str]],
-    wanted: Page,
-) -> list[Sandbox]:
+async def page(connection: Connection, scope: str, only: Filter, wanted: Page) -> list[Sandbox]:
     # Spelled out, since the planner cannot match a parameter to a partial index.
-    live = "" if State.DELETED in states else "AND state <> 'deleted'"
+    live = "" if State.DELETED in only.states else "AND state <> 'deleted'"
+    beyond, order = (">", "ASC") if wanted.oldest_first else ("<", "DESC")
     rows = await connection.fetch(
         f"""SELECT {_COLUMNS} FROM sandboxes s
-        WHERE position < $1 AND in_scope(scope, $2) AND state = ANY($3)
-            AND labels @> ALL($4::jsonb[]) {live}
-        ORDER BY position DESC LIMIT $5""",
+        WHERE position {beyond} $1 AND in_scope(scope, $2) AND state = ANY($4) {live}
+            AND $5::text[] <@ ARRAY(SELECT key || '=' || value FROM jsonb_each_text(labels))
+            AND $6 IN ('', template) AND create_time >= $7
+        ORDER BY position {order} LIMIT $3""",
         wanted.before,
         scope,
-        states,
-        [json.dumps(label) for label in labels],
         wanted.limit,
+        *only,
     )
     return [_parse(row) for row in rows]
 
@@ -319,12 +332,18 @@ async def busy(connection: Connection, owner: int) -> list[Busy]:
     return [Busy(*row) for row in rows]
 
 
-async def expired(connection: Connection) -> dict[str, int]:
-    """The turn of each sandbox whose lifetime is over."""
+async def expiring(connection: Connection, within_seconds: float) -> list[Expiring]:
     rows = await connection.fetch(
-        "SELECT id, turn FROM sandboxes WHERE expire_time <= now() AND owner IS NULL LIMIT 1000"
+        """SELECT id, turn, extract(epoch FROM expire_time - now())::float8, state, timers,
+            coalesce(expire_time = deadline, false)
+        FROM sandboxes WHERE expire_time <= now() + make_interval(secs => $1) AND owner IS NULL
+        ORDER BY expire_time LIMIT 1000""",
+        within_seconds,
     )
-    return {row["id"]: row["turn"] for row in rows}
+    return [
+        Expiring(name, turn, left, expiry_action(State(state), Timers(**json.loads(timers)), late))
+        for name, turn, left, state, timers, late in rows
+    ]
 
 
 async def to_wake(connection: Connection) -> dict[str, int]:
@@ -332,6 +351,7 @@ async def to_wake(connection: Connection) -> dict[str, int]:
     rows = await connection.fetch(
         """SELECT id, turn FROM sandboxes
         WHERE wake_after_start AND owner IS NULL AND NOT (SELECT quiesced FROM fleet)
+            AND (expire_time IS NULL OR expire_time > now())
         ORDER BY position LIMIT 1000"""
     )
     return {row["id"]: row["turn"] for row in rows}

@@ -51,6 +51,9 @@ async def check_name_free(connection: Connection, scope: str, name: str) -> None
 async def insert(connection: Connection, sandbox: Sandbox) -> None:
     """Records the snapshot that the sandbox's operation has stored."""
     operation = sandbox.under_way
+    if operation.moves_name:
+        query = "UPDATE snapshots SET name = '' WHERE name = $1 AND name <> '' AND scope = $2"
+        await connection.execute(query, operation.snapshot_name, sandbox.scope)
     try:
         await connection.execute(
             """INSERT INTO snapshots (id, name, image_id, placeholders,
@@ -94,15 +97,19 @@ async def require(
     )
 
 
-async def page(connection: Connection, scope: str, sandbox_id: str, wanted: Page) -> list[Snapshot]:
+async def page(
+    connection: Connection, scope: str, sandbox_id: str, name: str, wanted: Page
+) -> list[Snapshot]:
     whose = "sandbox_id = $4" if sandbox_id else "$4 = ''"
     rows = await connection.fetch(
         f"""{_SELECT} WHERE position < $1 AND in_scope(scope, $2) AND {whose}
+            AND $5 IN ('', name, s.id)
         ORDER BY position DESC LIMIT $3""",
         wanted.before,
         scope,
         wanted.limit,
         sandbox_id,
+        name,
     )
     return [_parse(row) for row in rows]
 

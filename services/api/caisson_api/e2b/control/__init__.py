@@ -1,5 +1,9 @@
 """E2B's control plane."""
 
-from caisson_api.e2b.control import sandboxes
+from caisson_api.e2b.control import listing, metrics, pausing, sandboxes, snapshots, timers, volumes
 
-ROUTES = [*sandboxes.routes]
+ROUTES = [
+    route
+    for module in (sandboxes, listing, timers, pausing, metrics, snapshots, volumes)
+    for route in module.routes
+]

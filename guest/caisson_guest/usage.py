@@ -1,0 +1,36 @@
+"""The machine's use of CPU, memory and disk."""
+
+import os
+
+from caisson_proto.guest.v1.agent_pb2 import PingResponse
+
+
+def _cpu_ticks() -> tuple[int, int]:
+    """Busy and in all. The columns after steal are counted in user and nice already."""
+    with open("/proc/stat", "rb") as file:
+        ticks = [int(word) for word in file.readline().split()[1:9]]
+    idle, iowait = ticks[3:5]
+    return sum(ticks) - idle - iowait, sum(ticks)
+
+
+class Usage:
+    def __init__(self) -> None:
+        self._ticks = (0, 0)
+
+    def restart(self) -> None:
+        self._ticks = _cpu_ticks()
+
+    def read(self) -> PingResponse:
+        before, self._ticks = self._ticks, _cpu_ticks()
+        busy, total = (now - then for now, then in zip(self._ticks, before, strict=True))
+        with open("/proc/meminfo", "rb") as file:
+            memory = {words[0]: int(words[1]) << 10 for words in map(bytes.split, file)}
+        disk = os.statvfs("/")
+        return PingResponse(
+            cpu_permille=max(0, 1000 * busy // max(total, 1)),
+            memory_used_bytes=max(0, memory[b"MemTotal:"] - memory[b"MemAvailable:"]),
+            memory_cached_bytes=memory[b"Cached:"],
+            memory_total_bytes=memory[b"MemTotal:"],
+            disk_used_bytes=(disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+            disk_total_bytes=disk.f_blocks * disk.f_frsize,
+        )
