@@ -5,7 +5,6 @@ a name, from the stand-in, the SNI or the Host header, and the gateway resolves 
 """
 
 import asyncio
-import ssl
 from contextlib import ExitStack, suppress
 from ipaddress import IPv4Address
 
@@ -19,6 +18,7 @@ from caisson_netgw.route import Route
 from caisson_netgw.sandbox import Sandbox, new_trace_id
 from caisson_netgw.sniff import Opening, Speaks, sniff
 from caisson_netgw.stream import Stream
+from caisson_netgw.tls import GuestTls, GuestTlsError
 from caisson_proto.api.v1 import audit_pb2
 
 _WEB_PORTS = (80, 443)
@@ -141,8 +141,7 @@ class Connection:
         try:
             # A name that is not allowed gets a handshake too, so that a 403 can say why.
             await self._shake_hands(host)
-            http2 = stream.tls is not None and stream.tls.selected_alpn_protocol() == "h2"
-            session = Session(sandbox, self._record, host, http2=http2)
+            session = Session(sandbox, self._record, host, http2=stream.chose_http2)
             await serve_http(session, stream)
         finally:
             if handling is None and not (session and session.requests):
@@ -153,13 +152,13 @@ class Connection:
         context = await sandbox.worker.certificates.context(host, sandbox.new_certificates)
         try:
             async with asyncio.timeout(_OPENING_SECONDS):
-                await self._stream.start_tls(context)
-        except ssl.SSLError as error:
+                await self._stream.start_tls(GuestTls(context))
+        except GuestTlsError as error:
             # Nothing has been sent but an alert, which a reset might overtake.
             with suppress(OSError):
                 await self._stream.send_end()
             raise failed(
-                f"The TLS handshake with the guest failed ({error.reason}). Its client may pin "
+                f"The TLS handshake with the guest failed ({error}). Its client may pin "
                 "certificates, or have a trust store of its own."
             ) from None
 

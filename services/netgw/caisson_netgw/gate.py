@@ -109,7 +109,8 @@ class SandboxGate:
                 limited("connection-cap", f"The sandbox has {most} connections open."),
             )
             return stream.close(reset=True)
-        task = self._sandbox.worker.tasks.spawn(self._serve(stream, IPv4Address(address), port))
+        serving = share.metered(self._serve(stream, IPv4Address(address), port))
+        task = self._sandbox.worker.tasks.spawn(serving)
         self._connections.add(task)
         share.connections += 1
 

@@ -3,14 +3,22 @@
 import base64
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from caisson_lib.policy import OVERRIDE_HEADERS, Host, PolicyError, parse_authority, vet_address
+from caisson_lib.policy import (
+    OVERRIDE_HEADERS,
+    Decision,
+    Host,
+    PolicyError,
+    parse_authority,
+    vet_address,
+)
 from caisson_lib.policy.hosts import Address
 from caisson_lib.policy.targets import Network
+from caisson_netgw.credentials.inject import basic_login
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.http.messages import HOP_BY_HOP, Field, Request, Response
-from caisson_netgw.refusal import blocked, failed, malformed
+from caisson_netgw.refusal import blocked, denied, failed, malformed
 
 _ABSOLUTE = re.compile(rb"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
 _STEERING = frozenset({b"host", b"content-length", b"transfer-encoding"})
@@ -76,6 +84,16 @@ def check_overrides(request: Request) -> None:
             "no-override",
             f"{min(overrides).decode()} is refused where a rule names methods or paths.",
         )
+
+
+def check_revoked(request: Request, placeholders: Mapping[str, bytes]) -> None:
+    """Else the host would get the placeholder, and its 401 would not say why."""
+    shown = b"\n".join(
+        [*request.values.values(), basic_login(request.values.get(b"authorization"))]
+    )
+    for name, placeholder in placeholders.items():
+        if placeholder in shown:
+            raise denied(Decision(False, "", f"The secret {name} was revoked."))
 
 
 def check_trailers(trailers: list[Field]) -> None:

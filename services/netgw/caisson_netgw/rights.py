@@ -26,6 +26,12 @@ class Rights:
             for granted in answer.secrets
             if grant.placeholders.get(granted.name)
         ]
+        # Placeholders with no value behind them, by name.
+        self.revoked = {
+            name: placeholder.encode()
+            for name, placeholder in grant.placeholders.items()
+            if all(secret.name != name for secret in self.secrets)
+        }
         targets = [rule.target for rule in parse_rules(grant.policy.allow, deny=False)]
         self.listed_names = {t.name for t in targets if t.name and not t.wildcard}
         # Whether a connection that names no host can be for a name that no rule spells out.

@@ -2,9 +2,13 @@
 
 from caisson_lib.policy import Host
 from caisson_lib.policy.hosts import Address
+from caisson_netgw.refusal import limited
 from caisson_netgw.rights import Rights
 from caisson_netgw.sandbox import Sandbox
 from caisson_netgw.stream import Stream
+
+# One to the guest and one upstream; and HTTP/2 can take another for each stream.
+_SOCKETS_PER_CONNECTION = 3
 
 
 class Route:
@@ -22,6 +26,9 @@ class Route:
 
     async def dial(self, *, tls: bool = False, http2: bool = False) -> Stream:
         sandbox, dialer = self._sandbox, self._sandbox.worker.dialer
+        most = _SOCKETS_PER_CONNECTION * sandbox.worker.settings.max_connections_per_sandbox
+        if sandbox.share.sockets >= most:
+            raise limited("socket-cap", f"The gateway holds {most} sockets for the sandbox.")
         stream, address = await dialer.dial(
             self.host, self.port, sandbox.share, lambda at: sandbox.rights.resolved(at, self.port)
         )

@@ -12,7 +12,7 @@ from caisson_lib.errors import CaissonError
 from caisson_lib.policy import Host
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_lib.tasks import Tasks
-from caisson_netgw.credentials.scrub import Needles
+from caisson_netgw.credentials.needles import Needles
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.dns.name_store import NameStore
 from caisson_netgw.dns.stand_ins import StandIns
@@ -176,8 +176,8 @@ class Sandbox:
 
     def _apply(self, rights: Rights) -> None:
         self.rights = rights
+        self.needles.add_values([(s.value, s.placeholder, s.depth) for s in rights.secrets])
         for secret in rights.secrets:
-            self.needles.add_value(secret.value, secret.placeholder, secret.depth)
             self.ever_held[secret.hosts] = secret
         ended = set()
         for hold in list(self._holds):

@@ -6,14 +6,13 @@ fixed size. Here a stalled connection holds one chunk each way, sized by the san
 
 import asyncio
 import socket
-import ssl
 import struct
 from collections.abc import Callable
 from contextlib import suppress
 
 from caisson_netgw.share import MAX_CHUNK, Share
+from caisson_netgw.tls import Tls
 
-_RECORD = 16 * 1024
 _READS_BETWEEN_PAUSES = 4
 _LINGER_SECONDS = 10
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -25,14 +24,14 @@ class Stream:
     def __init__(self, connected: socket.socket, share: Share) -> None:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.tls: ssl.SSLObject | None = None
+        self.tls: Tls | None = None
         # Whether the peer has stopped sending, and what to call when it does.
         self.ended = False
         self.on_end: Callable[[], None] | None = None
         self.bytes_sent = 0
         self._socket = connected
         self._descriptor = connected.fileno()
-        self._share = share
+        self.share = share
         self._loop = asyncio.get_running_loop()
         self._inbox = b""
         self._read_error: Exception | None = None
@@ -43,12 +42,17 @@ class Stream:
         self._outbox = bytearray()
         self._write_error: OSError | None = None
         self._drained = asyncio.Event()
+        share.sockets += 1
         self._watch()
 
     @property
     def ready(self) -> bool:
         """Whether `read` has its answer already."""
         return bool(self._inbox) or self.ended
+
+    @property
+    def chose_http2(self) -> bool:
+        return self.tls is not None and self.tls.chose_http2
 
     @property
     def backlog(self) -> int:
@@ -87,12 +91,7 @@ class Stream:
 
     def send(self, data: bytes) -> None:
         """Never waits: `drain` before sending more."""
-        if self.tls:
-            written = self.tls.write(data)
-            while written < len(data):
-                written += self.tls.write(memoryview(data)[written:])
-            data = self._to_peer.read()
-        self._transmit(data)
+        self._transmit(self.tls.encrypt(data) if self.tls else data)
         if self._write_error:
             raise self._write_error
 
@@ -103,24 +102,19 @@ class Stream:
         if self._write_error:
             raise self._write_error
 
-    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
-        """Shakes hands as the client of `server_name`, or else as a server."""
-        self._from_peer, self._to_peer = ssl.MemoryBIO(), ssl.MemoryBIO()
-        tls = context.wrap_bio(self._from_peer, self._to_peer, not server_name, server_name)
+    async def start_tls(self, tls: Tls) -> None:
         while True:
             try:
-                with suppress(ssl.SSLWantReadError):
-                    tls.do_handshake()
+                if tls.shake_hands():
                     break
             finally:
-                self._transmit(self._to_peer.read())
+                self._transmit(tls.encrypt(b""))
             await self.drain()
             if not (data := await self.read()):
                 raise ConnectionResetError("closed during the TLS handshake")
-            self._from_peer.write(data)
+            tls.receive(data)
         self.tls = tls
-        self._from_peer.write(self._inbox)
-        self._inbox = self._decrypt(tls)
+        self._inbox = self._decrypt(tls, self._inbox)
 
     async def send_end(self) -> None:
         """Tells the peer that nothing more will come."""
@@ -148,12 +142,12 @@ class Stream:
         self.interrupt(ConnectionAbortedError("closed"))
         self._fail_writes(ConnectionAbortedError("closed"))
         self._socket.close()
+        self.share.sockets -= 1
 
     def _notify_close(self) -> None:
         if self.tls:
-            with suppress(ssl.SSLError):
-                self.tls.unwrap()
-            self._transmit(self._to_peer.read())
+            self.tls.say_goodbye()
+            self._transmit(self.tls.encrypt(b""))
 
     def _watch(self) -> None:
         if not self._watching:
@@ -170,19 +164,18 @@ class Stream:
             self._unwatch()
         elif not self._has_turn:
             self._has_turn = True
-            self._share.take_turn(self._receive)
+            self.share.take_turn(self._receive)
 
     def _receive(self) -> None:
         self._has_turn = False
         if self.ended:
             return
         try:
-            size = self._socket.recv_into(_landing, self._share.chunk)
+            size = self._socket.recv_into(_landing, self.share.chunk)
             if not size:
                 self._end(None)
             elif self.tls:
-                self._from_peer.write(_landing[:size])
-                self._inbox += self._decrypt(self.tls)
+                self._inbox += self._decrypt(self.tls, _landing[:size])
             else:
                 self._inbox += bytes(_landing[:size])
         except BlockingIOError:
@@ -192,22 +185,17 @@ class Stream:
         if self._inbox:
             self._wake()
 
-    def _decrypt(self, tls: ssl.SSLObject) -> bytes:
-        records = []
+    def _decrypt(self, tls: Tls, data: bytes | memoryview) -> bytes:
+        records: list[bytes] = []
+        tls.receive(data)
         try:
-            while self._from_peer.pending:
-                if not (record := tls.read(_RECORD)):
-                    self._end(None)
-                    break
-                records.append(record)
-        except ssl.SSLWantReadError:
-            pass
-        except ssl.SSLZeroReturnError:
-            self._end(None)
-        except ssl.SSLError as error:
+            if tls.decrypt(records):
+                self._end(None)
+        except OSError as error:
             self._end(error)
-        if self._to_peer.pending:
-            self._transmit(self._to_peer.read())
+        if not records:
+            # A message of TLS itself may want an answer.
+            self._transmit(tls.encrypt(b""))
         return b"".join(records)
 
     def _end(self, error: Exception | None) -> None:

@@ -10,8 +10,8 @@ from caisson_netgw.stream import Stream
 async def join(guest: Stream, upstream: Stream, inbound: Sequence[Filter] = ()) -> None:
     """Runs until both directions have ended, or one has failed."""
     pumps = [
-        asyncio.create_task(_pump(guest, upstream, ())),
-        asyncio.create_task(_pump(upstream, guest, inbound)),
+        asyncio.create_task(guest.share.metered(_pump(guest, upstream, ()))),
+        asyncio.create_task(guest.share.metered(_pump(upstream, guest, inbound))),
     ]
     try:
         await asyncio.gather(*pumps)
@@ -23,7 +23,9 @@ async def join(guest: Stream, upstream: Stream, inbound: Sequence[Filter] = ()) 
 
 async def _pump(source: Stream, sink: Stream, filters: Sequence[Filter]) -> None:
     while data := await source.read():
-        for piece in through(filters, data):
+        for step, piece in enumerate(through(filters, data)):
+            if step:
+                await asyncio.sleep(0)
             if piece:
                 sink.send(piece)
                 await sink.drain()

@@ -18,7 +18,8 @@ from caisson_netgw.credentials.codings import decoders
 from caisson_netgw.credentials.filters import ending, through
 from caisson_netgw.credentials.grpc_messages import MessageScrubber
 from caisson_netgw.credentials.inject import inject
-from caisson_netgw.credentials.scrub import Needles, Scrubber
+from caisson_netgw.credentials.needles import Needles
+from caisson_netgw.credentials.scrub import Scrubber
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.credentials.websocket import FrameScrubber, frame
 from caisson_netgw.http.messages import Request, Response, field
@@ -44,8 +45,7 @@ sizes = st.lists(st.integers(1, 40), min_size=1, max_size=6)
 
 def needles(*values):
     made = Needles()
-    for value in values or [VALUE]:
-        made.add_value(value, PLACEHOLDER, 0)
+    made.add_values([(value, PLACEHOLDER, 0) for value in values or [VALUE]])
     return made
 
 
@@ -96,9 +96,47 @@ def test_a_right_guess_waits_just_as_a_wrong_one_does(size):
 @given(st.integers(1, len(VALUE) - 1), sizes)
 def test_a_guess_made_into_a_secret_of_an_inner_scope_learns_nothing(size, sizes):
     both = Needles()
-    both.add_value(b"Bearer " + VALUE[:size], b"inner", 2)
-    both.add_value(VALUE, PLACEHOLDER, 1)
+    both.add_values([(b"Bearer " + VALUE[:size], b"inner", 2), (VALUE, PLACEHOLDER, 1)])
     assert run([Scrubber(both)], b"Bearer " + VALUE, sizes) == b"Bearer " + PLACEHOLDER
+
+
+@given(st.integers(1, 4), sizes)
+def test_a_long_guess_shows_the_same_whether_it_is_right_or_wrong(size, sizes):
+    def shown(guess):
+        both = needles()
+        both.add_values([(b"k" * 20 + guess, b"inner", 1)])
+        return run([Scrubber(both)], b"k" * 20 + VALUE, sizes)
+
+    assert shown(VALUE[:size]) == shown(VALUE[: size - 1] + b"Z")
+
+
+@given(sizes)
+def test_an_outer_value_does_not_unmask_an_inner_one_that_it_is_part_of(sizes):
+    layered = Needles()
+    layered.add_values([(b"acme", b"<USER>", 0), (b"s3cr", b"<PART>", 1), (VALUE, b"<KEY>", 2)])
+    layered.add_values([(b"e-0123456789abcdef-a", b"<EDGE>", 2)])
+    assert run([Scrubber(layered)], b"acme " + VALUE, sizes) == b"<USER> <KEY>"
+    assert run([Scrubber(layered)], b"acme-0123456789abcdef-acme", sizes) == b"<USER><EDGE><USER>"
+
+
+@given(
+    st.lists(st.tuples(st.text("XY", min_size=1, max_size=4), st.integers(0, 2)), max_size=5),
+    st.text("XXXYYY.", max_size=60),
+    st.booleans(),
+    sizes,
+)
+def test_layers_give_the_same_however_the_body_is_cut(values, text, same_length, sizes):
+    layered = Needles()
+    layered.add_values([(value.encode(), b"<%d>" % depth, depth) for value, depth in values])
+    clean = run([Scrubber(layered, same_length=same_length)], text.encode(), sizes)
+    assert clean == layered.scrub(text.encode(), same_length=same_length)
+    assert not any(value.encode() in clean for value, _ in values)
+
+
+def test_a_placeholder_is_not_searched_again():
+    layered = Needles()
+    layered.add_values([(b"c", PLACEHOLDER, depth) for depth in range(16)])
+    assert layered.scrub(b"c") == PLACEHOLDER
 
 
 def test_an_event_is_never_held_back():
@@ -148,7 +186,7 @@ def test_noise_is_passed_or_refused_and_never_a_crash(noise, sizes):
     for filters in (
         *(decoders([coding]) for coding in ENCODERS),
         [FrameScrubber(needles())],
-        [MessageScrubber(needles(), [b"gzip"])],
+        [MessageScrubber(needles(), [b"gzip"], abs)],
     ):
         with suppress(BadMessage):
             assert VALUE not in run(filters, noise + VALUE, sizes)
@@ -160,7 +198,7 @@ def test_grpc_messages_keep_their_lengths_and_never_wait(messages, sizes):
         message = gzip.compress(message) if compress else message
         return bytes([compress]) + len(message).to_bytes(4) + message
 
-    scrubber = MessageScrubber(needles(), [b"gzip"])
+    scrubber = MessageScrubber(needles(), [b"gzip"], abs)
     for message, compress in messages:
         pieces = cut(enveloped(message, compress), sizes)
         clean = b"".join(out for piece in pieces for out in scrubber.feed(piece))
@@ -218,8 +256,7 @@ def held(*names):
         for n in names
     ]
     known = Needles()
-    for secret in secrets:
-        known.add_value(secret.value, secret.placeholder, secret.depth)
+    known.add_values([(secret.value, secret.placeholder, secret.depth) for secret in secrets])
     return secrets, known
 
 
@@ -232,6 +269,25 @@ def test_two_secrets_in_one_login_both_stay_hidden():
     assert base64.b64decode(sent[7:]) == b"value-of-ID:value-of-KEY"
     assert used == secrets[:2]
     assert known.scrub(sent) == request.values[b"authorization"] == shown
+
+
+@pytest.mark.parametrize("padding", [b"", b"u", b"u:"])
+@pytest.mark.parametrize("size", range(2, 8))
+def test_a_guess_made_into_a_login_learns_nothing(padding, size):
+    def echo_after_trying(guess):
+        secrets, known = held("KEY")
+
+        def sent(login):
+            header = field(b"Authorization", b"Basic " + base64.b64encode(padding + login))
+            outgoing, _ = inject(Request(b"GET", b"/", b"1.1", [header]), secrets, known)
+            return outgoing.values[b"authorization"]
+
+        sent(b"<KEY>" + guess)
+        return known.scrub(sent(b"<KEY><KEY>" + b"." * 600))
+
+    assert echo_after_trying(b"value-of"[:size]) == echo_after_trying(
+        b"value-of"[: size - 1] + b"Z"
+    )
 
 
 def test_placeholders_neither_steer_nor_inflate_a_request():

@@ -109,6 +109,8 @@ DECODERS: dict[bytes, Callable[[], Filter]] = {
     b"br": _Brotli,
     b"zstd": _Zstd,
 }
+# Their senders choose a window of up to 16 MiB, where zlib's is 32 KiB.
+LARGE_WINDOWS = frozenset({b"br", b"zstd"})
 
 
 def decoders(codings: list[bytes]) -> list[Filter]:

@@ -1,10 +1,11 @@
 """Scrubs the length-prefixed messages of gRPC, gRPC-Web and Connect."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from caisson_netgw.credentials.codings import decoders
 from caisson_netgw.credentials.filters import whole
-from caisson_netgw.credentials.scrub import Needles, Scrubber
+from caisson_netgw.credentials.needles import Needles
+from caisson_netgw.credentials.scrub import Scrubber
 from caisson_netgw.http.syntax import BadMessage
 
 _PREFIX = 5
@@ -12,13 +13,19 @@ _COMPRESSED = 0x01
 # The others mark the last message of Connect and of gRPC-Web.
 _KNOWN_FLAGS = _COMPRESSED | 0x02 | 0x80
 _MAX_INFLATED = 8 * 1024 * 1024
+_LARGE = 256 * 1024
 _STEP = 128 * 1024
+# What handling a message costs, whatever its size, in bytes' worth.
+_OVERHEAD = 512
 
 
 class MessageScrubber:
     """Keeps lengths, as protobuf nests them, and holds nothing back once a message is whole."""
 
-    def __init__(self, needles: Needles, codings: list[bytes]) -> None:
+    def __init__(
+        self, needles: Needles, codings: list[bytes], count_large: Callable[[int], object]
+    ) -> None:
+        self._count_large = count_large
         self._scrubber = Scrubber(needles, same_length=True)
         self._codings = codings
         self._prefix = b""
@@ -27,7 +34,7 @@ class MessageScrubber:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         output = bytearray()
-        at = 0
+        at = messages = 0
         while at < len(data):
             if len(self._prefix) < _PREFIX:
                 piece = data[at : at + _PREFIX - len(self._prefix)]
@@ -39,9 +46,11 @@ class MessageScrubber:
             at += len(piece)
             if len(self._prefix) == _PREFIX and not self._left:
                 output += self._end_message()
-            if len(output) >= _STEP:
+                messages += 1
+            if len(output) + messages * _OVERHEAD >= _STEP:
                 yield from self._scrubber.feed(bytes(output))
                 output.clear()
+                messages = 0
         clean = b"".join(self._scrubber.feed(bytes(output)))
         yield clean if self._prefix else clean + self._scrubber.end()
 
@@ -61,6 +70,7 @@ class MessageScrubber:
             return self._prefix
         if self._left > _MAX_INFLATED:
             raise _too_large()
+        self._count_large(self._left > _LARGE)
         return b""
 
     def _end_message(self) -> bytes:
@@ -68,6 +78,7 @@ class MessageScrubber:
         if not flags & _COMPRESSED:
             return b""
         message = whole(decoders(self._codings), bytes(self._compressed), _MAX_INFLATED)
+        self._count_large(-(len(self._compressed) > _LARGE))
         self._compressed.clear()
         if message is None:
             raise _too_large()

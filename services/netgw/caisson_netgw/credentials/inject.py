@@ -4,7 +4,7 @@ import base64
 import binascii
 from collections.abc import Sequence
 
-from caisson_netgw.credentials.scrub import Needles
+from caisson_netgw.credentials.needles import Needles
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.http.messages import HOP_BY_HOP, Request, field
 from caisson_netgw.refusal import malformed
@@ -37,6 +37,16 @@ def inject(
     return request.with_fields(fields) if swaps else request, list(swaps)
 
 
+def basic_login(authorization: bytes | None) -> bytes:
+    """Nothing unless the header holds Basic credentials."""
+    if not authorization or authorization[:6].lower() != b"basic ":
+        return b""
+    try:
+        return base64.b64decode(authorization[6:].lstrip(), validate=True)
+    except binascii.Error:
+        return b""
+
+
 def _swap(text: bytes, secrets: Sequence[Secret], swaps: dict[Secret, int]) -> bytes:
     for secret in secrets:
         if secret.placeholder in text:
@@ -50,15 +60,10 @@ def _swap(text: bytes, secrets: Sequence[Secret], swaps: dict[Secret, int]) -> b
 def _swap_basic(
     value: bytes, secrets: Sequence[Secret], swaps: dict[Secret, int], needles: Needles
 ) -> bytes:
-    if value[:6].lower() != b"basic ":
-        return value
-    shown = value[6:].lstrip()
-    try:
-        login = base64.b64decode(shown, validate=True)
-    except binascii.Error:
-        return value
+    login = basic_login(value)
     if not (inside := [secret for secret in secrets if secret.placeholder in login]):
         return value
+    shown = value[6:].lstrip()
     sent = base64.b64encode(_swap(login, inside, swaps))
-    needles.add_credentials(sent, shown, min(secret.depth for secret in inside))
+    needles.add_login(sent, shown)
     return value.removesuffix(shown) + sent

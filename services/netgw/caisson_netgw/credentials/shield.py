@@ -4,32 +4,44 @@ import asyncio
 from collections.abc import Iterator, Sequence
 
 from caisson_netgw.credentials import ranges
-from caisson_netgw.credentials.codings import DECODERS, decoders
+from caisson_netgw.credentials.codings import DECODERS, LARGE_WINDOWS, decoders
 from caisson_netgw.credentials.filters import Filter, ending, through, whole
 from caisson_netgw.credentials.grpc_messages import MessageScrubber
-from caisson_netgw.credentials.scrub import SLICE, Needles, Scrubber
+from caisson_netgw.credentials.needles import Needles
+from caisson_netgw.credentials.scrub import SLICE, Scrubber
 from caisson_netgw.credentials.websocket import FrameScrubber
 from caisson_netgw.http.messages import Body, Field, Request, Response
 from caisson_netgw.http.syntax import BadMessage
+from caisson_netgw.refusal import limited
+from caisson_netgw.share import Share
 
 # Up to this length a body is read whole, so that it can pass unchanged if it holds no value.
 _SMALL = 256 * 1024
 _SMALL_DECODED = 2 * 1024 * 1024
+_MAX_LARGE_BUFFERS = 24
+_SEARCHABLE = frozenset({*DECODERS, b"identity"})
+_SEARCHABLE_WHEN_BUSY = _SEARCHABLE - LARGE_WINDOWS
 _ACCEPT_HEADERS = (b"accept-encoding", b"grpc-accept-encoding", b"connect-accept-encoding")
 _TEXT_MARKS = (b"text/", b"json", b"xml", b"javascript", b"yaml", b"urlencoded")
 
 
 class Shield:
-    def __init__(self, needles: Needles, request: Request) -> None:
+    def __init__(self, needles: Needles, share: Share, request: Request) -> None:
         """Changes the request, if need be, to ask only for what can be searched."""
         self._needles = needles
-        for name in _ACCEPT_HEADERS:
+        self._share = share
+        self._large_buffers = 0
+        usable = _SEARCHABLE_WHEN_BUSY if share.load > _MAX_LARGE_BUFFERS else _SEARCHABLE
+        for name in filter(request.values.__contains__, _ACCEPT_HEADERS):
             offers = request.tokens(name)
-            known = [offer for offer in offers if _is_searchable(offer.partition(b";")[0].strip())]
+            known = [offer for offer in offers if offer.partition(b";")[0].strip() in usable]
             if known != offers:
                 request.put(name.title(), b", ".join(known) or b"identity")
         request.drop(b"sec-websocket-extensions")
         self._wanted = ranges.widen(request, needles.reach)
+
+    def close(self) -> None:
+        self._count_large_buffers(-self._large_buffers)
 
     def head(self, response: Response) -> None:
         response.reason = self._needles.scrub(response.reason)
@@ -58,7 +70,7 @@ class Shield:
         start = b""
         if _is_enveloped(kind):
             inner = response.tokens(b"grpc-encoding") + response.tokens(b"connect-content-encoding")
-            scrubber: Filter = MessageScrubber(needles, inner)
+            scrubber: Filter = MessageScrubber(needles, inner, self._count_large_buffers)
         elif response.length is None:
             scrubber = Scrubber(needles)
         elif response.length <= _SMALL:
@@ -76,13 +88,19 @@ class Shield:
             return _Filtered(body, needles, [Scrubber(needles, same_length=True)])
         else:
             scrubber = Scrubber(needles)
+        self._count_large_buffers(sum(coding in LARGE_WINDOWS for coding in codings))
         response.drop(b"content-encoding")
         response.set_length(None)
         return _Filtered(body, needles, [*filters, scrubber], start)
 
-
-def _is_searchable(coding: bytes) -> bool:
-    return coding in DECODERS or coding == b"identity"
+    def _count_large_buffers(self, more: int) -> None:
+        if self._share.large_buffers + more > _MAX_LARGE_BUFFERS:
+            raise limited(
+                "decompression-cap",
+                f"{_MAX_LARGE_BUFFERS} large responses are being decompressed for the sandbox.",
+            )
+        self._share.large_buffers += more
+        self._large_buffers += more
 
 
 def _is_enveloped(kind: bytes) -> bool:

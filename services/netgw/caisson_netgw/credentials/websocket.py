@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from caisson_netgw.credentials.scrub import Needles, Scrubber
+from caisson_netgw.credentials.needles import Needles
+from caisson_netgw.credentials.scrub import Scrubber
 from caisson_netgw.http.syntax import BadMessage
 
 _FINAL = 0x80
@@ -11,6 +12,7 @@ _OPCODES = (0, 1, 2, 8, 9, 10)
 _MAX_CONTROL = 125
 # A larger frame is passed on in fragments.
 _WHOLE_FRAME = 256 * 1024
+_FRAMES_PER_STEP = 256
 
 
 def frame(first_byte: int, payload: bytes) -> bytes:
@@ -33,7 +35,7 @@ class FrameScrubber:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         self._buffer += data
-        output = bytearray()
+        output = []
         while (first_byte := self._header()) is not None:
             if len(self._buffer) < min(self._left, _WHOLE_FRAME):
                 break
@@ -41,8 +43,11 @@ class FrameScrubber:
             del self._buffer[: len(payload)]
             self._left -= len(payload)
             self._first_byte = first_byte & _FINAL if self._left else None
-            output += self._scrub(first_byte & ~_FINAL if self._left else first_byte, payload)
-        yield bytes(output)
+            output.append(self._scrub(first_byte & ~_FINAL if self._left else first_byte, payload))
+            if len(output) == _FRAMES_PER_STEP:
+                yield b"".join(output)
+                output.clear()
+        yield b"".join(output)
 
     def end(self) -> bytes:
         return b""

@@ -71,6 +71,9 @@ class Exchange:
             if passed_on or self._guest.answered:
                 raise
             refusal = failed("The host ended the connection before its response was complete.")
+        finally:
+            if self._shield:
+                self._shield.close()
         self._sandbox.trail.refuse(self._record, refusal)
         if self._guest.answered:
             raise ConnectionAbortedError(refusal.message)
@@ -119,14 +122,17 @@ class Exchange:
         if terms.narrows:
             guards.check_overrides(self._request)
         if terms.scrubs and not self._shield:
-            self._shield = Shield(self._sandbox.needles, self._request)
+            self._shield = Shield(self._sandbox.needles, self._sandbox.share, self._request)
         return terms.rights
 
     async def _authorise(self) -> Request:
         """Records the request, and returns it with its secrets once the vault lets them go."""
         sandbox = self._sandbox
         for _ in range(_STALE_RETRIES):
-            covering = [secret for secret in self._screen().secrets if self._may_carry(secret)]
+            rights = self._screen()
+            if rights.revoked:
+                guards.check_revoked(self._request, rights.revoked)
+            covering = [secret for secret in rights.secrets if self._may_carry(secret)]
             outgoing, secrets = inject(self._request, covering, sandbox.needles)
             if not secrets:
                 self._record.ClearField("secrets")
@@ -134,6 +140,8 @@ class Exchange:
                 return outgoing
             if await sandbox.trail.use(self._record, secrets):
                 self._secrets = secrets
+                if sandbox.rights is not rights:
+                    self._check(sandbox.rights)
                 return outgoing
             await sandbox.refreshed()
         raise vault_unavailable()
@@ -144,7 +152,7 @@ class Exchange:
         try:
             origin.send(request)
             if request.has_body:
-                upload = asyncio.create_task(self._upload(origin))
+                upload = asyncio.create_task(self._sandbox.share.metered(self._upload(origin)))
             else:
                 with suppress(ConnectionError):  # Reading the response tells what went wrong.
                     await origin.finish([])

@@ -97,11 +97,15 @@ class Http1Guest(_Connection):
         super().__init__(stream)
         self.answered = False
         self.reusable = True
+        self.awaits_request = False
         self._version = b"1.1"
 
     async def next_request(self) -> Request | None:
         self.answered = self.reusable = False
-        if not (head := await self._read_head()):
+        self.awaits_request = True
+        head = await self._read_head()
+        self.awaits_request = False
+        if not head:
             return None
         request = syntax.parse_request(head)
         self._framing = syntax.framing_of(request)

@@ -21,15 +21,15 @@ from caisson_netgw.http import http2_heads
 from caisson_netgw.http.http2_heads import Headers
 from caisson_netgw.http.messages import Field
 from caisson_netgw.http.syntax import MAX_HEAD, BadMessage
-from caisson_netgw.share import MIN_WINDOW, Share
+from caisson_netgw.share import MAX_CHUNK, MIN_WINDOW, Share
 from caisson_netgw.stream import Stream
 
 MAX_STREAMS = 128
 _CONNECTION_WINDOW = 1 << 30
 _SLICE = 16 * 1024
 _SLICE_SECONDS = 0.002
-_MAX_BACKLOG = 1024 * 1024
 _MAX_WAITING_HEADS = 16
+_KNOWN_SETTINGS = frozenset(SettingCodes)
 
 
 class StreamReset(ConnectionError):
@@ -39,6 +39,19 @@ class StreamReset(ConnectionError):
 
 
 class _Machine(H2Connection):
+    # h2 would remember 65,536, which is megabytes for each connection.
+    MAX_CLOSED_STREAMS = 512
+
+    def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        """h2 would keep every unknown setting, and a header table of any size that is offered."""
+        frame.settings = {
+            code: value
+            for code, value in frame.settings.items()
+            if code in _KNOWN_SETTINGS
+            and (code != SettingCodes.HEADER_TABLE_SIZE or value < self.encoder.header_table_size)
+        }
+        return super()._receive_settings_frame(frame)
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         """h2 would refuse every later frame, but the streams under way are meant to finish."""
         event = events.ConnectionTerminated()
@@ -92,7 +105,8 @@ class Link:
                         pause_at = loop.time() + _SLICE_SECONDS
                 self._widen()
                 self.flush()
-                if self.stream.backlog > _MAX_BACKLOG:
+                # More than one write of a body: the peer asks for replies that it does not read.
+                if self.stream.backlog > 2 * MAX_CHUNK:
                     await self.stream.drain()
         except ProtocolError as error:
             self.flush()

@@ -81,7 +81,7 @@ class Origin:
 
     async def _add(self) -> None:
         stream = await self._dial()
-        if not self._h2c and not (stream.tls and stream.tls.selected_alpn_protocol() == "h2"):
+        if not self._h2c and not stream.chose_http2:
             self._speaks_http1 = True
             self._idle.append(Http1Origin(stream))
             return
@@ -89,7 +89,7 @@ class Origin:
             self._retire_if_spent(link)
         link = Link(stream, self._share, client=True)
         self._links.append(link)
-        self._tasks.spawn(self._run(link))
+        self._tasks.spawn(self._share.metered(self._run(link)))
         with suppress(TimeoutError):
             async with asyncio.timeout(_SETTINGS_SECONDS):
                 await link.settled.wait()

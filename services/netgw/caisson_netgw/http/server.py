@@ -35,11 +35,10 @@ async def _refuse_unreadable(session: Session, guest: GuestSide, error: BadMessa
 
 async def _serve_http1(session: Session, stream: Stream) -> None:
     guest = Http1Guest(stream)
-    with _ended_once_abandoned(stream), suppress(NoResponse):
+    with _ended_once_abandoned(stream), _ended_once_idle(session, guest), suppress(NoResponse):
         while guest.reusable and guest.between_messages:
             try:
-                async with asyncio.timeout(_IDLE_SECONDS):
-                    request = await guest.next_request()
+                request = await guest.next_request()
             except TimeoutError:
                 return
             except BadMessage as error:
@@ -47,6 +46,26 @@ async def _serve_http1(session: Session, stream: Stream) -> None:
                 return
             if request:
                 await Exchange(session, guest, request).run()
+
+
+@contextmanager
+def _ended_once_idle(session: Session, guest: Http1Guest) -> Iterator[None]:
+    """One timer for the connection, as one for each request would cost more than parsing it."""
+    loop = asyncio.get_running_loop()
+
+    def look(requests_before: int | None) -> None:
+        nonlocal timer
+        requests = session.requests if guest.awaits_request else None
+        if requests is not None and requests == requests_before:
+            guest.stream.interrupt(TimeoutError())
+        else:
+            timer = loop.call_later(_IDLE_SECONDS, look, requests)
+
+    timer = loop.call_later(_IDLE_SECONDS, look, 0)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager
@@ -86,7 +105,7 @@ async def _serve_http2(session: Session, stream: Stream) -> None:
             link.reset(stream_id, ErrorCodes.REFUSED_STREAM)
             return
         guest = Http2Guest(link, stream_id)
-        task = session.tasks.spawn(_serve_stream(session, guest, headers, ended))
+        task = session.tasks.spawn(share.metered(_serve_stream(session, guest, headers, ended)))
         guest.on_cut = task.cancel
         share.streams += 1
 

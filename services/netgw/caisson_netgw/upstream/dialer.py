@@ -13,6 +13,7 @@ from caisson_netgw import guards
 from caisson_netgw.refusal import Refusal, failed
 from caisson_netgw.share import Share
 from caisson_netgw.stream import Stream
+from caisson_netgw.tls import HostTls
 from caisson_netgw.upstream.own_addresses import OwnAddresses
 from caisson_netgw.upstream.proxy import Proxy
 from caisson_netgw.upstream.resolver import Resolver
@@ -50,15 +51,14 @@ class Dialer:
                 except Refusal as refusal:
                     problem = problem or refusal
                 except OSError as error:
-                    code = error.errno or 0
-                    cause = os.strerror(code) if code > 0 else "No answer"
+                    cause = _cause(error)
                     problem = problem or failed(f"Cannot connect to {host}:{port}. {cause}.")
         raise problem or failed(f"{host} has no address.")
 
     async def secure(self, stream: Stream, host: Host, *, http2: bool) -> None:
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                await stream.start_tls(self._contexts[http2], host.text)
+                await stream.start_tls(HostTls(self._contexts[http2], host.text))
         except ssl.SSLCertVerificationError as error:
             raise failed(
                 f"The certificate of {host} is not trusted: {error.verify_message.rstrip('.')}. "
@@ -73,13 +73,20 @@ class Dialer:
             if not self._proxy:
                 family = socket.AF_INET if address.version == 4 else socket.AF_INET6
                 return await _open(family, (str(address), port), share)
-            stream = await _open_named(self._proxy.host, self._proxy.port, share)
+            try:
+                stream = await _open_named(self._proxy.host, self._proxy.port, share)
+            except OSError as error:
+                raise failed(f"Cannot connect to the upstream proxy. {_cause(error)}.") from None
             try:
                 await self._proxy.open_tunnel(stream, address, port)
             except BaseException:
                 stream.close()
                 raise
             return stream
+
+
+def _cause(error: OSError) -> str:
+    return error.strerror or "No answer"
 
 
 async def _open_named(host: str, port: int, share: Share) -> Stream:

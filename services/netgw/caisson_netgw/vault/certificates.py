@@ -1,8 +1,6 @@
 """The certificates that guests are shown. The keys are made here, and never touch a disk."""
 
 import asyncio
-import os
-import ssl
 from collections import OrderedDict
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
@@ -10,18 +8,15 @@ from typing import TYPE_CHECKING
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    NoEncryption,
-    PrivateFormat,
-    PublicFormat,
-)
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from OpenSSL import SSL
 
 from caisson_lib.errors import CaissonError
 from caisson_lib.policy import Host
 from caisson_netgw.refusal import limited, vault_unavailable
 from caisson_netgw.share import Bucket
+from caisson_netgw.tls import guest_context
 from caisson_proto.vault.v1.gateway_pb2 import IssueIntermediateRequest
 
 if TYPE_CHECKING:
@@ -37,7 +32,7 @@ class Certificates:
         self._worker_id = worker_id
         self._issuer: _Issuer | None = None
         self._renewing = asyncio.Lock()
-        self._contexts: OrderedDict[Host, ssl.SSLContext] = OrderedDict()
+        self._contexts: OrderedDict[Host, SSL.Context] = OrderedDict()
 
     async def renew(self) -> "_Issuer":
         """Gets a new intermediate if half of the present one's life has passed."""
@@ -54,7 +49,7 @@ class Certificates:
                 self._contexts.clear()
             return self._issuer
 
-    async def context(self, host: Host, allowance: Bucket) -> ssl.SSLContext:
+    async def context(self, host: Host, allowance: Bucket) -> SSL.Context:
         issuer = self._issuer
         if not issuer or datetime.now(UTC) > issuer.certificate.not_valid_after_utc:
             try:
@@ -64,7 +59,7 @@ class Certificates:
         if host not in self._contexts:
             if not allowance.take():
                 raise limited("certificate-cap", "The sandbox asks for new TLS names too fast.")
-            self._contexts[host] = _server_context(issuer.key_and_chain(host))
+            self._contexts[host] = issuer.context(host)
             if len(self._contexts) > _KEPT:
                 self._contexts.popitem(last=False)
         self._contexts.move_to_end(host)
@@ -79,8 +74,8 @@ class _Issuer:
         self._key = key
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())
 
-    def key_and_chain(self, host: Host) -> bytes:
-        """In PEM, with the identifiers and usages that strict verifiers demand."""
+    def context(self, host: Host) -> SSL.Context:
+        """Its certificate has the identifiers and usages that strict verifiers demand."""
         public = self._leaf_key.public_key()
         subject = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, "Caisson gateway")]
         if len(host.text) <= _MAX_COMMON_NAME:
@@ -106,21 +101,4 @@ class _Issuer:
             )
             .sign(self._key, hashes.SHA256())
         )
-        return (
-            self._leaf_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-            + leaf.public_bytes(Encoding.PEM)
-            + self.certificate.public_bytes(Encoding.PEM)
-        )
-
-
-def _server_context(key_and_chain: bytes) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.options |= ssl.OP_NO_RENEGOTIATION
-    context.num_tickets = 0
-    context.set_alpn_protocols(["h2", "http/1.1"])
-    # The ssl module reads keys only from a path.
-    with open(os.memfd_create("leaf"), "wb", 0) as file:
-        file.write(key_and_chain)
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
-    return context
+        return guest_context(self._leaf_key, [leaf, self.certificate])
