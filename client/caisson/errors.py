@@ -64,7 +64,7 @@ class UnknownUserError(InvalidArgumentError, reason="unknown_user"):
 
 
 class NotFoundError(CaissonError, reason="not_found"):
-    """No such scope, key, secret, snapshot or volume; also the base of the next four."""
+    """No such scope, key, secret, snapshot or volume; also the base of the next five."""
 
 
 class SandboxNotFoundError(NotFoundError, reason="sandbox_not_found"):
@@ -81,6 +81,14 @@ class PathNotFoundError(NotFoundError, FileNotFoundError, reason="file_not_found
 
 class ProcessNotFoundError(NotFoundError, reason="process_not_found"):
     """No running or lately ended process has this pid."""
+
+
+class ContextNotFoundError(NotFoundError, reason="context_not_found"):
+    """The sandbox has no context with this id."""
+
+
+class PortClosedError(CaissonError, reason="port_closed"):
+    """Nothing in the sandbox listens on the port, or its server reset the connection."""
 
 
 class AlreadyExistsError(CaissonError, reason="already_exists"):

@@ -1,6 +1,6 @@
 """What the SDK's calls return. Every record is a frozen dataclass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -29,6 +29,23 @@ class Timers:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ingress:
+    public: bool
+    host_header: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortAccess:
+    url: str
+    """The port's own origin."""
+    token: str = field(repr=False)
+    """Send it as `Caisson-Port-Token`. It opens every port, for as long as the sandbox lasts."""
+    link: str = field(repr=False)
+    """Opens this port alone, in a browser."""
+    link_expire_time: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
 class VolumeMount:
     volume: str
     path: str
@@ -47,6 +64,7 @@ class SandboxInfo:
     policy: Policy
     secrets: list[str]
     timers: Timers
+    ingress: Ingress
     volumes: list[VolumeMount]
     worker_id: str
     driver: str

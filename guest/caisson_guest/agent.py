@@ -6,8 +6,9 @@ import socket
 from contextlib import suppress
 from functools import partial
 
-from caisson_guest import identity, priming, volumes
+from caisson_guest import identity, priming, tunnel, volumes
 from caisson_guest.calls import Call, Immediate, Methods, Waiting
+from caisson_guest.code import CodeService
 from caisson_guest.files import service as file_service
 from caisson_guest.processes.cgroups import Cgroups
 from caisson_guest.processes.output import OutputBudget
@@ -29,6 +30,8 @@ async def serve(listener: socket.socket, host_address: str, sizing: Sizing) -> N
         **AgentService(table, cgroups).methods(),
         **ProcessService(table).methods(),
         **file_service.methods(),
+        **tunnel.methods(),
+        **CodeService(table).methods(),
     }
     Server(listener, host_address, methods)
     await asyncio.Event().wait()

@@ -108,6 +108,42 @@ class _Channel:
 
         return call
 
+    def stream_stream(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        method: Any = self._channel.stream_stream(*args, **kwargs)
+
+        async def call(requests: AsyncIterable[Any]) -> AsyncIterator[Any]:
+            await self._connected(None)
+            stream = method(metadata=_metadata())
+            failures: list[Exception] = []
+
+            async def send() -> None:
+                try:
+                    async for request in requests:
+                        await stream.write(request)
+                    await stream.done_writing()
+                except (asyncio.InvalidStateError, grpc.aio.AioRpcError):
+                    pass  # The call has ended, and its reader is told how.
+                except Exception as error:
+                    failures.append(error)
+                    stream.cancel()
+
+            sending = asyncio.create_task(send())
+            try:
+                async for response in stream:
+                    yield response
+            except grpc.aio.AioRpcError as error:
+                raise from_rpc_error(error, self._peer) from None
+            except asyncio.CancelledError:
+                if failures:
+                    raise failures[0] from None
+                raise
+            finally:
+                stream.cancel()
+                sending.cancel()
+                await asyncio.wait([sending])
+
+        return call
+
 
 @asynccontextmanager
 async def dial(address: str, peer: str) -> AsyncIterator[grpc.aio.Channel]:

@@ -40,6 +40,8 @@ class Reason:
     SNAPSHOT_CORRUPT = error_pb2.ERROR_REASON_SNAPSHOT_CORRUPT
     SNAPSHOT_INCOMPATIBLE = error_pb2.ERROR_REASON_SNAPSHOT_INCOMPATIBLE
     NOT_RESIDENT = error_pb2.ERROR_REASON_NOT_RESIDENT
+    PORT_CLOSED = error_pb2.ERROR_REASON_PORT_CLOSED
+    CONTEXT_NOT_FOUND = error_pb2.ERROR_REASON_CONTEXT_NOT_FOUND
     UNKNOWN_USER = error_pb2.ERROR_REASON_UNKNOWN_USER
 
 
@@ -69,6 +71,8 @@ _CODES = {
     Reason.SNAPSHOT_CORRUPT: grpc.StatusCode.DATA_LOSS,
     Reason.SNAPSHOT_INCOMPATIBLE: grpc.StatusCode.FAILED_PRECONDITION,
     Reason.NOT_RESIDENT: grpc.StatusCode.UNAVAILABLE,
+    Reason.PORT_CLOSED: grpc.StatusCode.ABORTED,
+    Reason.CONTEXT_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     Reason.UNKNOWN_USER: grpc.StatusCode.INVALID_ARGUMENT,
 }
 # For errors that gRPC raises itself, which have no trailer.

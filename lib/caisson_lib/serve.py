@@ -78,7 +78,7 @@ async def _call(
                 return
             error = unexpected(method.full_name)
         span.set_status(StatusCode.ERROR, error.code.name)
-    if method.client_streaming:
+    if method.client_streaming and not method.server_streaming:
         await _stop_sender(context)
     detail = error.to_proto()
     await context.abort(error.code, detail.message, ((TRAILER, detail.SerializeToString()),))

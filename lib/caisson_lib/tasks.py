@@ -3,7 +3,8 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar
 
 from caisson_lib.errors import CaissonError
@@ -58,6 +59,18 @@ class Tasks:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             _report(error, getattr(task.get_coro(), "__qualname__", ""))
+
+
+@asynccontextmanager
+async def concurrently(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Runs work for no longer than the block. If it fails, so does the block, with its error."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(work)
+            yield
+            task.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 def _report(error: BaseException, name: str) -> None:

@@ -11,8 +11,11 @@ from caisson._capture import DEFAULT_MAX_OUTPUT
 from caisson._convert import to_record
 from caisson._sync import runtime
 from caisson._sync.client import Client
+from caisson._sync.code import Contexts
 from caisson._sync.files import Files
+from caisson._sync.ports import Ports
 from caisson._sync.processes import OnOutput, Processes
+from caisson.code_records import CodeContext, Display, Execution
 from caisson.records import Event, Result, SandboxInfo, Snapshot, State, Volume
 from caisson.units import Duration, Size
 from caisson_proto.api.v1 import sandbox_pb2 as pb
@@ -33,6 +36,8 @@ class Sandbox:
         """The sandbox as of this handle's last lifecycle call. `refresh` fetches it anew."""
         self.files = Files(self._transport, self.id)
         self.processes = Processes(self._transport, self.id)
+        self.ports = Ports(self._transport, self.id)
+        self.contexts = Contexts(self._transport, self.id)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self.info.state}>"
@@ -61,6 +66,7 @@ class Sandbox:
         idle_pause: Duration | None = None,
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
+        public: bool = False,
         scope: str | None = None,
         cold: bool = False,
         on_progress: Callable[[str], object] | None = None,
@@ -77,6 +83,7 @@ class Sandbox:
             secrets: Names of secrets. The guest gets only a placeholder for each.
             volumes: A volume's name for each path, with ":ro" after it to share it read-only.
             idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
+            public: Let anyone who knows the address reach its ports, with no token.
             scope: A scope at or below the key's own.
             cold: Boot from a snapshot's disk, without its memory and processes.
             on_progress: Takes each line of a template's first build. By default, they are
@@ -92,6 +99,7 @@ class Sandbox:
             secrets=_arguments.several(secrets),
             timers=_arguments.timers(idle_pause, idle_suspend, lifetime),
             volumes=_arguments.mounts(volumes),
+            ingress=pb.Ingress(public=True) if public else None,
             scope=scope or "",
             cold=cold,
             require_prepared=True,
@@ -157,6 +165,35 @@ class Sandbox:
         if check and not result.ok:
             raise errors.CommandError(result)
         return result
+
+    def run_code(
+        self,
+        code: str,
+        *,
+        context: str | CodeContext | None = None,
+        language: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: Duration | None = None,
+        on_stdout: OnOutput | None = None,
+        on_stderr: OnOutput | None = None,
+        on_result: Callable[[Display], object] | None = None,
+        max_output: int = DEFAULT_MAX_OUTPUT,
+    ) -> Execution:
+        """Runs a cell in a Jupyter kernel, whose variables last. An exception in it is `error`.
+
+        The template `code-interpreter-v1` has a kernel ready. Interrupting the call interrupts
+        the cell.
+
+        Args:
+            context: One from `contexts.create`. By default, the language's own.
+            language: "python", the default, or "bash".
+            env: Variables for this cell alone.
+            timeout: Interrupts the cell after this long, and sets `error.timed_out`.
+            on_stdout, on_stderr, on_result: Take each piece of output when it comes.
+            max_output: How much to keep of the end of each stream, and of the results.
+        """
+        request = self.contexts._request(code, context, language, env, timeout)
+        return self.contexts._run(request, on_stdout, on_stderr, on_result, max_output)
 
     def _take(self, record: pb.Sandbox) -> None:
         self.info = to_record(SandboxInfo, record)
@@ -227,6 +264,12 @@ class Sandbox:
         """Changes the timers that are given. Zero is off, and `lifetime` counts from creation."""
         timers = _arguments.timers(idle_pause, idle_suspend, lifetime)
         request = pb.UpdateSandboxRequest(sandbox_id=self.id, timers=timers)
+        self._take((self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
+
+    def set_ingress(self, *, public: bool | None = None, host_header: str | None = None) -> None:
+        """Changes what is given. `host_header` replaces `Host`, with `${PORT}` for the port."""
+        ingress = pb.Ingress(public=public, host_header=host_header)
+        request = pb.UpdateSandboxRequest(sandbox_id=self.id, ingress=ingress)
         self._take((self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
 
     def events(self, *, after: int = 0, follow: bool = False) -> Generator[Event, None]:

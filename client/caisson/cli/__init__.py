@@ -21,10 +21,12 @@ SECTIONS = {
         "ps": ("caisson.cli.processes:ps", "List the commands running in a sandbox"),
         "attach": ("caisson.cli.processes:attach", "Follow the output of a detached command"),
         "cp": ("caisson.cli.copy:cp", "Copy a file or folder into or out of a sandbox"),
+        "forward": ("caisson.cli.ports:forward", "Reach a sandbox's TCP port from this machine"),
+        "url": ("caisson.cli.ports:url", "Print a link to a web server in a sandbox"),
         "ls": ("caisson.cli.sandboxes:ls", "List sandboxes"),
         "inspect": ("caisson.cli.sandboxes:inspect", "Describe a sandbox"),
         "events": ("caisson.cli.sandboxes:events", "Show changes to sandboxes"),
-        "update": ("caisson.cli.sandboxes:update", "Change a sandbox's policy or timers"),
+        "update": ("caisson.cli.sandboxes:update", "Change a sandbox's policy, timers or ports"),
         "rm": ("caisson.cli.lifecycle:rm", "Delete sandboxes"),
     },
     "Keep state": {

@@ -132,6 +132,7 @@ def creation(command: F) -> F:
         ),
         labels("Label the sandbox."),
         timers,
+        click.option("--public", is_flag=True, help="Let anyone reach its ports, with no token."),
         click.option("--scope", metavar="SCOPE", help="A scope below the key's own."),
     )(command)
 

@@ -89,6 +89,7 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         "deny": ", ".join(map(_rule, info.policy.deny)),
         "secrets": ", ".join(info.secrets),
         "volumes": ", ".join(mounts),
+        "ports": "public" if info.ingress.public else "private",
         "labels": _labels(info),
         "idle pause": _timer(info.timers.idle_pause_seconds),
         "idle suspend": _timer(info.timers.idle_suspend_seconds),
@@ -122,6 +123,7 @@ def events(sandbox_id: str | None, follow: bool, after: int, as_json: bool) -> N
 @click.argument("sandbox_id", metavar="ID")
 @options.network
 @click.option("--no-network", is_flag=True, help="Allow nothing.")
+@click.option("--public/--private", default=None, help="Whether its ports need no token.")
 @options.timers
 def update(
     sandbox_id: str,
@@ -129,9 +131,10 @@ def update(
     deny: list[str],
     policy: str | None,
     no_network: bool,
+    public: bool | None,
     **timers: float | None,
 ) -> None:
-    """Change a live sandbox's policy or timers.
+    """Change a live sandbox's policy, timers or ports.
 
     The rules given replace its whole policy, and end the connections that they forbid.
     """
@@ -139,10 +142,12 @@ def update(
     has_timers = any(timer is not None for timer in timers.values())
     if has_rules and no_network:
         raise click.UsageError("Give rules or --no-network, not both.")
-    if not (has_rules or no_network or has_timers):
-        raise click.UsageError("Say what to change: rules, --no-network or a timer.")
+    if not (has_rules or no_network or has_timers or public is not None):
+        raise click.UsageError("Say what to change: rules, --no-network, a timer or --public.")
     box = Sandbox.connect(sandbox_id)
     if has_rules or no_network:
         box.set_policy(policy, allow=allow, deny=deny)
     if has_timers:
         box.set_timers(**timers)
+    if public is not None:
+        box.set_ingress(public=public)

@@ -8,7 +8,7 @@ import socket
 import sys
 from pathlib import Path
 
-from caisson_guest import agent, identity, linux, sizing
+from caisson_guest import agent, code, identity, linux, sizing
 from caisson_guest.boot import mounts, network
 
 _FIRST_HOSTNAME = "sandbox"
@@ -29,7 +29,9 @@ _SYSCTLS = {
 
 def boot() -> None:
     _finish_importing()
+    interpreter = code.read_interpreter()
     mounts.enter_root()
+    code.install_interpreter(interpreter)
     for name, value in _SYSCTLS.items():
         Path("/proc/sys", name).write_text(str(value))
     link = network.parse_link(Path("/proc/cmdline").read_text())

@@ -1,9 +1,12 @@
 """uvicorn's HTTP/1.1, with bounds on callers who have yet to show a key."""
 
 import asyncio
+from typing import Any, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from caisson_api import switching
 
 MAX_HEAD_BYTES = 128 << 10
 
@@ -17,6 +20,8 @@ class HttpProtocol(HttpToolsProtocol):
 
     _buffered = 0
     _declining = False
+    # What has followed a request for a WebSocket. None until there is such a request.
+    _early: bytes | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -31,9 +36,13 @@ class HttpProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._buffered = 0
         self._unset_keepalive_if_required()
-        self._declining = self.parser.should_upgrade() and not self._should_upgrade()
-        if not self._declining:
-            super().on_headers_complete()
+        self._declining = self.parser.should_upgrade() and not self._asks_for_websocket()
+        if self._declining:
+            return
+        super().on_headers_complete()
+        if self.parser.should_upgrade():
+            self.cycle.keep_alive = False
+            cast(Any, self.scope)["extensions"] = {switching.EXTENSION: self._detach}
 
     def on_body(self, body: bytes) -> None:
         self._buffered = 0
@@ -47,7 +56,10 @@ class HttpProtocol(HttpToolsProtocol):
         """Gives what is still to be parsed."""
         self._buffered += len(data)
         try:
-            self.parser.feed_data(data)
+            if self._early is None:
+                self.parser.feed_data(data)
+            else:
+                self._early += data
         except httptools.HttpParserError:
             self.send_400_response("The request is not valid HTTP/1.1.")
         except httptools.HttpParserUpgrade as upgrade:
@@ -56,10 +68,25 @@ class HttpProtocol(HttpToolsProtocol):
             elif self._declining:
                 return self._start_again() + data[upgrade.args[0] :]
             else:
-                self.handle_websocket_upgrade()
+                self._early = data[upgrade.args[0] :]
         if self._buffered > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's head is over {MAX_HEAD_BYTES} bytes.")
         return b""
+
+    def _asks_for_websocket(self) -> bool:
+        has_body = any(
+            name == b"transfer-encoding" or (name == b"content-length" and int(value))
+            for name, value in self.headers
+        )
+        is_get = self.parser.get_method() == b"GET"
+        return is_get and not has_body and self._get_upgrade() == b"websocket"
+
+    def _detach(self) -> tuple[asyncio.Transport, bytes]:
+        self.cycle.response_started = self.cycle.response_complete = True
+        if self.transport.is_closing():
+            raise ConnectionResetError
+        self.connections.discard(self)
+        return self.transport, self._early or b""
 
     def _start_again(self) -> bytes:
         """Takes a new parser, and gives the head that was just read, without its offer."""

@@ -7,6 +7,7 @@ from caisson_api.core.backends import Backends
 from caisson_api.core.relay import Relay
 from caisson_api.e2b.app import with_e2b
 from caisson_api.http_server import serve_http
+from caisson_api.ingress.app import Ingress
 from caisson_api.public_grpc import serve_grpc
 from caisson_api.rest.app import rest_app
 from caisson_lib.serve import serve
@@ -19,8 +20,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     api = settings.api
     async with Backends(settings.home) as backends:
         relay = Relay(backends)
+        app = Ingress(relay, api, with_e2b(relay, api, rest_app(relay)))
         async with (
-            serve_http(with_e2b(relay, api, rest_app(relay)), api.host, api.port),
+            serve_http(app, api.host, api.port),
             serve_grpc(relay, authority(api.host, api.grpc_port)),
             # Health alone, for the supervisor.
             serve(settings.home.socket("api"), {}),

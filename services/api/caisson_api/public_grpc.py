@@ -21,7 +21,7 @@ def serve_grpc(relay: Relay, address: str) -> AbstractAsyncContextManager[int]:
     for rpc in RPCS.values():
         method = rpc.method
         if method.client_streaming:
-            run: object = partial(relay.upload, rpc)
+            run: object = partial(relay.converse if method.server_streaming else relay.upload, rpc)
         else:
             run = partial(relay.stream if method.server_streaming else relay.call, rpc)
         setattr(servicers[method.containing_service], method.name, run)

@@ -29,6 +29,7 @@ from caisson_vmm.base_boot import boot_base
 from caisson_vmm.drivers.driver import Driver, DriverError
 from caisson_vmm.failures import storage_errors
 from caisson_vmm.images import KERNEL_ARGUMENTS, TEMPLATES, Image, Images, ImageSet, Progress
+from caisson_vmm.images.templates import startup_of
 from caisson_vmm.machines import Machines
 from caisson_vmm.origin import Origin
 from caisson_vmm.progress import Job
@@ -161,7 +162,9 @@ class Bases:
                 raise CaissonError(Reason.TEMPLATE_BUILD_FAILED, f"{error}.") from None
             images = await self.images.build(template, progress)
             trust = await self.networks.GetTrust(GetTrustRequest())
-            blueprint = Blueprint(shape=shape, platform=platform, env=trust.env)
+            blueprint = Blueprint(
+                shape=shape, platform=platform, env=trust.env, startup=startup_of(template)
+            )
             origin = Origin(self._folder / secrets.token_hex(8), blueprint)
             origin.folder.mkdir()
             try:

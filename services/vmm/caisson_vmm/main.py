@@ -12,7 +12,7 @@ from caisson_lib.dial import dial
 from caisson_lib.serve import serve
 from caisson_lib.settings import Settings, SettingsError
 from caisson_lib.tasks import Tasks
-from caisson_proto.api.v1 import file_pb2, process_pb2
+from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vmm.v1 import machine_pb2
@@ -94,6 +94,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         relayed = [
             process_pb2.DESCRIPTOR.services_by_name["ProcessService"],
             file_pb2.DESCRIPTOR.services_by_name["FileService"],
+            tunnel_pb2.DESCRIPTOR.services_by_name["TunnelService"],
+            code_pb2.DESCRIPTOR.services_by_name["CodeService"],
         ]
         servicers = {
             machine_pb2.DESCRIPTOR.services_by_name["MachineService"]: servicer,

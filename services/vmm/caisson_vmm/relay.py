@@ -1,4 +1,4 @@
-"""Serves the public ProcessService and FileService, by passing each call to its sandbox's agent."""
+"""Serves the public services that work inside a sandbox, by passing each call to its agent."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from caisson_lib.errors import CaissonError, Reason
+from caisson_proto.api.v1.code_pb2 import RunCodeRequest
 from caisson_proto.api.v1.process_pb2 import StartProcessRequest
 from caisson_vmm.channel import Channel
 from caisson_vmm.machine import LOST, RUNNING
@@ -19,7 +20,9 @@ class Relay:
         self._machines = machines
         for method in service.methods:
             relay: Callable[..., Any] = self._call
-            if method.server_streaming:
+            if method.server_streaming and method.client_streaming:
+                relay = self._converse
+            elif method.server_streaming:
                 relay = self._stream
             elif method.client_streaming:
                 relay = self._upload
@@ -36,6 +39,17 @@ class Relay:
         ):
             async for response in responses:
                 yield response
+
+    async def _converse(
+        self, method: MethodDescriptor, requests: AsyncIterator[Any]
+    ) -> AsyncIterator[Any]:
+        if (first := await anext(requests, None)) is not None:
+            async with (
+                self._channel_for(first) as channel,
+                aclosing(channel.converse(method, first, requests)) as responses,
+            ):
+                async for response in responses:
+                    yield response
 
     async def _upload(self, method: MethodDescriptor, requests: AsyncIterator[Any]) -> Any:
         first = await anext(requests, None)
@@ -58,8 +72,8 @@ class Relay:
         if not machine or machine.state != RUNNING or machine.removed:
             raise not_resident(request.sandbox_id)
         starts_process = isinstance(request, StartProcessRequest)
-        if starts_process:
-            env = request.command.env
+        if starts_process or isinstance(request, RunCodeRequest):
+            env = request.command.env if starts_process else request.env
             env.update({**machine.record.blueprint.env, **machine.record.env, **env})
         try:
             with machine.activity.call(starts_process):

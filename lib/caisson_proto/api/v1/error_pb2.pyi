@@ -63,6 +63,9 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """The worker's driver, version or CPU cannot run the snapshot. It can still be resumed cold."""
     ERROR_REASON_NOT_RESIDENT: _ErrorReason.ValueType  # 25
     """The sandbox is not running on the worker that was asked, and nothing was done. Retry."""
+    ERROR_REASON_PORT_CLOSED: _ErrorReason.ValueType  # 27
+    """Nothing in the sandbox accepts connections on the port, or its server reset the connection."""
+    ERROR_REASON_CONTEXT_NOT_FOUND: _ErrorReason.ValueType  # 28
     ERROR_REASON_UNKNOWN_USER: _ErrorReason.ValueType  # 26
     """The sandbox's /etc/passwd has no such user."""
 
@@ -109,6 +112,9 @@ ERROR_REASON_SNAPSHOT_INCOMPATIBLE: ErrorReason.ValueType  # 24
 """The worker's driver, version or CPU cannot run the snapshot. It can still be resumed cold."""
 ERROR_REASON_NOT_RESIDENT: ErrorReason.ValueType  # 25
 """The sandbox is not running on the worker that was asked, and nothing was done. Retry."""
+ERROR_REASON_PORT_CLOSED: ErrorReason.ValueType  # 27
+"""Nothing in the sandbox accepts connections on the port, or its server reset the connection."""
+ERROR_REASON_CONTEXT_NOT_FOUND: ErrorReason.ValueType  # 28
 ERROR_REASON_UNKNOWN_USER: ErrorReason.ValueType  # 26
 """The sandbox's /etc/passwd has no such user."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015

@@ -12,7 +12,8 @@ from caisson_proto.api.v1 import route_pb2
 
 _FILES = {
     "scheduler": ("sandbox", "snapshot", "volume", "template", "worker"),
-    "vmm": ("process", "file"),
+    "vmm": ("process", "file", "tunnel", "code"),
+    "api": ("port",),
     "vault": ("key", "scope", "secret", "audit", "advice"),
 }
 

@@ -1,14 +1,15 @@
 """Admits a public call and relays it to the service that answers it.
 
-A front end calls `admit`, validates the request, and then calls `call`, `stream` or `upload`.
+A front end calls `admit`, validates the request, and then calls `call`, `stream`, `upload`
+or `converse`.
 One that translates calls `admit_key` or `admit_sandbox`, and then `ask` or `follow`.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -45,8 +46,15 @@ class Relay:
         self._backends = backends
         self._keys = Keys(backends.authentication)
         self._locations = Locations(backends.fleet)
+        self._answered_here: dict[Rpc, Callable[[Any], Awaitable[Message]]] = {}
         self.tokens = Tokens(backends.authentication)
         self.signers = Signers(backends.fleet, self.tokens)
+
+    def answer_here(
+        self, request: type[Message], answer: Callable[[Any], Awaitable[Message]]
+    ) -> None:
+        """For a unary RPC that no other service has a part in."""
+        self._answered_here[RPC_OF[request]] = answer
 
     async def admit(self, rpc: Rpc, headers: Mapping[str, str]) -> Caller:
         """Checks the key and its role, and makes its caller the current one."""
@@ -84,6 +92,9 @@ class Relay:
     async def call(self, rpc: Rpc, request: Any) -> Any:
         pauses = iter(_PAUSES)
         with _logged(rpc, request):
+            if answer := self._answered_here.get(rpc):
+                _permit(current_caller(), rpc, request)
+                return await answer(request)
             while True:
                 method = await self._method(rpc, request)
                 try:
@@ -95,19 +106,52 @@ class Relay:
                     if rpc.route.role == ROLE_ADMIN:
                         self._keys.forget()
 
-    async def stream(self, rpc: Rpc, request: Any) -> AsyncGenerator[Any, None]:
-        pauses, checked = iter(_PAUSES), time.monotonic()
+    def stream(self, rpc: Rpc, request: Any) -> AsyncGenerator[Any, None]:
+        return self._responses(rpc, request, lambda: request)
+
+    async def converse(self, rpc: Rpc, requests: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
+        """Only the first request is sent until there is a response, so that it can be repeated."""
+        if (first := await anext(requests, None)) is None:
+            raise CaissonError(Reason.INVALID_ARGUMENT, "The call had no message.")
+        answered, recheck = asyncio.Event(), self._rechecker()
+
+        async def sent() -> AsyncIterator[Any]:
+            yield first
+            await answered.wait()
+            async for request in requests:
+                await recheck()
+                yield request
+
+        async with aclosing(self._responses(rpc, first, sent)) as responses:
+            async for response in responses:
+                answered.set()
+                yield response
+
+    def _rechecker(self) -> Callable[[], Awaitable[None]]:
+        """To call before each message of a stream. It raises once the caller's key has ended."""
+        key, checked = _KEY.get(), time.monotonic()
+
+        async def recheck() -> None:
+            nonlocal checked
+            if key and time.monotonic() - checked > RECHECK_SECONDS:
+                await self._keys.confirm(key)
+                checked = time.monotonic()
+
+        return recheck
+
+    async def _responses(
+        self, rpc: Rpc, request: Any, sent: Callable[[], Any]
+    ) -> AsyncGenerator[Any, None]:
+        pauses, recheck = iter(_PAUSES), self._rechecker()
         with _logged(rpc, request):
             while True:
                 method = await self._method(rpc, request)
                 begun = False
                 try:
-                    async with opened(method(request)) as responses:
+                    async with opened(method(sent())) as responses:
                         async for response in responses:
                             begun = True
-                            if _KEY.get() and time.monotonic() - checked > RECHECK_SECONDS:
-                                await self._keys.confirm(_KEY.get())
-                                checked = time.monotonic()
+                            await recheck()
                             yield response
                     return
                 except CaissonError as error:

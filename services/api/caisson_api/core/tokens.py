@@ -24,6 +24,8 @@ class Purpose(StrEnum):
     ACCESS = auto()
     # A sandbox's ports.
     TRAFFIC = auto()
+    # One port of a sandbox, until a time.
+    LINK = auto()
     # A volume's contents.
     VOLUME = auto()
 

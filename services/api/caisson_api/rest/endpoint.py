@@ -13,10 +13,12 @@ from caisson_api.core.contract import Rpc
 from caisson_api.core.relay import Relay
 from caisson_api.rest.exchange import Exchange
 from caisson_api.rest.mapping import parse_request
+from caisson_api.rest.websocket import serve_tunnel
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.serve import unexpected
 from caisson_lib.tracing import PROPAGATOR, TRACER
 from caisson_lib.validation import validate
+from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
 
 _MAX_PART_BYTES = 1 << 20
 
@@ -50,6 +52,9 @@ class Endpoint:
         body = b"" if rpc.method.client_streaming else await exchange.read_all()
         request = parse_request(rpc, scope["path_params"], scope["query_string"], body)
         validate(request)
+        if isinstance(request, OpenTunnelRequest):
+            await serve_tunnel(relay, request, scope)
+            return
         if rpc.method.client_streaming:
             _refuse_form(Headers(scope=scope))
             async with aclosing(self._parts(request, exchange)) as parts:

@@ -87,18 +87,26 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": body})
 
     async def send_events(self, messages: AsyncIterator[Message]) -> None:
+        events = (b"data: %b\n\n" % to_json(message) async for message in messages)
+        await self.send_records(EVENTS, events, b": keep-alive\n\n", b"event: end\ndata: {}\n\n")
+
+    async def send_records(
+        self, kind: str, records: AsyncIterator[bytes], filler: bytes, last: bytes
+    ) -> None:
+        """`filler` goes between them now and then, to keep the connection alive."""
+
         async def keep_alive() -> None:
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await self.write(EVENTS, b": keep-alive\n\n")
+                await self.write(kind, filler)
 
         ticker = asyncio.create_task(keep_alive())
         try:
-            async for message in messages:
-                await self.write(EVENTS, b"data: %b\n\n" % to_json(message))
+            async for record in records:
+                await self.write(kind, record)
         finally:
             ticker.cancel()
-        await self.write(EVENTS, b"event: end\ndata: {}\n\n", more=False)
+        await self.write(kind, last, more=False)
 
     async def send_bytes(self, messages: AsyncIterator[Any]) -> None:
         async for message in messages:

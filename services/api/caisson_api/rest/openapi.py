@@ -94,7 +94,10 @@ class _Describer:
                 "default": {"$ref": "#/components/responses/Error"},
             },
         }
-        if method.client_streaming:
+        if method.client_streaming and method.server_streaming:
+            del operation["responses"]["200"]
+            operation["responses"]["101"] = {"description": "The WebSocket is open."}
+        elif method.client_streaming:
             operation["requestBody"] = {"required": True, "content": _RAW}
         elif has_json_body(rpc):
             schema = self.reference(method.input_type)

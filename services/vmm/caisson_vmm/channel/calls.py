@@ -1,9 +1,9 @@
-"""Calls to a guest, in the three shapes that its services use."""
+"""Calls to a guest, in the four shapes that its services use."""
 
 import asyncio
 import socket
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from typing import Any, Self
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -15,6 +15,8 @@ from caisson_vmm.channel import replies
 from caisson_vmm.channel.connection import Connection, Stream
 
 _MESSAGES_PER_TURN = 32
+# Half of the calls that a sandbox can have, so that traffic to a port never locks out commands.
+MAX_TUNNELS = 128
 
 
 class Channel:
@@ -22,6 +24,7 @@ class Channel:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._tunnels = 0
 
     @classmethod
     async def open(cls, connected: socket.socket) -> Self:
@@ -46,12 +49,31 @@ class Channel:
     async def stream(self, method: MethodDescriptor, request: Message) -> AsyncGenerator[Any, None]:
         with self._holding(method) as stream:
             await self._connection.start(stream, method.full_name, request.SerializeToString())
-            count = 0
-            while (payload := await self._connection.receive(stream)) is not None:
-                yield replies.parse_response(method, payload)
-                count += 1
-                if count % _MESSAGES_PER_TURN == 0:
-                    await asyncio.sleep(0)
+            async with aclosing(self._responses(stream, method)) as responses:
+                async for response in responses:
+                    yield response
+
+    async def converse(
+        self, method: MethodDescriptor, first: Message, rest: AsyncIterator[Message]
+    ) -> AsyncGenerator[Any, None]:
+        if self._tunnels >= MAX_TUNNELS:
+            raise CaissonError(
+                Reason.LIMIT_EXCEEDED,
+                f"The sandbox has {MAX_TUNNELS} connections to its ports. Wait for some to end.",
+            )
+        with self._holding(method) as stream:
+            self._tunnels += 1
+            sending = None
+            try:
+                await self._connection.start(stream, method.full_name, first.SerializeToString())
+                sending = asyncio.create_task(self._send_or_end(stream, rest))
+                async with aclosing(self._responses(stream, method)) as responses:
+                    async for response in responses:
+                        yield response
+            finally:
+                self._tunnels -= 1
+                if sending:
+                    sending.cancel()
 
     async def upload(self, method: MethodDescriptor, requests: AsyncIterable[Message]) -> Any:
         """Stops taking requests as soon as the guest has answered, well or badly."""
@@ -90,6 +112,22 @@ class Channel:
             if stream.ended:
                 return
         self._connection.finish_sending(stream)
+
+    async def _send_or_end(self, stream: Stream, requests: AsyncIterator[Message]) -> None:
+        try:
+            await self._send_all(stream, requests)
+        except CaissonError as error:
+            stream.end(error)
+
+    async def _responses(
+        self, stream: Stream, method: MethodDescriptor
+    ) -> AsyncGenerator[Any, None]:
+        count = 0
+        while (payload := await self._connection.receive(stream)) is not None:
+            yield replies.parse_response(method, payload)
+            count += 1
+            if count % _MESSAGES_PER_TURN == 0:
+                await asyncio.sleep(0)
 
     async def _only_response(self, stream: Stream, method: MethodDescriptor) -> Any:
         payload = await self._connection.receive(stream)

@@ -8,7 +8,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from caisson_guest import errors, wire
 from caisson_lib.errors import CaissonError, Reason
-from caisson_proto.api.v1 import error_pb2, file_pb2, process_pb2
+from caisson_proto.api.v1 import code_pb2, error_pb2, file_pb2, process_pb2
 
 # Reasons that concern only the call. Others would make the api or a client retry, wake a sandbox,
 # or distrust its key, on a guest's word.
@@ -23,6 +23,8 @@ _CLAIMABLE = frozenset(
         Reason.WRONG_STATE,
         Reason.DISK_FULL,
         Reason.LIMIT_EXCEEDED,
+        Reason.PORT_CLOSED,
+        Reason.CONTEXT_NOT_FOUND,
     }
 )
 _MAX_ERROR_BYTES = 8192
@@ -73,6 +75,11 @@ def _is_plausible(response: Message) -> bool:
             and sum(len(each.argv) + len(each.env) for each in response.processes)
             <= _MAX_LISTED_ARGUMENTS
         )
+    if isinstance(response, code_pb2.RunCodeResponse):
+        known = response.WhichOneof("event") is not None
+        return known and len(response.result.data) <= wire.MAX_BATCH_ITEMS
+    if isinstance(response, code_pb2.ListContextsResponse):
+        return len(response.contexts) <= wire.MAX_BATCH_ITEMS
     if isinstance(response, file_pb2.ListFilesResponse):
         return len(response.entries) <= wire.MAX_BATCH_ITEMS and all(
             map(_has_valid_time, response.entries)

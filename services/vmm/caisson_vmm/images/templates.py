@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from caisson_guest import interpreter
+from caisson_proto.api.v1.process_pb2 import Command
+from caisson_proto.vmm.v1.storage_pb2 import Startup
 from caisson_vmm.images.cache import Image, Recipe
 from caisson_vmm.images.debian import SUITE, Debian
 from caisson_vmm.images.disks import pack_disk
@@ -17,6 +20,7 @@ class _Template:
     packages: tuple[str, ...]
     # Runs as root in the new system, once the packages are in.
     script: str
+    startup: Startup | None = None
 
 
 _BASE_PACKAGES = (
@@ -62,8 +66,21 @@ _BUILT_IN = {
         (*_BASE_PACKAGES, "python3-matplotlib", "python3-pandas"),
         _BASE_SCRIPT + _DATA_SCRIPT,
     ),
+    "code-interpreter-v1": _Template(
+        "The data template with a Jupyter kernel that is already running",
+        (*_BASE_PACKAGES, "python3-matplotlib", "python3-pandas", "python3-ipykernel"),
+        _BASE_SCRIPT + _DATA_SCRIPT,
+        Startup(
+            start=Command(argv=interpreter.ARGV, user="root"),
+            ready=Command(argv=["test", "-e", interpreter.READY], user="root"),
+        ),
+    ),
 }
 TEMPLATES: Mapping[str, str] = {name: each.description for name, each in _BUILT_IN.items()}
+
+
+def startup_of(name: str) -> Startup | None:
+    return _BUILT_IN[name].startup
 
 
 def template_recipe(name: str, debian: Debian, kernel_package: Image) -> Recipe:

@@ -1,0 +1,89 @@
+# Generated from _async/ports.py by tools/sync_sdk.py. Do not edit.
+"""The servers in a sandbox."""
+
+import logging
+import math
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from caisson import _arguments
+from caisson._convert import to_record
+from caisson._sync import runtime
+from caisson._sync.transport import Transport
+from caisson.errors import CaissonError
+from caisson.records import PortAccess
+from caisson.units import Duration, seconds
+from caisson_proto.api.v1 import port_pb2 as pb
+
+log = logging.getLogger("caisson")
+
+
+class Ports:
+    """`box.ports`. A server may listen on the sandbox's loopback. Traffic wakes the sandbox."""
+
+    def __init__(self, transport: Transport, sandbox_id: str) -> None:
+        self._transport = transport
+        self._id = sandbox_id
+
+    def access(self, port: int, *, link_lifetime: Duration = "1h") -> PortAccess:
+        """The URL of a web server, its token, and a link that opens it in a browser."""
+        lifetime = math.ceil(seconds(link_lifetime))
+        request = pb.GetPortAccessRequest(
+            sandbox_id=self._id,
+            port=_arguments.whole_number("port", port, 1, 65535),
+            link_seconds=_arguments.whole_number("link_lifetime", lifetime, 1, 30 * 86400),
+        )
+        return to_record(PortAccess, self._transport.call(request, pb.GetPortAccessResponse))
+
+    def http(self, port: int, **options: Any) -> httpx.Client:
+        """An httpx client for a web server, which needs no DNS and carries no cookies.
+
+        `options` go to httpx. Close it when you are done.
+        """
+        endpoint = self._transport.endpoint
+        defaults = {"timeout": 60, "trust_env": not endpoint.is_loopback}
+        routing = {
+            "Caisson-Sandbox-Id": self._id,
+            "Caisson-Sandbox-Port": str(port),
+            "Caisson-Port-Token": (self.access(port)).token,
+        }
+        client = httpx.Client(base_url=endpoint.url, **defaults | options)
+        base = client.base_url
+
+        def route(request: httpx.Request) -> None:
+            # Not as default headers, which a guest's redirect would carry to any host.
+            if (request.url.scheme, request.url.netloc) == (base.scheme, base.netloc):
+                request.headers.update(routing)
+            else:
+                for name in routing:
+                    request.headers.pop(name, None)
+
+        client.event_hooks["request"].insert(0, route)
+        return client
+
+    @contextmanager
+    def forward(
+        self,
+        port: int,
+        *,
+        local_port: int = 0,
+        bind: str = "127.0.0.1",
+        on_error: Callable[[CaissonError], object] = log.warning,
+    ) -> Generator[tuple[str, int], None]:
+        """Listens here during the block, and gives the address. It carries any TCP protocol.
+
+        A connection that fails is reset, and `on_error` is told why, on another thread.
+        """
+        from caisson._forward import Forwarder
+
+        _arguments.whole_number("port", port, 1, 65535)
+        _arguments.whole_number("local_port", local_port, 0, 65535)
+        endpoint = self._transport.endpoint
+        forwarder = Forwarder(endpoint, self._id, port, (bind, local_port), on_error)
+        try:
+            yield forwarder.address
+        finally:
+            runtime.blocking(forwarder.close)

@@ -1,0 +1,87 @@
+"""Who may reach a port: PortService, which hands out credentials, and the check of them."""
+
+import time
+from collections.abc import Mapping
+
+from starlette.requests import Request
+
+from caisson_api.core.relay import Relay
+from caisson_api.core.tokens import Purpose, subject_of
+from caisson_api.ingress import links
+from caisson_api.ingress.target import RESERVED_PORTS, Target
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.settings.api import ApiSettings
+from caisson_proto.api.v1 import port_pb2, sandbox_pb2
+
+TRUST_SECONDS = 1.0
+_TOKEN_HEADERS = ("caisson-port-token", "e2b-traffic-access-token")
+_DEFAULT_LINK_SECONDS = 3600
+
+
+class Access:
+    def __init__(self, relay: Relay, settings: ApiSettings) -> None:
+        self._relay = relay
+        self._base = settings.ingress
+        # All are forgotten at once, so that it cannot grow.
+        self._known: dict[str, sandbox_pb2.Ingress] = {}
+        self._expiry = 0.0
+
+    async def grant(self, request: port_pb2.GetPortAccessRequest) -> port_pb2.GetPortAccessResponse:
+        if request.port in RESERVED_PORTS:
+            raise CaissonError(
+                Reason.INVALID_ARGUMENT,
+                f"Port {request.port} is kept for E2B's clients. Use another, or a tunnel.",
+            )
+        target = Target((await self._sandbox(request.sandbox_id)).id, request.port)
+        url = f"{self._base.scheme}://{target.label}.{self._base.netloc}"
+        expiry = int(time.time()) + (request.link_seconds or _DEFAULT_LINK_SECONDS)
+        link = await self._relay.tokens.mint(Purpose.LINK, links.subject(target, expiry))
+        response = port_pb2.GetPortAccessResponse(
+            url=url,
+            token=await self._relay.tokens.mint(Purpose.TRAFFIC, target.sandbox_id),
+            link=f"{url}/?{links.PARAMETER}={link}",
+        )
+        response.link_expire_time.seconds = expiry
+        return response
+
+    async def admit(self, request: Request, target: Target) -> sandbox_pb2.Ingress:
+        """Decides without waking the sandbox, and makes its token's bearer the current caller."""
+        self._relay.admit_sandbox(target.sandbox_id)
+        ingress = await self._ingress(target.sandbox_id)
+        if ingress.public or await self._has_token(request.headers, target):
+            return ingress
+        presented = request.cookies.get(links.cookie_name(self._base.scheme), "")
+        allowed = target.by_name and links.may_use_cookie(request.method, request.headers)
+        if allowed and await self.seconds_left(target, presented):
+            return ingress
+        raise CaissonError(
+            Reason.PERMISSION_DENIED,
+            "This port is private. Send the sandbox's token as Caisson-Port-Token or "
+            "E2B-Traffic-Access-Token, or open a link from `caisson url`.",
+        )
+
+    async def seconds_left(self, target: Target, presented: str) -> int:
+        return links.seconds_left(await self._relay.tokens.key(), target, presented, time.time())
+
+    async def _has_token(self, headers: Mapping[str, str], target: Target) -> bool:
+        key = await self._relay.tokens.key()
+        return any(
+            subject_of(key, Purpose.TRAFFIC, headers[name]) == target.sandbox_id
+            for name in _TOKEN_HEADERS
+            if name in headers
+        )
+
+    async def _ingress(self, sandbox_id: str) -> sandbox_pb2.Ingress:
+        if time.monotonic() >= self._expiry:
+            self._known, self._expiry = {}, time.monotonic() + TRUST_SECONDS
+        known = self._known
+        if sandbox_id not in known:
+            known[sandbox_id] = (await self._sandbox(sandbox_id)).ingress
+        return known[sandbox_id]
+
+    async def _sandbox(self, sandbox_id: str) -> sandbox_pb2.Sandbox:
+        request = sandbox_pb2.GetSandboxRequest(sandbox_id=sandbox_id)
+        sandbox: sandbox_pb2.Sandbox = (await self._relay.ask(request)).sandbox
+        if sandbox.state == sandbox_pb2.SANDBOX_STATE_DELETED:
+            raise CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox_id} has been deleted.")
+        return sandbox

@@ -1,0 +1,57 @@
+"""Links, with which a browser opens a private port. No I/O.
+
+A link carries a pass for one port and a limited time, which is moved into a cookie on first use.
+The sandbox's own token never goes in a URL, where a guest's service worker could read it.
+"""
+
+import hmac
+import re
+from collections.abc import Mapping
+
+from caisson_api.core.tokens import Purpose, derive
+from caisson_api.ingress.target import Target
+
+PARAMETER = "caisson_link"
+# Over HTTPS, the prefix keeps a neighbouring sandbox's page from planting one.
+COOKIE_NAMES = ("caisson_link", "__Host-caisson_link")
+_EXPIRY = re.compile(r"-([0-9]{1,12})_")
+
+
+def subject(target: Target, expiry: int) -> str:
+    return f"{target.label}-{expiry}"
+
+
+def seconds_left(key: bytes, target: Target, presented: str, now: float) -> int:
+    """Zero unless the pass is genuine, for this port and in time."""
+    expiry = _EXPIRY.search(presented)
+    if not (expiry and presented.isascii()):
+        return 0
+    genuine = derive(key, Purpose.LINK, subject(target, int(expiry[1])))
+    return max(int(expiry[1]) - int(now), 0) if hmac.compare_digest(genuine, presented) else 0
+
+
+def split_query(query: str) -> tuple[str | None, str]:
+    """The pass, and the rest of the query as it was written."""
+    passes, rest = [], []
+    for item in query.split("&"):
+        (passes if item.startswith(f"{PARAMETER}=") else rest).append(item)
+    return passes[0].partition("=")[2] if passes else None, "&".join(rest)
+
+
+def cookie_name(scheme: str) -> str:
+    return COOKIE_NAMES[scheme == "https"]
+
+
+def cookie(presented: str, seconds: int, scheme: str) -> str:
+    secure = "; Secure" * (scheme == "https")
+    attributes = f"Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax{secure}"
+    return f"{cookie_name(scheme)}={presented}; {attributes}"
+
+
+def may_use_cookie(method: str, headers: Mapping[str, str]) -> bool:
+    """Sandboxes share a site, so SameSite alone would let one's page act on another's port."""
+    if "origin" in headers:
+        return headers["origin"].lower().partition("://")[2] == headers.get("host", "").lower()
+    if headers.get("sec-fetch-site", "none") in ("none", "same-origin"):
+        return True
+    return method == "GET" and headers.get("sec-fetch-dest") == "document"
