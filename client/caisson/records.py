@@ -111,10 +111,50 @@ class Volume:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TemplateTag:
+    name: str
+    build_id: str
+    shape: Shape
+    update_time: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
 class Template:
+    """A built-in template has no id, scope, tags or time."""
+
     name: str
     description: str
     prepared_shapes: list[Shape]
+    id: str
+    scope: str
+    shared: bool
+    tags: list[TemplateTag]
+    create_time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    id: str
+    template_id: str
+    template: str
+    scope: str
+    state: Literal["waiting", "building", "ready", "failed", "unspecified"]
+    tags: list[str]
+    shape: Shape
+    error: str
+    failed_step: str
+    create_time: datetime
+    end_time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildLogLine:
+    time: datetime
+    step: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"[{self.step}] {self.text}"
 
 
 @dataclass(frozen=True, kw_only=True)

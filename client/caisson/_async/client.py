@@ -7,6 +7,7 @@ from typing import Self
 
 from caisson import _arguments
 from caisson._async.audit import AsyncAudit
+from caisson._async.builds import AsyncBuilds
 from caisson._async.keys import AsyncKeys
 from caisson._async.policies import AsyncPolicies
 from caisson._async.scopes import AsyncScopes
@@ -91,6 +92,10 @@ class AsyncClient:
     @functools.cached_property
     def snapshots(self) -> AsyncSnapshots:
         return AsyncSnapshots(self._transport)
+
+    @functools.cached_property
+    def builds(self) -> AsyncBuilds:
+        return AsyncBuilds(self._transport)
 
     @functools.cached_property
     def templates(self) -> AsyncTemplates:

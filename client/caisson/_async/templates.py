@@ -1,21 +1,132 @@
 """`client.templates`: the images that sandboxes start from."""
 
+import hashlib
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import aclosing, suppress
+from functools import partial
 
 from caisson import _arguments
 from caisson._async import runtime
+from caisson._async.builds import AsyncBuilds
+from caisson._async.sources import chunks_of
 from caisson._async.transport import AsyncResource
 from caisson._convert import to_record
 from caisson._text import printable
-from caisson.records import Template
+from caisson.errors import (
+    CaissonError,
+    InvalidArgumentError,
+    TemplateBuildFailedError,
+    UnavailableError,
+)
+from caisson.records import Build, BuildLogLine, Template
 from caisson.units import Size
+from caisson_proto.api.v1 import build_pb2
 from caisson_proto.api.v1 import template_pb2 as pb
+from caisson_proto.api.v1.policy_pb2 import Policy
 
 
 class AsyncTemplates(AsyncResource):
+    async def build(
+        self,
+        name: str,
+        context: _arguments.LocalPath | None = None,
+        *,
+        dockerfile: _arguments.LocalPath | None = None,
+        build_args: Mapping[str, str] | None = None,
+        image: str | None = None,
+        archive: _arguments.LocalPath | None = None,
+        template: str | None = None,
+        login: tuple[str, str] | None = None,
+        start: str | None = None,
+        ready: str | None = None,
+        tags: Iterable[str] = (),
+        cpus: int | None = None,
+        memory: Size | None = None,
+        disk: Size | None = None,
+        allow: _arguments.Rules = (),
+        deny: _arguments.Rules = (),
+        policy: Policy | _arguments.LocalPath | None = None,
+        secrets: Iterable[str] = (),
+        scope: str = "",
+        shared: bool | None = None,
+        no_cache: bool = False,
+        wait: bool = True,
+        on_log: Callable[[BuildLogLine], object] | None = None,
+    ) -> Build:
+        """Builds `name` or `name:tag` from the Dockerfile in `context`, or from another source.
+
+        `login` is a registry's user name and password. `start` and `ready` are shell commands.
+        The steps reach only what `allow` and `policy` name. See docs/templates.md.
+        """
+        from caisson._dockerfile.sources import read_sources
+
+        arguments = _arguments.strings("build_args", build_args)
+        recipe, uploads = await runtime.blocking(
+            partial(read_sources, context, dockerfile, arguments, image, archive, template)
+        )
+        recipe.no_cache = no_cache
+        recipe.start_command = recipe.start_command if start is None else start
+        recipe.ready_command = recipe.ready_command if ready is None else ready
+        if login:
+            recipe.login.username, recipe.login.password = login
+        starting = build_pb2.StartBuildRequest(
+            recipe=recipe,
+            policy=_arguments.policy(policy, allow, deny),
+            secrets=_arguments.several(secrets),
+        )
+        creating = build_pb2.CreateBuildRequest(
+            template=name,
+            tags=_arguments.several(tags),
+            shape=_arguments.shape(cpus, memory, disk),
+            scope=scope,
+            shared=shared,
+        )
+        call = self._transport.call
+        build = (await call(creating, build_pb2.CreateBuildResponse, repeatable=True)).build
+        starting.build_id = build.id
+        try:
+            for upload, content in uploads.items():
+                await self._upload(build.template_id, upload, content)
+            build = (await call(starting, build_pb2.StartBuildResponse, repeatable=True)).build
+            if not wait:
+                return to_record(Build, build)
+            return await AsyncBuilds(self._transport).wait(build.id, on_log=on_log or _show)
+        except (UnavailableError, TemplateBuildFailedError):
+            raise
+        except BaseException:
+            with suppress(CaissonError):
+                await AsyncBuilds(self._transport.hurried(5)).cancel(build.id)
+            raise
+
+    async def _upload(self, template: str, name: str, read: Callable[[], Iterable[bytes]]) -> None:
+        asking = build_pb2.FindUploadRequest(template=template, name=name)
+        if not (await self._transport.call(asking, build_pb2.FindUploadResponse)).present:
+            await self._transport.call(
+                build_pb2.WriteUploadRequest(template=template, name=name),
+                build_pb2.WriteUploadResponse,
+                body=lambda: chunks_of(_unchanged(read(), name)),
+                patient=True,
+            )
+
+    async def get(self, name: str) -> Template:
+        reply = await self._transport.call(pb.GetTemplateRequest(name=name), pb.GetTemplateResponse)
+        return to_record(Template, reply.template)
+
+    async def delete(self, name: str) -> None:
+        """Deletes a template with all its tags. Its sandboxes and snapshots go on."""
+        await self._transport.call(pb.DeleteTemplateRequest(name=name), pb.DeleteTemplateResponse)
+
+    async def tag(self, name: str, tags: Iterable[str]) -> None:
+        """Moves tags to the build that `name` or `name:tag` stands for."""
+        request = pb.TagTemplateRequest(name=name, tags=_arguments.several(tags))
+        await self._transport.call(request, pb.TagTemplateResponse)
+
+    async def untag(self, name: str, tags: Iterable[str]) -> None:
+        request = pb.UntagTemplateRequest(name=name, tags=_arguments.several(tags))
+        await self._transport.call(request, pb.UntagTemplateResponse)
+
     async def prepare(
         self,
         name: str,
@@ -38,7 +149,17 @@ class AsyncTemplates(AsyncResource):
         return [to_record(Template, template) for template in reply.templates]
 
 
-def _show(line: str) -> None:
+def _unchanged(chunks: Iterable[bytes], sha256: str) -> Iterator[bytes]:
+    """Stops an upload whose name would stand for other content in every later build."""
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+    if digest.hexdigest() != sha256:
+        raise InvalidArgumentError("A file changed while it was being uploaded. Build again.")
+
+
+def _show(line: object) -> None:
     if sys.stderr and sys.stderr.isatty():
         print(f"caisson: {line}", file=sys.stderr)
     else:

@@ -10,6 +10,7 @@ from caisson import _arguments
 from caisson._convert import to_record
 from caisson._endpoint import Endpoint, find_endpoint
 from caisson._sync.audit import Audit
+from caisson._sync.builds import Builds
 from caisson._sync.keys import Keys
 from caisson._sync.policies import Policies
 from caisson._sync.scopes import Scopes
@@ -92,6 +93,10 @@ class Client:
     @functools.cached_property
     def snapshots(self) -> Snapshots:
         return Snapshots(self._transport)
+
+    @functools.cached_property
+    def builds(self) -> Builds:
+        return Builds(self._transport)
 
     @functools.cached_property
     def templates(self) -> Templates:

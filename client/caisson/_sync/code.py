@@ -24,7 +24,9 @@ class Contexts:
         self._id = sandbox_id
 
     def create(self, *, language: str | None = None, cwd: str | None = None) -> CodeContext:
-        request = pb.CreateContextRequest(sandbox_id=self._id, language=language, cwd=cwd)
+        request = pb.CreateContextRequest(
+            sandbox_id=self._id, language=language or "", cwd=cwd or ""
+        )
         reply = self._transport.call(request, pb.CreateContextResponse)
         return to_record(CodeContext, reply.context)
 
@@ -56,7 +58,7 @@ class Contexts:
             sandbox_id=self._id,
             code=code,
             context_id=_id_of(context or ""),
-            language=language,
+            language=language or "",
             env=_arguments.strings("env", env),
             timeout_ms=math.ceil(seconds(timeout or 0) * 1000),
         )

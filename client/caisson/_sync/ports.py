@@ -44,7 +44,7 @@ class Ports:
         `options` go to httpx. Close it when you are done.
         """
         endpoint = self._transport.endpoint
-        defaults = {"timeout": 60, "trust_env": not endpoint.is_loopback}
+        defaults: dict[str, Any] = {"timeout": 60, "trust_env": not endpoint.is_loopback}
         routing = {
             "Caisson-Sandbox-Id": self._id,
             "Caisson-Sandbox-Port": str(port),

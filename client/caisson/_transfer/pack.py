@@ -3,7 +3,7 @@
 import os
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _CHUNK_BYTES = 512 << 10
@@ -16,35 +16,45 @@ def read_file(path: Path) -> Iterator[bytes]:
 
 
 def pack_folder(root: Path) -> Iterator[bytes]:
+    return pack_entries(_below(root))
+
+
+def pack_entries(entries: Iterable[tuple[str, Path]], with_times: bool = True) -> Iterator[bytes]:
     """Links are packed as links, and never followed. Devices, sockets and pipes are left out."""
     pending = bytearray()
-    for piece in _pieces(root):
-        pending += piece
-        if len(pending) >= _CHUNK_BYTES:
-            yield bytes(pending)
-            pending.clear()
+    for name, path in entries:
+        for piece in _pieces(name, path, with_times):
+            pending += piece
+            if len(pending) >= _CHUNK_BYTES:
+                yield bytes(pending)
+                pending.clear()
     yield bytes(pending) + bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _pieces(root: Path) -> Iterator[bytes]:
+def _below(root: Path) -> Iterator[tuple[str, Path]]:
     folders = [root]
     while folders:
         for path in sorted(folders.pop().iterdir()):
-            status = path.lstat()
-            entry = tarfile.TarInfo(path.relative_to(root).as_posix())
-            entry.mode, entry.mtime = status.st_mode & 0o777, int(status.st_mtime)
-            if stat.S_ISDIR(status.st_mode):
-                entry.type = tarfile.DIRTYPE
+            yield path.relative_to(root).as_posix(), path
+            if stat.S_ISDIR(path.lstat().st_mode):
                 folders.append(path)
-            elif stat.S_ISLNK(status.st_mode):
-                entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(path)
-            elif stat.S_ISREG(status.st_mode):
-                entry.size = status.st_size
-            else:
-                continue
-            yield entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
-            if entry.size:
-                yield from _content(path, entry.size)
+
+
+def _pieces(name: str, path: Path, with_time: bool) -> Iterator[bytes]:
+    status = path.lstat()
+    entry = tarfile.TarInfo(name)
+    entry.mode, entry.mtime = status.st_mode & 0o777, int(status.st_mtime) if with_time else 0
+    if stat.S_ISDIR(status.st_mode):
+        entry.type = tarfile.DIRTYPE
+    elif stat.S_ISLNK(status.st_mode):
+        entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(path)
+    elif stat.S_ISREG(status.st_mode):
+        entry.size = status.st_size
+    else:
+        return
+    yield entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    if entry.size:
+        yield from _content(path, entry.size)
 
 
 def _content(path: Path, size: int) -> Iterator[bytes]:

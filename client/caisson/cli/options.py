@@ -85,6 +85,12 @@ def env(command: F) -> F:
     )
 
 
+def build_args(command: F) -> F:
+    help = "Set a Dockerfile's ARG; NAME alone copies it from here."
+    option = _many("--build-arg", "build_args", metavar="NAME[=VALUE]", parse=_variables, help=help)
+    return _together(option)(command)
+
+
 def shape(command: F) -> F:
     return _together(
         click.option("--cpus", type=click.IntRange(min=1), metavar="N", help="Number of CPUs."),

@@ -170,7 +170,7 @@ def _series_name(artist: Any, noun: str, number: int) -> str:
 
 
 def _labels(x_axis: Any, y_axis: Any) -> Chart:
-    labels = {}
+    labels: Chart = {}
     for letter, axis in (("x", x_axis), ("y", y_axis)):
         label = axis.get_label_text()
         unit = _UNIT.search(label)

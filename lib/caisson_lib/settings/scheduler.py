@@ -27,5 +27,6 @@ class SchedulerSettings(Section):
     worker_timeout_seconds: float = Field(default=30, gt=0)
     # How long a call waits for a service that is restarting before it answers UNAVAILABLE.
     patience_seconds: float = Field(default=20, ge=0)
+    build_timeout_seconds: int = Field(default=3600, ge=1, le=7 * 24 * 3600)
     # How long events, and the records of deleted sandboxes, are kept.
     history_days: float = Field(default=30, gt=0, le=36500)

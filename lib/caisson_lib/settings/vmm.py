@@ -1,7 +1,7 @@
 """The `[vmm]` table."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -25,6 +25,15 @@ class VmmSettings(Section):
     firecracker_dir: Path | None = None
     debian_mirror: str = "http://deb.debian.org/debian"
     debian_security_mirror: str = "http://deb.debian.org/debian-security"
+    # For pulls without a login: the registry to ask in place of another, as HOST or HOST:PORT.
+    registry_mirrors: dict[str, Annotated[str, Field(pattern=r"^[A-Za-z0-9.:\[\]-]+$")]] = Field(
+        default_factory=dict
+    )
+    # The sparse disk of a built template. It also bounds an upload, and what an image unpacks to.
+    template_disk_mib: int = Field(default=16384, ge=64, le=1 << 20)
+    # Uploads and the results of steps are kept until unused for this long, or past this size.
+    build_cache_days: float = Field(default=14, gt=0)
+    build_cache_mib: int = Field(default=32768, ge=0)
     # How long a guest may take over a boot, and over any other answer that the vmm needs.
     boot_timeout_seconds: float = Field(default=180, gt=0)
     guest_timeout_seconds: float = Field(default=60, gt=0)

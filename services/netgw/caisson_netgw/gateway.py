@@ -5,12 +5,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
 from caisson_lib.dial import dial
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.policy import parse_host
 from caisson_lib.scopes import within
 from caisson_lib.settings import Settings
 from caisson_lib.tasks import Tasks
 from caisson_netgw.dns.name_store import NameStore
 from caisson_netgw.gate import SandboxGate
 from caisson_netgw.network.listeners import Listeners
+from caisson_netgw.refusal import Refusal
 from caisson_netgw.sandbox import Sandbox, Worker
 from caisson_netgw.trust.guest_files import trust_for
 from caisson_netgw.upstream.dialer import Dialer
@@ -40,6 +43,13 @@ class Gateway:
         for sandbox in self._sandboxes:
             if sandbox.id in named or any(within(sandbox.grant.scope, s) for s in change.scopes):
                 sandbox.refresh()
+
+    async def resolve(self, name: str) -> list[str]:
+        try:
+            return [str(each) for each in await self._worker.dialer.vetted(parse_host(name))]
+        except Refusal as refusal:
+            message = f"{name} cannot be reached. {refusal.message}"
+            raise CaissonError(Reason.POLICY_REFUSED, message) from None
 
     async def trust(self) -> GetTrustResponse:
         authority = await self._worker.vault.GetAuthority(GetAuthorityRequest())

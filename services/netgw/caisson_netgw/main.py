@@ -21,7 +21,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         open_registry(settings, tasks, gateway.open_gate) as registry,
         serve(
             settings.home.socket("netgw"),
-            {service: NetworkServicer(registry, tasks, gateway.trust)},
+            {service: NetworkServicer(registry, tasks, gateway)},
         ),
     ):
         yield

@@ -1,19 +1,16 @@
 """NetworkService."""
 
-from collections.abc import Awaitable, Callable
-
 from caisson_lib.tasks import Tasks
+from caisson_netgw.gateway import Gateway
 from caisson_netgw.network.registry import Registry
 from caisson_proto.netgw.v1 import network_pb2 as pb
 
 
 class NetworkServicer:
-    def __init__(
-        self, registry: Registry, tasks: Tasks, trust: Callable[[], Awaitable[pb.GetTrustResponse]]
-    ) -> None:
+    def __init__(self, registry: Registry, tasks: Tasks, gateway: Gateway) -> None:
         self._registry = registry
         self._tasks = tasks
-        self._trust = trust
+        self._gateway = gateway
 
     async def CreateNetwork(self, request: pb.CreateNetworkRequest) -> pb.CreateNetworkResponse:
         grant = request.grant if request.HasField("grant") else None
@@ -43,4 +40,7 @@ class NetworkServicer:
         )
 
     async def GetTrust(self, request: pb.GetTrustRequest) -> pb.GetTrustResponse:
-        return await self._trust()
+        return await self._gateway.trust()
+
+    async def ResolveHost(self, request: pb.ResolveHostRequest) -> pb.ResolveHostResponse:
+        return pb.ResolveHostResponse(addresses=await self._gateway.resolve(request.host))

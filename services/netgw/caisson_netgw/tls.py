@@ -8,7 +8,7 @@ processors encrypts about twice as fast.
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -103,7 +103,7 @@ def guest_context(key: EllipticCurvePrivateKey, chain: Sequence[x509.Certificate
     return context
 
 
-def _choose_protocol(_: SSL.Connection, offered: list[bytes]) -> bytes | object:
+def _choose_protocol(_: SSL.Connection, offered: list[bytes]) -> Any:
     return next((name for name in _PROTOCOLS if name in offered), SSL.NO_OVERLAPPING_PROTOCOLS)
 
 

@@ -14,7 +14,7 @@ from caisson_scheduler import mounts
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.names import new_id
 from caisson_scheduler.records import Operation, Sandbox, now
-from caisson_scheduler.store import snapshots, workers
+from caisson_scheduler.store import snapshots, templates, workers
 from caisson_scheduler.timers import retimed
 
 
@@ -39,7 +39,8 @@ async def snapshot(
     if name := asked.name:
         if not asked.move_name:
             await snapshots.check_name_free(connection, sandbox.scope, name)
-        if any(worker.offers(name) for worker in await workers.load(connection)):
+        built = await templates.find(connection, name, sandbox.scope, sandbox.scope)
+        if built or any(worker.offers(name) for worker in await workers.load(connection)):
             raise CaissonError(
                 Reason.ALREADY_EXISTS, f"{name!r} is the name of a template. Choose another name."
             )

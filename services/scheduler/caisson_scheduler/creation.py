@@ -45,17 +45,31 @@ class Creation:
     async def create(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
         request = requests.identify(scope, asked.idempotency_key, asked)
         draft = self._draft(asked, scope)
-        poolable = (
-            self._backends.settings.pool_size
-            and not (asked.skip_pool or asked.volumes or asked.cold)
-            and is_name(draft.template)
+        poolable = self._backends.settings.pool_size and not (
+            asked.skip_pool or asked.volumes or asked.cold
         )
-        sandbox = await self._claim(draft, request) if poolable else None
+        # A built-in template's name is its pool's too, which spares the usual create a lookup.
+        sandbox = (
+            await self._claim(draft, request) if poolable and is_name(draft.template) else None
+        )
+        if sandbox is None:
+            draft = await self._resolved(asked, scope)
+            if poolable and draft.under_way.template_key:
+                sandbox = await self._claim(draft, request)
         if sandbox is None:
             sandbox = await self._start_prepared(asked, scope, request)
         if poolable and not sandbox.image_id:
-            self._pools.note_use(PoolKey(sandbox.template, sandbox.size))
+            self._pools.note_use(PoolKey(draft.template_key, sandbox.size))
         return sandbox
+
+    async def _resolved(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
+        """A draft, with the build that its template stands for just now."""
+        draft = self._draft(asked, scope)
+        version = await templates.built_version(self._backends, draft.template, scope, draft.scope)
+        if not version:
+            return draft
+        operation = replace(draft.under_way, template_key=version.key)
+        return replace(draft, size=requested_size(asked.shape, version.size), operation=operation)
 
     def _draft(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
         settings = self._backends.settings
@@ -100,10 +114,12 @@ class Creation:
         except CaissonError as error:
             if error.reason != Reason.TEMPLATE_NOT_READY:
                 raise
-        draft = self._draft(asked, scope)
+        draft = await self._resolved(asked, scope)
         if asked.require_prepared:
             raise templates.not_ready(draft.template, draft.size)
-        async with aclosing(templates.prepare(self._backends, draft.template, draft.size)) as lines:
+        async with aclosing(
+            templates.prepare(self._backends, draft.template_key, draft.size)
+        ) as lines:
             async for _ in lines:
                 pass
         return await once_a_worker_is_online(patience, attempt)
@@ -114,7 +130,7 @@ class Creation:
         while True:
             if earlier := await self._operations.replay(request):
                 return await self._operations.visible(earlier[0], scope)
-            draft = self._draft(asked, scope)
+            draft = await self._resolved(asked, scope)
             begin = partial(self._reserve, draft, asked, scope, request)
             try:
                 return await self._operations.launch(draft.under_way.id, begin)
@@ -136,7 +152,7 @@ class Creation:
                 )
             if draft.mounts or asked.volumes:
                 draft = await _with_volumes(connection, draft, asked.volumes, scope)
-            template = "" if snapshot else draft.template
+            template = "" if snapshot else draft.template_key
             placements = await room.reserve(connection, draft.size, template=template)
             owner = self._backends.presence.number
             sandbox = await sandboxes.insert(connection, draft, placements[0].worker.id, owner)
@@ -155,6 +171,8 @@ def _secret_names(names: Sequence[str]) -> tuple[str, ...]:
 
 async def _snapshot_named(connection: Connection, draft: Sandbox, scope: str) -> Snapshot | None:
     """The snapshot that stands in for a template, if the name is no template's."""
+    if draft.under_way.template_key:
+        return None
     known = await workers.load(connection)
     if any(worker.offers(draft.template) for worker in known):
         return None

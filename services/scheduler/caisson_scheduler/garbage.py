@@ -2,7 +2,7 @@
 
 from caisson_lib.faults import fault_point
 from caisson_scheduler.backends import Backends
-from caisson_scheduler.store import events, objects, pools, requests, sandboxes, workers
+from caisson_scheduler.store import builds, events, objects, pools, requests, sandboxes, workers
 
 _BATCH = 1000
 
@@ -36,6 +36,7 @@ async def prune(backends: Backends) -> None:
     seconds = backends.settings.history_days * 24 * 3600
     async with backends.database.connection() as connection:
         await requests.prune(connection)
+        await builds.prune(connection, seconds)
         await pools.prune(connection, backends.settings.pool_idle_seconds)
         for prune_some in (events.prune, sandboxes.prune):
             while await prune_some(connection, seconds, _BATCH) == _BATCH:

@@ -5,13 +5,17 @@ from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from caisson_lib.dial import dial, opened
+from caisson_proto.api.v1.build_pb2 import BuildLogLine, Recipe
 from caisson_proto.api.v1.sandbox_pb2 import Usage
 from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
+from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceStub
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
 from caisson_scheduler.records import Mount, Sandbox
 from caisson_scheduler.shapes import Size
 
 if TYPE_CHECKING:
+    from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceAsyncStub
     from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceAsyncStub
 
 # Workers bound their waits for guests. Moving a large VM's state rightly takes many minutes.
@@ -34,12 +38,28 @@ class Machines:
     def __init__(self, stack: AsyncExitStack) -> None:
         self._stack = stack
         self._stubs: dict[str, MachineServiceAsyncStub] = {}
+        self._builders: dict[str, BuilderServiceAsyncStub] = {}
 
     async def _at(self, address: str) -> "MachineServiceAsyncStub":
         if address not in self._stubs:
             channel = await self._stack.enter_async_context(dial(address, "vmm"))
             self._stubs[address] = MachineServiceStub(channel)
+            self._builders[address] = BuilderServiceStub(channel)
         return self._stubs[address]
+
+    async def builder(self, address: str) -> "BuilderServiceAsyncStub":
+        await self._at(address)
+        return self._builders[address]
+
+    async def build(
+        self, sandbox: Sandbox, recipe: Recipe, object_id: str
+    ) -> AsyncGenerator[Sequence[BuildLogLine], None]:
+        request = RunBuildRequest(
+            machine=_ref(sandbox), scope=sandbox.scope, recipe=recipe, object_id=object_id
+        )
+        async with opened((await self.builder(sandbox.address)).RunBuild(request)) as responses:
+            async for response in responses:
+                yield response.lines
 
     async def prepare(self, address: str, template: str, size: Size) -> AsyncGenerator[str, None]:
         request = pb.PrepareBaseRequest(template=template, shape=size.to_proto())
@@ -59,7 +79,7 @@ class Machines:
         """Starts from an image or, if none is named, from the sandbox's template."""
         request = pb.StartMachineRequest(
             machine=_ref(sandbox),
-            template=sandbox.template,
+            template=sandbox.template_key,
             shape=sandbox.size.to_proto(),
             cold=cold,
             binding=_binding(sandbox),

@@ -11,10 +11,18 @@ from caisson_lib.dial import dial
 from caisson_lib.serve import serve
 from caisson_lib.settings import Settings
 from caisson_lib.tasks import Tasks
-from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2, template_pb2, volume_pb2, worker_pb2
+from caisson_proto.api.v1 import (
+    build_pb2,
+    sandbox_pb2,
+    snapshot_pb2,
+    template_pb2,
+    volume_pb2,
+    worker_pb2,
+)
 from caisson_proto.scheduler.v1 import fleet_pb2
 from caisson_scheduler import garbage
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.builds.runner import Runner
 from caisson_scheduler.creation import Creation
 from caisson_scheduler.grants import Grants
 from caisson_scheduler.machines import Machines
@@ -23,6 +31,7 @@ from caisson_scheduler.pools import Pools
 from caisson_scheduler.presence import present
 from caisson_scheduler.quiesce import reopen
 from caisson_scheduler.reconciler import Reconciler
+from caisson_scheduler.servicers.builds import BuildServicer
 from caisson_scheduler.servicers.fleet import FleetServicer
 from caisson_scheduler.servicers.sandboxes import SandboxServicer
 from caisson_scheduler.servicers.snapshots import SnapshotServicer
@@ -68,7 +77,10 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
         backends.tasks.every(0, pools.tend)
 
         creation = Creation(backends, operations, pools)
+        runner = Runner(backends, creation, moves)
+        backends.tasks.every(pause, runner.tidy)
         servicers = {
+            build_pb2.DESCRIPTOR: BuildServicer(backends, runner),
             sandbox_pb2.DESCRIPTOR: SandboxServicer(backends, operations, creation, moves),
             snapshot_pb2.DESCRIPTOR: SnapshotServicer(backends, moves),
             volume_pb2.DESCRIPTOR: VolumeServicer(backends, Volumes(backends, operations)),

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
+from caisson_scheduler.builds.naming import BUILT
 from caisson_scheduler.shapes import Size
 
 
@@ -41,7 +42,7 @@ class Worker:
     def has_prepared(self, template: str, size: Size) -> bool:
         return any(
             offer.name == template and size.to_proto() in offer.prepared_shapes
-            for offer in self.report.templates
+            for offer in (*self.report.templates, *self.report.built_templates)
         )
 
     def could_hold(self, size: Size) -> bool:
@@ -79,7 +80,8 @@ def candidates(workers: Sequence[Worker], size: Size, template: str = "") -> lis
     """The online workers that could run such a sandbox if they were empty."""
     if not workers:
         raise NoWorkerError
-    offering = [worker for worker in workers if not template or worker.offers(template)]
+    anywhere = not template or template.startswith(BUILT)
+    offering = [worker for worker in workers if anywhere or worker.offers(template)]
     if not offering:
         raise unknown_template(workers, template)
     able = [worker for worker in offering if worker.could_hold(size)]
@@ -99,7 +101,8 @@ def unknown_template(workers: Sequence[Worker], name: str) -> CaissonError:
     names = sorted({offer.name for worker in workers for offer in worker.report.templates})
     return CaissonError(
         Reason.TEMPLATE_NOT_FOUND,
-        f"There is no template or snapshot {name!r}. The templates are: {', '.join(names)}.",
+        f"There is no template or snapshot {name!r}. The built-in templates are: "
+        f"{', '.join(names)}. `caisson template ls` shows the others.",
     )
 
 

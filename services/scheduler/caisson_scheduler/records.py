@@ -55,6 +55,8 @@ class Operation:
     # The store object that it reads or writes, and the volume revisions that it writes, by path.
     image_id: str = ""
     revisions: Mapping[str, str] = field(default_factory=dict)
+    # What workers call the template that a create starts from, if it is a built one.
+    template_key: str = ""
     # Volumes that the image lacks, and the placeholders that are in its memory.
     extra_mounts: tuple[Mount, ...] = ()
     placeholders: Mapping[str, str] = field(default_factory=dict)
@@ -120,6 +122,11 @@ class Sandbox:
     @property
     def under_way(self) -> Operation:
         return cast(Operation, self.operation)
+
+    @property
+    def template_key(self) -> str:
+        """Known only while it is being created."""
+        return (self.operation and self.operation.template_key) or self.template
 
     def to_proto(self) -> sandbox_pb2.Sandbox:
         return sandbox_pb2.Sandbox(

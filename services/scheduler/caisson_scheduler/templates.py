@@ -1,33 +1,82 @@
-"""Templates, as workers report them."""
+"""Templates: the built-in ones, as workers report them, and those that users have built."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 
+from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.builds.naming import BUILT, split_tag
 from caisson_scheduler.outages import once_a_worker_is_online
 from caisson_scheduler.placement import NoWorkerError, Worker, candidates
-from caisson_scheduler.shapes import Size
-from caisson_scheduler.store import workers
+from caisson_scheduler.shapes import Size, default_size
+from caisson_scheduler.store import templates, workers
+from caisson_scheduler.store.templates import Version
 
 DEFAULT_TEMPLATE = "base"
 
 
-async def all_templates(backends: Backends) -> list[Template]:
+async def known_workers(backends: Backends) -> list[Worker]:
+    """Waits until one is online."""
+
     async def attempt() -> list[Worker]:
         async with backends.database.connection() as connection:
-            if known := await workers.load(connection):
-                return known
-        raise NoWorkerError
+            known = await workers.load(connection)
+        if not any(worker.online for worker in known):
+            raise NoWorkerError
+        return sorted(known, key=lambda worker: not worker.online)
 
+    return await once_a_worker_is_online(backends.settings.patience_seconds, attempt)
+
+
+def built_in(known: Sequence[Worker]) -> dict[str, Template]:
+    return _merged(offer for worker in known for offer in worker.report.templates)
+
+
+async def described(
+    connection: Connection, known: Sequence[Worker], built: Sequence[Template]
+) -> Sequence[Template]:
+    """Fills in the tags of built templates, and the shapes that their default tag is ready in."""
+    keys = await templates.add_tags(connection, built)
+    offers = _merged(offer for worker in known for offer in worker.report.built_templates)
+    for template in built:
+        if offer := offers.get(keys.get(template.id, "")):
+            template.prepared_shapes.extend(offer.prepared_shapes)
+    return built
+
+
+def _merged(offers: Iterable[Template]) -> dict[str, Template]:
     merged: dict[str, Template] = {}
-    for worker in await once_a_worker_is_online(backends.settings.patience_seconds, attempt):
-        for offer in worker.report.templates:
-            blank = Template(name=offer.name, description=offer.description)
-            shapes = merged.setdefault(offer.name, blank).prepared_shapes
-            shapes.extend([shape for shape in offer.prepared_shapes if shape not in shapes])
-    return [merged[name] for name in sorted(merged)]
+    for offer in offers:
+        blank = Template(name=offer.name, description=offer.description)
+        shapes = merged.setdefault(offer.name, blank).prepared_shapes
+        shapes.extend([shape for shape in offer.prepared_shapes if shape not in shapes])
+    return merged
+
+
+async def built_version(backends: Backends, text: str, visible: str, scope: str) -> Version | None:
+    """The build that a user means, unless it is a built-in template, a snapshot or nothing."""
+    name, tag = split_tag(text)
+    if name.startswith(BUILT):
+        raise templates.not_found(text)
+    async with backends.database.connection() as connection:
+        template = await templates.find(connection, name, visible, scope)
+        if not template:
+            return None
+        # One that is older than a built-in template of its name is still there as `name:default`.
+        if tag is None and any(each.offers(name) for each in await workers.load(connection)):
+            return None
+        return await templates.version(connection, template, tag)
+
+
+async def resolve(backends: Backends, text: str, scope: str) -> tuple[str, Size]:
+    """What workers call a template, and its default size."""
+    if version := await built_version(backends, text, scope, scope):
+        return version.key, version.size
+    if text.strip() not in built_in(await known_workers(backends)):
+        raise templates.not_found(text)
+    return text.strip(), default_size(backends.settings)
 
 
 async def prepare(backends: Backends, template: str, size: Size) -> AsyncGenerator[str, None]:

@@ -8,7 +8,8 @@ import asyncio
 import hashlib
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_proto.netgw.v1.network_pb2 import GetTrustRequest, GetTrustResponse
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord, Blueprint
-from caisson_vmm import layout
+from caisson_vmm import layout, templates
 from caisson_vmm.base_boot import boot_base
 from caisson_vmm.drivers.driver import Driver, DriverError
 from caisson_vmm.failures import storage_errors
@@ -33,8 +34,9 @@ from caisson_vmm.images.templates import startup_of
 from caisson_vmm.machines import Machines
 from caisson_vmm.origin import Origin
 from caisson_vmm.progress import Job
+from caisson_vmm.snapshots import CONTENT
 from caisson_vmm.sparse import share
-from caisson_vmm.store.objects import IMAGE_PREFIX
+from caisson_vmm.store.objects import IMAGE_PREFIX, Objects
 
 if TYPE_CHECKING:
     from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
@@ -46,27 +48,34 @@ _Key = tuple[str, int, int, int]
 
 
 def _key(template: str, shape: Shape) -> _Key:
-    if template not in TEMPLATES:
-        raise CaissonError(
-            Reason.TEMPLATE_NOT_FOUND,
-            f"There is no template {template!r}. Use one of: {', '.join(sorted(TEMPLATES))}.",
-        )
     return template, shape.cpus, shape.memory_mib, shape.disk_mib
 
 
-def _by_name(images: ImageSet) -> dict[str, Image]:
-    return {
+def _built_in(template: str) -> str:
+    """The built-in template whose kernel and agent a template uses."""
+    return "base" if templates.is_built(template) else template
+
+
+def _by_name(template: str, images: ImageSet) -> dict[str, Image]:
+    shared = {
         layout.KERNEL: images.kernel,
         layout.INITRD: images.initrd,
         layout.AGENT: images.agent,
-        layout.TEMPLATE: images.template,
     }
+    return shared if templates.is_built(template) else shared | {layout.TEMPLATE: images.template}
 
 
-def _setup_digest(images: ImageSet, trust: GetTrustResponse) -> str:
-    parts = [KERNEL_ARGUMENTS, *(image.digest for image in _by_name(images).values())]
+def _setup_digest(template: str, images: ImageSet, trust: GetTrustResponse) -> str:
+    parts = [KERNEL_ARGUMENTS, *(image.digest for image in _by_name(template, images).values())]
     setup = " ".join(parts).encode() + trust.SerializeToString(deterministic=True)
+    setup += startup_of(_built_in(template)).SerializeToString(deterministic=True)
     return hashlib.sha256(setup).hexdigest()
+
+
+def _local_copy(bases: Iterable[Origin], name: str, image_id: str) -> Path | None:
+    """Another base's file, which spares a copy."""
+    holders = (origin for origin in bases if origin.blueprint.images[name] == image_id)
+    return next((origin.folder / name for origin in holders), None)
 
 
 @dataclass
@@ -77,6 +86,7 @@ class Bases:
     machines: Machines
     networks: "NetworkServiceAsyncStub"
     tasks: Tasks
+    objects: Objects
 
     def __post_init__(self) -> None:
         self._folder = self.settings.home.state("vmm") / "bases"
@@ -90,7 +100,9 @@ class Bases:
     def __iter__(self) -> Iterator[Origin]:
         return iter([origin for origin, _ in self._ready.values()])
 
-    def templates(self) -> list[Template]:
+    def offers(self, built: bool) -> list[Template]:
+        """Every built-in template, or else the built ones that are prepared."""
+        prepared = {key[0]: "" for key in self._ready if templates.is_built(key[0])}
         return [
             Template(
                 name=name,
@@ -101,13 +113,14 @@ class Bases:
                     if record.template == name
                 ],
             )
-            for name, description in sorted(TEMPLATES.items())
+            for name, description in sorted((prepared if built else TEMPLATES).items())
         ]
 
     async def get(self, template: str, shape: Shape) -> Origin:
         key = _key(template, shape)
         await self.drop_outdated()
         if key not in self._ready:
+            templates.require(self.objects, template)
             raise CaissonError(
                 Reason.TEMPLATE_NOT_READY, f"Template {template} is not prepared in this shape."
             )
@@ -119,6 +132,7 @@ class Bases:
         await self.drop_outdated()
         if key in self._ready:
             return
+        templates.require(self.objects, template)
         if key not in self._jobs:
             self._jobs[key] = Job(self.tasks, partial(self._make, template, shape))
             self._jobs[key].task.add_done_callback(lambda _: self._jobs.pop(key))
@@ -132,10 +146,16 @@ class Bases:
                 record = BaseRecord.FromString((folder / layout.RECORD).read_bytes())
             except (FileNotFoundError, DecodeError):
                 record = BaseRecord()
-            if record.format_version == layout.FORMAT_VERSION and record.template in TEMPLATES:
+            readable = record.format_version == layout.FORMAT_VERSION
+            if readable and templates.exists(self.objects, record.template):
                 self._keep(Origin(folder, record.blueprint), record)
             else:
                 shutil.rmtree(folder)
+
+    async def drop_deleted(self) -> None:
+        for key in list(self._ready):
+            if not templates.exists(self.objects, key[0]):
+                self._drop(key)
 
     async def drop_outdated(self) -> None:
         """Checks, once, the bases that an earlier vmm made."""
@@ -149,38 +169,43 @@ class Bases:
             return
         self._checked = True
         for key, (_, record) in list(self._ready.items()):
-            images = cached[record.template]
-            current = images and record.setup_digest == _setup_digest(images, trust)
+            images = cached[_built_in(record.template)]
+            current = images and record.setup_digest == _setup_digest(
+                record.template, images, trust
+            )
             if not current or record.blueprint.platform != platform:
                 self._drop(key)
 
     async def _make(self, template: str, shape: Shape, progress: Progress) -> None:
-        with storage_errors(f"prepare template {template}"):
+        title = "the template" if templates.is_built(template) else template
+        with storage_errors(f"prepare {title}"):
             try:
                 platform = await self.driver.prepare(progress)
             except DriverError as error:
                 raise CaissonError(Reason.TEMPLATE_BUILD_FAILED, f"{error}.") from None
-            images = await self.images.build(template, progress)
+            images = await self.images.build(_built_in(template), progress)
             trust = await self.networks.GetTrust(GetTrustRequest())
-            blueprint = Blueprint(
-                shape=shape, platform=platform, env=trust.env, startup=startup_of(template)
-            )
+            blueprint = Blueprint(shape=shape, platform=platform, env=trust.env)
             origin = Origin(self._folder / secrets.token_hex(8), blueprint)
             origin.folder.mkdir()
             try:
-                for name, image in _by_name(images).items():
+                if templates.is_built(template):
+                    await asyncio.to_thread(self._furnish, origin, template, list(self))
+                elif (startup := startup_of(template)).ByteSize():
+                    blueprint.startup.CopyFrom(startup)
+                for name, image in _by_name(template, images).items():
                     blueprint.images[name] = IMAGE_PREFIX + image.digest
-                    source = self._local_copy(name, blueprint.images[name]) or image.path
+                    source = _local_copy(self, name, blueprint.images[name]) or image.path
                     await asyncio.to_thread(share, source, origin.folder / name)
                 async with self._boots:
-                    progress(f"Booting {template} with {shape.cpus} CPU, {shape.memory_mib} MiB")
+                    progress(f"Booting {title} with {shape.cpus} CPU, {shape.memory_mib} MiB")
                     timeout = self.settings.vmm.boot_timeout_seconds
                     await boot_base(self.machines, origin, trust.files, timeout)
                 record = BaseRecord(
                     format_version=layout.FORMAT_VERSION,
                     template=template,
                     blueprint=blueprint,
-                    setup_digest=_setup_digest(images, trust),
+                    setup_digest=_setup_digest(template, images, trust),
                 )
                 path = origin.folder / layout.RECORD
                 await asyncio.to_thread(write_atomically, path, record.SerializeToString())
@@ -188,12 +213,21 @@ class Bases:
                 await asyncio.to_thread(shutil.rmtree, origin.folder)
                 raise
         self._keep(origin, record)
-        progress(f"Template {template} is ready")
+        progress("The template is ready")
 
-    def _local_copy(self, name: str, image_id: str) -> Path | None:
-        """Another base's file, which spares a copy when the cache is on another file system."""
-        holders = (origin for origin in self if origin.blueprint.images[name] == image_id)
-        return next((origin.folder / name for origin in holders), None)
+    def _furnish(self, origin: Origin, template: str, others: list[Origin]) -> None:
+        """Blocks, and gives a base a built template's disk and defaults."""
+        with self.objects.in_use():
+            manifest = templates.stored_template(self.objects, template)
+            disk, target = manifest.files[CONTENT], origin.folder / layout.TEMPLATE
+            origin.blueprint.MergeFrom(manifest.blueprint)
+            # Named after the object, so that no two scopes ever share the file's page cache.
+            image_id = origin.blueprint.images[layout.TEMPLATE] = IMAGE_PREFIX + template[1:]
+            if source := _local_copy(others, layout.TEMPLATE, image_id):
+                with suppress(FileNotFoundError):  # That base has just been dropped.
+                    return share(source, target)
+            self.objects.unpack(disk, target)
+        return target.chmod(0o444)
 
     def _keep(self, origin: Origin, record: BaseRecord) -> None:
         key = _key(record.template, record.blueprint.shape)

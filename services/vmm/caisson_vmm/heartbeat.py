@@ -49,7 +49,8 @@ async def send_heartbeats(
                     driver_reason=choice.reason,
                     emulated=choice.emulated,
                     capacity=capacity(settings.vmm),
-                    templates=bases.templates(),
+                    templates=bases.offers(built=False),
+                    built_templates=bases.offers(built=True),
                 )
             )
         except CaissonError as error:

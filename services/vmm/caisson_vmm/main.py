@@ -15,8 +15,10 @@ from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
-from caisson_proto.vmm.v1 import machine_pb2
+from caisson_proto.vmm.v1 import builder_pb2, machine_pb2
 from caisson_vmm.bases import Bases
+from caisson_vmm.builds.means import Means
+from caisson_vmm.builds.servicer import BuilderServicer
 from caisson_vmm.disk_guard import DiskGuard
 from caisson_vmm.drivers.choice import Choice, choose_driver
 from caisson_vmm.drivers.driver import Driver
@@ -74,7 +76,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         machines = Machines(settings, driver, networks, tasks)
         stack.callback(machines.release)
         await enter(tasks)
-        bases = Bases(settings, images, driver, machines, networks, tasks)
+        bases = Bases(settings, images, driver, machines, networks, tasks, objects)
         await machines.adopt()
         bases.load()
 
@@ -91,6 +93,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         servicer = MachineServicer(
             machines, bases, starter, Snapshots(objects, scratch), objects, collector, tasks
         )
+        builder = BuilderServicer(
+            Means(settings, images, objects, machines, networks, scratch), collector
+        )
         relayed = [
             process_pb2.DESCRIPTOR.services_by_name["ProcessService"],
             file_pb2.DESCRIPTOR.services_by_name["FileService"],
@@ -99,6 +104,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         ]
         servicers = {
             machine_pb2.DESCRIPTOR.services_by_name["MachineService"]: servicer,
+            builder_pb2.DESCRIPTOR.services_by_name["BuilderService"]: builder,
             **{service: Relay(service, machines) for service in relayed},
         }
         await enter(serve(home.socket("vmm"), servicers))
@@ -109,4 +115,6 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, collector.step)
         tasks.every(3, machines.remove_stray_networks)
         tasks.every(5, bases.drop_outdated)
+        tasks.every(2, bases.drop_deleted)
+        tasks.every(600, builder.expire_cache)
         yield

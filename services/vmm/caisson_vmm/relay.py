@@ -72,9 +72,16 @@ class Relay:
         if not machine or machine.state != RUNNING or machine.removed:
             raise not_resident(request.sandbox_id)
         starts_process = isinstance(request, StartProcessRequest)
-        if starts_process or isinstance(request, RunCodeRequest):
-            env = request.command.env if starts_process else request.env
-            env.update({**machine.record.blueprint.env, **machine.record.env, **env})
+        blueprint = machine.record.blueprint
+        if starts_process:
+            command = request.command
+            command.env.update({**blueprint.env, **machine.record.env, **command.env})
+            command.user = command.user or blueprint.user
+            command.cwd = command.cwd or blueprint.workdir
+        elif isinstance(request, RunCodeRequest):
+            request.env.update({**blueprint.env, **machine.record.env, **request.env})
+        elif "user" in request.DESCRIPTOR.fields_by_name:
+            request.user = request.user or blueprint.user
         try:
             with machine.activity.call(starts_process):
                 yield await machine.agent.channel()

@@ -15,7 +15,9 @@ _MAX_EXISTING_BYTES = 16 << 20
 async def install_trust(channel: Channel, files: Iterable[TrustFile]) -> None:
     for file in files:
         existing = await _read(channel, file.path) if file.append else b""
-        await channel.upload(_FILES["WriteFile"], _pieces(file, existing + file.content))
+        # A built template has it already, for the sake of its own steps.
+        content = existing if file.content in existing else existing + file.content
+        await channel.upload(_FILES["WriteFile"], _pieces(file, content))
 
 
 async def _read(channel: Channel, path: str) -> bytes:

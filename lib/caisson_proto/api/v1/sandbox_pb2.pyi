@@ -412,7 +412,7 @@ class CreateSandboxRequest(_message.Message):
     COLD_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
     template: _builtins.str
-    """A template's name, or a snapshot's name or id. The default is `base`."""
+    """A template or a snapshot, by name or id, or a template's `name:tag`. The default is `base`."""
     scope: _builtins.str
     """A scope at or below the key's own, which is the default."""
     require_prepared: _builtins.bool

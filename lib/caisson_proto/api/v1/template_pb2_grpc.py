@@ -45,6 +45,26 @@ class TemplateServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.PrepareTemplateRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.PrepareTemplateResponse.FromString,
                 _registered_method=True)
+        self.GetTemplate = channel.unary_unary(
+                '/caisson.api.v1.TemplateService/GetTemplate',
+                request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.GetTemplateRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.GetTemplateResponse.FromString,
+                _registered_method=True)
+        self.DeleteTemplate = channel.unary_unary(
+                '/caisson.api.v1.TemplateService/DeleteTemplate',
+                request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateResponse.FromString,
+                _registered_method=True)
+        self.TagTemplate = channel.unary_unary(
+                '/caisson.api.v1.TemplateService/TagTemplate',
+                request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.TagTemplateRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.TagTemplateResponse.FromString,
+                _registered_method=True)
+        self.UntagTemplate = channel.unary_unary(
+                '/caisson.api.v1.TemplateService/UntagTemplate',
+                request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.UntagTemplateRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.UntagTemplateResponse.FromString,
+                _registered_method=True)
 
 
 class TemplateServiceServicer:
@@ -65,6 +85,34 @@ class TemplateServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTemplate(self, request, context):
+        """Returns one template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteTemplate(self, request, context):
+        """Deletes a template with its builds. Its sandboxes and snapshots go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TagTemplate(self, request, context):
+        """Moves tags to the build that `name` stands for, making those that are new.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UntagTemplate(self, request, context):
+        """Removes tags. A build that has none left can no longer be used, and its space is freed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TemplateServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +125,26 @@ def add_TemplateServiceServicer_to_server(servicer, server):
                     servicer.PrepareTemplate,
                     request_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.PrepareTemplateRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_template__pb2.PrepareTemplateResponse.SerializeToString,
+            ),
+            'GetTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTemplate,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.GetTemplateRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_template__pb2.GetTemplateResponse.SerializeToString,
+            ),
+            'DeleteTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteTemplate,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateResponse.SerializeToString,
+            ),
+            'TagTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.TagTemplate,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.TagTemplateRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_template__pb2.TagTemplateResponse.SerializeToString,
+            ),
+            'UntagTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.UntagTemplate,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.UntagTemplateRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_template__pb2.UntagTemplateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +202,114 @@ class TemplateService:
             '/caisson.api.v1.TemplateService/PrepareTemplate',
             caisson_dot_api_dot_v1_dot_template__pb2.PrepareTemplateRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_template__pb2.PrepareTemplateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.TemplateService/GetTemplate',
+            caisson_dot_api_dot_v1_dot_template__pb2.GetTemplateRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_template__pb2.GetTemplateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.TemplateService/DeleteTemplate',
+            caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TagTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.TemplateService/TagTemplate',
+            caisson_dot_api_dot_v1_dot_template__pb2.TagTemplateRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_template__pb2.TagTemplateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UntagTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.TemplateService/UntagTemplate',
+            caisson_dot_api_dot_v1_dot_template__pb2.UntagTemplateRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_template__pb2.UntagTemplateResponse.FromString,
             options,
             channel_credentials,
             insecure,

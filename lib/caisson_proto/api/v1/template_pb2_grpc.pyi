@@ -37,6 +37,14 @@ class TemplateServiceStub:
     """Lists templates by name."""
     PrepareTemplate: _grpc.UnaryStreamMultiCallable[_template_pb2.PrepareTemplateRequest, _template_pb2.PrepareTemplateResponse]
     """Builds a template and its base snapshot for one shape, unless they exist. Ends when they do."""
+    GetTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.GetTemplateRequest, _template_pb2.GetTemplateResponse]
+    """Returns one template."""
+    DeleteTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.DeleteTemplateRequest, _template_pb2.DeleteTemplateResponse]
+    """Deletes a template with its builds. Its sandboxes and snapshots go on."""
+    TagTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.TagTemplateRequest, _template_pb2.TagTemplateResponse]
+    """Moves tags to the build that `name` stands for, making those that are new."""
+    UntagTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.UntagTemplateRequest, _template_pb2.UntagTemplateResponse]
+    """Removes tags. A build that has none left can no longer be used, and its space is freed."""
 
 @_typing.type_check_only
 class TemplateServiceAsyncStub(TemplateServiceStub):
@@ -47,6 +55,14 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     """Lists templates by name."""
     PrepareTemplate: _aio.UnaryStreamMultiCallable[_template_pb2.PrepareTemplateRequest, _template_pb2.PrepareTemplateResponse]  # type: ignore[assignment]
     """Builds a template and its base snapshot for one shape, unless they exist. Ends when they do."""
+    GetTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.GetTemplateRequest, _template_pb2.GetTemplateResponse]  # type: ignore[assignment]
+    """Returns one template."""
+    DeleteTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.DeleteTemplateRequest, _template_pb2.DeleteTemplateResponse]  # type: ignore[assignment]
+    """Deletes a template with its builds. Its sandboxes and snapshots go on."""
+    TagTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.TagTemplateRequest, _template_pb2.TagTemplateResponse]  # type: ignore[assignment]
+    """Moves tags to the build that `name` stands for, making those that are new."""
+    UntagTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.UntagTemplateRequest, _template_pb2.UntagTemplateResponse]  # type: ignore[assignment]
+    """Removes tags. A build that has none left can no longer be used, and its space is freed."""
 
 class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
     """The images that sandboxes start from."""
@@ -66,5 +82,37 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_template_pb2.PrepareTemplateResponse], _abc.AsyncIterator[_template_pb2.PrepareTemplateResponse]]:
         """Builds a template and its base snapshot for one shape, unless they exist. Ends when they do."""
+
+    @_abc_1.abstractmethod
+    def GetTemplate(
+        self,
+        request: _template_pb2.GetTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_template_pb2.GetTemplateResponse, _abc.Awaitable[_template_pb2.GetTemplateResponse]]:
+        """Returns one template."""
+
+    @_abc_1.abstractmethod
+    def DeleteTemplate(
+        self,
+        request: _template_pb2.DeleteTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_template_pb2.DeleteTemplateResponse, _abc.Awaitable[_template_pb2.DeleteTemplateResponse]]:
+        """Deletes a template with its builds. Its sandboxes and snapshots go on."""
+
+    @_abc_1.abstractmethod
+    def TagTemplate(
+        self,
+        request: _template_pb2.TagTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_template_pb2.TagTemplateResponse, _abc.Awaitable[_template_pb2.TagTemplateResponse]]:
+        """Moves tags to the build that `name` stands for, making those that are new."""
+
+    @_abc_1.abstractmethod
+    def UntagTemplate(
+        self,
+        request: _template_pb2.UntagTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_template_pb2.UntagTemplateResponse, _abc.Awaitable[_template_pb2.UntagTemplateResponse]]:
+        """Removes tags. A build that has none left can no longer be used, and its space is freed."""
 
 def add_TemplateServiceServicer_to_server(servicer: TemplateServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -60,6 +60,11 @@ class NetworkServiceStub:
                 request_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.GetTrustRequest.SerializeToString,
                 response_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.GetTrustResponse.FromString,
                 _registered_method=True)
+        self.ResolveHost = channel.unary_unary(
+                '/caisson.netgw.v1.NetworkService/ResolveHost',
+                request_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.ResolveHostRequest.SerializeToString,
+                response_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.ResolveHostResponse.FromString,
+                _registered_method=True)
 
 
 class NetworkServiceServicer:
@@ -101,6 +106,14 @@ class NetworkServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResolveHost(self, request, context):
+        """Returns the addresses of a host that egress may go to, for the vmm to pull an image from.
+        POLICY_REFUSED if it has none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NetworkServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +141,11 @@ def add_NetworkServiceServicer_to_server(servicer, server):
                     servicer.GetTrust,
                     request_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.GetTrustRequest.FromString,
                     response_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.GetTrustResponse.SerializeToString,
+            ),
+            'ResolveHost': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResolveHost,
+                    request_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.ResolveHostRequest.FromString,
+                    response_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.ResolveHostResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +284,33 @@ class NetworkService:
             '/caisson.netgw.v1.NetworkService/GetTrust',
             caisson_dot_netgw_dot_v1_dot_network__pb2.GetTrustRequest.SerializeToString,
             caisson_dot_netgw_dot_v1_dot_network__pb2.GetTrustResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResolveHost(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.netgw.v1.NetworkService/ResolveHost',
+            caisson_dot_netgw_dot_v1_dot_network__pb2.ResolveHostRequest.SerializeToString,
+            caisson_dot_netgw_dot_v1_dot_network__pb2.ResolveHostResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,10 @@ class NetworkServiceStub:
     """Lists the networks that exist, with their use."""
     GetTrust: _grpc.UnaryUnaryMultiCallable[_network_pb2.GetTrustRequest, _network_pb2.GetTrustResponse]
     """Returns what a guest needs in order to trust the gateway. It changes only with the authority."""
+    ResolveHost: _grpc.UnaryUnaryMultiCallable[_network_pb2.ResolveHostRequest, _network_pb2.ResolveHostResponse]
+    """Returns the addresses of a host that egress may go to, for the vmm to pull an image from.
+    POLICY_REFUSED if it has none.
+    """
 
 @_typing.type_check_only
 class NetworkServiceAsyncStub(NetworkServiceStub):
@@ -59,6 +63,10 @@ class NetworkServiceAsyncStub(NetworkServiceStub):
     """Lists the networks that exist, with their use."""
     GetTrust: _aio.UnaryUnaryMultiCallable[_network_pb2.GetTrustRequest, _network_pb2.GetTrustResponse]  # type: ignore[assignment]
     """Returns what a guest needs in order to trust the gateway. It changes only with the authority."""
+    ResolveHost: _aio.UnaryUnaryMultiCallable[_network_pb2.ResolveHostRequest, _network_pb2.ResolveHostResponse]  # type: ignore[assignment]
+    """Returns the addresses of a host that egress may go to, for the vmm to pull an image from.
+    POLICY_REFUSED if it has none.
+    """
 
 class NetworkServiceServicer(metaclass=_abc_1.ABCMeta):
     """One worker's sandbox networks. Called by its vmm; every call can be repeated."""
@@ -102,5 +110,15 @@ class NetworkServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_network_pb2.GetTrustResponse, _abc.Awaitable[_network_pb2.GetTrustResponse]]:
         """Returns what a guest needs in order to trust the gateway. It changes only with the authority."""
+
+    @_abc_1.abstractmethod
+    def ResolveHost(
+        self,
+        request: _network_pb2.ResolveHostRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_network_pb2.ResolveHostResponse, _abc.Awaitable[_network_pb2.ResolveHostResponse]]:
+        """Returns the addresses of a host that egress may go to, for the vmm to pull an image from.
+        POLICY_REFUSED if it has none.
+        """
 
 def add_NetworkServiceServicer_to_server(servicer: NetworkServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -31,6 +31,7 @@ class HeartbeatRequest(_message.Message):
     EMULATED_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
+    BUILT_TEMPLATES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     address: _builtins.str
     """Where its vmm listens, as a gRPC target."""
@@ -43,6 +44,10 @@ class HeartbeatRequest(_message.Message):
     def templates(self) -> _containers.RepeatedCompositeFieldContainer[_template_pb2.Template]:
         """Every template that it can build."""
 
+    @_builtins.property
+    def built_templates(self) -> _containers.RepeatedCompositeFieldContainer[_template_pb2.Template]:
+        """The built templates that it has prepared, named as in StartMachineRequest."""
+
     def __init__(
         self,
         *,
@@ -53,10 +58,11 @@ class HeartbeatRequest(_message.Message):
         emulated: _builtins.bool = ...,
         capacity: _worker_pb2.Capacity | None = ...,
         templates: _abc.Iterable[_template_pb2.Template] | None = ...,
+        built_templates: _abc.Iterable[_template_pb2.Template] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

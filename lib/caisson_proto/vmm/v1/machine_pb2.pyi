@@ -224,7 +224,9 @@ class StartMachineRequest(_message.Message):
     BINDING_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
     template: _builtins.str
-    """TEMPLATE_NOT_READY unless PrepareBase has succeeded for this shape."""
+    """A built-in template's name, or `@` and the store object of a built one.
+    TEMPLATE_NOT_READY unless PrepareBase has succeeded for this shape.
+    """
     snapshot_id: _builtins.str
     """The snapshot brings its own shape and the volumes that it had attached."""
     cold: _builtins.bool

@@ -191,8 +191,13 @@ class Blueprint(_message.Message):
     CHANGED_FIELD_NUMBER: _builtins.int
     STARTUP_FIELD_NUMBER: _builtins.int
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    WORKDIR_FIELD_NUMBER: _builtins.int
     disks_only: _builtins.bool
     """A snapshot that was meant to have no memory, and so is booted without being asked."""
+    user: _builtins.str
+    """The template's defaults for commands."""
+    workdir: _builtins.str
     @_builtins.property
     def shape(self) -> _sandbox_pb2.Shape: ...
     @_builtins.property
@@ -203,7 +208,7 @@ class Blueprint(_message.Message):
 
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Variables that go with the trust files in the guest."""
+        """The template's variables, and those that go with the trust files in the guest."""
 
     @_builtins.property
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[_machine_pb2.AttachedVolume]:
@@ -226,10 +231,12 @@ class Blueprint(_message.Message):
         changed: _abc.Iterable[Global___Window] | None = ...,
         startup: Global___Startup | None = ...,
         disks_only: _builtins.bool = ...,
+        user: _builtins.str = ...,
+        workdir: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["platform", b"platform", "shape", b"shape", "startup", b"startup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "disks_only", b"disks_only", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "startup", b"startup", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "disks_only", b"disks_only", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "startup", b"startup", "user", b"user", "volumes", b"volumes", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,7 +244,7 @@ Global___Blueprint: _TypeAlias = Blueprint  # noqa: Y015
 
 @_typing.final
 class Manifest(_message.Message):
-    """An object in the store: a snapshot, a volume's revision or an image."""
+    """An object in the store: a snapshot, a volume's revision, an image, a template or a build's cache."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -274,7 +281,7 @@ class Manifest(_message.Message):
 
     @_builtins.property
     def blueprint(self) -> Global___Blueprint:
-        """A snapshot's alone. It keeps the objects of its images alive."""
+        """Of a snapshot or a template. It keeps the objects of its images alive."""
 
     def __init__(
         self,

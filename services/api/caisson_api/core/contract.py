@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 from caisson_proto.api.v1 import route_pb2
 
 _FILES = {
-    "scheduler": ("sandbox", "snapshot", "volume", "template", "worker"),
+    "scheduler": ("sandbox", "snapshot", "volume", "template", "build", "worker"),
     "vmm": ("process", "file", "tunnel", "code"),
     "api": ("port",),
     "vault": ("key", "scope", "secret", "audit", "advice"),

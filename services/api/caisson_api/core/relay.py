@@ -79,6 +79,11 @@ class Relay:
         CALLER.set(Caller(key_id="token", role=ROLE_USE, sandbox_id=sandbox_id))
         _KEY.set("")
 
+    def admit_self(self) -> None:
+        """For calls that the api itself composes, once it has checked a volume's token."""
+        CALLER.set(Caller(key_id="token", role=ROLE_USE))
+        _KEY.set("")
+
     async def ask(self, request: Message) -> Any:
         """Validates and makes the unary call that takes this request."""
         validate(request)

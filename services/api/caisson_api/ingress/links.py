@@ -32,7 +32,8 @@ def seconds_left(key: bytes, target: Target, presented: str, now: float) -> int:
 
 def split_query(query: str) -> tuple[str | None, str]:
     """The pass, and the rest of the query as it was written."""
-    passes, rest = [], []
+    passes: list[str] = []
+    rest: list[str] = []
     for item in query.split("&"):
         (passes if item.startswith(f"{PARAMETER}=") else rest).append(item)
     return passes[0].partition("=")[2] if passes else None, "&".join(rest)

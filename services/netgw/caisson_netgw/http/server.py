@@ -52,6 +52,7 @@ async def _serve_http1(session: Session, stream: Stream) -> None:
 def _ended_once_idle(session: Session, guest: Http1Guest) -> Iterator[None]:
     """One timer for the connection, as one for each request would cost more than parsing it."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def look(requests_before: int | None) -> None:
         nonlocal timer

@@ -55,6 +55,21 @@ class Dialer:
                     problem = problem or failed(f"Cannot connect to {host}:{port}. {cause}.")
         raise problem or failed(f"{host} has no address.")
 
+    async def vetted(self, host: Host) -> list[Address]:
+        """The addresses that `dial` might try, of the first IP version that has any."""
+        problem: Refusal | None = None
+        for version in (4, 6):
+            usable = []
+            for address in (await self._resolver.addresses(host, version))[:_ADDRESSES_TRIED]:
+                try:
+                    guards.check_address(address, self._allow_private, await self._own.current())
+                    usable.append(address)
+                except Refusal as refusal:
+                    problem = problem or refusal
+            if usable:
+                return usable
+        raise problem or failed(f"{host} has no address.")
+
     async def secure(self, stream: Stream, host: Host, *, http2: bool) -> None:
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):

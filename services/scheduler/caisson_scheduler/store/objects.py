@@ -64,6 +64,7 @@ async def condemn(connection: Connection, limit: int) -> int:
                     AND NOT EXISTS (SELECT FROM holds WHERE object_id = o.id)
                     AND NOT EXISTS (SELECT FROM sandboxes WHERE image_id = o.id)
                     AND NOT EXISTS (SELECT FROM snapshots WHERE image_id = o.id)
+                    AND NOT EXISTS (SELECT FROM builds WHERE object_id = o.id)
                     AND NOT EXISTS (SELECT FROM volumes WHERE revision_id = o.id)
                 RETURNING id)
             INSERT INTO garbage SELECT id FROM gone""",

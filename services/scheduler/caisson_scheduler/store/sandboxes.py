@@ -152,7 +152,7 @@ async def claim_warm(
             f"""WITH spot AS (
                     DELETE FROM warm_machines WHERE id = (
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
-                        WHERE (template, cpus, memory_mib, disk_mib) = ($1, $2, $3, $4)
+                        WHERE (template, cpus, memory_mib, disk_mib) = ($20, $2, $3, $4)
                             AND filler IS NULL AND online_until > now()
                         ORDER BY m.create_time LIMIT 1 FOR UPDATE OF m SKIP LOCKED)
                     RETURNING id, worker_id, true AS from_pool),
@@ -164,6 +164,7 @@ async def claim_warm(
             *_new_values(draft, owner),
             *(request or (None, None)),
             draft.under_way.id,
+            draft.template_key,
         )
     except asyncpg.UniqueViolationError:
         return None  # The request is a repeat.

@@ -75,7 +75,7 @@ class Debian:
             "--setup-hook=echo sandbox > /proc/sys/kernel/hostname",
             f"--setup-hook={_BORROW}",
             f"--customize-hook={_GIVE_BACK}",
-            *(SUITE, tree, *self._sources),
+            *(SUITE, str(tree), *self._sources),
             env={"SHARED": str(self._folder), "TMPDIR": str(tree.parent), **_proxies()},
             on_line=_InstallProgress(progress),
         )

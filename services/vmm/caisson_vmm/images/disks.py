@@ -14,8 +14,8 @@ _FEATURES += ",large_file,sparse_super,sparse_super2"
 _MKE2FS = ("mke2fs", "-q", "-F", "-t", "ext4", "-m", "0", "-b", str(_BLOCK), "-I", str(_INODE))
 
 
-async def format_disk(path: Path, size_mib: int) -> None:
-    """Makes an empty, journalled filesystem that is nearly all holes, so that copies are cheap."""
+async def format_disk(path: Path, size_mib: int, journal: bool = True) -> None:
+    """Makes an empty filesystem that is nearly all holes, so that copies are cheap."""
     with path.open("wb") as file:
         file.truncate(size_mib << 20)
     # mke2fs punches a hole over the whole file, and so knows that the inode tables are zero. It
@@ -24,7 +24,7 @@ async def format_disk(path: Path, size_mib: int) -> None:
     try:
         await run(
             *_MKE2FS,
-            *("-O", f"{_FEATURES},has_journal,metadata_csum,64bit"),
+            *("-O", f"{_FEATURES},metadata_csum,64bit{',has_journal' * journal}"),
             *("-E", f"{options},packed_meta_blocks=1"),
             *("-i", "8192"),
             path.absolute(),
@@ -49,6 +49,13 @@ async def pack_disk(tree: Path, path: Path) -> Path:
         *("-d", tree, path, str(blocks)),
     )
     return path
+
+
+async def grow_disk(path: Path, size_mib: int) -> None:
+    """Only for a disk that `pack_disk` made, and that no guest has written."""
+    if path.stat().st_size < size_mib << 20:
+        os.truncate(path, size_mib << 20)
+        await run("resize2fs", "-f", path)
 
 
 def _measure(tree: Path) -> tuple[int, int]:

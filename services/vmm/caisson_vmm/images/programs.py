@@ -25,6 +25,7 @@ _DEBIAN_PACKAGES = {
     "chroot": "coreutils",
     "dpkg-deb": "dpkg",
     "mke2fs": "e2fsprogs",
+    "resize2fs": "e2fsprogs",
 }
 _LINES_IN_ERROR = 8
 

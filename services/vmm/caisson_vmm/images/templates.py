@@ -1,7 +1,7 @@
 """The built-in templates: Debian systems, each as one read-only disk."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from caisson_guest import interpreter
@@ -20,7 +20,7 @@ class _Template:
     packages: tuple[str, ...]
     # Runs as root in the new system, once the packages are in.
     script: str
-    startup: Startup | None = None
+    startup: Startup = field(default_factory=Startup)
 
 
 _BASE_PACKAGES = (
@@ -79,7 +79,7 @@ _BUILT_IN = {
 TEMPLATES: Mapping[str, str] = {name: each.description for name, each in _BUILT_IN.items()}
 
 
-def startup_of(name: str) -> Startup | None:
+def startup_of(name: str) -> Startup:
     return _BUILT_IN[name].startup
 
 

@@ -13,7 +13,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -76,7 +76,7 @@ class Objects:
         self, object_id: str, files: Mapping[str, Delta], blueprint: Blueprint | None = None
     ) -> Manifest:
         """Stores an object durably, in place of any that has its id."""
-        manifest = Manifest(format_version=FORMAT_VERSION, blueprint=blueprint)
+        manifest = Manifest(blueprint=blueprint)
 
         def put_window(item: tuple[str, int]) -> tuple[str, Window, int] | None:
             name, index = item
@@ -95,9 +95,27 @@ class Objects:
                 manifest.files[name].windows.append(window)
                 sizes[window.digest] = size
             manifest.stored_bytes = sum(sizes.values())
-            body = manifest.SerializeToString()
-            write_atomically(self._objects / object_id, hashlib.sha256(body).digest() + body)
+            self.publish(object_id, manifest)
         return manifest
+
+    def publish(self, object_id: str, manifest: Manifest) -> None:
+        """Names chunks that are stored already, and that another object or `in_use` is keeping."""
+        manifest.format_version = FORMAT_VERSION
+        body = manifest.SerializeToString()
+        with self.in_use():
+            write_atomically(self._objects / object_id, hashlib.sha256(body).digest() + body)
+
+    def touch(self, object_id: str) -> None:
+        with suppress(FileNotFoundError):
+            os.utime(self._objects / object_id)
+
+    def last_used(self, prefix: str) -> dict[str, float]:
+        """When each object with such an id was last written or touched."""
+        times = {}
+        for path in self._objects.glob(f"{prefix}*"):
+            with suppress(FileNotFoundError):
+                times[path.name] = path.stat().st_mtime
+        return times
 
     def unpack(self, layer: Layer, target: Path, base: Path | None = None) -> None:
         """Writes out a file, checking every chunk. After a failure the target must not be used."""
@@ -105,6 +123,10 @@ class Objects:
             clone(base, target, self.keep_free)
         else:
             make_empty(target, layer.size)
+        self.fill(layer, target)
+
+    def fill(self, layer: Layer, target: Path) -> None:
+        """Like `unpack`, but lays the pages over a file that exists."""
         with self.in_use(), open(target, "r+b", 0) as file:
 
             def unpack_window(window: Window) -> None:

@@ -1,0 +1,1 @@
+"""Reads a Dockerfile and its folder as a recipe and uploads."""

@@ -1,0 +1,1 @@
+"""Users' templates: their names, their records and their builds."""

@@ -1,0 +1,212 @@
+"""One build: a source's disk, then each step, taken from the cache for as long as it has them.
+
+A step's key includes the content of the disk before it, so a hit is never from another history.
+"""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from caisson_lib.faults import fault_point
+from caisson_proto.api.v1.build_pb2 import BuildStep
+from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Startup
+from caisson_vmm.builds import cache, oci
+from caisson_vmm.builds.archives import Archive
+from caisson_vmm.builds.log import Log
+from caisson_vmm.builds.means import Means
+from caisson_vmm.builds.outbound import connection_pool
+from caisson_vmm.builds.plan import Context, Planned, blueprint_of, context_of_image, plan_step
+from caisson_vmm.builds.references import parse_reference
+from caisson_vmm.builds.registry import Registry
+from caisson_vmm.builds.scratch import too_large, unpacked
+from caisson_vmm.builds.workshop import Workshop
+from caisson_vmm.images import format_disk
+from caisson_vmm.images.disks import grow_disk
+from caisson_vmm.images.programs import BuildError
+from caisson_vmm.images.templates import startup_of
+from caisson_vmm.snapshots import CONTENT
+from caisson_vmm.sparse import clone
+from caisson_vmm.store.delta import Delta
+from caisson_vmm.templates import is_built, stored_template
+
+
+class Build:
+    def __init__(self, means: Means, request: RunBuildRequest, log: Log) -> None:
+        self._means = means
+        self._objects = means.objects
+        self._disk_mib = means.settings.vmm.template_disk_mib
+        self._request = request
+        self._log = log
+        self._workshop = Workshop(means.machines, request.machine, log)
+        self._use_cache = not request.recipe.no_cache
+        # The disk so far, and an object that keeps its chunks whatever becomes of the cache.
+        self._disk = Layer()
+        self._pin = cache.cache_id(request.scope, "pin", request.object_id)
+
+    async def run(self) -> None:
+        recipe = self._request.recipe
+        try:
+            context, startup = await self._source()
+            for number, step in enumerate(recipe.steps, 1):
+                self._log.step = step.label or str(number)
+                context = await self._step(step, context)
+            self._log.step = "finalize"
+            self._log.say("Storing the template")
+            blueprint = blueprint_of(context, recipe, startup)
+            manifest = Manifest(files={CONTENT: self._disk}, blueprint=blueprint)
+            await asyncio.to_thread(self._objects.publish, self._request.object_id, manifest)
+        finally:
+            self._objects.delete(self._pin)
+
+    async def _source(self) -> tuple[Context, Startup]:
+        recipe, settings = self._request.recipe, self._means.settings
+        if recipe.HasField("template"):
+            blueprint = await self._from_template(recipe.template)
+            return Context(blueprint.env, blueprint.user, blueprint.workdir), blueprint.startup
+        async with AsyncExitStack() as stack:
+            enter, scratch = stack.enter_async_context, self._means.scratch
+            source: Registry | Archive
+            if recipe.HasField("image"):
+                reference = parse_reference(recipe.image)
+                self._log.say(f"FROM {reference}")
+                pool = await enter(connection_pool(settings.netgw, self._means.resolve))
+                mirrors = settings.vmm.registry_mirrors
+                source = Registry(pool, reference, recipe.login, mirrors, scratch)
+            else:
+                self._log.say("FROM an archive")
+                packed = await enter(self._opened(await self._upload(recipe.archive)))
+                plain = await enter(scratch.holding(unpacked(packed), "The image's archive"))
+                source = await asyncio.to_thread(Archive, plain)
+            # The registry is always asked, so the cache gives no image that the login may not pull.
+            image = await source.image()
+            context = context_of_image(image.defaults)
+            inputs = [[layer.digest for layer in image.layers], context.user, context.workdir]
+            await self._advance(
+                [self._disk_mib, inputs], partial(self._from_image, source, image, context)
+            )
+        return context, Startup()
+
+    async def _from_template(self, template: str) -> Blueprint:
+        if is_built(template):
+            self._log.say("FROM a template")
+
+            def take() -> Manifest:
+                with self._objects.in_use():
+                    manifest = stored_template(self._objects, template)
+                    self._keep(manifest.files[CONTENT])
+                    return manifest
+
+            return (await asyncio.to_thread(take)).blueprint
+        self._log.say(f"FROM {template}")
+        image = (await self._means.images.build(template, self._log.say)).template
+
+        async def grow(object_id: str) -> None:
+            # The host made this disk, so the host's tools may read it.
+            with tempfile.TemporaryDirectory(dir=self._means.scratch.folder) as folder:
+                path = Path(folder, CONTENT)
+                await asyncio.to_thread(clone, image.path, path)
+                await grow_disk(path, self._disk_mib)
+                await asyncio.to_thread(self._store, object_id, path)
+
+        await self._advance([self._disk_mib, image.digest], grow)
+        return Blueprint(startup=startup_of(template))
+
+    async def _from_image(
+        self, blobs: oci.Blobs, image: oci.OciImage, context: Context, object_id: str
+    ) -> None:
+        room = self._means.scratch.limit
+        if sum(layer.size for layer in image.layers) > room:
+            raise too_large("The image", room)
+        await self._workshop.attach(partial(format_disk, size_mib=self._disk_mib, journal=False))
+        for number, layer in enumerate(image.layers, 1):
+            self._log.say(f"Layer {number} of {len(image.layers)}: {layer.size / 1e6:.1f} MB")
+            async with blobs.open(layer) as file:
+                room -= await self._send({"action": "layer"}, file, room)
+        await self._workshop.do({"action": "adapt", "user": context.user, "path": context.workdir})
+        await self._capture(object_id)
+
+    async def _step(self, step: BuildStep, context: Context) -> Context:
+        try:
+            planned = plan_step(step, context)
+        except BuildError as error:
+            self._log.say(error.message)
+            raise
+        self._log.say(planned.title)
+        self._use_cache &= not step.no_cache
+        if planned.job:
+            upload = await self._upload(step.copy.upload) if step.HasField("copy") else None
+            inputs = [cache.content_digest(each) for each in (self._disk, upload or Layer())]
+            await self._advance([inputs, planned.job], partial(self._perform, planned, upload))
+        return planned.after
+
+    async def _perform(self, planned: Planned, upload: Layer | None, object_id: str) -> None:
+        assert planned.job
+        if not self._workshop.has_disk:
+            fill = partial(self._objects.fill, self._disk)
+            await self._workshop.attach(lambda drive: asyncio.to_thread(fill, drive))
+        if upload:
+            async with self._opened(upload) as file:
+                await self._send(dict(planned.job), file, self._means.scratch.limit)
+        else:
+            await self._workshop.do(planned.job)
+        await fault_point("vmm.build.performed")
+        await self._capture(object_id)
+
+    async def _advance(self, inputs: object, make: Callable[[str], Awaitable[None]]) -> None:
+        object_id = cache.cache_id(self._request.scope, inputs)
+
+        def reuse() -> bool:
+            with self._objects.in_use():
+                if layer := cache.find(self._objects, object_id):
+                    self._keep(layer)
+                return layer is not None
+
+        if self._use_cache and not self._workshop.has_disk and await asyncio.to_thread(reuse):
+            self._log.say("Taken from the cache")
+        else:
+            await make(object_id)
+
+    async def _send(self, job: dict[str, object], file: IO[bytes], limit: int) -> int:
+        """Gives the tools an archive, and returns its size once unpacked."""
+        sent = 0
+
+        async def bounded() -> AsyncIterator[bytes]:
+            nonlocal sent
+            async with aclosing(unpacked(file)) as chunks:
+                async for chunk in chunks:
+                    sent += len(chunk)
+                    if sent > limit:
+                        raise too_large("What the archives unpack to", self._means.scratch.limit)
+                    yield chunk
+
+        await self._workshop.do(job, bounded())
+        return sent
+
+    async def _capture(self, object_id: str) -> None:
+        async with self._workshop.disk() as path:
+            await asyncio.to_thread(self._store, object_id, path)
+
+    def _store(self, object_id: str, path: Path) -> None:
+        with self._objects.in_use():
+            self._keep(self._objects.put(object_id, {CONTENT: Delta.of_file(path)}).files[CONTENT])
+
+    def _keep(self, disk: Layer) -> None:
+        self._objects.publish(self._pin, Manifest(files={CONTENT: disk}))
+        self._disk = disk
+
+    async def _upload(self, name: str) -> Layer:
+        object_id = cache.upload_id(self._request.scope, name)
+        if (layer := await asyncio.to_thread(cache.find, self._objects, object_id)) is None:
+            raise BuildError(f"There is no upload {name!r}. Upload it before the build starts.")
+        return layer
+
+    @asynccontextmanager
+    async def _opened(self, upload: Layer) -> AsyncIterator[IO[bytes]]:
+        with tempfile.NamedTemporaryFile(dir=self._means.scratch.folder) as file:
+            await asyncio.to_thread(self._objects.fill, upload, Path(file.name))
+            yield file

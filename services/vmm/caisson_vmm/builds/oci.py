@@ -1,0 +1,125 @@
+"""An OCI image, wherever its blobs come from. All that it says is hostile."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import IO, Protocol, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from caisson_vmm.builds.references import DIGEST
+from caisson_vmm.images.programs import BuildError
+
+MAX_DOCUMENT_BYTES = 4 << 20
+MAX_LAYERS = 256
+MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+_MAX_NESTING = 4
+M = TypeVar("M", bound=BaseModel)
+
+
+class Platform(BaseModel):
+    os: str = Field(default="linux", max_length=64)
+    architecture: str = Field(default="amd64", max_length=64)
+
+    def __str__(self) -> str:
+        return f"{self.os}/{self.architecture}"
+
+
+class Descriptor(BaseModel):
+    digest: str = Field(pattern=f"^(?:{DIGEST})$")
+    size: int = Field(ge=0)
+    platform: Platform = Platform()
+
+
+class _Manifest(BaseModel):
+    """Or an index of manifests."""
+
+    manifests: list[Descriptor] | None = None
+    config: Descriptor | None = None
+    layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
+
+
+class Defaults(BaseModel):
+    env: list[str] | None = Field(None, alias="Env")
+    user: str | None = Field(None, alias="User", max_length=256)
+    workdir: str | None = Field(None, alias="WorkingDir", max_length=4096)
+
+
+class _Config(Platform):
+    config: Defaults | None = None
+
+
+@dataclass(frozen=True)
+class OciImage:
+    layers: Sequence[Descriptor]
+    defaults: Defaults
+
+
+class Blobs(Protocol):
+    """Each method checks what it gives against the descriptor."""
+
+    async def manifest(self, descriptor: Descriptor) -> bytes: ...
+
+    def open(self, descriptor: Descriptor) -> AbstractAsyncContextManager[IO[bytes]]: ...
+
+
+def parse(model: type[M], document: bytes, what: str) -> M:
+    try:
+        return model.model_validate_json(document)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = ".".join(map(str, first["loc"]))[:80] or "its text"
+        raise BuildError(f"{what} is malformed, at {place}: {first['msg']}.") from None
+
+
+def check_digest(file: IO[bytes], digest: str) -> None:
+    """Blocks, and leaves the file at its start."""
+    algorithm, _, expected = digest.partition(":")
+    file.seek(0)
+    hashed = hashlib.new(algorithm)
+    while chunk := file.read(1 << 20):
+        hashed.update(chunk)
+    if hashed.hexdigest() != expected:
+        raise BuildError(f"The image is damaged: {digest} does not have the content that it names.")
+    file.seek(0)
+
+
+async def read_image(blobs: Blobs, document: bytes) -> OciImage:
+    """Starts from a manifest or an index, and takes the image for linux/amd64."""
+    manifest = parse(_Manifest, document, "The image's manifest")
+    for _ in range(_MAX_NESTING):
+        if not manifest.manifests:
+            break
+        document = await blobs.manifest(_small(_ours(manifest.manifests)))
+        manifest = parse(_Manifest, document, "The image's manifest")
+    if not manifest.config or not manifest.layers:
+        raise BuildError("That is not an image with layers in the OCI or Docker v2 format.")
+    async with blobs.open(_small(manifest.config)) as file:
+        config = parse(_Config, file.read(MAX_DOCUMENT_BYTES), "The image's configuration")
+    if str(config) != str(Platform()):
+        raise _other_platforms([config])
+    return OciImage(manifest.layers, config.config or Defaults.model_validate({}))
+
+
+def _ours(manifests: Sequence[Descriptor]) -> Descriptor:
+    for descriptor in manifests:
+        if descriptor.platform == Platform():
+            return descriptor
+    raise _other_platforms([descriptor.platform for descriptor in manifests])
+
+
+def _other_platforms(platforms: Sequence[Platform]) -> BuildError:
+    offered = ", ".join(sorted({ascii(str(platform)) for platform in platforms})[:8])
+    return BuildError(f"The image is for {offered}. Use one that is built for {Platform()}.")
+
+
+def _small(descriptor: Descriptor) -> Descriptor:
+    if descriptor.size > MAX_DOCUMENT_BYTES:
+        raise BuildError("The image's manifest or configuration is over 4 MiB.")
+    return descriptor

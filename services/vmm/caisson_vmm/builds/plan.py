@@ -1,0 +1,131 @@
+"""Turns a recipe's steps into jobs for the sandbox, without I/O."""
+
+import posixpath
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from caisson_lib.variables import ExpansionError, expand
+from caisson_proto.api.v1.build_pb2 import BuildStep, Recipe
+from caisson_proto.api.v1.process_pb2 import Command
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Startup
+from caisson_vmm.builds.oci import Defaults
+from caisson_vmm.images.programs import BuildError
+
+MAX_ENVIRONMENT_BYTES = 256 << 10
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a step inherits. With no user, steps run as root, and sandboxes' commands as `user`."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    user: str = ""
+    workdir: str = ""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        texts = [self.user, self.workdir]
+        texts += [text for both in (self.env, self.arguments) for p in both.items() for text in p]
+        if sum(len(text.encode()) + 1 for text in texts) > MAX_ENVIRONMENT_BYTES:
+            raise BuildError(f"The variables are over {MAX_ENVIRONMENT_BYTES >> 10} KiB in all.")
+        if any("\0" in text for text in texts):
+            raise BuildError("A variable, user or folder holds a NUL character.")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {**self.arguments, **self.env}
+
+    def expand(self, text: str) -> str:
+        try:
+            return expand(text, {"PATH": _PATH} | self.variables)
+        except ExpansionError as error:
+            raise BuildError(str(error)) from None
+
+    def locate(self, text: str) -> str:
+        """An absolute path, or one from `~user`, whose home only the image knows."""
+        start = self.workdir or (f"~{self.user}" if self.user else "/")
+        return posixpath.join(start, self.expand(text))
+
+
+class Planned(NamedTuple):
+    after: Context
+    # For the log. It shows no variable's value, as people pass tokens that way.
+    title: str
+    # What the tools do. With the disk and the upload, it is all that the result depends on.
+    job: Mapping[str, object] | None = None
+
+
+def context_of_image(defaults: Defaults) -> Context:
+    pairs = (entry.partition("=") for entry in defaults.env or ())
+    env = {name: value for name, equals, value in pairs if name and equals}
+    return Context(env, defaults.user or "root", posixpath.join("/", defaults.workdir or ""))
+
+
+def plan_step(step: BuildStep, context: Context) -> Planned:
+    job: dict[str, object]
+    match step.WhichOneof("action"):
+        case "run":
+            argv = list(step.run.argv)
+            job = {"argv": argv, "env": context.variables, "workdir": context.workdir}
+            shown = argv[-1] if argv[-2:-1] == ["-c"] else shlex.join(argv)
+            user = step.run.user or context.user
+            return Planned(context, f"RUN {shown}", {"action": "run", "user": user, **job})
+        case "copy":
+            return _copy(step, context)
+        case "env":
+            values = {name: context.expand(text) for name, text in step.env.variables.items()}
+            names = " ".join(sorted(values))
+            if step.env.build_only:
+                arguments = {**context.arguments, **values}
+                return Planned(replace(context, arguments=arguments), f"ARG {names}")
+            return Planned(replace(context, env={**context.env, **values}), f"ENV {names}")
+        case "user":
+            if not (user := context.expand(step.user.name)):
+                raise BuildError(f"The user {step.user.name!r} is empty once expanded.")
+            job = {"action": "user", "user": user, "create": step.user.create}
+            return Planned(replace(context, user=user), f"USER {user}", job)
+        case _:
+            return _workdir(step.workdir, context)
+
+
+def _copy(step: BuildStep, context: Context) -> Planned:
+    copy = step.copy
+    job = {
+        "action": "copy",
+        "source": copy.source,
+        "destination": context.locate(copy.destination),
+        "owner": context.expand(copy.owner) or context.user,
+        "mode": copy.mode if copy.HasField("mode") else None,
+    }
+    return Planned(context, f"COPY {copy.source or 'files'} to {job['destination']}", job)
+
+
+def _workdir(text: str, context: Context) -> Planned:
+    if not text:
+        return Planned(replace(context, workdir=""), "WORKDIR ~")
+    # As in Docker, a first relative folder is taken from the root.
+    path = posixpath.normpath(posixpath.join(context.workdir or "/", context.expand(text)))
+    job = {"action": "workdir", "path": path, "user": context.user}
+    return Planned(replace(context, workdir=path), f"WORKDIR {path}", job)
+
+
+def blueprint_of(context: Context, recipe: Recipe, inherited: Startup) -> Blueprint:
+    """What sandboxes get from the template, besides its disk."""
+    user = context.user.partition(":")[0]
+
+    def command(text: str) -> Command:
+        # E2B's commands are written for bash, which not every image has.
+        shell = 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'
+        return Command(argv=["/bin/sh", "-c", shell, text], user=user, cwd=context.workdir)
+
+    blueprint = Blueprint(env=context.env, user=user, workdir=context.workdir)
+    if recipe.start_command:
+        blueprint.startup.start.CopyFrom(command(recipe.start_command))
+    elif inherited.ByteSize():
+        blueprint.startup.CopyFrom(inherited)
+    if recipe.ready_command:
+        blueprint.startup.ready.CopyFrom(command(recipe.ready_command))
+    return blueprint

@@ -1,0 +1,179 @@
+"""Pulls from a registry, by the OCI distribution specification and Docker's token scheme.
+
+A registry's own words are never quoted: they could echo the login.
+"""
+
+import asyncio
+import base64
+import io
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import IO
+from urllib.request import parse_http_list, parse_keqv_list
+
+import httpcore
+import httpx
+from pydantic import BaseModel, Field
+
+from caisson_proto.api.v1.build_pb2 import RegistryLogin
+from caisson_vmm.builds import oci
+from caisson_vmm.builds.references import DOCKER_HUB, Reference
+from caisson_vmm.builds.scratch import Scratch
+from caisson_vmm.images.programs import BuildError
+
+_MAX_REDIRECTS = 5
+_REDIRECTS = (301, 302, 303, 307, 308)
+_TIMEOUTS = {"timeout": {"connect": 30, "read": 120, "write": 120, "pool": 120}}
+_HEADER_TEXT = r"^[!-~]*$"
+
+
+class _Token(BaseModel):
+    token: str = Field("", pattern=_HEADER_TEXT)
+    access_token: str = Field("", pattern=_HEADER_TEXT)
+
+
+def parse_challenge(header: str) -> tuple[str, dict[str, str]]:
+    """The scheme and parameters of a WWW-Authenticate header, with names in lower case."""
+    scheme, _, rest = header.strip().partition(" ")
+    pairs = parse_keqv_list([item for item in parse_http_list(rest) if re.match("[^=]+=.", item)])
+    return scheme.lower(), {name.lower(): value for name, value in pairs.items()}
+
+
+class Registry:
+    def __init__(
+        self,
+        pool: httpcore.AsyncConnectionPool,
+        reference: Reference,
+        login: RegistryLogin,
+        mirrors: Mapping[str, str],
+        scratch: Scratch,
+    ) -> None:
+        self._pool = pool
+        self._reference = reference
+        self._scratch = scratch
+        self._basic = ""
+        host = reference.registry
+        if login.ByteSize():
+            pair = f"{login.username}:{login.password}".encode()
+            self._basic = f"Basic {base64.b64encode(pair).decode()}"
+        else:  # A login is for its own registry alone.
+            host = mirrors.get(host, host)
+        self._host = "registry-1.docker.io" if host == DOCKER_HUB else host
+        self._authorization = ""
+
+    async def image(self) -> oci.OciImage:
+        return await oci.read_image(self, await self._manifest(self._reference.version))
+
+    async def manifest(self, descriptor: oci.Descriptor) -> bytes:
+        return await self._manifest(descriptor.digest)
+
+    @asynccontextmanager
+    async def open(self, descriptor: oci.Descriptor) -> AsyncIterator[IO[bytes]]:
+        async with AsyncExitStack() as stack:
+            async with self._fetch(f"blobs/{descriptor.digest}") as response:
+                body = _bounded(response, descriptor.size)
+                file = await stack.enter_async_context(self._scratch.holding(body, "A layer"))
+            await asyncio.to_thread(oci.check_digest, file, descriptor.digest)
+            yield file
+
+    async def _manifest(self, version: str) -> bytes:
+        async with self._fetch(f"manifests/{version}") as response:
+            document = await _document(response)
+        if ":" in version:
+            oci.check_digest(io.BytesIO(document), version)
+        return document
+
+    @asynccontextmanager
+    async def _fetch(self, path: str) -> AsyncIterator[httpcore.Response]:
+        url = f"https://{self._host}/v2/{self._reference.repository}/{path}"
+        # A token can run out during a long pull, so any request may need a new one.
+        for last in (False, True):
+            async with self._get(url, self._authorization) as (response, direct):
+                if response.status == 200:
+                    yield response
+                    return
+                if last or response.status != 401 or not direct:
+                    raise self._refusal(response.status)
+            await self._answer(_header(response, "www-authenticate"))
+
+    async def _answer(self, challenge: str) -> None:
+        scheme, parameters = parse_challenge(challenge)
+        if scheme != "bearer":
+            self._authorization = self._basic
+            return
+        query = {"scope": f"repository:{self._reference.repository}:pull"}
+        query |= {"service": parameters["service"]} if "service" in parameters else {}
+        async with self._get(parameters.get("realm", ""), self._basic, query) as (response, _):
+            if response.status != 200:
+                raise self._refusal(response.status)
+            granted = oci.parse(_Token, await _document(response), "The registry's token")
+        self._authorization = f"Bearer {granted.token or granted.access_token}"
+
+    @asynccontextmanager
+    async def _get(
+        self, address: str, authorization: str, query: Mapping[str, str] | None = None
+    ) -> AsyncIterator[tuple[httpcore.Response, bool]]:
+        """Follows redirects. Also says whether the answer is from the host that was asked."""
+        try:
+            url = first = httpx.URL(address).copy_merge_params(query or {})
+            for _ in range(_MAX_REDIRECTS + 1):
+                if url.scheme != "https" or not url.host:
+                    raise BuildError(f"{self._host} points to an address that is not HTTPS.")
+                direct = url.netloc == first.netloc
+                headers = {
+                    "Host": url.netloc.decode(),
+                    "Accept": ", ".join([*oci.MANIFEST_TYPES, "*/*;q=0.1"]),
+                    "User-Agent": "caisson",
+                    **({"Authorization": authorization} if authorization and direct else {}),
+                }
+                target = httpcore.URL(
+                    scheme="https", host=url.raw_host, port=url.port, target=url.raw_path
+                )
+                async with self._pool.stream(
+                    "GET", target, headers=list(headers.items()), extensions=_TIMEOUTS
+                ) as response:
+                    if response.status not in _REDIRECTS:
+                        yield response, direct
+                        return
+                url = url.join(_header(response, "location"))
+            raise BuildError(f"{self._host} redirects more than {_MAX_REDIRECTS} times.")
+        except (httpx.InvalidURL, UnicodeError):
+            raise BuildError(f"{self._host} is, or points to, a malformed address.") from None
+        except httpcore.ConnectError as error:
+            raise BuildError(
+                f"Cannot connect to {url.host} with HTTPS: {error}. Check the image's name. "
+                "An operator can add a root with `upstream_ca` under [netgw]."
+            ) from None
+        except (httpcore.TimeoutException, httpcore.NetworkError, httpcore.ProtocolError) as error:
+            raise BuildError(
+                f"The connection to {url.host} failed ({type(error).__name__}). Try again."
+            ) from None
+
+    def _refusal(self, status: int) -> BuildError:
+        if status in (401, 403):
+            advice = "Check its name, and " + ("the login." if self._basic else "give a login.")
+        elif status == 404:
+            advice = "It has no such image. Check the name and the tag."
+        elif status == 429:
+            advice = "Its rate limit is spent. Give a login, use a mirror, or try again later."
+        else:
+            advice = "Try again later."
+        return BuildError(f"{self._host} answered {status} for {self._reference}. {advice}")
+
+
+def _header(response: httpcore.Response, name: str) -> str:
+    return httpx.Headers(response.headers, encoding="latin-1").get(name) or ""
+
+
+async def _bounded(response: httpcore.Response, limit: int) -> AsyncIterator[bytes]:
+    left = limit
+    async for chunk in response.aiter_stream():
+        left -= len(chunk)
+        if left < 0:
+            raise BuildError(f"The registry sent more than the {limit} bytes that were due.")
+        yield chunk
+
+
+async def _document(response: httpcore.Response) -> bytes:
+    return b"".join([chunk async for chunk in _bounded(response, oci.MAX_DOCUMENT_BYTES)])
