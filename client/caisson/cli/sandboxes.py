@@ -85,7 +85,10 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         "cpus": info.shape.cpus,
         "memory": output.size_text(info.shape.memory_mib << 20),
         "disk": output.size_text(info.shape.disk_mib << 20),
-        "allow": ", ".join(map(_rule, info.policy.allow)) or "nothing",
+        "allow": ", ".join(
+            ["all but what is denied"] * info.policy.open + [*map(_rule, info.policy.allow)]
+        )
+        or "nothing",
         "deny": ", ".join(map(_rule, info.policy.deny)),
         "secrets": ", ".join(info.secrets),
         "volumes": ", ".join(mounts),

@@ -1,7 +1,8 @@
 """Decides on a DNS name, a connection or a request.
 
 The sandbox's policy and each ceiling above it are layers, and every layer must allow. Within a
-layer any deny rule wins, and then any allow rule is enough.
+layer any deny rule wins, and then any allow rule is enough. An open policy allows all that it
+does not deny, and its allow rules are exceptions to its deny rules.
 """
 
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from caisson_lib.policy.addresses import embedded_address
 from caisson_lib.policy.hosts import Address, Host, parse_host
 from caisson_lib.policy.paths import AmbiguousPath, Segments, folded, is_below, parse_path
-from caisson_lib.policy.rules import Rule, parse_rules
+from caisson_lib.policy.rules import EVERYWHERE, Rule, parse_rules
 from caisson_proto.api.v1.policy_pb2 import Policy
 
 # Servers take the method or the path from these in place of the request's own.
@@ -166,11 +167,19 @@ class _Layer:
         return Decision(False, "", reason)
 
 
+def _unless_excepted(refusal: Decision, exception: Decision) -> Decision:
+    return exception if exception.allowed else refusal
+
+
 class Egress:
     """A sandbox's policy under its ceilings, which are pairs of scope and policy. Immutable."""
 
     def __init__(self, policy: Policy, ceilings: Iterable[tuple[str, Policy]] = ()) -> None:
-        self._own = _Layer(policy, "the sandbox's policy")
+        owner = "the sandbox's policy"
+        self._own = _Layer(
+            Policy(allow=EVERYWHERE, deny=policy.deny) if policy.open else policy, owner
+        )
+        self._exceptions = _Layer(Policy(allow=policy.allow), owner) if policy.open else None
         self._ceilings = [_Layer(ceiling, ceiling_name(scope)) for scope, ceiling in ceilings]
 
     def name(self, host: Host) -> Decision:
@@ -178,6 +187,8 @@ class Egress:
         if host.address is not None:
             return Decision(False, "", f"{host} is an address, not a name.")
         own = self._own.name(host)
+        if not own.allowed and self._exceptions:
+            own = _unless_excepted(own, self._exceptions.name(host))
         for ceiling in self._ceilings if own.allowed else ():
             if not (decision := ceiling.name(host)).allowed:
                 return decision
@@ -185,6 +196,8 @@ class Egress:
 
     def connection(self, host: Host, port: int) -> Decision:
         own = self._own.connection(host, port)
+        if not own.allowed and self._exceptions:
+            own = _unless_excepted(own, self._exceptions.connection(host, port))
         for ceiling in self._ceilings if own.allowed else ():
             if not (decision := ceiling.connection(host, port)).allowed:
                 return decision
@@ -194,25 +207,32 @@ class Egress:
 
     def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
         own = self._own.request(host, port, tls, method, target)
+        if not own.allowed and self._exceptions:
+            own = _unless_excepted(own, self._exceptions.request(host, port, tls, method, target))
         for ceiling in self._ceilings if own.allowed else ():
             if not (decision := ceiling.request(host, port, tls, method, target)).allowed:
                 return decision
         return own
 
-    def resolved(self, address: Address, port: int) -> Decision:
+    def resolved(self, address: Address, port: int, name: Host | None = None) -> Decision:
         """Holds the address that an allowed name led to against the deny rules."""
         host = parse_host(str(address).partition("%")[0])
-        for layer in (self._own, *self._ceilings):
+        excepted = self._exceptions and any(
+            entry.has_port(port) and not entry.narrow
+            for each in filter(None, (host, name))
+            for entry in self._exceptions.allow.find(each)
+        )
+        for layer in self._ceilings if excepted else (self._own, *self._ceilings):
             for entry in layer.deny.find(host):
                 if entry.has_port(port):
                     return entry.decision
         if (inner := embedded_address(address)) is not None:
-            return self.resolved(inner, port)
+            return self.resolved(inner, port, name)
         return Decision(True, "", f"No rule denies {host}.")
 
     def narrows(self, host: Host, port: int) -> bool:
         """Whether a request's method or path can change the decision there."""
-        for layer in (self._own, *self._ceilings):
+        for layer in filter(None, (self._own, self._exceptions, *self._ceilings)):
             allowing = [entry.narrow for entry in layer.allow.find(host) if entry.has_port(port)]
             if allowing and all(allowing):
                 return True

@@ -13,6 +13,7 @@ from caisson_proto.api.v1 import policy_pb2
 
 # Each sandbox's gateway holds its policy and ceilings in memory.
 MAX_POLICY_BYTES = 128 << 10
+EVERYWHERE = [policy_pb2.Rule(host=host) for host in ("*", "0.0.0.0/0")]
 _METHOD = re.compile(r"[A-Za-z][A-Za-z_-]{0,31}")
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
@@ -113,4 +114,13 @@ def normalise_policy(policy: policy_pb2.Policy) -> policy_pb2.Policy:
     """The same policy in its one spelling. Profiles stay as names."""
     if policy.ByteSize() > MAX_POLICY_BYTES:
         raise PolicyError("The rules total more than 128 KiB. Use wildcards and shorter paths.")
-    return policy_pb2.Policy(allow=_normalised(policy.allow), deny=_normalised(policy.deny))
+    return policy_pb2.Policy(
+        allow=_normalised(policy.allow),
+        deny=_normalised(policy.deny),
+        open=policy.open,
+        header_set=policy.header_set,
+    )
+
+
+def allowed_rules(policy: policy_pb2.Policy) -> list[policy_pb2.Rule]:
+    return [*policy.allow, *(EVERYWHERE if policy.open else ())]

@@ -19,6 +19,8 @@ class ApiSettings(Section):
     # A sandbox's port is at this URL with `PORT-ID.` before the host. The default is
     # `http://localhost` with the api's port.
     ingress_url: str = ""
+    # Whether a sandbox from E2B's SDKs that does not choose has public ports, as it would on E2B.
+    e2b_public_ports: bool = False
 
     @property
     def ingress(self) -> SplitResult:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from caisson_lib.policy import Decision, Egress, Handling, Host
 from caisson_lib.policy.hosts import Address
-from caisson_lib.policy.rules import parse_rules
+from caisson_lib.policy.rules import allowed_rules, parse_rules
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.refusal import denied, vault_unavailable
 from caisson_proto.vault.v1.gateway_pb2 import GetRightsResponse
@@ -18,13 +18,14 @@ class Rights:
     """
 
     def __init__(self, grant: Grant, answer: GetRightsResponse | None) -> None:
-        self.known = answer is not None or not grant.policy.allow
+        allowed = allowed_rules(grant.policy)
+        self.known = answer is not None or not allowed
         answer = answer or GetRightsResponse()
         self._egress = Egress(grant.policy, [(c.scope, c.policy) for c in answer.ceilings])
         self.secrets: Sequence[Secret] = [
-            Secret(granted, grant.placeholders[granted.name])
+            Secret(granted, placeholder)
             for granted in answer.secrets
-            if grant.placeholders.get(granted.name)
+            if (placeholder := granted.placeholder or grant.placeholders.get(granted.name))
         ]
         # Placeholders with no value behind them, by name.
         self.revoked = {
@@ -32,7 +33,7 @@ class Rights:
             for name, placeholder in grant.placeholders.items()
             if all(secret.name != name for secret in self.secrets)
         }
-        targets = [rule.target for rule in parse_rules(grant.policy.allow, deny=False)]
+        targets = [rule.target for rule in parse_rules(allowed, deny=False)]
         self.listed_names = {t.name for t in targets if t.name and not t.wildcard}
         # Whether a connection that names no host can be for a name that no rule spells out.
         self.tunnels_by_wildcard = any(t.everywhere or (t.wildcard and t.opaque) for t in targets)
@@ -46,8 +47,8 @@ class Rights:
     def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
         return self._enforce(self._egress.request(host, port, tls, method, target))
 
-    def resolved(self, address: Address, port: int) -> Decision:
-        return self._enforce(self._egress.resolved(address, port))
+    def resolved(self, address: Address, port: int, name: Host) -> Decision:
+        return self._enforce(self._egress.resolved(address, port, name))
 
     def handling(self, host: Host, port: int) -> Handling | None:
         """None if the connection is not allowed."""

@@ -22,7 +22,7 @@ class Route:
         """Raises unless the host, and each address that it has led to, is allowed."""
         rights.connection(self.host, self.port)
         for address in self._addresses:
-            rights.resolved(address, self.port)
+            rights.resolved(address, self.port, self.host)
 
     async def dial(self, *, tls: bool = False, http2: bool = False) -> Stream:
         sandbox, dialer = self._sandbox, self._sandbox.worker.dialer
@@ -30,7 +30,10 @@ class Route:
         if sandbox.share.sockets >= most:
             raise limited("socket-cap", f"The gateway holds {most} sockets for the sandbox.")
         stream, address = await dialer.dial(
-            self.host, self.port, sandbox.share, lambda at: sandbox.rights.resolved(at, self.port)
+            self.host,
+            self.port,
+            sandbox.share,
+            lambda at: sandbox.rights.resolved(at, self.port, self.host),
         )
         try:
             self._addresses.add(address)

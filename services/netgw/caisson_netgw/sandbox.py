@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from caisson_lib.errors import CaissonError
 from caisson_lib.policy import Host
+from caisson_lib.policy.rules import allowed_rules
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_lib.tasks import Tasks
 from caisson_netgw.credentials.needles import Needles
@@ -97,11 +98,8 @@ class Sandbox:
         return not self.rights.known and not self._vault_failed
 
     def bind(self, grant: Grant) -> None:
-        same_holder = (grant.scope, grant.placeholders) == (
-            self.grant.scope,
-            self.grant.placeholders,
-        )
-        answer = self._answer if same_holder and grant.policy.allow else None
+        same_holder = _holder(grant) == _holder(self.grant)
+        answer = self._answer if same_holder and allowed_rules(grant.policy) else None
         rights = Rights(grant, answer)
         self.grant, self._answer, self._vault_failed = grant, answer, False
         self.trail.scope = grant.scope
@@ -156,7 +154,7 @@ class Sandbox:
 
     async def _fetch(self) -> bool:
         grant = self.grant
-        if not grant.policy.allow:
+        if not allowed_rules(grant.policy):
             return True
         request = GetRightsRequest(worker_id=self.worker.id, sandbox_id=self.id, scope=grant.scope)
         try:
@@ -176,7 +174,9 @@ class Sandbox:
 
     def _apply(self, rights: Rights) -> None:
         self.rights = rights
-        self.needles.add_values([(s.value, s.placeholder, s.depth) for s in rights.secrets])
+        self.needles.add_values(
+            [(s.value, s.placeholder, s.depth) for s in rights.secrets if not s.readable]
+        )
         for secret in rights.secrets:
             self.ever_held[secret.hosts] = secret
         ended = set()
@@ -192,3 +192,8 @@ class Sandbox:
                     self.trail.refuse(hold.record, refusal)
         if self.on_change:
             self.on_change()
+
+
+def _holder(grant: Grant) -> object:
+    """All of a grant that the vault's answer depends on."""
+    return grant.scope, grant.placeholders, grant.policy.header_set

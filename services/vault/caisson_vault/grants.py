@@ -13,6 +13,7 @@ from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_proto.vault.v1 import gateway_pb2
 from caisson_proto.vault.v1.grant_pb2 import Grant, IssueGrantRequest
+from caisson_vault import header_sets
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.keyring import Keyring
 from caisson_vault.secrets import parse_name
@@ -65,6 +66,7 @@ class Grants:
         names = sorted(set(map(parse_name, request.secrets)))
         async with self._log.change() as change:
             connection = change.connection
+            names += await header_sets.members(connection, scope, policy.header_set)
             stored = await store.get(connection, request.sandbox_id)
             old = await _held(connection, stored, request.parent_id, scope)
             pins = {name: pin for name, pin in (old.pins if old else {}).items() if name in names}
@@ -84,7 +86,9 @@ class Grants:
                 record = change.record("grant.issue", scope, detail=summarise_policy(policy))
                 record.sandbox_id, record.worker_id = request.sandbox_id, request.worker_id
                 record.secrets.extend(names)
-        placeholders = {name: pin.placeholder for name, pin in pins.items()}
+        placeholders = {
+            name: pin.placeholder for name, pin in pins.items() if not header_sets.is_member(name)
+        }
         return Grant(scope=scope, policy=policy, placeholders=placeholders)
 
     async def _check_ceilings(self, request: IssueGrantRequest, scope: str, policy: Policy) -> None:
@@ -120,11 +124,16 @@ class Grants:
                     raise
                 log.error("a secret is withheld", extra={"error": error.message})
                 continue
-            rights.secrets.add(
+            granted = rights.secrets.add(
                 name=secret.name,
                 value=value,
                 binding=Binding.FromString(secret.binding),
                 revision=secret.revision,
                 scope_depth=len(lineage(secret.scope)) - 1,
             )
+            if header_sets.is_member(secret.name):
+                # Any key that can use the scope may have set it, so it may be a guess at a secret.
+                granted.scope_depth += 1
+                granted.placeholder = secret.placeholder
+                granted.readable = not header_sets.is_credential(granted.binding)
         return rights

@@ -22,6 +22,7 @@ from caisson_vault.audit_reader import AuditReader
 from caisson_vault.authority import Authority
 from caisson_vault.changes import Changes
 from caisson_vault.grants import Grants
+from caisson_vault.header_sets import erase_unused
 from caisson_vault.keyring import Keyring
 from caisson_vault.keys import Keys
 from caisson_vault.recorder import Recorder
@@ -52,6 +53,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         stack.push_async_callback(log.anchor.save)
         tasks = await stack.enter_async_context(Tasks())
         tasks.every(1, log.anchor.save)
+        tasks.every(3600, partial(erase_unused, log))
         if days := settings.vault.audit_retention_days:
             tasks.every(3600, partial(expire_records, log, days))
         servicers = _servicers(log, keyring, authority, token_key, tasks)

@@ -8,6 +8,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.scopes import requested_scope
 from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, key_pb2, scope_pb2, secret_pb2
+from caisson_vault import header_sets
 from caisson_vault.advice import Advice
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.audit_reader import AuditReader
@@ -66,6 +67,12 @@ class SecretServicer:
     async def SetSecret(self, request: secret_pb2.SetSecretRequest) -> secret_pb2.SetSecretResponse:
         secret = await self.secrets.set(current_caller(), request)
         return secret_pb2.SetSecretResponse(secret=secret)
+
+    async def CreateHeaderSet(
+        self, request: secret_pb2.CreateHeaderSetRequest
+    ) -> secret_pb2.CreateHeaderSetResponse:
+        set_id = await header_sets.create(self.log, self.keyring, current_caller(), request)
+        return secret_pb2.CreateHeaderSetResponse(id=set_id)
 
     async def RotateSecret(
         self, request: secret_pb2.RotateSecretRequest

@@ -26,6 +26,8 @@ from caisson_vault.ledger import Ledger
 
 MAX_BATCH = 4096
 _MAX_WAITING_CALLS = 1024
+# A grant's own, and a header set.
+_MAX_SECRETS = 128
 _MAX_ACCOUNTS = 10_000
 _FIELD_LIMITS = {
     "sandbox_id": 128,
@@ -146,7 +148,7 @@ def _prepare(request: RecordEgressRequest) -> set[str]:
     used = []
     for use in request.uses:
         record = use.record
-        if not 0 < len(record.secrets) == len(use.revisions) <= 64:
+        if not 0 < len(record.secrets) == len(use.revisions) <= _MAX_SECRETS:
             raise CaissonError(Reason.INVALID_ARGUMENT, "A use needs a revision for each secret.")
         used.append(record)
     for record in (*request.records, *used):

@@ -26,6 +26,11 @@ class Scopes:
         path = _governed_scope(request.scope, caller)
         if request.HasField("ceiling") and request.clear_ceiling:
             raise CaissonError(Reason.INVALID_ARGUMENT, "Set a ceiling or clear it, not both.")
+        if request.ceiling.open or request.ceiling.header_set:
+            raise CaissonError(
+                Reason.INVALID_ARGUMENT,
+                "A ceiling has only rules. Allow `*` and `0.0.0.0/0` in place of `open`.",
+            )
         ceiling = normalise_policy(request.ceiling) if request.HasField("ceiling") else None
         async with self._log.change() as change:
             old = await store.get(change.connection, path) or Scope()

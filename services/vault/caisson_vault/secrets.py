@@ -48,6 +48,12 @@ def parse_value(text: str) -> bytes:
     raise CaissonError(Reason.INVALID_ARGUMENT, f"The secret's value {problem}.")
 
 
+async def seal(change: Change, keyring: Keyring, secret: Secret, value: bytes) -> Secret:
+    binding = secret.binding.SerializeToString()
+    await keyring.put(change.connection, store.label_of(secret.scope, secret.name), value, binding)
+    return await store.put(change.connection, secret, binding)
+
+
 class Secrets:
     def __init__(self, log: AuditLog, keyring: Keyring) -> None:
         self._log = log
@@ -88,11 +94,8 @@ class Secrets:
             return await self._put(change, secret, value)
 
     async def _put(self, change: Change, secret: Secret, value: bytes) -> Secret:
-        binding = secret.binding.SerializeToString()
-        label = store.label_of(secret.scope, secret.name)
-        await self._keyring.put(change.connection, label, value, binding)
         await notices.scope_changed(change.connection, secret.scope)
-        return await store.put(change.connection, secret, binding)
+        return await seal(change, self._keyring, secret, value)
 
     async def get(self, caller: Caller, request: secret_pb2.GetSecretRequest) -> Secret:
         scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)

@@ -12,6 +12,8 @@ def _rules(rules: Iterable[Rule]) -> str:
 
 def summarise_policy(policy: Policy) -> str:
     allow = f"allow {_rules(policy.allow) or 'nothing'}"
+    if policy.open:
+        allow = f"open; {allow}" if policy.allow else "open"
     return f"{allow}; deny {_rules(policy.deny)}" if policy.deny else allow
 
 

@@ -20,12 +20,20 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Policy(_message.Message):
-    """What a sandbox may reach. An empty policy means no network. Deny wins."""
+    """What a sandbox may reach. An empty policy means no network. Deny wins, unless it is open."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ALLOW_FIELD_NUMBER: _builtins.int
     DENY_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    HEADER_SET_FIELD_NUMBER: _builtins.int
+    open: _builtins.bool
+    """Every name and address is allowed unless a deny rule covers it, and an allow rule wins over a
+    deny rule. Ceilings still apply, and cut into it without refusing it. A ceiling cannot be open.
+    """
+    header_set: _builtins.str
+    """Headers for the gateway to set, as stored by CreateHeaderSet in the sandbox's own scope."""
     @_builtins.property
     def allow(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rule]: ...
     @_builtins.property
@@ -35,10 +43,12 @@ class Policy(_message.Message):
         *,
         allow: _abc.Iterable[Global___Rule] | None = ...,
         deny: _abc.Iterable[Global___Rule] | None = ...,
+        open: _builtins.bool = ...,
+        header_set: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny", "header_set", b"header_set", "open", b"open"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

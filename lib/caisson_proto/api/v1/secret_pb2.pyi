@@ -355,6 +355,84 @@ class DeleteSecretResponse(_message.Message):
 Global___DeleteSecretResponse: _TypeAlias = DeleteSecretResponse  # noqa: Y015
 
 @_typing.final
+class AttachedHeader(_message.Message):
+    """A header that the gateway sets on every HTTPS request to a host, in place of the guest's own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """As in a binding."""
+    name: _builtins.str
+    value: _builtins.str
+    """If the name suggests a credential, echoes of it are hidden from the guest."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachedHeader: _TypeAlias = AttachedHeader  # noqa: Y015
+
+@_typing.final
+class CreateHeaderSetRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADERS_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    scope: _builtins.str
+    """A scope at or below the key's own, which is the default."""
+    idempotency_key: _builtins.str
+    """A repeat of the call with the same key gives the same id."""
+    @_builtins.property
+    def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttachedHeader]:
+        """Up to 64 KiB in all."""
+
+    def __init__(
+        self,
+        *,
+        headers: _abc.Iterable[Global___AttachedHeader] | None = ...,
+        scope: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["headers", b"headers", "idempotency_key", b"idempotency_key", "scope", b"scope"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateHeaderSetRequest: _TypeAlias = CreateHeaderSetRequest  # noqa: Y015
+
+@_typing.final
+class CreateHeaderSetResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateHeaderSetResponse: _TypeAlias = CreateHeaderSetResponse  # noqa: Y015
+
+@_typing.final
 class RotateRootKeyRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

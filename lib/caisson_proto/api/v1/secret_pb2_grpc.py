@@ -60,6 +60,11 @@ class SecretServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.DeleteSecretRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.DeleteSecretResponse.FromString,
                 _registered_method=True)
+        self.CreateHeaderSet = channel.unary_unary(
+                '/caisson.api.v1.SecretService/CreateHeaderSet',
+                request_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.CreateHeaderSetRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.CreateHeaderSetResponse.FromString,
+                _registered_method=True)
         self.RotateRootKey = channel.unary_unary(
                 '/caisson.api.v1.SecretService/RotateRootKey',
                 request_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.RotateRootKeyRequest.SerializeToString,
@@ -107,6 +112,13 @@ class SecretServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateHeaderSet(self, request, context):
+        """Stores headers for a policy's `header_set`. They are erased an hour or two after their last use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RotateRootKey(self, request, context):
         """Makes a new root key and wraps every stored key with it. Needs a key of the root scope.
         """
@@ -141,6 +153,11 @@ def add_SecretServiceServicer_to_server(servicer, server):
                     servicer.DeleteSecret,
                     request_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.DeleteSecretRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.DeleteSecretResponse.SerializeToString,
+            ),
+            'CreateHeaderSet': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateHeaderSet,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.CreateHeaderSetRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.CreateHeaderSetResponse.SerializeToString,
             ),
             'RotateRootKey': grpc.unary_unary_rpc_method_handler(
                     servicer.RotateRootKey,
@@ -284,6 +301,33 @@ class SecretService:
             '/caisson.api.v1.SecretService/DeleteSecret',
             caisson_dot_api_dot_v1_dot_secret__pb2.DeleteSecretRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_secret__pb2.DeleteSecretResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateHeaderSet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.SecretService/CreateHeaderSet',
+            caisson_dot_api_dot_v1_dot_secret__pb2.CreateHeaderSetRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_secret__pb2.CreateHeaderSetResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -214,6 +214,8 @@ class GrantedSecret(_message.Message):
     BINDING_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     SCOPE_DEPTH_FIELD_NUMBER: _builtins.int
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    READABLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     value: _builtins.bytes
     """No control characters."""
@@ -221,6 +223,10 @@ class GrantedSecret(_message.Message):
     """Changes with the value or the binding, and is never used again."""
     scope_depth: _builtins.int
     """How far below the root its scope is. Whoever set it may not know the values further up."""
+    placeholder: _builtins.str
+    """Of a header set's member, which has none in the grant."""
+    readable: _builtins.bool
+    """It is no credential, so its echoes are left alone."""
     @_builtins.property
     def binding(self) -> _secret_pb2.Binding:
         """Normalised."""
@@ -233,10 +239,12 @@ class GrantedSecret(_message.Message):
         binding: _secret_pb2.Binding | None = ...,
         revision: _builtins.int = ...,
         scope_depth: _builtins.int = ...,
+        placeholder: _builtins.str = ...,
+        readable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "name", b"name", "revision", b"revision", "scope_depth", b"scope_depth", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "name", b"name", "placeholder", b"placeholder", "readable", b"readable", "revision", b"revision", "scope_depth", b"scope_depth", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

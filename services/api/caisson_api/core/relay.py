@@ -80,7 +80,7 @@ class Relay:
         _KEY.set("")
 
     def admit_self(self) -> None:
-        """For calls that the api itself composes, once it has checked a volume's token."""
+        """For the api's own calls, once it has checked a volume's or upload's token."""
         CALLER.set(Caller(key_id="token", role=ROLE_USE))
         _KEY.set("")
 

@@ -28,6 +28,8 @@ class Purpose(StrEnum):
     LINK = auto()
     # A volume's contents.
     VOLUME = auto()
+    # One upload for a template's builds, until a time.
+    UPLOAD = auto()
 
 
 def derive(key: bytes, purpose: Purpose, subject: str) -> str:

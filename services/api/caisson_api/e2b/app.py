@@ -6,7 +6,7 @@ from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from caisson_api.core.relay import Relay
-from caisson_api.e2b import control, envd, volumes
+from caisson_api.e2b import control, envd, interpreter, templates, volumes
 from caisson_api.e2b.errors import E2bError, error_response, unsupported
 from caisson_api.e2b.routing import Call, Declared
 from caisson_lib.errors import CaissonError
@@ -18,10 +18,12 @@ from caisson_lib.tracing import PROPAGATOR, TRACER
 ROUTES = [
     *control.ROUTES,
     *envd.ROUTES,
+    *interpreter.ROUTES,
+    *templates.ROUTES,
     *volumes.ROUTES,
 ]
 # A path that starts with one of these is E2B's, even where no route serves it.
-_OWN = {route.path.split("/")[1] for route in ROUTES}
+_OWN = {route.path.split("/")[1] for route in ROUTES} | {"secrets"}
 
 
 class _Endpoint:

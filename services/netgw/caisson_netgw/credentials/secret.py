@@ -13,6 +13,7 @@ class Secret:
         # Of its scope. Whoever set a secret may not know those nearer the root.
         self.depth = granted.scope_depth
         self.placeholder = placeholder.encode()
+        self.readable = granted.readable
         self.binding = SecretBinding(granted.binding)
         self.hosts = tuple(granted.binding.hosts)
         self._targets = [parse_target(host) for host in self.hosts]

@@ -45,6 +45,7 @@ class SealedSecret(NamedTuple):
     name: str
     revision: int
     binding: bytes
+    placeholder: str
     envelope: Envelope
 
 
@@ -107,13 +108,16 @@ async def sealed_secrets(
 ) -> list[SealedSecret]:
     rows = await connection.fetch(
         f"""
-        SELECT secrets.scope, secrets.name, revision, binding, root_key_id, wrapped_key, ciphertext
+        SELECT secrets.scope, secrets.name, revision, binding, placeholder,
+            root_key_id, wrapped_key, ciphertext
         FROM {_HELD} JOIN envelopes USING (label)
         WHERE sandbox_id = $1 AND worker_id = $2 AND worker_id <> '' ORDER BY secrets.name
         """,
         *(sandbox_id, worker_id),
     )
     return [
-        SealedSecret(scope, name, revision, binding, Envelope(label_of(scope, name), *sealed))
-        for scope, name, revision, binding, *sealed in rows
+        SealedSecret(
+            scope, name, revision, binding, shown, Envelope(label_of(scope, name), *sealed)
+        )
+        for scope, name, revision, binding, shown, *sealed in rows
     ]

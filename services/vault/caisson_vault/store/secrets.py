@@ -7,6 +7,8 @@ from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_vault.envelopes import Envelope
 from caisson_vault.store import within_sql
 
+# Begins the names of header sets' members. No other name has a dot.
+MEMBER_PREFIX = "headers."
 _WITH_USES = """
     SELECT secrets.*, coalesce(uses, 0) AS uses
     FROM secrets LEFT JOIN meters ON owner = id AND sandbox_id = ''
@@ -68,11 +70,33 @@ async def page(
     rows = await connection.fetch(
         f"""
         {_WITH_USES} WHERE {within_sql("scope", "$1")} AND (scope, name) > ($2, $3)
+            AND name NOT LIKE '{MEMBER_PREFIX}%'
         ORDER BY scope, name LIMIT $4
         """,
         *(scope, *after, limit),
     )
     return list(map(_secret, rows))
+
+
+async def named_like(connection: Connection, scope: str, prefix: str) -> list[str]:
+    query = "SELECT name FROM secrets WHERE scope = $1 AND name > $2 AND name < $2 || '~'"
+    return [row["name"] for row in await connection.fetch(query, scope, prefix)]
+
+
+async def unused_members(
+    connection: Connection, older_than_seconds: float, limit: int
+) -> list[tuple[str, str]]:
+    rows = await connection.fetch(
+        f"""
+        SELECT scope, name FROM secrets
+        WHERE name LIKE '{MEMBER_PREFIX}%' AND updated_at < now() - make_interval(secs => $1)
+            AND NOT EXISTS (SELECT FROM granted_secrets granted
+                WHERE (granted.secret_scope, granted.name) = (secrets.scope, secrets.name))
+        LIMIT $2
+        """,
+        *(older_than_seconds, limit),
+    )
+    return [(scope, name) for scope, name in rows]
 
 
 async def put(connection: Connection, secret: Secret, binding: bytes) -> Secret:

@@ -8,11 +8,11 @@ from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
 from caisson_api.e2b.control import views
+from caisson_api.e2b.control.network import Network, ingress_of, stored_policy, view
 from caisson_api.e2b.control.timers import DEFAULT_TIMEOUT, Retention, Seconds, timeout
 from caisson_api.e2b.errors import E2bError, unsupported
 from caisson_api.e2b.routing import Call, Fields, Routes
 from caisson_proto.api.v1 import sandbox_pb2 as pb
-from caisson_proto.api.v1.policy_pb2 import Policy, Rule
 
 _SETTLE_PAUSES = (0.1, 0.2, 0.3, 0.4, *[0.5] * 38)
 
@@ -41,6 +41,7 @@ class Create(Fields):
     autoResume: AutoResume = AutoResume()
     pausedRetentionSeconds: Retention = None
     allow_internet_access: bool = True
+    network: Network = Network()
     # Every sandbox needs its token, and the SDKs send it either way.
     secure: bool = True
     # The SDK itself starts the gateway, in the sandbox, and raises if the template has none.
@@ -74,7 +75,8 @@ async def create(call: Call) -> Response:
         shape=pb.Shape(cpus=asked.cpuCount, memory_mib=asked.memoryMB),
         env=asked.envVars,
         labels=asked.metadata,
-        policy=Policy(allow=[Rule(host="*")] * asked.allow_internet_access),
+        ingress=ingress_of(call, asked.network),
+        policy=await stored_policy(call, asked.network, asked.allow_internet_access),
         timers=_timers(asked),
         volumes=[pb.VolumeMount(volume=each.name, path=each.path) for each in asked.volumeMounts],
         idempotency_key=call.request.headers.get("idempotency-key", ""),
@@ -105,7 +107,7 @@ async def info(call: Call) -> Response:
         "onTimeout": "pause" if sandbox.timers.on_timeout else "kill",
         "autoResume": not sandbox.timers.manual_wake,
     }
-    return JSONResponse(views.summary(sandbox) | {"lifecycle": lifecycle})
+    return JSONResponse(views.summary(sandbox) | view(sandbox) | {"lifecycle": lifecycle})
 
 
 @routes.on("DELETE", "/sandboxes/{sandbox_id}")

@@ -49,9 +49,3 @@ async def list_snapshots(call: Call) -> Response:
     )
     found = await call.relay.ask(request)
     return views.page([*map(_view, found.snapshots)], found.next_page_token)
-
-
-@routes.on("DELETE", "/templates/{template_id}")
-async def delete(call: Call) -> Response:
-    await call.relay.ask(pb.DeleteSnapshotRequest(snapshot=call.param("template_id")))
-    return Response(status_code=204)

@@ -51,6 +51,7 @@ def _identity(sandbox: pb.Sandbox) -> dict[str, Any]:
 async def handle(call: Call, sandbox: pb.Sandbox) -> dict[str, Any]:
     """All that a client needs to work in the sandbox."""
     return _identity(sandbox) | {
+        "domain": call.settings.ingress.netloc,
         "envdAccessToken": await call.relay.tokens.mint(Purpose.ACCESS, sandbox.id),
         "trafficAccessToken": await call.relay.tokens.mint(Purpose.TRAFFIC, sandbox.id),
     }

@@ -13,6 +13,7 @@ from caisson_api.e2b.routing import Call
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1.sandbox_pb2 import SANDBOX_STATE_RUNNING, GetSandboxRequest
 
+_HEADERS = {Purpose.ACCESS: "x-access-token", Purpose.TRAFFIC: "e2b-traffic-access-token"}
 _GONE = (Reason.SANDBOX_NOT_FOUND, Reason.SANDBOX_LOST)
 # A sandbox that sleeps gives one of these, but so can one that runs.
 _PERHAPS_GONE = (Reason.WRONG_STATE, Reason.NOT_RESIDENT)
@@ -65,11 +66,11 @@ class Session:
         return bool(found.sandbox.state != SANDBOX_STATE_RUNNING)
 
 
-async def by_token(call: Call, user: str) -> Session:
+async def by_token(call: Call, user: str, purpose: Purpose = Purpose.ACCESS) -> Session:
     headers = call.request.headers
-    sandbox_id = await call.relay.tokens.subject(Purpose.ACCESS, headers.get("x-access-token", ""))
+    sandbox_id = await call.relay.tokens.subject(purpose, headers.get(_HEADERS[purpose], ""))
     if headers.get("e2b-sandbox-id", sandbox_id) != sandbox_id:
-        raise E2bError(401, "The access token is another sandbox's.")
+        raise E2bError(401, f"The {purpose} token is another sandbox's.")
     call.relay.admit_sandbox(sandbox_id)
     return Session(call.relay, sandbox_id, user)
 
