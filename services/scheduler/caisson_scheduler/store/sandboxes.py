@@ -152,7 +152,7 @@ async def claim_warm(
             f"""WITH spot AS (
                     DELETE FROM warm_machines WHERE id = (
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
-                        WHERE (template, cpus, memory_mib, disk_mib) = ($20, $2, $3, $4)
+                        WHERE (template, cpus, memory_mib, disk_mib) = ($21, $2, $3, $4)
                             AND filler IS NULL AND online_until > now()
                         ORDER BY m.create_time LIMIT 1 FOR UPDATE OF m SKIP LOCKED)
                     RETURNING id, worker_id, true AS from_pool),
