@@ -1,15 +1,18 @@
 import asyncio
 
+from caisson_netgw import share
 from caisson_netgw.share import Share
 
 
-async def test_a_busy_sandbox_does_not_get_ahead_of_a_quiet_one():
+async def test_a_busy_sandbox_does_not_get_ahead_of_a_quiet_one(monkeypatch):
     busy, quiet, order = Share(), Share(), []
+    # Each piece of work takes a millisecond.
+    monkeypatch.setattr(share.time, "perf_counter", lambda: len(order) / 1000)
     for number in range(200):
         busy.take_turn(lambda number=number: order.append(number))
     quiet.take_turn(lambda: order.append("quiet"))
     for _ in range(200):
         await asyncio.sleep(0)
-    assert order.index("quiet") <= 16
+    assert order.index("quiet") <= 6
     order.remove("quiet")
     assert order == list(range(200))

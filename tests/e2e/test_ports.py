@@ -1,0 +1,153 @@
+"""Servers in a sandbox, reached over HTTP, WebSocket and plain TCP."""
+
+import hashlib
+import random
+import socket
+import subprocess
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+from websockets.sync.client import connect
+
+from caisson import Sandbox
+from tests.support.installation import PATIENCE, wait_for
+
+WEB, ECHO, GARBAGE = 8000, 7000, 7001
+SERVERS = r"""
+import base64, hashlib, http.server, json, socketserver, threading
+
+class Web(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        if key := self.headers["sec-websocket-key"]:
+            return self.echo_one_frame(key)
+        digest = hashlib.md5(self.rfile.read(int(self.headers["content-length"] or 0)))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        body = json.dumps({"path": self.path, "md5": digest.hexdigest(), **headers}).encode()
+        self.send_response(200)
+        self.send_header("content-length", len(body))
+        self.send_header("set-cookie", "guest=1")
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_POST = do_GET
+
+    def echo_one_frame(self, key):
+        proof = hashlib.sha1(f"{key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11".encode()).digest()
+        self.send_response(101)
+        self.send_header("sec-websocket-accept", base64.b64encode(proof).decode())
+        self.end_headers()
+        kind, size, *mask = self.rfile.read(6)
+        data = bytes(b ^ mask[i % 4] for i, b in enumerate(self.rfile.read(size & 127)))
+        self.wfile.write(bytes([kind, len(data)]) + data + b"\x88\x00")
+
+class Echo(socketserver.StreamRequestHandler):
+    def handle(self):
+        self.wfile.write(self.rfile.read())
+
+class Garbage(socketserver.StreamRequestHandler):
+    def handle(self):
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nX: " + b"x" * 10_000_000)
+
+for port, handler in ((7000, Echo), (7001, Garbage), (8000, Web)):
+    server = socketserver.ThreadingTCPServer(("127.0.0.1", port), handler)
+    threading.Thread(target=server.serve_forever).start()
+"""
+
+
+@pytest.fixture(scope="module")
+def box(installation):
+    with Sandbox.create() as box:
+        box.processes.start(["python3", "-c", SERVERS])
+        with box.ports.http(WEB) as web:
+            wait_for(lambda: web.get("/").is_success, "the servers")
+        yield box
+
+
+@pytest.fixture
+def stranger(installation):
+    """It has no key."""
+    with httpx.Client(base_url=installation.url, timeout=PATIENCE, trust_env=False) as client:
+        yield client
+
+
+def host_of(box, port=WEB):
+    return {"host": urlsplit(box.ports.access(port).url).netloc}
+
+
+def test_a_port_opens_to_its_own_token_alone(box, stranger):
+    host, token = host_of(box), box.ports.access(WEB).token
+    with Sandbox.create() as other:
+        wrong = other.ports.access(WEB).token
+    for headers in ({}, {"caisson-port-token": wrong}):
+        assert stranger.get("/", headers=host | headers).status_code == 403
+    body = random.Random(0).randbytes(3 << 20)
+    seen = stranger.post(
+        "/v1/a%2Fb?c=d", content=body, headers=host | {"caisson-port-token": token}
+    )
+    assert seen.json()["path"] == "/v1/a%2Fb?c=d" and token not in seen.text
+    assert seen.json()["md5"] == hashlib.md5(body).hexdigest()
+
+    box.set_ingress(public=True, host_header="app:${PORT}")
+    wait_for(lambda: stranger.get("/", headers=host).is_success, "the port to open")
+    assert stranger.get("/", headers=host).json()["host"] == "app:8000"
+    box.set_ingress(public=False, host_header="")
+    wait_for(lambda: stranger.get("/", headers=host).status_code == 403, "the port to close")
+
+
+def test_a_link_becomes_a_cookie_for_one_port(box, stranger, installation):
+    link = urlsplit(installation.cli("url", box.id, WEB).stdout.strip())
+    entry = stranger.get(f"/?{link.query}", headers={"host": link.netloc})
+    assert (entry.status_code, entry.headers["location"]) == (307, "/")
+    cookie = {"cookie": entry.headers["set-cookie"].partition(";")[0]}
+    assert (
+        "cookie" not in stranger.get("/", headers=host_of(box) | cookie).raise_for_status().json()
+    )
+    assert stranger.get("/", headers=host_of(box, ECHO) | cookie).status_code == 403
+
+
+def test_a_guests_page_is_inert_on_the_apis_origin(box, stranger):
+    with box.ports.http(WEB) as web:
+        shared = web.get("/").headers
+    assert shared["content-security-policy"] == "sandbox" and "set-cookie" not in shared
+    token = {"caisson-port-token": box.ports.access(WEB).token}
+    own = stranger.get("/", headers=host_of(box) | token).headers
+    assert own["set-cookie"] == "guest=1" and "content-security-policy" not in own
+
+
+def test_a_websocket_wakes_the_sandbox(box, installation):
+    access, api = box.ports.access(WEB), urlsplit(installation.url)
+    box.pause()
+    with connect(
+        access.url.replace("http", "ws", 1),
+        sock=socket.create_connection((api.hostname, api.port)),
+        additional_headers={"Caisson-Port-Token": access.token},
+        open_timeout=PATIENCE,
+    ) as talk:
+        talk.send("hello")
+        assert talk.recv() == "hello"
+
+
+@pytest.mark.parametrize(
+    ("port", "cause"), [(9, "Nothing in the sandbox"), (GARBAGE, "valid HTTP")]
+)
+def test_a_server_that_is_absent_or_broken_is_a_bad_gateway(box, port, cause):
+    with box.ports.http(port) as web:
+        reply = web.get("/")
+    assert reply.status_code == 502 and cause in reply.json()["message"]
+
+
+def test_forward_carries_tcp_and_its_half_close(box, installation):
+    data = random.Random(1).randbytes(5 << 20)
+    argv = installation.argv("forward", box.id, ECHO, "--local-port", 0)
+    with subprocess.Popen(argv, env=installation.env, stdout=subprocess.PIPE, text=True) as command:
+        try:
+            host, port = command.stdout.readline().strip().split(":")
+            with socket.create_connection((host, int(port)), PATIENCE) as connection:
+                connection.sendall(data)
+                connection.shutdown(socket.SHUT_WR)
+                assert connection.makefile("rb").read() == data
+        finally:
+            command.terminate()
