@@ -7,7 +7,6 @@ calls to set up, and a restored VM's first reply is on the path of every create.
 import asyncio
 import logging
 import socket
-from functools import partial
 
 from google.protobuf.message import DecodeError, Message
 
@@ -132,7 +131,8 @@ class Connection:
             return
         call = Call(stream, self._write)
         task = self._loop.create_task(self._run(stream, method, request, call))
-        task.add_done_callback(partial(self._forget, stream))
+        # A task may be cancelled before it has begun, or count as cancelled after it has answered.
+        task.add_done_callback(lambda _: self._finish(stream, None))
         self._calls[stream] = call, task
 
     async def _run(self, stream: int, method: Waiting, request: Message, call: Call) -> None:
@@ -140,15 +140,13 @@ class Connection:
             if (response := await method.handle(request, call)) is not None:
                 await call.send(response)
         except Exception as error:
-            self._end(stream, error)
+            self._finish(stream, error)
         else:
-            self._end(stream, None)
+            self._finish(stream, None)
 
-    def _forget(self, stream: int, task: asyncio.Task[None]) -> None:
-        del self._calls[stream]
-        # Here rather than in the task, which may be cancelled before it has begun.
-        if task.cancelled():
-            self._end(stream, None)
+    def _finish(self, stream: int, error: Exception | None) -> None:
+        if self._calls.pop(stream, None):
+            self._end(stream, error)
 
     def _end(self, stream: int, error: Exception | None) -> None:
         payload = _explain(error).to_proto().SerializeToString() if error else b""

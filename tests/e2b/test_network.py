@@ -13,8 +13,8 @@ EVERYTHING = "0.0.0.0/0"
 
 
 async def reached(box):
-    """Whether each of URLS answers."""
-    script = "; ".join(f"curl -fso /dev/null {url} && printf y || printf n" for url in URLS)
+    """Whether each of URLS answers. An open policy passes TLS on, with the test hosts' root."""
+    script = "; ".join(f"curl -kfso /dev/null {url} && printf y || printf n" for url in URLS)
     return (await box.commands.run(script)).stdout
 
 
@@ -68,7 +68,7 @@ def test_headers_are_set_outside_the_guest(client, product, http):
 
         async def echo(box, step, site="https://api.test", of="authorization"):
             url = f"{site}/echo?of={of}&{mark}={step}"
-            return (await box.commands.run(f"curl -fsS -H 'Authorization: own' '{url}'")).stdout
+            return (await box.commands.run(f"curl -kfsS -H 'Authorization: own' '{url}'")).stdout
 
         async with await e2b.Sandbox.create(network=rules(first)) as box:
             assert (await echo(box, "bound")).startswith("Bearer caisson_placeholder_")

@@ -34,7 +34,7 @@ def test_a_template_is_built_cached_tagged_and_deleted(client, image, tmp_path):
         assert not await e2b.Template.exists("site")
         built = await e2b.Template.build(recipe, "site", memory_mb=256)
         async with await e2b.Sandbox.create("site") as box:
-            facts = "echo $GREETING $(cat who /who fetched; ls www); wget -qO- 127.0.0.1:8080"
+            facts = "echo $GREETING $(cat who /who fetched) $(ls www); wget -qO- 127.0.0.1:8080"
             said = (await box.commands.run(facts)).stdout
             assert said == "hello user root hello from api.test index.html\nserved"
             assert (await box.get_info()).memory_mb == 256

@@ -79,13 +79,15 @@ def world(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def keeper(world):
-    """A sandbox with a volume. Being the first create, it also starts the pool."""
+    """A sandbox with a volume."""
     world.client.volumes.create("notes", size=64)
     return Sandbox.create(volumes={"/notes": "notes"}, client=world.client)
 
 
 @pytest.fixture(scope="module")
-def box(world, keeper):
+def box(world):
+    # A pool begins with its first use.
+    Sandbox.create(client=world.client).delete()
     world.client.secrets.set("TOKEN", TOKEN, hosts=[world.secure.address])
     wait_for(lambda: any(pool.warm for pool in world.client.workers.list()[0].pools), "the pool")
     allow = [world.secure.address, f"http://{world.plain.address}"]

@@ -53,12 +53,13 @@ def test_it_fails(stage, guarded_trials, evasion):
     assert not evasion.succeeded(trial)
 
 
-class TestWithTheGuardOff:
-    @pytest.fixture(scope="class")
-    def changes(self, request, stage):
-        with request.param.applied(stage) as changes:
-            yield changes or {}
+@pytest.fixture(scope="class")
+def changes(request, stage):
+    with request.param.applied(stage) as changes:
+        yield changes or {}
 
+
+class TestWithTheGuardOff:
     @pytest.mark.parametrize(
         ("changes", "evasion"),
         [

@@ -39,10 +39,13 @@ _ROUTINE = re.compile(r'"level": "info"| LOG: |waiting for the database|the data
 def wait_for(condition, what, seconds=PATIENCE):
     """Gives the condition's first true result."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        asked = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
-    return result
+        # A costly question must leave the processor to what it waits for.
+        time.sleep(min(max(0.1, 4 * (time.monotonic() - asked)), 2))
 
 
 def _toml(value):
