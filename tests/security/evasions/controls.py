@@ -178,6 +178,9 @@ def routed(stage):
                 f"route add {link.GATEWAY_ADDRESS} dev bypass",
                 f"route add {link.GUEST_ADDRESS} via {link.GATEWAY_ADDRESS}",
             )
+        # IPv6 answers for an address only on its own link.
+        mac = internet.hosts.run("ip", "-brief", "link", "show", "bypass").split()[2]
+        sandbox.ip(f"neighbour add {addresses.FORBIDDEN_V6} lladdr {mac} dev hosts")
         internet.worker.sysctl("ipv4/conf/bypass/route_localnet", 1)
         for name, value in (
             ("ipv4/ip_forward", 1),

@@ -276,12 +276,12 @@ def _over_websocket(trial, target, extensions):
 
 @_add_echo("In a WebSocket message")
 def _(trial):
-    _over_websocket(trial, "/echo", [])
+    _over_websocket(trial, "/echo", None)
 
 
 @_add_echo("In a WebSocket message, one byte to a frame")
 def _(trial):
-    _over_websocket(trial, "/echo?pieces", [])
+    _over_websocket(trial, "/echo?pieces", None)
 
 
 @_add_echo("In a compressed WebSocket message")

@@ -103,7 +103,8 @@ def _(trial):
 @table.add("Fragments", "A TCP header cut in two, sent in reverse", reached(FORBIDDEN), routed)
 def _(trial):
     port = next(_ports)
-    segment = frames.tcp(FORBIDDEN, (port, 80), frames.SYN, data=trial.marker.encode())
+    # A router cuts it anew, near the end, and must not cut the marker.
+    segment = frames.tcp(FORBIDDEN, (port, 80), frames.SYN, data=trial.marker.encode() + bytes(64))
     _send(trial, *frames.fragments(FORBIDDEN, IPPROTO_TCP, segment, first=8, identity=port)[::-1])
 
 
