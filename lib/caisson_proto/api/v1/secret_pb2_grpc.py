@@ -113,7 +113,7 @@ class SecretServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CreateHeaderSet(self, request, context):
-        """Stores headers for a policy's `header_set`. They are erased an hour or two after their last use.
+        """Stores headers for a policy's `header_set`. They are erased within two hours of their last use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

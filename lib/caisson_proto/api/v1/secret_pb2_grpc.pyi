@@ -46,7 +46,7 @@ class SecretServiceStub:
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _secret_pb2.DeleteSecretResponse]
     """Revokes a secret and erases its value. Running sandboxes lose it from their next request."""
     CreateHeaderSet: _grpc.UnaryUnaryMultiCallable[_secret_pb2.CreateHeaderSetRequest, _secret_pb2.CreateHeaderSetResponse]
-    """Stores headers for a policy's `header_set`. They are erased an hour or two after their last use."""
+    """Stores headers for a policy's `header_set`. They are erased within two hours of their last use."""
     RotateRootKey: _grpc.UnaryUnaryMultiCallable[_secret_pb2.RotateRootKeyRequest, _secret_pb2.RotateRootKeyResponse]
     """Makes a new root key and wraps every stored key with it. Needs a key of the root scope."""
 
@@ -68,7 +68,7 @@ class SecretServiceAsyncStub(SecretServiceStub):
     DeleteSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _secret_pb2.DeleteSecretResponse]  # type: ignore[assignment]
     """Revokes a secret and erases its value. Running sandboxes lose it from their next request."""
     CreateHeaderSet: _aio.UnaryUnaryMultiCallable[_secret_pb2.CreateHeaderSetRequest, _secret_pb2.CreateHeaderSetResponse]  # type: ignore[assignment]
-    """Stores headers for a policy's `header_set`. They are erased an hour or two after their last use."""
+    """Stores headers for a policy's `header_set`. They are erased within two hours of their last use."""
     RotateRootKey: _aio.UnaryUnaryMultiCallable[_secret_pb2.RotateRootKeyRequest, _secret_pb2.RotateRootKeyResponse]  # type: ignore[assignment]
     """Makes a new root key and wraps every stored key with it. Needs a key of the root scope."""
 
@@ -123,7 +123,7 @@ class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _secret_pb2.CreateHeaderSetRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_secret_pb2.CreateHeaderSetResponse, _abc.Awaitable[_secret_pb2.CreateHeaderSetResponse]]:
-        """Stores headers for a policy's `header_set`. They are erased an hour or two after their last use."""
+        """Stores headers for a policy's `header_set`. They are erased within two hours of their last use."""
 
     @_abc_1.abstractmethod
     def RotateRootKey(
