@@ -25,6 +25,9 @@ _OUTAGES = (
     asyncpg.OperatorInterventionError,
     asyncpg.TooManyConnectionsError,
 )
+# asyncpg's other errors also stand for misuse, which is a bug and not an outage. The last of these
+# is an idle connection that has read the server's parting error, and not yet its end of file.
+_HUNG_UP = ("closed", "released", "another operation (2) is in progress")
 
 
 def database_url(settings: Settings) -> str:
@@ -36,11 +39,8 @@ def database_url(settings: Settings) -> str:
 def outages_as_errors() -> Iterator[None]:
     try:
         yield
-    except (*_OUTAGES, asyncpg.InterfaceError) as error:
-        # InterfaceError also stands for misuse, which is a bug and not an outage.
-        if not isinstance(error, _OUTAGES) and not any(
-            word in str(error) for word in ("closed", "released")
-        ):
+    except (*_OUTAGES, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+        if not isinstance(error, _OUTAGES) and not any(sign in str(error) for sign in _HUNG_UP):
             raise
         raise CaissonError(
             Reason.UNAVAILABLE,

@@ -226,7 +226,7 @@ def test_a_shared_template_serves_the_scopes_below_from_a_pool(product, tmp_path
             with tenant.create("tools") as box:
                 facts = "id -un; echo $READY; ls /fetched; sudo touch /new && echo written"
                 assert box.run(facts).stdout == "user\nyes\n/fetched\nwritten\n"
-                return box.info().from_pool
+                return box.info.from_pool
 
         wait_for(from_pool, "a warm sandbox")
     product.cli("template", "rm", "tools")

@@ -1,5 +1,7 @@
 import asyncio
+import os
 import pwd
+import signal
 from pathlib import Path
 
 import asyncpg
@@ -7,6 +9,7 @@ import pytest
 
 from caisson_lib.database import open_database
 from caisson_lib.errors import CaissonError, Reason
+from tests.support.installation import wait_for
 
 
 @pytest.fixture
@@ -78,6 +81,22 @@ async def test_a_killed_server_is_unavailable_and_then_has_all_that_was_committe
             await asyncio.to_thread(postgres.start)
         assert outage.value.reason == Reason.UNAVAILABLE
         assert await count() == 1
+
+
+@pytest.mark.parametrize("turns", range(5))
+async def test_an_idle_connection_that_the_server_ended_is_an_outage_at_any_moment(
+    database_url, migrations, turns
+):
+    """The parting error and the end of file arrive in different turns of the event loop."""
+    async with open_database(database_url, "one", migrations) as database:
+        with pytest.raises(CaissonError) as outage:
+            async with database.connection() as sql:
+                os.kill(pid := sql.get_server_pid(), signal.SIGTERM)
+                wait_for(lambda: not Path(f"/proc/{pid}").exists(), "the backend to end")
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                await sql.fetchval("SELECT 1")
+        assert outage.value.reason == Reason.UNAVAILABLE
 
 
 def test_the_server_is_unprivileged_and_its_socket_is_for_root_alone(postgres):
