@@ -1,7 +1,7 @@
 import pytest
 
 from caisson import Client
-from tests.e2e.lifecycle.host import Host
+from tests.e2e.lifecycle.host import emptied_afterwards
 from tests.support.installation import Installation
 
 SETTINGS = {
@@ -29,13 +29,8 @@ def own_installation():
 
 @pytest.fixture
 def host(own_installation):
-    """Every test ends by deleting all that it made, after which nothing may be left."""
-    host = Host(own_installation)
-    yield host
-    own_installation.wait_ready()
-    host.delete_everything()
-    host.holds_nothing()
-    host.client.close()
+    with emptied_afterwards(own_installation) as host:
+        yield host
 
 
 @pytest.fixture

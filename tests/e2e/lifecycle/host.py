@@ -3,6 +3,7 @@
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from caisson import Client, Sandbox
 from tests.support.installation import wait_for
@@ -75,3 +76,14 @@ class Host:
         while (left := self.installation.leftovers() - spared) and time.monotonic() < deadline:
             time.sleep(0.3)
         assert not left
+
+
+@contextmanager
+def emptied_afterwards(installation):
+    """Ends by deleting all that was made, after which nothing may be left."""
+    host = Host(installation)
+    yield host
+    installation.wait_ready()
+    host.delete_everything()
+    host.holds_nothing()
+    host.client.close()

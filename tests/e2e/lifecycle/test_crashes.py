@@ -1,7 +1,8 @@
 """kill -9 of each service, and of PostgreSQL, at each step of each transition.
 
 One sandbox is parked at every step, so that one kill hits them all. Their calls are not retried,
-which leaves it to Caisson to end each in the old state or the new.
+which leaves it to Caisson to end each in the old state or the new. Those that survive one kill go
+on to the next, which spares starting them again.
 """
 
 import re
@@ -14,7 +15,7 @@ import pytest
 
 import caisson_scheduler
 from caisson import Client, Sandbox, errors
-from tests.e2e.lifecycle.host import each, kinds, mark, marks
+from tests.e2e.lifecycle.host import each, emptied_afterwards, kinds, mark, marks
 from tests.support.installation import NAMES, wait_for
 
 ALLOW = ["example.test"]
@@ -38,12 +39,16 @@ class Transition:
 
     def __init__(self, host, step, name):
         self.host, self.step, self.name = host, step, name
+        self.box = None
 
     def __repr__(self):
         return f"{type(self).__name__} at {self.step}"
 
+    def create(self):
+        return self.host.create(allow=ALLOW, labels={"case": self.name})
+
     def prepare(self):
-        self.box = self.host.create(allow=ALLOW)
+        self.box = self.box or self.create()
         self.written = mark(self.box)
 
     def check(self, worked):
@@ -62,7 +67,7 @@ class Create(Transition):
     steps = (*steps("scheduler.create", "begun granted started"), *VMM_START, "netgw.create.taken")
 
     def prepare(self):
-        self.box = None
+        pass
 
     def call(self, client, _):
         Sandbox.create(allow=ALLOW, labels={"case": self.name}, client=client)
@@ -94,10 +99,13 @@ class Unpause(Transition):
 
 
 class WithVolume(Transition):
-    def prepare(self):
+    def create(self):
         volume = self.host.client.volumes.create(self.name, size=16)
-        self.box = self.host.create(allow=ALLOW, volumes={"/data": volume})
-        self.written, self.in_volume = mark(self.box), mark(self.box, DATA)
+        return self.host.create(allow=ALLOW, volumes={"/data": volume})
+
+    def prepare(self):
+        super().prepare()
+        self.in_volume = mark(self.box, DATA)
 
 
 class Suspend(WithVolume):
@@ -134,12 +142,13 @@ class Rollback(Transition):
         super().prepare()
         self.box.snapshot()
         self.later = mark(self.box)
+        self.earlier_events = len(kinds(self.box))
 
     def call(self, _, box):
         box.rollback()
 
     def check_contents(self, worked):
-        rolled_back = "rolled_back" in kinds(self.box)
+        rolled_back = "rolled_back" in kinds(self.box)[self.earlier_events :]
         assert rolled_back or not worked, self
         assert marks(self.box) == {self.written if rolled_back else self.later}, self
 
@@ -167,8 +176,7 @@ class Fork(Transition):
     )
 
     def prepare(self):
-        self.box = self.host.create(allow=ALLOW, labels={"case": self.name})
-        self.written = mark(self.box)
+        super().prepare()
         # A second copy would run on past a step of the first's, and stop at another call's.
         self.count = 2 if self.step == "scheduler.fork.started" else 1
 
@@ -183,6 +191,10 @@ class Fork(Transition):
 
 class Update(Transition):
     steps = steps("scheduler.update", "begun granted bound")
+
+    def prepare(self):
+        super().prepare()
+        self.box.set_policy(allow=ALLOW)
 
     def call(self, _, box):
         box.set_policy(allow=["other.test"])
@@ -207,13 +219,14 @@ class Delete(WithVolume):
         wait_for(lambda: self.box.refresh().state == "deleted", self)
         reader = self.host.create(volumes={"/data": f"{self.name}:ro"})
         assert marks(reader, DATA) == {self.in_volume}, self
+        self.box = None
 
 
 class MakeVolume(Transition):
     steps = steps("scheduler.volume", "named formatted")
 
     def prepare(self):
-        self.box = None
+        pass
 
     def call(self, client, _):
         client.volumes.create(self.name, size=16)
@@ -227,8 +240,11 @@ TRANSITIONS = [
     *(Create, Pause, Unpause, Suspend, Resume, Rollback),
     *(Snapshot, Fork, Update, Delete, MakeVolume),
 ]
-# Steps of background work, which test_churn.py kills at.
+# The last three drive no move themselves, so one round can take them all.
+VICTIMS = [("postgres",), ("scheduler",), ("vmm",), ("api", "netgw", "vault")]
+# Steps of background work, which test_churn.py and the tests of builds kill at.
 BACKGROUND = [
+    "scheduler.build.stored",
     *steps("scheduler.refill", "begun started"),
     *steps("scheduler.collect", "condemned removed"),
 ]
@@ -242,12 +258,32 @@ def worked(call):
     return True
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("service", NAMES)
-def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, service):
-    installation = host.installation
+@pytest.fixture(scope="module")
+def host(own_installation):
+    with emptied_afterwards(own_installation) as host:
+        yield host
+
+
+@pytest.fixture(scope="module")
+def cases(host):
     pairs = [(kind, step) for kind in TRANSITIONS for step in kind.steps]
-    cases = [kind(host, step, f"case{number}") for number, (kind, step) in enumerate(pairs)]
+    return [kind(host, step, f"case{number}") for number, (kind, step) in enumerate(pairs)]
+
+
+def keep_only(host, boxes):
+    """Deletes every other sandbox, and every snapshot and volume but theirs."""
+    kept = {box.id for box in boxes}
+    each(Sandbox.delete, [box for box in host.sandboxes() if box.id not in kept])
+    each(host.client.snapshots.delete, host.client.snapshots.list())
+    mounted = {mount.volume for box in boxes for mount in box.info.volumes}
+    each(host.client.volumes.delete, {v.name for v in host.client.volumes.list()} - mounted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victims", VICTIMS, ids="+".join)
+def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, cases, victims):
+    installation = host.installation
+    keep_only(host, [case.box for case in cases if case.box])
     each(lambda case: case.prepare(), cases)
     calls = []
     with (
@@ -263,7 +299,10 @@ def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, service):
             armed = Path(installation.env["CAISSON_TEST_FAULTS"], case.step)
             wait_for(lambda: not armed.exists() or call.done(), case)  # noqa: B023
             assert not call.done(), f"{case} was never reached: {call.exception()}"
-        with installation.killed(service):
+        with ExitStack() as dead:
+            for victim in victims:
+                dead.enter_context(installation.fault(f"supervisor.start.{victim}"))
+                installation.kill(victim)
             parked.close()
     installation.wait_ready()
     outcomes = list(map(worked, calls))
@@ -273,7 +312,8 @@ def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, service):
     wait_for(lambda: host.machines() == {box.id for box in live}, "strays to be destroyed")
 
 
-def test_every_step_of_the_scheduler_is_killed_at():
+def test_every_service_is_killed_and_every_step_of_the_scheduler_is_killed_at():
+    assert {name for group in VICTIMS for name in group} == set(NAMES)
     sources = Path(caisson_scheduler.__file__).parent.rglob("*.py")
     named = {name for path in sources for name in re.findall(r'point\("(.+)"', path.read_text())}
     covered = {*BACKGROUND, *(step for kind in TRANSITIONS for step in kind.steps)}

@@ -66,7 +66,7 @@ def no_sandbox_is_left(product):
 
 @contextmanager
 def client_in(product, scope, *options):
-    product.cli("scope", "create", scope, *options)
+    product.cli("scope", "set", scope, *options)
     key = product.client.keys.create(scope=scope, role="use")
     with Client(product.installation.url, key.secret) as client:
         yield client
@@ -105,7 +105,7 @@ def test_a_dockerfile_on_a_private_image_is_built_cached_and_rebuilt(product, ap
         input=f"{LOGIN[1]}\n",
     )
     assert "[line 13] flavour mint\n" in built.stderr and "[line 13] reached\n" in built.stderr
-    assert "403" in built.stderr and CACHED not in built.stderr
+    assert "bad address 'docs.test'" in built.stderr and CACHED not in built.stderr
     listed = json.loads(product.cli("template", "ls", "--json").stdout)
     (tag,) = next(each["tags"] for each in listed if each["name"] == "app")
     assert (tag["name"], tag["build_id"]) == ("default", built.stdout.strip())
@@ -202,6 +202,15 @@ def test_a_musl_archive_belongs_to_its_scope_and_outlives_crashes(product, musl,
                 acme.builds.wait(begun.id, on_log=print)
             no_sandbox_is_left(product)
         assert cached_steps(acme.builds.log(begun.id)) == ["line 2"]
+
+        (tmp_path / "Dockerfile").write_text("FROM template:small\nRUN touch /one\n")
+        with installation.fault("scheduler.build.stored") as stored:
+            begun = acme.templates.build("small", tmp_path, wait=False)
+            stored.wait()
+            installation.kill("scheduler")
+        with pytest.raises(errors.TemplateBuildFailedError, match="A service stopped"):
+            acme.builds.wait(begun.id, on_log=print)
+        no_sandbox_is_left(product)
 
         # None of those failures took the tag.
         with acme.create("small") as box:

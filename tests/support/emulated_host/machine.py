@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from caisson_lib.settings import load_settings
+from caisson_vmm.drivers.qemu import emulation_arguments
 from caisson_vmm.images import Images
 from caisson_vmm.images.agent import runtime_recipe
 from caisson_vmm.images.cache import Cache
@@ -47,8 +48,7 @@ echo b > /proc/sysrq-trigger
 # The template has this kernel's modules, and a modprobe to load them.
 _MODPROBE = '#!/bin/sh\nexec /usr/sbin/chroot /template /usr/sbin/modprobe "$@"\n'
 _KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet panic=-1 reboot=t no_timer_check nowatchdog mitigations=off "
-    "cryptomgr.notests audit=0 init_on_alloc=0"
+    "console=ttyS0 quiet panic=-1 reboot=t no_timer_check nowatchdog cryptomgr.notests audit=0"
 )
 
 
@@ -123,7 +123,7 @@ def _qemu(kernel, initrd, template):
         ("-display", "none"),
         ("-kernel", kernel),
         ("-initrd", initrd),
-        ("-append", _KERNEL_ARGUMENTS),
+        ("-append", f"{_KERNEL_ARGUMENTS} {emulation_arguments()}"),
         ("-serial", "file:console"),
         ("-drive", "file=disk,format=raw,if=virtio,cache=unsafe"),
         ("-drive", f"file={str(template).replace(',', ',,')},format=raw,if=virtio,readonly=on"),

@@ -76,6 +76,18 @@ def machine_arguments(shape: Shape, emulated: bool, version: tuple[int, int]) ->
     return [*flags, *(word for option in options for word in option)]
 
 
+def emulation_arguments() -> str:
+    """What a kernel needs on its command line to run reliably under software emulation."""
+    # The guest's TSC is the host's. Left to time it against the emulated PIT, the kernel often
+    # fails and then hangs. On x86, BogoMIPS is twice the TSC's rate in MHz.
+    khz = round(float(host_cpu()["bogomips"]) * 500)
+    # Before QEMU 8.0, CMPXCHG16B can leave an operand in EFLAGS, and the next interrupt then ends
+    # in a panic. The kernel's allocator does without it; programs still see it in CPUID.
+    stable = f"tsc_early_khz={khz} tsc=reliable clearcpuid=cx16"
+    # Hardening is dear to emulate, and emulation is no security boundary with it or without.
+    return f"{stable} mitigations=off init_on_alloc=0"
+
+
 def jail_arguments(uid: int, version: tuple[int, int]) -> list[str]:
     root = ["-run-with", "chroot=root"] if version >= (8, 1) else ["-chroot", "root"]
     user = ["-run-with", f"user={uid}:{uid}"] if version >= (9, 1) else ["-runas", f"{uid}:{uid}"]
@@ -115,10 +127,7 @@ class Qemu:
         # With no keyboard controller, a triple fault is how a guest resets, which ends the VM.
         arguments = f"{KERNEL_ARGUMENTS} reboot=t"
         if self._emulated:
-            # The guest's TSC is the host's. Left to time it against the emulated PIT, the kernel
-            # often fails and then hangs. On x86, BogoMIPS is twice the TSC's rate in MHz.
-            khz = round(float(host_cpu()["bogomips"]) * 500)
-            arguments += f" tsc_early_khz={khz} tsc=reliable"
+            arguments += f" {emulation_arguments()}"
         source = ["-kernel", layout.KERNEL, "-initrd", layout.INITRD, "-append", arguments]
         await self._launch(jail, shape, source)
 
