@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 import zstandard
 
-from caisson import Client, errors
+from caisson import Client, Sandbox, errors
 from tests.support.installation import wait_for
 from tests.support.registry.images import Image, entry, folder, link, tar
 from tests.support.registry.server import BASIC, LOGIN
@@ -61,14 +61,14 @@ def cached_steps(lines):
 
 
 def no_sandbox_is_left(product):
-    wait_for(lambda: not product.client.list(), "the build's sandbox to go")
+    wait_for(lambda: not Sandbox.list(client=product.client), "the build's sandbox to go")
 
 
 @contextmanager
 def client_in(product, scope, *options):
     product.cli("scope", "set", scope, *options)
     key = product.client.keys.create(scope=scope, role="use")
-    with Client(product.installation.url, key.secret) as client:
+    with Client(product.installation.url, key.token) as client:
         yield client
 
 
@@ -173,7 +173,7 @@ def test_a_musl_archive_belongs_to_its_scope_and_outlives_crashes(product, musl,
             assert not stranger.builds.list()
             for name in ("small", template.id):
                 with pytest.raises(errors.TemplateNotFoundError):
-                    stranger.create(name)
+                    Sandbox.create(name, client=stranger)
                 with pytest.raises(errors.TemplateNotFoundError):
                     stranger.templates.delete(name)
                 assert "no template" in failure(stranger, "theft", template=name)[0]
@@ -213,7 +213,7 @@ def test_a_musl_archive_belongs_to_its_scope_and_outlives_crashes(product, musl,
         no_sandbox_is_left(product)
 
         # None of those failures took the tag.
-        with acme.create("small") as box:
+        with Sandbox.create("small", client=acme) as box:
             result = box.run(f"hello; id -un; pwd; cat {canary}; ls /one /bin/bash")
         assert result.stdout == "linked with musl\nroot\n/\nguest"
         assert canary.read_text() == "host"
@@ -232,7 +232,7 @@ def test_a_shared_template_serves_the_scopes_below_from_a_pool(product, tmp_path
             tenant.templates.delete("tools")
 
         def from_pool():
-            with tenant.create("tools") as box:
+            with Sandbox.create("tools", client=tenant) as box:
                 facts = "id -un; echo $READY; ls /fetched; sudo touch /new && echo written"
                 assert box.run(facts).stdout == "user\nyes\n/fetched\nwritten\n"
                 return box.info.from_pool
