@@ -2,6 +2,7 @@
 
     python tools/protos.py          format the protos and rewrite the stubs
     python tools/protos.py check    buf format, buf lint, buf breaking, and stale stubs
+    python tools/protos.py release  hold all later protos to these
 
 `buf/validate/validate.proto` comes from the installed protovalidate, so that neither needs a
 schema registry.
@@ -21,7 +22,8 @@ from protovalidate._gen.buf.validate import validate_pb
 
 ROOT = Path(__file__).resolve().parent.parent
 STUBS = ROOT / "lib/caisson_proto"
-RELEASES = ROOT / "protos/releases.txt"
+# An image, so that the check needs no history. Each release passes it, so the last one is enough.
+RELEASED = ROOT / "protos/released.binpb"
 VALIDATE = "buf/validate/validate.proto"
 
 
@@ -114,20 +116,22 @@ def check(scratch: Path) -> None:
     run("buf", "format", "--diff", "--exit-code")
     image = build_image(ROOT / "protos", scratch / "image.binpb")
     run("buf", "lint", image, "--path", "caisson")
-    lines = RELEASES.read_text().splitlines()
-    for commit in (line for line in lines if line and not line.startswith("#")):
-        old = Path(tempfile.mkdtemp(dir=scratch))
-        run("git", "archive", f"--output={old}/protos.tar", commit, "protos")
-        run("tar", "-xf", old / "protos.tar", "-C", old)
-        against = build_image(old / "protos", old / "image.binpb")
-        run("buf", "breaking", image, "--against", against)
+    run("buf", "breaking", image, "--against", RELEASED)
     if paths := stale(generate(scratch)):
         names = ", ".join(str(path.relative_to(ROOT)) for path in paths)
         sys.exit(f"Stale stubs: {names}. Run `python tools/protos.py`.")
 
 
+def release(scratch: Path) -> None:
+    if RELEASED.exists():
+        check(scratch)
+    image = build_image(ROOT / "protos", scratch / "image.binpb")
+    run("buf", "build", image, "--exclude-source-info", "--output", RELEASED)
+
+
 if __name__ == "__main__":
-    if sys.argv[1:] not in ([], ["check"]):
+    action = {"": write, "check": check, "release": release}.get(" ".join(sys.argv[1:]))
+    if not action:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
-        (check if sys.argv[1:] else write)(Path(folder))
+        action(Path(folder))

@@ -225,3 +225,11 @@ def test_errors_are_one_typed_line(installation, cli):
         result = cli(*arguments, env=env, check=False)
         assert (result.returncode, result.stdout) == (code, "")
         assert result.stderr.endswith(f"[{reason}]\n") and result.stderr.count("\n") == 1
+
+
+def test_bench_measures_beside_a_baseline(cli):
+    figures = json.loads(cli("bench", "create", "--samples", "1", "--json").stdout)
+    assert len(figures) == 3
+    for figure in figures:
+        assert figure["baseline_name"].startswith("bare ")
+        assert figure["ratio"] == figure["value"] / figure["baseline"] > 0

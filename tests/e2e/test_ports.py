@@ -108,6 +108,27 @@ def test_a_link_becomes_a_cookie_for_one_port(box, stranger, installation):
     assert stranger.get("/", headers=host_of(box, ECHO) | cookie).status_code == 403
 
 
+def test_ports_can_be_under_a_domain_behind_tls(box, stranger, installation):
+    def serve_at(url):
+        installation.configure({"api": {"ingress_url": url}})
+        installation.kill("api")
+        installation.wait_ready("api")
+
+    local = host_of(box)
+    serve_at("https://boxes.example.test")
+    try:
+        access = box.ports.access(WEB)
+        assert access.url == f"https://{WEB}-{box.id}.boxes.example.test"
+        entry = stranger.get(f"/?{urlsplit(access.link).query}", headers=host_of(box))
+        cookie = entry.headers["set-cookie"]
+        assert cookie.startswith("__Host-") and "; Secure" in cookie
+        allowed = {"cookie": cookie.partition(";")[0]}
+        assert stranger.get("/page", headers=host_of(box) | allowed).json()["path"] == "/page"
+        assert stranger.get("/page", headers=local | allowed).status_code == 404
+    finally:
+        serve_at(installation.url.replace("127.0.0.1", "localhost"))
+
+
 def test_a_guests_page_is_inert_on_the_apis_origin(box, stranger):
     with box.ports.http(WEB) as web:
         shared = web.get("/").headers

@@ -13,7 +13,7 @@ from tests.support.testbed.probe import GuestError, Probe, request
 
 VALUE = secrets.token_hex(16)
 RULES = ["api.test", "notes.test"]
-CYCLES = 3
+CYCLES = 20
 
 
 @dataclass(frozen=True)

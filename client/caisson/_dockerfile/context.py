@@ -2,6 +2,7 @@
 
 import fnmatch
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,6 +14,11 @@ Entries = list[tuple[str, Path]]
 
 def _parts(pattern: str) -> list[str]:
     return [part for part in posixpath.normpath(pattern).split("/") if part not in ("", ".")]
+
+
+def _rule(pattern: str) -> list[str]:
+    """In a rule `**` spans folders even with more after it, as in `**.key`."""
+    return _parts(re.sub(r"(?<![^/])\*\*(?=[^/])", "**/*", pattern))
 
 
 def _fits(name: str, pattern: str) -> bool:
@@ -36,7 +42,7 @@ class Ignored:
     def __init__(self, text: str) -> None:
         lines = (line.strip() for line in text.removeprefix("\ufeff").splitlines())
         self._rules = [
-            (not line.startswith("!"), _parts(line.removeprefix("!").strip()))
+            (not line.startswith("!"), _rule(line.removeprefix("!").strip()))
             for line in lines
             if line and not line.startswith("#")
         ]

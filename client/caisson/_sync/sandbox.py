@@ -203,9 +203,14 @@ class Sandbox:
         self._take((self._transport.call(request, pb.GetSandboxResponse)).sandbox)
         return self.info
 
-    def delete(self) -> None:
-        """Ends the sandbox and frees all that it holds. Deleting it again succeeds."""
-        request = pb.DeleteSandboxRequest(sandbox_id=self.id)
+    def delete(self, *, discard_volume_changes: bool = False) -> None:
+        """Ends the sandbox and frees all that it holds. Deleting it again succeeds.
+
+        Its writable volumes are saved first, unless `discard_volume_changes` is set.
+        """
+        request = pb.DeleteSandboxRequest(
+            sandbox_id=self.id, discard_volume_changes=discard_volume_changes
+        )
         self._take((self._transport.call(request, pb.DeleteSandboxResponse)).sandbox)
 
     def pause(self) -> None:

@@ -49,9 +49,15 @@ def resume(ids: tuple[str, ...], cold: bool) -> None:
 
 @click.command()
 @_ids
-def rm(ids: tuple[str, ...]) -> None:
+@click.option(
+    "--discard-volume-changes",
+    "discard",
+    is_flag=True,
+    help="Leave their volumes as they were when last saved.",
+)
+def rm(ids: tuple[str, ...], discard: bool) -> None:
     """Delete sandboxes. Their snapshots and volumes stay."""
-    for_each(ids, lambda each: Sandbox.connect(each).delete())
+    for_each(ids, lambda each: Sandbox.connect(each).delete(discard_volume_changes=discard))
 
 
 @click.command()

@@ -41,6 +41,9 @@ def spawn(command: process_pb2.Command, account: Account) -> Child:
     env = environment(command, account)
     if not argv or not argv[0]:
         raise AgentError(errors.INVALID_ARGUMENT, "The command names no program.")
+    # Every SDK runs a command line with bash, which images such as Alpine lack.
+    if argv[0] == "/bin/bash" and not os.path.exists(argv[0]):
+        argv[0] = "/bin/sh"
     with accounts.acting_as(account), ExitStack() as always, ExitStack() as on_failure:
         cwd = _enter_folder(command.cwd, account)
         always.callback(os.chdir, "/")

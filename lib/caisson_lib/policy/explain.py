@@ -44,14 +44,19 @@ def explain(
     policy: Policy,
     ceilings: Iterable[tuple[str, Policy]],
     secrets: Mapping[str, Binding | None],
+    headers: Iterable[Binding] = (),
 ) -> ExplainPolicyResponse:
-    """A secret with no binding is one that does not exist, as after it is revoked."""
+    """A secret with no binding is one that does not exist, as after it is revoked.
+
+    `headers` are the bindings of the policy's header set.
+    """
     url = _parse_url(text)
     (method,) = parse_methods([method or "GET"])
     egress = Egress(policy, ceilings)
     bindings = {name: SecretBinding(each) for name, each in secrets.items() if each is not None}
     decision = egress.connection(url.host, url.port)
-    bound = any(binding.covers_host(url.host, url.port) for binding in bindings.values())
+    attached = (*bindings.values(), *map(SecretBinding, headers))
+    bound = any(binding.covers_host(url.host, url.port) for binding in attached)
     inspected = decision.allowed and (
         decision.handling is Handling.INSPECT
         or (decision.handling is Handling.TUNNEL and url.http and (bound or not url.tls))

@@ -37,3 +37,8 @@ class VmmSettings(Section):
     # How long a guest may take over a boot, and over any other answer that the vmm needs.
     boot_timeout_seconds: float = Field(default=180, gt=0)
     guest_timeout_seconds: float = Field(default=60, gt=0)
+
+    @property
+    def keep_free_bytes(self) -> int:
+        """Half of the reserve may go on saving sandboxes, which is how their disks are freed."""
+        return (self.disk_reserve_mib << 20) // 2

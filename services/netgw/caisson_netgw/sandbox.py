@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1
+_RETIRED_BINDINGS_KEPT = 256
 
 
 def new_trace_id() -> str:
@@ -178,7 +179,10 @@ class Sandbox:
             [(s.value, s.placeholder, s.depth) for s in rights.secrets if not s.readable]
         )
         for secret in rights.secrets:
+            self.ever_held.pop(secret.hosts, None)
             self.ever_held[secret.hosts] = secret
+        for hosts in list(self.ever_held)[: -len(rights.secrets) - _RETIRED_BINDINGS_KEPT]:
+            del self.ever_held[hosts]
         ended = set()
         for hold in list(self._holds):
             try:

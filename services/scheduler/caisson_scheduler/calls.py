@@ -5,6 +5,7 @@ from dataclasses import replace
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1.sandbox_pb2 import (
+    DeleteSandboxRequest,
     ForkSandboxRequest,
     RollbackSandboxRequest,
     UpdateSandboxRequest,
@@ -93,6 +94,12 @@ async def rollback(
         placeholders=target.placeholders,
         extra_mounts=mounts.missing_from(target.mounts, sandbox.mounts),
     )
+
+
+async def delete(
+    asked: DeleteSandboxRequest, connection: Connection, sandbox: Sandbox, operation: Operation
+) -> Operation:
+    return replace(operation, discards_volume_changes=asked.discard_volume_changes)
 
 
 async def suspend_for_stop(

@@ -11,6 +11,7 @@ from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceStub
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
+from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.records import Mount, Sandbox
 from caisson_scheduler.shapes import Size
 
@@ -114,15 +115,16 @@ class Machines:
             volume_revisions=operation.revisions,
             min_idle_seconds=operation.min_idle_seconds,
             disks_only=operation.disks_only,
+            salvage=operation.action is Action.SALVAGE,
         )
         response = await (await self._at(sandbox.address)).SnapshotMachine(request, timeout=_LONG)
         return response.stored_bytes
 
-    async def destroy(self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None) -> bool:
-        """Returns whether the revisions are in the store."""
+    async def destroy(
+        self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None
+    ) -> pb.DestroyMachineResponse:
         request = pb.DestroyMachineRequest(machine=_ref(sandbox), volume_revisions=revisions)
-        response = await (await self._at(sandbox.address)).DestroyMachine(request, timeout=_LONG)
-        return response.volumes_stored
+        return await (await self._at(sandbox.address)).DestroyMachine(request, timeout=_LONG)
 
     async def destroy_unclaimed(self, address: str, machine: pb.MachineRef) -> None:
         request = pb.DestroyMachineRequest(machine=machine)

@@ -68,6 +68,7 @@ class Operation:
     snapshot_name: str = ""
     moves_name: bool = False
     disks_only: bool = False
+    discards_volume_changes: bool = False
     fork_ids: tuple[str, ...] = ()
     # An update's values. The policy is a serialised `Policy`, in hex.
     policy: str | None = None

@@ -7,6 +7,7 @@ from caisson_lib.policy.suggest import Traffic
 from caisson_lib.scopes import lineage, requested_scope
 from caisson_proto.api.v1 import advice_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
+from caisson_vault import header_sets
 from caisson_vault.audit_reader import AuditReader
 from caisson_vault.secrets import parse_name
 from caisson_vault.store import scopes, secrets
@@ -25,9 +26,11 @@ class Advice:
         async with self._database.connection() as connection:
             ceilings = await scopes.ceilings(connection, lineage(scope))
             names = list(map(parse_name, request.secrets))
-            found = await secrets.nearest(connection, lineage(scope), names)
+            members = await header_sets.members(connection, scope, policy.header_set)
+            found = await secrets.nearest(connection, lineage(scope), [*names, *members])
         bindings = {name: found[name].binding if name in found else None for name in names}
-        return explain(request.url, request.method, policy, ceilings, bindings)
+        headers = [found[name].binding for name in members if name in found]
+        return explain(request.url, request.method, policy, ceilings, bindings, headers)
 
     async def suggest(
         self, caller: Caller, request: advice_pb2.SuggestPolicyRequest

@@ -135,5 +135,5 @@ class Grants:
                 # Any key that can use the scope may have set it, so it may be a guess at a secret.
                 granted.scope_depth += 1
                 granted.placeholder = secret.placeholder
-                granted.readable = not header_sets.is_credential(granted.binding)
+                granted.readable = not header_sets.is_credential(granted.binding, value)
         return rights

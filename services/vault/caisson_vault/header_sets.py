@@ -24,6 +24,7 @@ _MAX_BYTES = 64 << 10
 # A create may wait this long for its template before it is granted the set.
 _GRACE_SECONDS = 3600
 _CREDENTIAL = re.compile(r"auth|cookie|credential|key|passw|secret|session|signature|token", re.I)
+_SHORTEST = 8
 _SCHEME = re.compile(r"(?:Basic|Bearer|Token) +(?=\S)", re.I)
 
 
@@ -31,9 +32,9 @@ def is_member(name: str) -> bool:
     return name.startswith(store.MEMBER_PREFIX)
 
 
-def is_credential(binding: Binding) -> bool:
-    """To hide echoes of any other header, such as `X-Version: 1`, would mangle replies."""
-    return bool(_CREDENTIAL.search(binding.header.partition(":")[0]))
+def is_credential(binding: Binding, value: bytes) -> bool:
+    """To hide echoes of any other header, such as `X-Max-Tokens: 100`, would mangle replies."""
+    return len(value) >= _SHORTEST and bool(_CREDENTIAL.search(binding.header.partition(":")[0]))
 
 
 def _parse(header: AttachedHeader) -> tuple[Binding, bytes]:

@@ -52,6 +52,8 @@ class Machine:
         self.usage = UsageHistory()
         self.paused = (folder / _PAUSED_MARKER).exists()
         self.removed = False
+        # The guest wrote out its cache before its CPUs were last stopped.
+        self.flushed = False
         self._driver = driver
         self._settings = settings
         # While the CPUs are stopped, and for a ping that spans a stop, silence is no fault.
@@ -154,7 +156,8 @@ class Machine:
     async def capture(self) -> tuple[bytes, Delta]:
         """A stopped VM's device state, and its memory against its base's."""
         blueprint = self.record.blueprint
-        saved = await self._drive(self._driver.save(self.jail, blueprint.shape))
+        keep_free = self._settings.keep_free_bytes
+        saved = await self._drive(self._driver.save(self.jail, blueprint.shape, keep_free))
         inherited = {window.index: bits_of(window) for window in blueprint.changed}
         patches = [
             Patch(self.folder / layout.MEMORY, inherited),
@@ -226,6 +229,7 @@ class Machine:
             await self._drive(self._driver.resume(self.jail))
         self._stopping = True
         self._stops += 1
+        self.flushed = False
         with suppress(CaissonError):
             patience = self._settings.guest_timeout_seconds
             await self.agent.ask(agent_pb2.FreezeRequest(), patience / 6)
@@ -233,6 +237,7 @@ class Machine:
         if flush:
             with suppress(CaissonError):
                 await self.agent.ask(agent_pb2.SyncRequest())
+                self.flushed = True
         await self._drive(self._driver.pause(self.jail))
 
     async def _run(self) -> None:

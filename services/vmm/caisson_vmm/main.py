@@ -64,8 +64,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     home = settings.home
     images = Images(settings.image_cache, settings.vmm)
     driver = make_driver(choice, images)
-    # Half of the reserve may go on saving sandboxes, which is how their disks are freed.
-    objects = Objects(home.path / "store", keep_free=(settings.vmm.disk_reserve_mib << 20) // 2)
+    objects = Objects(home.path / "store", settings.vmm.keep_free_bytes)
     scratch = _emptied(home.state("vmm") / "unpacked")
 
     async with AsyncExitStack() as stack:

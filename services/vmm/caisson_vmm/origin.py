@@ -12,6 +12,8 @@ from caisson_vmm.sparse import clone, make_empty, share
 class Origin:
     folder: Path
     blueprint: Blueprint
+    # Disks that were unpacked for one machine alone, which takes them.
+    own_disks: Path | None = None
 
     @property
     def cold(self) -> bool:
@@ -23,7 +25,9 @@ class Origin:
         for name in [*self.blueprint.images, *([] if self.cold else [layout.MEMORY, layout.STATE])]:
             share(self.folder / name, folder / name)
         for name in layout.WRITABLE:
-            if (self.folder / name).exists():
+            if self.own_disks and (self.own_disks / name).exists():
+                (self.own_disks / name).rename(folder / name)
+            elif (self.folder / name).exists():
                 clone(self.folder / name, folder / name, keep_free)
             elif not (folder / name).exists():
                 make_empty(folder / name, layout.EMPTY_VOLUME_BYTES)

@@ -9,6 +9,7 @@ from caisson_lib.tasks import Tasks
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_vmm.bases import Bases
 from caisson_vmm.failures import storage_errors
+from caisson_vmm.machine import LOST
 from caisson_vmm.machines import Machines
 from caisson_vmm.snapshots import Snapshots
 from caisson_vmm.starter import Starter
@@ -78,6 +79,8 @@ class MachineServicer:
             return pb.SnapshotMachineResponse(stored_bytes=await self.tasks.finish(snapshot()))
 
     async def DestroyMachine(self, request: pb.DestroyMachineRequest) -> pb.DestroyMachineResponse:
+        response = pb.DestroyMachineResponse()
+
         async def destroy() -> None:
             async with self.machines.lock(request.machine.sandbox_id):
                 if not (machine := self.machines.current(request.machine)):
@@ -85,6 +88,7 @@ class MachineServicer:
                 why = None
                 if request.volume_revisions:
                     await self.snapshots.save_volumes(machine, request.volume_revisions)
+                    response.unflushed = machine.state == LOST or not machine.flushed
                     await fault_point("vmm.destroy.saved")
                 elif machine.paused:
                     stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
@@ -93,8 +97,8 @@ class MachineServicer:
 
         with storage_errors(f"save the volumes of sandbox {request.machine.sandbox_id}"):
             await self.tasks.finish(destroy())
-        stored = all(map(self.objects.exists, request.volume_revisions.values()))
-        return pb.DestroyMachineResponse(volumes_stored=stored)
+        response.volumes_stored = all(map(self.objects.exists, request.volume_revisions.values()))
+        return response
 
     async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
         return pb.ListMachinesResponse(machines=await self.machines.statuses())

@@ -35,6 +35,8 @@ class Snapshots:
         # Done once for each base, and while the VM still runs.
         await asyncio.to_thread(self._put_images, machine)
         if machine.state == LOST:
+            if not request.salvage:
+                raise machine.lost_error()
             await self.save_volumes(machine, request.volume_revisions)
             return await asyncio.to_thread(self._put, request.snapshot_id, machine, {})
         machine.require_idle(request.min_idle_seconds)

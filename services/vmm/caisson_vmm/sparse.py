@@ -4,8 +4,11 @@ import errno
 import fcntl
 import os
 import shutil
+import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 _FICLONE = 0x40049409
 _NO_REFLINK = (errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY)
@@ -30,21 +33,53 @@ def make_empty(path: Path, size: int) -> None:
         file.truncate(size)
 
 
+def _full(folder: Path) -> OSError:
+    return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
 def require_room(folder: Path, size: int) -> None:
     """Fails as a full disk does, before the database and running sandboxes meet one."""
     if shutil.disk_usage(folder).free < size:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+        raise _full(folder)
+
+
+class Room:
+    """Free space for one job. It counts what it takes, since btrfs shows that only at a commit."""
+
+    def __init__(self, folder: Path, keep_free: int) -> None:
+        self._folder = folder
+        self._keep_free = keep_free
+        self._left = shutil.disk_usage(folder).free - keep_free
+        self._lock = threading.Lock()
+
+    def take(self, size: int) -> None:
+        with self._lock:
+            self._left -= size
+        if self._left < 0:
+            raise _full(self._folder)
+        require_room(self._folder, size + self._keep_free)
+
+
+def _reflink(old: IO[bytes], new: IO[bytes]) -> bool:
+    try:
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+    except OSError as error:
+        if error.errno not in _NO_REFLINK:
+            raise
+        return False
+    return True
+
+
+def has_reflinks(folder: Path) -> bool:
+    with tempfile.TemporaryFile(dir=folder) as old, tempfile.TemporaryFile(dir=folder) as new:
+        return _reflink(old, new)
 
 
 def clone(source: Path, target: Path, keep_free: int = 0) -> None:
     """A reflink where the file system has them (btrfs, XFS), and a sparse copy elsewhere."""
     with open(source, "rb", 0) as old, open(target, "xb", 0) as new:
-        try:
-            fcntl.ioctl(new, _FICLONE, old.fileno())
+        if _reflink(old, new):
             return
-        except OSError as error:
-            if error.errno not in _NO_REFLINK:
-                raise
         status = os.fstat(old.fileno())
         require_room(target.parent, status.st_blocks * 512 + keep_free)
         new.truncate(status.st_size)

@@ -1,11 +1,17 @@
-"""Snapshots as files. Machines that start from the same one share its memory's pages."""
+"""Snapshots as files. Machines that start from the same one share its memory's pages.
+
+They share its disks too where there are reflinks. Elsewhere each gets its own from the store, since
+a copy to copy from would take as much room again.
+"""
 
 import asyncio
 import secrets
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from caisson_lib.errors import CaissonError, Reason
@@ -15,7 +21,7 @@ from caisson_vmm.compatibility import incompatibility
 from caisson_vmm.locks import Locks
 from caisson_vmm.origin import Origin
 from caisson_vmm.snapshots import CONTENT
-from caisson_vmm.sparse import share
+from caisson_vmm.sparse import has_reflinks, share
 from caisson_vmm.store.objects import Objects
 
 
@@ -30,6 +36,7 @@ class Unpacked:
         self._origins: dict[str, Origin] = {}
         self._users: Counter[str] = Counter()
         self._locks = Locks()
+        self._shares_disks = has_reflinks(folder)
 
     @asynccontextmanager
     async def open(self, snapshot_id: str, platform: Platform, cold: bool) -> AsyncIterator[Origin]:
@@ -53,7 +60,13 @@ class Unpacked:
                     self._origins[key] = await asyncio.to_thread(
                         self._unpack, manifest, folder, cold, list(self._holders())
                     )
-            yield self._origins[key]
+            if self._shares_disks:
+                yield self._origins[key]
+                return
+            with tempfile.TemporaryDirectory(dir=self._folder) as own:
+                manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
+                await asyncio.to_thread(self._unpack_disks, manifest, Path(own))
+                yield replace(self._origins[key], own_disks=Path(own))
         finally:
             self._users -= Counter([key])
 
@@ -80,10 +93,10 @@ class Unpacked:
             with self._objects.in_use():
                 for name, image_id in blueprint.images.items():
                     self._fetch_image(image_id, folder / name, holders)
+                if self._shares_disks:
+                    self._unpack_disks(manifest, folder)
                 for name, layer in manifest.files.items():
-                    if name in layout.WRITABLE:
-                        self._objects.unpack(layer, folder / name)
-                    elif not cold:
+                    if name not in layout.WRITABLE and not cold:
                         under = base if name == layout.MEMORY else None
                         self._objects.unpack(layer, folder / name, under)
                         (folder / name).chmod(0o444)
@@ -91,6 +104,10 @@ class Unpacked:
             shutil.rmtree(folder)
             raise
         return Origin(folder, blueprint)
+
+    def _unpack_disks(self, manifest: Manifest, folder: Path) -> None:
+        for name in manifest.files.keys() & layout.WRITABLE:
+            self._objects.unpack(manifest.files[name], folder / name)
 
     def _fetch_image(self, image_id: str, target: Path, holders: list[Origin]) -> None:
         for holder in holders:

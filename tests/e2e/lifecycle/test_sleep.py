@@ -176,10 +176,22 @@ def test_a_lost_sandbox_resumes_cold_with_its_disk_and_volume(host, client):
     paths = [MARK_FILES[0], "/data/mark"]
     written = mark(box, paths)
     box.run("sync", check=True)
-    os.kill(host.vm_pid(box), signal.SIGKILL)
-    reaches(box, "lost")
+    with host.installation.fault("scheduler.suspend.named") as named, ThreadPoolExecutor() as pool:
+        suspending = pool.submit(box.suspend)
+        named.wait()
+        os.kill(pid := host.vm_pid(box), signal.SIGKILL)
+        wait_for(lambda: not Path(f"/proc/{pid}").exists(), "the vmm to notice")
+        named.release()
+        with pytest.raises(errors.SandboxLostError):
+            suspending.result()
+    assert box.refresh().state == "lost"
     box.resume(cold=True)
     assert marks(box, paths) == {written}
+
+    os.kill(host.vm_pid(box), signal.SIGKILL)
+    reaches(box, "lost")
+    box.delete()
+    assert "as after a power cut" in list(box.events())[-1].detail
 
 
 def test_down_suspends_and_up_resumes(host, client):

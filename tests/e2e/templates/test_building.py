@@ -78,9 +78,11 @@ def app_image(registry, glibc):
         entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/srv:/bin/sh"),
         entry("old/removed", b"1"),
         entry("old/kept", b"2"),
+        entry("renewed/hidden", b"3"),
         folder("srv", uid=1000, gid=1000),
     )
-    layers = [glibc, gzip.compress(first), zstandard.compress(tar(entry("old/.wh.removed")))]
+    second = tar(entry("old/.wh.removed"), entry("renewed/new"), entry("renewed/.wh..wh..opq"))
+    layers = [glibc, gzip.compress(first), zstandard.compress(second)]
     defaults = {"Env": ["PATH=/usr/bin", "COLOUR=a=b"], "User": "app", "WorkingDir": "/srv"}
     return registry.push("team/app:1", Image([b"other"], {}, "arm64"), Image(layers, defaults))
 
@@ -117,6 +119,7 @@ def test_a_dockerfile_on_a_private_image_is_built_cached_and_rebuilt(product, ap
         *("/old:", "kept", "", "deep:", "page", ""),
     ]
     assert old.run("stat -c %U:%a /opt/tools/tool deep/page").stdout == "app:750\nroot:644\n"
+    assert old.run("ls -A /renewed").stdout == "new\n"
     assert old.run("id -un", user="user").stdout == "user\n"
     assert old.files.write("note", "mine").owner == "app"
     served = "wget -qO- http://127.0.0.1:8080/stamp"
@@ -183,8 +186,10 @@ def test_a_musl_archive_belongs_to_its_scope_and_outlives_crashes(product, musl,
         fails = {"archive": archive, "start": "echo cannot bind >&2; exit 3", "ready": "false"}
         message, lines = failure(acme, "small", **fails)
         assert "[finalize]" in message and "status 3" in message and "cannot bind" in message
-        assert cached_steps(lines) == ["base"]
-        (tmp_path / "Dockerfile").write_text("FROM ignored\nRUN echo going; exit 7\n")
+        assert cached_steps(lines) == ["base", "finalize"]
+        # The name and the id of the account `user` are still free for a step to take.
+        step = "RUN ! grep -e ^user: -e :1000: /etc/passwd && echo going; exit 7"
+        (tmp_path / "Dockerfile").write_text(f"FROM ignored\n{step}\n")
         message, lines = failure(rival, "small", tmp_path, archive=archive)
         assert message.endswith(
             "[line 2]. The command ended with status 7. Its output ends with:\ngoing"
@@ -266,9 +271,10 @@ def test_a_registry_at_a_private_address_needs_the_operators_leave(product, regi
     assert asked in registry.log.read_text()
 
 
-def test_a_layer_that_unpacks_to_too_much_is_stopped(product, registry):
+def test_a_layer_in_an_oci_layout_that_unpacks_to_too_much_is_stopped(product, tmp_path):
     bomb = Image([zstandard.compress(tar(entry("small")) + bytes(65 << 20))])
     with product.without("vmm"):
         product.installation.configure({"vmm": {"template_disk_mib": 64}})
-    message, _ = failure(product.client, "bomb", image=registry.push("bomb:1", bomb), login=LOGIN)
+    (tmp_path / "layout.tar").write_bytes(bomb.oci_archive())
+    message, _ = failure(product.client, "bomb", archive=tmp_path / "layout.tar")
     assert "over 64 MiB" in message

@@ -97,6 +97,14 @@ def test_a_denied_range_holds_for_the_address_behind_a_name(guest):
     assert get(box.tls("api.test"), "api.test").startswith(b"HTTP/1.1 403 ")
 
 
+def test_a_host_that_is_denied_by_its_range_is_not_reached_over_ipv6(rig, guest):
+    rig.internet.resolver.point("both.wild.test", [addresses.API, addresses.FORBIDDEN_V6])
+    rig.internet.resolver.point("six.wild.test", [addresses.FORBIDDEN_V6])
+    box = guest("*.wild.test", deny=[f"{addresses.API}/32"])
+    assert get(box.tls("six.wild.test"), "six.wild.test").startswith(b"HTTP/1.1 200 ")
+    assert get(box.tls("both.wild.test"), "both.wild.test").startswith(b"HTTP/1.1 403 ")
+
+
 @pytest.mark.parametrize("allow", ["tcp://db.test:5432", "*", f"{addresses.DATABASE}/32"])
 def test_opaque_tcp_lets_the_server_speak_first_and_last(guest, allow):
     box = guest(allow)

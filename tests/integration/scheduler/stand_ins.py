@@ -147,7 +147,7 @@ class Worker(Scripted):
         return pb.UnpauseMachineResponse()
 
     def _SnapshotMachine(self, request):
-        machine = self._exact(request.machine, lost_too=True)
+        machine = self._exact(request.machine, lost_too=request.salvage)
         self.objects.setdefault(request.snapshot_id, (machine.contents, dict(machine.volumes)))
         self._save_volumes(machine, request.volume_revisions)
         if request.hold and machine.state != LOST:

@@ -53,7 +53,9 @@ def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
         with Installation(SETTINGS, parent=folder) as caisson:
             database = caisson.pid("postgres")
             client = Client(caisson.url, caisson.api_key)
-            box, hog = (Sandbox.create(memory=256, client=client) for _ in range(2))
+            box = Sandbox.create(memory=256, client=client)
+            volumes = {"/data": client.volumes.create("data", size=1024)}
+            hog = Sandbox.create(memory=256, volumes=volumes, client=client)
             assert is_shared(layout.machines_folder(caisson.home) / box.id / layout.DISK)
             box.snapshot()
             written = box.run("head -c 40M /dev/urandom > /dev/shm/x; cksum /dev/shm/x").stdout
@@ -70,10 +72,12 @@ def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
             assert box.run("cksum /dev/shm/x").stdout == written
 
             with pytest.raises(errors.SandboxLostError, match="filling"):
-                hog.run("yes > ~/big")
+                hog.run("cat /dev/urandom > /data/big")
             wait_for(lambda: hog.refresh().state == "lost", "the scheduler to notice")
             assert shutil.disk_usage(folder).free > 0
-            hog.delete()
+            with pytest.raises(errors.DiskFullError, match="--discard-volume-changes"):
+                hog.delete()
+            caisson.cli("rm", "--discard-volume-changes", hog.id)
             ballast.unlink()
 
             os.sync()

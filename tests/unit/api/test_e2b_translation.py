@@ -11,9 +11,10 @@ from caisson_api.e2b.control.network import policy_of
 from caisson_api.e2b.errors import E2bError
 from caisson_api.e2b.interpreter import lines
 from caisson_api.e2b.routing import parse_json
-from caisson_api.e2b.templates.recipes import Start, recipe_of
+from caisson_api.e2b.templates.recipes import Start, Step, recipe_of
 from caisson_guest.interpreter.events import events_of
 from caisson_lib.policy import Egress, normalise_policy, parse_host
+from caisson_lib.variables import expand
 from caisson_proto.api.v1.code_pb2 import RunCodeResponse
 from tests.support.policies import policy
 
@@ -99,10 +100,22 @@ def test_a_result_in_pieces_arrives_as_one_line(text, times):
     assert (line["html"], line["json"], line["extra"]) == (text * times, {"k": text}, {"x/y": "z"})
 
 
-@pytest.mark.parametrize("document", ["{", "[" * 100_000, "1e999"])
+@pytest.mark.parametrize("document", ["{", "[" * 50_000, "1e999", "[\n" * 50_000])
 def test_a_guests_bad_json_costs_only_that_form(document):
     line = shown({"application/vnd.caisson.table+json": document, "text/plain": "'a'"})
     assert (line["data"], line["text"]) == (None, "a")
+
+
+def test_a_large_document_is_passed_on_without_being_parsed(monkeypatch):
+    rows = [[n] for n in range(50_000)]
+    monkeypatch.setattr(lines, "_checked", None)
+    assert shown({"application/json": rows})["json"] == rows
+
+
+def test_a_variable_keeps_its_backslashes():
+    step = Step(type="ENV", args=("PATTERN", r"\d+\.\w $HOME \$HOME"))
+    (made,) = recipe_of(Start(steps=[step]), inherits_user=True).steps
+    assert expand(made.env.variables["PATTERN"], {"HOME": "/h"}) == r"\d+\.\w /h $HOME"
 
 
 def test_a_result_over_the_limit_is_not_held(monkeypatch):

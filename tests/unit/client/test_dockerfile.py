@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson._dockerfile.context import Context
+from caisson._dockerfile.context import Context, Ignored
 from caisson._dockerfile.syntax import words
 from caisson._dockerfile.translate import Translation
 from caisson.errors import InvalidArgumentError
@@ -103,3 +103,8 @@ def test_an_images_name_is_refused_or_reads_back_the_same(text):
         assert "not an image's name" in error.message
     else:
         assert parse_reference(str(reference)) == reference and ".." not in reference.repository
+
+
+@pytest.mark.parametrize("rule", ["**.key", "**/*.key", "d/**.key"])
+def test_two_stars_reach_any_depth(rule):
+    assert ["d", "e", "a.key"] in Ignored(rule) and ["d", "e", "a.txt"] not in Ignored(rule)

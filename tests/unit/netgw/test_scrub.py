@@ -296,3 +296,11 @@ def test_placeholders_neither_steer_nor_inflate_a_request():
     assert inject(request, secrets, known) == (request, [])
     with pytest.raises(Refusal):
         inject(Request(b"GET", b"/", b"1.1", [field(b"X", b"<KEY>")] * 17), secrets, known)
+
+
+def test_only_the_latest_retired_placeholders_are_searched_for():
+    needles, lasting = Needles(), (b"lasting-value", b"<lasting>", 0)
+    for number in range(100):
+        needles.add_values([lasting, (b"value-%03d" % number, b"<%d>" % number, 0)])
+    assert needles.scrub(b"lasting-value value-099 value-035") == b"<lasting> <99> <35>"
+    assert not needles.found_in(b"value-034")

@@ -664,17 +664,21 @@ class DeleteSandboxRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    DISCARD_VOLUME_CHANGES_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     idempotency_key: _builtins.str
+    discard_volume_changes: _builtins.bool
+    """Leave its writable volumes as they were when last saved. This needs no room in the store."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        discard_volume_changes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["discard_volume_changes", b"discard_volume_changes", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import sandbox_pb2 as caisson_dot_api_dot_v1_dot_sandb
 from caisson_proto.vault.v1 import grant_pb2 as caisson_dot_vault_dot_v1_dot_grant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/machine.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"H\n\nMachineRef\x12+\n\nsandbox_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"\x8c\x01\n\x07\x42inding\x12-\n\x03\x65nv\x18\x01 \x03(\x0b\x32 .caisson.vmm.v1.Binding.EnvEntry\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\x0e\x41ttachedVolume\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x13\n\x0brevision_id\x18\x03 \x01(\t\"\x94\x01\n\rMachineStatus\x12+\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x03 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\"L\n\x12PrepareBaseRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\"\'\n\x13PrepareBaseResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\"\x8e\x02\n\x13StartMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0bsnapshot_id\x18\x03 \x01(\tH\x00\x12$\n\x05shape\x18\x04 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0c\n\x04\x63old\x18\x05 \x01(\x08\x12(\n\x07\x62inding\x18\x06 \x01(\x0b\x32\x17.caisson.vmm.v1.Binding\x12/\n\x07volumes\x18\x07 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolumeB\x08\n\x06source\"\x16\n\x14StartMachineResponse\"{\n\x12\x42indMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x30\n\x07\x62inding\x18\x02 \x01(\x0b\x32\x17.caisson.vmm.v1.BindingB\x06\xbaH\x03\xc8\x01\x01\"\x15\n\x13\x42indMachineResponse\"d\n\x13PauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x18\n\x10min_idle_seconds\x18\x02 \x01(\x01\"\x16\n\x14PauseMachineResponse\"L\n\x15UnpauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\"\x18\n\x16UnpauseMachineResponse\"\xc6\x02\n\x16SnapshotMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12,\n\x0bsnapshot_id\x18\x02 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x0c\n\x04hold\x18\x03 \x01(\x08\x12U\n\x10volume_revisions\x18\x04 \x03(\x0b\x32;.caisson.vmm.v1.SnapshotMachineRequest.VolumeRevisionsEntry\x12\x18\n\x10min_idle_seconds\x18\x05 \x01(\x01\x12\x12\n\ndisks_only\x18\x06 \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"/\n\x17SnapshotMachineResponse\x12\x14\n\x0cstored_bytes\x18\x01 \x01(\x04\"\xda\x01\n\x15\x44\x65stroyMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12T\n\x10volume_revisions\x18\x02 \x03(\x0b\x32:.caisson.vmm.v1.DestroyMachineRequest.VolumeRevisionsEntry\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"0\n\x16\x44\x65stroyMachineResponse\x12\x16\n\x0evolumes_stored\x18\x01 \x01(\x08\"\x15\n\x13ListMachinesRequest\"G\n\x14ListMachinesResponse\x12/\n\x08machines\x18\x01 \x03(\x0b\x32\x1d.caisson.vmm.v1.MachineStatus\"G\n\x10ReadUsageRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\";\n\x11ReadUsageResponse\x12&\n\x07samples\x18\x01 \x03(\x0b\x32\x15.caisson.api.v1.Usage\"U\n\x13\x46ormatVolumeRequest\x12,\n\x0brevision_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x10\n\x08size_mib\x18\x02 \x01(\r\"\x16\n\x14\x46ormatVolumeResponse\"H\n\x14\x44\x65leteObjectsRequest\x12\x30\n\nobject_ids\x18\x01 \x03(\tB\x1c\xbaH\x19\x92\x01\x16\"\x14r\x12\x32\x10^[a-z0-9]{1,40}$\"\x17\n\x15\x44\x65leteObjectsResponse*\x96\x01\n\x0cMachineState\x12\x1d\n\x19MACHINE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16MACHINE_STATE_STARTING\x10\x01\x12\x19\n\x15MACHINE_STATE_RUNNING\x10\x02\x12\x18\n\x14MACHINE_STATE_PAUSED\x10\x03\x12\x16\n\x12MACHINE_STATE_LOST\x10\x04\x32\x84\x08\n\x0eMachineService\x12X\n\x0bPrepareBase\x12\".caisson.vmm.v1.PrepareBaseRequest\x1a#.caisson.vmm.v1.PrepareBaseResponse0\x01\x12Y\n\x0cStartMachine\x12#.caisson.vmm.v1.StartMachineRequest\x1a$.caisson.vmm.v1.StartMachineResponse\x12V\n\x0b\x42indMachine\x12\".caisson.vmm.v1.BindMachineRequest\x1a#.caisson.vmm.v1.BindMachineResponse\x12Y\n\x0cPauseMachine\x12#.caisson.vmm.v1.PauseMachineRequest\x1a$.caisson.vmm.v1.PauseMachineResponse\x12_\n\x0eUnpauseMachine\x12%.caisson.vmm.v1.UnpauseMachineRequest\x1a&.caisson.vmm.v1.UnpauseMachineResponse\x12\x62\n\x0fSnapshotMachine\x12&.caisson.vmm.v1.SnapshotMachineRequest\x1a\'.caisson.vmm.v1.SnapshotMachineResponse\x12_\n\x0e\x44\x65stroyMachine\x12%.caisson.vmm.v1.DestroyMachineRequest\x1a&.caisson.vmm.v1.DestroyMachineResponse\x12Y\n\x0cListMachines\x12#.caisson.vmm.v1.ListMachinesRequest\x1a$.caisson.vmm.v1.ListMachinesResponse\x12P\n\tReadUsage\x12 .caisson.vmm.v1.ReadUsageRequest\x1a!.caisson.vmm.v1.ReadUsageResponse\x12Y\n\x0c\x46ormatVolume\x12#.caisson.vmm.v1.FormatVolumeRequest\x1a$.caisson.vmm.v1.FormatVolumeResponse\x12\\\n\rDeleteObjects\x12$.caisson.vmm.v1.DeleteObjectsRequest\x1a%.caisson.vmm.v1.DeleteObjectsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/machine.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"H\n\nMachineRef\x12+\n\nsandbox_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"\x8c\x01\n\x07\x42inding\x12-\n\x03\x65nv\x18\x01 \x03(\x0b\x32 .caisson.vmm.v1.Binding.EnvEntry\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\x0e\x41ttachedVolume\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x13\n\x0brevision_id\x18\x03 \x01(\t\"\x94\x01\n\rMachineStatus\x12+\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x03 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\"L\n\x12PrepareBaseRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\"\'\n\x13PrepareBaseResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\"\x8e\x02\n\x13StartMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0bsnapshot_id\x18\x03 \x01(\tH\x00\x12$\n\x05shape\x18\x04 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0c\n\x04\x63old\x18\x05 \x01(\x08\x12(\n\x07\x62inding\x18\x06 \x01(\x0b\x32\x17.caisson.vmm.v1.Binding\x12/\n\x07volumes\x18\x07 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolumeB\x08\n\x06source\"\x16\n\x14StartMachineResponse\"{\n\x12\x42indMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x30\n\x07\x62inding\x18\x02 \x01(\x0b\x32\x17.caisson.vmm.v1.BindingB\x06\xbaH\x03\xc8\x01\x01\"\x15\n\x13\x42indMachineResponse\"d\n\x13PauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x18\n\x10min_idle_seconds\x18\x02 \x01(\x01\"\x16\n\x14PauseMachineResponse\"L\n\x15UnpauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\"\x18\n\x16UnpauseMachineResponse\"\xd7\x02\n\x16SnapshotMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12,\n\x0bsnapshot_id\x18\x02 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x0c\n\x04hold\x18\x03 \x01(\x08\x12U\n\x10volume_revisions\x18\x04 \x03(\x0b\x32;.caisson.vmm.v1.SnapshotMachineRequest.VolumeRevisionsEntry\x12\x18\n\x10min_idle_seconds\x18\x05 \x01(\x01\x12\x12\n\ndisks_only\x18\x06 \x01(\x08\x12\x0f\n\x07salvage\x18\x07 \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"/\n\x17SnapshotMachineResponse\x12\x14\n\x0cstored_bytes\x18\x01 \x01(\x04\"\xda\x01\n\x15\x44\x65stroyMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12T\n\x10volume_revisions\x18\x02 \x03(\x0b\x32:.caisson.vmm.v1.DestroyMachineRequest.VolumeRevisionsEntry\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"C\n\x16\x44\x65stroyMachineResponse\x12\x16\n\x0evolumes_stored\x18\x01 \x01(\x08\x12\x11\n\tunflushed\x18\x02 \x01(\x08\"\x15\n\x13ListMachinesRequest\"G\n\x14ListMachinesResponse\x12/\n\x08machines\x18\x01 \x03(\x0b\x32\x1d.caisson.vmm.v1.MachineStatus\"G\n\x10ReadUsageRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\";\n\x11ReadUsageResponse\x12&\n\x07samples\x18\x01 \x03(\x0b\x32\x15.caisson.api.v1.Usage\"U\n\x13\x46ormatVolumeRequest\x12,\n\x0brevision_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x10\n\x08size_mib\x18\x02 \x01(\r\"\x16\n\x14\x46ormatVolumeResponse\"H\n\x14\x44\x65leteObjectsRequest\x12\x30\n\nobject_ids\x18\x01 \x03(\tB\x1c\xbaH\x19\x92\x01\x16\"\x14r\x12\x32\x10^[a-z0-9]{1,40}$\"\x17\n\x15\x44\x65leteObjectsResponse*\x96\x01\n\x0cMachineState\x12\x1d\n\x19MACHINE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16MACHINE_STATE_STARTING\x10\x01\x12\x19\n\x15MACHINE_STATE_RUNNING\x10\x02\x12\x18\n\x14MACHINE_STATE_PAUSED\x10\x03\x12\x16\n\x12MACHINE_STATE_LOST\x10\x04\x32\x84\x08\n\x0eMachineService\x12X\n\x0bPrepareBase\x12\".caisson.vmm.v1.PrepareBaseRequest\x1a#.caisson.vmm.v1.PrepareBaseResponse0\x01\x12Y\n\x0cStartMachine\x12#.caisson.vmm.v1.StartMachineRequest\x1a$.caisson.vmm.v1.StartMachineResponse\x12V\n\x0b\x42indMachine\x12\".caisson.vmm.v1.BindMachineRequest\x1a#.caisson.vmm.v1.BindMachineResponse\x12Y\n\x0cPauseMachine\x12#.caisson.vmm.v1.PauseMachineRequest\x1a$.caisson.vmm.v1.PauseMachineResponse\x12_\n\x0eUnpauseMachine\x12%.caisson.vmm.v1.UnpauseMachineRequest\x1a&.caisson.vmm.v1.UnpauseMachineResponse\x12\x62\n\x0fSnapshotMachine\x12&.caisson.vmm.v1.SnapshotMachineRequest\x1a\'.caisson.vmm.v1.SnapshotMachineResponse\x12_\n\x0e\x44\x65stroyMachine\x12%.caisson.vmm.v1.DestroyMachineRequest\x1a&.caisson.vmm.v1.DestroyMachineResponse\x12Y\n\x0cListMachines\x12#.caisson.vmm.v1.ListMachinesRequest\x1a$.caisson.vmm.v1.ListMachinesResponse\x12P\n\tReadUsage\x12 .caisson.vmm.v1.ReadUsageRequest\x1a!.caisson.vmm.v1.ReadUsageResponse\x12Y\n\x0c\x46ormatVolume\x12#.caisson.vmm.v1.FormatVolumeRequest\x1a$.caisson.vmm.v1.FormatVolumeResponse\x12\\\n\rDeleteObjects\x12$.caisson.vmm.v1.DeleteObjectsRequest\x1a%.caisson.vmm.v1.DeleteObjectsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -64,8 +64,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FORMATVOLUMEREQUEST'].fields_by_name['revision_id']._serialized_options = b'\272H\024r\0222\020^[a-z0-9]{1,40}$'
   _globals['_DELETEOBJECTSREQUEST'].fields_by_name['object_ids']._loaded_options = None
   _globals['_DELETEOBJECTSREQUEST'].fields_by_name['object_ids']._serialized_options = b'\272H\031\222\001\026\"\024r\0222\020^[a-z0-9]{1,40}$'
-  _globals['_MACHINESTATE']._serialized_start=2461
-  _globals['_MACHINESTATE']._serialized_end=2611
+  _globals['_MACHINESTATE']._serialized_start=2497
+  _globals['_MACHINESTATE']._serialized_end=2647
   _globals['_MACHINEREF']._serialized_start=137
   _globals['_MACHINEREF']._serialized_end=209
   _globals['_BINDING']._serialized_start=212
@@ -97,33 +97,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNPAUSEMACHINERESPONSE']._serialized_start=1345
   _globals['_UNPAUSEMACHINERESPONSE']._serialized_end=1369
   _globals['_SNAPSHOTMACHINEREQUEST']._serialized_start=1372
-  _globals['_SNAPSHOTMACHINEREQUEST']._serialized_end=1698
-  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=1644
-  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=1698
-  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_start=1700
-  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_end=1747
-  _globals['_DESTROYMACHINEREQUEST']._serialized_start=1750
-  _globals['_DESTROYMACHINEREQUEST']._serialized_end=1968
-  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=1644
-  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=1698
-  _globals['_DESTROYMACHINERESPONSE']._serialized_start=1970
-  _globals['_DESTROYMACHINERESPONSE']._serialized_end=2018
-  _globals['_LISTMACHINESREQUEST']._serialized_start=2020
-  _globals['_LISTMACHINESREQUEST']._serialized_end=2041
-  _globals['_LISTMACHINESRESPONSE']._serialized_start=2043
-  _globals['_LISTMACHINESRESPONSE']._serialized_end=2114
-  _globals['_READUSAGEREQUEST']._serialized_start=2116
-  _globals['_READUSAGEREQUEST']._serialized_end=2187
-  _globals['_READUSAGERESPONSE']._serialized_start=2189
-  _globals['_READUSAGERESPONSE']._serialized_end=2248
-  _globals['_FORMATVOLUMEREQUEST']._serialized_start=2250
-  _globals['_FORMATVOLUMEREQUEST']._serialized_end=2335
-  _globals['_FORMATVOLUMERESPONSE']._serialized_start=2337
-  _globals['_FORMATVOLUMERESPONSE']._serialized_end=2359
-  _globals['_DELETEOBJECTSREQUEST']._serialized_start=2361
-  _globals['_DELETEOBJECTSREQUEST']._serialized_end=2433
-  _globals['_DELETEOBJECTSRESPONSE']._serialized_start=2435
-  _globals['_DELETEOBJECTSRESPONSE']._serialized_end=2458
-  _globals['_MACHINESERVICE']._serialized_start=2614
-  _globals['_MACHINESERVICE']._serialized_end=3642
+  _globals['_SNAPSHOTMACHINEREQUEST']._serialized_end=1715
+  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=1661
+  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=1715
+  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_start=1717
+  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_end=1764
+  _globals['_DESTROYMACHINEREQUEST']._serialized_start=1767
+  _globals['_DESTROYMACHINEREQUEST']._serialized_end=1985
+  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=1661
+  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=1715
+  _globals['_DESTROYMACHINERESPONSE']._serialized_start=1987
+  _globals['_DESTROYMACHINERESPONSE']._serialized_end=2054
+  _globals['_LISTMACHINESREQUEST']._serialized_start=2056
+  _globals['_LISTMACHINESREQUEST']._serialized_end=2077
+  _globals['_LISTMACHINESRESPONSE']._serialized_start=2079
+  _globals['_LISTMACHINESRESPONSE']._serialized_end=2150
+  _globals['_READUSAGEREQUEST']._serialized_start=2152
+  _globals['_READUSAGEREQUEST']._serialized_end=2223
+  _globals['_READUSAGERESPONSE']._serialized_start=2225
+  _globals['_READUSAGERESPONSE']._serialized_end=2284
+  _globals['_FORMATVOLUMEREQUEST']._serialized_start=2286
+  _globals['_FORMATVOLUMEREQUEST']._serialized_end=2371
+  _globals['_FORMATVOLUMERESPONSE']._serialized_start=2373
+  _globals['_FORMATVOLUMERESPONSE']._serialized_end=2395
+  _globals['_DELETEOBJECTSREQUEST']._serialized_start=2397
+  _globals['_DELETEOBJECTSREQUEST']._serialized_end=2469
+  _globals['_DELETEOBJECTSRESPONSE']._serialized_start=2471
+  _globals['_DELETEOBJECTSRESPONSE']._serialized_end=2494
+  _globals['_MACHINESERVICE']._serialized_start=2650
+  _globals['_MACHINESERVICE']._serialized_end=3678
 # @@protoc_insertion_point(module_scope)

@@ -422,6 +422,7 @@ class SnapshotMachineRequest(_message.Message):
     VOLUME_REVISIONS_FIELD_NUMBER: _builtins.int
     MIN_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
+    SALVAGE_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Names the store object. If it exists already, it is left as it is."""
     hold: _builtins.bool
@@ -429,6 +430,8 @@ class SnapshotMachineRequest(_message.Message):
     min_idle_seconds: _builtins.float
     """WRONG_STATE if the machine was active more lately than this."""
     disks_only: _builtins.bool
+    salvage: _builtins.bool
+    """Store the disks of a VM that has ended. Without this, such a VM is SANDBOX_LOST."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     @_builtins.property
@@ -444,10 +447,11 @@ class SnapshotMachineRequest(_message.Message):
         volume_revisions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         min_idle_seconds: _builtins.float = ...,
         disks_only: _builtins.bool = ...,
+        salvage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "hold", b"hold", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "hold", b"hold", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "salvage", b"salvage", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -525,16 +529,20 @@ class DestroyMachineResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VOLUMES_STORED_FIELD_NUMBER: _builtins.int
+    UNFLUSHED_FIELD_NUMBER: _builtins.int
     volumes_stored: _builtins.bool
     """Every revision asked for is in the store, from this call or an earlier one."""
+    unflushed: _builtins.bool
+    """The guest was dead or silent, so they lack the writes that it still had in its cache."""
     def __init__(
         self,
         *,
         volumes_stored: _builtins.bool = ...,
+        unflushed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["volumes_stored", b"volumes_stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["unflushed", b"unflushed", "volumes_stored", b"volumes_stored"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,6 +22,7 @@ from caisson_netgw.http.messages import Field, field, lines
 Match = tuple[int, int, bytes]
 
 _VALUES_KEPT = 8
+_RETIRED_KEPT = 64
 _LOGINS_KEPT = 8
 _MAX_LOGIN = 512
 # No value holds a control character.
@@ -108,6 +109,7 @@ class Needles:
                 kept.append(value)
                 changed = True
         if changed:
+            self._forget_oldest({placeholder for _, placeholder, _ in values})
             self._layer_values()
             self._layer_logins()
 
@@ -153,6 +155,12 @@ class Needles:
             else (name, value, line)
             for name, value, line in fields
         ]
+
+    def _forget_oldest(self, current: set[bytes]) -> None:
+        """Each new header set brings new placeholders, and each would slow every search."""
+        for scope in self._values.values():
+            for placeholder in [each for each in scope if each not in current][:-_RETIRED_KEPT]:
+                del scope[placeholder]
 
     def _layer_values(self) -> None:
         self._scopes = []

@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from caisson_lib.policy import Host
 from caisson_lib.policy.hosts import Address
@@ -43,16 +43,19 @@ class Dialer:
                 addresses = await self._resolver.addresses(host, version)
             except Refusal as refusal:
                 raise problem or refusal from None
-            for address in addresses[:_ADDRESSES_TRIED]:
+            permitted, denial = _permitted(addresses[:_ADDRESSES_TRIED], check)
+            for address in permitted:
                 try:
                     guards.check_address(address, self._allow_private, await self._own.current())
-                    check(address)
                     return await self._connect(address, port, share), address
                 except Refusal as refusal:
                     problem = problem or refusal
                 except OSError as error:
                     cause = _cause(error)
                     problem = problem or failed(f"Cannot connect to {host}:{port}. {cause}.")
+            # A host that is denied by its IPv4 address must not be reached by its IPv6 one.
+            if denial:
+                raise problem or denial
         raise problem or failed(f"{host} has no address.")
 
     async def vetted(self, host: Host) -> list[Address]:
@@ -98,6 +101,19 @@ class Dialer:
                 stream.close()
                 raise
             return stream
+
+
+def _permitted(
+    addresses: Iterable[Address], check: Callable[[Address], object]
+) -> tuple[list[Address], Refusal | None]:
+    permitted, denial = [], None
+    for address in addresses:
+        try:
+            check(address)
+            permitted.append(address)
+        except Refusal as refusal:
+            denial = denial or refusal
+    return permitted, denial
 
 
 def _cause(error: OSError) -> str:

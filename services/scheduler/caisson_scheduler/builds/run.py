@@ -4,6 +4,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from caisson_lib.faults import fault_point
+from caisson_lib.labels import BUILD_LABEL
 from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, StartBuildRequest
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, Timers
 from caisson_scheduler import templates as catalogue
@@ -16,14 +17,13 @@ from caisson_scheduler.shapes import Size
 from caisson_scheduler.store import builds, sandboxes, templates
 from caisson_scheduler.transitions import Call, Transitions
 
-_LABEL = "caisson.build"
 _BUILDER = "base"
 
 
 async def delete_sandbox(backends: Backends, moves: Transitions, build_id: str) -> None:
     """It is found by its label, which it has from the moment that it exists."""
     live = [state for state in State if state is not State.DELETED]
-    only = sandboxes.Filter(live, [f"{_LABEL}={build_id}"])
+    only = sandboxes.Filter(live, [f"{BUILD_LABEL}={build_id}"])
     async with backends.database.connection() as connection:
         found = await sandboxes.page(connection, "", only, Page.asked(0, ""))
     for sandbox in found:
@@ -69,7 +69,7 @@ class BuildRun:
             template=_BUILDER,
             scope=self.build.scope,
             shape=self.build.shape,
-            labels={_LABEL: self.build.id},
+            labels={BUILD_LABEL: self.build.id},
             policy=self.asked.policy,
             secrets=self.asked.secrets,
             timers=Timers(idle_suspend_seconds=0, lifetime_seconds=lifetime),

@@ -88,7 +88,7 @@ class SandboxServicer:
         return pb.UpdateSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest) -> pb.DeleteSandboxResponse:
-        outcome = await self._perform(request, Action.DELETE)
+        outcome = await self._perform(request, Action.DELETE, partial(calls.delete, request))
         return pb.DeleteSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def PauseSandbox(self, request: pb.PauseSandboxRequest) -> pb.PauseSandboxResponse:

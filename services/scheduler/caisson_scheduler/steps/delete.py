@@ -2,28 +2,43 @@
 
 from dataclasses import replace
 
+from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
 from caisson_scheduler.mounts import writable
 from caisson_scheduler.outages import despite_refusal
-from caisson_scheduler.records import Sandbox
+from caisson_scheduler.records import Mount, Sandbox
 from caisson_scheduler.steps.run import Run, revised
 from caisson_scheduler.store import sandboxes, volumes
 
 _UNSAVED = "its disks were gone, so its volumes are as they were when last saved"
+_DISCARDED = "its volumes are as they were when last saved, as was asked"
+_UNFLUSHED = "its guest did not flush its disks, so its volumes are as after a power cut"
+_WAY_OUT = "Or give up what it wrote to its volumes, with `caisson rm --discard-volume-changes`."
+
+
+async def _save_and_destroy(run: Run) -> tuple[tuple[Mount, ...], str]:
+    """Its mounts with their new revisions, and what its user should know about those."""
+    if not run.operation.revisions:
+        await run.name_objects(image=False)
+    await fault_point("scheduler.delete.named")
+    try:
+        done = await run.backends.machines.destroy(run.sandbox, run.operation.revisions)
+    except CaissonError as error:
+        if error.reason == Reason.DISK_FULL:
+            raise CaissonError(error.reason, f"{error.message} {_WAY_OUT}") from None
+        raise
+    if not done.volumes_stored:
+        return run.sandbox.mounts, _UNSAVED
+    return revised(run.sandbox.mounts, run.operation.revisions), _UNFLUSHED * done.unflushed
 
 
 async def delete(run: Run) -> Sandbox:
     await fault_point("scheduler.delete.begun")
     mounts, detail = run.sandbox.mounts, ""
-    if run.sandbox.worker_id and writable(mounts):
-        if not run.operation.revisions:
-            await run.name_objects(image=False)
-        await fault_point("scheduler.delete.named")
-        if await run.backends.machines.destroy(run.sandbox, run.operation.revisions):
-            mounts = revised(mounts, run.operation.revisions)
-        else:
-            detail = _UNSAVED
+    if run.sandbox.worker_id and writable(mounts) and not run.operation.discards_volume_changes:
+        mounts, detail = await _save_and_destroy(run)
     elif run.sandbox.worker_id:
+        detail = _DISCARDED if writable(mounts) else ""
         with despite_refusal("destroy"):
             await run.backends.machines.destroy(run.sandbox)
     await fault_point("scheduler.delete.destroyed")

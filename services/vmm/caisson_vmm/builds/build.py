@@ -56,6 +56,8 @@ class Build:
                 self._log.step = step.label or str(number)
                 context = await self._step(step, context)
             self._log.step = "finalize"
+            if not recipe.HasField("template"):
+                await self._carry_out(Planned(context, "", {"action": "default-user"}), None)
             self._log.say("Storing the template")
             blueprint = blueprint_of(context, recipe, startup)
             manifest = Manifest(files={CONTENT: self._disk}, blueprint=blueprint)
@@ -77,17 +79,20 @@ class Build:
                 pool = await enter(connection_pool(settings.netgw, self._means.resolve))
                 mirrors = settings.vmm.registry_mirrors
                 source = Registry(pool, reference, recipe.login, mirrors, scratch)
+                holder = f"{reference.registry}/{reference.repository}"
             else:
                 self._log.say("FROM an archive")
-                packed = await enter(self._opened(await self._upload(recipe.archive)))
+                upload = await self._upload(recipe.archive)
+                holder, packed = cache.content_digest(upload), await enter(self._opened(upload))
                 plain = await enter(scratch.holding(unpacked(packed), "The image's archive"))
                 source = await asyncio.to_thread(Archive, plain)
-            # The registry is always asked, so the cache gives no image that the login may not pull.
+            # The holder is always asked, and is in the key, so the cache gives no image that the
+            # caller could not have pulled.
             image = await source.image()
             context = context_of_image(image.defaults)
             inputs = [[layer.digest for layer in image.layers], context.user, context.workdir]
             await self._advance(
-                [self._disk_mib, inputs], partial(self._from_image, source, image, context)
+                [self._disk_mib, holder, inputs], partial(self._from_image, source, image, context)
             )
         return context, Startup()
 
@@ -140,9 +145,12 @@ class Build:
         self._use_cache &= not step.no_cache
         if planned.job:
             upload = await self._upload(step.copy.upload) if step.HasField("copy") else None
-            inputs = [cache.content_digest(each) for each in (self._disk, upload or Layer())]
-            await self._advance([inputs, planned.job], partial(self._perform, planned, upload))
+            await self._carry_out(planned, upload)
         return planned.after
+
+    async def _carry_out(self, planned: Planned, upload: Layer | None) -> None:
+        inputs = [cache.content_digest(each) for each in (self._disk, upload or Layer())]
+        await self._advance([inputs, planned.job], partial(self._perform, planned, upload))
 
     async def _perform(self, planned: Planned, upload: Layer | None, object_id: str) -> None:
         assert planned.job

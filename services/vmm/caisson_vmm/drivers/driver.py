@@ -54,8 +54,11 @@ class Driver(Protocol):
     async def resume(self, jail: Jail) -> None:
         """Starts the CPUs, if they are stopped."""
 
-    async def save(self, jail: Jail, shape: Shape) -> Saved:
-        """Captures a paused VM, whose drives' files then hold every completed write."""
+    async def save(self, jail: Jail, shape: Shape, keep_free: int) -> Saved:
+        """Captures a paused VM, whose drives' files then hold every completed write.
+
+        It fails with ENOSPC rather than write out memory until less than `keep_free` is left.
+        """
 
     async def grow_drive(self, jail: Jail, name: str) -> None:
         """Tells the guest the present size of a drive's file."""

@@ -12,6 +12,7 @@ import asyncio
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from caisson_lib.link import GUEST_MAC, TAP
@@ -23,7 +24,7 @@ from caisson_vmm.drivers.firecracker_api import request
 from caisson_vmm.drivers.live_memory import correct
 from caisson_vmm.images import KERNEL_ARGUMENTS, Images, Progress
 from caisson_vmm.jail import Jail, short_path
-from caisson_vmm.sparse import data_ranges, make_empty
+from caisson_vmm.sparse import data_ranges, make_empty, require_room
 
 MAX_CPUS = 32
 _API = "api"
@@ -105,19 +106,23 @@ class Firecracker:
     async def resume(self, jail: Jail) -> None:
         await _ask(jail, "PATCH", "/vm", state="Resumed")
 
-    async def save(self, jail: Jail, shape: Shape) -> Saved:
+    async def save(self, jail: Jail, shape: Shape, keep_free: int) -> Saved:
         # A diff can miss a write: Firecracker 1.12 marks a network buffer dirty when the guest
         # offers it, not when a packet fills it, which may be after an earlier diff. The pages are
         # among the file's data all the same, so a restored VM's are checked against its mapping.
         # A booted VM's memory is anonymous and cannot be told from the rest of the process, so
         # it is written in full from the second time on.
         changes, memory = jail.folder / _CHANGES, jail.folder / layout.MEMORY
-        restored = memory.exists()
+        restored, before = memory.exists(), changes.stat()
+        is_diff = restored or not before.st_size
+        # Every page that the guest has written is one of the process's own.
+        most = _anonymous_bytes(jail.pid) if is_diff else shape.memory_mib << 20
+        require_room(jail.folder, max(most - before.st_blocks * 512, 0) + keep_free)
         await _ask(
             jail,
             "PUT",
             "/snapshot/create",
-            snapshot_type="Diff" if restored or not changes.stat().st_size else "Full",
+            snapshot_type="Diff" if is_diff else "Full",
             snapshot_path=_SAVED_STATE,
             mem_file_path=_CHANGES,
         )
@@ -199,6 +204,13 @@ async def _version_of(program: Path) -> str:
     if not found:
         raise DriverError(f"{program} does not tell its version")
     return found[1].decode()
+
+
+def _anonymous_bytes(pid: int) -> int:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return sum(map(int, re.findall(r"^(?:RssAnon|VmSwap):\s+(\d+)", status, re.M))) << 10
+    return 0
 
 
 def _data_in(path: Path) -> list[tuple[int, int]]:

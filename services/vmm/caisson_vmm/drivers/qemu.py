@@ -147,7 +147,7 @@ class Qemu:
         async with _monitor(jail) as monitor:
             await monitor.execute("cont")
 
-    async def save(self, jail: Jail, shape: Shape) -> Saved:
+    async def save(self, jail: Jail, shape: Shape, keep_free: int) -> Saved:
         # The root is read-only to QEMU, so it cannot swap this file for a link.
         path = jail.folder / "root" / layout.STATE
         try:

@@ -10,7 +10,7 @@ from pathlib import Path
 import zstandard
 
 from caisson_lib.files import sync_path, write_atomically
-from caisson_vmm.sparse import require_room
+from caisson_vmm.sparse import Room
 from caisson_vmm.store.pages import WINDOW
 
 
@@ -28,12 +28,11 @@ class _Buffers(threading.local):
 
 
 class Chunks:
-    def __init__(self, folder: Path, keep_free: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._keep_free = keep_free
         self._buffers = _Buffers()
 
-    def put(self, data: bytes) -> tuple[bytes, int]:
+    def put(self, data: bytes, room: Room) -> tuple[bytes, int]:
         """Stores data durably, and gives its digest and its size on disk."""
         digest = hashlib.sha256(data).digest()
         path = self._path(digest)
@@ -42,7 +41,7 @@ class Chunks:
             if data.startswith(self._read(digest, len(data))):
                 return digest, path.stat().st_size
         packed = zstandard.ZstdCompressor(level=1).compress(data)
-        require_room(self._folder, len(packed) + self._keep_free)
+        room.take(len(packed))
         with suppress(FileExistsError):
             path.parent.mkdir()
             sync_path(self._folder)

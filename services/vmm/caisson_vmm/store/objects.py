@@ -20,7 +20,7 @@ from typing import TypeVar
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.files import write_atomically
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Window
-from caisson_vmm.sparse import clone, make_empty, require_room
+from caisson_vmm.sparse import Room, clone, make_empty
 from caisson_vmm.store.chunks import Chunks, CorruptError
 from caisson_vmm.store.delta import Delta, write_pages
 from caisson_vmm.store.pages import PAGE, bits_of, to_window
@@ -51,7 +51,7 @@ class Objects:
         self._objects = self._root / "objects"
         self._objects.mkdir(parents=True, exist_ok=True)
         (self._root / "chunks").mkdir(exist_ok=True)
-        self._chunks = Chunks(self._root / "chunks", keep_free)
+        self._chunks = Chunks(self._root / "chunks")
 
     def exists(self, object_id: str) -> bool:
         return (self._objects / object_id).exists()
@@ -76,14 +76,14 @@ class Objects:
         self, object_id: str, files: Mapping[str, Delta], blueprint: Blueprint | None = None
     ) -> Manifest:
         """Stores an object durably, in place of any that has its id."""
-        manifest = Manifest(blueprint=blueprint)
+        manifest, room = Manifest(blueprint=blueprint), Room(self._root, self.keep_free)
 
         def put_window(item: tuple[str, int]) -> tuple[str, Window, int] | None:
             name, index = item
             bits, joined = files[name].read(index)
             if not bits:
                 return None
-            digest, size = self._chunks.put(joined)
+            digest, size = self._chunks.put(joined, room)
             return name, to_window(index, bits, digest), size
 
         for name, delta in files.items():
@@ -127,12 +127,13 @@ class Objects:
 
     def fill(self, layer: Layer, target: Path) -> None:
         """Like `unpack`, but lays the pages over a file that exists."""
+        room = Room(target.parent, self.keep_free)
         with self.in_use(), open(target, "r+b", 0) as file:
 
             def unpack_window(window: Window) -> None:
                 bits = bits_of(window)
                 joined = self._chunks.get(window.digest, bits.bit_count() * PAGE)
-                require_room(target.parent, len(joined) + self.keep_free)
+                room.take(len(joined))
                 write_pages(file.fileno(), window.index, bits, joined)
 
             _in_parallel(unpack_window, layer.windows, _READERS)

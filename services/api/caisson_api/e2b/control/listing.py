@@ -9,7 +9,7 @@ from starlette.responses import Response
 from caisson_api.e2b.control import views
 from caisson_api.e2b.errors import E2bError
 from caisson_api.e2b.routing import Call, Fields, Routes
-from caisson_api.e2b.volumes.access import KEEPER_LABEL
+from caisson_lib.labels import OWN_LABELS
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 
 routes = Routes()
@@ -51,5 +51,5 @@ async def list_sandboxes(call: Call) -> Response:
     if asked.startedAfter:
         request.created_since.FromDatetime(asked.startedAfter)
     found = await call.relay.ask(request)
-    shown = [views.summary(each) for each in found.sandboxes if KEEPER_LABEL not in each.labels]
+    shown = [views.summary(each) for each in found.sandboxes if OWN_LABELS.isdisjoint(each.labels)]
     return views.page(shown, found.next_page_token)

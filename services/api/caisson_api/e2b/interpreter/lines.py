@@ -7,6 +7,8 @@ from typing import Any
 from caisson_proto.api.v1.code_pb2 import CodeResult, RunCodeResponse
 
 MAX_RESULT_CHARACTERS = 16 << 20
+# Parsing more than this would hold up the api for everyone.
+_MAX_PARSED = 64 << 10
 # Counted for each piece, so that empty ones are bounded too.
 _OVERHEAD = 64
 _TEXTS = {
@@ -60,29 +62,41 @@ class Lines:
             forms = {"text/plain": "The result is over 16 MiB. Write it to a file instead."}
         self._pieces.clear()
         self._size = 0
-        return line("result", is_main_result=part.main, **_fields(forms))
+        head = {"type": '"result"', "is_main_result": json.dumps(part.main)}
+        return _object(head | _fields(forms)).encode() + b"\n"
 
 
-def _fields(forms: dict[str, str]) -> dict[str, Any]:
-    fields: dict[str, Any] = {"extra": {}}
+def _object(members: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{json.dumps(name)}: {text}" for name, text in members.items()) + "}"
+
+
+def _fields(forms: dict[str, str]) -> dict[str, str]:
+    """Each field's value as JSON."""
+    documents = {name: text for name, text in forms.items() if name.endswith("json")}
+    document = _checked if sum(map(len, documents.values())) <= _MAX_PARSED else _unchecked
+    fields, extra = {}, {}
     for media_type, text in forms.items():
-        value = _document(text) if media_type.endswith("json") else text
+        # E2B shows a string without its quotes.
+        is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        if media_type == "text/plain" and is_quoted:
+            text = text[1:-1]
+        value = document(text) if media_type in documents else json.dumps(text)
         if name := _TEXTS.get(media_type) or _DOCUMENTS.get(media_type):
             fields[name] = value
         else:
-            fields["extra"][media_type] = value
-    # E2B shows a string without its quotes.
-    text = fields.get("text", "")
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        fields["text"] = text[1:-1]
-    return fields
+            extra[media_type] = value
+    return fields | {"extra": _object(extra)}
 
 
-def _document(text: str) -> Any:
+def _checked(text: str) -> str:
     try:
         document = json.loads(text, parse_constant=lambda _: None)
         # In a list or two, as its line will hold it.
-        json.dumps([[document]], allow_nan=False)
+        return json.dumps([[document]], allow_nan=False)[2:-2]
     except (ValueError, RecursionError):
-        return None
-    return document
+        return "null"
+
+
+def _unchecked(text: str) -> str:
+    """It cannot leave its line, so a guest can spoil only its own result."""
+    return text if text.isascii() and text.isprintable() and text.strip() else "null"

@@ -78,7 +78,9 @@ def _step(step: Step, number: int) -> pb.BuildStep:
         case "COPY", [source, destination, *rest] if len(rest) <= 2:
             made.copy.CopyFrom(_copy(step.filesHash, source, destination, *rest))
         case "ENV", words if words and len(words) % 2 == 0:
-            made.env.variables.update(zip(words[::2], words[1::2], strict=True))
+            # E2B expands a value in double quotes, where a backslash before a letter stays.
+            values = (re.sub(r"\\(?!\$)", r"\\\\", word) for word in words[1::2])
+            made.env.variables.update(zip(words[::2], values, strict=True))
         case "WORKDIR", [path]:
             made.workdir = path
         case "USER", [name]:

@@ -16,10 +16,10 @@ from weakref import WeakValueDictionary
 from caisson_api.core.relay import Relay
 from caisson_api.e2b.errors import E2bError
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.labels import KEEPER_LABEL
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1.volume_pb2 import GetVolumeRequest, Volume
 
-KEEPER_LABEL = "caisson.volume-keeper"
 _MOUNT = "/volume"
 # A keeper ends by itself this long after its api has died.
 _LEASE_SECONDS = 120

@@ -16,6 +16,7 @@ _ACTIONS: dict[str, Callable[..., None]] = {
     "layer": lambda: layers.apply(sys.stdin.buffer),
     "copy": lambda **job: copying.copy(sys.stdin.buffer, **job),
     "adapt": accounts.adapt,
+    "default-user": accounts.add_default_user,
     "user": accounts.require,
     "workdir": copying.make_workdir,
     "run": command.run,

@@ -44,10 +44,15 @@ def adapt(user: str, path: str) -> None:
     if not _record("passwd", "root"):
         _append("passwd", "root:x:0:0::/root:/bin/sh")
         _append("group", "root:x:0:")
-    require("user", create=True)
-    _make_home("user")
     require(user, create=False)
     os.makedirs(path, exist_ok=True)
+
+
+def add_default_user() -> None:
+    """After the steps, which may want its name or its id for an account of their own."""
+    require("user", create=True)
+    if not os.path.lexists("/home/user"):
+        _make_home("user")
 
 
 def require(user: str, create: bool) -> None:

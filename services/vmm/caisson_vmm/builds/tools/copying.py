@@ -21,7 +21,7 @@ def copy(stream: BinaryIO, source: str, destination: str, owner: str, mode: int 
                 continue
             found, path = True, target(name)
             if name == source and not member.isdir():
-                inside = destination.endswith("/") or os.path.isdir(destination)
+                inside = destination.endswith(("/", "/.")) or os.path.isdir(destination)
                 path = os.path.join(destination, os.path.basename(name)) if inside else destination
             _make_folders(os.path.dirname(path), account)
             if os.path.isdir(path):
