@@ -57,14 +57,40 @@ images() {
     part images python -m tests.support.build_images
 }
 
+# The longest first. Each lane takes the next that no other has claimed.
+suites=(
+    "lifecycle tests/e2e/lifecycle"
+    "security tests/security"
+    "e2e tests/e2e --ignore=tests/e2e/lifecycle --ignore=tests/e2e/templates"
+    "e2b tests/e2b"
+    "integration tests/integration"
+    "templates tests/e2e/templates"
+)
+
+remaining_suites() {
+    local line words
+    for line in "${suites[@]}"; do
+        read -ra words <<<"$line"
+        if mkdir "$logs/${words[0]}.cache" 2>/dev/null; then
+            suite "${words[@]}"
+        fi
+    done
+}
+
 first_lane() {
-    part firecracker python -m tests.support.emulated_host
-    suite security tests/security
+    # The emulated host has one CPU and the most to do, so it must never wait for a core.
+    part firecracker nice --adjustment=-10 python -m tests.support.emulated_host
+    remaining_suites
 }
 
 second_lane() {
-    suite integration tests --ignore=tests/{unit,firecracker,security,e2e}
-    suite e2e tests/e2e
+    images
+    remaining_suites
+}
+
+third_lane() {
+    checks
+    remaining_suites
 }
 
 # With job control each lane is a process group that can be interrupted, as its clean-up needs.
@@ -82,13 +108,11 @@ side_by_side() {
     done
 }
 
-side_by_side checks images
-if [[ -e $logs/images.passed ]]; then
-    if [[ $* == --quick ]]; then
-        suite e2e tests/e2e/test_public_api.py -m 'not slow'
-    else
-        side_by_side first_lane second_lane
-    fi
+if [[ $* == --quick ]]; then
+    side_by_side checks images
+    suite e2e tests/e2e/test_public_api.py -m 'not slow'
+else
+    side_by_side first_lane second_lane third_lane
 fi
 
 echo

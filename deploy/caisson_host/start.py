@@ -177,7 +177,8 @@ def _wait(home: Home, service: str, probe: Callable[[], T | None]) -> T:
         if time.monotonic() - remarked > _REMARK_SECONDS:
             say(f"Still waiting for {service}. {last_words(home, service)}")
             remarked = time.monotonic()
-        time.sleep(0.1)
+        # On a slow machine the probes would take the processor from what they wait for.
+        time.sleep(min(max(0.1, (time.monotonic() - began) / 20), 3))
     return result
 
 

@@ -6,75 +6,27 @@ it needs KVM.
 
 import hashlib
 import random
-import ssl
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from caisson import Client, Sandbox
-from caisson_bench.gateway.certificates import Authority
-from tests.support.installation import Installation, wait_for
+from tests.firecracker.origin import HOST, PAGE, origin
+from tests.support.installation import wait_for
 
-HOST = "origin.test"
 TOKEN = "the-real-token-0123456789"
-PAGE = random.Random(0).randbytes(12_000).hex().encode()
-
-
-class Origin(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.authorizations.append(self.headers["authorization"])
-        self.send_response(200)
-        self.send_header("content-length", str(len(PAGE)))
-        self.end_headers()
-        self.wfile.write(PAGE)
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def origin(certificate=None):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Origin) as server:
-        server.authorizations = []
-        server.address = f"{HOST}:{server.server_port}"
-        if certificate:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate)
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    authority = Authority(tmp_path_factory.mktemp("authority"), "origin")
-    settings = {
-        "scheduler": {"pool_size": 1, "default_memory_mib": 256, "default_disk_mib": 512},
-        "netgw": {
-            "hosts": {HOST: "127.0.0.1"},
-            "allow_private": ["127.0.0.1/32"],
-            "resolvers": ["127.0.0.1"],
-            "upstream_ca": authority.root,
-        },
-    }
+def world(installation, authority):
+    installation.wait_ready()
     with (
         origin(authority.issue([HOST])) as secure,
         origin() as plain,
-        Installation(settings, start=False) as installation,
+        Client(installation.url, installation.api_key) as client,
     ):
-        said = installation.up().stderr
-        with Client(installation.url, installation.api_key) as client:
-            yield SimpleNamespace(
-                installation=installation, client=client, said=said, secure=secure, plain=plain
-            )
-        print(installation.complaints())
+        yield SimpleNamespace(installation=installation, client=client, secure=secure, plain=plain)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +63,7 @@ def assert_the_secret_is_attached(world, box):
 
 
 def test_firecracker_is_chosen_and_reported(world):
-    assert "Driver: firecracker (KVM works)" in world.said
+    assert "Driver: firecracker (KVM works)" in world.installation.started.stderr
     (worker,) = world.client.workers.list()
     assert (worker.driver, worker.emulated) == ("firecracker", False)
 

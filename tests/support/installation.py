@@ -153,9 +153,9 @@ class Installation:
         return result
 
     def up(self, *arguments):
-        result = self.cli("up", "--detach", *arguments)
+        self.started = self.cli("up", "--detach", *arguments)
         self.connect()
-        return result
+        return self.started
 
     def connect(self):
         """Reads client.json."""

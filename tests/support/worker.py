@@ -10,7 +10,7 @@ from caisson_lib.errors import from_rpc_error
 from caisson_proto.api.v1 import file_pb2_grpc, process_pb2, process_pb2_grpc
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1 import machine_pb2, machine_pb2_grpc
-from tests.support.installation import PATIENCE, Installation
+from tests.support.installation import PATIENCE
 
 SHAPE = Shape(cpus=1, memory_mib=256, disk_mib=512)
 
@@ -31,14 +31,13 @@ class Result:
 
 
 class Worker:
-    def __init__(self, settings=None, parent=None):
-        self.installation = Installation(settings, parent=parent)
+    def __init__(self, installation):
+        self.installation = installation
         self.home = self.installation.home
         self._stack = ExitStack()
 
     def __enter__(self):
         with ExitStack() as stack:
-            stack.enter_context(self.installation)
             stack.enter_context(self.installation.fault("supervisor.start.scheduler"))
             self.installation.kill("scheduler")
             channel = stack.enter_context(grpc.insecure_channel(self.home.socket("vmm")))

@@ -1,12 +1,13 @@
 import pytest
 
 from tests.support.guest import Guest
+from tests.support.installation import Installation
 from tests.support.worker import Worker
 
 
 @pytest.fixture(scope="session")
 def worker():
-    with Worker() as worker:
+    with Installation() as installation, Worker(installation) as worker:
         worker.prepare()
         yield worker
 

@@ -28,8 +28,8 @@ ASK = "read word < /dev/shm/ask; echo > /dev/shm/ask; echo $word"
 
 
 @pytest.fixture(scope="module")
-def worker():
-    with Worker() as worker:
+def worker(installation):
+    with Worker(installation) as worker:
         worker.prepare()
         yield worker
 
@@ -188,25 +188,3 @@ def test_a_vm_that_ends_is_lost_and_leaves_nothing(worker, pair):
     assert not any(path.exists() for path in (*cgroups, worker.folder(killed)))
     assert worker.status(killed) is None
     assert worker.run(pair[0], "echo alive").stdout == "alive\n"
-
-
-def test_a_snapshot_that_has_no_room_writes_nothing_and_the_vm_runs_on(worker, pair):
-    """Last, since it leaves the worker with no room."""
-
-    def saved_bytes():
-        files = (path for path in worker.folder(ref).iterdir() if path.name not in layout.WRITABLE)
-        return sum(path.stat().st_blocks * 512 for path in files if path.is_file())
-
-    ref, installation = pair[0], worker.installation
-    worker.call("DestroyMachine", machine=pair[1])
-    worker.snapshot(ref)
-    worker.run(ref, "head -c 4M /dev/urandom > /dev/shm/new")
-    installation.configure({"vmm": {"disk_reserve_mib": 1 << 30}})
-    installation.kill("vmm")
-    installation.wait_ready("vmm")
-    before = saved_bytes()
-    with pytest.raises(CaissonError) as refused:
-        worker.snapshot(ref, hold=True)
-    assert refused.value.reason == Reason.DISK_FULL
-    assert saved_bytes() - before < 1 << 20
-    assert worker.run(ref, "wc -c < /dev/shm/new").stdout == f"{4 << 20}\n"

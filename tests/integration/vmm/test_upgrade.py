@@ -9,8 +9,8 @@ from tests.support.installation import wait_for
 from tests.support.worker import Worker
 
 
-def test_a_snapshot_resumes_when_every_image_but_the_stores_is_gone(tmp_path):
-    with Worker() as worker:
+def test_a_snapshot_resumes_when_every_image_but_the_stores_is_gone(installation, tmp_path):
+    with Worker(installation) as worker:
         worker.prepare()
         with worker.machine() as ref:
             worker.run(ref, "echo kept > /dev/shm/memory")

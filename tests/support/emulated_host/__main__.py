@@ -13,7 +13,7 @@ from tests.support.emulated_host import machine
 from tests.support.emulated_host.tree import CHECKOUT
 from tests.support.installation import CACHE
 
-SUITES = ("tests/integration/vmm/test_driver_contract.py", "tests/firecracker/whole_product.py")
+SUITES = ("tests/firecracker/driver_contract.py", "tests/firecracker/whole_product.py")
 PATIENCE = 3000
 
 

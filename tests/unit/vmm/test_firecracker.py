@@ -6,9 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_vmm.drivers.driver import DriverError
+from caisson_vmm.drivers.firecracker import Firecracker
 from caisson_vmm.drivers.firecracker_api import request
 from caisson_vmm.drivers.live_memory import Region, correct, pieces
+from caisson_vmm.jail import Jail
 
 PAGE = mmap.PAGESIZE
 
@@ -69,3 +72,12 @@ async def test_any_reply_but_success_is_a_driver_error(tmp_path, reply, cause):
     await ask(tmp_path, b"HTTP/1.1 204 \r\nConnection: keep-alive\r\n\r\n")
     with pytest.raises(DriverError, match=cause):
         await ask(tmp_path, reply)
+
+
+@pytest.mark.parametrize(("keep_free", "failure"), [(1 << 60, "No space"), (0, "Firecracker")])
+async def test_memory_is_not_dumped_without_room_for_it(tmp_path, keep_free, failure):
+    """With room, the request is made, and finds no VM."""
+    (tmp_path / "changes").touch()
+    jail = Jail(tmp_path, 0, [], "")
+    with pytest.raises((OSError, DriverError), match=failure):
+        await Firecracker(None).save(jail, Shape(memory_mib=128), keep_free)
