@@ -78,8 +78,7 @@ remaining_suites() {
 }
 
 first_lane() {
-    # The emulated host has one CPU and the most to do, so it must never wait for a core.
-    part firecracker nice --adjustment=-10 python -m tests.support.emulated_host
+    part firecracker python -m tests.support.emulated_host
     remaining_suites
 }
 

@@ -1,10 +1,12 @@
 """Runs one command in a machine that QEMU emulates with AMD-V. It has no network device."""
 
 import asyncio
+import os
 import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from caisson_lib.settings import load_settings
@@ -17,6 +19,7 @@ from caisson_vmm.images.initrd import initrd_recipe
 from caisson_vmm.images.kernel import package_recipe
 from tests.support.emulated_host.tree import CHECKOUT, fill
 
+_NICENESS = -15
 _MODULES = ("virtio_blk", "ext4", "kvm_amd", "tun")
 _INITRD = """\
 busybox mount -t devtmpfs dev /dev
@@ -62,7 +65,9 @@ def run(command, cache, patience):
         print("Starting the emulated host", flush=True)
         qemu = _qemu(images.kernel.path, initrd.path, images.template.path)
         # At the end of its input QEMU would close the output's port, and writers would block.
-        with subprocess.Popen(qemu, cwd=folder, stdin=subprocess.PIPE) as process:
+        with subprocess.Popen(
+            qemu, cwd=folder, stdin=subprocess.PIPE, preexec_fn=_claim_a_core
+        ) as process:
             try:
                 if process.wait(patience):
                     raise SystemExit(f"QEMU ended with status {process.returncode}.")
@@ -75,6 +80,15 @@ def run(command, cache, patience):
             return int(status)
         console = (folder / "console").read_text(errors="replace")[-4000:]
         raise SystemExit(f"The emulated host {problem}. Its console ends with:\n{console}")
+
+
+def _claim_a_core():
+    """It has one CPU and the most to do, and would otherwise weigh as much as any one sandbox."""
+    os.setsid()
+    os.nice(_NICENESS)
+    # Where the kernel shares time between sessions, only this counts.
+    with suppress(FileNotFoundError):
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 async def _build_images(path):
