@@ -1,15 +1,17 @@
 #!/bin/bash
 # Installs what the tests need, then lints, type-checks and tests.
 #
-#   sudo tests/run.sh            everything, as CI runs it
+#   sudo tests/run.sh            every test, as CI runs it
+#   sudo tests/run.sh --full     the same, with the longest tests at full size
 #   sudo tests/run.sh --quick    the checks, the unit tests and the basic end-to-end tests
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
 
-if [[ $* != "" && $* != --quick ]]; then
-    echo "Usage: sudo tests/run.sh [--quick]" >&2
+if [[ $* != "" && $* != --quick && $* != --full ]]; then
+    echo "Usage: sudo tests/run.sh [--quick | --full]" >&2
     exit 2
 fi
+[[ $* != --full ]] || export TESTS_AT_FULL_SIZE=1
 
 packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssl python3-pip)
 command -v npm >/dev/null || packages+=(npm)

@@ -24,6 +24,7 @@ from caisson_proto.api.v1.file_pb2_grpc import FileServiceStub
 from caisson_proto.api.v1.process_pb2_grpc import ProcessServiceStub
 from caisson_proto.api.v1.route_pb2 import ROLE_READ, ROLE_USE
 from tests.support.installation import wait_for
+from tests.support.size import size
 
 MIB = 1 << 20
 
@@ -154,7 +155,8 @@ def kibibytes(pid, figure):
 
 
 @pytest.mark.slow
-def test_a_gibibyte_goes_in_and_out_intact_in_constant_memory(installation, box):
+def test_a_large_file_goes_in_and_out_intact_in_constant_memory(installation, box):
+    mebibytes = size(usual=192, full=1024)
     pids = {name: installation.pid(name) for name in SERVICES}
     for pid in pids.values():
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
@@ -163,7 +165,7 @@ def test_a_gibibyte_goes_in_and_out_intact_in_constant_memory(installation, box)
 
     def content():
         block = random.Random(0).randbytes(MIB)
-        for number in range(1024):
+        for number in range(mebibytes):
             part = block[number:] + block[:number]
             sent.update(part)
             yield part
@@ -172,7 +174,7 @@ def test_a_gibibyte_goes_in_and_out_intact_in_constant_memory(installation, box)
     with installation.http.stream("GET", url) as reply:
         for part in reply.iter_bytes():
             received.update(part)
-    assert int(written.json()["info"]["size"]) == 1 << 30
+    assert int(written.json()["info"]["size"]) == mebibytes * MIB
     assert received.digest() == sent.digest()
     growth = {name: (kibibytes(pid, "VmHWM") - before[name]) * 1024 for name, pid in pids.items()}
     print("growth in bytes:", growth)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.support.size import size
 from tests.support.testbed.ledger import eventually
 from tests.support.testbed.probe import GuestError, Probe, request
 
 VALUE = secrets.token_hex(16)
 RULES = ["api.test", "notes.test"]
-CYCLES = 20
+CYCLES = size(usual=3, full=20)
 
 
 @dataclass(frozen=True)

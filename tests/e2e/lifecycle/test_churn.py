@@ -8,8 +8,10 @@ import pytest
 
 from tests.e2e.lifecycle.host import mark, marks
 from tests.support.installation import NAMES, wait_for
+from tests.support.size import size
 
-SANDBOXES = 100
+SANDBOXES = size(usual=30, full=100)
+KILLS_OF_EACH = size(usual=1, full=2)
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def pooled(host):
 
 
 @pytest.mark.slow
-def test_a_hundred_lives_amid_kills_leave_nothing_and_spare_the_running(host, pooled):
+def test_many_lives_amid_kills_leave_nothing_and_spare_the_running(host, pooled):
     installation, chance = host.installation, random.Random(2)
     survivors = [host.create(), host.create(allow=["example.test"])]
     sleepers = [box.processes.start("sleep 10000") for box in survivors]
@@ -39,7 +41,7 @@ def test_a_hundred_lives_amid_kills_leave_nothing_and_spare_the_running(host, po
         box.delete()
         lived.append(box)
 
-    victims = [*NAMES, *NAMES]
+    victims = [*NAMES] * KILLS_OF_EACH
     chance.shuffle(victims)
     with ThreadPoolExecutor(3) as threads:
         lives = []

@@ -17,6 +17,7 @@ import caisson_scheduler
 from caisson import Client, Sandbox, errors
 from tests.e2e.lifecycle.host import each, emptied_afterwards, kinds, mark, marks
 from tests.support.installation import NAMES, wait_for
+from tests.support.size import size
 
 ALLOW = ["example.test"]
 DATA = ["/data/mark"]
@@ -240,8 +241,7 @@ TRANSITIONS = [
     *(Create, Pause, Unpause, Suspend, Resume, Rollback),
     *(Snapshot, Fork, Update, Delete, MakeVolume),
 ]
-# The last three drive no move themselves, so one round can take them all.
-VICTIMS = [("postgres",), ("scheduler",), ("vmm",), ("api", "netgw", "vault")]
+VICTIMS = size(usual=[NAMES], full=[(name,) for name in NAMES])
 # Steps of background work, which test_churn.py and the tests of builds kill at.
 BACKGROUND = [
     "scheduler.build.stored",
@@ -312,8 +312,7 @@ def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, cases, victims):
     wait_for(lambda: host.machines() == {box.id for box in live}, "strays to be destroyed")
 
 
-def test_every_service_is_killed_and_every_step_of_the_scheduler_is_killed_at():
-    assert {name for group in VICTIMS for name in group} == set(NAMES)
+def test_every_step_of_the_scheduler_is_killed_at():
     sources = Path(caisson_scheduler.__file__).parent.rglob("*.py")
     named = {name for path in sources for name in re.findall(r'point\("(.+)"', path.read_text())}
     covered = {*BACKGROUND, *(step for kind in TRANSITIONS for step in kind.steps)}

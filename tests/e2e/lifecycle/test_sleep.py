@@ -14,7 +14,9 @@ from caisson import Sandbox, errors
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
 from tests.e2e.lifecycle.host import MARK_FILES, each, kinds, mark, marks, reaches
 from tests.support.installation import wait_for
+from tests.support.size import size
 
+CYCLES = size(usual=4, full=20)
 # Its count lives in its memory alone.
 COUNTER = 'n=0; while read -r word; do n=$((n + 1)); echo "$$ $n $word"; done'
 
@@ -31,11 +33,11 @@ def read_manifest(path):
     return Manifest.FromString(path.read_bytes()[hashlib.sha256().digest_size :])
 
 
-def test_twenty_cycles_keep_writes_processes_output_and_the_time(host):
+def test_cycles_of_sleep_keep_writes_processes_output_and_the_time(host):
     box = host.create()
     counter = box.processes.start(COUNTER, open_stdin=True)
     lines = []
-    for cycle in range(1, 21):
+    for cycle in range(1, CYCLES + 1):
         box.run(f"echo {cycle} >> ~/log", check=True)
         written = mark(box)
         counter.send(f"before{cycle}\n")
@@ -50,8 +52,8 @@ def test_twenty_cycles_keep_writes_processes_output_and_the_time(host):
         counter = box.processes.attach(counter.pid, offset=counter.offset)
         lines.append(next_line(counter))
         assert lines[-1] == f"{counter.pid} {cycle} before{cycle}\n"
-    assert box.files.read_text("log").split() == [str(cycle) for cycle in range(1, 21)]
-    assert kinds(box) == ["created", *["suspended", "resumed"] * 20]
+    assert box.files.read_text("log").split() == [str(cycle) for cycle in range(1, CYCLES + 1)]
+    assert kinds(box) == ["created", *["suspended", "resumed"] * CYCLES]
     wait_for(lambda: len(host.objects()) == 1, "earlier suspensions to be collected")
 
 
@@ -166,9 +168,10 @@ def test_an_incompatible_snapshot_is_refused_by_name_and_resumes_cold(host):
     later = mark(box)
     box.suspend()
     assert marks(box) == {later}
-    box.rollback("old", cold=True)
-    assert has_files_only(box)
-    assert has_files_only(host.create("old", cold=True))
+    if size(usual=False, full=True):  # Each is a whole boot.
+        box.rollback("old", cold=True)
+        assert has_files_only(box)
+        assert has_files_only(host.create("old", cold=True))
 
 
 def test_a_lost_sandbox_resumes_cold_with_its_disk_and_volume(host, client):

@@ -15,11 +15,17 @@ from caisson_vmm.images.programs import Progress, run
 
 
 @dataclass(frozen=True)
-class _Template:
-    description: str
+class _Disk:
+    name: str
     packages: tuple[str, ...]
     # Runs as root in the new system, once the packages are in.
     script: str
+
+
+@dataclass(frozen=True)
+class _Template:
+    description: str
+    disk: _Disk
     startup: Startup = field(default_factory=Startup)
 
 
@@ -57,19 +63,18 @@ printf "$source" debian '{SUITE} {SUITE}-updates' debian-security {SUITE}-securi
     > /etc/apt/sources.list.d/debian.sources
 find /var/log /var/cache/apt /var/lib/apt/lists -type f -delete
 """
+_BASE = _Disk("base", _BASE_PACKAGES, _BASE_SCRIPT)
+_DATA = _Disk(
+    "data",
+    (*_BASE_PACKAGES, "python3-matplotlib", "python3-pandas", "python3-ipykernel"),
+    _BASE_SCRIPT + _DATA_SCRIPT,
+)
 _BUILT_IN = {
-    "base": _Template(
-        "Debian 13 with Python, pip, git, curl and sudo", _BASE_PACKAGES, _BASE_SCRIPT
-    ),
-    "data": _Template(
-        "The base template with pandas and matplotlib",
-        (*_BASE_PACKAGES, "python3-matplotlib", "python3-pandas"),
-        _BASE_SCRIPT + _DATA_SCRIPT,
-    ),
+    "base": _Template("Debian 13 with Python, pip, git, curl and sudo", _BASE),
+    "data": _Template("The base template with pandas and matplotlib", _DATA),
     "code-interpreter-v1": _Template(
         "The data template with a Jupyter kernel that is already running",
-        (*_BASE_PACKAGES, "python3-matplotlib", "python3-pandas", "python3-ipykernel"),
-        _BASE_SCRIPT + _DATA_SCRIPT,
+        _DATA,
         Startup(
             start=Command(argv=interpreter.ARGV, user="root"),
             ready=Command(argv=["test", "-e", interpreter.READY], user="root"),
@@ -84,17 +89,17 @@ def startup_of(name: str) -> Startup:
 
 
 def template_recipe(name: str, debian: Debian, kernel_package: Image) -> Recipe:
-    template = _BUILT_IN[name]
-    script = f"umask 022\n{template.script}{_FORGET_THE_HOST}"
+    disk = _BUILT_IN[name].disk
+    script = f"umask 022\n{disk.script}{_FORGET_THE_HOST}"
 
     async def make(work: Path, progress: Progress) -> Path:
         tree = work / "tree"
-        await debian.install(template.packages, tree, progress)
+        await debian.install(disk.packages, tree, progress)
         progress("Configuring the system")
         await unpack_modules(kernel_package, tree)
         await run("chroot", tree, "sh", "-ec", script, env={"HOME": "/root"})
         progress("Writing the disk")
         return await pack_disk(tree, work / "template")
 
-    inputs = [1, SUITE, template.packages, script, kernel_package.digest]
-    return Recipe(f"template-{name}", f"the template {name}", inputs, make)
+    inputs = [1, SUITE, disk.packages, script, kernel_package.digest]
+    return Recipe(f"template-{disk.name}", f"the template {disk.name}", inputs, make)
