@@ -61,10 +61,10 @@ images() {
 
 # The longest first. Each lane takes the next that no other has claimed.
 suites=(
-    "lifecycle tests/e2e/lifecycle"
     "security tests/security"
     "e2e tests/e2e --ignore=tests/e2e/lifecycle --ignore=tests/e2e/templates"
     "e2b tests/e2b"
+    "lifecycle tests/e2e/lifecycle"
     "integration tests/integration"
     "templates tests/e2e/templates"
 )
@@ -86,11 +86,14 @@ first_lane() {
 
 second_lane() {
     images
+    touch "$logs/images.ended"
     remaining_suites
 }
 
 third_lane() {
     checks
+    # Sandboxes would starve the build.
+    until [[ -e $logs/images.ended ]]; do sleep 1; done
     remaining_suites
 }
 

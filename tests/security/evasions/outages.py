@@ -52,5 +52,6 @@ for _service, _name in {"vault": "the vault", "postgres": "PostgreSQL"}.items():
         with trial.guest.tls("api.test") as connection:
             # By now netgw holds the value, and has a connection to the origin.
             connection.ask(request("api.test", "/", bearer(trial)))
-            with trial.without(service):
+            home = trial.stage.product.installation.home
+            with trial.guest.past_the_api(home), trial.without(service):
                 connection.ask(request("api.test", "/", bearer(trial), trial.tag))

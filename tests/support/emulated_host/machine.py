@@ -17,7 +17,7 @@ from caisson_vmm.images.cache import Cache
 from caisson_vmm.images.debian import Debian
 from caisson_vmm.images.initrd import initrd_recipe
 from caisson_vmm.images.kernel import package_recipe
-from tests.support.emulated_host.tree import CHECKOUT, fill
+from tests.support.emulated_host.tree import CHECKOUT, fill, store_images
 
 _NICENESS = -15
 _MODULES = ("virtio_blk", "ext4", "kvm_amd", "tun")
@@ -44,7 +44,9 @@ echo emulated-host > /proc/sys/kernel/hostname
 ip link set lo up
 cd {checkout}
 set +e
-env {environment} {command} < /dev/null > /dev/vport*p1 2>&1
+exec 3<> /dev/vport*p1
+cat <&3 > /dev/null &
+env {environment} {command} < /dev/null >&3 2>&1 3>&-
 echo $? > /dev/vport*p2
 echo b > /proc/sysrq-trigger
 """
@@ -61,15 +63,15 @@ def run(command, cache, patience):
     with tempfile.TemporaryDirectory(prefix="caisson-emulated-host-", dir="/var/tmp") as name:
         folder = Path(name)
         print("Copying the emulated host's files", flush=True)
-        _make_disk(folder, command, cache, cached)
+        _make_disk(folder, command, cache, cached, vars(images).values())
         print("Starting the emulated host", flush=True)
         qemu = _qemu(images.kernel.path, initrd.path, images.template.path)
         # At the end of its input QEMU would close the output's port, and writers would block.
         with subprocess.Popen(
-            qemu, cwd=folder, stdin=subprocess.PIPE, preexec_fn=_claim_a_core
+            qemu, bufsize=0, cwd=folder, stdin=subprocess.PIPE, preexec_fn=_claim_a_core
         ) as process:
             try:
-                if process.wait(patience):
+                if _wait(process, patience):
                     raise SystemExit(f"QEMU ended with status {process.returncode}.")
                 problem = "ended without a result"
             except subprocess.TimeoutExpired:
@@ -80,6 +82,20 @@ def run(command, cache, patience):
             return int(status)
         console = (folder / "console").read_text(errors="replace")[-4000:]
         raise SystemExit(f"The emulated host {problem}. Its console ends with:\n{console}")
+
+
+def _wait(qemu, seconds):
+    """Sends a byte each second, whose interrupt wakes the machine.
+
+    While it runs a nested guest, QEMU now and then loses the signal that an interrupt is pending.
+    If that was the one-shot timer's, the machine would sleep until some other came.
+    """
+    for _ in range(seconds):
+        with suppress(subprocess.TimeoutExpired):
+            return qemu.wait(1)
+        with suppress(BrokenPipeError):
+            qemu.stdin.write(b".")
+    return qemu.wait(0)
 
 
 def _claim_a_core():
@@ -103,7 +119,7 @@ async def _build_images(path):
     return images, await cache.obtain(recipe, print), used
 
 
-def _make_disk(folder, command, cache, cached):
+def _make_disk(folder, command, cache, cached, images):
     environment = {
         "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin",
         "HOME": "/root",
@@ -120,6 +136,7 @@ def _make_disk(folder, command, cache, cached):
         tree = Path(name)
         tree.chmod(0o755)
         fill(tree, cache, cached)
+        store_images(tree, images)
         for script, text in {"init": init, "modprobe": _MODPROBE}.items():
             (tree / script).write_text(text)
             (tree / script).chmod(0o755)

@@ -15,11 +15,15 @@ from pathlib import Path
 from caisson_host import postgres
 from caisson_vmm.images.cache import LAYOUT
 from caisson_vmm.images.firecracker import PINNED
+from caisson_vmm.snapshots import CONTENT
+from caisson_vmm.store.delta import Delta
+from caisson_vmm.store.objects import IMAGE_PREFIX, Objects
 from tests.support.emulated_host.binaries import firecracker_programs
 from tests.support.emulated_host.packages import installed_files
 from tests.support.postgres import Postgres
 
 CHECKOUT = Path(__file__).resolve().parents[3]
+STORED_IMAGES = Path("/var/lib/stored-images")
 _POSTGRES_DATA = "var/lib/empty-postgres"
 # The data folder is the last argument. The product's own options made the original.
 _INITDB = f"""#!/bin/bash -e
@@ -59,6 +63,13 @@ def fill(tree, cache, images):
     _copy(tree, [*cache.glob(f"{LAYOUT}/*/*.recipe"), *images], "--sparse")
     _add_firecracker(tree, cache)
     _add_identity(tree)
+
+
+def store_images(tree, images):
+    """Adds what a first snapshot would spend minutes putting in the store."""
+    objects = Objects(tree / STORED_IMAGES.relative_to("/"))
+    for image in images:
+        objects.put(IMAGE_PREFIX + image.digest, {CONTENT: Delta.of_file(image.path)})
 
 
 def _copy(tree, paths, *options):

@@ -4,12 +4,16 @@ import ast
 import http.client
 import io
 import itertools
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
+
+from caisson_host import health
+from caisson_proto.api.v1.process_pb2 import SendInputRequest
+from caisson_proto.api.v1.process_pb2_grpc import ProcessServiceStub
 
 PATIENCE = 60
 _numbers = itertools.count()
@@ -34,7 +38,21 @@ class Probe:
         else:
             self._process = box.processes.attach(pid)
         self.pid = self._process.pid
+        self._send = self._process.send
         self._answers = self._read_answers()
+
+    @contextmanager
+    def past_the_api(self, home):
+        """Takes orders through the vmm, since the api takes none while it cannot check keys."""
+        with health.connect(home, "vmm") as channel:
+            send_input = ProcessServiceStub(channel).SendInput
+            self._send = lambda data: send_input(
+                SendInputRequest(sandbox_id=self.box.id, pid=self.pid, data=data), timeout=PATIENCE
+            )
+            try:
+                yield
+            finally:
+                self._send = self._process.send
 
     def _read_answers(self):
         unread = {"stdout": b"", "stderr": b""}
@@ -46,7 +64,7 @@ class Probe:
 
     def call(self, function, *arguments):
         number = next(_numbers)
-        self._process.send(f"{(number, function, arguments)!r}\n".encode())
+        self._send(f"{(number, function, arguments)!r}\n".encode())
         _, error, result = next(answer for answer in self._answers if answer[0] == number)
         if error:
             raise (GuestTimeoutError if error[0] == "TimeoutError" else GuestError)(
