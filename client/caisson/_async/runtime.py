@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from contextlib import asynccontextmanager
 from typing import BinaryIO, TypeAlias, TypeVar
 
+import httpx
+
 T = TypeVar("T")
 
 Outcome: TypeAlias = Awaitable[T]
@@ -20,6 +22,10 @@ blocking = asyncio.to_thread
 def connection_owner() -> Hashable:
     """Connections cannot be shared beyond this."""
     return asyncio.get_running_loop()
+
+
+def make_safe_to_abandon(response: httpx.Response) -> None:
+    """The event loop closes an abandoned generator, in a task of its own."""
 
 
 def call_later(delay: float, action: Callable[[], None]) -> Callable[[], None]:

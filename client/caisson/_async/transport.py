@@ -209,6 +209,7 @@ class AsyncTransport:
                 timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
             ) as response:
                 self._contacted = True
+                runtime.make_safe_to_abandon(response)
                 if response.status_code != 200:
                     raise _error_of(response, await response.aread())
                 yield response

@@ -1,11 +1,14 @@
 """All that differs between blocking code and asyncio, beside `caisson._async.runtime`."""
 
+import _thread
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable, Iterable
-from contextlib import contextmanager
-from typing import Annotated, BinaryIO, ParamSpec, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, BinaryIO, ParamSpec, TypeAlias, TypeVar, cast
+
+import httpx
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,6 +28,42 @@ def blocking(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 def connection_owner() -> Hashable:
     """Connections cannot be shared beyond this."""
     return os.getpid()
+
+
+# Held here, so that the garbage collector never finalises them.
+_unfinished: set[Iterator[bytes]] = set()
+
+
+class _Body(httpx.SyncByteStream):
+    def __init__(self, stream: httpx.SyncByteStream) -> None:
+        self._stream = stream
+        self._chunks = iter(stream)
+        _unfinished.add(self._chunks)
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from iterate(self._chunks)
+        _unfinished.discard(self._chunks)
+
+    def close(self) -> None:
+        if self._chunks not in _unfinished:
+            self._stream.close()
+        else:
+            # Not `threading`, which takes locks too. It is refused while Python exits.
+            with suppress(RuntimeError):
+                _thread.start_new_thread(self._hang_up, ())
+
+    def _hang_up(self) -> None:
+        self._stream.close()
+        _unfinished.discard(self._chunks)
+
+
+def make_safe_to_abandon(response: httpx.Response) -> None:
+    """Has a body that was not read to its end closed by another thread.
+
+    The collector closes an abandoned generator at any moment, even while this thread holds the lock
+    of the connection pool. Closing takes that lock, and would wait for ever.
+    """
+    response.stream = _Body(cast(httpx.SyncByteStream, response.stream))
 
 
 def call_later(delay: float, action: Callable[[], None]) -> Callable[[], None]:

@@ -210,6 +210,7 @@ class Transport:
                 timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
             ) as response:
                 self._contacted = True
+                runtime.make_safe_to_abandon(response)
                 if response.status_code != 200:
                     raise _error_of(response, response.read())
                 yield response

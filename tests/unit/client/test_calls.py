@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import pickle
 import threading
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from caisson import AsyncSandbox, Client, Rule, Sandbox, errors
 from caisson_proto.api.v1 import error_pb2
+from tests.support.installation import wait_for
 
 CREATE = "POST /v1/sandboxes"
 DELETE = "DELETE /v1/sandboxes/box1"
@@ -246,6 +248,20 @@ def test_a_wait_that_times_out_loses_nothing(server, box):
     with pytest.raises(TimeoutError):
         process.wait(timeout=1)
     assert process.wait().stdout == "ab"
+
+
+@pytest.mark.timeout(60)
+def test_abandoned_output_can_be_collected_in_the_middle_of_another_call(server, box):
+    server.on(START, server.process())
+    server.on(ATTACH, server.process(b"a", server.over.wait))
+    cycle = [box.processes.start("slow").output()]
+    cycle.append(cycle)
+    assert next(cycle[0]).data == b"a"
+    connections = box.client._transport._pool()._transport._pool
+    with connections._optional_thread_lock:
+        del cycle
+        gc.collect()
+    wait_for(lambda: not connections.connections, "its connection to be closed")
 
 
 def test_failing_input_kills_the_command_rather_than_end_its_input(server, box):
