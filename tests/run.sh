@@ -64,7 +64,6 @@ suites=(
     "security tests/security"
     "e2e tests/e2e --ignore=tests/e2e/lifecycle --ignore=tests/e2e/templates"
     "e2b tests/e2b"
-    "lifecycle tests/e2e/lifecycle"
     "integration tests/integration"
     "templates tests/e2e/templates"
 )
@@ -117,6 +116,8 @@ if [[ $* == --quick ]]; then
     suite e2e tests/e2e/test_public_api.py -m 'not slow'
 else
     side_by_side first_lane second_lane third_lane
+    # Alone, since its dozens of VMs would leave a neighbour too little of the processor.
+    suite lifecycle tests/e2e/lifecycle
 fi
 
 echo

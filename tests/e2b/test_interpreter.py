@@ -16,6 +16,12 @@ plt.show()
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def prepared(installation):
+    """Under emulation its first boot outlasts any client's wait for a create."""
+    installation.cli("template", "prepare", TEMPLATE)
+
+
 @pytest.fixture(scope="module")
 def code_id(installation):
     with installation.entered():

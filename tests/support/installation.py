@@ -96,7 +96,11 @@ class Installation:
             "CAISSON_TEST_FAULTS": str(self._faults),
             **(env or {}),
         }
-        self._tables = {"api": {"port": 0, "grpc_port": 0}, "vmm": {"cache_dir": CACHE}}
+        self._tables = {
+            "api": {"port": 0, "grpc_port": 0},
+            # An emulated boot shares the processor with other suites.
+            "vmm": {"cache_dir": CACHE, "boot_timeout_seconds": PATIENCE},
+        }
         self.configure(settings or {})
 
     def __enter__(self):
