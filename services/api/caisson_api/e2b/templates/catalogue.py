@@ -11,6 +11,9 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1 import template_pb2 as pb
 from caisson_proto.api.v1.snapshot_pb2 import DeleteSnapshotRequest
 
+# The SDKs insist on these.
+_NOT_RECORDED = {"createdBy": None, "lastSpawnedAt": None, "spawnCount": 0}
+
 routes = Routes()
 
 
@@ -26,13 +29,38 @@ class Untag(Fields):
 
 def _view(template: pb.Template) -> dict[str, Any]:
     times = [template.create_time, *(tag.update_time for tag in template.tags)]
-    return {
-        "templateID": template.id or template.name,
-        "names": [template.name],
-        "public": not template.id,
-        "createdAt": template.create_time.ToJsonString(),
-        "updatedAt": max(times, key=views.moment).ToJsonString(),
+    default = next((tag for tag in template.tags if tag.name == "default"), None)
+    newest = max(template.tags, key=lambda tag: views.moment(tag.update_time), default=None)
+    tag = default or newest or pb.TemplateTag()
+    build: dict[str, Any] = {
+        "buildID": tag.build_id,
+        "cpuCount": tag.shape.cpus,
+        "memoryMB": tag.shape.memory_mib,
+        "diskSizeMB": tag.shape.disk_mib,
+        "envdVersion": views.ENVD_VERSION,
     }
+    if default:
+        tagged = default.update_time.ToJsonString()
+        build["defaultBuild"] = build | {
+            "status": "ready",
+            "createdAt": tagged,
+            "updatedAt": tagged,
+        }
+    return (
+        build
+        | _NOT_RECORDED
+        | {
+            "buildStatus": "ready" if newest or not template.id else "waiting",
+            "buildCount": len({each.build_id for each in template.tags}),
+            "isDefault": not template.id,
+            "aliases": [template.name],
+            "templateID": template.id or template.name,
+            "names": [template.name],
+            "public": not template.id,
+            "createdAt": template.create_time.ToJsonString(),
+            "updatedAt": max(times, key=views.moment).ToJsonString(),
+        }
+    )
 
 
 async def _named(call: Call) -> pb.Template:
