@@ -65,10 +65,13 @@ class Host:
         """Snapshots and volume revisions, without the images that they share."""
         return {path for path in (self.store / "objects").iterdir() if path.name.isalnum()}
 
-    def delete_everything(self):
-        each(Sandbox.delete, self.sandboxes())
+    def delete_everything(self, but=()):
+        """Spares the sandboxes `but`, and their volumes."""
+        kept = {box.id for box in but}
+        each(Sandbox.delete, [box for box in self.sandboxes() if box.id not in kept])
         each(self.client.snapshots.delete, self.client.snapshots.list())
-        each(self.client.volumes.delete, self.client.volumes.list())
+        mounted = {mount.volume for box in but for mount in box.info.volumes}
+        each(self.client.volumes.delete, {v.name for v in self.client.volumes.list()} - mounted)
 
     def holds_nothing(self, but=()):
         """Waits until no VM, namespace, cgroup or file is left, other than the files `but`."""

@@ -270,20 +270,11 @@ def cases(host):
     return [kind(host, step, f"case{number}") for number, (kind, step) in enumerate(pairs)]
 
 
-def keep_only(host, boxes):
-    """Deletes every other sandbox, and every snapshot and volume but theirs."""
-    kept = {box.id for box in boxes}
-    each(Sandbox.delete, [box for box in host.sandboxes() if box.id not in kept])
-    each(host.client.snapshots.delete, host.client.snapshots.list())
-    mounted = {mount.volume for box in boxes for mount in box.info.volumes}
-    each(host.client.volumes.delete, {v.name for v in host.client.volumes.list()} - mounted)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("victims", VICTIMS, ids="+".join)
 def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, cases, victims):
     installation = host.installation
-    keep_only(host, [case.box for case in cases if case.box])
+    host.delete_everything(but=[case.box for case in cases if case.box])
     each(lambda case: case.prepare(), cases)
     calls = []
     with (
