@@ -72,4 +72,4 @@ fi
 
 echo "Installing Caisson into .venv"
 env -u VIRTUAL_ENV -u UV_PROJECT_ENVIRONMENT .tools/bin/uv sync --quiet --frozen \
-    --compile-bytecode --python /usr/bin/python3 --extra server "${groups[@]}"
+    --compile-bytecode --python /usr/bin/python3 --all-extras "${groups[@]}"

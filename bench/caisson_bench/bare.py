@@ -10,36 +10,102 @@ import subprocess
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from caisson.records import SandboxInfo
-from caisson_bench.gateway.namespaces import Namespace, new_namespace
+from caisson_bench.gateway.namespaces import new_namespace
 from caisson_lib import link
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.settings import Settings
+from caisson_proto.api.v1 import process_pb2
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.guest.v1.agent_pb2 import PingRequest
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from caisson_vmm import layout
 from caisson_vmm.agent import Agent
 from caisson_vmm.drivers import qemu
+from caisson_vmm.drivers.driver import Driver
 from caisson_vmm.drivers.firecracker import Firecracker
 from caisson_vmm.images import Images
 from caisson_vmm.jail import Jail, fresh_uid
 from caisson_vmm.origin import Origin
 
+_START = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name["StartProcess"]
 
-def _wait_until_running(monitor: socket.socket) -> None:
+
+class BareVm:
+    def __init__(self, jail: Jail, driver: Driver, like: SandboxInfo, settings: Settings) -> None:
+        self.jail = jail
+        self.agent = Agent(jail.socket, settings.vmm.boot_timeout_seconds)
+        self._driver = driver
+        self._shape = Shape(**vars(like.shape))
+        self._emulated = like.emulated
+        self._qemu: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int:
+        return self._qemu.pid if self._qemu else self.jail.pid
+
+    async def restore(self) -> None:
+        if isinstance(self._driver, qemu.Qemu):
+            await self._restore_qemu(self._driver)
+        else:
+            await self._driver.restore(self.jail, self._shape)
+        await self.agent.ask(PingRequest())
+
+    async def run(self, argv: list[str], detach: bool = False) -> None:
+        """Runs a command with nothing between us and the agent, which must have been refreshed."""
+        request = process_pb2.StartProcessRequest(
+            command=process_pb2.Command(argv=argv), detach=detach
+        )
+        async for response in (await self.agent.channel()).stream(_START, request):
+            if response.event.exited.code:
+                raise RuntimeError(f"{argv[0]} failed in the bare VM.")
+
+    async def destroy(self) -> None:
+        self.agent.end(CaissonError(Reason.UNAVAILABLE, "The measurement is over."))
+        if self._qemu:
+            self._qemu.kill()
+            self._qemu.wait()
+        await self.jail.destroy()
+
+    async def _restore_qemu(self, driver: qemu.Qemu) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs, open(self.jail.folder / layout.STATE, "rb") as state:
+            argv = [
+                qemu.PROGRAM,
+                *qemu.machine_arguments(self._shape, self._emulated, driver.version),
+                *("-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"),
+                *("-incoming", f"fd:{state.fileno()}"),
+            ]
+            with link.inside(self.jail.namespace):
+                self._qemu = subprocess.Popen(  # noqa: ASYNC220
+                    argv,
+                    cwd=self.jail.folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno(), state.fileno()],
+                )
+            theirs.close()
+            await _running(ours)
+
+
+async def _running(monitor: socket.socket) -> None:
     """A SYN sent any sooner can be lost, and its retry would add a second to the baseline."""
-    monitor.sendall(b'{"execute": "qmp_capabilities"}{"execute": "query-status"}')
-    with monitor.makefile("rb") as lines:
-        if not any(b'"RESUME"' in line or b'"running": true' in line for line in lines):
-            raise RuntimeError("Bare QEMU did not restore the base snapshot.")
+    lines, writer = await asyncio.open_unix_connection(sock=monitor.dup())
+    try:
+        writer.write(b'{"execute": "qmp_capabilities"}{"execute": "query-status"}')
+        async for line in lines:
+            if b'"RESUME"' in line or b'"running": true' in line:
+                return
+        raise RuntimeError("Bare QEMU did not restore the base snapshot.")
+    finally:
+        writer.close()
 
 
 class Bare:
-    """Restores the base snapshot that a given sandbox came from."""
+    """Makes VMs from the base snapshot that a given sandbox came from."""
 
     def __init__(self, settings: Settings, like: SandboxInfo) -> None:
         self._settings = settings
@@ -47,10 +113,38 @@ class Bare:
         self._shape = Shape(**vars(like.shape))
         self.name = f"bare {like.driver} restore"
 
-    def restore_ms(self) -> float:
+    def restore_ms(self, count: int = 1) -> float:
+        """Until the last of so many, started at once, has answered."""
+
+        async def restore() -> float:
+            async with AsyncExitStack() as stack:
+                vms = [await stack.enter_async_context(self.prepared()) for _ in range(count)]
+                started = time.perf_counter()
+                await asyncio.gather(*(vm.restore() for vm in vms))
+                return (time.perf_counter() - started) * 1000
+
+        return asyncio.run(restore())
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[BareVm]:
+        """One that is ready for commands."""
+        async with self.prepared() as vm:
+            await vm.restore()
+            await vm.agent.refresh("bare")
+            yield vm
+
+    @asynccontextmanager
+    async def prepared(self) -> AsyncIterator[BareVm]:
+        settings = self._settings
+        driver: Driver = (
+            qemu.Qemu(self._like.emulated)
+            if self._like.driver == "qemu"
+            else Firecracker(Images(settings.image_cache, settings.vmm))
+        )
+        await driver.prepare(lambda _: None)
         with (
             new_namespace() as namespace,
-            tempfile.TemporaryDirectory(prefix="bench-", dir=self._settings.home.path) as folder,
+            tempfile.TemporaryDirectory(prefix="bench-", dir=settings.home.path) as folder,
         ):
             namespace.ip(
                 f"tuntap add dev {link.TAP} mode tap",
@@ -59,7 +153,12 @@ class Bare:
                 f"neighbour add {link.GUEST_ADDRESS} lladdr {link.GUEST_MAC} dev {link.TAP}",
             )
             self._base().copy_to(Path(folder))
-            return asyncio.run(self._time(Path(folder), namespace))
+            jail = Jail(Path(folder), fresh_uid(()), [], str(namespace.path))
+            vm = BareVm(jail, driver, self._like, settings)
+            try:
+                yield vm
+            finally:
+                await vm.destroy()
 
     def _base(self) -> Origin:
         for path in (self._settings.home.state("vmm") / "bases").glob(f"*/{layout.RECORD}"):
@@ -67,54 +166,3 @@ class Bare:
             if record.template == self._like.template and record.blueprint.shape == self._shape:
                 return Origin(path.parent, record.blueprint)
         raise RuntimeError("The sandboxes run on another worker. Run `caisson bench` there.")
-
-    async def _time(self, folder: Path, namespace: Namespace) -> float:
-        jail = Jail(folder, fresh_uid(()), [], str(namespace.path))
-        agent = Agent(jail.socket, self._settings.vmm.guest_timeout_seconds)
-        restored = self._qemu if self._like.driver == "qemu" else self._firecracker
-        async with restored(jail) as started:
-            try:
-                await agent.ask(PingRequest())
-                return (time.perf_counter() - started) * 1000
-            finally:
-                agent.end(CaissonError(Reason.UNAVAILABLE, "The measurement is over."))
-
-    @asynccontextmanager
-    async def _qemu(self, jail: Jail) -> AsyncIterator[float]:
-        driver = qemu.Qemu(self._like.emulated)
-        await driver.prepare(lambda _: None)
-        ours, theirs = socket.socketpair()
-        with ours, theirs, open(jail.folder / layout.STATE, "rb") as state:
-            argv = [
-                qemu.PROGRAM,
-                *qemu.machine_arguments(self._shape, self._like.emulated, driver.version),
-                *("-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"),
-                *("-incoming", f"fd:{state.fileno()}"),
-            ]
-            started = time.perf_counter()
-            with link.inside(jail.namespace):
-                process = subprocess.Popen(  # noqa: ASYNC220
-                    argv,
-                    cwd=jail.folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno(), state.fileno()],
-                )
-            try:
-                theirs.close()
-                _wait_until_running(ours)
-                yield started
-            finally:
-                process.kill()
-                process.wait()
-
-    @asynccontextmanager
-    async def _firecracker(self, jail: Jail) -> AsyncIterator[float]:
-        driver = Firecracker(Images(self._settings.image_cache, self._settings.vmm))
-        await driver.prepare(lambda _: None)
-        started = time.perf_counter()
-        try:
-            await driver.restore(jail, self._shape)
-            yield started
-        finally:
-            await jail.destroy()

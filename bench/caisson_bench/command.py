@@ -9,50 +9,66 @@ import click
 from caisson.cli.output import json_option, note, print_json, print_table
 from caisson_bench.figures import Figure
 
-SUITES = ("create", "state", "gateway")
+SUITES = (
+    "create",
+    "commands",
+    "files",
+    "idle",
+    "burst",
+    "state",
+    "gateway",
+    "startup",
+    "telemetry",
+    "scale",
+)
 
 
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice(SUITES, case_sensitive=False))
 @click.option(
-    "--samples", type=click.IntRange(1, 1000), help="By default 20 for create, and 5 for state."
+    "--samples",
+    type=click.IntRange(1, 1000),
+    help="How many to take of each figure, in place of each suite's own number.",
 )
 @json_option
 def bench(suites: Sequence[str], samples: int | None, as_json: bool) -> None:
     """Measure this installation, each figure beside a baseline from the same run.
 
-    Run it as root on an otherwise quiet worker. With no suite named, all are run.
+    Run it as root on an otherwise quiet worker. With no suite named, all are run. `scale` sets up
+    a private cluster with simulated workers, and takes ten minutes and 5 GB in /var/tmp.
     """
     try:
-        from caisson import Client
-        from caisson_bench import create, gateway, state
-        from caisson_host.commands import ensure_running
-        from caisson_lib.settings import SettingsError, load_settings
+        from caisson_bench.suites import run
+        from caisson_lib.settings import SettingsError
     except ImportError as error:
         raise click.ClickException(
             f"`caisson bench` needs the server ({error}). Install caisson[server] on Linux."
         ) from None
     if os.geteuid():
-        raise click.ClickException("The baselines start VMs, which needs root. Use sudo.")
+        raise click.ClickException(
+            "The benchmarks start VMs and make namespaces, which needs root. Use sudo."
+        )
     figures: list[Figure] = []
     try:
-        settings = load_settings()
         for suite in dict.fromkeys(suites or SUITES):
-            if suite == "gateway":
-                figures += gateway.measure(note)
-                continue
-            if not os.environ.get("CAISSON_URL"):
-                ensure_running()
-            measure, default = (create.measure, 20) if suite == "create" else (state.measure, 5)
-            figures += measure(Client.default(), settings, samples or default, note)
+            figures += run(suite, samples)
     except (RuntimeError, SettingsError) as error:
         raise click.ClickException(str(error)) from None
+    finally:
+        # A suite that fails or is interrupted does not cost those before it.
+        if figures:
+            _report(figures, as_json)
+
+
+def _report(figures: Sequence[Figure], as_json: bool) -> None:
     if as_json:
         print_json([asdict(f) | {"ratio": f.ratio, "met": f.met} for f in figures])
         return
     print_table(["MEASURE", "VALUE", "BASELINE", "RATIO", "TARGET"], map(_row, figures))
     if any(figure.emulated for figure in figures):
         note("* under software emulation")
+    if any(figure.simulated for figure in figures):
+        note("+ with simulated workers, which run no VM")
 
 
 def _number(value: float) -> str:
@@ -67,5 +83,5 @@ def _row(figure: Figure) -> list[str]:
     if figure.met is not None:
         bound = f">= {figure.at_least:g}" if figure.at_least else f"<= {figure.at_most:g}"
         target = f"{bound}, {'met' if figure.met else 'MISSED'}"
-    name = figure.name + " *" * figure.emulated
+    name = figure.name + " *" * figure.emulated + " +" * figure.simulated
     return [name, f"{_number(figure.value)} {figure.unit}", baseline, ratio, target]

@@ -40,7 +40,7 @@ def measure(
         progress("create: pools are off (scheduler.pool_size), so they were not measured")
         return [empty]
     return [
-        figure("create from the pool, p50", True, 50, 0.25),
-        figure("create from the pool, p90", True, 90, 0.4),
+        figure("create from the pool, p50", True, 50, 0.15),
+        figure("create from the pool, p90", True, 90, 0.25),
         empty,
     ]

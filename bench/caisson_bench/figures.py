@@ -14,6 +14,8 @@ class Figure:
     at_most: float | None = None
     at_least: float | None = None
     emulated: bool = False
+    # Whether its workers were.
+    simulated: bool = False
 
     @property
     def ratio(self) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from caisson import Client
+from caisson.records import Worker
 
 T = TypeVar("T")
 
@@ -25,11 +26,17 @@ def percentile(samples: Sequence[float], rank: int) -> float:
     return sorted(samples)[max(math.ceil(len(samples) * rank / 100), 1) - 1]
 
 
+def _is_refilling(worker: Worker) -> bool:
+    warm = sum(pool.warm * pool.shape.memory_mib for pool in worker.pools)
+    room = worker.capacity.memory_mib - worker.used_memory_mib - warm
+    return any(pool.warm < pool.target and pool.shape.memory_mib <= room for pool in worker.pools)
+
+
 def settle(client: Client) -> None:
     """Waits until no pool is refilling, so that neither side of a ratio pays for that."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     time.sleep(_SETTLE_SECONDS)
-    while any(p.warm < p.target for worker in client.workers.list() for p in worker.pools):
+    while any(map(_is_refilling, client.workers.list())):
         if time.monotonic() > deadline:
             raise RuntimeError("The warm pools do not fill. Delete some sandboxes, and try again.")
         time.sleep(_SETTLE_SECONDS)

@@ -1,16 +1,15 @@
 """Suspend, resume and fork, of sandboxes that have each touched 100 MB of memory."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 from caisson import Client, Sandbox
 from caisson_bench.bare import Bare
 from caisson_bench.figures import Figure
+from caisson_bench.memory import anonymous_bytes, machine_folder, pid_in
 from caisson_bench.sampling import settle, timed
 from caisson_lib.settings import Settings
 from caisson_vmm import layout
@@ -37,20 +36,12 @@ def _resume(box: Sandbox) -> None:
     box.processes.list()
 
 
-def _anonymous_bytes(machine: Path) -> tuple[int, int]:
-    """A VMM's private memory: what it has written in the guest's, and all the rest."""
-    smaps = Path(f"/proc/{(machine / 'pid').read_text()}/smaps").read_text()
-    inode = str((machine / layout.MEMORY).stat().st_ino)
-    mappings = re.findall(r"^\w+-\w+ \S+ \w+ \S+ (\d+).*?^Anonymous: +(\d+)", smaps, re.M | re.S)
-    guest = sum(int(kib) for mapped, kib in mappings if mapped == inode)
-    return guest << 10, sum(int(kib) for _, kib in mappings) - guest << 10
-
-
 def _fork_memory(settings: Settings, forks: list[Sandbox]) -> tuple[float, float]:
     """What the forks use, and what they would with the snapshot's pages copied for each."""
-    machines = [layout.machines_folder(settings.home) / fork.id for fork in forks]
+    machines = [machine_folder(settings, fork.id) for fork in forks]
     files = [(machine / layout.MEMORY).stat() for machine in machines]
-    written, own = map(sum, zip(*map(_anonymous_bytes, machines), strict=True))
+    private = [anonymous_bytes(machine, pid_in(machine)) for machine in machines]
+    written, own = map(sum, zip(*private, strict=True))
     shared = sum({file.st_ino: file.st_blocks * 512 for file in files}.values())
     return (shared + written + own) / _MB, (sum(f.st_blocks * 512 for f in files) + own) / _MB
 

@@ -26,6 +26,13 @@ class Endpoint:
         except ValueError:
             return host == "localhost"
 
+    def unreachable(self, cause: Exception) -> str:
+        """What to say when no connection can be made. A timeout has no text of its own."""
+        return (
+            f"Cannot reach Caisson at {self.url} ({str(cause) or 'timed out'}). "
+            "Start it with `sudo caisson up --detach`, or check CAISSON_URL."
+        )
+
 
 def find_endpoint(url: str | None = None, api_key: str | None = None) -> Endpoint:
     """Arguments, then the environment, then the local installation.

@@ -83,7 +83,9 @@ def decode(body: bytes, reply_type: type[Reply]) -> Reply:
 def decode_error(status: int, body: bytes, trace_id: str) -> errors.CaissonError:
     try:
         error = json.loads(body)
-        return errors.from_reason(str(error["reason"]), str(error["message"]), trace_id)
+        raised = errors.from_reason(str(error["reason"]), str(error["message"]), trace_id)
+        raised.retry_after = int(error.get("retry_after_seconds", 0))
+        return raised
     except (ValueError, KeyError, TypeError):
         if status in (502, 503, 504):
             return errors.UnavailableError(f"A proxy could not reach Caisson (HTTP {status}).")

@@ -2,7 +2,7 @@
 
 import random
 
-from caisson.errors import CaissonError, NotResidentError, UnavailableError
+from caisson.errors import CaissonError, NotResidentError, RateLimitedError, UnavailableError
 
 # A server that has never answered is more likely absent than restarting.
 _FIRST_CONTACT_SECONDS = 2.0
@@ -28,15 +28,18 @@ class Retry:
 
     def delay(self, error: CaissonError, now: float, *, contacted: bool) -> float | None:
         """Seconds to wait before the next attempt, or None if there must be none."""
-        if not isinstance(error, UnavailableError):
+        if not isinstance(error, UnavailableError | RateLimitedError):
             return None
-        if not isinstance(error, NotSentError | NotResidentError):
+        if not isinstance(error, NotSentError | NotResidentError | RateLimitedError):
             self.may_have_run = True
             if not self._repeatable:
                 return None
         if self._failing_since is None:
             self._failing_since = now
         waited = now - self._failing_since
+        if isinstance(error, RateLimitedError):
+            pause = max(error.retry_after, 1)
+            return pause + random.random() / 2 if waited + pause <= self._patience else None
         if waited >= (self._patience if contacted else min(self._patience, _FIRST_CONTACT_SECONDS)):
             return None
         return min(0.02 + waited / 2, 2.0) * random.uniform(0.5, 1)

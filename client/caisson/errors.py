@@ -16,6 +16,8 @@ class CaissonError(Exception):
     reason: ClassVar[str] = "unspecified"
     trace_id: str = ""
     """Finds the call in the server's logs and traces. Empty if no server answered."""
+    retry_after: int = 0
+    """The seconds that the server asked to be given before another try, if it did."""
 
     def __init_subclass__(cls, reason: str | None = None) -> None:
         if reason:
@@ -125,6 +127,18 @@ class TemplateBuildFailedError(CaissonError, reason="template_build_failed"):
 
 class LimitExceededError(CaissonError, reason="limit_exceeded"):
     """A stated limit of size, number or rate was passed."""
+
+
+class QuotaExceededError(LimitExceededError, reason="quota_exceeded"):
+    """The scope, or one above it, has used up a quota."""
+
+
+class RateLimitedError(LimitExceededError, reason="rate_limited"):
+    """The scope's keys have made too many calls."""
+
+
+class StoreUnavailableError(UnavailableError, reason="store_unavailable"):
+    """The snapshot store did not answer, and the sandbox is as it was."""
 
 
 class SnapshotCorruptError(CaissonError, reason="snapshot_corrupt"):

@@ -185,6 +185,19 @@ class Worker:
     sandboxes: int
     pools: list[Pool]
     heartbeat_time: datetime
+    draining: bool
+    lost: bool
+    """It was silent for too long, and its sandboxes are lost."""
+    used_cpus: int
+    platform: str
+    """Running sandboxes move only between workers of one platform."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinToken:
+    token: str = field(repr=False)
+    uses: int
+    expire_time: datetime
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,6 +50,7 @@ class Scope:
     path: str
     ceiling: Policy | None
     limits: list[Limit]
+    api_rate: str
     update_time: datetime | None
 
 
@@ -118,6 +119,7 @@ class SecretExplanation:
     name: str
     usable: bool
     reason: str
+    missing: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,13 +18,13 @@ from types import FrameType
 
 import click
 
+from caisson_host import processes
 from caisson_lib.home import Home
 
-_SERVICES = ("api", "scheduler", "vmm", "netgw", "vault")
 _SERVER_MODULES = ("asyncpg", "grpc", "protovalidate", "pyroute2", "uvicorn")
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
-_config_option = click.option(
+config_option = click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
     help="The settings file, in place of caisson.toml in the data directory.",
@@ -43,7 +43,7 @@ def _require_root() -> None:
 
 
 @contextmanager
-def _on_server(config: Path | None = None, root: bool = True) -> Iterator[None]:
+def on_server(config: Path | None = None, root: bool = True) -> Iterator[None]:
     if sys.platform == "linux" and not all(map(find_spec, _SERVER_MODULES)):
         raise click.ClickException(
             "This is the plain client, without the services. Install Caisson with its `server` "
@@ -69,10 +69,10 @@ def _on_server(config: Path | None = None, root: bool = True) -> Iterator[None]:
 @click.command()
 @click.option("--detach", "-d", is_flag=True, help="Return once it runs.")
 @click.option("--port", type=click.IntRange(0, 65535), help="The REST port; 0 takes any free one.")
-@_config_option
+@config_option
 def up(detach: bool, port: int | None, config: Path | None) -> None:
     """Start Caisson on this machine."""
-    with _on_server(config):
+    with on_server(config):
         from caisson_host.launch import Launch
         from caisson_host.start import start
 
@@ -112,7 +112,7 @@ def _stay_in_foreground(home: Home, supervisor: "subprocess.Popen[bytes]") -> No
 @click.option("--force", is_flag=True, help="Stop even if a sandbox cannot be suspended.")
 def down(force: bool) -> None:
     """Suspend the sandboxes and stop Caisson."""
-    with _on_server():
+    with on_server():
         from caisson_host.stop import stop
 
         _take_signals_as_ctrl_c()
@@ -120,20 +120,20 @@ def down(force: bool) -> None:
 
 
 @click.command()
-@click.argument("service", type=click.Choice(_SERVICES))
-@_config_option
+@click.argument("service", type=click.Choice(processes.SERVICES))
+@config_option
 def serve(service: str, config: Path | None) -> None:
     """Run one service in the foreground, without the supervisor."""
-    with _on_server(config):
+    with on_server(config, root=service in ("vmm", "netgw")):
         os.execv(sys.executable, [sys.executable, "-P", "-m", f"caisson_{service}"])
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@_config_option
+@config_option
 def doctor(as_json: bool, config: Path | None) -> None:
     """Check this machine, and name the fix for each problem."""
-    with _on_server(config, root=False):
+    with on_server(config, root=False):
         from caisson_host.diagnosis import diagnose
 
         findings = list(diagnose())
@@ -151,7 +151,10 @@ def doctor(as_json: bool, config: Path | None) -> None:
 
 @click.command()
 def env() -> None:
-    """Print the variables that clients need: eval "$(sudo caisson env)"."""
+    """Print the variables that clients need: eval "$(sudo caisson env)".
+
+    On a machine with no installation, E2B's variables follow CAISSON_URL and CAISSON_API_KEY.
+    """
     from caisson_host.client_file import ClientFile
 
     home = Home.from_environment()
@@ -159,8 +162,13 @@ def env() -> None:
         client = ClientFile.read(home)
     except PermissionError:
         raise click.ClickException(f"Only root can read {home.path}. Run it with sudo.") from None
+    if client is None and (url := os.environ.get("CAISSON_URL", "").strip().rstrip("/")):
+        client = ClientFile(url, "", os.environ.get("CAISSON_API_KEY", "").strip())
     if client is None or not client.api_key:
-        raise click.ClickException(f"Caisson is not set up in {home.path}. Run `caisson up`.")
+        raise click.ClickException(
+            f"Caisson is not set up in {home.path}. Run `caisson up`, or for a cluster set "
+            "CAISSON_URL and CAISSON_API_KEY."
+        )
     for name, value in client.variables().items():
         click.echo(f"export {name}={shlex.quote(value)}")
 
@@ -168,13 +176,12 @@ def env() -> None:
 def ensure_running() -> None:
     """Starts the installation in the background unless it runs. Writes only to stderr."""
     _require_root()
-    from caisson_host import processes
     from caisson_host.control import ready_mark, say
 
     home = Home.from_environment()
     if ready_mark(home).exists() and processes.find(home, processes.SUPERVISOR):
         return
-    with _on_server():
+    with on_server():
         from caisson_host.launch import Launch
         from caisson_host.start import start
 

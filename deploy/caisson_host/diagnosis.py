@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterator
 
 from caisson_host import health, postgres, processes
+from caisson_host.cluster_findings import cluster_findings
 from caisson_host.control import ready_mark
 from caisson_host.launch import Launch
 from caisson_host.log_files import log_path
 from caisson_host.requirements import Finding, check, requirements
+from caisson_host.store_findings import store_findings
 from caisson_lib.home import Home
 from caisson_lib.settings import Settings, SettingsError, load_settings
 
@@ -21,7 +23,12 @@ def diagnose() -> Iterator[Finding]:
         settings = Settings(home=home)
         yield Finding("settings", "failed", "cannot be used", str(error))
     launch = Launch.current(home) if os.geteuid() == 0 else None
+    if settings.cluster.enabled and not launch:
+        yield from cluster_findings(settings)
+        return
     yield from requirements(launch.settings if launch else settings)
+    if os.geteuid() == 0:
+        yield from store_findings(launch.settings if launch else settings)
     if launch:
         yield from _installation(launch.settings)
     elif os.geteuid() == 0:
@@ -49,7 +56,7 @@ def _installation(settings: Settings) -> Iterator[Finding]:
         yield check(label, serving, "serving", "does not answer", f"See {log_path(home, name)}.")
     yield check(
         "worker",
-        health.reported_worker(home, settings.vmm.worker_id),
+        health.reported_worker(home, settings.worker_id),
         "online",
         "has not reported",
         f"See {log_path(home, 'vmm')}.",

@@ -160,7 +160,8 @@ def requirements(settings: Settings) -> Iterator[Finding]:
     yield from (_program(*pair) for pair in _PROGRAMS.items())
     yield from _builds()
     yield _nftables()
-    yield _database(settings)
+    if not settings.cluster.enabled:
+        yield _database(settings)
     yield _disk(settings)
 
 

@@ -38,6 +38,10 @@ _GIVE_UP_SECONDS = 900.0
 def start(launch: Launch, insist: bool = False) -> subprocess.Popen[bytes] | None:
     """Gives the supervisor, or None if one ran already. `insist` refuses other settings."""
     home = launch.home
+    if launch.settings.cluster.enabled:
+        raise click.ClickException(
+            "These settings are a cluster's. Run each of its services with `caisson serve`."
+        )
     if unmet := unmet_requirements(launch.settings):
         raise click.ClickException("\n".join(["Caisson cannot start here.", *unmet]))
     home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -136,7 +140,7 @@ def _wait_until_ready(settings: Settings, began: float) -> tuple[Worker, ClientF
     for name in reversed(processes.SERVICES):
         _wait(home, name, partial(health.is_serving, home, name))
     since = 0 if ready_mark(home).exists() else began
-    worker = _wait(home, "vmm", lambda: health.reported_worker(home, settings.vmm.worker_id, since))
+    worker = _wait(home, "vmm", lambda: health.reported_worker(home, settings.worker_id, since))
     client = ClientFile.read(home)
     if client is None:
         raise click.ClickException(

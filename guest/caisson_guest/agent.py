@@ -80,8 +80,8 @@ class AgentService:
         self._table.overlook(request.pid)
         return pb.OverlookResponse()
 
-    async def _prime(self, _: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
-        await priming.prime(self._table, BlockingCall(call))
+    async def _prime(self, request: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
+        await priming.prime(self._table, BlockingCall(call), request.for_base)
         return pb.PrimeResponse()
 
     async def _sync(self, _: pb.SyncRequest, call: Call) -> pb.SyncResponse:

@@ -21,12 +21,17 @@ class Call:
         self._changed = asyncio.Event()
 
     async def send(self, response: Message) -> None:
+        await self.send_encoded(response.SerializeToString())
+
+    async def send_encoded(self, *parts: bytes) -> None:
+        """Sends one message."""
         while not self._sending.is_open:
             self._changed.clear()
             await self._changed.wait()
-        payload = response.SerializeToString()
-        self._sending.spend(payload)
-        self._write(wire.encode(wire.MESSAGE, self._stream, payload))
+        self._sending.spend(*parts)
+        self._write(wire.encode_header(wire.MESSAGE, self._stream, sum(map(len, parts))))
+        for part in parts:
+            self._write(part)
 
     async def receive(self) -> bytes | None:
         """Gives an upload's next request after the first, or None at its end."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from caisson_guest import accounts
 from caisson_guest.errors import AgentError
 from caisson_guest.files import content, description
+from caisson_guest.processes import spawn
 from caisson_guest.processes.table import ProcessTable
 from caisson_guest.threads import BlockingCall
 from caisson_proto.api.v1 import process_pb2
@@ -14,17 +15,18 @@ from caisson_proto.api.v1 import process_pb2
 _FILE = "/dev/shm/.caisson-prime"
 
 
-async def prime(table: ProcessTable, call: BlockingCall) -> None:
-    # A template may lack a shell or the default user, and is then merely not primed.
+async def prime(table: ProcessTable, call: BlockingCall, for_base: bool) -> None:
+    # A template may lack a program or the default user, and is then merely not primed.
     with suppress(AgentError, OSError):
         await call.run(_use_file)
-        # Last, so that its code is what the caches hold.
-        await _run_command(table)
+        # By its name alone, so that the search of PATH is rehearsed too.
+        await _run(table, os.path.basename(spawn.shell()), "-c", "/bin/echo; true")
+        # A program with no shell, which takes other paths. Last, so that the caches hold them.
+        await _run(table, *(("python3", "-B", "-c", "") if for_base else ("cat",)))
 
 
-async def _run_command(table: ProcessTable) -> None:
-    shell = "bash" if os.path.exists("/bin/bash") else "sh"
-    process = await table.start(process_pb2.Command(argv=[shell, "-c", "/bin/echo; true"]))
+async def _run(table: ProcessTable, *argv: str) -> None:
+    process = await table.start(process_pb2.Command(argv=argv))
     async for event in process.events(0):
         process_pb2.StartProcessResponse(event=event).SerializeToString()
     table.forget(process)

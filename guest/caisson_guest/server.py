@@ -7,6 +7,8 @@ calls to set up, and a restored VM's first reply is on the path of every create.
 import asyncio
 import logging
 import socket
+from collections import deque
+from itertools import islice
 
 from google.protobuf.message import DecodeError, Message
 
@@ -15,7 +17,9 @@ from caisson_guest.calls import Call, Immediate, Methods, Waiting
 from caisson_guest.errors import AgentError
 
 log = logging.getLogger(__name__)
-_READ_BUFFER = memoryview(bytearray(512 * 1024))
+_READ_BYTES = 64 * 1024
+# The kernel's limit on the buffers of one sendmsg.
+_IOV_MAX = 1024
 
 
 class Server:
@@ -57,11 +61,13 @@ class Connection:
         self._decoder = wire.Decoder(wire.MAX_HOST_PAYLOAD)
         self._calls: dict[int, tuple[Call, asyncio.Task[None]]] = {}
         # The streams' windows bound this.
-        self._outgoing = bytearray()
+        self._outgoing: deque[bytes | memoryview] = deque()
         self._flush_due = False
         self._awaiting_room = False
         self._greeted = False
         self._closed = False
+        self._wanted = _READ_BYTES
+        self._low_water = 1
         self._loop.add_reader(connected.fileno(), self._read)
         self._read()
 
@@ -78,15 +84,15 @@ class Connection:
 
     def _read(self) -> None:
         try:
-            count = self._socket.recv_into(_READ_BUFFER, 0, socket.MSG_DONTWAIT)
+            data = self._socket.recv(self._wanted, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except OSError:
-            count = 0
-        if not count:
+            data = b""
+        if not data:
             self.close()
             return
-        self._decoder.feed(_READ_BUFFER[:count])
+        self._decoder.feed(data)
         self._flush_due = True
         try:
             while frame := self._decoder.next_frame():
@@ -94,7 +100,19 @@ class Connection:
         except wire.ProtocolError as error:
             log.error("dropping the host's connection: %s", error)
             self.close()
+            return
+        self._plan_read(after_bulk=len(data) > _READ_BYTES)
         self._flush()
+
+    def _plan_read(self, after_bulk: bool) -> None:
+        """Has an upload's payloads read whole and alone, so that none is copied again."""
+        missing = self._decoder.missing
+        is_bulk = missing > _READ_BYTES
+        self._wanted = missing if is_bulk else wire.HEADER_BYTES if after_bulk else _READ_BYTES
+        # The kernel wakes the reader sooner if its buffer fills, or the peer closes.
+        if (low_water := missing if is_bulk else 1) != self._low_water:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water)
+            self._low_water = low_water
 
     def _handle(self, frame: wire.Frame) -> None:
         if not self._greeted:
@@ -152,10 +170,10 @@ class Connection:
         payload = _explain(error).to_proto().SerializeToString() if error else b""
         self._write(wire.encode(wire.END, stream, payload))
 
-    def _write(self, frame: bytes) -> None:
-        if self._closed:
+    def _write(self, data: bytes) -> None:
+        if self._closed or not data:
             return
-        self._outgoing += frame
+        self._outgoing.append(data)
         if not self._flush_due and not self._awaiting_room:
             self._flush_due = True
             self._loop.call_soon(self._flush)
@@ -164,14 +182,19 @@ class Connection:
         self._flush_due = False
         if not self._outgoing:
             return
+        flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
         try:
-            sent = self._socket.send(self._outgoing, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            sent = self._socket.sendmsg(list(islice(self._outgoing, _IOV_MAX)), (), flags)
         except BlockingIOError:
             sent = 0
         except OSError:
             self.close()
             return
-        del self._outgoing[:sent]
+        while sent > 0:
+            first = self._outgoing.popleft()
+            if sent < len(first):
+                self._outgoing.appendleft(memoryview(first)[sent:])
+            sent -= len(first)
         if self._outgoing and not self._awaiting_room:
             self._loop.add_writer(self._socket.fileno(), self._flush)
         elif self._awaiting_room and not self._outgoing:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
+from caisson_guest import bulk
 from caisson_guest.calls import Call, ready
 
 T = TypeVar("T")
@@ -31,6 +32,10 @@ class BlockingCall:
 
     def send(self, response: Message) -> None:
         self._ask(partial(self._call.send, response))
+
+    def send_bytes(self, field: int, data: bytes) -> None:
+        """Sends a message with this field alone."""
+        self._ask(partial(self._call.send_encoded, bulk.prefix(field, len(data)), data))
 
     def receive(self) -> bytes | None:
         return self._ask(self._call.receive)

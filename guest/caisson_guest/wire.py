@@ -14,6 +14,7 @@ need no new version; for anything else, the host goes on speaking the version th
 """
 
 import struct
+from collections import deque
 from typing import NamedTuple
 
 VERSION = 1
@@ -30,6 +31,8 @@ MESSAGE_OVERHEAD = 256
 MIN_CREDIT = WINDOW // 4
 
 _HEADER = struct.Struct("!BII")
+HEADER_BYTES = _HEADER.size
+_SMALL_PIECE = 4096
 _NUMBER = struct.Struct("!I")
 _MAGIC = b"caisson"
 
@@ -45,7 +48,11 @@ class Frame(NamedTuple):
 
 
 def encode(kind: int, stream: int, payload: bytes = b"") -> bytes:
-    return _HEADER.pack(kind, stream, len(payload)) + payload
+    return encode_header(kind, stream, len(payload)) + payload
+
+
+def encode_header(kind: int, stream: int, size: int) -> bytes:
+    return _HEADER.pack(kind, stream, size)
 
 
 def encode_hello() -> bytes:
@@ -73,25 +80,50 @@ class Decoder:
 
     def __init__(self, max_payload: int) -> None:
         self._max_payload = max_payload
-        self._buffer = bytearray()
+        self._pieces: deque[bytes | memoryview] = deque()
+        self._size = 0
+        self._header: tuple[int, int, int] | None = None
 
-    def feed(self, data: bytes | memoryview) -> None:
-        self._buffer += data
+    @property
+    def missing(self) -> int:
+        """The bytes that the frame under way lacks, once `next_frame` has seen its header."""
+        return self._header[2] - self._size if self._header else 0
+
+    def feed(self, data: bytes) -> None:
+        self._size += len(data)
+        # A peer that sends a byte at a time must not cost an object for each.
+        if self._pieces and len(self._pieces[-1]) + len(data) <= _SMALL_PIECE:
+            data = b"".join((self._pieces.pop(), data))
+        self._pieces.append(data)
 
     def next_frame(self) -> Frame | None:
-        if len(self._buffer) < _HEADER.size:
-            return None
-        kind, stream, length = _HEADER.unpack_from(self._buffer)
+        if self._header is None:
+            if self._size < _HEADER.size:
+                return None
+            self._header = _HEADER.unpack(self._take(_HEADER.size))
+        kind, stream, length = self._header
         if not HELLO <= kind <= CREDIT:
             raise ProtocolError(f"it sent a frame of unknown kind {kind}")
         if length > self._max_payload:
             raise ProtocolError(f"it sent a frame of {length} bytes")
-        end = _HEADER.size + length
-        if len(self._buffer) < end:
+        if self._size < length:
             return None
-        payload = bytes(memoryview(self._buffer)[_HEADER.size : end])
-        del self._buffer[:end]
-        return Frame(kind, stream, payload)
+        self._header = None
+        return Frame(kind, stream, self._take(length))
+
+    def _take(self, count: int) -> bytes:
+        """Copies nothing if they were fed as one piece."""
+        self._size -= count
+        taken = []
+        while count:
+            piece = self._pieces.popleft()
+            if len(piece) > count:
+                view = memoryview(piece)
+                self._pieces.appendleft(view[count:])
+                piece = view[:count]
+            taken.append(piece)
+            count -= len(piece)
+        return b"".join(taken)
 
 
 class SendWindow:
@@ -104,8 +136,9 @@ class SendWindow:
     def is_open(self) -> bool:
         return self._left > 0
 
-    def spend(self, payload: bytes) -> None:
-        self._left -= len(payload) + MESSAGE_OVERHEAD
+    def spend(self, *parts: bytes) -> None:
+        """For one message."""
+        self._left -= sum(map(len, parts)) + MESSAGE_OVERHEAD
 
     def credit(self, payload: bytes) -> None:
         amount = int.from_bytes(payload) if len(payload) == _NUMBER.size else 0

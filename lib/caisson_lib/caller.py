@@ -15,3 +15,8 @@ def current_caller() -> Caller:
     if caller is None:
         raise CaissonError(Reason.UNAUTHENTICATED, "This call must come through the api.")
     return caller
+
+
+def require_root(to: str) -> None:
+    if current_caller().scope:
+        raise CaissonError(Reason.PERMISSION_DENIED, f"Only a key of the root scope can {to}.")

@@ -17,26 +17,19 @@ import grpc
 
 from caisson_lib.caller import CALLER, METADATA_KEY
 from caisson_lib.errors import from_rpc_error
-from caisson_lib.serve import FLOW_CONTROL
-from caisson_lib.tracing import PROPAGATOR
+from caisson_lib.lines import Lines, Tls
+from caisson_lib.tasks import Tasks
+from caisson_lib.tracing import HEADER, current_position
 
 T = TypeVar("T")
 
 DEFAULT_DEADLINE = 60.0
-RESTART_PATIENCE = 10.0
-_OPTIONS = [
-    *FLOW_CONTROL,
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 250),
-    ("grpc.enable_http_proxy", 0),
-    # Retries buffer each stream's first megabytes, and no call here has a retry policy.
-    ("grpc.enable_retries", 0),
-]
 
 
 def _metadata() -> tuple[tuple[str, Any], ...]:
     metadata: dict[str, Any] = {}
-    PROPAGATOR.inject(metadata)
+    if position := current_position():
+        metadata[HEADER] = position.header
     if caller := CALLER.get():
         metadata[METADATA_KEY] = caller.SerializeToString()
     return tuple(metadata.items())
@@ -45,111 +38,109 @@ def _metadata() -> tuple[tuple[str, Any], ...]:
 class _Channel:
     """What generated stubs need of a channel. Interceptors would cost a task on every call."""
 
-    def __init__(self, channel: grpc.aio.Channel, peer: str) -> None:
-        self._channel = channel
+    def __init__(self, lines: Lines, peer: str) -> None:
+        self.lines = lines
         self._peer = peer
 
-    async def _connected(self, timeout: float | None) -> None:
-        if self._channel.get_state(try_to_connect=True) != grpc.ChannelConnectivity.READY:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(timeout or RESTART_PATIENCE, RESTART_PATIENCE)):
-                    await self._channel.channel_ready()
-
-    def unary_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method: Any = self._channel.unary_unary(*args, **kwargs)
-
+    def unary_unary(self, path: str, **codec: Any) -> Callable[..., Any]:
         async def call(request: Any, *, timeout: float | None = DEFAULT_DEADLINE) -> Any:
-            await self._connected(timeout)
-            try:
-                return await method(request, timeout=timeout, metadata=_metadata())
-            except grpc.aio.AioRpcError as error:
-                raise from_rpc_error(error, self._peer) from None
-
-        return call
-
-    def unary_stream(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method: Any = self._channel.unary_stream(*args, **kwargs)
-
-        async def call(request: Any, *, timeout: float | None = None) -> AsyncIterator[Any]:
-            await self._connected(timeout)
-            stream = method(request, timeout=timeout, metadata=_metadata())
-            try:
-                async for response in stream:
-                    yield response
-            except grpc.aio.AioRpcError as error:
-                raise from_rpc_error(error, self._peer) from None
-            finally:
-                stream.cancel()
-
-        return call
-
-    def stream_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method: Any = self._channel.stream_unary(*args, **kwargs)
-
-        async def call(requests: AsyncIterable[Any], *, timeout: float | None = None) -> Any:
-            await self._connected(timeout)
-            stream = method(timeout=timeout, metadata=_metadata())
-            # A peer sends its headers early only to say that it has failed.
-            answered = asyncio.create_task(stream.initial_metadata())
-            try:
-                # Written here, since gRPC would turn the iterator's error into a cancellation.
-                with suppress(asyncio.InvalidStateError):
-                    async for request in requests:
-                        if answered.done():
-                            break
-                        await stream.write(request)
-                await stream.done_writing()
-                return await stream
-            except grpc.aio.AioRpcError as error:
-                raise from_rpc_error(error, self._peer) from None
-            finally:
-                answered.cancel()
-                stream.cancel()
-
-        return call
-
-    def stream_stream(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method: Any = self._channel.stream_stream(*args, **kwargs)
-
-        async def call(requests: AsyncIterable[Any]) -> AsyncIterator[Any]:
-            await self._connected(None)
-            stream = method(metadata=_metadata())
-            failures: list[Exception] = []
-
-            async def send() -> None:
+            with self.lines.current() as line:
+                method = await line.method("unary_unary", path, codec, timeout)
                 try:
-                    async for request in requests:
-                        await stream.write(request)
-                    await stream.done_writing()
-                except (asyncio.InvalidStateError, grpc.aio.AioRpcError):
-                    pass  # The call has ended, and its reader is told how.
-                except Exception as error:
-                    failures.append(error)
+                    return await method(request, timeout=timeout, metadata=_metadata())
+                except grpc.aio.AioRpcError as error:
+                    raise from_rpc_error(error, self._peer) from None
+
+        return call
+
+    def unary_stream(self, path: str, **codec: Any) -> Callable[..., Any]:
+        async def call(request: Any, *, timeout: float | None = None) -> AsyncIterator[Any]:
+            with self.lines.current() as line:
+                method = await line.method("unary_stream", path, codec, timeout)
+                stream = method(request, timeout=timeout, metadata=_metadata())
+                try:
+                    async for response in stream:
+                        yield response
+                except grpc.aio.AioRpcError as error:
+                    raise from_rpc_error(error, self._peer) from None
+                finally:
                     stream.cancel()
 
-            sending = asyncio.create_task(send())
-            try:
-                async for response in stream:
-                    yield response
-            except grpc.aio.AioRpcError as error:
-                raise from_rpc_error(error, self._peer) from None
-            except asyncio.CancelledError:
-                if failures:
-                    raise failures[0] from None
-                raise
-            finally:
-                stream.cancel()
-                sending.cancel()
-                await asyncio.wait([sending])
+        return call
+
+    def stream_unary(self, path: str, **codec: Any) -> Callable[..., Any]:
+        async def call(requests: AsyncIterable[Any], *, timeout: float | None = None) -> Any:
+            with self.lines.current() as line:
+                method = await line.method("stream_unary", path, codec, timeout)
+                stream = method(timeout=timeout, metadata=_metadata())
+                # A peer sends its headers early only to say that it has failed.
+                answered = asyncio.create_task(stream.initial_metadata())
+                try:
+                    # Written here, since gRPC would turn the iterator's error into a cancellation.
+                    with suppress(asyncio.InvalidStateError):
+                        async for request in requests:
+                            if answered.done():
+                                break
+                            await stream.write(request)
+                    await stream.done_writing()
+                    return await stream
+                except grpc.aio.AioRpcError as error:
+                    raise from_rpc_error(error, self._peer) from None
+                finally:
+                    answered.cancel()
+                    stream.cancel()
+
+        return call
+
+    def stream_stream(self, path: str, **codec: Any) -> Callable[..., Any]:
+        async def call(requests: AsyncIterable[Any]) -> AsyncIterator[Any]:
+            with self.lines.current() as line:
+                method = await line.method("stream_stream", path, codec, None)
+                stream = method(metadata=_metadata())
+                failures: list[Exception] = []
+
+                async def send() -> None:
+                    try:
+                        async for request in requests:
+                            await stream.write(request)
+                        await stream.done_writing()
+                    except (asyncio.InvalidStateError, grpc.aio.AioRpcError):
+                        pass  # The call has ended, and its reader is told how.
+                    except Exception as error:
+                        failures.append(error)
+                        stream.cancel()
+
+                sending = asyncio.create_task(send())
+                try:
+                    async for response in stream:
+                        yield response
+                except grpc.aio.AioRpcError as error:
+                    raise from_rpc_error(error, self._peer) from None
+                except asyncio.CancelledError:
+                    if failures:
+                        raise failures[0] from None
+                    raise
+                finally:
+                    stream.cancel()
+                    sending.cancel()
+                    await asyncio.wait([sending])
 
         return call
 
 
 @asynccontextmanager
-async def dial(address: str, peer: str) -> AsyncIterator[grpc.aio.Channel]:
+async def dial(address: str, peer: str, tls: Tls | None = None) -> AsyncIterator[grpc.aio.Channel]:
     """A channel for generated stubs. `peer` names the service in errors."""
-    async with grpc.aio.insecure_channel(address, options=_OPTIONS) as channel:
-        yield cast(grpc.aio.Channel, _Channel(channel, peer))
+    async with Tasks() as tasks:
+        lines = Lines(address, tls, tasks)
+        try:
+            yield cast(grpc.aio.Channel, _Channel(lines, peer))
+        finally:
+            await lines.close()
+
+
+def is_connected(channel: grpc.aio.Channel) -> bool:
+    return cast(_Channel, channel).lines.current().is_connected
 
 
 def opened(stream: AsyncIterable[T]) -> AbstractAsyncContextManager[AsyncGenerator[T, None]]:

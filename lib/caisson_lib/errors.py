@@ -10,6 +10,8 @@ from caisson_proto.api.v1 import error_pb2
 TRAILER = "caisson-error-bin"
 # gRPC drops a call whose trailers pass 8 KiB; the message travels twice, once percent-encoded.
 _MAX_MESSAGE_BYTES = 1500
+# No one knows when a sandbox will end, and asking again is cheap.
+_NO_CAPACITY_SECONDS = 1
 
 
 class Reason:
@@ -43,6 +45,9 @@ class Reason:
     PORT_CLOSED = error_pb2.ERROR_REASON_PORT_CLOSED
     CONTEXT_NOT_FOUND = error_pb2.ERROR_REASON_CONTEXT_NOT_FOUND
     UNKNOWN_USER = error_pb2.ERROR_REASON_UNKNOWN_USER
+    QUOTA_EXCEEDED = error_pb2.ERROR_REASON_QUOTA_EXCEEDED
+    RATE_LIMITED = error_pb2.ERROR_REASON_RATE_LIMITED
+    STORE_UNAVAILABLE = error_pb2.ERROR_REASON_STORE_UNAVAILABLE
 
 
 _CODES = {
@@ -74,6 +79,9 @@ _CODES = {
     Reason.PORT_CLOSED: grpc.StatusCode.ABORTED,
     Reason.CONTEXT_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
     Reason.UNKNOWN_USER: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.QUOTA_EXCEEDED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.RATE_LIMITED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.STORE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
 # For errors that gRPC raises itself, which have no trailer.
 _TRANSPORT_REASONS = {
@@ -87,10 +95,13 @@ _TRANSPORT_REASONS = {
 class CaissonError(Exception):
     """A failure that the caller is told of. The message names the cause and the fix."""
 
-    def __init__(self, reason: error_pb2.ErrorReason.ValueType, message: str) -> None:
+    def __init__(
+        self, reason: error_pb2.ErrorReason.ValueType, message: str, retry_after: int = 0
+    ) -> None:
         super().__init__(message)
         self.reason = reason
         self.message = message
+        self.retry_after = retry_after or _NO_CAPACITY_SECONDS * (reason == Reason.NO_CAPACITY)
 
     @property
     def code(self) -> grpc.StatusCode:
@@ -98,7 +109,9 @@ class CaissonError(Exception):
 
     def to_proto(self) -> error_pb2.Error:
         message = self.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-        return error_pb2.Error(reason=self.reason, message=message)
+        return error_pb2.Error(
+            reason=self.reason, message=message, retry_after_seconds=self.retry_after or None
+        )
 
 
 def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> CaissonError:
@@ -109,7 +122,7 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> CaissonError:
                 detail = error_pb2.Error.FromString(value)
             except DecodeError:
                 break
-            return CaissonError(detail.reason, detail.message)
+            return CaissonError(detail.reason, detail.message, detail.retry_after_seconds)
     reason = _TRANSPORT_REASONS.get(error.code(), Reason.INTERNAL)
     return CaissonError(
         reason,

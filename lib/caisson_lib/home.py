@@ -24,7 +24,7 @@ class Home:
     @property
     def runtime(self) -> Path:
         """Sockets, locks and namespaces: short enough for a socket path, and gone after a boot."""
-        return Path("/run/caisson") / self.id
+        return Path(os.environ.get("CAISSON_RUNTIME_DIR") or "/run/caisson") / self.id
 
     def state(self, service: str) -> Path:
         """A service's own lasting files."""
@@ -35,7 +35,7 @@ class Home:
         return f"unix:{self.runtime}/{service}.sock"
 
     def prepare(self) -> None:
-        # Whoever can reach a socket is trusted as a service, so the folder is root's alone.
+        # Whoever can reach a socket is trusted as a service, so the folder is its owner's alone.
         self.runtime.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
         self.runtime.mkdir(mode=0o700, exist_ok=True)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -41,3 +41,15 @@ def requested_scope(text: str, own: str) -> str:
             f"This key belongs to scope {own!r} and cannot act in {scope or '/'!r}.",
         )
     return scope
+
+
+def governed_scope(text: str, own: str) -> str:
+    """The scope whose bounds a request would change. Only the root's keys change their own."""
+    scope = requested_scope(text, own)
+    if scope and scope == own:
+        raise CaissonError(
+            Reason.PERMISSION_DENIED,
+            f"A key cannot change the ceiling or limits of its own scope, {scope}. Ask an admin of "
+            f"a scope above it, or name one below it, such as {scope}/team.",
+        )
+    return scope

@@ -17,11 +17,14 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from opentelemetry.trace import SpanKind, StatusCode
 
 from caisson_lib.caller import CALLER, METADATA_KEY
+from caisson_lib.cluster.gate import PEER, Gate, check_own_name
+from caisson_lib.cluster.identity import Kind
+from caisson_lib.cluster.permissions import SPEAK_FOR_USERS
 from caisson_lib.errors import TRAILER, CaissonError, Reason
-from caisson_lib.tracing import PROPAGATOR, TRACER, current_trace_id
+from caisson_lib.observe import ABANDONED, INTERNAL, ServedCall, outcome_of
+from caisson_lib.tracing import current_trace_id
 from caisson_lib.validation import validate
 from caisson_proto.api.v1.caller_pb2 import Caller
 
@@ -34,6 +37,16 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 # Without bandwidth probing, a stream's window stays at the lookahead, which bounds what a slow
 # reader makes a service buffer.
 FLOW_CONTROL = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1 << 20)]
+# A machine that dies closes no connection. These find it out in 15 s.
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+]
+_CONNECTION_AGE = ("grpc.max_connection_age_ms", 120_000)
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -43,7 +56,9 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 async def _forwarded_caller(method: MethodDescriptor, metadata: Metadata) -> Caller | None:
-    """Takes a peer service's word. Only root can open the sockets that this is used on."""
+    """Takes the word of a service on this machine, and in a cluster of a control service."""
+    if (peer := PEER.get()) and peer.identity.kind not in SPEAK_FOR_USERS:
+        return None
     return Caller.FromString(metadata[METADATA_KEY]) if METADATA_KEY in metadata else None
 
 
@@ -57,17 +72,14 @@ def unexpected(name: str) -> CaissonError:
 
 @asynccontextmanager
 async def _call(
-    method: MethodDescriptor, context: _Context, identify: Identify
+    method: MethodDescriptor, context: _Context, identify: Identify, gate: Gate | None
 ) -> AsyncIterator[None]:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    with TRACER.start_as_current_span(
-        f"{method.containing_service.full_name}/{method.name}",
-        PROPAGATOR.extract(metadata),
-        SpanKind.SERVER,
-        record_exception=False,
-        set_status_on_exception=False,
-    ) as span:
+    protocol = INTERNAL if identify is _forwarded_caller else "grpc"
+    name = f"{method.containing_service.full_name}/{method.name}"
+    with ServedCall(protocol, name, metadata) as call:
         try:
+            PEER.set(await gate.admit(method, context) if gate else None)
             CALLER.set(await identify(method, metadata))
             yield
             return
@@ -75,9 +87,10 @@ async def _call(
             error = raised
         except Exception:
             if context.done():
+                call.outcome = ABANDONED
                 return
             error = unexpected(method.full_name)
-        span.set_status(StatusCode.ERROR, error.code.name)
+        call.outcome = outcome_of(error)
     if method.client_streaming and not method.server_streaming:
         await _stop_sender(context)
     detail = error.to_proto()
@@ -93,25 +106,34 @@ async def _stop_sender(context: _Context) -> None:
                 pass
 
 
-async def _validated(requests: AsyncIterator[Message]) -> AsyncIterator[Message]:
-    async for request in requests:
-        validate(request)
-        yield request
+def _handler(
+    method: MethodDescriptor, run: Callable[[Any], Any], identify: Identify, gate: Gate | None
+) -> Any:
+    async def each_checked(requests: AsyncIterator[Message], context: _Context) -> Any:
+        async for request in requests:
+            validate(request)
+            if gate and (peer := PEER.get()) and peer.identity.kind is Kind.WORKER:
+                # Else a worker could outlast its dismissal by keeping a stream open.
+                await gate.admit(method, context)
+                check_own_name(request)
+            yield request
 
-
-def _handler(method: MethodDescriptor, run: Callable[[Any], Any], identify: Identify) -> Any:
-    def checked(request: Any) -> Any:
+    def checked(request: Any, context: _Context) -> Any:
         if method.client_streaming:
-            return _validated(request)
+            return each_checked(request, context)
         validate(request)
+        check_own_name(request)
         return request
 
     async def reply(request: Any, context: _Context) -> Any:
-        async with _call(method, context, identify):
-            return await run(checked(request))
+        async with _call(method, context, identify, gate):
+            return await run(checked(request, context))
 
     async def stream(request: Any, context: _Context) -> None:
-        async with _call(method, context, identify), aclosing(run(checked(request))) as responses:
+        async with (
+            _call(method, context, identify, gate),
+            aclosing(run(checked(request, context))) as responses,
+        ):
             async for response in responses:
                 try:
                     await context.write(response)
@@ -130,12 +152,16 @@ async def serve(
     address: str,
     servicers: Mapping[ServiceDescriptor, object],
     identify: Identify = _forwarded_caller,
+    gate: Gate | None = None,
 ) -> AsyncIterator[int]:
     """Serves until the block ends, and gives the port. Enter it last: it reports health at once."""
-    server = grpc.aio.server(options=[*FLOW_CONTROL, ("grpc.so_reuseport", 0)])
+    options = [*FLOW_CONTROL, ("grpc.so_reuseport", 0)]
+    if gate:
+        options += [*KEEPALIVE, _CONNECTION_AGE] if gate.replicated else KEEPALIVE
+    server = grpc.aio.server(options=options)
     for service, servicer in servicers.items():
         handlers = {
-            method.name: _handler(method, getattr(servicer, method.name), identify)
+            method.name: _handler(method, getattr(servicer, method.name), identify, gate)
             for method in service.methods
         }
         server.add_generic_rpc_handlers(
@@ -150,6 +176,14 @@ async def serve(
         [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     port = server.add_insecure_port(address)
+    if gate:
+        try:
+            server.add_secure_port(gate.address, gate.credentials())
+        except RuntimeError:
+            raise SystemExit(
+                f"Cannot listen on {gate.address}. Choose another host or port under [cluster], "
+                "or stop what uses it."
+            ) from None
     await server.start()
     log.info("serving", extra={"address": address})
     try:

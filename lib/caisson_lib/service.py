@@ -16,8 +16,9 @@ from contextlib import AbstractAsyncContextManager, suppress
 import uvloop
 
 from caisson_lib.logs import configure_logs
+from caisson_lib.metrics import READY
 from caisson_lib.settings import Settings, SettingsError, load_settings
-from caisson_lib.tracing import configure_tracing
+from caisson_lib.telemetry import exported_traces, served_metrics
 
 Running = Callable[[Settings], AbstractAsyncContextManager[object]]
 
@@ -28,7 +29,6 @@ def run_service(name: str, running: Running) -> None:
     except SettingsError as error:
         sys.exit(str(error))
     configure_logs(name, settings.log_level)
-    provider = configure_tracing(name, settings.otlp_endpoint)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     settings.home.prepare()
@@ -38,21 +38,20 @@ def run_service(name: str, running: Running) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         sys.exit(f"{name} already runs for {settings.home.path}. Stop it with `caisson down`.")
-    try:
-        uvloop.run(_until_stopped(running, settings))
-    finally:
-        provider.shutdown()
+    with exported_traces(name, settings):
+        uvloop.run(_until_stopped(name, running, settings))
 
 
-async def _until_stopped(running: Running, settings: Settings) -> None:
+async def _until_stopped(name: str, running: Running, settings: Settings) -> None:
     stop, this = asyncio.Event(), asyncio.current_task()
     assert this
     # A start may be waiting for a database that never comes.
     _on_signals(this.cancel)
     with suppress(asyncio.CancelledError):
-        async with running(settings):
+        async with served_metrics(name, settings), running(settings):
             _on_signals(stop.set)
-            await stop.wait()
+            with READY.track_inprogress():
+                await stop.wait()
 
 
 def _on_signals(action: Callable[[], object]) -> None:

@@ -35,7 +35,16 @@ class Tasks:
 
     async def finish(self, work: Coroutine[Any, Any, T]) -> T:
         """Awaits work that goes on to its end even if the waiter is cancelled."""
-        return await asyncio.shield(self._own(asyncio.create_task(work)))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            # A failure is logged only if no caller is left to be told of it.
+            if task.done():
+                self._tasks.discard(task)
+            else:
+                task.add_done_callback(self._ended)
 
     def every(self, seconds: float, step: Callable[[], Awaitable[object]]) -> None:
         """Runs a step now and then after each pause, whatever it raises."""

@@ -84,11 +84,28 @@ def test_javascript_builds(javascript, image):
     )
 
 
+@pytest.mark.clients("new-async")
+def test_a_template_starts_from_a_dockerfile_or_from_another(client, image):
+    async def use(e2b, image, login):
+        await e2b.Template.build(e2b.Template().from_image(image, *login), "parent", memory_mb=256)
+        derived = e2b.Template().from_template("parent").run_cmd("echo derived $(id -un); exit 7")
+        written = e2b.Template().from_dockerfile(f"FROM {image}\nRUN true\n")
+        log = []
+        with pytest.raises(e2b.BuildException, match="status 7"):
+            await e2b.Template.build(derived, "child", on_build_logs=log.append)
+        assert "derived user" in {entry.message for entry in log}
+        # A Dockerfile brings no login, and the parent's is not kept.
+        with pytest.raises(e2b.BuildException, match="401"):
+            await e2b.Template.build(written, "child")
+
+    client.run(use, image, server.LOGIN)
+
+
 def test_an_upload_needs_its_own_url(http):
     template = http.post("/v3/templates", json={"name": "uploads"}).json()["templateID"]
     path = f"/templates/{template}/files/abc"
     url = http.get(path).json()["url"]
-    for forged in (path, url.replace(".abc_", ".abd_")):
+    for forged in (path, url.replace("abc", "abd")):
         assert http.put(forged, content=b"x").status_code == 401
     assert not http.get(path).json()["present"]
     assert http.put(url, content=b"x", headers={"authorization": ""}).is_success

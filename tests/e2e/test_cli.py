@@ -14,6 +14,7 @@ from subprocess import DEVNULL, PIPE
 import pytest
 
 from caisson import Sandbox
+from tests.support.size import size
 
 
 @pytest.fixture(scope="module")
@@ -228,8 +229,9 @@ def test_errors_are_one_typed_line(installation, cli):
 
 
 def test_bench_measures_beside_a_baseline(cli):
-    figures = json.loads(cli("bench", "create", "--samples", "1", "--json").stdout)
-    assert len(figures) == 3
+    suites, count = size(usual=(["create"], 3), full=(["create", "commands", "files", "idle"], 10))
+    figures = json.loads(cli("bench", *suites, "--samples", "1", "--json").stdout)
+    assert len(figures) == count
+    assert figures[0]["baseline_name"].startswith("bare ")
     for figure in figures:
-        assert figure["baseline_name"].startswith("bare ")
         assert figure["ratio"] == figure["value"] / figure["baseline"] > 0

@@ -77,3 +77,5 @@ def test_the_plain_client_says_what_it_lacks(wheel, stopped, tmp_path):
         refusal = subprocess.run([caisson, *arguments], env=stopped.env, capture_output=True)
         assert refusal.returncode != 0
         assert b"`server` extra" in refusal.stderr
+    refusal = subprocess.run([caisson, "mcp"], env=stopped.env, capture_output=True)
+    assert refusal.returncode != 0 and b"`mcp` extra" in refusal.stderr

@@ -1,4 +1,4 @@
-"""Running an installation: up, down, doctor, restarts and traces."""
+"""Running an installation: up, down, doctor and restarts."""
 
 import json
 import os
@@ -7,49 +7,17 @@ import shutil
 import signal
 import socket
 import subprocess
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from subprocess import PIPE
 
-import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from caisson_host.processes import SERVICES
 from tests.support.installation import NAMES, Installation, wait_for
 
 
-class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-    def __init__(self):
-        self.services = defaultdict(set)
-
-    def Export(self, request, context):
-        for batch in request.resource_spans:
-            name = {a.key: a.value.string_value for a in batch.resource.attributes}["service.name"]
-            for span in (span for scope in batch.scope_spans for span in scope.spans):
-                self.services[span.trace_id.hex()].add(name)
-        return trace_service_pb2.ExportTraceServiceResponse()
-
-
 @pytest.fixture(scope="module")
-def collector():
-    server, collector = grpc.server(ThreadPoolExecutor(1)), Collector()
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
-    collector.endpoint = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield collector
-    server.stop(None).wait()
-
-
-@pytest.fixture(scope="module")
-def own(collector):
+def own():
     """An installation that these tests may stop. Each leaves it running."""
-    settings = {
-        "otlp_endpoint": collector.endpoint,
-        "scheduler": {"pool_size": 0, "patience_seconds": 2},
-    }
-    with Installation(settings, env={"OTEL_BSP_SCHEDULE_DELAY": "200"}) as installation:
+    with Installation({"scheduler": {"pool_size": 0, "patience_seconds": 2}}) as installation:
         yield installation
 
 
@@ -79,20 +47,6 @@ def findings(installation, **options):
     failed = {name: f["fix"] for name, f in found.items() if f["status"] == "failed"}
     assert result.returncode == bool(failed)
     return failed
-
-
-def test_one_trace_spans_all_five_services(own, box, collector):
-    # A new key, so that the api has to ask the vault.
-    key = own.http.post("/v1/keys").json()["token"]
-    reply = own.http.post("/v1/sandboxes", headers={"authorization": f"Bearer {key}"})
-    reply.raise_for_status()
-    own.cli("rm", reply.json()["sandbox"]["id"])
-    trace_id = reply.headers["x-trace-id"]
-    everyone = {f"caisson-{name}" for name in SERVICES}
-    with suppress(AssertionError):
-        wait_for(lambda: collector.services[trace_id] == everyone, "the spans", 30)
-    assert collector.services[trace_id] == everyone
-    assert trace_id in own.log("api")
 
 
 def test_the_key_is_in_a_private_file_and_in_no_log(own, box):

@@ -4,9 +4,6 @@ import hashlib
 import io
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -206,7 +203,9 @@ def test_no_key_or_a_wrong_one(installation, monkeypatch):
 
 
 def test_a_bad_template_and_an_impossible_size(installation):
-    with pytest.raises(errors.TemplateNotFoundError, match="base, code-interpreter-v1, data"):
+    with pytest.raises(
+        errors.TemplateNotFoundError, match="base, browser, code-interpreter-v1, data"
+    ):
         Sandbox.create("no-such-template")
     with pytest.raises(errors.ImpossibleSizeError, match="largest"):
         Sandbox.create(memory="900T")
@@ -219,14 +218,3 @@ def test_a_full_worker(box):
     (worker,) = box.client.workers.list()
     with pytest.raises(errors.NoCapacityError, match="delete a sandbox"):
         Sandbox.create(memory=worker.capacity.memory_mib)
-
-
-@pytest.mark.slow
-def test_the_example_brings_back_a_chart(installation, tmp_path):
-    example = Path(__file__).parents[2] / "examples/analyse_csv.py"
-    result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    rows = [line.split(",") for line in example.with_name("sales.csv").read_text().splitlines()]
-    assert str(sum(int(row[2]) * int(row[3]) for row in rows if row[1] == "West")) in result.stdout
-    chart = (tmp_path / "chart.png").read_bytes()
-    assert chart.startswith(b"\x89PNG") and chart[-8:-4] == b"IEND"

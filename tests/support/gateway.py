@@ -149,6 +149,8 @@ def running_rig(internet, folder, database_url):
         "CAISSON_NETGW_HOSTS": f'{{"Pinned.wild.test." = "{addresses.CDN}"}}',
         "CAISSON_NETGW_UPSTREAM_CA": str(internet.web.authority.root),
         "CAISSON_NETGW_MAX_CONNECTIONS_PER_SANDBOX": "64",
+        # Spares are refilled in the background, which would upset counts of descriptors.
+        "CAISSON_NETGW_SPARE_NAMESPACES": "0",
     }
     with ExitStack() as stack:
         netgw = stack.enter_context(netgw_in(internet.worker, folder, **env))

@@ -29,11 +29,11 @@ PATIENCE = 300
 NAMES = (processes.POSTGRES, *processes.SERVICES)
 # Files that any installation has, whatever sandboxes came and went.
 _FURNITURE = re.compile(
-    r"(logs|postgres|vault|faults|cache|vmm/bases)(/.*)?|client\.json|caisson\.toml"
+    r"(logs|postgres|vault|faults|cache|vmm/bases|vmm/cache)(/.*)?|client\.json|caisson\.toml"
     r"|store/v1/(chunks/.*|objects/image-.*)"
     r"|[a-z]+\.(pid|sock|lock|failures)|launch\.json|ready"
 )
-_ROUTINE = re.compile(r'"level": "info"| LOG: |waiting for the database|the database system is')
+ROUTINE = re.compile(r'"level": "info"| LOG: |waiting for the database|the database system is')
 
 
 def wait_for(condition, what, seconds=PATIENCE):
@@ -48,11 +48,11 @@ def wait_for(condition, what, seconds=PATIENCE):
         time.sleep(min(max(0.1, 4 * (time.monotonic() - asked)), 2))
 
 
-def _toml(value):
+def as_toml(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{json.dumps(k)} = {as_toml(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
+        return "[" + ", ".join(map(as_toml, value)) + "]"
     return json.dumps(value, default=str)
 
 
@@ -101,6 +101,8 @@ class Installation:
             # An emulated boot shares the processor with other suites.
             "vmm": {"cache_dir": CACHE, "boot_timeout_seconds": PATIENCE},
         }
+        # Pools of a steady size, so that a test can count VMs.
+        self.configure({"scheduler": {"pool_max_size": 0}})
         self.configure(settings or {})
 
     def __enter__(self):
@@ -132,7 +134,7 @@ class Installation:
         for name, value in settings.items():
             is_table = isinstance(value, dict)
             self._tables[name] = self._tables.get(name, {}) | value if is_table else value
-        text = "".join(f"{name} = {_toml(value)}\n" for name, value in self._tables.items())
+        text = "".join(f"{name} = {as_toml(value)}\n" for name, value in self._tables.items())
         self.settings = parse_settings(self.home, text, self.env)
         (self.home.path / "caisson.toml").write_text(text)
         if settings_copy(self.home).exists():
@@ -230,7 +232,7 @@ class Installation:
             odd = {
                 re.sub(r"\d", "", line): f"[{name}] {line}"
                 for line in self.log(name).splitlines()
-                if not _ROUTINE.search(line)
+                if not ROUTINE.search(line)
             }
             lines += list(odd.values())[-most:]
         return "\n".join(lines)

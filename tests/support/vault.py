@@ -45,7 +45,9 @@ def refused(reason, match=None):
 class Vault:
     """Each RPC is a method that takes its request's fields."""
 
-    def __init__(self, channel, caller=None):
+    def __init__(self, channel, caller=None, home=None, process=None):
+        self.home = home
+        self.process = process
         self._channel = channel
         self._caller = caller or Caller(key_id="key_root", role=ROLE_ADMIN)
 
@@ -132,14 +134,17 @@ class Replicas:
             shutil.rmtree(home.runtime)
 
     @asynccontextmanager
-    async def start(self, name="a", **vault):
+    async def start(self, name="a", cluster=None, **vault):
         """A replica in this process."""
         async with AsyncExitStack() as stack:
             home = stack.enter_context(self._home(name))
             vault = {"root_key_file": self.key_file, **vault}
-            settings = Settings(home=home, database_url=self.database_url, vault=vault)
+            settings = Settings(
+                home=home, database_url=self.database_url, vault=vault, cluster=cluster or {}
+            )
             await stack.enter_async_context(running(settings))
-            yield Vault(await stack.enter_async_context(dial(home.socket("vault"), "vault")))
+            channel = await stack.enter_async_context(dial(home.socket("vault"), "vault"))
+            yield Vault(channel, home=home)
 
     @asynccontextmanager
     async def spawn(self, name="a"):
@@ -158,7 +163,7 @@ class Replicas:
                     await asyncio.sleep(0.05)
                 async with dial(home.socket("vault"), "vault") as channel:
                     try:
-                        yield Vault(channel)
+                        yield Vault(channel, home=home, process=process)
                     finally:
                         process.kill()
             finally:

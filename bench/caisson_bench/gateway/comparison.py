@@ -22,7 +22,6 @@ from caisson_bench.gateway.processes import listens, serving
 from caisson_bench.gateway.product import Gateway, running_gateway
 from caisson_lib.settings import load_settings
 
-_ROUNDS = 3
 _IDLE_SANDBOXES = 40
 
 
@@ -31,15 +30,17 @@ class _Load:
     name: str
     connections: int
     seconds: float
+    rounds: int = 3
     large: bool = False
     at_least: float | None = None
 
 
 _LOADS = (
-    _Load("Gateway requests, 32 connections", 32, 2, at_least=3),
+    _Load("Gateway requests, 32 connections", 32, 2, at_least=5),
     # With nothing to share a commit with, each request waits for its own audit record.
     _Load("Gateway requests, 1 connection", 1, 0.5),
-    _Load("Gateway bulk download", 1, 1.5, large=True, at_least=2),
+    # Three busy processes on few cores vary more, so it has more rounds.
+    _Load("Gateway bulk download", 1, 1, rounds=9, large=True, at_least=3),
 )
 
 
@@ -110,7 +111,7 @@ def _compare(
             name: drive(route, connections=load.connections, seconds=load.seconds, large=load.large)
             for name, route in routes.items()
         }
-        for _ in range(_ROUNDS)
+        for _ in range(load.rounds)
     ]
     if gateway.audited_uses() - audited < sum(each["caisson"].requests for each in rounds):
         raise RuntimeError("The audit log holds fewer uses of the secret than the origin saw.")

@@ -10,6 +10,7 @@ from caisson._async.audit import AsyncAudit
 from caisson._async.builds import AsyncBuilds
 from caisson._async.keys import AsyncKeys
 from caisson._async.policies import AsyncPolicies
+from caisson._async.quotas import AsyncQuotas
 from caisson._async.scopes import AsyncScopes
 from caisson._async.secrets import AsyncSecrets
 from caisson._async.snapshots import AsyncSnapshots
@@ -30,7 +31,8 @@ class AsyncClient:
     Args:
         url, api_key: By default CAISSON_URL and CAISSON_API_KEY, or else the local installation's.
         timeout: How long to wait for an answer. It does not limit commands or template builds.
-        retry_for: How long to go on retrying while the server cannot be reached.
+        retry_for: How long to go on retrying while the server cannot be reached, or asks for a
+            pause because of an API rate.
     """
 
     def __init__(
@@ -80,6 +82,10 @@ class AsyncClient:
     @functools.cached_property
     def policies(self) -> AsyncPolicies:
         return AsyncPolicies(self._transport)
+
+    @functools.cached_property
+    def quotas(self) -> AsyncQuotas:
+        return AsyncQuotas(self._transport)
 
     @functools.cached_property
     def scopes(self) -> AsyncScopes:

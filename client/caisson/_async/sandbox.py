@@ -227,9 +227,14 @@ class AsyncSandbox:
         request = pb.ResumeSandboxRequest(sandbox_id=self.id, cold=cold)
         self._take((await self._transport.call(request, pb.ResumeSandboxResponse)).sandbox)
 
-    async def snapshot(self, name: str | None = None) -> Snapshot:
-        """Keeps its memory and disk, to roll back to or to use as a template."""
-        request = snapshot_pb2.CreateSnapshotRequest(sandbox_id=self.id, name=name or "")
+    async def snapshot(self, name: str | None = None, *, temporary: bool = False) -> Snapshot:
+        """Keeps its memory and disk, to roll back to or to use as a template.
+
+        A `temporary` snapshot is deleted with the sandbox. Any other outlives it.
+        """
+        request = snapshot_pb2.CreateSnapshotRequest(
+            sandbox_id=self.id, name=name or "", temporary=temporary
+        )
         reply = await self._transport.call(request, snapshot_pb2.CreateSnapshotResponse)
         return to_record(Snapshot, reply.snapshot)
 

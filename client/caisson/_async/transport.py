@@ -72,6 +72,11 @@ class AsyncTransport:
                 if retry.may_have_run and _rest.route_of(request).method == "DELETE":
                     return reply_type()
                 raise
+            except errors.RateLimitedError as error:
+                # Some of a body that can be read only once has been sent.
+                if body and repeatable is False:
+                    raise
+                await self.back_off(retry, error)
             except errors.UnavailableError as error:
                 await self.back_off(retry, error)
 
@@ -143,6 +148,10 @@ class AsyncTransport:
                 if ended:
                     return
                 raise errors.UnavailableError(f"A stream from {self.endpoint.url} was cut short.")
+            except errors.RateLimitedError as error:
+                if deadline is not None and time.monotonic() + error.retry_after >= deadline:
+                    raise
+                await self.back_off(retry, error)
             except (errors.UnavailableError, errors.DeadlineExceededError) as error:
                 if deadline is not None and time.monotonic() >= deadline:
                     raise errors.DeadlineExceededError("The wait ran out of time.") from None
@@ -165,7 +174,7 @@ class AsyncTransport:
                         delivered = True
                         yield chunk
                 return
-            except errors.UnavailableError as error:
+            except (errors.UnavailableError, errors.RateLimitedError) as error:
                 if delivered:
                     raise CutShortError(*error.args) from error
                 await self.back_off(retry, error)
@@ -214,10 +223,7 @@ class AsyncTransport:
                     raise _error_of(response, await response.aread())
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise NotSentError(
-                f"Cannot reach Caisson at {url} ({error or 'timed out'}). "
-                "Start it with `sudo caisson up --detach`, or check CAISSON_URL."
-            ) from None
+            raise NotSentError(self.endpoint.unreachable(error)) from None
         except httpx.TimeoutException as error:
             raise errors.DeadlineExceededError(
                 f"Caisson at {url} said nothing for {timeout:g} seconds."

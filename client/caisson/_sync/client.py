@@ -13,6 +13,7 @@ from caisson._sync.audit import Audit
 from caisson._sync.builds import Builds
 from caisson._sync.keys import Keys
 from caisson._sync.policies import Policies
+from caisson._sync.quotas import Quotas
 from caisson._sync.scopes import Scopes
 from caisson._sync.secrets import Secrets
 from caisson._sync.snapshots import Snapshots
@@ -31,7 +32,8 @@ class Client:
     Args:
         url, api_key: By default CAISSON_URL and CAISSON_API_KEY, or else the local installation's.
         timeout: How long to wait for an answer. It does not limit commands or template builds.
-        retry_for: How long to go on retrying while the server cannot be reached.
+        retry_for: How long to go on retrying while the server cannot be reached, or asks for a
+            pause because of an API rate.
     """
 
     def __init__(
@@ -81,6 +83,10 @@ class Client:
     @functools.cached_property
     def policies(self) -> Policies:
         return Policies(self._transport)
+
+    @functools.cached_property
+    def quotas(self) -> Quotas:
+        return Quotas(self._transport)
 
     @functools.cached_property
     def scopes(self) -> Scopes:

@@ -33,13 +33,17 @@ class Keys(Resource):
         )
         return to_record(IssuedKey, self._transport.call(request, pb.CreateKeyResponse))
 
-    def revoke(self, key: str | Key) -> None:
-        """Ends a key, given its id. The keys that it issued stay."""
+    def revoke(self, key: str | Key, *, keep_issued: bool = False) -> int:
+        """Ends a key, given its id, and the keys that descend from it. Returns how many those were.
+
+        The caller's own key is spared if it is one of them, and so are those that it issued.
+        """
         key_id = key if isinstance(key, str) else key.id
         if key_id.strip().startswith(("caisson_", "e2b_")):
             # The id goes in the URL, which proxies and logs keep.
             raise InvalidArgumentError("Give the key's id, from `caisson key ls`, not the key.")
-        self._transport.call(pb.RevokeKeyRequest(key_id=key_id), pb.RevokeKeyResponse)
+        request = pb.RevokeKeyRequest(key_id=key_id, keep_issued=keep_issued)
+        return (self._transport.call(request, pb.RevokeKeyResponse)).issued_revoked
 
     def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Key]:
         """The keys at or below a scope, newest first."""

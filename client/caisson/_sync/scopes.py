@@ -21,6 +21,7 @@ class Scopes(Resource):
         rate: str | None = None,
         budget: int | None = None,
         limits: Iterable[Limit] = (),
+        api_rate: str | None = None,
         clear_ceiling: bool = False,
         clear_limits: bool = False,
         reset_uses: bool = False,
@@ -31,6 +32,7 @@ class Scopes(Resource):
             ceiling: A policy or a policy file: the most that its sandboxes may reach.
             rate, budget: Bound the uses of all secrets by all of its sandboxes together.
             limits: Finer limits, each merged into the one with its `secret` and `per_sandbox`.
+            api_rate: The most API calls by all of its keys together, such as `100/s`, or `""`.
             clear_limits: Removes the limits that this call does not give.
         """
         overall = [Limit(rate=rate or "", budget=budget)] if rate or budget is not None else []
@@ -38,6 +40,7 @@ class Scopes(Resource):
             scope=arguments.scope(path),
             ceiling=None if ceiling is None else _arguments.policy(ceiling, (), ()),
             limits=map(arguments.limit, [*overall, *limits]),
+            api_rate=api_rate,
             clear_ceiling=clear_ceiling,
             clear_limits=clear_limits,
             reset_uses=reset_uses,
@@ -51,7 +54,7 @@ class Scopes(Resource):
         return to_record(Scope, (self._transport.call(request, pb.GetScopeResponse)).scope)
 
     def delete(self, path: str) -> None:
-        """Removes a scope's ceiling and limits. Its keys, secrets and sandboxes stay."""
+        """Removes a scope's ceiling, limits and API rate. Its quota, keys and sandboxes stay."""
         request = pb.DeleteScopeRequest(scope=arguments.scope(path))
         self._transport.call(request, pb.DeleteScopeResponse)
 

@@ -1,6 +1,5 @@
 """The `caisson` command. Each subcommand's module is imported only when it is used."""
 
-import difflib
 import importlib
 import os
 import sys
@@ -23,11 +22,12 @@ SECTIONS = {
         "cp": ("caisson.cli.copy:cp", "Copy a file or folder into or out of a sandbox"),
         "forward": ("caisson.cli.ports:forward", "Reach a sandbox's TCP port from this machine"),
         "url": ("caisson.cli.ports:url", "Print a link to a web server in a sandbox"),
-        "ls": ("caisson.cli.sandboxes:ls", "List sandboxes"),
+        "ls": ("caisson.cli.listing:ls", "List sandboxes"),
         "inspect": ("caisson.cli.sandboxes:inspect", "Describe a sandbox"),
         "events": ("caisson.cli.sandboxes:events", "Show changes to sandboxes"),
         "update": ("caisson.cli.sandboxes:update", "Change a sandbox's policy, timers or ports"),
         "rm": ("caisson.cli.lifecycle:rm", "Delete sandboxes"),
+        "mcp": ("caisson.cli.mcp:mcp", "Give a model sandboxes, as an MCP server"),
     },
     "Keep state": {
         "pause": ("caisson.cli.lifecycle:pause", "Stop a sandbox's CPUs, keeping its memory"),
@@ -44,6 +44,7 @@ SECTIONS = {
         "policy": ("caisson.cli.policy:policy", "Explain and suggest network policies"),
         "audit": ("caisson.cli.audit:audit", "Read and verify the audit log"),
         "scope": ("caisson.cli.scope:scope", "Manage scopes, their ceilings and their limits"),
+        "usage": ("caisson.cli.usage:usage", "Show what scopes hold and have used"),
         "key": ("caisson.cli.key:key", "Manage API keys"),
     },
     "Operate Caisson": {
@@ -51,12 +52,18 @@ SECTIONS = {
         "down": ("caisson_host.commands:down", "Suspend what is running, and stop Caisson"),
         "doctor": ("caisson_host.commands:doctor", "Check this machine, and name each fix"),
         "env": ("caisson_host.commands:env", "Print the variables that clients need"),
-        "worker": ("caisson.cli.worker:worker", "List the machines that run sandboxes"),
+        "worker": ("caisson.cli.worker:worker", "Manage the machines that run sandboxes"),
+        "cluster": ("caisson_host.cluster_commands:cluster", "Set up a cluster of machines"),
+        "console": ("caisson.cli.console:console", "Open the web console, signed in"),
+        "store": ("caisson_host.store_commands:store", "Move the snapshot store into a bucket"),
         "serve": ("caisson_host.commands:serve", "Run one service"),
         "bench": ("caisson_bench.command:bench", "Measure Caisson against its baselines"),
     },
 }
 COMMANDS = {name: entry[0] for section in SECTIONS.values() for name, entry in section.items()}
+# Optional parts of httpx that are slow to import, and that it takes wherever rich and h2 are
+# installed: a command line of its own, and HTTP/2.
+_UNUSED_MODULES = ("httpx._main", "httpcore._sync.http2", "httpcore._async.http2")
 
 
 class _LazyGroup(click.Group):
@@ -66,6 +73,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             if not ctx.resilient_parsing:
+                import difflib
+
                 nearest = difflib.get_close_matches(cmd_name, COMMANDS, 1)
                 hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
                 ctx.fail(f"No such command {cmd_name!r}.{hint}")
@@ -103,7 +112,7 @@ def caisson() -> None:
 
 
 def main() -> None:
-    # Where rich is installed, httpx would import it for a command line of its own.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    for name in _UNUSED_MODULES:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     # On Windows, click would otherwise expand wildcards and variables meant for the sandbox.
     caisson(prog_name="caisson", windows_expand_args=False)

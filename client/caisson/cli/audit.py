@@ -4,7 +4,7 @@ import click
 
 from caisson._sync.client import Client
 from caisson._sync.sandbox import Sandbox
-from caisson.cli import output, vault_options
+from caisson.cli import options, output
 from caisson.vault_records import AuditRecord
 
 _USUAL_PORTS = {"https": 443, "http": 80}
@@ -15,7 +15,7 @@ _USUAL_PORTS = {"https": 443, "http": 80}
 @click.option("-f", "--follow", is_flag=True, help="Wait for new records.")
 @click.option("--last", metavar="N", type=click.IntRange(min=0), help="Start N records back.")
 @click.option("--after", metavar="SEQUENCE", default=0, help="Start after this record.")
-@vault_options.scope
+@options.scope
 @click.option("--verify", is_flag=True, help="Check the whole log's hash chain instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, one record a line.")
 def audit(

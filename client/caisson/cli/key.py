@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 import click
 
 from caisson._sync.client import Client
-from caisson.cli import options, output, vault_options
-from caisson.cli.lifecycle import for_each
+from caisson.cli import options, output
+from caisson.cli.each import for_each
 from caisson.vault_records import Key, Role
 
 
@@ -23,7 +23,7 @@ def key() -> None:
     default="use",
     help="Read records, use sandboxes (the default), or also manage secrets, scopes and keys.",
 )
-@vault_options.scope
+@options.scope
 @click.option("--expires-in", type=options.DURATION, help="End it after this long, such as 30d.")
 @output.json_option
 def create(
@@ -48,7 +48,7 @@ def _state(each: Key) -> str:
 
 
 @key.command()
-@vault_options.scope
+@options.scope
 @output.json_option
 def ls(scope: str | None, as_json: bool) -> None:
     """List keys, newest first."""
@@ -65,9 +65,15 @@ def ls(scope: str | None, as_json: bool) -> None:
 
 @key.command()
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
-def revoke(ids: tuple[str, ...]) -> None:
-    """End keys. The keys that they issued stay."""
-    for_each(ids, Client.default().keys.revoke)
+@click.option("--keep-issued", is_flag=True, help="Leave the keys that they issued.")
+def revoke(ids: tuple[str, ...], keep_issued: bool) -> None:
+    """End keys, their tokens, and the keys that they issued."""
+
+    def end(key_id: str) -> None:
+        if issued := Client.default().keys.revoke(key_id, keep_issued=keep_issued):
+            output.note(f"Keys that descend from {key_id} were revoked with it: {issued}.")
+
+    for_each(ids, end)
 
 
 key.add_command(revoke, "rm")

@@ -1,28 +1,12 @@
 """`pause`, `suspend`, `resume`, `rm`, `rollback` and `fork`."""
 
-from collections.abc import Callable, Iterable
-
 import click
 
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import options, output
-from caisson.errors import CaissonError, UnauthenticatedError, UnavailableError
+from caisson.cli.each import for_each
 
 _ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
-
-
-def for_each(names: Iterable[str], action: Callable[[str], object]) -> None:
-    """Goes on past a name that fails, and then exits with 1."""
-    failed = False
-    for name in names:
-        try:
-            action(name)
-        except (UnauthenticatedError, UnavailableError):
-            raise
-        except CaissonError as error:
-            output.report(error)
-            failed = True
-    click.get_current_context().exit(int(failed))
 
 
 @click.command()

@@ -61,6 +61,17 @@ def _volumes(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> d
     return volumes
 
 
+def _scope(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+    return None if text is None else named_scope(text)
+
+
+def named_scope(text: str) -> str:
+    """An unset shell variable must not stand for the root."""
+    if not text.strip():
+        raise click.BadParameter("it is empty; write / for the root scope", param_hint="SCOPE")
+    return text
+
+
 def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(command: F) -> F:
         for option in reversed(options):
@@ -80,15 +91,13 @@ def labels(help: str) -> Callable[[F], F]:
 
 def env(command: F) -> F:
     help = "Set a variable; NAME alone copies it from here."
-    return _together(_many("-e", "--env", metavar="NAME[=VALUE]", parse=_variables, help=help))(
-        command
-    )
+    return _many("-e", "--env", metavar="NAME[=VALUE]", parse=_variables, help=help)(command)
 
 
 def build_args(command: F) -> F:
     help = "Set a Dockerfile's ARG; NAME alone copies it from here."
     option = _many("--build-arg", "build_args", metavar="NAME[=VALUE]", parse=_variables, help=help)
-    return _together(option)(command)
+    return option(command)
 
 
 def shape(command: F) -> F:
@@ -117,7 +126,12 @@ def timers(command: F) -> F:
 
 def cold(command: F) -> F:
     help = "Boot from the stored disk alone: files stay, processes end."
-    return _together(click.option("--cold", is_flag=True, help=help))(command)
+    return click.option("--cold", is_flag=True, help=help)(command)
+
+
+def scope(command: F) -> F:
+    help = "A scope below the key's own."
+    return click.option("--scope", metavar="SCOPE", callback=_scope, help=help)(command)
 
 
 def creation(command: F) -> F:
@@ -139,7 +153,7 @@ def creation(command: F) -> F:
         labels("Label the sandbox."),
         timers,
         click.option("--public", is_flag=True, help="Let anyone reach its ports, with no token."),
-        click.option("--scope", metavar="SCOPE", help="A scope below the key's own."),
+        scope,
     )(command)
 
 

@@ -26,7 +26,7 @@ def policy() -> None:
     callback=vault_options.split_commas,
     help="Say whether the request may carry this secret.",
 )
-@vault_options.scope
+@options.scope
 @click.option("--exit-code", is_flag=True, help="Exit with 3 if the URL is denied.")
 @output.json_option
 def explain(words: tuple[str, ...], exit_code: bool, as_json: bool, **fields: Any) -> None:

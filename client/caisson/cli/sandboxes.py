@@ -1,6 +1,5 @@
-"""`create`, `ls`, `inspect`, `events` and `update`."""
+"""`create`, `inspect`, `events` and `update`."""
 
-import typing
 from typing import Any
 
 import click
@@ -8,10 +7,7 @@ import click
 from caisson._sync.client import Client
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import options, output
-from caisson.records import SandboxInfo, State
 from caisson_proto.api.v1.policy_pb2 import Rule
-
-_STATES = typing.get_args(State)
 
 
 @click.command()
@@ -19,43 +15,6 @@ _STATES = typing.get_args(State)
 def create(**creation: Any) -> None:
     """Start a sandbox and print its id. It has no network unless you allow some."""
     output.print_line(Sandbox.create(**creation, on_progress=output.note).id)
-
-
-@click.command()
-@click.option("-a", "--all", "everything", is_flag=True, help="Include deleted sandboxes.")
-@click.option(
-    "--state",
-    "states",
-    type=click.Choice(_STATES, case_sensitive=False),
-    multiple=True,
-    help="Only those in this state.",
-)
-@options.labels("Only those with this label.")
-@click.option("-q", "--quiet", is_flag=True, help="Print only ids.")
-@output.json_option
-def ls(
-    everything: bool, states: tuple[State, ...], labels: dict[str, str], quiet: bool, as_json: bool
-) -> None:
-    """List sandboxes, newest first."""
-    boxes = Sandbox.list(states=states or _STATES * everything, labels=labels)
-    infos = [box.info for box in boxes]
-    if as_json:
-        output.print_json(infos)
-    elif quiet:
-        for info in infos:
-            output.print_line(info.id)
-    else:
-        headers = ["ID", "STATE", "TEMPLATE", "CPUS", "MEMORY", "AGE", "LABELS"]
-        output.print_table(headers, map(_row, infos))
-
-
-def _row(info: SandboxInfo) -> list[object]:
-    memory, age = output.size_text(info.shape.memory_mib << 20), output.age_text(info.create_time)
-    return [info.id, info.state, info.template, info.shape.cpus, memory, age, _labels(info)]
-
-
-def _labels(info: SandboxInfo) -> str:
-    return ",".join(f"{key}={value}" for key, value in sorted(info.labels.items()))
 
 
 def _rule(rule: Rule) -> str:
@@ -93,7 +52,7 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         "secrets": ", ".join(info.secrets),
         "volumes": ", ".join(mounts),
         "ports": "public" if info.ingress.public else "private",
-        "labels": _labels(info),
+        "labels": output.labels_text(info.labels),
         "idle pause": _timer(info.timers.idle_pause_seconds),
         "idle suspend": _timer(info.timers.idle_suspend_seconds),
         "lifetime": _timer(info.timers.lifetime_seconds),

@@ -1,11 +1,15 @@
 """`scope`."""
 
+from dataclasses import astuple
+
 import click
 
 from caisson import _arguments
 from caisson._sync.client import Client
 from caisson.cli import options, output, vault_options
-from caisson.cli.lifecycle import for_each
+from caisson.cli.each import for_each
+from caisson.cli.usage import holdings_text
+from caisson.errors import NotFoundError
 from caisson.policy_file import format_policy
 from caisson.vault_records import Limit, Scope
 
@@ -13,6 +17,12 @@ from caisson.vault_records import Limit, Scope
 @click.group()
 def scope() -> None:
     """Manage scopes, such as acme/research. What is set on one binds all that is below it."""
+
+
+def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    return 0 if text == "0" else int(options.SIZE.convert(text, option, context))
 
 
 @scope.command("set")
@@ -26,6 +36,12 @@ def scope() -> None:
 @click.option("--per-sandbox", is_flag=True, help="Count each sandbox on its own.")
 @click.option("--clear-limits", is_flag=True, help="Remove the other limits.")
 @vault_options.reset_uses
+@click.option("--max-sandboxes", type=click.IntRange(0), metavar="N", help="The most sandboxes.")
+@click.option("--max-cpus", type=click.IntRange(0), metavar="N", help="The most CPUs in use.")
+@click.option("--max-memory", metavar="SIZE", callback=_size, help="The most memory in use.")
+@click.option("--max-storage", metavar="SIZE", callback=_size, help="The most storage, such as 1T.")
+@click.option("--clear-quota", is_flag=True, help="Remove the other --max limits.")
+@click.option("--api-rate", metavar="N/PERIOD", help="The most API calls, such as 100/s, or off.")
 def set_(
     path: str,
     allow: list[str],
@@ -36,9 +52,14 @@ def set_(
     budget: int | None,
     secret: str,
     per_sandbox: bool,
+    max_sandboxes: int | None,
+    max_cpus: int | None,
+    max_memory: int | None,
+    max_storage: int | None,
+    api_rate: str | None,
     **flags: bool,
 ) -> None:
-    """Set a scope's ceiling, or a limit on requests that carry secrets.
+    """Set a scope's ceiling, quota or API rate, or a limit on requests that carry secrets.
 
     --allow, --deny and --policy together replace the ceiling: the most that its sandboxes may
     reach. What is not named stays as it is.
@@ -50,16 +71,28 @@ def set_(
         raise click.UsageError("--no-network cannot go with --allow, --deny or --policy.")
     if deny and not (allow or policy):
         raise click.UsageError("A ceiling allows only what it names. Add --allow '*' or others.")
+    if api_rate is not None and not api_rate.strip():
+        raise click.UsageError("--api-rate is empty. Write a rate such as 100/s, or off.")
     has_ceiling = no_network or allow or policy is not None
     limit = Limit(secret=secret, per_sandbox=per_sandbox, rate=rate or "", budget=budget)
     changed = Client.default().scopes.set(
-        vault_options.named_scope(path),
+        options.named_scope(path),
         ceiling=_arguments.policy(policy, allow, deny) if has_ceiling else None,
         limits=[limit] if limited else [],
+        api_rate="" if api_rate == "off" else api_rate,
         clear_ceiling=flags["clear_ceiling"],
         clear_limits=flags["clear_limits"],
         reset_uses=flags["reset_uses"],
     )
+    if flags["clear_quota"] or {max_sandboxes, max_cpus, max_memory, max_storage} != {None}:
+        Client.default().quotas.set(
+            changed.path,
+            sandboxes=max_sandboxes,
+            cpus=max_cpus,
+            memory=max_memory,
+            storage=max_storage,
+            clear=flags["clear_quota"],
+        )
     output.print_line(changed.path or "/")
 
 
@@ -79,7 +112,7 @@ def _ceiling_text(found: Scope) -> str:
 
 
 @scope.command()
-@vault_options.scope
+@options.scope
 @output.json_option
 def ls(scope: str | None, as_json: bool) -> None:
     """List the scopes that have been set, with their use."""
@@ -88,11 +121,11 @@ def ls(scope: str | None, as_json: bool) -> None:
         output.print_json(scopes)
         return
     rows = [
-        [each.path or "/", _ceiling_text(each), *cells]
+        [each.path or "/", _ceiling_text(each), *cells, each.api_rate]
         for each in scopes
         for cells in list(map(_limit_cells, each.limits)) or [["", "", ""]]
     ]
-    output.print_table(["SCOPE", "CEILING", "LIMIT ON", "RATE", "USES"], rows)
+    output.print_table(["SCOPE", "CEILING", "LIMIT ON", "RATE", "USES", "API RATE"], rows)
 
 
 @scope.command()
@@ -105,6 +138,10 @@ def inspect(path: str | None, as_json: bool) -> None:
         output.print_json(found)
         return
     output.print_line(f"Scope {found.path or '/'}")
+    sandboxes, cpus, memory, storage = holdings_text(Client.default().quotas.usage(found.path))
+    output.print_line(f"Sandboxes {sandboxes}, CPUs {cpus}, memory {memory}, storage {storage}")
+    if found.api_rate:
+        output.print_line(f"API rate {found.api_rate}")
     if found.limits:
         output.print_table(["LIMIT ON", "RATE", "USES"], map(_limit_cells, found.limits))
     else:
@@ -119,5 +156,17 @@ def inspect(path: str | None, as_json: bool) -> None:
 @scope.command()
 @click.argument("paths", metavar="SCOPE...", nargs=-1, required=True)
 def rm(paths: tuple[str, ...]) -> None:
-    """Remove scopes' ceilings and limits. Their keys, secrets and sandboxes stay."""
-    for_each(list(map(vault_options.named_scope, paths)), Client.default().scopes.delete)
+    """Remove scopes' ceilings, quotas and limits. Their keys, secrets and sandboxes stay."""
+    for_each(list(map(options.named_scope, paths)), _remove)
+
+
+def _remove(path: str) -> None:
+    client = Client.default()
+    has_quota = set(astuple(client.quotas.usage(path).quota)) != {None}
+    if has_quota:
+        client.quotas.set(path, clear=True)
+    try:
+        client.scopes.delete(path)
+    except NotFoundError:
+        if not has_quota:
+            raise

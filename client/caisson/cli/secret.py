@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from caisson._sync.client import Client
-from caisson.cli import output, vault_options
-from caisson.cli.lifecycle import for_each
+from caisson.cli import options, output, vault_options
+from caisson.cli.each import for_each
 from caisson.errors import InvalidArgumentError
 
 _MAX_INPUT_BYTES = 1 << 16
@@ -61,7 +61,7 @@ def _read_value(name: str) -> str:
 @vault_options.rate
 @vault_options.budget
 @vault_options.reset_uses
-@vault_options.scope
+@options.scope
 def set_(name: str, **fields: Any) -> None:
     """Store a secret, or replace one with all of its options. The value comes from stdin."""
     value = _read_value(name)
@@ -70,7 +70,7 @@ def set_(name: str, **fields: Any) -> None:
 
 @secret.command(context_settings=_TAKES_A_VALUE)
 @click.argument("name")
-@vault_options.scope
+@options.scope
 def rotate(name: str, scope: str | None) -> None:
     """Replace only the value, from stdin. Running sandboxes use it at once."""
     value = _read_value(name)
@@ -78,7 +78,7 @@ def rotate(name: str, scope: str | None) -> None:
 
 
 @secret.command()
-@vault_options.scope
+@options.scope
 @output.json_option
 def ls(scope: str | None, as_json: bool) -> None:
     """List secrets, with their use."""
@@ -95,7 +95,7 @@ def ls(scope: str | None, as_json: bool) -> None:
 
 @secret.command()
 @click.argument("name")
-@vault_options.scope
+@options.scope
 @output.json_option
 def inspect(name: str, scope: str | None, as_json: bool) -> None:
     """Describe a secret. Nothing shows its value."""
@@ -120,7 +120,7 @@ def inspect(name: str, scope: str | None, as_json: bool) -> None:
 
 @secret.command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
-@vault_options.scope
+@options.scope
 def revoke(names: tuple[str, ...], scope: str | None) -> None:
     """Erase secrets. Running sandboxes lose them at once."""
     for_each(names, lambda name: Client.default().secrets.delete(name, scope=scope))

@@ -5,7 +5,7 @@ import click
 from caisson._sync.client import Client
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import output
-from caisson.cli.lifecycle import for_each
+from caisson.cli.each import for_each
 
 
 class _CreatesByDefault(click.Group):

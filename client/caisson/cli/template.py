@@ -44,18 +44,22 @@ def _description(each: Template) -> str:
 @click.option(
     "--secret", "secrets", metavar="NAME", multiple=True, help="Grant the steps a secret."
 )
-@click.option("--scope", metavar="SCOPE", default="", help="A scope below the key's own.")
+@options.scope
 @click.option("--shared/--no-shared", default=None, help="Let the scopes below use it.")
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
 @click.option("-d", "--detach", is_flag=True, help="Do not wait for it.")
-def build(username: str | None, detach: bool, **asked: Any) -> None:
+def build(username: str | None, detach: bool, scope: str | None, **asked: Any) -> None:
     """Build a template from the Dockerfile in CONTEXT, or from an image."""
     login = None
     if username is not None:
         password = getpass.getpass() if sys.stdin.isatty() else sys.stdin.read().rstrip("\r\n")
         login = username, password
     built = Client.default().templates.build(
-        login=login, wait=not detach, on_log=lambda line: output.note(str(line)), **asked
+        login=login,
+        scope=scope or "",
+        wait=not detach,
+        on_log=lambda line: output.note(str(line)),
+        **asked,
     )
     output.print_line(built.id)
 

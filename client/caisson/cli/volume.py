@@ -4,7 +4,7 @@ import click
 
 from caisson._sync.client import Client
 from caisson.cli import options, output
-from caisson.cli.lifecycle import for_each
+from caisson.cli.each import for_each
 
 
 @click.group()

@@ -10,7 +10,8 @@ from typing import BinaryIO
 
 from caisson_guest.files import entries
 
-CHUNK_BYTES = 256 * 1024
+# Nearly all that a frame holds, and so little less than the window that two are under way at once.
+CHUNK_BYTES = 496 * 1024
 PASSING_PREFIX = ".caisson-upload-"
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from caisson_guest import accounts, errors, linux, wire
+from caisson_guest import accounts, bulk, errors, linux, wire
 from caisson_guest.calls import Call, Methods, Waiting
 from caisson_guest.errors import AgentError, as_text
 from caisson_guest.files import archive, content, description, entries
@@ -115,7 +115,9 @@ def _confine(root: str) -> None:
         raise errors.from_os_error(error, f"use {root} as the root") from error
 
 
-def _uploaded(request: pb.WriteFileRequest | pb.WriteFolderRequest, job: _Job) -> Iterator[bytes]:
+def _uploaded(
+    request: pb.WriteFileRequest | pb.WriteFolderRequest, job: _Job
+) -> Iterator[bytes | memoryview]:
     yield request.data
     while not request.last:
         payload = job.call.receive()
@@ -124,13 +126,16 @@ def _uploaded(request: pb.WriteFileRequest | pb.WriteFolderRequest, job: _Job) -
                 errors.INVALID_ARGUMENT,
                 "The upload ended before its final message, which sets `last`. Send it again.",
             )
-        request = type(request).FromString(payload)
-        yield request.data
+        if data := bulk.only_bytes(request.DATA_FIELD_NUMBER, payload):
+            yield data
+        else:
+            request = type(request).FromString(payload)
+            yield request.data
 
 
 def _read_file(_: pb.ReadFileRequest, job: _Job) -> None:
     for data in content.read(job.path):
-        job.call.send(pb.ReadFileResponse(data=data))
+        job.call.send_bytes(pb.ReadFileResponse.DATA_FIELD_NUMBER, data)
 
 
 def _write_file(request: pb.WriteFileRequest, job: _Job) -> pb.WriteFileResponse:
@@ -146,11 +151,11 @@ def _write_file(request: pb.WriteFileRequest, job: _Job) -> pb.WriteFileResponse
 
 def _read_folder(_: pb.ReadFolderRequest, job: _Job) -> None:
     for data in archive.pack(job.path):
-        job.call.send(pb.ReadFolderResponse(data=data))
+        job.call.send_bytes(pb.ReadFolderResponse.DATA_FIELD_NUMBER, data)
 
 
 def _write_folder(request: pb.WriteFolderRequest, job: _Job) -> pb.WriteFolderResponse:
-    archive.unpack(_uploaded(request, job), job.path)
+    archive.unpack(map(bytes, _uploaded(request, job)), job.path)
     return pb.WriteFolderResponse(info=job.describe(job.path))
 
 

@@ -18,6 +18,7 @@ from caisson_guest.accounts import Account
 from caisson_guest.errors import AgentError
 from caisson_proto.api.v1 import process_pb2
 
+_BASH = "/bin/bash"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Python ignores these, and what is ignored stays so across exec.
 _IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -41,9 +42,8 @@ def spawn(command: process_pb2.Command, account: Account) -> Child:
     env = environment(command, account)
     if not argv or not argv[0]:
         raise AgentError(errors.INVALID_ARGUMENT, "The command names no program.")
-    # Every SDK runs a command line with bash, which images such as Alpine lack.
-    if argv[0] == "/bin/bash" and not os.path.exists(argv[0]):
-        argv[0] = "/bin/sh"
+    if argv[0] == _BASH:
+        argv[0] = shell()
     with accounts.acting_as(account), ExitStack() as always, ExitStack() as on_failure:
         cwd = _enter_folder(command.cwd, account)
         always.callback(os.chdir, "/")
@@ -72,6 +72,11 @@ def spawn(command: process_pb2.Command, account: Account) -> Child:
             raise errors.from_os_error(error, f"run {argv[0]}") from error
         on_failure.pop_all()
     return Child(pid, cwd, *ends)
+
+
+def shell() -> str:
+    """Every SDK runs a command line with bash, which images such as Alpine lack."""
+    return _BASH if os.path.exists(_BASH) else "/bin/sh"
 
 
 def environment(command: process_pb2.Command, account: Account) -> dict[str, str]:

@@ -82,5 +82,7 @@ def explain(
         if not objection and not (url.tls and inspected):
             objection = "It goes only over HTTPS, and never under a tcp:// rule."
         reason = objection or "It is bound to this request."
-        answer.secrets.add(name=name, usable=not objection, reason=reason)
+        answer.secrets.add(
+            name=name, usable=not objection, reason=reason, missing=name not in bindings
+        )
     return answer

@@ -6,6 +6,8 @@ is also `CAISSON_API_PORT`. A list or table in a variable is written as in TOML.
 
 import difflib
 import os
+import re
+import socket
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,13 +17,23 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 
 from caisson_lib.home import Home
 from caisson_lib.settings.api import ApiSettings
+from caisson_lib.settings.cluster import ClusterSettings
+from caisson_lib.settings.metrics import MetricsSettings
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_lib.settings.section import Section
+from caisson_lib.settings.store import StoreSettings
 from caisson_lib.settings.vault import VaultSettings
 from caisson_lib.settings.vmm import VmmSettings
+from caisson_lib.settings.worker_name import kept_name
 
-_NOT_SETTINGS = ("CAISSON_HOME", "CAISSON_CONFIG", "CAISSON_URL", "CAISSON_API_KEY")
+_NOT_SETTINGS = (
+    "CAISSON_HOME",
+    "CAISSON_CONFIG",
+    "CAISSON_RUNTIME_DIR",
+    "CAISSON_URL",
+    "CAISSON_API_KEY",
+)
 
 
 class SettingsError(Exception):
@@ -33,11 +45,15 @@ class Settings(Section):
     database_url: SecretStr = SecretStr("")
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     otlp_endpoint: str = ""
+    trace_sample_ratio: float = Field(default=1, ge=0, le=1)
+    metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     api: ApiSettings = Field(default_factory=ApiSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
     vmm: VmmSettings = Field(default_factory=VmmSettings)
+    store: StoreSettings = Field(default_factory=StoreSettings)
     netgw: NetgwSettings = Field(default_factory=NetgwSettings)
     vault: VaultSettings = Field(default_factory=VaultSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
 
     @field_validator("database_url")
     @classmethod
@@ -45,6 +61,22 @@ class Settings(Section):
         if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
             raise ValueError("write it as postgresql://USER:PASSWORD@HOST/DATABASE")
         return url
+
+    @property
+    def worker_id(self) -> str:
+        if self.cluster.enabled and "worker_id" not in self.vmm.model_fields_set:
+            return socket.gethostname().partition(".")[0].lower()
+        return self.vmm.worker_id
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _check_otlp_endpoint(cls, endpoint: str) -> str:
+        endpoint = endpoint.removesuffix("/")
+        if "@" in endpoint or re.match(r"(?i)https?://[^/]*/", endpoint):
+            raise ValueError(
+                "write the collector's gRPC address with no login or path, as in http://HOST:4317"
+            )
+        return endpoint
 
     @property
     def image_cache(self) -> Path:
@@ -138,4 +170,19 @@ def load_settings() -> Settings:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    return parse_settings(home, text, os.environ, str(path))
+    return _with_kept_name(parse_settings(home, text, os.environ, str(path)))
+
+
+def _with_kept_name(settings: Settings) -> Settings:
+    if not settings.cluster.worker_prefix:
+        return settings
+    if "worker_id" in settings.vmm.model_fields_set:
+        raise SettingsError("Set vmm.worker_id or cluster.worker_prefix, not both.")
+    path = settings.home.state("identity") / "name"
+    try:
+        name = kept_name(path, settings.cluster.worker_prefix)
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot keep this worker's name in {path}: {error.strerror}. Run this as root."
+        ) from None
+    return settings.model_copy(update={"vmm": settings.vmm.model_copy(update={"worker_id": name})})

@@ -16,6 +16,8 @@ class SchedulerSettings(Section):
     default_idle_suspend_seconds: int = Field(default=6 * 3600, ge=0, lt=2**32)
     # Warm VMs on each worker, for each template and shape lately used. Zero turns pools off.
     pool_size: int = Field(default=2, ge=0, le=1024)
+    # A pool grows towards this while its template is in demand.
+    pool_max_size: int = Field(default=8, ge=0, le=1024)
     max_pools: int = Field(default=4, ge=1, le=256)
     # A pool that no create has asked for in this long is emptied.
     pool_idle_seconds: float = Field(default=24 * 3600, gt=0)
@@ -25,6 +27,8 @@ class SchedulerSettings(Section):
     reconcile_seconds: float = Field(default=2, gt=0)
     # A worker that is silent for this long gets no new sandboxes. It keeps those that it has.
     worker_timeout_seconds: float = Field(default=30, gt=0)
+    # In a cluster, a worker that is silent for this long is given up, and its sandboxes are lost.
+    worker_lost_seconds: float = Field(default=120, gt=0)
     # How long a call waits for a service that is restarting before it answers UNAVAILABLE.
     patience_seconds: float = Field(default=20, ge=0)
     build_timeout_seconds: int = Field(default=3600, ge=1, le=7 * 24 * 3600)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from caisson_api.console.app import Console
 from caisson_api.core.backends import Backends
 from caisson_api.core.relay import Relay
 from caisson_api.e2b.app import with_e2b
@@ -10,6 +11,7 @@ from caisson_api.http_server import serve_http
 from caisson_api.ingress.app import Ingress
 from caisson_api.public_grpc import serve_grpc
 from caisson_api.rest.app import rest_app
+from caisson_lib.cluster.member import Member
 from caisson_lib.serve import serve
 from caisson_lib.settings import Settings
 from caisson_lib.settings.api import authority
@@ -18,9 +20,10 @@ from caisson_lib.settings.api import authority
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[None]:
     api = settings.api
-    async with Backends(settings.home) as backends:
+    async with Backends(Member(settings, "api")) as backends:
         relay = Relay(backends)
-        app = Ingress(relay, api, with_e2b(relay, api, rest_app(relay)))
+        console = Console(relay, backends, with_e2b(relay, api, rest_app(relay)))
+        app = Ingress(relay, api, console)
         async with (
             serve_http(app, api.host, api.port),
             serve_grpc(relay, authority(api.host, api.grpc_port)),

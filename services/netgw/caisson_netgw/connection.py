@@ -18,7 +18,7 @@ from caisson_netgw.route import Route
 from caisson_netgw.sandbox import Sandbox, new_trace_id
 from caisson_netgw.sniff import Opening, Speaks, sniff
 from caisson_netgw.stream import Stream
-from caisson_netgw.tls import GuestTls, GuestTlsError
+from caisson_netgw.tls import Tls, TlsError
 from caisson_proto.api.v1 import audit_pb2
 
 _WEB_PORTS = (80, 443)
@@ -152,8 +152,8 @@ class Connection:
         context = await sandbox.worker.certificates.context(host, sandbox.new_certificates)
         try:
             async with asyncio.timeout(_OPENING_SECONDS):
-                await self._stream.start_tls(GuestTls(context))
-        except GuestTlsError as error:
+                await self._stream.start_tls(Tls.with_guest(context))
+        except TlsError as error:
             # Nothing has been sent but an alert, which a reset might overtake.
             with suppress(OSError):
                 await self._stream.send_end()

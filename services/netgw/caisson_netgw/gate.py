@@ -27,7 +27,7 @@ _REST_SECONDS = 0.05
 
 class SandboxGate:
     def __init__(
-        self, sandbox: Sandbox, listeners: Listeners, on_close: Callable[[], None]
+        self, sandbox: Sandbox, listeners: Listeners, on_close: Callable[[], object]
     ) -> None:
         self._sandbox = sandbox
         self._closed = False
@@ -39,6 +39,7 @@ class SandboxGate:
         self._last_open = time.monotonic()
         self._arrivals = Bucket(per_second=1000, burst=1000)
         self._resting = False
+        self._cut_off = False
         self._listening = False
         self._loop.add_reader(listeners.refusals.fileno(), self._note_refused_packets)
         sandbox.on_change = self._listen_if_able
@@ -59,9 +60,17 @@ class SandboxGate:
         for task in self._connections:
             task.cancel()
 
+    def set_cut_off(self, cut_off: bool) -> None:
+        """While the worker's lease has lapsed, its sandboxes may be running elsewhere."""
+        self._cut_off = cut_off
+        self._listen_if_able()
+        if cut_off:
+            for task in self._connections:
+                task.cancel()
+
     def _listen_if_able(self) -> None:
         """While nothing listens, the kernel's queues hold what arrives."""
-        able = not (self._closed or self._resting or self._sandbox.waiting)
+        able = not (self._closed or self._resting or self._cut_off or self._sandbox.waiting)
         streams, queries = self._listeners.streams.fileno(), self._listeners.queries.fileno()
         if able and not self._listening:
             self._loop.add_reader(streams, self._accept)

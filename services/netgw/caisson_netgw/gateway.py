@@ -3,9 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
-from caisson_lib.dial import dial
+from prometheus_client import Metric
+
+from caisson_lib.cluster.lease import Lease
+from caisson_lib.cluster.member import Member
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.metrics import gauge, reporting
 from caisson_lib.policy import parse_host
 from caisson_lib.scopes import within
 from caisson_lib.settings import Settings
@@ -19,30 +24,54 @@ from caisson_netgw.trust.guest_files import trust_for
 from caisson_netgw.upstream.dialer import Dialer
 from caisson_netgw.vault.audit import AuditLog
 from caisson_netgw.vault.certificates import Certificates
+from caisson_netgw.vault.courier import Courier
 from caisson_netgw.vault.watch import watch_rights
 from caisson_proto.netgw.v1.network_pb2 import GetTrustResponse
 from caisson_proto.vault.v1.gateway_pb2 import GetAuthorityRequest, WatchRightsResponse
 from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceStub
 
 _RENEWAL_CHECK_SECONDS = 60
+_LEASE_CHECK_SECONDS = 0.25
 _LAST_FLUSH_SECONDS = 2
 
 
 class Gateway:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._sandboxes: set[Sandbox] = set()
+        self._sandboxes: dict[Sandbox, SandboxGate] = {}
+        self._cut_off = False
 
     def open_gate(self, sandbox_id: str, listeners: Listeners) -> SandboxGate:
         sandbox = Sandbox(sandbox_id, self._worker)
-        self._sandboxes.add(sandbox)
-        return SandboxGate(sandbox, listeners, lambda: self._sandboxes.discard(sandbox))
+        gate = SandboxGate(sandbox, listeners, lambda: self._sandboxes.pop(sandbox, None))
+        self._sandboxes[sandbox] = gate
+        if self._cut_off:
+            gate.set_cut_off(True)
+        return gate
+
+    async def obey(self, lease: Lease) -> None:
+        if self._cut_off == lease.holds():
+            self._cut_off = not self._cut_off
+            for gate in self._sandboxes.values():
+                gate.set_cut_off(self._cut_off)
 
     def rights_changed(self, change: WatchRightsResponse) -> None:
         named = set(change.sandbox_ids)
         for sandbox in self._sandboxes:
             if sandbox.id in named or any(within(sandbox.grant.scope, s) for s in change.scopes):
                 sandbox.refresh()
+
+    async def census(self) -> list[Metric]:
+        connections = sum(sandbox.share.connections for sandbox in self._sandboxes)
+        return [
+            gauge("gateway_sandboxes", "Networks that the gateway serves.", len(self._sandboxes)),
+            gauge("gateway_connections", "Connections that guests have open.", connections),
+            gauge(
+                "gateway_audit_backlog",
+                "Audit records that wait to be sent to the vault.",
+                self._worker.audit_log.backlog,
+            ),
+        ]
 
     async def resolve(self, name: str) -> list[str]:
         try:
@@ -59,20 +88,23 @@ class Gateway:
 @asynccontextmanager
 async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
     """Does not wait for the vault."""
-    worker_id = settings.vmm.worker_id
+    worker_id = settings.worker_id
     dialer = Dialer(settings.netgw)
     with closing(NameStore(settings.home.state("netgw"))) as names:
-        async with dial(settings.home.socket("vault"), "vault") as channel, Tasks() as tasks:
+        async with Member(settings, "netgw").dial("vault") as channel, Tasks() as tasks:
             vault = GatewayServiceStub(channel)
-            audit_log = AuditLog(vault, worker_id)
+            audit_log = AuditLog(Courier(vault, tasks), worker_id)
             certificates = Certificates(vault, worker_id)
             gateway = Gateway(
                 Worker(
                     worker_id, settings.netgw, tasks, vault, audit_log, certificates, dialer, names
                 )
             )
+            if settings.cluster.enabled:
+                tasks.every(_LEASE_CHECK_SECONDS, partial(gateway.obey, Lease(settings.home)))
             tasks.every(0, audit_log.run)
             tasks.every(1, lambda: watch_rights(vault, worker_id, gateway.rights_changed))
             tasks.every(_RENEWAL_CHECK_SECONDS, certificates.renew)
-            yield gateway
+            with reporting(gateway.census):
+                yield gateway
             await audit_log.flush(_LAST_FLUSH_SECONDS)

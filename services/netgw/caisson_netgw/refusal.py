@@ -27,8 +27,8 @@ def blocked(rule: str, message: str, status: int = 403) -> Refusal:
     return Refusal(audit_pb2.AUDIT_OUTCOME_BLOCKED, status, message, rule)
 
 
-def malformed(message: str, status: int = 400) -> Refusal:
-    return blocked("strict-http", message, status)
+def malformed(message: str) -> Refusal:
+    return blocked("strict-http", message, 400)
 
 
 def limited(rule: str, message: str) -> Refusal:

@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 MAX_CHUNK = 256 * 1024
+# What a host sends costs less to take apart than what a guest does, at its worst.
+MAX_DOWNLOAD_CHUNK = 2 * MAX_CHUNK
 MIN_WINDOW = 256 * 1024
 _MIN_CHUNK = 16 * 1024
 _MAX_WINDOW = 4 * 1024 * 1024
@@ -65,7 +67,12 @@ class Share:
     @property
     def chunk(self) -> int:
         """How much to read from a socket at once."""
-        return min(MAX_CHUNK, max(_MIN_CHUNK, _CHUNK_BUDGET // (self.load or 1)))
+        return min(MAX_CHUNK, self.download_chunk)
+
+    @property
+    def download_chunk(self) -> int:
+        """The same, from a host."""
+        return min(MAX_DOWNLOAD_CHUNK, max(_MIN_CHUNK, _CHUNK_BUDGET // (self.load or 1)))
 
     @property
     def window(self) -> int:

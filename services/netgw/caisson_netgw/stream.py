@@ -10,18 +10,16 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from caisson_netgw.share import MAX_CHUNK, Share
-from caisson_netgw.tls import Tls
+from caisson_netgw.share import Share
+from caisson_netgw.tls import SCRATCH, Tls
 
 _READS_BETWEEN_PAUSES = 4
 _LINGER_SECONDS = 10
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
-# Shared by all streams: what lands here is copied out before anything else runs.
-_landing = memoryview(bytearray(MAX_CHUNK))
 
 
 class Stream:
-    def __init__(self, connected: socket.socket, share: Share) -> None:
+    def __init__(self, connected: socket.socket, share: Share, *, to_host: bool = False) -> None:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.tls: Tls | None = None
@@ -32,6 +30,7 @@ class Stream:
         self._socket = connected
         self._descriptor = connected.fileno()
         self.share = share
+        self._to_host = to_host
         self._loop = asyncio.get_running_loop()
         self._inbox = b""
         self._read_error: Exception | None = None
@@ -170,14 +169,15 @@ class Stream:
         self._has_turn = False
         if self.ended:
             return
+        most = self.share.download_chunk if self._to_host else self.share.chunk
         try:
-            size = self._socket.recv_into(_landing, self.share.chunk)
+            size = self._socket.recv_into(SCRATCH, most)
             if not size:
                 self._end(None)
             elif self.tls:
-                self._inbox += self._decrypt(self.tls, _landing[:size])
+                self._inbox += self._decrypt(self.tls, SCRATCH[:size])
             else:
-                self._inbox += bytes(_landing[:size])
+                self._inbox += bytes(SCRATCH[:size])
         except BlockingIOError:
             return
         except OSError as error:
@@ -211,7 +211,7 @@ class Stream:
         if self._reader and not self._reader.done():
             self._reader.set_result(None)
 
-    def _transmit(self, data: bytes) -> None:
+    def _transmit(self, data: bytes | memoryview) -> None:
         if self._outbox:
             self._outbox += data
         elif data and not self._write_error:
@@ -227,7 +227,7 @@ class Stream:
             self._loop.remove_writer(self._descriptor)
             self._drained.set()
 
-    def _send_some(self, data: bytes | bytearray) -> int:
+    def _send_some(self, data: bytes | bytearray | memoryview) -> int:
         try:
             sent = self._socket.send(data)
         except BlockingIOError:

@@ -15,7 +15,7 @@ from caisson_scheduler import mounts
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.names import new_id
 from caisson_scheduler.records import Operation, Sandbox, now
-from caisson_scheduler.store import snapshots, templates, workers
+from caisson_scheduler.store import accounts, snapshots, templates, workers
 from caisson_scheduler.timers import retimed
 
 
@@ -45,11 +45,14 @@ async def snapshot(
             raise CaissonError(
                 Reason.ALREADY_EXISTS, f"{name!r} is the name of a template. Choose another name."
             )
+    # Its size is known only once it is stored. If it does not fit then, it is thrown away.
+    await accounts.check_storage(connection, sandbox.scope, 1)
     return replace(
         operation,
         snapshot_id=new_id(),
         snapshot_name=name,
         moves_name=asked.move_name,
+        temporary=asked.temporary,
         disks_only=asked.disks_only,
     )
 

@@ -1,7 +1,6 @@
 """Makes sandboxes: from a warm VM where there is one, else by placing and starting a new VM."""
 
 from collections.abc import Sequence
-from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +11,13 @@ from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, VolumeMount
 from caisson_proto.vault.v1.grant_pb2 import Grant
 from caisson_scheduler import mounts, room, templates
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.fleet_view import FleetView
 from caisson_scheduler.ingress import Ingress
 from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.names import is_name, new_id
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.outages import once_a_worker_is_online
-from caisson_scheduler.placement import unknown_template
+from caisson_scheduler.placement import Need, Worker, unknown_template
 from caisson_scheduler.pool_plan import PoolKey
 from caisson_scheduler.pools import Pools
 from caisson_scheduler.records import Mount, Operation, Sandbox, Snapshot
@@ -25,12 +25,12 @@ from caisson_scheduler.shapes import default_size, requested_size
 from caisson_scheduler.steps.create import SpoiltWarmMachineError
 from caisson_scheduler.store import (
     RacedError,
+    accounts,
     objects,
     requests,
     sandboxes,
     snapshots,
     volumes,
-    workers,
 )
 from caisson_scheduler.store.requests import Request
 from caisson_scheduler.timers import Timers
@@ -107,42 +107,57 @@ class Creation:
         self, asked: CreateSandboxRequest, scope: str, request: Request | None
     ) -> Sandbox:
         """The worker says whether a template is ready: its last heartbeat may be out of date."""
-        attempt = partial(self._start, asked, scope, request)
-        patience = self._backends.settings.patience_seconds
-        try:
-            return await once_a_worker_is_online(patience, attempt)
-        except CaissonError as error:
-            if error.reason != Reason.TEMPLATE_NOT_READY:
-                raise
+        tried: list[Worker] = []
+        attempt = partial(self._start, asked, scope, request, tried)
+        prepared: set[str] = set()
+        while True:
+            try:
+                return await once_a_worker_is_online(
+                    self._backends.settings.patience_seconds, attempt
+                )
+            except CaissonError as error:
+                if error.reason != Reason.TEMPLATE_NOT_READY or not tried:
+                    raise
+                if tried[-1].id in prepared:
+                    raise
+            prepared.add(tried[-1].id)
+            await self._prepare(asked, scope, tried[-1])
+
+    async def _prepare(self, asked: CreateSandboxRequest, scope: str, worker: Worker) -> None:
         draft = await self._resolved(asked, scope)
         if asked.require_prepared:
             raise templates.not_ready(draft.template, draft.size)
-        async with aclosing(
-            templates.prepare(self._backends, draft.template_key, draft.size)
-        ) as lines:
-            async for _ in lines:
-                pass
-        return await once_a_worker_is_online(patience, attempt)
+        async with self._backends.database.connection() as connection:
+            await accounts.check_sandbox(connection, draft.scope, draft.size)
+        await self._backends.machines.prepare_quietly(
+            worker.report.address, draft.template_key, draft.size
+        )
 
     async def _start(
-        self, asked: CreateSandboxRequest, scope: str, request: Request | None
+        self, asked: CreateSandboxRequest, scope: str, request: Request | None, tried: list[Worker]
     ) -> Sandbox:
         while True:
             if earlier := await self._operations.replay(request):
                 return await self._operations.visible(earlier[0], scope)
             draft = await self._resolved(asked, scope)
-            begin = partial(self._reserve, draft, asked, scope, request)
+            begin = partial(self._reserve, draft, asked, scope, request, tried)
             try:
                 return await self._operations.launch(draft.under_way.id, begin)
             except RacedError:
                 continue
 
     async def _reserve(
-        self, draft: Sandbox, asked: CreateSandboxRequest, scope: str, request: Request | None
+        self,
+        draft: Sandbox,
+        asked: CreateSandboxRequest,
+        scope: str,
+        request: Request | None,
+        tried: list[Worker],
     ) -> Sandbox:
+        fleet = self._backends.fleet
         async with self._backends.database.transaction() as connection:
             await requests.note(connection, request, draft.under_way.id, draft.id, [draft.id])
-            snapshot = await _snapshot_named(connection, draft, scope)
+            snapshot = await _snapshot_named(connection, fleet, draft, scope)
             if snapshot:
                 draft = _from_snapshot(draft, snapshot, asked)
             elif asked.cold:
@@ -152,8 +167,14 @@ class Creation:
                 )
             if draft.mounts or asked.volumes:
                 draft = await _with_volumes(connection, draft, asked.volumes, scope)
-            template = "" if snapshot else draft.template_key
-            placements = await room.reserve(connection, draft.size, template=template)
+            need = Need(draft.size, draft.template_key, prefer=tried[-1].id if tried else "")
+            if snapshot:
+                need = await room.need_of(connection, draft)
+            elif self._backends.cluster.enabled:
+                # So that other workers prepare the template, even if no pool is asked for.
+                self._pools.note_use(PoolKey(draft.template_key, draft.size), creates=0)
+            placements = await room.reserve(connection, fleet, need)
+            tried.append(placements[0].worker)
             owner = self._backends.presence.number
             sandbox = await sandboxes.insert(connection, draft, placements[0].worker.id, owner)
             await volumes.attach(connection, sandbox.id, sandbox.mounts)
@@ -169,11 +190,13 @@ def _secret_names(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-async def _snapshot_named(connection: Connection, draft: Sandbox, scope: str) -> Snapshot | None:
+async def _snapshot_named(
+    connection: Connection, fleet: FleetView, draft: Sandbox, scope: str
+) -> Snapshot | None:
     """The snapshot that stands in for a template, if the name is no template's."""
     if draft.under_way.template_key:
         return None
-    known = await workers.load(connection)
+    known = await fleet.recent(connection)
     if any(worker.offers(draft.template) for worker in known):
         return None
     snapshot = await snapshots.find(connection, draft.template, scope, [draft.scope])

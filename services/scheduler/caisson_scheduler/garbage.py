@@ -1,13 +1,27 @@
 """Removes what nothing needs: objects in the snapshot store, and old history."""
 
+import asyncio
+
 from caisson_lib.faults import fault_point
 from caisson_scheduler.backends import Backends
-from caisson_scheduler.store import builds, events, objects, pools, requests, sandboxes, workers
+from caisson_scheduler.placement import NoWorkerError
+from caisson_scheduler.store import (
+    builds,
+    events,
+    objects,
+    pools,
+    requests,
+    sandboxes,
+    snapshots,
+)
 
 _BATCH = 1000
+_LATE_WRITE_SECONDS = 60
 
 
 async def collect(backends: Backends) -> None:
+    async with backends.database.connection() as connection:
+        await snapshots.delete_ended(connection)
     while True:
         async with backends.database.transaction() as connection:
             examined = await objects.condemn(connection, _BATCH)
@@ -19,17 +33,27 @@ async def collect(backends: Backends) -> None:
 
 
 async def _remove(backends: Backends, ids: list[str]) -> bool:
-    """Workers share one store, so any of them can do it."""
-    async with backends.database.connection() as connection:
-        online = [worker for worker in await workers.load(connection) if worker.online]
-    if not online:
+    try:
+        async with backends.database.connection() as connection:
+            address = await backends.fleet.any_address(connection)
+    except NoWorkerError:
         return False
     await fault_point("scheduler.collect.condemned")
-    await backends.machines.delete_objects(online[0].report.address, ids)
+    await backends.machines.delete_objects(address, ids)
     await fault_point("scheduler.collect.removed")
     async with backends.database.connection() as connection:
         await objects.forget_garbage(connection, ids)
+    if backends.cluster.enabled:
+        backends.tasks.spawn(_remove_again(backends, ids))
     return True
+
+
+async def _remove_again(backends: Backends, ids: list[str]) -> None:
+    """A bucket may carry out a write after its writer gave up on it, and so after the removal."""
+    await asyncio.sleep(_LATE_WRITE_SECONDS)
+    async with backends.database.connection() as connection:
+        address = await backends.fleet.any_address(connection)
+    await backends.machines.delete_objects(address, ids)
 
 
 async def prune(backends: Backends) -> None:

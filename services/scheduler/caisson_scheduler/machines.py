@@ -1,10 +1,12 @@
-"""Calls to workers."""
+"""Calls to workers. A lost worker has no address, and is taken to have no machine."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from typing import TYPE_CHECKING
 
-from caisson_lib.dial import dial, opened
+from caisson_lib.cluster.member import Member
+from caisson_lib.dial import opened
+from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1.build_pb2 import BuildLogLine, Recipe
 from caisson_proto.api.v1.sandbox_pb2 import Usage
 from caisson_proto.vmm.v1 import machine_pb2 as pb
@@ -36,14 +38,17 @@ def warm_ref(machine_id: str) -> pb.MachineRef:
 
 
 class Machines:
-    def __init__(self, stack: AsyncExitStack) -> None:
+    def __init__(self, member: Member, stack: AsyncExitStack) -> None:
+        self._member = member
         self._stack = stack
         self._stubs: dict[str, MachineServiceAsyncStub] = {}
         self._builders: dict[str, BuilderServiceAsyncStub] = {}
 
     async def _at(self, address: str) -> "MachineServiceAsyncStub":
+        if not address:
+            raise CaissonError(Reason.NOT_RESIDENT, "The sandbox's worker is lost.")
         if address not in self._stubs:
-            channel = await self._stack.enter_async_context(dial(address, "vmm"))
+            channel = await self._stack.enter_async_context(self._member.dial_worker(address))
             self._stubs[address] = MachineServiceStub(channel)
             self._builders[address] = BuilderServiceStub(channel)
         return self._stubs[address]
@@ -67,6 +72,11 @@ class Machines:
         async with opened((await self._at(address)).PrepareBase(request)) as responses:
             async for response in responses:
                 yield response.progress
+
+    async def prepare_quietly(self, address: str, template: str, size: Size) -> None:
+        async with aclosing(self.prepare(address, template, size)) as lines:
+            async for _ in lines:
+                pass
 
     async def start_warm(self, address: str, machine_id: str, template: str, size: Size) -> None:
         request = pb.StartMachineRequest(
@@ -123,6 +133,8 @@ class Machines:
     async def destroy(
         self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None
     ) -> pb.DestroyMachineResponse:
+        if not sandbox.address:
+            return pb.DestroyMachineResponse()
         request = pb.DestroyMachineRequest(machine=_ref(sandbox), volume_revisions=revisions)
         return await (await self._at(sandbox.address)).DestroyMachine(request, timeout=_LONG)
 
@@ -134,7 +146,7 @@ class Machines:
         return (await (await self._at(address)).ListMachines(pb.ListMachinesRequest())).machines
 
     async def status(self, sandbox: Sandbox) -> pb.MachineStatus | None:
-        listed = await self.all_on(sandbox.address)
+        listed = await self.all_on(sandbox.address) if sandbox.address else []
         return next((status for status in listed if status.machine == _ref(sandbox)), None)
 
     async def usage(self, sandbox: Sandbox) -> Sequence[Usage]:
@@ -148,3 +160,6 @@ class Machines:
     async def delete_objects(self, address: str, ids: Sequence[str]) -> None:
         request = pb.DeleteObjectsRequest(object_ids=ids)
         await (await self._at(address)).DeleteObjects(request, timeout=_LONG)
+
+    async def fence(self, address: str, name: str, life: int) -> None:
+        await (await self._at(address)).FenceWorker(pb.FenceWorkerRequest(name=name, life=life))

@@ -6,13 +6,14 @@ from functools import partial
 
 from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
 
+from caisson_lib.cluster.member import Member
 from caisson_lib.database import database_url, open_database
-from caisson_lib.dial import dial
-from caisson_lib.serve import serve
+from caisson_lib.metrics import reporting
 from caisson_lib.settings import Settings
 from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import (
     build_pb2,
+    quota_pb2,
     sandbox_pb2,
     snapshot_pb2,
     template_pb2,
@@ -23,6 +24,7 @@ from caisson_proto.scheduler.v1 import fleet_pb2
 from caisson_scheduler import garbage
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.builds.runner import Runner
+from caisson_scheduler.census import Ages, take_census
 from caisson_scheduler.creation import Creation
 from caisson_scheduler.grants import Grants
 from caisson_scheduler.machines import Machines
@@ -31,8 +33,10 @@ from caisson_scheduler.pools import Pools
 from caisson_scheduler.presence import present
 from caisson_scheduler.quiesce import reopen
 from caisson_scheduler.reconciler import Reconciler
+from caisson_scheduler.roster import Roster
 from caisson_scheduler.servicers.builds import BuildServicer
 from caisson_scheduler.servicers.fleet import FleetServicer
+from caisson_scheduler.servicers.quotas import QuotaServicer
 from caisson_scheduler.servicers.sandboxes import SandboxServicer
 from caisson_scheduler.servicers.snapshots import SnapshotServicer
 from caisson_scheduler.servicers.templates import TemplateServicer
@@ -52,22 +56,25 @@ def _service(file: FileDescriptor) -> ServiceDescriptor:
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Backends]:
-    url = database_url(settings)
+    url, member = database_url(settings), Member(settings, "scheduler")
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         backends = Backends(
             settings=settings.scheduler,
             database=await enter(open_database(url, SCHEMA, MIGRATIONS)),
             presence=await enter(present(url)),
-            machines=Machines(await enter(AsyncExitStack())),
-            grants=Grants(await enter(dial(settings.home.socket("vault"), "vault"))),
+            machines=Machines(member, await enter(AsyncExitStack())),
+            grants=Grants(await enter(member.dial("vault"))),
             tasks=await enter(Tasks()),
+            cluster=settings.cluster,
         )
         operations = Operations(backends)
         moves = Transitions(backends, operations)
         pools = Pools(backends, operations)
         reconciler = Reconciler(backends, operations, moves)
+        roster = Roster(backends)
         await reopen(backends)
+        stack.enter_context(reporting(partial(take_census, backends.database, Ages())))
 
         pause = settings.scheduler.reconcile_seconds
         backends.tasks.every(pause, reconciler.round)
@@ -75,19 +82,22 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
         backends.tasks.every(pause, partial(garbage.collect, backends))
         backends.tasks.every(_PRUNE_SECONDS, partial(garbage.prune, backends))
         backends.tasks.every(0, pools.tend)
+        if settings.cluster.enabled:
+            backends.tasks.every(pause, roster.give_up_silent)
+            backends.tasks.every(_PRUNE_SECONDS, roster.forget_departed)
 
         creation = Creation(backends, operations, pools)
         runner = Runner(backends, creation, moves)
         backends.tasks.every(pause, runner.tidy)
         servicers = {
             build_pb2.DESCRIPTOR: BuildServicer(backends, runner),
+            quota_pb2.DESCRIPTOR: QuotaServicer(backends),
             sandbox_pb2.DESCRIPTOR: SandboxServicer(backends, operations, creation, moves),
             snapshot_pb2.DESCRIPTOR: SnapshotServicer(backends, moves),
             volume_pb2.DESCRIPTOR: VolumeServicer(backends, Volumes(backends, operations)),
             template_pb2.DESCRIPTOR: TemplateServicer(backends),
-            worker_pb2.DESCRIPTOR: WorkerServicer(backends, pools),
-            fleet_pb2.DESCRIPTOR: FleetServicer(backends, operations, moves, reconciler),
+            worker_pb2.DESCRIPTOR: WorkerServicer(backends, pools, roster),
+            fleet_pb2.DESCRIPTOR: FleetServicer(backends, operations, moves, reconciler, roster),
         }
-        address = settings.home.socket("scheduler")
-        await enter(serve(address, {_service(file): one for file, one in servicers.items()}))
+        await enter(member.serve({_service(file): one for file, one in servicers.items()}))
         yield backends

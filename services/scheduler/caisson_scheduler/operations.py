@@ -13,8 +13,10 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.observe import Step, expect_steps
 from caisson_lib.scopes import within
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.names import is_name
 from caisson_scheduler.outages import RETRY_SECONDS, is_outage
 from caisson_scheduler.records import Sandbox
@@ -40,6 +42,7 @@ class Operations:
         # Ids of the operations that a task of this process is driving, or is about to record.
         self._driving: set[str] = set()
         self._last_end = 0.0
+        expect_steps("claim", *Action)
 
     @property
     def quiet_seconds(self) -> float:
@@ -102,20 +105,14 @@ class Operations:
     async def launch(self, operation_id: str, begin: Callable[[], Awaitable[S]]) -> S:
         """Drives the operation that `begin` records, if any, even if the caller goes away."""
 
-        async def work() -> S | RacedError:
+        async def work() -> S:
             with self._driving_of(operation_id):
-                try:
-                    sandbox = await begin()
-                except RacedError as raced:
-                    return raced  # Raised here, it would be logged as a failure.
+                sandbox = await begin()
                 if sandbox is None:
                     return sandbox
                 return await self._drive(sandbox, self._backends.settings.patience_seconds)
 
-        outcome = await self._backends.tasks.finish(work())
-        if isinstance(outcome, RacedError):
-            raise outcome
-        return outcome
+        return await self._backends.tasks.finish(work())
 
     async def take_over(self, sandbox: Sandbox, patience: float) -> bool:
         """Ends an operation that no one drives. False if someone does."""
@@ -148,6 +145,11 @@ class Operations:
             self._last_end = time.monotonic()
 
     async def _drive(self, sandbox: Sandbox, patience: float, orphaned: bool = False) -> Sandbox:
+        action = sandbox.under_way.action
+        with Step("claim" if action == Action.CREATE and sandbox.from_pool else action, sandbox.id):
+            return await self._carry_out(sandbox, patience, orphaned)
+
+    async def _carry_out(self, sandbox: Sandbox, patience: float, orphaned: bool) -> Sandbox:
         run = Run(self._backends, sandbox)
         steps = STEPS[run.move.work]
         failure = _interrupted()

@@ -1,13 +1,39 @@
 """Chooses workers for sandboxes. Warm VMs use only the room that sandboxes leave, and give way."""
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
+from random import Random
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
 from caisson_scheduler.builds.naming import BUILT
 from caisson_scheduler.shapes import Size
+
+# Three missed heartbeats.
+RESPONSIVE_SECONDS = 7
+# An idle worker scores 2. Having the sandbox's state is worth this much of that.
+_AT_HAND_SCORE = 0.75
+_EVICTION_SCORE = -0.25
+_SHUFFLE_SCORE = 0.1
+
+# Whether a worker answers, whether it has the template prepared, and its score.
+Rank = tuple[bool, bool, float]
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a sandbox asks of a worker."""
+
+    size: Size
+    template: str = ""
+    # The snapshot that it starts from, and the platform that this can run on.
+    image_id: str = ""
+    platform: str = ""
+    # A worker that has its state at hand, whatever the last heartbeat said.
+    prefer: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,6 +53,43 @@ class Worker:
     used_memory_mib: int
     sandboxes: int
     warm: tuple[Warm, ...]
+    used_cpus: int = 0
+    silent_seconds: float = 0
+    # Since its last gap in heartbeats.
+    online_seconds: float = 0
+    # Empty, `drain` or `leave`.
+    draining: str = ""
+    # See `standing`.
+    condemned: bool = False
+    fenced: bool = False
+    lost: bool = False
+    removed: bool = False
+
+    @property
+    def responsive(self) -> bool:
+        return self.online and self.silent_seconds < RESPONSIVE_SECONDS
+
+    @cached_property
+    def _prepared(self) -> frozenset[tuple[str, Size]]:
+        return frozenset(
+            (offer.name, Size(shape.cpus, shape.memory_mib, shape.disk_mib))
+            for offer in (*self.report.templates, *self.report.built_templates)
+            for shape in offer.prepared_shapes
+        )
+
+    @cached_property
+    def _ease(self) -> float:
+        """From 0 to 2: its free share of memory, and the share of a CPU that is left to have."""
+        most = self.report.capacity
+        memory = self.free_memory_mib / max(most.memory_mib, 1)
+        return memory + most.cpus / max(most.cpus + self.used_cpus, 1)
+
+    def rank(self, need: Need) -> Rank:
+        """A worker that would first have to prepare the template comes after all that need not."""
+        at_hand = self.id == need.prefer or need.image_id in self.report.cached_snapshots
+        evicts = not self.has_room(need.size, self.warm)
+        score = self._ease + _AT_HAND_SCORE * at_hand + _EVICTION_SCORE * evicts
+        return self.responsive, self.has_prepared(need.template, need.size), score
 
     @property
     def id(self) -> str:
@@ -40,9 +103,14 @@ class Worker:
         return any(offer.name == template for offer in self.report.templates)
 
     def has_prepared(self, template: str, size: Size) -> bool:
-        return any(
-            offer.name == template and size.to_proto() in offer.prepared_shapes
-            for offer in (*self.report.templates, *self.report.built_templates)
+        return (template, size) in self._prepared
+
+    def holding(self, size: Size) -> "Worker":
+        return replace(
+            self,
+            used_memory_mib=self.used_memory_mib + size.memory_mib,
+            used_cpus=self.used_cpus + size.cpus,
+            sandboxes=self.sandboxes + 1,
         )
 
     def could_hold(self, size: Size) -> bool:
@@ -76,8 +144,9 @@ class NoWorkerError(CaissonError):
         )
 
 
-def candidates(workers: Sequence[Worker], size: Size, template: str = "") -> list[Worker]:
-    """The online workers that could run such a sandbox if they were empty."""
+def candidates(workers: Sequence[Worker], need: Need) -> list[Worker]:
+    """The workers in service that could run such a sandbox if they were empty."""
+    size, template = need.size, need.template
     if not workers:
         raise NoWorkerError
     anywhere = not template or template.startswith(BUILT)
@@ -92,9 +161,32 @@ def candidates(workers: Sequence[Worker], size: Size, template: str = "") -> lis
             f"No worker can hold a sandbox of {size}. "
             f"The largest allows {Size(most.cpus, most.memory_mib, most.disk_mib)}.",
         )
-    if online := [worker for worker in able if worker.online]:
-        return online
-    raise NoWorkerError
+    # With none of its platform, any worker will do to say what the snapshot lacks.
+    if need.platform:
+        able = [w for w in able if w.report.platform == need.platform and not w.lost] or able
+    online = [worker for worker in able if worker.online]
+    if not online:
+        raise NoWorkerError
+    if serving := [worker for worker in online if not worker.draining]:
+        return serving
+    raise CaissonError(
+        Reason.NO_CAPACITY,
+        "Every worker that could run this is being drained. Try again later, or add a worker.",
+    )
+
+
+def ranks(workers: Sequence[Worker], need: Need) -> dict[str, Rank]:
+    """Of those that have room."""
+    return {w.id: w.rank(need) for w in candidates(workers, need) if w.has_room(need.size)}
+
+
+def shortlist(ranked: Mapping[str, Rank], need: Need, length: int, chance: Random) -> list[str]:
+    """The likely choices in a view that may be stale. Chance keeps a burst from piling up."""
+    shuffled = [
+        (answers, prepared, score + chance.random() * _SHUFFLE_SCORE, name)
+        for name, (answers, prepared, score) in ranked.items()
+    ]
+    return [*(each[-1] for each in heapq.nlargest(length, shuffled)), need.prefer]
 
 
 def unknown_template(workers: Sequence[Worker], name: str) -> CaissonError:
@@ -106,32 +198,23 @@ def unknown_template(workers: Sequence[Worker], name: str) -> CaissonError:
     )
 
 
-def place(
-    workers: Sequence[Worker], size: Size, count: int = 1, template: str = "", prefer: str = ""
-) -> list[Placement]:
-    """Places `count` sandboxes, or none. `prefer` is the worker that has their state at hand."""
-    pending = {worker.id: worker for worker in candidates(workers, size, template)}
+def place(workers: Sequence[Worker], need: Need, count: int = 1) -> list[Placement]:
+    """Places `count` sandboxes, or none."""
+    size, able = need.size, candidates(workers, need)
+    pending = {worker.id: worker for worker in able}
     placements: list[Placement] = []
     for _ in range(count):
         roomy = [worker for worker in pending.values() if worker.has_room(size)]
         if not roomy:
-            raise _full(candidates(workers, size, template), size, count, len(placements))
-        best = max(
-            roomy,
-            key=lambda w: (w.id == prefer, w.has_prepared(template, size), w.free_memory_mib),
-        )
+            raise _full(able, size, count, len(placements))
+        best = max(roomy, key=lambda worker: worker.rank(need))
         # Those still starting go first, then the largest, so that few are lost.
         kept = sorted(best.warm, key=lambda warm: (not warm.ready, warm.size.memory_mib))
         evicted = []
         while not best.has_room(size, kept):
             evicted.append(kept.pop())
         placements.append(Placement(best, tuple(evicted)))
-        pending[best.id] = replace(
-            best,
-            used_memory_mib=best.used_memory_mib + size.memory_mib,
-            sandboxes=best.sandboxes + 1,
-            warm=tuple(kept),
-        )
+        pending[best.id] = replace(best.holding(size), warm=tuple(kept))
     return placements
 
 

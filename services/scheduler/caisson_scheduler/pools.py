@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +15,7 @@ from caisson_scheduler.machines import warm_ref
 from caisson_scheduler.names import new_id
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.placement import Worker
-from caisson_scheduler.pool_plan import PoolKey, next_fill, surplus
+from caisson_scheduler.pool_plan import PoolKey, next_fill, next_to_prepare, surplus, target
 from caisson_scheduler.store import pools, workers
 
 # A refill competes for CPU with creates, and with the first command that follows one. So it waits
@@ -30,18 +31,28 @@ class Pools:
         self._backends = backends
         self._operations = operations
         self._jobs = Jobs(backends.tasks, _WORKERS_AT_ONCE, _REST_SECONDS)
-        self._used: dict[PoolKey, None] = {}
+        self._used: Counter[PoolKey] = Counter()
+        self._preparing = Jobs(backends.tasks, backends.settings.parallel_machines)
         self._nudged = asyncio.Event()
 
-    def note_use(self, key: PoolKey) -> None:
-        self._used[key] = None
+    def note_use(self, key: PoolKey, creates: int = 1) -> None:
+        self._used[key] += creates
         self._nudged.set()
 
-    async def wanted(self, connection: Connection) -> list[PoolKey]:
+    async def wanted(self, connection: Connection) -> dict[PoolKey, int]:
+        """How many warm VMs each worker should have, of each kind."""
         settings = self._backends.settings
+        if not (settings.pool_size or self._backends.cluster.enabled):
+            return {}
+        demand = await pools.demand(connection, settings.pool_idle_seconds, settings.max_pools)
         if not settings.pool_size:
-            return []
-        return await pools.wanted(connection, settings.pool_idle_seconds, settings.max_pools)
+            return dict.fromkeys(demand, 0)
+        known = await self._backends.fleet.recent(connection)
+        serving = sum(worker.online and not worker.draining for worker in known)
+        return {
+            key: target(creates, serving, settings.pool_size, settings.pool_max_size)
+            for key, creates in demand.items()
+        }
 
     async def tend(self) -> None:
         """Waits for a create or for the next round, and sets about each pool that needs it."""
@@ -52,18 +63,23 @@ class Pools:
         self._nudged.clear()
         async with self._backends.database.connection() as connection:
             for key in list(self._used):
-                await pools.note_use(connection, key)
-                del self._used[key]
+                await pools.note_use(connection, key, self._used.pop(key))
             wanted = await self.wanted(connection)
-            known = await workers.load(connection)
-        for worker in known:
+            known = await self._backends.fleet.recent(connection)
+            own = await self._backends.fleet.own(connection, self._backends.presence.number)
+        proven = [key for key in wanted if any(worker.has_prepared(*key) for worker in known)]
+        for worker in own:
             unfinished = not all(warm.ready for warm in worker.warm)
-            plan = worker, wanted, settings.pool_size
-            if unfinished or surplus(*plan) or next_fill(*plan):
+            if unfinished or surplus(worker, wanted) or next_fill(worker, wanted):
                 self._jobs.start(worker.id, partial(self._refill, worker.id))
+            if lacking := next_to_prepare(worker, proven):
+                prepare = self._backends.machines.prepare_quietly
+                self._preparing.start(worker.id, partial(prepare, worker.report.address, *lacking))
 
     async def _refill(self, worker_id: str) -> None:
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        # In a cluster, this scheduler's calls say nothing of how busy one worker is.
+        wait = 0 if self._backends.cluster.enabled else _LONGEST_WAIT_SECONDS
+        deadline = time.monotonic() + wait
         while True:
             await self._lull(deadline)
             machine_id = new_id()
@@ -81,15 +97,18 @@ class Pools:
 
     async def _reserve(self, worker_id: str, machine_id: str) -> tuple[Worker, PoolKey] | None:
         """Drops the records of VMs that are not wanted, and adds one for the next that is."""
-        target, filler = self._backends.settings.pool_size, self._backends.presence.number
+        filler = self._backends.presence.number
         async with self._backends.database.transaction() as connection:
+            wanted = await self.wanted(connection)
             if not await workers.lock_placement(connection):
                 return None
             await pools.remove_unfinished(connection, worker_id, filler)
-            wanted = await self.wanted(connection)
-            worker = next(w for w in await workers.load(connection) if w.id == worker_id)
-            await pools.remove(connection, [warm.id for warm in surplus(worker, wanted, target)])
-            key = next_fill(worker, wanted, target)
+            if not (found := await workers.load(connection, [worker_id])):
+                return None
+            (worker,) = found
+            if unwanted := surplus(worker, wanted):
+                await pools.remove(connection, [warm.id for warm in unwanted])
+            key = next_fill(worker, wanted)
             if key is None:
                 return None
             await pools.add(connection, machine_id, worker_id, key, filler)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 import asyncpg
 
-from caisson_lib.database import outages_as_errors
+from caisson_lib.database import CONNECT_SECONDS, outages_as_errors, session_settings
 from caisson_lib.errors import CaissonError
 from caisson_lib.tasks import Tasks
 from caisson_scheduler.store import SCHEMA, schedulers
@@ -49,7 +49,12 @@ class Presence:
             log.warning("lost the database", extra={"error": error.message})
 
     async def _hold(self) -> None:
-        connection = await asyncpg.connect(self._url, server_settings={"search_path": SCHEMA})
+        connection = await asyncpg.connect(
+            self._url,
+            server_settings=session_settings(SCHEMA),
+            timeout=CONNECT_SECONDS,
+            command_timeout=2 * _PING_SECONDS,
+        )
         try:
             closed = asyncio.Event()
             connection.add_termination_listener(lambda _: closed.set())

@@ -18,7 +18,9 @@ async def reopen(backends: Backends) -> None:
     """At each start. Warm VMs are dropped, since they may be from before an upgrade."""
     async with backends.database.transaction() as connection:
         await workers.set_quiesced(connection, False)
-        await pools.remove_all(connection)
+        # In a cluster, a replica's start says nothing about the workers.
+        if not backends.cluster.enabled:
+            await pools.remove_all(connection)
 
 
 async def quiesce(backends: Backends, moves: Transitions, reconciler: Reconciler) -> dict[str, str]:

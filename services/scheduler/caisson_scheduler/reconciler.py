@@ -2,24 +2,27 @@
 
 import asyncio
 import logging
+import random
+import time
 from functools import partial
 
-from caisson_lib.errors import CaissonError
+from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef
-from caisson_scheduler import drift
+from caisson_scheduler import drain, drift
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.jobs import Jobs
 from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.outages import is_outage
 from caisson_scheduler.placement import Worker
-from caisson_scheduler.store import pools, sandboxes, workers
+from caisson_scheduler.store import pools, sandboxes
 from caisson_scheduler.transitions import Call, Transitions
 
 log = logging.getLogger(__name__)
 
 _MANY = 256
 _SHORT_REST_SECONDS = 5
+_SPREAD = 0.8
 
 
 class Reconciler:
@@ -27,21 +30,35 @@ class Reconciler:
         self._backends = backends
         self._operations = operations
         self._moves = moves
+        self._next_wake = 0.0
         # Repairs must not queue behind work that stores or starts whole VMs.
         self._repairs = Jobs(backends.tasks, _MANY, _SHORT_REST_SECONDS)
         self._heavy = Jobs(backends.tasks, backends.settings.parallel_machines)
+        self._moving = Jobs(
+            backends.tasks, backends.settings.parallel_machines, _SHORT_REST_SECONDS
+        )
 
     async def round(self) -> None:
-        async with self._backends.database.connection() as connection:
-            busy = await sandboxes.busy(connection, self._backends.presence.number)
+        backends = self._backends
+        async with backends.database.connection() as connection:
+            busy = await sandboxes.busy(connection, backends.presence.number)
             to_wake = await sandboxes.to_wake(connection)
-            online = [worker for worker in await workers.load(connection) if worker.online]
+            own = await backends.fleet.own(connection, backends.presence.number)
+            stranded = await sandboxes.stranded(connection) if backends.cluster.enabled else []
         for sandbox_id, operation_id in busy:
             if not self._operations.is_driving(operation_id):
                 self._repairs.start(operation_id, partial(self._finish, sandbox_id))
-        for worker in online:
-            self._repairs.start(worker.report.address, partial(self.survey, worker))
-        for sandbox_id, turn in to_wake.items():
+        online = [worker for worker in own if worker.online]
+        for index, worker in enumerate(online):
+            # Spread out, so that calls never queue behind a hundred surveys.
+            delay = backends.settings.reconcile_seconds * _SPREAD * index / len(online)
+            self._repairs.start(worker.report.address, partial(self._survey_after, delay, worker))
+            if worker.draining:
+                self._repairs.start(("drain", worker.id), partial(self._drain, worker))
+        for sandbox_id, turn, worker_id in stranded:
+            self._start(sandbox_id, turn, Call(Action.LOSE, reason=f"worker {worker_id} is lost"))
+        # Shuffled, so that those which fit nowhere hold up no others.
+        for sandbox_id, turn in random.sample(list(to_wake.items()), len(to_wake)):
             if online:
                 self._heavy.start(sandbox_id, partial(self._wake, sandbox_id, turn))
 
@@ -72,14 +89,40 @@ class Reconciler:
             await self._operations.take_over(sandbox, patience=0)
 
     async def _wake(self, sandbox_id: str, turn: int) -> None:
+        if time.monotonic() < self._next_wake:
+            return
         try:
             await self._moves.perform_if_untouched(sandbox_id, turn, Call(Action.RESUME))
         except CaissonError as error:
+            clustered = self._backends.cluster.enabled
             if is_outage(error):
                 raise
+            # The store may come back, and another worker may join.
+            if error.reason == Reason.STORE_UNAVAILABLE or (
+                clustered and error.reason == Reason.NO_CAPACITY
+            ):
+                self._next_wake = time.monotonic() + _SHORT_REST_SECONDS
+                return
+            when = "after its worker was drained" if clustered else "when Caisson started"
             async with self._backends.database.connection() as connection:
-                reason = f"it could not be resumed when Caisson started: {error.message}"
+                reason = f"it could not be resumed {when}: {error.message}"
                 await sandboxes.stay_suspended(connection, sandbox_id, reason)
+
+    async def _drain(self, worker: Worker) -> None:
+        async with self._backends.database.connection() as connection:
+            its = await sandboxes.on_worker(connection, worker.id)
+            known = await self._backends.fleet.recent(connection)
+        # A few at a time, so that the next are chosen in the knowledge of where these went.
+        for sandbox in drain.movable(worker, its, known)[
+            : self._backends.settings.parallel_machines
+        ]:
+            call = drain.move_off(worker)
+            work = partial(self._moves.perform_if_untouched, sandbox.id, sandbox.turn, call)
+            self._moving.start(sandbox.id, work)
+
+    async def _survey_after(self, seconds: float, worker: Worker) -> None:
+        await asyncio.sleep(seconds)
+        await self.survey(worker)
 
     async def survey(self, worker: Worker) -> None:
         """`worker` must have been read before this call, like the claims. See `drift`."""

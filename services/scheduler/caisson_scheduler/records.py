@@ -67,6 +67,7 @@ class Operation:
     snapshot_id: str = ""
     snapshot_name: str = ""
     moves_name: bool = False
+    temporary: bool = False
     disks_only: bool = False
     discards_volume_changes: bool = False
     fork_ids: tuple[str, ...] = ()

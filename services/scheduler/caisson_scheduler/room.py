@@ -3,27 +3,56 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from random import Random
 
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
+from caisson_scheduler.fleet_view import FEW, FleetView
+from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.machines import Machines, warm_ref
-from caisson_scheduler.placement import Placement, Worker, place
+from caisson_scheduler.placement import Need, Placement, Worker, place, shortlist
 from caisson_scheduler.records import Sandbox
-from caisson_scheduler.shapes import Size
-from caisson_scheduler.store import RacedError, pools, workers
+from caisson_scheduler.store import RacedError, objects, pools, workers
+
+_CHANCE = Random()
 
 
 async def reserve(
-    connection: Connection, size: Size, count: int = 1, template: str = "", prefer: str = ""
+    connection: Connection, fleet: FleetView, need: Need, count: int = 1
 ) -> list[Placement]:
-    """Call it first in the transaction that puts the sandboxes on their workers."""
+    """Call it first in the transaction that puts the sandboxes on their workers.
+
+    Under the lock it reads only a few likely workers, so that the lock is held no longer in a
+    large fleet than in a small one. Only a refusal takes a reading of them all.
+    """
+    likely: list[str] = []
+    if not fleet.is_small:
+        with suppress(CaissonError):
+            likely = shortlist(await fleet.ranked(connection, need), need, FEW, _CHANCE)
     if not await workers.lock_placement(connection):
         raise CaissonError(Reason.UNAVAILABLE, "Caisson is stopping. Try again after `caisson up`.")
-    placements = place(await workers.load(connection), size, count, template, prefer)
+    placements: list[Placement] = []
+    if likely:
+        few = await workers.load(connection, likely)
+        # Given only workers of other platforms, `place` would settle for one of them.
+        few = [worker for worker in few if need.platform in ("", worker.report.platform)]
+        with suppress(CaissonError):
+            placements = place(few, need, count)
+    placements = placements or place(await fleet.exact(connection), need, count)
     evicted = [warm.id for placement in placements for warm in placement.evicted]
     if evicted and len(await pools.remove(connection, evicted)) < len(evicted):
         raise RacedError  # One was claimed meanwhile, and still takes its room.
     return placements
+
+
+async def need_of(connection: Connection, sandbox: Sandbox) -> Need:
+    """For an operation that starts VMs from a snapshot: the one that it names, or will take."""
+    operation = sandbox.under_way
+    cold = operation.cold or operation.action is Action.COLD_RESUME
+    platform = (
+        "" if cold else await objects.platform(connection, operation.image_id, sandbox.worker_id)
+    )
+    return Need(sandbox.size, "", operation.image_id, platform, sandbox.last_worker_id)
 
 
 async def clear(machines: Machines, placements: Sequence[Placement]) -> None:

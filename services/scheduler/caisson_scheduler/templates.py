@@ -9,9 +9,9 @@ from caisson_proto.api.v1.template_pb2 import Template
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.builds.naming import BUILT, split_tag
 from caisson_scheduler.outages import once_a_worker_is_online
-from caisson_scheduler.placement import NoWorkerError, Worker, candidates
+from caisson_scheduler.placement import Need, NoWorkerError, Worker, candidates
 from caisson_scheduler.shapes import Size, default_size
-from caisson_scheduler.store import templates, workers
+from caisson_scheduler.store import templates
 from caisson_scheduler.store.templates import Version
 
 DEFAULT_TEMPLATE = "base"
@@ -22,10 +22,10 @@ async def known_workers(backends: Backends) -> list[Worker]:
 
     async def attempt() -> list[Worker]:
         async with backends.database.connection() as connection:
-            known = await workers.load(connection)
+            known = await backends.fleet.exact(connection)
         if not any(worker.online for worker in known):
             raise NoWorkerError
-        return sorted(known, key=lambda worker: not worker.online)
+        return sorted(known, key=lambda worker: (not worker.online, not worker.responsive))
 
     return await once_a_worker_is_online(backends.settings.patience_seconds, attempt)
 
@@ -65,7 +65,9 @@ async def built_version(backends: Backends, text: str, visible: str, scope: str)
         if not template:
             return None
         # One that is older than a built-in template of its name is still there as `name:default`.
-        if tag is None and any(each.offers(name) for each in await workers.load(connection)):
+        if tag is None and any(
+            each.offers(name) for each in await backends.fleet.recent(connection)
+        ):
             return None
         return await templates.version(connection, template, tag)
 
@@ -80,17 +82,21 @@ async def resolve(backends: Backends, text: str, scope: str) -> tuple[str, Size]
 
 
 async def prepare(backends: Backends, template: str, size: Size) -> AsyncGenerator[str, None]:
-    """Prepares a template on every worker that could run it, giving lines of progress."""
+    """Prepares a template on the worker that a create would choose, giving lines of progress.
 
-    async def attempt() -> list[Worker]:
+    Other workers follow in the background, once it is in use.
+    """
+    need = Need(size, template)
+
+    async def attempt() -> Worker:
         async with backends.database.connection() as connection:
-            return candidates(await workers.load(connection), size, template)
+            able = candidates(await backends.fleet.exact(connection), need)
+        return max(able, key=lambda worker: (worker.has_room(size), worker.rank(need)))
 
-    for worker in await once_a_worker_is_online(backends.settings.patience_seconds, attempt):
-        lines = backends.machines.prepare(worker.report.address, template, size)
-        async with aclosing(lines):
-            async for line in lines:
-                yield line
+    worker = await once_a_worker_is_online(backends.settings.patience_seconds, attempt)
+    async with aclosing(backends.machines.prepare(worker.report.address, template, size)) as lines:
+        async for line in lines:
+            yield line
 
 
 def not_ready(template: str, size: Size) -> CaissonError:

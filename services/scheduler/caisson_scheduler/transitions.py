@@ -106,9 +106,8 @@ class Transitions:
             if operation.fork_ids and sandbox.mounts:
                 await volumes.lock(connection, [m.volume_id for m in sandbox.mounts], "")
             if count := len(operation.fork_ids) or int(needs_room(sandbox.state, move)):
-                placements = await room.reserve(
-                    connection, sandbox.size, count, prefer=sandbox.last_worker_id
-                )
+                need = await room.need_of(connection, sandbox)
+                placements = await room.reserve(connection, self._backends.fleet, need, count)
             if needs_room(sandbox.state, move):
                 sandbox = room.placed(sandbox, placements[0].worker)
             begun = await sandboxes.begin(connection, sandbox, owner)

@@ -6,9 +6,8 @@ from caisson_scheduler.backends import Backends
 from caisson_scheduler.names import new_id
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.outages import once_a_worker_is_online
-from caisson_scheduler.placement import NoWorkerError
 from caisson_scheduler.records import Volume
-from caisson_scheduler.store import RacedError, objects, requests, volumes, workers
+from caisson_scheduler.store import RacedError, accounts, objects, requests, volumes
 from caisson_scheduler.store.requests import Request
 
 DEFAULT_SIZE_MIB = 1024
@@ -37,6 +36,7 @@ class Volumes:
         address = await once_a_worker_is_online(patience, self._any_worker)
         async with self._database.connection() as connection:
             await volumes.check_name_free(connection, scope, name)
+            await accounts.check_storage(connection, scope, size_mib)
             await objects.start_writing(connection, revision_id, self._backends.presence.number)
         try:
             await fault_point("scheduler.volume.named")
@@ -54,10 +54,7 @@ class Volumes:
 
     async def _any_worker(self) -> str:
         async with self._database.connection() as connection:
-            for worker in await workers.load(connection):
-                if worker.online:
-                    return worker.report.address
-        raise NoWorkerError
+            return await self._backends.fleet.any_address(connection)
 
     async def delete(self, scope: str, name: str) -> None:
         async with self._database.transaction() as connection:

@@ -25,6 +25,10 @@ async def load_accounts(connection: Connection, ledger: Ledger, sandbox_ids: lis
     for holding in held:
         account = Account(holding.scope, holding.worker_id, secrets[holding.sandbox_id])
         ledger.accounts[holding.sandbox_id] = account
+    # A sandbox with no secret left still has a scope, in which its refusals are recorded.
+    if bare := [sandbox_id for sandbox_id in sandbox_ids if sandbox_id not in secrets]:
+        for sandbox_id, scope, worker_id in await grants.holders(connection, bare):
+            ledger.accounts[sandbox_id] = Account(scope, worker_id, {})
 
 
 def _charges(holding: grants.Holding, limits: list[scopes.StoredLimit]) -> list[Charge]:

@@ -20,6 +20,7 @@ from caisson_vault.chain import Chain, Position
 from caisson_vault.ledger import MeterKey
 from caisson_vault.limits import Meter
 from caisson_vault.store import audit as store
+from caisson_vault.tally import ALTERATIONS, tally
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class AuditLog:
                 return
             head = await self.append(connection, head, change.records, {})
         self.anchor.advance(head)
+        tally(change.records)
 
     async def lock(self, connection: Connection) -> Position:
         """Locks the head until the transaction ends, and gives the position to go on from."""
@@ -79,6 +81,7 @@ class AuditLog:
             return head
         # Sealing a new head on top would hide the damage. A link that follows from nothing keeps
         # it in sight for good, and the vault goes on recording.
+        ALTERATIONS.inc()
         log.error("the audit log was altered", extra={"sequence": head.sequence})
         return Position(max(head.sequence, newest, anchor.sequence), os.urandom(32))
 

@@ -5,26 +5,41 @@ from dataclasses import dataclass, field
 
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from caisson_lib.database import Database
 from caisson_proto.vault.v1 import authentication_pb2 as authentication
 from caisson_proto.vault.v1 import gateway_pb2 as gateway
 from caisson_proto.vault.v1 import grant_pb2 as grant
+from caisson_vault.api_rates import spend_calls
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.authority import Authority
 from caisson_vault.changes import Changes
 from caisson_vault.grants import Grants
 from caisson_vault.keys import Keys
 from caisson_vault.recorder import Recorder
+from caisson_vault.tickets import LIFETIME_SECONDS, Tickets
 
 
 @dataclass
 class AuthenticationServicer:
     keys: Keys
+    tickets: Tickets
+    database: Database
     token_key: bytes = field(repr=False)
 
     async def Authenticate(
         self, request: authentication.AuthenticateRequest
     ) -> authentication.AuthenticateResponse:
         return authentication.AuthenticateResponse(caller=await self.keys.authenticate(request.key))
+
+    async def CheckKey(
+        self, request: authentication.CheckKeyRequest
+    ) -> authentication.CheckKeyResponse:
+        return authentication.CheckKeyResponse(caller=await self.keys.check(request.key_id))
+
+    async def SpendCalls(
+        self, request: authentication.SpendCallsRequest
+    ) -> authentication.SpendCallsResponse:
+        return await spend_calls(self.database, request.scope, request.count)
 
     async def IssueRootKey(
         self, request: authentication.IssueRootKeyRequest
@@ -36,10 +51,23 @@ class AuthenticationServicer:
     ) -> authentication.GetTokenKeyResponse:
         return authentication.GetTokenKeyResponse(key=self.token_key)
 
+    async def IssueTicket(
+        self, request: authentication.IssueTicketRequest
+    ) -> authentication.IssueTicketResponse:
+        caller = await self.keys.authenticate(request.key)
+        ticket = await self.tickets.issue(caller.key_id, request.key)
+        return authentication.IssueTicketResponse(ticket=ticket, lifetime_seconds=LIFETIME_SECONDS)
+
+    async def RedeemTicket(
+        self, request: authentication.RedeemTicketRequest
+    ) -> authentication.RedeemTicketResponse:
+        return authentication.RedeemTicketResponse(key=await self.tickets.redeem(request.ticket))
+
 
 @dataclass
 class GrantServicer:
     grants: Grants
+    log: AuditLog
 
     async def IssueGrant(self, request: grant.IssueGrantRequest) -> grant.IssueGrantResponse:
         return grant.IssueGrantResponse(grant=await self.grants.issue(request))
@@ -47,6 +75,11 @@ class GrantServicer:
     async def RevokeGrant(self, request: grant.RevokeGrantRequest) -> grant.RevokeGrantResponse:
         await self.grants.revoke(request.sandbox_id)
         return grant.RevokeGrantResponse()
+
+    async def RecordQuota(self, request: grant.RecordQuotaRequest) -> grant.RecordQuotaResponse:
+        async with self.log.change() as change:
+            change.record("quota.set", request.scope, request.scope or "/", request.detail)
+        return grant.RecordQuotaResponse()
 
 
 @dataclass
@@ -85,3 +118,9 @@ class GatewayServicer:
         self, request: gateway.RecordEgressRequest
     ) -> gateway.RecordEgressResponse:
         return await self.recorder.record(request)
+
+    async def StreamEgress(
+        self, requests: AsyncIterator[gateway.RecordEgressRequest]
+    ) -> AsyncIterator[gateway.RecordEgressResponse]:
+        async for request in requests:
+            yield await self.recorder.record(request)

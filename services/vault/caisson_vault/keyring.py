@@ -18,8 +18,9 @@ from caisson_vault.store import envelopes as store
 class Keyring:
     """Methods that take a connection need the audit head locked on it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_a_copy: bool) -> None:
         self._path = path
+        self._is_a_copy = is_a_copy
         self._keys: dict[str, RootKey] = {}
 
     async def _load(self) -> list[RootKey]:
@@ -52,6 +53,12 @@ class Keyring:
         return envelopes.unseal(await self._key_of(envelope), envelope, context)
 
     async def add_key(self) -> RootKey:
+        if self._is_a_copy:
+            raise CaissonError(
+                Reason.WRONG_STATE,
+                "Each vault of this cluster has its own copy of the root key, so the others would "
+                "lack a new one. Run `caisson cluster init --add-root-key`; see docs/cluster.md.",
+            )
         keys = [RootKey(), *await self._load()]
         await asyncio.to_thread(write_root_keys, self._path, keys)
         return keys[0]

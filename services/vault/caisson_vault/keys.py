@@ -5,13 +5,15 @@ import re
 import secrets
 from datetime import UTC, datetime, timedelta
 
+from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
-from caisson_lib.scopes import requested_scope, within
+from caisson_lib.scopes import lineage, requested_scope, within
 from caisson_proto.api.v1 import key_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE, Role
 from caisson_vault.audit_log import AuditLog, Change
 from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
+from caisson_vault.store import call_meters
 from caisson_vault.store import keys as store
 
 _TOKEN = re.compile(r"(?:caisson|e2b)_([0-9a-f]{40})")
@@ -34,19 +36,21 @@ class Keys:
         self._log = log
 
     async def authenticate(self, token: str) -> Caller:
-        key = None
         if match := _TOKEN.fullmatch(token.strip()):
             async with self._log.database.connection() as connection:
-                key = await store.by_digest(connection, _digest(match[1]))
-        if key is None:
-            raise CaissonError(
-                Reason.UNAUTHENTICATED,
-                "The API key is not known here. Set CAISSON_API_KEY to one from `caisson env` or "
-                "`caisson key create`.",
-            )
-        if objection := _objection(key):
-            raise CaissonError(Reason.UNAUTHENTICATED, objection)
-        return Caller(key_id=key.id, scope=key.scope, role=key.role)
+                if key := await store.by_digest(connection, _digest(match[1])):
+                    return await _caller(connection, key)
+        raise CaissonError(
+            Reason.UNAUTHENTICATED,
+            "The API key is not known here. Set CAISSON_API_KEY to one from `caisson env` or "
+            "`caisson key create`.",
+        )
+
+    async def check(self, key_id: str) -> Caller:
+        async with self._log.database.connection() as connection:
+            if key := await store.by_id(connection, key_id):
+                return await _caller(connection, key)
+        raise CaissonError(Reason.UNAUTHENTICATED, "The token's API key is not known here.")
 
     async def issue_root(self) -> str:
         async with self._log.change() as change:
@@ -84,18 +88,35 @@ class Keys:
         keys, token = cut_page(found, size, lambda key: key.id, key_pb2.Key.ByteSize)
         return key_pb2.ListKeysResponse(keys=keys, next_page_token=token)
 
-    async def revoke(self, caller: Caller, key_id: str) -> key_pb2.Key:
+    async def revoke(
+        self, caller: Caller, request: key_pb2.RevokeKeyRequest
+    ) -> key_pb2.RevokeKeyResponse:
         async with self._log.change() as change:
-            key = await store.by_id(change.connection, key_id)
+            key = await store.by_id(change.connection, request.key_id)
             if key is None or not within(key.scope, caller.scope):
                 # The text is not repeated, as it may be a whole key given in place of its id.
                 raise CaissonError(
                     Reason.NOT_FOUND, "No key has that id. `caisson key ls` shows the ids."
                 )
-            if key.HasField("revoke_time"):
-                return key
-            change.record("key.revoke", key.scope, key.id)
-            return await store.revoke(change.connection, key_id)
+            if not key.HasField("revoke_time"):
+                change.record("key.revoke", key.scope, key.id)
+                key = await store.revoke(change.connection, key.id)
+            if request.keep_issued:
+                return key_pb2.RevokeKeyResponse(key=key)
+            # The caller is spared, so that a key can retire the one that it replaces.
+            issued = await store.revoke_issued(change.connection, key.id, caller.key_id)
+            for each in issued:
+                change.record("key.revoke", each.scope, each.id, f"it descends from {key.id}")
+            return key_pb2.RevokeKeyResponse(key=key, issued_revoked=len(issued))
+
+
+async def _caller(connection: Connection, key: key_pb2.Key) -> Caller:
+    if objection := _objection(key):
+        raise CaissonError(Reason.UNAUTHENTICATED, objection)
+    # No one could lift a rate that had locked the root's admins out.
+    exempt = not key.scope and key.role == ROLE_ADMIN
+    has_api_rate = not exempt and await call_meters.any_rate(connection, lineage(key.scope))
+    return Caller(key_id=key.id, scope=key.scope, role=key.role, has_api_rate=has_api_rate)
 
 
 async def _issue(

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from google.protobuf.descriptor import ServiceDescriptor
 
+from caisson_lib.cluster.member import Member
 from caisson_lib.database import database_url, open_database
 from caisson_lib.errors import CaissonError
-from caisson_lib.serve import serve
 from caisson_lib.settings import Settings
 from caisson_lib.tasks import Tasks
-from caisson_proto.api.v1 import advice_pb2, audit_pb2, key_pb2, scope_pb2, secret_pb2
-from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2
+from caisson_proto.api.v1 import advice_pb2, audit_pb2, join_pb2, key_pb2, scope_pb2, secret_pb2
+from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2, membership_pb2
 from caisson_vault import internal, public
 from caisson_vault.advice import Advice
 from caisson_vault.anchor import Anchor
@@ -25,24 +25,32 @@ from caisson_vault.grants import Grants
 from caisson_vault.header_sets import erase_unused
 from caisson_vault.keyring import Keyring
 from caisson_vault.keys import Keys
+from caisson_vault.members import Members
 from caisson_vault.recorder import Recorder
 from caisson_vault.retention import expire_records
+from caisson_vault.root_key_file import ROOT_KEYS
 from caisson_vault.rotation import finish_rotation
 from caisson_vault.scopes import Scopes
 from caisson_vault.secrets import Secrets
+from caisson_vault.tickets import Tickets
 from caisson_vault.unlock import unlock
 
-_MIGRATIONS = Path(__file__).parent / "migrations"
+SCHEMA = "vault"
+MIGRATIONS = Path(__file__).parent / "migrations"
 
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[None]:
-    state = settings.home.state("vault")
+    member, state = Member(settings, "vault"), settings.home.state("vault")
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    keyring = Keyring(settings.vault.root_key_file or state / "root-keys.json")
+    shared_file = settings.vault.root_key_file
+    keyring = Keyring(
+        shared_file or (settings.cluster.tls_dir or state) / ROOT_KEYS,
+        is_a_copy=settings.cluster.enabled and not shared_file,
+    )
     async with AsyncExitStack() as stack:
         database = await stack.enter_async_context(
-            open_database(database_url(settings), "vault", _MIGRATIONS)
+            open_database(database_url(settings), SCHEMA, MIGRATIONS)
         )
         try:
             chain, authority, token_key = await unlock(database, keyring)
@@ -56,13 +64,19 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(3600, partial(erase_unused, log))
         if days := settings.vault.audit_retention_days:
             tasks.every(3600, partial(expire_records, log, days))
-        servicers = _servicers(log, keyring, authority, token_key, tasks)
-        await stack.enter_async_context(serve(settings.home.socket("vault"), servicers))
+        members = Members(log, settings.cluster)
+        servicers = _servicers(log, members, keyring, authority, token_key, tasks)
+        await stack.enter_async_context(member.serve(servicers, members.vet))
         yield
 
 
 def _servicers(
-    log: AuditLog, keyring: Keyring, authority: Authority, token_key: bytes, tasks: Tasks
+    log: AuditLog,
+    members: Members,
+    keyring: Keyring,
+    authority: Authority,
+    token_key: bytes,
+    tasks: Tasks,
 ) -> dict[ServiceDescriptor, object]:
     keys, grants, reader = Keys(log), Grants(log, keyring), AuditReader(log)
     changes, recorder = Changes(log.database), Recorder(log)
@@ -74,8 +88,12 @@ def _servicers(
         secret_pb2: public.SecretServicer(Secrets(log, keyring), log, keyring, tasks),
         audit_pb2: public.AuditServicer(reader),
         advice_pb2: public.PolicyServicer(Advice(log.database, reader)),
-        authentication_pb2: internal.AuthenticationServicer(keys, token_key),
-        grant_pb2: internal.GrantServicer(grants),
+        authentication_pb2: internal.AuthenticationServicer(
+            keys, Tickets(log.database), log.database, token_key
+        ),
+        join_pb2: members,
+        membership_pb2: members,
+        grant_pb2: internal.GrantServicer(grants, log),
         gateway_pb2: internal.GatewayServicer(authority, log, grants, changes, recorder),
     }
     return {

@@ -30,8 +30,7 @@ class KeyServicer:
         return await self.keys.page(current_caller(), request)
 
     async def RevokeKey(self, request: key_pb2.RevokeKeyRequest) -> key_pb2.RevokeKeyResponse:
-        key = await self.keys.revoke(current_caller(), request.key_id)
-        return key_pb2.RevokeKeyResponse(key=key)
+        return await self.keys.revoke(current_caller(), request)
 
 
 @dataclass

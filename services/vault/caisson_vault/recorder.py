@@ -17,12 +17,13 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
 from caisson_lib.serve import unexpected
 from caisson_lib.tracing import current_trace_id
-from caisson_proto.api.v1.audit_pb2 import AuditRecord
+from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AuditRecord
 from caisson_proto.vault.v1.gateway_pb2 import RecordEgressRequest, RecordEgressResponse
 from caisson_vault.accounts import load_accounts
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.chain import Position
 from caisson_vault.ledger import Ledger
+from caisson_vault.tally import tally
 
 MAX_BATCH = 4096
 _MAX_WAITING_CALLS = 1024
@@ -103,7 +104,7 @@ class Recorder:
             changed = self._ledger.take_changed()
             # With nothing to write, nothing would show that the ledger is out of date.
             if records and (new := await self._log.append_unless_moved(head, records, changed)):
-                self._committed(new)
+                self._committed(new, records)
                 return responses
             head = None
         async with self._log.database.transaction() as connection:
@@ -116,10 +117,11 @@ class Recorder:
             if not records:
                 return responses
             new = await self._log.append(connection, new, records, self._ledger.take_changed())
-        self._committed(new)
+        self._committed(new, records)
         return responses
 
-    def _committed(self, head: Position) -> None:
+    def _committed(self, head: Position, records: list[AuditRecord]) -> None:
+        tally(records)
         self._head = head
         self._log.anchor.advance(head)
 
@@ -152,6 +154,8 @@ def _prepare(request: RecordEgressRequest) -> set[str]:
             raise CaissonError(Reason.INVALID_ARGUMENT, "A use needs a revision for each secret.")
         used.append(record)
     for record in (*request.records, *used):
+        if record.kind == AUDIT_KIND_ADMIN or record.key_id or record.action or record.subject:
+            raise CaissonError(Reason.PERMISSION_DENIED, "A gateway records traffic, not changes.")
         record.worker_id = worker_id
         if not record.HasField("time"):
             record.time.CopyFrom(now)

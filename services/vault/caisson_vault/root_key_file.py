@@ -7,6 +7,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.files import write_atomically
 from caisson_vault.envelopes import RootKey
 
+ROOT_KEYS = "root-keys.json"
 _VERSION = 1
 
 

@@ -39,8 +39,12 @@ async def finish_rotation(log: AuditLog, keyring: Keyring) -> None:
                 change.record(
                     "root_key.rotate", "", detail=f"{rewrapped} keys rewrapped at a start"
                 )
-        async with log.change() as change:
-            await keyring.drop_old_keys(change.connection)
     except CaissonError as error:
         # Both keys still work, and a damaged secret can be replaced only while the vault runs.
         logger.error("the old root key is still in use", extra={"error": error.message})
+        return
+    try:
+        async with log.change() as change:
+            await keyring.drop_old_keys(change.connection)
+    except CaissonError as error:
+        logger.warning("an unused root key stays in its file", extra={"error": error.message})

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.policy import normalise_policy
-from caisson_lib.scopes import requested_scope
+from caisson_lib.scopes import governed_scope, requested_scope
 from caisson_proto.api.v1 import scope_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.scope_pb2 import Limit, Scope
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.limits import normalise_rate
 from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
-from caisson_vault.store import notices
+from caisson_vault.store import call_meters, notices
 from caisson_vault.store import scopes as store
 from caisson_vault.summaries import summarise_limit, summarise_policy
 
@@ -23,7 +23,7 @@ class Scopes:
         self._log = log
 
     async def set(self, caller: Caller, request: scope_pb2.SetScopeRequest) -> Scope:
-        path = _governed_scope(request.scope, caller)
+        path = governed_scope(request.scope, caller.scope)
         if request.HasField("ceiling") and request.clear_ceiling:
             raise CaissonError(Reason.INVALID_ARGUMENT, "Set a ceiling or clear it, not both.")
         if request.ceiling.open or request.ceiling.header_set:
@@ -37,7 +37,8 @@ class Scopes:
             if ceiling is None and old.HasField("ceiling") and not request.clear_ceiling:
                 ceiling = old.ceiling
             limits = merge_limits([] if request.clear_limits else old.limits, request.limits)
-            scope = Scope(path=path, ceiling=ceiling, limits=limits)
+            api_rate = normalise_rate((request if request.HasField("api_rate") else old).api_rate)
+            scope = Scope(path=path, ceiling=ceiling, limits=limits, api_rate=api_rate)
             await store.put(change.connection, scope, reset_uses=request.reset_uses)
             await notices.scope_changed(change.connection, path)
             detail = _summary(scope) + "; uses reset" * request.reset_uses
@@ -60,26 +61,16 @@ class Scopes:
         return scope_pb2.ListScopesResponse(scopes=scopes, next_page_token=token)
 
     async def delete(self, caller: Caller, text: str) -> None:
-        path = _governed_scope(text, caller)
+        path = governed_scope(text, caller.scope)
         async with self._log.change() as change:
             if not await store.delete(change.connection, path):
                 raise CaissonError(
                     Reason.NOT_FOUND,
                     f"Scope {path or '/'} has no record. `caisson scope ls` shows those that do.",
                 )
+            await call_meters.forget(change.connection, path)
             await notices.scope_changed(change.connection, path)
             change.record("scope.delete", path, path or "/")
-
-
-def _governed_scope(text: str, caller: Caller) -> str:
-    path = requested_scope(text, caller.scope)
-    if path and path == caller.scope:
-        raise CaissonError(
-            Reason.PERMISSION_DENIED,
-            f"A key cannot change the ceiling or limits of its own scope, {path}. Ask an admin of "
-            f"a scope above it, or name one below it, such as {path}/team.",
-        )
-    return path
 
 
 def merge_limits(present: Iterable[Limit], changes: Iterable[Limit]) -> list[Limit]:
@@ -112,4 +103,5 @@ def _summary(scope: Scope) -> str:
         + summarise_limit(limit.rate, store.budget_of(limit))
         for limit in scope.limits
     )
-    return "; ".join([*limits, f"ceiling: {ceiling}"])
+    api_rate = [f"API rate: {scope.api_rate}"] * bool(scope.api_rate)
+    return "; ".join([*api_rate, *limits, f"ceiling: {ceiling}"])

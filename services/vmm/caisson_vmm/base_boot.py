@@ -18,7 +18,7 @@ from caisson_vmm.origin import Origin
 from caisson_vmm.sparse import clone
 from caisson_vmm.startup import start_and_await
 from caisson_vmm.store.delta import Delta, write_out
-from caisson_vmm.store.objects import IMAGE_PREFIX
+from caisson_vmm.store.manifests import IMAGE_PREFIX
 from caisson_vmm.trust import install_trust
 
 
@@ -53,7 +53,7 @@ async def _warm_up(machine: Machine, trust: Iterable[TrustFile]) -> None:
     await machine.launch(cold=True)
     await install_trust(await machine.agent.channel(), trust)
     # What a first command reads is then in the memory that every sandbox shares.
-    await machine.agent.ask(PrimeRequest())
+    await machine.agent.ask(PrimeRequest(for_base=True))
 
 
 def _write(machine: Path, base: Path, state: bytes, memory: Delta) -> None:

@@ -36,7 +36,8 @@ from caisson_vmm.origin import Origin
 from caisson_vmm.progress import Job
 from caisson_vmm.snapshots import CONTENT
 from caisson_vmm.sparse import share
-from caisson_vmm.store.objects import IMAGE_PREFIX, Objects
+from caisson_vmm.store.manifests import IMAGE_PREFIX
+from caisson_vmm.store.objects import Objects
 
 if TYPE_CHECKING:
     from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
@@ -120,7 +121,7 @@ class Bases:
         key = _key(template, shape)
         await self.drop_outdated()
         if key not in self._ready:
-            templates.require(self.objects, template)
+            await asyncio.to_thread(templates.require, self.objects, template)
             raise CaissonError(
                 Reason.TEMPLATE_NOT_READY, f"Template {template} is not prepared in this shape."
             )
@@ -130,9 +131,10 @@ class Bases:
     async def prepare(self, template: str, shape: Shape) -> AsyncIterator[str]:
         key = _key(template, shape)
         await self.drop_outdated()
+        if key not in self._ready:
+            await asyncio.to_thread(templates.require, self.objects, template)
         if key in self._ready:
             return
-        templates.require(self.objects, template)
         if key not in self._jobs:
             self._jobs[key] = Job(self.tasks, partial(self._make, template, shape))
             self._jobs[key].task.add_done_callback(lambda _: self._jobs.pop(key))
@@ -146,16 +148,18 @@ class Bases:
                 record = BaseRecord.FromString((folder / layout.RECORD).read_bytes())
             except (FileNotFoundError, DecodeError):
                 record = BaseRecord()
-            readable = record.format_version == layout.FORMAT_VERSION
-            if readable and templates.exists(self.objects, record.template):
+            # The store may be away, so `drop_deleted` is left to ask about built templates.
+            known = templates.is_built(record.template) or record.template in TEMPLATES
+            if known and record.format_version == layout.FORMAT_VERSION:
                 self._keep(Origin(folder, record.blueprint), record)
             else:
                 shutil.rmtree(folder)
 
     async def drop_deleted(self) -> None:
-        for key in list(self._ready):
-            if not templates.exists(self.objects, key[0]):
-                self._drop(key)
+        for template in {key[0] for key in self._ready if templates.is_built(key[0])}:
+            if not await asyncio.to_thread(templates.exists, self.objects, template):
+                for key in [key for key in self._ready if key[0] == template]:
+                    self._drop(key)
 
     async def drop_outdated(self) -> None:
         """Checks, once, the bases that an earlier vmm made."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from caisson_lib.settings import Settings
 from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_STARTING
 from caisson_vmm.cgroups import remove_cgroups
-from caisson_vmm.layout import machines_folder, read_record
+from caisson_vmm.layout import machines_folder, read_record, unpacked_folder
 
 
 def remove_all(settings: Settings) -> None:
@@ -19,4 +19,4 @@ def remove_all(settings: Settings) -> None:
             asyncio.run(remove_cgroups([*map(Path, record.cgroups)]))
         if not record or record.state == MACHINE_STATE_STARTING:
             shutil.rmtree(folder)
-    shutil.rmtree(settings.home.state("vmm") / "unpacked", ignore_errors=True)
+    shutil.rmtree(unpacked_folder(settings.home), ignore_errors=True)

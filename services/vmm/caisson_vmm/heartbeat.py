@@ -3,16 +3,22 @@
 import asyncio
 import logging
 import os
+import secrets
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from caisson_lib.cluster.lease import uptime
 from caisson_lib.errors import CaissonError
 from caisson_lib.settings import Settings
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.api.v1.worker_pb2 import Capacity
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
 from caisson_vmm.bases import Bases
+from caisson_vmm.cluster.tenure import Tenure
 from caisson_vmm.drivers.choice import Choice
+from caisson_vmm.drivers.driver import Driver
 
 if TYPE_CHECKING:
     from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceAsyncStub
@@ -20,6 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 2
+_ANSWER_SECONDS = 5
+_MAX_CACHED = 64
 # Firecracker's limit.
 _MAX_CPUS = 32
 
@@ -35,25 +43,59 @@ def capacity(settings: VmmSettings) -> Capacity:
     )
 
 
-async def send_heartbeats(
-    fleet: "FleetServiceAsyncStub", settings: Settings, choice: Choice, bases: Bases
-) -> None:
-    while True:
-        bases.changed.clear()
+@dataclass
+class Heart:
+    fleet: "FleetServiceAsyncStub"
+    settings: Settings
+    choice: Choice
+    bases: Bases
+    cached_snapshots: Callable[[], Sequence[str]]
+    # Only in a cluster.
+    tenure: Tenure | None
+    _start_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    _platform: str = ""
+
+    async def learn_platform(self, driver: Driver) -> None:
+        """Apart from the beats, since it may have to download the VMM."""
+        if not self._platform:
+            known = await driver.prepare(lambda _: None)
+            self._platform = f"{known.driver} {known.version} on {known.cpu}"
+
+    async def beat(self) -> None:
+        self.bases.changed.clear()
         try:
-            await fleet.Heartbeat(
-                HeartbeatRequest(
-                    worker_id=settings.vmm.worker_id,
-                    address=settings.home.socket("vmm"),
-                    driver=choice.driver,
-                    driver_reason=choice.reason,
-                    emulated=choice.emulated,
-                    capacity=capacity(settings.vmm),
-                    templates=bases.offers(built=False),
-                    built_templates=bases.offers(built=True),
-                )
-            )
+            await self._send()
         except CaissonError as error:
             log.warning("heartbeat failed", extra={"error": error.message})
+        except Exception:
+            log.exception("heartbeat failed")
         with suppress(TimeoutError):
-            await asyncio.wait_for(bases.changed.wait(), _PERIOD_SECONDS)
+            await asyncio.wait_for(self.bases.changed.wait(), _PERIOD_SECONDS)
+
+    async def _send(self) -> None:
+        report, asked_at = self._report(), uptime()
+        answer = await self.fleet.Heartbeat(report, timeout=_ANSWER_SECONDS)
+        if self.tenure and answer.next_life:
+            await self.tenure.end_life(report.life, answer.next_life)
+        elif self.tenure:
+            self.tenure.renew(report.life, asked_at, answer.lease_seconds)
+
+    def _report(self) -> HeartbeatRequest:
+        settings = self.settings
+        report = HeartbeatRequest(
+            worker_id=settings.worker_id,
+            address=settings.home.socket("vmm"),
+            driver=self.choice.driver,
+            driver_reason=self.choice.reason,
+            emulated=self.choice.emulated,
+            capacity=capacity(settings.vmm),
+            templates=self.bases.offers(built=False),
+            built_templates=self.bases.offers(built=True),
+            start_id=self._start_id,
+            platform=self._platform,
+        )
+        if self.tenure:
+            report.address, report.port = settings.cluster.advertise, settings.cluster.worker_port
+            report.life = self.tenure.life
+            report.cached_snapshots.extend(self.cached_snapshots()[:_MAX_CACHED])
+        return report

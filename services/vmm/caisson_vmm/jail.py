@@ -101,10 +101,10 @@ class Jail:
         lines = self._log.decode(errors="replace").splitlines()
         return "\n".join("".join(filter(str.isprintable, line)) for line in lines).strip()
 
-    def kill(self) -> None:
+    def kill(self, how: signal.Signals = signal.SIGKILL) -> None:
         if self._pidfd is not None:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+                signal.pidfd_send_signal(self._pidfd, how)
 
     async def destroy(self) -> None:
         self.kill()

@@ -36,6 +36,10 @@ def machines_folder(home: Home) -> Path:
     return home.state("vmm") / "machines"
 
 
+def unpacked_folder(home: Home) -> Path:
+    return home.state("vmm") / "unpacked"
+
+
 def read_record(folder: Path) -> MachineRecord | None:
     try:
         record = MachineRecord.FromString((folder / RECORD).read_bytes())

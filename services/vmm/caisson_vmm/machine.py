@@ -182,7 +182,8 @@ class Machine:
             self.activity.report(bool(answer.running_processes), self._pinged_at)
             self.usage.note(answer)
         except CaissonError as error:
-            if stops == self._stops and self.state == RUNNING and not self._stopping:
+            stopped = stops != self._stops or self._stopping or self.removed
+            if self.state == RUNNING and not stopped:
                 log.warning("guest fault", extra={"sandbox": self.id, "error": error.message})
                 self.activity.report(False, self._pinged_at)
                 self.agent.disconnect(error)

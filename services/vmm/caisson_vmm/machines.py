@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+import signal
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -54,6 +55,7 @@ class Machines:
         self._parent_cgroups = parent_cgroups()
         self._machines: dict[str, Machine] = {}
         self._locks = Locks()
+        self.frozen = False
 
     def __iter__(self) -> Iterator[Machine]:
         return iter(list(self._machines.values()))
@@ -183,6 +185,20 @@ class Machines:
             machine.agent.end(CaissonError(Reason.UNAVAILABLE, "The vmm is restarting. Try again."))
             machine.jail.release()
 
+    def set_frozen(self, frozen: bool) -> None:
+        """By signal, which needs neither a machine's lock nor an answer from its VMM."""
+        self.frozen = frozen
+        for machine in self:
+            machine.jail.kill(signal.SIGSTOP if frozen else signal.SIGCONT)
+
+    async def lose_all(self, reason: str) -> None:
+        live = [machine for machine in self if machine.jail.pid and not machine.removed]
+        for machine in live:
+            machine.record.lost_reason = machine.record.lost_reason or reason
+            machine.jail.kill()
+        for machine in live:
+            await machine.jail.ended.wait()
+
     async def statuses(self) -> Sequence[MachineStatus]:
         try:
             listed = await self._networks.ListNetworks(network_pb2.ListNetworksRequest(), timeout=2)
@@ -206,7 +222,7 @@ class Machines:
     async def check_guests(self) -> None:
         for machine in self:
             machine.jail.read_log()
-            if machine.ping_is_due():
+            if machine.ping_is_due() and not self.frozen:
                 self._tasks.spawn(machine.ping())
 
     async def remove_stray_networks(self) -> None:

@@ -6,10 +6,12 @@ import shutil
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
+from caisson_lib.cluster.member import Member
 from caisson_lib.dial import dial
-from caisson_lib.serve import serve
+from caisson_lib.metrics import reporting
 from caisson_lib.settings import Settings, SettingsError
 from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
@@ -19,13 +21,17 @@ from caisson_proto.vmm.v1 import builder_pb2, machine_pb2
 from caisson_vmm.bases import Bases
 from caisson_vmm.builds.means import Means
 from caisson_vmm.builds.servicer import BuilderServicer
+from caisson_vmm.census import take_census
+from caisson_vmm.cluster.enrolment import Enrolment, check_fit
+from caisson_vmm.cluster.tenure import Tenure
 from caisson_vmm.disk_guard import DiskGuard
 from caisson_vmm.drivers.choice import Choice, choose_driver
 from caisson_vmm.drivers.driver import Driver
 from caisson_vmm.drivers.firecracker import Firecracker
 from caisson_vmm.drivers.qemu import Qemu
-from caisson_vmm.heartbeat import send_heartbeats
+from caisson_vmm.heartbeat import Heart
 from caisson_vmm.images import Images
+from caisson_vmm.layout import unpacked_folder
 from caisson_vmm.machine import STARTING
 from caisson_vmm.machines import Machines
 from caisson_vmm.origin import Origin
@@ -33,14 +39,16 @@ from caisson_vmm.relay import Relay
 from caisson_vmm.servicer import MachineServicer
 from caisson_vmm.snapshots import Snapshots
 from caisson_vmm.starter import Starter
+from caisson_vmm.store.bucket import open_bucket
 from caisson_vmm.store.collector import Collector
-from caisson_vmm.store.objects import Objects
+from caisson_vmm.store.opening import open_objects
 from caisson_vmm.unpacked import Unpacked
 
 log = logging.getLogger(__name__)
 
 # Enough that long snapshots never leave a create waiting for a thread.
 _THREADS = 128
+_FENCE_SECONDS = 3
 
 
 def make_driver(choice: Choice, images: Images) -> Driver:
@@ -57,20 +65,25 @@ def _emptied(folder: Path) -> Path:
 async def running(settings: Settings) -> AsyncIterator[None]:
     try:
         choice = choose_driver(settings.vmm)
+        objects = open_objects(settings)
     except SettingsError as error:
         raise SystemExit(str(error)) from None
     log.info("driver chosen", extra=vars(choice))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    home = settings.home
+    home, member = settings.home, Member(settings, "vmm")
+    clustered, enrolment = settings.cluster.enabled, Enrolment(settings)
+    if clustered:
+        check_fit(settings, choice.emulated)
+        await enrolment.begin()
+    fences = open_bucket(settings, _FENCE_SECONDS)
     images = Images(settings.image_cache, settings.vmm)
     driver = make_driver(choice, images)
-    objects = Objects(home.path / "store", settings.vmm.keep_free_bytes)
-    scratch = _emptied(home.state("vmm") / "unpacked")
+    scratch = _emptied(unpacked_folder(home))
 
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         networks = NetworkServiceStub(await enter(dial(home.socket("netgw"), "netgw")))
-        fleet = FleetServiceStub(await enter(dial(home.socket("scheduler"), "scheduler")))
+        fleet = FleetServiceStub(await enter(member.dial("scheduler")))
         tasks = Tasks()
         machines = Machines(settings, driver, networks, tasks)
         stack.callback(machines.release)
@@ -78,6 +91,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         bases = Bases(settings, images, driver, machines, networks, tasks, objects)
         await machines.adopt()
         bases.load()
+        stack.enter_context(reporting(partial(take_census, settings, choice, machines)))
 
         def image_holders() -> list[Origin]:
             started = (m for m in machines if m.state != STARTING)
@@ -90,7 +104,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         collector = Collector(objects, images_in_use)
         starter = Starter(driver, machines, bases, unpacked, objects)
         servicer = MachineServicer(
-            machines, bases, starter, Snapshots(objects, scratch), objects, collector, tasks
+            machines, bases, starter, Snapshots(objects, scratch), objects, collector, fences, tasks
         )
         builder = BuilderServicer(
             Means(settings, images, objects, machines, networks, scratch), collector
@@ -104,16 +118,24 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         servicers = {
             machine_pb2.DESCRIPTOR.services_by_name["MachineService"]: servicer,
             builder_pb2.DESCRIPTOR.services_by_name["BuilderService"]: builder,
-            **{service: Relay(service, machines) for service in relayed},
+            **{service: Relay(service, machines, clustered) for service in relayed},
         }
-        await enter(serve(home.socket("vmm"), servicers))
-        tasks.spawn(send_heartbeats(fleet, settings, choice, bases))
+        tenure = Tenure(settings, machines, fences) if clustered else None
+        heart = Heart(fleet, settings, choice, bases, objects.cached, tenure)
+        if tenure:
+            tasks.every(0.25, tenure.enforce)
+            tasks.every(1, tenure.ask_the_store)
+            tasks.every(2, enrolment.keep)
+            tasks.every(10, partial(heart.learn_platform, driver))
+        await enter(member.serve(servicers))
+        tasks.every(0, heart.beat)
         tasks.every(1, machines.check_guests)
         tasks.every(0.5, DiskGuard(machines, scratch, settings.vmm.disk_reserve_mib).step)
         tasks.every(1, unpacked.drop_unused)
         tasks.every(1, collector.step)
+        tasks.every(1, collector.trim_cache)
         tasks.every(3, machines.remove_stray_networks)
         tasks.every(5, bases.drop_outdated)
-        tasks.every(2, bases.drop_deleted)
+        tasks.every(30 if settings.store.url else 2, bases.drop_deleted)
         tasks.every(600, builder.expire_cache)
         yield

@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.tracing import annotate
 from caisson_proto.api.v1.code_pb2 import RunCodeRequest
 from caisson_proto.api.v1.process_pb2 import StartProcessRequest
 from caisson_vmm.channel import Channel
@@ -16,8 +17,9 @@ from caisson_vmm.machines import Machines, not_resident
 
 
 class Relay:
-    def __init__(self, service: ServiceDescriptor, machines: Machines) -> None:
+    def __init__(self, service: ServiceDescriptor, machines: Machines, clustered: bool) -> None:
         self._machines = machines
+        self._clustered = clustered
         for method in service.methods:
             relay: Callable[..., Any] = self._call
             if method.server_streaming and method.client_streaming:
@@ -67,10 +69,12 @@ class Relay:
     @asynccontextmanager
     async def _channel_for(self, request: Any) -> AsyncIterator[Channel]:
         machine = self._machines.find(request.sandbox_id)
-        if machine and machine.state == LOST and not machine.removed:
+        if machine and machine.state == LOST and not machine.removed and not self._clustered:
             raise machine.lost_error()
-        if not machine or machine.state != RUNNING or machine.removed:
+        # In a cluster, a lost sandbox may live on elsewhere, which only the scheduler knows.
+        if not machine or machine.state != RUNNING or machine.removed or self._machines.frozen:
             raise not_resident(request.sandbox_id)
+        annotate("sandbox_id", machine.id)
         starts_process = isinstance(request, StartProcessRequest)
         blueprint = machine.record.blueprint
         if starts_process:

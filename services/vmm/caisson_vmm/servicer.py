@@ -1,6 +1,7 @@
 """MachineService. A change that has begun is carried through, even if its caller goes away."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 
 from caisson_lib.errors import CaissonError, Reason
@@ -8,11 +9,13 @@ from caisson_lib.faults import fault_point
 from caisson_lib.tasks import Tasks
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_vmm.bases import Bases
+from caisson_vmm.cluster.tenure import fence_key
 from caisson_vmm.failures import storage_errors
 from caisson_vmm.machine import LOST
 from caisson_vmm.machines import Machines
 from caisson_vmm.snapshots import Snapshots
 from caisson_vmm.starter import Starter
+from caisson_vmm.store.bucket import Bucket
 from caisson_vmm.store.collector import Collector
 from caisson_vmm.store.objects import Objects
 
@@ -25,6 +28,7 @@ class MachineServicer:
     snapshots: Snapshots
     objects: Objects
     collector: Collector
+    fences: Bucket
     tasks: Tasks
 
     async def PrepareBase(
@@ -80,24 +84,26 @@ class MachineServicer:
 
     async def DestroyMachine(self, request: pb.DestroyMachineRequest) -> pb.DestroyMachineResponse:
         response = pb.DestroyMachineResponse()
+        revisions = request.volume_revisions
 
         async def destroy() -> None:
             async with self.machines.lock(request.machine.sandbox_id):
                 if not (machine := self.machines.current(request.machine)):
+                    response.volumes_stored = await self._stored_earlier(revisions.values())
                     return
                 why = None
-                if request.volume_revisions:
-                    await self.snapshots.save_volumes(machine, request.volume_revisions)
+                if revisions:
+                    await self.snapshots.save_volumes(machine, revisions)
                     response.unflushed = machine.state == LOST or not machine.flushed
                     await fault_point("vmm.destroy.saved")
                 elif machine.paused:
                     stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
                     why = CaissonError(Reason.WRONG_STATE, stopped)
                 await self.machines.destroy(machine, why)
+                response.volumes_stored = True
 
         with storage_errors(f"save the volumes of sandbox {request.machine.sandbox_id}"):
             await self.tasks.finish(destroy())
-        response.volumes_stored = all(map(self.objects.exists, request.volume_revisions.values()))
         return response
 
     async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
@@ -116,7 +122,17 @@ class MachineServicer:
         return pb.FormatVolumeResponse()
 
     async def DeleteObjects(self, request: pb.DeleteObjectsRequest) -> pb.DeleteObjectsResponse:
-        for object_id in request.object_ids:
-            await self.snapshots.delete(object_id)
+        await self.snapshots.delete(request.object_ids)
         self.collector.request()
         return pb.DeleteObjectsResponse()
+
+    async def FenceWorker(self, request: pb.FenceWorkerRequest) -> pb.FenceWorkerResponse:
+        await asyncio.to_thread(self.fences.put, fence_key(request.name, request.life), b"")
+        return pb.FenceWorkerResponse()
+
+    async def _stored_earlier(self, revision_ids: Collection[str]) -> bool:
+        try:
+            return not revision_ids or await self.snapshots.are_stored(revision_ids)
+        except CaissonError as error:
+            # Not a refusal: the scheduler would give up the revisions of a VM that is gone.
+            raise CaissonError(Reason.UNAVAILABLE, error.message) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
+from caisson_lib.observe import Step
 from caisson_proto.guest.v1.agent_pb2 import PrimeRequest
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume, StartMachineRequest
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint
@@ -17,7 +18,6 @@ from caisson_vmm.drivers.driver import Driver
 from caisson_vmm.machine import LOST
 from caisson_vmm.machines import Machines
 from caisson_vmm.origin import Origin
-from caisson_vmm.snapshots import CONTENT
 from caisson_vmm.startup import start_command
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.unpacked import Unpacked
@@ -69,15 +69,20 @@ class Starter:
             else:
                 origin = await self.bases.get(request.template, request.shape)
             blueprint = with_volumes(origin.blueprint, request.volumes)
+            added = range(len(origin.blueprint.volumes), len(blueprint.volumes))
+            # Before a VM is replaced, so that a store that is away leaves it running.
+            volumes = await stack.enter_async_context(
+                self.unpacked.volumes({slot: blueprint.volumes[slot].revision_id for slot in added})
+            )
             await fault_point("vmm.start.unpacked")
             if old:
                 self.machines.require_disk_space()
                 replaced = f"Sandbox {old.id} was restored from a snapshot."
                 await self.machines.destroy(old, CaissonError(Reason.WRONG_STATE, replaced))
-            added = range(len(origin.blueprint.volumes), len(blueprint.volumes))
-            fill = partial(self._fill, origin, blueprint, added)
+            fill = partial(self._fill, origin, volumes)
             async with self.machines.starting(ref, blueprint, fill, binding) as machine:
-                await machine.launch(origin.cold)
+                with Step("boot" if origin.cold else "restore", machine.id):
+                    await machine.launch(origin.cold)
                 for slot in range(len(blueprint.volumes)) if origin.cold else added:
                     await machine.mount_volume(slot)
                 if origin.cold:
@@ -88,8 +93,7 @@ class Starter:
                     await machine.agent.ask(PrimeRequest())
                 machine.activity.has_processes = bool(request.snapshot_id)
 
-    def _fill(self, origin: Origin, blueprint: Blueprint, added: range, folder: Path) -> None:
-        for slot in added:
-            manifest = self.objects.manifest(blueprint.volumes[slot].revision_id)
-            self.objects.unpack(manifest.files[CONTENT], folder / layout.VOLUMES[slot])
+    def _fill(self, origin: Origin, volumes: Sequence[Path], folder: Path) -> None:
+        for volume in volumes:
+            volume.rename(folder / volume.name)
         origin.copy_to(folder, self.objects.keep_free)

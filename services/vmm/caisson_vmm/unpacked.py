@@ -9,7 +9,7 @@ import secrets
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,16 @@ from caisson_vmm.origin import Origin
 from caisson_vmm.snapshots import CONTENT
 from caisson_vmm.sparse import has_reflinks, share
 from caisson_vmm.store.objects import Objects
+
+
+def _require_compatible(snapshot_id: str, manifest: Manifest, platform: Platform) -> None:
+    if why := incompatibility(manifest, platform):
+        raise CaissonError(
+            Reason.SNAPSHOT_INCOMPATIBLE,
+            f"This worker cannot run snapshot {snapshot_id}: {why}. It is intact. "
+            "With `--cold`, a resume, rollback or create boots from its disk, "
+            "without its processes.",
+        )
 
 
 class Unpacked:
@@ -44,17 +54,13 @@ class Unpacked:
         key = f"{snapshot_id}-cold" if cold else snapshot_id
         self._users[key] += 1
         try:
+            manifest = None
             async with self._locks.of(key):
                 if key not in self._origins:
                     manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
                     cold = cold or manifest.blueprint.disks_only
-                    if not cold and (why := incompatibility(manifest, platform)):
-                        raise CaissonError(
-                            Reason.SNAPSHOT_INCOMPATIBLE,
-                            f"This worker cannot run snapshot {snapshot_id}: {why}. It is intact. "
-                            "With `--cold`, a resume, rollback or create boots from its disk, "
-                            "without its processes.",
-                        )
+                    if not cold:
+                        _require_compatible(snapshot_id, manifest, platform)
                     manifest.blueprint.platform.CopyFrom(platform)
                     folder = self._folder / f"{key}-{secrets.token_hex(4)}"
                     self._origins[key] = await asyncio.to_thread(
@@ -63,12 +69,25 @@ class Unpacked:
             if self._shares_disks:
                 yield self._origins[key]
                 return
-            with tempfile.TemporaryDirectory(dir=self._folder) as own:
+            if manifest is None:
                 manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
+            with tempfile.TemporaryDirectory(dir=self._folder) as own:
                 await asyncio.to_thread(self._unpack_disks, manifest, Path(own))
                 yield replace(self._origins[key], own_disks=Path(own))
         finally:
             self._users -= Counter([key])
+
+    @asynccontextmanager
+    async def volumes(self, revisions: Mapping[int, str]) -> AsyncIterator[list[Path]]:
+        """The revision for each slot, as a file with its drive's name, for one machine to take."""
+        if not revisions:
+            yield []
+            return
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            files = {Path(folder, layout.VOLUMES[slot]): name for slot, name in revisions.items()}
+            for path, revision_id in files.items():
+                await asyncio.to_thread(self._unpack_content, revision_id, path)
+            yield list(files)
 
     async def drop_unused(self) -> None:
         """Keeps a snapshot's files only while a machine maps its memory."""
@@ -114,6 +133,9 @@ class Unpacked:
             if holder.blueprint.images.get(target.name) == image_id:
                 with suppress(FileNotFoundError):  # The holder has just been removed.
                     return share(holder.folder / target.name, target)
-        self._objects.unpack(self._objects.manifest(image_id).files[CONTENT], target)
+        self._unpack_content(image_id, target)
         target.chmod(0o444)
         return None
+
+    def _unpack_content(self, object_id: str, target: Path) -> None:
+        self._objects.unpack(self._objects.manifest(object_id).files[CONTENT], target)

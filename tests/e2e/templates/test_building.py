@@ -248,6 +248,23 @@ def test_a_shared_template_serves_the_scopes_below_from_a_pool(product, tmp_path
     wait_for(lambda: not list(machines.iterdir()), "the pool to be emptied")
 
 
+def test_a_step_uses_a_secret_unseen_and_no_cache_runs_it_again(product, tmp_path):
+    value = "value-for-the-build"
+    product.client.secrets.set("BUILD", value, hosts=["api.test"])
+    step = 'curl -fso out https://api.test/ -H "Authorization: Bearer $BUILD" && echo "got $BUILD"'
+    (tmp_path / "Dockerfile").write_text(f"FROM template:base\nRUN {step}\nRUN exit 7\n")
+
+    def log(*options):
+        rights = ("--allow", "api.test", "--secret", "BUILD")
+        return product.cli("template", "build", "own", tmp_path, *rights, *options, check=False)
+
+    first = log().stderr
+    assert "[line 2] got " in first and value not in first
+    assert product.internet.ledger.saw(f"Bearer {value}")
+    assert "[line 2] got " not in log().stderr
+    assert "[line 2] got " in log("--no-cache").stderr
+
+
 def test_steps_stay_under_the_ceiling_and_can_be_cancelled(product, tiny, tmp_path):
     (tmp_path / "Dockerfile").write_text(f"FROM {tiny}\nRUN echo begun; sleep 999\n")
     with client_in(product, "capped", "--allow", "docs.test") as client:

@@ -15,9 +15,11 @@ from caisson_api.http_server import serve_http
 from caisson_api.public_grpc import serve_grpc
 from caisson_api.rest.app import rest_app
 from caisson_lib.caller import current_caller
+from caisson_lib.cluster.member import Member
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.scopes import within
 from caisson_lib.serve import serve
+from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import file_pb2, key_pb2, process_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE
@@ -81,7 +83,7 @@ async def api(tmp_path_factory):
         await enter(serving("scheduler", scheduler, fleet_pb2))
         for name, worker in workers.items():
             await enter(serving(name, worker, process_pb2, file_pb2))
-        relay = Relay(await enter(Backends(home)))
+        relay = Relay(await enter(Backends(Member(Settings.model_construct(home=home), "api"))))
         port = await enter(serve_http(rest_app(relay), ip_address("127.0.0.1"), 0))
         grpc_port = await enter(serve_grpc(relay, "127.0.0.1:0"))
         client = httpx.AsyncClient(

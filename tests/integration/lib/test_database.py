@@ -2,6 +2,7 @@ import asyncio
 import os
 import pwd
 import signal
+import traceback
 from pathlib import Path
 
 import asyncpg
@@ -103,3 +104,10 @@ def test_the_server_is_unprivileged_and_its_socket_is_for_root_alone(postgres):
     assert Path(f"/proc/{postgres.process.pid}").stat().st_uid == pwd.getpwnam("postgres").pw_uid
     assert postgres.home.runtime.stat().st_mode & 0o777 == 0o700
     assert postgres.home.runtime.stat().st_uid == 0
+
+
+@pytest.mark.parametrize("password", ["hunter2/x", "hunter2#x", "x?hunter2"])
+async def test_a_malformed_url_is_named_and_not_quoted(migrations, password):
+    with pytest.raises(SystemExit, match="percent-encode") as caught:
+        await notes(f"postgresql://user:{password}@127.0.0.1:1/db", migrations)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))

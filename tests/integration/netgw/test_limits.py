@@ -22,7 +22,8 @@ def test_stalled_downloads_are_capped_small_and_leave_nothing_behind(rig, guest)
         box.recorded(rule="connection-cap")
         assert neighbour.curl("https://api.test/") == b"hello from api.test"
         assert rig.netgw.resident_bytes() - memory < 24 << 20
-    assert eventually(lambda: rig.netgw.descriptors() <= descriptors + 6)
+        assert rig.netgw.descriptors() > descriptors + 64
+    assert eventually(lambda: rig.netgw.descriptors() <= descriptors)
 
 
 def test_a_compression_bomb_is_inflated_only_as_it_is_read(rig, guest):

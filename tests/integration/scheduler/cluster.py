@@ -16,7 +16,15 @@ from caisson_lib.errors import CaissonError
 from caisson_lib.home import Home
 from caisson_lib.serve import serve
 from caisson_lib.settings import Settings
-from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2, template_pb2, volume_pb2, worker_pb2
+from caisson_proto.api.v1 import (
+    build_pb2,
+    quota_pb2,
+    sandbox_pb2,
+    snapshot_pb2,
+    template_pb2,
+    volume_pb2,
+    worker_pb2,
+)
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.scheduler.v1 import fleet_pb2
 from caisson_proto.vault.v1 import grant_pb2
@@ -24,8 +32,14 @@ from caisson_proto.vmm.v1 import machine_pb2
 from caisson_scheduler.main import running
 from tests.integration.scheduler.stand_ins import Vault, Worker
 
-_QUICK = {"pool_size": 0, "reconcile_seconds": 0.1, "worker_timeout_seconds": 3600}
+_QUICK = {
+    "pool_size": 0,
+    "pool_max_size": 0,
+    "reconcile_seconds": 0.1,
+    "worker_timeout_seconds": 3600,
+}
 _FILES = (sandbox_pb2, snapshot_pb2, template_pb2, volume_pb2, worker_pb2, fleet_pb2)
+_FILES += (build_pb2, quota_pb2)
 _METHODS = {
     method.name: method
     for file in _FILES

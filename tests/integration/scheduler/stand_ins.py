@@ -203,3 +203,6 @@ class Vault(Scripted):
     def _RevokeGrant(self, request):
         self.grants.pop(request.sandbox_id, None)
         return grant_pb2.RevokeGrantResponse()
+
+    def _RecordQuota(self, request):
+        return grant_pb2.RecordQuotaResponse()

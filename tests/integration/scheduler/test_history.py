@@ -74,3 +74,13 @@ async def test_ended_sandboxes_are_not_read(cluster, scheduler):
             await objects.condemn(connection, 1000)
         assert 0 < await connection.fetchval(rows_read) - before < 1000
     assert [box.id for box in listed] == [live.id]
+
+
+async def test_a_temporary_snapshot_ends_with_its_sandbox(scheduler):
+    ending, living = await scheduler.create(), await scheduler.create()
+    await scheduler.snapshot(ending, temporary=True)
+    kept = [await scheduler.snapshot(ending), await scheduler.snapshot(living, temporary=True)]
+    await scheduler.do("Delete", ending)
+    await garbage.collect(scheduler.backends)
+    left = (await scheduler.call("ListSnapshots")).snapshots
+    assert {each.id for each in left} == {each.id for each in kept}

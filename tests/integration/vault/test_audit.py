@@ -161,3 +161,16 @@ async def test_advice_follows_the_scopes_ceiling_and_is_confined(vault):
     assert not denied.allowed and "ceiling of scope acme" in denied.reason
     with refused(Reason.PERMISSION_DENIED):
         await vault.admin_of("acme").ExplainPolicy(url=HOST, scope="acme2")
+
+
+async def test_a_worker_cannot_put_a_change_in_a_users_name(vault):
+    await vault.log(request_record())
+    for forged in (
+        {"kind": audit_pb2.AUDIT_KIND_ADMIN},
+        {"key_id": "key_root"},
+        {"action": "secret.delete"},
+        {"subject": "TOKEN"},
+    ):
+        with refused(Reason.PERMISSION_DENIED):
+            await vault.log(request_record(**forged))
+    assert len(await vault.records(sandbox_id="box")) == 1

@@ -55,3 +55,32 @@ async def test_keys_are_confined_to_the_callers_scope_and_paged(vault):
             await tenant.RevokeKey(key_id=ids[outside.strip("/")])
     with refused(Reason.INVALID_ARGUMENT, "page_token"):
         await tenant.ListKeys(page_token="nonsense")
+
+
+async def test_revoking_a_key_ends_its_descendants_but_not_the_caller(vault):
+    async def issue(issuer):
+        by = vault.admin_of("acme", issuer.key.id) if issuer else vault
+        return await by.CreateKey(scope="acme", role=ROLE_ADMIN)
+
+    async def ended(*keys):
+        for each in keys:
+            with refused(Reason.UNAUTHENTICATED, "revoked"):
+                await vault.Authenticate(key=each.token)
+            with refused(Reason.UNAUTHENTICATED, "revoked"):
+                await vault.CheckKey(key_id=each.key.id)
+
+    old = await issue(None)
+    successor, child = await issue(old), await issue(old)
+    successors_child, grandchild = await issue(successor), await issue(child)
+
+    assert not (await vault.RevokeKey(key_id=child.key.id, keep_issued=True)).issued_revoked
+    await vault.CheckKey(key_id=grandchild.key.id)
+    retired = await vault.admin_of("acme", successor.key.id).RevokeKey(key_id=old.key.id)
+    assert retired.issued_revoked == 1
+    await ended(old, child, grandchild)
+    await vault.CheckKey(key_id=successors_child.key.id)
+
+    # A thief who retired the stolen key in that way is still found through it.
+    assert (await vault.RevokeKey(key_id=old.key.id)).issued_revoked == 2
+    await ended(successor, successors_child)
+    assert sum(record.action == "key.revoke" for record in await vault.records()) == 5

@@ -1,10 +1,13 @@
 import asyncio
 import json
+import shutil
 
 import pytest
 
-from caisson_lib.errors import CaissonError
-from tests.support.vault import VALUE
+from caisson_host.cluster_keys import write_cluster_keys
+from caisson_lib.errors import CaissonError, Reason
+from tests.support.loopback import loopback_cluster
+from tests.support.vault import VALUE, refused
 
 
 def keys_in(replicas):
@@ -76,3 +79,34 @@ async def test_a_damaged_secret_holds_up_a_rotation_but_not_the_vault(replicas):
         await vault.secret()
         await vault.RotateRootKey()
     assert len(keys_in(replicas)) == 1
+
+
+async def test_a_clusters_key_is_rotated_by_handing_out_a_file_and_never_by_one_vault(replicas):
+    def hand_out(add_root_key):
+        write_cluster_keys(replicas.folder / "keys", 1, add_root_key)
+        for name in "ab":
+            source, copy = replicas.folder / "keys/vault", replicas.folder / f"keys-{name}"
+            shutil.copytree(source, copy, dirs_exist_ok=True)
+
+    def start(name):
+        cluster = loopback_cluster(tls_dir=replicas.folder / f"keys-{name}")
+        return replicas.start(name, cluster, root_key_file=None)
+
+    async def keys_in_use():
+        return {row[0] for row in await replicas.sql("SELECT root_key_id FROM envelopes")}
+
+    hand_out(add_root_key=False)
+    async with start("a") as vault:
+        await vault.secret()
+        await vault.grant()
+        (old,) = await keys_in_use()
+        with refused(Reason.WRONG_STATE, "--add-root-key"):
+            await vault.RotateRootKey()
+        hand_out(add_root_key=True)
+        async with start("b") as restarted:
+            await vault.secret("LATER")
+            await vault.grant(secrets=["TOKEN", "LATER"])
+            (new,) = await keys_in_use()
+            assert new != old
+            for each in (vault, restarted):
+                assert [s.value for s in (await each.held()).values()] == [VALUE.encode()] * 2

@@ -45,6 +45,16 @@ async def test_the_nearest_secret_wins_and_a_revoked_one_has_no_stand_in(vault):
         await vault.grant("other", ["SALES"], scope="acme")
 
 
+async def test_a_tenant_sees_the_refused_use_of_a_sandboxs_only_secret(vault):
+    await vault.secret(scope="acme")
+    await vault.grant(scope="acme")
+    use = await vault.use_of()
+    await vault.DeleteSecret(name="TOKEN", scope="acme")
+    assert (await vault.spend(use))[0].kind == REFUSAL_KIND_REVOKED
+    last = (await vault.admin_of("acme").records(sandbox_id="box"))[-1]
+    assert last.scope == "acme" and "TOKEN was revoked" in last.reason
+
+
 async def test_placeholders_differ_by_sandbox_and_survive_resume_and_fork(vault):
     await vault.secret()
     await vault.secret("SECOND")

@@ -57,13 +57,16 @@ _KERNEL_ARGUMENTS = (
 )
 
 
-def run(command, cache, patience):
-    """Gives the command's exit code. What it prints appears on our standard output."""
+def run(command, cache, patience, extra=()):
+    """Gives the command's exit code. What it prints appears on our standard output.
+
+    `extra` are more files and folders to copy in, each to the path that it has here.
+    """
     images, initrd, cached = asyncio.run(_build_images(cache))
     with tempfile.TemporaryDirectory(prefix="caisson-emulated-host-", dir="/var/tmp") as name:
         folder = Path(name)
         print("Copying the emulated host's files", flush=True)
-        _make_disk(folder, command, cache, cached, vars(images).values())
+        _make_disk(folder, command, cache, [*cached, *extra], vars(images).values())
         print("Starting the emulated host", flush=True)
         qemu = _qemu(images.kernel.path, initrd.path, images.template.path)
         # At the end of its input QEMU would close the output's port, and writers would block.

@@ -17,7 +17,8 @@ from caisson_vmm.images.cache import LAYOUT
 from caisson_vmm.images.firecracker import PINNED
 from caisson_vmm.snapshots import CONTENT
 from caisson_vmm.store.delta import Delta
-from caisson_vmm.store.objects import IMAGE_PREFIX, Objects
+from caisson_vmm.store.local import LocalObjects
+from caisson_vmm.store.manifests import IMAGE_PREFIX
 from tests.support.emulated_host.binaries import firecracker_programs
 from tests.support.emulated_host.packages import installed_files
 from tests.support.postgres import Postgres
@@ -67,7 +68,7 @@ def fill(tree, cache, images):
 
 def store_images(tree, images):
     """Adds what a first snapshot would spend minutes putting in the store."""
-    objects = Objects(tree / STORED_IMAGES.relative_to("/"))
+    objects = LocalObjects(tree / STORED_IMAGES.relative_to("/"))
     for image in images:
         objects.put(IMAGE_PREFIX + image.digest, {CONTENT: Delta.of_file(image.path)})
 

@@ -14,13 +14,17 @@ class GitServer:
     def __init__(self, folder):
         self.token = f"git-{secrets.token_hex(20)}"
         self._root = folder / "git"
-        work = folder / "git-work"
+        self.publish("repo", {"README": README})
+
+    def publish(self, name, files):
+        work = self._root.with_name(f"git-work-{name}")
         work.mkdir()
-        (work / "README").write_text(README)
+        for path, text in files.items():
+            (work / path).write_text(text)
         _git(work, "init", "--initial-branch=main")
-        _git(work, "add", "README")
+        _git(work, "add", ".")
         _git(work, "-c", "user.name=Test", "-c", "user.email=test@git.test", "commit", "-m", "Add")
-        _git(work, "clone", "--bare", ".", self._root / "repo")
+        _git(work, "clone", "--bare", ".", self._root / name)
 
     def read(self, revision):
         return _git(self._root / "repo", "show", revision).decode()

@@ -33,6 +33,10 @@ class Pages:
     def __init__(self):
         self._kept = {}
         self._gates = defaultdict(threading.Event)
+        self._published = {}
+
+    def publish(self, path, body, kind):
+        self._published[path] = (body, kind)
 
     def release(self, gate):
         """Lets `/events?gate=...` send its second event and end."""
@@ -59,6 +63,9 @@ class Pages:
                 return Response(request.digest.hexdigest().encode())
             case "/scripted":
                 return Response(_SCRIPTED, headers={"Content-Type": "text/html"})
+            case path if path in self._published:
+                body, kind = self._published[path]
+                return Response(body, headers={"Content-Type": kind})
         return Response(f"hello from {request.site}".encode())
 
 

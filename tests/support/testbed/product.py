@@ -80,11 +80,12 @@ class Product:
 
 
 @contextmanager
-def product_on_small_internet():
+def product_on_small_internet(templates=("base",), pool_size=0):
     # The installation will have no way to Debian's archive.
-    asyncio.run(Images(CACHE, VmmSettings()).build("base", print))
+    for template in templates:
+        asyncio.run(Images(CACHE, VmmSettings()).build(template, print))
     with small_internet() as internet:
-        settings = {"netgw": internet.netgw_settings, "scheduler": {"pool_size": 0}}
+        settings = {"netgw": internet.netgw_settings, "scheduler": {"pool_size": pool_size}}
         with Installation(settings, namespace=internet.worker.path) as installation:
             product = Product(internet, installation)
             with product.client:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from caisson_api.e2b.control.listing import Query
 from caisson_api.e2b.control.network import policy_of
 from caisson_api.e2b.errors import E2bError
 from caisson_api.e2b.interpreter import lines
@@ -122,3 +123,10 @@ def test_a_result_over_the_limit_is_not_held(monkeypatch):
     monkeypatch.setattr(lines, "MAX_RESULT_CHARACTERS", 100_000)
     line = shown({"image/png": "x" * 200_000})
     assert "png" not in line and "Write it to a file" in line["text"]
+
+
+@pytest.mark.parametrize("time", ["0001-01-01T00:00:00+01:00", "9999-12-31T23:59:59-01:00"])
+def test_a_start_that_no_timestamp_can_hold_is_refused(time):
+    with pytest.raises(E2bError, match="startedAfter") as refusal:
+        parse_json(Query, json.dumps({"startedAfter": time}).encode())
+    assert refusal.value.status == 400

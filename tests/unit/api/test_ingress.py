@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_api.core.tokens import Purpose, derive
+from caisson_api.core.tokens import Claim, Purpose, derive
 from caisson_api.ingress import headers, links
 from caisson_api.ingress.target import Target, target_of
 from caisson_lib.errors import CaissonError
@@ -34,12 +34,13 @@ def test_a_bad_port_is_refused(port):
 
 @given(st.text(max_size=80))
 def test_a_link_opens_one_port_for_a_time(forgery):
-    genuine = derive(KEY, Purpose.LINK, links.subject(NAMED, 1000))
-    assert links.seconds_left(KEY, NAMED, genuine, 400) == 600
-    assert not links.seconds_left(KEY, NAMED, genuine, 1000)
-    assert not links.seconds_left(KEY, Target("box", 8001), genuine, 400)
-    assert not links.seconds_left(KEY, NAMED, genuine.replace("-1000_", "-9000_"), 400)
-    assert not links.seconds_left(KEY, NAMED, f"{forgery}-1000_{forgery}", 400)
+    genuine = derive(KEY, Purpose.LINK, Claim(links.subject(NAMED, 1000), "key_1"))
+    assert links.valid_pass(KEY, NAMED, genuine, 400) == ("key_1", 600)
+    assert not links.valid_pass(KEY, NAMED, genuine, 1000)
+    assert not links.valid_pass(KEY, Target("box", 8001), genuine, 400)
+    assert not links.valid_pass(KEY, NAMED, genuine.replace("-1000~", "-9000~"), 400)
+    assert not links.valid_pass(KEY, NAMED, genuine.replace("key_1", "key_2"), 400)
+    assert not links.valid_pass(KEY, NAMED, f"{forgery}-1000~{forgery}_{forgery}", 400)
 
 
 def test_another_sandboxs_page_cannot_use_the_cookie():
@@ -55,7 +56,7 @@ def test_another_sandboxs_page_cannot_use_the_cookie():
 def test_no_credential_of_caissons_reaches_a_guest(target):
     sent = [
         (b"authorization", b"Bearer " + API_KEY),
-        (b"x-access-token", derive(KEY, Purpose.ACCESS, "box").encode()),
+        (b"x-access-token", derive(KEY, Purpose.ACCESS, Claim("box", "key_1")).encode()),
         (b"caisson-port-token", b"t"),
         (b"cookie", b"caisson_link=pass; theme=dark"),
         (b"x-app-token", b"the app's own"),

@@ -106,8 +106,8 @@ class Server(ThreadingHTTPServer):
         return cls.reply(sandbox={"id": "box1", "state": "SANDBOX_STATE_RUNNING", **fields})
 
     @staticmethod
-    def error(reason, message="No."):
-        body = json.dumps({"reason": f"ERROR_REASON_{reason}", "message": message}).encode()
+    def error(reason, message="No.", **more):
+        body = json.dumps({"reason": f"ERROR_REASON_{reason}", "message": message, **more}).encode()
         return lambda handler: handler.answer(400, [body])
 
     @staticmethod

@@ -5,6 +5,7 @@ import base64
 import gc
 import pickle
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -356,3 +357,23 @@ async def test_a_cancelled_run_kills_its_command(server):
     box = await AsyncSandbox.connect("box1")
     await cancel_once(server, ATTACH, box.run("sleep 1d"))
     assert [request.json for request in server.saw(SIGNAL)] == [{"signal": 9}]
+
+
+def test_a_rate_is_waited_out_if_the_wait_is_short_and_the_call_can_be_sent_again(server, box):
+    def limited(seconds):
+        return server.error("RATE_LIMITED", retry_after_seconds=seconds)
+
+    server.on(START, limited(1), server.process(b"ran"))
+    began = time.monotonic()
+    assert box.run("true").stdout == "ran"
+    assert time.monotonic() - began >= 1 and len(server.saw(START)) == 2
+
+    server.on(STAT, limited(3600))
+    with pytest.raises(errors.RateLimitedError) as refusal:
+        box.files.stat("a")
+    assert refusal.value.retry_after == 3600 and len(server.saw(STAT)) == 1
+
+    server.on(WRITE, limited(1), server.reply())
+    with pytest.raises(errors.RateLimitedError):
+        box.files.write("a", iter([b"only once"]))
+    assert len(server.saw(WRITE)) == 1

@@ -27,7 +27,7 @@ def loaded_by(code):
 
 def test_the_client_needs_no_server_package(server):
     server.on("GET /v1/sandboxes", server.reply())
-    modules = loaded_by("sys.argv[1:] = ['ls']; import caisson.cli; caisson.cli.main()")
+    modules = loaded_by("sys.argv[1:] = ['ls', '--json']; import caisson.cli; caisson.cli.main()")
     modules |= loaded_by("from caisson import *")
     assert "httpx" in modules
     assert not modules & {"grpc", "caisson_lib", "caisson_host", "pydantic"}
@@ -141,3 +141,15 @@ def test_cp_follows_no_link_that_it_was_not_told_of(server, tmp_path):
     (tmp_path / "out").symlink_to("elsewhere")
     result = invoke("cp", "box1:out", str(tmp_path))
     assert result.exit_code == 1 and "is a link" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["create", "run", "mcp", "template build", "secret ls"])
+def test_an_empty_scope_does_not_stand_for_the_keys_own(server, command):
+    result = invoke(*command.split(), "--scope", "")
+    assert result.exit_code == 2 and "it is empty" in result.output
+    assert not server.received
+
+
+def test_control_a_named_scope_is_sent(server):
+    assert invoke("create", "--scope", "acme").exit_code == 0
+    assert server.saw("POST /v1/sandboxes")[0].json["scope"] == "acme"

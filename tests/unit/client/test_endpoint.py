@@ -1,5 +1,6 @@
 import json
 
+import httpx
 import pytest
 
 from caisson import Client, Sandbox, errors
@@ -64,3 +65,9 @@ def test_no_installation_says_how_to_start_one(client_file):
     client_file.unlink()
     with pytest.raises(errors.UnavailableError, match="caisson up"):
         find_endpoint()
+
+
+def test_a_connection_that_timed_out_says_so():
+    endpoint = Endpoint(LOCAL, "key")
+    assert f"{LOCAL} (timed out)" in endpoint.unreachable(httpx.ConnectTimeout(""))
+    assert f"{LOCAL} (refused)" in endpoint.unreachable(httpx.ConnectError("refused"))

@@ -1,4 +1,5 @@
 from collections import deque
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -31,6 +32,30 @@ def test_frames_survive_any_split(sent, step):
 def test_garbage_means_the_same_whole_or_a_byte_at_a_time(parts):
     data = b"".join(parts)
     assert decode(data, len(data) + 1) == decode(data, 1)
+
+
+@given(st.lists(st.integers(0, 20_000), max_size=6), st.integers())
+def test_large_frames_survive_pieces_of_mixed_sizes(sizes, seed):
+    random = Random(seed)
+    sent = [(wire.MESSAGE, 1, random.randbytes(size)) for size in sizes]
+    data = b"".join(wire.encode(*frame) for frame in sent)
+    decoder, found = wire.Decoder(20_000), []
+    while data:
+        step = random.choice([1, 9, 700, 5000, 30_000, decoder.missing])
+        decoder.feed(data[:step])
+        data = data[step:]
+        found += iter(decoder.next_frame, None)
+    assert found == sent
+
+
+def test_a_payload_that_is_fed_whole_is_not_copied():
+    decoder, payload = wire.Decoder(1 << 20), bytes(1 << 20)
+    decoder.feed(wire.encode_header(wire.MESSAGE, 1, len(payload)))
+    assert decoder.next_frame() is None
+    assert decoder.missing == len(payload)
+    decoder.feed(payload)
+    assert decoder.next_frame().payload is payload
+    assert decoder.missing == 0
 
 
 def test_an_oversized_frame_is_refused_by_its_header():

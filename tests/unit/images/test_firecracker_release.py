@@ -3,6 +3,7 @@ import io
 import os
 import tarfile
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -23,6 +24,14 @@ def archive(programs):
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
+
+
+def damaged_late():
+    """Its first header can be read, and the fault is far into that member's content."""
+    member, packer = tarfile.TarInfo("first"), zlib.compressobj(wbits=31)
+    member.size = 1 << 20
+    start = packer.compress(member.tobuf() + bytes(1 << 19)) + packer.flush(zlib.Z_FULL_FLUSH)
+    return start + b"\xff" * 100
 
 
 class Releases(BaseHTTPRequestHandler):
@@ -66,10 +75,19 @@ async def test_the_release_is_downloaded_once(server, tmp_path):
         (archive({"jailer": PROGRAMS["jailer"]}), "no firecracker with the pinned checksum"),
         (archive(PROGRAMS)[:40], "pinned checksum"),
         (archive(PROGRAMS)[:10] + b"\xff" * 100, "pinned checksum"),
+        (damaged_late(), "pinned checksum"),
         (b"<html>Sign in to this network", "pinned checksum"),
         (b"", "status 404"),
     ],
-    ids=["altered", "incomplete", "cut short", "damaged", "not an archive", "absent"],
+    ids=[
+        "altered",
+        "incomplete",
+        "cut short",
+        "damaged",
+        "damaged late",
+        "not an archive",
+        "absent",
+    ],
 )
 async def test_nothing_else_is_installed(server, tmp_path, content, cause):
     server.content = content

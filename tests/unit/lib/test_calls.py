@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from caisson_lib import dial as dialling
+from caisson_lib import lines
 from caisson_lib.caller import CALLER, current_caller
 from caisson_lib.dial import dial, opened
 from caisson_lib.errors import CaissonError, Reason
@@ -103,7 +103,7 @@ async def test_a_call_waits_for_a_peer_that_is_starting(address):
 
 
 async def test_an_absent_peer_is_named(address, monkeypatch):
-    monkeypatch.setattr(dialling, "RESTART_PATIENCE", 0.1)
+    monkeypatch.setattr(lines, "RESTART_PATIENCE", 0.1)
     async with dial(address, "vmm") as channel:
         error = await failure(FileServiceStub(channel).StatFile(STAT))
     assert error.reason == Reason.UNAVAILABLE

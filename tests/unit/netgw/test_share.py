@@ -16,3 +16,11 @@ async def test_a_busy_sandbox_does_not_get_ahead_of_a_quiet_one(monkeypatch):
     assert order.index("quiet") <= 6
     order.remove("quiet")
     assert order == list(range(200))
+
+
+def test_larger_reads_from_hosts_stay_within_the_sandboxs_budget():
+    one = Share()
+    for connections in range(1, 129):
+        one.connections = connections
+        assert one.chunk <= min(one.download_chunk, share.MAX_CHUNK)
+        assert one.download_chunk * one.connections <= 2 << 20

@@ -1,4 +1,6 @@
+from dataclasses import replace
 from datetime import UTC, datetime
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -6,8 +8,9 @@ from hypothesis import strategies as st
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
-from caisson_scheduler.placement import Warm, Worker, place
-from caisson_scheduler.pool_plan import PoolKey, next_fill, surplus
+from caisson_scheduler.fleet_view import share_of
+from caisson_scheduler.placement import Need, Warm, Worker, place, ranks, shortlist
+from caisson_scheduler.pool_plan import PoolKey, next_fill, next_to_prepare, surplus, target
 from caisson_scheduler.shapes import Size
 
 SIZES = [Size(1, memory, 1024) for memory in (128, 512, 2048)] + [Size(8, 128, 1024)]
@@ -60,11 +63,11 @@ def test_sandboxes_are_placed_exactly_when_they_fit_without_the_warm_vms(fleet, 
     online = [each for each in able if each.online]
     if sum(room_for(each, size) for each in online) < count:
         with pytest.raises(CaissonError) as caught:
-            place(fleet, size, count, "base")
+            place(fleet, Need(size, "base"), count)
         full = Reason.NO_CAPACITY if online else Reason.UNAVAILABLE
         assert caught.value.reason == (full if able else Reason.IMPOSSIBLE_SIZE)
         return
-    placements = place(fleet, size, count, "base")
+    placements = place(fleet, Need(size, "base"), count)
     assert len(placements) == count
     for each in fleet:
         if here := [placement for placement in placements if placement.worker.id == each.id]:
@@ -77,29 +80,101 @@ def test_sandboxes_are_placed_exactly_when_they_fit_without_the_warm_vms(fleet, 
 
 def test_no_more_warm_vms_go_than_must_and_unready_ones_first():
     warm = [Warm(name, "base", SIZES[1], name != "starting") for name in ("a", "starting", "b")]
-    assert place([worker(memory=2048, warm=warm)], SIZES[1])[0].evicted == ()
-    assert place([worker(memory=1536, warm=warm)], SIZES[1])[0].evicted == (warm[1],)
+    assert place([worker(memory=2048, warm=warm)], Need(SIZES[1]))[0].evicted == ()
+    assert place([worker(memory=1536, warm=warm)], Need(SIZES[1]))[0].evicted == (warm[1],)
 
 
 def test_a_sandbox_goes_back_to_its_worker_or_else_to_the_emptiest():
     fleet = [worker("a", used=2048), worker("b")]
-    assert place(fleet, SIZES[1], prefer="a")[0].worker.id == "a"
-    assert place(fleet, SIZES[1])[0].worker.id == "b"
+    assert place(fleet, Need(SIZES[1], prefer="a"))[0].worker.id == "a"
+    assert place(fleet, Need(SIZES[1]))[0].worker.id == "b"
 
 
 @given(fleets(), st.lists(st.sampled_from(KEYS), unique=True), st.integers(0, 3))
-def test_a_refill_takes_only_spare_room_and_is_never_surplus(fleet, wanted, target):
-    each = fleet[0]
-    if key := next_fill(each, wanted, target):
+def test_a_refill_takes_only_spare_room_and_is_never_surplus(fleet, keys, size):
+    each, wanted = fleet[0], dict.fromkeys(keys, size)
+    if key := next_fill(each, wanted):
         new = Warm("new", *key, ready=False)
-        after = Worker(**vars(each) | {"warm": (*each.warm, new)})
-        assert new not in surplus(after, wanted, target)
+        after = replace(each, warm=(*each.warm, new))
+        assert new not in surplus(after, wanted)
         assert sum(warm.size.memory_mib for warm in after.warm) <= each.free_memory_mib
         assert each.sandboxes + len(after.warm) <= each.report.capacity.sandboxes
-        assert next_fill(after, wanted, target) is None
+        assert next_fill(after, wanted) is None
 
 
 def test_the_emptiest_pool_is_filled_first_and_an_unwanted_one_is_emptied():
     warm = [Warm("a", *KEYS[0], ready=True), Warm("b", *KEYS[2], ready=True)]
-    assert next_fill(worker(warm=warm), KEYS[:2], 2) == KEYS[1]
-    assert surplus(worker(warm=warm), KEYS[:2], 2) == [warm[1]]
+    assert next_fill(worker(warm=warm), dict.fromkeys(KEYS[:2], 2)) == KEYS[1]
+    assert surplus(worker(warm=warm), dict.fromkeys(KEYS[:2], 2)) == [warm[1]]
+
+
+def chosen(fleet, **need):
+    return place(fleet, Need(SIZES[1], **need))[0].worker.id
+
+
+def reporting(each, **fields):
+    each.report.MergeFrom(HeartbeatRequest(**fields))
+    return each
+
+
+def test_busy_cpus_count_against_a_worker():
+    assert chosen([replace(worker("a"), used_cpus=8), worker("b", used=512)]) == "b"
+
+
+def test_a_cached_snapshot_draws_a_sandbox_until_its_worker_is_much_busier():
+    cached = reporting(worker("a", used=2048), cached_snapshots=["image"])
+    assert chosen([cached, worker("b")], image_id="image") == "a"
+    assert chosen([cached, worker("b")], image_id="other") == "b"
+    assert chosen([replace(cached, used_cpus=12), worker("b")], image_id="image") == "b"
+
+
+def test_a_worker_that_has_missed_heartbeats_or_drains_is_passed_over():
+    busy = worker("b", used=3000)
+    assert chosen([replace(worker("a"), silent_seconds=10), busy]) == "b"
+    assert chosen([replace(worker("a"), draining="drain"), busy], prefer="a") == "b"
+    with pytest.raises(CaissonError, match="being drained") as caught:
+        chosen([replace(busy, draining="leave")])
+    assert caught.value.reason == Reason.NO_CAPACITY
+
+
+def test_a_snapshot_waits_for_its_platform_unless_the_fleet_has_none_of_it():
+    old, new = reporting(worker("a", used=3000), platform="old"), worker("b")
+    assert chosen([old, new], platform="old") == "a"
+    with pytest.raises(CaissonError, match="no room"):
+        chosen([replace(old, used_memory_mib=4096), new], platform="old")
+    assert chosen([replace(old, online=False, lost=True), new], platform="old") == "b"
+
+
+@given(fleets(), st.sampled_from(SIZES), st.integers())
+def test_a_shortlist_has_room_whenever_the_fleet_has(fleet, size, seed):
+    need = Need(size, "base")
+    try:
+        place(fleet, need)
+    except CaissonError:
+        return
+    names = shortlist(ranks(fleet, need), need, 1, Random(seed))
+    assert place([each for each in fleet if each.id in names], need)
+
+
+@given(
+    st.floats(0, 1e9), st.floats(0, 1e3), st.integers(0, 200), st.integers(1, 9), st.integers(0, 9)
+)
+def test_a_pool_follows_demand_between_its_bounds(demand, more, workers, least, most):
+    size = target(demand, workers, least, most)
+    assert least <= size <= target(demand + more, workers, least, most) <= max(least, most)
+    assert target(0, workers, least, most) == least
+    assert target(1e9, workers, least, most) == max(least, most)
+
+
+def test_a_worker_prepares_what_others_have_unless_it_drains():
+    key = PoolKey("base", Size(2, 256, 1024))
+    assert next_to_prepare(worker(), [KEYS[0], key]) == key
+    assert next_to_prepare(worker(), [KEYS[0], PoolKey("unknown", SIZES[0])]) is None
+    assert next_to_prepare(replace(worker(), draining="drain"), [key]) is None
+
+
+@given(st.sets(st.text("abc123", min_size=1)), st.sets(st.integers(1, 99), min_size=1))
+def test_each_worker_is_looked_after_by_one_scheduler(names, living):
+    fleet, living = [worker(name) for name in names], sorted(living)
+    shares = [each.id for number in living for each in share_of(fleet, living, number)]
+    assert sorted(shares) == sorted(names)

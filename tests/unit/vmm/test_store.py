@@ -14,8 +14,9 @@ from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Manifest
 from caisson_vmm.sparse import clone, make_empty
 from caisson_vmm.store.chunks import CorruptError
 from caisson_vmm.store.delta import Delta, Patch
-from caisson_vmm.store.objects import Objects
+from caisson_vmm.store.local import LocalObjects
 from caisson_vmm.store.pages import PAGE, WINDOW, pages_in
+from tests.support.stored import flip, noise, read_back
 
 SIZE = 3 * WINDOW
 writes = st.lists(
@@ -33,24 +34,13 @@ def scribble(path, writes):
             file.write(data[: size - offset % size])
 
 
-def noise(path, seed, size=WINDOW + PAGE):
-    path.write_bytes(random.Random(seed).randbytes(size))
-    return {"f": Delta.of_file(path)}
-
-
 def chunks(folder):
     return sorted((folder / "v1/chunks").glob("*/*"))
 
 
-def read_back(store, object_id, target):
-    target.unlink(missing_ok=True)
-    store.unpack(store.manifest(object_id).files["f"], target)
-    return target.read_bytes()
-
-
 @pytest.fixture
 def store(tmp_path):
-    return Objects(tmp_path)
+    return LocalObjects(tmp_path)
 
 
 @settings(max_examples=25)
@@ -60,7 +50,7 @@ def test_any_file_comes_back_the_same(size, writes):
         folder = Path(name)
         make_empty(folder / "in", size)
         scribble(folder / "in", writes)
-        store = Objects(folder)
+        store = LocalObjects(folder)
         store.put("a", {"f": Delta.of_file(folder / "in")})
         assert read_back(store, "a", folder / "out") == (folder / "in").read_bytes()
 
@@ -78,7 +68,7 @@ def test_patches_over_a_base_come_back_the_same(in_base, first, second):
             scribble(folder / str(number), changes)
             changed = pages_in((at, min(at + length, SIZE)) for at, length, _ in changes)
             patches.append(Patch(folder / str(number), changed))
-        store = Objects(folder)
+        store = LocalObjects(folder)
         manifest = store.put("a", {"f": Delta(SIZE, patches, folder / "0")})
         store.unpack(manifest.files["f"], folder / "out", folder / "0")
         assert (folder / "out").read_bytes() == (folder / "2").read_bytes()
@@ -99,11 +89,6 @@ def test_equal_content_is_stored_once_and_compressed(store, tmp_path):
         store.put(name, {"f": Delta.of_file(tmp_path / "in")})
     (chunk,) = chunks(tmp_path)
     assert chunk.stat().st_size < WINDOW / 100
-
-
-def flip(data):
-    middle = len(data) // 2
-    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +118,7 @@ def test_a_damaged_manifest_is_refused_and_stops_the_sweep(store, tmp_path):
 
 def test_no_write_takes_the_room_that_is_kept_free(store, tmp_path):
     store.put("kept", noise(tmp_path / "in", 1))
-    cramped = Objects(tmp_path, keep_free=shutil.disk_usage(tmp_path).total)
+    cramped = LocalObjects(tmp_path, keep_free=shutil.disk_usage(tmp_path).total)
     before = chunks(tmp_path)
     for write in (
         lambda: cramped.put("new", noise(tmp_path / "in", 2)),

@@ -98,20 +98,24 @@ class SecretExplanation(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     USABLE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     usable: _builtins.bool
     """The request may carry it, if its limits allow."""
     reason: _builtins.str
+    missing: _builtins.bool
+    """No secret of this name is in the scope or above it."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         usable: _builtins.bool = ...,
         reason: _builtins.str = ...,
+        missing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason", "usable", b"usable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing", b"missing", "name", b"name", "reason", b"reason", "usable", b"usable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

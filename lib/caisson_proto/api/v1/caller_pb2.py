@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/caller.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1a\x63\x61isson/api/v1/route.proto\"_\n\x06\x43\x61ller\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.caisson.api.v1.Role\x12\x12\n\nsandbox_id\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/caller.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1a\x63\x61isson/api/v1/route.proto\"u\n\x06\x43\x61ller\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\"\n\x04role\x18\x03 \x01(\x0e\x32\x14.caisson.api.v1.Role\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\x12\x14\n\x0chas_api_rate\x18\x05 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,5 +33,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'caisson_proto.api.v1.caller
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CALLER']._serialized_start=75
-  _globals['_CALLER']._serialized_end=170
+  _globals['_CALLER']._serialized_end=192
 # @@protoc_insertion_point(module_scope)

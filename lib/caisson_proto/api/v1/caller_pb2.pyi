@@ -27,12 +27,15 @@ class Caller(_message.Message):
     SCOPE_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    HAS_API_RATE_FIELD_NUMBER: _builtins.int
     key_id: _builtins.str
     scope: _builtins.str
     """A path such as `acme/research`. The root scope is empty."""
     role: _route_pb2.Role.ValueType
     sandbox_id: _builtins.str
     """The only sandbox that it may act on, if it came with that sandbox's token."""
+    has_api_rate: _builtins.bool
+    """Its calls count against the API rate of its scope, or of one above."""
     def __init__(
         self,
         *,
@@ -40,10 +43,11 @@ class Caller(_message.Message):
         scope: _builtins.str = ...,
         role: _route_pb2.Role.ValueType = ...,
         sandbox_id: _builtins.str = ...,
+        has_api_rate: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_id", b"key_id", "role", b"role", "sandbox_id", b"sandbox_id", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_api_rate", b"has_api_rate", "key_id", b"key_id", "role", b"role", "sandbox_id", b"sandbox_id", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

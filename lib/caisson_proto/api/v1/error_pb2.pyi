@@ -10,10 +10,10 @@ import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    from typing import TypeAlias as _TypeAlias
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    from typing_extensions import TypeAlias as _TypeAlias
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -68,6 +68,12 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_CONTEXT_NOT_FOUND: _ErrorReason.ValueType  # 28
     ERROR_REASON_UNKNOWN_USER: _ErrorReason.ValueType  # 26
     """The sandbox's /etc/passwd has no such user."""
+    ERROR_REASON_QUOTA_EXCEEDED: _ErrorReason.ValueType  # 29
+    """The scope, or one above it, has used up a quota."""
+    ERROR_REASON_RATE_LIMITED: _ErrorReason.ValueType  # 30
+    """The scope's keys have made too many calls, and nothing was done. Retry."""
+    ERROR_REASON_STORE_UNAVAILABLE: _ErrorReason.ValueType  # 31
+    """The snapshot store did not answer, and the sandbox is as it was. Retry."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. Programs branch on this, never on the message."""
@@ -117,6 +123,12 @@ ERROR_REASON_PORT_CLOSED: ErrorReason.ValueType  # 27
 ERROR_REASON_CONTEXT_NOT_FOUND: ErrorReason.ValueType  # 28
 ERROR_REASON_UNKNOWN_USER: ErrorReason.ValueType  # 26
 """The sandbox's /etc/passwd has no such user."""
+ERROR_REASON_QUOTA_EXCEEDED: ErrorReason.ValueType  # 29
+"""The scope, or one above it, has used up a quota."""
+ERROR_REASON_RATE_LIMITED: ErrorReason.ValueType  # 30
+"""The scope's keys have made too many calls, and nothing was done. Retry."""
+ERROR_REASON_STORE_UNAVAILABLE: ErrorReason.ValueType  # 31
+"""The snapshot store did not answer, and the sandbox is as it was. Retry."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final
@@ -127,19 +139,25 @@ class Error(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_SECONDS_FIELD_NUMBER: _builtins.int
     reason: Global___ErrorReason.ValueType
     message: _builtins.str
     """The cause and the fix, for people."""
+    retry_after_seconds: _builtins.int
+    """How long to wait before trying again, as in Retry-After. With RATE_LIMITED and NO_CAPACITY."""
     def __init__(
         self,
         *,
         reason: Global___ErrorReason.ValueType = ...,
         message: _builtins.str = ...,
+        retry_after_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retry_after_seconds", b"_retry_after_seconds", "retry_after_seconds", b"retry_after_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retry_after_seconds", b"_retry_after_seconds", "message", b"message", "reason", b"reason", "retry_after_seconds", b"retry_after_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__retry_after_seconds: _TypeAlias = _typing.Literal["retry_after_seconds"]  # noqa: Y015
+    _WhichOneofArgType__retry_after_seconds: _TypeAlias = _typing.Literal["_retry_after_seconds", b"_retry_after_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retry_after_seconds) -> _WhichOneofReturnType__retry_after_seconds | None: ...
 
 Global___Error: _TypeAlias = Error  # noqa: Y015

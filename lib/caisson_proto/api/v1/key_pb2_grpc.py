@@ -71,7 +71,8 @@ class KeyServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RevokeKey(self, request, context):
-        """Ends a key. Revoking it again succeeds.
+        """Ends a key and its tokens, and the keys that descend from it. Revoking it again succeeds.
+        If the caller's key is one of those descendants, it and its own are spared.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,9 @@ class KeyServiceStub:
     ListKeys: _grpc.UnaryUnaryMultiCallable[_key_pb2.ListKeysRequest, _key_pb2.ListKeysResponse]
     """Lists the keys at or below a scope, newest first."""
     RevokeKey: _grpc.UnaryUnaryMultiCallable[_key_pb2.RevokeKeyRequest, _key_pb2.RevokeKeyResponse]
-    """Ends a key. Revoking it again succeeds."""
+    """Ends a key and its tokens, and the keys that descend from it. Revoking it again succeeds.
+    If the caller's key is one of those descendants, it and its own are spared.
+    """
 
 @_typing.type_check_only
 class KeyServiceAsyncStub(KeyServiceStub):
@@ -50,7 +52,9 @@ class KeyServiceAsyncStub(KeyServiceStub):
     ListKeys: _aio.UnaryUnaryMultiCallable[_key_pb2.ListKeysRequest, _key_pb2.ListKeysResponse]  # type: ignore[assignment]
     """Lists the keys at or below a scope, newest first."""
     RevokeKey: _aio.UnaryUnaryMultiCallable[_key_pb2.RevokeKeyRequest, _key_pb2.RevokeKeyResponse]  # type: ignore[assignment]
-    """Ends a key. Revoking it again succeeds."""
+    """Ends a key and its tokens, and the keys that descend from it. Revoking it again succeeds.
+    If the caller's key is one of those descendants, it and its own are spared.
+    """
 
 class KeyServiceServicer(metaclass=_abc_1.ABCMeta):
     """API keys. Only a hash of each is stored."""
@@ -77,6 +81,8 @@ class KeyServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _key_pb2.RevokeKeyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_key_pb2.RevokeKeyResponse, _abc.Awaitable[_key_pb2.RevokeKeyResponse]]:
-        """Ends a key. Revoking it again succeeds."""
+        """Ends a key and its tokens, and the keys that descend from it. Revoking it again succeeds.
+        If the caller's key is one of those descendants, it and its own are spared.
+        """
 
 def add_KeyServiceServicer_to_server(servicer: KeyServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -28,8 +28,11 @@ class Scope(_message.Message):
     CEILING_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    API_RATE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Such as `acme/research`. The root is empty."""
+    api_rate: _builtins.str
+    """The most API calls by all keys at or below it together, such as `100/s`. Empty means no rate."""
     @_builtins.property
     def ceiling(self) -> _policy_pb2.Policy:
         """The most that a sandbox at or below it may reach. Absent means no ceiling; empty, no network."""
@@ -45,10 +48,11 @@ class Scope(_message.Message):
         ceiling: _policy_pb2.Policy | None = ...,
         limits: _abc.Iterable[Global___Limit] | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
+        api_rate: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ceiling", b"ceiling", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceiling", b"ceiling", "limits", b"limits", "path", b"path", "update_time", b"update_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_rate", b"api_rate", "ceiling", b"ceiling", "limits", b"limits", "path", b"path", "update_time", b"update_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -104,6 +108,7 @@ class SetScopeRequest(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     CLEAR_LIMITS_FIELD_NUMBER: _builtins.int
     RESET_USES_FIELD_NUMBER: _builtins.int
+    API_RATE_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     """A scope at or below the key's own, which is the default."""
     clear_ceiling: _builtins.bool
@@ -111,6 +116,8 @@ class SetScopeRequest(_message.Message):
     """Removes the present limits first."""
     reset_uses: _builtins.bool
     """Starts the scope's counts again from zero."""
+    api_rate: _builtins.str
+    """Replaces the API rate, if present. Empty removes it."""
     @_builtins.property
     def ceiling(self) -> _policy_pb2.Policy:
         """Replaces the ceiling, if present."""
@@ -128,12 +135,15 @@ class SetScopeRequest(_message.Message):
         limits: _abc.Iterable[Global___Limit] | None = ...,
         clear_limits: _builtins.bool = ...,
         reset_uses: _builtins.bool = ...,
+        api_rate: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ceiling", b"ceiling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_api_rate", b"_api_rate", "api_rate", b"api_rate", "ceiling", b"ceiling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceiling", b"ceiling", "clear_ceiling", b"clear_ceiling", "clear_limits", b"clear_limits", "limits", b"limits", "reset_uses", b"reset_uses", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_api_rate", b"_api_rate", "api_rate", b"api_rate", "ceiling", b"ceiling", "clear_ceiling", b"clear_ceiling", "clear_limits", b"clear_limits", "limits", b"limits", "reset_uses", b"reset_uses", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__api_rate: _TypeAlias = _typing.Literal["api_rate"]  # noqa: Y015
+    _WhichOneofArgType__api_rate: _TypeAlias = _typing.Literal["_api_rate", b"_api_rate"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__api_rate) -> _WhichOneofReturnType__api_rate | None: ...
 
 Global___SetScopeRequest: _TypeAlias = SetScopeRequest  # noqa: Y015
 

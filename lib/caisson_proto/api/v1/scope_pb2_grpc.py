@@ -85,7 +85,7 @@ class ScopeServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteScope(self, request, context):
-        """Removes a scope's ceiling and limits. Its keys, secrets and sandboxes stay.
+        """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

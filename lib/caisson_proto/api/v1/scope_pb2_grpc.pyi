@@ -42,7 +42,7 @@ class ScopeServiceStub:
     ListScopes: _grpc.UnaryUnaryMultiCallable[_scope_pb2.ListScopesRequest, _scope_pb2.ListScopesResponse]
     """Lists the records at or below a scope, by path."""
     DeleteScope: _grpc.UnaryUnaryMultiCallable[_scope_pb2.DeleteScopeRequest, _scope_pb2.DeleteScopeResponse]
-    """Removes a scope's ceiling and limits. Its keys, secrets and sandboxes stay."""
+    """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay."""
 
 @_typing.type_check_only
 class ScopeServiceAsyncStub(ScopeServiceStub):
@@ -58,7 +58,7 @@ class ScopeServiceAsyncStub(ScopeServiceStub):
     ListScopes: _aio.UnaryUnaryMultiCallable[_scope_pb2.ListScopesRequest, _scope_pb2.ListScopesResponse]  # type: ignore[assignment]
     """Lists the records at or below a scope, by path."""
     DeleteScope: _aio.UnaryUnaryMultiCallable[_scope_pb2.DeleteScopeRequest, _scope_pb2.DeleteScopeResponse]  # type: ignore[assignment]
-    """Removes a scope's ceiling and limits. Its keys, secrets and sandboxes stay."""
+    """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay."""
 
 class ScopeServiceServicer(metaclass=_abc_1.ABCMeta):
     """Ceilings and limits on the tree of scopes. A scope needs no record in order to be used.
@@ -95,6 +95,6 @@ class ScopeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _scope_pb2.DeleteScopeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_scope_pb2.DeleteScopeResponse, _abc.Awaitable[_scope_pb2.DeleteScopeResponse]]:
-        """Removes a scope's ceiling and limits. Its keys, secrets and sandboxes stay."""
+        """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay."""
 
 def add_ScopeServiceServicer_to_server(servicer: ScopeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -73,6 +73,7 @@ class CreateSnapshotRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
     MOVE_NAME_FIELD_NUMBER: _builtins.int
+    TEMPORARY_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     name: _builtins.str
     """Optional, and unique within a scope."""
@@ -81,6 +82,8 @@ class CreateSnapshotRequest(_message.Message):
     """Store no memory. Sandboxes that start from the snapshot boot from its disks."""
     move_name: _builtins.bool
     """Take the name from the snapshot that has it, which keeps its id."""
+    temporary: _builtins.bool
+    """Delete the snapshot soon after its sandbox is deleted, by a call or by a timer."""
     def __init__(
         self,
         *,
@@ -89,10 +92,11 @@ class CreateSnapshotRequest(_message.Message):
         idempotency_key: _builtins.str = ...,
         disks_only: _builtins.bool = ...,
         move_name: _builtins.bool = ...,
+        temporary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "idempotency_key", b"idempotency_key", "move_name", b"move_name", "name", b"name", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "idempotency_key", b"idempotency_key", "move_name", b"move_name", "name", b"name", "sandbox_id", b"sandbox_id", "temporary", b"temporary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerServiceStub:
-    """The machines that run sandboxes.
+    """The machines that run sandboxes. Only keys of the root scope may call it.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,50 @@ class WorkerServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.ListWorkersResponse.FromString,
                 _registered_method=True)
+        self.DrainWorker = channel.unary_unary(
+                '/caisson.api.v1.WorkerService/DrainWorker',
+                request_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.DrainWorkerRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.DrainWorkerResponse.FromString,
+                _registered_method=True)
+        self.UndrainWorker = channel.unary_unary(
+                '/caisson.api.v1.WorkerService/UndrainWorker',
+                request_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.UndrainWorkerRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.UndrainWorkerResponse.FromString,
+                _registered_method=True)
+        self.RemoveWorker = channel.unary_unary(
+                '/caisson.api.v1.WorkerService/RemoveWorker',
+                request_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.RemoveWorkerRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.RemoveWorkerResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
-    """The machines that run sandboxes.
+    """The machines that run sandboxes. Only keys of the root scope may call it.
     """
 
     def ListWorkers(self, request, context):
         """Lists workers, with their drivers, load and warm pools.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainWorker(self, request, context):
+        """Gives a worker no new sandbox, and begins to move those that it has, by suspend and resume.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UndrainWorker(self, request, context):
+        """Lets a drained worker have sandboxes again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveWorker(self, request, context):
+        """Takes a worker out of the cluster: its certificate stops working, and its name is free.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +97,21 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     request_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.ListWorkersRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.ListWorkersResponse.SerializeToString,
             ),
+            'DrainWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainWorker,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.DrainWorkerRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.DrainWorkerResponse.SerializeToString,
+            ),
+            'UndrainWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndrainWorker,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.UndrainWorkerRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.UndrainWorkerResponse.SerializeToString,
+            ),
+            'RemoveWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveWorker,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_worker__pb2.RemoveWorkerRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_worker__pb2.RemoveWorkerResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'caisson.api.v1.WorkerService', rpc_method_handlers)
@@ -70,7 +121,7 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService:
-    """The machines that run sandboxes.
+    """The machines that run sandboxes. Only keys of the root scope may call it.
     """
 
     @staticmethod
@@ -90,6 +141,87 @@ class WorkerService:
             '/caisson.api.v1.WorkerService/ListWorkers',
             caisson_dot_api_dot_v1_dot_worker__pb2.ListWorkersRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_worker__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.WorkerService/DrainWorker',
+            caisson_dot_api_dot_v1_dot_worker__pb2.DrainWorkerRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_worker__pb2.DrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UndrainWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.WorkerService/UndrainWorker',
+            caisson_dot_api_dot_v1_dot_worker__pb2.UndrainWorkerRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_worker__pb2.UndrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.WorkerService/RemoveWorker',
+            caisson_dot_api_dot_v1_dot_worker__pb2.RemoveWorkerRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_worker__pb2.RemoveWorkerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerServiceStub:
-    """The machines that run sandboxes."""
+    """The machines that run sandboxes. Only keys of the root scope may call it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -35,17 +35,29 @@ class WorkerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     ListWorkers: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ListWorkersRequest, _worker_pb2.ListWorkersResponse]
     """Lists workers, with their drivers, load and warm pools."""
+    DrainWorker: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainWorkerRequest, _worker_pb2.DrainWorkerResponse]
+    """Gives a worker no new sandbox, and begins to move those that it has, by suspend and resume."""
+    UndrainWorker: _grpc.UnaryUnaryMultiCallable[_worker_pb2.UndrainWorkerRequest, _worker_pb2.UndrainWorkerResponse]
+    """Lets a drained worker have sandboxes again."""
+    RemoveWorker: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RemoveWorkerRequest, _worker_pb2.RemoveWorkerResponse]
+    """Takes a worker out of the cluster: its certificate stops working, and its name is free."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
-    """The machines that run sandboxes."""
+    """The machines that run sandboxes. Only keys of the root scope may call it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListWorkers: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListWorkersRequest, _worker_pb2.ListWorkersResponse]  # type: ignore[assignment]
     """Lists workers, with their drivers, load and warm pools."""
+    DrainWorker: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainWorkerRequest, _worker_pb2.DrainWorkerResponse]  # type: ignore[assignment]
+    """Gives a worker no new sandbox, and begins to move those that it has, by suspend and resume."""
+    UndrainWorker: _aio.UnaryUnaryMultiCallable[_worker_pb2.UndrainWorkerRequest, _worker_pb2.UndrainWorkerResponse]  # type: ignore[assignment]
+    """Lets a drained worker have sandboxes again."""
+    RemoveWorker: _aio.UnaryUnaryMultiCallable[_worker_pb2.RemoveWorkerRequest, _worker_pb2.RemoveWorkerResponse]  # type: ignore[assignment]
+    """Takes a worker out of the cluster: its certificate stops working, and its name is free."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The machines that run sandboxes."""
+    """The machines that run sandboxes. Only keys of the root scope may call it."""
 
     @_abc_1.abstractmethod
     def ListWorkers(
@@ -54,5 +66,29 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ListWorkersResponse, _abc.Awaitable[_worker_pb2.ListWorkersResponse]]:
         """Lists workers, with their drivers, load and warm pools."""
+
+    @_abc_1.abstractmethod
+    def DrainWorker(
+        self,
+        request: _worker_pb2.DrainWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.DrainWorkerResponse, _abc.Awaitable[_worker_pb2.DrainWorkerResponse]]:
+        """Gives a worker no new sandbox, and begins to move those that it has, by suspend and resume."""
+
+    @_abc_1.abstractmethod
+    def UndrainWorker(
+        self,
+        request: _worker_pb2.UndrainWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.UndrainWorkerResponse, _abc.Awaitable[_worker_pb2.UndrainWorkerResponse]]:
+        """Lets a drained worker have sandboxes again."""
+
+    @_abc_1.abstractmethod
+    def RemoveWorker(
+        self,
+        request: _worker_pb2.RemoveWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.RemoveWorkerResponse, _abc.Awaitable[_worker_pb2.RemoveWorkerResponse]]:
+        """Takes a worker out of the cluster: its certificate stops working, and its name is free."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

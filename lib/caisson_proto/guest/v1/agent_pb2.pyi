@@ -151,12 +151,17 @@ Global___FreezeResponse: _TypeAlias = FreezeResponse  # noqa: Y015
 class PrimeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    FOR_BASE_FIELD_NUMBER: _builtins.int
+    for_base: _builtins.bool
+    """Also starts Python, whose files are then in the memory that all sandboxes of a base share."""
     def __init__(
         self,
+        *,
+        for_base: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["for_base", b"for_base"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,12 +32,27 @@ class HeartbeatRequest(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
     BUILT_TEMPLATES_FIELD_NUMBER: _builtins.int
+    LIFE_FIELD_NUMBER: _builtins.int
+    START_ID_FIELD_NUMBER: _builtins.int
+    PLATFORM_FIELD_NUMBER: _builtins.int
+    CACHED_SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     address: _builtins.str
     """Where its vmm listens, as a gRPC target."""
     driver: _builtins.str
     driver_reason: _builtins.str
     emulated: _builtins.bool
+    life: _builtins.int
+    """Rises each time that the worker has ended all its VMs because it was given up.
+    Zero on a single machine, which is never given up.
+    """
+    start_id: _builtins.str
+    """Differs at each start of the vmm."""
+    platform: _builtins.str
+    """Workers with the same platform can run each other's snapshots. Empty until it is known."""
+    port: _builtins.int
+    """With no address, others reach it on this port of the host that the call comes from."""
     @_builtins.property
     def capacity(self) -> _worker_pb2.Capacity: ...
     @_builtins.property
@@ -47,6 +62,10 @@ class HeartbeatRequest(_message.Message):
     @_builtins.property
     def built_templates(self) -> _containers.RepeatedCompositeFieldContainer[_template_pb2.Template]:
         """The built templates that it has prepared, named as in StartMachineRequest."""
+
+    @_builtins.property
+    def cached_snapshots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Some of the snapshots that it would not have to download."""
 
     def __init__(
         self,
@@ -59,10 +78,15 @@ class HeartbeatRequest(_message.Message):
         capacity: _worker_pb2.Capacity | None = ...,
         templates: _abc.Iterable[_template_pb2.Template] | None = ...,
         built_templates: _abc.Iterable[_template_pb2.Template] | None = ...,
+        life: _builtins.int = ...,
+        start_id: _builtins.str = ...,
+        platform: _builtins.str = ...,
+        cached_snapshots: _abc.Iterable[_builtins.str] | None = ...,
+        port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "life", b"life", "platform", b"platform", "port", b"port", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -72,16 +96,64 @@ Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
 class HeartbeatResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    NEXT_LIFE_FIELD_NUMBER: _builtins.int
+    lease_seconds: _builtins.float
+    """How long, from when the heartbeat was sent, the worker's VMs may run without another."""
+    next_life: _builtins.int
+    """If set, the worker was given up. It must end its VMs, and come back with at least this life."""
     def __init__(
         self,
+        *,
+        lease_seconds: _builtins.float = ...,
+        next_life: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_seconds", b"lease_seconds", "next_life", b"next_life"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeartbeatResponse: _TypeAlias = HeartbeatResponse  # noqa: Y015
+
+@_typing.final
+class LeaveRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeaveRequest: _TypeAlias = LeaveRequest  # noqa: Y015
+
+@_typing.final
+class LeaveResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOXES_FIELD_NUMBER: _builtins.int
+    sandboxes: _builtins.int
+    """Those that still have a VM there."""
+    def __init__(
+        self,
+        *,
+        sandboxes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandboxes", b"sandboxes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeaveResponse: _TypeAlias = LeaveResponse  # noqa: Y015
 
 @_typing.final
 class LocateSandboxRequest(_message.Message):
@@ -150,22 +222,64 @@ class ListSandboxIdsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_IDS_FIELD_NUMBER: _builtins.int
+    KEY_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those on a worker first, then newest first. None that is deleted."""
+        """Those on a worker first, then newest first. None that is deleted.
+        Each comes once for each of the latest keys that fetched its access token.
+        """
+
+    @_builtins.property
+    def key_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """That key, for each of `sandbox_ids`."""
 
     def __init__(
         self,
         *,
         sandbox_ids: _abc.Iterable[_builtins.str] | None = ...,
+        key_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_ids", b"sandbox_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_ids", b"key_ids", "sandbox_ids", b"sandbox_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListSandboxIdsResponse: _TypeAlias = ListSandboxIdsResponse  # noqa: Y015
+
+@_typing.final
+class NoteTokenHolderRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NoteTokenHolderRequest: _TypeAlias = NoteTokenHolderRequest  # noqa: Y015
+
+@_typing.final
+class NoteTokenHolderResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NoteTokenHolderResponse: _TypeAlias = NoteTokenHolderResponse  # noqa: Y015
 
 @_typing.final
 class QuiesceRequest(_message.Message):

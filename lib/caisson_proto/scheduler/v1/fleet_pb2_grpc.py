@@ -51,10 +51,20 @@ class FleetServiceStub:
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.SerializeToString,
                 response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsResponse.FromString,
                 _registered_method=True)
+        self.NoteTokenHolder = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/NoteTokenHolder',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderResponse.FromString,
+                _registered_method=True)
         self.Quiesce = channel.unary_unary(
                 '/caisson.scheduler.v1.FleetService/Quiesce',
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceRequest.SerializeToString,
                 response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceResponse.FromString,
+                _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/Leave',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LeaveRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LeaveResponse.FromString,
                 _registered_method=True)
 
 
@@ -84,9 +94,24 @@ class FleetServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def NoteTokenHolder(self, request, context):
+        """Notes that the caller's key has a sandbox's access token, for ListSandboxIds. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Quiesce(self, request, context):
         """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
         Those that were awake come back after the next start. Called by `caisson down`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Leave(self, request, context):
+        """Drains a worker that is about to stop, until its vmm next starts. What fits nowhere else is
+        suspended all the same. Repeat the call until no sandbox is left.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,10 +135,20 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.FromString,
                     response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsResponse.SerializeToString,
             ),
+            'NoteTokenHolder': grpc.unary_unary_rpc_method_handler(
+                    servicer.NoteTokenHolder,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderResponse.SerializeToString,
+            ),
             'Quiesce': grpc.unary_unary_rpc_method_handler(
                     servicer.Quiesce,
                     request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceRequest.FromString,
                     response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceResponse.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LeaveRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LeaveResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -210,6 +245,33 @@ class FleetService:
             _registered_method=True)
 
     @staticmethod
+    def NoteTokenHolder(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/NoteTokenHolder',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Quiesce(request,
             target,
             options=(),
@@ -226,6 +288,33 @@ class FleetService:
             '/caisson.scheduler.v1.FleetService/Quiesce',
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceRequest.SerializeToString,
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/Leave',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LeaveRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LeaveResponse.FromString,
             options,
             channel_credentials,
             insecure,

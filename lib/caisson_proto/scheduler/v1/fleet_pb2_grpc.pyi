@@ -41,9 +41,15 @@ class FleetServiceStub:
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
     ListSandboxIds: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
+    NoteTokenHolder: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]
+    """Notes that the caller's key has a sandbox's access token, for ListSandboxIds. Called by the api."""
     Quiesce: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.QuiesceRequest, _fleet_pb2.QuiesceResponse]
     """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
     Those that were awake come back after the next start. Called by `caisson down`.
+    """
+    Leave: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.LeaveRequest, _fleet_pb2.LeaveResponse]
+    """Drains a worker that is about to stop, until its vmm next starts. What fits nowhere else is
+    suspended all the same. Repeat the call until no sandbox is left.
     """
 
 @_typing.type_check_only
@@ -59,9 +65,15 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
     ListSandboxIds: _aio.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]  # type: ignore[assignment]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
+    NoteTokenHolder: _aio.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]  # type: ignore[assignment]
+    """Notes that the caller's key has a sandbox's access token, for ListSandboxIds. Called by the api."""
     Quiesce: _aio.UnaryUnaryMultiCallable[_fleet_pb2.QuiesceRequest, _fleet_pb2.QuiesceResponse]  # type: ignore[assignment]
     """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
     Those that were awake come back after the next start. Called by `caisson down`.
+    """
+    Leave: _aio.UnaryUnaryMultiCallable[_fleet_pb2.LeaveRequest, _fleet_pb2.LeaveResponse]  # type: ignore[assignment]
+    """Drains a worker that is about to stop, until its vmm next starts. What fits nowhere else is
+    suspended all the same. Repeat the call until no sandbox is left.
     """
 
 class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -94,6 +106,14 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
         """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
 
     @_abc_1.abstractmethod
+    def NoteTokenHolder(
+        self,
+        request: _fleet_pb2.NoteTokenHolderRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.NoteTokenHolderResponse, _abc.Awaitable[_fleet_pb2.NoteTokenHolderResponse]]:
+        """Notes that the caller's key has a sandbox's access token, for ListSandboxIds. Called by the api."""
+
+    @_abc_1.abstractmethod
     def Quiesce(
         self,
         request: _fleet_pb2.QuiesceRequest,
@@ -101,6 +121,16 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_fleet_pb2.QuiesceResponse, _abc.Awaitable[_fleet_pb2.QuiesceResponse]]:
         """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
         Those that were awake come back after the next start. Called by `caisson down`.
+        """
+
+    @_abc_1.abstractmethod
+    def Leave(
+        self,
+        request: _fleet_pb2.LeaveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.LeaveResponse, _abc.Awaitable[_fleet_pb2.LeaveResponse]]:
+        """Drains a worker that is about to stop, until its vmm next starts. What fits nowhere else is
+        suspended all the same. Repeat the call until no sandbox is left.
         """
 
 def add_FleetServiceServicer_to_server(servicer: FleetServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

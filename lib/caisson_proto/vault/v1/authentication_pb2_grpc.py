@@ -40,6 +40,16 @@ class AuthenticationServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.AuthenticateRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.AuthenticateResponse.FromString,
                 _registered_method=True)
+        self.CheckKey = channel.unary_unary(
+                '/caisson.vault.v1.AuthenticationService/CheckKey',
+                request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.CheckKeyRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.CheckKeyResponse.FromString,
+                _registered_method=True)
+        self.SpendCalls = channel.unary_unary(
+                '/caisson.vault.v1.AuthenticationService/SpendCalls',
+                request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsResponse.FromString,
+                _registered_method=True)
         self.IssueRootKey = channel.unary_unary(
                 '/caisson.vault.v1.AuthenticationService/IssueRootKey',
                 request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyRequest.SerializeToString,
@@ -50,6 +60,16 @@ class AuthenticationServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyResponse.FromString,
                 _registered_method=True)
+        self.IssueTicket = channel.unary_unary(
+                '/caisson.vault.v1.AuthenticationService/IssueTicket',
+                request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueTicketRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueTicketResponse.FromString,
+                _registered_method=True)
+        self.RedeemTicket = channel.unary_unary(
+                '/caisson.vault.v1.AuthenticationService/RedeemTicket',
+                request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.RedeemTicketRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.RedeemTicketResponse.FromString,
+                _registered_method=True)
 
 
 class AuthenticationServiceServicer:
@@ -58,6 +78,20 @@ class AuthenticationServiceServicer:
 
     def Authenticate(self, request, context):
         """Checks a key. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckKey(self, request, context):
+        """Checks the key that a token was given to. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SpendCalls(self, request, context):
+        """Counts calls against the API rates of a scope and those above it. Called by the api.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,6 +111,20 @@ class AuthenticationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def IssueTicket(self, request, context):
+        """Gives a ticket that stands for a key, once and briefly. Called by the api, for the console.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RedeemTicket(self, request, context):
+        """Spends a ticket. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AuthenticationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -84,6 +132,16 @@ def add_AuthenticationServiceServicer_to_server(servicer, server):
                     servicer.Authenticate,
                     request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.AuthenticateRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.AuthenticateResponse.SerializeToString,
+            ),
+            'CheckKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckKey,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.CheckKeyRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.CheckKeyResponse.SerializeToString,
+            ),
+            'SpendCalls': grpc.unary_unary_rpc_method_handler(
+                    servicer.SpendCalls,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsResponse.SerializeToString,
             ),
             'IssueRootKey': grpc.unary_unary_rpc_method_handler(
                     servicer.IssueRootKey,
@@ -94,6 +152,16 @@ def add_AuthenticationServiceServicer_to_server(servicer, server):
                     servicer.GetTokenKey,
                     request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyResponse.SerializeToString,
+            ),
+            'IssueTicket': grpc.unary_unary_rpc_method_handler(
+                    servicer.IssueTicket,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueTicketRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueTicketResponse.SerializeToString,
+            ),
+            'RedeemTicket': grpc.unary_unary_rpc_method_handler(
+                    servicer.RedeemTicket,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.RedeemTicketRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.RedeemTicketResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -124,6 +192,60 @@ class AuthenticationService:
             '/caisson.vault.v1.AuthenticationService/Authenticate',
             caisson_dot_vault_dot_v1_dot_authentication__pb2.AuthenticateRequest.SerializeToString,
             caisson_dot_vault_dot_v1_dot_authentication__pb2.AuthenticateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.AuthenticationService/CheckKey',
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.CheckKeyRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.CheckKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SpendCalls(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.AuthenticationService/SpendCalls',
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -178,6 +300,60 @@ class AuthenticationService:
             '/caisson.vault.v1.AuthenticationService/GetTokenKey',
             caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyRequest.SerializeToString,
             caisson_dot_vault_dot_v1_dot_authentication__pb2.GetTokenKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IssueTicket(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.AuthenticationService/IssueTicket',
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueTicketRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueTicketResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RedeemTicket(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.AuthenticationService/RedeemTicket',
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.RedeemTicketRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.RedeemTicketResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,10 +35,18 @@ class AuthenticationServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AuthenticationServiceAsyncStub: ...
     Authenticate: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.AuthenticateRequest, _authentication_pb2.AuthenticateResponse]
     """Checks a key. Called by the api."""
+    CheckKey: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.CheckKeyRequest, _authentication_pb2.CheckKeyResponse]
+    """Checks the key that a token was given to. Called by the api."""
+    SpendCalls: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.SpendCallsRequest, _authentication_pb2.SpendCallsResponse]
+    """Counts calls against the API rates of a scope and those above it. Called by the api."""
     IssueRootKey: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.IssueRootKeyRequest, _authentication_pb2.IssueRootKeyResponse]
     """Issues an admin key of the root scope. Called by `caisson up` when it holds no working key."""
     GetTokenKey: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.GetTokenKeyRequest, _authentication_pb2.GetTokenKeyResponse]
     """Gives the key that sandboxes' and volumes' tokens are derived from. Called by the api."""
+    IssueTicket: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.IssueTicketRequest, _authentication_pb2.IssueTicketResponse]
+    """Gives a ticket that stands for a key, once and briefly. Called by the api, for the console."""
+    RedeemTicket: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.RedeemTicketRequest, _authentication_pb2.RedeemTicketResponse]
+    """Spends a ticket. Called by the api."""
 
 @_typing.type_check_only
 class AuthenticationServiceAsyncStub(AuthenticationServiceStub):
@@ -47,10 +55,18 @@ class AuthenticationServiceAsyncStub(AuthenticationServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Authenticate: _aio.UnaryUnaryMultiCallable[_authentication_pb2.AuthenticateRequest, _authentication_pb2.AuthenticateResponse]  # type: ignore[assignment]
     """Checks a key. Called by the api."""
+    CheckKey: _aio.UnaryUnaryMultiCallable[_authentication_pb2.CheckKeyRequest, _authentication_pb2.CheckKeyResponse]  # type: ignore[assignment]
+    """Checks the key that a token was given to. Called by the api."""
+    SpendCalls: _aio.UnaryUnaryMultiCallable[_authentication_pb2.SpendCallsRequest, _authentication_pb2.SpendCallsResponse]  # type: ignore[assignment]
+    """Counts calls against the API rates of a scope and those above it. Called by the api."""
     IssueRootKey: _aio.UnaryUnaryMultiCallable[_authentication_pb2.IssueRootKeyRequest, _authentication_pb2.IssueRootKeyResponse]  # type: ignore[assignment]
     """Issues an admin key of the root scope. Called by `caisson up` when it holds no working key."""
     GetTokenKey: _aio.UnaryUnaryMultiCallable[_authentication_pb2.GetTokenKeyRequest, _authentication_pb2.GetTokenKeyResponse]  # type: ignore[assignment]
     """Gives the key that sandboxes' and volumes' tokens are derived from. Called by the api."""
+    IssueTicket: _aio.UnaryUnaryMultiCallable[_authentication_pb2.IssueTicketRequest, _authentication_pb2.IssueTicketResponse]  # type: ignore[assignment]
+    """Gives a ticket that stands for a key, once and briefly. Called by the api, for the console."""
+    RedeemTicket: _aio.UnaryUnaryMultiCallable[_authentication_pb2.RedeemTicketRequest, _authentication_pb2.RedeemTicketResponse]  # type: ignore[assignment]
+    """Spends a ticket. Called by the api."""
 
 class AuthenticationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Turns API keys into callers."""
@@ -62,6 +78,22 @@ class AuthenticationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_authentication_pb2.AuthenticateResponse, _abc.Awaitable[_authentication_pb2.AuthenticateResponse]]:
         """Checks a key. Called by the api."""
+
+    @_abc_1.abstractmethod
+    def CheckKey(
+        self,
+        request: _authentication_pb2.CheckKeyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_authentication_pb2.CheckKeyResponse, _abc.Awaitable[_authentication_pb2.CheckKeyResponse]]:
+        """Checks the key that a token was given to. Called by the api."""
+
+    @_abc_1.abstractmethod
+    def SpendCalls(
+        self,
+        request: _authentication_pb2.SpendCallsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_authentication_pb2.SpendCallsResponse, _abc.Awaitable[_authentication_pb2.SpendCallsResponse]]:
+        """Counts calls against the API rates of a scope and those above it. Called by the api."""
 
     @_abc_1.abstractmethod
     def IssueRootKey(
@@ -78,5 +110,21 @@ class AuthenticationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_authentication_pb2.GetTokenKeyResponse, _abc.Awaitable[_authentication_pb2.GetTokenKeyResponse]]:
         """Gives the key that sandboxes' and volumes' tokens are derived from. Called by the api."""
+
+    @_abc_1.abstractmethod
+    def IssueTicket(
+        self,
+        request: _authentication_pb2.IssueTicketRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_authentication_pb2.IssueTicketResponse, _abc.Awaitable[_authentication_pb2.IssueTicketResponse]]:
+        """Gives a ticket that stands for a key, once and briefly. Called by the api, for the console."""
+
+    @_abc_1.abstractmethod
+    def RedeemTicket(
+        self,
+        request: _authentication_pb2.RedeemTicketRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_authentication_pb2.RedeemTicketResponse, _abc.Awaitable[_authentication_pb2.RedeemTicketResponse]]:
+        """Spends a ticket. Called by the api."""
 
 def add_AuthenticationServiceServicer_to_server(servicer: AuthenticationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

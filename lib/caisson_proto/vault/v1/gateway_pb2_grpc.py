@@ -60,6 +60,11 @@ class GatewayServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressResponse.FromString,
                 _registered_method=True)
+        self.StreamEgress = channel.stream_stream(
+                '/caisson.vault.v1.GatewayService/StreamEgress',
+                request_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer:
@@ -97,6 +102,17 @@ class GatewayServiceServicer:
 
     def RecordEgress(self, request, context):
         """Checks uses of secrets against grants and limits, and returns once all is durably recorded.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StreamEgress(self, request_iterator, context):
+        """`RecordEgress` for each message in turn, which costs a busy worker less than a call for each.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,6 +143,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
             ),
             'RecordEgress': grpc.unary_unary_rpc_method_handler(
                     servicer.RecordEgress,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressResponse.SerializeToString,
+            ),
+            'StreamEgress': grpc.stream_stream_rpc_method_handler(
+                    servicer.StreamEgress,
                     request_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressResponse.SerializeToString,
             ),
@@ -265,6 +286,33 @@ class GatewayService:
             request,
             target,
             '/caisson.vault.v1.GatewayService/RecordEgress',
+            caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamEgress(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/caisson.vault.v1.GatewayService/StreamEgress',
             caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressRequest.SerializeToString,
             caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressResponse.FromString,
             options,

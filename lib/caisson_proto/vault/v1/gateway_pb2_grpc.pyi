@@ -44,7 +44,15 @@ class GatewayServiceStub:
     between streams. An empty message comes every second; the stream fails if changes could be lost.
     """
     RecordEgress: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]
-    """Checks uses of secrets against grants and limits, and returns once all is durably recorded."""
+    """Checks uses of secrets against grants and limits, and returns once all is durably recorded.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+    StreamEgress: _grpc.StreamStreamMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]
+    """`RecordEgress` for each message in turn, which costs a busy worker less than a call for each.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
@@ -62,7 +70,15 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     between streams. An empty message comes every second; the stream fails if changes could be lost.
     """
     RecordEgress: _aio.UnaryUnaryMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]  # type: ignore[assignment]
-    """Checks uses of secrets against grants and limits, and returns once all is durably recorded."""
+    """Checks uses of secrets against grants and limits, and returns once all is durably recorded.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+    StreamEgress: _aio.StreamStreamMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]  # type: ignore[assignment]
+    """`RecordEgress` for each message in turn, which costs a busy worker less than a call for each.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
     """The vault's side for each worker's netgw."""
@@ -107,6 +123,20 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.RecordEgressRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.RecordEgressResponse, _abc.Awaitable[_gateway_pb2.RecordEgressResponse]]:
-        """Checks uses of secrets against grants and limits, and returns once all is durably recorded."""
+        """Checks uses of secrets against grants and limits, and returns once all is durably recorded.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+
+    @_abc_1.abstractmethod
+    def StreamEgress(
+        self,
+        request_iterator: _MaybeAsyncIterator[_gateway_pb2.RecordEgressRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_gateway_pb2.RecordEgressResponse], _abc.AsyncIterator[_gateway_pb2.RecordEgressResponse]]:
+        """`RecordEgress` for each message in turn, which costs a busy worker less than a call for each.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -45,6 +45,11 @@ class GrantServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RevokeGrantRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RevokeGrantResponse.FromString,
                 _registered_method=True)
+        self.RecordQuota = channel.unary_unary(
+                '/caisson.vault.v1.GrantService/RecordQuota',
+                request_serializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RecordQuotaRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RecordQuotaResponse.FromString,
+                _registered_method=True)
 
 
 class GrantServiceServicer:
@@ -66,6 +71,13 @@ class GrantServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RecordQuota(self, request, context):
+        """Puts the caller's change of a quota in the audit log.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GrantServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_GrantServiceServicer_to_server(servicer, server):
                     servicer.RevokeGrant,
                     request_deserializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RevokeGrantRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RevokeGrantResponse.SerializeToString,
+            ),
+            'RecordQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordQuota,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RecordQuotaRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_grant__pb2.RecordQuotaResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +152,33 @@ class GrantService:
             '/caisson.vault.v1.GrantService/RevokeGrant',
             caisson_dot_vault_dot_v1_dot_grant__pb2.RevokeGrantRequest.SerializeToString,
             caisson_dot_vault_dot_v1_dot_grant__pb2.RevokeGrantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecordQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.GrantService/RecordQuota',
+            caisson_dot_vault_dot_v1_dot_grant__pb2.RecordQuotaRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_grant__pb2.RecordQuotaResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class GrantServiceStub:
     """
     RevokeGrant: _grpc.UnaryUnaryMultiCallable[_grant_pb2.RevokeGrantRequest, _grant_pb2.RevokeGrantResponse]
     """Forgets a sandbox. Succeeds if it has no grant."""
+    RecordQuota: _grpc.UnaryUnaryMultiCallable[_grant_pb2.RecordQuotaRequest, _grant_pb2.RecordQuotaResponse]
+    """Puts the caller's change of a quota in the audit log."""
 
 @_typing.type_check_only
 class GrantServiceAsyncStub(GrantServiceStub):
@@ -51,6 +53,8 @@ class GrantServiceAsyncStub(GrantServiceStub):
     """
     RevokeGrant: _aio.UnaryUnaryMultiCallable[_grant_pb2.RevokeGrantRequest, _grant_pb2.RevokeGrantResponse]  # type: ignore[assignment]
     """Forgets a sandbox. Succeeds if it has no grant."""
+    RecordQuota: _aio.UnaryUnaryMultiCallable[_grant_pb2.RecordQuotaRequest, _grant_pb2.RecordQuotaResponse]  # type: ignore[assignment]
+    """Puts the caller's change of a quota in the audit log."""
 
 class GrantServiceServicer(metaclass=_abc_1.ABCMeta):
     """Decides what a sandbox may reach and use. Called by the scheduler."""
@@ -72,5 +76,13 @@ class GrantServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_grant_pb2.RevokeGrantResponse, _abc.Awaitable[_grant_pb2.RevokeGrantResponse]]:
         """Forgets a sandbox. Succeeds if it has no grant."""
+
+    @_abc_1.abstractmethod
+    def RecordQuota(
+        self,
+        request: _grant_pb2.RecordQuotaRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_grant_pb2.RecordQuotaResponse, _abc.Awaitable[_grant_pb2.RecordQuotaResponse]]:
+        """Puts the caller's change of a quota in the audit log."""
 
 def add_GrantServiceServicer_to_server(servicer: GrantServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -93,6 +93,11 @@ class MachineServiceStub:
                 request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.DeleteObjectsRequest.SerializeToString,
                 response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.DeleteObjectsResponse.FromString,
                 _registered_method=True)
+        self.FenceWorker = channel.unary_unary(
+                '/caisson.vmm.v1.MachineService/FenceWorker',
+                request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.FenceWorkerRequest.SerializeToString,
+                response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.FenceWorkerResponse.FromString,
+                _registered_method=True)
 
 
 class MachineServiceServicer:
@@ -181,6 +186,14 @@ class MachineServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FenceWorker(self, request, context):
+        """Writes in the store that another worker was given up. That worker looks there when no
+        scheduler answers it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MachineServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -238,6 +251,11 @@ def add_MachineServiceServicer_to_server(servicer, server):
                     servicer.DeleteObjects,
                     request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.DeleteObjectsRequest.FromString,
                     response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.DeleteObjectsResponse.SerializeToString,
+            ),
+            'FenceWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.FenceWorker,
+                    request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.FenceWorkerRequest.FromString,
+                    response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.FenceWorkerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -541,6 +559,33 @@ class MachineService:
             '/caisson.vmm.v1.MachineService/DeleteObjects',
             caisson_dot_vmm_dot_v1_dot_machine__pb2.DeleteObjectsRequest.SerializeToString,
             caisson_dot_vmm_dot_v1_dot_machine__pb2.DeleteObjectsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FenceWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vmm.v1.MachineService/FenceWorker',
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.FenceWorkerRequest.SerializeToString,
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.FenceWorkerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,6 +63,10 @@ class MachineServiceStub:
     """Puts an empty file system in the store, as a volume's first revision."""
     DeleteObjects: _grpc.UnaryUnaryMultiCallable[_machine_pb2.DeleteObjectsRequest, _machine_pb2.DeleteObjectsResponse]
     """Removes snapshots and volume revisions from the store, then the chunks that nothing needs."""
+    FenceWorker: _grpc.UnaryUnaryMultiCallable[_machine_pb2.FenceWorkerRequest, _machine_pb2.FenceWorkerResponse]
+    """Writes in the store that another worker was given up. That worker looks there when no
+    scheduler answers it.
+    """
 
 @_typing.type_check_only
 class MachineServiceAsyncStub(MachineServiceStub):
@@ -99,6 +103,10 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Puts an empty file system in the store, as a volume's first revision."""
     DeleteObjects: _aio.UnaryUnaryMultiCallable[_machine_pb2.DeleteObjectsRequest, _machine_pb2.DeleteObjectsResponse]  # type: ignore[assignment]
     """Removes snapshots and volume revisions from the store, then the chunks that nothing needs."""
+    FenceWorker: _aio.UnaryUnaryMultiCallable[_machine_pb2.FenceWorkerRequest, _machine_pb2.FenceWorkerResponse]  # type: ignore[assignment]
+    """Writes in the store that another worker was given up. That worker looks there when no
+    scheduler answers it.
+    """
 
 class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
     """One worker's VMs. Called by the scheduler; every call can be repeated after a crash.
@@ -198,5 +206,15 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_machine_pb2.DeleteObjectsResponse, _abc.Awaitable[_machine_pb2.DeleteObjectsResponse]]:
         """Removes snapshots and volume revisions from the store, then the chunks that nothing needs."""
+
+    @_abc_1.abstractmethod
+    def FenceWorker(
+        self,
+        request: _machine_pb2.FenceWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_machine_pb2.FenceWorkerResponse, _abc.Awaitable[_machine_pb2.FenceWorkerResponse]]:
+        """Writes in the store that another worker was given up. That worker looks there when no
+        scheduler answers it.
+        """
 
 def add_MachineServiceServicer_to_server(servicer: MachineServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

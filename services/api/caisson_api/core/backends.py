@@ -7,15 +7,15 @@ from typing import Any, Self
 import grpc
 
 from caisson_api.core.contract import Rpc
-from caisson_lib.dial import dial
-from caisson_lib.home import Home
+from caisson_lib.cluster.member import Member
+from caisson_lib.dial import is_connected
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vault.v1.authentication_pb2_grpc import AuthenticationServiceStub
 
 
 class Backends:
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, member: Member) -> None:
+        self._member = member
         self._exits = AsyncExitStack()
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._methods: dict[tuple[Rpc, str], Callable[..., Any]] = {}
@@ -42,8 +42,17 @@ class Backends:
             )
         return self._methods[rpc, address]
 
+    async def should_locate_anew(self, address: str) -> bool:
+        """A worker that is out of reach cannot say that its sandboxes have gone elsewhere."""
+        return (
+            not address.startswith("unix:")
+            and not is_connected(await self._channel("vmm", address))
+            and is_connected(await self._channel("scheduler"))
+        )
+
     async def _channel(self, peer: str, address: str = "") -> grpc.aio.Channel:
-        address = address or self._home.socket(peer)
-        if address not in self._channels:
-            self._channels[address] = await self._exits.enter_async_context(dial(address, peer))
-        return self._channels[address]
+        key = address or peer
+        if key not in self._channels:
+            dialling = self._member.dial_worker(address) if address else self._member.dial(peer)
+            self._channels[key] = await self._exits.enter_async_context(dialling)
+        return self._channels[key]

@@ -11,10 +11,10 @@ from google.protobuf.message_factory import GetMessageClass
 from caisson_proto.api.v1 import route_pb2
 
 _FILES = {
-    "scheduler": ("sandbox", "snapshot", "volume", "template", "build", "worker"),
+    "scheduler": ("sandbox", "snapshot", "volume", "template", "build", "worker", "quota"),
     "vmm": ("process", "file", "tunnel", "code"),
     "api": ("port",),
-    "vault": ("key", "scope", "secret", "audit", "advice"),
+    "vault": ("key", "scope", "secret", "audit", "advice", "join"),
 }
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from caisson_api.core.contract import Rpc
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import Role
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 TRUST_SECONDS = 1.0
 _CONFIRM_SECONDS = 1.0
 _MAX_KEY_LENGTH = 256
+# All tenants share the workers, whose load and pools would tell one about the others.
+_ROOT_SERVICES = ("WorkerService",)
 
 
 def presented_key(headers: Mapping[str, str]) -> str:
@@ -32,8 +35,13 @@ def presented_key(headers: Mapping[str, str]) -> str:
     return key
 
 
-def require_role(caller: Caller, needed: Role.ValueType) -> None:
-    if caller.role < needed:
+def require_rights(caller: Caller, rpc: Rpc) -> None:
+    if caller.scope and rpc.method.containing_service.name in _ROOT_SERVICES:
+        raise CaissonError(
+            Reason.PERMISSION_DENIED,
+            f"This call needs a key of the root scope, and this key belongs to {caller.scope!r}.",
+        )
+    if caller.role < (needed := rpc.route.role):
         has, needs = (Role.Name(r).removeprefix("ROLE_").lower() for r in (caller.role, needed))
         raise CaissonError(
             Reason.PERMISSION_DENIED,

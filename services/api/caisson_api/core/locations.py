@@ -35,5 +35,16 @@ class Locations:
             self._known.popitem(last=False)
         return location.address
 
+    async def checked(self, sandbox_id: str) -> str:
+        """Asks the scheduler again about a known sandbox, and takes silence for no change."""
+        known = self._known.pop(sandbox_id, None)
+        try:
+            return await self.address(sandbox_id)
+        except CaissonError as error:
+            if known is None or error.reason != Reason.UNAVAILABLE:
+                raise
+            self._known[sandbox_id] = known
+            return await self.address(sandbox_id)
+
     def forget(self, sandbox_id: str) -> None:
         self._known.pop(sandbox_id, None)

@@ -2,7 +2,7 @@
 
 A front end calls `admit`, validates the request, and then calls `call`, `stream`, `upload`
 or `converse`.
-One that translates calls `admit_key` or `admit_sandbox`, and then `ask` or `follow`.
+One that translates calls `admit_key` or `admit_holder`, and then `ask` or `follow`.
 """
 
 import asyncio
@@ -11,23 +11,27 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
 
 from caisson_api.core.backends import Backends
 from caisson_api.core.contract import RPC_OF, Rpc
-from caisson_api.core.keys import Keys, presented_key, require_role
+from caisson_api.core.holders import Holders
+from caisson_api.core.keys import Keys, presented_key, require_rights
 from caisson_api.core.locations import Locations
+from caisson_api.core.rates import Rates
 from caisson_api.core.replay import Replay
 from caisson_api.core.signers import Signers
 from caisson_api.core.tokens import Tokens
 from caisson_lib.caller import CALLER, current_caller
 from caisson_lib.dial import opened
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.observe import outcome_of
+from caisson_lib.tracing import annotate
 from caisson_lib.validation import validate
 from caisson_proto.api.v1.caller_pb2 import Caller
-from caisson_proto.api.v1.error_pb2 import ErrorReason
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE
 
 log = logging.getLogger(__name__)
@@ -38,7 +42,10 @@ DEADLINE = 3600.0
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2, 4)
 # How long a stream delivers messages before its key is checked again.
 RECHECK_SECONDS = 5.0
-_KEY: ContextVar[str] = ContextVar("key", default="")
+# Raises once the current caller's key has ended.
+_CONFIRM: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("confirm", default=None)
+# A leaked key that has used up a rate must not keep its admin from revoking it.
+_NEVER_COUNTED = ("ListKeys", "RevokeKey")
 
 
 class Relay:
@@ -47,7 +54,9 @@ class Relay:
         self._keys = Keys(backends.authentication)
         self._locations = Locations(backends.fleet)
         self._answered_here: dict[Rpc, Callable[[Any], Awaitable[Message]]] = {}
-        self.tokens = Tokens(backends.authentication)
+        self._holders = Holders(backends.authentication)
+        self._rates = Rates(backends.authentication)
+        self.tokens = Tokens(backends.authentication, self._holders)
         self.signers = Signers(backends.fleet, self.tokens)
 
     def answer_here(
@@ -59,30 +68,35 @@ class Relay:
     async def admit(self, rpc: Rpc, headers: Mapping[str, str]) -> Caller:
         """Checks the key and its role, and makes its caller the current one."""
         try:
-            caller = await self.admit_key(headers)
-            require_role(caller, rpc.route.role)
+            caller = await self.admit_key(headers, rpc.method.name not in _NEVER_COUNTED)
+            require_rights(caller, rpc)
         except CaissonError as error:
-            log.info("refused", extra={"method": rpc.method.name, "outcome": _outcome(error)})
+            log.info("refused", extra={"method": rpc.method.name, "outcome": outcome_of(error)})
             raise
         return caller
 
-    async def admit_key(self, headers: Mapping[str, str]) -> Caller:
+    async def admit_key(self, headers: Mapping[str, str], counted: bool = True) -> Caller:
         """Makes the key's caller the current one. Its role is checked at each call."""
         key = presented_key(headers)
         caller = await self._keys.caller(key)
         CALLER.set(caller)
-        _KEY.set(key)
+        _CONFIRM.set(partial(self._keys.confirm, key))
+        if counted or caller.role < ROLE_ADMIN:
+            await self._rates.spend(caller)
         return caller
 
-    def admit_sandbox(self, sandbox_id: str) -> None:
-        """For the bearer of a token or signature, who may then work in that sandbox alone."""
-        CALLER.set(Caller(key_id="token", role=ROLE_USE, sandbox_id=sandbox_id))
-        _KEY.set("")
+    async def admit_holder(self, key_id: str, sandbox_id: str = "", counted: bool = True) -> None:
+        """For the bearer of a genuine token. One of a sandbox may work in that sandbox alone."""
+        holder = await self._holders.caller(key_id)
+        CALLER.set(Caller(key_id=key_id, scope=holder.scope, role=ROLE_USE, sandbox_id=sandbox_id))
+        _CONFIRM.set(partial(self._holders.confirm, key_id))
+        if counted:
+            await self._rates.spend(holder)
 
-    def admit_self(self) -> None:
-        """For the api's own calls, once it has checked a volume's or upload's token."""
-        CALLER.set(Caller(key_id="token", role=ROLE_USE))
-        _KEY.set("")
+    def admit_visitor(self, sandbox_id: str) -> None:
+        """For a request to a port, which needs no credential if the port is public."""
+        CALLER.set(Caller(key_id="visitor", role=ROLE_USE, sandbox_id=sandbox_id))
+        _CONFIRM.set(None)
 
     async def ask(self, request: Message) -> Any:
         """Validates and makes the unary call that takes this request."""
@@ -110,6 +124,7 @@ class Relay:
                     # It may have revoked a key.
                     if rpc.route.role == ROLE_ADMIN:
                         self._keys.forget()
+                        self._holders.doubt()
 
     def stream(self, rpc: Rpc, request: Any) -> AsyncGenerator[Any, None]:
         return self._responses(rpc, request, lambda: request)
@@ -134,12 +149,12 @@ class Relay:
 
     def _rechecker(self) -> Callable[[], Awaitable[None]]:
         """To call before each message of a stream. It raises once the caller's key has ended."""
-        key, checked = _KEY.get(), time.monotonic()
+        confirm, checked = _CONFIRM.get(), time.monotonic()
 
         async def recheck() -> None:
             nonlocal checked
-            if key and time.monotonic() - checked > RECHECK_SECONDS:
-                await self._keys.confirm(key)
+            if confirm and time.monotonic() - checked > RECHECK_SECONDS:
+                await confirm()
                 checked = time.monotonic()
 
         return recheck
@@ -178,7 +193,11 @@ class Relay:
 
     async def _method(self, rpc: Rpc, request: Any) -> Callable[..., Any]:
         _permit(current_caller(), rpc, request)
-        address = await self._locations.address(request.sandbox_id) if rpc.backend == "vmm" else ""
+        if rpc.backend != "vmm":
+            return await self._backends.method(rpc)
+        address = await self._locations.address(request.sandbox_id)
+        if await self._backends.should_locate_anew(address):
+            address = await self._locations.checked(request.sandbox_id)
         return await self._backends.method(rpc, address)
 
     async def _relocate(
@@ -199,17 +218,13 @@ class Relay:
 
 
 def _permit(caller: Caller, rpc: Rpc, request: Any) -> None:
-    require_role(caller, rpc.route.role)
+    require_rights(caller, rpc)
     inside = rpc.backend == "vmm" or rpc.method.name == "GetSandbox"
     if caller.sandbox_id and not (inside and request.sandbox_id == caller.sandbox_id):
         raise CaissonError(
             Reason.PERMISSION_DENIED,
             "A sandbox's token works only inside that sandbox. This call needs an API key.",
         )
-
-
-def _outcome(error: CaissonError) -> str:
-    return ErrorReason.Name(error.reason).removeprefix("ERROR_REASON_").lower()
 
 
 @contextmanager
@@ -219,12 +234,13 @@ def _logged(rpc: Rpc, request: Any) -> Iterator[None]:
     fields: dict[str, object] = {"method": rpc.method.name, "key_id": current_caller().key_id}
     if sandbox_id := getattr(request, "sandbox_id", ""):
         fields["sandbox_id"] = sandbox_id[:64]
+    annotate("key_id", current_caller().key_id)
     outcome = "abandoned"
     try:
         yield
         outcome = "ok"
     except CaissonError as error:
-        outcome = _outcome(error)
+        outcome = outcome_of(error)
         raise
     finally:
         milliseconds = round((time.monotonic() - started) * 1000, 1)

@@ -1,12 +1,13 @@
-"""Tokens that name one sandbox or volume, and carry a MAC of that name.
+"""Tokens that name one sandbox or volume and the key that fetched them, with a MAC of both.
 
-They are derived, so none is stored, and each stays the same for as long as its subject lasts.
+They are derived, so none is stored. Each works for as long as its subject and its key last.
 """
 
 import hmac
 from enum import StrEnum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from caisson_api.core.holders import Holders
 from caisson_lib.caller import current_caller
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1.route_pb2 import ROLE_USE
@@ -15,7 +16,7 @@ from caisson_proto.vault.v1.authentication_pb2 import GetTokenKeyRequest
 if TYPE_CHECKING:
     from caisson_proto.vault.v1.authentication_pb2_grpc import AuthenticationServiceAsyncStub
 
-_VERSION = "1"
+_VERSION = "2"
 _MAC_BYTES = 20
 
 
@@ -32,20 +33,28 @@ class Purpose(StrEnum):
     UPLOAD = auto()
 
 
-def derive(key: bytes, purpose: Purpose, subject: str) -> str:
-    mac = hmac.digest(key, f"{_VERSION}\0{purpose}\0{subject}".encode(), "sha256")
-    return f"{subject}_{_VERSION}{mac[:_MAC_BYTES].hex()}"
+class Claim(NamedTuple):
+    subject: str
+    key_id: str
 
 
-def subject_of(key: bytes, purpose: Purpose, token: str) -> str | None:
-    subject = token.rpartition("_")[0]
-    genuine = token.isascii() and hmac.compare_digest(derive(key, purpose, subject), token)
-    return subject if genuine and subject else None
+def derive(key: bytes, purpose: Purpose, claim: Claim) -> str:
+    text = f"{claim.subject}~{claim.key_id}"
+    mac = hmac.digest(key, f"{_VERSION}\0{purpose}\0{text}".encode(), "sha256")
+    return f"{text}_{_VERSION}{mac[:_MAC_BYTES].hex()}"
+
+
+def claim_of(key: bytes, purpose: Purpose, token: str) -> Claim | None:
+    subject, _, key_id = token.rpartition("_")[0].rpartition("~")
+    claim = Claim(subject, key_id)
+    genuine = token.isascii() and hmac.compare_digest(derive(key, purpose, claim), token)
+    return claim if genuine and subject else None
 
 
 class Tokens:
-    def __init__(self, vault: "AuthenticationServiceAsyncStub") -> None:
+    def __init__(self, vault: "AuthenticationServiceAsyncStub", holders: Holders) -> None:
         self._vault = vault
+        self._holders = holders
         self._key = b""
 
     async def key(self) -> bytes:
@@ -60,10 +69,11 @@ class Tokens:
             raise CaissonError(
                 Reason.PERMISSION_DENIED, "Only a key with the role use or admin is given tokens."
             )
-        return derive(await self.key(), purpose, subject)
+        self._holders.note(caller)
+        return derive(await self.key(), purpose, Claim(subject, caller.key_id))
 
-    async def subject(self, purpose: Purpose, token: str) -> str:
-        """What a genuine token names, which may have been deleted since."""
-        if subject := subject_of(await self.key(), purpose, token.strip()):
-            return subject
+    async def claim(self, purpose: Purpose, token: str) -> Claim:
+        """What a genuine token names. Its subject and its key may have ended since."""
+        if claim := claim_of(await self.key(), purpose, token.strip()):
+            return claim
         raise CaissonError(Reason.UNAUTHENTICATED, f"The {purpose} token is missing or not valid.")

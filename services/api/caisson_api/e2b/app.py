@@ -1,6 +1,5 @@
 """Serves E2B's routes beside the native ones. No path belongs to both."""
 
-from opentelemetry.trace import SpanKind, StatusCode
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,9 +9,9 @@ from caisson_api.e2b import control, envd, interpreter, templates, volumes
 from caisson_api.e2b.errors import E2bError, error_response, unsupported
 from caisson_api.e2b.routing import Call, Declared
 from caisson_lib.errors import CaissonError
+from caisson_lib.observe import ABANDONED, ServedCall, outcome_of
 from caisson_lib.serve import unexpected
 from caisson_lib.settings.api import ApiSettings
-from caisson_lib.tracing import PROPAGATOR, TRACER
 
 # The first that matches wins.
 ROUTES = [
@@ -42,9 +41,7 @@ class _Endpoint:
             begun = True
             await send(message)
 
-        with TRACER.start_as_current_span(
-            name, PROPAGATOR.extract(request.headers), SpanKind.SERVER, record_exception=False
-        ) as span:
+        with ServedCall("e2b", name, request.headers) as call:
             try:
                 if self._route.keyed:
                     await self._relay.admit_key(request.headers)
@@ -52,15 +49,20 @@ class _Endpoint:
                 await response(scope, receive, watched)
                 return
             except ClientDisconnect:
+                call.outcome = ABANDONED
                 return
             except (CaissonError, E2bError) as raised:
                 error = raised
             except Exception:
                 error = unexpected(name)
-            span.set_status(StatusCode.ERROR)
+            call.outcome = _outcome(error)
             # Otherwise the server closes the unfinished reply, which clients notice.
             if not begun:
                 await error_response(error)(scope, receive, send)
+
+
+def _outcome(error: CaissonError | E2bError) -> str:
+    return f"http_{error.status}" if isinstance(error, E2bError) else outcome_of(error)
 
 
 def with_e2b(relay: Relay, settings: ApiSettings, native: ASGIApp) -> ASGIApp:

@@ -2,12 +2,17 @@
 
 from starlette.responses import JSONResponse, Response
 
-from caisson_api.rest.status import http_status
+from caisson_api.rest.status import http_status, retry_headers
 from caisson_lib.errors import CaissonError, Reason
 
 # The SDKs repeat a call after these statuses unless told not to, even a POST.
 _REPEATED = (429, 502, 503, 504)
-_WORTH_REPEATING = (Reason.NO_CAPACITY, Reason.UNAVAILABLE, Reason.NOT_RESIDENT)
+_WORTH_REPEATING = (
+    Reason.NO_CAPACITY,
+    Reason.RATE_LIMITED,
+    Reason.UNAVAILABLE,
+    Reason.NOT_RESIDENT,
+)
 
 
 class E2bError(Exception):
@@ -30,5 +35,7 @@ def error_response(error: E2bError | CaissonError) -> Response:
         # On E2B a sandbox whose VM has died is gone.
         status = 404 if error.reason == Reason.SANDBOX_LOST else http_status(error)
         repeat = error.reason in _WORTH_REPEATING
-    headers = {"should-retry": "false"} if status in _REPEATED and not repeat else {}
+    headers = (
+        {"should-retry": "false"} if status in _REPEATED and not repeat else retry_headers(error)
+    )
     return JSONResponse({"code": status, "message": error.message}, status, headers)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from starlette.requests import Request
 
 from caisson_api.core.relay import Relay
-from caisson_api.core.tokens import Purpose, subject_of
+from caisson_api.core.tokens import Purpose, claim_of
 from caisson_api.ingress import links
 from caisson_api.ingress.target import RESERVED_PORTS, Target
 from caisson_lib.errors import CaissonError, Reason
@@ -46,7 +46,7 @@ class Access:
 
     async def admit(self, request: Request, target: Target) -> sandbox_pb2.Ingress:
         """Decides without waking the sandbox, and makes its token's bearer the current caller."""
-        self._relay.admit_sandbox(target.sandbox_id)
+        self._relay.admit_visitor(target.sandbox_id)
         ingress = await self._ingress(target.sandbox_id)
         if ingress.public or await self._has_token(request.headers, target):
             return ingress
@@ -61,15 +61,27 @@ class Access:
         )
 
     async def seconds_left(self, target: Target, presented: str) -> int:
-        return links.seconds_left(await self._relay.tokens.key(), target, presented, time.time())
+        """Zero unless a link's pass is valid and its key still is."""
+        found = links.valid_pass(await self._relay.tokens.key(), target, presented, time.time())
+        return found.seconds_left if found and await self._holds(found.key_id, target) else 0
 
     async def _has_token(self, headers: Mapping[str, str], target: Target) -> bool:
         key = await self._relay.tokens.key()
-        return any(
-            subject_of(key, Purpose.TRAFFIC, headers[name]) == target.sandbox_id
-            for name in _TOKEN_HEADERS
-            if name in headers
-        )
+        for name in _TOKEN_HEADERS:
+            claim = claim_of(key, Purpose.TRAFFIC, headers.get(name, ""))
+            if claim and claim.subject == target.sandbox_id:
+                return await self._holds(claim.key_id, target)
+        return False
+
+    async def _holds(self, key_id: str, target: Target) -> bool:
+        """Traffic to a port is no API call, so it counts against no rate."""
+        try:
+            await self._relay.admit_holder(key_id, target.sandbox_id, counted=False)
+        except CaissonError as error:
+            if error.reason != Reason.UNAUTHENTICATED:
+                raise
+            return False
+        return True
 
     async def _ingress(self, sandbox_id: str) -> sandbox_pb2.Ingress:
         if time.monotonic() >= self._expiry:

@@ -11,6 +11,7 @@ from caisson_api.ingress.access import Access
 from caisson_api.ingress.target import Target, target_of
 from caisson_api.rest.status import http_status
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.observe import ABANDONED, ServedCall, outcome_of
 from caisson_lib.serve import unexpected
 from caisson_lib.settings.api import ApiSettings
 from caisson_proto.api.v1.error_pb2 import ErrorReason
@@ -46,12 +47,15 @@ class Ingress:
             answering = True
             await send(message)
 
-        try:
-            return await self._serve(request, target, watched)
-        except ClientDisconnect:
-            return None
-        except Exception as error:
-            failure = error if isinstance(error, CaissonError) else unexpected("ingress")
+        with ServedCall("ingress", "port", request.headers) as call:
+            try:
+                return await self._serve(request, target, watched)
+            except ClientDisconnect:
+                call.outcome = ABANDONED
+                return None
+            except Exception as error:
+                failure = error if isinstance(error, CaissonError) else unexpected("ingress")
+            call.outcome = outcome_of(failure)
         # Otherwise the server cuts the unfinished reply, which clients notice.
         return None if answering else await _refusal(failure)(scope, receive, send)
 

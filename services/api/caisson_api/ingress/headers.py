@@ -17,7 +17,7 @@ _HOP_BY_HOP = {
 _SET_HERE = {b"host", b"expect", b"x-forwarded-host", b"x-forwarded-proto"}
 _OWN_PREFIXES = (b"caisson-", b"e2b-")
 # An API key in either spelling, or a token.
-_CREDENTIAL = re.compile(rb"(?:caisson_|e2b_|_1)[0-9a-f]{40}", re.IGNORECASE)
+_CREDENTIAL = re.compile(rb"(?:caisson_|e2b_|_2)[0-9a-f]{40}", re.IGNORECASE)
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 # What reaches past one reply, to its whole origin or to whichever proxy is in front.
 _NEVER = re.compile(rb"date|alt-svc|clear-site-data|x-accel-.*|x-sendfile|x-reproxy-url")

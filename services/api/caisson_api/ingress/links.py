@@ -4,30 +4,33 @@ A link carries a pass for one port and a limited time, which is moved into a coo
 The sandbox's own token never goes in a URL, where a guest's service worker could read it.
 """
 
-import hmac
-import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from caisson_api.core.tokens import Purpose, derive
+from caisson_api.core.tokens import Purpose, claim_of
 from caisson_api.ingress.target import Target
 
 PARAMETER = "caisson_link"
 # Over HTTPS, the prefix keeps a neighbouring sandbox's page from planting one.
 COOKIE_NAMES = ("caisson_link", "__Host-caisson_link")
-_EXPIRY = re.compile(r"-([0-9]{1,12})_")
+
+
+class Pass(NamedTuple):
+    key_id: str
+    seconds_left: int
 
 
 def subject(target: Target, expiry: int) -> str:
     return f"{target.label}-{expiry}"
 
 
-def seconds_left(key: bytes, target: Target, presented: str, now: float) -> int:
-    """Zero unless the pass is genuine, for this port and in time."""
-    expiry = _EXPIRY.search(presented)
-    if not (expiry and presented.isascii()):
-        return 0
-    genuine = derive(key, Purpose.LINK, subject(target, int(expiry[1])))
-    return max(int(expiry[1]) - int(now), 0) if hmac.compare_digest(genuine, presented) else 0
+def valid_pass(key: bytes, target: Target, presented: str, now: float) -> Pass | None:
+    """None unless it is genuine, for this port and in time."""
+    if not (claim := claim_of(key, Purpose.LINK, presented)):
+        return None
+    label, _, expiry = claim.subject.rpartition("-")
+    seconds = int(expiry) - int(now)
+    return Pass(claim.key_id, seconds) if label == target.label and seconds > 0 else None
 
 
 def split_query(query: str) -> tuple[str | None, str]:

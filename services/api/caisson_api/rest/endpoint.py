@@ -4,7 +4,6 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from opentelemetry.trace import SpanKind, StatusCode
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -15,12 +14,14 @@ from caisson_api.rest.exchange import Exchange
 from caisson_api.rest.mapping import parse_request
 from caisson_api.rest.websocket import serve_tunnel
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.observe import ABANDONED, ServedCall, outcome_of
 from caisson_lib.serve import unexpected
-from caisson_lib.tracing import PROPAGATOR, TRACER
 from caisson_lib.validation import validate
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
 
 _MAX_PART_BYTES = 1 << 20
+_GATHERED_BYTES = 720 << 10
+_FAST_PIECE_BYTES = 16 << 10
 
 
 class Endpoint:
@@ -31,20 +32,19 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(receive, send)
         headers = Headers(scope=scope)
-        with TRACER.start_as_current_span(
-            self._rpc.name, PROPAGATOR.extract(headers), SpanKind.SERVER, record_exception=False
-        ) as span:
+        with ServedCall("rest", self._rpc.name, headers) as call:
             try:
                 await self._relay.admit(self._rpc, headers)
                 await self._answer(scope, exchange)
                 return
             except ClientDisconnect:
+                call.outcome = ABANDONED
                 return
             except CaissonError as raised:
                 error = raised
             except Exception:
                 error = unexpected(self._rpc.name)
-            span.set_status(StatusCode.ERROR, error.code.name)
+            call.outcome = outcome_of(error)
             await exchange.fail(error)
 
     async def _answer(self, scope: Scope, exchange: Exchange) -> None:
@@ -72,14 +72,27 @@ class Endpoint:
 
     async def _parts(self, message: Any, exchange: Exchange) -> AsyncGenerator[Any, None]:
         """The body as messages. `last` is set only once its real end has been read."""
-        more = True
+        more, wanted = True, 0
         while more:
-            part, more = await exchange.read()
+            part, more = await _gather(exchange, wanted)
+            # Only the first goes at once, so that a bad path is refused early.
+            wanted = _GATHERED_BYTES
             for start in range(0, len(part) or 1, _MAX_PART_BYTES):
                 message.data = part[start : start + _MAX_PART_BYTES]
                 message.last = not more and start + _MAX_PART_BYTES >= len(part)
                 yield message
                 message = self._rpc.request()
+
+
+async def _gather(exchange: Exchange, wanted: int) -> tuple[bytes, bool]:
+    """Joins the pieces of a fast sender, since a guest pays for each message."""
+    pieces, size = [], 0
+    while True:
+        piece, more = await exchange.read()
+        pieces.append(piece)
+        size += len(piece)
+        if not more or size >= wanted or len(piece) < _FAST_PIECE_BYTES:
+            return b"".join(pieces), more
 
 
 def _refuse_form(headers: Headers) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
 from caisson_api.rest.mapping import to_json
-from caisson_api.rest.status import BodyTooLargeError, http_status
+from caisson_api.rest.status import BodyTooLargeError, http_status, retry_headers
 from caisson_lib.errors import CaissonError
 from caisson_lib.tracing import current_trace_id
 
@@ -78,9 +78,12 @@ class Exchange:
                 raise
             raise ClientDisconnect from None
 
-    async def reply(self, message: Message, status: int = 200) -> None:
+    async def reply(
+        self, message: Message, status: int = 200, extra: Mapping[str, str] | None = None
+    ) -> None:
         body = to_json(message)
         headers = [(b"content-length", b"%d" % len(body))]
+        headers += [(name.encode(), value.encode()) for name, value in (extra or {}).items()]
         if status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         await self._start(status, JSON, headers)
@@ -115,7 +118,7 @@ class Exchange:
 
     async def fail(self, error: CaissonError) -> None:
         if not self._streaming:
-            await self.reply(error.to_proto(), http_status(error))
+            await self.reply(error.to_proto(), http_status(error), retry_headers(error))
         elif self._streaming == EVENTS:
             event = b"event: error\ndata: %b\n\n" % to_json(error.to_proto())
             await self.write(EVENTS, event, more=False)

@@ -30,3 +30,8 @@ def http_status(error: CaissonError) -> int:
     if isinstance(error, BodyTooLargeError):
         return 413
     return 507 if error.reason == Reason.DISK_FULL else _BY_CODE.get(error.code, 500)
+
+
+def retry_headers(error: Exception) -> dict[str, str]:
+    seconds = error.retry_after if isinstance(error, CaissonError) else 0
+    return {"retry-after": str(seconds)} if seconds else {}

@@ -13,8 +13,7 @@ import string
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-import stringzilla
-
+from caisson_netgw.credentials.finder import Finder
 from caisson_netgw.credentials.spellings import spellings
 from caisson_netgw.http.messages import Field, field, lines
 
@@ -97,7 +96,8 @@ class Needles:
         self._logins: dict[bytes, bytes] = {}
         self._scopes: list[_Layer] = []
         self._layers: list[_Layer] = []
-        self._probes: list[bytes] = []
+        # Apart, as a guest can bring a new login with every request.
+        self._value_finder = self._login_finder = Finder(())
 
     def add_values(self, values: Sequence[tuple[bytes, bytes, int]]) -> None:
         """Each is a value, its placeholder and the depth of its scope."""
@@ -122,8 +122,7 @@ class Needles:
             self._layer_logins()
 
     def found_in(self, data: bytes) -> bool:
-        # Every byte from a bound host comes through here. This is thrice as fast as `in`.
-        return any(map(stringzilla.contains, itertools.repeat(data), self._probes))
+        return self._value_finder.found_in(data) or self._login_finder.found_in(data)
 
     def replace(
         self, data: bytes, at: int, until: int, *, same_length: bool = False
@@ -174,8 +173,9 @@ class Needles:
             if self._scopes:
                 layer.allow_for_overlaps()
             self._scopes.append(layer)
+        self._value_finder = Finder([probe for layer in self._scopes for probe in layer.probes])
 
     def _layer_logins(self) -> None:
         self._layers = [*self._scopes, _Layer(self._logins, self._scopes)]
         self.reach = sum(layer.longest for layer in self._layers)
-        self._probes = [probe for layer in self._layers for probe in layer.probes]
+        self._login_finder = Finder(self._layers[-1].probes)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -78,4 +79,5 @@ class NameStore:
         if self._connection:
             self._connection.close()
             self._connection = None
-        self._path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._path.unlink()

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-import ssl
 from collections.abc import Callable, Iterable
 
 from caisson_lib.policy import Host
@@ -13,7 +12,7 @@ from caisson_netgw import guards
 from caisson_netgw.refusal import Refusal, failed
 from caisson_netgw.share import Share
 from caisson_netgw.stream import Stream
-from caisson_netgw.tls import HostTls
+from caisson_netgw.tls import Tls, TlsError, Untrusted, host_context
 from caisson_netgw.upstream.own_addresses import OwnAddresses
 from caisson_netgw.upstream.proxy import Proxy
 from caisson_netgw.upstream.resolver import Resolver
@@ -31,7 +30,13 @@ class Dialer:
         self._own = OwnAddresses()
         url = settings.upstream_proxy.get_secret_value()
         self._proxy = Proxy(url) if url else None
-        self._contexts = {http2: _client_context(settings, http2) for http2 in (False, True)}
+        try:
+            self._context = host_context(settings.upstream_ca)
+        except TlsError as error:
+            raise SystemExit(
+                f"Bad setting netgw.upstream_ca: cannot read PEM certificates from "
+                f"{settings.upstream_ca} ({error})."
+            ) from None
 
     async def dial(
         self, host: Host, port: int, share: Share, check: Callable[[Address], object]
@@ -76,14 +81,14 @@ class Dialer:
     async def secure(self, stream: Stream, host: Host, *, http2: bool) -> None:
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                await stream.start_tls(HostTls(self._contexts[http2], host.text))
-        except ssl.SSLCertVerificationError as error:
+                await stream.start_tls(Tls.with_host(self._context, host, http2=http2))
+        except Untrusted as error:
             raise failed(
-                f"The certificate of {host} is not trusted: {error.verify_message.rstrip('.')}. "
+                f"The certificate of {host} is not trusted: {error}. "
                 "An operator can add a root with upstream_ca."
             ) from None
         except OSError as error:
-            cause = getattr(error, "reason", None) or type(error).__name__
+            cause = str(error) or type(error).__name__
             raise failed(f"The TLS handshake with {host} failed ({cause}).") from None
 
     async def _connect(self, address: Address, port: int, share: Share) -> Stream:
@@ -137,7 +142,7 @@ async def _open(family: int, endpoint: tuple[object, ...], share: Share) -> Stre
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
         await _established(connection, endpoint)
-        return Stream(connection, share)
+        return Stream(connection, share, to_host=True)
     except BaseException:
         connection.close()
         raise
@@ -157,20 +162,3 @@ async def _established(connection: socket.socket, endpoint: tuple[object, ...]) 
             loop.remove_writer(connection.fileno())
         if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             raise OSError(code, os.strerror(code)) from None
-
-
-def _client_context(settings: NetgwSettings, http2: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.hostname_checks_common_name = False
-    context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
-    context.load_default_certs()
-    if settings.upstream_ca:
-        try:
-            context.load_verify_locations(settings.upstream_ca)
-        except OSError as error:
-            raise SystemExit(
-                f"Bad setting netgw.upstream_ca: cannot read PEM certificates from "
-                f"{settings.upstream_ca} ({error.strerror})."
-            ) from None
-    return context

@@ -11,18 +11,15 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.refusal import Refusal, vault_unavailable
 from caisson_netgw.share import Bucket
+from caisson_netgw.vault.courier import Courier
 from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 from caisson_proto.vault.v1 import gateway_pb2
-
-if TYPE_CHECKING:
-    from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +34,18 @@ _Verdict = asyncio.Future[gateway_pb2.Refusal | None]
 
 
 class AuditLog:
-    def __init__(self, vault: "GatewayServiceAsyncStub", worker_id: str) -> None:
-        self._vault = vault
+    def __init__(self, courier: Courier, worker_id: str) -> None:
+        self._courier = courier
         self._worker_id = worker_id
         self._records: deque[tuple[Trail, AuditRecord]] = deque()
         self._uses: deque[tuple[gateway_pb2.SecretUse, _Verdict]] = deque()
         self._due = asyncio.Event()
         self._emptied = asyncio.Event()
         self._emptied.set()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._records) + len(self._uses)
 
     def add(self, trail: "Trail", record: AuditRecord) -> None:
         if not self._records:
@@ -88,7 +89,7 @@ class AuditLog:
             uses=[use for use, _ in uses],
         )
         try:
-            response = await self._vault.RecordEgress(request)
+            response = await self._courier.deliver(request)
         except CaissonError as error:
             log.warning("cannot record egress", extra={"error": error.message})
             self._refuse_waiting(uses)

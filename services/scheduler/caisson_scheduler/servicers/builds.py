@@ -13,7 +13,7 @@ from caisson_scheduler.backends import Backends
 from caisson_scheduler.builds.naming import name_and_tags
 from caisson_scheduler.builds.runner import Runner
 from caisson_scheduler.paging import Page
-from caisson_scheduler.placement import candidates
+from caisson_scheduler.placement import Need, candidates
 from caisson_scheduler.shapes import default_size, requested_size
 from caisson_scheduler.store import builds, snapshots, templates
 
@@ -35,7 +35,7 @@ class BuildServicer:
         name, tags = name_and_tags(request.template, request.tags)
         size = requested_size(request.shape, default_size(self._backends.settings))
         known = await catalogue.known_workers(self._backends)
-        candidates(known, size)
+        candidates(known, Need(size))
         if any(worker.offers(name) for worker in known):
             raise CaissonError(
                 Reason.ALREADY_EXISTS, f"{name!r} is a built-in template. Choose another name."

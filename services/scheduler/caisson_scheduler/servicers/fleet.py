@@ -4,12 +4,14 @@ from caisson_lib.caller import current_caller
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.scheduler.v1 import fleet_pb2 as pb
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.drain import set_draining
 from caisson_scheduler.lifecycle import Action, State
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.quiesce import quiesce
 from caisson_scheduler.reconciler import Reconciler
 from caisson_scheduler.records import Sandbox
-from caisson_scheduler.store import sandboxes, workers
+from caisson_scheduler.roster import Roster
+from caisson_scheduler.store import token_holders
 from caisson_scheduler.timers import LEAST_TIMEOUT_ON_WAKE
 from caisson_scheduler.transitions import Call, Transitions
 
@@ -36,18 +38,26 @@ def _check_wakes(sandbox: Sandbox) -> None:
 
 class FleetServicer:
     def __init__(
-        self, backends: Backends, operations: Operations, moves: Transitions, reconciler: Reconciler
+        self,
+        backends: Backends,
+        operations: Operations,
+        moves: Transitions,
+        reconciler: Reconciler,
+        roster: Roster,
     ) -> None:
         self._backends = backends
         self._operations = operations
         self._moves = moves
         self._reconciler = reconciler
+        self._roster = roster
 
     async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatResponse:
-        timeout = self._backends.settings.worker_timeout_seconds
-        async with self._backends.database.connection() as connection:
-            await workers.heartbeat(connection, request, timeout)
-        return pb.HeartbeatResponse()
+        return await self._roster.hear(request)
+
+    async def Leave(self, request: pb.LeaveRequest) -> pb.LeaveResponse:
+        await self._roster.check_holder(request.worker_id)
+        worker = await set_draining(self._backends, request.worker_id, "leave")
+        return pb.LeaveResponse(sandboxes=worker.sandboxes)
 
     async def LocateSandbox(self, request: pb.LocateSandboxRequest) -> pb.LocateSandboxResponse:
         scope = current_caller().scope
@@ -61,8 +71,18 @@ class FleetServicer:
 
     async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:
         async with self._backends.database.connection() as connection:
-            ids = await sandboxes.live_ids(connection, request.limit)
-        return pb.ListSandboxIdsResponse(sandbox_ids=ids)
+            pairs = await token_holders.live(connection, request.limit)
+        return pb.ListSandboxIdsResponse(
+            sandbox_ids=[pair[0] for pair in pairs], key_ids=[pair[1] for pair in pairs]
+        )
+
+    async def NoteTokenHolder(
+        self, request: pb.NoteTokenHolderRequest
+    ) -> pb.NoteTokenHolderResponse:
+        caller = current_caller()
+        async with self._backends.database.connection() as connection:
+            await token_holders.note(connection, request.sandbox_id, caller.scope, caller.key_id)
+        return pb.NoteTokenHolderResponse()
 
     async def Quiesce(self, request: pb.QuiesceRequest) -> pb.QuiesceResponse:
         work = quiesce(self._backends, self._moves, self._reconciler)

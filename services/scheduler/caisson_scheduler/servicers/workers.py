@@ -1,26 +1,42 @@
 """WorkerService."""
 
+from collections.abc import Mapping
+
 from caisson_proto.api.v1 import worker_pb2 as pb
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.drain import set_draining
 from caisson_scheduler.placement import Worker
 from caisson_scheduler.pool_plan import PoolKey, members
 from caisson_scheduler.pools import Pools
 from caisson_scheduler.records import timestamp
-from caisson_scheduler.store import workers
+from caisson_scheduler.roster import Roster
 
 
 class WorkerServicer:
-    def __init__(self, backends: Backends, pools: Pools) -> None:
+    def __init__(self, backends: Backends, pools: Pools, roster: Roster) -> None:
         self._backends = backends
         self._pools = pools
+        self._roster = roster
 
     async def ListWorkers(self, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
         async with self._backends.database.connection() as connection:
-            known = await workers.load(connection)
+            known = await self._backends.fleet.exact(connection)
             wanted = await self._pools.wanted(connection)
         return pb.ListWorkersResponse(workers=[self._shown(worker, wanted) for worker in known])
 
-    def _shown(self, worker: Worker, wanted: list[PoolKey]) -> pb.Worker:
+    async def DrainWorker(self, request: pb.DrainWorkerRequest) -> pb.DrainWorkerResponse:
+        worker = await set_draining(self._backends, request.id, "drain")
+        return pb.DrainWorkerResponse(worker=self._shown(worker, {}))
+
+    async def UndrainWorker(self, request: pb.UndrainWorkerRequest) -> pb.UndrainWorkerResponse:
+        worker = await set_draining(self._backends, request.id, "")
+        return pb.UndrainWorkerResponse(worker=self._shown(worker, {}))
+
+    async def RemoveWorker(self, request: pb.RemoveWorkerRequest) -> pb.RemoveWorkerResponse:
+        await self._backends.tasks.finish(self._roster.remove(request.id, request.force))
+        return pb.RemoveWorkerResponse()
+
+    def _shown(self, worker: Worker, wanted: Mapping[PoolKey, int]) -> pb.Worker:
         report = worker.report
         return pb.Worker(
             id=worker.id,
@@ -36,10 +52,14 @@ class WorkerServicer:
                     template=key.template,
                     shape=key.size.to_proto(),
                     warm=sum(warm.ready for warm in members(worker, key)),
-                    target=self._backends.settings.pool_size,
+                    target=0 if worker.draining else target,
                 )
-                for key in wanted
+                for key, target in wanted.items()
                 if worker.has_prepared(*key)
             ],
             heartbeat_time=timestamp(worker.heartbeat_time),
+            draining=bool(worker.draining),
+            lost=worker.lost,
+            used_cpus=worker.used_cpus,
+            platform=report.platform,
         )

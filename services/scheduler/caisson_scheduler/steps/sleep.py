@@ -62,9 +62,11 @@ async def _store(run: Run) -> None:
 
 async def undo_suspend(run: Run, error: CaissonError) -> CaissonError:
     if run.operation.action is Action.SALVAGE and error.reason == Reason.NOT_RESIDENT:
+        away = "has its disk, and is lost. If it returns, try again"
+        why = "no longer has its disk" if run.sandbox.address else away
         error = CaissonError(
             Reason.SANDBOX_LOST,
-            f"The worker of sandbox {run.sandbox.id} no longer has its disk. "
+            f"The worker of sandbox {run.sandbox.id} {why}. "
             "Roll it back to a snapshot, or delete it.",
         )
     return await run.fail(error)

@@ -11,11 +11,17 @@ import asyncpg
 from caisson_lib.database import Connection
 from caisson_scheduler.store import RacedError
 
+_BACKUP_LOCK = "hashtext('backup')"
+
 
 async def hold_new(connection: Connection, sandbox_id: str, ids: Sequence[str]) -> None:
     """Records objects that a sandbox's operation is about to write."""
     await connection.execute(
-        """WITH new AS (INSERT INTO objects (id) SELECT unnest($2::text[]) RETURNING id)
+        """WITH new AS (
+            INSERT INTO objects (id, platform) SELECT unnest($2::text[]), coalesce((
+                SELECT platform FROM workers w JOIN sandboxes s ON s.worker_id = w.id
+                WHERE s.id = $1), '')
+            RETURNING id)
         INSERT INTO holds SELECT $1, id FROM new""",
         sandbox_id,
         ids,
@@ -43,13 +49,31 @@ async def stop_writing(connection: Connection, object_id: str) -> None:
     await connection.execute("UPDATE objects SET writer = NULL WHERE id = $1", object_id)
 
 
+async def platform(connection: Connection, object_id: str, worker_id: str | None = None) -> str:
+    """That of an image or, of one that is yet to be written, that of its writer."""
+    found: str = await connection.fetchval(
+        """SELECT coalesce((SELECT platform FROM objects WHERE id = $1),
+            (SELECT platform FROM workers WHERE id = $2), '')""",
+        object_id,
+        worker_id,
+    )
+    return found
+
+
 async def set_size(connection: Connection, object_id: str, stored_bytes: int) -> None:
     query = "UPDATE objects SET stored_bytes = $2 WHERE id = $1"
     await connection.execute(query, object_id, stored_bytes)
 
 
+async def spare_all(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    """No object becomes garbage until this session ends."""
+    await connection.execute(f"SELECT pg_advisory_lock({_BACKUP_LOCK})")
+
+
 async def condemn(connection: Connection, limit: int) -> int:
     """Turns released objects that nothing needs into garbage. Call it in a transaction."""
+    if not await connection.fetchval(f"SELECT pg_try_advisory_xact_lock_shared({_BACKUP_LOCK})"):
+        return 0
     rows = await connection.fetch(
         """SELECT id FROM objects WHERE id IN (SELECT object_id FROM released_objects)
             AND (writer IS NULL OR has_died(writer) OR create_time < now() - interval '1 day')

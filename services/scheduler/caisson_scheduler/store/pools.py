@@ -3,28 +3,33 @@
 from collections.abc import Sequence
 
 from caisson_lib.database import Connection
-from caisson_scheduler.pool_plan import PoolKey
+from caisson_scheduler.pool_plan import DEMAND_SECONDS, PoolKey
 from caisson_scheduler.shapes import Size
 
+_DEMAND = f"""pools.demand
+    * exp(-least(extract(epoch FROM now() - pools.use_time)::float8 / {DEMAND_SECONDS}, 50))"""
 
-async def note_use(connection: Connection, key: PoolKey) -> None:
+
+async def note_use(connection: Connection, key: PoolKey, creates: int) -> None:
     await connection.execute(
-        """INSERT INTO pools VALUES ($1, $2, $3, $4, now())
-        ON CONFLICT (template, cpus, memory_mib, disk_mib) DO UPDATE SET use_time = now()""",
+        f"""INSERT INTO pools VALUES ($1, $2, $3, $4, now(), $5)
+        ON CONFLICT (template, cpus, memory_mib, disk_mib)
+        DO UPDATE SET use_time = now(), demand = {_DEMAND} + $5""",
         key.template,
         *key.size,
+        creates,
     )
 
 
-async def wanted(connection: Connection, idle_seconds: float, limit: int) -> list[PoolKey]:
+async def demand(connection: Connection, idle_seconds: float, limit: int) -> dict[PoolKey, float]:
     """The latest used first."""
     rows = await connection.fetch(
-        """SELECT template, cpus, memory_mib, disk_mib FROM pools
+        f"""SELECT {_DEMAND}, template, cpus, memory_mib, disk_mib FROM pools
         WHERE use_time > now() - make_interval(secs => $1) ORDER BY use_time DESC LIMIT $2""",
         idle_seconds,
         limit,
     )
-    return [PoolKey(template, Size(*size)) for template, *size in rows]
+    return {PoolKey(template, Size(*size)): creates for creates, template, *size in rows}
 
 
 async def add(
@@ -62,6 +67,11 @@ async def remove_unfinished(connection: Connection, worker_id: str, filler: int)
         worker_id,
         filler,
     )
+
+
+async def remove_on(connection: Connection, worker_id: str) -> None:
+    """Waits for any create that is claiming one."""
+    await connection.execute("DELETE FROM warm_machines WHERE worker_id = $1", worker_id)
 
 
 async def remove_all(connection: Connection) -> None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import asyncpg
@@ -15,17 +16,19 @@ from caisson_scheduler.drift import Claim
 from caisson_scheduler.ingress import Ingress
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.paging import Page
+from caisson_scheduler.placement import RESPONSIVE_SECONDS
 from caisson_scheduler.records import Mount, Operation, Sandbox
 from caisson_scheduler.shapes import Size
 from caisson_scheduler.store import RacedError
 from caisson_scheduler.store.requests import Request
+from caisson_scheduler.store.workers import LOST
 from caisson_scheduler.timers import Expiry, Timers, expiry_action
 
 MOUNTS = TypeAdapter(tuple[Mount, ...])
 _OPERATION = TypeAdapter(Operation)
 
-_COLUMNS = """s.*,
-    (SELECT address FROM workers WHERE id = s.worker_id) AS address,
+_COLUMNS = f"""s.*,
+    (SELECT address FROM workers w WHERE id = s.worker_id AND NOT {LOST}) AS address,
     (SELECT id FROM snapshots WHERE sandbox_id = s.id ORDER BY position DESC LIMIT 1)
         AS last_snapshot_id"""
 
@@ -61,6 +64,12 @@ class Filter(NamedTuple):
     created_since: datetime = datetime.fromtimestamp(0, UTC)
 
 
+@lru_cache(1024)
+def _timers(stored: str) -> Timers:
+    """Each round reads those of every sandbox that has a VM, and most are alike."""
+    return Timers(**json.loads(stored))
+
+
 def _parse(row: asyncpg.Record) -> Sandbox:
     return Sandbox(
         id=row["id"],
@@ -73,7 +82,7 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         secrets=tuple(row["secrets"]),
         grant=Grant.FromString(row["rights"]),
         in_vault=row["in_vault"],
-        timers=Timers(**json.loads(row["timers"])),
+        timers=_timers(row["timers"]),
         ingress=Ingress(**json.loads(row["ingress"])),
         mounts=MOUNTS.validate_json(row["mounts"]),
         parent_id=row["parent_id"],
@@ -153,7 +162,8 @@ async def claim_warm(
                     DELETE FROM warm_machines WHERE id = (
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
                         WHERE (template, cpus, memory_mib, disk_mib) = ($21, $2, $3, $4)
-                            AND filler IS NULL AND online_until > now()
+                            AND filler IS NULL AND online_until > now() AND (life = 0
+                                OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')
                         ORDER BY m.create_time LIMIT 1 FOR UPDATE OF m SKIP LOCKED)
                     RETURNING id, worker_id, true AS from_pool),
                 s AS ({_INSERT}),
@@ -300,15 +310,6 @@ async def page(connection: Connection, scope: str, only: Filter, wanted: Page) -
     return [_parse(row) for row in rows]
 
 
-async def live_ids(connection: Connection, limit: int) -> list[str]:
-    rows = await connection.fetch(
-        """SELECT id FROM sandboxes WHERE state <> 'deleted'
-        ORDER BY worker_id IS NULL, position DESC LIMIT $1""",
-        limit,
-    )
-    return [row["id"] for row in rows]
-
-
 async def claims(connection: Connection, worker_id: str) -> list[Claim]:
     rows = await connection.fetch(
         """SELECT id, epoch, turn, state, owner IS NOT NULL, timers,
@@ -318,7 +319,7 @@ async def claims(connection: Connection, worker_id: str) -> list[Claim]:
         worker_id,
     )
     return [
-        Claim(sandbox_id, epoch, turn, State(state), busy, Timers(**json.loads(timers)), awake)
+        Claim(sandbox_id, epoch, turn, State(state), busy, _timers(timers), awake)
         for sandbox_id, epoch, turn, state, busy, timers, awake in rows
     ]
 
@@ -342,7 +343,7 @@ async def expiring(connection: Connection, within_seconds: float) -> list[Expiri
         within_seconds,
     )
     return [
-        Expiring(name, turn, left, expiry_action(State(state), Timers(**json.loads(timers)), late))
+        Expiring(name, turn, left, expiry_action(State(state), _timers(timers), late))
         for name, turn, left, state, timers, late in rows
     ]
 
@@ -374,6 +375,20 @@ async def with_machines(connection: Connection) -> list[str]:
         WHERE worker_id IS NOT NULL AND (state <> 'lost' OR owner IS NOT NULL)"""
     )
     return [row["id"] for row in rows]
+
+
+async def stranded(connection: Connection) -> list[tuple[str, int, str]]:
+    """The id, turn and worker of each sandbox whose VM went with a lost worker."""
+    rows = await connection.fetch(
+        f"""SELECT s.id, turn, w.id FROM workers w JOIN sandboxes s ON s.worker_id = w.id
+        WHERE w.condemned AND {LOST} AND state IN ('running', 'paused') AND owner IS NULL"""
+    )
+    return [(sandbox_id, turn, worker_id) for sandbox_id, turn, worker_id in rows]
+
+
+async def on_worker(connection: Connection, worker_id: str) -> list[Sandbox]:
+    query = f"SELECT {_COLUMNS} FROM sandboxes s WHERE worker_id = $1 ORDER BY position"
+    return [_parse(row) for row in await connection.fetch(query, worker_id)]
 
 
 async def prune(connection: Connection, seconds: float, limit: int) -> int:

@@ -2,6 +2,8 @@
 
 import asyncpg
 
+from caisson_lib.database import Connection
+
 CHANNEL = "caisson_scheduler"
 
 
@@ -14,3 +16,14 @@ async def register(connection: "asyncpg.Connection[asyncpg.Record]", number: int
 
 async def ping(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
     await connection.execute("SELECT")
+
+
+async def living(connection: Connection) -> list[int]:
+    rows = await connection.fetch(
+        """SELECT objid::bigint FROM pg_locks
+        WHERE locktype = 'advisory' AND classid = 1 AND objsubid = 2 AND mode = 'ExclusiveLock'
+            AND granted
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        ORDER BY 1"""
+    )
+    return [row[0] for row in rows]

@@ -56,15 +56,17 @@ async def insert(connection: Connection, sandbox: Sandbox) -> None:
         await connection.execute(query, operation.snapshot_name, sandbox.scope)
     try:
         await connection.execute(
-            """INSERT INTO snapshots (id, name, image_id, placeholders,
+            """INSERT INTO snapshots (id, name, image_id, placeholders, ends_with_sandbox,
                 scope, sandbox_id, template, cpus, memory_mib, disk_mib, env, mounts)
-            SELECT $2, $3, $4, $5, scope, id, template, cpus, memory_mib, disk_mib, env, mounts
+            SELECT $2, $3, $4, $5, $6,
+                scope, id, template, cpus, memory_mib, disk_mib, env, mounts
             FROM sandboxes WHERE id = $1""",
             sandbox.id,
             operation.snapshot_id,
             operation.snapshot_name,
             operation.image_id,
             json.dumps(dict(sandbox.grant.placeholders)),
+            operation.temporary,
         )
     except asyncpg.UniqueViolationError:
         raise _taken(operation.snapshot_name) from None
@@ -116,3 +118,11 @@ async def page(
 
 async def delete(connection: Connection, snapshot_id: str) -> None:
     await connection.execute("DELETE FROM snapshots WHERE id = $1", snapshot_id)
+
+
+async def delete_ended(connection: Connection) -> None:
+    """Deletes the temporary snapshots whose sandboxes are gone."""
+    await connection.execute(
+        """DELETE FROM snapshots s WHERE ends_with_sandbox AND NOT EXISTS (
+            SELECT FROM sandboxes WHERE id = s.sandbox_id AND state <> 'deleted')"""
+    )

@@ -92,6 +92,12 @@ async def delete(connection: Connection, sandbox_id: str) -> str | None:
     return scope
 
 
+async def holders(connection: Connection, sandbox_ids: list[str]) -> list[tuple[str, str, str]]:
+    """The id, scope and worker of each sandbox that has a grant."""
+    query = "SELECT sandbox_id, scope, worker_id FROM grants WHERE sandbox_id = ANY($1)"
+    return [(row[0], row[1], row[2]) for row in await connection.fetch(query, sandbox_ids)]
+
+
 async def holdings(connection: Connection, sandbox_ids: list[str]) -> list[Holding]:
     rows = await connection.fetch(
         f"""

@@ -59,3 +59,20 @@ async def page(connection: Connection, scope: str, after_id: str | None, limit: 
 async def revoke(connection: Connection, key_id: str) -> Key:
     query = "UPDATE keys SET revoked_at = now() WHERE id = $1 RETURNING *"
     return _key(await connection.fetchrow(query, key_id))
+
+
+async def revoke_issued(connection: Connection, key_id: str, spared_id: str) -> list[Key]:
+    """Revokes the live keys that descend from one, but not by way of `spared_id`."""
+    rows = await connection.fetch(
+        """
+        WITH RECURSIVE issued AS (
+            SELECT $1::text AS id
+            UNION SELECT k.id FROM keys k JOIN issued ON k.issuer_id = issued.id WHERE k.id <> $2)
+        UPDATE keys SET revoked_at = now()
+        WHERE id IN (SELECT id FROM issued) AND id <> $1 AND revoked_at IS NULL
+            AND (expires_at IS NULL OR expires_at > now())
+        RETURNING *
+        """,
+        *(key_id, spared_id),
+    )
+    return list(map(_key, rows))

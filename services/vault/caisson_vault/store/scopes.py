@@ -53,6 +53,7 @@ async def _with_limits(connection: Connection, rows: list[Any]) -> list[Scope]:
             path=row["path"],
             ceiling=None if row["ceiling"] is None else Policy.FromString(row["ceiling"]),
             update_time=row["updated_at"],
+            api_rate=row["api_rate"],
         )
         for row in rows
     }
@@ -87,11 +88,12 @@ async def put(connection: Connection, scope: Scope, *, reset_uses: bool) -> None
     """Limits that stay keep their counts, unless those are reset."""
     await connection.execute(
         """
-        INSERT INTO scopes (path, ceiling) VALUES ($1, $2)
-        ON CONFLICT (path) DO UPDATE SET ceiling = $2, updated_at = now()
+        INSERT INTO scopes (path, ceiling, api_rate) VALUES ($1, $2, $3)
+        ON CONFLICT (path) DO UPDATE SET ceiling = $2, api_rate = $3, updated_at = now()
         """,
         scope.path,
         scope.ceiling.SerializeToString() if scope.HasField("ceiling") else None,
+        scope.api_rate,
     )
     kept = set() if reset_uses else {(limit.secret, limit.per_sandbox) for limit in scope.limits}
     await _drop_limits(connection, scope.path, kept)

@@ -6,11 +6,12 @@ A step's key includes the content of the disk before it, so a hit is never from 
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
 
+from caisson_lib.errors import CaissonError
 from caisson_lib.faults import fault_point
 from caisson_proto.api.v1.build_pb2 import BuildStep
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
@@ -63,7 +64,8 @@ class Build:
             manifest = Manifest(files={CONTENT: self._disk}, blueprint=blueprint)
             await asyncio.to_thread(self._objects.publish, self._request.object_id, manifest)
         finally:
-            self._objects.delete(self._pin)
+            with suppress(CaissonError):  # It expires with the cache.
+                await asyncio.to_thread(self._objects.delete, self._pin)
 
     async def _source(self) -> tuple[Context, Startup]:
         recipe, settings = self._request.recipe, self._means.settings

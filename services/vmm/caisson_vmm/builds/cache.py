@@ -14,8 +14,8 @@ from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.vmm.v1.storage_pb2 import Layer
 from caisson_vmm.snapshots import CONTENT
 from caisson_vmm.store.chunks import CorruptError
+from caisson_vmm.store.manifests import chunks_of
 from caisson_vmm.store.objects import Objects
-from caisson_vmm.store.pages import PAGE, bits_of
 
 _PREFIX = "cache-"
 # Raise it when the same inputs would give another disk.
@@ -73,10 +73,8 @@ def expire(objects: Objects, settings: VmmSettings) -> bool:
     for object_id, used in objects.last_used(_PREFIX).items():
         chunks = {}
         with suppress(CorruptError):
-            windows = objects.manifest(object_id).files[CONTENT].windows
-            chunks = {each.digest: bits_of(each).bit_count() * PAGE for each in windows}
+            chunks = chunks_of(objects.manifest(object_id))
         entries.append(Entry(object_id, time.time() - used, chunks))
     dropped = expired(entries, settings.build_cache_days * 86400, settings.build_cache_mib << 20)
-    for object_id in dropped:
-        objects.delete(object_id)
+    objects.delete(*dropped)
     return bool(dropped)

@@ -120,6 +120,9 @@ class Registry:
             for _ in range(_MAX_REDIRECTS + 1):
                 if url.scheme != "https" or not url.host:
                     raise BuildError(f"{self._host} points to an address that is not HTTPS.")
+                # httpx takes any number, and uvloop would wrap it round to another port.
+                if url.port is not None and not 0 < url.port <= 65535:
+                    raise httpx.InvalidURL("the port is out of range")
                 direct = url.netloc == first.netloc
                 headers = {
                     "Host": url.netloc.decode(),

@@ -13,8 +13,8 @@ from typing import IO
 import zstandard
 
 from caisson_lib.errors import CaissonError, Reason
+from caisson_vmm.free_space import require_room
 from caisson_vmm.images.programs import BuildError
-from caisson_vmm.sparse import require_room
 
 _CHUNK_BYTES = 512 << 10
 # What `zstd --long` uses, and so the most memory that one stream can claim.

@@ -64,6 +64,15 @@ class Driver(Protocol):
         """Tells the guest the present size of a drive's file."""
 
 
+def read_state(path: Path) -> bytes:
+    """A VMM that a guest has taken over may write a file of any size."""
+    with open(path, "rb") as file:
+        state = file.read(MAX_STATE_BYTES + 1)
+    if len(state) > MAX_STATE_BYTES:
+        raise DriverError("the VMM's device state is too large")
+    return state
+
+
 def host_cpu() -> dict[str, str]:
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     fields = (line.partition(":") for line in first.splitlines())

@@ -19,12 +19,13 @@ from caisson_lib.link import GUEST_MAC, TAP
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm import layout
-from caisson_vmm.drivers.driver import MAX_STATE_BYTES, DriverError, Saved, host_cpu_name
+from caisson_vmm.drivers.driver import DriverError, Saved, host_cpu_name, read_state
 from caisson_vmm.drivers.firecracker_api import request
 from caisson_vmm.drivers.live_memory import correct
+from caisson_vmm.free_space import require_room
 from caisson_vmm.images import KERNEL_ARGUMENTS, Images, Progress
 from caisson_vmm.jail import Jail, short_path
-from caisson_vmm.sparse import data_ranges, make_empty, require_room
+from caisson_vmm.sparse import data_ranges, make_empty
 
 MAX_CPUS = 32
 _API = "api"
@@ -131,7 +132,7 @@ class Firecracker:
         changed = await asyncio.to_thread(_data_in, changes)
         if restored:
             await asyncio.to_thread(correct, changes, changed, jail.pid, memory)
-        return Saved(_read_state(jail.folder / _SAVED_STATE), changes, 0, changed)
+        return Saved(read_state(jail.folder / _SAVED_STATE), changes, 0, changed)
 
     async def grow_drive(self, jail: Jail, name: str) -> None:
         await _ask(jail, "PATCH", f"/drives/{name}", drive_id=name, path_on_host=name)
@@ -216,11 +217,3 @@ def _anonymous_bytes(pid: int) -> int:
 def _data_in(path: Path) -> list[tuple[int, int]]:
     with open(path, "rb", 0) as file:
         return list(data_ranges(file.fileno()))
-
-
-def _read_state(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        state = file.read(MAX_STATE_BYTES + 1)
-    if len(state) > MAX_STATE_BYTES:
-        raise DriverError("Firecracker's device state is too large")
-    return state

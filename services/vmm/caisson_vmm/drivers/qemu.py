@@ -21,7 +21,7 @@ from caisson_lib.link import GUEST_MAC, TAP
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm import layout
-from caisson_vmm.drivers.driver import MAX_STATE_BYTES, DriverError, Saved, host_cpu, host_cpu_name
+from caisson_vmm.drivers.driver import DriverError, Saved, host_cpu, host_cpu_name, read_state
 from caisson_vmm.drivers.private_pages import find_mapping, private_ranges
 from caisson_vmm.images import KERNEL_ARGUMENTS, Progress
 from caisson_vmm.jail import Jail, short_path
@@ -157,10 +157,7 @@ class Qemu:
                 # Despite its name, this needs no Xen: it is the migration stream without RAM.
                 arguments = {"filename": f"/{layout.STATE}", "live": False}
                 await monitor.execute("xen-save-devices-state", arguments)
-            if path.stat().st_size > MAX_STATE_BYTES:
-                raise DriverError("QEMU's device state is too large")
-            with open(path, "rb") as file:
-                state = file.read(MAX_STATE_BYTES)
+            state = read_state(path)
         finally:
             path.unlink(missing_ok=True)
         size = shape.memory_mib << 20

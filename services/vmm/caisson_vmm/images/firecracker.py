@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import tarfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,5 +109,5 @@ def _read_member(archive: bytes, name: str) -> bytes:
         with tarfile.open(fileobj=io.BytesIO(archive), mode="r:gz") as tar:
             file = tar.extractfile(name)
             return file.read(_MAX_BYTES) if file else b""
-    except (tarfile.TarError, KeyError, EOFError, OSError):
+    except (tarfile.TarError, KeyError, EOFError, OSError, zlib.error):
         return b""

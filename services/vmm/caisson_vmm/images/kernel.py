@@ -26,7 +26,6 @@ KERNEL_ARGUMENTS = " ".join(
 )
 MODULES = "usr/lib/modules"
 _METAPACKAGE = "linux-image-cloud-amd64"
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 def package_recipe(debian: Debian) -> Recipe:
@@ -66,6 +65,6 @@ def extract_elf(bz_image: bytes) -> bytes:
     offset, length = struct.unpack_from("<II", bz_image, 0x248)
     start = (bz_image[0x1F1] + 1) * 512 + offset
     payload = bz_image[start : start + length]
-    if not payload.startswith(_ZSTD_MAGIC):
+    if not payload.startswith(zstandard.FRAME_HEADER):
         raise BuildError("The kernel in Debian's package is not compressed with zstd.")
     return zstandard.ZstdDecompressor().decompressobj().decompress(payload)

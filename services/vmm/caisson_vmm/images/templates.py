@@ -51,6 +51,10 @@ _DATA_SCRIPT = """
 python3 -c 'import matplotlib.pyplot, pandas'
 runuser -u user -- env HOME=/home/user python3 -c 'import matplotlib.pyplot'
 """
+_BROWSER_SCRIPT = """
+# The name that scripts and libraries look for.
+ln -s /usr/bin/chromium-headless-shell /usr/local/bin/chromium
+"""
 # The installer copies in the host's name, resolver and mirrors.
 _FORGET_THE_HOST = f"""
 echo sandbox > /etc/hostname
@@ -69,6 +73,11 @@ _DATA = _Disk(
     (*_BASE_PACKAGES, "python3-matplotlib", "python3-pandas", "python3-ipykernel"),
     _BASE_SCRIPT + _DATA_SCRIPT,
 )
+_BROWSER = _Disk(
+    "browser",
+    (*_BASE_PACKAGES, "chromium-headless-shell", "fonts-liberation", "fonts-noto-color-emoji"),
+    _BASE_SCRIPT + _BROWSER_SCRIPT,
+)
 _BUILT_IN = {
     "base": _Template("Debian 13 with Python, pip, git, curl and sudo", _BASE),
     "data": _Template("The base template with pandas and matplotlib", _DATA),
@@ -80,6 +89,7 @@ _BUILT_IN = {
             ready=Command(argv=["test", "-e", interpreter.READY], user="root"),
         ),
     ),
+    "browser": _Template("The base template with headless Chromium", _BROWSER),
 }
 TEMPLATES: Mapping[str, str] = {name: each.description for name, each in _BUILT_IN.items()}
 

@@ -1,4 +1,4 @@
-"""Chunks: zstd frames in files named by the SHA-256 of what they hold."""
+"""Chunks: zstd frames, named by the SHA-256 of what they hold."""
 
 import hashlib
 import mmap
@@ -10,8 +10,10 @@ from pathlib import Path
 import zstandard
 
 from caisson_lib.files import sync_path, write_atomically
-from caisson_vmm.sparse import Room
+from caisson_vmm.free_space import Room
 from caisson_vmm.store.pages import WINDOW
+
+CHUNKS = "chunks"
 
 
 class CorruptError(Exception):
@@ -27,55 +29,69 @@ class _Buffers(threading.local):
         self.decompressor = zstandard.ZstdDecompressor(max_window_size=2 * WINDOW)
 
 
-class Chunks:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._buffers = _Buffers()
+_buffers = _Buffers()
 
-    def put(self, data: bytes, room: Room) -> tuple[bytes, int]:
-        """Stores data durably, and gives its digest and its size on disk."""
-        digest = hashlib.sha256(data).digest()
-        path = self._path(digest)
-        # A chunk that has rotted is written again, not passed on to one more snapshot.
-        with suppress(CorruptError):
-            if data.startswith(self._read(digest, len(data))):
-                return digest, path.stat().st_size
-        packed = zstandard.ZstdCompressor(level=1).compress(data)
-        room.take(len(packed))
-        with suppress(FileExistsError):
-            path.parent.mkdir()
-            sync_path(self._folder)
-        write_atomically(path, packed)
-        return digest, len(packed)
 
-    def get(self, digest: bytes, size: int) -> memoryview:
-        """A chunk's checked content, valid until this thread's next call."""
-        data = self._read(digest, size)
-        if hashlib.sha256(data).digest() != digest:
-            raise CorruptError(f"chunk {digest.hex()} fails its checksum")
-        return data
+def chunk_key(digest: bytes) -> str:
+    return f"{CHUNKS}/{digest.hex()[:2]}/{digest.hex()}"
 
-    def remove_all_but(self, live: Container[str]) -> None:
-        for path in self._folder.glob("*/*"):
-            if path.name not in live:
-                path.unlink()
 
-    def _read(self, digest: bytes, size: int) -> memoryview:
-        packed, content = self._buffers.packed, self._buffers.content
-        try:
-            with open(self._path(digest), "rb") as file:
-                frame = packed[: file.readinto(packed)]
-            # With room for the whole frame, zstd decodes it in one pass, straight into the buffer.
-            if (
-                self._buffers.decompressor.stream_reader(frame, len(packed)).readinto(content)
-                != size
-            ):
-                raise CorruptError(f"chunk {digest.hex()} has the wrong size")
-        except FileNotFoundError:
-            raise CorruptError(f"chunk {digest.hex()} is missing") from None
-        except zstandard.ZstdError:
-            raise CorruptError(f"chunk {digest.hex()} cannot be decompressed") from None
-        return content[:size]
+def missing(digest: bytes) -> CorruptError:
+    return CorruptError(f"chunk {digest.hex()} is missing")
 
-    def _path(self, digest: bytes) -> Path:
-        return self._folder / digest.hex()[:2] / digest.hex()
+
+def pack(data: bytes) -> bytes:
+    return zstandard.ZstdCompressor(level=1).compress(data)
+
+
+def checked(frame: bytes | memoryview, digest: bytes, size: int) -> memoryview:
+    """A frame's content, valid until this thread's next call."""
+    data = _unpacked(frame, digest, size)
+    if hashlib.sha256(data).digest() != digest:
+        raise CorruptError(f"chunk {digest.hex()} fails its checksum")
+    return data
+
+
+def read_frame(root: Path, digest: bytes) -> memoryview:
+    """Unchecked, and valid until this thread's next call."""
+    try:
+        with open(root / chunk_key(digest), "rb") as file:
+            return _buffers.packed[: file.readinto(_buffers.packed)]
+    except FileNotFoundError:
+        raise missing(digest) from None
+
+
+def _unpacked(frame: bytes | memoryview, digest: bytes, size: int) -> memoryview:
+    try:
+        # With room for the whole frame, zstd decodes it in one pass, straight into the buffer.
+        if (
+            _buffers.decompressor.stream_reader(frame, 2 * WINDOW).readinto(_buffers.content)
+            != size
+        ):
+            raise CorruptError(f"chunk {digest.hex()} has the wrong size")
+    except zstandard.ZstdError:
+        raise CorruptError(f"chunk {digest.hex()} cannot be decompressed") from None
+    return _buffers.content[:size]
+
+
+def write_chunk(root: Path, data: bytes, room: Room) -> tuple[bytes, int]:
+    """Stores data durably in a folder, and gives its digest and its size on disk."""
+    digest = hashlib.sha256(data).digest()
+    # A chunk that has rotted is written again, not passed on to one more snapshot.
+    with suppress(CorruptError):
+        stored = read_frame(root, digest)
+        if data.startswith(_unpacked(stored, digest, len(data))):
+            return digest, len(stored)
+    frame, path = pack(data), root / chunk_key(digest)
+    room.take(len(frame))
+    with suppress(FileExistsError):
+        path.parent.mkdir()
+        sync_path(root / CHUNKS)
+    write_atomically(path, frame)
+    return digest, len(frame)
+
+
+def remove_all_but(root: Path, live: Container[str]) -> None:
+    for path in root.glob(f"{CHUNKS}/*/*"):
+        if path.name not in live:
+            path.unlink()

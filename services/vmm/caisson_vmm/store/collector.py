@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from caisson_vmm.store.objects import Objects
 
-# A sweep holds up snapshots, so it gets no more than this share of the time.
+# A sweep holds up snapshots or loads the bucket, so it gets no more than this share of the time.
 _DUTY = 0.02
 
 
@@ -16,15 +16,22 @@ class Collector:
         self._images_in_use = images_in_use
         self._wanted = True  # The last vmm may have died while it wrote.
         self._not_before = 0.0
+        self._swept = 0.0
 
     def request(self) -> None:
         self._wanted = True
 
     async def step(self) -> None:
         started = time.monotonic()
+        if period := self._objects.sweep_seconds:
+            # Garbage in a bucket must wait in any case, so a request brings nothing forward.
+            self._wanted = not self._swept or started - self._swept >= period
         if not self._wanted or started < self._not_before:
             return
-        self._wanted = False
+        self._wanted, self._swept = False, started
         if not await asyncio.to_thread(self._objects.sweep, self._images_in_use()):
             self._wanted = True
         self._not_before = started + (time.monotonic() - started) / _DUTY
+
+    async def trim_cache(self) -> None:
+        await asyncio.to_thread(self._objects.trim_cache)

@@ -1,121 +1,100 @@
-"""Named objects, each a manifest of files. Every method blocks, and is safe in any thread.
+"""Named objects, each a manifest of files. Methods block, and are safe in any thread.
 
-    v1/objects/ID            SHA-256 of a Manifest, then the Manifest
-    v1/chunks/XX/SHA256      one window's pages
+    objects/ID            a manifest
+    chunks/XX/SHA256      one window's pages
 
-An object exists once its manifest does, and that is written after its chunks are durable. Readers
-and writers share a lock that the sweep takes alone, so no chunk vanishes under them.
+An object exists once its manifest does, and that is written after its chunks are durable.
 """
 
-import fcntl
-import hashlib
-import logging
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
-from typing import TypeVar
 
-from caisson_lib.errors import CaissonError, Reason
-from caisson_lib.files import write_atomically
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Window
-from caisson_vmm.sparse import Room, clone, make_empty
-from caisson_vmm.store.chunks import Chunks, CorruptError
+from caisson_vmm.free_space import Room
+from caisson_vmm.sparse import clone, make_empty
+from caisson_vmm.store.bucket import Bucket
 from caisson_vmm.store.delta import Delta, write_pages
+from caisson_vmm.store.manifests import decode, object_key
 from caisson_vmm.store.pages import PAGE, bits_of, to_window
+from caisson_vmm.store.parallel import in_parallel
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
-U = TypeVar("U")
-
-FORMAT_VERSION = 1
-IMAGE_PREFIX = "image-"
-_DIGEST_BYTES = 32
-# More than most hosts can spare in cores, because much of a writer's time is fsync.
+# More than most hosts can spare in cores, because much of a writer's time is spent waiting.
 _WRITERS = 8
-# Writes to one file take turns, so more readers than cores only contend.
-_READERS = min(len(os.sched_getaffinity(0)), 4)
 
 
-def _in_parallel(work: Callable[[T], U], items: Iterable[T], threads: int) -> list[U]:
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, items))
+class Draft(ABC):
+    """Objects on their way into the store. None exists before `commit`. Close it in any case."""
 
+    def __init__(self) -> None:
+        self._manifests: dict[str, Manifest] = {}
 
-class Objects:
-    def __init__(self, folder: Path, keep_free: int = 0) -> None:
-        """Storing or unpacking fails with ENOSPC rather than leave less than `keep_free` bytes."""
-        self.keep_free = keep_free
-        self._root = folder / f"v{FORMAT_VERSION}"
-        self._objects = self._root / "objects"
-        self._objects.mkdir(parents=True, exist_ok=True)
-        (self._root / "chunks").mkdir(exist_ok=True)
-        self._chunks = Chunks(self._root / "chunks")
-
-    def exists(self, object_id: str) -> bool:
-        return (self._objects / object_id).exists()
-
-    def manifest(self, object_id: str) -> Manifest:
-        try:
-            stored = (self._objects / object_id).read_bytes()
-        except FileNotFoundError:
-            raise CorruptError(f"object {object_id} is missing") from None
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() != stored[:_DIGEST_BYTES]:
-            raise CorruptError(f"the manifest of {object_id} fails its checksum")
-        manifest = Manifest.FromString(stored[_DIGEST_BYTES:])
-        if manifest.format_version > FORMAT_VERSION:
-            raise CaissonError(
-                Reason.SNAPSHOT_INCOMPATIBLE,
-                f"{object_id} has format {manifest.format_version}, and this worker reads up to "
-                f"{FORMAT_VERSION}. Upgrade Caisson.",
-            )
-        return manifest
-
-    def put(
+    def add(
         self, object_id: str, files: Mapping[str, Delta], blueprint: Blueprint | None = None
     ) -> Manifest:
-        """Stores an object durably, in place of any that has its id."""
-        manifest, room = Manifest(blueprint=blueprint), Room(self._root, self.keep_free)
+        """Once this returns, the files may change."""
+        manifest = Manifest(blueprint=blueprint)
 
         def put_window(item: tuple[str, int]) -> tuple[str, Window, int] | None:
             name, index = item
             bits, joined = files[name].read(index)
             if not bits:
                 return None
-            digest, size = self._chunks.put(joined, room)
+            digest, size = self._put_chunk(joined)
             return name, to_window(index, bits, digest), size
 
         for name, delta in files.items():
             manifest.files[name].size = delta.size
         windows = [(name, index) for name, delta in files.items() for index in delta.windows()]
-        with self.in_use():
-            sizes = {}
-            for name, window, size in filter(None, _in_parallel(put_window, windows, _WRITERS)):
-                manifest.files[name].windows.append(window)
-                sizes[window.digest] = size
-            manifest.stored_bytes = sum(sizes.values())
-            self.publish(object_id, manifest)
+        sizes = {}
+        for name, window, size in filter(None, in_parallel(put_window, windows, _WRITERS)):
+            manifest.files[name].windows.append(window)
+            sizes[window.digest] = size
+        manifest.stored_bytes = sum(sizes.values())
+        self._manifests[object_id] = manifest
         return manifest
 
-    def publish(self, object_id: str, manifest: Manifest) -> None:
-        """Names chunks that are stored already, and that another object or `in_use` is keeping."""
-        manifest.format_version = FORMAT_VERSION
-        body = manifest.SerializeToString()
-        with self.in_use():
-            write_atomically(self._objects / object_id, hashlib.sha256(body).digest() + body)
+    def commit(self) -> None:
+        """Makes each object durable, in the order of `add`, in place of any that has its id."""
+        for object_id, manifest in self._manifests.items():
+            self._publish(object_id, manifest)
 
-    def touch(self, object_id: str) -> None:
-        with suppress(FileNotFoundError):
-            os.utime(self._objects / object_id)
+    @abstractmethod
+    def close(self) -> None: ...
 
-    def last_used(self, prefix: str) -> dict[str, float]:
-        """When each object with such an id was last written or touched."""
-        times = {}
-        for path in self._objects.glob(f"{prefix}*"):
-            with suppress(FileNotFoundError):
-                times[path.name] = path.stat().st_mtime
-        return times
+    @abstractmethod
+    def _put_chunk(self, data: bytes) -> tuple[bytes, int]:
+        """Gives its digest and its stored size."""
+
+    @abstractmethod
+    def _publish(self, object_id: str, manifest: Manifest) -> None: ...
+
+
+class Objects(ABC):
+    # How often to call `sweep` unasked, where others make garbage too.
+    sweep_seconds: float | None = None
+
+    def __init__(self, bucket: Bucket, keep_free: int, readers: int) -> None:
+        """Storing or unpacking fails with ENOSPC rather than leave less than `keep_free` bytes."""
+        self.keep_free = keep_free
+        self._bucket = bucket
+        self._readers = readers
+
+    def exists(self, object_id: str) -> bool:
+        return self._bucket.exists(object_key(object_id))
+
+    def manifest(self, object_id: str) -> Manifest:
+        return decode(object_id, self._bucket.get(object_key(object_id)))
+
+    def put(
+        self, object_id: str, files: Mapping[str, Delta], blueprint: Blueprint | None = None
+    ) -> Manifest:
+        """Stores an object durably, in place of any that has its id."""
+        with closing(self.draft()) as draft:
+            manifest = draft.add(object_id, files, blueprint)
+            draft.commit()
+        return manifest
 
     def unpack(self, layer: Layer, target: Path, base: Path | None = None) -> None:
         """Writes out a file, checking every chunk. After a failure the target must not be used."""
@@ -132,57 +111,49 @@ class Objects:
 
             def unpack_window(window: Window) -> None:
                 bits = bits_of(window)
-                joined = self._chunks.get(window.digest, bits.bit_count() * PAGE)
+                joined = self._chunk(window.digest, bits.bit_count() * PAGE)
                 room.take(len(joined))
                 write_pages(file.fileno(), window.index, bits, joined)
 
-            _in_parallel(unpack_window, layer.windows, _READERS)
+            in_parallel(unpack_window, layer.windows, self._readers)
             file.truncate(layer.size)
 
-    def delete(self, object_id: str) -> None:
-        (self._objects / object_id).unlink(missing_ok=True)
+    def delete(self, *object_ids: str) -> None:
+        self._bucket.delete_all([*map(object_key, object_ids)])
 
+    def cached(self) -> list[str]:
+        """Snapshots, volume revisions and templates whose own chunks are all in the local cache.
+
+        The latest used come first. It waits for no disk and no network.
+        """
+        return []
+
+    def trim_cache(self) -> None:
+        return None
+
+    @abstractmethod
+    def draft(self, offline: bool = False) -> Draft:
+        """With `offline`, only `commit` waits for anything beyond this machine's disk."""
+
+    @abstractmethod
+    def publish(self, object_id: str, manifest: Manifest) -> None:
+        """Names chunks that are stored already, and that another object or `in_use` is keeping."""
+
+    @abstractmethod
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keeps the chunks of an object that is deleted during the block."""
+
+    @abstractmethod
+    def touch(self, object_id: str) -> None: ...
+
+    @abstractmethod
+    def last_used(self, prefix: str) -> dict[str, float]:
+        """When each object with such an id was last written or touched."""
+
+    @abstractmethod
     def sweep(self, images_in_use: Collection[str]) -> bool:
-        """Removes the images and chunks that nothing needs. False if the store was in use."""
-        try:
-            with self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
-                self._sweep(set(images_in_use))
-        except BlockingIOError:
-            return False
-        except (CorruptError, CaissonError) as error:
-            # An unreadable manifest may be mended, and could need any chunk.
-            log.error("not sweeping the store", extra={"error": str(error)})
-        return True
+        """Removes the images and chunks that nothing needs. False if it must be tried again."""
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Holds off the sweep."""
-        with self._locked(fcntl.LOCK_SH):
-            yield
-
-    def _sweep(self, images: set[str]) -> None:
-        live: set[str] = set()
-        # Images come last, when it is known which of them snapshots need.
-        for name in sorted(os.listdir(self._objects), key=lambda n: n.startswith(IMAGE_PREFIX)):
-            if name.startswith(".") or (name.startswith(IMAGE_PREFIX) and name not in images):
-                self.delete(name)
-                continue
-            try:
-                manifest = self.manifest(name)
-            except CorruptError:
-                if self.exists(name):
-                    raise
-                continue
-            images.update(manifest.blueprint.images.values())
-            for layer in manifest.files.values():
-                live.update(window.digest.hex() for window in layer.windows)
-        self._chunks.remove_all_but(live)
-
-    @contextmanager
-    def _locked(self, operation: int) -> Iterator[None]:
-        folder = os.open(self._root, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, operation)
-            yield
-        finally:
-            os.close(folder)
+    @abstractmethod
+    def _chunk(self, digest: bytes, size: int) -> memoryview:
+        """A chunk's checked content, valid until this thread's next call."""

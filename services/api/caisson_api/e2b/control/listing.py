@@ -1,5 +1,6 @@
 """Lists of sandboxes."""
 
+from datetime import UTC, datetime
 from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -11,6 +12,9 @@ from caisson_api.e2b.errors import E2bError
 from caisson_api.e2b.routing import Call, Fields, Routes
 from caisson_lib.labels import OWN_LABELS
 from caisson_proto.api.v1 import sandbox_pb2 as pb
+
+# What a Timestamp can hold. An offset can take a date of the first or the last year outside it.
+_EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 
 routes = Routes()
 
@@ -24,7 +28,7 @@ class Query(Paging):
     metadata: str = ""
     state: str = ""
     order: Literal["asc", "desc"] = "desc"
-    startedAfter: AwareDatetime | None = None
+    startedAfter: AwareDatetime | None = Field(default=None, ge=_EARLIEST, le=_LATEST)
     template: str = ""
 
 

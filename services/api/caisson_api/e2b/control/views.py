@@ -52,7 +52,7 @@ async def handle(call: Call, sandbox: pb.Sandbox) -> dict[str, Any]:
     """All that a client needs to work in the sandbox."""
     return _identity(sandbox) | {
         "domain": call.settings.ingress.netloc,
-        "envdAccessToken": await call.relay.tokens.mint(Purpose.ACCESS, sandbox.id),
+        "envdAccessToken": await call.relay.signers.mint(sandbox.id),
         "trafficAccessToken": await call.relay.tokens.mint(Purpose.TRAFFIC, sandbox.id),
     }
 

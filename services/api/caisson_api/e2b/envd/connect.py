@@ -16,6 +16,7 @@ from caisson_api.e2b.envd.session import SandboxGoneError, Session, basic_user, 
 from caisson_api.e2b.errors import E2bError
 from caisson_api.e2b.routing import Call, Fields, Routes, parse_json
 from caisson_api.rest.exchange import JSON, Exchange
+from caisson_api.rest.status import retry_headers
 from caisson_lib.errors import CaissonError, Reason
 
 Document = dict[str, Any]
@@ -177,7 +178,7 @@ def _app(call: Call, media_type: str, work: _Work) -> ASGIApp:
             ending["error"] = failure = _explain(error)
             if media_type == JSON and not exchange.begun:
                 status = _STATUSES.get(failure["code"], 500)
-                await JSONResponse(failure, status)(scope, receive, send)
+                await JSONResponse(failure, status, retry_headers(error))(scope, receive, send)
         if media_type == _STREAM:
             await exchange.write(_STREAM, envelopes.encode(ending, envelopes.END), more=False)
 

@@ -68,10 +68,10 @@ class Session:
 
 async def by_token(call: Call, user: str, purpose: Purpose = Purpose.ACCESS) -> Session:
     headers = call.request.headers
-    sandbox_id = await call.relay.tokens.subject(purpose, headers.get(_HEADERS[purpose], ""))
+    sandbox_id, key_id = await call.relay.tokens.claim(purpose, headers.get(_HEADERS[purpose], ""))
     if headers.get("e2b-sandbox-id", sandbox_id) != sandbox_id:
         raise E2bError(401, f"The {purpose} token is another sandbox's.")
-    call.relay.admit_sandbox(sandbox_id)
+    await call.relay.admit_holder(key_id, sandbox_id)
     return Session(call.relay, sandbox_id, user)
 
 

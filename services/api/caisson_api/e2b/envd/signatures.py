@@ -39,10 +39,10 @@ async def admit(call: Call, query: FileQuery, operation: Operation) -> Session:
         raise E2bError(400, "The path is too long, or the user's name has a colon.")
     # A `+` that was not escaped arrives as a space.
     presented = query.signature.replace(" ", "+").encode()
-    sandbox_id = await call.relay.signers.find(
+    claim = await call.relay.signers.find(
         lambda token: hmac.compare_digest(sign(query, operation, token), presented)
     )
-    if sandbox_id is None:
+    if claim is None:
         raise E2bError(401, "The signature is not valid, or its sandbox is gone.")
-    call.relay.admit_sandbox(sandbox_id)
-    return Session(call.relay, sandbox_id, query.username)
+    await call.relay.admit_holder(claim.key_id, claim.subject)
+    return Session(call.relay, claim.subject, query.username)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from urllib.parse import quote
 
 from starlette.responses import JSONResponse, Response
 
@@ -31,17 +32,20 @@ async def find(call: Call) -> Response:
     found = await relay.ask(pb.FindUploadRequest(template=template.id or template.name, name=name))
     expiry = int(time.time()) + _URL_SECONDS
     token = await relay.tokens.mint(Purpose.UPLOAD, f"{template.id}.{expiry}.{name}")
-    url = call.request.url.replace_query_params(token=token)
+    path = _PATH.format(template_id=template.id, name=quote(name, safe=""))
+    url = call.request.url.replace(path=path).replace_query_params(token=token)
     return JSONResponse({"present": found.present, "url": str(url)}, 201)
 
 
 @routes.on("PUT", _PATH, keyed=False)
 async def store(call: Call) -> Response:
-    subject = await call.relay.tokens.subject(Purpose.UPLOAD, call.query(Pass).token)
+    subject, key_id = await call.relay.tokens.claim(Purpose.UPLOAD, call.query(Pass).token)
     template_id, expiry, name = subject.split(".", 2)
+    if (template_id, name) != (call.param("template_id"), call.param("name")):
+        raise E2bError(401, "The token is another upload's.")
     if int(expiry) < time.time():
         raise E2bError(401, "The upload's URL has expired. Start the build again.")
-    call.relay.admit_self()
+    await call.relay.admit_holder(key_id)
 
     async def messages() -> AsyncGenerator[pb.WriteUploadRequest, None]:
         yield pb.WriteUploadRequest(template=template_id, name=name)

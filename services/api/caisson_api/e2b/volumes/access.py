@@ -89,7 +89,9 @@ async def _wait_for_way(
                 way.users += 1
                 return way
         await asyncio.sleep(_RETRY_SECONDS)
-    raise E2bError(409, "The volume is busy with other transfers. Try again.")
+    raise E2bError(
+        409, "The volume is busy with other transfers, or another scope's sandbox. Try again."
+    )
 
 
 async def _find_way(relay: Relay, volume_id: str, writing: bool) -> Place | _Keeper | None:
@@ -101,7 +103,13 @@ async def _find_way(relay: Relay, volume_id: str, writing: bool) -> Place | _Kee
     holder_id = volume.writer_id or (writing and next(iter(volume.reader_ids), ""))
     if not holder_id:
         return await _start_keeper(relay, volume, writing)
-    holder: pb.Sandbox = (await relay.ask(pb.GetSandboxRequest(sandbox_id=holder_id))).sandbox
+    try:
+        holder: pb.Sandbox = (await relay.ask(pb.GetSandboxRequest(sandbox_id=holder_id))).sandbox
+    except CaissonError as error:
+        # It failed to start, or it is outside the caller's scope.
+        if error.reason == Reason.SANDBOX_NOT_FOUND:
+            return None
+        raise
     passing = (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_DELETED)
     if KEEPER_LABEL in holder.labels or holder.state in passing:
         return None

@@ -69,10 +69,10 @@ def _listed(info: pb.FileInfo) -> dict[str, Any] | None:
 
 async def _admit(call: Call, writing: bool) -> AbstractAsyncContextManager[Place]:
     _, _, token = call.request.headers.get("authorization", "").strip().partition(" ")
-    volume_id = await call.relay.tokens.subject(Purpose.VOLUME, token)
+    volume_id, key_id = await call.relay.tokens.claim(Purpose.VOLUME, token)
     if volume_id != call.param("volume_id"):
         raise E2bError(401, "The token is another volume's.")
-    call.relay.admit_self()
+    await call.relay.admit_holder(key_id)
     return reach(call.relay, volume_id, writing)
 
 

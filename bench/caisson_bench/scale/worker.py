@@ -1,0 +1,144 @@
+"""Simulated workers, all in one process: `python -m caisson_bench.scale.worker COUNT`.
+
+Each joins, renews, serves and dials with the vmm's own code, under a certificate and on a port of
+its own. It has no VM and no gateway: a machine is an entry in a table, and starts at once. The
+table outlives the process, as VMs outlive a vmm.
+"""
+
+import asyncio
+import secrets
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from caisson_lib.cluster.member import Member
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.home import Home
+from caisson_lib.service import run_service
+from caisson_lib.settings import Settings
+from caisson_lib.tasks import Tasks
+from caisson_proto.api.v1.template_pb2 import Template
+from caisson_proto.api.v1.worker_pb2 import Capacity
+from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
+from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
+from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_scheduler.shapes import default_size
+from caisson_vmm.cluster.enrolment import Enrolment
+
+DRIVER = "simulated"
+_BEAT_SECONDS = 2
+_FIRST_PORT = 20_000
+_CAPACITY = Capacity(cpus=32, memory_mib=256 * 1024, sandboxes=256, disk_mib=256 * 1024)
+
+
+class Machines:
+    """MachineService, as far as creates, pools and deletes need it."""
+
+    def __init__(self, kept: Path) -> None:
+        self._kept = kept
+        listed = pb.ListMachinesResponse.FromString(kept.read_bytes() if kept.exists() else b"")
+        self._machines = {status.machine.sandbox_id: status for status in listed.machines}
+
+    def keep(self) -> None:
+        self._kept.write_bytes(self._listed().SerializeToString())
+
+    def _listed(self) -> pb.ListMachinesResponse:
+        return pb.ListMachinesResponse(machines=self._machines.values())
+
+    def _has(self, machine: pb.MachineRef) -> bool:
+        found = self._machines.get(machine.sandbox_id)
+        if found and found.machine.epoch > machine.epoch:
+            raise CaissonError(Reason.WRONG_STATE, "The sandbox has a newer machine.")
+        return found is not None
+
+    async def StartMachine(self, request: pb.StartMachineRequest) -> pb.StartMachineResponse:
+        self._has(request.machine)
+        self._machines[request.machine.sandbox_id] = pb.MachineStatus(
+            machine=request.machine, state=pb.MACHINE_STATE_RUNNING, idle_seconds=1
+        )
+        return pb.StartMachineResponse()
+
+    async def BindMachine(self, request: pb.BindMachineRequest) -> pb.BindMachineResponse:
+        if not self._has(request.machine):
+            raise CaissonError(Reason.NOT_RESIDENT, "The machine is not on this worker.")
+        return pb.BindMachineResponse()
+
+    async def DestroyMachine(self, request: pb.DestroyMachineRequest) -> pb.DestroyMachineResponse:
+        if self._has(request.machine):
+            del self._machines[request.machine.sandbox_id]
+        return pb.DestroyMachineResponse(volumes_stored=True)
+
+    async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
+        return self._listed()
+
+    def __getattr__(self, method: str) -> Any:
+        def refuse(request: object) -> NoReturn:
+            raise CaissonError(Reason.INVALID_ARGUMENT, f"A simulated worker has no {method}.")
+
+        return refuse
+
+
+def _report(settings: Settings) -> HeartbeatRequest:
+    shape = default_size(settings.scheduler).to_proto()
+    return HeartbeatRequest(
+        worker_id=settings.worker_id,
+        port=settings.cluster.worker_port,
+        driver=DRIVER,
+        driver_reason="It is part of a benchmark, and runs no VM.",
+        platform=DRIVER,
+        capacity=_CAPACITY,
+        templates=[Template(name="base", prepared_shapes=[shape])],
+        life=1,
+        start_id=secrets.token_hex(8),
+    )
+
+
+@asynccontextmanager
+async def _worker(settings: Settings, first_beat: float) -> AsyncIterator[None]:
+    settings.home.prepare()
+    enrolment, member = Enrolment(settings), Member(settings, "vmm")
+    await enrolment.begin()
+    machines, report = Machines(settings.home.path / "machines"), _report(settings)
+    service = pb.DESCRIPTOR.services_by_name["MachineService"]
+    async with member.serve({service: machines}), member.dial("scheduler") as channel:
+        fleet = FleetServiceStub(channel)
+
+        async def beat() -> None:
+            # Each keeps to a moment of its own, as machines that started apart would.
+            await asyncio.sleep((first_beat - time.monotonic()) % _BEAT_SECONDS)
+            if (await fleet.Heartbeat(report, timeout=5)).next_life:
+                raise CaissonError(Reason.WRONG_STATE, f"{report.worker_id} was given up.")
+
+        async with Tasks() as tasks:
+            tasks.every(_BEAT_SECONDS / 2, beat)
+            tasks.every(60, enrolment.keep)
+            yield
+    machines.keep()
+
+
+def _settings_of(shared: Settings, number: int) -> Settings:
+    name = f"{DRIVER}-{number}"
+    return shared.model_copy(
+        update={
+            "home": Home(shared.home.state(name)),
+            "vmm": shared.vmm.model_copy(update={"worker_id": name}),
+            "cluster": shared.cluster.model_copy(update={"worker_port": _FIRST_PORT + number}),
+        }
+    )
+
+
+@asynccontextmanager
+async def _running(settings: Settings) -> AsyncIterator[None]:
+    count, now = int(sys.argv[1]), time.monotonic()
+    async with AsyncExitStack() as stack:
+        for number in range(count):
+            first_beat = now + _BEAT_SECONDS * number / count
+            await stack.enter_async_context(_worker(_settings_of(settings, number), first_beat))
+        yield
+
+
+if __name__ == "__main__":
+    run_service("vmm", _running)

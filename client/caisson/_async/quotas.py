@@ -1,0 +1,86 @@
+"""`client.quotas`: what scopes may hold, and what they have used."""
+
+from datetime import UTC, datetime
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from caisson import _vault_arguments as arguments
+from caisson._arguments import whole_number
+from caisson._async.transport import AsyncResource
+from caisson._convert import to_record
+from caisson.units import Size, mebibytes
+from caisson.usage_records import Quota, ScopeUsage
+from caisson_proto.api.v1 import quota_pb2 as pb
+
+_MOST = 10**15
+
+
+def _count(name: str, most: int | None) -> int | None:
+    return None if most is None else whole_number(name, most, 0, _MOST)
+
+
+def _size(name: str, most: Size | None) -> int | None:
+    """Unlike a sandbox's size, it may be zero."""
+    return None if most is None else _count(name, 0 if most in (0, "0") else mebibytes(most))
+
+
+def _moment(moment: datetime | None) -> Timestamp | None:
+    if moment is None:
+        return None
+    stamp = Timestamp()
+    stamp.FromDatetime(moment.astimezone(UTC))
+    return stamp
+
+
+class AsyncQuotas(AsyncResource):
+    async def set(
+        self,
+        scope: str,
+        *,
+        sandboxes: int | None = None,
+        cpus: int | None = None,
+        memory: Size | None = None,
+        storage: Size | None = None,
+        clear: bool = False,
+    ) -> Quota:
+        """Bounds a scope below the key's own. What is not named stays, unless `clear`."""
+        quota = pb.Quota(
+            sandboxes=_count("sandboxes", sandboxes),
+            cpus=_count("cpus", cpus),
+            memory_mib=_size("memory", memory),
+            storage_mib=_size("storage", storage),
+        )
+        request = pb.SetQuotaRequest(scope=arguments.scope(scope), quota=quota, clear=clear)
+        reply = await self._transport.call(request, pb.SetQuotaResponse, repeatable=True)
+        return to_record(Quota, reply.quota)
+
+    async def usage(
+        self,
+        scope: str | None = None,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> ScopeUsage:
+        """A scope's quota and usage. `since` and `until` are rounded down to whole hours of UTC."""
+        request = pb.GetUsageRequest(
+            scope=arguments.scope(scope), since=_moment(since), until=_moment(until)
+        )
+        reply = await self._transport.call(request, pb.GetUsageResponse)
+        return to_record(ScopeUsage, reply.usage)
+
+    async def list(
+        self,
+        *,
+        scope: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+    ) -> list[ScopeUsage]:
+        """As `usage`, for each scope at or below one that has had a quota or held anything."""
+        request = pb.ListUsageRequest(
+            scope=arguments.scope(scope), since=_moment(since), until=_moment(until)
+        )
+        found = await self._transport.collect(
+            request, pb.ListUsageResponse, lambda page: page.usages, limit
+        )
+        return [to_record(ScopeUsage, each) for each in found]

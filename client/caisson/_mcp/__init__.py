@@ -1,0 +1,1 @@
+"""`caisson mcp`: sandboxes as tools for a model. It needs the `mcp` extra."""

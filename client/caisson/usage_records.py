@@ -1,0 +1,45 @@
+"""What the calls on quotas and usage return. A scope's figures include all that is below it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    """The most of each of `Holdings` at one time. None means no limit."""
+
+    sandboxes: int | None
+    cpus: int | None
+    memory_mib: int | None
+    storage_mib: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holdings:
+    sandboxes: int
+    """All that are not deleted."""
+    cpus: int
+    """Of the sandboxes that are starting, running or paused, as is `memory_mib`."""
+    memory_mib: int
+    storage_mib: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Consumption:
+    sandbox_seconds: float
+    cpu_seconds: float
+    memory_mib_seconds: float
+    storage_mib_seconds: float
+    sandboxes_created: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScopeUsage:
+    scope: str
+    quota: Quota
+    """Its own. Those of the scopes above it apply as well."""
+    held: Holdings
+    """Now, whatever the period."""
+    consumed: Consumption
+    since: datetime | None
+    until: datetime

@@ -1,0 +1,1 @@
+"""What lets services on different machines know and trust one another."""

@@ -1,0 +1,66 @@
+"""A member's certificate, its key and its authority, as files that may be replaced at any time."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from caisson_lib.cluster.certificates import Certified, belong_together, read_certificate
+from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+# The names of a Kubernetes TLS secret.
+AUTHORITY, CERTIFICATE, KEY, AUTHORITY_KEY = "ca.crt", "tls.crt", "tls.key", "ca.key"
+_LOOK_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Credentials:
+    authority: bytes
+    certificate: bytes
+    key: bytes = field(repr=False)
+
+    @property
+    def certified(self) -> Certified:
+        return read_certificate(self.certificate)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Credentials":
+        """Raises OSError or ValueError."""
+        found = cls(*((folder / name).read_bytes() for name in (AUTHORITY, CERTIFICATE, KEY)))
+        read_certificate(found.certificate)
+        if not belong_together(found.certificate, found.key):
+            raise ValueError(f"{KEY} is not the key of {CERTIFICATE}")
+        return found
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(folder / AUTHORITY, self.authority)
+        write_atomically(folder / KEY, self.key)
+        write_atomically(folder / CERTIFICATE, self.certificate)
+
+
+class CredentialFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._held: Credentials | None = None
+        self._next_look = 0.0
+
+    def current(self) -> Credentials:
+        """The last whole set that was seen. It stays the same object until the files change."""
+        if self._held is None or time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            try:
+                if not self._held or self._held.certificate != self._bytes_of_certificate():
+                    self._held = Credentials.read(self.path)
+            except (OSError, ValueError) as error:
+                if self._held is None:
+                    message = f"There is no usable certificate in {self.path}: {error}."
+                    raise CaissonError(Reason.UNAVAILABLE, message) from None
+                log.warning("keeping the old certificate", extra={"error": str(error)})
+        return self._held
+
+    def _bytes_of_certificate(self) -> bytes:
+        return (self.path / CERTIFICATE).read_bytes()

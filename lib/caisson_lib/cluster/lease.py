@@ -1,0 +1,33 @@
+"""Until when a worker's sandboxes may act. The vmm writes it, and netgw obeys it too.
+
+It is a file, so that it lapses also when the vmm is dead. It counts from the machine's boot, so
+that no change of the clock can lengthen it.
+"""
+
+import time
+
+from caisson_lib.files import write_atomically
+from caisson_lib.home import Home
+
+
+def uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Lease:
+    def __init__(self, home: Home) -> None:
+        self._path = home.runtime / "lease"
+        self._until = 0.0
+
+    def holds(self) -> bool:
+        """Reads the file only once what was last read has run out."""
+        if uptime() >= self._until:
+            try:
+                self._until = float(self._path.read_text())
+            except (OSError, ValueError):
+                return False
+        return uptime() < self._until
+
+    def extend(self, until: float) -> None:
+        self._until = until
+        write_atomically(self._path, str(until).encode(), durable=False)

@@ -1,0 +1,103 @@
+import { useEffect, useMemo, useRef, useState } from "hooks";
+import { lifecycleActions } from "../actions/lifecycle.mjs";
+import { pause } from "../api/calls.mjs";
+import { inView, refresh, useTask } from "../api/live.mjs";
+import { Shell } from "../api/shell.mjs";
+import { choice } from "../logic/format.mjs";
+import { notify } from "../ui/notices.mjs";
+import { action, actions } from "../ui/parts.mjs";
+import { Screen } from "../ui/screen.mjs";
+import { useShared } from "../ui/shared.mjs";
+import { h, tags } from "../ui/tags.mjs";
+import { RefusedHosts } from "./egress.mjs";
+import { Usage } from "./overview.mjs";
+
+const { div, footer, iframe, kbd, section, span } = tags;
+const RETRY_MILLISECONDS = 2000;
+
+export const TerminalTab = ({ sandbox, shown }) =>
+  div(
+    { class: "workbench", hidden: !shown },
+    h(Terminal, { sandbox, shown }),
+    shown && div({ class: "rail" }, h(Usage, { sandbox }), h(RefusedHosts, { sandbox })),
+  );
+
+function Terminal({ sandbox, shown }) {
+  const shell = useMemo(() => new Shell(sandbox.id), []);
+  const [screen, setScreen] = useState();
+  const [{ attached, ended, problem }, setStatus] = useState({});
+  const [round, setRound] = useState(0);
+  const bar = useRef();
+  const running = sandbox.state === "SANDBOX_STATE_RUNNING";
+  // Attaching would wake a sleeping sandbox, and a hidden tab should hold no connection.
+  const wanted = useShared(inView) && running && Boolean(screen) && !ended;
+  const again = () => {
+    setStatus({});
+    setRound((before) => before + 1);
+  };
+
+  useTask(
+    async (signal) => {
+      while (wanted && !signal.aborted) {
+        try {
+          if (await shell.open(screen.size, signal)) screen.reset();
+          signal.throwIfAborted();
+          setStatus({ attached: true });
+          const exit = await shell.follow((...output) => screen.show(...output), signal);
+          return setStatus({ ended: `The shell exited with ${exit?.code}.` });
+        } catch (error) {
+          if (signal.aborted) return;
+          setStatus({ problem: error.message });
+          refresh();
+          if (!error.unanswered) return;
+          await pause(RETRY_MILLISECONDS);
+        }
+      }
+    },
+    [wanted, round],
+  );
+  // A move breaks the stream. Only the record shows whether the sandbox is still meant to run.
+  useEffect(() => {
+    if (problem && running) again();
+  }, [sandbox.update_time]);
+
+  const usable = attached && wanted;
+  if (screen) {
+    const complain = ({ message }) => notify(message, { failed: true });
+    screen.onInput = (bytes) => usable && shell.type(bytes).catch(complain);
+    screen.onLeave = () => bar.current.focus();
+    screen.onResize = () => usable && shell.resize(screen.size).catch(() => {});
+  }
+  useEffect(() => {
+    if (usable && shown && !document.querySelector("dialog")) screen.focus();
+  }, [attached, shown, running]);
+
+  function status() {
+    if (!running) {
+      return [
+        `The sandbox is ${choice(sandbox.state)}.`,
+        lifecycleActions(sandbox, { slot: "wake" }),
+      ];
+    }
+    if (ended || problem) {
+      return [ended ?? problem, action({ name: ended ? "New shell" : "Reconnect", run: again })];
+    }
+    if (!attached) return ["Connecting…"];
+    return [
+      [kbd("Ctrl+M"), " leaves the terminal"],
+      action({ name: "End shell", run: () => shell.end() }),
+    ];
+  }
+
+  const [text, buttons] = status();
+  return section(
+    { class: `terminal ${usable ? "" : "idle"}`, "aria-label": "Terminal" },
+    iframe({
+      src: "terminal/frame.html",
+      sandbox: "allow-scripts",
+      title: `Shell in ${sandbox.id}`,
+      onLoad: async ({ target }) => setScreen(await Screen.of(target)),
+    }),
+    footer({ ref: bar, tabIndex: -1 }, span({ role: "status" }, text), actions(buttons)),
+  );
+}

@@ -1,0 +1,86 @@
+// One modal form at a time.
+
+import { useLayoutEffect, useRef, useState } from "hooks";
+import { refresh } from "../api/live.mjs";
+import { notify } from "./notices.mjs";
+import { shared, useShared } from "./shared.mjs";
+import { h, tags } from "./tags.mjs";
+
+const { button, dialog, div, footer, form, h2, input, label, option, p, select, small, span } =
+  tags;
+const asked = shared(null);
+let made = 0;
+
+/**
+ * Opens `{title, text, body, verb, danger, submit}`. `submit(values, report)` gets the fields by
+ * name, may report progress, and may give a sentence to show. If it throws, the form stays.
+ */
+export const ask = (question) => asked.set({ ...question, key: ++made });
+
+export const dropDialog = () => asked.set(null);
+
+/** With `options`, which are pairs of a value and its text, it is a list to choose from. */
+export function field(name, title, { hint, options, value, ...rest } = {}) {
+  const shared = { name, "aria-describedby": hint && `${name}-hint`, ...rest };
+  const control = options
+    ? select(
+        shared,
+        options.map(([each, text]) => option({ value: each, selected: each === value }, text)),
+      )
+    : input({ autocomplete: "off", spellcheck: false, defaultValue: value, ...shared });
+  return div(
+    { class: `field ${rest.type ?? ""}` },
+    label(span(title), control),
+    hint && small({ id: `${name}-hint` }, hint),
+  );
+}
+
+export const sideBySide = (...fields) => div({ class: "side-by-side" }, ...fields);
+
+export function Dialogs() {
+  const question = useShared(asked);
+  return question && h(Dialog, { key: question.key, question });
+}
+
+function Dialog({ question }) {
+  const { title, text, body, verb, danger, submit } = question;
+  const element = useRef();
+  const [{ busy, progress, problem }, setState] = useState({});
+  useLayoutEffect(() => element.current.showModal(), []);
+
+  async function onSubmit(event) {
+    event.preventDefault();
+    if (busy) return;
+    const values = Object.fromEntries(new FormData(event.target));
+    setState({ busy: true });
+    try {
+      const outcome = await submit(values, (progress) => setState({ busy: true, progress }));
+      element.current?.close();
+      if (typeof outcome === "string") notify(outcome);
+    } catch (error) {
+      if (element.current?.open) setState({ problem: error.message });
+      else notify(error.message, { failed: true });
+    }
+    refresh();
+  }
+
+  const onClose = () => asked.value === question && dropDialog();
+  return dialog(
+    { ref: element, "aria-labelledby": "dialog-title", onClose },
+    form(
+      { onSubmit },
+      h2({ id: "dialog-title" }, title),
+      text && p({ class: "muted" }, text),
+      body,
+      progress && p({ class: "progress", role: "status" }, progress),
+      problem && p({ class: "banner bad", role: "alert" }, problem),
+      footer(
+        button(
+          { type: "button", onClick: () => element.current.close() },
+          submit && !busy ? "Cancel" : "Close",
+        ),
+        submit && button({ class: danger ? "danger" : "primary", "aria-busy": busy }, verb),
+      ),
+    ),
+  );
+}

@@ -1,0 +1,65 @@
+"""The workers as this scheduler last read them, for all that needs no exact answer."""
+
+import math
+import random
+import time
+import zlib
+from collections.abc import Sequence
+
+from caisson_lib.database import Connection
+from caisson_scheduler.placement import Need, NoWorkerError, Rank, Worker, ranks
+from caisson_scheduler.store import schedulers, workers
+
+# A fleet this small is as quick to read whole as in part.
+FEW = 4
+_FRESH_SECONDS = 1
+
+
+def share_of(known: Sequence[Worker], living: Sequence[int], number: int) -> list[Worker]:
+    """The workers that one scheduler looks after. An overlap, as replicas change, does no harm."""
+    if number not in living:
+        return list(known)
+    return [w for w in known if living[zlib.crc32(w.id.encode()) % len(living)] == number]
+
+
+class FleetView:
+    def __init__(self) -> None:
+        self._known: list[Worker] = []
+        self._ranked: dict[Need, dict[str, Rank]] = {}
+        self._read_at = -math.inf
+
+    @property
+    def is_small(self) -> bool:
+        return len(self._known) <= FEW
+
+    async def exact(self, connection: Connection) -> list[Worker]:
+        # Set first, so that other callers use the old view meanwhile.
+        self._read_at = time.monotonic()
+        self._known = await workers.load(connection)
+        self._ranked.clear()
+        return self._known
+
+    async def recent(self, connection: Connection) -> list[Worker]:
+        if self.is_small or time.monotonic() - self._read_at > _FRESH_SECONDS:
+            return await self.exact(connection)
+        return self._known
+
+    async def ranked(self, connection: Connection, need: Need) -> dict[str, Rank]:
+        """Worked out once for each reading, since most creates ask for the same."""
+        known = await self.recent(connection)
+        if need not in self._ranked:
+            self._ranked[need] = ranks(known, need)
+        return self._ranked[need]
+
+    async def own(self, connection: Connection, number: int) -> list[Worker]:
+        known = await self.recent(connection)
+        if len(known) < 2:
+            return known
+        return share_of(known, await schedulers.living(connection), number)
+
+    async def any_address(self, connection: Connection) -> str:
+        """For work on the store, which all workers share."""
+        online = [worker for worker in await self.recent(connection) if worker.online]
+        if not online:
+            raise NoWorkerError
+        return random.choice([w for w in online if w.responsive] or online).report.address

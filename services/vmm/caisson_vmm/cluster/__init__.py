@@ -1,0 +1,1 @@
+"""What a worker does only as a member of a cluster."""

@@ -1,0 +1,122 @@
+"""A worker's copies of a bucket's chunks. Any may be lost or damaged, so readers check them."""
+
+import re
+import shutil
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from caisson_lib.files import write_atomically
+from caisson_vmm.free_space import Room
+from caisson_vmm.store.chunks import CHUNKS, CorruptError, chunk_key, read_frame
+
+# So that what users delete leaves every worker too.
+MAX_IDLE_SECONDS = 24 * 3600
+MAX_OBJECTS = 256
+
+
+class _Held(NamedTuple):
+    size: int
+    used: float
+
+
+class ChunkCache:
+    def __init__(self, root: Path, max_bytes: int, wants_free: int = 0) -> None:
+        """It shrinks while the disk has less than `wants_free` bytes left."""
+        self.root = root
+        self._max_bytes = max_bytes
+        self._wants_free = wants_free
+        self._lock = threading.Lock()
+        # Both have the least lately used first.
+        self._held: OrderedDict[bytes, _Held] = OrderedDict()
+        self._objects: OrderedDict[str, frozenset[bytes]] = OrderedDict()
+        self._pins: Counter[bytes] = Counter()
+        self._bytes = 0
+        (root / CHUNKS).mkdir(parents=True, exist_ok=True)
+        found = {path: path.stat() for path in root.glob(f"{CHUNKS}/*/*")}
+        for path, status in sorted(found.items(), key=lambda item: item[1].st_mtime):
+            if re.fullmatch("[0-9a-f]{64}", path.name):
+                self._record(bytes.fromhex(path.name), _Held(status.st_size, status.st_mtime))
+            else:
+                path.unlink()
+        self.trim()
+
+    def frame(self, digest: bytes) -> memoryview:
+        """Unchecked, and valid until this thread's next call. Raises CorruptError for a miss."""
+        with self._lock:
+            if not (held := self._held.get(digest)):
+                raise CorruptError(f"chunk {digest.hex()} is not cached")
+            self._record(digest, _Held(held.size, time.time()))
+        return read_frame(self.root, digest)
+
+    def offer(self, digest: bytes, frame: bytes) -> None:
+        """Keeps a chunk that the bucket has too, if there is room."""
+        with suppress(OSError):
+            room = Room(self.root, self._wants_free)
+            try:
+                self.pin(digest, frame, room)
+            finally:
+                self.unpin([digest])
+
+    def pin(self, digest: bytes, frame: bytes, room: Room) -> None:
+        """Keeps a chunk whatever the bound. Call `unpin` once for each call, even a failed one."""
+        with self._lock:
+            self._pins[digest] += 1
+        room.take(len(frame))
+        path = self.root / chunk_key(digest)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, frame, durable=False)
+        with self._lock:
+            self._record(digest, _Held(len(frame), time.time()))
+
+    def unpin(self, digests: Iterable[bytes]) -> None:
+        with self._lock:
+            for digest in digests:
+                self._pins[digest] -= 1
+                if not self._pins[digest]:
+                    del self._pins[digest]
+        self.trim()
+
+    def trim(self) -> None:
+        shortage = self._wants_free - shutil.disk_usage(self.root).free
+        with self._lock:
+            excess = max(self._bytes - self._max_bytes, shortage)
+            oldest = time.time() - MAX_IDLE_SECONDS
+            dropped = []
+            for digest, held in self._held.items():
+                if excess <= 0 and held.used >= oldest:
+                    break
+                if digest not in self._pins:
+                    dropped.append(digest)
+                    excess -= held.size
+        for digest in dropped:
+            # One at a time, so that nobody waits for all of them.
+            with self._lock:
+                if digest in self._held and digest not in self._pins:
+                    self._bytes -= self._held.pop(digest).size
+                    (self.root / chunk_key(digest)).unlink(missing_ok=True)
+
+    def note(self, object_id: str, digests: Iterable[bytes]) -> None:
+        with self._lock:
+            self._objects[object_id] = frozenset(digests)
+            self._objects.move_to_end(object_id)
+            if len(self._objects) > MAX_OBJECTS:
+                self._objects.popitem(last=False)
+
+    def forget(self, object_id: str) -> None:
+        with self._lock:
+            self._objects.pop(object_id, None)
+
+    def whole_objects(self) -> list[str]:
+        """Those of the noted objects that lack no chunk, the latest first."""
+        with self._lock:
+            held = self._held.keys()
+            return [name for name, needs in reversed(self._objects.items()) if needs <= held]
+
+    def _record(self, digest: bytes, held: _Held) -> None:
+        self._bytes += held.size - self._held.pop(digest, _Held(0, 0)).size
+        self._held[digest] = held

@@ -1,0 +1,184 @@
+"""Objects in a bucket that workers share. `sweep.py` says what a writer owes the sweep.
+
+Manifests are always read from the bucket, which alone says what exists. Chunks are cached.
+"""
+
+import hashlib
+import logging
+from collections.abc import Collection, Container
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from caisson_lib.cluster.lease import uptime
+from caisson_lib.errors import CaissonError, Reason
+from caisson_proto.vmm.v1.storage_pb2 import Manifest
+from caisson_vmm.free_space import Room
+from caisson_vmm.store.bucket import Bucket
+from caisson_vmm.store.cache import ChunkCache
+from caisson_vmm.store.chunks import CorruptError, checked, chunk_key, missing, pack
+from caisson_vmm.store.fossils import fetch
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, encode, object_key
+from caisson_vmm.store.objects import Draft, Objects
+from caisson_vmm.store.parallel import in_parallel
+from caisson_vmm.store.sweep import PERIOD_SHARE, WRITER_SHARE, Clock, Sweeper
+
+log = logging.getLogger(__name__)
+
+# Empty keys, whose dates say when objects were last touched.
+_USED = "used"
+_READERS = 8
+
+
+class SharedObjects(Objects):
+    def __init__(
+        self,
+        bucket: Bucket,
+        cache: ChunkCache,
+        grace: float,
+        keep_free: int = 0,
+        clock: Clock = uptime,
+    ) -> None:
+        super().__init__(bucket, keep_free, _READERS)
+        self.cache = cache
+        self.clock = clock
+        # More often than a sweep is due, so that one just missed is not a whole period late.
+        self.sweep_seconds = grace * PERIOD_SHARE / 4
+        self._sweeper = Sweeper(bucket, grace, clock)
+        self._patience = grace * WRITER_SHARE
+
+    def manifest(self, object_id: str) -> Manifest:
+        if object_id.startswith(IMAGE_PREFIX):
+            return decode(object_id, fetch(self._bucket, object_key(object_id)))
+        manifest = super().manifest(object_id)
+        self._note(object_id, manifest)
+        return manifest
+
+    def delete(self, *object_ids: str) -> None:
+        self._bucket.delete_all(
+            [f"{top}/{name}" for name in object_ids for top in (OBJECTS, _USED)]
+        )
+        for name in object_ids:
+            self.cache.forget(name)
+
+    def cached(self) -> list[str]:
+        return self.cache.whole_objects()
+
+    def trim_cache(self) -> None:
+        self.cache.trim()
+
+    def draft(self, offline: bool = False) -> Draft:
+        return _SharedDraft(self, offline)
+
+    def send(self, digest: bytes, frame: bytes) -> None:
+        """Sees to it that the bucket has a chunk under its own key."""
+        stored = self._bucket.stat(chunk_key(digest))
+        if not stored or stored.size != len(frame):
+            self._bucket.put(chunk_key(digest), frame)
+
+    def publish(self, object_id: str, manifest: Manifest) -> None:
+        self.publish_sent(object_id, manifest, (), self.clock())
+
+    def publish_sent(
+        self, object_id: str, manifest: Manifest, sent: Container[bytes], since: float
+    ) -> None:
+        """`sent` are chunks that `send` has seen to, none of them before `since`."""
+        self._secure(manifest, sent)
+        if self.clock() - since > self._patience:
+            since = self.clock()
+            self._secure(manifest)
+        self._bucket.put(object_key(object_id), encode(manifest))
+        if self.clock() - since > self._patience:
+            # What is there once the manifest is there stays, however long this takes.
+            try:
+                self._secure(manifest)
+            except CorruptError:
+                self.delete(object_id)
+                raise
+        self._note(object_id, manifest)
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """A fossil outlasts the last object that needed it, by a grace."""
+        return nullcontext()
+
+    def touch(self, object_id: str) -> None:
+        self._bucket.put(f"{_USED}/{object_id}", b"")
+
+    def last_used(self, prefix: str) -> dict[str, float]:
+        touched, written = self._dates(_USED, prefix), self._dates(OBJECTS, prefix)
+        self._bucket.delete_all([f"{_USED}/{name}" for name in touched.keys() - written.keys()])
+        return {name: max(date, touched.get(name, 0)) for name, date in written.items()}
+
+    def sweep(self, images_in_use: Collection[str]) -> bool:
+        try:
+            self._sweeper.run_if_due(images_in_use)
+        except (CorruptError, CaissonError) as error:
+            away = isinstance(error, CaissonError) and error.reason == Reason.STORE_UNAVAILABLE
+            level = logging.WARNING if away else logging.ERROR
+            log.log(level, "not sweeping the store", extra={"error": str(error)})
+        return True
+
+    def _chunk(self, digest: bytes, size: int) -> memoryview:
+        return self._read(digest, size)[1]
+
+    def _read(self, digest: bytes, size: int) -> tuple[bytes | memoryview, memoryview]:
+        """A chunk's frame and its checked content."""
+        with suppress(CorruptError, OSError):
+            cached = self.cache.frame(digest)
+            return cached, checked(cached, digest, size)
+        if (frame := fetch(self._bucket, chunk_key(digest))) is None:
+            raise missing(digest)
+        content = checked(frame, digest, size)
+        self.cache.offer(digest, frame)
+        return frame, content
+
+    def _secure(self, manifest: Manifest, sent: Container[bytes] = ()) -> None:
+        """Sees to it that all that a manifest names is under its own key."""
+        sizes = chunks_of(manifest)
+
+        def secure_chunk(digest: bytes) -> None:
+            if not self._bucket.exists(key := chunk_key(digest)):
+                self._bucket.put(key, bytes(self._read(digest, sizes[digest])[0]))
+
+        def secure_image(image_id: str) -> None:
+            if not self.exists(image_id):
+                self.publish(image_id, self.manifest(image_id))
+
+        in_parallel(secure_chunk, [digest for digest in sizes if digest not in sent])
+        in_parallel(secure_image, set(manifest.blueprint.images.values()))
+
+    def _note(self, object_id: str, manifest: Manifest) -> None:
+        # Only the scheduler's ids are of use to it.
+        if object_id.isalnum():
+            self.cache.note(object_id, chunks_of(manifest))
+
+    def _dates(self, folder: str, prefix: str) -> dict[str, float]:
+        dates = {e.key.removeprefix(f"{folder}/"): e.modified for e in self._bucket.list(folder)}
+        return {name: date for name, date in dates.items() if name.startswith(prefix)}
+
+
+class _SharedDraft(Draft):
+    def __init__(self, objects: SharedObjects, offline: bool) -> None:
+        super().__init__()
+        self._objects = objects
+        self._offline = offline
+        self._room = Room(objects.cache.root, objects.keep_free)
+        self._began = objects.clock()
+        self._sent: set[bytes] = set()
+        self._pinned: list[bytes] = []
+
+    def close(self) -> None:
+        pinned, self._pinned = self._pinned, []
+        self._objects.cache.unpin(pinned)
+
+    def _put_chunk(self, data: bytes) -> tuple[bytes, int]:
+        digest, frame = hashlib.sha256(data).digest(), pack(data)
+        if self._offline:
+            self._pinned.append(digest)
+            self._objects.cache.pin(digest, frame, self._room)
+        elif digest not in self._sent:
+            self._objects.send(digest, frame)
+            self._sent.add(digest)
+            self._objects.cache.offer(digest, frame)
+        return digest, len(frame)
+
+    def _publish(self, object_id: str, manifest: Manifest) -> None:
+        self._objects.publish_sent(object_id, manifest, self._sent, self._began)

@@ -1,0 +1,1 @@
+"""The console in real Chromium, against one installation on the small internet."""

@@ -1,0 +1,24 @@
+"""One installation on the testbed's small internet, for the MCP server and the examples."""
+
+import pytest
+
+from tests.support.testbed.product import product_on_small_internet
+
+
+@pytest.fixture(scope="package")
+def product():
+    with product_on_small_internet(("base", "data", "browser")) as shared:
+        token = shared.internet.git.token
+        shared.cli("secret", "set", "GIT_TOKEN", "--host", "git.test", input=token)
+        yield shared
+
+
+@pytest.fixture(scope="package")
+def installation(product):
+    return product.installation
+
+
+@pytest.fixture(autouse=True)
+def entered(installation):
+    with installation.entered():
+        yield

@@ -1,0 +1,66 @@
+"""MCP's official client, connected to a real `caisson mcp`, behind blocking calls."""
+
+import secrets
+from contextlib import contextmanager
+from functools import partial
+
+import mcp
+from anyio.from_thread import start_blocking_portal
+
+from caisson import Sandbox
+
+
+def text_of(reply):
+    return "\n".join(block.text for block in reply.content if block.type == "text")
+
+
+class Model:
+    def __init__(self, product, portal, client, label):
+        self._product, self._portal, self._label = product, portal, label
+        self.client = client
+
+    def tools(self):
+        return {tool.name: tool for tool in self._portal.call(self.client.list_tools).tools}
+
+    def start(self, tool, on_progress=None, **arguments):
+        """A future of the reply. Cancelling it cancels the request."""
+        call = partial(self.client.call_tool, tool, arguments, progress_callback=on_progress)
+        return self._portal.start_task_soon(call)
+
+    def reply(self, tool, **arguments):
+        return self.start(tool, **arguments).result()
+
+    def says(self, tool, **arguments):
+        reply = self.reply(tool, **arguments)
+        assert not reply.is_error, text_of(reply)
+        return text_of(reply)
+
+    def refusal(self, tool, **arguments):
+        reply = self.reply(tool, **arguments)
+        assert reply.is_error, text_of(reply)
+        return text_of(reply)
+
+    def run(self, command, **arguments):
+        output = self.says("run_command", command=command, **arguments)
+        return output.removesuffix("[Exit code 0]").strip()
+
+    def sandboxes(self):
+        """As the operator sees them, newest first."""
+        return Sandbox.list(labels={"test": self._label}, client=self._product.client)
+
+
+@contextmanager
+def connected(product, *options, mode="auto", launcher=()):
+    label = secrets.token_hex(4)
+    command, *arguments = (
+        *launcher,
+        *product.installation.argv("mcp", "--label", f"test={label}", *options),
+    )
+    key = product.cli("key", "create", label, "--role", "use").stdout.strip()
+    env = {"CAISSON_URL": product.installation.url, "CAISSON_API_KEY": key}
+    server = mcp.StdioServerParameters(command=command, args=arguments, env=env)
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(mcp.Client(server, mode=mode)) as client,
+    ):
+        yield Model(product, portal, client, label)

@@ -1,0 +1,1 @@
+from tests.support.seaweedfs import seaweedfs  # noqa: F401

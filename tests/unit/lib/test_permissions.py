@@ -1,0 +1,31 @@
+from importlib import import_module
+from pathlib import Path
+
+import caisson_proto
+from caisson_lib.cluster.identity import Kind
+from caisson_lib.cluster.permissions import may_call
+
+
+def methods():
+    for package in ("api", "scheduler", "vault", "vmm"):
+        for path in Path(caisson_proto.__path__[0], package, "v1").glob("*_pb2.py"):
+            file = import_module(f"caisson_proto.{package}.v1.{path.stem}").DESCRIPTOR
+            for service in file.services_by_name.values():
+                yield from service.methods
+
+
+def test_no_call_is_left_out_of_a_cluster_by_oversight():
+    """One machine checks no permissions, so its tests would not show it."""
+    local = {m.name for m in methods() if not any(may_call(kind, m.full_name) for kind in Kind)}
+    assert local == {"IssueRootKey", "Quiesce"}
+
+
+def test_a_worker_and_a_token_may_call_only_these():
+    def open_to(kind):
+        return {method.name for method in methods() if may_call(kind, method.full_name)}
+
+    assert open_to(Kind.JOIN) == {"Join"}
+    assert open_to(Kind.WORKER) == {
+        *("Heartbeat", "Leave", "Renew", "GetAuthority", "IssueIntermediate"),
+        *("GetRights", "WatchRights", "RecordEgress", "StreamEgress"),
+    }
