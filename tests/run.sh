@@ -13,10 +13,15 @@ if [[ $* != "" && $* != --quick && $* != --full ]]; then
 fi
 [[ $* != --full ]] || export TESTS_AT_FULL_SIZE=1
 
+if [[ $* != --quick ]] && ! command -v micromamba >/dev/null; then
+    echo "Put micromamba on root's PATH. The tests get servers from conda-forge with it." >&2
+    exit 1
+fi
+
 packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssl python3-pip)
 command -v npm >/dev/null || packages+=(npm)
 # Ubuntu has Chromium only as a snap.
-grep -qx ID=ubuntu /etc/os-release || packages+=(chromium)
+grep -qx ID=ubuntu /etc/os-release || packages+=(chromium chromium-headless-shell)
 deploy/install.sh --dev "${packages[@]}"
 
 export PATH=$PWD/.venv/bin:$PWD/.tools/bin:$PATH:/usr/sbin:/sbin
@@ -61,11 +66,15 @@ images() {
 
 # The longest first. Each lane takes the next that no other has claimed.
 suites=(
-    "security tests/security"
     "e2e tests/e2e --ignore=tests/e2e/lifecycle --ignore=tests/e2e/templates"
-    "e2b tests/e2b"
+    "cluster tests/cluster"
+    "security tests/security"
     "integration tests/integration"
+    "e2b tests/e2b"
+    "deploy tests/deploy"
     "templates tests/e2e/templates"
+    "console tests/console"
+    "observability tests/observability"
 )
 
 remaining_suites() {
@@ -126,6 +135,6 @@ status=0
 for log in "$logs"/*.log; do
     verdict=passed
     [[ -e ${log%.log}.passed ]] || verdict=FAILED status=1
-    printf '%s  %-12s %s\n' "$verdict" "$(basename "$log" .log)" "$(tail -n 1 "$log")"
+    printf '%s  %-13s %s\n' "$verdict" "$(basename "$log" .log)" "$(tail -n 1 "$log")"
 done
 exit "$status"

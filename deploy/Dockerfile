@@ -1,0 +1,31 @@
+# One image for all five services. In a clone: docker build -f deploy/Dockerfile -t caisson .
+ARG BASE=docker.io/library/debian:bookworm-slim
+
+FROM $BASE AS system
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends \
+        ca-certificates debian-archive-keyring e2fsprogs mmdebstrap mount nftables \
+        python3 qemu-system-x86 util-linux \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM system AS build
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3-venv \
+    && python3 -m venv /opt/uv \
+    && /opt/uv/bin/pip install 'uv>=0.13,<0.14'
+ENV UV_PROJECT_ENVIRONMENT=/opt/caisson UV_PYTHON=/usr/bin/python3 UV_COMPILE_BYTECODE=1
+WORKDIR /source
+COPY pyproject.toml uv.lock ./
+RUN /opt/uv/bin/uv sync --frozen --no-dev --extra server --no-install-project
+COPY . .
+RUN /opt/uv/bin/uv sync --frozen --no-dev --extra server --no-editable
+
+FROM system
+RUN useradd --uid 8470 --user-group --no-log-init --no-create-home --shell /usr/sbin/nologin caisson \
+    && install -d -o caisson -g caisson -m 700 /var/lib/caisson /run/caisson
+COPY --from=build /opt/caisson /opt/caisson
+ENV PATH=/opt/caisson/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# The vmm and netgw are run as root instead.
+USER 8470:8470
+ENTRYPOINT ["caisson"]
+CMD ["--help"]

@@ -1,0 +1,38 @@
+# A trial on Kind, with the cluster, database and bucket of deploy/kind.
+image:
+  repository: caisson
+  tag: dev
+  pullPolicy: Never
+
+secrets:
+  worker: caisson-store
+
+settings:
+  cluster:
+    allow_emulation: true
+  store:
+    url: s3://caisson
+    endpoint: http://seaweedfs:8333
+  vmm:
+    # Every node would otherwise offer the whole machine's.
+    memory_mib: 2048
+
+# Kind has no metrics server.
+api: &single
+  replicas: 1
+  autoscaling: {enabled: false}
+  resources:
+    requests: {cpu: 100m}
+scheduler: *single
+vault: *single
+
+worker:
+  vmm: &small
+    resources:
+      requests: {cpu: 100m}
+  netgw: *small
+
+networkPolicy:
+  workerEgress:
+    - to: [{podSelector: {matchLabels: {app: seaweedfs}}}]
+      ports: [{port: 8333}]

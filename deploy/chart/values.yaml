@@ -1,0 +1,118 @@
+# docs/deploy.md has the steps, and the Secrets to make first.
+
+image:
+  # Build it from deploy/Dockerfile.
+  repository: ""
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The names of Secrets that you make.
+secrets:
+  # The key `url`, a PostgreSQL URL.
+  database: caisson-database
+  # Each is one folder from `caisson cluster init`.
+  api: caisson-api-keys
+  scheduler: caisson-scheduler-keys
+  vault: caisson-vault-keys
+  # The key `token`, from `caisson worker token`. Workers wait until it exists.
+  join: caisson-join
+  # Variables for workers, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  worker: ""
+
+# Caisson's settings, as in docs/operations.md. Whoever can read pods can read these.
+settings:
+  store:
+    url: ""
+
+api:
+  # Without autoscaling the number of replicas, and with it the least.
+  replicas: 2
+  autoscaling: {enabled: true, maxReplicas: 10, cpuPercent: 70}
+  # A replica uses about one core at most.
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
+
+scheduler:
+  replicas: 2
+  autoscaling: {enabled: true, maxReplicas: 4, cpuPercent: 70}
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
+
+vault:
+  replicas: 2
+  autoscaling: {enabled: true, maxReplicas: 4, cpuPercent: 70}
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
+
+worker:
+  # On the node. It holds the worker's identity and its sandboxes' disks.
+  dataDir: /var/lib/caisson
+  runtimeDir: /run/caisson
+  # How long a pod that is stopping may take to move its sandboxes.
+  leaveSeconds: 900
+  # Workers that an upgrade replaces at once.
+  maxUnavailable: 1
+  # With OnDelete, you choose when each worker is replaced.
+  updateStrategy: RollingUpdate
+  # VMs run outside the pod's cgroup, so these count only the services.
+  vmm:
+    resources:
+      requests: {cpu: 500m, memory: 512Mi}
+  netgw:
+    resources:
+      requests: {cpu: 500m, memory: 256Mi}
+  nodeSelector:
+    caisson/worker: "true"
+  tolerations:
+    - {key: caisson/worker, operator: Exists, effect: NoSchedule}
+  priorityClassName: ""
+  podAnnotations: {}
+  serviceAccountAnnotations: {}
+  # For both containers, as for netgw.upstream_ca or vmm.firecracker_dir.
+  extraVolumes: []
+  extraVolumeMounts: []
+
+migration:
+  deadlineSeconds: 3600
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+# For REST, E2B's protocol and sandboxes' ports. Public gRPC is on the Service alone.
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  # Add *.DOMAIN if settings.api.ingress_url is https://DOMAIN.
+  hosts: []
+  tls: []
+
+networkPolicy:
+  enabled: true
+  # Peers that may call the api. With none, anyone may.
+  apiFrom: []
+  # Peers that may read metrics. With none, no one may.
+  metricsFrom: []
+  # Egress rules of the scheduler and the vault.
+  databaseEgress:
+    - ports: [{port: 5432}]
+  # Workers may reach public IPv4 addresses. Add rules for a private bucket, mirror or proxy, and
+  # for settings.netgw.allow_private.
+  workerEgress: []
+  # Egress rules of every service, as for settings.otlp_endpoint.
+  extraEgress: []

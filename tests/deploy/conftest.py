@@ -1,0 +1,9 @@
+import pytest
+
+from tests.support.kubernetes.server import api_server
+
+
+@pytest.fixture(scope="session")
+def kube():
+    with api_server() as server:
+        yield server
