@@ -2,19 +2,21 @@
 
 import json
 from ipaddress import IPv4Address, ip_network
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_api.e2b.control.listing import Query
-from caisson_api.e2b.control.network import policy_of
+from caisson_api.e2b.control.network import Network, ingress_of, policy_of
 from caisson_api.e2b.errors import E2bError
 from caisson_api.e2b.interpreter import lines
 from caisson_api.e2b.routing import parse_json
 from caisson_api.e2b.templates.recipes import Start, Step, recipe_of
 from caisson_guest.interpreter.events import events_of
 from caisson_lib.policy import Egress, normalise_policy, parse_host
+from caisson_lib.settings.api import ApiSettings
 from caisson_lib.variables import expand
 from caisson_proto.api.v1.code_pb2 import RunCodeResponse
 from tests.support.policies import policy
@@ -130,3 +132,16 @@ def test_a_start_that_no_timestamp_can_hold_is_refused(time):
     with pytest.raises(E2bError, match="startedAfter") as refusal:
         parse_json(Query, json.dumps({"startedAfter": time}).encode())
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("settings", "unless_said"),
+    [(ApiSettings(), False), (ApiSettings(e2b_public_ports=True), True)],
+)
+def test_the_operator_decides_whether_ports_are_public_unless_the_sandbox_says(
+    settings, unless_said
+):
+    call = SimpleNamespace(settings=settings)
+    assert ingress_of(call, Network()).public is unless_said
+    for said in (False, True):
+        assert ingress_of(call, Network(allowPublicTraffic=said)).public is said

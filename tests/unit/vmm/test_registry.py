@@ -1,4 +1,4 @@
-"""Addresses that a pull refuses before it connects."""
+"""Where a pull would connect, and addresses that it refuses before it does."""
 
 import pytest
 
@@ -21,3 +21,30 @@ async def test_a_port_out_of_range_is_a_malformed_address(port, tmp_path):
         registry = Registry(pool, reference, RegistryLogin(), {}, Scratch(tmp_path, 0, 0))
         with pytest.raises(BuildError, match="malformed address"):
             await registry.image()
+
+
+@pytest.mark.parametrize(
+    ("name", "password", "asked"),
+    [
+        ("docker.io", "", "mirror.test"),
+        ("docker.io", "x", "registry-1.docker.io"),
+        ("other.test", "", "other.test"),
+    ],
+)
+async def test_a_mirror_stands_in_for_its_registry_and_is_never_given_a_login(
+    name, password, asked, tmp_path
+):
+    looked_up = []
+
+    async def resolve(host):
+        looked_up.append(str(host))
+        raise BuildError("No such host.")
+
+    reference, login = Reference(name, "app", "latest"), RegistryLogin(password=password)
+    async with connection_pool(NetgwSettings(), resolve) as pool:
+        registry = Registry(
+            pool, reference, login, {"docker.io": "mirror.test"}, Scratch(tmp_path, 0, 0)
+        )
+        with pytest.raises(BuildError, match="No such host"):
+            await registry.image()
+    assert looked_up == [asked]
