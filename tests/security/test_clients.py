@@ -90,6 +90,16 @@ def test_curl(box, internet, marker, host, flag, version):
     arrived_with_the_secret(internet, marker)
 
 
+@pytest.mark.parametrize("flag", ["--http2", "--http1.1"])
+@pytest.mark.parametrize("host", ["api.test", "wiki.test"])
+def test_head_gives_the_length_and_keeps_the_connection(box, host, flag):
+    then = f"--next {flag} -w ' %{{num_connects}}' https://{host}/"
+    output = run(box, f"curl -fsS {flag} --head https://{host}/ {then}")
+    body = f"hello from {host}"
+    assert f"content-length: {len(body)}" in output.lower().splitlines()
+    assert output.splitlines()[-1] == f"{body} 0"
+
+
 def test_curl_over_plain_http_and_through_a_redirect(box):
     output = run(box, "curl -sSL http://api.test/redirect?to=https://notes.test/")
     assert output == "hello from notes.test"

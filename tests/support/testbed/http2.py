@@ -38,7 +38,8 @@ class _Connection:
                 self._receive()
             number = self._complete.popleft()
             with suppress(StreamClosedError):
-                self._write(number, respond(self._requests.pop(number)))
+                request = self._requests.pop(number)
+                self._write(number, respond(request), head_only=request.sent_method == "HEAD")
 
     def _flush(self):
         self._stream.send(self._h2.data_to_send())
@@ -60,14 +61,15 @@ class _Connection:
                 case events.StreamEnded(stream_id=number):
                     self._complete.append(number)
 
-    def _write(self, number, response):
+    def _write(self, number, response, head_only):
         if response.early_hints:
             self._h2.send_headers(number, [(":status", "103"), *_fields(response.early_hints)])
         length = {"content-length": len(response.body)} if response.sized else {}
-        self._h2.send_headers(
-            number, _fields({":status": response.status} | response.headers | length)
-        )
+        head = _fields({":status": response.status} | response.headers | length)
+        self._h2.send_headers(number, head, end_stream=head_only)
         self._flush()
+        if head_only:
+            return
         for piece in map(memoryview, response.pieces):
             while piece:
                 while (window := self._h2.local_flow_control_window(number)) <= 0:
