@@ -14,6 +14,8 @@ from caisson_bench.gateway import origin
 from caisson_bench.gateway.namespaces import Namespace
 
 _PATIENCE_SECONDS = 120
+# With fresh memory for each read, page faults would make the client slower than what it measures.
+_BUFFER = memoryview(bytearray(256 * 1024))
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Rate:
     per_second: float
 
 
-class _Client(asyncio.Protocol):
+class _Client(asyncio.BufferedProtocol):
     """Sends the next request as soon as the last is answered."""
 
     def __init__(self, request: bytes, size: int) -> None:
@@ -57,8 +59,11 @@ class _Client(asyncio.Protocol):
         self._transport.write(self._request)
         return self._done
 
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._parser.feed_data(_BUFFER[:nbytes])
 
     def on_body(self, body: bytes) -> None:
         self._received += len(body)
