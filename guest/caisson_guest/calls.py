@@ -1,17 +1,29 @@
 """One call, as its handler sees it."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from google.protobuf.message import Message
 
 from caisson_guest import wire
 
 
+class Writer(Protocol):
+    def __call__(self, *parts: bytes, at_once: bool = False) -> None:
+        """Writes whole frames. Only `at_once` may it be called from another thread."""
+
+
 class Call:
-    def __init__(self, stream: int, write: Callable[[bytes], None]) -> None:
+    def __init__(self, stream: int, write: Writer) -> None:
+        # For a thread that serves the call: it holds the lock to `put` or `take`, and is told
+        # of each frame that comes.
+        self.lock = threading.Lock()
+        self.on_change: Callable[[], None] | None = None
+        # Set a turn of the loop before the call's task hears of it.
+        self.cancelled = False
         self._stream = stream
         self._write = write
         self._sending = wire.SendWindow()
@@ -20,42 +32,55 @@ class Call:
         self._upload_ended = False
         self._changed = asyncio.Event()
 
-    async def send(self, response: Message) -> None:
-        await self.send_encoded(response.SerializeToString())
+    @property
+    def can_send(self) -> bool:
+        return self._sending.is_open
 
-    async def send_encoded(self, *parts: bytes) -> None:
-        """Sends one message."""
-        while not self._sending.is_open:
+    @property
+    def can_receive(self) -> bool:
+        return bool(self._uploaded) or self._upload_ended
+
+    async def send(self, response: Message) -> None:
+        payload = response.SerializeToString()
+        while not self.can_send:
             self._changed.clear()
             await self._changed.wait()
-        self._sending.spend(*parts)
-        self._write(wire.encode_header(wire.MESSAGE, self._stream, sum(map(len, parts))))
-        for part in parts:
-            self._write(part)
+        self.put(payload)
 
     async def receive(self) -> bytes | None:
         """Gives an upload's next request after the first, or None at its end."""
-        while not self._uploaded:
-            if self._upload_ended:
-                return None
+        while not self.can_receive:
             self._changed.clear()
             await self._changed.wait()
+        return self.take()
+
+    def put(self, *parts: bytes, at_once: bool = False) -> None:
+        """Sends one encoded message, once `can_send`."""
+        self._sending.spend(*parts)
+        header = wire.encode_header(wire.MESSAGE, self._stream, sum(map(len, parts)))
+        self._write(header, *parts, at_once=at_once)
+
+    def take(self, *, at_once: bool = False) -> bytes | None:
+        """`receive`, once `can_receive`."""
+        if not self._uploaded:
+            return None
         payload = self._uploaded.popleft()
         if credit := self._receiving.consume(payload):
-            self._write(credit)
+            self._write(credit, at_once=at_once)
         return payload
 
     def deliver(self, frame: wire.Frame) -> None:
-        if frame.kind == wire.MESSAGE:
-            self._receiving.arrive(frame.payload)
-            self._uploaded.append(frame.payload)
-        elif frame.kind == wire.CREDIT:
-            self._sending.credit(frame.payload)
-        elif frame.kind == wire.END:
-            self._upload_ended = True
-        else:
-            raise wire.ProtocolError(f"it sent a frame of kind {frame.kind} on an open stream")
-        self._changed.set()
+        with self.lock:
+            if frame.kind == wire.MESSAGE:
+                self._receiving.arrive(frame.payload)
+                self._uploaded.append(frame.payload)
+            elif frame.kind == wire.CREDIT:
+                self._sending.credit(frame.payload)
+            elif frame.kind == wire.END:
+                self._upload_ended = True
+            else:
+                raise wire.ProtocolError(f"it sent a frame of kind {frame.kind} on an open stream")
+        (self.on_change or self._changed.set)()
 
 
 class Immediate(NamedTuple):

@@ -7,19 +7,16 @@ calls to set up, and a restored VM's first reply is on the path of every create.
 import asyncio
 import logging
 import socket
-from collections import deque
-from itertools import islice
 
 from google.protobuf.message import DecodeError, Message
 
 from caisson_guest import errors, wire
 from caisson_guest.calls import Call, Immediate, Methods, Waiting
 from caisson_guest.errors import AgentError
+from caisson_guest.outbox import Outbox
 
 log = logging.getLogger(__name__)
 _READ_BYTES = 64 * 1024
-# The kernel's limit on the buffers of one sendmsg.
-_IOV_MAX = 1024
 
 
 class Server:
@@ -60,10 +57,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._decoder = wire.Decoder(wire.MAX_HOST_PAYLOAD)
         self._calls: dict[int, tuple[Call, asyncio.Task[None]]] = {}
-        # The streams' windows bound this.
-        self._outgoing: deque[bytes | memoryview] = deque()
-        self._flush_due = False
-        self._awaiting_room = False
+        self._outbox = Outbox(connected, self.close)
         self._greeted = False
         self._closed = False
         self._wanted = _READ_BYTES
@@ -76,11 +70,10 @@ class Connection:
             return
         self._closed = True
         self._loop.remove_reader(self._socket.fileno())
-        self._loop.remove_writer(self._socket.fileno())
+        self._outbox.close()
         self._socket.close()
-        self._outgoing.clear()
-        for _, task in self._calls.values():
-            task.cancel()
+        for stream in self._calls:
+            self._cancel(stream)
 
     def _read(self) -> None:
         try:
@@ -93,7 +86,7 @@ class Connection:
             self.close()
             return
         self._decoder.feed(data)
-        self._flush_due = True
+        self._outbox.hold()
         try:
             while frame := self._decoder.next_frame():
                 self._handle(frame)
@@ -102,7 +95,7 @@ class Connection:
             self.close()
             return
         self._plan_read(after_bulk=len(data) > _READ_BYTES)
-        self._flush()
+        self._outbox.flush()
 
     def _plan_read(self, after_bulk: bool) -> None:
         """Has an upload's payloads read whole and alone, so that none is copied again."""
@@ -118,16 +111,21 @@ class Connection:
         if not self._greeted:
             wire.parse_hello(frame)
             self._greeted = True
-            self._write(wire.encode_hello())
+            self._outbox.write(wire.encode_hello())
         elif frame.kind == wire.OPEN:
             self._open(frame.stream, *wire.parse_open(frame.payload))
         # Otherwise the call has ended, and the host had yet to hear of it.
         elif frame.stream in self._calls:
-            call, task = self._calls[frame.stream]
             if frame.kind == wire.CANCEL:
-                task.cancel()
+                self._cancel(frame.stream)
             else:
+                call, _ = self._calls[frame.stream]
                 call.deliver(frame)
+
+    def _cancel(self, stream: int) -> None:
+        call, task = self._calls[stream]
+        call.cancelled = True
+        task.cancel()
 
     def _open(self, stream: int, name: str, payload: bytes) -> None:
         try:
@@ -141,13 +139,13 @@ class Connection:
             request = method.request.FromString(payload)
             if isinstance(method, Immediate):
                 response = method.handle(request).SerializeToString()
-                self._write(wire.encode(wire.MESSAGE, stream, response))
+                self._outbox.write(wire.encode(wire.MESSAGE, stream, response))
                 self._end(stream, None)
                 return
         except Exception as error:
             self._end(stream, error)
             return
-        call = Call(stream, self._write)
+        call = Call(stream, self._outbox.write)
         task = self._loop.create_task(self._run(stream, method, request, call))
         # A task may be cancelled before it has begun, or count as cancelled after it has answered.
         task.add_done_callback(lambda _: self._finish(stream, None))
@@ -168,38 +166,7 @@ class Connection:
 
     def _end(self, stream: int, error: Exception | None) -> None:
         payload = _explain(error).to_proto().SerializeToString() if error else b""
-        self._write(wire.encode(wire.END, stream, payload))
-
-    def _write(self, data: bytes) -> None:
-        if self._closed or not data:
-            return
-        self._outgoing.append(data)
-        if not self._flush_due and not self._awaiting_room:
-            self._flush_due = True
-            self._loop.call_soon(self._flush)
-
-    def _flush(self) -> None:
-        self._flush_due = False
-        if not self._outgoing:
-            return
-        flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-        try:
-            sent = self._socket.sendmsg(list(islice(self._outgoing, _IOV_MAX)), (), flags)
-        except BlockingIOError:
-            sent = 0
-        except OSError:
-            self.close()
-            return
-        while sent > 0:
-            first = self._outgoing.popleft()
-            if sent < len(first):
-                self._outgoing.appendleft(memoryview(first)[sent:])
-            sent -= len(first)
-        if self._outgoing and not self._awaiting_room:
-            self._loop.add_writer(self._socket.fileno(), self._flush)
-        elif self._awaiting_room and not self._outgoing:
-            self._loop.remove_writer(self._socket.fileno())
-        self._awaiting_room = bool(self._outgoing)
+        self._outbox.write(wire.encode(wire.END, stream, payload))
 
 
 def _explain(error: Exception) -> AgentError:

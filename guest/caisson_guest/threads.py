@@ -3,10 +3,9 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from google.protobuf.message import Message
 
@@ -21,27 +20,43 @@ class Abandoned(BaseException):
 
 
 class BlockingCall:
-    """A Call for use from a thread. The call's task does each step on the thread's behalf."""
+    """A Call for use from a thread.
+
+    The thread sends and receives by itself. Handing each message to the loop would take several
+    of its turns, which cost a guest more than the message's bytes do.
+    """
 
     def __init__(self, call: Call) -> None:
         self._call = call
         self._loop = asyncio.get_running_loop()
-        self._steps: asyncio.Queue[Callable[[], Awaitable[Any]] | None] = asyncio.Queue()
-        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # Descriptors that the loop is to wait for, and then None once the work has ended.
+        self._awaited: asyncio.Queue[int | None] = asyncio.Queue()
+        self._is_readable = False
+        self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._abandoned = False
 
     def send(self, response: Message) -> None:
-        self._ask(partial(self._call.send, response))
+        self._send(response.SerializeToString())
 
     def send_bytes(self, field: int, data: bytes) -> None:
         """Sends a message with this field alone."""
-        self._ask(partial(self._call.send_encoded, bulk.prefix(field, len(data)), data))
+        self._send(bulk.prefix(field, len(data)), data)
 
     def receive(self) -> bytes | None:
-        return self._ask(self._call.receive)
+        while not self._call.can_receive:
+            self._wait()
+        with self._call.lock:
+            if self._abandoned or self._call.cancelled:
+                raise Abandoned
+            return self._call.take(at_once=True)
 
     def wait_readable(self, descriptor: int) -> None:
-        self._ask(partial(ready, descriptor))
+        self._check()
+        self._is_readable = False
+        self._loop.call_soon_threadsafe(self._awaited.put_nowait, descriptor)
+        while not self._is_readable:
+            self._wait()
+        self._check()
 
     async def run(self, work: Callable[[], T]) -> T:
         outcome: Future[T] = Future()
@@ -53,21 +68,38 @@ class BlockingCall:
                 return
             except Exception as error:
                 outcome.set_exception(error)
-            self._loop.call_soon_threadsafe(self._steps.put_nowait, None)
+            self._loop.call_soon_threadsafe(self._awaited.put_nowait, None)
 
-        threading.Thread(target=in_thread, daemon=True).start()
+        self._call.on_change = self._wake
         try:
-            while step := await self._steps.get():
-                self._results.put(await step())
+            threading.Thread(target=in_thread, daemon=True).start()
+            while (descriptor := await self._awaited.get()) is not None:
+                await ready(descriptor)
+                self._is_readable = True
+                self._wake()
         finally:
-            self._abandoned = True
-            self._results.put(None)
+            # With the lock, so that no frame of the thread's follows the call's END.
+            with self._call.lock:
+                self._abandoned = True
+            self._call.on_change = None
+            self._wake()
         return outcome.result()
 
-    def _ask(self, step: Callable[[], Awaitable[T]]) -> T:
-        if not self._abandoned:
-            self._loop.call_soon_threadsafe(self._steps.put_nowait, step)
-            result: T = self._results.get()
-            if not self._abandoned:
-                return result
-        raise Abandoned
+    def _send(self, *parts: bytes) -> None:
+        while not self._call.can_send:
+            self._wait()
+        with self._call.lock:
+            self._check()
+            self._call.put(*parts, at_once=True)
+
+    def _wake(self) -> None:
+        if self._changes.empty():
+            self._changes.put(None)
+
+    def _wait(self) -> None:
+        self._check()
+        self._changes.get()
+
+    def _check(self) -> None:
+        if self._abandoned:
+            raise Abandoned

@@ -1,6 +1,7 @@
 """The host's channel, against the agent's server on loopback and against a hostile peer."""
 
 import asyncio
+import random
 import socket
 from contextlib import aclosing, asynccontextmanager, suppress
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from caisson_guest import errors, wire
 from caisson_guest.calls import Immediate, Waiting
 from caisson_guest.server import Server
+from caisson_guest.threads import Abandoned, BlockingCall
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1 import error_pb2
 from caisson_proto.api.v1 import file_pb2 as pb
@@ -63,9 +65,46 @@ class Agent:
         return pb.WriteFileResponse(info={"size": size})
 
 
+class AgentWithThreads(Agent):
+    """The same methods, served as the file calls are."""
+
+    async def in_thread(self, work, request, call):
+        blocking, loop = BlockingCall(call), asyncio.get_running_loop()
+
+        def watched():
+            try:
+                return work(request, blocking)
+            except Abandoned:
+                with suppress(RuntimeError):  # The test's loop may have ended.
+                    loop.call_soon_threadsafe(self.cancelled.set)
+                raise
+
+        return await blocking.run(watched)
+
+    def read_forever(self, request, call):
+        def work(request, call):
+            while True:
+                call.send_bytes(
+                    pb.ReadFileResponse.DATA_FIELD_NUMBER, request.path.encode() or CHUNK
+                )
+                self.sent += 1
+
+        return self.in_thread(work, request, call)
+
+    def count(self, request, call):
+        def work(request, call):
+            if request.path == "refused":
+                raise errors.AgentError(errors.DISK_FULL, "full")
+            rest = map(pb.WriteFileRequest.FromString, iter(call.receive, None))
+            size = len(request.data) + sum(len(each.data) for each in rest)
+            return pb.WriteFileResponse(info={"size": size})
+
+        return self.in_thread(work, request, call)
+
+
 @asynccontextmanager
-async def serving(**options):
-    agent = Agent(**options)
+async def serving(kind=Agent, **options):
+    agent = kind(**options)
     agent.channel = await agent.connect()
     try:
         yield agent
@@ -76,9 +115,9 @@ async def serving(**options):
         await asyncio.sleep(0)
 
 
-@pytest.fixture
-async def agent():
-    async with serving() as agent:
+@pytest.fixture(params=[Agent, AgentWithThreads])
+async def agent(request):
+    async with serving(request.param) as agent:
         yield agent
 
 
@@ -152,6 +191,24 @@ async def test_an_upload_of_many_windows(agent):
             yield pb.WriteFileRequest(data=bytes(2**20))
 
     assert (await agent.channel.upload(WRITE, requests())).info.size == 10 * 2**20
+
+
+async def test_streams_that_overfill_the_socket_stay_whole_and_end_cleanly(agent):
+    """The channel would fault at a torn frame, or at one that follows its stream's END."""
+    agent.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 128 * 1024)
+    agent.channel.close(DONE)
+    agent.channel = await agent.connect()
+
+    async def client(seed):
+        chance = random.Random(seed)
+        for _ in range(10):
+            text = str(seed) * chance.choice([10, 5000, 300_000])
+            async with aclosing(agent.channel.stream(READ, pb.ReadFileRequest(path=text))) as read:
+                for _ in range(chance.randint(1, 5)):
+                    assert (await anext(read)).data == text.encode()
+
+    await asyncio.gather(*map(client, range(6)))
+    assert await ping(agent.channel) == 3
 
 
 async def test_a_refused_upload_fails_without_waiting_for_its_source(agent):
