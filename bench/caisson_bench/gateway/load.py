@@ -1,21 +1,22 @@
 """The load generator. It is the same on every route, and checks every response."""
 
 import asyncio
-import ssl
+import tempfile
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import cast
+from pathlib import Path
 
 import httptools
 import uvloop
 
 from caisson_bench.gateway import origin
 from caisson_bench.gateway.namespaces import Namespace
+from caisson_bench.gateway.tls_end import TlsEnd
+from caisson_lib.policy import parse_host
+from caisson_netgw.tls import Tls, host_context
 
 _PATIENCE_SECONDS = 120
-# With fresh memory for each read, page faults would make the client slower than what it measures.
-_BUFFER = memoryview(bytearray(256 * 1024))
 
 
 @dataclass(frozen=True)
@@ -37,33 +38,32 @@ class Rate:
     per_second: float
 
 
-class _Client(asyncio.BufferedProtocol):
+class _Client(TlsEnd):
     """Sends the next request as soon as the last is answered."""
 
-    def __init__(self, request: bytes, size: int) -> None:
+    def __init__(self, tls: Tls, request: bytes, size: int) -> None:
+        super().__init__(tls)
         self._request = request
         self._size = size
         self._parser = httptools.HttpResponseParser(self)
         self._received = 0
         self._answered = 0
         self._deadline = 0.0
-        self._done: asyncio.Future[int] | None = None
+        # The first request goes as soon as the handshake allows.
+        self.done: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+    def opened(self) -> None:
+        self.send(self._request)
 
     def repeat_until(self, deadline: float) -> asyncio.Future[int]:
         """Makes at least one request, and gives the number answered."""
         self._answered, self._deadline = 0, deadline
-        self._done = asyncio.get_running_loop().create_future()
-        self._transport.write(self._request)
-        return self._done
+        self.done = asyncio.get_running_loop().create_future()
+        self.send(self._request)
+        return self.done
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _BUFFER
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self._parser.feed_data(_BUFFER[:nbytes])
+    def received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
 
     def on_body(self, body: bytes) -> None:
         self._received += len(body)
@@ -74,16 +74,16 @@ class _Client(asyncio.BufferedProtocol):
         if (status, size) != (200, self._size):
             self._fail(f"got status {status} and {size} bytes, not 200 and {self._size}")
         elif time.perf_counter() < self._deadline:
-            self._transport.write(self._request)
-        elif self._done and not self._done.done():
-            self._done.set_result(self._answered)
+            self.send(self._request)
+        elif not self.done.done():
+            self.done.set_result(self._answered)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._fail("lost its connection")
 
     def _fail(self, what: str) -> None:
-        if self._done and not self._done.done():
-            self._done.set_exception(RuntimeError(f"The load generator {what}."))
+        if not self.done.done():
+            self.done.set_exception(RuntimeError(f"The load generator {what}."))
 
 
 def drive(route: Route, *, connections: int, seconds: float, large: bool = False) -> Rate:
@@ -98,21 +98,22 @@ async def _drive(route: Route, connections: int, seconds: float, large: bool) ->
         f"GET {path} HTTP/1.1\r\nHost: {origin.HOST}\r\nUser-Agent: caisson-bench\r\n"
         f"Accept: */*\r\nAuthorization: Bearer {route.token}\r\n\r\n"
     ).encode()
-    context = ssl.create_default_context(cadata=route.trust)
-    context.set_alpn_protocols(["http/1.1"])
+    with tempfile.NamedTemporaryFile("w", buffering=1) as roots:
+        roots.write(route.trust)
+        context = host_context(Path(roots.name))
+
+    def new_client() -> _Client:
+        return _Client(Tls.with_host(context, parse_host(origin.HOST), http2=False), request, size)
+
     clients = []
     with ExitStack() as stack:
         async with asyncio.timeout(seconds + _PATIENCE_SECONDS):
             for _ in range(connections):
                 transport, client = await asyncio.get_running_loop().create_connection(
-                    lambda: _Client(request, size),
-                    route.address,
-                    route.port,
-                    ssl=context,
-                    server_hostname=origin.HOST,
+                    new_client, route.address, route.port
                 )
                 stack.enter_context(closing(transport))
-                await client.repeat_until(0)
+                await client.done
                 clients.append(client)
             start = time.perf_counter()
             counts = await asyncio.gather(*(c.repeat_until(start + seconds) for c in clients))
