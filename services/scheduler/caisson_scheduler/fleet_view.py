@@ -22,6 +22,12 @@ def share_of(known: Sequence[Worker], living: Sequence[int], number: int) -> lis
     return [w for w in known if living[zlib.crc32(w.id.encode()) % len(living)] == number]
 
 
+async def own_share(connection: Connection, known: list[Worker], number: int) -> list[Worker]:
+    if len(known) < 2:
+        return known
+    return share_of(known, await schedulers.living(connection), number)
+
+
 class FleetView:
     def __init__(self) -> None:
         self._known: list[Worker] = []
@@ -50,12 +56,6 @@ class FleetView:
         if need not in self._ranked:
             self._ranked[need] = ranks(known, need)
         return self._ranked[need]
-
-    async def own(self, connection: Connection, number: int) -> list[Worker]:
-        known = await self.recent(connection)
-        if len(known) < 2:
-            return known
-        return share_of(known, await schedulers.living(connection), number)
 
     async def any_address(self, connection: Connection) -> str:
         """For work on the store, which all workers share."""

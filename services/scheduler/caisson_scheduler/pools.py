@@ -10,6 +10,7 @@ from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError
 from caisson_lib.faults import fault_point
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.fleet_view import own_share
 from caisson_scheduler.jobs import Jobs
 from caisson_scheduler.machines import warm_ref
 from caisson_scheduler.names import new_id
@@ -66,7 +67,7 @@ class Pools:
                 await pools.note_use(connection, key, self._used.pop(key))
             wanted = await self.wanted(connection)
             known = await self._backends.fleet.recent(connection)
-            own = await self._backends.fleet.own(connection, self._backends.presence.number)
+            own = await own_share(connection, known, self._backends.presence.number)
         proven = [key for key in wanted if any(worker.has_prepared(*key) for worker in known)]
         for worker in own:
             unfinished = not all(warm.ready for warm in worker.warm)

@@ -10,6 +10,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef
 from caisson_scheduler import drain, drift
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.fleet_view import own_share
 from caisson_scheduler.jobs import Jobs
 from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.operations import Operations
@@ -43,7 +44,8 @@ class Reconciler:
         async with backends.database.connection() as connection:
             busy = await sandboxes.busy(connection, backends.presence.number)
             to_wake = await sandboxes.to_wake(connection)
-            own = await backends.fleet.own(connection, backends.presence.number)
+            known = await backends.fleet.recent(connection)
+            own = await own_share(connection, known, backends.presence.number)
             stranded = await sandboxes.stranded(connection) if backends.cluster.enabled else []
         for sandbox_id, operation_id in busy:
             if not self._operations.is_driving(operation_id):
