@@ -6,7 +6,13 @@ from pathlib import Path
 import click
 
 from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
-from caisson_lib.cluster.credentials import AUTHORITY, AUTHORITY_KEY, KEY, Credentials
+from caisson_lib.cluster.credentials import (
+    AUTHORITY,
+    AUTHORITY_KEY,
+    KEY,
+    Credentials,
+    read_authority,
+)
 from caisson_lib.cluster.identity import CONTROL, Identity, Kind
 from caisson_lib.errors import CaissonError
 from caisson_lib.files import write_atomically
@@ -45,7 +51,7 @@ def _new_authority(vault: Path) -> ClusterAuthority:
 
 def _kept_authority(vault: Path) -> ClusterAuthority:
     try:
-        return ClusterAuthority(*((vault / n).read_bytes() for n in (AUTHORITY, AUTHORITY_KEY)))
+        return read_authority(vault)
     except (OSError, ValueError) as error:
         raise click.ClickException(
             f"The authority in {vault} is of no use: {error}. Restore the folder from a backup."

@@ -5,7 +5,12 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from caisson_lib.cluster.certificates import Certified, belong_together, read_certificate
+from caisson_lib.cluster.certificates import (
+    Certified,
+    ClusterAuthority,
+    belong_together,
+    read_certificate,
+)
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.files import write_atomically
 
@@ -40,6 +45,11 @@ class Credentials:
         write_atomically(folder / AUTHORITY, self.authority)
         write_atomically(folder / KEY, self.key)
         write_atomically(folder / CERTIFICATE, self.certificate)
+
+
+def read_authority(folder: Path) -> ClusterAuthority:
+    """From the vault's folder. Raises OSError or ValueError."""
+    return ClusterAuthority(*((folder / n).read_bytes() for n in (AUTHORITY, AUTHORITY_KEY)))
 
 
 class CredentialFolder:

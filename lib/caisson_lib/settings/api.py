@@ -2,17 +2,25 @@
 
 import re
 from ipaddress import IPv4Address, IPv6Address
+from typing import Annotated
 from urllib.parse import SplitResult, urlsplit
 
-from pydantic import Field, IPvAnyAddress, field_validator
+from pydantic import BeforeValidator, Field, IPvAnyAddress, field_validator
 
 from caisson_lib.settings.section import Section
 
 _INGRESS_URL = re.compile(r"(https?://([a-z0-9-]+\.)*[a-z][a-z0-9-]*(:[0-9]{1,5})?)?")
 
 
+def _take_localhost(host: object) -> object:
+    return "127.0.0.1" if str(host).strip().lower() == "localhost" else host
+
+
+ListenAddress = Annotated[IPvAnyAddress, BeforeValidator(_take_localhost)]
+
+
 class ApiSettings(Section):
-    host: IPvAnyAddress = IPv4Address("127.0.0.1")
+    host: ListenAddress = IPv4Address("127.0.0.1")
     # Zero takes any free port.
     port: int = Field(default=8470, ge=0, le=65535)
     grpc_port: int = Field(default=8471, ge=0, le=65535)
@@ -33,11 +41,6 @@ class ApiSettings(Section):
         if not _INGRESS_URL.fullmatch(url):
             raise ValueError("write a scheme and a domain, such as https://sandboxes.example.com")
         return url
-
-    @field_validator("host", mode="before")
-    @classmethod
-    def _take_localhost(cls, host: object) -> object:
-        return "127.0.0.1" if str(host).strip().lower() == "localhost" else host
 
 
 def authority(host: IPv4Address | IPv6Address, port: int) -> str:

@@ -2,8 +2,9 @@
 
 from ipaddress import IPv4Address
 
-from pydantic import Field, IPvAnyAddress, field_validator
+from pydantic import Field
 
+from caisson_lib.settings.api import ListenAddress
 from caisson_lib.settings.section import Section
 
 # In the order of their ports, so that one file suits services that share a host or a pod.
@@ -11,14 +12,9 @@ _SERVICES = ("api", "scheduler", "vault", "vmm", "netgw")
 
 
 class MetricsSettings(Section):
-    host: IPvAnyAddress = IPv4Address("127.0.0.1")
+    host: ListenAddress = IPv4Address("127.0.0.1")
     # The first of five. Zero serves no metrics.
     port: int = Field(default=0, ge=0, le=65536 - len(_SERVICES))
 
     def port_of(self, service: str) -> int:
         return self.port + _SERVICES.index(service)
-
-    @field_validator("host", mode="before")
-    @classmethod
-    def _take_localhost(cls, host: object) -> object:
-        return "127.0.0.1" if str(host).strip().lower() == "localhost" else host

@@ -33,11 +33,7 @@ class Page:
 
     @classmethod
     def asked(cls, size: int, token: str, oldest_first: bool = False) -> Self:
-        if not re.fullmatch(r"[0-9]{0,18}", token):
-            raise CaissonError(
-                Reason.INVALID_ARGUMENT,
-                "page_token is not one that Caisson gave. Pass next_page_token as it came.",
-            )
+        check_token(token, r"[0-9]{0,18}")
         start = 0 if oldest_first else 2**63 - 1
         return cls(size or DEFAULT_PAGE_SIZE, int(token) if token else start, oldest_first)
 
@@ -54,3 +50,11 @@ class Page:
                 break
             shown += 1
         return messages[:shown], str(records[shown - 1].position) if shown < len(records) else ""
+
+
+def check_token(token: str, pattern: str) -> None:
+    if not re.fullmatch(pattern, token):
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT,
+            "page_token is not one that Caisson gave. Pass next_page_token as it came.",
+        )

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from caisson_lib.caller import require_root
 from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
-from caisson_lib.cluster.credentials import AUTHORITY, AUTHORITY_KEY, Credentials
+from caisson_lib.cluster.credentials import Credentials, read_authority
 from caisson_lib.cluster.gate import peer_identity
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.cluster.join_token import encode_token
@@ -24,11 +24,11 @@ _TOKEN_SECONDS = 3600
 _TRUST_SECONDS = 1
 
 
-def _read_authority(settings: ClusterSettings) -> ClusterAuthority | None:
+def _own_authority(settings: ClusterSettings) -> ClusterAuthority | None:
     if not (folder := settings.tls_dir):
         return None
     try:
-        return ClusterAuthority(*((folder / n).read_bytes() for n in (AUTHORITY, AUTHORITY_KEY)))
+        return read_authority(folder)
     except (OSError, ValueError) as error:
         raise SystemExit(
             f"The vault cannot use the cluster's authority in {folder}: {error}. "
@@ -39,7 +39,7 @@ def _read_authority(settings: ClusterSettings) -> ClusterAuthority | None:
 class Members:
     def __init__(self, log: AuditLog, settings: ClusterSettings) -> None:
         self._log = log
-        self._authority = _read_authority(settings)
+        self._authority = _own_authority(settings)
         self._lifetime = timedelta(seconds=settings.certificate_seconds)
         self._trusted_until: dict[Identity, float] = {}
 

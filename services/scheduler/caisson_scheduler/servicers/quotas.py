@@ -1,6 +1,5 @@
 """QuotaService."""
 
-import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -13,7 +12,7 @@ from caisson_lib.scopes import governed_scope, requested_scope
 from caisson_proto.api.v1 import quota_pb2 as pb
 from caisson_scheduler import metering
 from caisson_scheduler.backends import Backends
-from caisson_scheduler.paging import DEFAULT_PAGE_SIZE
+from caisson_scheduler.paging import DEFAULT_PAGE_SIZE, check_token
 from caisson_scheduler.records import timestamp
 from caisson_scheduler.store import accounts
 from caisson_scheduler.store.accounts import Account
@@ -42,11 +41,7 @@ class QuotaServicer:
         scope = requested_scope(request.scope, current_caller().scope)
         size = request.page_size or DEFAULT_PAGE_SIZE
         # It is the first scope of its page.
-        if not re.fullmatch(r"[a-z0-9._/-]*", request.page_token):
-            raise CaissonError(
-                Reason.INVALID_ARGUMENT,
-                "page_token is not one that Caisson gave. Pass next_page_token as it came.",
-            )
+        check_token(request.page_token, r"[a-z0-9._/-]*")
         async with self._database.connection() as connection:
             found = await accounts.page(connection, scope, request.page_token, size + 1)
             usages = await _usages(connection, found[:size], request)

@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import time
+from contextlib import AbstractAsyncContextManager
+
+import grpc
 
 from caisson_lib.cluster.certificates import new_key, public_half
 from caisson_lib.cluster.credentials import KEY, Credentials
@@ -86,17 +89,19 @@ class Enrolment:
         except (OSError, ValueError):
             return None
 
+    def _dial_vault(self, shown: Credentials) -> AbstractAsyncContextManager[grpc.aio.Channel]:
+        tls = Tls(lambda: shown, _VAULT, replicated=True)
+        return dial(self._settings.cluster.target("vault"), "vault", tls)
+
     async def _renew(self, held: Credentials) -> None:
-        target = self._settings.cluster.target("vault")
-        async with dial(target, "vault", Tls(lambda: held, _VAULT, replicated=True)) as channel:
+        async with self._dial_vault(held) as channel:
             request = RenewRequest(worker_id=self._name)
             answer = await MembershipServiceStub(channel).Renew(request, timeout=_CALL_SECONDS)
         Credentials(held.authority, answer.certificate, held.key).write(self._folder)
 
     async def _join(self) -> None:
         token, key = self._token(), self._key()
-        target = self._settings.cluster.target("vault")
-        async with dial(target, "vault", Tls(lambda: token, _VAULT, replicated=True)) as channel:
+        async with self._dial_vault(token) as channel:
             request = JoinRequest(worker_id=self._name, public_key=public_half(key))
             answer = await MembershipServiceStub(channel).Join(request, timeout=_CALL_SECONDS)
         Credentials(token.authority, answer.certificate, key).write(self._folder)
