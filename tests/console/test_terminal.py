@@ -12,7 +12,8 @@ def shell(box, admin):
 
 
 def test_it_types_interrupts_and_resizes(shell):
-    shell.page.keyboard.type("echo $((6*7)); echo žluť-$((1+1)); sleep 900\n")
+    # The job itself prints, since bash loses a Ctrl-C that comes while it is starting one.
+    shell.page.keyboard.type("sh -c 'echo $((6*7)); echo žluť-$((1+1)); exec sleep 900'\n")
     expect(shell.screen).to_contain_text(re.compile("42.*žluť-2"))
     shell.press("Control+c")
     expect(shell.screen).to_contain_text(re.compile(r"\^C.*\$"))
