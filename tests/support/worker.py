@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import grpc
 
 from caisson_lib.errors import from_rpc_error
+from caisson_lib.serve import FLOW_CONTROL
 from caisson_proto.api.v1 import file_pb2_grpc, process_pb2, process_pb2_grpc
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1 import machine_pb2, machine_pb2_grpc
@@ -40,7 +41,9 @@ class Worker:
         with ExitStack() as stack:
             stack.enter_context(self.installation.fault("supervisor.start.scheduler"))
             self.installation.kill("scheduler")
-            channel = stack.enter_context(grpc.insecure_channel(self.home.socket("vmm")))
+            # As the api dials it. gRPC's own window grows past the output that a small VM retains.
+            channel = grpc.insecure_channel(self.home.socket("vmm"), FLOW_CONTROL)
+            stack.enter_context(channel)
             self.machines = machine_pb2_grpc.MachineServiceStub(channel)
             self.processes = process_pb2_grpc.ProcessServiceStub(channel)
             self.files = file_pb2_grpc.FileServiceStub(channel)
