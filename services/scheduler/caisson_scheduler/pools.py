@@ -40,7 +40,7 @@ class Pools:
         self._used[key] += creates
         self._nudged.set()
 
-    async def wanted(self, connection: Connection) -> dict[PoolKey, int]:
+    async def wanted(self, connection: Connection, known: list[Worker]) -> dict[PoolKey, int]:
         """How many warm VMs each worker should have, of each kind."""
         settings = self._backends.settings
         if not (settings.pool_size or self._backends.cluster.enabled):
@@ -48,7 +48,6 @@ class Pools:
         demand = await pools.demand(connection, settings.pool_idle_seconds, settings.max_pools)
         if not settings.pool_size:
             return dict.fromkeys(demand, 0)
-        known = await self._backends.fleet.recent(connection)
         serving = sum(worker.online and not worker.draining for worker in known)
         return {
             key: target(creates, serving, settings.pool_size, settings.pool_max_size)
@@ -65,8 +64,8 @@ class Pools:
         async with self._backends.database.connection() as connection:
             for key in list(self._used):
                 await pools.note_use(connection, key, self._used.pop(key))
-            wanted = await self.wanted(connection)
             known = await self._backends.fleet.recent(connection)
+            wanted = await self.wanted(connection, known)
             own = await own_share(connection, known, self._backends.presence.number)
         proven = [key for key in wanted if any(worker.has_prepared(*key) for worker in known)]
         for worker in own:
@@ -100,7 +99,8 @@ class Pools:
         """Drops the records of VMs that are not wanted, and adds one for the next that is."""
         filler = self._backends.presence.number
         async with self._backends.database.transaction() as connection:
-            wanted = await self.wanted(connection)
+            known = await self._backends.fleet.recent(connection)
+            wanted = await self.wanted(connection, known)
             if not await workers.lock_placement(connection):
                 return None
             await pools.remove_unfinished(connection, worker_id, filler)

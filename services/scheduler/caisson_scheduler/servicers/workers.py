@@ -21,7 +21,7 @@ class WorkerServicer:
     async def ListWorkers(self, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
         async with self._backends.database.connection() as connection:
             known = await self._backends.fleet.exact(connection)
-            wanted = await self._pools.wanted(connection)
+            wanted = await self._pools.wanted(connection, known)
         return pb.ListWorkersResponse(workers=[self._shown(worker, wanted) for worker in known])
 
     async def DrainWorker(self, request: pb.DrainWorkerRequest) -> pb.DrainWorkerResponse:
