@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from caisson_lib.policy import (
     OVERRIDE_HEADERS,
-    Decision,
     Host,
     PolicyError,
     parse_authority,
@@ -18,7 +17,7 @@ from caisson_lib.policy.targets import Network
 from caisson_netgw.credentials.inject import basic_login
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.http.messages import HOP_BY_HOP, Field, Request, Response
-from caisson_netgw.refusal import blocked, denied, failed, malformed
+from caisson_netgw.refusal import blocked, failed, malformed
 
 _ABSOLUTE = re.compile(rb"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
 _STEERING = frozenset({b"host", b"content-length", b"transfer-encoding"})
@@ -113,14 +112,12 @@ def check_overrides(request: Request) -> None:
         )
 
 
-def check_revoked(request: Request, placeholders: Mapping[str, bytes]) -> None:
-    """Else the host would get the placeholder, and its 401 would not say why."""
+def revoked_secret(request: Request, placeholders: Mapping[str, bytes]) -> str | None:
+    """The one whose placeholder the host would get. Its 401 would not say why."""
     shown = b"\n".join(
         [*request.values.values(), basic_login(request.values.get(b"authorization"))]
     )
-    for name, placeholder in placeholders.items():
-        if placeholder in shown:
-            raise denied(Decision(False, "", f"The secret {name} was revoked."))
+    return next((name for name, each in placeholders.items() if each in shown), None)
 
 
 def check_trailers(trailers: list[Field]) -> None:

@@ -130,8 +130,9 @@ class Exchange:
         sandbox = self._sandbox
         for _ in range(_STALE_RETRIES):
             rights = self._screen()
-            if rights.revoked:
-                guards.check_revoked(self._request, rights.revoked)
+            if rights.revoked and (name := guards.revoked_secret(self._request, rights.revoked)):
+                self._record.secrets[:] = [name]
+                raise denied(Decision(False, "", f"The secret {name} was revoked."))
             covering = [secret for secret in rights.secrets if self._may_carry(secret)]
             outgoing, secrets = inject(self._request, covering, sandbox.needles)
             if not secrets:

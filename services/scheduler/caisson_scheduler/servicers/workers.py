@@ -10,6 +10,7 @@ from caisson_scheduler.pool_plan import Pool, PoolKey, allot, members
 from caisson_scheduler.pools import Pools
 from caisson_scheduler.records import timestamp
 from caisson_scheduler.roster import Roster
+from caisson_scheduler.store import templates
 
 
 class WorkerServicer:
@@ -22,7 +23,12 @@ class WorkerServicer:
         async with self._backends.database.connection() as connection:
             known = await self._backends.fleet.exact(connection)
             wanted = await self._pools.wanted(connection, known)
-        return pb.ListWorkersResponse(workers=[self._shown(worker, wanted) for worker in known])
+            shown = [self._shown(worker, wanted) for worker in known]
+            pools = [pool for worker in shown for pool in worker.pools]
+            names = await templates.names_by_key(connection, [pool.template for pool in pools])
+        for pool in pools:
+            pool.template = names.get(pool.template, pool.template)
+        return pb.ListWorkersResponse(workers=shown)
 
     async def DrainWorker(self, request: pb.DrainWorkerRequest) -> pb.DrainWorkerResponse:
         worker = await set_draining(self._backends, request.id, "drain")

@@ -149,6 +149,18 @@ async def version(connection: Connection, template: Template, tag: str | None) -
     return Version(row[0], row[1], Size(*row[2:]))
 
 
+async def names_by_key(connection: Connection, keys: Sequence[str]) -> dict[str, str]:
+    """`name`, or `name:tag`, for each of the workers' keys that stands for a tagged build."""
+    rows = await connection.fetch(
+        """SELECT DISTINCT ON (object_id) object_id, t.name, g.name FROM builds b
+        JOIN templates t ON t.id = b.template_id JOIN template_tags g ON g.build_id = b.id
+        WHERE object_id = ANY($1) ORDER BY object_id, g.name <> $2, g.name""",
+        [key.removeprefix(BUILT) for key in keys if key.startswith(BUILT)],
+        DEFAULT_TAG,
+    )
+    return {BUILT + key: name if tag == DEFAULT_TAG else f"{name}:{tag}" for key, name, tag in rows}
+
+
 async def tag(connection: Connection, template_id: str, build_id: str, tags: Sequence[str]) -> None:
     await connection.execute(
         """INSERT INTO template_tags SELECT $1, unnest($2::text[]), $3
