@@ -34,10 +34,15 @@ class Ceiling:
         )
 
 
-def check_ceiling(policy: Policy, ceilings: Iterable[tuple[str, Policy]]) -> None:
+def check_ceiling(
+    policy: Policy, ceilings: Iterable[tuple[str, Policy]], held: Policy | None = None
+) -> None:
+    """Rules that are `held` already pass, or a tightened ceiling would block every other change."""
+    kept = set(parse_rules(held.allow if held else [], deny=False))
+    added = [rule for rule in parse_rules(policy.allow, deny=False) if rule not in kept]
     for scope, limit in ceilings:
         ceiling = Ceiling(scope, limit)
-        for rule in parse_rules(policy.allow, deny=False):
+        for rule in added:
             if objection := ceiling.objection(rule):
                 raise CaissonError(
                     Reason.POLICY_REFUSED,
