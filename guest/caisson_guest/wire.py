@@ -23,7 +23,6 @@ HELLO, OPEN, MESSAGE, END, CANCEL, CREDIT = range(1, 7)
 
 MAX_GUEST_PAYLOAD = 512 * 1024
 MAX_HOST_PAYLOAD = 4 * 1024 * 1024
-MAX_STREAMS = 320
 MAX_BATCH_ITEMS = 1024
 WINDOW = 512 * 1024
 # Charged for each message, so that a window bounds the number of messages as well as their bytes.

@@ -18,7 +18,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1 import error_pb2
 from caisson_proto.api.v1 import file_pb2 as pb
 from caisson_proto.guest.v1 import agent_pb2
-from caisson_vmm.channel import Channel
+from caisson_vmm.channel import Channel, places
 
 FILES = pb.DESCRIPTOR.services_by_name["FileService"].methods_by_name
 READ, WRITE, STAT, LIST = (FILES[n] for n in ("ReadFile", "WriteFile", "StatFile", "ListFiles"))
@@ -244,13 +244,41 @@ async def test_the_agent_accepts_only_its_host():
         assert (await failure(ping(agent.channel))).reason == Reason.GUEST_FAULT
 
 
-async def test_pings_get_through_when_no_other_call_can(agent):
+@pytest.fixture
+async def crowd(agent):
+    """Streams that hold every place for ordinary calls."""
     streams = [agent.channel.stream(READ, pb.ReadFileRequest()) for _ in range(256)]
     await asyncio.gather(*map(anext, streams))
-    assert (await failure(stat(agent.channel))).reason == Reason.LIMIT_EXCEEDED
-    assert await ping(agent.channel) == 3
+    yield streams
     for stream in streams:
         await stream.aclose()
+
+
+async def test_calls_past_the_limit_wait_their_turn_and_pings_do_not(agent, crowd):
+    waiting = [asyncio.ensure_future(failure(stat(agent.channel))) for _ in range(20)]
+    order = []
+    for call in waiting:
+        call.add_done_callback(order.append)
+    assert await ping(agent.channel) == await ping(agent.channel) == 3
+    assert not order
+    await crowd[0].aclose()
+    # Only the agent knows that it lacks this method.
+    assert {error.reason for error in await asyncio.gather(*waiting)} == {Reason.WRONG_STATE}
+    assert order == waiting
+
+
+@pytest.mark.parametrize("bound", ["MAX_WAIT_SECONDS", "MAX_WAITING"])
+async def test_the_wait_for_a_place_is_bounded(agent, crowd, monkeypatch, bound):
+    monkeypatch.setattr(places, bound, 0)
+    refusal = await failure(stat(agent.channel))
+    assert refusal.reason == Reason.LIMIT_EXCEEDED and "not begun" in refusal.message
+
+
+async def test_waiting_calls_fail_as_soon_as_the_channel_closes(agent, crowd):
+    waiting = asyncio.gather(*(failure(stat(agent.channel)) for _ in range(3)))
+    await ping(agent.channel)
+    agent.channel.close(CaissonError(Reason.WRONG_STATE, "Suspended."))
+    assert [error.message for error in await waiting] == ["Suspended."] * 3
 
 
 async def test_a_flood_of_tiny_messages_leaves_the_loop_its_turns(agent):

@@ -2,8 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, Self
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -11,20 +11,17 @@ from google.protobuf.message import Message
 
 from caisson_guest import wire
 from caisson_lib.errors import CaissonError, Reason
-from caisson_vmm.channel import replies
+from caisson_vmm.channel import places, replies
 from caisson_vmm.channel.connection import Connection, Stream
 
 _MESSAGES_PER_TURN = 32
-# Half of the calls that a sandbox can have, so that traffic to a port never locks out commands.
-MAX_TUNNELS = 128
 
 
 class Channel:
-    """Failures are CaissonError. Cancelling a call cancels it in the guest. Nothing times out."""
+    """Failures are CaissonError. Cancelling a call cancels it in the guest. It has no timeout."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._tunnels = 0
 
     @classmethod
     async def open(cls, connected: socket.socket) -> Self:
@@ -42,12 +39,12 @@ class Channel:
         self._connection.close(error)
 
     async def call(self, method: MethodDescriptor, request: Message) -> Any:
-        with self._holding(method) as stream:
+        async with self._holding(method) as stream:
             await self._connection.start(stream, method.full_name, request.SerializeToString())
             return await self._only_response(stream, method)
 
     async def stream(self, method: MethodDescriptor, request: Message) -> AsyncGenerator[Any, None]:
-        with self._holding(method) as stream:
+        async with self._holding(method) as stream:
             await self._connection.start(stream, method.full_name, request.SerializeToString())
             async with aclosing(self._responses(stream, method)) as responses:
                 async for response in responses:
@@ -56,13 +53,7 @@ class Channel:
     async def converse(
         self, method: MethodDescriptor, first: Message, rest: AsyncIterator[Message]
     ) -> AsyncGenerator[Any, None]:
-        if self._tunnels >= MAX_TUNNELS:
-            raise CaissonError(
-                Reason.LIMIT_EXCEEDED,
-                f"The sandbox has {MAX_TUNNELS} connections to its ports. Wait for some to end.",
-            )
-        with self._holding(method) as stream:
-            self._tunnels += 1
+        async with self._holding(method) as stream:
             sending = None
             try:
                 await self._connection.start(stream, method.full_name, first.SerializeToString())
@@ -71,7 +62,6 @@ class Channel:
                     async for response in responses:
                         yield response
             finally:
-                self._tunnels -= 1
                 if sending:
                     sending.cancel()
 
@@ -81,7 +71,7 @@ class Channel:
         first = await anext(remaining, None)
         if first is None:
             raise CaissonError(Reason.INVALID_ARGUMENT, "The upload has no messages.")
-        with self._holding(method) as stream:
+        async with self._holding(method) as stream:
             await self._connection.start(stream, method.full_name, first.SerializeToString())
             sending = asyncio.create_task(self._send_all(stream, remaining))
             answer = asyncio.create_task(self._only_response(stream, method))
@@ -95,10 +85,9 @@ class Channel:
                 answer.cancel()
                 await asyncio.gather(sending, answer, return_exceptions=True)
 
-    @contextmanager
-    def _holding(self, method: MethodDescriptor) -> Iterator[Stream]:
-        is_own = method.containing_service.name == "AgentService"
-        stream = self._connection.hold(reserved=is_own or method.name == "SignalProcess")
+    @asynccontextmanager
+    async def _holding(self, method: MethodDescriptor) -> AsyncIterator[Stream]:
+        stream = await self._connection.hold(places.kind_of(method))
         try:
             yield stream
         except wire.ProtocolError as problem:

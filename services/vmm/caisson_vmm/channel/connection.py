@@ -11,11 +11,10 @@ from typing import cast
 
 from caisson_guest import wire
 from caisson_lib.errors import CaissonError, Reason
-from caisson_vmm.channel import replies
+from caisson_vmm.channel import places, replies
 
-# The last places are kept for pings and signals, so that a busy sandbox can still be commanded.
-_RESERVED_STREAMS = 64
-_MAX_UNANSWERED_CANCELS = 4096
+# Besides those that callers hold, there are cancelled ones that the guest has yet to end.
+_MAX_OPEN = sum(places.LIMITS.values()) + 4096
 _FRAMES_PER_TURN = 64
 # Senders wait long before this. Only credits for a guest that has stopped reading could reach it.
 _MAX_WRITE_BUFFER = 2 * wire.MAX_HOST_PAYLOAD
@@ -47,31 +46,27 @@ class Connection(asyncio.Protocol):
         self.error: CaissonError | None = None
         self._decoder = wire.Decoder(wire.MAX_GUEST_PAYLOAD)
         # Those that a caller holds, and those that the guest has yet to end.
-        self._held: set[Stream] = set()
+        self._held: dict[Stream, places.Places] = {}
         self._open: dict[int, Stream] = {}
+        self._places = {kind: places.Places(kind) for kind in places.LIMITS}
         self._last_number = 0
         self._greeted = False
         self._writable = True
         self._backlogged = False
 
-    def hold(self, reserved: bool) -> Stream:
+    async def hold(self, kind: str) -> Stream:
         self._raise_if_closed()
-        limit = wire.MAX_STREAMS - (0 if reserved else _RESERVED_STREAMS)
-        if len(self._held) >= limit:
-            raise CaissonError(
-                Reason.LIMIT_EXCEEDED,
-                f"The sandbox has {limit} calls under way. Wait for some to end, or close them.",
-            )
+        await self._places[kind].take()
         stream = Stream()
-        self._held.add(stream)
+        self._held[stream] = self._places[kind]
         return stream
 
     def release(self, stream: Stream) -> None:
-        self._held.discard(stream)
+        self._held.pop(stream).give_back()
         stream.arrived.clear()
         if stream.number in self._open:
             self._write(wire.encode(wire.CANCEL, stream.number))
-            if len(self._open) > wire.MAX_STREAMS + _MAX_UNANSWERED_CANCELS:
+            if len(self._open) > _MAX_OPEN:
                 self.fault("it has stopped answering")
 
     async def start(self, stream: Stream, method: str, request: bytes) -> None:
@@ -132,6 +127,9 @@ class Connection(asyncio.Protocol):
         for stream in self._held:
             if not stream.ended:
                 stream.end(error)
+        # Each waiting call then fails to start, and passes its place on to the next.
+        for each in self._places.values():
+            each.give_back()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
