@@ -17,6 +17,7 @@ _TERMINAL_BYTES = 128 * 1024
 # A background child that floods its pipe is slowed, so that the agent does not spin for nothing.
 _DISCARD_PAUSE_SECONDS = 0.01
 _MAX_WAITING_INPUTS = 8
+_MAX_WRITERS = 64
 
 
 class Outputs:
@@ -84,9 +85,11 @@ class Input:
         self._room: asyncio.Task[None] | None = None
         self._closed = False
         self._mid_line = False
-        self._written = 0
+        # By writer, the latest last.
+        self._written: dict[str, int] = {}
 
-    async def write(self, data: bytes, offset: int | None, close: bool) -> None:
+    async def write(self, data: bytes, offset: int | None, close: bool, writer: str) -> int:
+        """Gives how much of the writer's input the process has had."""
         if self._waiting >= _MAX_WAITING_INPUTS:
             raise AgentError(
                 errors.LIMIT_EXCEEDED,
@@ -95,12 +98,16 @@ class Input:
         self._waiting += 1
         try:
             async with self._turn:
-                await self._write_all(data if offset is None else self._unwritten(data, offset))
+                written = self._recall(writer)
+                if offset is not None:
+                    data = _unwritten(data, offset, written)
+                await self._write_all(data, writer)
                 if close and not self._is_terminal:
                     self.close()
                 elif close and not self._closed:
                     # A terminal cannot be half closed. Ctrl-D ends a line, and then the input.
-                    await self._write_all(b"\x04\x04" if self._mid_line else b"\x04", counted=False)
+                    await self._write_all(b"\x04\x04" if self._mid_line else b"\x04", None)
+                return self._written[writer]
         finally:
             self._waiting -= 1
             self._release()
@@ -116,16 +123,13 @@ class Input:
             os.close(self._descriptor)
             self._descriptor = -1
 
-    def _unwritten(self, data: bytes, offset: int) -> bytes:
-        if offset > self._written:
-            raise AgentError(
-                errors.INVALID_ARGUMENT,
-                f"The process has had {self._written} bytes of input, so offset {offset} would "
-                "leave a gap. Send the earlier input first.",
-            )
-        return data[self._written - offset :]
+    def _recall(self, writer: str) -> int:
+        self._written[writer] = self._written.pop(writer, 0)
+        if len(named := [name for name in self._written if name]) > _MAX_WRITERS:
+            del self._written[named[0]]
+        return self._written[writer]
 
-    async def _write_all(self, data: bytes, counted: bool = True) -> None:
+    async def _write_all(self, data: bytes, writer: str | None) -> None:
         left = memoryview(data)
         while left:
             if self._closed:
@@ -133,7 +137,8 @@ class Input:
             try:
                 count = os.write(self._descriptor, left)
                 left = left[count:]
-                self._written += count if counted else 0
+                if writer is not None:
+                    self._written[writer] += count
             except BlockingIOError:
                 await self._wait_for_room()
             except OSError:
@@ -149,6 +154,16 @@ class Input:
         finally:
             self._room.cancel()
             await asyncio.wait([self._room])
+
+
+def _unwritten(data: bytes, offset: int, written: int) -> bytes:
+    if offset > written:
+        raise AgentError(
+            errors.INVALID_ARGUMENT,
+            f"The process has had {written} bytes of input, so offset {offset} would "
+            "leave a gap. Send the earlier input first.",
+        )
+    return data[written - offset :]
 
 
 def _read(descriptor: int) -> bytes | None:

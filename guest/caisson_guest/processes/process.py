@@ -106,14 +106,15 @@ class Process:
             self._log.count_reader(-1)
             self._discard_if_unwanted()
 
-    async def send_input(self, data: bytes, offset: int | None, close: bool) -> None:
+    async def send_input(self, data: bytes, offset: int | None, close: bool, writer: str) -> int:
         if self._input is not None:
-            await self._input.write(data, offset, close)
-        elif data:
+            return await self._input.write(data, offset, close, writer)
+        if data:
             raise AgentError(
                 errors.WRONG_STATE,
                 f"Process {self.pid} takes no input. Start it with its stdin kept open.",
             )
+        return 0
 
     def signal(self, number: int) -> None:
         """A process that has just ended is no error: no caller could avoid that race."""

@@ -45,8 +45,9 @@ class ProcessService:
 
     async def _send_input(self, request: pb.SendInputRequest, _: Call) -> pb.SendInputResponse:
         offset = request.offset if request.HasField("offset") else None
-        await self._table.find(request.pid).send_input(request.data, offset, request.close)
-        return pb.SendInputResponse()
+        process = self._table.find(request.pid)
+        written = await process.send_input(request.data, offset, request.close, request.writer)
+        return pb.SendInputResponse(offset=written)
 
     def _signal(self, request: pb.SignalProcessRequest) -> pb.SignalProcessResponse:
         process = self._table.find(request.pid)

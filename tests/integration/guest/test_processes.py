@@ -46,6 +46,15 @@ def test_input_is_delivered_whole_and_once(guest):
         guest.call("SendInput", pid=pid, data=b"late")
 
 
+def test_each_writer_has_its_own_offset(guest):
+    pid = guest.start(["cat"], open_stdin=True)
+    sent = [("a", 0, b"12"), ("b", 0, b"x"), ("a", 0, b"123"), ("", 0, b"!"), ("b", 1, b"")]
+    replies = [guest.call("SendInput", pid=pid, writer=w, offset=at, data=d) for w, at, d in sent]
+    assert [reply.offset for reply in replies] == [2, 1, 3, 1, 1]
+    guest.call("SendInput", pid=pid, close=True)
+    assert collect(guest.attach(pid)).stdout == b"12x3!"
+
+
 def test_input_that_is_never_read_fails_when_the_process_ends(guest):
     pid = guest.start("sleep 0.5", open_stdin=True)
     with refused(Reason.WRONG_STATE):

@@ -411,6 +411,7 @@ class SendInputRequest(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    WRITER_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     pid: _builtins.int
     data: _builtins.bytes
@@ -418,6 +419,10 @@ class SendInputRequest(_message.Message):
     """End the input after this data."""
     offset: _builtins.int
     """Bytes of input before `data`. What the process has had is skipped, so a repeat is harmless."""
+    writer: _builtins.str
+    """With it, `offset` counts only the input sent under this name, so callers can share a process.
+    The latest 64 names are remembered.
+    """
     def __init__(
         self,
         *,
@@ -426,10 +431,11 @@ class SendInputRequest(_message.Message):
         data: _builtins.bytes = ...,
         close: _builtins.bool = ...,
         offset: _builtins.int | None = ...,
+        writer: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "offset", b"offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "close", b"close", "data", b"data", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "close", b"close", "data", b"data", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
     _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015
@@ -441,14 +447,21 @@ Global___SendInputRequest: _TypeAlias = SendInputRequest  # noqa: Y015
 class SendInputResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    OFFSET_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """How much of this writer's input the process has had. A sandbox from before `writer` omits it."""
     def __init__(
         self,
+        *,
+        offset: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "offset", b"offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
+    _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__offset) -> _WhichOneofReturnType__offset | None: ...
 
 Global___SendInputResponse: _TypeAlias = SendInputResponse  # noqa: Y015
 
