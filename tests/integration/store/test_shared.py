@@ -74,6 +74,21 @@ def test_damage_in_the_cache_is_mended_and_in_the_bucket_is_refused(worker, buck
 
 
 @pytest.mark.parametrize("offline", [False, True])
+def test_a_chunk_that_rotted_in_the_bucket_is_replaced_by_the_next_writer(
+    worker, bucket, tmp_path, offline
+):
+    store, files = worker(), noise(tmp_path / "in", 1)
+    store.put("old", files)
+    key = keys(bucket, "chunks")[0]
+    bucket.put(key, flip(bucket.get(key)))
+    with closing(store.draft(offline)) as draft:
+        draft.add("new", files)
+        draft.commit()
+    for name in ("old", "new"):
+        assert read_back(worker(), name, tmp_path / "out") == (tmp_path / "in").read_bytes()
+
+
+@pytest.mark.parametrize("offline", [False, True])
 def test_an_object_may_be_larger_than_the_cache(worker, bucket, tmp_path, offline):
     store = worker(cache_bytes=3 * WINDOW)
     with closing(store.draft(offline)) as draft:

@@ -2,6 +2,8 @@ import hashlib
 import random
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Manifest
 from caisson_vmm.sparse import clone, make_empty
+from caisson_vmm.store import objects
 from caisson_vmm.store.chunks import CorruptError
 from caisson_vmm.store.delta import Delta, Patch
 from caisson_vmm.store.local import LocalObjects
@@ -152,15 +155,66 @@ def test_a_sweep_keeps_what_snapshots_and_machines_need_and_nothing_else(store, 
     assert not chunks(tmp_path) and not list((tmp_path / "v1/objects").iterdir())
 
 
-def test_no_sweep_runs_while_an_object_is_being_written(store, tmp_path):
+def test_a_sweep_takes_garbage_from_beside_a_writer_and_spares_what_it_found_stored(
+    store, tmp_path
+):
     files = noise(tmp_path / "in", 1)
-    swept = []
-
-    class Interrupted(Delta):
-        def read(self, index):
-            swept.append(store.sweep(()))
-            return super().read(index)
-
-    store.put("a", {"f": Interrupted(files["f"].size, files["f"].patches)})
-    assert swept == [False, False] and store.sweep(())
+    store.put("twin", files)
+    written = chunks(tmp_path)
+    store.put("garbage", noise(tmp_path / "other", 2))
+    store.delete("twin", "garbage")
+    with closing(store.draft()) as draft:
+        draft.add("a", files)
+        assert not store.sweep(()) and chunks(tmp_path) == written
+        draft.commit()
+    assert store.sweep(())
     assert read_back(store, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
+
+
+@pytest.mark.parametrize("change", ["delete", "replace"])
+def test_a_reader_keeps_only_what_goes_while_it_reads(store, tmp_path, change):
+    store.put("image-a", noise(tmp_path / "image", 1))
+    store.put("a", noise(tmp_path / "in", 2), Blueprint(images={"kernel": "image-a"}))
+    read = chunks(tmp_path)
+    store.put("garbage", noise(tmp_path / "other", 3))
+    store.delete("garbage")
+    with store.in_use():
+        store.delete("a") if change == "delete" else store.put("a", {})
+        assert not store.sweep(())
+        assert chunks(tmp_path) == read and store.exists("image-a")
+    assert store.sweep(()) and not chunks(tmp_path)
+
+
+def test_calls_that_always_overlap_lose_nothing_to_sweeps(store, tmp_path):
+    """Few contents, so that writers keep finding chunks that have just become garbage."""
+    contents = [noise(tmp_path / f"in{seed}", seed, PAGE) for seed in range(3)]
+
+    def churn(name):
+        for seed in random.Random(name).choices(range(3), k=60):
+            store.put(name, contents[seed])
+            with store.in_use():
+                layer = store.manifest(name).files["f"]
+                store.delete(name)
+                store.unpack(layer, tmp_path / name)
+            assert (tmp_path / name).read_bytes() == (tmp_path / f"in{seed}").read_bytes()
+            (tmp_path / name).unlink()
+
+    with ThreadPoolExecutor() as pool:
+        calls = [pool.submit(churn, name) for name in "ab"]
+        while not all(call.done() for call in calls):
+            store.sweep(())
+    assert [call.result() for call in calls] == [None, None]
+    assert store.sweep(()) and not chunks(tmp_path)
+
+
+@pytest.mark.parametrize("rotten", ["chunk", "manifest", "our copy"])
+def test_a_stored_image_is_mended_from_a_workers_copy(store, tmp_path, monkeypatch, rotten):
+    noise(tmp_path / "in", 1)
+    good = (tmp_path / "in").read_bytes()
+    store.put_image("image-a", "f", tmp_path / "in")
+    path = {"chunk": chunks(tmp_path)[0], "manifest": tmp_path / "v1/objects/image-a"}
+    path = path.get(rotten, tmp_path / "in")
+    path.write_bytes(flip(path.read_bytes()))
+    monkeypatch.setattr(objects, "IMAGE_CHECK_SECONDS", -60)
+    store.put_image("image-a", "f", tmp_path / "in")
+    assert read_back(store, "image-a", tmp_path / "out") == good

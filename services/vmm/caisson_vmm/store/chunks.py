@@ -3,7 +3,6 @@
 import hashlib
 import mmap
 import threading
-from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -74,24 +73,17 @@ def _unpacked(frame: bytes | memoryview, digest: bytes, size: int) -> memoryview
     return _buffers.content[:size]
 
 
-def write_chunk(root: Path, data: bytes, room: Room) -> tuple[bytes, int]:
-    """Stores data durably in a folder, and gives its digest and its size on disk."""
-    digest = hashlib.sha256(data).digest()
+def write_chunk(root: Path, digest: bytes, data: bytes, room: Room) -> int:
+    """Stores data durably in a folder, and gives its size on disk."""
     # A chunk that has rotted is written again, not passed on to one more snapshot.
     with suppress(CorruptError):
         stored = read_frame(root, digest)
         if data.startswith(_unpacked(stored, digest, len(data))):
-            return digest, len(stored)
+            return len(stored)
     frame, path = pack(data), root / chunk_key(digest)
     room.take(len(frame))
     with suppress(FileExistsError):
         path.parent.mkdir()
         sync_path(root / CHUNKS)
     write_atomically(path, frame)
-    return digest, len(frame)
-
-
-def remove_all_but(root: Path, live: Container[str]) -> None:
-    for path in root.glob(f"{CHUNKS}/*/*"):
-        if path.name not in live:
-            path.unlink()
+    return len(frame)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from caisson_vmm.store.objects import Objects
 
-# A sweep holds up snapshots or loads the bucket, so it gets no more than this share of the time.
+# A sweep loads the disk or the bucket, so it gets no more than this share of the time.
 _DUTY = 0.02
 
 

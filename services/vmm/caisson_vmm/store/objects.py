@@ -6,15 +6,17 @@
 An object exists once its manifest does, and that is written after its chunks are durable.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Window
 from caisson_vmm.free_space import Room
 from caisson_vmm.sparse import clone, make_empty
-from caisson_vmm.store.bucket import Bucket
+from caisson_vmm.store.bucket import Bucket, Entry
+from caisson_vmm.store.chunks import CorruptError
 from caisson_vmm.store.delta import Delta, write_pages
 from caisson_vmm.store.manifests import decode, object_key
 from caisson_vmm.store.pages import PAGE, bits_of, to_window
@@ -22,6 +24,7 @@ from caisson_vmm.store.parallel import in_parallel
 
 # More than most hosts can spare in cores, because much of a writer's time is spent waiting.
 _WRITERS = 8
+IMAGE_CHECK_SECONDS = 24 * 3600
 
 
 class Draft(ABC):
@@ -80,6 +83,7 @@ class Objects(ABC):
         self.keep_free = keep_free
         self._bucket = bucket
         self._readers = readers
+        self._images_checked: dict[str, float] = {}
 
     def exists(self, object_id: str) -> bool:
         return self._bucket.exists(object_key(object_id))
@@ -95,6 +99,23 @@ class Objects(ABC):
             manifest = draft.add(object_id, files, blueprint)
             draft.commit()
         return manifest
+
+    def put_image(self, image_id: str, name: str, path: Path) -> None:
+        """Stores a file as an image unless that is there. Once a day, mends one that is."""
+        if not (stored := self._stored_image(image_id)):
+            self.put(image_id, {name: Delta.of_file(path)})
+            return
+        checked = max(stored.modified, self._images_checked.get(image_id, 0))
+        if time.time() - checked < IMAGE_CHECK_SECONDS:
+            return
+        with closing(self.draft()) as draft:
+            ours = theirs = draft.add(image_id, {name: Delta.of_file(path)})
+            with suppress(CorruptError):
+                theirs = self.manifest(image_id)
+            # If they differ, it may be our copy that has rotted.
+            if ours.files == theirs.files:
+                draft.commit()
+        self._images_checked[image_id] = time.time()
 
     def unpack(self, layer: Layer, target: Path, base: Path | None = None) -> None:
         """Writes out a file, checking every chunk. After a failure the target must not be used."""
@@ -131,6 +152,9 @@ class Objects(ABC):
     def trim_cache(self) -> None:
         return None
 
+    def _stored_image(self, image_id: str) -> Entry | None:
+        return self._bucket.stat(object_key(image_id))
+
     @abstractmethod
     def draft(self, offline: bool = False) -> Draft:
         """With `offline`, only `commit` waits for anything beyond this machine's disk."""
@@ -152,7 +176,7 @@ class Objects(ABC):
 
     @abstractmethod
     def sweep(self, images_in_use: Collection[str]) -> bool:
-        """Removes the images and chunks that nothing needs. False if it must be tried again."""
+        """Removes the images and chunks that nothing needs. False if some were still in use."""
 
     @abstractmethod
     def _chunk(self, digest: bytes, size: int) -> memoryview:

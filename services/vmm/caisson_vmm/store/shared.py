@@ -69,10 +69,12 @@ class SharedObjects(Objects):
         return _SharedDraft(self, offline)
 
     def send(self, digest: bytes, frame: bytes) -> None:
-        """Sees to it that the bucket has a chunk under its own key."""
-        stored = self._bucket.stat(chunk_key(digest))
-        if not stored or stored.size != len(frame):
+        """Sees to it that the bucket has a chunk under its own key, and that it has not rotted."""
+        if self._bucket.get(chunk_key(digest)) != frame:
             self._bucket.put(chunk_key(digest), frame)
+
+    def send_cached(self, digest: bytes, size: int) -> None:
+        self.send(digest, bytes(self._read(digest, size)[0]))
 
     def publish(self, object_id: str, manifest: Manifest) -> None:
         self.publish_sent(object_id, manifest, (), self.clock())
@@ -181,4 +183,7 @@ class _SharedDraft(Draft):
         return digest, len(frame)
 
     def _publish(self, object_id: str, manifest: Manifest) -> None:
+        unsent = {d: size for d, size in chunks_of(manifest).items() if d not in self._sent}
+        in_parallel(lambda digest: self._objects.send_cached(digest, unsent[digest]), unsent)
+        self._sent.update(unsent)
         self._objects.publish_sent(object_id, manifest, self._sent, self._began)
