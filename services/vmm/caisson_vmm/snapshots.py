@@ -110,8 +110,7 @@ class Snapshots:
 
     def _put_images(self, machine: Machine) -> None:
         for name, image_id in machine.record.blueprint.images.items():
-            if not self._objects.exists(image_id):
-                self._put_file(image_id, machine.folder / name)
+            self._objects.put_image(image_id, CONTENT, machine.folder / name)
 
     def _put_file(self, object_id: str, path: Path) -> None:
         self._objects.put(object_id, {CONTENT: Delta.of_file(path)})
