@@ -79,8 +79,12 @@ def strays(
 ) -> list[MachineRef]:
     spared = {*warm_ids, *(claim.id for claim in claims if claim.busy)}
     claimed = {(claim.id, claim.epoch) for claim in claims}
+    # A start that failed may have left a lost sandbox's disks with either of its two machines.
+    lost = {claim.id: claim.epoch for claim in claims if claim.state is State.LOST}
     return [
         ref
         for ref in (status.machine for status in machines)
-        if ref.sandbox_id not in spared and (ref.sandbox_id, ref.epoch) not in claimed
+        if ref.sandbox_id not in spared
+        and (ref.sandbox_id, ref.epoch) not in claimed
+        and ref.epoch >= lost.get(ref.sandbox_id, 0)
     ]
