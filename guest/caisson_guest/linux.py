@@ -49,6 +49,12 @@ def pivot_root(new_root: str) -> None:
     os.chdir("/")
 
 
+def ioctl(descriptor: int, request: int, buffer: bytearray) -> None:
+    """Lets other threads run, which `fcntl.ioctl` does not with a large buffer."""
+    shared = (ctypes.c_char * len(buffer)).from_buffer(buffer)
+    _checked(_libc.ioctl(descriptor, ctypes.c_ulong(request), shared))
+
+
 def lock_mapped_pages() -> None:
     _checked(_libc.mlockall(_MCL_CURRENT))
 

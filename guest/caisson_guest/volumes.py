@@ -36,6 +36,10 @@ def mount(request: agent_pb2.MountVolumeRequest) -> agent_pb2.MountVolumeRespons
     return agent_pb2.MountVolumeResponse()
 
 
+def is_on(descriptor: int, slot: int) -> bool:
+    return slot < len(_DRIVES) and os.fstat(descriptor).st_dev == os.stat(_DRIVES[slot]).st_rdev
+
+
 def _make_mount_point(path: str) -> None:
     """As the default user where it may, so that new folders in its home are its own."""
     with suppress(AgentError, PermissionError), accounts.acting_as(accounts.current().find("")):
