@@ -13,6 +13,9 @@ from caisson_proto.vmm.v1.machine_pb2 import MachineRef, MachineStatus
 from caisson_scheduler.lifecycle import Action, State
 from caisson_scheduler.timers import Timers, idle_action
 
+# The `state_reason` of a sandbox that is resumed as soon as its worker has room.
+WAITS_FOR_DISK = "its worker's disk is nearly full; it goes on when there is room"
+
 _CONTRARY = {
     State.RUNNING: machine_pb2.MACHINE_STATE_PAUSED,
     State.PAUSED: machine_pb2.MACHINE_STATE_RUNNING,
@@ -31,6 +34,7 @@ class Claim:
     timers: Timers
     # Time since it was last started or woken, which counts as use.
     awake_seconds: float
+    state_reason: str = ""
 
 
 @dataclass(frozen=True)

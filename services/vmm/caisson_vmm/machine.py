@@ -63,6 +63,7 @@ class Machine:
         self.activity = Activity()
         self.usage = UsageHistory()
         self.paused = (folder / _PAUSED_MARKER).exists()
+        self.waits_for_disk = False
         self.removed = False
         # The guest wrote out its cache before its CPUs were last stopped.
         self.flushed = False
