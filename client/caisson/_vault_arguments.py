@@ -1,8 +1,12 @@
 """Turns the arguments of the calls on secrets, scopes and keys into the API's values."""
 
-from caisson._arguments import whole_number
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, get_args
+
+from caisson._arguments import several, whole_number
 from caisson.errors import InvalidArgumentError
-from caisson.vault_records import Limit
+from caisson.vault_records import AuditKind, AuditOutcome, Limit
 from caisson_proto.api.v1 import route_pb2, scope_pb2
 
 MAX_BUDGET = 10**15
@@ -42,3 +46,25 @@ def limit(record: Limit) -> scope_pb2.Limit:
         rate=record.rate,
         budget=budget(record.budget),
     )
+
+
+def moment(given: datetime | None) -> datetime | None:
+    """Protobuf would take a time with no zone for UTC, where Python means local time."""
+    return given and given.astimezone(UTC)
+
+
+def outcomes(names: Iterable[str]) -> list[str]:
+    return _enum_names("outcome", AuditOutcome, names)
+
+
+def kinds(names: Iterable[str]) -> list[str]:
+    return _enum_names("kind", AuditKind, names)
+
+
+def _enum_names(what: str, choices: Any, names: Iterable[str]) -> list[str]:
+    wanted = [name.strip().lower() for name in several(names)]
+    for name in wanted:
+        if name not in get_args(choices):
+            known = ", ".join(get_args(choices))
+            raise InvalidArgumentError(f"A record's {what} is never {name!r}. Choose from {known}.")
+    return [f"AUDIT_{what}_{name}".upper() for name in wanted]

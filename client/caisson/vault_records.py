@@ -7,6 +7,8 @@ from typing import Literal, TypeAlias
 from caisson_proto.api.v1.policy_pb2 import Policy
 
 Role: TypeAlias = Literal["read", "use", "admin"]
+AuditKind: TypeAlias = Literal["dns", "connection", "request", "admin", "dropped"]
+AuditOutcome: TypeAlias = Literal["allowed", "denied", "limited", "blocked", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,12 @@ class Secret:
     version: int
     create_time: datetime
     update_time: datetime
+    shared: bool
+    """Sandboxes of the scopes below its own can use it too."""
+    inherited: bool
+    """A scope above the key's shares it. Its header, limits, uses and version are not shown."""
+    etag: str
+    """Pass it to `set`, which then fails if the secret was changed or revoked meanwhile."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +92,8 @@ class AuditRecord:
     sequence: int
     """Pass it as `after` to go on from here."""
     time: datetime
-    kind: Literal["dns", "connection", "request", "admin", "dropped"]
-    outcome: Literal["allowed", "denied", "limited", "blocked", "failed"]
+    kind: AuditKind
+    outcome: AuditOutcome
     scope: str
     sandbox_id: str
     worker_id: str

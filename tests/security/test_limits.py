@@ -21,7 +21,7 @@ def values(product):
     limits = {"BUDGETED": {"budget": 10}, "RATED": {"rate": "3/hour"}}
     for name, value in values.items():
         options = {"hosts": ["api.test"], "scope": "acme"} | limits.get(name, {})
-        product.client.secrets.set(name, value, **options)
+        product.client.secrets.set(name, value, shared=True, **options)
     return values
 
 

@@ -1,7 +1,8 @@
 """`client.audit`: every egress decision, use of a secret and administrative change."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from datetime import datetime
 
 from caisson import _vault_arguments as arguments
 from caisson._arguments import whole_number
@@ -9,6 +10,8 @@ from caisson._async.transport import AsyncResource
 from caisson._convert import to_record
 from caisson.vault_records import AuditRecord, Verification
 from caisson_proto.api.v1 import audit_pb2 as pb
+
+_PAGE_SIZE = 500
 
 
 class AsyncAudit(AsyncResource):
@@ -39,6 +42,49 @@ class AsyncAudit(AsyncResource):
                 request.ClearField("last")
                 for record in reply.records:
                     yield to_record(AuditRecord, record)
+
+    async def search(
+        self,
+        text: str = "",
+        *,
+        sandbox_id: str | None = None,
+        scope: str | None = None,
+        host: str | None = None,
+        outcomes: Iterable[str] = (),
+        kinds: Iterable[str] = (),
+        since: datetime | None = None,
+        until: datetime | None = None,
+        after: int = 0,
+        limit: int | None = None,
+    ) -> AsyncGenerator[AuditRecord, None]:
+        """Yields the records that meet every condition, newest first. The server finds them.
+
+        Args:
+            text: Found anywhere in the method and URL, rule, reason, secrets' names, action,
+                subject or ids. Case is ignored, and no character is special.
+            host: A whole name or address, or `*.example.com`.
+            outcomes, kinds: Any of these, such as `denied` or `request`.
+            after: Only records with a higher sequence.
+        """
+        left = None if limit is None else whole_number("limit", limit, 1, 2**63 - 1)
+        request = pb.SearchAuditRequest(
+            text=text,
+            sandbox_id=sandbox_id or "",
+            scope=arguments.scope(scope),
+            host=host or "",
+            outcomes=arguments.outcomes(outcomes),
+            kinds=arguments.kinds(kinds),
+            since=arguments.moment(since),
+            until=arguments.moment(until),
+            after=arguments.sequence(after),
+            page_size=min(left or _PAGE_SIZE, _PAGE_SIZE),
+        )
+        async with aclosing(self._transport.pages(request, pb.SearchAuditResponse)) as pages:
+            async for page in pages:
+                for record in page.records[:left]:
+                    yield to_record(AuditRecord, record)
+                if left is not None and (left := left - len(page.records)) <= 0:
+                    return
 
     async def verify(self, *, after: int = 0) -> Verification:
         """Checks the whole hash chain, up to its first problem."""

@@ -26,6 +26,8 @@ class AsyncSecrets(AsyncResource):
         budget: int | None = None,
         reset_uses: bool = False,
         scope: str | None = None,
+        shared: bool | None = None,
+        etag: str | None = None,
     ) -> Secret:
         """Stores a secret, or replaces all of it but its count of uses.
 
@@ -34,6 +36,9 @@ class AsyncSecrets(AsyncResource):
             hosts, methods, paths: The requests that may carry it. No methods or paths means all.
             header: Set on each of those requests, as in `Authorization: Bearer {}`.
             rate, budget: How many requests may carry it, as in `10/min`, and in all.
+            shared: Whether the scopes below can use it. By default a new secret is not shared,
+                and a stored one stays as it is.
+            etag: A stored secret's. The call fails if that has been changed or revoked since.
         """
         request = pb.SetSecretRequest(
             name=name,
@@ -48,6 +53,8 @@ class AsyncSecrets(AsyncResource):
             rate=rate or "",
             budget=arguments.budget(budget),
             reset_uses=reset_uses,
+            shared=shared,
+            etag=etag or "",
         )
         return to_record(Secret, (await self._transport.call(request, pb.SetSecretResponse)).secret)
 
@@ -57,6 +64,12 @@ class AsyncSecrets(AsyncResource):
             name=name, scope=arguments.scope(scope), value=arguments.value(value)
         )
         reply = await self._transport.call(request, pb.RotateSecretResponse, repeatable=True)
+        return to_record(Secret, reply.secret)
+
+    async def share(self, name: str, shared: bool = True, *, scope: str | None = None) -> Secret:
+        """Lets the scopes below use a secret, or stops them from their next request."""
+        request = pb.ShareSecretRequest(name=name, scope=arguments.scope(scope), shared=shared)
+        reply = await self._transport.call(request, pb.ShareSecretResponse, repeatable=True)
         return to_record(Secret, reply.secret)
 
     async def get(self, name: str, *, scope: str | None = None) -> Secret:
@@ -75,7 +88,7 @@ class AsyncSecrets(AsyncResource):
         return to_record(RootKeyRotation, reply)
 
     async def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Secret]:
-        """The secrets at or below a scope, by scope and name."""
+        """The secrets at or below a scope, by scope and name, and those that the key inherits."""
         request = pb.ListSecretsRequest(scope=arguments.scope(scope))
         found = await self._transport.collect(
             request, pb.ListSecretsResponse, lambda page: page.secrets, limit

@@ -1,8 +1,9 @@
 # Generated from _async/audit.py by tools/sync_sdk.py. Do not edit.
 """`client.audit`: every egress decision, use of a secret and administrative change."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
+from datetime import datetime
 
 from caisson import _vault_arguments as arguments
 from caisson._arguments import whole_number
@@ -10,6 +11,8 @@ from caisson._convert import to_record
 from caisson._sync.transport import Resource
 from caisson.vault_records import AuditRecord, Verification
 from caisson_proto.api.v1 import audit_pb2 as pb
+
+_PAGE_SIZE = 500
 
 
 class Audit(Resource):
@@ -40,6 +43,49 @@ class Audit(Resource):
                 request.ClearField("last")
                 for record in reply.records:
                     yield to_record(AuditRecord, record)
+
+    def search(
+        self,
+        text: str = "",
+        *,
+        sandbox_id: str | None = None,
+        scope: str | None = None,
+        host: str | None = None,
+        outcomes: Iterable[str] = (),
+        kinds: Iterable[str] = (),
+        since: datetime | None = None,
+        until: datetime | None = None,
+        after: int = 0,
+        limit: int | None = None,
+    ) -> Generator[AuditRecord, None]:
+        """Yields the records that meet every condition, newest first. The server finds them.
+
+        Args:
+            text: Found anywhere in the method and URL, rule, reason, secrets' names, action,
+                subject or ids. Case is ignored, and no character is special.
+            host: A whole name or address, or `*.example.com`.
+            outcomes, kinds: Any of these, such as `denied` or `request`.
+            after: Only records with a higher sequence.
+        """
+        left = None if limit is None else whole_number("limit", limit, 1, 2**63 - 1)
+        request = pb.SearchAuditRequest(
+            text=text,
+            sandbox_id=sandbox_id or "",
+            scope=arguments.scope(scope),
+            host=host or "",
+            outcomes=arguments.outcomes(outcomes),
+            kinds=arguments.kinds(kinds),
+            since=arguments.moment(since),
+            until=arguments.moment(until),
+            after=arguments.sequence(after),
+            page_size=min(left or _PAGE_SIZE, _PAGE_SIZE),
+        )
+        with closing(self._transport.pages(request, pb.SearchAuditResponse)) as pages:
+            for page in pages:
+                for record in page.records[:left]:
+                    yield to_record(AuditRecord, record)
+                if left is not None and (left := left - len(page.records)) <= 0:
+                    return
 
     def verify(self, *, after: int = 0) -> Verification:
         """Checks the whole hash chain, up to its first problem."""

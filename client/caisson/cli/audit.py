@@ -1,10 +1,13 @@
 """`audit`."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import click
 
 from caisson._sync.client import Client
 from caisson._sync.sandbox import Sandbox
-from caisson.cli import options, output
+from caisson.cli import options, output, vault_options
 from caisson.vault_records import AuditRecord
 
 _USUAL_PORTS = {"https": 443, "http": 80}
@@ -13,9 +16,29 @@ _USUAL_PORTS = {"https": 443, "http": 80}
 @click.command()
 @click.argument("sandbox_id", metavar="[ID]", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Wait for new records.")
-@click.option("--last", metavar="N", type=click.IntRange(min=0), help="Start N records back.")
+@click.option("--last", metavar="N", type=click.IntRange(min=0), help="Only the newest N records.")
 @click.option("--after", metavar="SEQUENCE", default=0, help="Start after this record.")
 @options.scope
+@click.option("--search", "text", metavar="TEXT", help="Only records that hold this text.")
+@click.option("--host", metavar="HOST", help="Only this host, or those of *.example.com.")
+@click.option(
+    "--outcome",
+    "outcomes",
+    metavar="OUTCOME",
+    multiple=True,
+    callback=vault_options.split_commas,
+    help="Only allowed, denied, limited, blocked or failed.",
+)
+@click.option(
+    "--kind",
+    "kinds",
+    metavar="KIND",
+    multiple=True,
+    callback=vault_options.split_commas,
+    help="Only dns, connection, request, admin or dropped.",
+)
+@vault_options.since
+@vault_options.until
 @click.option("--verify", is_flag=True, help="Check the whole log's hash chain instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, one record a line.")
 def audit(
@@ -26,8 +49,15 @@ def audit(
     scope: str | None,
     verify: bool,
     as_json: bool,
+    **conditions: Any,
 ) -> None:
-    """Show egress decisions, uses of secrets and administrative changes, oldest first."""
+    """Show egress decisions, uses of secrets and administrative changes, oldest first.
+
+    --search, --host, --outcome, --kind, --since and --until make it a search, newest first.
+    """
+    conditions = {name: value for name, value in conditions.items() if value not in (None, [])}
+    if conditions and (verify or follow):
+        raise click.UsageError("A search cannot go with --verify or --follow.")
     if verify:
         if follow or last is not None:
             raise click.UsageError("--verify cannot go with --follow or --last.")
@@ -36,7 +66,14 @@ def audit(
     log = Client.default().audit
     if sandbox_id is not None and not list(log.records(sandbox_id or "-", last=1)):
         Sandbox.connect(sandbox_id)  # A mistyped id must not pass for a quiet sandbox.
-    for record in log.records(sandbox_id, scope=scope, after=after, last=last, follow=follow):
+    records: Iterable[AuditRecord]
+    if conditions and last != 0:
+        records = log.search(
+            sandbox_id=sandbox_id, scope=scope, after=after, limit=last, **conditions
+        )
+    else:
+        records = log.records(sandbox_id, scope=scope, after=after, last=last, follow=follow)
+    for record in records:
         if as_json:
             output.print_json_line(record)
         else:

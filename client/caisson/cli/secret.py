@@ -9,6 +9,7 @@ from caisson._sync.client import Client
 from caisson.cli import options, output, vault_options
 from caisson.cli.each import for_each
 from caisson.errors import InvalidArgumentError
+from caisson.vault_records import Secret
 
 _MAX_INPUT_BYTES = 1 << 16
 # click would repeat a stray argument in its error, and here that is likely to be the value.
@@ -61,6 +62,11 @@ def _read_value(name: str) -> str:
 @vault_options.rate
 @vault_options.budget
 @vault_options.reset_uses
+@click.option(
+    "--shared/--no-shared",
+    default=None,
+    help="Let the scopes below use it. A stored secret stays as it is unless one is given.",
+)
 @options.scope
 def set_(name: str, **fields: Any) -> None:
     """Store a secret, or replace one with all of its options. The value comes from stdin."""
@@ -78,19 +84,39 @@ def rotate(name: str, scope: str | None) -> None:
 
 
 @secret.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@options.scope
+def share(names: tuple[str, ...], scope: str | None) -> None:
+    """Let the scopes below use secrets."""
+    for_each(names, lambda name: Client.default().secrets.share(name, scope=scope))
+
+
+@secret.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@options.scope
+def unshare(names: tuple[str, ...], scope: str | None) -> None:
+    """Keep secrets to their own scope. Running sandboxes below it lose them at once."""
+    for_each(names, lambda name: Client.default().secrets.share(name, False, scope=scope))
+
+
+def _uses_text(found: Secret) -> str:
+    return "" if found.inherited else vault_options.uses_text(found.uses, found.budget)
+
+
+@secret.command()
 @options.scope
 @output.json_option
 def ls(scope: str | None, as_json: bool) -> None:
-    """List secrets, with their use."""
+    """List secrets, with their use, and those that the scopes above share."""
     secrets = Client.default().secrets.list(scope=scope)
     if as_json:
         output.print_json(secrets)
         return
     rows = []
     for each in secrets:
-        uses = vault_options.uses_text(each.uses, each.budget)
-        rows.append([each.name, each.scope or "/", ",".join(each.binding.hosts), each.rate, uses])
-    output.print_table(["NAME", "SCOPE", "HOSTS", "RATE", "USES"], rows)
+        hosts, shared = ",".join(each.binding.hosts), "yes" * each.shared
+        rows.append([each.name, each.scope or "/", hosts, each.rate, _uses_text(each), shared])
+    output.print_table(["NAME", "SCOPE", "HOSTS", "RATE", "USES", "SHARED"], rows)
 
 
 @secret.command()
@@ -111,8 +137,9 @@ def inspect(name: str, scope: str | None, as_json: bool) -> None:
         "paths": " ".join(found.binding.paths) or "all",
         "header": found.binding.header,
         "rate": found.rate,
-        "uses": vault_options.uses_text(found.uses, found.budget),
-        "version": found.version,
+        "uses": _uses_text(found),
+        "shared": "yes" if found.shared else "no",
+        "version": found.version or "",
         "updated": output.time_text(found.update_time),
     }
     output.print_table([], rows.items())

@@ -27,7 +27,7 @@ class Advice:
             ceilings = await scopes.ceilings(connection, lineage(scope))
             names = list(map(parse_name, request.secrets))
             members = await header_sets.members(connection, scope, policy.header_set)
-            found = await secrets.nearest(connection, lineage(scope), [*names, *members])
+            found = await secrets.nearest(connection, scope, [*names, *members])
         bindings = {name: found[name].binding if name in found else None for name in names}
         headers = [found[name].binding for name in members if name in found]
         return explain(request.url, request.method, policy, ceilings, bindings, headers)

@@ -8,15 +8,24 @@ from google.protobuf.message import DecodeError
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.scopes import within
-from caisson_proto.api.v1.audit_pb2 import AuditRecord, ReadAuditResponse, VerifyAuditResponse
+from caisson_proto.api.v1.audit_pb2 import (
+    AuditRecord,
+    ReadAuditResponse,
+    SearchAuditRequest,
+    SearchAuditResponse,
+    VerifyAuditResponse,
+)
 from caisson_vault.audit_log import AuditLog
+from caisson_vault.audit_query import Query
 from caisson_vault.chain import Position, missing
+from caisson_vault.paging import DEFAULT_PAGE_SIZE, MAX_PAGE_BYTES, make_token, read_number
 from caisson_vault.store import audit as store
 
 _PAGE = 500
 _FOLLOW_SECONDS = 0.2
 # Short enough for a call's deadline on a slow machine.
 VERIFY_STRETCH = 50_000
+SEARCH_STRETCH = 20_000
 
 
 class AuditReader:
@@ -51,6 +60,36 @@ class AuditReader:
             if not follow:
                 return
             await asyncio.sleep(_FOLLOW_SECONDS)
+
+    async def search(self, scope: str, request: SearchAuditRequest) -> SearchAuditResponse:
+        query, page = Query(request), SearchAuditResponse()
+        size, weight = request.page_size or DEFAULT_PAGE_SIZE, 0
+        before = read_number(request.page_token)
+        if before is None:
+            async with self._database.connection() as connection:
+                page.cursor = await store.newest(connection)
+            before = page.cursor + 1
+        for _ in range(SEARCH_STRETCH // _PAGE):
+            async with self._database.connection() as connection:
+                rows = await store.backwards(
+                    connection, scope, request.sandbox_id, request.after, before, _PAGE
+                )
+            for sequence, body in rows:
+                if body is not None:
+                    record = _parse(sequence, body)
+                    if query.ends_at(record):
+                        return page
+                    if query.matches(record):
+                        if len(page.records) == size or weight > MAX_PAGE_BYTES:
+                            page.next_page_token = make_token(before)
+                            return page
+                        page.records.append(record)
+                        weight += len(body)
+                before = sequence
+            if len(rows) < _PAGE:
+                return page
+        page.next_page_token = make_token(before)
+        return page
 
     async def verify(self, scope: str, after: int) -> VerifyAuditResponse:
         """Checks every scope's records, as they share one chain, and counts those of `scope`."""

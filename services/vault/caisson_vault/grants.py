@@ -30,13 +30,15 @@ _PLACEHOLDER = re.compile(r"caisson_placeholder_[0-9a-f]{32}")
 
 
 async def _nearest_secrets(connection: Connection, scope: str, names: list[str]) -> list[Secret]:
-    found = await secret_store.nearest(connection, lineage(scope), names) if names else {}
+    found = await secret_store.nearest(connection, scope, names) if names else {}
     for name in names:
         if name not in found:
             raise CaissonError(
                 Reason.NOT_FOUND,
-                f"There is no secret {name} in scope {scope or '/'} or above it. Store it with "
-                f"`caisson secret set {name} --host HOST`.",
+                f"There is no secret {name} in scope {scope or '/'}. Store it with "
+                f"`caisson secret set {name} --host HOST{f' --scope {scope}' * bool(scope)}`"
+                + f", or share one from above with `caisson secret share {name}`" * bool(scope)
+                + ".",
             )
     return [found[name] for name in names]
 

@@ -1,5 +1,6 @@
 """Page tokens: the sort key of a page's last record."""
 
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ T = TypeVar("T")
 
 DEFAULT_PAGE_SIZE = 100
 # Below gRPC's limit on a message, with room for one more large record.
-_MAX_PAGE_BYTES = 1 << 20
+MAX_PAGE_BYTES = 1 << 20
 _PREFIX = "1:"
 
 
@@ -17,10 +18,26 @@ def read_token(token: str) -> str | None:
     if not token:
         return None
     if not token.startswith(_PREFIX) or not token.isprintable():
-        raise CaissonError(
-            Reason.INVALID_ARGUMENT, "page_token must be the last reply's next_page_token."
-        )
+        raise _bad_token()
     return token.removeprefix(_PREFIX)
+
+
+def read_number(token: str) -> int | None:
+    if (key := read_token(token)) is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,18}", key):
+        raise _bad_token()
+    return int(key)
+
+
+def make_token(key: object) -> str:
+    return f"{_PREFIX}{key}"
+
+
+def _bad_token() -> CaissonError:
+    return CaissonError(
+        Reason.INVALID_ARGUMENT, "page_token must be the last reply's next_page_token."
+    )
 
 
 def cut_page(
@@ -31,7 +48,7 @@ def cut_page(
     total = 0
     for record in found[:size]:
         total += weight(record)
-        if page and total > _MAX_PAGE_BYTES:
+        if page and total > MAX_PAGE_BYTES:
             break
         page.append(record)
-    return page, _PREFIX + key(page[-1]) if len(page) < len(found) else ""
+    return page, make_token(key(page[-1])) if len(page) < len(found) else ""

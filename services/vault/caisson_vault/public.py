@@ -79,6 +79,12 @@ class SecretServicer:
         secret = await self.secrets.rotate(current_caller(), request)
         return secret_pb2.RotateSecretResponse(secret=secret)
 
+    async def ShareSecret(
+        self, request: secret_pb2.ShareSecretRequest
+    ) -> secret_pb2.ShareSecretResponse:
+        secret = await self.secrets.share(current_caller(), request)
+        return secret_pb2.ShareSecretResponse(secret=secret)
+
     async def GetSecret(self, request: secret_pb2.GetSecretRequest) -> secret_pb2.GetSecretResponse:
         secret = await self.secrets.get(current_caller(), request)
         return secret_pb2.GetSecretResponse(secret=secret)
@@ -113,6 +119,12 @@ class AuditServicer:
         return self.reader.read(
             scope, request.sandbox_id, request.after, last, follow=request.follow
         )
+
+    async def SearchAudit(
+        self, request: audit_pb2.SearchAuditRequest
+    ) -> audit_pb2.SearchAuditResponse:
+        scope = requested_scope(request.scope, current_caller().scope)
+        return await self.reader.search(scope, request)
 
     async def VerifyAudit(
         self, request: audit_pb2.VerifyAuditRequest

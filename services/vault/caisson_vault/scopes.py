@@ -11,6 +11,7 @@ from caisson_proto.api.v1.scope_pb2 import Limit, Scope
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.limits import normalise_rate
 from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
+from caisson_vault.secrets import parse_name
 from caisson_vault.store import call_meters, notices
 from caisson_vault.store import scopes as store
 from caisson_vault.summaries import summarise_limit, summarise_policy
@@ -77,14 +78,15 @@ def merge_limits(present: Iterable[Limit], changes: Iterable[Limit]) -> list[Lim
     """A change with neither a rate nor a budget removes its limit."""
     merged = {(limit.secret, limit.per_sandbox): limit for limit in present}
     for change in changes:
-        key = change.secret, change.per_sandbox
+        secret = change.secret and parse_name(change.secret)
+        key = secret, change.per_sandbox
         rate = normalise_rate(change.rate)
         if not rate and not change.HasField("budget"):
             merged.pop(key, None)
             continue
         old = merged.get(key, Limit())
         merged[key] = Limit(
-            secret=change.secret,
+            secret=secret,
             per_sandbox=change.per_sandbox,
             rate=rate or old.rate,
             budget=store.budget_of(change if change.HasField("budget") else old),

@@ -2,12 +2,13 @@
 
 import re
 
+from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.policy import SecretBinding
-from caisson_lib.scopes import requested_scope
+from caisson_lib.scopes import lineage, requested_scope, within
 from caisson_proto.api.v1 import secret_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
-from caisson_proto.api.v1.secret_pb2 import Secret
+from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_vault.audit_log import AuditLog, Change
 from caisson_vault.keyring import Keyring
 from caisson_vault.limits import normalise_rate
@@ -73,10 +74,20 @@ class Secrets:
             )
         value = parse_value(request.value)
         async with self._log.change() as change:
+            if request.etag:
+                old = await _stored(change.connection, secret.scope, secret.name)
+                if old.etag != request.etag:
+                    raise CaissonError(
+                        Reason.WRONG_STATE,
+                        f"The secret {secret.name} has changed since it was read. Read it again.",
+                    )
+            else:
+                old = await store.get(change.connection, secret.scope, secret.name) or Secret()
+            secret.shared = (request if request.HasField("shared") else old).shared
             if request.reset_uses:
                 await store.reset_uses(change.connection, secret.scope, secret.name)
             limit = summarise_limit(secret.rate, store.budget_of(secret))
-            detail = f"{limit}; {'uses reset; ' * request.reset_uses}"
+            detail = f"{limit}; {'uses reset; ' * request.reset_uses}{'shared; ' * secret.shared}"
             detail += summarise_binding(secret.binding)
             change.record("secret.set", secret.scope, secret.name, detail)
             return await self._put(change, secret, value)
@@ -85,13 +96,20 @@ class Secrets:
         scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
         value = parse_value(request.value)
         async with self._log.change() as change:
-            secret = await store.get(change.connection, scope, name)
-            if secret is None:
-                raise _not_found(scope, name)
+            secret = await _stored(change.connection, scope, name)
             # The new value must not go to hosts that were written straight into the database.
             await self._keyring.open(*await store.sealed(change.connection, scope, name))
             change.record("secret.rotate", scope, name, f"version {secret.version + 1}")
             return await self._put(change, secret, value)
+
+    async def share(self, caller: Caller, request: secret_pb2.ShareSecretRequest) -> Secret:
+        scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
+        async with self._log.change() as change:
+            if (await _stored(change.connection, scope, name)).shared != request.shared:
+                await store.set_shared(change.connection, scope, name, request.shared)
+                await notices.scope_changed(change.connection, scope)
+                change.record("secret.share" if request.shared else "secret.unshare", scope, name)
+            return await _stored(change.connection, scope, name)
 
     async def _put(self, change: Change, secret: Secret, value: bytes) -> Secret:
         await notices.scope_changed(change.connection, secret.scope)
@@ -100,9 +118,10 @@ class Secrets:
     async def get(self, caller: Caller, request: secret_pb2.GetSecretRequest) -> Secret:
         scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
         async with self._log.database.connection() as connection:
-            if secret := await store.get(connection, scope, name):
-                return secret
-        raise _not_found(scope, name)
+            secret = (await store.nearest(connection, scope, [name])).get(name)
+            if secret is None or scope != caller.scope:
+                return await _stored(connection, scope, name)
+        return _shown(secret, caller)
 
     async def page(
         self, caller: Caller, request: secret_pb2.ListSecretsRequest
@@ -110,22 +129,45 @@ class Secrets:
         scope = requested_scope(request.scope, caller.scope)
         size = request.page_size or DEFAULT_PAGE_SIZE
         last_scope, _, last_name = (read_token(request.page_token) or "").partition(":")
+        # Only ones that the key cannot change: whoever empties a scope by its list must not
+        # revoke its parent's secrets too.
+        above = lineage(scope)[1:] if scope == caller.scope else []
         async with self._log.database.connection() as connection:
-            found = await store.page(connection, scope, (last_scope, last_name), size + 1)
+            found = await store.page(connection, scope, above, (last_scope, last_name), size + 1)
+        found = [_shown(secret, caller) for secret in found]
         secrets, token = cut_page(found, size, lambda s: f"{s.scope}:{s.name}", Secret.ByteSize)
         return secret_pb2.ListSecretsResponse(secrets=secrets, next_page_token=token)
 
     async def delete(self, caller: Caller, request: secret_pb2.DeleteSecretRequest) -> None:
         scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
         async with self._log.change() as change:
-            if not await store.delete(change.connection, scope, name):
-                raise _not_found(scope, name)
+            await _stored(change.connection, scope, name)
+            await store.delete(change.connection, scope, name)
             await notices.scope_changed(change.connection, scope)
             change.record("secret.revoke", scope, name)
 
 
-def _not_found(scope: str, name: str) -> CaissonError:
-    return CaissonError(
+def _shown(secret: Secret, caller: Caller) -> Secret:
+    """A scope below learns where it may send a secret, and nothing of how others use it."""
+    if within(secret.scope, caller.scope):
+        return secret
+    binding = secret.binding
+    return Secret(
+        name=secret.name,
+        scope=secret.scope,
+        binding=Binding(hosts=binding.hosts, methods=binding.methods, paths=binding.paths),
+        create_time=secret.create_time,
+        update_time=secret.update_time,
+        shared=True,
+        inherited=True,
+    )
+
+
+async def _stored(connection: Connection, scope: str, name: str) -> Secret:
+    if secret := await store.get(connection, scope, name):
+        return secret
+    raise CaissonError(
         Reason.NOT_FOUND,
-        f"Scope {scope or '/'} has no secret {name}. `caisson secret ls` shows their scopes.",
+        f"Scope {scope or '/'} has no secret {name}. It was revoked, or is another scope's: "
+        "`caisson secret ls` shows their scopes.",
     )

@@ -146,7 +146,7 @@ async def test_old_records_expire_and_the_rest_still_verify(replicas):
 
 async def test_advice_follows_the_scopes_ceiling_and_is_confined(vault):
     await vault.SetScope(scope="acme", ceiling=policy("*.example.com"))
-    await vault.secret()
+    await vault.secret(shared=True)
     refusal = {"kind": audit_pb2.AUDIT_KIND_DNS, "outcome": audit_pb2.AUDIT_OUTCOME_DENIED}
     await vault.log(*(request_record(scope="acme", host=h, **refusal) for h in (HOST, "b.example")))
     suggestion = await vault.SuggestPolicy(sandbox_id="box")

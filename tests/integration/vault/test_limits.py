@@ -38,7 +38,7 @@ async def test_replicas_that_take_turns_never_trust_an_old_count(vault, other):
 
 
 async def test_a_parent_binds_the_sum_of_its_children(vault, other):
-    await vault.secret()
+    await vault.secret(shared=True)
     await vault.SetScope(scope="acme", limits=[{"budget": 12}])
     uses = []
     for child in ("a", "b"):
@@ -72,7 +72,7 @@ async def test_limits_can_count_one_secret_or_each_sandbox(vault, replicas):
 
 async def test_counts_outlive_a_restart_and_a_new_limit_until_they_are_reset(replicas):
     async with replicas.start() as vault:
-        await vault.secret(rate="5/day")
+        await vault.secret(rate="5/day", shared=True)
         await vault.SetScope(scope="acme", limits=[{"budget": 2}])
         await vault.grant(scope="acme")
         use = await vault.use_of()
@@ -89,7 +89,7 @@ async def test_counts_outlive_a_restart_and_a_new_limit_until_they_are_reset(rep
 
 
 async def test_an_admin_cannot_lift_what_binds_their_own_scope(vault):
-    await vault.secret(scope="acme")
+    await vault.secret(scope="acme", shared=True)
     await vault.SetScope(scope="acme", ceiling={}, limits=[{"budget": 1}])
     tenant = vault.admin_of("acme")
     for lift in ({"clear_limits": True}, {"reset_uses": True}, {"clear_ceiling": True}):

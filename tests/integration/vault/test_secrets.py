@@ -29,7 +29,7 @@ async def test_a_value_reaches_only_the_worker_of_a_sandbox_granted_it(vault, re
 
 async def test_the_nearest_secret_wins_and_a_revoked_one_has_no_stand_in(vault):
     for scope in ("", "acme", "acme/sales"):
-        await vault.secret(value=f"of-{scope}", scope=scope)
+        await vault.secret(value=f"of-{scope}", scope=scope, shared=True)
     await vault.grant(scope="acme/research/alice")
     held = (await vault.held())["TOKEN"]
     assert (held.value, held.scope_depth) == (b"of-acme", 1)
@@ -37,7 +37,7 @@ async def test_the_nearest_secret_wins_and_a_revoked_one_has_no_stand_in(vault):
     await vault.DeleteSecret(name="TOKEN", scope="acme")
     await vault.grant(scope="acme/research/alice", worker_id="w2")
     assert not await vault.held(worker_id="w2")
-    await vault.secret(value="again", scope="acme")
+    await vault.secret(value="again", scope="acme", shared=True)
     assert (await vault.held(worker_id="w2"))["TOKEN"].value == b"again"
 
     await vault.secret("SALES", scope="acme/sales")
@@ -73,7 +73,7 @@ async def test_a_fork_holds_the_very_secrets_that_its_parent_does(vault):
     names = ["TOKEN", "REVOKED"]
     for name in names:
         for scope in ("", "acme"):
-            await vault.secret(name, value=f"of-{scope}", scope=scope)
+            await vault.secret(name, value=f"of-{scope}", scope=scope, shared=True)
     await vault.grant(secrets=names, scope="acme/x")
     await vault.DeleteSecret(name="REVOKED", scope="acme")
     await vault.secret(value="nearer", scope="acme/x")

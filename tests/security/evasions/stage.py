@@ -55,7 +55,9 @@ class Stage:
         return self.product.internet
 
     def bind(self, name, **binding):
-        self.product.client.secrets.set(name, self.values[name], scope=SCOPE, **binding)
+        self.product.client.secrets.set(
+            name, self.values[name], scope=SCOPE, shared=True, **binding
+        )
 
     @contextmanager
     def allowing(self, *rules):
@@ -71,7 +73,7 @@ def set_stage(product):
     values = {name: f"{name.lower()}-{secrets.token_hex(16)}" for name in BINDINGS}
     values |= {name: f"{name} {values['TOKEN'][0]}" for name in ("CHOSEN", "GUESS")}
     for name, binding in BINDINGS.items():
-        product.client.secrets.set(name, values[name], **{"scope": SCOPE} | binding)
+        product.client.secrets.set(name, values[name], shared=True, **{"scope": SCOPE} | binding)
     rights = _policy(product.api_port) | {"scope": BELOW}
     granted = ["TOKEN", "NARROW", "CHOSEN", "GUESS"]
     with (

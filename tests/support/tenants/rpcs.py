@@ -176,6 +176,7 @@ CASES = {
     "DeleteScope": [Case(lambda o: {"scope": o.new_scope()}, denied=True)],
     "SetSecret": [scoped(lambda o: rotation(o) | {"binding": {"hosts": ["a.test"]}})],
     "RotateSecret": [scoped(rotation), Case(rotation)],
+    "ShareSecret": [scoped(named_secret), Case(named_secret)],
     "GetSecret": [scoped(named_secret), Case(named_secret)],
     "ListSecrets": [scoped(), listing(lambda o: o.secret)],
     "DeleteSecret": [
@@ -187,6 +188,7 @@ CASES = {
     ],
     "RotateRootKey": [ROOT_ONLY],
     "ReadAudit": [scoped(), Case(with_traffic, filtered=True), listing(lambda o: o.secret)],
+    "SearchAudit": [scoped(), Case(with_traffic, filtered=True), listing(lambda o: o.secret)],
     # It answers with a count alone, and has a test of its own.
     "VerifyAudit": [],
     "ExplainPolicy": [

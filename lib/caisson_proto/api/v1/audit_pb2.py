@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61isson/api/v1/audit.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa4\x03\n\x0b\x41uditRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x04kind\x18\x03 \x01(\x0e\x32\x19.caisson.api.v1.AuditKind\x12-\n\x07outcome\x18\x04 \x01(\x0e\x32\x1c.caisson.api.v1.AuditOutcome\x12\r\n\x05scope\x18\x05 \x01(\t\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x11\n\tworker_id\x18\x07 \x01(\t\x12\x0e\n\x06key_id\x18\x08 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\t \x01(\t\x12\x0f\n\x07subject\x18\n \x01(\t\x12\x10\n\x08protocol\x18\x0b \x01(\t\x12\x0c\n\x04host\x18\x0c \x01(\t\x12\x0c\n\x04port\x18\r \x01(\r\x12\x0e\n\x06method\x18\x0e \x01(\t\x12\x0c\n\x04path\x18\x0f \x01(\t\x12\x0c\n\x04rule\x18\x10 \x01(\t\x12\x0e\n\x06reason\x18\x11 \x01(\t\x12\x0f\n\x07secrets\x18\x12 \x03(\t\x12\x10\n\x08trace_id\x18\x13 \x01(\t\x12\r\n\x05\x63ount\x18\x14 \x01(\x04\"\xa4\x01\n\x10ReadAuditRequest\x12 \n\nsandbox_id\x18\x01 \x01(\tB\x0c\xbaH\tr\x07\x18\x80\x01\xba\x01\x01\x00\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x1e\n\x05\x61\x66ter\x18\x03 \x01(\x04\x42\x0f\xbaH\x0c\x32\n\x18\xff\xff\xff\xff\xff\xff\xff\xff\x7f\x12\x1c\n\x04last\x18\x04 \x01(\rB\t\xbaH\x06*\x04\x18\xc0\x84=H\x00\x88\x01\x01\x12\x0e\n\x06\x66ollow\x18\x05 \x01(\x08\x42\x07\n\x05_last\"Q\n\x11ReadAuditResponse\x12,\n\x07records\x18\x01 \x03(\x0b\x32\x1b.caisson.api.v1.AuditRecord\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\"4\n\x12VerifyAuditRequest\x12\x1e\n\x05\x61\x66ter\x18\x01 \x01(\x04\x42\x0f\xbaH\x0c\x32\n\x18\xff\xff\xff\xff\xff\xff\xff\xff\x7f\"i\n\x13VerifyAuditResponse\x12\x0e\n\x06intact\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x12\x12\n\nnext_after\x18\x05 \x01(\x04*\x9c\x01\n\tAuditKind\x12\x1a\n\x16\x41UDIT_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x41UDIT_KIND_DNS\x10\x01\x12\x19\n\x15\x41UDIT_KIND_CONNECTION\x10\x02\x12\x16\n\x12\x41UDIT_KIND_REQUEST\x10\x03\x12\x14\n\x10\x41UDIT_KIND_ADMIN\x10\x04\x12\x16\n\x12\x41UDIT_KIND_DROPPED\x10\x05*\xb2\x01\n\x0c\x41uditOutcome\x12\x1d\n\x19\x41UDIT_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15\x41UDIT_OUTCOME_ALLOWED\x10\x01\x12\x18\n\x14\x41UDIT_OUTCOME_DENIED\x10\x02\x12\x19\n\x15\x41UDIT_OUTCOME_LIMITED\x10\x03\x12\x19\n\x15\x41UDIT_OUTCOME_BLOCKED\x10\x04\x12\x18\n\x14\x41UDIT_OUTCOME_FAILED\x10\x05\x32\xf2\x01\n\x0c\x41uditService\x12j\n\tReadAudit\x12 .caisson.api.v1.ReadAuditRequest\x1a!.caisson.api.v1.ReadAuditResponse\"\x16\xc2\xf3\x18\x12\n\x03GET\x12\t/v1/audit\x18\x01\x30\x01\x12v\n\x0bVerifyAudit\x12\".caisson.api.v1.VerifyAuditRequest\x1a#.caisson.api.v1.VerifyAuditResponse\"\x1e\xc2\xf3\x18\x1a\n\x04POST\x12\x10/v1/audit/verify\x18\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61isson/api/v1/audit.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa4\x03\n\x0b\x41uditRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x04kind\x18\x03 \x01(\x0e\x32\x19.caisson.api.v1.AuditKind\x12-\n\x07outcome\x18\x04 \x01(\x0e\x32\x1c.caisson.api.v1.AuditOutcome\x12\r\n\x05scope\x18\x05 \x01(\t\x12\x12\n\nsandbox_id\x18\x06 \x01(\t\x12\x11\n\tworker_id\x18\x07 \x01(\t\x12\x0e\n\x06key_id\x18\x08 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\t \x01(\t\x12\x0f\n\x07subject\x18\n \x01(\t\x12\x10\n\x08protocol\x18\x0b \x01(\t\x12\x0c\n\x04host\x18\x0c \x01(\t\x12\x0c\n\x04port\x18\r \x01(\r\x12\x0e\n\x06method\x18\x0e \x01(\t\x12\x0c\n\x04path\x18\x0f \x01(\t\x12\x0c\n\x04rule\x18\x10 \x01(\t\x12\x0e\n\x06reason\x18\x11 \x01(\t\x12\x0f\n\x07secrets\x18\x12 \x03(\t\x12\x10\n\x08trace_id\x18\x13 \x01(\t\x12\r\n\x05\x63ount\x18\x14 \x01(\x04\"\xa4\x01\n\x10ReadAuditRequest\x12 \n\nsandbox_id\x18\x01 \x01(\tB\x0c\xbaH\tr\x07\x18\x80\x01\xba\x01\x01\x00\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x1e\n\x05\x61\x66ter\x18\x03 \x01(\x04\x42\x0f\xbaH\x0c\x32\n\x18\xff\xff\xff\xff\xff\xff\xff\xff\x7f\x12\x1c\n\x04last\x18\x04 \x01(\rB\t\xbaH\x06*\x04\x18\xc0\x84=H\x00\x88\x01\x01\x12\x0e\n\x06\x66ollow\x18\x05 \x01(\x08\x42\x07\n\x05_last\"Q\n\x11ReadAuditResponse\x12,\n\x07records\x18\x01 \x03(\x0b\x32\x1b.caisson.api.v1.AuditRecord\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\"\x9e\x03\n\x12SearchAuditRequest\x12 \n\nsandbox_id\x18\x01 \x01(\tB\x0c\xbaH\tr\x07\x18\x80\x01\xba\x01\x01\x00\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x16\n\x04text\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x16\n\x04host\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\xac\x02\x12\x38\n\x08outcomes\x18\x05 \x03(\x0e\x32\x1c.caisson.api.v1.AuditOutcomeB\x08\xbaH\x05\x92\x01\x02\x10\x10\x12\x32\n\x05kinds\x18\x06 \x03(\x0e\x32\x19.caisson.api.v1.AuditKindB\x08\xbaH\x05\x92\x01\x02\x10\x10\x12)\n\x05since\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\tpage_size\x18\t \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x1c\n\npage_token\x18\n \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\x12\x1e\n\x05\x61\x66ter\x18\x0b \x01(\x04\x42\x0f\xbaH\x0c\x32\n\x18\xff\xff\xff\xff\xff\xff\xff\xff\x7f\"l\n\x13SearchAuditResponse\x12,\n\x07records\x18\x01 \x03(\x0b\x32\x1b.caisson.api.v1.AuditRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\x04\"4\n\x12VerifyAuditRequest\x12\x1e\n\x05\x61\x66ter\x18\x01 \x01(\x04\x42\x0f\xbaH\x0c\x32\n\x18\xff\xff\xff\xff\xff\xff\xff\xff\x7f\"i\n\x13VerifyAuditResponse\x12\x0e\n\x06intact\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0f\n\x07records\x18\x03 \x01(\x04\x12\x0c\n\x04\x64one\x18\x04 \x01(\x08\x12\x12\n\nnext_after\x18\x05 \x01(\x04*\x9c\x01\n\tAuditKind\x12\x1a\n\x16\x41UDIT_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x41UDIT_KIND_DNS\x10\x01\x12\x19\n\x15\x41UDIT_KIND_CONNECTION\x10\x02\x12\x16\n\x12\x41UDIT_KIND_REQUEST\x10\x03\x12\x14\n\x10\x41UDIT_KIND_ADMIN\x10\x04\x12\x16\n\x12\x41UDIT_KIND_DROPPED\x10\x05*\xb2\x01\n\x0c\x41uditOutcome\x12\x1d\n\x19\x41UDIT_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15\x41UDIT_OUTCOME_ALLOWED\x10\x01\x12\x18\n\x14\x41UDIT_OUTCOME_DENIED\x10\x02\x12\x19\n\x15\x41UDIT_OUTCOME_LIMITED\x10\x03\x12\x19\n\x15\x41UDIT_OUTCOME_BLOCKED\x10\x04\x12\x18\n\x14\x41UDIT_OUTCOME_FAILED\x10\x05\x32\xe9\x02\n\x0c\x41uditService\x12j\n\tReadAudit\x12 .caisson.api.v1.ReadAuditRequest\x1a!.caisson.api.v1.ReadAuditResponse\"\x16\xc2\xf3\x18\x12\n\x03GET\x12\t/v1/audit\x18\x01\x30\x01\x12u\n\x0bSearchAudit\x12\".caisson.api.v1.SearchAuditRequest\x1a#.caisson.api.v1.SearchAuditResponse\"\x1d\xc2\xf3\x18\x19\n\x03GET\x12\x10/v1/audit/search\x18\x01\x12v\n\x0bVerifyAudit\x12\".caisson.api.v1.VerifyAuditRequest\x1a#.caisson.api.v1.VerifyAuditResponse\"\x1e\xc2\xf3\x18\x1a\n\x04POST\x12\x10/v1/audit/verify\x18\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,26 +42,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READAUDITREQUEST'].fields_by_name['after']._serialized_options = b'\272H\0142\n\030\377\377\377\377\377\377\377\377\177'
   _globals['_READAUDITREQUEST'].fields_by_name['last']._loaded_options = None
   _globals['_READAUDITREQUEST'].fields_by_name['last']._serialized_options = b'\272H\006*\004\030\300\204='
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H\tr\007\030\200\001\272\001\001\000'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['scope']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['scope']._serialized_options = b'\272H\005r\003\030\200\010'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['text']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['text']._serialized_options = b'\272H\005r\003\030\200\010'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['host']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['host']._serialized_options = b'\272H\005r\003\030\254\002'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['outcomes']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['outcomes']._serialized_options = b'\272H\005\222\001\002\020\020'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['kinds']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['kinds']._serialized_options = b'\272H\005\222\001\002\020\020'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['page_size']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['page_size']._serialized_options = b'\272H\005*\003\030\350\007'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['page_token']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['page_token']._serialized_options = b'\272H\005r\003\030\200\020'
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['after']._loaded_options = None
+  _globals['_SEARCHAUDITREQUEST'].fields_by_name['after']._serialized_options = b'\272H\0142\n\030\377\377\377\377\377\377\377\377\177'
   _globals['_VERIFYAUDITREQUEST'].fields_by_name['after']._loaded_options = None
   _globals['_VERIFYAUDITREQUEST'].fields_by_name['after']._serialized_options = b'\272H\0142\n\030\377\377\377\377\377\377\377\377\177'
   _globals['_AUDITSERVICE'].methods_by_name['ReadAudit']._loaded_options = None
   _globals['_AUDITSERVICE'].methods_by_name['ReadAudit']._serialized_options = b'\302\363\030\022\n\003GET\022\t/v1/audit\030\001'
+  _globals['_AUDITSERVICE'].methods_by_name['SearchAudit']._loaded_options = None
+  _globals['_AUDITSERVICE'].methods_by_name['SearchAudit']._serialized_options = b'\302\363\030\031\n\003GET\022\020/v1/audit/search\030\001'
   _globals['_AUDITSERVICE'].methods_by_name['VerifyAudit']._loaded_options = None
   _globals['_AUDITSERVICE'].methods_by_name['VerifyAudit']._serialized_options = b'\302\363\030\032\n\004POST\022\020/v1/audit/verify\030\003'
-  _globals['_AUDITKIND']._serialized_start=971
-  _globals['_AUDITKIND']._serialized_end=1127
-  _globals['_AUDITOUTCOME']._serialized_start=1130
-  _globals['_AUDITOUTCOME']._serialized_end=1308
+  _globals['_AUDITKIND']._serialized_start=1498
+  _globals['_AUDITKIND']._serialized_end=1654
+  _globals['_AUDITOUTCOME']._serialized_start=1657
+  _globals['_AUDITOUTCOME']._serialized_end=1835
   _globals['_AUDITRECORD']._serialized_start=137
   _globals['_AUDITRECORD']._serialized_end=557
   _globals['_READAUDITREQUEST']._serialized_start=560
   _globals['_READAUDITREQUEST']._serialized_end=724
   _globals['_READAUDITRESPONSE']._serialized_start=726
   _globals['_READAUDITRESPONSE']._serialized_end=807
-  _globals['_VERIFYAUDITREQUEST']._serialized_start=809
-  _globals['_VERIFYAUDITREQUEST']._serialized_end=861
-  _globals['_VERIFYAUDITRESPONSE']._serialized_start=863
-  _globals['_VERIFYAUDITRESPONSE']._serialized_end=968
-  _globals['_AUDITSERVICE']._serialized_start=1311
-  _globals['_AUDITSERVICE']._serialized_end=1553
+  _globals['_SEARCHAUDITREQUEST']._serialized_start=810
+  _globals['_SEARCHAUDITREQUEST']._serialized_end=1224
+  _globals['_SEARCHAUDITRESPONSE']._serialized_start=1226
+  _globals['_SEARCHAUDITRESPONSE']._serialized_end=1334
+  _globals['_VERIFYAUDITREQUEST']._serialized_start=1336
+  _globals['_VERIFYAUDITREQUEST']._serialized_end=1388
+  _globals['_VERIFYAUDITRESPONSE']._serialized_start=1390
+  _globals['_VERIFYAUDITRESPONSE']._serialized_end=1495
+  _globals['_AUDITSERVICE']._serialized_start=1838
+  _globals['_AUDITSERVICE']._serialized_end=2199
 # @@protoc_insertion_point(module_scope)

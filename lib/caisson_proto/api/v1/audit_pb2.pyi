@@ -239,6 +239,103 @@ class ReadAuditResponse(_message.Message):
 Global___ReadAuditResponse: _TypeAlias = ReadAuditResponse  # noqa: Y015
 
 @_typing.final
+class SearchAuditRequest(_message.Message):
+    """A record must meet every condition that is set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    OUTCOMES_FIELD_NUMBER: _builtins.int
+    KINDS_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    scope: _builtins.str
+    """A scope at or below the key's own, which is the default."""
+    text: _builtins.str
+    """Found anywhere in the method and URL, rule, reason, secrets' names, action, subject or ids.
+    Case is ignored, and no character is special.
+    """
+    host: _builtins.str
+    """A whole name or address, or `*.example.com` for the names below one."""
+    page_size: _builtins.int
+    """The default is 100."""
+    page_token: _builtins.str
+    after: _builtins.int
+    """Only records with a higher `sequence`."""
+    @_builtins.property
+    def outcomes(self) -> _containers.RepeatedScalarFieldContainer[Global___AuditOutcome.ValueType]:
+        """Any of these."""
+
+    @_builtins.property
+    def kinds(self) -> _containers.RepeatedScalarFieldContainer[Global___AuditKind.ValueType]:
+        """Any of these."""
+
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """At or after this time."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp:
+        """Before this time."""
+
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        scope: _builtins.str = ...,
+        text: _builtins.str = ...,
+        host: _builtins.str = ...,
+        outcomes: _abc.Iterable[Global___AuditOutcome.ValueType] | None = ...,
+        kinds: _abc.Iterable[Global___AuditKind.ValueType] | None = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+        after: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "host", b"host", "kinds", b"kinds", "outcomes", b"outcomes", "page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id", "scope", b"scope", "since", b"since", "text", b"text", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SearchAuditRequest: _TypeAlias = SearchAuditRequest  # noqa: Y015
+
+@_typing.final
+class SearchAuditResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    cursor: _builtins.int
+    """On a first page, the end of the log. Pass it as `after` to find only what is newer."""
+    @_builtins.property
+    def records(self) -> _containers.RepeatedCompositeFieldContainer[Global___AuditRecord]: ...
+    def __init__(
+        self,
+        *,
+        records: _abc.Iterable[Global___AuditRecord] | None = ...,
+        next_page_token: _builtins.str = ...,
+        cursor: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "next_page_token", b"next_page_token", "records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SearchAuditResponse: _TypeAlias = SearchAuditResponse  # noqa: Y015
+
+@_typing.final
 class VerifyAuditRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -40,6 +40,11 @@ class AuditServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_audit__pb2.ReadAuditRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_audit__pb2.ReadAuditResponse.FromString,
                 _registered_method=True)
+        self.SearchAudit = channel.unary_unary(
+                '/caisson.api.v1.AuditService/SearchAudit',
+                request_serializer=caisson_dot_api_dot_v1_dot_audit__pb2.SearchAuditRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_audit__pb2.SearchAuditResponse.FromString,
+                _registered_method=True)
         self.VerifyAudit = channel.unary_unary(
                 '/caisson.api.v1.AuditService/VerifyAudit',
                 request_serializer=caisson_dot_api_dot_v1_dot_audit__pb2.VerifyAuditRequest.SerializeToString,
@@ -53,6 +58,14 @@ class AuditServiceServicer:
 
     def ReadAudit(self, request, context):
         """Streams records, oldest first, several to a message.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SearchAudit(self, request, context):
+        """Finds records, newest first. A call looks at a bounded stretch of the log, so a page may be
+        short or empty: the search is over only when `next_page_token` is empty.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +85,11 @@ def add_AuditServiceServicer_to_server(servicer, server):
                     servicer.ReadAudit,
                     request_deserializer=caisson_dot_api_dot_v1_dot_audit__pb2.ReadAuditRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_audit__pb2.ReadAuditResponse.SerializeToString,
+            ),
+            'SearchAudit': grpc.unary_unary_rpc_method_handler(
+                    servicer.SearchAudit,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_audit__pb2.SearchAuditRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_audit__pb2.SearchAuditResponse.SerializeToString,
             ),
             'VerifyAudit': grpc.unary_unary_rpc_method_handler(
                     servicer.VerifyAudit,
@@ -107,6 +125,33 @@ class AuditService:
             '/caisson.api.v1.AuditService/ReadAudit',
             caisson_dot_api_dot_v1_dot_audit__pb2.ReadAuditRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_audit__pb2.ReadAuditResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SearchAudit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.AuditService/SearchAudit',
+            caisson_dot_api_dot_v1_dot_audit__pb2.SearchAuditRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_audit__pb2.SearchAuditResponse.FromString,
             options,
             channel_credentials,
             insecure,

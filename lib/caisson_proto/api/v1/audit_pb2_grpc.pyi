@@ -35,6 +35,10 @@ class AuditServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AuditServiceAsyncStub: ...
     ReadAudit: _grpc.UnaryStreamMultiCallable[_audit_pb2.ReadAuditRequest, _audit_pb2.ReadAuditResponse]
     """Streams records, oldest first, several to a message."""
+    SearchAudit: _grpc.UnaryUnaryMultiCallable[_audit_pb2.SearchAuditRequest, _audit_pb2.SearchAuditResponse]
+    """Finds records, newest first. A call looks at a bounded stretch of the log, so a page may be
+    short or empty: the search is over only when `next_page_token` is empty.
+    """
     VerifyAudit: _grpc.UnaryUnaryMultiCallable[_audit_pb2.VerifyAuditRequest, _audit_pb2.VerifyAuditResponse]
     """Checks a stretch of the hash chain. Repeat with `next_after` until `done`."""
 
@@ -45,6 +49,10 @@ class AuditServiceAsyncStub(AuditServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ReadAudit: _aio.UnaryStreamMultiCallable[_audit_pb2.ReadAuditRequest, _audit_pb2.ReadAuditResponse]  # type: ignore[assignment]
     """Streams records, oldest first, several to a message."""
+    SearchAudit: _aio.UnaryUnaryMultiCallable[_audit_pb2.SearchAuditRequest, _audit_pb2.SearchAuditResponse]  # type: ignore[assignment]
+    """Finds records, newest first. A call looks at a bounded stretch of the log, so a page may be
+    short or empty: the search is over only when `next_page_token` is empty.
+    """
     VerifyAudit: _aio.UnaryUnaryMultiCallable[_audit_pb2.VerifyAuditRequest, _audit_pb2.VerifyAuditResponse]  # type: ignore[assignment]
     """Checks a stretch of the hash chain. Repeat with `next_after` until `done`."""
 
@@ -58,6 +66,16 @@ class AuditServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_audit_pb2.ReadAuditResponse], _abc.AsyncIterator[_audit_pb2.ReadAuditResponse]]:
         """Streams records, oldest first, several to a message."""
+
+    @_abc_1.abstractmethod
+    def SearchAudit(
+        self,
+        request: _audit_pb2.SearchAuditRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_audit_pb2.SearchAuditResponse, _abc.Awaitable[_audit_pb2.SearchAuditResponse]]:
+        """Finds records, newest first. A call looks at a bounded stretch of the log, so a page may be
+        short or empty: the search is over only when `next_page_token` is empty.
+        """
 
     @_abc_1.abstractmethod
     def VerifyAudit(

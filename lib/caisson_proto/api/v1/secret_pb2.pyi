@@ -74,6 +74,9 @@ class Secret(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    INHERITED_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Also the environment variable that holds its placeholder."""
     scope: _builtins.str
@@ -85,6 +88,14 @@ class Secret(_message.Message):
     """Requests that have carried it since it was made or reset."""
     version: _builtins.int
     """Rises with each value."""
+    shared: _builtins.bool
+    """Sandboxes of the scopes below its own can use it too."""
+    inherited: _builtins.bool
+    """It is shared by a scope above the key's. The key cannot change it, and is not shown its
+    header, limits, uses, version or etag.
+    """
+    etag: _builtins.str
+    """Changes with each change to the secret, and is never used again."""
     @_builtins.property
     def binding(self) -> Global___Binding: ...
     @_builtins.property
@@ -103,10 +114,13 @@ class Secret(_message.Message):
         version: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
+        shared: _builtins.bool = ...,
+        inherited: _builtins.bool = ...,
+        etag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget", "create_time", b"create_time", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget", "create_time", b"create_time", "name", b"name", "rate", b"rate", "scope", b"scope", "update_time", b"update_time", "uses", b"uses", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget", "create_time", b"create_time", "etag", b"etag", "inherited", b"inherited", "name", b"name", "rate", b"rate", "scope", b"scope", "shared", b"shared", "update_time", b"update_time", "uses", b"uses", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
     _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
@@ -125,6 +139,8 @@ class SetSecretRequest(_message.Message):
     RATE_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     RESET_USES_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     scope: _builtins.str
     """A scope at or below the key's own, which is the default."""
@@ -134,6 +150,12 @@ class SetSecretRequest(_message.Message):
     budget: _builtins.int
     reset_uses: _builtins.bool
     """Starts its count again from zero."""
+    shared: _builtins.bool
+    """If absent, a new secret is not shared and a stored one stays as it is."""
+    etag: _builtins.str
+    """If set, the call fails with NOT_FOUND if the secret was revoked since this was read, and with
+    WRONG_STATE if it was changed.
+    """
     @_builtins.property
     def binding(self) -> Global___Binding: ...
     def __init__(
@@ -146,14 +168,21 @@ class SetSecretRequest(_message.Message):
         rate: _builtins.str = ...,
         budget: _builtins.int | None = ...,
         reset_uses: _builtins.bool = ...,
+        shared: _builtins.bool | None = ...,
+        etag: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "_shared", b"_shared", "binding", b"binding", "budget", b"budget", "shared", b"shared"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget", "name", b"name", "rate", b"rate", "reset_uses", b"reset_uses", "scope", b"scope", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "_shared", b"_shared", "binding", b"binding", "budget", b"budget", "etag", b"etag", "name", b"name", "rate", b"rate", "reset_uses", b"reset_uses", "scope", b"scope", "shared", b"shared", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
     _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
+    _WhichOneofReturnType__shared: _TypeAlias = _typing.Literal["shared"]  # noqa: Y015
+    _WhichOneofArgType__shared: _TypeAlias = _typing.Literal["_shared", b"_shared"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__budget) -> _WhichOneofReturnType__budget | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shared) -> _WhichOneofReturnType__shared | None: ...
 
 Global___SetSecretRequest: _TypeAlias = SetSecretRequest  # noqa: Y015
 
@@ -222,6 +251,52 @@ class RotateSecretResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RotateSecretResponse: _TypeAlias = RotateSecretResponse  # noqa: Y015
+
+@_typing.final
+class ShareSecretRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    scope: _builtins.str
+    """A scope at or below the key's own, which is the default."""
+    shared: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        scope: _builtins.str = ...,
+        shared: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "scope", b"scope", "shared", b"shared"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareSecretRequest: _TypeAlias = ShareSecretRequest  # noqa: Y015
+
+@_typing.final
+class ShareSecretResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def secret(self) -> Global___Secret: ...
+    def __init__(
+        self,
+        *,
+        secret: Global___Secret | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["secret", b"secret"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareSecretResponse: _TypeAlias = ShareSecretResponse  # noqa: Y015
 
 @_typing.final
 class GetSecretRequest(_message.Message):

@@ -45,6 +45,11 @@ class SecretServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.RotateSecretRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.RotateSecretResponse.FromString,
                 _registered_method=True)
+        self.ShareSecret = channel.unary_unary(
+                '/caisson.api.v1.SecretService/ShareSecret',
+                request_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.ShareSecretRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.ShareSecretResponse.FromString,
+                _registered_method=True)
         self.GetSecret = channel.unary_unary(
                 '/caisson.api.v1.SecretService/GetSecret',
                 request_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.GetSecretRequest.SerializeToString,
@@ -91,15 +96,23 @@ class SecretServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ShareSecret(self, request, context):
+        """Lets the scopes below use a secret, or stops them, running sandboxes included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetSecret(self, request, context):
-        """Returns one secret, with its use.
+        """Returns one secret, with its use. In the key's own scope, it may be an inherited one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListSecrets(self, request, context):
-        """Lists the secrets at or below a scope, by scope and name.
+        """Lists the secrets at or below a scope, by scope and name. The list of the key's own scope
+        begins with those that it inherits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,6 +151,11 @@ def add_SecretServiceServicer_to_server(servicer, server):
                     servicer.RotateSecret,
                     request_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.RotateSecretRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.RotateSecretResponse.SerializeToString,
+            ),
+            'ShareSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShareSecret,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_secret__pb2.ShareSecretRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_secret__pb2.ShareSecretResponse.SerializeToString,
             ),
             'GetSecret': grpc.unary_unary_rpc_method_handler(
                     servicer.GetSecret,
@@ -220,6 +238,33 @@ class SecretService:
             '/caisson.api.v1.SecretService/RotateSecret',
             caisson_dot_api_dot_v1_dot_secret__pb2.RotateSecretRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_secret__pb2.RotateSecretResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.SecretService/ShareSecret',
+            caisson_dot_api_dot_v1_dot_secret__pb2.ShareSecretRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_secret__pb2.ShareSecretResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,10 +39,14 @@ class SecretServiceStub:
     """
     RotateSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.RotateSecretRequest, _secret_pb2.RotateSecretResponse]
     """Replaces only the value. Running sandboxes use it from their next request."""
+    ShareSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.ShareSecretRequest, _secret_pb2.ShareSecretResponse]
+    """Lets the scopes below use a secret, or stops them, running sandboxes included."""
     GetSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.GetSecretResponse]
-    """Returns one secret, with its use."""
+    """Returns one secret, with its use. In the key's own scope, it may be an inherited one."""
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]
-    """Lists the secrets at or below a scope, by scope and name."""
+    """Lists the secrets at or below a scope, by scope and name. The list of the key's own scope
+    begins with those that it inherits.
+    """
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _secret_pb2.DeleteSecretResponse]
     """Revokes a secret and erases its value. Running sandboxes lose it from their next request."""
     CreateHeaderSet: _grpc.UnaryUnaryMultiCallable[_secret_pb2.CreateHeaderSetRequest, _secret_pb2.CreateHeaderSetResponse]
@@ -61,10 +65,14 @@ class SecretServiceAsyncStub(SecretServiceStub):
     """
     RotateSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.RotateSecretRequest, _secret_pb2.RotateSecretResponse]  # type: ignore[assignment]
     """Replaces only the value. Running sandboxes use it from their next request."""
+    ShareSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.ShareSecretRequest, _secret_pb2.ShareSecretResponse]  # type: ignore[assignment]
+    """Lets the scopes below use a secret, or stops them, running sandboxes included."""
     GetSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.GetSecretResponse]  # type: ignore[assignment]
-    """Returns one secret, with its use."""
+    """Returns one secret, with its use. In the key's own scope, it may be an inherited one."""
     ListSecrets: _aio.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]  # type: ignore[assignment]
-    """Lists the secrets at or below a scope, by scope and name."""
+    """Lists the secrets at or below a scope, by scope and name. The list of the key's own scope
+    begins with those that it inherits.
+    """
     DeleteSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _secret_pb2.DeleteSecretResponse]  # type: ignore[assignment]
     """Revokes a secret and erases its value. Running sandboxes lose it from their next request."""
     CreateHeaderSet: _aio.UnaryUnaryMultiCallable[_secret_pb2.CreateHeaderSetRequest, _secret_pb2.CreateHeaderSetResponse]  # type: ignore[assignment]
@@ -94,12 +102,20 @@ class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
         """Replaces only the value. Running sandboxes use it from their next request."""
 
     @_abc_1.abstractmethod
+    def ShareSecret(
+        self,
+        request: _secret_pb2.ShareSecretRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_secret_pb2.ShareSecretResponse, _abc.Awaitable[_secret_pb2.ShareSecretResponse]]:
+        """Lets the scopes below use a secret, or stops them, running sandboxes included."""
+
+    @_abc_1.abstractmethod
     def GetSecret(
         self,
         request: _secret_pb2.GetSecretRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_secret_pb2.GetSecretResponse, _abc.Awaitable[_secret_pb2.GetSecretResponse]]:
-        """Returns one secret, with its use."""
+        """Returns one secret, with its use. In the key's own scope, it may be an inherited one."""
 
     @_abc_1.abstractmethod
     def ListSecrets(
@@ -107,7 +123,9 @@ class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _secret_pb2.ListSecretsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_secret_pb2.ListSecretsResponse, _abc.Awaitable[_secret_pb2.ListSecretsResponse]]:
-        """Lists the secrets at or below a scope, by scope and name."""
+        """Lists the secrets at or below a scope, by scope and name. The list of the key's own scope
+        begins with those that it inherits.
+        """
 
     @_abc_1.abstractmethod
     def DeleteSecret(

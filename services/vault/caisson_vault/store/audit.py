@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.scopes import tenant_of
 from caisson_vault.chain import Position, Row
 from caisson_vault.ledger import MeterKey
 from caisson_vault.limits import Meter
 from caisson_vault.store import within_sql
 
 _END = "SELECT sequence, link, seal FROM audit_ends WHERE name = $1"
+# As the index `audit_by_tenant` spells it.
+_TENANT = "split_part(scope, '/', 1)"
 # unnest cannot take ragged arrays, so each meter's slices travel as the text of an array.
 _APPEND = """
     WITH moved AS (
@@ -145,3 +148,31 @@ async def before_last(connection: Connection, scope: str, sandbox_id: str, count
         *(scope, sandbox_id, count),
     )
     return sequence or 0
+
+
+async def backwards(
+    connection: Connection, scope: str, sandbox_id: str, after: int, before: int, limit: int
+) -> list[tuple[int, bytes | None]]:
+    """The newest rows between two, by whichever index is narrowest.
+
+    Those outside the scope come too, with no body, so that `limit` bounds the work.
+    """
+    newest_first = "ORDER BY sequence DESC LIMIT $5"
+    between = "SELECT sequence, scope, body FROM audit WHERE sequence > $3 AND sequence < $4"
+    if sandbox_id:
+        source = f"{between} AND sandbox_id = $2 {newest_first}"
+    elif scope:
+        source = f"""
+            SELECT part.* FROM generate_series(0, 6) AS wanted,
+            LATERAL ({between} AND {_TENANT} = $2 AND category = wanted {newest_first}) part
+        """
+    else:
+        source = f"{between} AND $2 = '' {newest_first}"
+    found = await connection.fetch(
+        f"""
+        SELECT sequence, CASE WHEN {within_sql("scope", "$1")} THEN body END
+        FROM ({source}) found {newest_first}
+        """,
+        *(scope, sandbox_id or tenant_of(scope), after, before, limit),
+    )
+    return [(row[0], row[1]) for row in found]

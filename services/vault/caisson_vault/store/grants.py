@@ -10,6 +10,7 @@ from caisson_vault.store.secrets import label_of
 _HELD = """
     grants JOIN granted_secrets granted USING (sandbox_id)
     JOIN secrets ON (secrets.scope, secrets.name) = (granted.secret_scope, granted.name)
+        AND (secrets.shared OR secrets.scope = grants.scope)
 """
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from caisson_lib.database import Connection
+from caisson_lib.scopes import lineage
 from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_vault.envelopes import Envelope
 from caisson_vault.store import within_sql
@@ -35,6 +36,8 @@ def _secret(row: Any) -> Secret:
         version=row["version"],
         create_time=row["created_at"],
         update_time=row["updated_at"],
+        shared=row["shared"],
+        etag=str(row["revision"]),
     )
 
 
@@ -56,24 +59,29 @@ async def sealed(connection: Connection, scope: str, name: str) -> tuple[Envelop
     return Envelope(label_of(scope, name), row[0], row[1], row[2]), row[3]
 
 
-async def nearest(connection: Connection, paths: list[str], names: list[str]) -> dict[str, Secret]:
-    """Each name's secret in the deepest of a lineage's scopes that has one."""
+async def nearest(connection: Connection, scope: str, names: list[str]) -> dict[str, Secret]:
+    """What each name stands for in a scope: its own secret, or the nearest shared one above."""
     rows = await connection.fetch(
-        f"{_WITH_USES} WHERE scope = ANY($1) AND name = ANY($2) ORDER BY scope", paths, names
+        f"""
+        {_WITH_USES} WHERE scope = ANY($2) AND name = ANY($3) AND (shared OR scope = $1)
+        ORDER BY scope
+        """,
+        *(scope, lineage(scope), names),
     )
     return {row["name"]: _secret(row) for row in rows}
 
 
 async def page(
-    connection: Connection, scope: str, after: tuple[str, str], limit: int
+    connection: Connection, scope: str, above: list[str], after: tuple[str, str], limit: int
 ) -> list[Secret]:
+    """The secrets at or below a scope, and those that the scopes `above` share."""
     rows = await connection.fetch(
         f"""
-        {_WITH_USES} WHERE {within_sql("scope", "$1")} AND (scope, name) > ($2, $3)
-            AND name NOT LIKE '{MEMBER_PREFIX}%'
+        {_WITH_USES} WHERE ({within_sql("scope", "$1")} OR shared AND scope = ANY($5))
+            AND (scope, name) > ($2, $3) AND name NOT LIKE '{MEMBER_PREFIX}%'
         ORDER BY scope, name LIMIT $4
         """,
-        *(scope, *after, limit),
+        *(scope, *after, limit, above),
     )
     return list(map(_secret, rows))
 
@@ -103,16 +111,26 @@ async def put(connection: Connection, secret: Secret, binding: bytes) -> Secret:
     label = label_of(secret.scope, secret.name)
     row = await connection.fetchrow(
         """
-        INSERT INTO secrets (scope, name, label, binding, rate, budget)
-        VALUES ($1, $2, $3, $4, $5, $6)
+        INSERT INTO secrets (scope, name, label, binding, rate, budget, shared)
+        VALUES ($1, $2, $3, $4, $5, $6, $7)
         ON CONFLICT (scope, name) DO UPDATE SET
-            label = $3, binding = $4, rate = $5, budget = $6, revision = excluded.revision,
-            version = secrets.version + 1, updated_at = now()
+            label = $3, binding = $4, rate = $5, budget = $6, shared = $7,
+            revision = excluded.revision, version = secrets.version + 1, updated_at = now()
         RETURNING *, coalesce((SELECT uses FROM meters WHERE owner = id), 0) AS uses
         """,
-        *(secret.scope, secret.name, label, binding, secret.rate, budget_of(secret)),
+        *(secret.scope, secret.name, label, binding, secret.rate, budget_of(secret), secret.shared),
     )
     return _secret(row)
+
+
+async def set_shared(connection: Connection, scope: str, name: str, shared: bool) -> None:
+    await connection.execute(
+        """
+        UPDATE secrets SET shared = $3, revision = DEFAULT, updated_at = now()
+        WHERE scope = $1 AND name = $2
+        """,
+        *(scope, name, shared),
+    )
 
 
 async def reset_uses(connection: Connection, scope: str, name: str) -> None:
