@@ -102,7 +102,7 @@ class Grants:
             stored = await store.get(connection, request.sandbox_id)
             old = await _held(connection, stored, request.parent_id, scope)
         if not old or old.policy != policy:
-            await asyncio.to_thread(check_ceiling, policy, ceilings)
+            await asyncio.to_thread(check_ceiling, policy, ceilings, old.policy if old else None)
 
     async def revoke(self, sandbox_id: str) -> None:
         async with self._log.change() as change:

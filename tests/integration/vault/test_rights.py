@@ -37,6 +37,15 @@ async def test_a_ceiling_refuses_new_policies_but_never_a_resume(vault):
     assert len((await vault.GetRights(scope="acme/x")).ceilings) == 1
 
 
+async def test_rules_over_a_tightened_ceiling_block_no_other_change(vault):
+    await vault.grant(secrets=[], scope="acme", policy=policy("a.example", "b.example"))
+    await vault.SetScope(scope="acme", ceiling=policy(HOST))
+    await vault.grant(secrets=[], scope="acme", policy=policy("a.example", "b.example", HOST))
+    await vault.grant(secrets=[], scope="acme", policy=policy("a.example", HOST))
+    with refused(Reason.POLICY_REFUSED, "'b.example' allows more than"):
+        await vault.grant(secrets=[], scope="acme", policy=policy("a.example", "b.example"))
+
+
 async def test_a_gateway_hears_of_changes_made_on_another_replica(vault, other):
     async with vault.WatchRights(worker_id="w1") as stream:
         assert await next_change(stream) == [""]
