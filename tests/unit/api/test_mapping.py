@@ -93,6 +93,15 @@ def test_a_misshapen_secret_is_not_quoted(value):
     assert "hunter2" not in refusal.value.message
 
 
+@pytest.mark.parametrize(
+    "body",
+    [{"on_timeout": "\ud800"}, {"\udfff": 1}, {"labels": {"\ud800": ""}}, {"template": "\ud800"}],
+)
+def test_half_a_surrogate_pair_is_refused_wherever_it_is(body):
+    with pytest.raises(CaissonError, match="without its pair"):
+        parse("CreateSandbox", body=body)
+
+
 @given(st.text(), st.text())
 def test_any_text_survives_the_path_and_the_query(sandbox_id, path):
     request = parse("StatFile", urlencode({"path": path}), sandbox_id=quote(sandbox_id, safe=""))
@@ -107,13 +116,14 @@ def test_a_reply_is_one_line_that_reads_back(labels):
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
+IN_JSON = SCALARS | st.just("\ud800")
 
 
 def documents(message, depth=0):
     """Objects with the right keys and values of any type."""
 
     def values(field):
-        inner = SCALARS
+        inner = IN_JSON
         if field.message_type and depth < 3:
             inner |= documents(field.message_type, depth + 1)
         return inner | st.lists(inner, max_size=2)

@@ -106,7 +106,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _from_body(body: bytes) -> Any:
     try:
-        return json.loads(body, object_pairs_hook=_without_repeats) if body.strip() else {}
+        document = json.loads(body, object_pairs_hook=_without_repeats) if body.strip() else {}
+        # JSON can spell half of a surrogate pair, which nothing further on can hold.
+        json.dumps(document, ensure_ascii=False).encode()
+        return document
+    except UnicodeEncodeError:
+        raise _invalid(
+            "The body has an escape from \\ud800 to \\udfff without its pair, which is no "
+            "character. Send valid Unicode."
+        ) from None
     except json.JSONDecodeError as error:
         raise _invalid(f"The body is not JSON: {error}.") from None
     except (ValueError, RecursionError):
