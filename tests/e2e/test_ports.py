@@ -1,5 +1,6 @@
 """Servers in a sandbox, reached over HTTP, WebSocket and plain TCP."""
 
+import asyncio
 import hashlib
 import random
 import socket
@@ -15,7 +16,7 @@ from tests.support.installation import PATIENCE, wait_for
 
 WEB, ECHO, GARBAGE = 8000, 7000, 7001
 SERVERS = r"""
-import base64, hashlib, http.server, json, socketserver, threading
+import base64, hashlib, http.server, json, socketserver, threading, time
 
 class Web(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -23,6 +24,8 @@ class Web(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         if key := self.headers["sec-websocket-key"]:
             return self.echo_one_frame(key)
+        if self.path.startswith("/slow"):
+            time.sleep(2)
         digest = hashlib.md5(self.rfile.read(int(self.headers["content-length"] or 0)))
         headers = {name.lower(): value for name, value in self.headers.items()}
         body = json.dumps({"path": self.path, "md5": digest.hexdigest(), **headers}).encode()
@@ -52,6 +55,7 @@ class Garbage(socketserver.StreamRequestHandler):
     def handle(self):
         self.wfile.write(b"HTTP/1.1 200 OK\r\nX: " + b"x" * 10_000_000)
 
+socketserver.TCPServer.request_queue_size = 512
 for port, handler in ((7000, Echo), (7001, Garbage), (8000, Web)):
     server = socketserver.ThreadingTCPServer(("127.0.0.1", port), handler)
     threading.Thread(target=server.serve_forever).start()
@@ -96,6 +100,24 @@ def test_a_port_opens_to_its_own_token_alone(box, stranger):
     assert stranger.get("/", headers=host).json()["host"] == "app:8000"
     box.set_ingress(public=False, host_header="")
     wait_for(lambda: stranger.get("/", headers=host).status_code == 403, "the port to close")
+
+
+async def test_more_requests_than_connections_wait_their_turn(box, installation):
+    token = box.ports.access(WEB).token
+    native = host_of(box) | {"caisson-port-token": token}
+    e2b = {
+        "e2b-sandbox-id": box.id,
+        "e2b-sandbox-port": str(WEB),
+        "e2b-traffic-access-token": token,
+    }
+    paths = [f"/slow/{number}" for number in range(200)]
+    async with httpx.AsyncClient(
+        base_url=installation.url, timeout=PATIENCE, trust_env=False, limits=httpx.Limits()
+    ) as web:
+        replies = await asyncio.gather(
+            *(web.get(path, headers=(native, e2b)[n % 2]) for n, path in enumerate(paths))
+        )
+    assert [reply.json().get("path") for reply in replies] == paths
 
 
 def test_a_link_becomes_a_cookie_for_one_port(box, stranger, installation):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from caisson_api.core import backends, relay
+from caisson_api.core import backends, recheck
 from caisson_api.core.tokens import Claim, Purpose, derive
 from caisson_lib.caller import current_caller
 from caisson_lib.errors import CaissonError, Reason
@@ -204,7 +204,7 @@ async def test_an_outage_does_not_spare_the_stream_of_a_key_revoked_here(api, mo
         take_away(api.vault)
         yield file_pb2.WatchFilesResponse(path="news")
 
-    monkeypatch.setattr(relay, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(recheck, "RECHECK_SECONDS", 0)
     api.one.script["WatchFiles"] = watch
     path = "/v1/sandboxes/box/files/watch?path=a"
     reply = await api.http.get(path, headers={"x-api-key": "acme"})

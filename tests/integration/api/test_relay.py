@@ -4,7 +4,7 @@ import random
 import grpc
 import pytest
 
-from caisson_api.core import keys, relay
+from caisson_api.core import keys, recheck, relay
 from caisson_lib.caller import METADATA_KEY, current_caller
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1 import file_pb2, process_pb2
@@ -140,8 +140,8 @@ async def test_an_open_stream_ends_with_its_key_but_not_with_the_vault(
         await asyncio.sleep(keys.TRUST_SECONDS)
         yield file_pb2.WatchFilesResponse(path="news")
 
-    monkeypatch.setattr(relay, "RECHECK_SECONDS", 0)
-    monkeypatch.setattr(keys, "_CONFIRM_SECONDS", 60)
+    monkeypatch.setattr(recheck, "RECHECK_SECONDS", 0)
+    monkeypatch.setattr(keys, "CONFIRM_SECONDS", 60)
     api.one.script["WatchFiles"] = watch
     reply = await api.http.get("/v1/sandboxes/box/files/watch?path=a")
     assert ("news" in reply.text) == delivered

@@ -18,8 +18,8 @@ from caisson_proto.api.v1.route_pb2 import Role
 from caisson_proto.vault.v1.authentication_pb2 import AuthenticateRequest, CheckKeyRequest
 
 TRUST_SECONDS = 1.0
+CONFIRM_SECONDS = 1.0
 _SIZE = 32768
-_CONFIRM_SECONDS = 1.0
 _MAX_KEY_LENGTH = 256
 # All tenants share the workers, whose load and pools would tell one about the others.
 _ROOT_SERVICES = ("WorkerService",)
@@ -88,7 +88,7 @@ class Keys:
     async def confirm(self, key_id: str, check: Callable[[], Awaitable[Caller]]) -> None:
         """Raises if a key that was accepted has ended since. An outage does not end it."""
         try:
-            async with asyncio.timeout(_CONFIRM_SECONDS):
+            async with asyncio.timeout(CONFIRM_SECONDS):
                 await check()
         except (TimeoutError, CaissonError) as error:
             if isinstance(error, CaissonError) and error.reason == Reason.UNAUTHENTICATED:

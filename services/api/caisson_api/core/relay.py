@@ -10,7 +10,6 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from caisson_api.core.contract import RPC_OF, Rpc
 from caisson_api.core.keys import Keys, presented_key, require_rights
 from caisson_api.core.locations import Locations
 from caisson_api.core.rates import Rates
+from caisson_api.core.recheck import Recheck, current_recheck
 from caisson_api.core.replay import Replay
 from caisson_api.core.signers import Signers
 from caisson_api.core.tokens import Tokens
@@ -41,10 +41,6 @@ log = logging.getLogger(__name__)
 DEADLINE = 3600.0
 # Before each new search for a sandbox that was not where the scheduler said.
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2, 4)
-# How long a stream delivers messages before its key is checked again.
-RECHECK_SECONDS = 5.0
-# Raises once the current caller's key has ended.
-_CONFIRM: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("confirm", default=None)
 # A leaked key that has used up a rate must not keep its admin from revoking it.
 _NEVER_COUNTED = ("ListKeys", "RevokeKey")
 # Caches are not told of these, or such calls would be a free way to keep invalidating them.
@@ -96,7 +92,7 @@ class Relay:
         key = presented_key(headers)
         caller = await self._keys.caller(key, allow_stale)
         CALLER.set(caller)
-        _CONFIRM.set(partial(self._keys.confirm, caller.key_id, partial(self._keys.caller, key)))
+        Recheck.begin(partial(self._keys.confirm, caller.key_id, partial(self._keys.caller, key)))
         if counted or caller.role < ROLE_ADMIN:
             await self._rates.spend(caller)
         return caller
@@ -105,14 +101,14 @@ class Relay:
         """For the bearer of a genuine token. One of a sandbox may work in that sandbox alone."""
         holder = await self._keys.holder(key_id)
         CALLER.set(Caller(key_id=key_id, scope=holder.scope, role=ROLE_USE, sandbox_id=sandbox_id))
-        _CONFIRM.set(partial(self._keys.confirm, key_id, partial(self._keys.holder, key_id)))
+        Recheck.begin(partial(self._keys.confirm, key_id, partial(self._keys.holder, key_id)))
         if counted:
             await self._rates.spend(holder)
 
     def admit_visitor(self, sandbox_id: str) -> None:
         """For a request to a port, which needs no credential if the port is public."""
         CALLER.set(Caller(key_id="visitor", role=ROLE_USE, sandbox_id=sandbox_id))
-        _CONFIRM.set(None)
+        Recheck.begin()
 
     async def ask(self, request: Message) -> Any:
         """Validates and makes the unary call that takes this request."""
@@ -128,13 +124,16 @@ class Relay:
         pauses = iter(_PAUSES)
         with _logged(rpc, request):
             if answer := self._answered_here.get(rpc):
-                _permit(current_caller(), rpc, request)
+                await _permit(current_caller(), rpc, request)
                 return await answer(request)
             while True:
                 method, response = await self._method(rpc, request), None
                 observer = self._observers.get(rpc.request)
                 try:
                     response = await method(request, timeout=DEADLINE)
+                    if rpc.backend == "vmm":
+                        # It may hold output, after a long wait.
+                        await current_recheck()()
                     return response
                 except CaissonError as error:
                     if error.reason in _CHANGED_NOTHING:
@@ -151,7 +150,7 @@ class Relay:
         """Only the first request is sent until there is a response, so that it can be repeated."""
         if (first := await anext(requests, None)) is None:
             raise CaissonError(Reason.INVALID_ARGUMENT, "The call had no message.")
-        answered, recheck = asyncio.Event(), self._rechecker()
+        answered, recheck = asyncio.Event(), current_recheck()
 
         async def sent() -> AsyncIterator[Any]:
             yield first
@@ -165,22 +164,10 @@ class Relay:
                 answered.set()
                 yield response
 
-    def _rechecker(self) -> Callable[[], Awaitable[None]]:
-        """To call before each message of a stream. It raises once the caller's key has ended."""
-        confirm, checked = _CONFIRM.get(), time.monotonic()
-
-        async def recheck() -> None:
-            nonlocal checked
-            if confirm and time.monotonic() - checked > RECHECK_SECONDS:
-                await confirm()
-                checked = time.monotonic()
-
-        return recheck
-
     async def _responses(
         self, rpc: Rpc, request: Any, sent: Callable[[], Any]
     ) -> AsyncGenerator[Any, None]:
-        pauses, recheck = iter(_PAUSES), self._rechecker()
+        pauses, recheck = iter(_PAUSES), current_recheck()
         with _logged(rpc, request):
             while True:
                 method = await self._method(rpc, request)
@@ -199,7 +186,7 @@ class Relay:
         first = await anext(requests, None)
         if first is None:
             raise CaissonError(Reason.INVALID_ARGUMENT, "The upload had no message.")
-        replay = Replay(first, requests)
+        replay = Replay(first, current_recheck().before_each(requests))
         pauses = iter(_PAUSES)
         with _logged(rpc, first):
             while True:
@@ -210,7 +197,7 @@ class Relay:
                     await self._relocate(rpc, first, error, pauses, repeatable=replay.whole)
 
     async def _method(self, rpc: Rpc, request: Any) -> Callable[..., Any]:
-        _permit(current_caller(), rpc, request)
+        await _permit(current_caller(), rpc, request)
         if rpc.backend != "vmm":
             return self.backends.method(rpc)
         address = await self._locations.address(request.sandbox_id)
@@ -240,7 +227,9 @@ def _is_inside(rpc: Rpc) -> bool:
     return rpc.backend == "vmm" or rpc.method.name == "GetSandbox"
 
 
-def _permit(caller: Caller, rpc: Rpc, request: Any) -> None:
+async def _permit(caller: Caller, rpc: Rpc, request: Any) -> None:
+    # A request's body may come long after its key was checked.
+    await current_recheck()()
     require_rights(caller, rpc)
     if caller.sandbox_id and not (_is_inside(rpc) and request.sandbox_id == caller.sandbox_id):
         raise CaissonError(

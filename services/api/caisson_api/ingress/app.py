@@ -1,9 +1,14 @@
 """Takes the requests that are for sandboxes' ports, ahead of every route."""
 
+import asyncio
+from functools import partial
+
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from caisson_api.core import keys
+from caisson_api.core.recheck import current_recheck
 from caisson_api.core.relay import Relay
 from caisson_api.core.tunnel import open_tunnel
 from caisson_api.ingress import headers, links, proxy
@@ -66,10 +71,21 @@ class Ingress:
             entry = await self._enter(target, presented, scope["raw_path"].decode("latin-1"), rest)
             return await entry(scope, receive, send)
         ingress = await self._access.admit(request, target)
+        current_recheck().checks.append(partial(self._still_admitted, request, target))
         fields = headers.for_guest(scope["headers"], target, ingress.host_header, self._scheme)
         head = proxy.request_head(scope, fields)
         async with open_tunnel(self._relay, target.sandbox_id, target.port) as tunnel:
             return await proxy.exchange(tunnel, target, head, scope, receive, send)
+
+    async def _still_admitted(self, request: Request, target: Target) -> None:
+        """A connection ends once its port is made private, or its link expires or is revoked."""
+        # In a task of its own, as an admission sets the current caller.
+        admission = asyncio.create_task(self._access.admit(request, target))
+        try:
+            await asyncio.wait_for(admission, keys.CONFIRM_SECONDS)
+        except (TimeoutError, CaissonError) as error:
+            if isinstance(error, CaissonError) and error.reason == Reason.PERMISSION_DENIED:
+                raise
 
     async def _enter(self, target: Target, presented: str, path: str, query: str) -> Response:
         """Moves a link's pass from the URL to a cookie, before the guest is asked for anything."""
