@@ -214,6 +214,7 @@ class Machines:
             MachineStatus(
                 machine=machine.record.machine,
                 state=machine.state,
+                waits_for_disk=machine.waits_for_disk,
                 lost_reason=machine.lost_reason() if machine.state == LOST else "",
                 idle_seconds=min(
                     machine.activity.idle_seconds(running=machine.state == RUNNING),
