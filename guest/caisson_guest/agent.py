@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from functools import partial
 
-from caisson_guest import identity, priming, tunnel, volumes
+from caisson_guest import free_space, identity, priming, tunnel, volumes
 from caisson_guest.calls import Call, Immediate, Methods, Waiting
 from caisson_guest.code import CodeService
 from caisson_guest.files import service as file_service
@@ -30,6 +30,7 @@ async def serve(listener: socket.socket, host_address: str, sizing: Sizing) -> N
         **AgentService(table, cgroups).methods(),
         **ProcessService(table).methods(),
         **file_service.methods(),
+        **free_space.methods(),
         **tunnel.methods(),
         **CodeService(table).methods(),
     }

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from caisson_guest import linux
+from caisson_guest import free_space, linux
 from caisson_guest.linux import MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
 
 _TEMPLATE_DRIVE = "vdb"
@@ -51,6 +51,7 @@ def _assemble() -> str:
     _mount("devtmpfs", "dev", "devtmpfs")
     _mount(f"dev/{_TEMPLATE_DRIVE}", "template", "ext4", MS_RDONLY)
     _mount(f"dev/{_WRITABLE_DRIVE}", "disk", "ext4", MS_NOATIME, "noinit_itable")
+    free_space.keep_disk("disk")
     for folder in ("disk/upper", "disk/work"):
         os.makedirs(folder, exist_ok=True)
     # redirect_dir lets a folder of the template be renamed.
