@@ -51,7 +51,11 @@ def test_repairs_are_legal_and_only_a_missing_or_ended_vm_is_lost(claims, machin
 def test_a_stray_is_a_machine_that_nothing_claims(claims, warm_ids, machines):
     found = strays(claims, warm_ids, machines)
     for ref in (status.machine for status in machines):
-        claimed = any(c.id == ref.sandbox_id and (c.busy or c.epoch == ref.epoch) for c in claims)
+        claimed = any(
+            c.busy or c.epoch == ref.epoch or (c.state is State.LOST and c.epoch > ref.epoch)
+            for c in claims
+            if c.id == ref.sandbox_id
+        )
         assert (ref in found) == (not claimed and ref.sandbox_id not in warm_ids)
 
 
