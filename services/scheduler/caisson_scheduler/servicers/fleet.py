@@ -5,6 +5,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.scheduler.v1 import fleet_pb2 as pb
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.drain import set_draining
+from caisson_scheduler.drift import WAITS_FOR_DISK
 from caisson_scheduler.lifecycle import Action, State
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.quiesce import quiesce
@@ -61,10 +62,16 @@ class FleetServicer:
         scope = current_caller().scope
         sandbox = await self._operations.settled(request.sandbox_id, scope, _takes_commands)
         if sandbox.state is not State.RUNNING:
-            _check_wakes(sandbox)
+            if sandbox.state_reason != WAITS_FOR_DISK:
+                _check_wakes(sandbox)
             reason = "it was woken by a call"
             wake = Call(Action.RESUME, scope, reason=reason, least_timeout=LEAST_TIMEOUT_ON_WAKE)
-            sandbox = (await self._moves.perform(sandbox.id, wake)).sandbox
+            try:
+                sandbox = (await self._moves.perform(sandbox.id, wake)).sandbox
+            except CaissonError as error:
+                # Its worker still takes the calls that free space, and refuses the others.
+                if error.reason != Reason.DISK_FULL or sandbox.state is not State.PAUSED:
+                    raise
         return pb.LocateSandboxResponse(address=sandbox.address, scope=sandbox.scope)
 
     async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:

@@ -300,14 +300,14 @@ async def page(connection: Connection, scope: str, only: Filter, wanted: Page) -
 async def claims(connection: Connection, worker_id: str) -> list[Claim]:
     rows = await connection.fetch(
         """SELECT id, epoch, turn, state, owner IS NOT NULL, timers,
-            extract(epoch FROM now() - wake_time)::float8
+            extract(epoch FROM now() - wake_time)::float8, state_reason
         FROM sandboxes
         WHERE worker_id = $1 OR (owner IS NOT NULL AND operation ->> 'previous_worker_id' = $1)""",
         worker_id,
     )
     return [
-        Claim(sandbox_id, epoch, turn, State(state), busy, parse_timers(timers), awake)
-        for sandbox_id, epoch, turn, state, busy, timers, awake in rows
+        Claim(sandbox_id, epoch, turn, State(state), busy, parse_timers(timers), awake, reason)
+        for sandbox_id, epoch, turn, state, busy, timers, awake, reason in rows
     ]
 
 
@@ -339,6 +339,18 @@ async def stay_suspended(connection: Connection, sandbox_id: str, reason: str) -
         sandbox_id,
         _storable(reason),
     )
+
+
+async def stay_paused(connection: Connection, sandbox: Sandbox) -> None:
+    """Drops the reason for which it would have been resumed."""
+    changed = await connection.fetchval(
+        """UPDATE sandboxes SET state_reason = '', turn = turn + 1
+        WHERE id = $1 AND turn = $2 AND owner IS NULL RETURNING true""",
+        sandbox.id,
+        sandbox.turn,
+    )
+    if not changed:
+        raise RacedError
 
 
 async def with_machines(connection: Connection) -> list[str]:
