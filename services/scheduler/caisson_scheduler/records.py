@@ -37,6 +37,19 @@ class Mount:
     revision_id: str
     path: str
     read_only: bool
+    # The sandbox has a copy of its own, and is not attached to the volume.
+    private_copy: bool = False
+    size_mib: int = 0
+    # No rollback goes back past this revision. Empty while it is `revision_id`.
+    base_revision_id: str = ""
+
+    def to_proto(self) -> sandbox_pb2.VolumeMount:
+        return sandbox_pb2.VolumeMount(
+            volume=self.volume,
+            path=self.path,
+            read_only=self.read_only,
+            private_copy=self.private_copy,
+        )
 
 
 @dataclass(frozen=True)
@@ -143,10 +156,7 @@ class Sandbox:
             secrets=self.secrets,
             timers=self.timers.to_proto(),
             ingress=self.ingress.to_proto(),
-            volumes=[
-                sandbox_pb2.VolumeMount(volume=m.volume, path=m.path, read_only=m.read_only)
-                for m in self.mounts
-            ],
+            volumes=[mount.to_proto() for mount in self.mounts],
             worker_id=self.worker_id or "",
             driver=self.driver,
             emulated=self.emulated,
