@@ -2,16 +2,21 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 MS_RDONLY = 0x1
 MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_NOEXEC = 0x8
 MS_NOATIME = 0x400
+CAP_DAC_OVERRIDE = 1 << 1
+CAP_DAC_READ_SEARCH = 1 << 2
+CAP_SYS_PTRACE = 1 << 19
 
 _MNT_DETACH = 2
 _MCL_CURRENT = 1
+_FALLOC_FL_KEEP_SIZE = 1
 _SYS_SETGROUPS = 116
 _SYS_SETRESUID = 117
 _SYS_SETRESGID = 119
@@ -81,12 +86,39 @@ def restore_thread_identity() -> None:
 
 def raise_thread_file_capabilities() -> None:
     """Lets this thread pass every file permission check, whichever identity it has taken on."""
+    _change_capabilities(add=_FILE_CAPABILITIES)
+
+
+@contextmanager
+def thread_capabilities(capabilities: int) -> Iterator[None]:
+    """Adds these to what this thread has, for the block."""
+    before = _change_capabilities(add=capabilities)
+    try:
+        yield
+    finally:
+        _change_capabilities(remove=capabilities & ~before)
+
+
+def _change_capabilities(add: int = 0, remove: int = 0) -> int:
+    """Gives the effective set as it was."""
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
     # Effective, permitted and inheritable, for the low 32 capabilities and then the high.
     sets = (ctypes.c_uint32 * 6)()
     _checked(_libc.syscall(_SYS_CAPGET, header, sets))
-    sets[0] |= _FILE_CAPABILITIES
+    before: int = sets[0]
+    sets[0] = (before | add) & ~remove
     _checked(_libc.syscall(_SYS_CAPSET, header, sets))
+    return before
+
+
+def syncfs(descriptor: int) -> None:
+    _checked(_libc.syncfs(descriptor))
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Allocates a file's first bytes without changing its size."""
+    start, length = ctypes.c_int64(0), ctypes.c_int64(size)
+    _checked(_libc.fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, start, length))
 
 
 def confine_thread(root: str) -> None:
