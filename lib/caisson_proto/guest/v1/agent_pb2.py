@@ -25,43 +25,55 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/guest/v1/agent.proto\x12\x10\x63\x61isson.guest.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"7\n\x0bPingRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xc6\x01\n\x0cPingResponse\x12\x19\n\x11running_processes\x18\x01 \x01(\r\x12\x14\n\x0c\x63pu_permille\x18\x02 \x01(\r\x12\x19\n\x11memory_used_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13memory_cached_bytes\x18\x04 \x01(\x04\x12\x1a\n\x12memory_total_bytes\x18\x05 \x01(\x04\x12\x17\n\x0f\x64isk_used_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x64isk_total_bytes\x18\x07 \x01(\x04\"b\n\x0eRefreshRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x07\x65ntropy\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01\x12\x10\n\x08hostname\x18\x03 \x01(\t\"\x11\n\x0fRefreshResponse\"\x0f\n\rFreezeRequest\"\x10\n\x0e\x46reezeResponse\" \n\x0cPrimeRequest\x12\x10\n\x08\x66or_base\x18\x01 \x01(\x08\"\x0f\n\rPrimeResponse\"\r\n\x0bSyncRequest\"\x0e\n\x0cSyncResponse\"\x1e\n\x0fOverlookRequest\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\x12\n\x10OverlookResponse\"W\n\x12MountVolumeRequest\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\"\x15\n\x13MountVolumeResponse2\xb2\x04\n\x0c\x41gentService\x12\x45\n\x04Ping\x12\x1d.caisson.guest.v1.PingRequest\x1a\x1e.caisson.guest.v1.PingResponse\x12N\n\x07Refresh\x12 .caisson.guest.v1.RefreshRequest\x1a!.caisson.guest.v1.RefreshResponse\x12K\n\x06\x46reeze\x12\x1f.caisson.guest.v1.FreezeRequest\x1a .caisson.guest.v1.FreezeResponse\x12H\n\x05Prime\x12\x1e.caisson.guest.v1.PrimeRequest\x1a\x1f.caisson.guest.v1.PrimeResponse\x12\x45\n\x04Sync\x12\x1d.caisson.guest.v1.SyncRequest\x1a\x1e.caisson.guest.v1.SyncResponse\x12Q\n\x08Overlook\x12!.caisson.guest.v1.OverlookRequest\x1a\".caisson.guest.v1.OverlookResponse\x12Z\n\x0bMountVolume\x12$.caisson.guest.v1.MountVolumeRequest\x1a%.caisson.guest.v1.MountVolumeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/guest/v1/agent.proto\x12\x10\x63\x61isson.guest.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"7\n\x0bPingRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9e\x02\n\x0cPingResponse\x12\x1d\n\x11running_processes\x18\x01 \x01(\rB\x02\x18\x01\x12\x14\n\x0c\x63pu_permille\x18\x02 \x01(\r\x12\x19\n\x11memory_used_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13memory_cached_bytes\x18\x04 \x01(\x04\x12\x1a\n\x12memory_total_bytes\x18\x05 \x01(\x04\x12\x17\n\x0f\x64isk_used_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x64isk_total_bytes\x18\x07 \x01(\x04\x12\"\n\x15\x63ommands_cpu_permille\x18\x32 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cmemory_kills\x18\x33 \x01(\rB\x18\n\x16_commands_cpu_permille\"w\n\x0eRefreshRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x07\x65ntropy\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01\x12\x10\n\x08hostname\x18\x03 \x01(\t\x12\x13\n\x0bnew_network\x18\x32 \x01(\x08\"\x11\n\x0fRefreshResponse\"\x0f\n\rFreezeRequest\"\x10\n\x0e\x46reezeResponse\" \n\x0cPrimeRequest\x12\x10\n\x08\x66or_base\x18\x01 \x01(\x08\"\x0f\n\rPrimeResponse\"\r\n\x0bSyncRequest\"\x0e\n\x0cSyncResponse\"\x1e\n\x0fOverlookRequest\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\x12\n\x10OverlookResponse\"W\n\x12MountVolumeRequest\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\"\x15\n\x13MountVolumeResponse\"X\n\x14ListFreeSpaceRequest\x12\x13\n\x0bvolume_path\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x01(\x04\x12\x0e\n\x06\x63ommit\x18\x04 \x01(\x08\"5\n\x15ListFreeSpaceResponse\x12\x0e\n\x06\x62ounds\x18\x01 \x03(\x04\x12\x0c\n\x04next\x18\x02 \x01(\x04\"\x18\n\x16ZeroFreedMemoryRequest\"\x19\n\x17ZeroFreedMemoryResponse2\x81\x06\n\x0c\x41gentService\x12\x45\n\x04Ping\x12\x1d.caisson.guest.v1.PingRequest\x1a\x1e.caisson.guest.v1.PingResponse\x12N\n\x07Refresh\x12 .caisson.guest.v1.RefreshRequest\x1a!.caisson.guest.v1.RefreshResponse\x12K\n\x06\x46reeze\x12\x1f.caisson.guest.v1.FreezeRequest\x1a .caisson.guest.v1.FreezeResponse\x12H\n\x05Prime\x12\x1e.caisson.guest.v1.PrimeRequest\x1a\x1f.caisson.guest.v1.PrimeResponse\x12\x45\n\x04Sync\x12\x1d.caisson.guest.v1.SyncRequest\x1a\x1e.caisson.guest.v1.SyncResponse\x12V\n\x08Overlook\x12!.caisson.guest.v1.OverlookRequest\x1a\".caisson.guest.v1.OverlookResponse\"\x03\x88\x02\x01\x12Z\n\x0bMountVolume\x12$.caisson.guest.v1.MountVolumeRequest\x1a%.caisson.guest.v1.MountVolumeResponse\x12`\n\rListFreeSpace\x12&.caisson.guest.v1.ListFreeSpaceRequest\x1a\'.caisson.guest.v1.ListFreeSpaceResponse\x12\x66\n\x0fZeroFreedMemory\x12(.caisson.guest.v1.ZeroFreedMemoryRequest\x1a).caisson.guest.v1.ZeroFreedMemoryResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'caisson_proto.guest.v1.agent_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PINGRESPONSE'].fields_by_name['running_processes']._loaded_options = None
+  _globals['_PINGRESPONSE'].fields_by_name['running_processes']._serialized_options = b'\030\001'
   _globals['_REFRESHREQUEST'].fields_by_name['entropy']._loaded_options = None
   _globals['_REFRESHREQUEST'].fields_by_name['entropy']._serialized_options = b'\200\001\001'
+  _globals['_AGENTSERVICE'].methods_by_name['Overlook']._loaded_options = None
+  _globals['_AGENTSERVICE'].methods_by_name['Overlook']._serialized_options = b'\210\002\001'
   _globals['_PINGREQUEST']._serialized_start=83
   _globals['_PINGREQUEST']._serialized_end=138
   _globals['_PINGRESPONSE']._serialized_start=141
-  _globals['_PINGRESPONSE']._serialized_end=339
-  _globals['_REFRESHREQUEST']._serialized_start=341
-  _globals['_REFRESHREQUEST']._serialized_end=439
-  _globals['_REFRESHRESPONSE']._serialized_start=441
-  _globals['_REFRESHRESPONSE']._serialized_end=458
-  _globals['_FREEZEREQUEST']._serialized_start=460
-  _globals['_FREEZEREQUEST']._serialized_end=475
-  _globals['_FREEZERESPONSE']._serialized_start=477
-  _globals['_FREEZERESPONSE']._serialized_end=493
-  _globals['_PRIMEREQUEST']._serialized_start=495
-  _globals['_PRIMEREQUEST']._serialized_end=527
-  _globals['_PRIMERESPONSE']._serialized_start=529
-  _globals['_PRIMERESPONSE']._serialized_end=544
-  _globals['_SYNCREQUEST']._serialized_start=546
-  _globals['_SYNCREQUEST']._serialized_end=559
-  _globals['_SYNCRESPONSE']._serialized_start=561
-  _globals['_SYNCRESPONSE']._serialized_end=575
-  _globals['_OVERLOOKREQUEST']._serialized_start=577
-  _globals['_OVERLOOKREQUEST']._serialized_end=607
-  _globals['_OVERLOOKRESPONSE']._serialized_start=609
-  _globals['_OVERLOOKRESPONSE']._serialized_end=627
-  _globals['_MOUNTVOLUMEREQUEST']._serialized_start=629
-  _globals['_MOUNTVOLUMEREQUEST']._serialized_end=716
-  _globals['_MOUNTVOLUMERESPONSE']._serialized_start=718
-  _globals['_MOUNTVOLUMERESPONSE']._serialized_end=739
-  _globals['_AGENTSERVICE']._serialized_start=742
-  _globals['_AGENTSERVICE']._serialized_end=1304
+  _globals['_PINGRESPONSE']._serialized_end=427
+  _globals['_REFRESHREQUEST']._serialized_start=429
+  _globals['_REFRESHREQUEST']._serialized_end=548
+  _globals['_REFRESHRESPONSE']._serialized_start=550
+  _globals['_REFRESHRESPONSE']._serialized_end=567
+  _globals['_FREEZEREQUEST']._serialized_start=569
+  _globals['_FREEZEREQUEST']._serialized_end=584
+  _globals['_FREEZERESPONSE']._serialized_start=586
+  _globals['_FREEZERESPONSE']._serialized_end=602
+  _globals['_PRIMEREQUEST']._serialized_start=604
+  _globals['_PRIMEREQUEST']._serialized_end=636
+  _globals['_PRIMERESPONSE']._serialized_start=638
+  _globals['_PRIMERESPONSE']._serialized_end=653
+  _globals['_SYNCREQUEST']._serialized_start=655
+  _globals['_SYNCREQUEST']._serialized_end=668
+  _globals['_SYNCRESPONSE']._serialized_start=670
+  _globals['_SYNCRESPONSE']._serialized_end=684
+  _globals['_OVERLOOKREQUEST']._serialized_start=686
+  _globals['_OVERLOOKREQUEST']._serialized_end=716
+  _globals['_OVERLOOKRESPONSE']._serialized_start=718
+  _globals['_OVERLOOKRESPONSE']._serialized_end=736
+  _globals['_MOUNTVOLUMEREQUEST']._serialized_start=738
+  _globals['_MOUNTVOLUMEREQUEST']._serialized_end=825
+  _globals['_MOUNTVOLUMERESPONSE']._serialized_start=827
+  _globals['_MOUNTVOLUMERESPONSE']._serialized_end=848
+  _globals['_LISTFREESPACEREQUEST']._serialized_start=850
+  _globals['_LISTFREESPACEREQUEST']._serialized_end=938
+  _globals['_LISTFREESPACERESPONSE']._serialized_start=940
+  _globals['_LISTFREESPACERESPONSE']._serialized_end=993
+  _globals['_ZEROFREEDMEMORYREQUEST']._serialized_start=995
+  _globals['_ZEROFREEDMEMORYREQUEST']._serialized_end=1019
+  _globals['_ZEROFREEDMEMORYRESPONSE']._serialized_start=1021
+  _globals['_ZEROFREEDMEMORYRESPONSE']._serialized_end=1046
+  _globals['_AGENTSERVICE']._serialized_start=1049
+  _globals['_AGENTSERVICE']._serialized_end=1818
 # @@protoc_insertion_point(module_scope)

@@ -3,9 +3,11 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -14,6 +16,11 @@ if sys.version_info >= (3, 11):
     from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -48,8 +55,14 @@ class PingResponse(_message.Message):
     MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     DISK_USED_BYTES_FIELD_NUMBER: _builtins.int
     DISK_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
-    running_processes: _builtins.int
-    """Processes that were started through the agent and have yet to end."""
+    COMMANDS_CPU_PERMILLE_FIELD_NUMBER: _builtins.int
+    MEMORY_KILLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def running_processes(self) -> _builtins.int: ...
+    @running_processes.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def running_processes(self, value: _builtins.int) -> None: ...
     cpu_permille: _builtins.int
     """As in caisson.api.v1.Usage. The CPUs' share is since the last Ping or Refresh."""
     memory_used_bytes: _builtins.int
@@ -57,6 +70,10 @@ class PingResponse(_message.Message):
     memory_total_bytes: _builtins.int
     disk_used_bytes: _builtins.int
     disk_total_bytes: _builtins.int
+    commands_cpu_permille: _builtins.int
+    """What commands and all that they started have used over the same time, of one CPU."""
+    memory_kills: _builtins.int
+    """Processes that were killed for lack of memory since the last Ping."""
     def __init__(
         self,
         *,
@@ -67,12 +84,16 @@ class PingResponse(_message.Message):
         memory_total_bytes: _builtins.int = ...,
         disk_used_bytes: _builtins.int = ...,
         disk_total_bytes: _builtins.int = ...,
+        commands_cpu_permille: _builtins.int | None = ...,
+        memory_kills: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_commands_cpu_permille", b"_commands_cpu_permille", "commands_cpu_permille", b"commands_cpu_permille"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_permille", b"cpu_permille", "disk_total_bytes", b"disk_total_bytes", "disk_used_bytes", b"disk_used_bytes", "memory_cached_bytes", b"memory_cached_bytes", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "running_processes", b"running_processes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_commands_cpu_permille", b"_commands_cpu_permille", "commands_cpu_permille", b"commands_cpu_permille", "cpu_permille", b"cpu_permille", "disk_total_bytes", b"disk_total_bytes", "disk_used_bytes", b"disk_used_bytes", "memory_cached_bytes", b"memory_cached_bytes", "memory_kills", b"memory_kills", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "running_processes", b"running_processes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__commands_cpu_permille: _TypeAlias = _typing.Literal["commands_cpu_permille"]  # noqa: Y015
+    _WhichOneofArgType__commands_cpu_permille: _TypeAlias = _typing.Literal["_commands_cpu_permille", b"_commands_cpu_permille"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__commands_cpu_permille) -> _WhichOneofReturnType__commands_cpu_permille | None: ...
 
 Global___PingResponse: _TypeAlias = PingResponse  # noqa: Y015
 
@@ -83,8 +104,11 @@ class RefreshRequest(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     ENTROPY_FIELD_NUMBER: _builtins.int
     HOSTNAME_FIELD_NUMBER: _builtins.int
+    NEW_NETWORK_FIELD_NUMBER: _builtins.int
     entropy: _builtins.bytes
     hostname: _builtins.str
+    new_network: _builtins.bool
+    """The VM was restored, so its connections to the outside have lost their other ends."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -93,10 +117,11 @@ class RefreshRequest(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         entropy: _builtins.bytes = ...,
         hostname: _builtins.str = ...,
+        new_network: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entropy", b"entropy", "hostname", b"hostname", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entropy", b"entropy", "hostname", b"hostname", "new_network", b"new_network", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -290,3 +315,90 @@ class MountVolumeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MountVolumeResponse: _TypeAlias = MountVolumeResponse  # noqa: Y015
+
+@_typing.final
+class ListFreeSpaceRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VOLUME_PATH_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    volume_path: _builtins.str
+    """Where the volume in `slot` is mounted. Empty for the sandbox's own disk."""
+    slot: _builtins.int
+    start: _builtins.int
+    """In bytes from the start of the drive."""
+    commit: _builtins.bool
+    """First commit the journal, so that the latest deletions count."""
+    def __init__(
+        self,
+        *,
+        volume_path: _builtins.str = ...,
+        slot: _builtins.int = ...,
+        start: _builtins.int = ...,
+        commit: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "slot", b"slot", "start", b"start", "volume_path", b"volume_path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListFreeSpaceRequest: _TypeAlias = ListFreeSpaceRequest  # noqa: Y015
+
+@_typing.final
+class ListFreeSpaceResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOUNDS_FIELD_NUMBER: _builtins.int
+    NEXT_FIELD_NUMBER: _builtins.int
+    next: _builtins.int
+    """The start of the next page. Zero after the last."""
+    @_builtins.property
+    def bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The start and the end of each extent in turn, ascending, in bytes."""
+
+    def __init__(
+        self,
+        *,
+        bounds: _abc.Iterable[_builtins.int] | None = ...,
+        next: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bounds", b"bounds", "next", b"next"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListFreeSpaceResponse: _TypeAlias = ListFreeSpaceResponse  # noqa: Y015
+
+@_typing.final
+class ZeroFreedMemoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ZeroFreedMemoryRequest: _TypeAlias = ZeroFreedMemoryRequest  # noqa: Y015
+
+@_typing.final
+class ZeroFreedMemoryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ZeroFreedMemoryResponse: _TypeAlias = ZeroFreedMemoryResponse  # noqa: Y015

@@ -71,6 +71,16 @@ class AgentServiceStub:
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeRequest.SerializeToString,
                 response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeResponse.FromString,
                 _registered_method=True)
+        self.ListFreeSpace = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/ListFreeSpace',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ListFreeSpaceRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ListFreeSpaceResponse.FromString,
+                _registered_method=True)
+        self.ZeroFreedMemory = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/ZeroFreedMemory',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -114,7 +124,7 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Overlook(self, request, context):
-        """Stops counting a running process in PingResponse.
+        """No longer called or served.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,6 +132,20 @@ class AgentServiceServicer:
 
     def MountVolume(self, request, context):
         """Mounts a volume.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFreeSpace(self, request, context):
+        """Gives a page of the free extents of a writable drive. Nothing keeps them free.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ZeroFreedMemory(self, request, context):
+        """Overwrites the memory that has been freed, so that a snapshot does not store it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -164,6 +188,16 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.MountVolume,
                     request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeRequest.FromString,
                     response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeResponse.SerializeToString,
+            ),
+            'ListFreeSpace': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFreeSpace,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ListFreeSpaceRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ListFreeSpaceResponse.SerializeToString,
+            ),
+            'ZeroFreedMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ZeroFreedMemory,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -357,6 +391,60 @@ class AgentService:
             '/caisson.guest.v1.AgentService/MountVolume',
             caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeRequest.SerializeToString,
             caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFreeSpace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/ListFreeSpace',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.ListFreeSpaceRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.ListFreeSpaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ZeroFreedMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/ZeroFreedMemory',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from caisson_proto.guest.v1 import agent_pb2 as _agent_pb2
 from collections import abc as _abc
 from grpc import aio as _aio
 import abc as _abc_1
+import builtins as _builtins
 import grpc as _grpc
 import sys
 import typing as _typing
@@ -15,6 +16,11 @@ if sys.version_info >= (3, 11):
     from typing import Self as _Self
 else:
     from typing_extensions import Self as _Self
+
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
 
 _T = _typing.TypeVar("_T")
 
@@ -45,10 +51,16 @@ class AgentServiceStub:
     """Runs a throwaway command, so that the first real one finds warm caches."""
     Sync: _grpc.UnaryUnaryMultiCallable[_agent_pb2.SyncRequest, _agent_pb2.SyncResponse]
     """Flushes every file system, so that the disks alone hold every file."""
-    Overlook: _grpc.UnaryUnaryMultiCallable[_agent_pb2.OverlookRequest, _agent_pb2.OverlookResponse]
-    """Stops counting a running process in PingResponse."""
+    @_builtins.property
+    @_deprecated("""This method has been marked as deprecated using proto method options.""")
+    def Overlook(self) -> _grpc.UnaryUnaryMultiCallable[_agent_pb2.OverlookRequest, _agent_pb2.OverlookResponse]:
+        """No longer called or served."""
     MountVolume: _grpc.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]
     """Mounts a volume."""
+    ListFreeSpace: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ListFreeSpaceRequest, _agent_pb2.ListFreeSpaceResponse]
+    """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
+    ZeroFreedMemory: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]
+    """Overwrites the memory that has been freed, so that a snapshot does not store it."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -67,10 +79,16 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Runs a throwaway command, so that the first real one finds warm caches."""
     Sync: _aio.UnaryUnaryMultiCallable[_agent_pb2.SyncRequest, _agent_pb2.SyncResponse]  # type: ignore[assignment]
     """Flushes every file system, so that the disks alone hold every file."""
-    Overlook: _aio.UnaryUnaryMultiCallable[_agent_pb2.OverlookRequest, _agent_pb2.OverlookResponse]  # type: ignore[assignment]
-    """Stops counting a running process in PingResponse."""
+    @_builtins.property
+    @_deprecated("""This method has been marked as deprecated using proto method options.""")
+    def Overlook(self) -> _aio.UnaryUnaryMultiCallable[_agent_pb2.OverlookRequest, _agent_pb2.OverlookResponse]:  # type: ignore[override]
+        """No longer called or served."""
     MountVolume: _aio.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]  # type: ignore[assignment]
     """Mounts a volume."""
+    ListFreeSpace: _aio.UnaryUnaryMultiCallable[_agent_pb2.ListFreeSpaceRequest, _agent_pb2.ListFreeSpaceResponse]  # type: ignore[assignment]
+    """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
+    ZeroFreedMemory: _aio.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]  # type: ignore[assignment]
+    """Overwrites the memory that has been freed, so that a snapshot does not store it."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the vmm asks of the agent for its own ends. The agent also serves the public ProcessService
@@ -117,13 +135,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_agent_pb2.SyncResponse, _abc.Awaitable[_agent_pb2.SyncResponse]]:
         """Flushes every file system, so that the disks alone hold every file."""
 
+    @_deprecated("""No longer called or served.""")
     @_abc_1.abstractmethod
     def Overlook(
         self,
         request: _agent_pb2.OverlookRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.OverlookResponse, _abc.Awaitable[_agent_pb2.OverlookResponse]]:
-        """Stops counting a running process in PingResponse."""
+        """No longer called or served."""
 
     @_abc_1.abstractmethod
     def MountVolume(
@@ -132,5 +151,21 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.MountVolumeResponse, _abc.Awaitable[_agent_pb2.MountVolumeResponse]]:
         """Mounts a volume."""
+
+    @_abc_1.abstractmethod
+    def ListFreeSpace(
+        self,
+        request: _agent_pb2.ListFreeSpaceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.ListFreeSpaceResponse, _abc.Awaitable[_agent_pb2.ListFreeSpaceResponse]]:
+        """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
+
+    @_abc_1.abstractmethod
+    def ZeroFreedMemory(
+        self,
+        request: _agent_pb2.ZeroFreedMemoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.ZeroFreedMemoryResponse, _abc.Awaitable[_agent_pb2.ZeroFreedMemoryResponse]]:
+        """Overwrites the memory that has been freed, so that a snapshot does not store it."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
