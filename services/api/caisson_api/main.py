@@ -2,8 +2,10 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from caisson_api.console.app import Console
+from caisson_api.core import leases
 from caisson_api.core.backends import Backends
 from caisson_api.core.relay import Relay
 from caisson_api.e2b.app import with_e2b
@@ -16,6 +18,7 @@ from caisson_lib.cluster.member import Member
 from caisson_lib.serve import serve
 from caisson_lib.settings import Settings
 from caisson_lib.settings.api import authority
+from caisson_lib.tasks import Tasks
 
 
 @asynccontextmanager
@@ -31,5 +34,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             serve_grpc(relay, authority(api.host, api.grpc_port), credentials),
             # Health alone, for the supervisor.
             serve(settings.home.socket("api"), {}),
+            Tasks() as tasks,
         ):
+            tasks.every(leases.TICK_SECONDS, partial(leases.tick, backends))
             yield

@@ -1,6 +1,7 @@
 """Makes sandboxes: from a warm VM where there is one, else by placing and starting a new VM."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from caisson_scheduler.failover import Failover, connect_first, starting_on
 from caisson_scheduler.fleet_view import FleetView
 from caisson_scheduler.ingress import Ingress
 from caisson_scheduler.lifecycle import Action
+from caisson_scheduler.lifetimes import at_birth
 from caisson_scheduler.names import is_name, new_id
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.outages import StartError, once_a_worker_is_online
@@ -34,6 +36,7 @@ from caisson_scheduler.store import (
     volumes,
 )
 from caisson_scheduler.store.requests import Request
+from caisson_scheduler.store.timers import bounds
 from caisson_scheduler.timers import Timers
 
 _UNUSABLE_BASE = "The template was prepared, but no VM started from it. See the vmm's log."
@@ -45,8 +48,13 @@ class Creation:
         self._operations = operations
         self._pools = pools
 
-    async def create(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
+    async def create(
+        self, asked: CreateSandboxRequest, scope: str, *, bounded: bool = True
+    ) -> Sandbox:
+        """Its scope's lifetimes apply if it is `bounded`."""
         request = requests.identify(scope, asked.idempotency_key, asked)
+        if bounded:
+            asked = await self._with_lifetime(asked, scope)
         draft = self._draft(asked, scope)
         poolable = self._backends.settings.pool_size and not (
             asked.skip_pool or asked.volumes or asked.cold
@@ -64,6 +72,13 @@ class Creation:
         if poolable and not sandbox.image_id:
             self._pools.note_use(PoolKey(draft.template_key, sandbox.size), sandbox.scope)
         return sandbox
+
+    async def _with_lifetime(self, asked: CreateSandboxRequest, scope: str) -> CreateSandboxRequest:
+        async with self._backends.database.connection() as connection:
+            limits = await bounds(connection, requested_scope(asked.scope, scope))
+        bound = copy(asked)
+        bound.timers.lifetime_seconds = at_birth(Timers(), asked.timers, limits).lifetime_seconds
+        return bound
 
     async def _resolved(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
         """A draft, with the build that its template stands for just now."""
@@ -91,7 +106,9 @@ class Creation:
             # The vault also knows whether a scope other than the caller's exists.
             in_vault=bool(asked.policy.ByteSize() or asked.secrets or own_scope != scope),
             timers=timers.changed_by(asked.timers),
-            operation=Operation(new_id(), Action.CREATE, cold=asked.cold),
+            operation=Operation(
+                new_id(), Action.CREATE, cold=asked.cold, lease_seconds=asked.lease_seconds
+            ),
             ingress=Ingress().changed_by(asked.ingress),
         )
 

@@ -88,6 +88,9 @@ class Operation:
     policy: str | None = None
     timers: Timers | None = None
     deadline: datetime | None = None
+    lifetime_start: datetime | None = None
+    # For a create. It is here so that no fork inherits it.
+    lease_seconds: int = 0
     # For a resume: its timeout, if it has one, is at least this.
     least_timeout: int = 0
     ingress: Ingress | None = None
@@ -124,6 +127,8 @@ class Sandbox:
     image_id: str | None = None
     wake_after_start: bool = False
     deadline: datetime | None = None
+    # When its lifetime was set, if not at its creation.
+    lifetime_start: datetime | None = None
     operation: Operation | None = None
     # Rises when an operation begins or changes hands. A write from an earlier turn does nothing.
     turn: int = 1
@@ -132,11 +137,16 @@ class Sandbox:
     # Filled in by the database.
     position: int = 0
     address: str = ""
+    lease_seconds: int = 0
     last_snapshot_id: str = ""
 
     @property
     def under_way(self) -> Operation:
         return cast(Operation, self.operation)
+
+    @property
+    def end_time(self) -> datetime | None:
+        return self.timers.end(self.lifetime_start or self.create_time)
 
     @property
     def template_key(self) -> str:
@@ -166,6 +176,8 @@ class Sandbox:
             create_time=timestamp(self.create_time),
             update_time=timestamp(self.update_time),
             deadline=timestamp(self.deadline) if self.deadline else None,
+            end_time=timestamp(self.end_time) if self.end_time else None,
+            lease_seconds=self.lease_seconds,
         )
 
 

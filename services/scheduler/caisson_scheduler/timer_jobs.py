@@ -3,12 +3,27 @@
 import asyncio
 from functools import partial
 
+from caisson_lib.database import Connection
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.jobs import Jobs
-from caisson_scheduler.store import schedulers, timers
+from caisson_scheduler.lifecycle import Action
+from caisson_scheduler.records import Operation, Sandbox
+from caisson_scheduler.store import RacedError, leases, schedulers, timers
 from caisson_scheduler.transitions import Call, Transitions
 
 _PAGE = 1000
+
+
+async def _unless_renewed(
+    connection: Connection, sandbox: Sandbox, operation: Operation
+) -> Operation:
+    """A renewal takes no turn, and may have come while the delete was queued."""
+    if not await leases.has_lapsed(connection, sandbox.id):
+        raise RacedError
+    return operation
+
+
+_LAPSE = Call(Action.DELETE, reason="its client stopped renewing its lease", detail=_unless_renewed)
 
 
 class TimerJobs:
@@ -32,6 +47,11 @@ class TimerJobs:
             taken = [str(name) for name in self._jobs]
             async with self._backends.database.connection() as connection:
                 coming = await timers.expiring(connection, pause, share, taken, _PAGE)
+                # One replica will do. If it dies, another is the first.
+                lapsed = [] if share.part else await leases.lapsed(connection, taken, _PAGE)
+            for sandbox_id, turn, worker_id, stores_volumes in lapsed:
+                work = partial(self._moves.perform_if_untouched, sandbox_id, turn, _LAPSE)
+                self._jobs.start(sandbox_id, work, (worker_id, Action.DELETE, stores_volumes))
             for each in coming:
                 if each.seconds_left > 0:
                     pause = min(pause, each.seconds_left)

@@ -30,13 +30,16 @@ class Timers(NamedTuple):
         seconds = self.retention_seconds if state is State.SUSPENDED else self.timeout_seconds
         return _after(now, seconds and max(seconds, least))
 
-    def expiry(self, state: State, created: datetime, deadline: datetime | None) -> datetime | None:
-        """When the next timer falls that does not depend on use."""
+    def end(self, start: datetime) -> datetime | None:
+        return _after(start, self.lifetime_seconds)
+
+    def expiry(self, state: State, start: datetime, deadline: datetime | None) -> datetime | None:
+        """When the next timer falls that does not depend on use. `start` is the lifetime's."""
         if state is State.DELETED:
             return None
         # It cannot be suspended, and its owner wanted its files kept.
         kept = state is State.LOST and self.on_timeout
-        times = (_after(created, self.lifetime_seconds), None if kept else deadline)
+        times = (self.end(start), None if kept else deadline)
         return min(filter(None, times), default=None)
 
 
@@ -61,6 +64,9 @@ def retimed(
         if not suspended:
             return changed, deadline
     restarts = asked.timers.HasField("retention_seconds" if suspended else "timeout_seconds")
+    # A lost sandbox is kept beyond a timeout that would have suspended it.
+    if state is State.LOST and changed.on_timeout != timers.on_timeout:
+        restarts = True
     return changed, afresh if restarts else deadline
 
 

@@ -34,8 +34,8 @@ def test_a_bad_port_is_refused(port):
 
 @given(st.text(max_size=80))
 def test_a_link_opens_one_port_for_a_time(forgery):
-    genuine = derive(KEY, Purpose.LINK, Claim(links.subject(NAMED, 1000), "key_1"))
-    assert links.valid_pass(KEY, NAMED, genuine, 400) == ("key_1", 600)
+    genuine = derive(KEY, Purpose.LINK, Claim(links.subject(NAMED, 1000, "n"), "key_1"))
+    assert links.valid_pass(KEY, NAMED, genuine, 400)[1:] == ("key_1", NAMED, 1000)
     assert not links.valid_pass(KEY, NAMED, genuine, 1000)
     assert not links.valid_pass(KEY, Target("box", 8001), genuine, 400)
     assert not links.valid_pass(KEY, NAMED, genuine.replace("-1000~", "-9000~"), 400)

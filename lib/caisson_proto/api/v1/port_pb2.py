@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x63\x61isson/api/v1/port.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"g\n\x14GetPortAccessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x19\n\x04port\x18\x02 \x01(\rB\x0b\xbaH\x08*\x06\x18\xff\xff\x03(\x01\x12 \n\x0clink_seconds\x18\x03 \x01(\rB\n\xbaH\x07*\x05\x18\x80\x9a\x9e\x01\"\x81\x01\n\x15GetPortAccessResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x12\n\x05token\x18\x02 \x01(\tB\x03\x80\x01\x01\x12\x11\n\x04link\x18\x03 \x01(\tB\x03\x80\x01\x01\x12\x34\n\x10link_expire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xa2\x01\n\x0bPortService\x12\x92\x01\n\rGetPortAccess\x12$.caisson.api.v1.GetPortAccessRequest\x1a%.caisson.api.v1.GetPortAccessResponse\"4\xc2\xf3\x18\x30\n\x03GET\x12\'/v1/sandboxes/{sandbox_id}/ports/{port}\x18\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x63\x61isson/api/v1/port.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"r\n\x04Link\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07revoked\x18\x05 \x01(\x08\"x\n\x14GetPortAccessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x19\n\x04port\x18\x02 \x01(\rB\x0b\xbaH\x08*\x06\x18\xff\xff\x03(\x01\x12 \n\x0clink_seconds\x18\x03 \x01(\rB\n\xbaH\x07*\x05\x18\x80\x9a\x9e\x01\x12\x0f\n\x07no_link\x18\x04 \x01(\x08\"\x92\x01\n\x15GetPortAccessResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x12\n\x05token\x18\x02 \x01(\tB\x03\x80\x01\x01\x12\x11\n\x04link\x18\x03 \x01(\tB\x03\x80\x01\x01\x12\x34\n\x10link_expire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07link_id\x18\x05 \x01(\t\"W\n\x10ListLinksRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1b\n\tpage_size\x18\x02 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x12\n\npage_token\x18\x03 \x01(\t\"Q\n\x11ListLinksResponse\x12#\n\x05links\x18\x01 \x03(\x0b\x32\x14.caisson.api.v1.Link\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"H\n\x11RevokeLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1f\n\x04link\x18\x02 \x01(\tB\x11\x80\x01\x01\xbaH\x0br\t\x10\x01\x18\x80@\xba\x01\x01\x00\"8\n\x12RevokeLinkResponse\x12\"\n\x04link\x18\x01 \x01(\x0b\x32\x14.caisson.api.v1.Link2\xb0\x03\n\x0bPortService\x12\x92\x01\n\rGetPortAccess\x12$.caisson.api.v1.GetPortAccessRequest\x1a%.caisson.api.v1.GetPortAccessResponse\"4\xc2\xf3\x18\x30\n\x03GET\x12\'/v1/sandboxes/{sandbox_id}/ports/{port}\x18\x02\x12\x7f\n\tListLinks\x12 .caisson.api.v1.ListLinksRequest\x1a!.caisson.api.v1.ListLinksResponse\"-\xc2\xf3\x18)\n\x03GET\x12 /v1/sandboxes/{sandbox_id}/links\x18\x01\x12\x8a\x01\n\nRevokeLink\x12!.caisson.api.v1.RevokeLinkRequest\x1a\".caisson.api.v1.RevokeLinkResponse\"5\xc2\xf3\x18\x31\n\x04POST\x12\'/v1/sandboxes/{sandbox_id}/links/revoke\x18\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,12 +42,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETPORTACCESSRESPONSE'].fields_by_name['token']._serialized_options = b'\200\001\001'
   _globals['_GETPORTACCESSRESPONSE'].fields_by_name['link']._loaded_options = None
   _globals['_GETPORTACCESSRESPONSE'].fields_by_name['link']._serialized_options = b'\200\001\001'
+  _globals['_LISTLINKSREQUEST'].fields_by_name['page_size']._loaded_options = None
+  _globals['_LISTLINKSREQUEST'].fields_by_name['page_size']._serialized_options = b'\272H\005*\003\030\350\007'
+  _globals['_REVOKELINKREQUEST'].fields_by_name['link']._loaded_options = None
+  _globals['_REVOKELINKREQUEST'].fields_by_name['link']._serialized_options = b'\200\001\001\272H\013r\t\020\001\030\200@\272\001\001\000'
   _globals['_PORTSERVICE'].methods_by_name['GetPortAccess']._loaded_options = None
   _globals['_PORTSERVICE'].methods_by_name['GetPortAccess']._serialized_options = b'\302\363\0300\n\003GET\022\'/v1/sandboxes/{sandbox_id}/ports/{port}\030\002'
-  _globals['_GETPORTACCESSREQUEST']._serialized_start=135
-  _globals['_GETPORTACCESSREQUEST']._serialized_end=238
-  _globals['_GETPORTACCESSRESPONSE']._serialized_start=241
-  _globals['_GETPORTACCESSRESPONSE']._serialized_end=370
-  _globals['_PORTSERVICE']._serialized_start=373
-  _globals['_PORTSERVICE']._serialized_end=535
+  _globals['_PORTSERVICE'].methods_by_name['ListLinks']._loaded_options = None
+  _globals['_PORTSERVICE'].methods_by_name['ListLinks']._serialized_options = b'\302\363\030)\n\003GET\022 /v1/sandboxes/{sandbox_id}/links\030\001'
+  _globals['_PORTSERVICE'].methods_by_name['RevokeLink']._loaded_options = None
+  _globals['_PORTSERVICE'].methods_by_name['RevokeLink']._serialized_options = b'\302\363\0301\n\004POST\022\'/v1/sandboxes/{sandbox_id}/links/revoke\030\002'
+  _globals['_LINK']._serialized_start=135
+  _globals['_LINK']._serialized_end=249
+  _globals['_GETPORTACCESSREQUEST']._serialized_start=251
+  _globals['_GETPORTACCESSREQUEST']._serialized_end=371
+  _globals['_GETPORTACCESSRESPONSE']._serialized_start=374
+  _globals['_GETPORTACCESSRESPONSE']._serialized_end=520
+  _globals['_LISTLINKSREQUEST']._serialized_start=522
+  _globals['_LISTLINKSREQUEST']._serialized_end=609
+  _globals['_LISTLINKSRESPONSE']._serialized_start=611
+  _globals['_LISTLINKSRESPONSE']._serialized_end=692
+  _globals['_REVOKELINKREQUEST']._serialized_start=694
+  _globals['_REVOKELINKREQUEST']._serialized_end=766
+  _globals['_REVOKELINKRESPONSE']._serialized_start=768
+  _globals['_REVOKELINKRESPONSE']._serialized_end=824
+  _globals['_PORTSERVICE']._serialized_start=827
+  _globals['_PORTSERVICE']._serialized_end=1259
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,16 @@ class PortServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_port__pb2.GetPortAccessRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_port__pb2.GetPortAccessResponse.FromString,
                 _registered_method=True)
+        self.ListLinks = channel.unary_unary(
+                '/caisson.api.v1.PortService/ListLinks',
+                request_serializer=caisson_dot_api_dot_v1_dot_port__pb2.ListLinksRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_port__pb2.ListLinksResponse.FromString,
+                _registered_method=True)
+        self.RevokeLink = channel.unary_unary(
+                '/caisson.api.v1.PortService/RevokeLink',
+                request_serializer=caisson_dot_api_dot_v1_dot_port__pb2.RevokeLinkRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_port__pb2.RevokeLinkResponse.FromString,
+                _registered_method=True)
 
 
 class PortServiceServicer:
@@ -47,7 +57,21 @@ class PortServiceServicer:
     """
 
     def GetPortAccess(self, request, context):
-        """Returns a port's address and credentials. It changes nothing, and does not wake the sandbox.
+        """Returns a port's address and credentials. It makes a new link, and does not wake the sandbox.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListLinks(self, request, context):
+        """Lists a sandbox's links that have not expired, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeLink(self, request, context):
+        """Ends one link, with the cookies that it set and their connections. Revoking it again succeeds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -60,6 +84,16 @@ def add_PortServiceServicer_to_server(servicer, server):
                     servicer.GetPortAccess,
                     request_deserializer=caisson_dot_api_dot_v1_dot_port__pb2.GetPortAccessRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_port__pb2.GetPortAccessResponse.SerializeToString,
+            ),
+            'ListLinks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLinks,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_port__pb2.ListLinksRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_port__pb2.ListLinksResponse.SerializeToString,
+            ),
+            'RevokeLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeLink,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_port__pb2.RevokeLinkRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_port__pb2.RevokeLinkResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +124,60 @@ class PortService:
             '/caisson.api.v1.PortService/GetPortAccess',
             caisson_dot_api_dot_v1_dot_port__pb2.GetPortAccessRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_port__pb2.GetPortAccessResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLinks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.PortService/ListLinks',
+            caisson_dot_api_dot_v1_dot_port__pb2.ListLinksRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_port__pb2.ListLinksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.PortService/RevokeLink',
+            caisson_dot_api_dot_v1_dot_port__pb2.RevokeLinkRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_port__pb2.RevokeLinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

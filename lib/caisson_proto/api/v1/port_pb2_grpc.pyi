@@ -34,7 +34,11 @@ class PortServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PortServiceAsyncStub: ...
     GetPortAccess: _grpc.UnaryUnaryMultiCallable[_port_pb2.GetPortAccessRequest, _port_pb2.GetPortAccessResponse]
-    """Returns a port's address and credentials. It changes nothing, and does not wake the sandbox."""
+    """Returns a port's address and credentials. It makes a new link, and does not wake the sandbox."""
+    ListLinks: _grpc.UnaryUnaryMultiCallable[_port_pb2.ListLinksRequest, _port_pb2.ListLinksResponse]
+    """Lists a sandbox's links that have not expired, newest first."""
+    RevokeLink: _grpc.UnaryUnaryMultiCallable[_port_pb2.RevokeLinkRequest, _port_pb2.RevokeLinkResponse]
+    """Ends one link, with the cookies that it set and their connections. Revoking it again succeeds."""
 
 @_typing.type_check_only
 class PortServiceAsyncStub(PortServiceStub):
@@ -42,7 +46,11 @@ class PortServiceAsyncStub(PortServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetPortAccess: _aio.UnaryUnaryMultiCallable[_port_pb2.GetPortAccessRequest, _port_pb2.GetPortAccessResponse]  # type: ignore[assignment]
-    """Returns a port's address and credentials. It changes nothing, and does not wake the sandbox."""
+    """Returns a port's address and credentials. It makes a new link, and does not wake the sandbox."""
+    ListLinks: _aio.UnaryUnaryMultiCallable[_port_pb2.ListLinksRequest, _port_pb2.ListLinksResponse]  # type: ignore[assignment]
+    """Lists a sandbox's links that have not expired, newest first."""
+    RevokeLink: _aio.UnaryUnaryMultiCallable[_port_pb2.RevokeLinkRequest, _port_pb2.RevokeLinkResponse]  # type: ignore[assignment]
+    """Ends one link, with the cookies that it set and their connections. Revoking it again succeeds."""
 
 class PortServiceServicer(metaclass=_abc_1.ABCMeta):
     """Gives access to the HTTP and WebSocket servers in a sandbox."""
@@ -53,6 +61,22 @@ class PortServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _port_pb2.GetPortAccessRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_port_pb2.GetPortAccessResponse, _abc.Awaitable[_port_pb2.GetPortAccessResponse]]:
-        """Returns a port's address and credentials. It changes nothing, and does not wake the sandbox."""
+        """Returns a port's address and credentials. It makes a new link, and does not wake the sandbox."""
+
+    @_abc_1.abstractmethod
+    def ListLinks(
+        self,
+        request: _port_pb2.ListLinksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_port_pb2.ListLinksResponse, _abc.Awaitable[_port_pb2.ListLinksResponse]]:
+        """Lists a sandbox's links that have not expired, newest first."""
+
+    @_abc_1.abstractmethod
+    def RevokeLink(
+        self,
+        request: _port_pb2.RevokeLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_port_pb2.RevokeLinkResponse, _abc.Awaitable[_port_pb2.RevokeLinkResponse]]:
+        """Ends one link, with the cookies that it set and their connections. Revoking it again succeeds."""
 
 def add_PortServiceServicer_to_server(servicer: PortServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

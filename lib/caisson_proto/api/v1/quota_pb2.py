@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61isson/api/v1/quota.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdb\x01\n\x05Quota\x12&\n\tsandboxes\x18\x01 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x00\x88\x01\x01\x12!\n\x04\x63pus\x18\x02 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x01\x88\x01\x01\x12\'\n\nmemory_mib\x18\x03 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x02\x88\x01\x01\x12(\n\x0bstorage_mib\x18\x04 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x03\x88\x01\x01\x42\x0c\n\n_sandboxesB\x07\n\x05_cpusB\r\n\x0b_memory_mibB\x0e\n\x0c_storage_mib\"T\n\x08Holdings\x12\x11\n\tsandboxes\x18\x01 \x01(\x04\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x04\x12\x12\n\nmemory_mib\x18\x03 \x01(\x04\x12\x13\n\x0bstorage_mib\x18\x04 \x01(\x04\"\x8f\x01\n\x0b\x43onsumption\x12\x17\n\x0fsandbox_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x63pu_seconds\x18\x02 \x01(\x01\x12\x1a\n\x12memory_mib_seconds\x18\x03 \x01(\x01\x12\x1b\n\x13storage_mib_seconds\x18\x04 \x01(\x01\x12\x19\n\x11sandboxes_created\x18\x05 \x01(\x04\"\xee\x01\n\nScopeUsage\x12\r\n\x05scope\x18\x01 \x01(\t\x12$\n\x05quota\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Quota\x12&\n\x04held\x18\x03 \x01(\x0b\x32\x18.caisson.api.v1.Holdings\x12-\n\x08\x63onsumed\x18\x04 \x01(\x0b\x32\x1b.caisson.api.v1.Consumption\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"a\n\x0fSetQuotaRequest\x12\x19\n\x05scope\x18\x01 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80\x08\x12$\n\x05quota\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Quota\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\"8\n\x10SetQuotaResponse\x12$\n\x05quota\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Quota\"\x80\x01\n\x0fGetUsageRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12)\n\x05since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"=\n\x10GetUsageResponse\x12)\n\x05usage\x18\x01 \x01(\x0b\x32\x1a.caisson.api.v1.ScopeUsage\"\xbc\x01\n\x10ListUsageRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12)\n\x05since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\tpage_size\x18\x04 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x1c\n\npage_token\x18\x05 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\"X\n\x11ListUsageResponse\x12*\n\x06usages\x18\x01 \x03(\x0b\x32\x1a.caisson.api.v1.ScopeUsage\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xc9\x02\n\x0cQuotaService\x12g\n\x08SetQuota\x12\x1f.caisson.api.v1.SetQuotaRequest\x1a .caisson.api.v1.SetQuotaResponse\"\x18\xc2\xf3\x18\x14\n\x04POST\x12\n/v1/quotas\x18\x03\x12\x65\n\x08GetUsage\x12\x1f.caisson.api.v1.GetUsageRequest\x1a .caisson.api.v1.GetUsageResponse\"\x16\xc2\xf3\x18\x12\n\x03GET\x12\t/v1/usage\x18\x01\x12i\n\tListUsage\x12 .caisson.api.v1.ListUsageRequest\x1a!.caisson.api.v1.ListUsageResponse\"\x17\xc2\xf3\x18\x13\n\x03GET\x12\n/v1/usages\x18\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61isson/api/v1/quota.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\x02\n\x05Quota\x12&\n\tsandboxes\x18\x01 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x00\x88\x01\x01\x12!\n\x04\x63pus\x18\x02 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x01\x88\x01\x01\x12\'\n\nmemory_mib\x18\x03 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x02\x88\x01\x01\x12(\n\x0bstorage_mib\x18\x04 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x03\x88\x01\x01\x12.\n\x18\x64\x65\x66\x61ult_lifetime_seconds\x18\x05 \x01(\rB\x07\xbaH\x04*\x02(\x01H\x04\x88\x01\x01\x12*\n\x14max_lifetime_seconds\x18\x06 \x01(\rB\x07\xbaH\x04*\x02(\x01H\x05\x88\x01\x01\x42\x0c\n\n_sandboxesB\x07\n\x05_cpusB\r\n\x0b_memory_mibB\x0e\n\x0c_storage_mibB\x1b\n\x19_default_lifetime_secondsB\x17\n\x15_max_lifetime_seconds\"T\n\x08Holdings\x12\x11\n\tsandboxes\x18\x01 \x01(\x04\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x04\x12\x12\n\nmemory_mib\x18\x03 \x01(\x04\x12\x13\n\x0bstorage_mib\x18\x04 \x01(\x04\"\x8f\x01\n\x0b\x43onsumption\x12\x17\n\x0fsandbox_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x63pu_seconds\x18\x02 \x01(\x01\x12\x1a\n\x12memory_mib_seconds\x18\x03 \x01(\x01\x12\x1b\n\x13storage_mib_seconds\x18\x04 \x01(\x01\x12\x19\n\x11sandboxes_created\x18\x05 \x01(\x04\"\x9e\x02\n\nScopeUsage\x12\r\n\x05scope\x18\x01 \x01(\t\x12$\n\x05quota\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Quota\x12&\n\x04held\x18\x03 \x01(\x0b\x32\x18.caisson.api.v1.Holdings\x12-\n\x08\x63onsumed\x18\x04 \x01(\x0b\x32\x1b.caisson.api.v1.Consumption\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\x0f\x65\x66\x66\x65\x63tive_quota\x18\x37 \x01(\x0b\x32\x15.caisson.api.v1.Quota\"a\n\x0fSetQuotaRequest\x12\x19\n\x05scope\x18\x01 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80\x08\x12$\n\x05quota\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Quota\x12\r\n\x05\x63lear\x18\x03 \x01(\x08\"8\n\x10SetQuotaResponse\x12$\n\x05quota\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Quota\"\x80\x01\n\x0fGetUsageRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12)\n\x05since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"=\n\x10GetUsageResponse\x12)\n\x05usage\x18\x01 \x01(\x0b\x32\x1a.caisson.api.v1.ScopeUsage\"\xbc\x01\n\x10ListUsageRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12)\n\x05since\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1b\n\tpage_size\x18\x04 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x1c\n\npage_token\x18\x05 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\"X\n\x11ListUsageResponse\x12*\n\x06usages\x18\x01 \x03(\x0b\x32\x1a.caisson.api.v1.ScopeUsage\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xc9\x02\n\x0cQuotaService\x12g\n\x08SetQuota\x12\x1f.caisson.api.v1.SetQuotaRequest\x1a .caisson.api.v1.SetQuotaResponse\"\x18\xc2\xf3\x18\x14\n\x04POST\x12\n/v1/quotas\x18\x03\x12\x65\n\x08GetUsage\x12\x1f.caisson.api.v1.GetUsageRequest\x1a .caisson.api.v1.GetUsageResponse\"\x16\xc2\xf3\x18\x12\n\x03GET\x12\t/v1/usage\x18\x01\x12i\n\tListUsage\x12 .caisson.api.v1.ListUsageRequest\x1a!.caisson.api.v1.ListUsageResponse\"\x17\xc2\xf3\x18\x13\n\x03GET\x12\n/v1/usages\x18\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,6 +42,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_QUOTA'].fields_by_name['memory_mib']._serialized_options = b'\272H\0132\t\030\200\200\232\246\352\257\343\001'
   _globals['_QUOTA'].fields_by_name['storage_mib']._loaded_options = None
   _globals['_QUOTA'].fields_by_name['storage_mib']._serialized_options = b'\272H\0132\t\030\200\200\232\246\352\257\343\001'
+  _globals['_QUOTA'].fields_by_name['default_lifetime_seconds']._loaded_options = None
+  _globals['_QUOTA'].fields_by_name['default_lifetime_seconds']._serialized_options = b'\272H\004*\002(\001'
+  _globals['_QUOTA'].fields_by_name['max_lifetime_seconds']._loaded_options = None
+  _globals['_QUOTA'].fields_by_name['max_lifetime_seconds']._serialized_options = b'\272H\004*\002(\001'
   _globals['_SETQUOTAREQUEST'].fields_by_name['scope']._loaded_options = None
   _globals['_SETQUOTAREQUEST'].fields_by_name['scope']._serialized_options = b'\272H\007r\005\020\001\030\200\010'
   _globals['_GETUSAGEREQUEST'].fields_by_name['scope']._loaded_options = None
@@ -59,25 +63,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_QUOTASERVICE'].methods_by_name['ListUsage']._loaded_options = None
   _globals['_QUOTASERVICE'].methods_by_name['ListUsage']._serialized_options = b'\302\363\030\023\n\003GET\022\n/v1/usages\030\001'
   _globals['_QUOTA']._serialized_start=137
-  _globals['_QUOTA']._serialized_end=356
-  _globals['_HOLDINGS']._serialized_start=358
-  _globals['_HOLDINGS']._serialized_end=442
-  _globals['_CONSUMPTION']._serialized_start=445
-  _globals['_CONSUMPTION']._serialized_end=588
-  _globals['_SCOPEUSAGE']._serialized_start=591
-  _globals['_SCOPEUSAGE']._serialized_end=829
-  _globals['_SETQUOTAREQUEST']._serialized_start=831
-  _globals['_SETQUOTAREQUEST']._serialized_end=928
-  _globals['_SETQUOTARESPONSE']._serialized_start=930
-  _globals['_SETQUOTARESPONSE']._serialized_end=986
-  _globals['_GETUSAGEREQUEST']._serialized_start=989
-  _globals['_GETUSAGEREQUEST']._serialized_end=1117
-  _globals['_GETUSAGERESPONSE']._serialized_start=1119
-  _globals['_GETUSAGERESPONSE']._serialized_end=1180
-  _globals['_LISTUSAGEREQUEST']._serialized_start=1183
-  _globals['_LISTUSAGEREQUEST']._serialized_end=1371
-  _globals['_LISTUSAGERESPONSE']._serialized_start=1373
-  _globals['_LISTUSAGERESPONSE']._serialized_end=1461
-  _globals['_QUOTASERVICE']._serialized_start=1464
-  _globals['_QUOTASERVICE']._serialized_end=1793
+  _globals['_QUOTA']._serialized_end=502
+  _globals['_HOLDINGS']._serialized_start=504
+  _globals['_HOLDINGS']._serialized_end=588
+  _globals['_CONSUMPTION']._serialized_start=591
+  _globals['_CONSUMPTION']._serialized_end=734
+  _globals['_SCOPEUSAGE']._serialized_start=737
+  _globals['_SCOPEUSAGE']._serialized_end=1023
+  _globals['_SETQUOTAREQUEST']._serialized_start=1025
+  _globals['_SETQUOTAREQUEST']._serialized_end=1122
+  _globals['_SETQUOTARESPONSE']._serialized_start=1124
+  _globals['_SETQUOTARESPONSE']._serialized_end=1180
+  _globals['_GETUSAGEREQUEST']._serialized_start=1183
+  _globals['_GETUSAGEREQUEST']._serialized_end=1311
+  _globals['_GETUSAGERESPONSE']._serialized_start=1313
+  _globals['_GETUSAGERESPONSE']._serialized_end=1374
+  _globals['_LISTUSAGEREQUEST']._serialized_start=1377
+  _globals['_LISTUSAGEREQUEST']._serialized_end=1565
+  _globals['_LISTUSAGERESPONSE']._serialized_start=1567
+  _globals['_LISTUSAGERESPONSE']._serialized_end=1655
+  _globals['_QUOTASERVICE']._serialized_start=1658
+  _globals['_QUOTASERVICE']._serialized_end=1987
 # @@protoc_insertion_point(module_scope)

@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Quota(_message.Message):
-    """The most of each of `Holdings` at one time. Absent means no limit."""
+    """The most of each of `Holdings` at one time, and how long sandboxes last. Absent means no limit."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,10 +29,16 @@ class Quota(_message.Message):
     CPUS_FIELD_NUMBER: _builtins.int
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     STORAGE_MIB_FIELD_NUMBER: _builtins.int
+    DEFAULT_LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
     sandboxes: _builtins.int
     cpus: _builtins.int
     memory_mib: _builtins.int
     storage_mib: _builtins.int
+    default_lifetime_seconds: _builtins.int
+    """For a sandbox that is given neither a lifetime nor a timeout. The nearest scope's applies."""
+    max_lifetime_seconds: _builtins.int
+    """No sandbox lasts longer than this from its creation."""
     def __init__(
         self,
         *,
@@ -40,13 +46,19 @@ class Quota(_message.Message):
         cpus: _builtins.int | None = ...,
         memory_mib: _builtins.int | None = ...,
         storage_mib: _builtins.int | None = ...,
+        default_lifetime_seconds: _builtins.int | None = ...,
+        max_lifetime_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpus", b"_cpus", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_storage_mib", b"_storage_mib", "cpus", b"cpus", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "storage_mib", b"storage_mib"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpus", b"_cpus", "_default_lifetime_seconds", b"_default_lifetime_seconds", "_max_lifetime_seconds", b"_max_lifetime_seconds", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_storage_mib", b"_storage_mib", "cpus", b"cpus", "default_lifetime_seconds", b"default_lifetime_seconds", "max_lifetime_seconds", b"max_lifetime_seconds", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "storage_mib", b"storage_mib"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpus", b"_cpus", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_storage_mib", b"_storage_mib", "cpus", b"cpus", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "storage_mib", b"storage_mib"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpus", b"_cpus", "_default_lifetime_seconds", b"_default_lifetime_seconds", "_max_lifetime_seconds", b"_max_lifetime_seconds", "_memory_mib", b"_memory_mib", "_sandboxes", b"_sandboxes", "_storage_mib", b"_storage_mib", "cpus", b"cpus", "default_lifetime_seconds", b"default_lifetime_seconds", "max_lifetime_seconds", b"max_lifetime_seconds", "memory_mib", b"memory_mib", "sandboxes", b"sandboxes", "storage_mib", b"storage_mib"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpus: _TypeAlias = _typing.Literal["cpus"]  # noqa: Y015
     _WhichOneofArgType__cpus: _TypeAlias = _typing.Literal["_cpus", b"_cpus"]  # noqa: Y015
+    _WhichOneofReturnType__default_lifetime_seconds: _TypeAlias = _typing.Literal["default_lifetime_seconds"]  # noqa: Y015
+    _WhichOneofArgType__default_lifetime_seconds: _TypeAlias = _typing.Literal["_default_lifetime_seconds", b"_default_lifetime_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__max_lifetime_seconds: _TypeAlias = _typing.Literal["max_lifetime_seconds"]  # noqa: Y015
+    _WhichOneofArgType__max_lifetime_seconds: _TypeAlias = _typing.Literal["_max_lifetime_seconds", b"_max_lifetime_seconds"]  # noqa: Y015
     _WhichOneofReturnType__memory_mib: _TypeAlias = _typing.Literal["memory_mib"]  # noqa: Y015
     _WhichOneofArgType__memory_mib: _TypeAlias = _typing.Literal["_memory_mib", b"_memory_mib"]  # noqa: Y015
     _WhichOneofReturnType__sandboxes: _TypeAlias = _typing.Literal["sandboxes"]  # noqa: Y015
@@ -55,6 +67,10 @@ class Quota(_message.Message):
     _WhichOneofArgType__storage_mib: _TypeAlias = _typing.Literal["_storage_mib", b"_storage_mib"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cpus) -> _WhichOneofReturnType__cpus | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__default_lifetime_seconds) -> _WhichOneofReturnType__default_lifetime_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_lifetime_seconds) -> _WhichOneofReturnType__max_lifetime_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_mib) -> _WhichOneofReturnType__memory_mib | None: ...
     @_typing.overload
@@ -141,6 +157,7 @@ class ScopeUsage(_message.Message):
     CONSUMED_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
+    EFFECTIVE_QUOTA_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     """Such as `acme/research`. The root is empty."""
     @_builtins.property
@@ -163,6 +180,10 @@ class ScopeUsage(_message.Message):
     def until(self) -> _timestamp_pb2.Timestamp:
         """The period's end."""
 
+    @_builtins.property
+    def effective_quota(self) -> Global___Quota:
+        """The least of each limit, among its own quota and those above it. Other scopes draw on those too."""
+
     def __init__(
         self,
         *,
@@ -172,10 +193,11 @@ class ScopeUsage(_message.Message):
         consumed: Global___Consumption | None = ...,
         since: _timestamp_pb2.Timestamp | None = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
+        effective_quota: Global___Quota | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["consumed", b"consumed", "held", b"held", "quota", b"quota", "since", b"since", "until", b"until"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["consumed", b"consumed", "effective_quota", b"effective_quota", "held", b"held", "quota", b"quota", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consumed", b"consumed", "held", b"held", "quota", b"quota", "scope", b"scope", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["consumed", b"consumed", "effective_quota", b"effective_quota", "held", b"held", "quota", b"quota", "scope", b"scope", "since", b"since", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

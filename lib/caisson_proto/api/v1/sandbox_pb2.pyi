@@ -117,7 +117,7 @@ class Timers(_message.Message):
     idle_suspend_seconds: _builtins.int
     """Six hours by default."""
     lifetime_seconds: _builtins.int
-    """Counted from creation; the sandbox is then deleted. Off by default."""
+    """Counted from when it is set; the sandbox is then deleted. Off, unless its scope has a default."""
     timeout_seconds: _builtins.int
     """Counted from when it is set, and afresh from each start and resume; `on_timeout` then happens.
     It does not run while the sandbox is suspended. Off by default.
@@ -213,21 +213,25 @@ class VolumeMount(_message.Message):
     VOLUME_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
+    PRIVATE_COPY_FIELD_NUMBER: _builtins.int
     volume: _builtins.str
     """The volume's name."""
     path: _builtins.str
     """An absolute path in the sandbox."""
     read_only: _builtins.bool
+    private_copy: _builtins.bool
+    """Output only. It has a copy of the volume from a fork or a snapshot, which ends with it."""
     def __init__(
         self,
         *,
         volume: _builtins.str = ...,
         path: _builtins.str = ...,
         read_only: _builtins.bool = ...,
+        private_copy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "read_only", b"read_only", "volume", b"volume"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "private_copy", b"private_copy", "read_only", b"read_only", "volume", b"volume"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,7 +281,10 @@ class Sandbox(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
+    TEMPLATE_NAME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lowercase letters and digits."""
     scope: _builtins.str
@@ -296,6 +303,10 @@ class Sandbox(_message.Message):
     """What a rollback with no snapshot named goes back to."""
     from_pool: _builtins.bool
     """It was claimed from a warm pool."""
+    lease_seconds: _builtins.int
+    """How long it lasts after each renewal of its lease. Zero if it has none."""
+    template_name: _builtins.str
+    """`template` for people: an id is replaced by its name, while that template or snapshot exists."""
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -317,6 +328,10 @@ class Sandbox(_message.Message):
     @_builtins.property
     def deadline(self) -> _timestamp_pb2.Timestamp:
         """When its timeout falls or, if it is suspended, its retention ends. Absent if that timer is off."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """When its lifetime is over. Absent if it has none."""
 
     @_builtins.property
     def ingress(self) -> Global___Ingress: ...
@@ -343,11 +358,14 @@ class Sandbox(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
         deadline: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        lease_seconds: _builtins.int = ...,
         ingress: Global___Ingress | None = ...,
+        template_name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "end_time", b"end_time", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "driver", b"driver", "emulated", b"emulated", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "parent_id", b"parent_id", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "driver", b"driver", "emulated", b"emulated", "end_time", b"end_time", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "lease_seconds", b"lease_seconds", "parent_id", b"parent_id", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "template_name", b"template_name", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -409,6 +427,7 @@ class CreateSandboxRequest(_message.Message):
     REQUIRE_PREPARED_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     SKIP_POOL_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
     template: _builtins.str
@@ -421,6 +440,8 @@ class CreateSandboxRequest(_message.Message):
     """A repeat of the call with the same key returns the first call's result."""
     skip_pool: _builtins.bool
     """Start a VM even if a warm one is waiting, and leave the pools as they are. For benchmarks."""
+    lease_seconds: _builtins.int
+    """Starts it with a lease. See RenewLease."""
     cold: _builtins.bool
     """Boot from the disk of the snapshot that `template` names, without its memory and processes."""
     @_builtins.property
@@ -456,12 +477,13 @@ class CreateSandboxRequest(_message.Message):
         require_prepared: _builtins.bool = ...,
         idempotency_key: _builtins.str = ...,
         skip_pool: _builtins.bool = ...,
+        lease_seconds: _builtins.int = ...,
         cold: _builtins.bool = ...,
         ingress: Global___Ingress | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "labels", b"labels", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "labels", b"labels", "lease_seconds", b"lease_seconds", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -659,6 +681,44 @@ class UpdateSandboxResponse(_message.Message):
 Global___UpdateSandboxResponse: _TypeAlias = UpdateSandboxResponse  # noqa: Y015
 
 @_typing.final
+class RenewLeaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    seconds: _builtins.int
+    """From now. Zero leaves the sandbox with no lease."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        seconds: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewLeaseRequest: _TypeAlias = RenewLeaseRequest  # noqa: Y015
+
+@_typing.final
+class RenewLeaseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewLeaseResponse: _TypeAlias = RenewLeaseResponse  # noqa: Y015
+
+@_typing.final
 class DeleteSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -848,7 +908,9 @@ class RollbackSandboxRequest(_message.Message):
     COLD_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     snapshot: _builtins.str
-    """A snapshot's name or id. The default is the sandbox's last snapshot."""
+    """A snapshot's name or id. The default is the sandbox's last snapshot or, if it has none, the
+    fork or snapshot that it was made from.
+    """
     idempotency_key: _builtins.str
     cold: _builtins.bool
     """Boot from the snapshot's disk, without its memory and processes."""
@@ -896,6 +958,7 @@ class ForkSandboxRequest(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     TIMERS_FIELD_NUMBER: _builtins.int
+    INGRESS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     count: _builtins.int
     """The default is 1."""
@@ -904,6 +967,10 @@ class ForkSandboxRequest(_message.Message):
     def timers(self) -> Global___Timers:
         """Where the forks' timers differ from their parent's."""
 
+    @_builtins.property
+    def ingress(self) -> Global___Ingress:
+        """The forks are private unless this says otherwise. They have their parent's `host_header`."""
+
     def __init__(
         self,
         *,
@@ -911,10 +978,11 @@ class ForkSandboxRequest(_message.Message):
         count: _builtins.int = ...,
         idempotency_key: _builtins.str = ...,
         timers: Global___Timers | None = ...,
+        ingress: Global___Ingress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["timers", b"timers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ingress", b"ingress", "timers", b"timers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

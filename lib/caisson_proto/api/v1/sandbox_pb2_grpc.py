@@ -55,6 +55,11 @@ class SandboxServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.UpdateSandboxResponse.FromString,
                 _registered_method=True)
+        self.RenewLease = channel.unary_unary(
+                '/caisson.api.v1.SandboxService/RenewLease',
+                request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RenewLeaseRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RenewLeaseResponse.FromString,
+                _registered_method=True)
         self.DeleteSandbox = channel.unary_unary(
                 '/caisson.api.v1.SandboxService/DeleteSandbox',
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.DeleteSandboxRequest.SerializeToString,
@@ -124,6 +129,14 @@ class SandboxServiceServicer:
 
     def UpdateSandbox(self, request, context):
         """Changes a sandbox's policy or timers. Connections that a new policy forbids are ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewLease(self, request, context):
+        """Starts, renews or ends a sandbox's lease. A sandbox whose lease lapses is deleted. Time in
+        which Caisson could take no renewal does not count. It wakes nothing, and is not use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,6 +220,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.UpdateSandbox,
                     request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.UpdateSandboxResponse.SerializeToString,
+            ),
+            'RenewLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewLease,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RenewLeaseRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RenewLeaseResponse.SerializeToString,
             ),
             'DeleteSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSandbox,
@@ -358,6 +376,33 @@ class SandboxService:
             '/caisson.api.v1.SandboxService/UpdateSandbox',
             caisson_dot_api_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_sandbox__pb2.UpdateSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.SandboxService/RenewLease',
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.RenewLeaseRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.RenewLeaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

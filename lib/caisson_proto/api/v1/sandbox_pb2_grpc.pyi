@@ -41,6 +41,10 @@ class SandboxServiceStub:
     """Lists sandboxes, newest first."""
     UpdateSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.UpdateSandboxResponse]
     """Changes a sandbox's policy or timers. Connections that a new policy forbids are ended."""
+    RenewLease: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.RenewLeaseRequest, _sandbox_pb2.RenewLeaseResponse]
+    """Starts, renews or ends a sandbox's lease. A sandbox whose lease lapses is deleted. Time in
+    which Caisson could take no renewal does not count. It wakes nothing, and is not use.
+    """
     DeleteSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _sandbox_pb2.DeleteSandboxResponse]
     """Ends a sandbox and frees all that it holds. Deleting it again succeeds."""
     PauseSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.PauseSandboxResponse]
@@ -71,6 +75,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Lists sandboxes, newest first."""
     UpdateSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.UpdateSandboxResponse]  # type: ignore[assignment]
     """Changes a sandbox's policy or timers. Connections that a new policy forbids are ended."""
+    RenewLease: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.RenewLeaseRequest, _sandbox_pb2.RenewLeaseResponse]  # type: ignore[assignment]
+    """Starts, renews or ends a sandbox's lease. A sandbox whose lease lapses is deleted. Time in
+    which Caisson could take no renewal does not count. It wakes nothing, and is not use.
+    """
     DeleteSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _sandbox_pb2.DeleteSandboxResponse]  # type: ignore[assignment]
     """Ends a sandbox and frees all that it holds. Deleting it again succeeds."""
     PauseSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.PauseSandboxResponse]  # type: ignore[assignment]
@@ -122,6 +130,16 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.UpdateSandboxResponse, _abc.Awaitable[_sandbox_pb2.UpdateSandboxResponse]]:
         """Changes a sandbox's policy or timers. Connections that a new policy forbids are ended."""
+
+    @_abc_1.abstractmethod
+    def RenewLease(
+        self,
+        request: _sandbox_pb2.RenewLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.RenewLeaseResponse, _abc.Awaitable[_sandbox_pb2.RenewLeaseResponse]]:
+        """Starts, renews or ends a sandbox's lease. A sandbox whose lease lapses is deleted. Time in
+        which Caisson could take no renewal does not count. It wakes nothing, and is not use.
+        """
 
     @_abc_1.abstractmethod
     def DeleteSandbox(

@@ -56,6 +56,26 @@ class FleetServiceStub:
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderRequest.SerializeToString,
                 response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderResponse.FromString,
                 _registered_method=True)
+        self.TickLeases = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/TickLeases',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.TickLeasesRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.TickLeasesResponse.FromString,
+                _registered_method=True)
+        self.NoteLink = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/NoteLink',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteLinkRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteLinkResponse.FromString,
+                _registered_method=True)
+        self.FindLinks = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/FindLinks',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.FindLinksRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.FindLinksResponse.FromString,
+                _registered_method=True)
+        self.EndLink = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/EndLink',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.EndLinkRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.EndLinkResponse.FromString,
+                _registered_method=True)
         self.Quiesce = channel.unary_unary(
                 '/caisson.scheduler.v1.FleetService/Quiesce',
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.QuiesceRequest.SerializeToString,
@@ -101,6 +121,34 @@ class FleetServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TickLeases(self, request, context):
+        """Keeps the clock of sandboxes' leases going. Each api calls this while it can take renewals.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NoteLink(self, request, context):
+        """Records a link that the api has made, or has found to be genuine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindLinks(self, request, context):
+        """Finds the records of a sandbox's links that have not expired. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndLink(self, request, context):
+        """Marks a recorded link as revoked. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Quiesce(self, request, context):
         """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
         Those that were awake come back after the next start. Called by `caisson down`.
@@ -139,6 +187,26 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.NoteTokenHolder,
                     request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderRequest.FromString,
                     response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderResponse.SerializeToString,
+            ),
+            'TickLeases': grpc.unary_unary_rpc_method_handler(
+                    servicer.TickLeases,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.TickLeasesRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.TickLeasesResponse.SerializeToString,
+            ),
+            'NoteLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.NoteLink,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteLinkRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteLinkResponse.SerializeToString,
+            ),
+            'FindLinks': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindLinks,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.FindLinksRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.FindLinksResponse.SerializeToString,
+            ),
+            'EndLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndLink,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.EndLinkRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.EndLinkResponse.SerializeToString,
             ),
             'Quiesce': grpc.unary_unary_rpc_method_handler(
                     servicer.Quiesce,
@@ -261,6 +329,114 @@ class FleetService:
             '/caisson.scheduler.v1.FleetService/NoteTokenHolder',
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderRequest.SerializeToString,
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteTokenHolderResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TickLeases(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/TickLeases',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.TickLeasesRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.TickLeasesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NoteLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/NoteLink',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteLinkRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.NoteLinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindLinks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/FindLinks',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.FindLinksRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.FindLinksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/EndLink',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.EndLinkRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.EndLinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

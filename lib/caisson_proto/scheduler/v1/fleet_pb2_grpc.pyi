@@ -43,6 +43,14 @@ class FleetServiceStub:
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]
     """Notes that the caller's key has a sandbox's access token, for ListSandboxIds. Called by the api."""
+    TickLeases: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.TickLeasesRequest, _fleet_pb2.TickLeasesResponse]
+    """Keeps the clock of sandboxes' leases going. Each api calls this while it can take renewals."""
+    NoteLink: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.NoteLinkRequest, _fleet_pb2.NoteLinkResponse]
+    """Records a link that the api has made, or has found to be genuine."""
+    FindLinks: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.FindLinksRequest, _fleet_pb2.FindLinksResponse]
+    """Finds the records of a sandbox's links that have not expired. Called by the api."""
+    EndLink: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.EndLinkRequest, _fleet_pb2.EndLinkResponse]
+    """Marks a recorded link as revoked. Called by the api."""
     Quiesce: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.QuiesceRequest, _fleet_pb2.QuiesceResponse]
     """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
     Those that were awake come back after the next start. Called by `caisson down`.
@@ -67,6 +75,14 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _aio.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]  # type: ignore[assignment]
     """Notes that the caller's key has a sandbox's access token, for ListSandboxIds. Called by the api."""
+    TickLeases: _aio.UnaryUnaryMultiCallable[_fleet_pb2.TickLeasesRequest, _fleet_pb2.TickLeasesResponse]  # type: ignore[assignment]
+    """Keeps the clock of sandboxes' leases going. Each api calls this while it can take renewals."""
+    NoteLink: _aio.UnaryUnaryMultiCallable[_fleet_pb2.NoteLinkRequest, _fleet_pb2.NoteLinkResponse]  # type: ignore[assignment]
+    """Records a link that the api has made, or has found to be genuine."""
+    FindLinks: _aio.UnaryUnaryMultiCallable[_fleet_pb2.FindLinksRequest, _fleet_pb2.FindLinksResponse]  # type: ignore[assignment]
+    """Finds the records of a sandbox's links that have not expired. Called by the api."""
+    EndLink: _aio.UnaryUnaryMultiCallable[_fleet_pb2.EndLinkRequest, _fleet_pb2.EndLinkResponse]  # type: ignore[assignment]
+    """Marks a recorded link as revoked. Called by the api."""
     Quiesce: _aio.UnaryUnaryMultiCallable[_fleet_pb2.QuiesceRequest, _fleet_pb2.QuiesceResponse]  # type: ignore[assignment]
     """Refuses new work until the scheduler next starts, empties the pools and suspends every sandbox.
     Those that were awake come back after the next start. Called by `caisson down`.
@@ -112,6 +128,38 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fleet_pb2.NoteTokenHolderResponse, _abc.Awaitable[_fleet_pb2.NoteTokenHolderResponse]]:
         """Notes that the caller's key has a sandbox's access token, for ListSandboxIds. Called by the api."""
+
+    @_abc_1.abstractmethod
+    def TickLeases(
+        self,
+        request: _fleet_pb2.TickLeasesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.TickLeasesResponse, _abc.Awaitable[_fleet_pb2.TickLeasesResponse]]:
+        """Keeps the clock of sandboxes' leases going. Each api calls this while it can take renewals."""
+
+    @_abc_1.abstractmethod
+    def NoteLink(
+        self,
+        request: _fleet_pb2.NoteLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.NoteLinkResponse, _abc.Awaitable[_fleet_pb2.NoteLinkResponse]]:
+        """Records a link that the api has made, or has found to be genuine."""
+
+    @_abc_1.abstractmethod
+    def FindLinks(
+        self,
+        request: _fleet_pb2.FindLinksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.FindLinksResponse, _abc.Awaitable[_fleet_pb2.FindLinksResponse]]:
+        """Finds the records of a sandbox's links that have not expired. Called by the api."""
+
+    @_abc_1.abstractmethod
+    def EndLink(
+        self,
+        request: _fleet_pb2.EndLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.EndLinkResponse, _abc.Awaitable[_fleet_pb2.EndLinkResponse]]:
+        """Marks a recorded link as revoked. Called by the api."""
 
     @_abc_1.abstractmethod
     def Quiesce(

@@ -1,5 +1,6 @@
 """Who may reach a port: PortService, which hands out credentials, and the check of them."""
 
+import secrets
 import time
 from collections.abc import Mapping
 
@@ -8,8 +9,10 @@ from starlette.requests import Request
 from caisson_api.core.relay import Relay
 from caisson_api.core.tokens import Purpose, claim_of
 from caisson_api.ingress import links
+from caisson_api.ingress.link_records import LinkRecords
 from caisson_api.ingress.records import Records, live_sandbox
 from caisson_api.ingress.target import RESERVED_PORTS, Target
+from caisson_lib.caller import current_caller
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.settings.api import ApiSettings
 from caisson_proto.api.v1 import port_pb2, sandbox_pb2
@@ -23,6 +26,7 @@ class Access:
         self._relay = relay
         self._base = settings.ingress
         self._records = Records(relay)
+        self._links = LinkRecords(relay)
 
     async def grant(self, request: port_pb2.GetPortAccessRequest) -> port_pb2.GetPortAccessResponse:
         if request.port in RESERVED_PORTS:
@@ -32,14 +36,18 @@ class Access:
             )
         target = Target((await live_sandbox(self._relay, request.sandbox_id)).id, request.port)
         url = f"{self._base.scheme}://{target.label}.{self._base.netloc}"
+        token = await self._relay.tokens.mint(Purpose.TRAFFIC, target.sandbox_id)
+        response = port_pb2.GetPortAccessResponse(url=url, token=token)
+        if request.no_link:
+            return response
         expiry = int(time.time()) + (request.link_seconds or _DEFAULT_LINK_SECONDS)
-        link = await self._relay.tokens.mint(Purpose.LINK, links.subject(target, expiry))
-        response = port_pb2.GetPortAccessResponse(
-            url=url,
-            token=await self._relay.tokens.mint(Purpose.TRAFFIC, target.sandbox_id),
-            link=f"{url}/?{links.PARAMETER}={link}",
-        )
+        subject = links.subject(target, expiry, secrets.token_hex(6))
+        link = await self._relay.tokens.mint(Purpose.LINK, subject)
+        response.link, response.link_id = f"{url}/?{links.PARAMETER}={link}", links.id_of(link)
         response.link_expire_time.seconds = expiry
+        await self._links.note(
+            links.Pass(response.link_id, current_caller().key_id, target, expiry)
+        )
         return response
 
     async def admit(self, request: Request, target: Target) -> sandbox_pb2.Ingress:
@@ -61,9 +69,12 @@ class Access:
         )
 
     async def seconds_left(self, target: Target, presented: str) -> int:
-        """Zero unless a link's pass is valid and its key still is."""
-        found = links.valid_pass(await self._relay.tokens.key(), target, presented, time.time())
-        return found.seconds_left if found and await self._holds(found.key_id, target) else 0
+        """Zero unless a link's pass is valid, and neither it nor its key has been revoked."""
+        now = int(time.time())
+        found = links.valid_pass(await self._relay.tokens.key(), target, presented, now)
+        if not found or not await self._holds(found.key_id, target):
+            return 0
+        return 0 if await self._links.is_revoked(found) else found.expiry - now
 
     async def _has_token(self, headers: Mapping[str, str], target: Target) -> bool:
         key = await self._relay.tokens.key()

@@ -4,6 +4,7 @@ A link carries a pass for one port and a limited time, which is moved into a coo
 The sandbox's own token never goes in a URL, where a guest's service worker could read it.
 """
 
+import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,21 +17,39 @@ COOKIE_NAMES = ("caisson_link", "__Host-caisson_link")
 
 
 class Pass(NamedTuple):
+    id: str
     key_id: str
-    seconds_left: int
+    target: Target
+    expiry: int
 
 
-def subject(target: Target, expiry: int) -> str:
-    return f"{target.label}-{expiry}"
+def subject(target: Target, expiry: int, nonce: str) -> str:
+    """The nonce tells apart links that are made in the same second."""
+    return f"{nonce}.{target.label}-{expiry}"
+
+
+def id_of(presented: str) -> str:
+    return hashlib.sha256(presented.encode()).hexdigest()[:20]
+
+
+def genuine_pass(key: bytes, presented: str) -> Pass | None:
+    if not (claim := claim_of(key, Purpose.LINK, presented)):
+        return None
+    # Links of earlier releases have no nonce.
+    port, sandbox_id, expiry = claim.subject.rpartition(".")[2].split("-")
+    return Pass(id_of(presented), claim.key_id, Target(sandbox_id, int(port)), int(expiry))
 
 
 def valid_pass(key: bytes, target: Target, presented: str, now: float) -> Pass | None:
     """None unless it is genuine, for this port and in time."""
-    if not (claim := claim_of(key, Purpose.LINK, presented)):
-        return None
-    label, _, expiry = claim.subject.rpartition("-")
-    seconds = int(expiry) - int(now)
-    return Pass(claim.key_id, seconds) if label == target.label and seconds > 0 else None
+    found = genuine_pass(key, presented)
+    return found if found and found.target.label == target.label and found.expiry > now else None
+
+
+def pass_in(link: str) -> str:
+    """The pass in a link as a user pastes it. Any other text comes back as it is."""
+    link = link.strip()
+    return split_query(link.partition("#")[0].partition("?")[2])[0] or link
 
 
 def split_query(query: str) -> tuple[str | None, str]:

@@ -48,7 +48,7 @@ class BuildRun:
             recipe.template, _ = await catalogue.resolve(backends, recipe.template, build.scope)
         await self._prepare(_BUILDER, size)
         # Asked for from the root, so that the vault checks that the scope exists.
-        sandbox = await self.creation.create(self._sandbox_request(), "")
+        sandbox = await self.creation.create(self._sandbox_request(), "", bounded=False)
         await self._say(f"Building in sandbox {sandbox.id}")
         async with aclosing(backends.machines.build(sandbox, recipe, self.object_id)) as batches:
             async for lines in batches:

@@ -8,11 +8,12 @@ from caisson_scheduler.drain import set_draining
 from caisson_scheduler.drift import WAITS_FOR_DISK
 from caisson_scheduler.lifecycle import Action, State
 from caisson_scheduler.operations import Operations
+from caisson_scheduler.paging import Page
 from caisson_scheduler.quiesce import quiesce
 from caisson_scheduler.reconciler import Reconciler
 from caisson_scheduler.records import Sandbox
 from caisson_scheduler.roster import Roster
-from caisson_scheduler.store import token_holders
+from caisson_scheduler.store import leases, links, token_holders
 from caisson_scheduler.timers import LEAST_TIMEOUT_ON_WAKE
 from caisson_scheduler.transitions import Call, Transitions
 
@@ -88,6 +89,40 @@ class FleetServicer:
         async with self._backends.database.connection() as connection:
             await token_holders.note(connection, request.sandbox_id, caller.scope, caller.key_id)
         return pb.NoteTokenHolderResponse()
+
+    async def TickLeases(self, request: pb.TickLeasesRequest) -> pb.TickLeasesResponse:
+        async with self._backends.database.connection() as connection:
+            await leases.tick(connection)
+        return pb.TickLeasesResponse()
+
+    async def NoteLink(self, request: pb.NoteLinkRequest) -> pb.NoteLinkResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        async with self._backends.database.connection() as connection:
+            await links.note(connection, sandbox.id, request.link)
+        return pb.NoteLinkResponse()
+
+    async def FindLinks(self, request: pb.FindLinksRequest) -> pb.FindLinksResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        page = Page.asked(request.page_size, request.page_token)
+        async with self._backends.database.connection() as connection:
+            if request.link_id:
+                link = await links.get(connection, sandbox.id, request.link_id)
+                return pb.FindLinksResponse(links=[link] if link else [])
+            found = await links.page(connection, sandbox.id, page)
+        shown, token = page.cut(found, [each.link for each in found])
+        return pb.FindLinksResponse(links=shown, next_page_token=token)
+
+    async def EndLink(self, request: pb.EndLinkRequest) -> pb.EndLinkResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        async with self._backends.database.connection() as connection:
+            link = await links.revoke(connection, sandbox.id, request.link_id)
+        if not link:
+            raise CaissonError(
+                Reason.NOT_FOUND,
+                f"Sandbox {sandbox.id} has no such link. Give an id from `caisson link ls`, or "
+                "the whole link.",
+            )
+        return pb.EndLinkResponse(link=link)
 
     async def Quiesce(self, request: pb.QuiesceRequest) -> pb.QuiesceResponse:
         work = quiesce(self._backends, self._moves, self._reconciler)

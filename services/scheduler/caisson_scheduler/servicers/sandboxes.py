@@ -16,7 +16,7 @@ from caisson_scheduler.lifecycle import Action, State
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.paging import Page
 from caisson_scheduler.records import public_state
-from caisson_scheduler.store import requests, sandboxes
+from caisson_scheduler.store import leases, requests, sandboxes
 from caisson_scheduler.transitions import Call, Detail, Outcome, Transitions
 
 _Mutation = (
@@ -86,6 +86,15 @@ class SandboxServicer:
     async def UpdateSandbox(self, request: pb.UpdateSandboxRequest) -> pb.UpdateSandboxResponse:
         outcome = await self._perform(request, Action.UPDATE, partial(calls.update, request))
         return pb.UpdateSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def RenewLease(self, request: pb.RenewLeaseRequest) -> pb.RenewLeaseResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        if sandbox.state is State.DELETED:
+            why = f": {sandbox.state_reason}" * bool(sandbox.state_reason)
+            raise CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox.id} was deleted{why}.")
+        async with self._backends.database.connection() as connection:
+            await leases.renew(connection, sandbox.id, request.seconds)
+        return pb.RenewLeaseResponse()
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest) -> pb.DeleteSandboxResponse:
         outcome = await self._perform(request, Action.DELETE, partial(calls.delete, request))

@@ -16,6 +16,7 @@ async def update(run: Run) -> Sandbox:
     await fault_point("scheduler.update.begun")
     outcome = replace(run.sandbox, timers=operation.timers or run.sandbox.timers)
     outcome = replace(outcome, deadline=operation.deadline)
+    outcome = replace(outcome, lifetime_start=operation.lifetime_start or outcome.lifetime_start)
     outcome = replace(outcome, ingress=operation.ingress or outcome.ingress)
     if operation.policy is not None:
         outcome = replace(outcome, policy=Policy.FromString(bytes.fromhex(operation.policy)))

@@ -36,9 +36,10 @@ _INSERT = """
     INSERT INTO sandboxes (
         id, worker_id, last_worker_id, driver, emulated, from_pool, state,
         template, cpus, memory_mib, disk_mib, scope, labels, env, secrets, parent_id, policy,
-        rights, in_vault, timers, mounts, operation, owner, ingress)
+        rights, in_vault, timers, mounts, operation, owner, ingress, lease_seconds, lease_end)
     SELECT spot.id, w.id, w.id, w.driver, w.emulated, spot.from_pool, 'starting',
-        $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17
+        $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
+        $18, lease_now() + nullif($18::bigint, 0)
     FROM spot JOIN workers w ON w.id = spot.worker_id
     RETURNING *"""
 
@@ -84,6 +85,8 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         wake_after_start=row["wake_after_start"],
         operation=_OPERATION.validate_json(row["operation"]) if row["operation"] else None,
         deadline=row["deadline"],
+        lifetime_start=row["lifetime_start"],
+        lease_seconds=row["lease_seconds"],
         turn=row["turn"],
         create_time=row["create_time"],
         update_time=row["update_time"],
@@ -123,12 +126,13 @@ def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
         *_changing_values(draft),
         owner,
         json.dumps(draft.ingress._asdict()),
+        draft.under_way.lease_seconds,
     )
 
 
 async def insert(connection: Connection, draft: Sandbox, worker_id: str, owner: int) -> Sandbox:
     row = await connection.fetchrow(
-        f"""WITH spot AS (SELECT $18::text AS id, $19::text AS worker_id, false AS from_pool),
+        f"""WITH spot AS (SELECT $19::text AS id, $20::text AS worker_id, false AS from_pool),
             s AS ({_INSERT})
         SELECT {_COLUMNS} FROM s""",
         *_new_values(draft, owner),
@@ -147,7 +151,7 @@ async def claim_warm(
             f"""WITH spot AS (
                     DELETE FROM warm_machines WHERE id = (
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
-                        WHERE (template, cpus, memory_mib, disk_mib) = ($21, $2, $3, $4)
+                        WHERE (template, cpus, memory_mib, disk_mib) = ($22, $2, $3, $4)
                             AND filler IS NULL AND healthy AND NOT unreachable
                             AND online_until > now() AND (life = 0
                                 OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')
@@ -156,7 +160,7 @@ async def claim_warm(
                 s AS ({_INSERT}),
                 noted AS (
                     INSERT INTO requests (key, fingerprint, operation_id, sandbox_id, result_ids)
-                    SELECT $18, $19, $20, id, ARRAY[id] FROM spot WHERE $18::bytea IS NOT NULL)
+                    SELECT $19, $20, $21, id, ARRAY[id] FROM spot WHERE $19::bytea IS NOT NULL)
             SELECT {_COLUMNS} FROM s""",
             *_new_values(draft, owner),
             *(request or (None, None)),
@@ -174,11 +178,12 @@ _SAVE = """
         state = $9, state_reason = $10, worker_id = $11,
         last_worker_id = coalesce($11, last_worker_id), driver = $12, emulated = $13, epoch = $14,
         image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18,
-        deadline = $19, {also}
+        deadline = $19, lifetime_start = $20, {also}
     WHERE id = $1 AND turn = $2 AND owner IS {owner} RETURNING *"""
 
 
 def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
+    lifetime_start = sandbox.lifetime_start or sandbox.create_time
     return (
         sandbox.id,
         sandbox.turn,
@@ -191,9 +196,10 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
         sandbox.epoch,
         sandbox.image_id,
         sandbox.wake_after_start,
-        sandbox.timers.expiry(sandbox.state, sandbox.create_time, sandbox.deadline),
+        sandbox.timers.expiry(sandbox.state, lifetime_start, sandbox.deadline),
         json.dumps(sandbox.ingress._asdict()),
         sandbox.deadline,
+        sandbox.lifetime_start,
     )
 
 
@@ -203,7 +209,7 @@ def _storable(text: str) -> str:
 
 async def begin(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox:
     """Records `sandbox.operation`, if nothing has happened since the sandbox was read."""
-    update = _SAVE.format(also="owner = $20, turn = turn + 1", owner="NULL")
+    update = _SAVE.format(also="owner = $21, turn = turn + 1", owner="NULL")
     query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
     return _written(await connection.fetchrow(query, *_saved_values(sandbox), owner))
 
@@ -217,17 +223,20 @@ async def advance(connection: Connection, sandbox: Sandbox) -> Sandbox:
 
 async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str) -> Sandbox:
     """Records the outcome, lets go of the operation's objects and announces it."""
+    # Idle time counts from `wake_time` at the earliest, and so from a change of its timers.
     update = _SAVE.format(
         also="""owner = NULL, update_time = now(),
             env = CASE WHEN $9 = 'deleted' THEN '{}' ELSE env END,
             wake_time = CASE WHEN $9 = 'running' AND (state <> 'running' OR epoch <> $14)
+                    OR timers -> 'idle_pause_seconds' <> $6::jsonb -> 'idle_pause_seconds'
+                    OR timers -> 'idle_suspend_seconds' <> $6::jsonb -> 'idle_suspend_seconds'
                 THEN now() ELSE wake_time END""",
         owner="NOT NULL",
     )
     row = await connection.fetchrow(
         f"""WITH s AS ({update}),
             released AS (DELETE FROM holds WHERE sandbox_id = (SELECT id FROM s))
-        SELECT {_COLUMNS}, announce(s.id, s.scope, $20, s.state, $21) FROM s""",
+        SELECT {_COLUMNS}, announce(s.id, s.scope, $21, s.state, $22) FROM s""",
         *_saved_values(sandbox),
         event,
         _storable(detail),

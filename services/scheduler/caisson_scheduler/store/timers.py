@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from caisson_lib.database import Connection
 from caisson_scheduler.lifecycle import State
+from caisson_scheduler.lifetimes import Bounds, inherited
 from caisson_scheduler.timers import Expiry, Timers, expiry_action
 
 # After this long any scheduler acts on a timer, in case the one whose it is has hung.
@@ -37,6 +38,15 @@ def parse_timers(stored: str) -> Timers:
     return Timers(**json.loads(stored))
 
 
+async def bounds(connection: Connection, scope: str) -> Bounds:
+    rows = await connection.fetch(
+        """SELECT coalesce(default_lifetime_seconds, 0), coalesce(max_lifetime_seconds, 0), scope
+        FROM accounts WHERE scope = ANY(lineage($1)) ORDER BY scope""",
+        scope,
+    )
+    return inherited(Bounds(*row) for row in rows)
+
+
 async def expiring(
     connection: Connection, within_seconds: float, share: Share, skip: Sequence[str], limit: int
 ) -> list[Expiring]:
@@ -48,7 +58,7 @@ async def expiring(
             SELECT nullif((timers ->> 'lifetime_seconds')::bigint, 0) * interval '1 s'
         ) AS l (lifetime), LATERAL (
             SELECT coalesce(expire_time = deadline, false)
-                AND coalesce(create_time + lifetime > now(), true)
+                AND coalesce(coalesce(lifetime_start, create_time) + lifetime > now(), true)
         ) AS d (at_deadline)
         WHERE expire_time <= now() + make_interval(secs => $1) AND owner IS NULL
             AND (abs(hashtext(id) % $3) = $2

@@ -90,6 +90,9 @@ async def fork(call: Call) -> Response:
     request = pb.ForkSandboxRequest(
         sandbox_id=call.param("sandbox_id"), count=asked.count, timers=timeout(asked.timeout)
     )
+    # Where the operator has made public the default, a private parent still has private forks.
+    if call.settings.e2b_public_ports:
+        request.ingress.public = (await views.named_sandbox(call)).ingress.public
     forks = (await call.relay.ask(request)).sandboxes
     return JSONResponse([{"sandbox": await views.handle(call, each)} for each in forks], 201)
 
