@@ -221,7 +221,7 @@ class Network(_message.Message):
     NAMESPACE_PATH_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     idle_seconds: _builtins.float
-    """Time since a connection through the gateway was last open; zero while one is."""
+    """Time since the last traffic through the gateway; zero while an answer may be awaited."""
     namespace_path: _builtins.str
     """A file to pass to setns(2)."""
     def __init__(

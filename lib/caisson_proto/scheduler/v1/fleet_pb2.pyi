@@ -9,6 +9,7 @@ from caisson_proto.api.v1 import worker_pb2 as _worker_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -42,6 +43,7 @@ class HeartbeatRequest(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     MEMORY_LIMIT_MIB_FIELD_NUMBER: _builtins.int
     OVERHEAD_MIB_FIELD_NUMBER: _builtins.int
+    MEMORY_KILLS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     address: _builtins.str
     """Where its vmm listens, as a gRPC target."""
@@ -80,6 +82,10 @@ class HeartbeatRequest(_message.Message):
     def cached_snapshots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Some of the snapshots that it would not have to download."""
 
+    @_builtins.property
+    def memory_kills(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryKillReport]:
+        """Each is sent until a heartbeat is answered, and becomes one event."""
+
     def __init__(
         self,
         *,
@@ -100,14 +106,44 @@ class HeartbeatRequest(_message.Message):
         problem: _builtins.str = ...,
         memory_limit_mib: _builtins.int = ...,
         overhead_mib: _builtins.int = ...,
+        memory_kills: _abc.Iterable[Global___MemoryKillReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "life", b"life", "max_bases", b"max_bases", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "life", b"life", "max_bases", b"max_bases", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
+
+@_typing.final
+class MemoryKillReport(_message.Message):
+    """A guest's word that its kernel has killed processes for lack of memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    count: _builtins.int
+    """Since the sandbox's last report."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        count: _builtins.int = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "sandbox_id", b"sandbox_id", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryKillReport: _TypeAlias = MemoryKillReport  # noqa: Y015
 
 @_typing.final
 class HeartbeatResponse(_message.Message):

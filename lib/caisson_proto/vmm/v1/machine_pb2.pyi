@@ -148,11 +148,14 @@ class MachineStatus(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     LOST_REASON_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
     WAITS_FOR_DISK_FIELD_NUMBER: _builtins.int
     state: Global___MachineState.ValueType
     lost_reason: _builtins.str
     idle_seconds: _builtins.float
-    """Time since a command, a file call or a connection was last under way; zero while one is."""
+    """Time since it was last in use, as docs/lifecycle.md defines that; zero while it is."""
+    awaited: _builtins.bool
+    """A call is under way that cannot finish while the machine is paused."""
     waits_for_disk: _builtins.bool
     """It is paused, and cannot be unpaused, until the worker's disk has room."""
     @_builtins.property
@@ -164,11 +167,12 @@ class MachineStatus(_message.Message):
         state: Global___MachineState.ValueType = ...,
         lost_reason: _builtins.str = ...,
         idle_seconds: _builtins.float = ...,
+        awaited: _builtins.bool = ...,
         waits_for_disk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idle_seconds", b"idle_seconds", "lost_reason", b"lost_reason", "machine", b"machine", "state", b"state", "waits_for_disk", b"waits_for_disk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "idle_seconds", b"idle_seconds", "lost_reason", b"lost_reason", "machine", b"machine", "state", b"state", "waits_for_disk", b"waits_for_disk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
