@@ -23,7 +23,7 @@ _MAX_SPARE = 8
 
 class Cgroup:
     def __init__(self, path: Path, **settings: int) -> None:
-        self._path = path
+        self.path = path
         path.mkdir()
         for name, value in settings.items():
             (path / name.replace("_", ".")).write_text(str(value))
@@ -35,7 +35,7 @@ class Cgroup:
 
     def kill(self) -> None:
         with suppress(FileNotFoundError):
-            (self._path / "cgroup.kill").write_bytes(b"1")
+            (self.path / "cgroup.kill").write_bytes(b"1")
 
     def is_empty(self) -> bool:
         try:
@@ -45,13 +45,13 @@ class Cgroup:
             return True
 
     def exists(self) -> bool:
-        return os.path.exists(self._path)
+        return os.path.exists(self.path)
 
     def remove(self) -> None:
         os.close(self._members)
         os.close(self._events)
         with suppress(OSError):
-            self._path.rmdir()
+            self.path.rmdir()
 
 
 class Cgroups:
