@@ -41,8 +41,9 @@ log = logging.getLogger(__name__)
 DEADLINE = 3600.0
 # Before each new search for a sandbox that was not where the scheduler said.
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2, 4)
-# A leaked key that has used up a rate must not keep its admin from revoking it.
-_NEVER_COUNTED = ("ListKeys", "RevokeKey")
+# The role from which a call counts against no rate. A rate that is used up must neither keep an
+# admin from revoking a leaked key, nor end the sandboxes of clients that are alive.
+_FREE_FROM = {"ListKeys": ROLE_ADMIN, "RevokeKey": ROLE_ADMIN, "RenewLease": ROLE_USE}
 # Caches are not told of these, or such calls would be a free way to keep invalidating them.
 _CHANGED_NOTHING = (Reason.NOT_FOUND, Reason.PERMISSION_DENIED, Reason.INVALID_ARGUMENT)
 
@@ -75,10 +76,9 @@ class Relay:
     async def admit(self, rpc: Rpc, headers: Mapping[str, str]) -> Caller:
         """Checks the key and its role, and makes its caller the current one."""
         try:
-            counted = rpc.method.name not in _NEVER_COUNTED
             # Only work in sandboxes may rest on an old answer. Other calls wait for the vault.
             allow_stale = rpc.backend == "api" or _is_inside(rpc)
-            caller = await self.admit_key(headers, counted, allow_stale)
+            caller = await self.admit_key(headers, _FREE_FROM.get(rpc.method.name), allow_stale)
             require_rights(caller, rpc)
         except CaissonError as error:
             log.info("refused", extra={"method": rpc.method.name, "outcome": outcome_of(error)})
@@ -86,14 +86,14 @@ class Relay:
         return caller
 
     async def admit_key(
-        self, headers: Mapping[str, str], counted: bool = True, allow_stale: bool = False
+        self, headers: Mapping[str, str], free_from: int | None = None, allow_stale: bool = False
     ) -> Caller:
         """Makes the key's caller the current one. Its role is checked at each call."""
         key = presented_key(headers)
         caller = await self._keys.caller(key, allow_stale)
         CALLER.set(caller)
         Recheck.begin(partial(self._keys.confirm, caller.key_id, partial(self._keys.caller, key)))
-        if counted or caller.role < ROLE_ADMIN:
+        if free_from is None or caller.role < free_from:
             await self._rates.spend(caller)
         return caller
 
