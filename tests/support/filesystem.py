@@ -1,5 +1,7 @@
 """A real file system on a loop device, in a mount namespace of its own."""
 
+import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CDLL
@@ -29,3 +31,12 @@ def on_filesystem(folder, kind, size_mib, work):
             return thread.submit(mounted).result()
     finally:
         image.unlink()
+
+
+def fill(folder, leave_mib):
+    """Takes the free space with a file named `filler`."""
+    filler = folder / "filler"
+    os.sync()
+    with open(filler, "xb") as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(folder).free - (leave_mib << 20))
+    return filler

@@ -16,7 +16,7 @@ class VmmSettings(Section):
     memory_mib: int = Field(default=0, ge=0)
     max_sandboxes: int = Field(default=256, ge=1, le=4096)
     max_disk_mib: int = Field(default=262144, ge=64)
-    # With less than this free, no sandbox starts, and the one filling the disk is stopped.
+    # With less than this free, no sandbox starts, and the one filling the disk is paused.
     # Snapshots are stored and unpacked until half of it is left.
     disk_reserve_mib: int = Field(default=512, ge=0)
     # Kernels, templates and downloads. Installations on one machine can share it.

@@ -50,7 +50,7 @@ def has_ended(status: MachineStatus) -> bool:
 
 
 def contradicts(status: MachineStatus, state: State) -> bool:
-    return status.state == _CONTRARY.get(state)
+    return status.state == _CONTRARY.get(state) and not status.waits_for_disk
 
 
 def loss_reason(status: MachineStatus | None) -> str:
@@ -68,6 +68,11 @@ def repairs(claims: Sequence[Claim], machines: Sequence[MachineStatus]) -> list[
         status = found.get((claim.id, claim.epoch))
         if status is None or has_ended(status):
             needed.append(Repair(claim, Action.LOSE, loss_reason(status)))
+        elif status.waits_for_disk:
+            if claim.state is State.RUNNING:
+                needed.append(Repair(claim, Action.PAUSE, WAITS_FOR_DISK))
+        elif claim.state is State.PAUSED and claim.state_reason == WAITS_FOR_DISK:
+            needed.append(Repair(claim, Action.RESUME, "its worker's disk has room again"))
         elif contradicts(status, claim.state):
             needed.append(Repair(claim, Action.ALIGN))
         elif due := idle_action(

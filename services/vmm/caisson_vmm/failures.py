@@ -16,6 +16,15 @@ def disk_full(action: str) -> CaissonError:
     )
 
 
+def waiting_for_disk(sandbox_id: str) -> CaissonError:
+    return CaissonError(
+        Reason.DISK_FULL,
+        f"Sandbox {sandbox_id} is paused because its worker's disk is nearly full, and goes on "
+        "when there is room. Free some space there, or suspend or delete a sandbox. The calls that "
+        "list and remove this one's files, and kill its processes, work unless the disk is full.",
+    )
+
+
 @contextmanager
 def storage_errors(action: str) -> Iterator[None]:
     try:

@@ -1,10 +1,14 @@
-"""Refuses a write that would take the free space that the worker keeps."""
+"""The free space that the worker keeps. A write that would take it is refused."""
 
+import asyncio
 import errno
 import os
 import shutil
+import tempfile
 import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 
 def _full(folder: Path) -> OSError:
@@ -32,3 +36,35 @@ class Room:
         if self._left < 0:
             raise _full(self._folder)
         require_room(self._folder, size + self._keep_free)
+
+
+class Ballast:
+    """Space that is held, so that there is some to free when someone else has filled the disk.
+
+    Its file has no name, and so ends with the process.
+    """
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._folder = folder
+        self._size = size
+        self._file: IO[bytes] | None = None
+
+    async def take(self) -> None:
+        if self._size and not self._file:
+            with suppress(OSError):
+                self._file = await asyncio.to_thread(self._allocate)
+
+    def release(self) -> int:
+        """Gives the bytes that it freed."""
+        file, self._file = self._file, None
+        if not file:
+            return 0
+        file.close()
+        return self._size
+
+    def _allocate(self) -> IO[bytes]:
+        with ExitStack() as stack:
+            file = stack.enter_context(tempfile.TemporaryFile(dir=self._folder))
+            os.posix_fallocate(file.fileno(), 0, self._size)
+            stack.pop_all()
+        return file

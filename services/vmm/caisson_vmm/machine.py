@@ -4,10 +4,12 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+from google.protobuf.message import Message
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.files import write_atomically
@@ -16,12 +18,13 @@ from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.guest.v1 import agent_pb2
 from caisson_proto.vmm.v1 import machine_pb2
 from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
-from caisson_vmm import endings, layout
+from caisson_vmm import endings, layout, reclaim
 from caisson_vmm.activity import Activity
 from caisson_vmm.agent import Agent
 from caisson_vmm.cgroups import create_cgroups, limits_for, out_of_memory
+from caisson_vmm.disk_policy import Levels
 from caisson_vmm.drivers.driver import MAX_STATE_BYTES, Driver, DriverError
-from caisson_vmm.failures import disk_full
+from caisson_vmm.failures import disk_full, waiting_for_disk
 from caisson_vmm.jail import Jail
 from caisson_vmm.launch_retry import LaunchError
 from caisson_vmm.store.delta import Delta, Patch
@@ -38,12 +41,19 @@ LOST = machine_pb2.MACHINE_STATE_LOST
 
 _LAUNCH_FAILURES = (Reason.SANDBOX_LOST, Reason.GUEST_FAULT, Reason.INTERNAL)
 _PAUSED_MARKER = "paused"
+_WAITING_MARKER = "waits-for-disk"
 _BUSY_PING_SECONDS = 2
 _IDLE_PING_SECONDS = 10
 # A cloud's cheapest disk writes 125 MB/s, and `caisson down` saves eight VMs at once.
 _SLOWEST_MIB_PER_SECOND = 8
 # A hostile guest can take all of this, while other sandboxes wait their turn to be saved.
 _MAX_MORE_SYNC_SECONDS = 60
+_RECLAIM_ATTEMPTS = 4
+# How long holes are punched for a save, and for a guest that is to run on.
+_PUNCH_SECONDS, _BRIEF_PUNCH_SECONDS = 60, 0.25
+_SILENT_SECONDS = 2
+# A process that has been killed closes its files a moment later.
+_EXIT_SECONDS = 0.2
 
 
 def writing_seconds(shape: Shape) -> float:
@@ -63,12 +73,19 @@ class Machine:
         self.activity = Activity()
         self.usage = UsageHistory()
         self.paused = (folder / _PAUSED_MARKER).exists()
-        self.waits_for_disk = False
+        self.waits_for_disk = (folder / _WAITING_MARKER).exists()
+        # False only once the VMM has confirmed that they have stopped.
+        self.cpus_run = True
+        self.reclaimed_bytes = 0
         self.removed = False
         # The guest wrote out its cache before its CPUs were last stopped.
         self.flushed = False
         self._driver = driver
         self._settings = settings
+        self._brief_seconds = settings.guest_timeout_seconds / 6
+        self._levels = Levels(settings.disk_reserve_mib << 20)
+        # Held to start or stop the CPUs, which the disk guard does without the machine's lock.
+        self._cpus = asyncio.Lock()
         # While the CPUs are stopped, and for a ping that spans a stop, silence is no fault.
         self._stopping = False
         self._stops = 0
@@ -82,7 +99,24 @@ class Machine:
     def state(self) -> machine_pb2.MachineState.ValueType:
         if self.record.state == STARTING:
             return STARTING
-        return LOST if self.jail.ended.is_set() else PAUSED if self.paused else RUNNING
+        if self.jail.ended.is_set():
+            return LOST
+        return PAUSED if self.paused or self.waits_for_disk else RUNNING
+
+    @property
+    def writable_drives(self) -> list[Path]:
+        names = reclaim.writable_drives(self.record.blueprint.volumes)
+        return [self.folder / name for name in names]
+
+    @property
+    def must_halt(self) -> bool:
+        """One that waits for room still runs to be tidied or saved, while there is some."""
+        return self.waits_for_disk and self.cpus_run and (not self._stopping or self._lacks_room())
+
+    @property
+    def is_silent(self) -> bool:
+        asked = self.cpus_run and (self._pinging or self._stopping)
+        return asked and time.monotonic() - self._pinged_at > _SILENT_SECONDS
 
     def write_record(self, durable: bool = False) -> None:
         """Disks with no record are removed, so only a VM that has just begun can skip `durable`."""
@@ -159,39 +193,109 @@ class Machine:
             raise CaissonError(Reason.WRONG_STATE, f"Sandbox {self.id} is no longer idle.")
 
     async def pause(self) -> None:
-        async with self.stopped(hold=True, flush=False):
+        async with self.stopped(hold=True, save=False):
             pass
 
     async def unpause(self) -> None:
-        (self.folder / _PAUSED_MARKER).unlink(missing_ok=True)
-        await self._run()
-        self.paused = False
-        self.activity.touch()
+        if self._lacks_room():
+            self.wait_for_disk()
+        if self.waits_for_disk:
+            raise waiting_for_disk(self.id)
+        await self._unpause()
 
     @asynccontextmanager
-    async def stopped(self, hold: bool, flush: bool = True) -> AsyncIterator[None]:
+    async def stopped(self, hold: bool, save: bool = True) -> AsyncIterator[None]:
         """Stops the CPUs for the block. If the block fails, the machine is as it was before.
 
         With `hold` the machine is paused from the start: it takes no new call, and stays stopped
-        afterwards, also if this vmm dies.
+        afterwards, also if this vmm dies. With `save` the block stores it.
         """
-        was_paused = self.paused
+        was_paused, was_running = self.paused, self.state != PAUSED
         try:
             if hold and not was_paused:
                 if not self.activity.idle_seconds(running=True):
                     self.activity.touch()
                 self.paused = True
-            if flush or not was_paused:
-                await self._stop(flush)
+            if save or was_running:
+                await self._quiesce(save)
+            await self._stop_cpus()
+            if save and self.waits_for_disk and not self.flushed:
+                raise disk_full(f"save sandbox {self.id}")
             if hold:
                 (self.folder / _PAUSED_MARKER).touch()
             yield
         except Exception:
-            if not was_paused and self.state != LOST:
-                await self.unpause()
+            if self.state != LOST:
+                await (self._stop_cpus() if was_paused else self._unpause())
             raise
         if not self.paused:
             await self._run()
+
+    def wait_for_disk(self) -> None:
+        """From now on it reads as paused. `halt` then stops its CPUs."""
+        self.waits_for_disk = True
+        self._stops += 1
+        with suppress(OSError):
+            (self.folder / _WAITING_MARKER).touch()
+
+    async def halt(self) -> None:
+        """Needs no lock. Whoever holds it and waits for the guest is told why none answers."""
+        interrupts = self._stopping
+        await self._stop_cpus()
+        if interrupts:
+            self.agent.disconnect(waiting_for_disk(self.id))
+
+    async def notice_full_disk(self) -> None:
+        """Needs no lock. The disk may have been full only between two of the guard's checks."""
+        async with self._cpus:
+            stuck = self.cpus_run and await self._drive(self._driver.is_out_of_space(self.jail))
+        if stuck:
+            self.wait_for_disk()
+            await self.halt()
+
+    async def stop_waiting(self) -> None:
+        (self.folder / _WAITING_MARKER).unlink(missing_ok=True)
+        self.waits_for_disk = False
+        self.activity.touch()
+        if not self.paused:
+            await self._run()
+
+    @asynccontextmanager
+    async def tidying(self) -> AsyncIterator[None]:
+        """Runs a waiting guest's agent, but not its commands, and frees what the block deletes."""
+        try:
+            await self._freeze()
+            if not self.cpus_run:
+                raise waiting_for_disk(self.id)
+            yield
+            await asyncio.sleep(_EXIT_SECONDS)
+            # A sync takes space, so it must be known to give more.
+            found = await self.survey(commit=True)
+            if sum(unused.size for unused in found) >= reclaim.WORTHWHILE_BYTES:
+                await self._quiesce(save=False)
+        finally:
+            if self.state != LOST:
+                await self._stop_cpus()
+
+    async def survey(self, commit: bool = False) -> list[reclaim.Unused]:
+        """Needs no lock."""
+        if not self.cpus_run:
+            return []
+        volumes = self.record.blueprint.volumes
+        return await reclaim.survey(self.agent, self.folder, volumes, self._brief_seconds, commit)
+
+    async def give_back(self, found: Sequence[reclaim.Unused]) -> bool:
+        """Stops a running guest for a moment. False if it has written since the survey."""
+        if not any(unused.is_current() for unused in found):
+            return False
+        self._stops += 1
+        self._stopping = True
+        try:
+            return await self._punch(found, _BRIEF_PUNCH_SECONDS)
+        finally:
+            self._stopping = False
+            if self.state == RUNNING:
+                await self._start_cpus()
 
     async def capture(self) -> tuple[bytes, Delta]:
         """A stopped VM's device state, and its memory against its base's."""
@@ -240,7 +344,7 @@ class Machine:
         """Firecracker runs on after a guest powers off. A program may only have printed that."""
         stops = self._stops
         try:
-            await self.agent.ask(agent_pb2.PingRequest(), self._settings.guest_timeout_seconds / 6)
+            await self.agent.ask(agent_pb2.PingRequest(), self._brief_seconds)
         except CaissonError as error:
             stopped = stops != self._stops or self._stopping
             if error.reason == Reason.GUEST_FAULT and not stopped:
@@ -251,10 +355,10 @@ class Machine:
     async def recover(self) -> None:
         """Puts an adopted VM in the state on record: its last vmm may have died in mid-step."""
         if self.state == RUNNING:
-            await self._drive(self._driver.resume(self.jail))
+            await self._start_cpus()
             self._needs_refresh = True
-        elif self.state == PAUSED:
-            await self._drive(self._driver.pause(self.jail))
+        if self.state == PAUSED:
+            await self._stop_cpus()
 
     async def remove(self, why: CaissonError) -> None:
         """Ends the VM, failing the calls under way with `why`, and removes its files."""
@@ -281,32 +385,86 @@ class Machine:
             if task.cancel():
                 await asyncio.gather(task, return_exceptions=True)
 
-    async def _stop(self, flush: bool) -> None:
-        # User processes are frozen, so that whichever VM runs them next is refreshed first.
-        # A guest that does not cooperate is stopped all the same, and harms only itself.
-        if self.paused:
-            await self._drive(self._driver.resume(self.jail))
+    async def _freeze(self) -> bool:
+        """Freezes the commands, so that whichever VM runs them next is refreshed first."""
         self._stopping = True
         self._stops += 1
+        if not self.cpus_run:
+            await self._start_cpus()
+        return await self._tell(agent_pb2.FreezeRequest(), self._brief_seconds)
+
+    async def _quiesce(self, save: bool) -> None:
+        """A guest that does not cooperate is stopped all the same, and harms only itself."""
         self.flushed = False
         patience = self._settings.guest_timeout_seconds
-        with suppress(CaissonError):
-            await self.agent.ask(agent_pb2.FreezeRequest(), patience / 6)
+        if await self._freeze():
             patience += min(writing_seconds(self.record.blueprint.shape), _MAX_MORE_SYNC_SECONDS)
         # Also for one that was only slow to freeze: a volume's last writes depend on it.
-        if flush:
+        # Without a save it waits less, since the guest's memory holds what it has not written.
+        patience = patience if save else self._brief_seconds
+        self.flushed = await self._tell(agent_pb2.SyncRequest(), patience)
+        if not self.flushed:
+            return
+        if save:
+            await self._tell(agent_pb2.ZeroFreedMemoryRequest(), patience / 6)
+        for _ in range(_RECLAIM_ATTEMPTS):
+            if not (found := await self.survey()) or await self._punch(found, _PUNCH_SECONDS):
+                return
+            await self._start_cpus()
+
+    async def _tell(self, request: Message, seconds: float) -> bool:
+        if self.cpus_run:
             with suppress(CaissonError):
-                await self.agent.ask(agent_pb2.SyncRequest(), patience)
-                self.flushed = True
-        await self._drive(self._driver.pause(self.jail))
+                await self.agent.ask(request, seconds)
+                return True
+        return False
+
+    async def _punch(self, found: Sequence[reclaim.Unused], seconds: float) -> bool:
+        """Leaves the CPUs stopped. False if a drive has been written since the survey."""
+        await self._stop_cpus()
+        async with self._cpus:
+            current = all(unused.is_current() for unused in found)
+            work = asyncio.ensure_future(asyncio.to_thread(reclaim.give_back, found, seconds))
+            try:
+                await asyncio.shield(work)
+            finally:
+                # Also after a cancellation, no one may start the CPUs before the thread is done.
+                self.reclaimed_bytes += await work
+        return current
+
+    async def _unpause(self) -> None:
+        (self.folder / _PAUSED_MARKER).unlink(missing_ok=True)
+        await self._run()
+        self.paused = False
+        self.activity.touch()
 
     async def _run(self) -> None:
-        await self._drive(self._driver.resume(self.jail))
+        await (self._stop_cpus() if self.waits_for_disk else self._start_cpus())
         self._stopping = False
         self._needs_refresh = True
-        with suppress(CaissonError):
-            await self.agent.refresh(self.id)
-            self._needs_refresh = False
+        if self.cpus_run:
+            with suppress(CaissonError):
+                await self.agent.refresh(self.id)
+                self._needs_refresh = False
+
+    def _lacks_room(self) -> bool:
+        least = self._levels.low if self.waits_for_disk else self._levels.floor
+        return shutil.disk_usage(self.folder).free < least
+
+    async def _start_cpus(self) -> None:
+        """Unless the disk is too full, in which case the machine waits for it."""
+        async with self._cpus:
+            if self._lacks_room():
+                self.wait_for_disk()
+            else:
+                self.cpus_run = True
+                await self._drive(self._driver.resume(self.jail))
+
+    async def _stop_cpus(self) -> None:
+        async with self._cpus:
+            if self.cpus_run:
+                await self._drive(self._driver.pause(self.jail))
+                self.cpus_run = False
 
     async def _drive(self, request: Coroutine[Any, Any, T], more_seconds: float = 0) -> T:
         try:

@@ -24,7 +24,7 @@ from caisson_vmm.builds.servicer import BuilderServicer
 from caisson_vmm.census import take_census
 from caisson_vmm.cluster.enrolment import Enrolment, check_fit
 from caisson_vmm.cluster.tenure import Tenure
-from caisson_vmm.disk_guard import DiskGuard
+from caisson_vmm.disk_guard import WATCH_SECONDS, DiskGuard
 from caisson_vmm.drivers.choice import Choice, choose_driver
 from caisson_vmm.drivers.driver import Driver
 from caisson_vmm.drivers.firecracker import Firecracker
@@ -59,8 +59,13 @@ def make_driver(choice: Choice, images: Images) -> Driver:
 
 
 def _emptied(folder: Path) -> Path:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    """The folder itself stays, since a full disk may have no room for a new one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
     return folder
 
 
@@ -134,6 +139,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             tasks.every(1, tenure.ask_the_store)
             tasks.every(2, enrolment.keep)
             tasks.every(10, partial(health.check_vmm, heart.learn_platform))
+        guard = DiskGuard(machines, tasks, scratch, settings.vmm)
+        stack.callback(guard.close)
         await enter(member.serve(servicers))
         tasks.spawn(end_trial(machines))
         tasks.every(1, health.check_disk)
@@ -141,7 +148,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, health.check_starts)
         tasks.every(0, heart.beat)
         tasks.every(1, machines.check_guests)
-        tasks.every(0.5, DiskGuard(machines, scratch, settings.vmm.disk_reserve_mib).step)
+        tasks.every(WATCH_SECONDS, guard.watch)
+        tasks.every(0.5, guard.step)
         tasks.every(1, PitThreads(machines).step)
         tasks.every(1, unpacked.drop_unused)
         tasks.every(1, collector.step)

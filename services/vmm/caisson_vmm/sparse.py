@@ -1,5 +1,6 @@
 """Copies of large files that cost only what the files hold."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -12,6 +13,10 @@ from caisson_vmm.free_space import require_room
 
 _FICLONE = 0x40049409
 _NO_REFLINK = (errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY)
+# FALLOC_FL_PUNCH_HOLE, which must go with FALLOC_FL_KEEP_SIZE.
+_PUNCH_HOLE = 0x03
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
@@ -26,6 +31,12 @@ def data_ranges(descriptor: int) -> Iterator[tuple[int, int]]:
             raise
         end = os.lseek(descriptor, start, os.SEEK_HOLE)
         yield start, end
+
+
+def punch(descriptor: int, start: int, length: int) -> None:
+    if _libc.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(length)):
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
 
 
 def make_empty(path: Path, size: int) -> None:

@@ -9,7 +9,7 @@ import pytest
 from caisson import Client, Sandbox, errors
 from caisson_vmm import layout
 from caisson_vmm.sparse import clone, make_empty
-from tests.support.filesystem import on_filesystem
+from tests.support.filesystem import fill, on_filesystem
 from tests.support.installation import Installation, wait_for
 
 MIB = 1 << 20
@@ -39,14 +39,6 @@ def test_a_clone_is_a_reflink_or_a_sparse_copy(tmp_path, kind, reflinked):
     on_filesystem(tmp_path, kind, 256, check)
 
 
-def fill(folder, leave_mib):
-    ballast = folder / "ballast"
-    os.sync()
-    with open(ballast, "xb") as file:
-        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(folder).free - leave_mib * MIB)
-    return ballast
-
-
 def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
     def check(folder):
         # The database is on the same disk, as it is by default.
@@ -62,7 +54,7 @@ def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
             counter = box.processes.start("sleep 10000")
 
             # There is room for some of it, above the half of the reserve that is kept.
-            ballast = fill(folder, leave_mib=128 + 16)
+            filler = fill(folder, leave_mib=128 + 16)
             with pytest.raises(errors.DiskFullError, match="disk is full"):
                 box.suspend()
             for call in (box.rollback, lambda: Sandbox.create(memory=256, client=client)):
@@ -71,14 +63,13 @@ def test_a_worker_on_btrfs_reflinks_disks_and_outlasts_a_full_disk(tmp_path):
             assert box.refresh().state == "running"
             assert box.run("cksum /dev/shm/x").stdout == written
 
-            with pytest.raises(errors.SandboxLostError, match="filling"):
-                hog.run("cat /dev/urandom > /data/big")
-            wait_for(lambda: hog.refresh().state == "lost", "the scheduler to notice")
+            writer = hog.processes.start("cat /dev/urandom > /data/big")
+            wait_for(lambda: hog.refresh().state == "paused", "the pause")
             assert shutil.disk_usage(folder).free > 0
-            with pytest.raises(errors.DiskFullError, match="--discard-volume-changes"):
-                hog.delete()
+            assert box.run("cksum /dev/shm/x").stdout == written
+            assert [each.pid for each in hog.processes.list()] == [writer.pid]
             caisson.cli("rm", "--discard-volume-changes", hog.id)
-            ballast.unlink()
+            filler.unlink()
 
             os.sync()
             box.suspend()

@@ -193,6 +193,32 @@ def test_a_volume_and_a_cold_start_keep_files(worker):
         assert "Read-only" in worker.run(ref, "touch /other/x", check=False).stderr
 
 
+def test_deleted_files_give_their_space_back_and_are_not_stored(worker):
+    def held_mib(name):
+        return (worker.folder(ref) / name).stat().st_blocks * 512 >> 20
+
+    def stored_mib(name):
+        answer = worker.call("SnapshotMachine", machine=ref, snapshot_id=name)
+        return answer.stored_bytes >> 20
+
+    worker.call("FormatVolume", revision_id="roomy", size_mib=128)
+    with worker.machine(volumes=[{"path": "/data", "revision_id": "roomy"}]) as ref:
+        worker.run(ref, "head -c 20M /dev/urandom | tee ~/gone > /data/gone")
+        script = "head -c 1M /dev/urandom | tee ~/kept > /data/kept; cksum ~/kept /data/kept"
+        sums = worker.run(ref, script).stdout
+        # Each file is on its drive and in the guest's memory.
+        whole = stored_mib("whole")
+        assert held_mib(layout.DISK) > 20 and held_mib(layout.VOLUMES[0]) > 20
+        worker.run(ref, "rm ~/gone; sync")
+        wait_for(lambda: held_mib(layout.DISK) < 8, "a running guest's space")
+        worker.run(ref, "rm /data/gone")
+        assert stored_mib("tidy") < 16 and whole > 40
+        assert held_mib(layout.VOLUMES[0]) < 8
+        script = "echo 3 > /proc/sys/vm/drop_caches"
+        worker.run(ref, script, user="root")
+        assert worker.run(ref, "cksum ~/kept /data/kept").stdout == sums
+
+
 def test_a_vm_that_is_killed_is_lost_and_leaves_nothing(worker, pair):
     with worker.machine() as ref:
         cgroups = [*map(Path, layout.read_record(worker.folder(ref)).cgroups)]

@@ -8,7 +8,6 @@ from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint
 from caisson_vmm.cgroups import limits_for
-from caisson_vmm.disk_guard import culprit
 from caisson_vmm.drivers.choice import decide_driver
 from caisson_vmm.starter import with_volumes
 
@@ -38,29 +37,6 @@ def test_limits_leave_room_for_the_whole_guest(cpus, memory_mib):
     limits = limits_for(Shape(cpus=cpus, memory_mib=memory_mib), 64)
     assert memory_mib + 64 < limits.memory_bytes >> 20 <= memory_mib * 1.02 + 64
     assert cpus <= limits.cpu_quota_us / 100_000 < cpus + 1
-
-
-@given(
-    st.integers(0, 999),
-    st.integers(0, 999),
-    st.dictionaries(st.text("abc", min_size=1), st.integers(-9, 999)),
-)
-def test_only_the_greatest_writer_on_a_nearly_full_disk_is_stopped(free, reserve, mib):
-    stopped = culprit(free << 20, reserve << 20, {name: n << 20 for name, n in mib.items()})
-    assert not stopped or (free < reserve and mib[stopped] == max(mib.values()) >= 8)
-
-
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=5))
-def test_writers_are_stopped_before_the_disk_is_full_however_slow(rates):
-    free, reserve = 511, 512
-    growth = {str(number): 0 for number in range(len(rates))}
-    while growth:
-        for name in growth:
-            growth[name] += rates[int(name)]
-            free -= rates[int(name)]
-        assert free > 0
-        grown = {name: mib << 20 for name, mib in growth.items()}
-        growth.pop(culprit(free << 20, reserve << 20, grown), None)
 
 
 def test_a_snapshots_volumes_keep_their_slots():

@@ -57,6 +57,9 @@ class Driver(Protocol):
     async def resume(self, jail: Jail) -> None:
         """Starts the CPUs, if they are stopped."""
 
+    async def is_out_of_space(self, jail: Jail) -> bool:
+        """Whether the VMM has stopped the CPUs, to repeat a write at the next `resume`."""
+
     async def save(self, jail: Jail, shape: Shape, keep_free: int) -> Saved:
         """Captures a paused VM, whose drives' files then hold every completed write.
 

@@ -142,6 +142,9 @@ class Firecracker:
     async def resume(self, jail: Jail) -> None:
         await _ask(jail, "PATCH", "/vm", state="Resumed")
 
+    async def is_out_of_space(self, jail: Jail) -> bool:
+        return False  # It gives the guest an I/O error for any write that fails.
+
     async def save(self, jail: Jail, shape: Shape, keep_free: int) -> Saved:
         changes, memory = jail.folder / _CHANGES, jail.folder / layout.MEMORY
         if memory.exists():

@@ -72,7 +72,7 @@ def machine_arguments(shape: Shape, emulated: bool, version: tuple[int, int]) ->
         ("-serial", "chardev:console"),
     ]
     for name in layout.DRIVES:
-        access = "werror=report,discard=unmap" if name in layout.WRITABLE else "readonly=on"
+        access = "werror=enospc,discard=unmap" if name in layout.WRITABLE else "readonly=on"
         drive = f"id={name},file.filename={name},{_DRIVE},{access}"
         options += [("-drive", drive), ("-device", f"virtio-blk-device,drive={name}")]
     options += [
@@ -165,6 +165,10 @@ class Qemu:
         async with _monitor(jail) as monitor:
             await monitor.execute("cont")
 
+    async def is_out_of_space(self, jail: Jail) -> bool:
+        async with _monitor(jail) as monitor:
+            return await _status(monitor) == "io-error"
+
     async def save(self, jail: Jail, shape: Shape, keep_free: int) -> Saved:
         # The root is read-only to QEMU, so it cannot swap this file for a link.
         path = jail.folder / "root" / layout.STATE
@@ -207,8 +211,7 @@ class Qemu:
             jail.spawn(argv, [listener.fileno(), *pass_fds])
         async with _monitor(jail) as monitor:
             with monitor.listener("RESUME") as resumed:
-                status = await monitor.execute("query-status")
-                if not (isinstance(status, dict) and status.get("running")):
+                if await _status(monitor) not in ("running", "io-error"):
                     await resumed.get()
 
 
@@ -217,6 +220,11 @@ def unshare(path: Path) -> None:
     copy = path.with_suffix(".own")
     clone(path, copy)
     copy.replace(path)
+
+
+async def _status(monitor: QMPClient) -> object:
+    answer = await monitor.execute("query-status")
+    return answer.get("status") if isinstance(answer, dict) else None
 
 
 @asynccontextmanager
