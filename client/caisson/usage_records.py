@@ -38,6 +38,8 @@ class ScopeUsage:
     scope: str
     quota: Quota
     """Its own. Those of the scopes above it apply as well."""
+    effective_quota: Quota
+    """The least of each limit, among its own and those above it, which other scopes share."""
     held: Holdings
     """Now, whatever the period."""
     consumed: Consumption

@@ -29,7 +29,7 @@ def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime
 
 
 def holdings_text(found: ScopeUsage) -> list[str]:
-    """Sandboxes, CPUs, memory and storage, each with its quota if it has one."""
+    """Sandboxes, CPUs, memory and storage, each with the quota that binds it, if one does."""
 
     def size(mebibytes: int) -> str:
         return output.size_text(mebibytes << 20)
@@ -37,7 +37,7 @@ def holdings_text(found: ScopeUsage) -> list[str]:
     def of(held: int, most: int | None, text: Callable[[int], str]) -> str:
         return text(held) if most is None else f"{text(held)}/{text(most)}"
 
-    held, quota = found.held, found.quota
+    held, quota = found.held, found.effective_quota
     return [
         of(held.sandboxes, quota.sandboxes, str),
         of(held.cpus, quota.cpus, str),
@@ -61,7 +61,8 @@ def _row(found: ScopeUsage) -> list[object]:
 def usage(scope: str | None, since: datetime | None, until: datetime | None, as_json: bool) -> None:
     """Show what scopes hold now against their quotas, and what they have used.
 
-    Each line includes the scopes below it. Times are rounded down to whole hours.
+    Each line includes the scopes below it. Its quota is the least of its own and those above it.
+    Times are rounded down to whole hours.
     """
     found = Client.default().quotas.list(scope=scope, since=since, until=until)
     if as_json:

@@ -71,10 +71,12 @@ async def _usages(
     period = metering.period(since, until, await accounts.now(connection))
     firsts = await accounts.before(connection, found, period.since)
     lasts = await accounts.before(connection, found, period.until)
+    bounds = await accounts.effective_quotas(connection, [account.scope for account in found])
     return [
         pb.ScopeUsage(
             scope=scope,
             quota=quota,
+            effective_quota=bound,
             held=pb.Holdings(
                 sandboxes=held.sandboxes,
                 cpus=held.cpus,
@@ -85,5 +87,7 @@ async def _usages(
             since=timestamp(period.since) if since else None,
             until=timestamp(period.until),
         )
-        for (scope, quota, held), first, last in zip(found, firsts, lasts, strict=True)
+        for (scope, quota, held), bound, first, last in zip(
+            found, bounds, firsts, lasts, strict=True
+        )
     ]

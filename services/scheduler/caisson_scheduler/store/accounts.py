@@ -73,6 +73,18 @@ async def page(connection: Connection, scope: str, start: str, limit: int) -> li
     return [_parse(row) for row in rows]
 
 
+async def effective_quotas(connection: Connection, scopes: Sequence[str]) -> list[Quota]:
+    """For each scope, the least of each limit that is set on it or above it."""
+    least = ", ".join(f"min(max_{name}) AS max_{name}" for name in _RESOURCES)
+    rows = await connection.fetch(
+        f"""SELECT q.* FROM unnest($1::text[]) WITH ORDINALITY AS wanted (path, place),
+            LATERAL (SELECT {least} FROM accounts WHERE scope = ANY(lineage(path))) q
+        ORDER BY place""",
+        scopes,
+    )
+    return [_quota(row) for row in rows]
+
+
 async def now(connection: Connection) -> datetime:
     """By the clock that the accounts are kept with."""
     moment: datetime = await connection.fetchval("SELECT clock_timestamp()")
