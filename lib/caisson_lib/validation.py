@@ -10,9 +10,6 @@ _NAME = "use up to 128 letters, digits, '.', '_' and '-', starting with a letter
 PATTERNS = {
     r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$": _NAME,
     r"^([A-Za-z0-9][A-Za-z0-9._-]{0,127})?$": _NAME,
-    r"^([A-Za-z_][A-Za-z0-9_]{0,127})?$": (
-        "use up to 128 letters, digits and '_', not starting with a digit"
-    ),
     r"^[A-Za-z0-9_.-]{1,253}$": "use up to 253 letters, digits, '.', '_' and '-'",
     r"^[^=\x00]+$": "a variable's name cannot be empty, or hold '=' or a NUL character",
     r"^[^=\x00]+=": "write each as name=value",
