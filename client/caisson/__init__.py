@@ -22,6 +22,7 @@ _EXPORTS = {
     "caisson._sync.processes": ["Process"],
     "caisson._sync.sandbox": ["Sandbox"],
     "caisson.code_records": ["Execution"],
+    "caisson.log_records": ["Log"],
     "caisson.records": ["Result"],
     "caisson.vault_records": ["Limit"],
     "caisson_proto.api.v1.policy_pb2": ["Policy", "Rule"],
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from caisson._sync.processes import Process as Process
     from caisson._sync.sandbox import Sandbox as Sandbox
     from caisson.code_records import Execution as Execution
+    from caisson.log_records import Log as Log
     from caisson.records import Result as Result
     from caisson.vault_records import Limit as Limit
     from caisson_proto.api.v1.policy_pb2 import Policy as Policy

@@ -84,7 +84,7 @@ class CodeService:
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def _start(self) -> Process:
-        command = process_pb2.Command(argv=interpreter.ARGV, user="root", drop_unread_output=True)
+        command = process_pb2.Command(argv=interpreter.ARGV, user="root")
         try:
             server = await self._table.start(command)
         except AgentError as error:

@@ -1,4 +1,4 @@
-"""Divides the VM's memory between the agent and the commands."""
+"""Divides the VM's memory between the agent and the commands, and bounds the logs on its disk."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,24 @@ MIB = 1024 * 1024
 
 
 class Sizing(NamedTuple):
-    output_bytes: int
     command_memory_bytes: int
     tasks_per_command: int
+    output_bytes: int = 0
+
+
+class LogBounds(NamedTuple):
+    each: int
+    total: int
+
+
+def bound_logs(disk_bytes: int) -> LogBounds:
+    total = min(disk_bytes // 16, 256 * MIB)
+    return LogBounds(min(total // 2, 32 * MIB), total)
 
 
 def divide(available_bytes: int) -> Sizing:
-    output = min(max(available_bytes // 20, 4 * MIB), 128 * MIB)
-    # The rest of the reserve is for calls under way and the kernel's network buffers.
-    reserve = output + min(available_bytes // 8, 24 * MIB)
+    # For calls under way, output on its way to the disk, and the kernel's network buffers.
+    reserve = min(max(available_bytes // 6, 8 * MIB), 48 * MIB)
     for_commands = available_bytes - reserve
     # A forked shell costs about half a MiB, so a fork bomb meets this limit before that of memory.
-    return Sizing(output, for_commands, min(max(for_commands // MIB, 128), 16384))
+    return Sizing(for_commands, min(max(for_commands // MIB, 128), 16384))

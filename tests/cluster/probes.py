@@ -31,7 +31,7 @@ class Beacon:
         self.heard = []
 
     def light(self, box):
-        box.processes.start(_BEACON, drop_unread_output=True)
+        box.processes.start(_BEACON)
         self.wait_from(box.info.worker_id)
 
     def wait_from(self, name):

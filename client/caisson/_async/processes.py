@@ -12,6 +12,7 @@ from caisson._async.sources import chunks_of
 from caisson._async.transport import AsyncTransport
 from caisson._capture import DEFAULT_MAX_OUTPUT, Capture
 from caisson._convert import to_record
+from caisson.log_records import Log, LogEntry
 from caisson.records import Exit, Output, ProcessInfo, Result
 from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import process_pb2 as pb
@@ -37,12 +38,13 @@ class AsyncProcess:
         self.offset = offset
         """Bytes of output read so far. Attach with it to go on from here."""
         self.skipped = 0
-        """Bytes of output that the sandbox no longer had when they were asked for."""
+        """Bytes of output that had been cut from its log when they were asked for."""
         self.exit: Exit | None = None
         """How it ended, once its output has been read to the end."""
         self._opening: _Opening | None = None
         self._captures = {"stdout": Capture(), "stderr": Capture()}
         self._taking_input = True
+        self._output_unfinished = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.pid} in {self.sandbox_id}>"
@@ -60,6 +62,7 @@ class AsyncProcess:
                 kind = event.WhichOneof("event")
                 if kind == "exited":
                     self.exit = to_record(Exit, event.exited)
+                    self._output_unfinished = event.exited.output_unfinished
                 elif kind == "skipped":
                     self.offset = event.offset
                     self.skipped += event.skipped
@@ -120,6 +123,7 @@ class AsyncProcess:
             await report(name, b"")
         assert self.exit
         stdout, stderr = self._captures.values()
+        missing = self.skipped > 0 or self._output_unfinished
         result = Result(
             exit_code=self.exit.code,
             signal=self.exit.signal,
@@ -127,11 +131,55 @@ class AsyncProcess:
             out_of_memory=self.exit.out_of_memory,
             stdout_bytes=bytes(stdout.data),
             stderr_bytes=bytes(stderr.data),
-            truncated=stdout.truncated or stderr.truncated or self.skipped > 0,
+            truncated=stdout.truncated or stderr.truncated or missing,
         )
         if check and not result.ok:
             raise errors.CommandError(result)
         return result
+
+    async def logs(self, *, offset: int = 0, max_output: int = DEFAULT_MAX_OUTPUT) -> Log:
+        """The output so far, at once, with what its background jobs wrote after it ended."""
+        text, streams = Capture(), {"stdout": Capture(), "stderr": Capture()}
+        cut = False
+        async with aclosing(self.stream_logs(offset=offset)) as entries:
+            async for entry in entries:
+                offset = entry.offset
+                if entry.stream == "skipped":
+                    cut = True
+                    text.add(b"\n[%d bytes were cut from the log]\n" % entry.skipped, max_output)
+                else:
+                    text.add(entry.data, max_output)
+                    streams[entry.stream].add(entry.data, max_output)
+        return Log(
+            text=text.data.decode(errors="replace"),
+            stdout=streams["stdout"].data.decode(errors="replace"),
+            stderr=streams["stderr"].data.decode(errors="replace"),
+            truncated=cut or text.truncated,
+            offset=offset,
+        )
+
+    async def stream_logs(
+        self, *, offset: int = 0, follow: bool = False
+    ) -> AsyncGenerator[LogEntry, None]:
+        """Yields the output so far, or with `follow` until no process is left to write more.
+
+        Unlike `output`, it never makes the process wait, and leaves this handle's `offset` alone.
+        """
+        offset = _arguments.whole_number("offset", offset, 0, 2**64 - 1)
+        request = pb.ReadLogRequest(
+            sandbox_id=self.sandbox_id, pid=self.pid, offset=offset, follow=follow
+        )
+        stream = self._transport.stream(request, pb.ReadLogResponse, resumable=True)
+        async with aclosing(stream) as replies:
+            async for reply in replies:
+                event = reply.event
+                kind = event.WhichOneof("event")
+                if kind == "stdout" or kind == "stderr" or kind == "skipped":
+                    request.offset = event.offset
+                    data = event.stdout or event.stderr
+                    yield LogEntry(
+                        stream=kind, data=data, skipped=event.skipped, offset=event.offset
+                    )
 
     async def send(self, data: runtime.Source) -> None:
         """Writes to stdin or the terminal, and returns once the process has room for it."""
@@ -198,9 +246,10 @@ class AsyncProcess:
 class AsyncProcesses:
     """`box.processes`: what runs in the background of one sandbox."""
 
-    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
+    def __init__(self, transport: AsyncTransport, sandbox_id: str, detach: bool = True) -> None:
         self._transport = transport
         self._sandbox_id = sandbox_id
+        self._detach = detach
 
     async def start(
         self,
@@ -211,17 +260,11 @@ class AsyncProcesses:
         user: str | None = None,
         timeout: Duration | None = None,
         open_stdin: bool = False,
-        drop_unread_output: bool = False,
     ) -> AsyncProcess:
-        """Starts a command and returns at once.
-
-        A process whose unread output fills the sandbox's buffer waits for a reader. For a server
-        that nobody will read, pass `drop_unread_output`, and the oldest output goes instead.
-        """
+        """Starts a command and returns at once. Its output goes to its log, read or not."""
         message = _arguments.command(command, env, cwd, user, timeout)
         message.open_stdin = open_stdin
-        message.drop_unread_output = drop_unread_output
-        return await self._start_detached(message)
+        return await self._start(message)
 
     async def start_terminal(
         self,
@@ -239,7 +282,7 @@ class AsyncProcesses:
         message = _arguments.command(command, env, cwd, user, timeout)
         message.terminal.CopyFrom(_arguments.terminal_size(columns, rows))
         message.open_stdin = True
-        return await self._start_detached(message)
+        return await self._start(message)
 
     async def attach(self, pid: int, *, offset: int = 0) -> AsyncProcess:
         """A handle on a running or lately ended process, with its output from `offset`."""
@@ -255,9 +298,23 @@ class AsyncProcesses:
         reply = await self._transport.call(request, pb.ListProcessesResponse)
         return [to_record(ProcessInfo, process) for process in reply.processes]
 
-    async def _start_detached(self, command: pb.Command) -> AsyncProcess:
-        request = pb.StartProcessRequest(sandbox_id=self._sandbox_id, command=command, detach=True)
-        async with aclosing(self._transport.stream(request, pb.StartProcessResponse)) as opening:
+    def _attached(self) -> "AsyncProcesses":
+        """For a caller that reads all the output at once: what it starts waits for that reader."""
+        return AsyncProcesses(self._transport, self._sandbox_id, detach=False)
+
+    def _handle(self, pid: int) -> AsyncProcess:
+        return AsyncProcess(self._transport, self._sandbox_id, pid)
+
+    async def _start(self, command: pb.Command) -> AsyncProcess:
+        request = pb.StartProcessRequest(
+            sandbox_id=self._sandbox_id, command=command, detach=self._detach
+        )
+        opening = self._transport.stream(request, pb.StartProcessResponse)
+        if not self._detach:
+            process = await self._started(opening)
+            process._opening = opening
+            return process
+        async with aclosing(opening):
             process = await self._started(opening)
             # Reading to the end frees the connection for the next call.
             with suppress(errors.UnavailableError):
@@ -268,7 +325,7 @@ class AsyncProcesses:
         first = await anext(opening, None)
         if first is None or not first.event.HasField("started"):
             raise errors.GuestFaultError("The sandbox did not say whether the command started.")
-        return AsyncProcess(self._transport, self._sandbox_id, first.event.started)
+        return self._handle(first.event.started)
 
     async def _run(
         self,

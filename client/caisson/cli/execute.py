@@ -98,12 +98,7 @@ def exec_(sandbox_id: str, argv: tuple[str, ...], detach: bool, **settings: Any)
         if not detach:
             return run_in_foreground(box, job, signals)
         process = box.processes.start(
-            job.argv,
-            env=job.env,
-            cwd=job.cwd,
-            user=job.user,
-            timeout=job.timeout,
-            drop_unread_output=True,
+            job.argv, env=job.env, cwd=job.cwd, user=job.user, timeout=job.timeout
         )
         output.print_line(str(process.pid))
         return 0

@@ -92,7 +92,10 @@ def exit_code(process: Process) -> int:
     """Also says what the code alone would not."""
     assert process.exit
     if process.skipped:
-        output.note(f"{process.skipped} bytes of output are missing: the sandbox kept no more.")
+        output.note(f"{process.skipped} bytes of output are missing: they were cut from the log.")
+    if process._output_unfinished:
+        command = f"caisson logs {process.sandbox_id} {process.pid}"
+        output.note(f"A filter of the output was still at work. `{command}` shows the rest.")
     if process.exit.timed_out:
         output.note("The command timed out, and was killed.")
         return TIMED_OUT
@@ -103,8 +106,9 @@ def exit_code(process: Process) -> int:
 
 
 def _start(box: Sandbox, job: Job, reads_stdin: bool) -> Process:
+    processes = box.processes._attached()
     if not job.tty:
-        return box.processes.start(
+        return processes.start(
             job.argv,
             env=job.env,
             cwd=job.cwd,
@@ -113,7 +117,7 @@ def _start(box: Sandbox, job: Job, reads_stdin: bool) -> Process:
             open_stdin=reads_stdin,
         )
     columns, rows = terminal.size()
-    process = box.processes.start_terminal(
+    process = processes.start_terminal(
         job.argv,
         columns=columns,
         rows=rows,

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,13 @@ _GREETING_SECONDS = 0.5
 
 class DeadKernelError(Exception):
     """The kernel's process has ended."""
+
+
+def _log(content: Mapping[str, str]) -> None:
+    stream = sys.stderr if content.get("name") == "stderr" else sys.stdout
+    with suppress(OSError):
+        stream.buffer.write(str(content.get("text", "")).encode(errors="replace"))
+        stream.flush()
 
 
 class Link:
@@ -120,12 +128,14 @@ class Link:
         return message
 
     async def _sort(self) -> None:
-        """Drops what background threads print between cells."""
+        """What is printed after its cell has ended goes to the interpreter's own log."""
         while True:
             _, parts = self._session.feed_identities(await self._output.recv_multipart())
             message = self._session.deserialize(parts)
             if self._awaited in (None, message["parent_header"].get("msg_id")):
                 self._messages.put_nowait(message)
+            elif message["msg_type"] == "stream":
+                _log(message["content"])
             await asyncio.sleep(0)
 
     async def _drop_replies(self) -> None:

@@ -5,73 +5,90 @@ import fcntl
 import os
 import termios
 from collections.abc import Callable
+from contextlib import suppress
 
 from caisson_guest import errors
 from caisson_guest.calls import ready
 from caisson_guest.errors import AgentError
-from caisson_guest.processes.output import OutputLog
+from caisson_guest.processes.logs import READ_BYTES, Log
 
-_READ_BYTES = 64 * 1024
 # More than the kernel buffers for a terminal.
 _TERMINAL_BYTES = 128 * 1024
-# A background child that floods its pipe is slowed, so that the agent does not spin for nothing.
-_DISCARD_PAUSE_SECONDS = 0.01
+# A background job that floods its pipe is slowed, so that it leaves the agent to the commands.
+_FLOOD_PAUSE_SECONDS = 0.01
 _MAX_WAITING_INPUTS = 8
 _MAX_WRITERS = 64
 
 
 class Outputs:
-    """Moves a process's output into its log, while the log has room."""
+    """Moves output into a log, for as long as any process holds the other ends."""
 
-    def __init__(self, kinds: dict[int, int], log: OutputLog, notify: Callable[[], None]) -> None:
+    def __init__(self, kinds: dict[int, int], log: Log, notify: Callable[[], None]) -> None:
         self._kinds = kinds
         self._log = log
         self._notify = notify
         self._loop = asyncio.get_running_loop()
+        self._closed = asyncio.Event()
+        self.is_paused = False
+        self.in_background = False
         self._resume()
 
-    def finish(self, is_terminal: bool) -> None:
-        """Takes what the ended process left in its pipes, without waiting for its children.
+    @property
+    def is_open(self) -> bool:
+        return bool(self._kinds)
 
-        What they write later is read and dropped, so that they neither block nor get SIGPIPE.
-        """
-        for descriptor, kind in self._kinds.items():
+    @property
+    def taken(self) -> int:
+        return self._log.end
+
+    @property
+    def has_backlog(self) -> bool:
+        return any(map(_buffered, self._kinds))
+
+    def drain(self, is_terminal: bool) -> None:
+        """Takes what is in the pipes now, room or not, and sees whether their end follows."""
+        for descriptor in list(self._kinds):
             left = _TERMINAL_BYTES if is_terminal else _buffered(descriptor)
-            while left > 0 and (data := _read(descriptor)):
-                self._log.append(kind, data)
-                left -= len(data)
-            self._loop.add_reader(descriptor, self._discard, descriptor)
-        self._kinds = {}
+            while left >= 0 and (count := self._take(descriptor, READ_BYTES)):
+                left -= count
+
+    async def wait_until_closed(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._closed.wait()
+
+    def _pause(self) -> None:
+        self.is_paused = True
+        for descriptor in self._kinds:
+            self._loop.remove_reader(descriptor)
 
     def _resume(self) -> None:
+        self.is_paused = False
         for descriptor in self._kinds:
             self._loop.add_reader(descriptor, self._collect, descriptor)
 
     def _collect(self, descriptor: int) -> None:
-        data = _read(descriptor)
+        if not (room := self._log.room()):
+            self._pause()
+            self._log.when_room(self._resume)
+        elif self._take(descriptor, room) > READ_BYTES // 2 and self.in_background:
+            self._pause()
+            self._loop.call_later(_FLOOD_PAUSE_SECONDS, self._resume)
+
+    def _take(self, descriptor: int, limit: int) -> int:
+        data = _read(descriptor, limit)
+        if data is None:
+            return 0
         if data:
             self._log.append(self._kinds[descriptor], data)
-            self._notify()
-            if not self._log.has_room:
-                for paused in self._kinds:
-                    self._loop.remove_reader(paused)
-                self._log.when_room(self._resume)
-        elif data is not None:
+        else:
             del self._kinds[descriptor]
-            self._close(descriptor)
-
-    def _discard(self, descriptor: int) -> None:
-        data = _read(descriptor)
-        if data:
             self._loop.remove_reader(descriptor)
-            again = (descriptor, self._discard, descriptor)
-            self._loop.call_later(_DISCARD_PAUSE_SECONDS, self._loop.add_reader, *again)
-        elif data is not None:
-            self._close(descriptor)
-
-    def _close(self, descriptor: int) -> None:
-        self._loop.remove_reader(descriptor)
-        os.close(descriptor)
+            os.close(descriptor)
+            if not self._kinds:
+                self._closed.set()
+        self._notify()
+        return len(data)
 
 
 class Input:
@@ -166,10 +183,10 @@ def _unwritten(data: bytes, offset: int, written: int) -> bytes:
     return data[written - offset :]
 
 
-def _read(descriptor: int) -> bytes | None:
+def _read(descriptor: int, limit: int) -> bytes | None:
     """Gives None if there is nothing yet, and no bytes at the end."""
     try:
-        return os.read(descriptor, _READ_BYTES)
+        return os.read(descriptor, limit)
     except BlockingIOError:
         return None
     except OSError:
@@ -178,4 +195,8 @@ def _read(descriptor: int) -> bytes | None:
 
 
 def _buffered(descriptor: int) -> int:
-    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), "little")
+    try:
+        return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), "little")
+    except OSError:
+        # A terminal that has been hung up.
+        return 0

@@ -1,20 +1,25 @@
 """One command, from its start until it is forgotten."""
 
 import asyncio
+import math
 import os
 import signal
 from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from caisson_guest import errors
 from caisson_guest.errors import AgentError
-from caisson_guest.processes import output, spawn
+from caisson_guest.processes import blocks, ending, spawn
 from caisson_guest.processes.cgroups import Cgroup
+from caisson_guest.processes.logs import Hold, Log, LogStore
 from caisson_guest.processes.pipes import Input, Outputs
 from caisson_guest.timeouts import Timer
 from caisson_proto.api.v1 import process_pb2
 
-_EVENT_BYTES = 128 * 1024
+# How long the log is held for a reader that may be on its way: after a detached start, and after
+# a stream has broken.
+_FIRST_READER_SECONDS = 2
+_RETURNING_READER_SECONDS = 10
 _MAX_LISTED_BYTES = 16 * 1024
 
 
@@ -25,7 +30,7 @@ class Process:
         user: str,
         child: spawn.Child,
         cgroup: Cgroup,
-        budget: output.OutputBudget,
+        logs: LogStore,
         thawed: Callable[[], bool],
     ) -> None:
         self.pid = child.pid
@@ -43,12 +48,17 @@ class Process:
         self._forgotten = False
         self._readers = 0
         self._changed = asyncio.Event()
-        self._log = output.OutputLog(
-            budget, command.drop_unread_output, command.drop_unattended_output
-        )
-        kinds = {child.stdout: output.STDOUT}
+        self._thawed = thawed
+        self._loop = asyncio.get_running_loop()
+        self._ending: asyncio.Task[None] | None = None
+        self._log = Log(logs)
+        self._first_lead = logs.bounds.each // 2
+        # Offsets in the log: how far attached readers have got, and where the command ended.
+        self._read_to = self._exit_offset = 0
+        self._stdin_name = "" if child.stdin is None else f"pipe:[{os.fstat(child.stdin).st_ino}]"
+        kinds = {child.stdout: blocks.STDOUT}
         if child.stderr is not None:
-            kinds[child.stderr] = output.STDERR
+            kinds[child.stderr] = blocks.STDERR
         self._outputs = Outputs(kinds, self._log, self._changed.set)
         self._input = None if child.stdin is None else Input(child.stdin, self._has_terminal)
         self._timer = Timer(command.timeout_ms / 1000 or None, self._time_out, thawed)
@@ -58,8 +68,13 @@ class Process:
         return self._terminal is not None
 
     @property
-    def has_unread_output(self) -> bool:
-        return self._log.has_unread
+    def worth(self) -> tuple[bool, bool]:
+        """Orders ended commands by how much they would be missed."""
+        return self._outputs.is_open, not self._log.delivered
+
+    @property
+    def is_reaped(self) -> bool:
+        return self.exit is not None or self._ending is not None
 
     def describe(self, max_bytes: int) -> process_pb2.Process:
         listed = process_pb2.Process(
@@ -71,39 +86,81 @@ class Process:
             exit=self.exit,
             tag=self._tag,
             env=self._env,
+            output_bytes=self._log.end,
         )
         if listed.ByteSize() > max_bytes:
             listed.ClearField("env")
         return listed
 
-    async def events(self, offset: int | None) -> AsyncGenerator[process_pb2.ProcessEvent, None]:
-        """From an offset in the output, or from its present end."""
-        if offset is None:
-            offset = self._log.end
+    def expect_reader(self) -> None:
+        if not self._log.end and not self._log.holds:
+            expires = self._loop.time() + _FIRST_READER_SECONDS
+            self._log.hold(Hold(0, self._first_lead, expires, vacant=True))
+
+    def offset_for(self, request: process_pb2.AttachProcessRequest) -> int:
+        if request.from_unread:
+            return self._read_to
+        return self._log.end if request.from_now else request.offset
+
+    async def events(
+        self, offset: int, stall_seconds: float = 0
+    ) -> AsyncGenerator[process_pb2.ProcessEvent, None]:
+        """Every byte from an offset up to the command's end. The process waits for this reader."""
+        self._check_offset(offset)
+        self._log.hold(hold := Hold(offset))
+        try:
+            yield process_pb2.ProcessEvent(started=self.pid, offset=offset)
+            async with aclosing(self._output(offset, self._command_end)) as events:
+                async for event in events:
+                    hold.offset = offset = event.offset
+                    hold.expires = self._loop.time() + (stall_seconds or math.inf)
+                    self._read_to = max(self._read_to, offset)
+                    self._log.holds_changed()
+                    yield event
+                    hold.expires = math.inf
+        except BaseException:
+            hold.vacant = True
+            hold.expires = min(hold.expires, self._loop.time() + _RETURNING_READER_SECONDS)
+            raise
+        self._log.release(hold)
+        self._log.delivered = True
+        yield process_pb2.ProcessEvent(exited=self.exit, offset=offset)
+
+    def read_log(self, offset: int, follow: bool) -> AsyncGenerator[process_pb2.ProcessEvent, None]:
+        """With what was written after the command's end. The process never waits for this."""
+        self._check_offset(offset)
+        end = self._log.end
+        return self._output(offset, self._log_end if follow else lambda: end)
+
+    def _command_end(self) -> int | None:
+        return None if self.exit is None else self._exit_offset
+
+    def _log_end(self) -> int | None:
+        return None if self._outputs.is_open else self._log.end
+
+    def _check_offset(self, offset: int) -> None:
         if offset > self._log.end:
             raise AgentError(
                 errors.INVALID_ARGUMENT,
                 f"Process {self.pid} has written {self._log.end} bytes, so offset {offset} is "
-                "past the end. Attach at the offset of an event that it sent.",
+                "past the end. Use the offset of an event that it sent.",
             )
+
+    async def _output(
+        self, offset: int, find_end: Callable[[], int | None]
+    ) -> AsyncGenerator[process_pb2.ProcessEvent, None]:
         self._readers += 1
-        self._log.count_reader(1)
         try:
-            self._log.mark_read(offset)
-            yield process_pb2.ProcessEvent(started=self.pid, offset=offset)
-            while True:
-                if piece := self._log.read(offset, _EVENT_BYTES):
-                    yield _event(piece, offset)
-                    offset = piece.end
-                elif self.exit is not None:
-                    yield process_pb2.ProcessEvent(exited=self.exit, offset=offset)
-                    return
+            while (end := find_end()) is None or offset < end:
+                if offset < self._log.end:
+                    for piece in await self._log.read(offset, end or self._log.end):
+                        yield _event(piece, offset)
+                        offset = piece.end
                 else:
                     self._changed.clear()
                     await self._changed.wait()
         finally:
             self._readers -= 1
-            self._log.count_reader(-1)
             self._discard_if_unwanted()
 
     async def send_input(self, data: bytes, offset: int | None, close: bool, writer: str) -> int:
@@ -133,26 +190,49 @@ class Process:
         if self.exit is None:
             spawn.resize(self._terminal, size)
 
-    def finish(self, wait_status: int, memory_ran_out: bool) -> None:
+    def finish(self, wait_status: int, memory_ran_out: bool, on_end: Callable[[], None]) -> None:
+        """Its first process has gone. It ends now, or once the rest of its output has come."""
         code = os.waitstatus_to_exitcode(wait_status)
         timed_out = self._timed_out and code == -signal.SIGKILL
         # A shell passes on its child's death as a status.
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        self.exit = process_pb2.Exit(
+        outcome = process_pb2.Exit(
             code=code if code >= 0 else 128 - code,
             signal=max(-code, 0),
             timed_out=timed_out,
             out_of_memory=memory_ran_out and killed and not timed_out,
         )
-        self._env = None
-        self._changed.set()
         self._timer.cancel()
-        self._outputs.finish(self._has_terminal)
-        self._log.finish()
         if self._input:
             self._input.close()
+        self._outputs.drain(self._has_terminal)
+        if self._outputs.is_open:
+            self._ending = asyncio.create_task(self._end_later(outcome, on_end))
+        else:
+            self._end(outcome, on_end)
+
+    async def _end_later(self, outcome: process_pb2.Exit, on_end: Callable[[], None]) -> None:
+        assert self.cgroup
+        try:
+            outcome.output_unfinished = await ending.wait_for_output(
+                self.cgroup.path,
+                self._outputs,
+                self._stdin_name,
+                self._timer.remaining,
+                self._thawed,
+            )
+            self._outputs.drain(self._has_terminal)
+        finally:
+            self._end(outcome, on_end)
+
+    def _end(self, outcome: process_pb2.Exit, on_end: Callable[[], None]) -> None:
+        self.exit, self._exit_offset = outcome, self._log.end
+        self._env = None
+        self._outputs.in_background = True
+        self._changed.set()
         if self._terminal is not None:
             os.close(self._terminal)
+        on_end()
 
     def forget(self) -> None:
         self._forgotten = True
@@ -179,9 +259,9 @@ def shorten(words: list[str], max_bytes: int) -> list[str]:
     return kept
 
 
-def _event(piece: output.Piece, offset: int) -> process_pb2.ProcessEvent:
-    if piece.kind == output.STDOUT:
+def _event(piece: blocks.Piece, offset: int) -> process_pb2.ProcessEvent:
+    if piece.kind == blocks.STDOUT:
         return process_pb2.ProcessEvent(stdout=piece.data, offset=piece.end)
-    if piece.kind == output.STDERR:
+    if piece.kind == blocks.STDERR:
         return process_pb2.ProcessEvent(stderr=piece.data, offset=piece.end)
     return process_pb2.ProcessEvent(skipped=piece.end - offset, offset=piece.end)

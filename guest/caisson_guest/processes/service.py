@@ -18,6 +18,7 @@ class ProcessService:
         return {
             f"{_SERVICE}.StartProcess": Waiting(pb.StartProcessRequest, self._start),
             f"{_SERVICE}.AttachProcess": Waiting(pb.AttachProcessRequest, self._attach),
+            f"{_SERVICE}.ReadLog": Waiting(pb.ReadLogRequest, self._read_log),
             f"{_SERVICE}.ListProcesses": Immediate(pb.ListProcessesRequest, self._list),
             f"{_SERVICE}.SendInput": Waiting(pb.SendInputRequest, self._send_input),
             f"{_SERVICE}.SignalProcess": Immediate(pb.SignalProcessRequest, self._signal),
@@ -26,17 +27,26 @@ class ProcessService:
 
     async def _start(self, request: pb.StartProcessRequest, call: Call) -> None:
         process = await self._table.start(request.command, request.idempotency_key)
-        async with aclosing(process.events(0)) as events:
+        if request.detach:
+            process.expect_reader()
+            await call.send(pb.StartProcessResponse(event=pb.ProcessEvent(started=process.pid)))
+            return
+        async with aclosing(process.events(0, request.stall_ms / 1000)) as events:
             async for event in events:
                 await call.send(pb.StartProcessResponse(event=event))
-                if request.detach:
-                    return
 
     async def _attach(self, request: pb.AttachProcessRequest, call: Call) -> None:
-        offset = None if request.from_now else request.offset
-        async with aclosing(self._table.find(request.pid).events(offset)) as events:
+        process = self._table.find(request.pid)
+        offset = process.offset_for(request)
+        async with aclosing(process.events(offset, request.stall_ms / 1000)) as events:
             async for event in events:
                 await call.send(pb.AttachProcessResponse(event=event))
+
+    async def _read_log(self, request: pb.ReadLogRequest, call: Call) -> None:
+        process = self._table.find(request.pid)
+        async with aclosing(process.read_log(request.offset, request.follow)) as events:
+            async for event in events:
+                await call.send(pb.ReadLogResponse(event=event))
 
     def _list(self, _: pb.ListProcessesRequest) -> pb.ListProcessesResponse:
         processes = self._table.all()

@@ -4,11 +4,13 @@ import asyncio
 import os
 import signal
 from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 
 from caisson_guest import accounts, errors, linux
 from caisson_guest.errors import AgentError
 from caisson_guest.processes.cgroups import Cgroups
-from caisson_guest.processes.output import OutputBudget
+from caisson_guest.processes.logs import LogStore
 from caisson_guest.processes.process import Process
 from caisson_guest.processes.spawn import spawn
 from caisson_proto.api.v1 import process_pb2
@@ -22,9 +24,10 @@ _SWEEP_SECONDS = 1
 class ProcessTable:
     """Must be made before any thread is, so that they all block SIGCHLD."""
 
-    def __init__(self, cgroups: Cgroups, budget: OutputBudget) -> None:
+    def __init__(self, cgroups: Cgroups, logs: LogStore) -> None:
         self._cgroups = cgroups
-        self._budget = budget
+        self._logs = logs
+        self._turn = asyncio.Lock()
         self._running: dict[int, Process] = {}
         self._memory_kills_before: dict[int, int] = {}
         self._ended: dict[int, Process] = {}
@@ -48,15 +51,24 @@ class ProcessTable:
             self._overlooked.add(pid)
 
     async def start(self, command: process_pb2.Command, idempotency_key: str = "") -> Process:
-        # Visiting a frozen cgroup would freeze the agent.
-        while not self._cgroups.thawed.is_set():
-            await self._cgroups.thawed.wait()
+        """One start in each turn of the loop, or a burst would keep the host from any answer."""
+        await self._turn.acquire()
+        try:
+            # Visiting a frozen cgroup would freeze the agent.
+            while not self._cgroups.thawed.is_set():
+                await self._cgroups.thawed.wait()
+            return self._start(command, idempotency_key)
+        finally:
+            self._loop.call_soon(self._turn.release)
+
+    def _start(self, command: process_pb2.Command, idempotency_key: str) -> Process:
         if earlier := self._by_key.get(idempotency_key):
             return earlier
         if len(self._running) >= MAX_RUNNING:
             raise AgentError(
                 errors.LIMIT_EXCEEDED,
-                f"The sandbox is running {MAX_RUNNING} commands already. End some of them.",
+                f"The sandbox is running {MAX_RUNNING} commands already, so this one was not "
+                "started. End some of them.",
             )
         account = accounts.current().find(command.user)
         memory_kills = self._cgroups.memory_kills()
@@ -70,7 +82,7 @@ class ProcessTable:
         if namesake := self._ended.get(child.pid):
             self.forget(namesake)
         thawed = self._cgroups.thawed.is_set
-        process = Process(command, account.name, child, cgroup, self._budget, thawed)
+        process = Process(command, account.name, child, cgroup, self._logs, thawed)
         self._running[child.pid] = process
         self._memory_kills_before[child.pid] = memory_kills
         if idempotency_key:
@@ -108,21 +120,19 @@ class ProcessTable:
                 return
             if not pid:
                 return
-            if process := self._running.pop(pid, None):
-                self._overlooked.discard(pid)
+            if (process := self._running.get(pid)) and not process.is_reaped:
                 memory_kills = self._cgroups.memory_kills() - self._memory_kills_before.pop(pid)
-                process.finish(status, memory_ran_out=memory_kills > 0)
-                self._retire(process)
+                process.finish(status, memory_kills > 0, partial(self._retire, process))
         # More may be waiting, but so may the host. The signal brings this back on the next turn.
         os.kill(os.getpid(), signal.SIGCHLD)
 
     def _retire(self, process: Process) -> None:
-        self._ended[process.pid] = process
+        self._overlooked.discard(process.pid)
+        self._ended[process.pid] = self._running.pop(process.pid)
         if len(self._ended) > MAX_ENDED:
             older = list(self._ended.values())[: MAX_ENDED // 2]
-            # A background job's result should outlast a run of short commands.
-            oldest = next((each for each in older if not each.has_unread_output), older[0])
-            self.forget(oldest)
+            # A background job's log should outlast a run of short commands.
+            self.forget(min(older, key=attrgetter("worth")))
         if not self._release_cgroup(process):
             self._survived.append(process)
 

@@ -45,7 +45,6 @@ class _Run:
 def _request(command: process_pb2.Command, blueprint: Blueprint) -> process_pb2.StartProcessRequest:
     request = process_pb2.StartProcessRequest(command=command)
     request.command.env.update({**blueprint.env, **command.env})
-    request.command.drop_unread_output = True
     return request
 
 

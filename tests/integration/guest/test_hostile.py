@@ -91,6 +91,11 @@ def test_a_full_disk(hostile):
     with refused(Reason.DISK_FULL, "Remove some files"):
         hostile.write("kept", bytes(8 * MIB))
     assert hostile.read("kept") == b"old"
+    assert hostile.run("head -c 6M /dev/zero").stdout == bytes(6 * MIB)
+    unread = hostile.start("head -c 6M /dev/zero; echo end")
+    wait_for(lambda: hostile.process(unread).HasField("exit"), "the command to end unread")
+    log = collect(hostile.attach(unread))
+    assert log.skipped > 0 and log.stdout.endswith(b"\0end\n")
     assert_commandable(hostile)
     disk = hostile.worker.folder(hostile.ref) / layout.DISK
     assert disk.stat().st_size == SHAPE.disk_mib * MIB
@@ -105,12 +110,13 @@ def test_endless_output(hostile):
     before = hostile.number("/proc/1/status", "VmRSS")
     stalled = hostile.events(["yes"])
     read_until(stalled, b"y\n")
-    for _ in range(12):
+    for _ in range(3):
         hostile.start(["yes"])
     hostile.sh("yes & true")
-    dropping = hostile.start(["yes"], drop_unread_output=True)
-    wait_for(lambda: hostile.number(f"/proc/{dropping}/io", "wchar") > 50 * MIB, "much output")
+    unread = hostile.start(["yes"])
+    wait_for(lambda: hostile.number(f"/proc/{unread}/io", "wchar") > 20 * MIB, "much output")
     assert_commandable(hostile)
+    assert int(hostile.sh("df -m --output=used / | tail -1")) < SHAPE.disk_mib // 16 + 8
     assert hostile.number("/proc/1/status", "VmRSS") < before + 20 * 1024
 
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from caisson_guest.processes.output import MAX_UNREAD
+from caisson_guest.processes.logs import LEAD_BYTES
 from caisson_lib.errors import Reason
 from tests.support.guest import MIB, collect, read_until, refused
 from tests.support.installation import wait_for
@@ -84,13 +84,6 @@ def test_a_script_saved_with_crlf_is_explained(guest):
         guest.run(["./dos.sh"])
 
 
-def test_a_background_child_neither_delays_the_command_nor_dies_of_writing(guest):
-    child = "read _ < gate; seq 50000; echo late >&2; echo survived > result"
-    outcome = guest.run(f"mkfifo gate result; ({child}) & seq 30000")
-    assert outcome.stdout.split() == [b"%d" % number for number in range(1, 30001)]
-    assert guest.sh("echo > gate; cat result") == "survived"
-
-
 def test_a_timeout_ends_the_whole_tree(guest):
     outcome = guest.run(ESCAPING, timeout_ms=4000)
     assert (outcome.exit.timed_out, outcome.exit.code, outcome.exit.signal) == (True, 137, 9)
@@ -114,26 +107,6 @@ def test_a_repeated_start_runs_the_command_once(guest):
     assert outcomes == ["x", "x", "x\nx"]
 
 
-def test_unread_output_makes_the_process_wait_and_none_is_lost(guest):
-    pid = guest.start(["head", "-c", str(20 * MIB), "/dev/zero"])
-    wait_for(lambda: guest.number(f"/proc/{pid}/io", "wchar") >= MAX_UNREAD - MIB // 4, "output")
-    guest.sh("sleep 0.5")
-    assert guest.number(f"/proc/{pid}/io", "wchar") < MAX_UNREAD + MIB // 4
-    assert not guest.process(pid).HasField("exit")
-    outcome = collect(guest.attach(pid))
-    assert (len(outcome.stdout), outcome.skipped, outcome.exit.code) == (20 * MIB, 0, 0)
-    again = collect(guest.attach(pid))
-    assert again.skipped > 0 and again.skipped + len(again.stdout) == 20 * MIB
-
-
-def test_unread_output_can_be_dropped_instead(guest):
-    pid = guest.start(f"head -c {20 * MIB} /dev/zero; echo end", drop_unread_output=True)
-    wait_for(lambda: guest.process(pid).HasField("exit"), "the command to end unread")
-    outcome = collect(guest.attach(pid))
-    assert outcome.stdout.endswith(b"\0end\n")
-    assert outcome.skipped > 0 and outcome.skipped + len(outcome.stdout) == 20 * MIB + 4
-
-
 def test_reattaching_loses_nothing_that_was_in_flight(guest):
     data = random.Random(1).randbytes(16 * MIB)
     guest.write("noise", data)
@@ -141,7 +114,7 @@ def test_reattaching_loses_nothing_that_was_in_flight(guest):
     pid = next(events).started
     first = next(events)
     # The stream is left unread until every buffer on the way is full, and then the vmm dies.
-    wait_for(lambda: guest.number(f"/proc/{pid}/io", "wchar") > MAX_UNREAD, "buffers to fill")
+    wait_for(lambda: guest.number(f"/proc/{pid}/io", "wchar") > LEAD_BYTES, "buffers to fill")
     guest.sh("sleep 0.5")
     guest.worker.installation.kill("vmm")
     guest.worker.installation.wait_ready("vmm")

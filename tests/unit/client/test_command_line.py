@@ -93,15 +93,13 @@ def test_rm_goes_on_past_a_failure(server):
 
 
 def test_a_guest_cannot_pass_off_256_as_success(server):
-    server.on("POST /v1/sandboxes/box1/processes", server.process())
-    server.on("GET /v1/sandboxes/box1/processes/7/events", server.process(code=256))
+    server.on("POST /v1/sandboxes/box1/processes", server.process(code=256))
     assert invoke("exec", "-n", "box1", "--", "false").exit_code == 255
 
 
 def test_running_out_of_memory_is_named(server):
     killed = {"event": {"exited": {"code": 137, "signal": 9, "out_of_memory": True}}}
-    server.on("POST /v1/sandboxes/box1/processes", server.process())
-    server.on("GET /v1/sandboxes/box1/processes/7/events", server.stream(killed))
+    server.on("POST /v1/sandboxes/box1/processes", server.stream({"event": {"started": 7}}, killed))
     result = invoke("exec", "-n", "box1", "hog")
     assert result.exit_code == 137 and "--memory" in result.stderr
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from caisson_guest.accounts import Accounts
 from caisson_guest.errors import AgentError
 from caisson_guest.identity import Drift, hosts_with
+from caisson_guest.processes.logs import MEMORY_LIMIT
 from caisson_guest.processes.process import shorten
 from caisson_guest.sizing import MIB, divide
 from caisson_proto.api.v1.process_pb2 import Process
@@ -63,4 +64,4 @@ def test_a_shortened_command_fits(argv, limit):
 @given(st.integers(32 * MIB, 2**40))
 def test_commands_get_most_of_the_memory_but_never_the_agents(available):
     sizing = divide(available)
-    assert available * 0.74 < sizing.command_memory_bytes < available - sizing.output_bytes
+    assert available * 0.74 < sizing.command_memory_bytes < available - MEMORY_LIMIT

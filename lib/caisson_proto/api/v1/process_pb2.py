@@ -26,7 +26,7 @@ from caisson_proto.buf.validate import validate_pb2 as buf_dot_validate_dot_vali
 from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/api/v1/process.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\"G\n\x0cTerminalSize\x12\x1c\n\x07\x63olumns\x18\x01 \x01(\rB\x0b\xbaH\x08*\x06\x18\xff\xff\x03(\x01\x12\x19\n\x04rows\x18\x02 \x01(\rB\x0b\xbaH\x08*\x06\x18\xff\xff\x03(\x01\"\xeb\x02\n\x07\x43ommand\x12\x1e\n\x04\x61rgv\x18\x01 \x03(\tB\x10\xbaH\r\x92\x01\n\x08\x01\"\x06r\x04\xba\x01\x01\x00\x12N\n\x03\x65nv\x18\x02 \x03(\x0b\x32 .caisson.api.v1.Command.EnvEntryB\x1f\xbaH\x1c\x9a\x01\x19\"\x0fr\r2\x0b^[^=\\x00]+$*\x06r\x04\xba\x01\x01\x00\x12\x0b\n\x03\x63wd\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x12\n\ntimeout_ms\x18\x05 \x01(\x04\x12\x12\n\nopen_stdin\x18\x06 \x01(\x08\x12.\n\x08terminal\x18\x07 \x01(\x0b\x32\x1c.caisson.api.v1.TerminalSize\x12\x1a\n\x12\x64rop_unread_output\x18\x08 \x01(\x08\x12\x1e\n\x16\x64rop_unattended_output\x18\t \x01(\x08\x12\x15\n\x03tag\x18\n \x01(\tB\x08\xbaH\x05r\x03(\x80\x02\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\r\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x12\x15\n\rout_of_memory\x18\x04 \x01(\x08\"\x99\x01\n\x0cProcessEvent\x12\x11\n\x07started\x18\x01 \x01(\rH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07skipped\x18\x04 \x01(\x04H\x00\x12&\n\x06\x65xited\x18\x05 \x01(\x0b\x32\x14.caisson.api.v1.ExitH\x00\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x42\x07\n\x05\x65vent\"\xdd\x01\n\x07Process\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\x0b\n\x03\x63wd\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x10\n\x08terminal\x18\x05 \x01(\x08\x12\"\n\x04\x65xit\x18\x06 \x01(\x0b\x32\x14.caisson.api.v1.Exit\x12\x0b\n\x03tag\x18\x07 \x01(\t\x12-\n\x03\x65nv\x18\x08 \x03(\x0b\x32 .caisson.api.v1.Process.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\x13StartProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x30\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x17.caisson.api.v1.CommandB\x06\xbaH\x03\xc8\x01\x01\x12\x0e\n\x06\x64\x65tach\x18\x03 \x01(\x08\x12!\n\x0fidempotency_key\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\"C\n\x14StartProcessResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.caisson.api.v1.ProcessEvent\"Y\n\x14\x41ttachProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x10\n\x08\x66rom_now\x18\x04 \x01(\x08\"D\n\x15\x41ttachProcessResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.caisson.api.v1.ProcessEvent\"*\n\x14ListProcessesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"C\n\x15ListProcessesResponse\x12*\n\tprocesses\x18\x01 \x03(\x0b\x32\x17.caisson.api.v1.Process\"\x94\x01\n\x10SendInputRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x17\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\t\xbaH\x06z\x04\x18\x80\x80@\x12\r\n\x05\x63lose\x18\x04 \x01(\x08\x12\x13\n\x06offset\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x17\n\x06writer\x18\x06 \x01(\tB\x07\xbaH\x04r\x02(@B\t\n\x07_offset\"3\n\x11SendInputResponse\x12\x13\n\x06offset\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_offset\"R\n\x14SignalProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x19\n\x06signal\x18\x03 \x01(\rB\t\xbaH\x06*\x04\x18@(\x01\"&\n\x15SignalProcessResponse\x12\r\n\x05\x65nded\x18\x01 \x01(\x08\"l\n\x15ResizeTerminalRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x32\n\x04size\x18\x03 \x01(\x0b\x32\x1c.caisson.api.v1.TerminalSizeB\x06\xbaH\x03\xc8\x01\x01\"\x18\n\x16ResizeTerminalResponse2\xab\x07\n\x0eProcessService\x12\x8f\x01\n\x0cStartProcess\x12#.caisson.api.v1.StartProcessRequest\x1a$.caisson.api.v1.StartProcessResponse\"2\xc2\xf3\x18.\n\x04POST\x12$/v1/sandboxes/{sandbox_id}/processes\x18\x02\x30\x01\x12\x9e\x01\n\rAttachProcess\x12$.caisson.api.v1.AttachProcessRequest\x1a%.caisson.api.v1.AttachProcessResponse\">\xc2\xf3\x18:\n\x03GET\x12\x31/v1/sandboxes/{sandbox_id}/processes/{pid}/events\x18\x02\x30\x01\x12\x8f\x01\n\rListProcesses\x12$.caisson.api.v1.ListProcessesRequest\x1a%.caisson.api.v1.ListProcessesResponse\"1\xc2\xf3\x18-\n\x03GET\x12$/v1/sandboxes/{sandbox_id}/processes\x18\x02\x12\x90\x01\n\tSendInput\x12 .caisson.api.v1.SendInputRequest\x1a!.caisson.api.v1.SendInputResponse\">\xc2\xf3\x18:\n\x04POST\x12\x30/v1/sandboxes/{sandbox_id}/processes/{pid}/input\x18\x02\x12\x9d\x01\n\rSignalProcess\x12$.caisson.api.v1.SignalProcessRequest\x1a%.caisson.api.v1.SignalProcessResponse\"?\xc2\xf3\x18;\n\x04POST\x12\x31/v1/sandboxes/{sandbox_id}/processes/{pid}/signal\x18\x02\x12\xa0\x01\n\x0eResizeTerminal\x12%.caisson.api.v1.ResizeTerminalRequest\x1a&.caisson.api.v1.ResizeTerminalResponse\"?\xc2\xf3\x18;\n\x04POST\x12\x31/v1/sandboxes/{sandbox_id}/processes/{pid}/resize\x18\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/api/v1/process.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\"G\n\x0cTerminalSize\x12\x1c\n\x07\x63olumns\x18\x01 \x01(\rB\x0b\xbaH\x08*\x06\x18\xff\xff\x03(\x01\x12\x19\n\x04rows\x18\x02 \x01(\rB\x0b\xbaH\x08*\x06\x18\xff\xff\x03(\x01\"\xf3\x02\n\x07\x43ommand\x12\x1e\n\x04\x61rgv\x18\x01 \x03(\tB\x10\xbaH\r\x92\x01\n\x08\x01\"\x06r\x04\xba\x01\x01\x00\x12N\n\x03\x65nv\x18\x02 \x03(\x0b\x32 .caisson.api.v1.Command.EnvEntryB\x1f\xbaH\x1c\x9a\x01\x19\"\x0fr\r2\x0b^[^=\\x00]+$*\x06r\x04\xba\x01\x01\x00\x12\x0b\n\x03\x63wd\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x12\n\ntimeout_ms\x18\x05 \x01(\x04\x12\x12\n\nopen_stdin\x18\x06 \x01(\x08\x12.\n\x08terminal\x18\x07 \x01(\x0b\x32\x1c.caisson.api.v1.TerminalSize\x12\x1e\n\x12\x64rop_unread_output\x18\x08 \x01(\x08\x42\x02\x18\x01\x12\"\n\x16\x64rop_unattended_output\x18\t \x01(\x08\x42\x02\x18\x01\x12\x15\n\x03tag\x18\n \x01(\tB\x08\xbaH\x05r\x03(\x80\x02\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"i\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\r\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x12\x15\n\rout_of_memory\x18\x04 \x01(\x08\x12\x19\n\x11output_unfinished\x18\x05 \x01(\x08\"\x99\x01\n\x0cProcessEvent\x12\x11\n\x07started\x18\x01 \x01(\rH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07skipped\x18\x04 \x01(\x04H\x00\x12&\n\x06\x65xited\x18\x05 \x01(\x0b\x32\x14.caisson.api.v1.ExitH\x00\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x42\x07\n\x05\x65vent\"\x89\x02\n\x07Process\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\x0b\n\x03\x63wd\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x10\n\x08terminal\x18\x05 \x01(\x08\x12\"\n\x04\x65xit\x18\x06 \x01(\x0b\x32\x14.caisson.api.v1.Exit\x12\x0b\n\x03tag\x18\x07 \x01(\t\x12-\n\x03\x65nv\x18\x08 \x03(\x0b\x32 .caisson.api.v1.Process.EnvEntry\x12\x19\n\x0coutput_bytes\x18\t \x01(\x04H\x00\x88\x01\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0f\n\r_output_bytes\"\xa0\x01\n\x13StartProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x30\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x17.caisson.api.v1.CommandB\x06\xbaH\x03\xc8\x01\x01\x12\x0e\n\x06\x64\x65tach\x18\x03 \x01(\x08\x12!\n\x0fidempotency_key\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x10\n\x08stall_ms\x18\x05 \x01(\r\"C\n\x14StartProcessResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.caisson.api.v1.ProcessEvent\"\x80\x01\n\x14\x41ttachProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x10\n\x08\x66rom_now\x18\x04 \x01(\x08\x12\x13\n\x0b\x66rom_unread\x18\x05 \x01(\x08\x12\x10\n\x08stall_ms\x18\x06 \x01(\r\"D\n\x15\x41ttachProcessResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.caisson.api.v1.ProcessEvent\"Q\n\x0eReadLogRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\">\n\x0fReadLogResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.caisson.api.v1.ProcessEvent\"*\n\x14ListProcessesRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"C\n\x15ListProcessesResponse\x12*\n\tprocesses\x18\x01 \x03(\x0b\x32\x17.caisson.api.v1.Process\"\x94\x01\n\x10SendInputRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x17\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\t\xbaH\x06z\x04\x18\x80\x80@\x12\r\n\x05\x63lose\x18\x04 \x01(\x08\x12\x13\n\x06offset\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x17\n\x06writer\x18\x06 \x01(\tB\x07\xbaH\x04r\x02(@B\t\n\x07_offset\"3\n\x11SendInputResponse\x12\x13\n\x06offset\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_offset\"R\n\x14SignalProcessRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x19\n\x06signal\x18\x03 \x01(\rB\t\xbaH\x06*\x04\x18@(\x01\"&\n\x15SignalProcessResponse\x12\r\n\x05\x65nded\x18\x01 \x01(\x08\"l\n\x15ResizeTerminalRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x32\n\x04size\x18\x03 \x01(\x0b\x32\x1c.caisson.api.v1.TerminalSizeB\x06\xbaH\x03\xc8\x01\x01\"\x18\n\x16ResizeTerminalResponse2\xb7\x08\n\x0eProcessService\x12\x8f\x01\n\x0cStartProcess\x12#.caisson.api.v1.StartProcessRequest\x1a$.caisson.api.v1.StartProcessResponse\"2\xc2\xf3\x18.\n\x04POST\x12$/v1/sandboxes/{sandbox_id}/processes\x18\x02\x30\x01\x12\x9e\x01\n\rAttachProcess\x12$.caisson.api.v1.AttachProcessRequest\x1a%.caisson.api.v1.AttachProcessResponse\">\xc2\xf3\x18:\n\x03GET\x12\x31/v1/sandboxes/{sandbox_id}/processes/{pid}/events\x18\x02\x30\x01\x12\x89\x01\n\x07ReadLog\x12\x1e.caisson.api.v1.ReadLogRequest\x1a\x1f.caisson.api.v1.ReadLogResponse\";\xc2\xf3\x18\x37\n\x03GET\x12./v1/sandboxes/{sandbox_id}/processes/{pid}/log\x18\x02\x30\x01\x12\x8f\x01\n\rListProcesses\x12$.caisson.api.v1.ListProcessesRequest\x1a%.caisson.api.v1.ListProcessesResponse\"1\xc2\xf3\x18-\n\x03GET\x12$/v1/sandboxes/{sandbox_id}/processes\x18\x02\x12\x90\x01\n\tSendInput\x12 .caisson.api.v1.SendInputRequest\x1a!.caisson.api.v1.SendInputResponse\">\xc2\xf3\x18:\n\x04POST\x12\x30/v1/sandboxes/{sandbox_id}/processes/{pid}/input\x18\x02\x12\x9d\x01\n\rSignalProcess\x12$.caisson.api.v1.SignalProcessRequest\x1a%.caisson.api.v1.SignalProcessResponse\"?\xc2\xf3\x18;\n\x04POST\x12\x31/v1/sandboxes/{sandbox_id}/processes/{pid}/signal\x18\x02\x12\xa0\x01\n\x0eResizeTerminal\x12%.caisson.api.v1.ResizeTerminalRequest\x1a&.caisson.api.v1.ResizeTerminalResponse\"?\xc2\xf3\x18;\n\x04POST\x12\x31/v1/sandboxes/{sandbox_id}/processes/{pid}/resize\x18\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,6 +43,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMMAND'].fields_by_name['argv']._serialized_options = b'\272H\r\222\001\n\010\001\"\006r\004\272\001\001\000'
   _globals['_COMMAND'].fields_by_name['env']._loaded_options = None
   _globals['_COMMAND'].fields_by_name['env']._serialized_options = b'\272H\034\232\001\031\"\017r\r2\013^[^=\\x00]+$*\006r\004\272\001\001\000'
+  _globals['_COMMAND'].fields_by_name['drop_unread_output']._loaded_options = None
+  _globals['_COMMAND'].fields_by_name['drop_unread_output']._serialized_options = b'\030\001'
+  _globals['_COMMAND'].fields_by_name['drop_unattended_output']._loaded_options = None
+  _globals['_COMMAND'].fields_by_name['drop_unattended_output']._serialized_options = b'\030\001'
   _globals['_COMMAND'].fields_by_name['tag']._loaded_options = None
   _globals['_COMMAND'].fields_by_name['tag']._serialized_options = b'\272H\005r\003(\200\002'
   _globals['_PROCESS_ENVENTRY']._loaded_options = None
@@ -63,6 +67,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSSERVICE'].methods_by_name['StartProcess']._serialized_options = b'\302\363\030.\n\004POST\022$/v1/sandboxes/{sandbox_id}/processes\030\002'
   _globals['_PROCESSSERVICE'].methods_by_name['AttachProcess']._loaded_options = None
   _globals['_PROCESSSERVICE'].methods_by_name['AttachProcess']._serialized_options = b'\302\363\030:\n\003GET\0221/v1/sandboxes/{sandbox_id}/processes/{pid}/events\030\002'
+  _globals['_PROCESSSERVICE'].methods_by_name['ReadLog']._loaded_options = None
+  _globals['_PROCESSSERVICE'].methods_by_name['ReadLog']._serialized_options = b'\302\363\0307\n\003GET\022./v1/sandboxes/{sandbox_id}/processes/{pid}/log\030\002'
   _globals['_PROCESSSERVICE'].methods_by_name['ListProcesses']._loaded_options = None
   _globals['_PROCESSSERVICE'].methods_by_name['ListProcesses']._serialized_options = b'\302\363\030-\n\003GET\022$/v1/sandboxes/{sandbox_id}/processes\030\002'
   _globals['_PROCESSSERVICE'].methods_by_name['SendInput']._loaded_options = None
@@ -74,41 +80,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TERMINALSIZE']._serialized_start=105
   _globals['_TERMINALSIZE']._serialized_end=176
   _globals['_COMMAND']._serialized_start=179
-  _globals['_COMMAND']._serialized_end=542
-  _globals['_COMMAND_ENVENTRY']._serialized_start=500
-  _globals['_COMMAND_ENVENTRY']._serialized_end=542
-  _globals['_EXIT']._serialized_start=544
-  _globals['_EXIT']._serialized_end=622
-  _globals['_PROCESSEVENT']._serialized_start=625
-  _globals['_PROCESSEVENT']._serialized_end=778
-  _globals['_PROCESS']._serialized_start=781
-  _globals['_PROCESS']._serialized_end=1002
-  _globals['_PROCESS_ENVENTRY']._serialized_start=500
-  _globals['_PROCESS_ENVENTRY']._serialized_end=542
-  _globals['_STARTPROCESSREQUEST']._serialized_start=1005
-  _globals['_STARTPROCESSREQUEST']._serialized_end=1147
-  _globals['_STARTPROCESSRESPONSE']._serialized_start=1149
-  _globals['_STARTPROCESSRESPONSE']._serialized_end=1216
-  _globals['_ATTACHPROCESSREQUEST']._serialized_start=1218
-  _globals['_ATTACHPROCESSREQUEST']._serialized_end=1307
-  _globals['_ATTACHPROCESSRESPONSE']._serialized_start=1309
-  _globals['_ATTACHPROCESSRESPONSE']._serialized_end=1377
-  _globals['_LISTPROCESSESREQUEST']._serialized_start=1379
-  _globals['_LISTPROCESSESREQUEST']._serialized_end=1421
-  _globals['_LISTPROCESSESRESPONSE']._serialized_start=1423
-  _globals['_LISTPROCESSESRESPONSE']._serialized_end=1490
-  _globals['_SENDINPUTREQUEST']._serialized_start=1493
-  _globals['_SENDINPUTREQUEST']._serialized_end=1641
-  _globals['_SENDINPUTRESPONSE']._serialized_start=1643
-  _globals['_SENDINPUTRESPONSE']._serialized_end=1694
-  _globals['_SIGNALPROCESSREQUEST']._serialized_start=1696
-  _globals['_SIGNALPROCESSREQUEST']._serialized_end=1778
-  _globals['_SIGNALPROCESSRESPONSE']._serialized_start=1780
-  _globals['_SIGNALPROCESSRESPONSE']._serialized_end=1818
-  _globals['_RESIZETERMINALREQUEST']._serialized_start=1820
-  _globals['_RESIZETERMINALREQUEST']._serialized_end=1928
-  _globals['_RESIZETERMINALRESPONSE']._serialized_start=1930
-  _globals['_RESIZETERMINALRESPONSE']._serialized_end=1954
-  _globals['_PROCESSSERVICE']._serialized_start=1957
-  _globals['_PROCESSSERVICE']._serialized_end=2896
+  _globals['_COMMAND']._serialized_end=550
+  _globals['_COMMAND_ENVENTRY']._serialized_start=508
+  _globals['_COMMAND_ENVENTRY']._serialized_end=550
+  _globals['_EXIT']._serialized_start=552
+  _globals['_EXIT']._serialized_end=657
+  _globals['_PROCESSEVENT']._serialized_start=660
+  _globals['_PROCESSEVENT']._serialized_end=813
+  _globals['_PROCESS']._serialized_start=816
+  _globals['_PROCESS']._serialized_end=1081
+  _globals['_PROCESS_ENVENTRY']._serialized_start=508
+  _globals['_PROCESS_ENVENTRY']._serialized_end=550
+  _globals['_STARTPROCESSREQUEST']._serialized_start=1084
+  _globals['_STARTPROCESSREQUEST']._serialized_end=1244
+  _globals['_STARTPROCESSRESPONSE']._serialized_start=1246
+  _globals['_STARTPROCESSRESPONSE']._serialized_end=1313
+  _globals['_ATTACHPROCESSREQUEST']._serialized_start=1316
+  _globals['_ATTACHPROCESSREQUEST']._serialized_end=1444
+  _globals['_ATTACHPROCESSRESPONSE']._serialized_start=1446
+  _globals['_ATTACHPROCESSRESPONSE']._serialized_end=1514
+  _globals['_READLOGREQUEST']._serialized_start=1516
+  _globals['_READLOGREQUEST']._serialized_end=1597
+  _globals['_READLOGRESPONSE']._serialized_start=1599
+  _globals['_READLOGRESPONSE']._serialized_end=1661
+  _globals['_LISTPROCESSESREQUEST']._serialized_start=1663
+  _globals['_LISTPROCESSESREQUEST']._serialized_end=1705
+  _globals['_LISTPROCESSESRESPONSE']._serialized_start=1707
+  _globals['_LISTPROCESSESRESPONSE']._serialized_end=1774
+  _globals['_SENDINPUTREQUEST']._serialized_start=1777
+  _globals['_SENDINPUTREQUEST']._serialized_end=1925
+  _globals['_SENDINPUTRESPONSE']._serialized_start=1927
+  _globals['_SENDINPUTRESPONSE']._serialized_end=1978
+  _globals['_SIGNALPROCESSREQUEST']._serialized_start=1980
+  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2062
+  _globals['_SIGNALPROCESSRESPONSE']._serialized_start=2064
+  _globals['_SIGNALPROCESSRESPONSE']._serialized_end=2102
+  _globals['_RESIZETERMINALREQUEST']._serialized_start=2104
+  _globals['_RESIZETERMINALREQUEST']._serialized_end=2212
+  _globals['_RESIZETERMINALRESPONSE']._serialized_start=2214
+  _globals['_RESIZETERMINALRESPONSE']._serialized_end=2238
+  _globals['_PROCESSSERVICE']._serialized_start=2241
+  _globals['_PROCESSSERVICE']._serialized_end=3320
 # @@protoc_insertion_point(module_scope)

@@ -16,6 +16,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -82,10 +87,26 @@ class Command(_message.Message):
     """The whole process tree is killed after this long. Zero means no limit."""
     open_stdin: _builtins.bool
     """Keep stdin open for SendInput. Otherwise it is empty."""
-    drop_unread_output: _builtins.bool
-    """When unread output fills what is retained, drop the oldest rather than make the process wait."""
-    drop_unattended_output: _builtins.bool
-    """The same, but only while no stream is attached."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def drop_unread_output(self) -> _builtins.bool:
+        """Ignored: output goes to the process's log."""
+
+    @drop_unread_output.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def drop_unread_output(self, value: _builtins.bool) -> None:
+        """Ignored: output goes to the process's log."""
+
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def drop_unattended_output(self) -> _builtins.bool:
+        """Ignored: no process waits for a reader that is not there."""
+
+    @drop_unattended_output.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def drop_unattended_output(self, value: _builtins.bool) -> None:
+        """Ignored: no process waits for a reader that is not there."""
+
     tag: _builtins.str
     """The caller's own name for it, shown in listings."""
     @_builtins.property
@@ -130,6 +151,7 @@ class Exit(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
     OUT_OF_MEMORY_FIELD_NUMBER: _builtins.int
+    OUTPUT_UNFINISHED_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """The exit status, or 128 plus the signal."""
     signal: _builtins.int
@@ -137,6 +159,8 @@ class Exit(_message.Message):
     timed_out: _builtins.bool
     out_of_memory: _builtins.bool
     """It ended as SIGKILL ends a process, and the sandbox ran out of memory while it ran."""
+    output_unfinished: _builtins.bool
+    """A filter of its output, as in `> >(sort)`, was still at work. The rest goes to the log."""
     def __init__(
         self,
         *,
@@ -144,10 +168,11 @@ class Exit(_message.Message):
         signal: _builtins.int = ...,
         timed_out: _builtins.bool = ...,
         out_of_memory: _builtins.bool = ...,
+        output_unfinished: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "out_of_memory", b"out_of_memory", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "out_of_memory", b"out_of_memory", "output_unfinished", b"output_unfinished", "signal", b"signal", "timed_out", b"timed_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -168,7 +193,7 @@ class ProcessEvent(_message.Message):
     stdout: _builtins.bytes
     stderr: _builtins.bytes
     skipped: _builtins.int
-    """This many bytes of output are no longer retained."""
+    """This many bytes of output were cut from the log."""
     offset: _builtins.int
     """Bytes of output up to the end of this event. Attach with it to go on from here."""
     @_builtins.property
@@ -227,11 +252,14 @@ class Process(_message.Message):
     EXIT_FIELD_NUMBER: _builtins.int
     TAG_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
+    OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     cwd: _builtins.str
     user: _builtins.str
     terminal: _builtins.bool
     tag: _builtins.str
+    output_bytes: _builtins.int
+    """The offset of its log's end. A sandbox from before logs omits it."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -253,12 +281,15 @@ class Process(_message.Message):
         exit: Global___Exit | None = ...,
         tag: _builtins.str = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        output_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_bytes", b"_output_bytes", "exit", b"exit", "output_bytes", b"output_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "exit", b"exit", "pid", b"pid", "tag", b"tag", "terminal", b"terminal", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_bytes", b"_output_bytes", "argv", b"argv", "cwd", b"cwd", "env", b"env", "exit", b"exit", "output_bytes", b"output_bytes", "pid", b"pid", "tag", b"tag", "terminal", b"terminal", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__output_bytes: _TypeAlias = _typing.Literal["output_bytes"]  # noqa: Y015
+    _WhichOneofArgType__output_bytes: _TypeAlias = _typing.Literal["_output_bytes", b"_output_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_bytes) -> _WhichOneofReturnType__output_bytes | None: ...
 
 Global___Process: _TypeAlias = Process  # noqa: Y015
 
@@ -270,11 +301,16 @@ class StartProcessRequest(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     DETACH_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    STALL_MS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     detach: _builtins.bool
-    """End the stream after `started`, and keep the output for AttachProcess."""
+    """End the stream after `started`. The output is in the log, for AttachProcess and ReadLog."""
     idempotency_key: _builtins.str
     """A repeat starts nothing, and streams the first call's process from its beginning."""
+    stall_ms: _builtins.int
+    """The process stops waiting for this stream while it goes unread for this long, so that output
+    may be skipped. Zero means that it waits for as long as the stream is open.
+    """
     @_builtins.property
     def command(self) -> Global___Command: ...
     def __init__(
@@ -284,10 +320,11 @@ class StartProcessRequest(_message.Message):
         command: Global___Command | None = ...,
         detach: _builtins.bool = ...,
         idempotency_key: _builtins.str = ...,
+        stall_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "detach", b"detach", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "detach", b"detach", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "stall_ms", b"stall_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -321,12 +358,18 @@ class AttachProcessRequest(_message.Message):
     PID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     FROM_NOW_FIELD_NUMBER: _builtins.int
+    FROM_UNREAD_FIELD_NUMBER: _builtins.int
+    STALL_MS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     pid: _builtins.int
     offset: _builtins.int
     """Skip this many bytes of output."""
     from_now: _builtins.bool
     """Skip all the output so far, whatever `offset` says."""
+    from_unread: _builtins.bool
+    """Skip only what an attached stream has been sent, whatever `offset` and `from_now` say."""
+    stall_ms: _builtins.int
+    """As in StartProcessRequest."""
     def __init__(
         self,
         *,
@@ -334,10 +377,12 @@ class AttachProcessRequest(_message.Message):
         pid: _builtins.int = ...,
         offset: _builtins.int = ...,
         from_now: _builtins.bool = ...,
+        from_unread: _builtins.bool = ...,
+        stall_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_now", b"from_now", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_now", b"from_now", "from_unread", b"from_unread", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id", "stall_ms", b"stall_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,6 +407,56 @@ class AttachProcessResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachProcessResponse: _TypeAlias = AttachProcessResponse  # noqa: Y015
+
+@_typing.final
+class ReadLogRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    FOLLOW_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    pid: _builtins.int
+    offset: _builtins.int
+    """Skip this many bytes of output."""
+    follow: _builtins.bool
+    """Go on until no process is left that could write to it."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        follow: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadLogRequest: _TypeAlias = ReadLogRequest  # noqa: Y015
+
+@_typing.final
+class ReadLogResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def event(self) -> Global___ProcessEvent: ...
+    def __init__(
+        self,
+        *,
+        event: Global___ProcessEvent | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadLogResponse: _TypeAlias = ReadLogResponse  # noqa: Y015
 
 @_typing.final
 class ListProcessesRequest(_message.Message):

@@ -45,6 +45,11 @@ class ProcessServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_process__pb2.AttachProcessRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_process__pb2.AttachProcessResponse.FromString,
                 _registered_method=True)
+        self.ReadLog = channel.unary_stream(
+                '/caisson.api.v1.ProcessService/ReadLog',
+                request_serializer=caisson_dot_api_dot_v1_dot_process__pb2.ReadLogRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_process__pb2.ReadLogResponse.FromString,
+                _registered_method=True)
         self.ListProcesses = channel.unary_unary(
                 '/caisson.api.v1.ProcessService/ListProcesses',
                 request_serializer=caisson_dot_api_dot_v1_dot_process__pb2.ListProcessesRequest.SerializeToString,
@@ -80,6 +85,14 @@ class ProcessServiceServicer:
 
     def AttachProcess(self, request, context):
         """Streams the events of a running or lately ended process, `started` first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadLog(self, request, context):
+        """Streams a process's log, with what its background jobs wrote after it ended. The events are
+        `stdout`, `stderr` and `skipped`. The process never waits for this stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,6 +138,11 @@ def add_ProcessServiceServicer_to_server(servicer, server):
                     servicer.AttachProcess,
                     request_deserializer=caisson_dot_api_dot_v1_dot_process__pb2.AttachProcessRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_process__pb2.AttachProcessResponse.SerializeToString,
+            ),
+            'ReadLog': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadLog,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_process__pb2.ReadLogRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_process__pb2.ReadLogResponse.SerializeToString,
             ),
             'ListProcesses': grpc.unary_unary_rpc_method_handler(
                     servicer.ListProcesses,
@@ -202,6 +220,33 @@ class ProcessService:
             '/caisson.api.v1.ProcessService/AttachProcess',
             caisson_dot_api_dot_v1_dot_process__pb2.AttachProcessRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_process__pb2.AttachProcessResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadLog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/caisson.api.v1.ProcessService/ReadLog',
+            caisson_dot_api_dot_v1_dot_process__pb2.ReadLogRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_process__pb2.ReadLogResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class ProcessServiceStub:
     """Starts a process and streams its events, `started` first. It outlives a dropped stream."""
     AttachProcess: _grpc.UnaryStreamMultiCallable[_process_pb2.AttachProcessRequest, _process_pb2.AttachProcessResponse]
     """Streams the events of a running or lately ended process, `started` first."""
+    ReadLog: _grpc.UnaryStreamMultiCallable[_process_pb2.ReadLogRequest, _process_pb2.ReadLogResponse]
+    """Streams a process's log, with what its background jobs wrote after it ended. The events are
+    `stdout`, `stderr` and `skipped`. The process never waits for this stream.
+    """
     ListProcesses: _grpc.UnaryUnaryMultiCallable[_process_pb2.ListProcessesRequest, _process_pb2.ListProcessesResponse]
     """Lists running and lately ended processes that were started through this service."""
     SendInput: _grpc.UnaryUnaryMultiCallable[_process_pb2.SendInputRequest, _process_pb2.SendInputResponse]
@@ -55,6 +59,10 @@ class ProcessServiceAsyncStub(ProcessServiceStub):
     """Starts a process and streams its events, `started` first. It outlives a dropped stream."""
     AttachProcess: _aio.UnaryStreamMultiCallable[_process_pb2.AttachProcessRequest, _process_pb2.AttachProcessResponse]  # type: ignore[assignment]
     """Streams the events of a running or lately ended process, `started` first."""
+    ReadLog: _aio.UnaryStreamMultiCallable[_process_pb2.ReadLogRequest, _process_pb2.ReadLogResponse]  # type: ignore[assignment]
+    """Streams a process's log, with what its background jobs wrote after it ended. The events are
+    `stdout`, `stderr` and `skipped`. The process never waits for this stream.
+    """
     ListProcesses: _aio.UnaryUnaryMultiCallable[_process_pb2.ListProcessesRequest, _process_pb2.ListProcessesResponse]  # type: ignore[assignment]
     """Lists running and lately ended processes that were started through this service."""
     SendInput: _aio.UnaryUnaryMultiCallable[_process_pb2.SendInputRequest, _process_pb2.SendInputResponse]  # type: ignore[assignment]
@@ -82,6 +90,16 @@ class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_process_pb2.AttachProcessResponse], _abc.AsyncIterator[_process_pb2.AttachProcessResponse]]:
         """Streams the events of a running or lately ended process, `started` first."""
+
+    @_abc_1.abstractmethod
+    def ReadLog(
+        self,
+        request: _process_pb2.ReadLogRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_process_pb2.ReadLogResponse], _abc.AsyncIterator[_process_pb2.ReadLogResponse]]:
+        """Streams a process's log, with what its background jobs wrote after it ended. The events are
+        `stdout`, `stderr` and `skipped`. The process never waits for this stream.
+        """
 
     @_abc_1.abstractmethod
     def ListProcesses(

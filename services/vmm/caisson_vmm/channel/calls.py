@@ -15,6 +15,16 @@ from caisson_vmm.channel import places, replies
 from caisson_vmm.channel.connection import Connection, Stream
 
 _MESSAGES_PER_TURN = 32
+_RUNNING = ("StartProcess", "AttachProcess")
+
+
+def _may_have_run(error: CaissonError) -> CaissonError:
+    """The same cause, without the advice to try again."""
+    return CaissonError(
+        error.reason,
+        f"{error.message.partition('. ')[0]}. The command may have run, or still be running: see "
+        "`caisson ps` and `caisson logs`. If this lasts, roll the sandbox back or delete it.",
+    )
 
 
 class Channel:
@@ -46,9 +56,14 @@ class Channel:
     async def stream(self, method: MethodDescriptor, request: Message) -> AsyncGenerator[Any, None]:
         async with self._holding(method) as stream:
             await self._connection.start(stream, method.full_name, request.SerializeToString())
-            async with aclosing(self._responses(stream, method)) as responses:
-                async for response in responses:
-                    yield response
+            try:
+                async with aclosing(self._responses(stream, method)) as responses:
+                    async for response in responses:
+                        yield response
+            except CaissonError as error:
+                if self.closed and error.reason == Reason.GUEST_FAULT and method.name in _RUNNING:
+                    raise _may_have_run(error) from None
+                raise
 
     async def converse(
         self, method: MethodDescriptor, first: Message, rest: AsyncIterator[Message]

@@ -27,6 +27,11 @@ _CLAIMABLE = frozenset(
         Reason.CONTEXT_NOT_FOUND,
     }
 )
+_WITH_EVENT = (
+    process_pb2.StartProcessResponse,
+    process_pb2.AttachProcessResponse,
+    process_pb2.ReadLogResponse,
+)
 _MAX_ERROR_BYTES = 8192
 _MAX_LISTED_ARGUMENTS = 32 * 1024
 # The years 1 to 9999. A Timestamp outside them cannot be written as JSON.
@@ -67,7 +72,7 @@ def _parse(kind: type[Message], payload: bytes) -> Any:
 
 def _is_plausible(response: Message) -> bool:
     """Bounds the work that a small message can cause further on."""
-    if isinstance(response, process_pb2.StartProcessResponse | process_pb2.AttachProcessResponse):
+    if isinstance(response, _WITH_EVENT):
         return response.event.WhichOneof("event") is not None
     if isinstance(response, process_pb2.ListProcessesResponse):
         return (

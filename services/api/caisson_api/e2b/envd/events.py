@@ -8,6 +8,8 @@ from typing import Any
 
 from caisson_proto.api.v1.process_pb2 import Exit, ProcessEvent
 
+_UNFINISHED = b"\n[a filter of the output was still at work when the command ended]\n"
+
 
 def whole_characters(data: bytes) -> tuple[bytes, bytes]:
     """Splits off the start of a UTF-8 character, if the data ends in one."""
@@ -48,9 +50,11 @@ class Translator:
             case "stderr":
                 yield from self._output("stderr", event.stderr)
             case "skipped":
-                note = f"\n[{event.skipped} bytes of output were not read in time]\n"
+                note = f"\n[{event.skipped} bytes of output were cut from the log]\n"
                 yield from self._output("stderr", note.encode())
             case "exited":
+                if event.exited.output_unfinished:
+                    yield from self._output("stderr", _UNFINISHED)
                 for channel, rest in self._held.items():
                     yield from _data(channel, rest)
                 yield _end(event.exited)

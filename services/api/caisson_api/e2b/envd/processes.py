@@ -1,5 +1,6 @@
 """process.Process: commands and terminals. A process that has ended is no longer found."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
@@ -18,6 +19,9 @@ service = Service("process.Process")
 _PING: Document = {"event": {"keepalive": {}}}
 _SIGNALS = {"SIGNAL_SIGKILL": 9, "SIGNAL_SIGTERM": 15}
 _INPUT_BYTES = 1 << 20
+# The blocking SDKs keep a background command's stream open, and read it only in `wait`.
+_STALL_MS = 10_000
+_REATTACH_PAUSES = (0.1, 0.5, 1, 2, 4, 8, 15, 30)
 
 
 class Config(Message):
@@ -104,15 +108,45 @@ async def _address(session: Session, selector: Selector) -> dict[str, Any]:
     return {"sandbox_id": session.sandbox_id, "pid": pid}
 
 
+async def _follow(session: Session, request: Any) -> AsyncGenerator[pb.ProcessEvent, None]:
+    """Outlasts a restart of the vmm, since a caller who is told to try again runs it twice."""
+    pid, pauses = 0, iter(_REATTACH_PAUSES)
+    while True:
+        try:
+            async with aclosing(session.relay.follow(request)) as responses:
+                async for response in responses:
+                    event, pauses = response.event, iter(_REATTACH_PAUSES)
+                    offset = event.offset
+                    if not (pid and event.HasField("started")):
+                        pid = pid or event.started
+                        yield event
+                    if event.HasField("exited"):
+                        pid = 0
+            return
+        except CaissonError as error:
+            if error.reason != Reason.UNAVAILABLE or not pid:
+                raise
+            if (pause := next(pauses, None)) is None:
+                raise CaissonError(
+                    Reason.UNAVAILABLE,
+                    f"The sandbox cannot be reached. The command was started, as process {pid}, "
+                    "and may still be running.",
+                ) from None
+        await asyncio.sleep(pause)
+        request = pb.AttachProcessRequest(
+            sandbox_id=session.sandbox_id, pid=pid, offset=offset, stall_ms=_STALL_MS
+        )
+
+
 async def _events(rpc: Rpc, request: Any, terminal: bool) -> AsyncGenerator[Document, None]:
     translator = Translator(terminal)
     try:
-        async with aclosing(rpc.session.relay.follow(request)) as responses:
-            async for response in responses:
-                if response.event.exited.timed_out:
+        async with aclosing(_follow(rpc.session, request)) as events:
+            async for event in events:
+                if event.exited.timed_out:
                     raise rpc.overdue()
-                for event in translator.translate(response.event):
-                    yield {"event": event}
+                for translated in translator.translate(event):
+                    yield {"event": translated}
     except CaissonError as error:
         # The working folder or the program is missing, which E2B counts as a bad argument.
         if error.reason == Reason.FILE_NOT_FOUND:
@@ -144,18 +178,24 @@ def _start(rpc: Rpc, request: Start) -> AsyncGenerator[Document, None]:
         timeout_ms=rpc.timeout_ms,
         open_stdin=request.stdin,
         terminal=request.pty.native() if request.pty else None,
-        drop_unattended_output=True,
         tag=request.tag,
     )
-    start = pb.StartProcessRequest(sandbox_id=rpc.session.sandbox_id, command=command)
+    start = pb.StartProcessRequest(
+        sandbox_id=rpc.session.sandbox_id, command=command, stall_ms=_STALL_MS
+    )
     return _events(rpc, start, request.pty is not None)
 
 
 @service.server_stream("Connect", Selection, _PING)
 async def _connect(rpc: Rpc, request: Selection) -> AsyncGenerator[Document, None]:
     process = await _find(rpc.session, request.process)
+    # It gets what no one has been sent. An agent from before logs knows only `from_now`.
     attach = pb.AttachProcessRequest(
-        sandbox_id=rpc.session.sandbox_id, pid=process.pid, from_now=True
+        sandbox_id=rpc.session.sandbox_id,
+        pid=process.pid,
+        from_now=True,
+        from_unread=True,
+        stall_ms=_STALL_MS,
     )
     async with aclosing(_events(rpc, attach, process.terminal)) as events:
         async for event in events:
