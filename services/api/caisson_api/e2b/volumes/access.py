@@ -129,7 +129,7 @@ async def _start_keeper(relay: Relay, volume: Volume, writable: bool) -> _Keeper
     create = pb.CreateSandboxRequest(
         scope=volume.scope,
         labels={KEEPER_LABEL: volume.id},
-        timers=pb.Timers(lifetime_seconds=_LEASE_SECONDS),
+        lease_seconds=_LEASE_SECONDS,
         volumes=[pb.VolumeMount(volume=volume.id, path=_MOUNT, read_only=not writable)],
     )
     try:
@@ -143,12 +143,10 @@ async def _start_keeper(relay: Relay, volume: Volume, writable: bool) -> _Keeper
 
 
 async def _renew(relay: Relay, sandbox_id: str) -> None:
-    born = time.monotonic()
     while True:
         await asyncio.sleep(_LEASE_SECONDS / 4)
-        timers = pb.Timers(lifetime_seconds=int(time.monotonic() - born) + _LEASE_SECONDS)
         with suppress(CaissonError):
-            await relay.ask(pb.UpdateSandboxRequest(sandbox_id=sandbox_id, timers=timers))
+            await relay.ask(pb.RenewLeaseRequest(sandbox_id=sandbox_id, seconds=_LEASE_SECONDS))
 
 
 async def _leave(relay: Relay, turns: _Turns, keeper: _Keeper) -> None:
