@@ -165,6 +165,19 @@ class CommandError(CaissonError):
         return f"The command {ending}." + (f" Its stderr ends:\n{stderr}" if stderr else "")
 
 
+class IncompleteCopyError(CaissonError):
+    """A folder was copied, apart from the entries in `skipped`, which has the reason for each."""
+
+    def __init__(self, skipped: dict[str, str]) -> None:
+        super().__init__(skipped)
+        self.skipped = skipped
+
+    def __str__(self) -> str:
+        named = [f"{name[:200]!r} ({why})" for name, why in list(self.skipped.items())[:10]]
+        more = len(self.skipped) - len(named)
+        return f"All was copied but {', '.join(named)}{f' and {more} more' * bool(more)}."
+
+
 def from_reason(reason: str, message: str, trace_id: str = "") -> CaissonError:
     """The exception for an API error. A reason from a newer server gives the base class."""
     kind = _BY_REASON.get(reason.removeprefix("ERROR_REASON_").lower(), CaissonError)
