@@ -14,6 +14,7 @@ from caisson_proto.api.v1.process_pb2 import StartProcessRequest
 from caisson_vmm.channel import Channel
 from caisson_vmm.machine import LOST, RUNNING
 from caisson_vmm.machines import Machines, not_resident
+from caisson_vmm.tidying import tidying
 
 
 class Relay:
@@ -72,7 +73,9 @@ class Relay:
         if machine and machine.state == LOST and not machine.removed and not self._clustered:
             raise machine.lost_error()
         # In a cluster, a lost sandbox may live on elsewhere, which only the scheduler knows.
-        if not machine or machine.state != RUNNING or machine.removed or self._machines.frozen:
+        if not machine or machine.state == LOST or machine.removed or self._machines.frozen:
+            raise not_resident(request.sandbox_id)
+        if machine.state != RUNNING and not machine.waits_for_disk:
             raise not_resident(request.sandbox_id)
         annotate("sandbox_id", machine.id)
         starts_process = isinstance(request, StartProcessRequest)
@@ -87,8 +90,9 @@ class Relay:
         elif "user" in request.DESCRIPTOR.fields_by_name:
             request.user = request.user or blueprint.user
         try:
-            with machine.activity.call(starts_process):
-                yield await machine.agent.channel()
+            async with tidying(self._machines, machine, request):
+                with machine.activity.call(starts_process):
+                    yield await machine.agent.channel()
         except CaissonError as error:
             if error.reason == Reason.GUEST_FAULT and machine.state == LOST:
                 raise machine.lost_error() from None
