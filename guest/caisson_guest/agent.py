@@ -11,7 +11,7 @@ from caisson_guest.calls import Call, Immediate, Methods, Waiting
 from caisson_guest.code import CodeService
 from caisson_guest.files import service as file_service
 from caisson_guest.processes.cgroups import Cgroups
-from caisson_guest.processes.output import OutputBudget
+from caisson_guest.processes.logs import LogStore
 from caisson_guest.processes.service import ProcessService
 from caisson_guest.processes.table import ProcessTable
 from caisson_guest.server import Server
@@ -25,7 +25,7 @@ _SERVICE = "caisson.guest.v1.AgentService"
 
 async def serve(listener: socket.socket, host_address: str, sizing: Sizing) -> None:
     cgroups = Cgroups(sizing)
-    table = ProcessTable(cgroups, OutputBudget(sizing.output_bytes))
+    table = ProcessTable(cgroups, LogStore.on_disk())
     methods = {
         **AgentService(table, cgroups).methods(),
         **ProcessService(table).methods(),

@@ -83,6 +83,8 @@ class Relay:
         if starts_process:
             command = request.command
             command.env.update({**blueprint.env, **machine.record.env, **command.env})
+            # Without it, an agent in a snapshot from before logs would wait for an absent reader.
+            command.drop_unattended_output = True
             command.user = command.user or blueprint.user
             command.cwd = command.cwd or blueprint.workdir
         elif isinstance(request, RunCodeRequest):
