@@ -8,6 +8,7 @@ from caisson_lib.database import Connection
 from caisson_proto.vault.v1.grant_pb2 import Grant
 from caisson_scheduler import room
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.drift import WAITS_FOR_DISK
 from caisson_scheduler.failover import Failover
 from caisson_scheduler.lifecycle import Action, Move, State, Work, decide, needs_room
 from caisson_scheduler.names import new_id
@@ -75,6 +76,10 @@ class Transitions:
 
     async def _move(self, sandbox: Sandbox, call: Call) -> Outcome:
         move = decide(sandbox.id, sandbox.state, call.action, sandbox.state_reason)
+        if call.action is Action.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
+            async with self._backends.database.connection() as connection:
+                await sandboxes.stay_paused(connection, sandbox)
+            sandbox = replace(sandbox, state_reason="")
         if move.work is Work.NOTHING:
             await self._note_only(sandbox, call)
             return Outcome(sandbox, [])
