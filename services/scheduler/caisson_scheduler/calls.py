@@ -11,11 +11,12 @@ from caisson_proto.api.v1.sandbox_pb2 import (
     UpdateSandboxRequest,
 )
 from caisson_proto.api.v1.snapshot_pb2 import CreateSnapshotRequest
-from caisson_scheduler import mounts
+from caisson_scheduler import lifetimes, mounts
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.names import new_id
 from caisson_scheduler.records import Operation, Sandbox, now
 from caisson_scheduler.store import accounts, snapshots, templates, workers
+from caisson_scheduler.store.timers import bounds
 from caisson_scheduler.timers import retimed
 
 
@@ -25,6 +26,10 @@ async def update(
     policy = asked.policy.SerializeToString().hex() if asked.HasField("policy") else None
     operation = replace(operation, ingress=sandbox.ingress.changed_by(asked.ingress))
     timers, deadline = retimed(sandbox.timers, sandbox.deadline, sandbox.state, asked, now())
+    limits = await bounds(connection, sandbox.scope)
+    if (lifetime := lifetimes.in_update(sandbox, asked, limits, now())) is not None:
+        timers = timers._replace(lifetime_seconds=lifetime)
+        operation = replace(operation, lifetime_start=now())
     return replace(operation, policy=policy, timers=timers, deadline=deadline)
 
 
@@ -62,7 +67,10 @@ async def fork(
 ) -> Operation:
     mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
     fork_ids = tuple(new_id() for _ in range(asked.count or 1))
-    return replace(operation, fork_ids=fork_ids, timers=sandbox.timers.changed_by(asked.timers))
+    limits = await bounds(connection, sandbox.scope)
+    timers = lifetimes.at_birth(sandbox.timers, asked.timers, limits)
+    operation = replace(operation, ingress=sandbox.ingress.for_fork(asked.ingress))
+    return replace(operation, fork_ids=fork_ids, timers=timers)
 
 
 async def rollback(

@@ -10,6 +10,7 @@ from caisson_scheduler import room
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.drift import WAITS_FOR_DISK
 from caisson_scheduler.failover import Failover
+from caisson_scheduler.ingress import Ingress
 from caisson_scheduler.lifecycle import Action, Move, State, Work, decide, needs_room
 from caisson_scheduler.names import new_id
 from caisson_scheduler.operations import Operations
@@ -168,6 +169,7 @@ def _fork(parent: Sandbox, fork_id: str) -> Sandbox:
         id=fork_id,
         parent_id=parent.id,
         timers=parent.under_way.timers or parent.timers,
+        ingress=parent.under_way.ingress or Ingress(),
         grant=Grant(scope=parent.scope),
         operation=Operation(
             parent.under_way.id, Action.CREATE, placeholders=dict(parent.grant.placeholders)
