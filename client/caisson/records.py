@@ -59,6 +59,8 @@ class SandboxInfo:
     state: State
     state_reason: str
     template: str
+    template_name: str
+    """`template`, with an id replaced by its name."""
     shape: Shape
     labels: dict[str, str]
     policy: Policy

@@ -46,7 +46,7 @@ def ls(
     rows = _rows_by_shortcut(states, labels)
     if rows is None:
         rows = [
-            _row(r.id, r.state, r.template, vars(r.shape), r.create_time, r.labels)
+            _row(r.id, r.state, r.template_name, vars(r.shape), r.create_time, r.labels)
             for r in _records(states, labels)
         ]
     if quiet:
@@ -77,7 +77,7 @@ def _rows_by_shortcut(states: tuple[str, ...], labels: dict[str, str]) -> list[_
             _row(
                 each["id"],
                 each["state"].removeprefix(_STATE_PREFIX).lower(),
-                each["template"],
+                each["template_name"],
                 each["shape"],
                 datetime.fromisoformat(each["create_time"]),
                 each["labels"],

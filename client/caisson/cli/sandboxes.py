@@ -40,7 +40,7 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         "id": info.id,
         "state": info.state + f" ({info.state_reason})" * bool(info.state_reason),
         "scope": info.scope,
-        "template": info.template,
+        "template": info.template_name,
         "cpus": info.shape.cpus,
         "memory": output.size_text(info.shape.memory_mib << 20),
         "disk": output.size_text(info.shape.disk_mib << 20),

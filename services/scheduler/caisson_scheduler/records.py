@@ -139,6 +139,7 @@ class Sandbox:
     address: str = ""
     lease_seconds: int = 0
     last_snapshot_id: str = ""
+    template_name: str = ""
 
     @property
     def under_way(self) -> Operation:
@@ -160,6 +161,7 @@ class Sandbox:
             state=public_state(self.state),
             state_reason=self.state_reason,
             template=self.template,
+            template_name=self.template_name or self.template,
             shape=self.size.to_proto(),
             labels=self.labels,
             policy=self.grant.policy,

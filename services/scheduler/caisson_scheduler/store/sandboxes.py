@@ -29,7 +29,13 @@ _OPERATION = TypeAdapter(Operation)
 _COLUMNS = f"""s.*,
     (SELECT address FROM workers w WHERE id = s.worker_id AND NOT {LOST}) AS address,
     (SELECT id FROM snapshots WHERE sandbox_id = s.id ORDER BY position DESC LIMIT 1)
-        AS last_snapshot_id"""
+        AS last_snapshot_id,
+    coalesce(
+        (SELECT name || substr(s.template, length(id) + 1) FROM templates
+            WHERE id = split_part(s.template, ':', 1)
+                AND (in_scope(scope, s.scope) OR in_scope(s.scope, scope))),
+        (SELECT name FROM snapshots WHERE id = s.template
+            AND (in_scope(scope, s.scope) OR in_scope(s.scope, scope)))) AS template_name"""
 
 # Both take `_new_values`, and a relation `spot` with the sandbox's id and its worker.
 _INSERT = """
@@ -93,6 +99,7 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         position=row["position"],
         address=row["address"] or "",
         last_snapshot_id=row["last_snapshot_id"] or "",
+        template_name=row["template_name"] or "",
     )
 
 

@@ -42,7 +42,7 @@ def _identity(sandbox: pb.Sandbox) -> dict[str, Any]:
     return {
         "sandboxID": sandbox.id,
         "templateID": sandbox.template,
-        "alias": sandbox.template,
+        "alias": sandbox.template_name,
         "clientID": "caisson",
         "envdVersion": ENVD_VERSION,
     }
