@@ -296,4 +296,4 @@ class Download:
     size: int
     """Bytes of file content."""
     skipped: dict[str, str]
-    """Why each entry was left out, by its name: a device, or a link that leads outside."""
+    """Why each entry was left out, by its name. Empty unless `check=False`."""
