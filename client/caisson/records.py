@@ -224,6 +224,8 @@ class ProcessInfo:
     terminal: bool
     exit: Exit | None
     """None while it runs."""
+    output_bytes: int | None
+    """How much it has written. None in a sandbox from before logs."""
 
 
 @dataclass(frozen=True)
@@ -244,7 +246,7 @@ class Result:
     stdout_bytes: bytes
     stderr_bytes: bytes
     truncated: bool
-    """Some output is missing, because it passed `max_output` or the sandbox had dropped it."""
+    """Some output is missing, because it passed `max_output` or the log's bound, or came late."""
 
     @cached_property
     def stdout(self) -> str:
