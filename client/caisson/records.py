@@ -43,6 +43,19 @@ class PortAccess:
     link: str = field(repr=False)
     """Opens this port alone, in a browser."""
     link_expire_time: datetime
+    link_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """The record of a link. It opens nothing."""
+
+    id: str
+    port: int
+    key_id: str
+    """The key that fetched it."""
+    expire_time: datetime
+    revoked: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +79,10 @@ class SandboxInfo:
     policy: Policy
     secrets: list[str]
     timers: Timers
+    end_time: datetime | None
+    """When its lifetime is over."""
+    lease_seconds: int
+    """How long it lasts after each renewal of its lease. Zero if it has none."""
     ingress: Ingress
     volumes: list[VolumeMount]
     worker_id: str

@@ -13,7 +13,7 @@ from caisson._async import runtime
 from caisson._async.transport import AsyncTransport
 from caisson._convert import to_record
 from caisson.errors import CaissonError
-from caisson.records import PortAccess
+from caisson.records import Link, PortAccess
 from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import port_pb2 as pb
 
@@ -28,7 +28,7 @@ class AsyncPorts:
         self._id = sandbox_id
 
     async def access(self, port: int, *, link_lifetime: Duration = "1h") -> PortAccess:
-        """The URL of a web server, its token, and a link that opens it in a browser."""
+        """The URL of a web server, its token, and a new link that opens it in a browser."""
         lifetime = math.ceil(seconds(link_lifetime))
         request = pb.GetPortAccessRequest(
             sandbox_id=self._id,
@@ -36,6 +36,27 @@ class AsyncPorts:
             link_seconds=_arguments.whole_number("link_lifetime", lifetime, 1, 30 * 86400),
         )
         return to_record(PortAccess, await self._transport.call(request, pb.GetPortAccessResponse))
+
+    async def token(self) -> str:
+        """The token that opens every port. Unlike `access`, it makes no link."""
+        request = pb.GetPortAccessRequest(sandbox_id=self._id, port=80, no_link=True)
+        return (await self._transport.call(request, pb.GetPortAccessResponse)).token
+
+    async def links(self) -> list[Link]:
+        """The links that have not expired, newest first."""
+        request = pb.ListLinksRequest(sandbox_id=self._id)
+        found = await self._transport.collect(
+            request, pb.ListLinksResponse, lambda page: page.links
+        )
+        return [to_record(Link, each) for each in found]
+
+    async def revoke(self, link: str | Link) -> Link:
+        """Ends one link, with its cookies and connections. It takes the link or its id."""
+        request = pb.RevokeLinkRequest(
+            sandbox_id=self._id, link=link.id if isinstance(link, Link) else link
+        )
+        reply = await self._transport.call(request, pb.RevokeLinkResponse, repeatable=True)
+        return to_record(Link, reply.link)
 
     async def http(self, port: int, **options: Any) -> httpx.AsyncClient:
         """An httpx client for a web server, which needs no DNS and carries no cookies.
@@ -49,8 +70,8 @@ class AsyncPorts:
         naming = _tls.extensions(endpoint)
         routing = {
             "Caisson-Sandbox-Id": self._id,
-            "Caisson-Sandbox-Port": str(port),
-            "Caisson-Port-Token": (await self.access(port)).token,
+            "Caisson-Sandbox-Port": str(_arguments.whole_number("port", port, 1, 65535)),
+            "Caisson-Port-Token": await self.token(),
         }
         client = httpx.AsyncClient(base_url=endpoint.url, **defaults | options)
         base = client.base_url

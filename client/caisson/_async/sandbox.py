@@ -1,10 +1,11 @@
 """A sandbox: how one is made, and all that can be done with it."""
 
+import math
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Self
 
-from caisson import _arguments, errors
+from caisson import _arguments, _lease, errors
 from caisson._arguments import Command, LocalPath, Rules
 from caisson._async import runtime
 from caisson._async.client import AsyncClient
@@ -16,7 +17,7 @@ from caisson._capture import DEFAULT_MAX_OUTPUT
 from caisson._convert import to_record
 from caisson.code_records import CodeContext, Display, Execution
 from caisson.records import Event, Result, SandboxInfo, Snapshot, State, Volume
-from caisson.units import Duration, Size
+from caisson.units import Duration, Size, seconds
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1 import snapshot_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
@@ -25,9 +26,16 @@ _CLEAN_UP_SECONDS = 30
 
 
 class AsyncSandbox:
-    """A microVM. Get one from `create`, `connect` or `list`. Leaving its block deletes it."""
+    """A microVM. Get one from `create`, `fork`, `connect` or `list`.
 
-    def __init__(self, client: AsyncClient, record: pb.Sandbox) -> None:
+    A `with` block deletes one from `create` or `fork` when it is left, and holds a lease on it in
+    case the program is killed. It leaves one from `connect` or `list` as it is.
+    """
+
+    def __init__(self, client: AsyncClient, record: pb.Sandbox, *, owned: bool = False) -> None:
+        self._owned = owned
+        self._lease_seconds = _lease.LEASE_SECONDS
+        self._renewals = ExitStack()
         self._transport = client._transport
         self.client = client
         self.id = record.id
@@ -42,10 +50,33 @@ class AsyncSandbox:
         return f"<{type(self).__name__} {self.id} {self.info.state}>"
 
     async def __aenter__(self) -> Self:
+        if not self._owned:
+            return self
+        if self._lease_seconds:
+            try:
+                await self._renew_lease(self._lease_seconds)
+            except BaseException:
+                # Interrupted, so the block will not be left in the usual way.
+                deletion = pb.DeleteSandboxRequest(sandbox_id=self.id)
+                hurried = self._transport.hurried(_CLEAN_UP_SECONDS)
+                with suppress(errors.CaissonError):
+                    await hurried.call(deletion, pb.DeleteSandboxResponse)
+                raise
+        renewing = _lease.renewing(self._transport.endpoint, self.id, self._lease_seconds)
+        self._renewals.enter_context(renewing)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.delete()
+        if self._owned:
+            with self._renewals:
+                await self.delete()
+
+    async def _renew_lease(self, seconds: int) -> None:
+        """One attempt, as the next renewal makes up for a failure."""
+        request = pb.RenewLeaseRequest(sandbox_id=self.id, seconds=seconds)
+        with suppress(errors.CaissonError):
+            hurried = self._transport.hurried(_lease.ANSWER_SECONDS)
+            await hurried.call(request, pb.RenewLeaseResponse)
 
     @classmethod
     async def create(
@@ -65,6 +96,7 @@ class AsyncSandbox:
         idle_pause: Duration | None = None,
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
+        lease: Duration | None = None,
         public: bool = False,
         scope: str | None = None,
         cold: bool = False,
@@ -82,6 +114,8 @@ class AsyncSandbox:
             secrets: Names of secrets. The guest gets only a placeholder for each.
             volumes: A volume's name for each path, with ":ro" after it to share it read-only.
             idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
+            lease: Deletes it this long after its creation or its last renewal by a `with` block.
+                By default it has none until the block begins, and then 15 minutes. Zero is off.
             public: Let anyone who knows the address reach its ports, with no token.
             scope: A scope at or below the key's own.
             cold: Boot from a snapshot's disk, without its memory and processes.
@@ -97,20 +131,30 @@ class AsyncSandbox:
             policy=_arguments.policy(policy, allow, deny),
             secrets=_arguments.several(secrets),
             timers=_arguments.timers(idle_pause, idle_suspend, lifetime),
+            lease_seconds=math.ceil(seconds(lease or 0)),
             volumes=_arguments.mounts(volumes),
             ingress=pb.Ingress(public=True) if public else None,
             scope=scope or "",
             cold=cold,
             require_prepared=True,
         )
+        box = None
         with suppress(errors.TemplateNotReadyError):
-            return await cls._create(client, request)
-        await client.templates.prepare(
-            request.template or "base", cpus=cpus, memory=memory, disk=disk, on_progress=on_progress
-        )
-        request.require_prepared = False
-        request.idempotency_key = ""
-        return await cls._create(client, request)
+            box = await cls._create(client, request)
+        if box is None:
+            await client.templates.prepare(
+                request.template or "base",
+                cpus=cpus,
+                memory=memory,
+                disk=disk,
+                on_progress=on_progress,
+            )
+            request.require_prepared = False
+            request.idempotency_key = ""
+            box = await cls._create(client, request)
+        if lease is not None:
+            box._lease_seconds = request.lease_seconds
+        return box
 
     @classmethod
     async def _create(cls, client: AsyncClient, request: pb.CreateSandboxRequest) -> Self:
@@ -126,7 +170,7 @@ class AsyncSandbox:
                 deletion = pb.DeleteSandboxRequest(sandbox_id=orphan.id)
                 await hurried.call(deletion, pb.DeleteSandboxResponse)
             raise
-        return cls(client, reply.sandbox)
+        return cls(client, reply.sandbox, owned=True)
 
     @classmethod
     async def connect(cls, sandbox_id: str, *, client: AsyncClient | None = None) -> Self:
@@ -248,12 +292,16 @@ class AsyncSandbox:
         )
         self._take((await self._transport.call(request, pb.RollbackSandboxResponse)).sandbox)
 
-    async def fork(self, count: int = 1) -> list[Self]:
-        """Makes up to 100 independent copies, memory and processes included: all, or none."""
+    async def fork(self, count: int = 1, *, public: bool = False) -> list[Self]:
+        """Makes up to 100 independent copies, memory and processes included: all, or none.
+
+        Their ports are private unless `public` is set. Each has a lease only in its own block.
+        """
         count = _arguments.whole_number("count", count, 1, 100)
-        request = pb.ForkSandboxRequest(sandbox_id=self.id, count=count)
+        ingress = pb.Ingress(public=True) if public else None
+        request = pb.ForkSandboxRequest(sandbox_id=self.id, count=count, ingress=ingress)
         reply = await self._transport.call(request, pb.ForkSandboxResponse)
-        return [type(self)(self.client, record) for record in reply.sandboxes]
+        return [type(self)(self.client, record, owned=True) for record in reply.sandboxes]
 
     async def set_policy(
         self, policy: Policy | LocalPath | None = None, *, allow: Rules = (), deny: Rules = ()
@@ -270,7 +318,7 @@ class AsyncSandbox:
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
     ) -> None:
-        """Changes the timers that are given. Zero is off, and `lifetime` counts from creation."""
+        """Changes the timers that are given. Each counts from now, and zero is off."""
         timers = _arguments.timers(idle_pause, idle_suspend, lifetime)
         request = pb.UpdateSandboxRequest(sandbox_id=self.id, timers=timers)
         self._take((await self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)

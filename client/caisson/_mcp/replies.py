@@ -35,6 +35,10 @@ def of_command(result: Result, stdout: Excerpt, stderr: Excerpt, limit: int) -> 
     return said("\n".join([*sections, f"[{ending}]"]), failed=not result.ok)
 
 
+def so_far(stdout: Excerpt, stderr: Excerpt, limit: int) -> str:
+    return "\n".join(_sections({"": stdout, "stderr": stderr}, limit))
+
+
 def of_cell(cell: Execution, stdout: Excerpt, stderr: Excerpt, limit: int) -> CallToolResult:
     values, trace = Excerpt(limit), Excerpt(limit)
     images: list[ContentBlock] = []

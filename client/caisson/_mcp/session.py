@@ -1,26 +1,45 @@
-"""One model's sandboxes and snapshots.
+"""The sandboxes and snapshots of one connection, which many conversations may share.
 
-The model knows them by names that mean something only here. No id, template or rule of its own
-reaches the API, so it can touch nothing else that the key can.
+Nothing in MCP tells conversations apart. So each sandbox has a handle that cannot be guessed, and
+no reply shows a handle or a snapshot to a call that lacks one of the same family. No id, template
+or rule of the model's reaches the API, so it can touch nothing else that the key can.
 """
 
 import asyncio
 import itertools
+import math
 import secrets
+import time
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from caisson import errors
+from caisson import _lease, errors
 from caisson._async.client import AsyncClient
 from caisson._async.sandbox import AsyncSandbox
 from caisson.records import Snapshot
 
 T = TypeVar("T")
 
-MAIN = "main"
 LABEL = "mcp-session"
 MAX_SNAPSHOTS = 20
+# Calls renew it, since a server outlives its conversations and sleeps with its user's laptop.
+LEASE_SECONDS = 24 * 3600
+
+
+@dataclass(eq=False)
+class _Family:
+    """A sandbox from `create`, and all that were forked from it."""
+
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+
+
+@dataclass
+class _Held:
+    box: AsyncSandbox
+    family: _Family
+    renewed: float = -math.inf
 
 
 class Session:
@@ -33,12 +52,12 @@ class Session:
         self._label = {LABEL: secrets.token_hex(8)}
         self._creation = {**creation, "labels": {**creation.get("labels", {}), **self._label}}
         self._max_sandboxes = max_sandboxes
-        self._sandboxes: dict[str, AsyncSandbox] = {}
-        self._snapshots: dict[str, Snapshot] = {}
-        self._fork_numbers = itertools.count(1)
+        self._held: dict[str, _Held] = {}
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._has_created = False
+        # Parents whose forks may exist although no reply has named them.
+        self._forking: set[str] = set()
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that ends with the session at the latest."""
@@ -50,74 +69,93 @@ class Session:
         return task
 
     @asynccontextmanager
-    async def using(self, name: str) -> AsyncGenerator[AsyncSandbox, None]:
-        if name == MAIN and name not in self._sandboxes:
-            await self._change(self._create_main())
-        box = self._find(name)
+    async def using(self, handle: str) -> AsyncGenerator[AsyncSandbox, None]:
+        held = self._find(handle)
+        await self._renew(held)
         try:
-            yield box
+            if held.box.info.state == "suspended":
+                await self._change(self._wake(held))
+            yield held.box
         except (errors.SandboxNotFoundError, errors.WrongStateError):
-            if not await self._has_ended(box):
+            if not await self._has_ended(held.box):
                 raise
-            self._forget(box)
+            self._forget(held)
             raise errors.SandboxNotFoundError(
-                f"Sandbox {name!r} has ended, and its files and snapshots are gone."
-                + " The next call starts a fresh one." * (name == MAIN)
+                "That sandbox has ended, and its files and snapshots are gone. Use create_sandbox."
             ) from None
         except errors.SandboxLostError:
             raise errors.SandboxLostError(
-                f"Sandbox {name!r} has crashed. Use rollback, or delete_sandbox to start afresh."
+                "That sandbox has crashed. Use rollback, or delete it and create another."
             ) from None
 
-    async def fork(self, box: AsyncSandbox, count: int) -> list[str]:
+    async def create(self) -> str:
+        async def create() -> str:
+            await self._require_room(1)
+            self._has_created = True
+            box = await AsyncSandbox.create(
+                **self._creation, lease=LEASE_SECONDS, client=self._client
+            )
+            return self._hold(_Held(box, _Family(), time.time()))
+
+        return await self._change(create())
+
+    async def fork(self, handle: str, count: int) -> list[str]:
         async def fork() -> list[str]:
-            self._require_room(count)
-            copies = {f"fork-{next(self._fork_numbers)}": each for each in await box.fork(count)}
-            self._sandboxes |= copies
-            return list(copies)
+            parent = self._find(handle)
+            await self._require_room(count)
+            self._forking.add(parent.box.id)
+            boxes = await parent.box.fork(count, public=self._creation.get("public", False))
+            copies = [_Held(box, parent.family) for box in boxes]
+            handles = [self._hold(copy) for copy in copies]
+            self._forking.discard(parent.box.id)
+            await asyncio.gather(*map(self._renew, copies))
+            return handles
 
         return await self._change(fork())
 
-    async def snapshot(self, box: AsyncSandbox, name: str) -> None:
+    async def snapshot(self, handle: str, name: str) -> None:
         async def snapshot() -> None:
-            replaced = self._snapshots.get(name)
-            if not replaced and len(self._snapshots) >= MAX_SNAPSHOTS:
+            held = self._find(handle)
+            replaced = held.family.snapshots.get(name)
+            if not replaced and len(held.family.snapshots) >= MAX_SNAPSHOTS:
                 raise errors.LimitExceededError(
                     f"There are {MAX_SNAPSHOTS} snapshots already. Use a name again to replace one."
                 )
-            self._snapshots[name] = await box.snapshot(temporary=True)
+            taken = await held.box.snapshot(temporary=True)
+            held.family.snapshots[name] = taken
             if replaced:
                 with suppress(errors.NotFoundError):
                     await self._client.snapshots.delete(replaced)
 
         await self._change(snapshot())
 
-    async def rollback(self, box: AsyncSandbox, name: str) -> None:
+    async def rollback(self, handle: str, name: str) -> None:
         async def rollback() -> None:
-            if name not in self._snapshots:
-                known = ", ".join(self._snapshots) or "none yet"
+            held = self._find(handle)
+            if name not in held.family.snapshots:
+                known = ", ".join(held.family.snapshots) or "none yet"
                 raise errors.NotFoundError(f"No snapshot is named {name!r}. There are: {known}.")
-            await box.rollback(self._snapshots[name])
+            await held.box.rollback(held.family.snapshots[name])
 
         await self._change(rollback())
 
-    async def delete(self, name: str) -> None:
+    async def delete(self, handle: str) -> None:
         async def delete() -> None:
-            box = self._find(name)
+            held = self._find(handle)
             with suppress(errors.SandboxNotFoundError):
-                await box.delete()
-            self._forget(box)
+                await held.box.delete()
+            self._forget(held)
 
         await self._change(delete())
 
-    async def contents(self) -> dict[str, list[str]]:
-        """The names of each sandbox's snapshots, by its own."""
-        for box in list(self._sandboxes.values()):
-            if await self._has_ended(box):
-                self._forget(box)
+    async def contents(self, handle: str) -> dict[str, list[str]]:
+        """The names of the snapshots of each sandbox in a family, by its handle."""
+        family = self._find(handle).family
+        await self._refresh([held for held in self._held.values() if held.family is family])
         return {
-            name: [each for each, taken in self._snapshots.items() if taken.sandbox_id == box.id]
-            for name, box in self._sandboxes.items()
+            its: [name for name, each in family.snapshots.items() if each.sandbox_id == held.box.id]
+            for its, held in self._held.items()
+            if held.family is family
         }
 
     async def close(self) -> None:
@@ -134,7 +172,12 @@ class Session:
     async def _delete_all(self) -> None:
         if self._has_created:
             boxes = await AsyncSandbox.list(labels=self._label, client=self._client)
-            await asyncio.gather(*(box.delete() for box in boxes))
+            # A fork that someone else made has the label too, and is theirs.
+            own = {held.box.id for held in self._held.values()}
+            parents = {"", *self._forking}
+            await asyncio.gather(
+                *(box.delete() for box in boxes if box.id in own or box.info.parent_id in parents)
+            )
 
     async def _change(self, change: Coroutine[Any, Any, T]) -> T:
         """One at a time, and to its end even if the call is cancelled, so that names stay true."""
@@ -148,29 +191,57 @@ class Session:
 
         return await asyncio.shield(self.start(in_turn()))
 
-    async def _create_main(self) -> None:
-        if MAIN not in self._sandboxes:
-            self._require_room(1)
-            self._has_created = True
-            self._sandboxes[MAIN] = await AsyncSandbox.create(**self._creation, client=self._client)
+    async def _renew(self, held: _Held) -> None:
+        # Wall time, since the monotonic clock stops while a laptop sleeps.
+        if abs(time.time() - held.renewed) > _lease.RENEWAL_SECONDS:
+            held.renewed = time.time()
+            await held.box._renew_lease(LEASE_SECONDS)
 
-    def _require_room(self, count: int) -> None:
-        if len(self._sandboxes) + count > self._max_sandboxes:
+    async def _wake(self, held: _Held) -> None:
+        if held.box.info.state == "suspended":
+            await self._require_room(1, besides=held)
+            await held.box.resume()
+
+    async def _require_room(self, count: int, besides: _Held | None = None) -> None:
+        """Suspended ones do not count, or conversations that are over would keep new ones out."""
+
+        def awake() -> int:
+            others = (held for held in self._held.values() if held is not besides)
+            return sum(held.box.info.state != "suspended" for held in others)
+
+        if awake() + count > self._max_sandboxes:
+            await self._refresh(list(self._held.values()))
+        if awake() + count > self._max_sandboxes:
             raise errors.LimitExceededError(
-                f"The limit is {self._max_sandboxes} sandboxes, and there are "
-                f"{len(self._sandboxes)}. Make room with delete_sandbox."
+                f"The limit is {self._max_sandboxes} sandboxes awake, and {awake()} are, in all "
+                "conversations. Delete one of yours, or try again when an idle one has been "
+                "suspended."
             )
 
-    def _find(self, name: str) -> AsyncSandbox:
-        if name not in self._sandboxes:
-            known = ", ".join(self._sandboxes) or "none yet"
-            raise errors.SandboxNotFoundError(f"No sandbox is named {name!r}. There are: {known}.")
-        return self._sandboxes[name]
+    async def _refresh(self, some: list[_Held]) -> None:
+        endings = await asyncio.gather(*(self._has_ended(held.box) for held in some))
+        for held in itertools.compress(some, endings):
+            self._forget(held)
 
-    def _forget(self, box: AsyncSandbox) -> None:
-        self._sandboxes = {name: each for name, each in self._sandboxes.items() if each is not box}
-        self._snapshots = {
-            name: each for name, each in self._snapshots.items() if each.sandbox_id != box.id
+    def _hold(self, held: _Held) -> str:
+        handle = f"box-{secrets.token_hex(16)}"
+        self._held[handle] = held
+        return handle
+
+    def _find(self, handle: str) -> _Held:
+        if held := self._held.get(handle.strip()):
+            return held
+        raise errors.SandboxNotFoundError(
+            "No sandbox has that handle. Pass one that create_sandbox or fork gave, or if it has "
+            "ended, use create_sandbox."
+        )
+
+    def _forget(self, held: _Held) -> None:
+        self._held = {handle: each for handle, each in self._held.items() if each is not held}
+        held.family.snapshots = {
+            name: each
+            for name, each in held.family.snapshots.items()
+            if each.sandbox_id != held.box.id
         }
 
     @staticmethod

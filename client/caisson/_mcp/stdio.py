@@ -15,7 +15,9 @@ from caisson._mcp.session import Session
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
-async def serve(options: Mapping[str, Any], max_sandboxes: int, max_output: int) -> None:
+async def serve(
+    options: Mapping[str, Any], max_sandboxes: int, max_output: int, max_wait: float | None
+) -> None:
     """`options` are arguments of `AsyncSandbox.create`."""
     creation = dict(options)
     # Read once: a model with other tools might be able to edit the file.
@@ -35,7 +37,9 @@ async def serve(options: Mapping[str, Any], max_sandboxes: int, max_output: int)
         if not creation["scope"]:
             await _require_template(client, creation["template"])
         session = Session(client, creation | {"policy": policy}, max_sandboxes)
-        server = Server(session, briefing(policy, secrets), max_output, online=bool(policy.allow))
+        server = Server(
+            session, briefing(policy, secrets), max_output, max_wait, online=bool(policy.allow)
+        )
         serving, signalled = asyncio.create_task(server.run_stdio_async()), _next_stop_signal()
         endings: list[asyncio.Future[Any]] = [serving, signalled]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

@@ -12,22 +12,25 @@ from pydantic import Field
 
 from caisson import errors
 from caisson._async.sandbox import AsyncSandbox
-from caisson._mcp import pictures, replies
+from caisson._mcp import jobs, pictures, replies
 from caisson._mcp.excerpt import Excerpt
 from caisson._mcp.page import Page
 from caisson._mcp.replies import said
-from caisson._mcp.session import MAIN, Session
+from caisson._mcp.session import Session
 
 # A guest is trusted neither to answer nor to keep a timeout. This leaves time to wake it.
 _PATIENCE_SECONDS = 120
+_MAX_SECONDS = 3600
 _MAX_EDITED_BYTES = 16 << 20
 _TEXT_SAMPLE_BYTES = 8192
 _BE_EXACT = "Include more of the text around it"
 
-_Sandbox = Annotated[str, Field(max_length=64, description="`main`, or a name that fork gave.")]
+_Sandbox = Annotated[str, Field(max_length=64, description="A handle from create_sandbox or fork.")]
 _Snapshot = Annotated[str, Field(pattern=r"^[\w .-]{1,64}$", description="The snapshot's name.")]
 _Path = Annotated[str, Field(description="In the sandbox: absolute, or from the home folder.")]
-_Timeout = Annotated[int, Field(ge=1, le=3600, description="It is stopped after this long.")]
+_Timeout = Annotated[
+    int, Field(ge=1, le=_MAX_SECONDS, description="It is stopped after this long.")
+]
 
 
 class Tools:
@@ -36,20 +39,27 @@ class Tools:
         self._limit = max_output
         self._editing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
+    async def create_sandbox(self) -> CallToolResult:
+        """Start a Linux sandbox, and get the handle that the other tools take as `sandbox`.
+
+        Keep using it for the whole conversation. It is deleted after a day without a call.
+        """
+        return said(f"Made {await self._session.create()}.")
+
     async def run_command(
         self,
+        sandbox: _Sandbox,
         command: str,
         cwd: Annotated[str, Field(description="By default the home folder.")] = "",
-        timeout_seconds: _Timeout = 120,
-        sandbox: _Sandbox = MAIN,
+        timeout_seconds: _Timeout = _MAX_SECONDS,
     ) -> CallToolResult:
         """Run a shell command in a Linux sandbox, and get its output and exit code.
 
         Each call is a new shell with no stdin; files and background processes last. Start a server
-        or a long job with `COMMAND >log 2>&1 &`. The middle of long output is left out, so
-        redirect it to a file if you need all of it.
+        with `COMMAND >log 2>&1 &`. A slow command goes on as a job, for the tool wait. The middle
+        of long output is left out, so redirect it to a file if you need all of it.
         """
-        stdout, stderr = Excerpt(self._limit), Excerpt(self._limit)
+        stdout, stderr = self._streams()
         async with self._inside(sandbox, timeout_seconds) as box:
             result = await box.run(
                 command,
@@ -62,14 +72,14 @@ class Tools:
         return replies.of_command(result, stdout, stderr, self._limit)
 
     async def run_code(
-        self, code: str, timeout_seconds: _Timeout = 120, sandbox: _Sandbox = MAIN
+        self, sandbox: _Sandbox, code: str, timeout_seconds: _Timeout = _MAX_SECONDS
     ) -> CallToolResult:
         """Run Python as a Jupyter cell, and get what it prints, its last value and its charts.
 
         Variables last from call to call. Figures from matplotlib come back as images. Cells run as
         root, so install what they import with `%pip install`.
         """
-        stdout, stderr = Excerpt(self._limit), Excerpt(self._limit)
+        stdout, stderr = self._streams()
         async with self._inside(sandbox, timeout_seconds) as box:
             cell = await box.run_code(
                 code, timeout=timeout_seconds, on_stdout=stdout.add, on_stderr=stderr.add
@@ -78,9 +88,9 @@ class Tools:
 
     async def read_file(
         self,
+        sandbox: _Sandbox,
         path: _Path,
         first_line: Annotated[int, Field(ge=1, le=10**9)] = 1,
-        sandbox: _Sandbox = MAIN,
     ) -> CallToolResult:
         """Read a text file in the sandbox, a page at a time, or look at a PNG or JPEG there."""
         start, page = bytearray(), Page(first_line, self._limit)
@@ -103,10 +113,10 @@ class Tools:
 
     async def write_file(
         self,
+        sandbox: _Sandbox,
         path: _Path,
         content: str,
         encoding: Literal["text", "base64"] = "text",
-        sandbox: _Sandbox = MAIN,
     ) -> CallToolResult:
         """Make or replace a file in the sandbox, and the folders above it."""
         try:
@@ -120,10 +130,10 @@ class Tools:
 
     async def edit_file(
         self,
+        sandbox: _Sandbox,
         path: _Path,
         old_text: Annotated[str, Field(min_length=1, description="It must occur exactly once.")],
         new_text: str,
-        sandbox: _Sandbox = MAIN,
     ) -> CallToolResult:
         """Replace one piece of a file in the sandbox, and leave the rest as it is."""
         async with self._inside(sandbox) as box, self._turn_to_write(box):
@@ -142,51 +152,56 @@ class Tools:
 
     async def list_files(
         self,
+        sandbox: _Sandbox,
         path: _Path = ".",
         depth: Annotated[int, Field(ge=1, le=4, description="How many levels down.")] = 1,
-        sandbox: _Sandbox = MAIN,
     ) -> CallToolResult:
         """List a folder in the sandbox."""
         async with self._inside(sandbox) as box:
             return replies.of_folder(await box.files.list(path, depth=depth), self._limit)
 
-    async def snapshot(self, name: _Snapshot, sandbox: _Sandbox = MAIN) -> CallToolResult:
+    async def snapshot(self, sandbox: _Sandbox, name: _Snapshot) -> CallToolResult:
         """Save a sandbox's files, variables and processes, to come back to with rollback.
 
         A name that is in use is replaced. The snapshot lasts as long as that sandbox.
         """
-        async with self._session.using(sandbox) as box:
-            await self._session.snapshot(box, name)
+        async with self._session.using(sandbox):
+            await self._session.snapshot(sandbox, name)
         return said(f"Saved {sandbox} as {name!r}.")
 
-    async def rollback(self, snapshot: _Snapshot, sandbox: _Sandbox = MAIN) -> CallToolResult:
-        """Take a sandbox to a snapshot, its own or another's. What it holds now is lost."""
-        async with self._session.using(sandbox) as box:
-            await self._session.rollback(box, snapshot)
+    async def rollback(self, sandbox: _Sandbox, snapshot: _Snapshot) -> CallToolResult:
+        """Take a sandbox to a snapshot, its own or a fork's. What it holds now is lost."""
+        async with self._session.using(sandbox):
+            await self._session.rollback(sandbox, snapshot)
         return said(f"{sandbox} is as it was at {snapshot!r}.")
 
     async def fork(
-        self, count: Annotated[int, Field(ge=1, le=100)] = 1, sandbox: _Sandbox = MAIN
+        self, sandbox: _Sandbox, count: Annotated[int, Field(ge=1, le=100)] = 1
     ) -> CallToolResult:
         """Copy a sandbox, with its files, variables and processes, to try several things at once.
 
-        Each copy is independent. Pass its name as `sandbox` to the other tools.
+        Each copy is independent. Pass its handle as `sandbox` to the other tools.
         """
-        async with self._session.using(sandbox) as box:
-            return said(f"Made {', '.join(await self._session.fork(box, count))}.")
+        async with self._session.using(sandbox):
+            return said(f"Made {', '.join(await self._session.fork(sandbox, count))}.")
 
-    async def list_sandboxes(self) -> CallToolResult:
-        """List your sandboxes and their snapshots."""
+    async def list_sandboxes(self, sandbox: _Sandbox) -> CallToolResult:
+        """List a sandbox and those that are related to it by forks, with their snapshots."""
         lines = [
             f"{name} (snapshots: {', '.join(snapshots) or 'none'})"
-            for name, snapshots in (await self._session.contents()).items()
+            for name, snapshots in (await self._session.contents(sandbox)).items()
         ]
-        return said("\n".join(lines) or f"None. {MAIN} starts when it is first used.")
+        return said("\n".join(lines) or "None. Use create_sandbox.")
 
     async def delete_sandbox(self, sandbox: _Sandbox) -> CallToolResult:
-        """Delete a sandbox and its snapshots. After `main` is deleted, it starts afresh."""
+        """Delete a sandbox and its snapshots."""
         await self._session.delete(sandbox)
         return said(f"Deleted {sandbox}.")
+
+    def _streams(self) -> tuple[Excerpt, Excerpt]:
+        stdout, stderr = Excerpt(self._limit), Excerpt(self._limit)
+        jobs.show_meanwhile(lambda: replies.so_far(stdout, stderr, self._limit))
+        return stdout, stderr
 
     def _turn_to_write(self, box: AsyncSandbox) -> asyncio.Lock:
         """Models call tools side by side, and two edits of one file must both count.

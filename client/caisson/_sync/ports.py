@@ -14,7 +14,7 @@ from caisson._convert import to_record
 from caisson._sync import runtime
 from caisson._sync.transport import Transport
 from caisson.errors import CaissonError
-from caisson.records import PortAccess
+from caisson.records import Link, PortAccess
 from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import port_pb2 as pb
 
@@ -29,7 +29,7 @@ class Ports:
         self._id = sandbox_id
 
     def access(self, port: int, *, link_lifetime: Duration = "1h") -> PortAccess:
-        """The URL of a web server, its token, and a link that opens it in a browser."""
+        """The URL of a web server, its token, and a new link that opens it in a browser."""
         lifetime = math.ceil(seconds(link_lifetime))
         request = pb.GetPortAccessRequest(
             sandbox_id=self._id,
@@ -37,6 +37,25 @@ class Ports:
             link_seconds=_arguments.whole_number("link_lifetime", lifetime, 1, 30 * 86400),
         )
         return to_record(PortAccess, self._transport.call(request, pb.GetPortAccessResponse))
+
+    def token(self) -> str:
+        """The token that opens every port. Unlike `access`, it makes no link."""
+        request = pb.GetPortAccessRequest(sandbox_id=self._id, port=80, no_link=True)
+        return (self._transport.call(request, pb.GetPortAccessResponse)).token
+
+    def links(self) -> list[Link]:
+        """The links that have not expired, newest first."""
+        request = pb.ListLinksRequest(sandbox_id=self._id)
+        found = self._transport.collect(request, pb.ListLinksResponse, lambda page: page.links)
+        return [to_record(Link, each) for each in found]
+
+    def revoke(self, link: str | Link) -> Link:
+        """Ends one link, with its cookies and connections. It takes the link or its id."""
+        request = pb.RevokeLinkRequest(
+            sandbox_id=self._id, link=link.id if isinstance(link, Link) else link
+        )
+        reply = self._transport.call(request, pb.RevokeLinkResponse, repeatable=True)
+        return to_record(Link, reply.link)
 
     def http(self, port: int, **options: Any) -> httpx.Client:
         """An httpx client for a web server, which needs no DNS and carries no cookies.
@@ -50,8 +69,8 @@ class Ports:
         naming = _tls.extensions(endpoint)
         routing = {
             "Caisson-Sandbox-Id": self._id,
-            "Caisson-Sandbox-Port": str(port),
-            "Caisson-Port-Token": (self.access(port)).token,
+            "Caisson-Sandbox-Port": str(_arguments.whole_number("port", port, 1, 65535)),
+            "Caisson-Port-Token": self.token(),
         }
         client = httpx.Client(base_url=endpoint.url, **defaults | options)
         base = client.base_url

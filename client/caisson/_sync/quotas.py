@@ -1,6 +1,7 @@
 # Generated from _async/quotas.py by tools/sync_sdk.py. Do not edit.
 """`client.quotas`: what scopes may hold, and what they have used."""
 
+import math
 from datetime import UTC, datetime
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -9,7 +10,8 @@ from caisson import _vault_arguments as arguments
 from caisson._arguments import whole_number
 from caisson._convert import to_record
 from caisson._sync.transport import Resource
-from caisson.units import Size, mebibytes
+from caisson.errors import InvalidArgumentError
+from caisson.units import Duration, Size, mebibytes, seconds
 from caisson.usage_records import Quota, ScopeUsage
 from caisson_proto.api.v1 import quota_pb2 as pb
 
@@ -23,6 +25,14 @@ def _count(name: str, most: int | None) -> int | None:
 def _size(name: str, most: Size | None) -> int | None:
     """Unlike a sandbox's size, it may be zero."""
     return None if most is None else _count(name, 0 if most in (0, "0") else mebibytes(most))
+
+
+def _lifetime(name: str, duration: Duration | None) -> int | None:
+    if duration is None:
+        return None
+    if not (length := math.ceil(seconds(duration))):
+        raise InvalidArgumentError(f"{name} must be above zero. To remove it, clear the quota.")
+    return length
 
 
 def _moment(moment: datetime | None) -> Timestamp | None:
@@ -42,6 +52,8 @@ class Quotas(Resource):
         cpus: int | None = None,
         memory: Size | None = None,
         storage: Size | None = None,
+        default_lifetime: Duration | None = None,
+        max_lifetime: Duration | None = None,
         clear: bool = False,
     ) -> Quota:
         """Bounds a scope below the key's own. What is not named stays, unless `clear`."""
@@ -50,6 +62,8 @@ class Quotas(Resource):
             cpus=_count("cpus", cpus),
             memory_mib=_size("memory", memory),
             storage_mib=_size("storage", storage),
+            default_lifetime_seconds=_lifetime("default_lifetime", default_lifetime),
+            max_lifetime_seconds=_lifetime("max_lifetime", max_lifetime),
         )
         request = pb.SetQuotaRequest(scope=arguments.scope(scope), quota=quota, clear=clear)
         reply = self._transport.call(request, pb.SetQuotaResponse, repeatable=True)

@@ -1,11 +1,12 @@
 # Generated from _async/sandbox.py by tools/sync_sdk.py. Do not edit.
 """A sandbox: how one is made, and all that can be done with it."""
 
+import math
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Self
 
-from caisson import _arguments, errors
+from caisson import _arguments, _lease, errors
 from caisson._arguments import Command, LocalPath, Rules
 from caisson._capture import DEFAULT_MAX_OUTPUT
 from caisson._convert import to_record
@@ -17,7 +18,7 @@ from caisson._sync.ports import Ports
 from caisson._sync.processes import OnOutput, Processes
 from caisson.code_records import CodeContext, Display, Execution
 from caisson.records import Event, Result, SandboxInfo, Snapshot, State, Volume
-from caisson.units import Duration, Size
+from caisson.units import Duration, Size, seconds
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1 import snapshot_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
@@ -26,9 +27,16 @@ _CLEAN_UP_SECONDS = 30
 
 
 class Sandbox:
-    """A microVM. Get one from `create`, `connect` or `list`. Leaving its block deletes it."""
+    """A microVM. Get one from `create`, `fork`, `connect` or `list`.
 
-    def __init__(self, client: Client, record: pb.Sandbox) -> None:
+    A `with` block deletes one from `create` or `fork` when it is left, and holds a lease on it in
+    case the program is killed. It leaves one from `connect` or `list` as it is.
+    """
+
+    def __init__(self, client: Client, record: pb.Sandbox, *, owned: bool = False) -> None:
+        self._owned = owned
+        self._lease_seconds = _lease.LEASE_SECONDS
+        self._renewals = ExitStack()
         self._transport = client._transport
         self.client = client
         self.id = record.id
@@ -43,10 +51,33 @@ class Sandbox:
         return f"<{type(self).__name__} {self.id} {self.info.state}>"
 
     def __enter__(self) -> Self:
+        if not self._owned:
+            return self
+        if self._lease_seconds:
+            try:
+                self._renew_lease(self._lease_seconds)
+            except BaseException:
+                # Interrupted, so the block will not be left in the usual way.
+                deletion = pb.DeleteSandboxRequest(sandbox_id=self.id)
+                hurried = self._transport.hurried(_CLEAN_UP_SECONDS)
+                with suppress(errors.CaissonError):
+                    hurried.call(deletion, pb.DeleteSandboxResponse)
+                raise
+        renewing = _lease.renewing(self._transport.endpoint, self.id, self._lease_seconds)
+        self._renewals.enter_context(renewing)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.delete()
+        if self._owned:
+            with self._renewals:
+                self.delete()
+
+    def _renew_lease(self, seconds: int) -> None:
+        """One attempt, as the next renewal makes up for a failure."""
+        request = pb.RenewLeaseRequest(sandbox_id=self.id, seconds=seconds)
+        with suppress(errors.CaissonError):
+            hurried = self._transport.hurried(_lease.ANSWER_SECONDS)
+            hurried.call(request, pb.RenewLeaseResponse)
 
     @classmethod
     def create(
@@ -66,6 +97,7 @@ class Sandbox:
         idle_pause: Duration | None = None,
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
+        lease: Duration | None = None,
         public: bool = False,
         scope: str | None = None,
         cold: bool = False,
@@ -83,6 +115,8 @@ class Sandbox:
             secrets: Names of secrets. The guest gets only a placeholder for each.
             volumes: A volume's name for each path, with ":ro" after it to share it read-only.
             idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
+            lease: Deletes it this long after its creation or its last renewal by a `with` block.
+                By default it has none until the block begins, and then 15 minutes. Zero is off.
             public: Let anyone who knows the address reach its ports, with no token.
             scope: A scope at or below the key's own.
             cold: Boot from a snapshot's disk, without its memory and processes.
@@ -98,20 +132,30 @@ class Sandbox:
             policy=_arguments.policy(policy, allow, deny),
             secrets=_arguments.several(secrets),
             timers=_arguments.timers(idle_pause, idle_suspend, lifetime),
+            lease_seconds=math.ceil(seconds(lease or 0)),
             volumes=_arguments.mounts(volumes),
             ingress=pb.Ingress(public=True) if public else None,
             scope=scope or "",
             cold=cold,
             require_prepared=True,
         )
+        box = None
         with suppress(errors.TemplateNotReadyError):
-            return cls._create(client, request)
-        client.templates.prepare(
-            request.template or "base", cpus=cpus, memory=memory, disk=disk, on_progress=on_progress
-        )
-        request.require_prepared = False
-        request.idempotency_key = ""
-        return cls._create(client, request)
+            box = cls._create(client, request)
+        if box is None:
+            client.templates.prepare(
+                request.template or "base",
+                cpus=cpus,
+                memory=memory,
+                disk=disk,
+                on_progress=on_progress,
+            )
+            request.require_prepared = False
+            request.idempotency_key = ""
+            box = cls._create(client, request)
+        if lease is not None:
+            box._lease_seconds = request.lease_seconds
+        return box
 
     @classmethod
     def _create(cls, client: Client, request: pb.CreateSandboxRequest) -> Self:
@@ -127,7 +171,7 @@ class Sandbox:
                 deletion = pb.DeleteSandboxRequest(sandbox_id=orphan.id)
                 hurried.call(deletion, pb.DeleteSandboxResponse)
             raise
-        return cls(client, reply.sandbox)
+        return cls(client, reply.sandbox, owned=True)
 
     @classmethod
     def connect(cls, sandbox_id: str, *, client: Client | None = None) -> Self:
@@ -249,12 +293,16 @@ class Sandbox:
         )
         self._take((self._transport.call(request, pb.RollbackSandboxResponse)).sandbox)
 
-    def fork(self, count: int = 1) -> list[Self]:
-        """Makes up to 100 independent copies, memory and processes included: all, or none."""
+    def fork(self, count: int = 1, *, public: bool = False) -> list[Self]:
+        """Makes up to 100 independent copies, memory and processes included: all, or none.
+
+        Their ports are private unless `public` is set. Each has a lease only in its own block.
+        """
         count = _arguments.whole_number("count", count, 1, 100)
-        request = pb.ForkSandboxRequest(sandbox_id=self.id, count=count)
+        ingress = pb.Ingress(public=True) if public else None
+        request = pb.ForkSandboxRequest(sandbox_id=self.id, count=count, ingress=ingress)
         reply = self._transport.call(request, pb.ForkSandboxResponse)
-        return [type(self)(self.client, record) for record in reply.sandboxes]
+        return [type(self)(self.client, record, owned=True) for record in reply.sandboxes]
 
     def set_policy(
         self, policy: Policy | LocalPath | None = None, *, allow: Rules = (), deny: Rules = ()
@@ -271,7 +319,7 @@ class Sandbox:
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
     ) -> None:
-        """Changes the timers that are given. Zero is off, and `lifetime` counts from creation."""
+        """Changes the timers that are given. Each counts from now, and zero is off."""
         timers = _arguments.timers(idle_pause, idle_suspend, lifetime)
         request = pb.UpdateSandboxRequest(sandbox_id=self.id, timers=timers)
         self._take((self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)

@@ -7,7 +7,7 @@ import click
 
 from caisson.cli import options, output
 
-_DEFAULTS = {"template": "code-interpreter-v1", "lifetime": "24h"}
+_DEFAULTS = {"template": "code-interpreter-v1", "idle_suspend": "15m"}
 
 
 @click.command()
@@ -17,7 +17,7 @@ _DEFAULTS = {"template": "code-interpreter-v1", "lifetime": "24h"}
     type=click.IntRange(1, 100),
     default=8,
     metavar="N",
-    help="How many the model may have at once (8).",
+    help="How many may be awake at once (8).",
 )
 @click.option(
     "--max-output",
@@ -26,11 +26,17 @@ _DEFAULTS = {"template": "code-interpreter-v1", "lifetime": "24h"}
     metavar="N",
     help="Characters of output in one reply (20000).",
 )
-def mcp(max_sandboxes: int, max_output: int, **creation: Any) -> None:
+@click.option(
+    "--max-wait",
+    type=options.DURATION,
+    default="25s",
+    help="A call that takes longer goes on as a job (25s). Keep it below the client's timeout.",
+)
+def mcp(max_sandboxes: int, max_output: int, max_wait: float, **creation: Any) -> None:
     """Give a model sandboxes, as an MCP server on stdin and stdout.
 
     The options hold for every sandbox, and the model cannot change them. Here the template is
-    code-interpreter-v1 and the lifetime 24h, unless they are given.
+    code-interpreter-v1 and --idle-suspend is 15m, unless they are given.
     """
     try:
         from caisson._mcp.stdio import serve
@@ -40,4 +46,6 @@ def mcp(max_sandboxes: int, max_output: int, **creation: Any) -> None:
             "`pip install '.[mcp]'` in a clone."
         ) from None
     creation |= {name: value for name, value in _DEFAULTS.items() if creation[name] is None}
-    asyncio.run(serve(creation | {"on_progress": output.note}, max_sandboxes, max_output))
+    asyncio.run(
+        serve(creation | {"on_progress": output.note}, max_sandboxes, max_output, max_wait or None)
+    )

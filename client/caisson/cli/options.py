@@ -120,7 +120,7 @@ def timers(command: F) -> F:
     return _together(
         click.option("--idle-pause", type=DURATION, help="Pause when idle this long, or `off`."),
         click.option("--idle-suspend", type=DURATION, help="Suspend when idle this long (6h)."),
-        click.option("--lifetime", type=DURATION, help="Delete this long after creation."),
+        click.option("--lifetime", type=DURATION, help="Delete this long from now, or `off`."),
     )(command)
 
 

@@ -1,4 +1,4 @@
-"""`forward` and `url`."""
+"""`forward`, `url` and `link`."""
 
 import errno
 import time
@@ -8,6 +8,7 @@ import click
 
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import options, output
+from caisson.cli.each import for_each
 from caisson.errors import SandboxNotFoundError
 
 _port = click.argument("port", type=click.IntRange(1, 65535))
@@ -65,3 +66,32 @@ def url(sandbox_id: str, port: int, lifetime: float, as_json: bool) -> None:
         output.print_json(access)
     else:
         output.print_line(access.url if box.info.ingress.public else access.link)
+
+
+@click.group()
+def link() -> None:
+    """Manage the links that `caisson url` has given."""
+
+
+@link.command()
+@click.argument("sandbox_id", metavar="ID")
+@output.json_option
+def ls(sandbox_id: str, as_json: bool) -> None:
+    """List a sandbox's links that have not expired, newest first."""
+    links = Sandbox.connect(sandbox_id).ports.links()
+    if as_json:
+        output.print_json(links)
+        return
+    rows = []
+    for each in links:
+        ends = "revoked" if each.revoked else output.time_text(each.expire_time)
+        rows.append([each.id, each.port, each.key_id, ends])
+    output.print_table(["LINK", "PORT", "KEY", "ENDS"], rows)
+
+
+@link.command()
+@click.argument("sandbox_id", metavar="ID")
+@click.argument("links", metavar="LINK...", nargs=-1, required=True)
+def revoke(sandbox_id: str, links: tuple[str, ...]) -> None:
+    """End links, with their cookies and connections. Give each one's id, or the whole link."""
+    for_each(links, Sandbox.connect(sandbox_id).ports.revoke)

@@ -56,6 +56,8 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         "idle pause": _timer(info.timers.idle_pause_seconds),
         "idle suspend": _timer(info.timers.idle_suspend_seconds),
         "lifetime": _timer(info.timers.lifetime_seconds),
+        "ends": output.time_text(info.end_time) if info.end_time else "",
+        "lease": _timer(info.lease_seconds),
         "worker": info.worker_id,
         "driver": info.driver + emulated,
         "forked from": info.parent_id,
