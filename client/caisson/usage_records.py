@@ -6,12 +6,15 @@ from datetime import datetime
 
 @dataclass(frozen=True, kw_only=True)
 class Quota:
-    """The most of each of `Holdings` at one time. None means no limit."""
+    """The most of each of `Holdings` at one time, and sandboxes' lifetimes. None is no limit."""
 
     sandboxes: int | None
     cpus: int | None
     memory_mib: int | None
     storage_mib: int | None
+    default_lifetime_seconds: int | None
+    """For a sandbox that is given neither a lifetime nor a timeout."""
+    max_lifetime_seconds: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Tool calls that outlast their client's patience. They go on, and the model asks for the result."""
+"""Tool calls that take longer than a client waits. They go on, and the model asks again."""
 
 import asyncio
 import secrets
@@ -19,7 +19,8 @@ MAX_FINISHED = 100
 @dataclass
 class _Job:
     task: asyncio.Task[CallToolResult] = field(init=False)
-    output: Callable[[], str] = str
+    # Only commands and cells have it, and only they can be stopped.
+    output: Callable[[], str] | None = None
 
 
 _CURRENT = ContextVar[_Job]("job")
@@ -63,9 +64,9 @@ class Jobs:
         return self._reply(job.strip(), found)
 
     async def stop(self, job: str) -> CallToolResult:
-        """Kill a command, or interrupt a cell, that was still running."""
+        """Kill a command, or interrupt a cell, that was still running. No other call stops."""
         found = self._find(job)
-        if not found.task.cancelling():
+        if found.output and not found.task.cancelling():
             found.task.cancel()
         return await self.wait(job)
 
@@ -75,8 +76,8 @@ class Jobs:
         elif job.task.done():
             return job.task.result()
         else:
-            note = f"[Still running. Call wait with job={handle} for the result, or stop.]"
-        return said("\n".join(filter(None, (job.output(), note))))
+            note = f"[Still running. Call wait with job={handle} for the result.]"
+        return said("\n".join(filter(None, (job.output and job.output(), note))))
 
     def _find(self, handle: str) -> _Job:
         if job := self._jobs.get(handle.strip()):

@@ -198,24 +198,24 @@ class Session:
             await held.box._renew_lease(LEASE_SECONDS)
 
     async def _wake(self, held: _Held) -> None:
-        if held.box.info.state == "suspended":
-            await self._require_room(1, besides=held)
+        await self._require_room(1, besides=held)
+        if (await held.box.refresh()).state == "suspended":
             await held.box.resume()
 
     async def _require_room(self, count: int, besides: _Held | None = None) -> None:
         """Suspended ones do not count, or conversations that are over would keep new ones out."""
 
-        def awake() -> int:
+        def awake() -> list[_Held]:
             others = (held for held in self._held.values() if held is not besides)
-            return sum(held.box.info.state != "suspended" for held in others)
+            return [held for held in others if held.box.info.state != "suspended"]
 
-        if awake() + count > self._max_sandboxes:
-            await self._refresh(list(self._held.values()))
-        if awake() + count > self._max_sandboxes:
+        if len(awake()) + count > self._max_sandboxes:
+            await self._refresh(awake())
+        if len(awake()) + count > self._max_sandboxes:
             raise errors.LimitExceededError(
-                f"The limit is {self._max_sandboxes} sandboxes awake, and {awake()} are, in all "
-                "conversations. Delete one of yours, or try again when an idle one has been "
-                "suspended."
+                f"The limit is {self._max_sandboxes} sandboxes awake, and {len(awake())} are, "
+                "in all conversations. Delete one of yours, or try again when an idle one has "
+                "been suspended."
             )
 
     async def _refresh(self, some: list[_Held]) -> None:

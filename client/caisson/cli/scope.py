@@ -40,7 +40,9 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.option("--max-cpus", type=click.IntRange(0), metavar="N", help="The most CPUs in use.")
 @click.option("--max-memory", metavar="SIZE", callback=_size, help="The most memory in use.")
 @click.option("--max-storage", metavar="SIZE", callback=_size, help="The most storage, such as 1T.")
-@click.option("--clear-quota", is_flag=True, help="Remove the other --max limits.")
+@click.option("--default-lifetime", type=options.DURATION, help="For sandboxes that name none.")
+@click.option("--max-lifetime", type=options.DURATION, help="The longest that a sandbox lasts.")
+@click.option("--clear-quota", is_flag=True, help="Remove the other --max limits and lifetimes.")
 @click.option("--api-rate", metavar="N/PERIOD", help="The most API calls, such as 100/s, or off.")
 def set_(
     path: str,
@@ -56,6 +58,8 @@ def set_(
     max_cpus: int | None,
     max_memory: int | None,
     max_storage: int | None,
+    default_lifetime: float | None,
+    max_lifetime: float | None,
     api_rate: str | None,
     **flags: bool,
 ) -> None:
@@ -73,6 +77,8 @@ def set_(
         raise click.UsageError("A ceiling allows only what it names. Add --allow '*' or others.")
     if api_rate is not None and not api_rate.strip():
         raise click.UsageError("--api-rate is empty. Write a rate such as 100/s, or off.")
+    if 0 in (default_lifetime, max_lifetime):
+        raise click.UsageError("A scope's lifetime must be above zero. --clear-quota removes it.")
     has_ceiling = no_network or allow or policy is not None
     limit = Limit(secret=secret, per_sandbox=per_sandbox, rate=rate or "", budget=budget)
     changed = Client.default().scopes.set(
@@ -84,13 +90,16 @@ def set_(
         clear_limits=flags["clear_limits"],
         reset_uses=flags["reset_uses"],
     )
-    if flags["clear_quota"] or {max_sandboxes, max_cpus, max_memory, max_storage} != {None}:
+    quota = {max_sandboxes, max_cpus, max_memory, max_storage, default_lifetime, max_lifetime}
+    if flags["clear_quota"] or quota != {None}:
         Client.default().quotas.set(
             changed.path,
             sandboxes=max_sandboxes,
             cpus=max_cpus,
             memory=max_memory,
             storage=max_storage,
+            default_lifetime=default_lifetime,
+            max_lifetime=max_lifetime,
             clear=flags["clear_quota"],
         )
     output.print_line(changed.path or "/")
@@ -138,8 +147,13 @@ def inspect(path: str | None, as_json: bool) -> None:
         output.print_json(found)
         return
     output.print_line(f"Scope {found.path or '/'}")
-    sandboxes, cpus, memory, storage = holdings_text(Client.default().quotas.usage(found.path))
+    usage = Client.default().quotas.usage(found.path)
+    sandboxes, cpus, memory, storage = holdings_text(usage)
     output.print_line(f"Sandboxes {sandboxes}, CPUs {cpus}, memory {memory}, storage {storage}")
+    if seconds := usage.effective_quota.default_lifetime_seconds:
+        output.print_line(f"Default lifetime {output.duration_text(seconds)}")
+    if seconds := usage.effective_quota.max_lifetime_seconds:
+        output.print_line(f"Longest lifetime {output.duration_text(seconds)}")
     if found.api_rate:
         output.print_line(f"API rate {found.api_rate}")
     if found.limits:

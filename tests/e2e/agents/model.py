@@ -1,5 +1,6 @@
 """MCP's official client, connected to a real `caisson mcp`, behind blocking calls."""
 
+import re
 import secrets
 from contextlib import contextmanager
 from functools import partial
@@ -18,17 +19,28 @@ class Model:
     def __init__(self, product, portal, client, label):
         self._product, self._portal, self._label = product, portal, label
         self.client = client
+        self._sandbox = ""
+
+    def create(self):
+        """Later calls go to this sandbox, unless they name another."""
+        self._sandbox = re.search(r"box-\w+", self.says("create_sandbox"))[0]
+        return self._sandbox
 
     def tools(self):
         return {tool.name: tool for tool in self._portal.call(self.client.list_tools).tools}
 
     def start(self, tool, on_progress=None, **arguments):
         """A future of the reply. Cancelling it cancels the request."""
+        if tool not in ("create_sandbox", "wait", "stop"):
+            arguments = {"sandbox": self._sandbox or self.create(), **arguments}
         call = partial(self.client.call_tool, tool, arguments, progress_callback=on_progress)
         return self._portal.start_task_soon(call)
 
     def reply(self, tool, **arguments):
-        return self.start(tool, **arguments).result()
+        reply = self.start(tool, **arguments).result()
+        while job := re.search(r"Still running.*(job-\w+)", text_of(reply)):
+            reply = self.start("wait", job=job[1]).result()
+        return reply
 
     def says(self, tool, **arguments):
         reply = self.reply(tool, **arguments)

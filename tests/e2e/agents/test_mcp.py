@@ -28,8 +28,9 @@ def policy_file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(product, policy_file):
     rights = ("--policy", policy_file, "--allow", "git.test", "--secret", "GIT_TOKEN")
-    with connected(product, *rights, "--max-output", MAX_OUTPUT, "--max-sandboxes", 3) as shared:
-        # Before `main` exists, so that every sandbox is made after the edit.
+    limits = ("--max-output", MAX_OUTPUT, "--max-sandboxes", 3, "--max-wait", "10m")
+    with connected(product, *rights, *limits) as shared:
+        # Before any sandbox exists, so that every sandbox is made after the edit.
         policy_file.write_text('allow = ["api.test", "docs.test"]\n')
         yield shared
 
@@ -40,10 +41,10 @@ def test_the_tools_say_what_is_allowed_and_take_no_rights(model):
         assert "only api.test, git.test." in text and "$GIT_TOKEN" in text
     assert {name for tool in tools.values() for name in tool.input_schema["properties"]} == {
         *("command", "cwd", "code", "timeout_seconds", "sandbox", "snapshot", "name", "count"),
-        *("path", "first_line", "content", "encoding", "old_text", "new_text", "depth"),
+        *("path", "first_line", "content", "encoding", "old_text", "new_text", "depth", "job"),
     }
     reading = {name for name, tool in tools.items() if tool.annotations.read_only_hint}
-    assert reading == {"read_file", "list_files", "list_sandboxes"}
+    assert reading == {"read_file", "list_files", "list_sandboxes", "wait"}
 
 
 def test_commands(model):
@@ -150,11 +151,12 @@ def test_a_long_file_is_read_in_pages(model):
 def test_forks_and_snapshots(model):
     model.says("run_code", code="state = 'first'")
     model.says("snapshot", name="start")
-    (fork,) = re.findall(r"fork-\d+", model.says("fork"))
+    (fork,) = re.findall(r"box-\w+", model.says("fork"))
     model.says("run_code", code="state += ', forked'", sandbox=fork)
     model.says("snapshot", name="better", sandbox=fork)
     assert model.says("run_code", code="print(state)") == "first"
-    assert model.says("list_sandboxes") == f"main (snapshots: start)\n{fork} (snapshots: better)"
+    listing = rf"box-\w+ \(snapshots: start\)\n{fork} \(snapshots: better\)"
+    assert re.fullmatch(listing, model.says("list_sandboxes"))
     assert "limit is 3" in model.refusal("fork", count=2)
 
     copy, main = model.sandboxes()
@@ -197,20 +199,27 @@ def test_ids_mean_nothing_to_the_tools(model, product):
     snapshot = main.snapshot("operators", temporary=True)
     for name in (snapshot.id, snapshot.name):
         assert "No snapshot is named" in model.refusal("rollback", snapshot=name)
-    assert "No sandbox is named" in model.refusal("run_command", command="true", sandbox=main.id)
-    assert "No sandbox is named" in model.refusal("delete_sandbox", sandbox=main.id)
+    assert "has that handle" in model.refusal("run_command", command="true", sandbox=main.id)
+    assert "has that handle" in model.refusal("delete_sandbox", sandbox=main.id)
     # The control: the same key can use that id.
     assert product.cli("exec", main.id, "--", "echo", "in").stdout == "in\n"
 
 
 def test_an_older_client_and_the_end_of_its_sandboxes(product):
-    with connected(product, "--template", "base", mode="legacy") as model:
+    with connected(product, "--template", "base", "--max-wait", 1, mode="legacy") as model:
         assert "There is no network." in model.client.instructions
         assert not model.sandboxes()
         model.run("touch old")
         model.sandboxes()[0].delete()
         assert "has ended" in model.refusal("run_command", command="ls")
-        assert model.run("ls") == ""
+        model.create()
+        assert model.run("sleep 2; ls") == ""
+        slow = text_of(model.start("run_command", command="echo begun; sleep 603").result())
+        job, count = re.search(r"job-\w+", slow)[0], "pgrep -cfx 'sleep 603' || true"
+        wait_for(lambda: "begun" in text_of(model.start("wait", job=job).result()), "its output")
+        wait_for(lambda: model.run(count) == "1", "the command")
+        assert model.says("stop", job=job) == "begun\n[Stopped]"
+        wait_for(lambda: model.run(count) == "0", "the command to end", 120)
         assert "ipykernel" in model.refusal("run_code", code="1")
         model.says("snapshot", name="kept")
         (box,) = model.sandboxes()

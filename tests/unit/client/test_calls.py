@@ -158,11 +158,12 @@ def test_a_removal_whose_answer_was_lost_succeeds(server):
 
 def test_calls_share_one_connection(server):
     server.on(START, server.process(b"hi"))
+    server.on("PUT /v1/sandboxes/box1/lease", server.reply())
     with Sandbox.create() as box:
         box.run("a")
         box.run("b")
     Sandbox.create()
-    assert len(server.received) == 5
+    assert len(server.received) == 6
     assert len({request.port for request in server.received}) == 1
 
 

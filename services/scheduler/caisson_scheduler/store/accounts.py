@@ -11,7 +11,11 @@ from caisson_proto.api.v1.quota_pb2 import Quota
 from caisson_scheduler.metering import Reading
 from caisson_scheduler.shapes import Size
 
-_RESOURCES = ("sandboxes", "cpus", "memory_mib", "storage_mib")
+# The column of each of a quota's fields.
+_COLUMNS = {
+    **{name: f"max_{name}" for name in ("sandboxes", "cpus", "memory_mib", "storage_mib")},
+    **{name: name for name in ("default_lifetime_seconds", "max_lifetime_seconds")},
+}
 
 
 class Account(NamedTuple):
@@ -25,7 +29,7 @@ def _reading(row: asyncpg.Record) -> Reading:
 
 
 def _quota(row: asyncpg.Record) -> Quota:
-    return Quota(**{name: row[f"max_{name}"] for name in _RESOURCES})
+    return Quota(**{name: row[column] for name, column in _COLUMNS.items()})
 
 
 def _parse(row: asyncpg.Record) -> Account:
@@ -44,15 +48,15 @@ async def check_sandbox(connection: Connection, scope: str, size: Size) -> None:
 
 
 async def set_quota(connection: Connection, scope: str, quota: Quota, clear: bool) -> Quota:
-    limits = (getattr(quota, name) if quota.HasField(name) else None for name in _RESOURCES)  # type: ignore[arg-type]
+    limits = (getattr(quota, name) if quota.HasField(name) else None for name in _COLUMNS)  # type: ignore[arg-type]
     merged = ", ".join(
-        f"max_{name} = coalesce(excluded.max_{name}, CASE WHEN NOT $2 THEN a.max_{name} END)"
-        for name in _RESOURCES
+        f"{column} = coalesce(excluded.{column}, CASE WHEN NOT $2 THEN a.{column} END)"
+        for column in _COLUMNS.values()
     )
     (row,) = await connection.fetch(
-        f"""INSERT INTO accounts AS a
-            (scope, max_sandboxes, max_cpus, max_memory_mib, max_storage_mib)
-        VALUES ($1, $3, $4, $5, $6) ON CONFLICT (scope) DO UPDATE SET {merged} RETURNING *""",
+        f"""INSERT INTO accounts AS a (scope, {", ".join(_COLUMNS.values())})
+        VALUES ($1, $3, $4, $5, $6, $7, $8)
+        ON CONFLICT (scope) DO UPDATE SET {merged} RETURNING *""",
         *(scope, clear, *limits),
     )
     return _quota(row)
@@ -74,8 +78,12 @@ async def page(connection: Connection, scope: str, start: str, limit: int) -> li
 
 
 async def effective_quotas(connection: Connection, scopes: Sequence[str]) -> list[Quota]:
-    """For each scope, the least of each limit that is set on it or above it."""
-    least = ", ".join(f"min(max_{name}) AS max_{name}" for name in _RESOURCES)
+    """For each scope, the least of each limit on it or above it, and the nearest default."""
+    nearest = "(array_remove(array_agg({0} ORDER BY scope DESC), NULL))[1] AS {0}"
+    least = ", ".join(
+        ("min({0}) AS {0}" if column.startswith("max_") else nearest).format(column)
+        for column in _COLUMNS.values()
+    )
     rows = await connection.fetch(
         f"""SELECT q.* FROM unnest($1::text[]) WITH ORDINALITY AS wanted (path, place),
             LATERAL (SELECT {least} FROM accounts WHERE scope = ANY(lineage(path))) q

@@ -60,13 +60,14 @@ async def handle(call: Call, sandbox: pb.Sandbox) -> dict[str, Any]:
 def _end(sandbox: pb.Sandbox) -> datetime:
     if sandbox.state == pb.SANDBOX_STATE_SUSPENDED:
         return moment(sandbox.update_time)
-    lifetime = timedelta(seconds=sandbox.timers.lifetime_seconds) or _NEVER
-    end = moment(sandbox.create_time) + lifetime
+    mortal = sandbox.HasField("end_time")
+    end = moment(sandbox.end_time) if mortal else moment(sandbox.create_time) + _NEVER
     return min(end, moment(sandbox.deadline)) if sandbox.HasField("deadline") else end
 
 
 def summary(sandbox: pb.Sandbox) -> dict[str, Any]:
-    retained = sandbox.state == pb.SANDBOX_STATE_SUSPENDED and sandbox.HasField("deadline")
+    ends = [getattr(sandbox, name) for name in ("deadline", "end_time") if sandbox.HasField(name)]
+    retained = sandbox.state == pb.SANDBOX_STATE_SUSPENDED and ends
     return _identity(sandbox) | {
         "state": STATES[sandbox.state],
         "startedAt": sandbox.create_time.ToJsonString(),
@@ -76,7 +77,7 @@ def summary(sandbox: pb.Sandbox) -> dict[str, Any]:
         "diskSizeMB": sandbox.shape.disk_mib,
         "metadata": dict(sandbox.labels),
         "pausedRetentionSeconds": sandbox.timers.retention_seconds or None,
-        "expiresAt": sandbox.deadline.ToJsonString() if retained else None,
+        "expiresAt": min(ends, key=moment).ToJsonString() if retained else None,
         "volumeMounts": [{"name": mount.volume, "path": mount.path} for mount in sandbox.volumes],
     }
 
