@@ -116,7 +116,7 @@ def test_the_plots_follow_the_guests_load(box, admin):
 
 def test_a_port_opens_on_another_origin(box, admin):
     box.files.write("site/index.html", "<title>guest</title>served by the guest")
-    server = box.processes.start("python3 -m http.server -d site", drop_unread_output=True)
+    server = box.processes.start("python3 -m http.server -d site")
     box.run("until curl -s localhost:8000; do sleep 1; done", timeout=120, check=True)
     admin.go(f"sandboxes/{box.id}")
     admin.choose("Open port")
