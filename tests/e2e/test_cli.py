@@ -64,7 +64,7 @@ def test_a_signal_reaches_the_command(installation, number):
     ) as child:
         assert child.stdout.readline() == b"ready\n"
         (running,) = Sandbox.list(labels={"run": number.name})
-        assert running.info.timers.lifetime_seconds
+        assert running.info.lease_seconds
         child.send_signal(number)
         assert (child.stdout.read(), child.wait()) == (b"caught\n", 9)
     assert states(number.name) == ["deleted"]

@@ -22,6 +22,7 @@ SECTIONS = {
         "cp": ("caisson.cli.copy:cp", "Copy a file or folder into or out of a sandbox"),
         "forward": ("caisson.cli.ports:forward", "Reach a sandbox's TCP port from this machine"),
         "url": ("caisson.cli.ports:url", "Print a link to a web server in a sandbox"),
+        "link": ("caisson.cli.ports:link", "List and revoke those links"),
         "ls": ("caisson.cli.listing:ls", "List sandboxes"),
         "inspect": ("caisson.cli.sandboxes:inspect", "Describe a sandbox"),
         "events": ("caisson.cli.sandboxes:events", "Show changes to sandboxes"),

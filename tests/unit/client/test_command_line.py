@@ -1,13 +1,11 @@
 import json
 import subprocess
 import sys
-import threading
 
 import pytest
 from click.testing import CliRunner
 
-from caisson.cli import COMMANDS, caisson, lease
-from caisson.cli.signals import Signals
+from caisson.cli import COMMANDS, caisson
 
 ESCAPE = "a\x1b]0;title\x07\x9b2J\r\u202eb"
 
@@ -119,19 +117,6 @@ def test_exec_leaves_the_commands_options_to_the_command(server, typed):
     assert invoke("exec", *typed.split()).exit_code == 0
     (start,) = server.saw("POST /v1/sandboxes/box1/processes")
     assert start.json["command"] == {"argv": ["grep", "-w", "-t", "x", "--", "-h"], "user": "root"}
-
-
-def test_runs_sandbox_has_a_lifetime_that_is_pushed_back(server, monkeypatch):
-    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.01)
-    renewed = threading.Event()
-    server.on(
-        "PATCH /v1/sandboxes/box1", lambda handler: (server.sandbox()(handler), renewed.set())
-    )
-    with lease.leased_sandbox({"lifetime": None}, Signals()):
-        assert renewed.wait(60)
-    first, second = (each.json["timers"]["lifetime_seconds"] for each in server.received[:2])
-    assert lease.LEASE_SECONDS == first < second
-    assert server.saw("DELETE /v1/sandboxes/box1")
 
 
 def test_cp_follows_no_link_that_it_was_not_told_of(server, tmp_path):
