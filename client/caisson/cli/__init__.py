@@ -18,6 +18,7 @@ SECTIONS = {
         "exec": ("caisson.cli.execute:exec_", "Run a command in a sandbox"),
         "shell": ("caisson.cli.execute:shell", "Open a shell in a sandbox"),
         "ps": ("caisson.cli.processes:ps", "List the commands running in a sandbox"),
+        "logs": ("caisson.cli.processes:logs", "Show the output of commands so far"),
         "attach": ("caisson.cli.processes:attach", "Follow the output of a detached command"),
         "cp": ("caisson.cli.copy:cp", "Copy a file or folder into or out of a sandbox"),
         "forward": ("caisson.cli.ports:forward", "Reach a sandbox's TCP port from this machine"),
