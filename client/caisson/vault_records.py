@@ -110,6 +110,9 @@ class AuditRecord:
     secrets: list[str]
     trace_id: str
     count: int
+    since: datetime | None
+    """In a summary of removed records, the time of the first. `until` is that of the last."""
+    until: datetime | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -104,6 +104,13 @@ class Vault:
         async with self.ReadAudit(**fields) as pages:
             return [record async for page in pages for record in page.records]
 
+    async def trimmed(self, enough):
+        """The records, once the vault has removed enough of them."""
+        async with asyncio.timeout(30):
+            while not enough(await self.records()):
+                await asyncio.sleep(0.05)
+        return await self.records()
+
 
 def request_record(sandbox_id="box", **fields):
     usual = {

@@ -1,4 +1,4 @@
-"""`client.scopes`: ceilings and limits on the tree of scopes."""
+"""`client.scopes`: the tree of scopes, and its ceilings and limits."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,12 @@ from caisson_proto.api.v1.policy_pb2 import Policy
 
 
 class AsyncScopes(AsyncResource):
+    async def create(self, path: str) -> Scope:
+        """Makes a scope below one that exists, or returns it if it is there already."""
+        request = pb.CreateScopeRequest(scope=arguments.scope(path))
+        reply = await self._transport.call(request, pb.CreateScopeResponse, repeatable=True)
+        return to_record(Scope, reply.scope)
+
     async def set(
         self,
         path: str,
@@ -58,7 +64,7 @@ class AsyncScopes(AsyncResource):
         await self._transport.call(request, pb.DeleteScopeResponse)
 
     async def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Scope]:
-        """The scopes that have been set, at or below one, by path."""
+        """The scopes that have been created or set, at or below one, by path."""
         request = pb.ListScopesRequest(scope=arguments.scope(scope))
         found = await self._transport.collect(
             request, pb.ListScopesResponse, lambda page: page.scopes, limit

@@ -1,5 +1,5 @@
 # Generated from _async/scopes.py by tools/sync_sdk.py. Do not edit.
-"""`client.scopes`: ceilings and limits on the tree of scopes."""
+"""`client.scopes`: the tree of scopes, and its ceilings and limits."""
 
 from collections.abc import Iterable
 
@@ -13,6 +13,12 @@ from caisson_proto.api.v1.policy_pb2 import Policy
 
 
 class Scopes(Resource):
+    def create(self, path: str) -> Scope:
+        """Makes a scope below one that exists, or returns it if it is there already."""
+        request = pb.CreateScopeRequest(scope=arguments.scope(path))
+        reply = self._transport.call(request, pb.CreateScopeResponse, repeatable=True)
+        return to_record(Scope, reply.scope)
+
     def set(
         self,
         path: str,
@@ -59,7 +65,7 @@ class Scopes(Resource):
         self._transport.call(request, pb.DeleteScopeResponse)
 
     def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Scope]:
-        """The scopes that have been set, at or below one, by path."""
+        """The scopes that have been created or set, at or below one, by path."""
         request = pb.ListScopesRequest(scope=arguments.scope(scope))
         found = self._transport.collect(
             request, pb.ListScopesResponse, lambda page: page.scopes, limit

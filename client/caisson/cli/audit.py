@@ -100,7 +100,7 @@ def _what(record: AuditRecord) -> list[str]:
         host += f":{record.port}"
     if record.kind == "request":
         return [record.method, f"{record.protocol or 'https'}://{host}{record.path}"]
-    return [record.kind, record.protocol, host]
+    return [record.action or record.kind, record.protocol, host]
 
 
 def _line(record: AuditRecord) -> str:

@@ -25,6 +25,7 @@ from caisson_netgw.upstream.dialer import Dialer
 from caisson_netgw.vault.audit import AuditLog
 from caisson_netgw.vault.certificates import Certificates
 from caisson_netgw.vault.courier import Courier
+from caisson_netgw.vault.spool import Spool
 from caisson_netgw.vault.watch import watch_rights
 from caisson_proto.netgw.v1.network_pb2 import GetTrustResponse
 from caisson_proto.vault.v1.gateway_pb2 import GetAuthorityRequest, WatchRightsResponse
@@ -92,10 +93,11 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
     """Does not wait for the vault."""
     worker_id = settings.worker_id
     dialer = Dialer(settings.netgw)
-    with closing(NameStore(settings.home.state("netgw"))) as names:
+    state = settings.home.state("netgw")
+    with closing(NameStore(state)) as names, closing(Spool(state / "audit")) as spool:
         async with Member(settings, "netgw").dial("vault") as channel, Tasks() as tasks:
             vault = GatewayServiceStub(channel)
-            audit_log = AuditLog(Courier(vault, tasks), worker_id)
+            audit_log = AuditLog(Courier(vault, tasks), spool, worker_id)
             certificates = Certificates(vault, worker_id)
             gateway = Gateway(
                 Worker(
@@ -105,6 +107,7 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
             if settings.cluster.enabled:
                 tasks.every(_LEASE_CHECK_SECONDS, partial(gateway.obey, Lease(settings.home)))
             tasks.every(0, audit_log.run)
+            tasks.every(1, spool.sync)
             tasks.every(1, lambda: watch_rights(vault, worker_id, gateway.rights_changed))
             tasks.every(_RENEWAL_CHECK_SECONDS, certificates.renew)
             with reporting(gateway.census):

@@ -7,7 +7,7 @@ all replicas' changes in order, and a version of the whole state.
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -17,9 +17,9 @@ from caisson_lib.tracing import current_trace_id
 from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AUDIT_OUTCOME_ALLOWED, AuditRecord
 from caisson_vault.anchor import Anchor
 from caisson_vault.chain import Chain, Position
-from caisson_vault.ledger import MeterKey
-from caisson_vault.limits import Meter
+from caisson_vault.ledger import Entries
 from caisson_vault.store import audit as store
+from caisson_vault.store import audit_gaps
 from caisson_vault.tally import ALTERATIONS, tally
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class AuditLog:
             yield change
             if not change.records:
                 return
-            head = await self.append(connection, head, change.records, {})
+            head = await self.append(connection, head, change.records, Entries({}, {}))
         self.anchor.advance(head)
         tally(change.records)
 
@@ -86,9 +86,11 @@ class AuditLog:
         return Position(max(head.sequence, newest, anchor.sequence), os.urandom(32))
 
     async def holds(self, connection: Connection, position: Position) -> bool:
-        """Whether the log passes through a position, or did before its records expired."""
+        """Whether the log passes through a position, or did before its records were removed."""
         if await store.link_at(connection, position.sequence) == position.link:
             return True
+        if gap := await audit_gaps.covering(connection, position.sequence):
+            return self.chain.is_genuine(gap)
         start, seal = await store.end(connection, "start")
         return start.sequence >= position.sequence and self.chain.is_sealed("start", start, seal)
 
@@ -97,20 +99,20 @@ class AuditLog:
         connection: Connection,
         head: Position,
         records: Sequence[AuditRecord],
-        meters: Mapping[MeterKey, Meter],
+        entries: Entries,
     ) -> Position:
-        """Writes records and meters under the lock, and gives the new head."""
+        """Writes records and entries under the lock, and gives the new head."""
         rows = self.chain.extend(head, records)
         new = Position(rows[-1].sequence, rows[-1].link)
-        await store.append(connection, None, new, self.chain.seal("head", new), rows, meters)
+        await store.append(connection, None, new, self.chain.seal("head", new), rows, entries)
         return new
 
     async def append_unless_moved(
-        self, head: Position, records: Sequence[AuditRecord], meters: Mapping[MeterKey, Meter]
+        self, head: Position, records: Sequence[AuditRecord], entries: Entries
     ) -> Position | None:
         """Commits in one round trip. Writes nothing, and gives None, if the head is elsewhere."""
         rows = self.chain.extend(head, records)
         new = Position(rows[-1].sequence, rows[-1].link)
         async with self.database.connection() as connection:
             seal = self.chain.seal("head", new)
-            return new if await store.append(connection, head, new, seal, rows, meters) else None
+            return new if await store.append(connection, head, new, seal, rows, entries) else None

@@ -17,9 +17,10 @@ from caisson_proto.api.v1.audit_pb2 import (
 )
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.audit_query import Query
-from caisson_vault.chain import Position, missing
+from caisson_vault.chain import Position, Row, end_of, missing
 from caisson_vault.paging import DEFAULT_PAGE_SIZE, MAX_PAGE_BYTES, make_token, read_number
 from caisson_vault.store import audit as store
+from caisson_vault.store import audit_gaps
 
 _PAGE = 500
 _FOLLOW_SECONDS = 0.2
@@ -109,6 +110,15 @@ class AuditReader:
         result.intact = not result.problem
         return result
 
+    async def _position_at(self, connection: Connection, sequence: int) -> Position | None:
+        """Or the end of the gap that the record is in."""
+        if (link := await store.link_at(connection, sequence)) is not None:
+            return Position(sequence, link)
+        gap = await audit_gaps.covering(connection, sequence)
+        if gap and (gap.last.sequence == sequence or self._log.chain.is_genuine(gap)):
+            return gap.last
+        return None
+
     async def _walk(
         self, connection: Connection, scope: str, anchor: Position, result: VerifyAuditResponse
     ) -> str | None:
@@ -117,20 +127,20 @@ class AuditReader:
         if not chain.is_sealed("start", position, seal):
             return "The start of the log was moved."
         if result.next_after > position.sequence:
-            link = await store.link_at(connection, result.next_after)
-            if link is None:
+            resumed = await self._position_at(connection, result.next_after)
+            if resumed is None:
                 return missing(result.next_after, result.next_after)
-            position = Position(result.next_after, link)
+            position = resumed
         elif await store.any_up_to(connection, position.sequence):
             return "Records were added before the start of the log."
         stop = position.sequence + VERIFY_STRETCH
-        while rows := await store.rows(connection, position.sequence, _PAGE):
+        while rows := await store.steps(connection, position.sequence, _PAGE):
             for row in rows:
-                result.next_after = row.sequence
+                result.next_after = end_of(row).sequence
                 if fault := chain.fault(position, row):
                     return fault
-                position = Position(row.sequence, row.link)
-                result.records += within(row.scope, scope)
+                position = end_of(row)
+                result.records += isinstance(row, Row) and within(row.scope, scope)
             if position.sequence >= stop:
                 result.done = False
                 return None

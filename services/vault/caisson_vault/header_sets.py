@@ -11,7 +11,7 @@ import secrets
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.policy import SecretBinding
-from caisson_lib.scopes import requested_scope
+from caisson_lib.scopes import requested_scope, tenant_of
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.secret_pb2 import AttachedHeader, Binding, CreateHeaderSetRequest, Secret
 from caisson_vault.audit_log import AuditLog
@@ -19,11 +19,14 @@ from caisson_vault.keyring import Keyring
 from caisson_vault.secrets import parse_value, seal
 from caisson_vault.store import secrets as store
 from caisson_vault.summaries import summarise_binding
+from caisson_vault.tenant_bounds import require_room
 
 _MAX_BYTES = 64 << 10
 # A create may wait this long for its template before it is granted the set.
 _GRACE_SECONDS = 3600
 _CREDENTIAL = re.compile(r"auth|cookie|credential|key|passw|secret|session|signature|token", re.I)
+# They are bounded apart, so that they never take the room of an admin's secrets.
+_MEMBERS_PER_SECRET = 10
 _SHORTEST = 8
 _SCHEME = re.compile(r"(?:Basic|Bearer|Token) +(?=\S)", re.I)
 
@@ -48,7 +51,11 @@ def _parse(header: AttachedHeader) -> tuple[Binding, bytes]:
 
 
 async def create(
-    log: AuditLog, keyring: Keyring, caller: Caller, request: CreateHeaderSetRequest
+    log: AuditLog,
+    keyring: Keyring,
+    caller: Caller,
+    request: CreateHeaderSetRequest,
+    max_secrets: int,
 ) -> str:
     scope = requested_scope(request.scope, caller.scope)
     if request.ByteSize() > _MAX_BYTES:
@@ -62,6 +69,9 @@ async def create(
             name = f"{store.MEMBER_PREFIX}{set_id}.{number:02}"
             change.record("secret.set", scope, name, summarise_binding(binding))
             await seal(change, keyring, Secret(name=name, scope=scope, binding=binding), value)
+        count = await store.count(change.connection, tenant_of(scope), members=True)
+        cure = "Wait for unused ones to be erased, or have the operator raise vault.max_secrets"
+        require_room(scope, count, max_secrets * _MEMBERS_PER_SECRET, "stored headers", cure)
     return set_id
 
 

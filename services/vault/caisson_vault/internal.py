@@ -16,12 +16,14 @@ from caisson_vault.changes import Changes
 from caisson_vault.grants import Grants
 from caisson_vault.keys import Keys
 from caisson_vault.recorder import Recorder
+from caisson_vault.scopes import Scopes
 from caisson_vault.tickets import LIFETIME_SECONDS, Tickets
 
 
 @dataclass
 class AuthenticationServicer:
     keys: Keys
+    scopes: Scopes
     tickets: Tickets
     database: Database
     token_key: bytes = field(repr=False)
@@ -40,6 +42,11 @@ class AuthenticationServicer:
         self, request: authentication.SpendCallsRequest
     ) -> authentication.SpendCallsResponse:
         return await spend_calls(self.database, request.scope, request.count)
+
+    async def FindScope(
+        self, request: authentication.FindScopeRequest
+    ) -> authentication.FindScopeResponse:
+        return await self.scopes.find(request)
 
     async def IssueRootKey(
         self, request: authentication.IssueRootKeyRequest

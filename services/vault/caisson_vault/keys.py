@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
-from caisson_lib.scopes import lineage, requested_scope, within
+from caisson_lib.scopes import lineage, requested_scope, tenant_of, within
 from caisson_proto.api.v1 import key_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE, Role
@@ -15,6 +15,7 @@ from caisson_vault.audit_log import AuditLog, Change
 from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
 from caisson_vault.store import call_meters
 from caisson_vault.store import keys as store
+from caisson_vault.tenant_bounds import require_room
 
 _TOKEN = re.compile(r"(?:caisson|e2b)_([0-9a-f]{40})")
 
@@ -32,8 +33,9 @@ def _objection(key: key_pb2.Key) -> str | None:
 
 
 class Keys:
-    def __init__(self, log: AuditLog) -> None:
+    def __init__(self, log: AuditLog, bound: int) -> None:
         self._log = log
+        self._bound = bound
 
     async def authenticate(self, token: str) -> Caller:
         if match := _TOKEN.fullmatch(token.strip()):
@@ -76,7 +78,15 @@ class Keys:
                     raise CaissonError(Reason.UNAUTHENTICATED, objection)
                 if issuer.HasField("expire_time"):
                     ends.append(issuer.expire_time.ToDatetime(UTC))
+            await self._make_room(change.connection, key.scope)
             return await _issue(change, key, min(ends, default=None))
+
+    async def _make_room(self, connection: Connection, scope: str) -> None:
+        count = await store.count(connection, tenant_of(scope)) + 1
+        if 0 < self._bound < count:
+            count -= await store.forget_ended(connection, tenant_of(scope), count - self._bound)
+        cure = "Revoke some, or have the operator raise vault.max_keys"
+        require_room(scope, count, self._bound, "keys", cure)
 
     async def page(
         self, caller: Caller, request: key_pb2.ListKeysRequest

@@ -4,7 +4,8 @@ A ledger holds what the database held at one position of the audit chain, for th
 have been added to it, and stays true for as long as only its own verdicts are committed.
 """
 
-from collections.abc import Iterable, Mapping
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,15 @@ from caisson_vault.limits import Bound, Meter, spend
 
 # The id of a secret or limit, and the sandbox if that counts each on its own.
 MeterKey = tuple[int, str]
+# The ids of a worker and of one of its spools.
+SpoolKey = tuple[str, str]
+
+
+class Entries(NamedTuple):
+    """What is committed together with records."""
+
+    meters: dict[MeterKey, Meter]
+    delivered: dict[SpoolKey, int]
 
 
 class Charge(NamedTuple):
@@ -40,14 +50,24 @@ class Ledger:
         # None for a sandbox that is known to have no grant.
         self.accounts: dict[str, Account | None] = {}
         self.meters: dict[MeterKey, Meter] = {}
-        self._changed: dict[MeterKey, Meter] = {}
+        self.delivered: dict[SpoolKey, int] = {}
+        self._changed = Entries({}, {})
 
     def unknown(self, sandbox_ids: Iterable[str]) -> list[str]:
         return [sandbox_id for sandbox_id in sandbox_ids if sandbox_id not in self.accounts]
 
-    def take_changed(self) -> dict[MeterKey, Meter]:
-        changed, self._changed = self._changed, {}
+    def take_changed(self) -> Entries:
+        changed, self._changed = self._changed, Entries({}, {})
         return changed
+
+    def admit(
+        self, spool: SpoolKey, numbers: Sequence[int], records: Sequence[audit.AuditRecord]
+    ) -> Sequence[audit.AuditRecord]:
+        """Those of a spool's records that the log does not have yet."""
+        repeated = bisect_right(numbers, self.delivered[spool])
+        if repeated < len(numbers):
+            self.delivered[spool] = self._changed.delivered[spool] = numbers[-1]
+        return records[repeated:]
 
     def judge(
         self, use: gateway.SecretUse, now: float
@@ -78,7 +98,7 @@ class Ledger:
             )
             return _refused(record, audit.AUDIT_OUTCOME_LIMITED, excess.rule, reason), refusal
         for key in charges:
-            self._changed[key] = self.meters[key]
+            self._changed.meters[key] = self.meters[key]
         record.outcome = audit.AUDIT_OUTCOME_ALLOWED
         return record, None
 

@@ -11,6 +11,7 @@ from caisson_lib.cluster.member import Member
 from caisson_lib.database import database_url, open_database
 from caisson_lib.errors import CaissonError
 from caisson_lib.settings import Settings
+from caisson_lib.settings.vault import VaultSettings
 from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, join_pb2, key_pb2, scope_pb2, secret_pb2
 from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2, membership_pb2
@@ -33,10 +34,12 @@ from caisson_vault.rotation import finish_rotation
 from caisson_vault.scopes import Scopes
 from caisson_vault.secrets import Secrets
 from caisson_vault.tickets import Tickets
+from caisson_vault.trimmer import Trimmer
 from caisson_vault.unlock import unlock
 
 SCHEMA = "vault"
 MIGRATIONS = Path(__file__).parent / "migrations"
+TRIM_SECONDS = 5.0
 
 
 @asynccontextmanager
@@ -64,13 +67,16 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(3600, partial(erase_unused, log))
         if days := settings.vault.audit_retention_days:
             tasks.every(3600, partial(expire_records, log, days))
+        if bound := settings.vault.max_audit_records:
+            tasks.every(TRIM_SECONDS, Trimmer(log, bound).trim)
         members = Members(log, settings.cluster)
-        servicers = _servicers(log, members, keyring, authority, token_key, tasks)
+        servicers = _servicers(settings.vault, log, members, keyring, authority, token_key, tasks)
         await stack.enter_async_context(member.serve(servicers, members.vet))
         yield
 
 
 def _servicers(
+    settings: VaultSettings,
     log: AuditLog,
     members: Members,
     keyring: Keyring,
@@ -78,18 +84,20 @@ def _servicers(
     token_key: bytes,
     tasks: Tasks,
 ) -> dict[ServiceDescriptor, object]:
-    keys, grants, reader = Keys(log), Grants(log, keyring), AuditReader(log)
+    keys, grants, reader = Keys(log, settings.max_keys), Grants(log, keyring), AuditReader(log)
+    scopes, secrets = Scopes(log, settings.max_scopes), Secrets(log, keyring, settings.max_secrets)
     changes, recorder = Changes(log.database), Recorder(log)
     tasks.every(0.25, changes.listen)
+    tasks.every(3600, recorder.forget_old_spools)
     tasks.spawn(recorder.run())
     by_file = {
         key_pb2: public.KeyServicer(keys),
-        scope_pb2: public.ScopeServicer(Scopes(log)),
-        secret_pb2: public.SecretServicer(Secrets(log, keyring), log, keyring, tasks),
+        scope_pb2: public.ScopeServicer(scopes),
+        secret_pb2: public.SecretServicer(secrets, log, keyring, tasks),
         audit_pb2: public.AuditServicer(reader),
         advice_pb2: public.PolicyServicer(Advice(log.database, reader)),
         authentication_pb2: internal.AuthenticationServicer(
-            keys, Tickets(log.database), log.database, token_key
+            keys, scopes, Tickets(log.database), log.database, token_key
         ),
         join_pb2: members,
         membership_pb2: members,

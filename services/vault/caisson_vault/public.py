@@ -37,6 +37,12 @@ class KeyServicer:
 class ScopeServicer:
     scopes: Scopes
 
+    async def CreateScope(
+        self, request: scope_pb2.CreateScopeRequest
+    ) -> scope_pb2.CreateScopeResponse:
+        scope = await self.scopes.create(current_caller(), request.scope)
+        return scope_pb2.CreateScopeResponse(scope=scope)
+
     async def SetScope(self, request: scope_pb2.SetScopeRequest) -> scope_pb2.SetScopeResponse:
         return scope_pb2.SetScopeResponse(scope=await self.scopes.set(current_caller(), request))
 
@@ -70,7 +76,9 @@ class SecretServicer:
     async def CreateHeaderSet(
         self, request: secret_pb2.CreateHeaderSetRequest
     ) -> secret_pb2.CreateHeaderSetResponse:
-        set_id = await header_sets.create(self.log, self.keyring, current_caller(), request)
+        set_id = await header_sets.create(
+            self.log, self.keyring, current_caller(), request, self.secrets.bound
+        )
         return secret_pb2.CreateHeaderSetResponse(id=set_id)
 
     async def RotateSecret(

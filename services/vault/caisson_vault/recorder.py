@@ -3,12 +3,15 @@
 The usual case is one SQL statement: judge the uses against the ledger in memory, then write records
 and meters on condition that the audit head has not moved. Since every change moves the head, a
 write that succeeds was judged on the current state. If it has moved, lock it, read the state again
-and judge again. That keeps limits exact however many replicas there are.
+and judge again. That keeps limits exact however many replicas there are, and likewise keeps out
+records that a gateway sends again.
 """
 
 import asyncio
+import re
 import time
 from collections import deque
+from itertools import pairwise
 from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -22,7 +25,8 @@ from caisson_proto.vault.v1.gateway_pb2 import RecordEgressRequest, RecordEgress
 from caisson_vault.accounts import load_accounts
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.chain import Position
-from caisson_vault.ledger import Ledger
+from caisson_vault.ledger import Ledger, SpoolKey
+from caisson_vault.store import spools
 from caisson_vault.tally import tally
 
 MAX_BATCH = 4096
@@ -41,11 +45,16 @@ _FIELD_LIMITS = {
 }
 # A record of this size cannot pass the limits on the fields that a guest can make long.
 _PLAINLY_SMALL = 512
+_YEAR_9999 = 253_370_764_800
+_SPOOL_ID = re.compile(r"[0-9a-f]{32}")
 
 
 class _Call(NamedTuple):
     request: RecordEgressRequest
     sandbox_ids: set[str]
+    spool: SpoolKey | None
+    # The records' own, as committing overwrites them.
+    numbers: list[int]
     answer: asyncio.Future[RecordEgressResponse]
 
 
@@ -63,10 +72,17 @@ class Recorder:
             raise CaissonError(Reason.LIMIT_EXCEEDED, f"Send at most {MAX_BATCH} records a call.")
         if len(self._waiting) >= _MAX_WAITING_CALLS:
             raise CaissonError(Reason.UNAVAILABLE, "The audit log is behind. Try again.")
-        call = _Call(request, _prepare(request), asyncio.get_running_loop().create_future())
+        answer = asyncio.get_running_loop().create_future()
+        call = _Call(request, _prepare(request), *_place_in_spool(request), answer)
         self._waiting.append(call)
         self._arrived.set()
-        return await call.answer
+        response: RecordEgressResponse = await answer
+        await fault_point("vault.after_record")
+        return response
+
+    async def forget_old_spools(self) -> None:
+        async with self._log.database.connection() as connection:
+            await spools.forget_old(connection)
 
     async def run(self) -> None:
         while True:
@@ -96,10 +112,15 @@ class Recorder:
 
     async def _commit(self, calls: list[_Call]) -> list[RecordEgressResponse]:
         sandbox_ids = set().union(*(call.sandbox_ids for call in calls))
+        spool_keys = {call.spool for call in calls if call.spool}
         # The ledger runs ahead of the database from here on, so any failure must discard it.
         head, self._head = self._head, None
         await fault_point("vault.before_record")
-        if head and not self._ledger.unknown(sandbox_ids):
+        if (
+            head
+            and not self._ledger.unknown(sandbox_ids)
+            and spool_keys <= self._ledger.delivered.keys()
+        ):
             records, responses = self._judge(calls)
             changed = self._ledger.take_changed()
             # With nothing to write, nothing would show that the ledger is out of date.
@@ -113,6 +134,8 @@ class Recorder:
                 self._ledger = Ledger()
             if unknown := self._ledger.unknown(sandbox_ids):
                 await load_accounts(connection, self._ledger, unknown)
+            if unread := spool_keys - self._ledger.delivered.keys():
+                self._ledger.delivered |= await spools.delivered(connection, unread)
             records, responses = self._judge(calls)
             if not records:
                 return responses
@@ -130,7 +153,8 @@ class Recorder:
         records: list[AuditRecord] = []
         responses = []
         for call in calls:
-            records += call.request.records
+            sent = call.request.records
+            records += self._ledger.admit(call.spool, call.numbers, sent) if call.spool else sent
             response = RecordEgressResponse()
             for index, use in enumerate(call.request.uses):
                 record, refusal = self._ledger.judge(use, now)
@@ -141,6 +165,16 @@ class Recorder:
                     response.refusals.append(refusal)
             responses.append(response)
         return records, responses
+
+
+def _place_in_spool(request: RecordEgressRequest) -> tuple[SpoolKey | None, list[int]]:
+    if not (request.spool_id and request.records):
+        return None, []
+    numbers = [record.sequence for record in request.records]
+    rising = all(low < high for low, high in pairwise([0, *numbers, 2**63]))
+    if not (rising and _SPOOL_ID.fullmatch(request.spool_id)) or "\0" in request.worker_id:
+        raise CaissonError(Reason.INVALID_ARGUMENT, "A spool needs an id and rising numbers.")
+    return (request.worker_id, request.spool_id), numbers
 
 
 def _prepare(request: RecordEgressRequest) -> set[str]:
@@ -157,7 +191,7 @@ def _prepare(request: RecordEgressRequest) -> set[str]:
         if record.kind == AUDIT_KIND_ADMIN or record.key_id or record.action or record.subject:
             raise CaissonError(Reason.PERMISSION_DENIED, "A gateway records traffic, not changes.")
         record.worker_id = worker_id
-        if not record.HasField("time"):
+        if not 0 < record.time.seconds < _YEAR_9999:
             record.time.CopyFrom(now)
         if not record.trace_id:
             record.trace_id = trace_id

@@ -1,27 +1,56 @@
-"""Ceilings and limits on scopes."""
+"""Scopes, with their ceilings and limits."""
 
+import difflib
 from collections.abc import Iterable
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.policy import normalise_policy
-from caisson_lib.scopes import governed_scope, requested_scope
+from caisson_lib.scopes import governed_scope, requested_scope, tenant_of
 from caisson_proto.api.v1 import scope_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.scope_pb2 import Limit, Scope
+from caisson_proto.vault.v1.authentication_pb2 import FindScopeRequest, FindScopeResponse
 from caisson_vault.audit_log import AuditLog
 from caisson_vault.limits import normalise_rate
 from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
 from caisson_vault.secrets import parse_name
-from caisson_vault.store import call_meters, notices
+from caisson_vault.store import audit, call_meters, notices
 from caisson_vault.store import scopes as store
 from caisson_vault.summaries import summarise_limit, summarise_policy
+from caisson_vault.tenant_bounds import require_room
 
 MAX_LIMITS = 128
+_MAX_COMPARED = 500
 
 
 class Scopes:
-    def __init__(self, log: AuditLog) -> None:
+    def __init__(self, log: AuditLog, bound: int) -> None:
         self._log = log
+        self._bound = bound
+
+    async def create(self, caller: Caller, text: str) -> Scope:
+        path = requested_scope(text, caller.scope)
+        async with self._log.change() as change:
+            if found := await store.get(change.connection, path):
+                return found
+            count = await store.count(change.connection, tenant_of(path)) + 1
+            cure = "Remove some, or have the operator raise vault.max_scopes"
+            require_room(path, count, self._bound, "scopes", cure)
+            await store.put(change.connection, Scope(path=path), reset_uses=False)
+            change.record("scope.create", path, path or "/")
+            return await store.get(change.connection, path) or Scope(path=path)
+
+    async def find(self, request: FindScopeRequest) -> FindScopeResponse:
+        async with self._log.database.connection() as connection:
+            if await store.in_use(connection, request.scope) or (
+                request.in_audit and await audit.any_in(connection, request.scope)
+            ):
+                return FindScopeResponse(exists=True)
+            known = await store.paths(connection, request.within, _MAX_COMPARED)
+        # Comparing long names is slow.
+        short = [path for path in known if len(path) <= 80]
+        similar = difflib.get_close_matches(request.scope, short, n=1, cutoff=0.75)
+        return FindScopeResponse(similar="".join(similar))
 
     async def set(self, caller: Caller, request: scope_pb2.SetScopeRequest) -> Scope:
         path = governed_scope(request.scope, caller.scope)

@@ -5,7 +5,7 @@ import re
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.policy import SecretBinding
-from caisson_lib.scopes import lineage, requested_scope, within
+from caisson_lib.scopes import lineage, requested_scope, tenant_of, within
 from caisson_proto.api.v1 import secret_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.secret_pb2 import Binding, Secret
@@ -16,6 +16,7 @@ from caisson_vault.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
 from caisson_vault.store import notices
 from caisson_vault.store import secrets as store
 from caisson_vault.summaries import summarise_binding, summarise_limit
+from caisson_vault.tenant_bounds import require_room
 
 MAX_VALUE_BYTES = 16384
 # 64 of these, with their values, fit one gRPC message.
@@ -56,7 +57,8 @@ async def seal(change: Change, keyring: Keyring, secret: Secret, value: bytes) -
 
 
 class Secrets:
-    def __init__(self, log: AuditLog, keyring: Keyring) -> None:
+    def __init__(self, log: AuditLog, keyring: Keyring, bound: int) -> None:
+        self.bound = bound
         self._log = log
         self._keyring = keyring
 
@@ -83,6 +85,10 @@ class Secrets:
                     )
             else:
                 old = await store.get(change.connection, secret.scope, secret.name) or Secret()
+            if not old.name:
+                held = await store.count(change.connection, tenant_of(secret.scope), members=False)
+                cure = "Revoke some, or have the operator raise vault.max_secrets"
+                require_room(secret.scope, held + 1, self.bound, "secrets", cure)
             secret.shared = (request if request.HasField("shared") else old).shared
             if request.reset_uses:
                 await store.reset_uses(change.connection, secret.scope, secret.name)

@@ -170,6 +170,7 @@ CASES = {
     "CreateKey": [scoped()],
     "ListKeys": [scoped(), listing(lambda o: o.new_key())],
     "RevokeKey": [Case(lambda o: {"key_id": o.new_key()["key"]["id"]})],
+    "CreateScope": [Case(lambda o: {"scope": f"{o.scope}/{o.name()}"}, denied=True)],
     "SetScope": [Case(lambda o: {"scope": o.new_scope(), "api_rate": ""}, denied=True)],
     "GetScope": [scoped()],
     "ListScopes": [scoped(), listing(lambda o: o.new_scope())],

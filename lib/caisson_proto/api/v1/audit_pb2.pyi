@@ -36,7 +36,9 @@ class _AuditKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AuditKind.V
     AUDIT_KIND_ADMIN: _AuditKind.ValueType  # 4
     """A change to a key, scope, secret or grant."""
     AUDIT_KIND_DROPPED: _AuditKind.ValueType  # 5
-    """Traffic that was dropped, or records left out past a sandbox's cap. See `count`."""
+    """Traffic that was dropped, or records left out past a sandbox's cap. See `count`. With the
+    action `audit.trim`, it is a summary of records that were removed to keep within a bound.
+    """
 
 class AuditKind(_AuditKind, metaclass=_AuditKindEnumTypeWrapper):
     """What a record is about."""
@@ -51,7 +53,9 @@ AUDIT_KIND_REQUEST: AuditKind.ValueType  # 3
 AUDIT_KIND_ADMIN: AuditKind.ValueType  # 4
 """A change to a key, scope, secret or grant."""
 AUDIT_KIND_DROPPED: AuditKind.ValueType  # 5
-"""Traffic that was dropped, or records left out past a sandbox's cap. See `count`."""
+"""Traffic that was dropped, or records left out past a sandbox's cap. See `count`. With the
+action `audit.trim`, it is a summary of records that were removed to keep within a bound.
+"""
 Global___AuditKind: _TypeAlias = AuditKind  # noqa: Y015
 
 class _AuditOutcome:
@@ -112,6 +116,8 @@ class AuditRecord(_message.Message):
     SECRETS_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Its place in the chain. Pass it as `after` to go on from here."""
     kind: Global___AuditKind.ValueType
@@ -144,6 +150,12 @@ class AuditRecord(_message.Message):
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names of the secrets that the request carried, or would have."""
 
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """In a summary, the times of the first and last records that it stands for."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -167,10 +179,12 @@ class AuditRecord(_message.Message):
         secrets: _abc.Iterable[_builtins.str] | None = ...,
         trace_id: _builtins.str = ...,
         count: _builtins.int = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "time", b"time", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "count", b"count", "host", b"host", "key_id", b"key_id", "kind", b"kind", "method", b"method", "outcome", b"outcome", "path", b"path", "port", b"port", "protocol", b"protocol", "reason", b"reason", "rule", b"rule", "sandbox_id", b"sandbox_id", "scope", b"scope", "secrets", b"secrets", "sequence", b"sequence", "subject", b"subject", "time", b"time", "trace_id", b"trace_id", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "count", b"count", "host", b"host", "key_id", b"key_id", "kind", b"kind", "method", b"method", "outcome", b"outcome", "path", b"path", "port", b"port", "protocol", b"protocol", "reason", b"reason", "rule", b"rule", "sandbox_id", b"sandbox_id", "scope", b"scope", "secrets", b"secrets", "sequence", b"sequence", "since", b"since", "subject", b"subject", "time", b"time", "trace_id", b"trace_id", "until", b"until", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

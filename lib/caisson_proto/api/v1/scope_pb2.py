@@ -28,7 +28,7 @@ from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61isson/api/v1/scope.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1b\x63\x61isson/api/v1/policy.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\x01\n\x05Scope\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\'\n\x07\x63\x65iling\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12%\n\x06limits\x18\x03 \x03(\x0b\x32\x15.caisson.api.v1.Limit\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x61pi_rate\x18\x05 \x01(\t\"\x8b\x01\n\x05Limit\x12\x18\n\x06secret\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x13\n\x0bper_sandbox\x18\x02 \x01(\x08\x12\x15\n\x04rate\x18\x03 \x01(\tB\x07\xbaH\x04r\x02\x18@\x12#\n\x06\x62udget\x18\x04 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x00\x88\x01\x01\x12\x0c\n\x04uses\x18\x05 \x01(\x04\x42\t\n\x07_budget\"\xf3\x01\n\x0fSetScopeRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\'\n\x07\x63\x65iling\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x15\n\rclear_ceiling\x18\x03 \x01(\x08\x12\x30\n\x06limits\x18\x04 \x03(\x0b\x32\x15.caisson.api.v1.LimitB\t\xbaH\x06\x92\x01\x03\x10\x80\x01\x12\x14\n\x0c\x63lear_limits\x18\x05 \x01(\x08\x12\x12\n\nreset_uses\x18\x06 \x01(\x08\x12\x1e\n\x08\x61pi_rate\x18\x07 \x01(\tB\x07\xbaH\x04r\x02\x18@H\x00\x88\x01\x01\x42\x0b\n\t_api_rate\"8\n\x10SetScopeResponse\x12$\n\x05scope\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Scope\"*\n\x0fGetScopeRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"8\n\x10GetScopeResponse\x12$\n\x05scope\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Scope\"g\n\x11ListScopesRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x1b\n\tpage_size\x18\x02 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\"T\n\x12ListScopesResponse\x12%\n\x06scopes\x18\x01 \x03(\x0b\x32\x15.caisson.api.v1.Scope\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"/\n\x12\x44\x65leteScopeRequest\x12\x19\n\x05scope\x18\x01 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80\x08\"\x15\n\x13\x44\x65leteScopeResponse2\xbf\x03\n\x0cScopeService\x12g\n\x08SetScope\x12\x1f.caisson.api.v1.SetScopeRequest\x1a .caisson.api.v1.SetScopeResponse\"\x18\xc2\xf3\x18\x14\n\x04POST\x12\n/v1/scopes\x18\x03\x12\x65\n\x08GetScope\x12\x1f.caisson.api.v1.GetScopeRequest\x1a .caisson.api.v1.GetScopeResponse\"\x16\xc2\xf3\x18\x12\n\x03GET\x12\t/v1/scope\x18\x01\x12l\n\nListScopes\x12!.caisson.api.v1.ListScopesRequest\x1a\".caisson.api.v1.ListScopesResponse\"\x17\xc2\xf3\x18\x13\n\x03GET\x12\n/v1/scopes\x18\x01\x12q\n\x0b\x44\x65leteScope\x12\".caisson.api.v1.DeleteScopeRequest\x1a#.caisson.api.v1.DeleteScopeResponse\"\x19\xc2\xf3\x18\x15\n\x06\x44\x45LETE\x12\t/v1/scope\x18\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63\x61isson/api/v1/scope.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1b\x63\x61isson/api/v1/policy.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\x01\n\x05Scope\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\'\n\x07\x63\x65iling\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12%\n\x06limits\x18\x03 \x03(\x0b\x32\x15.caisson.api.v1.Limit\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x61pi_rate\x18\x05 \x01(\t\"\x8b\x01\n\x05Limit\x12\x18\n\x06secret\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x13\n\x0bper_sandbox\x18\x02 \x01(\x08\x12\x15\n\x04rate\x18\x03 \x01(\tB\x07\xbaH\x04r\x02\x18@\x12#\n\x06\x62udget\x18\x04 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x00\x88\x01\x01\x12\x0c\n\x04uses\x18\x05 \x01(\x04\x42\t\n\x07_budget\"/\n\x12\x43reateScopeRequest\x12\x19\n\x05scope\x18\x01 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80\x08\";\n\x13\x43reateScopeResponse\x12$\n\x05scope\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Scope\"\xf3\x01\n\x0fSetScopeRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\'\n\x07\x63\x65iling\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x15\n\rclear_ceiling\x18\x03 \x01(\x08\x12\x30\n\x06limits\x18\x04 \x03(\x0b\x32\x15.caisson.api.v1.LimitB\t\xbaH\x06\x92\x01\x03\x10\x80\x01\x12\x14\n\x0c\x63lear_limits\x18\x05 \x01(\x08\x12\x12\n\nreset_uses\x18\x06 \x01(\x08\x12\x1e\n\x08\x61pi_rate\x18\x07 \x01(\tB\x07\xbaH\x04r\x02\x18@H\x00\x88\x01\x01\x42\x0b\n\t_api_rate\"8\n\x10SetScopeResponse\x12$\n\x05scope\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Scope\"*\n\x0fGetScopeRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"8\n\x10GetScopeResponse\x12$\n\x05scope\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Scope\"g\n\x11ListScopesRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x1b\n\tpage_size\x18\x02 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\"T\n\x12ListScopesResponse\x12%\n\x06scopes\x18\x01 \x03(\x0b\x32\x15.caisson.api.v1.Scope\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"/\n\x12\x44\x65leteScopeRequest\x12\x19\n\x05scope\x18\x01 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80\x08\"\x15\n\x13\x44\x65leteScopeResponse2\xb8\x04\n\x0cScopeService\x12w\n\x0b\x43reateScope\x12\".caisson.api.v1.CreateScopeRequest\x1a#.caisson.api.v1.CreateScopeResponse\"\x1f\xc2\xf3\x18\x1b\n\x04POST\x12\x11/v1/scopes/create\x18\x02\x12g\n\x08SetScope\x12\x1f.caisson.api.v1.SetScopeRequest\x1a .caisson.api.v1.SetScopeResponse\"\x18\xc2\xf3\x18\x14\n\x04POST\x12\n/v1/scopes\x18\x03\x12\x65\n\x08GetScope\x12\x1f.caisson.api.v1.GetScopeRequest\x1a .caisson.api.v1.GetScopeResponse\"\x16\xc2\xf3\x18\x12\n\x03GET\x12\t/v1/scope\x18\x01\x12l\n\nListScopes\x12!.caisson.api.v1.ListScopesRequest\x1a\".caisson.api.v1.ListScopesResponse\"\x17\xc2\xf3\x18\x13\n\x03GET\x12\n/v1/scopes\x18\x01\x12q\n\x0b\x44\x65leteScope\x12\".caisson.api.v1.DeleteScopeRequest\x1a#.caisson.api.v1.DeleteScopeResponse\"\x19\xc2\xf3\x18\x15\n\x06\x44\x45LETE\x12\t/v1/scope\x18\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,6 +41,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LIMIT'].fields_by_name['rate']._serialized_options = b'\272H\004r\002\030@'
   _globals['_LIMIT'].fields_by_name['budget']._loaded_options = None
   _globals['_LIMIT'].fields_by_name['budget']._serialized_options = b'\272H\0132\t\030\200\200\232\246\352\257\343\001'
+  _globals['_CREATESCOPEREQUEST'].fields_by_name['scope']._loaded_options = None
+  _globals['_CREATESCOPEREQUEST'].fields_by_name['scope']._serialized_options = b'\272H\007r\005\020\001\030\200\010'
   _globals['_SETSCOPEREQUEST'].fields_by_name['scope']._loaded_options = None
   _globals['_SETSCOPEREQUEST'].fields_by_name['scope']._serialized_options = b'\272H\005r\003\030\200\010'
   _globals['_SETSCOPEREQUEST'].fields_by_name['limits']._loaded_options = None
@@ -57,6 +59,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTSCOPESREQUEST'].fields_by_name['page_token']._serialized_options = b'\272H\005r\003\030\200\020'
   _globals['_DELETESCOPEREQUEST'].fields_by_name['scope']._loaded_options = None
   _globals['_DELETESCOPEREQUEST'].fields_by_name['scope']._serialized_options = b'\272H\007r\005\020\001\030\200\010'
+  _globals['_SCOPESERVICE'].methods_by_name['CreateScope']._loaded_options = None
+  _globals['_SCOPESERVICE'].methods_by_name['CreateScope']._serialized_options = b'\302\363\030\033\n\004POST\022\021/v1/scopes/create\030\002'
   _globals['_SCOPESERVICE'].methods_by_name['SetScope']._loaded_options = None
   _globals['_SCOPESERVICE'].methods_by_name['SetScope']._serialized_options = b'\302\363\030\024\n\004POST\022\n/v1/scopes\030\003'
   _globals['_SCOPESERVICE'].methods_by_name['GetScope']._loaded_options = None
@@ -69,22 +73,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SCOPE']._serialized_end=334
   _globals['_LIMIT']._serialized_start=337
   _globals['_LIMIT']._serialized_end=476
-  _globals['_SETSCOPEREQUEST']._serialized_start=479
-  _globals['_SETSCOPEREQUEST']._serialized_end=722
-  _globals['_SETSCOPERESPONSE']._serialized_start=724
-  _globals['_SETSCOPERESPONSE']._serialized_end=780
-  _globals['_GETSCOPEREQUEST']._serialized_start=782
-  _globals['_GETSCOPEREQUEST']._serialized_end=824
-  _globals['_GETSCOPERESPONSE']._serialized_start=826
-  _globals['_GETSCOPERESPONSE']._serialized_end=882
-  _globals['_LISTSCOPESREQUEST']._serialized_start=884
-  _globals['_LISTSCOPESREQUEST']._serialized_end=987
-  _globals['_LISTSCOPESRESPONSE']._serialized_start=989
-  _globals['_LISTSCOPESRESPONSE']._serialized_end=1073
-  _globals['_DELETESCOPEREQUEST']._serialized_start=1075
-  _globals['_DELETESCOPEREQUEST']._serialized_end=1122
-  _globals['_DELETESCOPERESPONSE']._serialized_start=1124
-  _globals['_DELETESCOPERESPONSE']._serialized_end=1145
-  _globals['_SCOPESERVICE']._serialized_start=1148
-  _globals['_SCOPESERVICE']._serialized_end=1595
+  _globals['_CREATESCOPEREQUEST']._serialized_start=478
+  _globals['_CREATESCOPEREQUEST']._serialized_end=525
+  _globals['_CREATESCOPERESPONSE']._serialized_start=527
+  _globals['_CREATESCOPERESPONSE']._serialized_end=586
+  _globals['_SETSCOPEREQUEST']._serialized_start=589
+  _globals['_SETSCOPEREQUEST']._serialized_end=832
+  _globals['_SETSCOPERESPONSE']._serialized_start=834
+  _globals['_SETSCOPERESPONSE']._serialized_end=890
+  _globals['_GETSCOPEREQUEST']._serialized_start=892
+  _globals['_GETSCOPEREQUEST']._serialized_end=934
+  _globals['_GETSCOPERESPONSE']._serialized_start=936
+  _globals['_GETSCOPERESPONSE']._serialized_end=992
+  _globals['_LISTSCOPESREQUEST']._serialized_start=994
+  _globals['_LISTSCOPESREQUEST']._serialized_end=1097
+  _globals['_LISTSCOPESRESPONSE']._serialized_start=1099
+  _globals['_LISTSCOPESRESPONSE']._serialized_end=1183
+  _globals['_DELETESCOPEREQUEST']._serialized_start=1185
+  _globals['_DELETESCOPEREQUEST']._serialized_end=1232
+  _globals['_DELETESCOPERESPONSE']._serialized_start=1234
+  _globals['_DELETESCOPERESPONSE']._serialized_end=1255
+  _globals['_SCOPESERVICE']._serialized_start=1258
+  _globals['_SCOPESERVICE']._serialized_end=1826
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ScopeServiceStub:
-    """Ceilings and limits on the tree of scopes. A scope needs no record in order to be used.
+    """Ceilings and limits on the tree of scopes. A call that names a scope which does not exist fails
+    with NOT_FOUND.
     Only a key of a scope above it can change a scope; the root scope's keys can change the root.
     """
 
@@ -36,6 +37,11 @@ class ScopeServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.CreateScope = channel.unary_unary(
+                '/caisson.api.v1.ScopeService/CreateScope',
+                request_serializer=caisson_dot_api_dot_v1_dot_scope__pb2.CreateScopeRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_scope__pb2.CreateScopeResponse.FromString,
+                _registered_method=True)
         self.SetScope = channel.unary_unary(
                 '/caisson.api.v1.ScopeService/SetScope',
                 request_serializer=caisson_dot_api_dot_v1_dot_scope__pb2.SetScopeRequest.SerializeToString,
@@ -59,12 +65,20 @@ class ScopeServiceStub:
 
 
 class ScopeServiceServicer:
-    """Ceilings and limits on the tree of scopes. A scope needs no record in order to be used.
+    """Ceilings and limits on the tree of scopes. A call that names a scope which does not exist fails
+    with NOT_FOUND.
     Only a key of a scope above it can change a scope; the root scope's keys can change the root.
     """
 
+    def CreateScope(self, request, context):
+        """Makes a scope, with no bounds but those above it. Its parent must exist. A repeat succeeds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetScope(self, request, context):
-        """Makes or changes a scope's record. Running sandboxes follow within a second.
+        """Changes a scope's record. Running sandboxes follow within a second.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +100,7 @@ class ScopeServiceServicer:
 
     def DeleteScope(self, request, context):
         """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay.
+        A scope with no keys, secrets or usage, and none below it, is then gone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -94,6 +109,11 @@ class ScopeServiceServicer:
 
 def add_ScopeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'CreateScope': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateScope,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_scope__pb2.CreateScopeRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_scope__pb2.CreateScopeResponse.SerializeToString,
+            ),
             'SetScope': grpc.unary_unary_rpc_method_handler(
                     servicer.SetScope,
                     request_deserializer=caisson_dot_api_dot_v1_dot_scope__pb2.SetScopeRequest.FromString,
@@ -123,9 +143,37 @@ def add_ScopeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ScopeService:
-    """Ceilings and limits on the tree of scopes. A scope needs no record in order to be used.
+    """Ceilings and limits on the tree of scopes. A call that names a scope which does not exist fails
+    with NOT_FOUND.
     Only a key of a scope above it can change a scope; the root scope's keys can change the root.
     """
+
+    @staticmethod
+    def CreateScope(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.ScopeService/CreateScope',
+            caisson_dot_api_dot_v1_dot_scope__pb2.CreateScopeRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_scope__pb2.CreateScopeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def SetScope(request,

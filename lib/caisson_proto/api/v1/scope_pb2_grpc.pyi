@@ -27,7 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ScopeServiceStub:
-    """Ceilings and limits on the tree of scopes. A scope needs no record in order to be used.
+    """Ceilings and limits on the tree of scopes. A call that names a scope which does not exist fails
+    with NOT_FOUND.
     Only a key of a scope above it can change a scope; the root scope's keys can change the root.
     """
 
@@ -35,35 +36,53 @@ class ScopeServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ScopeServiceAsyncStub: ...
+    CreateScope: _grpc.UnaryUnaryMultiCallable[_scope_pb2.CreateScopeRequest, _scope_pb2.CreateScopeResponse]
+    """Makes a scope, with no bounds but those above it. Its parent must exist. A repeat succeeds."""
     SetScope: _grpc.UnaryUnaryMultiCallable[_scope_pb2.SetScopeRequest, _scope_pb2.SetScopeResponse]
-    """Makes or changes a scope's record. Running sandboxes follow within a second."""
+    """Changes a scope's record. Running sandboxes follow within a second."""
     GetScope: _grpc.UnaryUnaryMultiCallable[_scope_pb2.GetScopeRequest, _scope_pb2.GetScopeResponse]
     """Returns one scope's record, with its use."""
     ListScopes: _grpc.UnaryUnaryMultiCallable[_scope_pb2.ListScopesRequest, _scope_pb2.ListScopesResponse]
     """Lists the records at or below a scope, by path."""
     DeleteScope: _grpc.UnaryUnaryMultiCallable[_scope_pb2.DeleteScopeRequest, _scope_pb2.DeleteScopeResponse]
-    """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay."""
+    """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay.
+    A scope with no keys, secrets or usage, and none below it, is then gone.
+    """
 
 @_typing.type_check_only
 class ScopeServiceAsyncStub(ScopeServiceStub):
-    """Ceilings and limits on the tree of scopes. A scope needs no record in order to be used.
+    """Ceilings and limits on the tree of scopes. A call that names a scope which does not exist fails
+    with NOT_FOUND.
     Only a key of a scope above it can change a scope; the root scope's keys can change the root.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    CreateScope: _aio.UnaryUnaryMultiCallable[_scope_pb2.CreateScopeRequest, _scope_pb2.CreateScopeResponse]  # type: ignore[assignment]
+    """Makes a scope, with no bounds but those above it. Its parent must exist. A repeat succeeds."""
     SetScope: _aio.UnaryUnaryMultiCallable[_scope_pb2.SetScopeRequest, _scope_pb2.SetScopeResponse]  # type: ignore[assignment]
-    """Makes or changes a scope's record. Running sandboxes follow within a second."""
+    """Changes a scope's record. Running sandboxes follow within a second."""
     GetScope: _aio.UnaryUnaryMultiCallable[_scope_pb2.GetScopeRequest, _scope_pb2.GetScopeResponse]  # type: ignore[assignment]
     """Returns one scope's record, with its use."""
     ListScopes: _aio.UnaryUnaryMultiCallable[_scope_pb2.ListScopesRequest, _scope_pb2.ListScopesResponse]  # type: ignore[assignment]
     """Lists the records at or below a scope, by path."""
     DeleteScope: _aio.UnaryUnaryMultiCallable[_scope_pb2.DeleteScopeRequest, _scope_pb2.DeleteScopeResponse]  # type: ignore[assignment]
-    """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay."""
+    """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay.
+    A scope with no keys, secrets or usage, and none below it, is then gone.
+    """
 
 class ScopeServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Ceilings and limits on the tree of scopes. A scope needs no record in order to be used.
+    """Ceilings and limits on the tree of scopes. A call that names a scope which does not exist fails
+    with NOT_FOUND.
     Only a key of a scope above it can change a scope; the root scope's keys can change the root.
     """
+
+    @_abc_1.abstractmethod
+    def CreateScope(
+        self,
+        request: _scope_pb2.CreateScopeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scope_pb2.CreateScopeResponse, _abc.Awaitable[_scope_pb2.CreateScopeResponse]]:
+        """Makes a scope, with no bounds but those above it. Its parent must exist. A repeat succeeds."""
 
     @_abc_1.abstractmethod
     def SetScope(
@@ -71,7 +90,7 @@ class ScopeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _scope_pb2.SetScopeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_scope_pb2.SetScopeResponse, _abc.Awaitable[_scope_pb2.SetScopeResponse]]:
-        """Makes or changes a scope's record. Running sandboxes follow within a second."""
+        """Changes a scope's record. Running sandboxes follow within a second."""
 
     @_abc_1.abstractmethod
     def GetScope(
@@ -95,6 +114,8 @@ class ScopeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _scope_pb2.DeleteScopeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_scope_pb2.DeleteScopeResponse, _abc.Awaitable[_scope_pb2.DeleteScopeResponse]]:
-        """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay."""
+        """Removes a scope's ceiling, limits and API rate. Its quota, keys, secrets and sandboxes stay.
+        A scope with no keys, secrets or usage, and none below it, is then gone.
+        """
 
 def add_ScopeServiceServicer_to_server(servicer: ScopeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

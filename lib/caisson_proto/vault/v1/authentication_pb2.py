@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.api.v1 import caller_pb2 as caisson_dot_api_dot_v1_dot_caller__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%caisson/vault/v1/authentication.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x63\x61isson/api/v1/caller.proto\"\'\n\x13\x41uthenticateRequest\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\">\n\x14\x41uthenticateResponse\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Caller\"!\n\x0f\x43heckKeyRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\":\n\x10\x43heckKeyResponse\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Caller\"1\n\x11SpendCallsRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"P\n\x12SpendCallsResponse\x12\x0f\n\x07granted\x18\x01 \x01(\r\x12\x0c\n\x04rule\x18\x02 \x01(\t\x12\x1b\n\x13retry_after_seconds\x18\x03 \x01(\r\"\x15\n\x13IssueRootKeyRequest\"(\n\x14IssueRootKeyResponse\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\"\x14\n\x12GetTokenKeyRequest\"\'\n\x13GetTokenKeyResponse\x12\x10\n\x03key\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01\"&\n\x12IssueTicketRequest\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\"D\n\x13IssueTicketResponse\x12\x13\n\x06ticket\x18\x01 \x01(\tB\x03\x80\x01\x01\x12\x18\n\x10lifetime_seconds\x18\x02 \x01(\r\"*\n\x13RedeemTicketRequest\x12\x13\n\x06ticket\x18\x01 \x01(\tB\x03\x80\x01\x01\"(\n\x14RedeemTicketResponse\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\x32\x98\x05\n\x15\x41uthenticationService\x12]\n\x0c\x41uthenticate\x12%.caisson.vault.v1.AuthenticateRequest\x1a&.caisson.vault.v1.AuthenticateResponse\x12Q\n\x08\x43heckKey\x12!.caisson.vault.v1.CheckKeyRequest\x1a\".caisson.vault.v1.CheckKeyResponse\x12W\n\nSpendCalls\x12#.caisson.vault.v1.SpendCallsRequest\x1a$.caisson.vault.v1.SpendCallsResponse\x12]\n\x0cIssueRootKey\x12%.caisson.vault.v1.IssueRootKeyRequest\x1a&.caisson.vault.v1.IssueRootKeyResponse\x12Z\n\x0bGetTokenKey\x12$.caisson.vault.v1.GetTokenKeyRequest\x1a%.caisson.vault.v1.GetTokenKeyResponse\x12Z\n\x0bIssueTicket\x12$.caisson.vault.v1.IssueTicketRequest\x1a%.caisson.vault.v1.IssueTicketResponse\x12]\n\x0cRedeemTicket\x12%.caisson.vault.v1.RedeemTicketRequest\x1a&.caisson.vault.v1.RedeemTicketResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%caisson/vault/v1/authentication.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x63\x61isson/api/v1/caller.proto\"\'\n\x13\x41uthenticateRequest\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\">\n\x14\x41uthenticateResponse\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Caller\"!\n\x0f\x43heckKeyRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\":\n\x10\x43heckKeyResponse\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Caller\"1\n\x11SpendCallsRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"P\n\x12SpendCallsResponse\x12\x0f\n\x07granted\x18\x01 \x01(\r\x12\x0c\n\x04rule\x18\x02 \x01(\t\x12\x1b\n\x13retry_after_seconds\x18\x03 \x01(\r\"C\n\x10\x46indScopeRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0e\n\x06within\x18\x02 \x01(\t\x12\x10\n\x08in_audit\x18\x03 \x01(\x08\"4\n\x11\x46indScopeResponse\x12\x0e\n\x06\x65xists\x18\x01 \x01(\x08\x12\x0f\n\x07similar\x18\x02 \x01(\t\"\x15\n\x13IssueRootKeyRequest\"(\n\x14IssueRootKeyResponse\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\"\x14\n\x12GetTokenKeyRequest\"\'\n\x13GetTokenKeyResponse\x12\x10\n\x03key\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01\"&\n\x12IssueTicketRequest\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\"D\n\x13IssueTicketResponse\x12\x13\n\x06ticket\x18\x01 \x01(\tB\x03\x80\x01\x01\x12\x18\n\x10lifetime_seconds\x18\x02 \x01(\r\"*\n\x13RedeemTicketRequest\x12\x13\n\x06ticket\x18\x01 \x01(\tB\x03\x80\x01\x01\"(\n\x14RedeemTicketResponse\x12\x10\n\x03key\x18\x01 \x01(\tB\x03\x80\x01\x01\x32\xee\x05\n\x15\x41uthenticationService\x12]\n\x0c\x41uthenticate\x12%.caisson.vault.v1.AuthenticateRequest\x1a&.caisson.vault.v1.AuthenticateResponse\x12Q\n\x08\x43heckKey\x12!.caisson.vault.v1.CheckKeyRequest\x1a\".caisson.vault.v1.CheckKeyResponse\x12W\n\nSpendCalls\x12#.caisson.vault.v1.SpendCallsRequest\x1a$.caisson.vault.v1.SpendCallsResponse\x12T\n\tFindScope\x12\".caisson.vault.v1.FindScopeRequest\x1a#.caisson.vault.v1.FindScopeResponse\x12]\n\x0cIssueRootKey\x12%.caisson.vault.v1.IssueRootKeyRequest\x1a&.caisson.vault.v1.IssueRootKeyResponse\x12Z\n\x0bGetTokenKey\x12$.caisson.vault.v1.GetTokenKeyRequest\x1a%.caisson.vault.v1.GetTokenKeyResponse\x12Z\n\x0bIssueTicket\x12$.caisson.vault.v1.IssueTicketRequest\x1a%.caisson.vault.v1.IssueTicketResponse\x12]\n\x0cRedeemTicket\x12%.caisson.vault.v1.RedeemTicketRequest\x1a&.caisson.vault.v1.RedeemTicketResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -58,22 +58,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SPENDCALLSREQUEST']._serialized_end=337
   _globals['_SPENDCALLSRESPONSE']._serialized_start=339
   _globals['_SPENDCALLSRESPONSE']._serialized_end=419
-  _globals['_ISSUEROOTKEYREQUEST']._serialized_start=421
-  _globals['_ISSUEROOTKEYREQUEST']._serialized_end=442
-  _globals['_ISSUEROOTKEYRESPONSE']._serialized_start=444
-  _globals['_ISSUEROOTKEYRESPONSE']._serialized_end=484
-  _globals['_GETTOKENKEYREQUEST']._serialized_start=486
-  _globals['_GETTOKENKEYREQUEST']._serialized_end=506
-  _globals['_GETTOKENKEYRESPONSE']._serialized_start=508
-  _globals['_GETTOKENKEYRESPONSE']._serialized_end=547
-  _globals['_ISSUETICKETREQUEST']._serialized_start=549
-  _globals['_ISSUETICKETREQUEST']._serialized_end=587
-  _globals['_ISSUETICKETRESPONSE']._serialized_start=589
-  _globals['_ISSUETICKETRESPONSE']._serialized_end=657
-  _globals['_REDEEMTICKETREQUEST']._serialized_start=659
-  _globals['_REDEEMTICKETREQUEST']._serialized_end=701
-  _globals['_REDEEMTICKETRESPONSE']._serialized_start=703
-  _globals['_REDEEMTICKETRESPONSE']._serialized_end=743
-  _globals['_AUTHENTICATIONSERVICE']._serialized_start=746
-  _globals['_AUTHENTICATIONSERVICE']._serialized_end=1410
+  _globals['_FINDSCOPEREQUEST']._serialized_start=421
+  _globals['_FINDSCOPEREQUEST']._serialized_end=488
+  _globals['_FINDSCOPERESPONSE']._serialized_start=490
+  _globals['_FINDSCOPERESPONSE']._serialized_end=542
+  _globals['_ISSUEROOTKEYREQUEST']._serialized_start=544
+  _globals['_ISSUEROOTKEYREQUEST']._serialized_end=565
+  _globals['_ISSUEROOTKEYRESPONSE']._serialized_start=567
+  _globals['_ISSUEROOTKEYRESPONSE']._serialized_end=607
+  _globals['_GETTOKENKEYREQUEST']._serialized_start=609
+  _globals['_GETTOKENKEYREQUEST']._serialized_end=629
+  _globals['_GETTOKENKEYRESPONSE']._serialized_start=631
+  _globals['_GETTOKENKEYRESPONSE']._serialized_end=670
+  _globals['_ISSUETICKETREQUEST']._serialized_start=672
+  _globals['_ISSUETICKETREQUEST']._serialized_end=710
+  _globals['_ISSUETICKETRESPONSE']._serialized_start=712
+  _globals['_ISSUETICKETRESPONSE']._serialized_end=780
+  _globals['_REDEEMTICKETREQUEST']._serialized_start=782
+  _globals['_REDEEMTICKETREQUEST']._serialized_end=824
+  _globals['_REDEEMTICKETRESPONSE']._serialized_start=826
+  _globals['_REDEEMTICKETRESPONSE']._serialized_end=866
+  _globals['_AUTHENTICATIONSERVICE']._serialized_start=869
+  _globals['_AUTHENTICATIONSERVICE']._serialized_end=1619
 # @@protoc_insertion_point(module_scope)

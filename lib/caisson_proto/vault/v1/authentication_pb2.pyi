@@ -146,6 +146,56 @@ class SpendCallsResponse(_message.Message):
 Global___SpendCallsResponse: _TypeAlias = SpendCallsResponse  # noqa: Y015
 
 @_typing.final
+class FindScopeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: _builtins.int
+    WITHIN_FIELD_NUMBER: _builtins.int
+    IN_AUDIT_FIELD_NUMBER: _builtins.int
+    scope: _builtins.str
+    within: _builtins.str
+    """The caller's scope, outside which nothing is suggested."""
+    in_audit: _builtins.bool
+    """Audit records count too."""
+    def __init__(
+        self,
+        *,
+        scope: _builtins.str = ...,
+        within: _builtins.str = ...,
+        in_audit: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_audit", b"in_audit", "scope", b"scope", "within", b"within"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindScopeRequest: _TypeAlias = FindScopeRequest  # noqa: Y015
+
+@_typing.final
+class FindScopeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXISTS_FIELD_NUMBER: _builtins.int
+    SIMILAR_FIELD_NUMBER: _builtins.int
+    exists: _builtins.bool
+    similar: _builtins.str
+    """If not, one that may have been meant."""
+    def __init__(
+        self,
+        *,
+        exists: _builtins.bool = ...,
+        similar: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exists", b"exists", "similar", b"similar"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindScopeResponse: _TypeAlias = FindScopeResponse  # noqa: Y015
+
+@_typing.final
 class IssueRootKeyRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

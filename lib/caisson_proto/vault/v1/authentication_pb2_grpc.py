@@ -50,6 +50,11 @@ class AuthenticationServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsResponse.FromString,
                 _registered_method=True)
+        self.FindScope = channel.unary_unary(
+                '/caisson.vault.v1.AuthenticationService/FindScope',
+                request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.FindScopeRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.FindScopeResponse.FromString,
+                _registered_method=True)
         self.IssueRootKey = channel.unary_unary(
                 '/caisson.vault.v1.AuthenticationService/IssueRootKey',
                 request_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.IssueRootKeyRequest.SerializeToString,
@@ -92,6 +97,13 @@ class AuthenticationServiceServicer:
 
     def SpendCalls(self, request, context):
         """Counts calls against the API rates of a scope and those above it. Called by the api.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindScope(self, request, context):
+        """Says whether a scope was created, or has keys or secrets at or below it. Called by the api.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -142,6 +154,11 @@ def add_AuthenticationServiceServicer_to_server(servicer, server):
                     servicer.SpendCalls,
                     request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsResponse.SerializeToString,
+            ),
+            'FindScope': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindScope,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.FindScopeRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_authentication__pb2.FindScopeResponse.SerializeToString,
             ),
             'IssueRootKey': grpc.unary_unary_rpc_method_handler(
                     servicer.IssueRootKey,
@@ -246,6 +263,33 @@ class AuthenticationService:
             '/caisson.vault.v1.AuthenticationService/SpendCalls',
             caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsRequest.SerializeToString,
             caisson_dot_vault_dot_v1_dot_authentication__pb2.SpendCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindScope(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.AuthenticationService/FindScope',
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.FindScopeRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_authentication__pb2.FindScopeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class AuthenticationServiceStub:
     """Checks the key that a token was given to. Called by the api."""
     SpendCalls: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.SpendCallsRequest, _authentication_pb2.SpendCallsResponse]
     """Counts calls against the API rates of a scope and those above it. Called by the api."""
+    FindScope: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.FindScopeRequest, _authentication_pb2.FindScopeResponse]
+    """Says whether a scope was created, or has keys or secrets at or below it. Called by the api."""
     IssueRootKey: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.IssueRootKeyRequest, _authentication_pb2.IssueRootKeyResponse]
     """Issues an admin key of the root scope. Called by `caisson up` when it holds no working key."""
     GetTokenKey: _grpc.UnaryUnaryMultiCallable[_authentication_pb2.GetTokenKeyRequest, _authentication_pb2.GetTokenKeyResponse]
@@ -59,6 +61,8 @@ class AuthenticationServiceAsyncStub(AuthenticationServiceStub):
     """Checks the key that a token was given to. Called by the api."""
     SpendCalls: _aio.UnaryUnaryMultiCallable[_authentication_pb2.SpendCallsRequest, _authentication_pb2.SpendCallsResponse]  # type: ignore[assignment]
     """Counts calls against the API rates of a scope and those above it. Called by the api."""
+    FindScope: _aio.UnaryUnaryMultiCallable[_authentication_pb2.FindScopeRequest, _authentication_pb2.FindScopeResponse]  # type: ignore[assignment]
+    """Says whether a scope was created, or has keys or secrets at or below it. Called by the api."""
     IssueRootKey: _aio.UnaryUnaryMultiCallable[_authentication_pb2.IssueRootKeyRequest, _authentication_pb2.IssueRootKeyResponse]  # type: ignore[assignment]
     """Issues an admin key of the root scope. Called by `caisson up` when it holds no working key."""
     GetTokenKey: _aio.UnaryUnaryMultiCallable[_authentication_pb2.GetTokenKeyRequest, _authentication_pb2.GetTokenKeyResponse]  # type: ignore[assignment]
@@ -94,6 +98,14 @@ class AuthenticationServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_authentication_pb2.SpendCallsResponse, _abc.Awaitable[_authentication_pb2.SpendCallsResponse]]:
         """Counts calls against the API rates of a scope and those above it. Called by the api."""
+
+    @_abc_1.abstractmethod
+    def FindScope(
+        self,
+        request: _authentication_pb2.FindScopeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_authentication_pb2.FindScopeResponse, _abc.Awaitable[_authentication_pb2.FindScopeResponse]]:
+        """Says whether a scope was created, or has keys or secrets at or below it. Called by the api."""
 
     @_abc_1.abstractmethod
     def IssueRootKey(

@@ -306,7 +306,12 @@ class RecordEgressRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     RECORDS_FIELD_NUMBER: _builtins.int
     USES_FIELD_NUMBER: _builtins.int
+    SPOOL_ID_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
+    spool_id: _builtins.str
+    """If set, each of `records` has its rising number in this spool as its `sequence`, and is left out
+    if the log has that number or a later one already. 32 hexadecimal digits.
+    """
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[_audit_pb2.AuditRecord]:
         """Decisions that involve no value. They come before `uses` in the log."""
@@ -319,10 +324,11 @@ class RecordEgressRequest(_message.Message):
         worker_id: _builtins.str = ...,
         records: _abc.Iterable[_audit_pb2.AuditRecord] | None = ...,
         uses: _abc.Iterable[Global___SecretUse] | None = ...,
+        spool_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records", "uses", b"uses", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records", "spool_id", b"spool_id", "uses", b"uses", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,8 +1,8 @@
 """Sends audit records to the vault in groups, with one call in flight for the whole worker.
 
-A request that carries a secret waits for its record to be durable. Other records follow their
-event by a moment. Those of traffic that went out are never dropped: when too many wait, the
-sandbox's traffic waits too. The rest are counted past a rate, and the count is recorded.
+A request that carries a secret waits for its record to be durable. Other records go to the spool,
+and follow their event by a moment. Those of traffic that went out are never dropped: when too many
+wait, the sandbox's traffic waits too. The rest are counted past a rate, and the count is recorded.
 """
 
 import asyncio
@@ -11,12 +11,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_netgw.credentials.secret import Secret
 from caisson_netgw.refusal import Refusal, vault_unavailable
 from caisson_netgw.share import Bucket
 from caisson_netgw.vault.courier import Courier
+from caisson_netgw.vault.spool import Spool
 from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 from caisson_proto.vault.v1 import gateway_pb2
@@ -33,15 +35,25 @@ _SUMMARY_SECONDS = 1
 _Verdict = asyncio.Future[gateway_pb2.Refusal | None]
 
 
+class _Waiting(NamedTuple):
+    spool_id: str
+    record: AuditRecord
+    # None if an earlier run of the gateway left it.
+    trail: "Trail | None" = None
+
+
 class AuditLog:
-    def __init__(self, courier: Courier, worker_id: str) -> None:
+    def __init__(self, courier: Courier, spool: Spool, worker_id: str) -> None:
         self._courier = courier
         self._worker_id = worker_id
-        self._records: deque[tuple[Trail, AuditRecord]] = deque()
+        self._spool = spool
+        self._records = deque(_Waiting(*left) for left in spool.recover())
+        # How many records go one at a time, to find the one for which the vault rejected a batch.
+        self._suspects = 0
         self._uses: deque[tuple[gateway_pb2.SecretUse, _Verdict]] = deque()
         self._due = asyncio.Event()
         self._emptied = asyncio.Event()
-        self._emptied.set()
+        self._due.set()
 
     @property
     def backlog(self) -> int:
@@ -50,7 +62,8 @@ class AuditLog:
     def add(self, trail: "Trail", record: AuditRecord) -> None:
         if not self._records:
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._due.set)
-        self._records.append((trail, record))
+        self._spool.append(record)
+        self._records.append(_Waiting(self._spool.id, record, trail))
         self._emptied.clear()
 
     def add_use(self, use: gateway_pb2.SecretUse) -> _Verdict:
@@ -75,17 +88,26 @@ class AuditLog:
             async with asyncio.timeout(seconds):
                 await self._emptied.wait()
         if self._records:
-            log.warning("audit records were not sent", extra={"count": len(self._records)})
+            log.warning(
+                "audit records wait for the next start", extra={"count": len(self._records)}
+            )
 
     async def _send_batch(self) -> None:
-        records = [self._records.popleft() for _ in range(min(len(self._records), _BATCH))]
-        uses = [self._uses.popleft() for _ in range(min(len(self._uses), _BATCH))]
+        most_records, most_uses = (1, 0) if self._suspects else (_BATCH, _BATCH)
+        spool_id = self._records[0].spool_id if self._records else ""
+        records: list[_Waiting] = []
+        while (
+            self._records and self._records[0].spool_id == spool_id and len(records) < most_records
+        ):
+            records.append(self._records.popleft())
+        uses = [self._uses.popleft() for _ in range(min(len(self._uses), most_uses))]
         uses = [(use, verdict) for use, verdict in uses if not verdict.cancelled()]
         if self._records:
             self._due.set()
         request = gateway_pb2.RecordEgressRequest(
             worker_id=self._worker_id,
-            records=[record for _, record in records],
+            spool_id=spool_id,
+            records=[each.record for each in records],
             uses=[use for use, _ in uses],
         )
         try:
@@ -93,25 +115,46 @@ class AuditLog:
         except CaissonError as error:
             log.warning("cannot record egress", extra={"error": error.message})
             self._refuse_waiting(uses)
-            # What the vault rejects would be rejected again, and hold up everything behind it.
-            if error.reason != Reason.INVALID_ARGUMENT:
-                self._records.extendleft(reversed(records))
-                await asyncio.sleep(_RETRY_SECONDS)
-                self._due.set()
-                return
-        else:
-            refusals = {refusal.index: refusal for refusal in response.refusals}
-            for index, (_, verdict) in enumerate(uses):
-                if not verdict.done():
-                    verdict.set_result(refusals.get(index))
-        for trail, _ in records:
-            trail.delivered()
+            self._records.extendleft(reversed(records))
+            if error.reason == Reason.INVALID_ARGUMENT:
+                # It would be rejected again, and hold up everything behind it.
+                if self._suspects:
+                    _reduce_to_count(records[0].record)
+                self._suspects = self._suspects or len(records)
+            await asyncio.sleep(_RETRY_SECONDS)
+            self._due.set()
+            return
+        refusals = {refusal.index: refusal for refusal in response.refusals}
+        for index, (_, verdict) in enumerate(uses):
+            if not verdict.done():
+                verdict.set_result(refusals.get(index))
+        if records:
+            self._spool.release(spool_id, records[-1].record.sequence)
+            self._suspects = max(self._suspects - 1, 0)
+        for each in records:
+            if each.trail:
+                each.trail.delivered()
 
     def _refuse_waiting(self, sent: list[tuple[gateway_pb2.SecretUse, _Verdict]]) -> None:
         for _, verdict in (*sent, *self._uses):
             if not verdict.done():
                 verdict.set_exception(vault_unavailable())
         self._uses.clear()
+
+
+def _reduce_to_count(record: AuditRecord) -> None:
+    record.CopyFrom(
+        AuditRecord(
+            sequence=record.sequence,
+            time=record.time,
+            scope=record.scope.replace("\0", ""),
+            sandbox_id=record.sandbox_id.replace("\0", ""),
+            kind=audit_pb2.AUDIT_KIND_DROPPED,
+            outcome=record.outcome,
+            reason="The vault rejected the record of this event.",
+            count=record.count or 1,
+        )
+    )
 
 
 class Trail:

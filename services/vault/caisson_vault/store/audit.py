@@ -1,31 +1,37 @@
 """The audit log's rows and its two ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.scopes import tenant_of
-from caisson_vault.chain import Position, Row
-from caisson_vault.ledger import MeterKey
-from caisson_vault.limits import Meter
-from caisson_vault.store import within_sql
+from caisson_vault.audit_bounds import Category
+from caisson_vault.chain import Gap, Position, Row, first_of
+from caisson_vault.ledger import Entries
+from caisson_vault.store import audit_gaps, within_sql
 
 _END = "SELECT sequence, link, seal FROM audit_ends WHERE name = $1"
 # As the index `audit_by_tenant` spells it.
-_TENANT = "split_part(scope, '/', 1)"
+TENANT = "split_part(scope, '/', 1)"
 # unnest cannot take ragged arrays, so each meter's slices travel as the text of an array.
 _APPEND = """
     WITH moved AS (
         UPDATE audit_ends SET sequence = $2, link = $3, seal = $4
         WHERE name = 'head' AND ($1::bytea IS NULL OR link = $1) RETURNING 1
     ), recorded AS (
-        INSERT INTO audit (sequence, scope, sandbox_id, body, link)
-        SELECT * FROM unnest($5::bigint[], $6::text[], $7::text[], $8::bytea[], $9::bytea[])
+        INSERT INTO audit (sequence, scope, sandbox_id, body, link, category)
+        SELECT * FROM unnest(
+            $5::bigint[], $6::text[], $7::text[], $8::bytea[], $9::bytea[], $10::smallint[])
         WHERE EXISTS (SELECT FROM moved)
+    ), delivered AS (
+        INSERT INTO spools (worker_id, id, delivered)
+        SELECT * FROM unnest($16::text[], $17::text[], $18::bigint[])
+        WHERE EXISTS (SELECT FROM moved)
+        ON CONFLICT (worker_id, id) DO UPDATE SET delivered = excluded.delivered
     ), counted AS (
         INSERT INTO meters (owner, sandbox_id, uses, slice_times, slice_counts)
         SELECT owner, sandbox_id, uses, times::float8[], counts::bigint[]
-        FROM unnest($10::bigint[], $11::text[], $12::bigint[], $13::text[], $14::text[])
+        FROM unnest($11::bigint[], $12::text[], $13::bigint[], $14::text[], $15::text[])
             AS meter (owner, sandbox_id, uses, times, counts)
         WHERE EXISTS (SELECT FROM moved)
         ON CONFLICT (owner, sandbox_id) DO UPDATE SET
@@ -62,6 +68,7 @@ async def set_end(connection: Connection, name: str, position: Position, seal: b
 
 async def cut_start(connection: Connection, position: Position, seal: bytes) -> None:
     await connection.execute("DELETE FROM audit WHERE sequence <= $1", position.sequence)
+    await connection.execute("DELETE FROM audit_gaps WHERE last <= $1", position.sequence)
     await set_end(connection, "start", position, seal)
 
 
@@ -71,9 +78,10 @@ async def append(
     head: Position,
     seal: bytes,
     new_rows: Sequence[Row],
-    meters: Mapping[MeterKey, Meter],
+    entries: Entries,
 ) -> bool:
     """Writes all or, if the head is not where it is expected, nothing."""
+    meters, spools = entries
     moved: bool = await connection.fetchval(
         _APPEND,
         expected.link if expected else None,
@@ -85,6 +93,9 @@ async def append(
         [meter.uses for meter in meters.values()],
         [_array(meter.times) for meter in meters.values()],
         [_array(meter.counts) for meter in meters.values()],
+        [worker_id for worker_id, _ in spools],
+        [spool_id for _, spool_id in spools],
+        list(spools.values()),
     )
     return moved
 
@@ -108,15 +119,22 @@ async def any_up_to(connection: Connection, sequence: int) -> bool:
     return bool(await connection.fetchval("SELECT min(sequence) <= $1 FROM audit", sequence))
 
 
-async def rows(connection: Connection, after: int, limit: int) -> list[Row]:
+async def steps(connection: Connection, after: int, limit: int) -> list[Row | Gap]:
+    """The next rows in order, with the gaps before each."""
     found = await connection.fetch(
         """
-        SELECT sequence, scope, sandbox_id, body, link FROM audit
+        SELECT sequence, scope, sandbox_id, body, link, category FROM audit
         WHERE sequence > $1 ORDER BY sequence LIMIT $2
         """,
         *(after, limit),
     )
-    return [Row(*row) for row in found]
+    gaps = await audit_gaps.between(connection, after, found[-1][0]) if found else []
+    return sorted([*(Row(*row) for row in found), *gaps], key=first_of)
+
+
+async def any_in(connection: Connection, scope: str) -> bool:
+    query = f"SELECT FROM audit WHERE {TENANT} = $2 AND {within_sql('scope', '$1')} LIMIT 1"
+    return bool(await connection.fetch(query, scope, tenant_of(scope)))
 
 
 def _matching(sandbox_id: str) -> str:
@@ -163,8 +181,8 @@ async def backwards(
         source = f"{between} AND sandbox_id = $2 {newest_first}"
     elif scope:
         source = f"""
-            SELECT part.* FROM generate_series(0, 6) AS wanted,
-            LATERAL ({between} AND {_TENANT} = $2 AND category = wanted {newest_first}) part
+            SELECT part.* FROM generate_series(0, {max(Category)}) AS wanted,
+            LATERAL ({between} AND {TENANT} = $2 AND category = wanted {newest_first}) part
         """
     else:
         source = f"{between} AND $2 = '' {newest_first}"

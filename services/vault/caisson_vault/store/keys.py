@@ -5,7 +5,7 @@ from typing import Any
 
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.key_pb2 import Key
-from caisson_vault.store import within_sql
+from caisson_vault.store import subtree_sql, within_sql
 
 
 def _key(row: Any) -> Key:
@@ -32,6 +32,28 @@ async def insert(
         *(key.id, digest, key.name, key.scope, key.role, key.issuer_id, expires_at),
     )
     return _key(row)
+
+
+async def count(connection: Connection, tenant: str) -> int:
+    query = f"SELECT count(*) FROM keys WHERE {subtree_sql('scope', '$1')}"
+    found: int = await connection.fetchval(query, tenant)
+    return found
+
+
+async def forget_ended(connection: Connection, tenant: str, limit: int) -> int:
+    """Deletes the oldest ended keys, but none that a revocation needs to find its descendants."""
+    rows = await connection.fetch(
+        f"""
+        DELETE FROM keys WHERE id IN (
+            SELECT id FROM keys ended
+            WHERE {subtree_sql("scope", "$1")} AND (revoked_at IS NOT NULL OR expires_at <= now())
+                AND NOT EXISTS (SELECT FROM keys WHERE issuer_id = ended.id)
+            ORDER BY position LIMIT $2)
+        RETURNING 1
+        """,
+        *(tenant, limit),
+    )
+    return len(rows)
 
 
 async def by_digest(connection: Connection, digest: bytes) -> Key | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.api.v1.scope_pb2 import Limit, Scope
-from caisson_vault.store import within_sql
+from caisson_vault.store import subtree_sql, within_sql
 
 
 class StoredLimit(NamedTuple):
@@ -82,6 +82,30 @@ async def page(connection: Connection, scope: str, after: str | None, limit: int
         *(scope, after, limit),
     )
     return await _with_limits(connection, rows)
+
+
+async def in_use(connection: Connection, path: str) -> bool:
+    """Whether it, or a scope below it, has a record, a key or a secret."""
+    found: bool = await connection.fetchval(
+        f"""
+        SELECT EXISTS (SELECT FROM scopes WHERE {subtree_sql("path", "$1")})
+            OR EXISTS (SELECT FROM keys WHERE {subtree_sql("scope", "$1")})
+            OR EXISTS (SELECT FROM secrets WHERE {subtree_sql("scope", "$1")})
+        """,
+        path,
+    )
+    return found
+
+
+async def paths(connection: Connection, scope: str, limit: int) -> list[str]:
+    query = f"SELECT path FROM scopes WHERE {within_sql('path', '$1')} LIMIT $2"
+    return [path for (path,) in await connection.fetch(query, scope, limit)]
+
+
+async def count(connection: Connection, tenant: str) -> int:
+    query = f"SELECT count(*) FROM scopes WHERE {subtree_sql('path', '$1')}"
+    found: int = await connection.fetchval(query, tenant)
+    return found
 
 
 async def put(connection: Connection, scope: Scope, *, reset_uses: bool) -> None:

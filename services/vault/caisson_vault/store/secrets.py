@@ -6,7 +6,7 @@ from caisson_lib.database import Connection
 from caisson_lib.scopes import lineage
 from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_vault.envelopes import Envelope
-from caisson_vault.store import within_sql
+from caisson_vault.store import subtree_sql, within_sql
 
 # Begins the names of header sets' members. No other name has a dot.
 MEMBER_PREFIX = "headers."
@@ -84,6 +84,17 @@ async def page(
         *(scope, *after, limit, above),
     )
     return list(map(_secret, rows))
+
+
+async def count(connection: Connection, tenant: str, *, members: bool) -> int:
+    found: int = await connection.fetchval(
+        f"""
+        SELECT count(*) FROM secrets
+        WHERE {subtree_sql("scope", "$1")} AND (name LIKE '{MEMBER_PREFIX}%') = $2
+        """,
+        *(tenant, members),
+    )
+    return found
 
 
 async def named_like(connection: Connection, scope: str, prefix: str) -> list[str]:
