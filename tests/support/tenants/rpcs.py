@@ -66,6 +66,10 @@ def with_traffic(owner):
     return owner.traffic and {"sandbox_id": owner.box}
 
 
+def new_link(form):
+    return lambda o: {"link": o.ask("GetPortAccess", sandbox_id=o.box, port=80)[form]}
+
+
 def tmp(_):
     return {"path": "/tmp"}
 
@@ -96,6 +100,7 @@ CASES = {
     "GetSandbox": [boxed()],
     "ListSandboxes": [listing(lambda o: o.box)],
     "UpdateSandbox": [boxed(lambda _: {"timers": {"lifetime_seconds": 86400}})],
+    "RenewLease": [boxed()],
     "PauseSandbox": [moved("ResumeSandbox")],
     "SuspendSandbox": [moved()],
     "ResumeSandbox": [moved("SuspendSandbox")],
@@ -167,6 +172,8 @@ CASES = {
     "RestartContext": [boxed(lambda _: {"context_id": "a"}, lacks=JUPYTER)],
     "DeleteContext": [boxed(lambda _: {"context_id": "a"}, lacks=JUPYTER)],
     "GetPortAccess": [boxed(lambda _: {"port": 80})],
+    "ListLinks": [boxed()],
+    "RevokeLink": [boxed(new_link("link_id")), boxed(new_link("link"))],
     "CreateKey": [scoped()],
     "ListKeys": [scoped(), listing(lambda o: o.new_key())],
     "RevokeKey": [Case(lambda o: {"key_id": o.new_key()["key"]["id"]})],
