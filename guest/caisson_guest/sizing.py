@@ -8,7 +8,6 @@ MIB = 1024 * 1024
 class Sizing(NamedTuple):
     command_memory_bytes: int
     tasks_per_command: int
-    output_bytes: int = 0
 
 
 class LogBounds(NamedTuple):
