@@ -18,6 +18,7 @@ from tests.support.size import size
 SUITES = (
     "tests/firecracker/cgroup_v2.py",
     "tests/firecracker/driver_contract.py",
+    *size(usual=(), full=("tests/firecracker/disk_space.py",)),
     "tests/firecracker/whole_product.py",
 )
 SUITES += size(usual=(), full=("tests/firecracker/upgrade.py",))
