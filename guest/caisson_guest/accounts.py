@@ -75,7 +75,7 @@ class Accounts:
 
 
 def current() -> Accounts:
-    return _load(_version("/etc/passwd"), _version("/etc/group"))
+    return _load(file_version("/etc/passwd"), file_version("/etc/group"))
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def _is_id(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _MAX_ID
 
 
-def _version(path: str) -> tuple[int, int, int] | None:
+def file_version(path: str) -> tuple[int, int, int] | None:
     try:
         status = os.stat(path)
     except OSError:
@@ -109,10 +109,10 @@ def _version(path: str) -> tuple[int, int, int] | None:
 
 @lru_cache(maxsize=1)
 def _load(*_versions: object) -> Accounts:
-    return Accounts(_read("/etc/passwd"), _read("/etc/group"))
+    return Accounts(read_text("/etc/passwd"), read_text("/etc/group"))
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     if not os.path.isfile(path):
         return ""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:

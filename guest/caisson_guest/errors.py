@@ -32,7 +32,7 @@ _BY_ERRNO = {
     errno.EBUSY: (WRONG_STATE, ""),
     errno.ETXTBSY: (WRONG_STATE, ""),
     errno.ENOEXEC: (INVALID_ARGUMENT, "A script needs a first line such as #!/bin/sh."),
-    errno.E2BIG: (LIMIT_EXCEEDED, "Pass large input on stdin or in a file."),
+    errno.E2BIG: (INVALID_ARGUMENT, "Pass large input on stdin or in a file."),
     errno.EFBIG: (LIMIT_EXCEEDED, ""),
     errno.EAGAIN: (LIMIT_EXCEEDED, _FREE_RESOURCES),
     errno.ENOMEM: (LIMIT_EXCEEDED, _FREE_RESOURCES),

@@ -45,7 +45,7 @@ class Drift:
 class Identity:
     def __init__(self) -> None:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
-        self._hostname = ""
+        self.hostname = ""
         self._drift = Drift()
 
     def refresh(self, request: agent_pb2.RefreshRequest) -> None:
@@ -57,9 +57,9 @@ class Identity:
         if request.HasField("time"):
             time.clock_settime_ns(time.CLOCK_REALTIME, _nanoseconds(request.time))
             self._drift = Drift()
-        if request.hostname and request.hostname != self._hostname:
+        if request.hostname and request.hostname != self.hostname:
             socket.sethostname(request.hostname)
-            self._hostname = request.hostname
+            self.hostname = request.hostname
             # After the reply has gone, and before any later call begins.
             asyncio.get_running_loop().call_soon(record_hostname, request.hostname)
 

@@ -16,12 +16,15 @@ from caisson_netgw.tls import SCRATCH, Tls
 _READS_BETWEEN_PAUSES = 4
 _LINGER_SECONDS = 10
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_END_ON_CLOSE = struct.pack("ii", 0, 0)
 
 
 class Stream:
     def __init__(self, connected: socket.socket, share: Share, *, to_host: bool = False) -> None:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # If netgw dies, the peer must not take what it has had for the whole.
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self.tls: Tls | None = None
         # Whether the peer has stopped sending, and what to call when it does.
         self.ended = False
@@ -133,9 +136,8 @@ class Stream:
     def close(self, *, reset: bool = False) -> None:
         if self._socket.fileno() < 0:
             return
-        if reset:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        else:
+        if not reset:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _END_ON_CLOSE)
             self._notify_close()
         self.tls = self.on_end = None
         self.interrupt(ConnectionAbortedError("closed"))

@@ -78,12 +78,13 @@ class Agent:
         except TimeoutError:
             raise _silent(timeout) from None
 
-    async def refresh(self, hostname: str) -> None:
+    async def refresh(self, hostname: str, new_network: bool = False) -> None:
         """Sets entropy, time and name, then lets frozen processes run."""
         await self.channel()  # First, so that the time is fresh when it is sent.
-        await self.ask(
-            agent_pb2.RefreshRequest(time=_now(), entropy=os.urandom(64), hostname=hostname)
+        request = agent_pb2.RefreshRequest(
+            time=_now(), entropy=os.urandom(64), hostname=hostname, new_network=new_network
         )
+        await self.ask(request)
 
     async def ping(self) -> agent_pb2.PingResponse:
         await self.channel()

@@ -21,13 +21,13 @@ async def reattaching(
     """Only after a stream that had begun, so that a worker which is away ends the call."""
     starts = isinstance(request, pb.StartProcessRequest)
     kind = pb.StartProcessResponse if starts else pb.AttachProcessResponse
-    again = pb.AttachProcessRequest(sandbox_id=request.sandbox_id)
+    again = pb.AttachProcessRequest(sandbox_id=request.sandbox_id, stall_ms=request.stall_ms)
     while True:
-        begun = False
+        last = None
         try:
             async with aclosing(open_stream(request)) as responses:
                 async for response in responses:
-                    begun, event = True, response.event
+                    last = event = response.event
                     again.offset = event.offset
                     if not event.HasField("started"):
                         yield response if isinstance(response, kind) else kind(event=event)
@@ -36,6 +36,8 @@ async def reattaching(
                         yield response
             return
         except CaissonError as error:
-            if error.reason != Reason.NOT_RESIDENT or not begun:
+            if error.reason != Reason.NOT_RESIDENT or last is None:
                 raise
+            if last.HasField("exited"):
+                return
         request = again

@@ -11,7 +11,7 @@ from caisson_vmm.images.debian import Debian
 from caisson_vmm.images.kernel import unpack_modules
 from caisson_vmm.images.programs import BuildError, Progress, run
 
-_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "ext4", "overlay")
+_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "ext4", "overlay", "tcp_diag")
 _INIT = """\
 busybox mount -t devtmpfs dev /dev
 busybox mount -t ext4 -o ro /dev/vda /root

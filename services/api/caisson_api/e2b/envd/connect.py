@@ -36,6 +36,8 @@ _STATUSES = {
     "unavailable": 503,
     "deadline_exceeded": 504,
 }
+# The SDKs take `resource_exhausted` for a rate limit, and adapters then try again.
+_NO_RATE_LIMITS = {Reason.DISK_FULL: "internal", Reason.LIMIT_EXCEEDED: "failed_precondition"}
 
 
 class Message(Fields):
@@ -62,8 +64,7 @@ def _explain(error: ConnectError | E2bError | CaissonError) -> Document:
     elif isinstance(error, E2bError):
         code = {401: "unauthenticated", 502: "unavailable"}.get(error.status, "invalid_argument")
     else:
-        # The SDKs take `resource_exhausted` for a rate limit.
-        code = "internal" if error.reason == Reason.DISK_FULL else error.code.name.lower()
+        code = _NO_RATE_LIMITS.get(error.reason) or error.code.name.lower()
     return {"code": code, "message": error.message}
 
 

@@ -1,0 +1,90 @@
+"""The calls under way in one machine, and what each means for a pause or a suspend."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from caisson_lib.errors import CaissonError
+from caisson_proto.api.v1 import process_pb2
+from caisson_vmm.agent import Agent
+
+_LIST = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name["ListProcesses"]
+# What a stop allows a call that cannot be taken up again, and one that can or may never end.
+FINISH_SECONDS = 10
+BRIEF_SECONDS = 2
+_POLL_SECONDS = 0.02
+
+
+class Kind(Enum):
+    # A file call, a cell, or anything else with one answer.
+    REQUEST = auto()
+    # A caller waits for a command's end, or for a server's answer on a port.
+    WAIT = auto()
+    # Someone is at a terminal, and their next key wakes the sandbox.
+    TERMINAL = auto()
+    # A watch, a follower of a log, or a connection to a port that has had its answer.
+    PASSIVE = auto()
+
+
+@dataclass(eq=False)
+class Call:
+    kind: Kind
+    # The process that it is attached to.
+    pid: int = 0
+    # A stream that has had a response, so that a command's can be taken up from there.
+    begun: bool = False
+    # When it began, or last carried data to or from a port.
+    since: float = field(default_factory=time.monotonic)
+
+    @property
+    def must_finish(self) -> bool:
+        return self.kind in (Kind.REQUEST, Kind.WAIT)
+
+    def holds_stop_until(self, asked_at: float) -> float:
+        if self.kind is Kind.REQUEST:
+            return asked_at + FINISH_SECONDS
+        return min(self.since, asked_at) + BRIEF_SECONDS
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._calls: set[Call] = set()
+
+    @property
+    def in_use(self) -> bool:
+        return any(call.kind is not Kind.PASSIVE for call in self._calls)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a caller would be left waiting by a sandbox that sleeps."""
+        return any(call.must_finish for call in self._calls)
+
+    @contextmanager
+    def holding(self, call: Call) -> Iterator[None]:
+        self._calls.add(call)
+        try:
+            yield
+        finally:
+            self._calls.remove(call)
+
+    async def settle(self, agent: Agent) -> None:
+        """Before a stop, once no new call is taken: gives those under way time to finish."""
+        asked_at = time.monotonic()
+        if any(call.pid for call in self._calls):
+            await self._find_terminals(agent)
+        while any(call.holds_stop_until(asked_at) > time.monotonic() for call in self._calls):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _find_terminals(self, agent: Agent) -> None:
+        """An attach does not say what it is to."""
+        with suppress(CaissonError, TimeoutError):
+            async with asyncio.timeout(FINISH_SECONDS):
+                channel = await agent.channel()
+                listed = await channel.call(_LIST, process_pb2.ListProcessesRequest())
+            terminals = {process.pid for process in listed.processes if process.terminal}
+            for call in self._calls:
+                if call.pid and call.pid in terminals:
+                    call.kind = Kind.TERMINAL
