@@ -34,7 +34,7 @@ def lose_a_control_machine(cluster, use):
 
 def test_nothing_acknowledged_is_lost_and_no_limit_is_passed(cluster):
     client = cluster.client
-    client.scopes.set("full")
+    client.scopes.create("full")
     client.quotas.set("full", sandboxes=1)
     client.volumes.create("cycled", size=64)
     keeper = Sandbox.create(client=client, scope="full")

@@ -45,6 +45,7 @@ async def test_an_update_replaces_the_policy(e2b):
 @pytest.mark.clients("new-async")
 def test_the_scopes_ceiling_binds(client, http):
     ceiling = {"ceiling": {"allow": [{"host": "api.test"}]}, "scope": "capped"}
+    http.post("/v1/scopes/create", json={"scope": "capped"}).raise_for_status()
     http.post("/v1/scopes", json=ceiling).raise_for_status()
     key = http.post("/v1/keys", json={"name": "e2b", "scope": "capped"}).json()["token"]
 

@@ -122,6 +122,7 @@ def test_tokens_go_only_to_keys_that_may_work_in_the_sandbox(http, sandbox_id):
         token = http.post("/v1/keys", json={"name": "e2b", **fields}).json()["token"]
         return {"authorization": "", "x-api-key": token.replace("caisson", "e2b")}
 
+    http.post("/v1/scopes/create", json={"scope": "strangers"}).raise_for_status()
     reader, stranger = key(role="ROLE_READ"), key(scope="strangers")
     connect = f"/sandboxes/{sandbox_id}/connect"
     token = http.post(connect, headers=key()).json()["envdAccessToken"]

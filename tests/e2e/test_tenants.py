@@ -228,6 +228,8 @@ def test_a_tokens_open_stream_ends_with_its_key(installation, owner):
 
 def test_quotas_rates_and_usage_from_the_command_line_and_the_sdk(installation):
     cli, scope = installation.cli, f"t{uuid.uuid4().hex[:8]}"
+    for path in (scope, f"{scope}/a", f"{scope}/b"):
+        Client.default().scopes.create(path)
     cli("scope", "set", scope, "--max-sandboxes", "1", "--max-storage", "1T")
     key = Client.default().keys.create(scope=scope, role="admin").token
     with Client(api_key=key) as client, Sandbox.create(client=client, scope=f"{scope}/a") as box:

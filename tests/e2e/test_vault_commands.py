@@ -12,8 +12,8 @@ VALUE = "ghp_never-to-be-shown"
 
 
 @pytest.fixture
-def scope():
-    return f"t{uuid.uuid4().hex[:8]}"
+def scope(installation):
+    return Client.default().scopes.create(f"t{uuid.uuid4().hex[:8]}").path
 
 
 def failure(installation, *arguments, **options):
@@ -43,10 +43,29 @@ def test_a_secret_is_set_rotated_and_revoked_and_never_shown(installation, scope
     assert "has no secret TOKEN" in failure(installation, "secret", "inspect", "TOKEN", *where)
     results.append(cli("audit", *where))
     actions = [line.split()[4] for line in results[-1].stdout.splitlines()]
-    assert actions == ["secret.set", "secret.rotate", "secret.revoke"]
+    assert actions == ["scope.create", "secret.set", "secret.rotate", "secret.revoke"]
+    found = cli("audit", "--search", "SECRET.R", "--kind", "Admin", "--since", "1h", *where).stdout
+    assert [line.split()[4] for line in found.splitlines()] == ["secret.revoke", "secret.rotate"]
+    assert len(list(Client.default().audit.search("secret.", scope=scope, limit=2))) == 2
+    assert "Choose from allowed" in failure(installation, "audit", "--outcome", "refused")
     assert "intact" in cli("audit", "--verify").stdout
     shown = [result.stdout + result.stderr for result in results]
     assert VALUE not in "".join([*shown, installation.log("api"), installation.log("vault")])
+
+
+def test_a_tenant_uses_and_lists_only_the_secrets_that_are_shared_with_it(installation, scope):
+    cli, where, root = installation.cli, ("--scope", scope), Client.default()
+    below = root.scopes.create(f"{scope}/below").path
+    cli("secret", "set", "TOKEN", "--host", "a.test", *where, input=VALUE)
+    with Client(api_key=root.keys.create(scope=below).token) as tenant:
+        with pytest.raises(errors.NotFoundError, match="caisson secret share TOKEN"):
+            Sandbox.create(client=tenant, secrets=["TOKEN"])
+        assert tenant.secrets.list() == []
+        cli("secret", "share", "TOKEN", *where)
+        cli("secret", "set", "TOKEN", "--host", "a.test", *where, input=f"{VALUE}-2")
+        assert [(each.name, each.inherited) for each in tenant.secrets.list()] == [("TOKEN", True)]
+        cli("secret", "unshare", "TOKEN", *where)
+        assert tenant.secrets.list() == []
 
 
 def test_a_tenant_lives_under_its_scopes_ceiling(installation, scope, tmp_path):
@@ -98,13 +117,13 @@ async def test_the_sdk_and_roles(installation, scope):
 
 def test_following_the_log_survives_a_restart_of_the_vault(installation, scope):
     scopes = Client.default().scopes
-    scopes.set(f"{scope}/first")
-    argv = installation.argv("audit", "--follow", "--json", "--scope", scope)
+    scopes.create(f"{scope}/first")
+    argv = installation.argv("audit", "--follow", "--last", "1", "--json", "--scope", scope)
     with subprocess.Popen(argv, env=installation.env, stdout=subprocess.PIPE) as follower:
         try:
             assert json.loads(follower.stdout.readline())["subject"] == f"{scope}/first"
             installation.kill("vault")
-            scopes.set(f"{scope}/second")
+            scopes.create(f"{scope}/second")
             assert json.loads(follower.stdout.readline())["subject"] == f"{scope}/second"
         finally:
             follower.kill()

@@ -28,6 +28,7 @@ def image():
 
 @pytest.fixture(scope="module")
 def box(image, product):
+    product.client.scopes.create("clients")
     product.client.secrets.set("KEY", VALUE, hosts=HOSTS, scope="clients")
     product.client.secrets.set("GIT", product.internet.git.token, hosts=HOSTS, scope="clients")
     database = f"tcp://db.test:{addresses.DATABASE_PORT}"

@@ -28,6 +28,7 @@ class Remembered:
 
 @pytest.fixture(scope="module")
 def box(product):
+    product.client.scopes.create("lasting")
     product.client.secrets.set("LASTING", VALUE, hosts=["api.test"], scope="lasting")
     with product.sandbox(allow=RULES, secrets=["LASTING"], scope="lasting") as box:
         yield box

@@ -17,6 +17,8 @@ RULES = ["api.test", "notes.test", DATABASE]
 
 @pytest.fixture(scope="module")
 def values(product):
+    for scope in ("acme", "acme/research", "acme/research/alice", "acme/research/bob"):
+        product.client.scopes.create(scope)
     values = {name: secrets.token_hex(16) for name in NAMES}
     limits = {"BUDGETED": {"budget": 10}, "RATED": {"rate": "3/hour"}}
     for name, value in values.items():

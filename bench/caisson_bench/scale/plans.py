@@ -74,7 +74,7 @@ def _lists(*choices: str) -> list[str]:
 
 
 def _tenant(api: Api) -> Api:
-    api.call("POST", "/v1/scopes", {"scope": "tenant"})
+    api.call("POST", "/v1/scopes/create", {"scope": "tenant"})
     made = api.call("POST", "/v1/keys", {"scope": "tenant", "role": "ROLE_READ"})
     return api.with_key(made["token"])
 

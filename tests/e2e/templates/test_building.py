@@ -66,6 +66,7 @@ def no_sandbox_is_left(product):
 
 @contextmanager
 def client_in(product, scope, *options):
+    product.client.scopes.create(scope)
     product.cli("scope", "set", scope, *options)
     key = product.client.keys.create(scope=scope, role="use")
     with Client(product.installation.url, key.token) as client:

@@ -79,6 +79,9 @@ async def api(tmp_path_factory, monkeypatch, trust_seconds):
     async def token_key(request):
         return authentication_pb2.GetTokenKeyResponse(key=bytes(32))
 
+    async def find_scope(request):
+        return authentication_pb2.FindScopeResponse(exists=True)
+
     async def revoke(request):
         return key_pb2.RevokeKeyResponse(key={"scope": keys.pop(request.key_id).scope})
 
@@ -89,7 +92,7 @@ async def api(tmp_path_factory, monkeypatch, trust_seconds):
         return fleet_pb2.LocateSandboxResponse(address=home.socket(worker), scope="acme")
 
     vault.script |= {"Authenticate": authenticate, "RevokeKey": revoke}
-    vault.script |= {"CheckKey": check_key, "GetTokenKey": token_key}
+    vault.script |= {"CheckKey": check_key, "GetTokenKey": token_key, "FindScope": find_scope}
     scheduler.script["LocateSandbox"] = locate
 
     def serving(name, peer, *modules):

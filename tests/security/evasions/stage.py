@@ -72,6 +72,8 @@ class Stage:
 def set_stage(product):
     values = {name: f"{name.lower()}-{secrets.token_hex(16)}" for name in BINDINGS}
     values |= {name: f"{name} {values['TOKEN'][0]}" for name in ("CHOSEN", "GUESS")}
+    for scope in (SCOPE, BELOW):
+        product.client.scopes.create(scope)
     for name, binding in BINDINGS.items():
         product.client.secrets.set(name, values[name], shared=True, **{"scope": SCOPE} | binding)
     rights = _policy(product.api_port) | {"scope": BELOW}

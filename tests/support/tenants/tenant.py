@@ -5,6 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 
+from caisson_lib.scopes import lineage
 from tests.support.installation import wait_for
 from tests.support.tenants.calls import BY_NAME
 
@@ -24,6 +25,8 @@ class Tenant:
         self.installation, self.calls, self.scope, self.word = installation, calls, scope, word
         self.marks = {word}
         self._numbers = itertools.count()
+        for path in reversed(lineage(scope)[:-1]):
+            installation.http.post("/v1/scopes/create", json={"scope": path}).raise_for_status()
         issued = installation.http.post("/v1/keys", json={"scope": scope, "role": "ROLE_ADMIN"})
         self.key = issued.raise_for_status().json()["token"]
 
@@ -158,6 +161,7 @@ class Tenant:
 
     def new_scope(self):
         path = f"{self.scope}/{self.name()}"
+        self.ask("CreateScope", scope=path)
         self.ask("SetScope", scope=path, api_rate="1/s")
         self.ask("SetQuota", scope=path, quota={"cpus": 1})
         return path
