@@ -28,11 +28,11 @@ def of_command(result: Result, stdout: Excerpt, stderr: Excerpt, limit: int) -> 
     if result.timed_out:
         ending = "Killed at its timeout. Raise timeout_seconds, or run it in the background."
     elif result.out_of_memory:
-        ending = "Killed: the sandbox ran out of memory."
+        ending = f"Exit code {result.exit_code}. A process ran out of memory, and was killed."
     else:
         ending = f"Exit code {result.exit_code}"
     sections = _sections({"": stdout, "stderr": stderr}, limit)
-    return said("\n".join([*sections, f"[{ending}]"]), failed=not result.ok)
+    return said("\n".join([*sections, f"[{ending}]"]), failed=result.out_of_memory or not result.ok)
 
 
 def so_far(stdout: Excerpt, stderr: Excerpt, limit: int) -> str:

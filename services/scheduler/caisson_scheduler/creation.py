@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 
+from caisson_lib import environment
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.scopes import requested_scope, tenant_of
@@ -91,6 +92,7 @@ class Creation:
 
     def _draft(self, asked: CreateSandboxRequest, scope: str) -> Sandbox:
         settings = self._backends.settings
+        environment.check(asked.env, "the sandbox")
         own_scope = requested_scope(asked.scope, scope)
         timers = Timers(idle_suspend_seconds=settings.default_idle_suspend_seconds)
         return Sandbox(
@@ -247,10 +249,14 @@ def _from_snapshot(draft: Sandbox, snapshot: Snapshot, asked: CreateSandboxReque
             f"Snapshot {draft.template!r} has {snapshot.size}, and runs in no other shape. "
             "Leave the shape out.",
         )
+    env = {**snapshot.env, **draft.env}
+    # An earlier release may have let the snapshot have more, and it must still start.
+    if draft.env:
+        environment.check(env, "the snapshot and the call")
     return replace(
         draft,
         size=snapshot.size,
-        env={**snapshot.env, **draft.env},
+        env=env,
         mounts=snapshot.mounts,
         operation=replace(
             draft.under_way, image_id=snapshot.image_id, placeholders=snapshot.placeholders
