@@ -20,6 +20,7 @@ from caisson_api.core.contract import RPC_OF, Rpc
 from caisson_api.core.keys import Keys, presented_key, require_rights
 from caisson_api.core.locations import Locations
 from caisson_api.core.rates import Rates
+from caisson_api.core.reattach import follows_command, reattaching
 from caisson_api.core.recheck import Recheck, current_recheck
 from caisson_api.core.replay import Replay
 from caisson_api.core.signers import Signers
@@ -118,7 +119,7 @@ class Relay:
     def follow(self, request: Message) -> AsyncGenerator[Any, None]:
         """Validates and opens the server stream that takes this request."""
         validate(request)
-        return self.stream(RPC_OF[type(request)], request)
+        return self._open(request)
 
     async def call(self, rpc: Rpc, request: Any) -> Any:
         pauses = iter(_PAUSES)
@@ -144,7 +145,13 @@ class Relay:
                         observer(request, response)
 
     def stream(self, rpc: Rpc, request: Any) -> AsyncGenerator[Any, None]:
+        """A command is followed through a suspend. By `follow` it is not, as on E2B."""
+        if follows_command(request):
+            return reattaching(request, self._open)
         return self._responses(rpc, request, lambda: request)
+
+    def _open(self, request: Any) -> AsyncGenerator[Any, None]:
+        return self._responses(RPC_OF[type(request)], request, lambda: request)
 
     async def converse(self, rpc: Rpc, requests: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
         """Only the first request is sent until there is a response, so that it can be repeated."""
