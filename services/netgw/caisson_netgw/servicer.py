@@ -29,6 +29,12 @@ class NetworkServicer:
         await self._tasks.finish(self._registry.hand_over(request.sandbox_id, request.pid))
         return pb.HandOverNetworkResponse()
 
+    async def MoveNetwork(self, request: pb.MoveNetworkRequest) -> pb.MoveNetworkResponse:
+        await self._tasks.finish(
+            self._registry.move(request.sandbox_id, request.new_id, request.closed)
+        )
+        return pb.MoveNetworkResponse()
+
     async def DeleteNetwork(self, request: pb.DeleteNetworkRequest) -> pb.DeleteNetworkResponse:
         await self._tasks.finish(self._registry.delete(request.sandbox_id))
         return pb.DeleteNetworkResponse()

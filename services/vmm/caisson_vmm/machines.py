@@ -4,19 +4,20 @@ import asyncio
 import logging
 import shutil
 import signal
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
+from caisson_lib.files import sync_path
 from caisson_lib.settings import Settings
 from caisson_lib.tasks import Tasks
 from caisson_proto.netgw.v1 import network_pb2
 from caisson_proto.vmm.v1.machine_pb2 import Binding, MachineRef, MachineStatus
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, MachineRecord
-from caisson_vmm import layout
+from caisson_vmm import aside, layout
 from caisson_vmm.delegation import parent_cgroups
 from caisson_vmm.drivers.driver import Driver
 from caisson_vmm.failures import disk_full
@@ -54,6 +55,8 @@ class Machines:
         self._folder = layout.machines_folder(settings.home)
         self._parent_cgroups = parent_cgroups()
         self._machines: dict[str, Machine] = {}
+        # Those whose successors are starting.
+        self._aside: set[Machine] = set()
         self._locks = Locks()
         self.frozen = False
 
@@ -78,10 +81,10 @@ class Machines:
 
     @asynccontextmanager
     async def locked(self, ref: MachineRef, even_lost: bool = False) -> AsyncIterator[Machine]:
-        """Exactly that machine, with its lock held."""
+        """That machine, with its lock held. A lost one may be older, after a failed start."""
         async with self.lock(ref.sandbox_id):
             machine = self.current(ref)
-            if not machine or machine.record.machine.epoch != ref.epoch:
+            if not machine or (machine.record.machine.epoch != ref.epoch and machine.state != LOST):
                 raise not_resident(ref.sandbox_id)
             if machine.state == LOST and not even_lost:
                 raise machine.lost_error()
@@ -98,23 +101,64 @@ class Machines:
         blueprint: Blueprint,
         fill: Callable[[Path], None],
         binding: Binding | None,
+        new_disks: bool = True,
     ) -> AsyncIterator[Machine]:
         """A new machine with its files and network, for the block to launch. Hold its lock.
 
-        `fill` runs in a thread. If the block fails, nothing of the machine is left.
+        `fill` runs in a thread. If the block fails, nothing of the machine is left, and the
+        sandbox's earlier machine is as it was.
         """
-        self.require_disk_space()
-        name = f"caisson-{self._settings.home.id}-{ref.sandbox_id}"
+        if new_disks:
+            self.require_disk_space()
+        async with (
+            self._replacing(self.find(ref.sandbox_id)),
+            self._new(ref, blueprint, fill, binding) as machine,
+        ):
+            yield machine
+
+    @asynccontextmanager
+    async def _replacing(self, old: Machine | None) -> AsyncIterator[None]:
+        if not old:
+            yield
+            return
+        self._aside.add(old)
+        try:
+            await aside.set_aside(old, self._networks)
+            await fault_point("vmm.start.set_aside")
+            yield
+        except Exception:
+            aside.put_back(old, self.frozen)
+            self._machines[old.id] = old
+            with suppress(CaissonError):  # If netgw is away, `remove_stray_networks` does it later.
+                await aside.return_network(old, self._networks)
+            raise
+        finally:
+            self._aside.discard(old)
+        await fault_point("vmm.start.replaced")
+        why = CaissonError(Reason.WRONG_STATE, f"Sandbox {old.id} was restored from a snapshot.")
+        await aside.discard(old, why, self._networks)
+
+    @asynccontextmanager
+    async def _new(
+        self,
+        ref: MachineRef,
+        blueprint: Blueprint,
+        fill: Callable[[Path], None],
+        binding: Binding | None,
+    ) -> AsyncIterator[Machine]:
+        replaces = ref.sandbox_id in self._machines
+        name = f"caisson-{self._settings.home.id}-{ref.sandbox_id}-{ref.epoch}"
         record = MachineRecord(
             format_version=layout.FORMAT_VERSION,
             machine=ref,
             state=STARTING,
             blueprint=blueprint,
             env=_environment(binding) if binding else {},
-            uid=fresh_uid({machine.record.uid for machine in self}),
+            uid=fresh_uid({machine.record.uid for machine in (*self, *self._aside)}),
             cgroups=[str(parent / name) for parent in self._parent_cgroups],
         )
-        machine = self._add(record)
+        machine = Machine(self._folder / ref.sandbox_id, record, self._driver, self._settings.vmm)
+        self._machines[machine.id] = machine
         try:
             machine.folder.mkdir(0o700)
             machine.write_record()
@@ -139,6 +183,9 @@ class Machines:
             if not machine.removed:
                 record.state = RUNNING
                 machine.write_record()
+                if replaces:  # A power cut must find one of the two.
+                    await asyncio.to_thread(_sync, machine.folder, [layout.RECORD])
+                self._tasks.spawn(self._sync_later(machine))
                 self._tasks.spawn(self._watch(machine))
                 await self._hand_over_network(machine)
         except Exception:
@@ -166,22 +213,25 @@ class Machines:
     async def adopt(self) -> None:
         """Takes over the machines of the last vmm, and removes what it left half made."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        for folder in self._folder.iterdir():
+        # In order, so that a machine comes before one that was set aside for it.
+        for folder in sorted(self._folder.iterdir()):
             record = layout.read_record(folder)
             if not record:
                 shutil.rmtree(folder)
                 continue
-            machine = self._add(record)
-            if record.state == STARTING:
+            machine = Machine(folder, record, self._driver, self._settings.vmm)
+            if record.state == STARTING or machine.id in self._machines:
                 await machine.remove(_gone(machine.id))
-                del self._machines[machine.id]
                 continue
+            self._machines[machine.id] = machine
             if machine.jail.adopt():
                 # An older systemd can restart the unit only with the limits off.
                 try:
                     machine.limit()
                 except OSError as error:
                     log.error("cannot limit a VM", extra={"sandbox": machine.id, "error": error})
+            if folder.name != machine.id:
+                aside.put_back(machine, self.frozen)
             self._tasks.spawn(self._watch(machine))
             self._tasks.spawn(self._recover(machine))
 
@@ -198,7 +248,7 @@ class Machines:
             machine.jail.kill(signal.SIGSTOP if frozen else signal.SIGCONT)
 
     async def lose_all(self, reason: str) -> None:
-        live = [machine for machine in self if machine.jail.pid and not machine.removed]
+        live = [m for m in (*self, *self._aside) if m.jail.pid and not m.removed]
         for machine in live:
             machine.kill(reason)
         for machine in live:
@@ -237,16 +287,21 @@ class Machines:
     async def remove_stray_networks(self) -> None:
         listed = await self._networks.ListNetworks(network_pb2.ListNetworksRequest())
         for network in listed.networks:
-            if network.sandbox_id not in self._machines:
-                async with self.lock(network.sandbox_id):
-                    if network.sandbox_id not in self._machines:
-                        await self._delete_network(network.sandbox_id)
+            name, sandbox_id = network.sandbox_id, aside.sandbox_of(network.sandbox_id)
+            if name in self._machines or self.lock(sandbox_id).locked():
+                continue
+            async with self.lock(sandbox_id):
+                machine = self.find(sandbox_id)
+                if machine and name == aside.name_of(machine):
+                    await aside.return_network(machine, self._networks)
+                elif name not in self._machines:
+                    await self._delete_network(name)
 
-    def _add(self, record: MachineRecord) -> Machine:
-        folder = self._folder / record.machine.sandbox_id
-        machine = Machine(folder, record, self._driver, self._settings.vmm)
-        self._machines[machine.id] = machine
-        return machine
+    async def _sync_later(self, machine: Machine) -> None:
+        """After a power cut its disks are of use only with these. No start waits for them."""
+        images = machine.record.blueprint.images.keys() - {layout.BASE_MEMORY}
+        with suppress(FileNotFoundError):  # It has been removed since.
+            await asyncio.to_thread(_sync, machine.folder, [*images, layout.RECORD])
 
     async def _hand_over_network(self, machine: Machine) -> None:
         request = network_pb2.HandOverNetworkRequest(sandbox_id=machine.id, pid=machine.jail.pid)
@@ -269,6 +324,11 @@ class Machines:
                 if not machine.removed:
                     with suppress(OSError):
                         await asyncio.to_thread(machine.write_record, durable=True)
+
+
+def _sync(folder: Path, names: Iterable[str]) -> None:
+    for path in (*(folder / name for name in names), folder, folder.parent):
+        sync_path(path)
 
 
 def _environment(binding: Binding) -> dict[str, str]:

@@ -13,7 +13,6 @@ from caisson_vmm.bases import Bases
 from caisson_vmm.cluster.tenure import fence_key
 from caisson_vmm.failures import storage_errors
 from caisson_vmm.health import Health
-from caisson_vmm.machine import LOST
 from caisson_vmm.machines import Machines
 from caisson_vmm.snapshots import Snapshots
 from caisson_vmm.starter import Starter
@@ -87,6 +86,15 @@ class MachineServicer:
         with storage_errors(f"save sandbox {request.machine.sandbox_id}"):
             return pb.SnapshotMachineResponse(stored_bytes=await self.tasks.finish(snapshot()))
 
+    async def SaveVolumes(self, request: pb.SaveVolumesRequest) -> pb.SaveVolumesResponse:
+        async def save() -> bool:
+            async with self.machines.locked(request.machine, even_lost=True) as machine:
+                revisions = request.volume_revisions
+                return await self.snapshots.save_volumes(machine, revisions, request.hold)
+
+        with storage_errors(f"save the volumes of sandbox {request.machine.sandbox_id}"):
+            return pb.SaveVolumesResponse(unflushed=not await self.tasks.finish(save()))
+
     async def DestroyMachine(self, request: pb.DestroyMachineRequest) -> pb.DestroyMachineResponse:
         response = pb.DestroyMachineResponse()
         revisions = request.volume_revisions
@@ -98,8 +106,7 @@ class MachineServicer:
                     return
                 why = None
                 if revisions:
-                    await self.snapshots.save_volumes(machine, revisions)
-                    response.unflushed = machine.state == LOST or not machine.flushed
+                    response.unflushed = not await self.snapshots.save_volumes(machine, revisions)
                     await fault_point("vmm.destroy.saved")
                 elif machine.paused:
                     stopped = f"Sandbox {machine.id} was suspended or deleted during the call."

@@ -57,16 +57,22 @@ class Snapshots:
             await fault_point("vmm.snapshot.stored")
         return size
 
-    async def save_volumes(self, machine: Machine, revisions: Mapping[str, str]) -> None:
-        """Stores volumes as they are now, and leaves the machine stopped."""
+    async def save_volumes(
+        self, machine: Machine, revisions: Mapping[str, str], hold: bool = True
+    ) -> bool:
+        """Stores volumes as they are now. Says whether the guest had flushed them."""
         # Finds a store that is away, before the VM is stopped.
         await self.are_stored(revisions.values())
-        async with AsyncExitStack() as stack:
+        async with AsyncExitStack() as stop:
             if machine.state != LOST:
-                await stack.enter_async_context(machine.stopped(hold=True))
-            async with self._draft() as draft:
+                await stop.enter_async_context(machine.stopped(hold=hold))
+            flushed = machine.state != LOST and machine.flushed
+            async with self._draft(offline=not hold) as draft:
                 await asyncio.to_thread(_add_volumes, draft, machine, revisions)
+                if not hold:
+                    await stop.aclose()
                 await asyncio.to_thread(draft.commit)
+        return flushed
 
     async def are_stored(self, object_ids: Iterable[str]) -> bool:
         return await asyncio.to_thread(all, map(self._objects.exists, object_ids))

@@ -1,6 +1,6 @@
 """Starts a machine from a base or a snapshot, with its volumes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,23 +15,31 @@ from caisson_proto.vmm.v1.storage_pb2 import Blueprint
 from caisson_vmm import layout
 from caisson_vmm.bases import Bases
 from caisson_vmm.drivers.driver import Driver
+from caisson_vmm.free_space import require_room
 from caisson_vmm.launch_retry import LaunchError, retried
-from caisson_vmm.machine import LOST
+from caisson_vmm.machine import LOST, Machine
 from caisson_vmm.machines import Machines
 from caisson_vmm.origin import Origin
 from caisson_vmm.startup import start_command
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.unpacked import Unpacked, incompatible
 
+# What a guest writes as it boots and replays its journals.
+_BOOT_BYTES = 16 << 20
 
-def with_volumes(blueprint: Blueprint, volumes: Sequence[AttachedVolume]) -> Blueprint:
-    """The blueprint with these volumes too. One that it has already stays as it is."""
+
+def with_volumes(
+    blueprint: Blueprint, volumes: Sequence[AttachedVolume], cold: bool = False
+) -> Blueprint:
+    """The blueprint with these volumes too. One that it has already stays, unless it is booted."""
     result = Blueprint()
     result.CopyFrom(blueprint)
-    mounted = {volume.path: volume for volume in blueprint.volumes}
+    mounted = {volume.path: volume for volume in result.volumes}
     for volume in volumes:
         if volume.path not in mounted:
             result.volumes.append(volume)
+        elif cold:
+            mounted[volume.path].CopyFrom(volume)
         elif volume.read_only != mounted[volume.path].read_only:
             raise CaissonError(
                 Reason.INVALID_ARGUMENT,
@@ -59,6 +67,8 @@ class Starter:
             if old and old.record.machine.epoch == request.machine.epoch:
                 if old.state == LOST:
                     raise old.lost_error()
+            elif request.own_disks:
+                await retried(partial(self._from_own_disks, old, request))
             elif request.WhichOneof("source") == "snapshot_id":
                 await self._from_snapshot(request)
             else:
@@ -82,34 +92,67 @@ class Starter:
                 raise incompatible(request.snapshot_id, why) from None
             raise
 
+    async def _from_own_disks(self, old: Machine | None, request: StartMachineRequest) -> None:
+        if not old:
+            raise CaissonError(
+                Reason.NOT_FOUND, f"This worker has no disk of {request.machine.sandbox_id}."
+            )
+        require_room(old.folder, _BOOT_BYTES)
+        old.kill("it was booted again")
+        await old.jail.ended.wait()
+        blueprint = Blueprint()
+        blueprint.CopyFrom(old.record.blueprint)
+        blueprint.platform.CopyFrom(await self.driver.prepare(lambda _: None))
+        blueprint.images.pop(layout.BASE_MEMORY, None)
+        blueprint.ClearField("changed")
+
+        def link(folder: Path) -> None:
+            for name in (*blueprint.images, *layout.WRITABLE):
+                (folder / name).hardlink_to(old.folder / name)
+
+        async with self.machines.starting(
+            request.machine, blueprint, link, request.binding, new_disks=False
+        ) as machine:
+            await _boot(machine)
+            machine.activity.has_processes = True
+
     async def _from(self, origin: Origin, request: StartMachineRequest) -> None:
-        ref = request.machine
         binding = request.binding if request.HasField("binding") else None
-        blueprint = with_volumes(origin.blueprint, request.volumes)
-        added = range(len(origin.blueprint.volumes), len(blueprint.volumes))
-        revisions = {slot: blueprint.volumes[slot].revision_id for slot in added}
-        # Before a VM is replaced, so that a store that is away leaves it running.
+        blueprint = with_volumes(origin.blueprint, request.volumes, origin.cold)
+        held = origin.blueprint.volumes
+        asked = {volume.path for volume in request.volumes}
+        revisions = {
+            slot: volume.revision_id
+            for slot, volume in enumerate(blueprint.volumes)
+            if slot >= len(held) or (origin.cold and volume.path in asked)
+        }
         async with self.unpacked.volumes(revisions) as volumes:
             await fault_point("vmm.start.unpacked")
-            if old := self.machines.current(ref):
-                self.machines.require_disk_space()
-                replaced = f"Sandbox {old.id} was restored from a snapshot."
-                await self.machines.destroy(old, CaissonError(Reason.WRONG_STATE, replaced))
             fill = partial(self._fill, origin, volumes)
-            async with self.machines.starting(ref, blueprint, fill, binding) as machine:
-                with Step("boot" if origin.cold else "restore", machine.id):
-                    await machine.launch(origin.cold)
-                for slot in range(len(blueprint.volumes)) if origin.cold else added:
-                    await machine.mount_volume(slot)
-                if origin.cold:
-                    # A cold boot is how files are rescued, so it must not fail for this.
-                    with suppress(CaissonError, TimeoutError):
-                        await start_command(machine.agent, blueprint)
+            async with self.machines.starting(request.machine, blueprint, fill, binding) as machine:
+                await (_boot(machine) if origin.cold else _restore(machine, revisions))
                 if not binding:
                     await machine.agent.ask(PrimeRequest())
                 machine.activity.has_processes = bool(request.snapshot_id)
 
     def _fill(self, origin: Origin, volumes: Sequence[Path], folder: Path) -> None:
-        for volume in volumes:
-            volume.rename(folder / volume.name)
         origin.copy_to(folder, self.objects.keep_free)
+        for volume in volumes:
+            volume.replace(folder / volume.name)
+
+
+async def _restore(machine: Machine, new_slots: Iterable[int]) -> None:
+    with Step("restore", machine.id):
+        await machine.launch(cold=False)
+    for slot in new_slots:
+        await machine.mount_volume(slot)
+
+
+async def _boot(machine: Machine) -> None:
+    with Step("boot", machine.id):
+        await machine.launch(cold=True)
+    for slot in range(len(machine.record.blueprint.volumes)):
+        await machine.mount_volume(slot)
+    # A cold boot is how files are rescued, so it must not fail for this.
+    with suppress(CaissonError, TimeoutError):
+        await start_command(machine.agent, machine.record.blueprint)

@@ -144,6 +144,47 @@ class HandOverNetworkResponse(_message.Message):
 Global___HandOverNetworkResponse: _TypeAlias = HandOverNetworkResponse  # noqa: Y015
 
 @_typing.final
+class MoveNetworkRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    NEW_ID_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    new_id: _builtins.str
+    closed: _builtins.bool
+    """It reaches nothing, and keeps its grant for when it is moved back."""
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        new_id: _builtins.str = ...,
+        closed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "new_id", b"new_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MoveNetworkRequest: _TypeAlias = MoveNetworkRequest  # noqa: Y015
+
+@_typing.final
+class MoveNetworkResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MoveNetworkResponse: _TypeAlias = MoveNetworkResponse  # noqa: Y015
+
+@_typing.final
 class DeleteNetworkRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

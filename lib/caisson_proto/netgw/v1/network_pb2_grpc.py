@@ -50,6 +50,11 @@ class NetworkServiceStub:
                 request_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.HandOverNetworkRequest.SerializeToString,
                 response_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.HandOverNetworkResponse.FromString,
                 _registered_method=True)
+        self.MoveNetwork = channel.unary_unary(
+                '/caisson.netgw.v1.NetworkService/MoveNetwork',
+                request_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.MoveNetworkRequest.SerializeToString,
+                response_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.MoveNetworkResponse.FromString,
+                _registered_method=True)
         self.DeleteNetwork = channel.unary_unary(
                 '/caisson.netgw.v1.NetworkService/DeleteNetwork',
                 request_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.DeleteNetworkRequest.SerializeToString,
@@ -92,6 +97,14 @@ class NetworkServiceServicer:
 
     def HandOverNetwork(self, request, context):
         """Leaves it to a process in the namespace to keep it alive, in place of a mount.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MoveNetwork(self, request, context):
+        """Gives a network another id, in place of any that has it, and ends its connections.
+        Succeeds if there is none to move.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -143,6 +156,11 @@ def add_NetworkServiceServicer_to_server(servicer, server):
                     servicer.HandOverNetwork,
                     request_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.HandOverNetworkRequest.FromString,
                     response_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.HandOverNetworkResponse.SerializeToString,
+            ),
+            'MoveNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.MoveNetwork,
+                    request_deserializer=caisson_dot_netgw_dot_v1_dot_network__pb2.MoveNetworkRequest.FromString,
+                    response_serializer=caisson_dot_netgw_dot_v1_dot_network__pb2.MoveNetworkResponse.SerializeToString,
             ),
             'DeleteNetwork': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteNetwork,
@@ -247,6 +265,33 @@ class NetworkService:
             '/caisson.netgw.v1.NetworkService/HandOverNetwork',
             caisson_dot_netgw_dot_v1_dot_network__pb2.HandOverNetworkRequest.SerializeToString,
             caisson_dot_netgw_dot_v1_dot_network__pb2.HandOverNetworkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MoveNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.netgw.v1.NetworkService/MoveNetwork',
+            caisson_dot_netgw_dot_v1_dot_network__pb2.MoveNetworkRequest.SerializeToString,
+            caisson_dot_netgw_dot_v1_dot_network__pb2.MoveNetworkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class NetworkServiceStub:
     """Sets what the sandbox may reach, and ends the connections that it no longer may."""
     HandOverNetwork: _grpc.UnaryUnaryMultiCallable[_network_pb2.HandOverNetworkRequest, _network_pb2.HandOverNetworkResponse]
     """Leaves it to a process in the namespace to keep it alive, in place of a mount."""
+    MoveNetwork: _grpc.UnaryUnaryMultiCallable[_network_pb2.MoveNetworkRequest, _network_pb2.MoveNetworkResponse]
+    """Gives a network another id, in place of any that has it, and ends its connections.
+    Succeeds if there is none to move.
+    """
     DeleteNetwork: _grpc.UnaryUnaryMultiCallable[_network_pb2.DeleteNetworkRequest, _network_pb2.DeleteNetworkResponse]
     """Removes the namespace. Succeeds if there is none."""
     ListNetworks: _grpc.UnaryUnaryMultiCallable[_network_pb2.ListNetworksRequest, _network_pb2.ListNetworksResponse]
@@ -61,6 +65,10 @@ class NetworkServiceAsyncStub(NetworkServiceStub):
     """Sets what the sandbox may reach, and ends the connections that it no longer may."""
     HandOverNetwork: _aio.UnaryUnaryMultiCallable[_network_pb2.HandOverNetworkRequest, _network_pb2.HandOverNetworkResponse]  # type: ignore[assignment]
     """Leaves it to a process in the namespace to keep it alive, in place of a mount."""
+    MoveNetwork: _aio.UnaryUnaryMultiCallable[_network_pb2.MoveNetworkRequest, _network_pb2.MoveNetworkResponse]  # type: ignore[assignment]
+    """Gives a network another id, in place of any that has it, and ends its connections.
+    Succeeds if there is none to move.
+    """
     DeleteNetwork: _aio.UnaryUnaryMultiCallable[_network_pb2.DeleteNetworkRequest, _network_pb2.DeleteNetworkResponse]  # type: ignore[assignment]
     """Removes the namespace. Succeeds if there is none."""
     ListNetworks: _aio.UnaryUnaryMultiCallable[_network_pb2.ListNetworksRequest, _network_pb2.ListNetworksResponse]  # type: ignore[assignment]
@@ -98,6 +106,16 @@ class NetworkServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_network_pb2.HandOverNetworkResponse, _abc.Awaitable[_network_pb2.HandOverNetworkResponse]]:
         """Leaves it to a process in the namespace to keep it alive, in place of a mount."""
+
+    @_abc_1.abstractmethod
+    def MoveNetwork(
+        self,
+        request: _network_pb2.MoveNetworkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_network_pb2.MoveNetworkResponse, _abc.Awaitable[_network_pb2.MoveNetworkResponse]]:
+        """Gives a network another id, in place of any that has it, and ends its connections.
+        Succeeds if there is none to move.
+        """
 
     @_abc_1.abstractmethod
     def DeleteNetwork(

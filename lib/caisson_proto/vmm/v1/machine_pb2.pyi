@@ -231,6 +231,7 @@ class StartMachineRequest(_message.Message):
     MACHINE_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    OWN_DISKS_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
     BINDING_FIELD_NUMBER: _builtins.int
@@ -242,6 +243,8 @@ class StartMachineRequest(_message.Message):
     """
     snapshot_id: _builtins.str
     """The snapshot brings its own shape and the volumes that it had attached."""
+    own_disks: _builtins.bool
+    """Boot the disks of the sandbox's earlier machine where they are. NOT_FOUND if it has none here."""
     cold: _builtins.bool
     """Boot from the snapshot's disks alone."""
     tenant: _builtins.str
@@ -256,7 +259,9 @@ class StartMachineRequest(_message.Message):
 
     @_builtins.property
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttachedVolume]:
-        """Volumes to mount, besides any that the snapshot has."""
+        """Volumes to mount, besides any that the snapshot has. In a boot, each takes the place of one
+        that the snapshot has at its path.
+        """
 
     def __init__(
         self,
@@ -264,17 +269,18 @@ class StartMachineRequest(_message.Message):
         machine: Global___MachineRef | None = ...,
         template: _builtins.str = ...,
         snapshot_id: _builtins.str = ...,
+        own_disks: _builtins.bool = ...,
         shape: _sandbox_pb2.Shape | None = ...,
         cold: _builtins.bool = ...,
         binding: Global___Binding | None = ...,
         volumes: _abc.Iterable[Global___AttachedVolume] | None = ...,
         tenant: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "machine", b"machine", "shape", b"shape", "snapshot_id", b"snapshot_id", "source", b"source", "template", b"template"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "machine", b"machine", "own_disks", b"own_disks", "shape", b"shape", "snapshot_id", b"snapshot_id", "source", b"source", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "cold", b"cold", "machine", b"machine", "shape", b"shape", "snapshot_id", b"snapshot_id", "source", b"source", "template", b"template", "tenant", b"tenant", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "cold", b"cold", "machine", b"machine", "own_disks", b"own_disks", "shape", b"shape", "snapshot_id", b"snapshot_id", "source", b"source", "template", b"template", "tenant", b"tenant", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["template", "snapshot_id"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["template", "snapshot_id", "own_disks"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
@@ -491,6 +497,76 @@ class SnapshotMachineResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SnapshotMachineResponse: _TypeAlias = SnapshotMachineResponse  # noqa: Y015
+
+@_typing.final
+class SaveVolumesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class VolumeRevisionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MACHINE_FIELD_NUMBER: _builtins.int
+    VOLUME_REVISIONS_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    hold: _builtins.bool
+    """Leave the machine paused."""
+    @_builtins.property
+    def machine(self) -> Global___MachineRef: ...
+    @_builtins.property
+    def volume_revisions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The id of the revision to store, by the path that its volume is mounted at."""
+
+    def __init__(
+        self,
+        *,
+        machine: Global___MachineRef | None = ...,
+        volume_revisions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        hold: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "machine", b"machine", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SaveVolumesRequest: _TypeAlias = SaveVolumesRequest  # noqa: Y015
+
+@_typing.final
+class SaveVolumesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNFLUSHED_FIELD_NUMBER: _builtins.int
+    unflushed: _builtins.bool
+    """As in DestroyMachineResponse."""
+    def __init__(
+        self,
+        *,
+        unflushed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["unflushed", b"unflushed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SaveVolumesResponse: _TypeAlias = SaveVolumesResponse  # noqa: Y015
 
 @_typing.final
 class DestroyMachineRequest(_message.Message):

@@ -68,6 +68,11 @@ class MachineServiceStub:
                 request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SnapshotMachineRequest.SerializeToString,
                 response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SnapshotMachineResponse.FromString,
                 _registered_method=True)
+        self.SaveVolumes = channel.unary_unary(
+                '/caisson.vmm.v1.MachineService/SaveVolumes',
+                request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SaveVolumesRequest.SerializeToString,
+                response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SaveVolumesResponse.FromString,
+                _registered_method=True)
         self.DestroyMachine = channel.unary_unary(
                 '/caisson.vmm.v1.MachineService/DestroyMachine',
                 request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.DestroyMachineRequest.SerializeToString,
@@ -117,7 +122,7 @@ class MachineServiceServicer:
 
     def StartMachine(self, request, context):
         """Restores a VM, and returns once it has fresh entropy, the time and its identity.
-        A machine of an older epoch is replaced, but only once its successor's state has been checked.
+        A machine of an older epoch is replaced once its successor runs, and stays if that fails.
         NOT_RESIDENT if netgw is away: unlike after UNAVAILABLE, the VM is known not to run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -148,6 +153,13 @@ class MachineServiceServicer:
     def SnapshotMachine(self, request, context):
         """Writes a machine's state to the store, durably. On failure the machine is left as it was.
         Of a lost machine it stores the disks alone, which can be started cold.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveVolumes(self, request, context):
+        """Stores a machine's volumes as they are now. On failure the machine is left as it was.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -228,6 +240,11 @@ def add_MachineServiceServicer_to_server(servicer, server):
                     servicer.SnapshotMachine,
                     request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SnapshotMachineRequest.FromString,
                     response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SnapshotMachineResponse.SerializeToString,
+            ),
+            'SaveVolumes': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveVolumes,
+                    request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SaveVolumesRequest.FromString,
+                    response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SaveVolumesResponse.SerializeToString,
             ),
             'DestroyMachine': grpc.unary_unary_rpc_method_handler(
                     servicer.DestroyMachine,
@@ -426,6 +443,33 @@ class MachineService:
             '/caisson.vmm.v1.MachineService/SnapshotMachine',
             caisson_dot_vmm_dot_v1_dot_machine__pb2.SnapshotMachineRequest.SerializeToString,
             caisson_dot_vmm_dot_v1_dot_machine__pb2.SnapshotMachineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveVolumes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vmm.v1.MachineService/SaveVolumes',
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.SaveVolumesRequest.SerializeToString,
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.SaveVolumesResponse.FromString,
             options,
             channel_credentials,
             insecure,

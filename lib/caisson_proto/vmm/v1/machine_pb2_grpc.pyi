@@ -43,7 +43,7 @@ class MachineServiceStub:
     """
     StartMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.StartMachineRequest, _machine_pb2.StartMachineResponse]
     """Restores a VM, and returns once it has fresh entropy, the time and its identity.
-    A machine of an older epoch is replaced, but only once its successor's state has been checked.
+    A machine of an older epoch is replaced once its successor runs, and stays if that fails.
     NOT_RESIDENT if netgw is away: unlike after UNAVAILABLE, the VM is known not to run.
     """
     BindMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.BindMachineRequest, _machine_pb2.BindMachineResponse]
@@ -56,6 +56,8 @@ class MachineServiceStub:
     """Writes a machine's state to the store, durably. On failure the machine is left as it was.
     Of a lost machine it stores the disks alone, which can be started cold.
     """
+    SaveVolumes: _grpc.UnaryUnaryMultiCallable[_machine_pb2.SaveVolumesRequest, _machine_pb2.SaveVolumesResponse]
+    """Stores a machine's volumes as they are now. On failure the machine is left as it was."""
     DestroyMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.DestroyMachineRequest, _machine_pb2.DestroyMachineResponse]
     """Ends a VM and removes all that it held. Succeeds if it is not here."""
     ListMachines: _grpc.UnaryUnaryMultiCallable[_machine_pb2.ListMachinesRequest, _machine_pb2.ListMachinesResponse]
@@ -86,7 +88,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """
     StartMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.StartMachineRequest, _machine_pb2.StartMachineResponse]  # type: ignore[assignment]
     """Restores a VM, and returns once it has fresh entropy, the time and its identity.
-    A machine of an older epoch is replaced, but only once its successor's state has been checked.
+    A machine of an older epoch is replaced once its successor runs, and stays if that fails.
     NOT_RESIDENT if netgw is away: unlike after UNAVAILABLE, the VM is known not to run.
     """
     BindMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.BindMachineRequest, _machine_pb2.BindMachineResponse]  # type: ignore[assignment]
@@ -99,6 +101,8 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Writes a machine's state to the store, durably. On failure the machine is left as it was.
     Of a lost machine it stores the disks alone, which can be started cold.
     """
+    SaveVolumes: _aio.UnaryUnaryMultiCallable[_machine_pb2.SaveVolumesRequest, _machine_pb2.SaveVolumesResponse]  # type: ignore[assignment]
+    """Stores a machine's volumes as they are now. On failure the machine is left as it was."""
     DestroyMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.DestroyMachineRequest, _machine_pb2.DestroyMachineResponse]  # type: ignore[assignment]
     """Ends a VM and removes all that it held. Succeeds if it is not here."""
     ListMachines: _aio.UnaryUnaryMultiCallable[_machine_pb2.ListMachinesRequest, _machine_pb2.ListMachinesResponse]  # type: ignore[assignment]
@@ -138,7 +142,7 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_machine_pb2.StartMachineResponse, _abc.Awaitable[_machine_pb2.StartMachineResponse]]:
         """Restores a VM, and returns once it has fresh entropy, the time and its identity.
-        A machine of an older epoch is replaced, but only once its successor's state has been checked.
+        A machine of an older epoch is replaced once its successor runs, and stays if that fails.
         NOT_RESIDENT if netgw is away: unlike after UNAVAILABLE, the VM is known not to run.
         """
 
@@ -175,6 +179,14 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         """Writes a machine's state to the store, durably. On failure the machine is left as it was.
         Of a lost machine it stores the disks alone, which can be started cold.
         """
+
+    @_abc_1.abstractmethod
+    def SaveVolumes(
+        self,
+        request: _machine_pb2.SaveVolumesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_machine_pb2.SaveVolumesResponse, _abc.Awaitable[_machine_pb2.SaveVolumesResponse]]:
+        """Stores a machine's volumes as they are now. On failure the machine is left as it was."""
 
     @_abc_1.abstractmethod
     def DestroyMachine(

@@ -27,6 +27,9 @@ class Records:
         )
         write_atomically(self._folder / sandbox_id, record.SerializeToString(), durable=False)
 
+    def move(self, sandbox_id: str, new_id: str) -> None:
+        (self._folder / sandbox_id).rename(self._folder / new_id)
+
     def forget(self, sandbox_id: str) -> None:
         (self._folder / sandbox_id).unlink(missing_ok=True)
 

@@ -53,7 +53,7 @@ class Registry:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, sandbox_id: str, grant: Grant | None, tap_owner: int) -> Network:
-        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
+        async with self._lock(sandbox_id):
             old = self.networks.get(sandbox_id)
             if old and old.namespace.holder and not is_alive(old.namespace.holder):
                 await self._remove(sandbox_id, old.namespace)
@@ -84,7 +84,7 @@ class Registry:
 
     async def hand_over(self, sandbox_id: str, pid: int) -> None:
         """The mount stays if the process is out of sight, as in another pid namespace."""
-        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
+        async with self._lock(sandbox_id):
             network = self._find(sandbox_id)
             if holder := identify(pid, network.namespace.pin):
                 held = replace(network.namespace, holder=holder)
@@ -92,6 +92,25 @@ class Registry:
                 network.namespace = held
                 await fault_point("netgw.hand_over.recorded")
                 await asyncio.to_thread(unpin, held.pin)
+
+    async def move(self, sandbox_id: str, new_id: str, closed: bool) -> None:
+        if sandbox_id == new_id:
+            return
+        first, second = sorted((sandbox_id, new_id))
+        async with self._lock(first), self._lock(second):
+            if sandbox_id not in self.networks:
+                return
+            if other := self.networks.get(new_id):
+                await self._remove(new_id, other.namespace)
+            self._records.move(sandbox_id, new_id)
+            old = self.networks.pop(sandbox_id)
+            old.gate.close()
+            moved = self.attach(new_id, old.namespace)
+            moved.bind(Grant() if closed else old.grant)
+            moved.grant = old.grant
+
+    def _lock(self, sandbox_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
     def _find(self, sandbox_id: str) -> Network:
         network = self.networks.get(sandbox_id)
@@ -102,7 +121,7 @@ class Registry:
         return network
 
     async def delete(self, sandbox_id: str) -> None:
-        async with self._locks.setdefault(sandbox_id, asyncio.Lock()):
+        async with self._lock(sandbox_id):
             if network := self.networks.get(sandbox_id):
                 await self._remove(sandbox_id, network.namespace)
 
