@@ -11,6 +11,7 @@ from caisson_host.control import ready_mark
 from caisson_host.database_findings import database_finding
 from caisson_host.launch import Launch
 from caisson_host.log_files import log_path
+from caisson_host.lost_sandboxes import lost_findings
 from caisson_host.requirements import Finding, check, requirements
 from caisson_host.store_findings import store_findings
 from caisson_host.tls_findings import tls_findings
@@ -76,3 +77,5 @@ def _installation(settings: Settings) -> Iterator[Finding]:
         yield Finding("worker", "failed", "cannot start VMs", f"{worker.problem} {fix}")
     else:
         yield check("worker", worker, "online", "has not reported", fix)
+    if states["scheduler"] and states["vmm"]:
+        yield from lost_findings(home)

@@ -13,6 +13,7 @@ from caisson_proto.api.v1.worker_pb2 import ListWorkersRequest, Worker
 from caisson_proto.api.v1.worker_pb2_grpc import WorkerServiceStub
 
 PATIENCE = 30.0
+AS_READER = ((METADATA_KEY, Caller(role=ROLE_READ).SerializeToString()),)
 # A pool of its own, or gRPC would remember a refused connection and back off.
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
@@ -34,11 +35,10 @@ def is_serving(home: Home, service: str) -> bool:
 
 def reported_worker(home: Home, worker_id: str, since: float = 0) -> Worker | None:
     """The worker, if it is online and has reported to the scheduler since the given time."""
-    caller = Caller(role=ROLE_READ).SerializeToString()
     with connect(home, "scheduler") as channel:
         try:
             answer = WorkerServiceStub(channel).ListWorkers(
-                ListWorkersRequest(), timeout=PATIENCE, metadata=((METADATA_KEY, caller),)
+                ListWorkersRequest(), timeout=PATIENCE, metadata=AS_READER
             )
         except grpc.RpcError:
             return None

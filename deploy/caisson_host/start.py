@@ -19,6 +19,7 @@ from caisson_host.control import in_control, ready_mark, say
 from caisson_host.launch import Launch
 from caisson_host.local_client import local_client
 from caisson_host.log_files import last_words, log_path, open_log
+from caisson_host.lost_sandboxes import lost_findings
 from caisson_host.requirements import EMULATION_WARNING, unmet_requirements
 from caisson_host.supervisor import failures_path
 from caisson_host.tls_findings import checked_key_pair, tls_findings
@@ -77,7 +78,7 @@ def start(launch: Launch, insist: bool = False) -> subprocess.Popen[bytes] | Non
     say(f"Driver: {worker.driver} ({worker.driver_reason}).")
     if worker.emulated:
         say(f"Warning: {EMULATION_WARNING}")
-    for finding in tls_findings((current or launch).settings.api, client):
+    for finding in (*tls_findings((current or launch).settings.api, client), *lost_findings(home)):
         if finding.status != "ok":
             say(f"Warning: {finding.name}: {finding.detail}. {finding.fix}")
     return supervisor

@@ -1,11 +1,15 @@
 """`pause`, `suspend`, `resume`, `rm`, `rollback` and `fork`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import click
 
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import options, output
 from caisson.cli.each import for_each
+from caisson.errors import CaissonError
 
+_BOOTS_AT_ONCE = 4
 _ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
 
 
@@ -24,11 +28,39 @@ def suspend(ids: tuple[str, ...]) -> None:
 
 
 @click.command()
-@_ids
+@click.argument("ids", metavar="[ID]...", nargs=-1)
 @options.cold
-def resume(ids: tuple[str, ...], cold: bool) -> None:
-    """Wake paused or suspended sandboxes."""
-    for_each(ids, lambda each: Sandbox.connect(each).resume(cold=cold))
+@click.option("--lost", is_flag=True, help="Boot every lost sandbox from its disk.")
+def resume(ids: tuple[str, ...], cold: bool, lost: bool) -> None:
+    """Wake paused or suspended sandboxes, or recover lost ones."""
+    if bool(ids) == lost:
+        raise click.UsageError("Give either the ids of sandboxes or --lost.")
+    if lost:
+        _recover_all()
+    else:
+        for_each(ids, lambda each: Sandbox.connect(each).resume(cold=cold))
+
+
+def _recover_all() -> None:
+    """Prints the id of each that runs again."""
+    boxes = Sandbox.list(states=["lost"])
+    if not boxes:
+        output.note("No sandbox is lost.")
+    pool = ThreadPoolExecutor(_BOOTS_AT_ONCE)
+    boots = {box.id: pool.submit(box.resume, cold=True) for box in reversed(boxes)}
+
+    def await_boot(sandbox_id: str) -> None:
+        try:
+            boots[sandbox_id].result()
+        except CaissonError:
+            output.note(f"Sandbox {sandbox_id} was not recovered:")
+            raise
+        output.print_line(sandbox_id)
+
+    try:
+        for_each(boots, await_boot)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @click.command()
@@ -49,7 +81,10 @@ def rm(ids: tuple[str, ...], discard: bool) -> None:
 @click.argument("snapshot", required=False)
 @options.cold
 def rollback(sandbox_id: str, snapshot: str | None, cold: bool) -> None:
-    """Take a sandbox's memory and disk back to a snapshot, by default its last."""
+    """Take a sandbox's memory, disk and volumes back to a snapshot.
+
+    The default is its last or, if it has none, the fork or snapshot that it was made from.
+    """
     Sandbox.connect(sandbox_id).rollback(snapshot, cold=cold)
 
 
