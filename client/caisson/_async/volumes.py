@@ -18,6 +18,11 @@ class AsyncVolumes(AsyncResource):
         reply = await self._transport.call(request, pb.CreateVolumeResponse)
         return to_record(Volume, reply.volume)
 
+    async def save(self, volume: str | Volume) -> None:
+        """Stores what its writer has written so far, for new readers. No rollback undoes that."""
+        request = pb.SaveVolumeRequest(name=volume if isinstance(volume, str) else volume.name)
+        await self._transport.call(request, pb.SaveVolumeResponse)
+
     async def delete(self, volume: str | Volume) -> None:
         """Deletes a volume that no sandbox has attached."""
         request = pb.DeleteVolumeRequest(name=volume if isinstance(volume, str) else volume.name)

@@ -19,6 +19,11 @@ class Volumes(Resource):
         reply = self._transport.call(request, pb.CreateVolumeResponse)
         return to_record(Volume, reply.volume)
 
+    def save(self, volume: str | Volume) -> None:
+        """Stores what its writer has written so far, for new readers. No rollback undoes that."""
+        request = pb.SaveVolumeRequest(name=volume if isinstance(volume, str) else volume.name)
+        self._transport.call(request, pb.SaveVolumeResponse)
+
     def delete(self, volume: str | Volume) -> None:
         """Deletes a volume that no sandbox has attached."""
         request = pb.DeleteVolumeRequest(name=volume if isinstance(volume, str) else volume.name)

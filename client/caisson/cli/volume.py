@@ -37,6 +37,13 @@ def ls(as_json: bool) -> None:
 
 @volume.command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
+def save(names: tuple[str, ...]) -> None:
+    """Store what volumes' writers have written so far, for new readers. No rollback undoes it."""
+    for_each(names, Client.default().volumes.save)
+
+
+@volume.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
 def rm(names: tuple[str, ...]) -> None:
     """Delete volumes that no sandbox has attached."""
     for_each(names, Client.default().volumes.delete)

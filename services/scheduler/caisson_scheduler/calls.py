@@ -15,7 +15,7 @@ from caisson_scheduler import lifetimes, mounts
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.names import new_id
 from caisson_scheduler.records import Operation, Sandbox, now
-from caisson_scheduler.store import accounts, snapshots, templates, workers
+from caisson_scheduler.store import accounts, snapshots, starts, templates, workers
 from caisson_scheduler.store.timers import bounds
 from caisson_scheduler.timers import retimed
 
@@ -36,7 +36,6 @@ async def update(
 async def snapshot(
     asked: CreateSnapshotRequest, connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
-    mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
     if asked.disks_only and sandbox.state is State.SUSPENDED:
         raise CaissonError(
             Reason.WRONG_STATE,
@@ -65,7 +64,6 @@ async def snapshot(
 async def fork(
     asked: ForkSandboxRequest, connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
-    mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
     fork_ids = tuple(new_id() for _ in range(asked.count or 1))
     limits = await bounds(connection, sandbox.scope)
     timers = lifetimes.at_birth(sandbox.timers, asked.timers, limits)
@@ -80,31 +78,44 @@ async def rollback(
     sandbox: Sandbox,
     operation: Operation,
 ) -> Operation:
-    operation = replace(operation, cold=asked.cold)
-    name = asked.snapshot.strip() or sandbox.last_snapshot_id
-    if not name and sandbox.state is State.LOST and sandbox.image_id:
-        # Back to the image that it was last started from, which has its volumes as last saved.
-        return operation
-    mounts.check_allows(sandbox.id, sandbox.mounts, operation.action)
-    if not name:
-        raise CaissonError(
-            Reason.NOT_FOUND,
-            f"Sandbox {sandbox.id} has no snapshot to go back to. Name one, or take one first.",
-        )
-    target = await snapshots.require(connection, name, scope, [sandbox.scope])
-    if target.size != sandbox.size:
-        raise CaissonError(
-            Reason.INVALID_ARGUMENT,
-            f"Snapshot {name!r} has {target.size}, but the sandbox has {sandbox.size}. "
-            "Create a new sandbox from the snapshot instead.",
-        )
+    if name := asked.snapshot.strip() or sandbox.last_snapshot_id:
+        found = await snapshots.require(connection, name, scope, [sandbox.scope])
+        if found.size != sandbox.size:
+            raise CaissonError(
+                Reason.INVALID_ARGUMENT,
+                f"Snapshot {name!r} has {found.size}, but the sandbox has {sandbox.size}. "
+                "Create a new sandbox from the snapshot instead.",
+            )
+        operation = replace(operation, snapshot_id=found.id)
+        target = starts.Start(found.image_id, found.mounts, found.placeholders)
+    else:
+        target = await _start_of(connection, sandbox)
+    cold = asked.cold or target.cold
     return replace(
         operation,
-        snapshot_id=target.id,
+        cold=cold,
         image_id=target.image_id,
         placeholders=target.placeholders,
-        extra_mounts=mounts.missing_from(target.mounts, sandbox.mounts),
+        extra_mounts=mounts.kept_in_rollback(target.mounts, sandbox.mounts, cold),
     )
+
+
+async def _start_of(connection: Connection, sandbox: Sandbox) -> starts.Start:
+    """A lost sandbox's rollback is a recovery, so it gives up as little as it can."""
+    find = starts.latest if sandbox.state is State.LOST else starts.first
+    if start := await find(connection, sandbox):
+        return start
+    raise CaissonError(
+        Reason.NOT_FOUND,
+        f"Sandbox {sandbox.id} has no snapshot to go back to. Name one, or take one first.",
+    )
+
+
+async def save(
+    volume_id: str, connection: Connection, sandbox: Sandbox, operation: Operation
+) -> Operation:
+    paths = (m.path for m in mounts.written(sandbox.mounts) if m.volume_id == volume_id)
+    return replace(operation, revisions=dict.fromkeys(paths, ""))
 
 
 async def delete(

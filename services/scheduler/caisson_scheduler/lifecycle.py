@@ -26,8 +26,9 @@ class Action(StrEnum):
     SUSPEND = auto()
     RESUME = auto()
     COLD_RESUME = auto()
-    # Stores the disks of a lost sandbox: the first half of resuming it cold.
     SALVAGE = auto()
+    # Stores a volume that it writes.
+    SAVE = auto()
     SNAPSHOT = auto()
     FORK = auto()
     ROLLBACK = auto()
@@ -48,6 +49,7 @@ class Work(Enum):
     UNPAUSE = auto()
     SUSPEND = auto()
     RESTORE = auto()
+    SAVE = auto()
     SNAPSHOT = auto()
     FORK = auto()
     UPDATE = auto()
@@ -69,6 +71,7 @@ TABLE: dict[State, dict[Action, Move]] = {
         Action.PAUSE: Move(Work.PAUSE, State.PAUSED, "paused"),
         Action.SUSPEND: Move(Work.SUSPEND, State.SUSPENDED, "suspended"),
         Action.RESUME: Move(Work.NOTHING, State.RUNNING),
+        Action.SAVE: Move(Work.SAVE, State.RUNNING),
         Action.SNAPSHOT: Move(Work.SNAPSHOT, State.RUNNING, "snapshotted"),
         Action.FORK: Move(Work.FORK, State.RUNNING, "forked"),
         Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
@@ -81,6 +84,7 @@ TABLE: dict[State, dict[Action, Move]] = {
         Action.PAUSE: Move(Work.NOTHING, State.PAUSED),
         Action.SUSPEND: Move(Work.SUSPEND, State.SUSPENDED, "suspended"),
         Action.RESUME: Move(Work.UNPAUSE, State.RUNNING, "resumed"),
+        Action.SAVE: Move(Work.SAVE, State.PAUSED),
         Action.SNAPSHOT: Move(Work.SNAPSHOT, State.PAUSED, "snapshotted"),
         Action.FORK: Move(Work.FORK, State.PAUSED, "forked"),
         Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
@@ -93,6 +97,7 @@ TABLE: dict[State, dict[Action, Move]] = {
         Action.SUSPEND: Move(Work.NOTHING, State.SUSPENDED),
         Action.RESUME: Move(Work.RESTORE, State.RUNNING, "resumed"),
         Action.COLD_RESUME: Move(Work.RESTORE, State.RUNNING, "cold_resumed"),
+        Action.SAVE: Move(Work.SAVE, State.SUSPENDED),
         Action.SNAPSHOT: Move(Work.SNAPSHOT, State.SUSPENDED, "snapshotted"),
         Action.FORK: Move(Work.FORK, State.SUSPENDED, "forked"),
         Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
@@ -100,7 +105,8 @@ TABLE: dict[State, dict[Action, Move]] = {
         Action.DELETE: Move(Work.DELETE, State.DELETED, "deleted"),
     },
     State.LOST: {
-        Action.SALVAGE: Move(Work.SUSPEND, State.SUSPENDED, "salvaged"),
+        Action.SALVAGE: Move(Work.NOTHING, State.LOST),
+        Action.COLD_RESUME: Move(Work.RESTORE, State.RUNNING, "cold_resumed"),
         Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
         Action.UPDATE: Move(Work.UPDATE, State.LOST, "updated"),
         Action.DELETE: Move(Work.DELETE, State.DELETED, "deleted"),
@@ -135,6 +141,19 @@ def lost(sandbox_id: str, state_reason: str) -> CaissonError:
         f"Sandbox {sandbox_id} is lost: {state_reason.rstrip('.')}. Boot what is left of its disk "
         f"with `caisson resume --cold {sandbox_id}`, roll it back to a snapshot, or delete it.",
     )
+
+
+def disks_gone(sandbox_id: str, worker_lost: bool = False) -> CaissonError:
+    away = "has its disk, and is lost or was removed. If it returns, try again"
+    return CaissonError(
+        Reason.SANDBOX_LOST,
+        f"The worker of sandbox {sandbox_id} {away if worker_lost else 'no longer has its disk'}. "
+        "Roll it back to a snapshot, or delete it.",
+    )
+
+
+def boots_own_disks(state: State, action: Action) -> bool:
+    return state is State.LOST and action is Action.COLD_RESUME
 
 
 def needs_room(state: State, move: Move) -> bool:

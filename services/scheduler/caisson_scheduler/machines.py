@@ -16,7 +16,7 @@ from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceStub
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
-from caisson_scheduler.lifecycle import Action
+from caisson_scheduler.lifecycle import State
 from caisson_scheduler.records import Mount, Sandbox
 from caisson_scheduler.shapes import Size
 
@@ -117,6 +117,12 @@ class Machines:
             request.snapshot_id = image_id
         await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
 
+    async def boot_own_disks(self, sandbox: Sandbox) -> None:
+        request = pb.StartMachineRequest(
+            machine=_ref(sandbox), own_disks=True, binding=_binding(sandbox)
+        )
+        await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
+
     async def bind(self, sandbox: Sandbox) -> None:
         request = pb.BindMachineRequest(machine=_ref(sandbox), binding=_binding(sandbox))
         await self._at(sandbox.address).BindMachine(request, timeout=_LONG)
@@ -139,11 +145,18 @@ class Machines:
             volume_revisions=operation.revisions,
             min_idle_seconds=operation.min_idle_seconds,
             disks_only=operation.disks_only,
-            salvage=operation.action is Action.SALVAGE,
+            salvage=sandbox.state is State.LOST,
         )
         timeout = _LONG + sandbox.size.memory_mib * _SECONDS_PER_MIB
         response = await self._at(sandbox.address).SnapshotMachine(request, timeout=timeout)
         return response.stored_bytes
+
+    async def save_volumes(self, sandbox: Sandbox, hold: bool) -> bool:
+        """Writes the revisions that the operation names. Says whether the guest flushed them."""
+        request = pb.SaveVolumesRequest(
+            machine=_ref(sandbox), volume_revisions=sandbox.under_way.revisions, hold=hold
+        )
+        return not (await self._at(sandbox.address).SaveVolumes(request, timeout=_LONG)).unflushed
 
     async def destroy(
         self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None

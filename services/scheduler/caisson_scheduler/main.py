@@ -99,7 +99,7 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
             quota_pb2.DESCRIPTOR: QuotaServicer(backends),
             sandbox_pb2.DESCRIPTOR: SandboxServicer(backends, operations, creation, moves),
             snapshot_pb2.DESCRIPTOR: SnapshotServicer(backends, moves),
-            volume_pb2.DESCRIPTOR: VolumeServicer(backends, Volumes(backends, operations)),
+            volume_pb2.DESCRIPTOR: VolumeServicer(backends, Volumes(backends, operations, moves)),
             template_pb2.DESCRIPTOR: TemplateServicer(backends),
             worker_pb2.DESCRIPTOR: WorkerServicer(backends, pools, roster),
             fleet_pb2.DESCRIPTOR: FleetServicer(backends, operations, moves, reconciler, roster),

@@ -1,21 +1,20 @@
-"""The rules for volumes: one writer or many readers, and no copy or rewind of a writable one."""
+"""The rules for volumes.
 
-from collections.abc import Sequence
+A volume has at most one writer, and any number of readers, which keep the revision that they saw.
+An image holds its volumes' contents. Whatever else starts from it never becomes the writer.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from pathlib import PurePosixPath
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1.sandbox_pb2 import VolumeMount
-from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.records import Mount, Volume
 
 MAX_MOUNTS = 4
 _KERNEL_FOLDERS = ("proc", "sys", "dev")
-_HARM = {
-    Action.SNAPSHOT: "A snapshot would hold a second copy of it",
-    Action.FORK: "Each fork would be another writer",
-    Action.ROLLBACK: "A rollback would undo what was written to it",
-}
 
 
 def mount_path(text: str) -> str:
@@ -30,12 +29,19 @@ def mount_path(text: str) -> str:
 
 
 def new_mount(asked: VolumeMount, volume: Volume) -> Mount:
+    if asked.private_copy:
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT,
+            "A private copy of a volume comes only from a fork or a snapshot. "
+            "Leave `private_copy` out.",
+        )
     return Mount(
         volume=volume.name,
         volume_id=volume.id,
         revision_id=volume.revision_id,
         path=mount_path(asked.path),
         read_only=asked.read_only,
+        size_mib=volume.size_mib,
     )
 
 
@@ -46,7 +52,7 @@ def check_layout(mounts: Sequence[Mount]) -> None:
             f"A sandbox can have {MAX_MOUNTS} volumes, counting those that its snapshot brings.",
         )
     for one, other in combinations(mounts, 2):
-        if one.volume_id == other.volume_id:
+        if one.volume_id == other.volume_id and not (one.private_copy or other.private_copy):
             raise CaissonError(
                 Reason.INVALID_ARGUMENT, f"Volume {one.volume!r} is mounted twice. Mount it once."
             )
@@ -59,51 +65,107 @@ def check_layout(mounts: Sequence[Mount]) -> None:
 
 
 def check_attachable(mount: Mount, volume: Volume) -> None:
-    if volume.writer_id:
-        holder = f"attached for writing to sandbox {volume.writer_id}"
-    elif volume.reader_ids and not mount.read_only:
-        holder = f"attached read-only to sandbox {volume.reader_ids[0]}"
-    else:
-        return
-    raise CaissonError(
-        Reason.WRONG_STATE,
-        f"Volume {volume.name!r} is {holder}, and a volume has one writer or many readers. "
-        "Delete that sandbox first: a suspended one keeps its volumes.",
+    if volume.writer_id and not mount.read_only:
+        raise CaissonError(
+            Reason.WRONG_STATE,
+            f"Volume {volume.name!r} is attached for writing to sandbox {volume.writer_id}, and a "
+            "volume has one writer. Mount it read-only, or delete that sandbox first: a suspended "
+            "one keeps its volumes.",
+        )
+
+
+def written(mounts: Sequence[Mount]) -> list[Mount]:
+    """Those through which the sandbox is a volume's writer."""
+    return [mount for mount in mounts if not (mount.read_only or mount.private_copy)]
+
+
+def revised(mounts: Sequence[Mount], revisions: Mapping[str, str]) -> tuple[Mount, ...]:
+    return tuple(
+        replace(mount, revision_id=revisions[mount.path], base_revision_id=_base(mount))
+        if mount.path in revisions
+        else mount
+        for mount in mounts
     )
 
 
-def check_unchanged(mount: Mount, volume: Volume | None) -> Volume:
-    """A snapshot's memory caches its volumes, so it can only run with them as they were."""
-    if volume is None or volume.revision_id != mount.revision_id:
-        raise CaissonError(
-            Reason.WRONG_STATE,
-            f"The snapshot was taken with volume {mount.volume!r} mounted, which has since been "
-            "changed or deleted. Take the snapshot again, or of a sandbox without volumes.",
-        )
-    return volume
+def of_fork(mount: Mount, volume: Volume | None) -> Mount:
+    return mount if mount.read_only else _private(mount, volume)
 
 
-def writable(mounts: Sequence[Mount]) -> list[Mount]:
-    return [mount for mount in mounts if not mount.read_only]
+def of_snapshot(mount: Mount, volume: Volume | None) -> Mount:
+    """A sandbox that is made from it is a reader only if the volume is still as it was."""
+    if mount.read_only and volume and volume.revision_id == mount.revision_id:
+        return mount
+    return _private(mount, volume)
 
 
-def check_allows(sandbox_id: str, mounts: Sequence[Mount], action: Action) -> None:
-    if written := writable(mounts):
-        raise CaissonError(
-            Reason.WRONG_STATE,
-            f"Sandbox {sandbox_id} has volume {written[0].volume!r} attached for writing. "
-            f"{_HARM[action]}. Use a sandbox that mounts it read-only; suspending or deleting "
-            "this one saves the volume.",
-        )
+def _private(mount: Mount, volume: Volume | None) -> Mount:
+    return replace(mount, private_copy=True, size_mib=volume.size_mib if volume else mount.size_mib)
 
 
-def missing_from(snapshot: Sequence[Mount], mounts: Sequence[Mount]) -> tuple[Mount, ...]:
-    """What must be mounted after a snapshot is restored, for the sandbox to have `mounts`."""
-    for mount in snapshot:
-        if mount not in mounts:
+def combine(
+    held: Sequence[Mount], asked: Sequence[Mount], cold: bool
+) -> tuple[tuple[Mount, ...], tuple[Mount, ...]]:
+    """Which of a snapshot's mounts a new sandbox gets, and which it gets from their volumes."""
+    by_path = {mount.path: mount for mount in held}
+    extra = []
+    for mount in asked:
+        other = by_path.get(mount.path)
+        if other and not other.private_copy and _fits(other, mount):
+            continue
+        if other and not cold:
+            raise CaissonError(
+                Reason.INVALID_ARGUMENT,
+                f"The snapshot has its own copy of volume {other.volume!r} at {other.path!r}. "
+                f"Leave {mount.volume!r} out to use that copy, mount it at another path, or start "
+                "cold, which puts it in the copy's place.",
+            )
+        by_path.pop(mount.path, None)
+        extra.append(mount)
+    return tuple(by_path.values()), tuple(extra)
+
+
+def kept_in_rollback(held: Sequence[Mount], own: Sequence[Mount], cold: bool) -> tuple[Mount, ...]:
+    """The sandbox's mounts that stay as they are. The others go back to what the image holds."""
+    by_path = {mount.path: mount for mount in own}
+    for mount in held:
+        ours = by_path.get(mount.path)
+        if not ours:
+            raise _no_rollback(f"this sandbox does not have it at {mount.path!r}", mount)
+        if _fits(mount, ours):
+            del by_path[mount.path]
+        # An image's memory caches its volumes, so only a boot can do with other contents.
+        elif not cold and not ours.private_copy:
+            why = f"{mount.path!r} has since been saved or changed by others"
+            raise _no_rollback(why, mount, "Roll back with `--cold`, which leaves it as it is")
+    for mount in by_path.values():
+        if mount.private_copy:
             raise CaissonError(
                 Reason.WRONG_STATE,
-                f"The snapshot has volume {mount.volume!r} at {mount.path!r}, and this sandbox "
-                "does not have it there with the same contents. Choose another snapshot.",
+                f"This sandbox's copy of volume {mount.volume!r} is not in the snapshot, and would "
+                "be lost. Choose another snapshot, or create a sandbox from this one.",
             )
-    return tuple(mount for mount in mounts if mount not in snapshot)
+    return tuple(by_path.values())
+
+
+def _base(mount: Mount) -> str:
+    return mount.base_revision_id or mount.revision_id
+
+
+def _fits(held: Mount, own: Mount) -> bool:
+    """Going back to what an image holds would undo no write but the sandbox's own."""
+    alike = (held.volume_id, held.read_only) == (own.volume_id, own.read_only)
+    return alike and _base(own) in (_base(held), held.revision_id)
+
+
+def _no_rollback(why: str, held: Mount, way: str = "Choose another snapshot") -> CaissonError:
+    return CaissonError(
+        Reason.WRONG_STATE,
+        f"The snapshot holds volume {held.volume!r}, and {why}. "
+        f"{way}, or create a sandbox from the snapshot.",
+    )
+
+
+def check_unchanged(mount: Mount, volume: Volume | None) -> None:
+    if not mount.read_only or volume is None or volume.revision_id != mount.revision_id:
+        raise CaissonError(Reason.WRONG_STATE, f"Volume {mount.volume!r} has changed since.")

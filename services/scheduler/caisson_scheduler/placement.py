@@ -35,6 +35,8 @@ class Need:
     platform: str = ""
     # A worker that has its state at hand, whatever the last heartbeat said.
     prefer: str = ""
+    # That worker has its disks, and takes it if it has room, even while drained or unhealthy.
+    holds_disks: bool = False
     # Workers where such a start has failed lately come last. Those where this one has are out.
     avoid: frozenset[str] = frozenset()
     exclude: frozenset[str] = frozenset()
@@ -239,7 +241,7 @@ def unknown_template(workers: Sequence[Worker], name: str) -> CaissonError:
 
 def place(workers: Sequence[Worker], need: Need, count: int = 1) -> list[Placement]:
     """Places `count` sandboxes, or none."""
-    size, able = need.size, candidates(workers, need)
+    size, able = need.size, _holder(workers, need) or candidates(workers, need)
     pending = {worker.id: worker for worker in able}
     placements: list[Placement] = []
     for _ in range(count):
@@ -255,6 +257,12 @@ def place(workers: Sequence[Worker], need: Need, count: int = 1) -> list[Placeme
         placements.append(Placement(best, tuple(evicted)))
         pending[best.id] = replace(best.holding(size), warm=tuple(kept))
     return placements
+
+
+def _holder(workers: Sequence[Worker], need: Need) -> list[Worker]:
+    if not need.holds_disks or need.prefer in need.exclude:
+        return []
+    return [w for w in workers if w.id == need.prefer and w.online and w.has_room(need.size)]
 
 
 def _full(workers: Sequence[Worker], size: Size, count: int, fitted: int) -> CaissonError:

@@ -8,9 +8,9 @@ from random import Random
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_scheduler.fleet_view import FEW, FleetView
-from caisson_scheduler.lifecycle import Action
+from caisson_scheduler.lifecycle import Action, boots_own_disks, disks_gone
 from caisson_scheduler.machines import Machines, warm_ref
-from caisson_scheduler.placement import Need, Placement, Worker, place, shortlist
+from caisson_scheduler.placement import Need, NoWorkerError, Placement, Worker, place, shortlist
 from caisson_scheduler.records import Sandbox
 from caisson_scheduler.store import RacedError, objects, pools, workers
 
@@ -48,11 +48,23 @@ async def reserve(
 async def need_of(connection: Connection, sandbox: Sandbox) -> Need:
     """For an operation that starts VMs from a snapshot: the one that it names, or will take."""
     operation = sandbox.under_way
+    if boots_own_disks(sandbox.state, operation.action):
+        return await _need_of_lost(connection, sandbox)
     cold = operation.cold or operation.action is Action.COLD_RESUME
     platform = (
         "" if cold else await objects.platform(connection, operation.image_id, sandbox.worker_id)
     )
     return Need(sandbox.size, "", operation.image_id, platform, sandbox.last_worker_id)
+
+
+async def _need_of_lost(connection: Connection, sandbox: Sandbox) -> Need:
+    """Whether they are booted there or copied, its disks can only come from its own worker."""
+    found = await workers.load(connection, [sandbox.worker_id or ""])
+    if not found or found[0].lost:
+        raise disks_gone(sandbox.id, worker_lost=True)
+    if not found[0].online:
+        raise NoWorkerError
+    return Need(sandbox.size, prefer=found[0].id, holds_disks=True)
 
 
 async def clear(machines: Machines, placements: Sequence[Placement]) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 from caisson_lib.database import Connection
 from caisson_proto.vault.v1.grant_pb2 import Grant
-from caisson_scheduler import room
+from caisson_scheduler import attachments, room
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.drift import WAITS_FOR_DISK
 from caisson_scheduler.failover import Failover
@@ -126,8 +126,7 @@ class Transitions:
                 sandbox, operation=operation, in_vault=sandbox.in_vault or bool(operation.policy)
             )
             # Volumes before the fleet and the fleet before sandboxes, as in a create.
-            if operation.fork_ids and sandbox.mounts:
-                await volumes.lock(connection, [m.volume_id for m in sandbox.mounts], "")
+            inherited = await attachments.of_forks(connection, sandbox)
             if count := len(operation.fork_ids) or int(needs_room(sandbox.state, move)):
                 need = await room.need_of(connection, sandbox)
                 need = failover.need(replace(need, healthy_only=call.healthy_only), sandbox.scope)
@@ -138,10 +137,9 @@ class Transitions:
             if operation.image_id:
                 await objects.hold(connection, sandbox.id, operation.image_id)
             for fork_id, placement in zip(operation.fork_ids, placements, strict=False):
-                await sandboxes.insert(
-                    connection, _fork(sandbox, fork_id), placement.worker.id, owner
-                )
-                await volumes.attach(connection, fork_id, sandbox.mounts)
+                fork = replace(_fork(sandbox, fork_id), mounts=inherited)
+                await sandboxes.insert(connection, fork, placement.worker.id, owner)
+                await volumes.attach(connection, fork_id, inherited)
         await room.clear(self._backends.machines, placements)
         return begun
 
@@ -155,7 +153,7 @@ def _operation(sandbox: Sandbox, call: Call, move: Move, operation_id: str) -> O
             operation,
             epoch=sandbox.turn + 1,
             previous_worker_id=sandbox.worker_id,
-            image_id=sandbox.image_id or "",
+            image_id=(sandbox.image_id or "") if sandbox.state is State.SUSPENDED else "",
         )
     if move.work in (Work.SNAPSHOT, Work.FORK) and sandbox.state is State.SUSPENDED:
         return replace(operation, image_id=sandbox.image_id or "", stored=True)

@@ -1,20 +1,26 @@
-"""Makes and deletes volumes. A volume is a name for its latest revision in the store."""
+"""Makes, saves and deletes volumes. A volume is a name for its latest revision in the store."""
+
+from functools import partial
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
+from caisson_scheduler import calls
 from caisson_scheduler.backends import Backends
+from caisson_scheduler.lifecycle import Action
 from caisson_scheduler.names import new_id
 from caisson_scheduler.operations import Operations
 from caisson_scheduler.outages import once_a_worker_is_online
 from caisson_scheduler.records import Volume
 from caisson_scheduler.store import RacedError, accounts, objects, requests, volumes
 from caisson_scheduler.store.requests import Request
+from caisson_scheduler.transitions import Call, Transitions
 
 DEFAULT_SIZE_MIB = 1024
 
 
 class Volumes:
-    def __init__(self, backends: Backends, operations: Operations) -> None:
+    def __init__(self, backends: Backends, operations: Operations, moves: Transitions) -> None:
+        self._moves = moves
         self._backends = backends
         self._database = backends.database
         self._operations = operations
@@ -24,8 +30,7 @@ class Volumes:
             work = self._make(scope, name, size_mib or DEFAULT_SIZE_MIB, request)
             if made := await self._backends.tasks.finish(work):
                 break
-        async with self._database.connection() as connection:
-            return await volumes.require(connection, made[0], scope)
+        return await self._read(scope, made[0])
 
     async def _make(
         self, scope: str, name: str, size_mib: int, request: Request | None
@@ -55,6 +60,27 @@ class Volumes:
     async def _any_worker(self) -> str:
         async with self._database.connection() as connection:
             return await self._backends.fleet.any_address(connection)
+
+    async def save(self, scope: str, name: str) -> None:
+        volume = await self._read(scope, name)
+        if not volume.writer_id:
+            return
+        try:
+            call = Call(Action.SAVE, scope, detail=partial(calls.save, volume.id))
+            await self._moves.perform(volume.writer_id, call)
+        except CaissonError as error:
+            if error.reason != Reason.SANDBOX_NOT_FOUND:
+                raise
+            # A writer that has been deleted since was saved then.
+            if (await self._read(scope, volume.id)).writer_id == volume.writer_id:
+                raise CaissonError(
+                    Reason.WRONG_STATE,
+                    f"Volume {volume.name!r} is written by a sandbox outside this key's scope.",
+                ) from None
+
+    async def _read(self, scope: str, name: str) -> Volume:
+        async with self._database.connection() as connection:
+            return await volumes.require(connection, name, scope)
 
     async def delete(self, scope: str, name: str) -> None:
         async with self._database.transaction() as connection:

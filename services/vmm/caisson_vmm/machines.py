@@ -180,6 +180,8 @@ class Machines:
             await fault_point("vmm.start.prepared")
             yield machine
             await fault_point("vmm.start.launched")
+            if replaces and machine.jail.ended.is_set():
+                raise machine.lost_error()
             if not machine.removed:
                 record.state = RUNNING
                 machine.write_record()
@@ -200,6 +202,7 @@ class Machines:
             machine.record.env.clear()
             machine.record.env.update(env)
             machine.write_record()
+            self._tasks.spawn(self._sync_later(machine))
         machine.activity.touch()
 
     async def destroy(self, machine: Machine, why: CaissonError | None = None) -> None:

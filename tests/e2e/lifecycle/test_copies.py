@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from caisson import errors
-from tests.e2e.lifecycle.host import each, mark, marks, reaches
+from tests.e2e.lifecycle.host import MARK_FILES, each, mark, marks, reaches
 from tests.support.installation import wait_for
+from tests.support.size import size
 
 DATA = ["/data/mark"]
 
@@ -101,12 +102,12 @@ def test_a_volume_outlives_its_writers_and_is_shared_by_readers(host, client):
     volume = client.volumes.create("work", size=32)
     writer = host.create(volumes={"/data": "work"})
     first = mark(writer, DATA)
-    for copy in (writer.snapshot, writer.fork, writer.rollback):
-        with pytest.raises(errors.WrongStateError, match="attached for writing"):
-            copy()
     writer.suspend()
     with pytest.raises(errors.WrongStateError, match=writer.id):
-        host.create(volumes={"/data": "work:ro"})
+        host.create(volumes={"/data": "work"})
+    early = host.create(volumes={"/data": "work:ro"})
+    seen = early.snapshot()
+    early.suspend()
     assert marks(writer, DATA) == {first}
     second = mark(writer, DATA)
     writer.delete()
@@ -121,6 +122,40 @@ def test_a_volume_outlives_its_writers_and_is_shared_by_readers(host, client):
     readers = [reader, *reader.fork()]
     assert each(lambda box: marks(box, DATA), readers) == [{third}] * 2
     assert "Read-only" in reader.run("touch /data/new", user="root").stderr
-    with pytest.raises(errors.WrongStateError, match="read-only"):
-        host.create(volumes={"/data": "work"})
-    assert set(client.volumes.list()[0].reader_ids) == {box.id for box in readers}
+    assert set(client.volumes.list()[0].reader_ids) == {box.id for box in (early, *readers)}
+    assert marks(early, DATA) == {first}
+    each(lambda box: box.delete(), [early, *readers])
+    client.volumes.delete(volume)
+    assert marks(host.create(seen), DATA) == {first}
+
+
+def test_a_writer_is_forked_rolled_back_and_saved(host, client):
+    client.volumes.create("work", size=32)
+    writer = host.create(host.create().snapshot(), volumes={"/data": "work"})
+    mark(writer)
+    first = mark(writer, DATA)
+    writer.rollback()  # To its start, which has no volume.
+    assert marks(writer, DATA) == {first} and not writer.files.exists(MARK_FILES[0])
+
+    snapshot = writer.snapshot()
+    (fork,) = writer.fork()
+    assert fork.info.volumes[0].private_copy and not writer.info.volumes[0].private_copy
+    mark(writer, DATA)
+    assert marks(fork, DATA) == {first}
+    writer.rollback()
+    mark(fork, DATA)
+    assert marks(writer, DATA) == {first}
+    fork.suspend()
+    fork.rollback()
+    assert marks(fork, DATA) == {first}
+
+    saved = mark(writer, DATA)
+    host.installation.cli("volume", "save", "work")
+    mark(fork, DATA)
+    fork.delete()
+    assert marks(host.create(volumes={"/data": "work:ro"}), DATA) == {saved}
+    with pytest.raises(errors.WrongStateError, match="--cold"):
+        writer.rollback(snapshot)
+    if size(usual=False, full=True):  # A whole boot.
+        writer.rollback(snapshot, cold=True)
+        assert marks(writer, DATA) == {saved}

@@ -5,7 +5,9 @@ which leaves it to Caisson to end each in the old state or the new. Those that s
 on to the next, which spares starting them again.
 """
 
+import os
 import re
+import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,7 +17,15 @@ import pytest
 
 import caisson_scheduler
 from caisson import Client, Sandbox, errors
-from tests.e2e.lifecycle.host import each, emptied_afterwards, kinds, mark, marks
+from tests.e2e.lifecycle.host import (
+    MARK_FILES,
+    each,
+    emptied_afterwards,
+    kinds,
+    mark,
+    marks,
+    reaches,
+)
 from tests.support.installation import NAMES, wait_for
 from tests.support.size import size
 
@@ -30,6 +40,7 @@ def steps(prefix, names):
 VMM_START = steps("vmm.start", "unpacked prepared launched")
 VMM_SNAPSHOT = steps("vmm.snapshot", "stopped captured stored")
 CAPTURE = steps("scheduler.capture", "named stored")
+REPLACE = steps("vmm.start", "set_aside replaced")
 RESTORE = steps("scheduler.restore", "begun granted started")
 
 
@@ -137,7 +148,7 @@ class Resume(Transition):
 
 
 class Rollback(Transition):
-    steps = (*RESTORE, *VMM_START, "vmm.destroy.removed")
+    steps = (*RESTORE, *VMM_START, *REPLACE)
 
     def prepare(self):
         super().prepare()
@@ -152,6 +163,34 @@ class Rollback(Transition):
         rolled_back = "rolled_back" in kinds(self.box)[self.earlier_events :]
         assert rolled_back or not worked, self
         assert marks(self.box) == {self.written if rolled_back else self.later}, self
+
+
+class Recover(WithVolume):
+    steps = size(usual=(), full=(*REPLACE, "vmm.start.launched"))  # Each is a whole boot or two.
+
+    def prepare(self):
+        super().prepare()
+        self.box.run("sync", check=True)
+        os.kill(self.host.vm_pid(self.box), signal.SIGKILL)
+        reaches(self.box, "lost")
+
+    def call(self, _, box):
+        box.resume(cold=True)
+
+    def check_contents(self, worked):
+        found = marks(self.box, MARK_FILES[:1]), marks(self.box, DATA)
+        assert found == ({self.written}, {self.in_volume}), self
+
+
+class Save(WithVolume):
+    steps = ("scheduler.save.stored",)
+
+    def call(self, client, _):
+        client.volumes.save(self.name)
+
+    def check_contents(self, worked):
+        reader = self.host.create(volumes={"/data": f"{self.name}:ro"})
+        assert marks(reader, DATA) == {self.in_volume}, self
 
 
 class Snapshot(Transition):
@@ -238,7 +277,7 @@ class MakeVolume(Transition):
 
 
 TRANSITIONS = [
-    *(Create, Pause, Unpause, Suspend, Resume, Rollback),
+    *(Create, Pause, Unpause, Suspend, Resume, Rollback, Recover, Save),
     *(Snapshot, Fork, Update, Delete, MakeVolume),
 ]
 VICTIMS = size(usual=[NAMES], full=[(name,) for name in NAMES])

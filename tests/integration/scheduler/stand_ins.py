@@ -109,7 +109,7 @@ class Worker(Scripted):
 
     def _exact(self, ref, lost_too=False):
         machine = self._current(ref)
-        if not machine or machine.epoch != ref.epoch:
+        if not machine or (machine.epoch != ref.epoch and machine.state != LOST):
             raise CaissonError(Reason.NOT_RESIDENT, "It is not here.")
         if machine.state == LOST and not lost_too:
             raise CaissonError(Reason.SANDBOX_LOST, "It is lost.")
@@ -137,7 +137,11 @@ class Worker(Scripted):
         if not old or old.epoch != request.machine.epoch:
             binding = request.binding if request.HasField("binding") else None
             machine = Machine(request.machine.epoch, binding)
-            if request.snapshot_id:
+            if request.own_disks:
+                if not old:
+                    raise CaissonError(Reason.NOT_FOUND, "It has no such disk.")
+                machine.contents, machine.volumes = old.contents, old.volumes
+            elif request.snapshot_id:
                 machine.contents, volumes = self.objects[request.snapshot_id]
                 machine.volumes = dict(volumes)
             elif request.shape not in self.prepared[request.template]:
@@ -168,6 +172,13 @@ class Worker(Scripted):
         if request.hold and machine.state != LOST:
             machine.state = PAUSED
         return pb.SnapshotMachineResponse(stored_bytes=1234)
+
+    def _SaveVolumes(self, request):
+        machine = self._exact(request.machine, lost_too=True)
+        self._save_volumes(machine, request.volume_revisions)
+        if request.hold and machine.state != LOST:
+            machine.state = PAUSED
+        return pb.SaveVolumesResponse(unflushed=machine.state == LOST)
 
     def _DestroyMachine(self, request):
         if machine := self._current(request.machine):

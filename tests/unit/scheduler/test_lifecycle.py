@@ -61,14 +61,17 @@ class Life(RuleBasedStateMachine):
                 assert alive
                 self.vm = "paused" if work is Work.PAUSE else "running"
             case Work.SUSPEND:
-                assert alive or (self.vm == "ended" and action is Action.SALVAGE)
+                assert alive
                 self.vm, self.writes_in_store, self.writes_in_vm = None, self.writes_in_vm, None
             case Work.RESTORE if action is Action.ROLLBACK:
                 self.vm, self.writes, self.writes_in_vm = "running", 0, 0
+            case Work.RESTORE if self.vm == "ended":
+                assert action is Action.COLD_RESUME
+                self.vm = "running"
             case Work.RESTORE:
                 assert self.vm is None
                 self.vm, self.writes_in_vm = "running", self.writes_in_store
-            case Work.SNAPSHOT | Work.FORK:
+            case Work.SNAPSHOT | Work.FORK | Work.SAVE:
                 assert alive or (self.vm is None and self.writes_in_store == self.writes)
             case Work.RECORD:
                 assert alive

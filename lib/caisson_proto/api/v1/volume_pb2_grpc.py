@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class VolumeServiceStub:
-    """Named disks that outlive sandboxes. A volume has one writer at a time, or many readers.
+    """Named disks that outlive sandboxes. A volume has one writer at a time, and any number of readers.
     """
 
     def __init__(self, channel):
@@ -50,6 +50,11 @@ class VolumeServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.ListVolumesRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.ListVolumesResponse.FromString,
                 _registered_method=True)
+        self.SaveVolume = channel.unary_unary(
+                '/caisson.api.v1.VolumeService/SaveVolume',
+                request_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.SaveVolumeRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.SaveVolumeResponse.FromString,
+                _registered_method=True)
         self.DeleteVolume = channel.unary_unary(
                 '/caisson.api.v1.VolumeService/DeleteVolume',
                 request_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.DeleteVolumeRequest.SerializeToString,
@@ -58,7 +63,7 @@ class VolumeServiceStub:
 
 
 class VolumeServiceServicer:
-    """Named disks that outlive sandboxes. A volume has one writer at a time, or many readers.
+    """Named disks that outlive sandboxes. A volume has one writer at a time, and any number of readers.
     """
 
     def CreateVolume(self, request, context):
@@ -77,6 +82,14 @@ class VolumeServiceServicer:
 
     def ListVolumes(self, request, context):
         """Lists volumes, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveVolume(self, request, context):
+        """Stores all that its writer has written so far, for new readers to see. No rollback undoes that.
+        It does nothing to a volume that has no writer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +120,11 @@ def add_VolumeServiceServicer_to_server(servicer, server):
                     request_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.ListVolumesRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.ListVolumesResponse.SerializeToString,
             ),
+            'SaveVolume': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveVolume,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.SaveVolumeRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_volume__pb2.SaveVolumeResponse.SerializeToString,
+            ),
             'DeleteVolume': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteVolume,
                     request_deserializer=caisson_dot_api_dot_v1_dot_volume__pb2.DeleteVolumeRequest.FromString,
@@ -121,7 +139,7 @@ def add_VolumeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class VolumeService:
-    """Named disks that outlive sandboxes. A volume has one writer at a time, or many readers.
+    """Named disks that outlive sandboxes. A volume has one writer at a time, and any number of readers.
     """
 
     @staticmethod
@@ -195,6 +213,33 @@ class VolumeService:
             '/caisson.api.v1.VolumeService/ListVolumes',
             caisson_dot_api_dot_v1_dot_volume__pb2.ListVolumesRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_volume__pb2.ListVolumesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveVolume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.VolumeService/SaveVolume',
+            caisson_dot_api_dot_v1_dot_volume__pb2.SaveVolumeRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_volume__pb2.SaveVolumeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class VolumeServiceStub:
-    """Named disks that outlive sandboxes. A volume has one writer at a time, or many readers."""
+    """Named disks that outlive sandboxes. A volume has one writer at a time, and any number of readers."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -39,12 +39,16 @@ class VolumeServiceStub:
     """Returns one volume."""
     ListVolumes: _grpc.UnaryUnaryMultiCallable[_volume_pb2.ListVolumesRequest, _volume_pb2.ListVolumesResponse]
     """Lists volumes, newest first."""
+    SaveVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.SaveVolumeRequest, _volume_pb2.SaveVolumeResponse]
+    """Stores all that its writer has written so far, for new readers to see. No rollback undoes that.
+    It does nothing to a volume that has no writer.
+    """
     DeleteVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.DeleteVolumeRequest, _volume_pb2.DeleteVolumeResponse]
     """Deletes a volume that no sandbox has attached."""
 
 @_typing.type_check_only
 class VolumeServiceAsyncStub(VolumeServiceStub):
-    """Named disks that outlive sandboxes. A volume has one writer at a time, or many readers."""
+    """Named disks that outlive sandboxes. A volume has one writer at a time, and any number of readers."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.CreateVolumeRequest, _volume_pb2.CreateVolumeResponse]  # type: ignore[assignment]
@@ -53,11 +57,15 @@ class VolumeServiceAsyncStub(VolumeServiceStub):
     """Returns one volume."""
     ListVolumes: _aio.UnaryUnaryMultiCallable[_volume_pb2.ListVolumesRequest, _volume_pb2.ListVolumesResponse]  # type: ignore[assignment]
     """Lists volumes, newest first."""
+    SaveVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.SaveVolumeRequest, _volume_pb2.SaveVolumeResponse]  # type: ignore[assignment]
+    """Stores all that its writer has written so far, for new readers to see. No rollback undoes that.
+    It does nothing to a volume that has no writer.
+    """
     DeleteVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.DeleteVolumeRequest, _volume_pb2.DeleteVolumeResponse]  # type: ignore[assignment]
     """Deletes a volume that no sandbox has attached."""
 
 class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Named disks that outlive sandboxes. A volume has one writer at a time, or many readers."""
+    """Named disks that outlive sandboxes. A volume has one writer at a time, and any number of readers."""
 
     @_abc_1.abstractmethod
     def CreateVolume(
@@ -82,6 +90,16 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_volume_pb2.ListVolumesResponse, _abc.Awaitable[_volume_pb2.ListVolumesResponse]]:
         """Lists volumes, newest first."""
+
+    @_abc_1.abstractmethod
+    def SaveVolume(
+        self,
+        request: _volume_pb2.SaveVolumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_volume_pb2.SaveVolumeResponse, _abc.Awaitable[_volume_pb2.SaveVolumeResponse]]:
+        """Stores all that its writer has written so far, for new readers to see. No rollback undoes that.
+        It does nothing to a volume that has no writer.
+        """
 
     @_abc_1.abstractmethod
     def DeleteVolume(

@@ -31,6 +31,10 @@ class VolumeServicer:
         shown, token = page.cut(found, [volume.to_proto() for volume in found])
         return pb.ListVolumesResponse(volumes=shown, next_page_token=token)
 
+    async def SaveVolume(self, request: pb.SaveVolumeRequest) -> pb.SaveVolumeResponse:
+        await self._volumes.save(current_caller().scope, request.name)
+        return pb.SaveVolumeResponse()
+
     async def DeleteVolume(self, request: pb.DeleteVolumeRequest) -> pb.DeleteVolumeResponse:
         await self._volumes.delete(current_caller().scope, request.name)
         return pb.DeleteVolumeResponse()

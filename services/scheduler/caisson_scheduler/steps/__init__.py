@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from caisson_lib.errors import CaissonError
 from caisson_scheduler.lifecycle import Work
 from caisson_scheduler.records import Sandbox
-from caisson_scheduler.steps import copy, create, delete, sleep, update
+from caisson_scheduler.steps import copy, create, delete, restore, save, sleep, update
 from caisson_scheduler.steps.run import Run
 
 
@@ -27,8 +27,9 @@ STEPS = {
     Work.CREATE: Steps(create.create, create.undo_create, needs_caller=True),
     Work.PAUSE: Steps(sleep.pause),
     Work.UNPAUSE: Steps(sleep.unpause),
-    Work.SUSPEND: Steps(sleep.suspend, sleep.undo_suspend),
-    Work.RESTORE: Steps(sleep.restore, sleep.undo_restore),
+    Work.SUSPEND: Steps(sleep.suspend),
+    Work.RESTORE: Steps(restore.restore, restore.undo_restore),
+    Work.SAVE: Steps(save.save),
     Work.SNAPSHOT: Steps(copy.snapshot),
     Work.FORK: Steps(copy.fork, copy.undo_fork, needs_caller=True),
     Work.UPDATE: Steps(update.update, update.undo_update),

@@ -8,7 +8,7 @@ from caisson_lib.errors import CaissonError
 from caisson_lib.faults import fault_point
 from caisson_scheduler.outages import despite_refusal
 from caisson_scheduler.records import Sandbox
-from caisson_scheduler.steps.create import discard, start
+from caisson_scheduler.steps.create import discard, finish, start
 from caisson_scheduler.steps.run import Run
 from caisson_scheduler.store import RacedError, objects, sandboxes, snapshots
 
@@ -18,14 +18,14 @@ async def _capture(run: Run) -> None:
     if run.operation.stored:
         return
     if not run.operation.image_id:
-        await run.name_objects(image=True)
+        await run.name_objects(image=True, volumes=())
     await fault_point("scheduler.capture.named")
     stored_bytes = await run.backends.machines.snapshot(run.sandbox, hold=False)
     await fault_point("scheduler.capture.stored")
     stored = replace(run.sandbox, operation=replace(run.operation, stored=True))
     async with run.backends.database.transaction() as connection:
         stored = await sandboxes.advance(connection, stored)
-        await objects.set_size(connection, run.operation.image_id, stored_bytes)
+        await objects.describe(connection, run.operation.image_id, stored_bytes, stored.mounts)
     run.sandbox = stored
 
 
@@ -57,7 +57,7 @@ async def fork(run: Run) -> Sandbox:
         await sandboxes.lock(connection, [run.sandbox, *forks])
         for fork in forks:
             detail = f"forked from {run.sandbox.id}"
-            await Run(run.backends, fork).succeed_in(connection, started[fork.id], detail)
+            await finish(Run(run.backends, fork), connection, started[fork.id], detail)
         return await run.succeed_in(connection, run.sandbox, " ".join(run.operation.fork_ids))
 
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError
 from caisson_lib.faults import fault_point
 from caisson_scheduler.backends import Backends
@@ -10,7 +11,7 @@ from caisson_scheduler.failover import connect_first, starting_on
 from caisson_scheduler.outages import is_outage
 from caisson_scheduler.records import Sandbox
 from caisson_scheduler.steps.run import Run
-from caisson_scheduler.store import requests, sandboxes
+from caisson_scheduler.store import requests, sandboxes, starts
 
 
 class SpoiltWarmMachineError(CaissonError):
@@ -34,12 +35,24 @@ async def start(backends: Backends, sandbox: Sandbox, image_id: str) -> Sandbox:
                 raise
             raise SpoiltWarmMachineError(error.reason, error.message) from None
     await fault_point("scheduler.create.started")
-    return replace(sandbox, image_id=None if operation.extra_mounts else image_id or None)
+    return replace(sandbox, image_id=image_id or None)
 
 
 async def create(run: Run) -> Sandbox:
     await fault_point("scheduler.create.begun")
-    return await run.succeed(await start(run.backends, run.sandbox, run.operation.image_id))
+    started = await start(run.backends, run.sandbox, run.operation.image_id)
+    if not started.image_id:
+        return await run.succeed(started)
+    async with run.backends.database.transaction() as connection:
+        await sandboxes.lock(connection, [run.sandbox])
+        return await finish(run, connection, started)
+
+
+async def finish(run: Run, connection: Connection, started: Sandbox, detail: str = "") -> Sandbox:
+    """Ends the creation of a sandbox that was started from an image."""
+    await starts.insert(connection, started)
+    copies = (f"it has a private copy of {m.volume!r}" for m in started.mounts if m.private_copy)
+    return await run.succeed_in(connection, started, "; ".join(filter(None, (detail, *copies))))
 
 
 async def discard(backends: Backends, sandbox: Sandbox) -> None:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
-from caisson_scheduler.mounts import writable
+from caisson_scheduler.mounts import revised, written
 from caisson_scheduler.outages import despite_refusal
 from caisson_scheduler.records import Mount, Sandbox
-from caisson_scheduler.steps.run import Run, revised
+from caisson_scheduler.steps.run import Run
 from caisson_scheduler.store import sandboxes, volumes
 
 _UNSAVED = "its disks were gone, so its volumes are as they were when last saved"
@@ -19,7 +19,7 @@ _WAY_OUT = "Or give up what it wrote to its volumes, with `caisson rm --discard-
 async def _save_and_destroy(run: Run) -> tuple[tuple[Mount, ...], str]:
     """Its mounts with their new revisions, and what its user should know about those."""
     if not run.operation.revisions:
-        await run.name_objects(image=False)
+        await run.name_objects(image=False, volumes=written(run.sandbox.mounts))
     await fault_point("scheduler.delete.named")
     try:
         done = await run.backends.machines.destroy(run.sandbox, run.operation.revisions)
@@ -35,10 +35,10 @@ async def _save_and_destroy(run: Run) -> tuple[tuple[Mount, ...], str]:
 async def delete(run: Run) -> Sandbox:
     await fault_point("scheduler.delete.begun")
     mounts, detail = run.sandbox.mounts, ""
-    if run.sandbox.worker_id and writable(mounts) and not run.operation.discards_volume_changes:
+    if run.sandbox.worker_id and written(mounts) and not run.operation.discards_volume_changes:
         mounts, detail = await _save_and_destroy(run)
     elif run.sandbox.worker_id:
-        detail = _DISCARDED if writable(mounts) else ""
+        detail = _DISCARDED if written(mounts) else ""
         with despite_refusal("destroy"):
             await run.backends.machines.destroy(run.sandbox)
     await fault_point("scheduler.delete.destroyed")

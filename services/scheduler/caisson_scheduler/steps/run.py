@@ -1,6 +1,6 @@
 """One scheduler's turn at an operation, and the steps that several operations share."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from caisson_lib.database import Connection
@@ -8,7 +8,6 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_scheduler import drift
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.lifecycle import RESIDENT, TABLE, Action, Move, State, lost
-from caisson_scheduler.mounts import writable
 from caisson_scheduler.names import new_id
 from caisson_scheduler.outages import despite_refusal
 from caisson_scheduler.records import Mount, Operation, Sandbox, now
@@ -31,11 +30,14 @@ class Run:
     def move(self) -> Move:
         return TABLE[self.sandbox.state][self.operation.action]
 
-    async def name_objects(self, image: bool) -> None:
-        """Records ids for an image and for each writable volume, before they are written."""
-        revisions = {mount.path: new_id() for mount in writable(self.sandbox.mounts)}
-        operation = replace(self.operation, image_id=new_id() if image else "", revisions=revisions)
-        ids = [name for name in (operation.image_id, *revisions.values()) if name]
+    async def name_objects(self, image: bool, volumes: Sequence[Mount]) -> None:
+        """Records ids for an image and for revisions of volumes, before they are written."""
+        revisions = {mount.path: new_id() for mount in volumes}
+        operation = replace(self.operation, revisions=revisions)
+        ids = [*revisions.values()]
+        if image:
+            operation = replace(operation, image_id=new_id())
+            ids.append(operation.image_id)
         async with self.backends.database.transaction() as connection:
             named = await sandboxes.advance(connection, replace(self.sandbox, operation=operation))
             await objects.hold_new(connection, named.id, ids)
@@ -69,6 +71,9 @@ class Run:
             event, detail = "lost", detail_of_loss
             outcome = replace(outcome, state=State.LOST, state_reason=detail)
             error = lost(outcome.id, detail)
+        if outcome.state is State.LOST:
+            # The new VM may have taken the old one's place after all. This epoch claims either.
+            outcome = replace(outcome, epoch=max(outcome.epoch, operation.epoch))
         async with self.backends.database.transaction() as connection:
             await requests.forget(connection, operation.id)
             await sandboxes.end(connection, outcome, event, detail)
@@ -91,7 +96,3 @@ def _moves_deadline(before: State, after: State) -> bool:
     """A pause does not stop the timeout."""
     started = after is State.RUNNING and before not in (State.RUNNING, State.PAUSED)
     return started or (after is State.SUSPENDED and before is not State.SUSPENDED)
-
-
-def revised(mounts: tuple[Mount, ...], revisions: Mapping[str, str]) -> tuple[Mount, ...]:
-    return tuple(replace(m, revision_id=revisions.get(m.path, m.revision_id)) for m in mounts)

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import asyncpg
 
 from caisson_lib.database import Connection
+from caisson_scheduler.records import Mount
 from caisson_scheduler.store import RacedError
+from caisson_scheduler.store.sandboxes import MOUNTS
 
 _BACKUP_LOCK = "hashtext('backup')"
 
@@ -60,9 +62,11 @@ async def platform(connection: Connection, object_id: str, worker_id: str | None
     return found
 
 
-async def set_size(connection: Connection, object_id: str, stored_bytes: int) -> None:
-    query = "UPDATE objects SET stored_bytes = $2 WHERE id = $1"
-    await connection.execute(query, object_id, stored_bytes)
+async def describe(
+    connection: Connection, image_id: str, stored_bytes: int, mounts: tuple[Mount, ...]
+) -> None:
+    query = "UPDATE objects SET stored_bytes = $2, mounts = $3 WHERE id = $1"
+    await connection.execute(query, image_id, stored_bytes, MOUNTS.dump_json(mounts).decode())
 
 
 async def spare_all(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
@@ -90,6 +94,8 @@ async def condemn(connection: Connection, limit: int) -> int:
                     AND NOT EXISTS (SELECT FROM snapshots WHERE image_id = o.id)
                     AND NOT EXISTS (SELECT FROM builds WHERE object_id = o.id)
                     AND NOT EXISTS (SELECT FROM volumes WHERE revision_id = o.id)
+                    AND NOT EXISTS (SELECT FROM attachments WHERE revision_id = o.id)
+                    AND NOT EXISTS (SELECT FROM starts WHERE image_id = o.id)
                 RETURNING id)
             INSERT INTO garbage SELECT id FROM gone""",
             ids,

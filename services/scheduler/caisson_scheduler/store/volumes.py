@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
+from caisson_scheduler.mounts import written
 from caisson_scheduler.names import choose, is_name
 from caisson_scheduler.paging import Page
 from caisson_scheduler.records import Mount, Volume
@@ -73,12 +74,14 @@ async def lock(connection: Connection, ids: Sequence[str], visible: str) -> dict
 
 async def attach(connection: Connection, sandbox_id: str, mounts: Sequence[Mount]) -> None:
     for mount in sorted(mounts, key=lambda mount: mount.volume_id):
-        await connection.execute(
-            "INSERT INTO attachments VALUES ($1, $2, $3)",
-            sandbox_id,
-            mount.volume_id,
-            mount.read_only,
-        )
+        if not mount.private_copy:
+            await connection.execute(
+                "INSERT INTO attachments VALUES ($1, $2, $3, $4)",
+                sandbox_id,
+                mount.volume_id,
+                mount.read_only,
+                mount.revision_id if mount.read_only else None,
+            )
 
 
 async def detach(connection: Connection, sandbox_id: str) -> None:
@@ -86,7 +89,7 @@ async def detach(connection: Connection, sandbox_id: str) -> None:
 
 
 async def set_revisions(connection: Connection, mounts: Sequence[Mount]) -> None:
-    for mount in sorted(mounts, key=lambda mount: mount.volume_id):
+    for mount in sorted(written(mounts), key=lambda mount: mount.volume_id):
         await connection.execute(
             "UPDATE volumes SET revision_id = $2 WHERE id = $1 AND revision_id <> $2",
             mount.volume_id,
