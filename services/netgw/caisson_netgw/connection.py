@@ -168,7 +168,8 @@ class Connection:
         else:
             self._drop_tunnel()
             upstream = await self._open_tunnel(host)
-        await tunnel.join(self._stream, upstream)
+        with self._sandbox.use.tunnel(upgraded=False):
+            await tunnel.join(self._stream, upstream, self._sandbox.use)
         upstream.close()
 
     async def _open_tunnel(self, host: Host) -> Stream:

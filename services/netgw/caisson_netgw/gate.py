@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import IPv4Address
@@ -36,7 +35,6 @@ class SandboxGate:
         self._loop = asyncio.get_running_loop()
         self._dns = DnsServer(sandbox)
         self._connections: set[asyncio.Task[None]] = set()
-        self._last_open = time.monotonic()
         self._arrivals = Bucket(per_second=1000, burst=1000)
         self._resting = False
         self._cut_off = False
@@ -46,7 +44,7 @@ class SandboxGate:
 
     @property
     def idle_seconds(self) -> float:
-        return 0 if self._connections else time.monotonic() - self._last_open
+        return self._sandbox.use.idle_seconds
 
     def bind(self, grant: Grant) -> None:
         self._sandbox.bind(grant)
@@ -127,7 +125,6 @@ class SandboxGate:
             stream.close(reset=True)
             self._connections.discard(task)
             share.connections -= 1
-            self._last_open = time.monotonic()
 
         return task.add_done_callback(release)
 

@@ -21,6 +21,7 @@ from caisson_netgw.refusal import Refusal, vault_unavailable
 from caisson_netgw.rights import Rights
 from caisson_netgw.share import Bucket, Share
 from caisson_netgw.upstream.dialer import Dialer
+from caisson_netgw.use import Use
 from caisson_netgw.vault.audit import AuditLog, Trail
 from caisson_netgw.vault.certificates import Certificates
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
@@ -81,6 +82,7 @@ class Sandbox:
         # Called when `waiting` may have changed.
         self.on_change: Callable[[], None] | None = None
         self.share = Share()
+        self.use = Use()
         self.trail = Trail(worker.audit_log, sandbox_id)
         self.needles = Needles()
         # By their hosts, which can echo a value after it has been revoked or bound elsewhere.

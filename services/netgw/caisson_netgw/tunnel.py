@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from caisson_netgw.credentials.filters import Filter, through
 from caisson_netgw.stream import Stream
+from caisson_netgw.use import Use
 
 
-async def join(guest: Stream, upstream: Stream, inbound: Sequence[Filter] = ()) -> None:
+async def join(guest: Stream, upstream: Stream, use: Use, inbound: Sequence[Filter] = ()) -> None:
     """Runs until both directions have ended, or one has failed."""
     pumps = [
-        asyncio.create_task(guest.share.metered(_pump(guest, upstream, ()))),
-        asyncio.create_task(guest.share.metered(_pump(upstream, guest, inbound))),
+        asyncio.create_task(guest.share.metered(_pump(guest, upstream, use, ()))),
+        asyncio.create_task(guest.share.metered(_pump(upstream, guest, use, inbound))),
     ]
     try:
         await asyncio.gather(*pumps)
@@ -21,8 +22,9 @@ async def join(guest: Stream, upstream: Stream, inbound: Sequence[Filter] = ()) 
         await asyncio.gather(*pumps, return_exceptions=True)
 
 
-async def _pump(source: Stream, sink: Stream, filters: Sequence[Filter]) -> None:
+async def _pump(source: Stream, sink: Stream, use: Use, filters: Sequence[Filter]) -> None:
     while data := await source.read():
+        use.note_tunnelled()
         for step, piece in enumerate(through(filters, data)):
             if step:
                 await asyncio.sleep(0)

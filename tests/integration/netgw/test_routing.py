@@ -154,8 +154,8 @@ def test_a_change_ends_what_it_forbids_and_nothing_else(rig, guest):
     assert eventually(lambda: len(box.records(outcome=audit.AUDIT_OUTCOME_DENIED)) == 3, 20)
 
 
-def test_idle_time_runs_only_while_nothing_is_open(rig, guest):
-    box = guest("tcp://db.test:5432")
+def test_idle_time_runs_only_while_no_answer_may_be_awaited(rig, guest):
+    box = guest("tcp://db.test:5432", "api.test")
 
     def idle():
         (found,) = (n for n in rig.netgw.ListNetworks().networks if n.sandbox_id == box.id)
@@ -166,6 +166,10 @@ def test_idle_time_runs_only_while_nothing_is_open(rig, guest):
         receive(connection, b"\n")
         assert idle() == 0
     assert eventually(idle)
+    with box.connect("api.test", 80) as connection:
+        connection.sendall(b"GET /hello HTTP/1.1\r\nHost: api.test\r\n\r\n")
+        assert receive(connection, b"\r\n\r\n").startswith(b"HTTP/1.1 200")
+        assert eventually(idle)
 
 
 def test_refused_packets_are_audited(guest):

@@ -56,7 +56,7 @@ class Exchange:
         self._session.requests += 1
         try:
             self._admit()
-            with self._sandbox.holding(self._check, self._record):
+            with self._sandbox.holding(self._check, self._record), self._sandbox.use.request():
                 await self._forward()
             return
         except Refusal as raised:
@@ -226,4 +226,5 @@ class Exchange:
         filters = [self._shield.frames(response)] if self._shield else []
         guest.respond(response)
         await guest.finish([])
-        await tunnel.join(guest.stream, origin.stream, filters)
+        with self._sandbox.use.tunnel(upgraded=True):
+            await tunnel.join(guest.stream, origin.stream, self._sandbox.use, filters)
