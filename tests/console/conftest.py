@@ -30,6 +30,20 @@ def box(product):
     )
 
 
+@pytest.fixture(scope="package")
+def tenants_box(product):
+    """A second one, in a scope whose ceiling and rate a test may set. Leave it running."""
+    product.client.scopes.set("lab", budget=1000)
+    return product.sandbox(scope="lab", labels={"job": "tenant"}, idle_pause="off")
+
+
+@pytest.fixture
+def shell(box, admin):
+    admin.go(f"sandboxes/{box.id}/terminal")
+    admin.await_prompt()
+    return admin
+
+
 @pytest.fixture
 def visit(product, browser):
     """Opens a browser of its own. What it does is for the test to judge."""

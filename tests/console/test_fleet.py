@@ -1,6 +1,12 @@
 """Templates, workers and pools."""
 
+import re
+
 from playwright.sync_api import expect
+
+from caisson import Sandbox
+from tests.console.visitor import SCREENSHOTS
+from tests.support.size import only_full
 
 
 def test_templates_are_listed_and_prepared(product, box, admin):
@@ -13,23 +19,42 @@ def test_templates_are_listed_and_prepared(product, box, admin):
     expect(admin.main.locator(".chip")).to_have_text(["1 CPU · 512 MiB"])
 
 
-def test_start_means_the_template_of_its_row(product, admin):
+def test_a_failed_build_says_so_and_its_row_means_its_own_template(product, admin):
     """Builds that are never started make the two templates, which spares two boots."""
-    for scope in ("", "shop"):
-        product.installation.http.post("/v1/builds", json={"template": "app", "scope": scope})
-    ids = {each.scope: each.id for each in product.client.templates.list() if each.name == "app"}
+    product.client.scopes.set("shop", budget=10)
+    http = product.installation.http
+    own, shops = (
+        http.post("/v1/builds", json={"template": "app", "scope": scope}).json()["build"]
+        for scope in ("", "shop")
+    )
+    failed = product.client.builds.cancel(shops["id"])
     admin.press("g", "t")
-    for scope in ("shop", ""):
-        admin.choose(f"Start app in {scope or '/'}")
-        expect(admin.dialog.locator("option:checked")).to_have_text(f"app in {scope or '/'}")
-        with admin.page.expect_request("**/v1/sandboxes") as sent:
-            admin.choose("Create")
-        assert sent.value.post_data_json["template"] == ids[scope]
-        expect(admin.dialog.get_by_role("alert")).to_contain_text("'app' has no finished build")
-        admin.press("Escape")
+    expect(admin.row("shop")).to_contain_text(f"build failed{failed.error}")
+    expect(admin.row("waiting")).to_contain_text("app")
+    expect(admin.main.get_by_role("button", name=re.compile("(Start|Prepare) app"))).to_have_count(
+        0
+    )
+    admin.page.screenshot(path=SCREENSHOTS / "failed-build.png")
     admin.choose("Delete app in shop")
     admin.answer("Delete")
-    assert [each.id for each in product.client.templates.list() if each.id] == [ids[""]]
+    assert [each.id for each in product.client.templates.list() if each.id] == [own["template_id"]]
+    product.client.templates.delete(own["template_id"])
+
+
+@only_full
+def test_any_tag_starts_and_its_sandbox_and_pool_have_its_name(product, admin):
+    product.client.templates.build("site", template="base", tags=["v1", "v2"])
+    admin.press("g", "t")
+    admin.choose("Start site in /")
+    admin.dialog.get_by_label("Template").select_option("site:v2 in /")
+    admin.answer("Create", {"Labels": "job=site"})
+    expect(admin.main.locator(".page-head")).to_contain_text("site:v2 · ")
+    admin.go("workers")
+    expect(admin.row("site:v1")).to_contain_text("1 CPU")
+    assert " site:v2 " in product.cli("ls").stdout
+    for each in Sandbox.list(labels={"job": "site"}, client=product.client):
+        each.delete()
+    product.client.templates.delete("site")
 
 
 def test_a_worker_shows_its_load_and_pools_and_is_drained(product, box, admin):

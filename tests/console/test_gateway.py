@@ -40,8 +40,8 @@ def test_the_policy_is_edited_and_a_deny_rule_still_wins(box, admin):
     assert [rule.host for rule in box.refresh().policy.allow] == ["api.test"]
 
     # The operator's own rule does not beat the deny rule either, and is not the row's to undo.
-    admin.choose("Add a host")
-    admin.answer("Allow", {"Host": "rival.test"})
+    admin.choose("Add a rule")
+    admin.answer("Add", {"Host": "rival.test"})
     refusal = admin.card("Refused hosts").get_by_role("listitem").filter(has_text="rival.test")
     expect(refusal).to_contain_text("Still refused")
     expect(refusal.get_by_role("button")).to_have_count(0)
@@ -103,3 +103,30 @@ def test_a_scopes_limit_shows_its_use(product, box, admin):
     expect(admin.card("Limits on scopes")).to_contain_text("0 of 900")
     fetch(box, "https://api.test/", '-H "Authorization: Bearer $API_TOKEN"')
     expect(admin.card("Limits on scopes")).to_contain_text("1 of 900")
+
+
+def test_a_secret_is_shared_and_an_edit_never_brings_a_revoked_one_back(product, admin):
+    def stored():
+        return [each.shared for each in product.client.secrets.list() if each.name == "BRIEF"]
+
+    admin.press("g", "k")
+    admin.choose("New secret")
+    for label, text in {"Name": "my/key", "Value": "a-brief-value", "Hosts": "api.test"}.items():
+        admin.fill(label, text)
+    admin.page.get_by_label("Share it with").check()
+    admin.choose("Save")
+    expect(admin.dialog.get_by_role("alert")).to_contain_text("letters, digits and '_'")
+    admin.answer("Save", {"Name": " BRIEF "})
+    expect(admin.row("BRIEF")).to_contain_text("Shared below")
+    assert stored() == [True]
+    admin.choose("Stop sharing BRIEF")
+    admin.answer("Stop sharing")
+    expect(admin.button("Share BRIEF")).to_be_visible()
+    assert stored() == [False]
+
+    admin.choose("Edit BRIEF")
+    admin.fill("Value", "another-value")
+    product.client.secrets.delete("BRIEF")
+    admin.press("Enter")
+    expect(admin.dialog.get_by_role("alert")).to_contain_text("revoked")
+    assert not stored()

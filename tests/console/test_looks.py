@@ -5,19 +5,26 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.console.visitor import SCREENSHOTS
+
 LEGIBILITY = Path(__file__).with_name("legibility.js").read_text()
-SCREENSHOTS = Path(__file__).parents[2] / ".cache/console"
-LOOKS = {"light": ("light", 1280), "dark": ("dark", 1280), "narrow": ("light", 420)}
+OUT_OF_VIEW = """[...document.querySelectorAll("main button")]
+    .filter((button) => button.getBoundingClientRect().right > innerWidth)
+    .map((button) => `${button.ariaLabel}: out of view`)"""
+LOOKS = {"light": ("light", 1280), "dark": ("dark", 1280), "narrow": ("light", 390)}
 
 
 @pytest.fixture(scope="module")
-def family(box):
+def family(product, box):
     box.files.write("report.py", 'import csv\n\nprint(len(list(csv.reader(open("sales.csv")))))\n')
     box.run('curl -H "Authorization: Bearer $API_TOKEN" https://api.test/me; curl shop.test')
     box.snapshot("installed")
+    box.snapshot("a_snapshot_with_a_long_name_" * 4)
+    product.client.secrets.set("A_LONG_NAME_" * 10, "a-value", hosts=["api.test"], shared=True)
     with box.fork(1)[0] as fork:
         fork.pause()
         yield
+    product.client.secrets.delete("A_LONG_NAME_" * 10)
 
 
 def test_every_page_is_legible(product, box, family, stranger):
@@ -29,6 +36,7 @@ def test_every_page_is_legible(product, box, family, stranger):
             stranger.page.set_viewport_size({"width": width, "height": 800})
             stranger.page.screenshot(path=SCREENSHOTS / f"{name}-{look}.png", caret="initial")
             faults.extend((name, look, each) for each in stranger.page.evaluate(LEGIBILITY))
+            faults.extend((name, look, each) for each in stranger.page.evaluate(OUT_OF_VIEW))
 
     faults, own = [], f"sandboxes/{box.id}"
     stranger.go("")
@@ -62,6 +70,13 @@ def test_every_page_is_legible(product, box, family, stranger):
     stranger.press("g", "s")
     stranger.choose("New sandbox")
     inspect("new-sandbox", "Allowed hosts")
+    stranger.press("Escape")
+    stranger.choose(f"Delete {box.id}")
+    inspect("delete", "Its snapshots stay")
+    stranger.press("Escape")
+    stranger.go(f"{own}/egress")
+    stranger.choose("Add a rule")
+    inspect("new-rule", "Path prefixes")
     assert not faults
 
 

@@ -1,14 +1,6 @@
 import re
 
-import pytest
 from playwright.sync_api import expect
-
-
-@pytest.fixture
-def shell(box, admin):
-    admin.go(f"sandboxes/{box.id}/terminal")
-    admin.await_prompt()
-    return admin
 
 
 def test_it_types_interrupts_and_resizes(shell):
@@ -61,3 +53,38 @@ def test_the_frame_cannot_reach_the_key(box, admin):
     read = "() => { try { return parent.sessionStorage.length > 0 } catch (e) { return e.name } }"
     assert admin.screen.evaluate(read) == "SecurityError"
     assert admin.page.evaluate(read) is True
+
+
+def test_after_a_rollback_it_shows_only_that_history_and_its_files(product, box, shell):
+    def work(word):
+        shell.enter(f"echo {word}-$((1+1)) | tee history")
+        expect(shell.screen).to_contain_text(f"{word}-2")
+
+    start = box.snapshot()
+    work("the-first-and-longer-history")
+    first = box.snapshot()
+    box.rollback(start.id)
+    expect(shell.screen).not_to_contain_text("the-first")
+    shell.await_prompt()
+    work("other")
+    shell.leave_terminal()
+    shell.go(f"sandboxes/{box.id}/files?path=history")
+    expect(shell.main.locator("pre")).to_have_text("other-2")
+
+    box.rollback(first.id)
+    expect(shell.main.locator("pre")).to_have_text("the-first-and-longer-history-2")
+    shell.press("2")
+    expect(shell.screen).to_contain_text("the-first-and-longer-history-2")
+    expect(shell.screen).not_to_contain_text("other")
+    shell.await_prompt()
+    work("onward")
+    for each in (start, first):
+        product.client.snapshots.delete(each.id)
+
+
+def test_a_forks_prompt_has_its_own_name(box, shell):
+    expect(shell.screen).to_contain_text(f"@{box.id}")
+    with box.fork(1)[0] as fork:
+        shell.go(f"sandboxes/{fork.id}/terminal")
+        expect(shell.screen).to_contain_text(f"@{fork.id}")
+        expect(shell.screen).not_to_contain_text(box.id)

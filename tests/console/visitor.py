@@ -1,5 +1,6 @@
-"""Someone at a browser who has only a keyboard, and a record of all that the page does."""
+"""Someone at a browser who mostly uses the keyboard, and a record of all that the page does."""
 
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 PATIENCE_MS = 30_000
 WINDOW = {"width": 1280, "height": 800}
+SCREENSHOTS = Path(__file__).parents[2] / ".cache/console"
 _MOST_MOVES = 100
 _TABS_TO = Path(__file__).with_name("tabs_to.js").read_text()
 # The pages poll every few seconds, and never within 300 ms. Here both waits are far shorter.
@@ -77,8 +79,35 @@ class Visitor:
         self.go("nowhere")
         expect(self.main).to_contain_text("There is no such page")
         self.press("Escape", "Escape")
+        self.page.mouse.move(0, 0)
         self.page.evaluate("sessionStorage.removeItem('caisson.v1.shell')")
         self.page.set_viewport_size(WINDOW)
+
+    @contextmanager
+    def intercepting(self, pattern, handler):
+        self.page.route(pattern, handler)
+        try:
+            yield
+        finally:
+            self.page.unroute_all(behavior="wait")
+
+    def point_at(self, control):
+        """Rests the mouse on a control, and gives the place."""
+        control.hover()
+        box = control.bounding_box()
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    def click_again(self):
+        """The second click of a double click, on whatever is under the mouse by now."""
+        self.page.mouse.down(click_count=2)
+        self.page.mouse.up(click_count=2)
+
+    def await_poll(self, pattern):
+        """Returns once the page has drawn the answer to a call that it made after now."""
+        for _ in range(2):
+            with self.page.expect_request(re.compile(pattern)) as sent:
+                pass
+            sent.value.response()
 
     def sign_in(self, key, place=""):
         self.page.goto(f"{self.url}/console/#/{place}")

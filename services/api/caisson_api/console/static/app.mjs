@@ -15,7 +15,7 @@ import { WorkersPage } from "./pages/workers.mjs";
 import { Dialogs, dropDialog } from "./ui/dialog.mjs";
 import { icon } from "./ui/icons.mjs";
 import { onKeyDown, showKeys } from "./ui/keys.mjs";
-import { dismissAll, Notices } from "./ui/notices.mjs";
+import { cancelAll, dismissAll, Notices } from "./ui/notices.mjs";
 import { banner, empty, mono } from "./ui/parts.mjs";
 import { route } from "./ui/route.mjs";
 import { useShared } from "./ui/shared.mjs";
@@ -48,6 +48,7 @@ function Console({ caller }) {
     return () => {
       removeEventListener("keydown", onKeyDown);
       dropDialog();
+      cancelAll();
       dismissAll();
     };
   }, []);

@@ -4,7 +4,7 @@ import { call, get, list, stream, v1 } from "../api/calls.mjs";
 import * as format from "../logic/format.mjs";
 import { words } from "../logic/text.mjs";
 import { ask, field, sideBySide } from "../ui/dialog.mjs";
-import { go, sandboxHref } from "../ui/route.mjs";
+import { sandboxHref, stillHere } from "../ui/route.mjs";
 
 export const shapeFields = () =>
   sideBySide(
@@ -28,7 +28,8 @@ function labelsFrom(text) {
   return Object.fromEntries(pairs);
 }
 
-async function create(values, report) {
+/** `waiting` has the keys that found their template unprepared. A repeat must be the same request. */
+async function create(values, report, key, waiting) {
   const body = {
     template: values.template,
     shape: shapeOf(values),
@@ -36,28 +37,42 @@ async function create(values, report) {
     secrets: words(values.secrets),
     labels: labelsFrom(values.labels),
     scope: values.scope.trim(),
+    idempotency_key: key,
   };
-  try {
-    return await call("POST", v1`/sandboxes`, { body: { ...body, require_prepared: true } });
-  } catch (error) {
-    if (error.reason !== "TEMPLATE_NOT_READY") throw error;
+  if (!waiting.has(key)) {
+    try {
+      return await call("POST", v1`/sandboxes`, { body: { ...body, require_prepared: true } });
+    } catch (error) {
+      if (error.reason !== "TEMPLATE_NOT_READY") throw error;
+    }
+    waiting.add(key);
   }
   report("Preparing the template for this shape, which happens once.");
   await prepare(body.template, body.shape, report);
   return call("POST", v1`/sandboxes`, { body });
 }
 
-/** What to call a template in the API, and to people. Scopes can use the same name. */
-export const templateChoice = ({ id, name, scope }) =>
-  id ? [id, `${name} in ${format.scope(scope)}`] : [name, name];
+/** Scopes can use the same name. */
+export const templateTitle = ({ id, name, scope }, suffix = "") =>
+  id ? `${name}${suffix} in ${format.scope(scope)}` : name;
+
+/** For each of its tags, `default` first: what to call it in the API, and to people. */
+export function templateChoices(template) {
+  if (!template.id) return [[template.name, template.name]];
+  const suffixes = template.tags.map(({ name }) => (name === "default" ? "" : `:${name}`));
+  return suffixes.sort().map((suffix) => [template.id + suffix, templateTitle(template, suffix)]);
+}
 
 /** `source` is a template or a snapshot. `text` names it, unless it is a listed template. */
 export async function askCreate(source = "base", text = source) {
+  const wanted = stillHere();
   const [{ templates }, secrets] = await Promise.all([
     get(v1`/templates`),
     list(v1`/secrets`, "secrets"),
   ]);
-  const sources = [...new Map([[source, text], ...templates.map(templateChoice)])];
+  if (!wanted()) return;
+  const waiting = new Set();
+  const sources = [...new Map([[source, text], ...templates.flatMap(templateChoices)])];
   const names = [...new Set(secrets.items.map(({ name }) => name))];
   ask({
     title: "New sandbox",
@@ -77,9 +92,10 @@ export async function askCreate(source = "base", text = source) {
       ),
     ],
     verb: "Create",
-    async submit(values, report) {
-      const { sandbox } = await create(values, report);
-      go(sandboxHref(sandbox.id, "terminal"));
+    async submit(values, report, key) {
+      const { id } = (await create(values, report, key, waiting)).sandbox;
+      const next = { name: "Open its terminal", href: sandboxHref(id, "terminal") };
+      return { text: `Created ${id}.`, next };
     },
   });
 }

@@ -1,11 +1,10 @@
 // What can be done to a sandbox's files.
 
 import { call, readBytes, v1 } from "../api/calls.mjs";
-import { bytes, count } from "../logic/format.mjs";
+import { bytes } from "../logic/format.mjs";
 import { baseName, join, parentOf } from "../logic/paths.mjs";
-import { visible } from "../logic/text.mjs";
+import { unspelt, visible } from "../logic/text.mjs";
 import { ask, field } from "../ui/dialog.mjs";
-import { notify } from "../ui/notices.mjs";
 import { shared } from "../ui/shared.mjs";
 
 const MAX_DOWNLOAD_BYTES = 256 * 2 ** 20;
@@ -30,38 +29,9 @@ export async function download(id, info) {
   }
   const link = document.createElement("a");
   link.href = URL.createObjectURL(blob);
-  link.download = visible(baseName(info.path)) + suffix;
+  link.download = baseName(info.path) + suffix;
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), SAVING_MILLISECONDS);
-}
-
-export async function upload(id, folder, files) {
-  const put = (file, method) =>
-    change("PUT", v1`/sandboxes/${id}/files/content`, {
-      query: { path: join(folder, file.name), method },
-      body: file,
-    });
-  const taken = [];
-  for (const file of files) {
-    notify(`Uploading ${file.name}…`);
-    try {
-      await put(file, "WRITE_METHOD_EXCLUSIVE");
-    } catch (error) {
-      if (error.reason !== "ALREADY_EXISTS") throw error;
-      taken.push(file);
-    }
-  }
-  if (!taken.length) return `Uploaded ${count(files.length, "file")}.`;
-  ask({
-    title: `Replace ${count(taken.length, "file")}?`,
-    text: `This folder already has ${taken.map(({ name }) => name).join(", ")}.`,
-    verb: "Replace",
-    danger: true,
-    async submit() {
-      for (const file of taken) await put(file);
-      return `Uploaded ${count(files.length, "file")}.`;
-    },
-  });
 }
 
 export const askFolder = (id, folder) =>
@@ -82,10 +52,11 @@ export const askRename = (id, { path }) =>
       hint: "A path moves it. A file that is there already is replaced.",
     }),
     verb: "Rename",
-    submit: ({ name }) =>
-      change("POST", v1`/sandboxes/${id}/files/move`, {
-        body: { path, destination: join(parentOf(path), name) },
-      }),
+    async submit({ name }) {
+      if (name === visible(baseName(path))) return;
+      const destination = join(parentOf(path), unspelt(name, baseName(path)));
+      await change("POST", v1`/sandboxes/${id}/files/move`, { body: { path, destination } });
+    },
   });
 
 export const askRemove = (id, { path, type }) =>

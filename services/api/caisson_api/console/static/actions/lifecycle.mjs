@@ -1,11 +1,17 @@
 // The buttons that move a sandbox through its life.
 
-import { call, get, v1 } from "../api/calls.mjs";
+import { call, get, list, v1 } from "../api/calls.mjs";
+import { useLive } from "../api/live.mjs";
 import { may } from "../api/session.mjs";
-import { choice, count } from "../logic/format.mjs";
+import { choice, count, scope } from "../logic/format.mjs";
+import { labelsOf } from "../logic/search.mjs";
 import { ask, field } from "../ui/dialog.mjs";
-import { action } from "../ui/parts.mjs";
-import { go, sandboxHref } from "../ui/route.mjs";
+import { action, chips, facts, mono, when } from "../ui/parts.mjs";
+import { sandboxHref } from "../ui/route.mjs";
+import { h, tags } from "../ui/tags.mjs";
+
+const { p } = tags;
+const MOST_NAMES = 5;
 
 const move = (id, name, body) => call("POST", v1`/sandboxes/${id}/${name}`, { body });
 
@@ -14,49 +20,76 @@ async function plainMove(id, name, done) {
   return `${done} ${id}.`;
 }
 
-const askSnapshot = (id) =>
+const askSnapshot = ({ id }) =>
   ask({
     title: `Snapshot ${id}`,
     text: "Keeps its memory, processes and disk, to roll back to or to start others from.",
     body: field("name", "Name", {
-      hint: "Optional. Letters, digits, dots, dashes and underscores.",
+      hint: "Optional. Letters, digits, dots, dashes and underscores, with no spaces.",
     }),
     verb: "Take snapshot",
-    async submit({ name }) {
-      const { snapshot } = await move(id, "snapshots", { name: name.trim() });
+    async submit({ name }, _, idempotency_key) {
+      const { snapshot } = await move(id, "snapshots", { name: name.trim(), idempotency_key });
       return `Took snapshot ${snapshot.name || snapshot.id}.`;
     },
   });
 
-const askFork = (id) =>
+const askFork = ({ id }) =>
   ask({
     title: `Fork ${id}`,
     text: "Each copy has its memory, processes, disk, policy and secrets.",
     body: field("copies", "Copies", { type: "number", min: 1, max: 100, value: 1, required: true }),
     verb: "Fork",
-    async submit({ copies }) {
-      const { sandboxes } = await move(id, "fork", { count: Number(copies) });
-      go(sandboxHref(id, "snapshots"));
-      return `Made ${count(sandboxes.length, "fork")} of ${id}.`;
+    async submit({ copies }, _, idempotency_key) {
+      const { sandboxes } = await move(id, "fork", { count: Number(copies), idempotency_key });
+      const next = { name: "Show the tree", href: sandboxHref(id, "snapshots") };
+      return { text: `Made ${count(sandboxes.length, "fork")} of ${id}.`, next };
     },
   });
 
-const askColdResume = (id) =>
+const askColdResume = ({ id }) =>
   ask({
     title: `Boot ${id} from its disk?`,
     text: "Its files stay. Its memory and processes are lost.",
     verb: "Boot",
-    submit: () => move(id, "resume", { cold: true }).then(() => `Booted ${id}.`),
+    submit: (_, __, idempotency_key) =>
+      move(id, "resume", { cold: true, idempotency_key }).then(() => `Booted ${id}.`),
   });
 
-const askDelete = (id) =>
+function askDelete(sandbox) {
+  const { id } = sandbox;
   ask({
     title: `Delete ${id}?`,
-    text: "Its processes and files are gone for good. Its volumes stay.",
+    text: sandbox.volumes.some((mount) => mount.private_copy)
+      ? "Its processes end. Its disk and its private copies of volumes are erased."
+      : "Its processes end, and its disk is erased. Its volumes stay.",
+    body: [
+      facts([
+        ["Template", sandbox.template_name],
+        ["Scope", mono(scope(sandbox.scope))],
+        ["Labels", chips(labelsOf(sandbox), "")],
+        ["Created", when(sandbox.create_time)],
+      ]),
+      h(SnapshotsThatStay, { id }),
+    ],
     verb: "Delete",
     danger: true,
     submit: () => call("DELETE", v1`/sandboxes/${id}`).then(() => `Deleted ${id}.`),
   });
+}
+
+function SnapshotsThatStay({ id }) {
+  const load = (signal) => list(v1`/snapshots`, "snapshots", { sandbox_id: id }, signal);
+  const { data } = useLive(load, [id]);
+  if (!data) return p("Any snapshots of it stay.");
+  const names = data.items.map((each) => each.name || each.id);
+  if (!names.length) return p("It has no snapshot.");
+  return p(
+    "Its snapshots stay, with the files and memory in them, unless they were taken as temporary: ",
+    names.slice(0, MOST_NAMES).join(", "),
+    names.length > MOST_NAMES ? ` and ${names.length - MOST_NAMES} more.` : ".",
+  );
+}
 
 export const askRollback = (id, snapshot) =>
   ask({
@@ -64,10 +97,13 @@ export const askRollback = (id, snapshot) =>
     text: "All that it has done since that snapshot is lost.",
     verb: "Roll back",
     danger: true,
-    submit: () => move(id, "rollback", { snapshot: snapshot.id }).then(() => `Rolled ${id} back.`),
+    async submit(_, __, idempotency_key) {
+      await move(id, "rollback", { snapshot: snapshot.id, idempotency_key });
+      return `Rolled ${id} back.`;
+    },
   });
 
-const askPort = (id) =>
+const askPort = ({ id }) =>
   ask({
     title: "Open a port",
     text: "Opens a server of this sandbox in a new tab, on an origin of its own, for an hour.",
@@ -81,7 +117,8 @@ const askPort = (id) =>
     verb: "Open",
     async submit({ port }) {
       const { link } = await get(v1`/sandboxes/${id}/ports/${Number(port)}`);
-      open(link, "_blank", "noopener,noreferrer");
+      const next = { name: "Open it", href: link, target: "_blank", rel: "noreferrer" };
+      return { text: `Made a link to port ${port} of ${id}.`, next };
     },
   });
 
@@ -94,21 +131,21 @@ const MOVES = [
     slot: "wake",
     symbol: "pause",
     from: ["running"],
-    run: (id) => plainMove(id, "pause", "Paused"),
+    run: ({ id }) => plainMove(id, "pause", "Paused"),
   },
   {
     name: "Resume",
     slot: "wake",
     symbol: "play",
     from: ["paused", "suspended"],
-    run: (id) => plainMove(id, "resume", "Resumed"),
+    run: ({ id }) => plainMove(id, "resume", "Resumed"),
   },
   { name: "Boot from disk", slot: "wake", symbol: "play", from: ["lost"], run: askColdResume },
   {
     name: "Suspend",
     symbol: "moon",
     from: AWAKE,
-    run: (id) => plainMove(id, "suspend", "Suspended"),
+    run: ({ id }) => plainMove(id, "suspend", "Suspended"),
   },
   { name: "Snapshot", symbol: "camera", from: WHOLE, run: askSnapshot },
   { name: "Fork", symbol: "fork", from: WHOLE, run: askFork },
@@ -117,7 +154,8 @@ const MOVES = [
 ];
 
 /** The moves that the sandbox's state and the key's role allow. */
-export function lifecycleActions({ id, state }, { compact = false, slot } = {}) {
+export function lifecycleActions(sandbox, { compact = false, slot } = {}) {
+  const { id, state } = sandbox;
   const offered = MOVES.filter(
     (each) =>
       may("use") &&
@@ -126,6 +164,12 @@ export function lifecycleActions({ id, state }, { compact = false, slot } = {}) 
       (!slot || each.slot === slot),
   );
   return offered.map((each) =>
-    action({ slot: each.name, ...each, compact, about: compact && id, run: () => each.run(id) }),
+    action({
+      slot: each.name,
+      ...each,
+      compact,
+      about: compact && id,
+      run: () => each.run(sandbox),
+    }),
   );
 }

@@ -1,13 +1,14 @@
 // Changes to a sandbox's policy. The API replaces a policy whole, so each reads it afresh.
 
 import { call, get, v1 } from "../api/calls.mjs";
-import { withHost, withoutHost } from "../logic/refusals.mjs";
-import { ask, field } from "../ui/dialog.mjs";
+import { describeRule, withHost, withoutHost } from "../logic/refusals.mjs";
+import { words } from "../logic/text.mjs";
+import { ask, field, sideBySide } from "../ui/dialog.mjs";
 
 let turn = Promise.resolve();
 
 /** One at a time, or the second of two quick clicks would undo the first. */
-export function changePolicy(id, change) {
+function changePolicy(id, change) {
   const path = v1`/sandboxes/${id}`;
   const done = turn.then(async () => {
     const policy = await change((await get(path)).sandbox);
@@ -18,8 +19,8 @@ export function changePolicy(id, change) {
 }
 
 /** `{allowed, reason}` for a refused request under this policy and the scope's ceilings. */
-export const explain = ({ url, method }, { policy, scope }, signal) =>
-  call("POST", v1`/policy/explain`, { body: { url, method, policy, scope }, signal });
+export const explain = ({ url, method, secrets }, { policy, scope }, signal) =>
+  call("POST", v1`/policy/explain`, { body: { url, method, secrets, policy, scope }, signal });
 
 /**
  * True if it added the rule, and false if that was there. Changes nothing if a deny rule or a
@@ -43,13 +44,47 @@ export async function disallow(id, host) {
   return `Removed the rule for ${host}`;
 }
 
-export const askAllow = (id) =>
+const SIDES = [
+  ["allow", "Allow"],
+  ["deny", "Deny"],
+];
+
+export const askRule = (id, host) =>
   ask({
-    title: "Allow a host",
-    body: field("host", "Host", {
-      required: true,
-      hint: "api.example.com, *.example.com, tcp://db.example.com:5432, or a profile such as pypi.",
-    }),
-    verb: "Allow",
-    submit: ({ host }) => changePolicy(id, ({ policy }) => withHost(policy, host.trim())),
+    title: `Add a rule to ${id}`,
+    body: [
+      field("host", "Host", {
+        required: true,
+        value: host,
+        hint: "api.example.com, *.example.com, tcp://db.example.com, or a profile such as pypi.",
+      }),
+      sideBySide(
+        field("port", "Port", { type: "number", min: 1, max: 65535, placeholder: "The usual" }),
+        field("side", "Effect", { options: SIDES }),
+      ),
+      sideBySide(
+        field("methods", "Methods", { placeholder: "All" }),
+        field("paths", "Path prefixes", { placeholder: "All" }),
+      ),
+    ],
+    verb: "Add",
+    submit({ side, host, port, methods, paths }) {
+      const rule = {
+        host: port ? `${host.trim().replace(/\/$/, "")}:${port}` : host.trim(),
+        methods: words(methods),
+        paths: words(paths),
+      };
+      return changePolicy(id, ({ policy }) => ({
+        ...policy,
+        [side]: [...(policy?.[side] ?? []), rule],
+      }));
+    },
   });
+
+export async function removeRule(id, side, rule) {
+  await changePolicy(id, ({ policy }) => ({
+    ...policy,
+    [side]: policy[side].filter((each) => describeRule(each) !== describeRule(rule)),
+  }));
+  return `Removed the ${side} rule ${describeRule(rule)}`;
+}

@@ -10,10 +10,14 @@ export const rejection = shared(null);
 
 const UNREACHABLE = "UNREACHABLE";
 const PAGE_SIZE = 1000;
+const RATE_PATIENCE_SECONDS = 10;
+const NOTHING_DONE = ["RATE_LIMITED", "NOT_RESIDENT"];
+const TRANSIENT = [...NOTHING_DONE, UNREACHABLE, "UNAVAILABLE", "DEADLINE_EXCEEDED"];
 
 export class ApiError extends Error {
-  constructor({ reason, message }) {
+  constructor({ reason, message, retry_after_seconds }) {
     super(message);
+    this.retryAfter = retry_after_seconds || 1;
     this.reason = reason.replace("ERROR_REASON_", "");
   }
 
@@ -21,9 +25,21 @@ export class ApiError extends Error {
   get unanswered() {
     return this.reason === UNREACHABLE;
   }
+
+  /** The same call may succeed later. It may also have had its effect already. */
+  get transient() {
+    return TRANSIENT.includes(this.reason);
+  }
+
+  get nothingDone() {
+    return NOTHING_DONE.includes(this.reason);
+  }
 }
 
 const unreachable = (message) => new ApiError({ reason: UNREACHABLE, message });
+const cut = () => unreachable("The connection to Caisson was cut.");
+
+export const randomName = () => crypto.getRandomValues(new BigUint64Array(2)).join("");
 
 /** A template tag for routes, which keeps each value inside its own segment. */
 export const v1 = (parts, ...values) =>
@@ -36,12 +52,34 @@ export function queryString(query) {
   return pairs.length ? `?${pairs.join("&")}` : "";
 }
 
-async function send(method, path, { query = {}, body, signal, key = apiKey.value } = {}) {
+function refusal(status, answer, key) {
+  if (typeof answer?.reason !== "string") {
+    return unreachable(`Something between here and Caisson answered ${status}.`);
+  }
+  const error = new ApiError(answer);
+  if (status === 401 && key === apiKey.value) rejection.set(error);
+  return error;
+}
+
+/** A call that an API rate turned away did nothing, so any call can be made again. */
+async function withinRate(attempt) {
+  for (let waited = 0; ;) {
+    try {
+      return await attempt();
+    } catch (error) {
+      waited += error.retryAfter;
+      if (error.reason !== "RATE_LIMITED" || waited > RATE_PATIENCE_SECONDS) throw error;
+      await pause(error.retryAfter * 1000);
+    }
+  }
+}
+
+async function sendOnce(method, path, { query = {}, body, signal, key = apiKey.value } = {}) {
   const request = new Request(path + queryString(query), {
     method,
     signal,
-    body: body instanceof Blob ? body : JSON.stringify(body),
-    headers: { authorization: `Bearer ${key}`, "content-type": mediaType(body) },
+    body: JSON.stringify(body),
+    headers: { authorization: `Bearer ${key}`, "content-type": "application/json" },
     credentials: "same-origin",
     redirect: "error",
   });
@@ -55,18 +93,40 @@ async function send(method, path, { query = {}, body, signal, key = apiKey.value
   }
   reachable.set(true);
   if (response.ok) return response;
-  const answer = await response.json().catch(() => null);
-  if (typeof answer?.reason !== "string") {
-    throw unreachable(`Something between here and Caisson answered ${response.status}.`);
-  }
-  const error = new ApiError(answer);
-  if (response.status === 401 && key === apiKey.value) rejection.set(error);
-  throw error;
+  throw refusal(response.status, await response.json().catch(() => null), key);
 }
 
-const mediaType = (body) => `application/${body instanceof Blob ? "octet-stream" : "json"}`;
+const send = (...request) => withinRate(() => sendOnce(...request));
 
-export const call = async (method, path, options) => (await send(method, path, options)).json();
+export async function call(method, path, options) {
+  const response = await send(method, path, options);
+  return response.json().catch(() => {
+    options?.signal?.throwIfAborted();
+    throw cut();
+  });
+}
+
+/** Calls `onProgress` with the bytes sent so far, which `fetch` cannot tell. */
+export function putFile(path, file, { query, signal, onProgress }) {
+  const attempt = (resolve, reject) => {
+    signal.throwIfAborted();
+    const [request, key] = [new XMLHttpRequest(), apiKey.value];
+    const abort = () => request.abort();
+    request.open("PUT", path + queryString(query));
+    request.responseType = "json";
+    request.setRequestHeader("authorization", `Bearer ${key}`);
+    request.setRequestHeader("content-type", "application/octet-stream");
+    request.upload.onprogress = ({ loaded }) => onProgress(loaded);
+    request.onloadend = () => {
+      signal.removeEventListener("abort", abort);
+      if (request.status === 200) resolve();
+      else reject(request.status ? refusal(request.status, request.response, key) : cut());
+    };
+    signal.addEventListener("abort", abort);
+    request.send(file);
+  };
+  return withinRate(() => new Promise(attempt));
+}
 
 export const get = (path, query, signal) => call("GET", path, { query, signal });
 
@@ -82,7 +142,7 @@ async function* parts(method, path, options) {
     for (let part; !(part = await reader.read()).done;) yield part.value;
   } catch {
     options?.signal?.throwIfAborted();
-    throw unreachable("The connection to Caisson was cut.");
+    throw cut();
   } finally {
     reader.cancel().catch(() => {});
   }
@@ -99,7 +159,7 @@ export async function* stream(method, path, options) {
       else yield data;
     }
   }
-  if (!ended) throw unreachable("The connection to Caisson was cut.");
+  if (!ended) throw cut();
 }
 
 /** At most `limit` bytes, whatever size the guest claimed. */

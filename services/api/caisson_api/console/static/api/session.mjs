@@ -4,6 +4,9 @@ import { shared } from "../ui/shared.mjs";
 import { apiKey, call, pause, rejection } from "./calls.mjs";
 
 const STORED = "caisson.v1.key";
+const SIGNED_OUT = "caisson.v1.signed-out";
+const UNKNOWN_KEY =
+  "That key is not known here, or has expired or been revoked. Check that all of it was pasted.";
 const ROLES = ["ROLE_READ", "ROLE_USE", "ROLE_ADMIN"];
 const ASKING_MILLISECONDS = 250;
 const RETRY_MILLISECONDS = 2000;
@@ -18,7 +21,9 @@ export const may = (role) =>
 
 export async function signIn(key) {
   if (!/^[!-~]+$/.test(key)) throw new Error("That is not an API key. One starts with caisson_.");
-  const caller = await call("GET", "caller", { key });
+  const caller = await call("GET", "caller", { key }).catch((error) => {
+    throw error.reason === "UNAUTHENTICATED" ? new Error(UNKNOWN_KEY) : error;
+  });
   sessionStorage.setItem(STORED, key);
   apiKey.set(key);
   session.set({ caller });
@@ -29,8 +34,12 @@ export function signOut() {
   forget("");
 }
 
+/** A tab that has had a key of its own never takes another tab's. */
 function forget(problem) {
-  sessionStorage.clear();
+  if (sessionStorage.getItem(STORED)) {
+    sessionStorage.clear();
+    sessionStorage.setItem(SIGNED_OUT, "yes");
+  }
   apiKey.set("");
   session.set({ problem });
 }
@@ -46,12 +55,12 @@ export async function restoreSession() {
       problem = error.message;
     }
   }
-  key ||= await fromAnotherTab();
+  if (!key && !sessionStorage.getItem(SIGNED_OUT)) key = await fromAnotherTab();
   while (key) {
     try {
       return await signIn(key);
     } catch (error) {
-      if (error.reason === "UNAUTHENTICATED" || !error.reason) return forget(error.message);
+      if (!error.reason) return forget(error.message);
       session.set({ waiting: true, problem: error.message });
       await pause(RETRY_MILLISECONDS);
     }

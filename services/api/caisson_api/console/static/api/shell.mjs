@@ -1,10 +1,10 @@
 // This tab's shell in a sandbox. It outlives the page, which finds it again by its tag.
 
-import { fromBase64, toBase64 } from "../logic/text.mjs";
-import { call, get, stream, v1 } from "./calls.mjs";
+import { fromBase64 } from "../logic/text.mjs";
+import { call, get, randomName, stream, v1 } from "./calls.mjs";
+import { Input } from "./input.mjs";
 
 const SIGKILL = 9;
-const INPUT_BYTES = 64 * 1024;
 const REPLAY_BYTES = 256 * 1024;
 const COMMAND = {
   argv: ["/bin/sh", "-c", "test -x /bin/bash && exec /bin/bash -l; exec /bin/sh -l"],
@@ -14,21 +14,22 @@ const COMMAND = {
   drop_unattended_output: true,
 };
 
-function ownTag() {
+/** A fork has a copy of its parent's shell, which still goes by the parent's name. */
+function ownTag(sandboxId) {
   const name = "caisson.v1.shell";
-  const fresh = `console-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
-  sessionStorage.setItem(name, sessionStorage.getItem(name) ?? fresh);
-  return sessionStorage.getItem(name);
+  sessionStorage.setItem(name, sessionStorage.getItem(name) ?? randomName());
+  return `console-${sandboxId}-${sessionStorage.getItem(name)}`;
 }
 
 export class Shell {
+  input = new Input();
   #sandboxId;
   #pid = 0;
   #offset = 0;
   // How much it had written when it was last found.
   #backlog = 0;
-  #typed = [];
-  #sending = false;
+  // The sandbox's last change when the shell was last found.
+  #updateTime;
 
   constructor(sandboxId) {
     this.#sandboxId = sandboxId;
@@ -36,9 +37,10 @@ export class Shell {
 
   /** Finds or starts the shell. True if its output does not go on from what was last shown. */
   async open(size, signal) {
-    const [tag, path, before] = [ownTag(), v1`/sandboxes/${this.#sandboxId}/processes`, this.#pid];
+    const record = v1`/sandboxes/${this.#sandboxId}`;
+    const [tag, path, before] = [ownTag(this.#sandboxId), `${record}/processes`, this.#pid];
     // Any of the calls below would wake it, and the page's own record may be out of date.
-    const { sandbox } = await get(v1`/sandboxes/${this.#sandboxId}`, {}, signal);
+    const { sandbox } = await get(record, {}, signal);
     if (sandbox.state !== "SANDBOX_STATE_RUNNING") throw new Error("The sandbox is not running.");
     const { processes } = await get(path, {}, signal);
     this.#pid = processes.find((each) => each.tag === tag && !each.exit)?.pid ?? 0;
@@ -50,9 +52,12 @@ export class Shell {
       const body = { command: { ...COMMAND, tag, terminal: size }, detach: true };
       for await (const { event } of stream("POST", path, { body })) this.#pid ||= event.started;
     }
-    // After a rollback it has written less than was shown.
+    // Any change may have been a rollback, after which the same pid has written other things.
+    const changed = (await get(record, {}, signal)).sandbox.update_time !== this.#updateTime;
+    this.#updateTime = sandbox.update_time;
+    this.input.connect(this.#path("input"));
     const missed = this.#backlog - this.#offset;
-    if (this.#pid === before && missed >= 0 && missed <= REPLAY_BYTES) return false;
+    if (!changed && this.#pid === before && missed >= 0 && missed <= REPLAY_BYTES) return false;
     this.#offset = Math.max(this.#backlog - REPLAY_BYTES, 0);
     return true;
   }
@@ -72,26 +77,6 @@ export class Shell {
       const old = this.#offset < this.#backlog;
       this.#offset = Number(event.offset);
       await show(fromBase64(event.stdout), old);
-    }
-  }
-
-  /** One call at a time, which keeps the keys in order. */
-  async type(bytes) {
-    this.#typed.push(bytes);
-    if (this.#sending) return;
-    this.#sending = true;
-    try {
-      while (this.#typed.length) {
-        const waiting = new Blob(this.#typed.splice(0));
-        const all = new Uint8Array(await waiting.arrayBuffer());
-        for (let start = 0; start < all.length; start += INPUT_BYTES) {
-          const data = toBase64(all.subarray(start, start + INPUT_BYTES));
-          await call("POST", this.#path("input"), { body: { data } });
-        }
-      }
-    } finally {
-      this.#typed = [];
-      this.#sending = false;
     }
   }
 

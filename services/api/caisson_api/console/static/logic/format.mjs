@@ -9,7 +9,8 @@ export function bytes(amount) {
   let value = Number(amount);
   let unit = 0;
   for (; value >= 1023.5 && unit < SIZES.length - 1; unit++) value /= 1024;
-  return `${Number(value.toFixed(value < 10 ? 1 : 0))} ${SIZES[unit]}`;
+  const decimals = unit >= SIZES.indexOf("GiB") ? 2 : value < 10 ? 1 : 0;
+  return `${Number(value.toFixed(decimals))} ${SIZES[unit]}`;
 }
 
 export const mebibytes = (amount) => bytes(amount * 2 ** 20);
@@ -26,6 +27,12 @@ export function ago(time, now) {
 }
 
 export const clock = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
+
+export function dateAndClock(time) {
+  const date = new Date(time);
+  const parts = [date.getFullYear(), date.getMonth() + 1, date.getDate()];
+  return `${parts.map((part) => String(part).padStart(2, "0")).join("-")} ${clock(time)}`;
+}
 
 export const number = (amount) => Number(amount).toLocaleString("en");
 

@@ -6,7 +6,11 @@ const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
 /** Spells those characters out, so that one name cannot pass for another. */
 export const visible = (text) => text.replace(UNSEEN, spell);
 
-/** The same for a document, which keeps its lines and tabs. */
+/** Undoes `visible` in an edit of `original`, for the characters that it had. */
+export const unspelt = (text, original) =>
+  (original.match(UNSEEN) ?? []).reduce((rest, each) => rest.replaceAll(spell(each), each), text);
+
+/** The same as `visible` for a document, which keeps its lines and tabs. */
 export const visibleLines = (text) =>
   text
     .replaceAll("\r\n", "\n")

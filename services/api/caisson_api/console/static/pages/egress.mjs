@@ -1,12 +1,12 @@
-// What sandboxes tried to reach, as it happens, and the hosts that one click can allow.
+// What sandboxes tried to reach, as it happens, and their policies.
 
-import { useEffect, useRef, useState } from "hooks";
-import { allowRefused, askAllow, changePolicy, disallow, explain } from "../actions/policy.mjs";
-import { list, stream, v1 } from "../api/calls.mjs";
-import { inView, useLive } from "../api/live.mjs";
-import { may } from "../api/session.mjs";
+import { useState } from "hooks";
+import { askRule, removeRule } from "../actions/policy.mjs";
+import { useTraffic } from "../api/audit.mjs";
+import { list, v1 } from "../api/calls.mjs";
+import { useLive } from "../api/live.mjs";
 import * as format from "../logic/format.mjs";
-import { describeRule, lists, MAX_REFUSALS, withRefusals } from "../logic/refusals.mjs";
+import { describeRule } from "../logic/refusals.mjs";
 import {
   action,
   badge,
@@ -21,129 +21,44 @@ import {
   searchBox,
   segments,
 } from "../ui/parts.mjs";
+import { steady } from "../ui/pointer.mjs";
+import { useQuery } from "../ui/route.mjs";
 import { h, tags } from "../ui/tags.mjs";
+import { changeable, RefusedHosts } from "./refusals.mjs";
 
-const { div, li, span, td, tr, ul } = tags;
-const KEPT_RECORDS = 1000;
-const MOST_ROWS = 200;
-const CEILING_MILLISECONDS = 30_000;
+const { button, div, li, td, tr } = tags;
+const STEP = 200;
+const OUTCOMES = {
+  All: [],
+  Allowed: ["ALLOWED"],
+  Refused: ["DENIED", "LIMITED", "BLOCKED", "FAILED"],
+};
 
-/** `{records, refusals}`, with the newest record first. It polls, to hold no connection. */
-function useTraffic(sandboxId) {
-  const known = useRef({ records: [], refusals: [] });
-  async function load(signal) {
-    const query = { sandbox_id: sandboxId, after: known.current.cursor, last: KEPT_RECORDS };
-    for await (const { records, cursor } of stream("GET", v1`/audit`, { query, signal })) {
-      const fresh = records.filter(({ kind }) => kind !== "AUDIT_KIND_ADMIN");
-      known.current = {
-        cursor,
-        refusals: withRefusals(known.current.refusals, fresh),
-        records: [...fresh.reverse(), ...known.current.records].slice(0, KEPT_RECORDS),
-      };
-    }
-    return known.current;
-  }
-  return useLive(load, [sandboxId], { every: 1000 });
-}
+const useSearch = () => useQuery("filter")[0].trim();
 
 export function EgressPage() {
-  const traffic = useTraffic();
   const { data } = useLive((signal) => list(v1`/sandboxes`, "sandboxes", {}, signal), []);
   return [
     h(PageHead, {
       title: "Egress",
       text: "Every name and request that reaches the gateway, live.",
     }),
-    refusedCard(traffic, data?.items ?? [], true),
-    h(Log, { traffic, named: true }),
+    h(RefusedHosts, { sandboxes: data?.items ?? [], text: useSearch() }),
+    h(Log),
   ];
 }
 
-export function EgressTab({ sandbox }) {
-  const traffic = useTraffic(sandbox.id);
-  return [
-    div({ class: "columns" }, refusedCard(traffic, [sandbox]), policyCard(sandbox)),
-    h(Log, { traffic }),
-  ];
-}
-
-export const RefusedHosts = ({ sandbox }) => refusedCard(useTraffic(sandbox.id), [sandbox]);
-
-const changeable = (sandbox) => sandbox && may("use") && sandbox.state !== "SANDBOX_STATE_DELETED";
-
-function refusedCard(traffic, sandboxes, named) {
-  const byId = new Map(sandboxes.map((sandbox) => [sandbox.id, sandbox]));
-  const draw = ({ refusals }) => h(Refusals, { refusals, byId, named });
-  return card("Refused hosts", null, loaded(traffic, draw));
-}
-
-function Refusals({ refusals, byId, named }) {
-  if (!refusals.length)
-    return empty("Nothing refused", "A host shows up here when the policy stops it.");
-  const entry = (refusal) =>
-    h(Refusal, { key: refusal.key, refusal, sandbox: byId.get(refusal.sandboxId), named });
-  return [
-    ul({ class: "rows refusals" }, refusals.map(entry)),
-    refusals.length >= MAX_REFUSALS && footnote("The list is full. Reload for the latest."),
-  ];
-}
-
-function Refusal({ refusal, sandbox, named }) {
-  const { sandboxId, rule } = refusal;
-  const listed = lists(sandbox?.policy, rule);
-  // Undo is only for a rule that this row added, never for one that the operator wrote.
-  const [added, setAdded] = useState(false);
-  useEffect(() => {
-    if (!listed) setAdded(false);
-  }, [listed]);
-  async function allow() {
-    if (await allowRefused(refusal)) setAdded(true);
-    return `${sandboxId} may now reach ${rule}`;
-  }
-  const button = listed
-    ? added && { name: "Undo", run: () => disallow(sandboxId, rule) }
-    : { name: "Allow", kind: "primary", run: allow };
-  return li(
-    { "data-row": true },
-    div(
-      div({ class: "mono host" }, rule),
-      div(
-        { class: "aside" },
-        named && [sandboxLink(sandboxId, "egress"), " · "],
-        listed ? h(Verdict, { refusal, sandbox }) : timesRefused(refusal),
-      ),
-    ),
-    changeable(sandbox) && button && action({ ...button, about: rule }),
-  );
-}
-
-const timesRefused = ({ times }) => `Refused ${format.count(times, "time")}`;
-
-/** An allow rule is not the last word, so the api is asked about the latest refused request. */
-function Verdict({ refusal, sandbox }) {
-  const { data } = useLive(
-    (signal) => explain(refusal, sandbox, signal),
-    [refusal.url, refusal.method, sandbox.policy],
-    // A ceiling changes with no event, and inputs cover the rest.
-    { every: CEILING_MILLISECONDS, on: inView },
-  );
-  if (!data) return timesRefused(refusal);
-  return data.allowed
-    ? span({ class: "good" }, "Now allowed")
-    : span({ class: "bad", title: data.reason }, `Still refused. ${data.reason}`);
-}
+export const EgressTab = ({ sandbox }) => [
+  div({ class: "columns" }, h(RefusedHosts, { sandbox, text: useSearch() }), policyCard(sandbox)),
+  h(Log, { sandboxId: sandbox.id }),
+];
 
 function policyCard(sandbox) {
   const { id, policy } = sandbox;
-  const remove = (side, rule) =>
-    changePolicy(id, ({ policy }) => ({
-      ...policy,
-      [side]: policy[side].filter((each) => describeRule(each) !== describeRule(rule)),
-    }));
   const entries = ["allow", "deny"].flatMap((side) =>
     (policy?.[side] ?? []).map((rule) =>
       li(
-        { "data-row": true },
+        { key: `${side} ${describeRule(rule)}`, "data-row": true },
         badge(side === "allow" ? "allowed" : "denied"),
         div({ class: "mono host" }, describeRule(rule)),
         changeable(sandbox) &&
@@ -152,39 +67,58 @@ function policyCard(sandbox) {
             about: `${side} rule ${describeRule(rule)}`,
             symbol: "close",
             compact: true,
-            run: () => remove(side, rule),
+            run: () => removeRule(id, side, rule),
           }),
       ),
     ),
   );
   return card(
     "Policy",
-    changeable(sandbox) && action({ name: "Add a host", symbol: "plus", run: () => askAllow(id) }),
-    entries.length ? ul({ class: "rows" }, entries) : !policy?.open && empty("No network"),
+    changeable(sandbox) && action({ name: "Add a rule", symbol: "plus", run: () => askRule(id) }),
+    entries.length
+      ? steady("ul", { class: "rows" }, entries)
+      : !policy?.open && empty("No network"),
     policy?.open && footnote("This policy is open: it allows all that it does not deny."),
   );
 }
 
 function target({ kind, protocol, host, port, path, count }) {
-  if (kind === "AUDIT_KIND_DROPPED") return `${format.number(count)} dropped`;
+  if (kind === "AUDIT_KIND_DROPPED") return `${format.number(count)} dropped ${host}`.trim();
   const usual = !port || { https: 443, http: 80 }[protocol] === port;
   return `${protocol && `${protocol}://`}${host}${usual ? "" : `:${port}`}${path}`;
 }
 
-function Log({ traffic, named }) {
-  const [query, setQuery] = useState("");
-  const [view, setView] = useState("All");
+/** The rule that let it through says nothing of why it then failed. */
+const why = ({ outcome, rule, reason }) =>
+  outcome === "AUDIT_OUTCOME_ALLOWED" ? rule || reason : reason || rule;
+
+function merge(known, found, most) {
+  // With more that is new than was read, the older records would follow a gap.
+  if (!known || found.more) return found;
+  const records = [...found.records, ...known.records];
+  return { records: records.slice(0, most), more: known.more || records.length > most };
+}
+
+function Log({ sandboxId }) {
+  const [query, setQuery] = useQuery("filter");
+  const [view, setView] = useQuery("outcome", "All");
+  const outcomes = Object.hasOwn(OUTCOMES, view) ? OUTCOMES[view] : [];
+  const asked = {
+    sandbox_id: sandboxId,
+    text: query.trim(),
+    outcomes: outcomes.map((outcome) => `AUDIT_OUTCOME_${outcome}`),
+  };
+  const traffic = useTraffic(asked, STEP, merge);
   const [held, setHeld] = useState();
-  const wanted = (record) =>
-    (view === "All" || (record.outcome === "AUDIT_OUTCOME_ALLOWED") === (view === "Allowed")) &&
-    [target(record), record.sandbox_id, ...record.secrets]
-      .join(" ")
-      .toLowerCase()
-      .includes(query.toLowerCase());
+  const thenFollow = (change) => (value) => {
+    setHeld(undefined);
+    change(value);
+  };
+  const named = !sandboxId;
   const row = (record) =>
     tr(
       { key: record.sequence },
-      td({ class: "tight muted" }, format.clock(record.time)),
+      td({ class: "tight muted" }, format.dateAndClock(record.time)),
       td(badge(format.choice(record.outcome))),
       named &&
         td({ class: "tight" }, record.sandbox_id && sandboxLink(record.sandbox_id, "egress")),
@@ -196,23 +130,32 @@ function Log({ traffic, named }) {
       ),
       td({ class: "elastic mono", title: target(record) }, target(record)),
       td(chips(record.secrets, "")),
-      td({ class: "elastic muted", title: record.reason }, record.rule || record.reason),
+      td({ class: "elastic why muted", title: record.rule }, why(record)),
     );
-  const draw = ({ records }) => {
-    const found = (held ?? records).filter(wanted);
-    if (!found.length) return empty(records.length ? "No record matches" : "No traffic yet");
+
+  function draw(latest) {
+    const { records, more } = held ?? latest;
+    const further = (name) => button({ onClick: thenFollow(traffic.further) }, name);
+    if (!records.length) {
+      if (more) return empty("None among the newest records", "", further("Search further back"));
+      return empty(asked.text || outcomes.length ? "No record matches" : "No traffic yet");
+    }
     const headings = ["Time", "Outcome", named && "Sandbox", "Method", "Target", "Secrets", "Why"];
-    return grid("Traffic", headings.filter(Boolean), found.slice(0, MOST_ROWS).map(row));
-  };
+    return [
+      grid("Traffic", headings.filter(Boolean), records.map(row)),
+      more &&
+        footnote(`The newest ${format.count(records.length, "record")}.`, further("Show more")),
+    ];
+  }
   return [
     div(
       { class: "toolbar" },
-      searchBox("Filter by host, path or secret", query, setQuery),
-      segments("Outcome", ["All", "Allowed", "Refused"], view, setView),
+      searchBox("Search by host, path, secret or reason", query, thenFollow(setQuery)),
+      segments("Outcome", Object.keys(OUTCOMES), view, thenFollow(setView)),
       action({
         name: held ? "Follow" : "Hold",
         symbol: held ? "play" : "pause",
-        run: () => setHeld(held ? undefined : traffic.data?.records),
+        run: () => setHeld(held ? undefined : traffic.data),
       }),
     ),
     div({ class: "card" }, loaded(traffic, draw)),

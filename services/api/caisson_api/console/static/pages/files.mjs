@@ -7,15 +7,14 @@ import {
   filesChanged,
   isFolder,
   rereadFiles,
-  upload,
 } from "../actions/files.mjs";
 import { lifecycleActions } from "../actions/lifecycle.mjs";
+import { chosen, dropped, upload } from "../actions/upload.mjs";
 import { get, readBytes, stream, v1 } from "../api/calls.mjs";
 import { useLive } from "../api/live.mjs";
 import * as format from "../logic/format.mjs";
 import { ancestry, baseName, pictureType } from "../logic/paths.mjs";
 import { icon } from "../ui/icons.mjs";
-import { attempt } from "../ui/notices.mjs";
 import {
   action,
   actions,
@@ -28,7 +27,7 @@ import {
   searchBox,
   when,
 } from "../ui/parts.mjs";
-import { sandboxHref } from "../ui/route.mjs";
+import { sandboxHref, useQuery } from "../ui/route.mjs";
 import { h, tags } from "../ui/tags.mjs";
 
 const { a, div, img, input, nav, pre, span, td, tr } = tags;
@@ -40,7 +39,7 @@ const PICTURE_BYTES = 8 * 2 ** 20;
 const href = (id, path) => sandboxHref(id, "files", { path });
 
 export function FilesTab({ sandbox, path }) {
-  if (sandbox.state === "SANDBOX_STATE_RUNNING") return h(Browser, { id: sandbox.id, path });
+  if (sandbox.state === "SANDBOX_STATE_RUNNING") return h(Browser, { sandbox, path });
   const title = `The sandbox is ${format.choice(sandbox.state)}`;
   const wake = actions(lifecycleActions(sandbox, { slot: "wake" }));
   return div({ class: "card" }, empty(title, "Files can be read only while it runs.", wake));
@@ -66,8 +65,9 @@ async function read(id, path, signal) {
   return { info, content: new Uint8Array(await blob.arrayBuffer()), whole };
 }
 
-function Browser({ id, path }) {
-  const live = useLive((signal) => read(id, path, signal), [id, path], {
+function Browser({ sandbox: { id, update_time }, path }) {
+  // The change may be a rollback.
+  const live = useLive((signal) => read(id, path, signal), [id, path, update_time], {
     every: Infinity,
     on: filesChanged,
   });
@@ -96,11 +96,11 @@ function Browser({ id, path }) {
 }
 
 function Folder({ id, crumbs, live }) {
-  const [query, setQuery] = useState("");
+  const [query, setQuery] = useQuery("filter");
   const [dropping, setDropping] = useState(false);
   const chooser = useRef();
   const { info, entries } = live.data;
-  const send = (files) => files.length && attempt(() => upload(id, info.path, files));
+  const send = (items) => items.length && upload(id, info.path, items);
   const found = entries
     .filter(({ path }) => baseName(path).toLowerCase().includes(query.toLowerCase()))
     .sort((a, b) => isFolder(b) - isFolder(a));
@@ -108,11 +108,11 @@ function Folder({ id, crumbs, live }) {
   function onDrag(event) {
     event.preventDefault();
     setDropping(event.type === "dragover");
-    if (event.type === "drop") send([...event.dataTransfer.files]);
+    if (event.type === "drop") dropped(event.dataTransfer).then(send);
   }
 
   function onChange({ target }) {
-    send([...target.files]);
+    send(chosen(target.files));
     target.value = "";
   }
 
@@ -125,7 +125,7 @@ function Folder({ id, crumbs, live }) {
         )
       : empty(
           entries.length ? "No name matches" : "This folder is empty",
-          "Drop files here to upload them.",
+          "Drop files or folders here to upload them.",
         ),
     found.length > MOST_ROWS &&
       footnote(`The first ${MOST_ROWS} are shown. Filter to find others.`),

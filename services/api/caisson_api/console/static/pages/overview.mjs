@@ -13,7 +13,6 @@ const MOST_EVENTS = 50;
 const TIMERS = [
   ["idle_pause_seconds", "Pauses after % idle"],
   ["idle_suspend_seconds", "Suspends after % idle"],
-  ["lifetime_seconds", "Lasts %"],
   ["timeout_seconds", "Times out after %"],
   ["retention_seconds", "Kept % once suspended"],
 ];
@@ -47,10 +46,11 @@ export function Usage({ sandbox: { id, state, shape }, withDisk }) {
 }
 
 function details(sandbox) {
-  const { policy, timers, volumes } = sandbox;
+  const { policy, timers, volumes, lease_seconds } = sandbox;
   const set = TIMERS.filter(([name]) => timers?.[name]);
   const mounts = volumes.map(
-    ({ volume, path, read_only }) => `${volume}:${path}${read_only ? " (read-only)" : ""}`,
+    ({ volume, path, read_only, private_copy }) =>
+      `${volume}:${path}${read_only ? " (read-only)" : private_copy ? " (private copy)" : ""}`,
   );
   return facts([
     ["Scope", mono(format.scope(sandbox.scope))],
@@ -64,6 +64,8 @@ function details(sandbox) {
     ["Labels", chips(labelsOf(sandbox))],
     ["Timers", set.map(([name, text]) => text.replace("%", format.span(timers[name]))).join(". ")],
     ["Deadline", when(sandbox.deadline)],
+    ["Lifetime ends", when(sandbox.end_time)],
+    ["Lease", lease_seconds > 0 && `Ends ${format.span(lease_seconds)} after its client has gone`],
   ]);
 }
 

@@ -70,7 +70,7 @@ const head = (sandbox) =>
       div({ class: "title" }, h1({ class: "mono" }, sandbox.id), stateBadge(sandbox)),
       p(
         { class: "muted" },
-        `${sandbox.template} · ${format.shape(sandbox.shape)} · created `,
+        `${sandbox.template_name} · ${format.shape(sandbox.shape)} · created `,
         when(sandbox.create_time),
         sandbox.emulated && [" · ", abbr({ title: EMULATED }, "emulated")],
       ),

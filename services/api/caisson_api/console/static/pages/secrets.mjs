@@ -22,6 +22,8 @@ import {
 import { h, tags } from "../ui/tags.mjs";
 
 const { div, strong, td, tr } = tags;
+const NAME = /^[A-Za-z_]\w{0,127}$/;
+const BAD_NAME = "A name has up to 128 letters, digits and '_', and does not start with a digit.";
 
 export function SecretsPage() {
   const secrets = useLive((signal) => list(v1`/secrets`, "secrets", {}, signal), []);
@@ -62,23 +64,33 @@ function secretTable({ items, more }) {
 }
 
 function row(secret) {
-  const { name, scope, binding } = secret;
+  const { name, scope, binding, shared, inherited } = secret;
   const tool = (verb, symbol, run, kind) =>
     action({ name: verb, about: name, symbol, kind, compact: true, run: () => run(secret) });
+  // A key below a secret's scope is told only what it needs in order to use it.
+  const own = (content) => !inherited && content;
   return tr(
     { key: `${scope} ${name}` },
-    td(strong({ class: "mono" }, name), div({ class: "aside" }, `Version ${secret.version}`)),
-    td(mono(format.scope(scope))),
+    td(
+      { class: "name" },
+      strong({ class: "mono" }, name),
+      own(div({ class: "aside" }, `Version ${secret.version}`)),
+    ),
+    td(
+      mono(format.scope(scope)),
+      shared && div({ class: "aside tight" }, inherited ? "Shared from above" : "Shared below"),
+    ),
     td(
       chips(binding.hosts),
       div({ class: "aside" }, [...binding.methods, ...binding.paths].join(" ")),
     ),
-    td(meter(`Budget of ${name}`, secret.uses, secret.budget)),
-    td(secret.rate || muted("Any")),
+    td(own(meter(`Budget of ${name}`, secret.uses, secret.budget))),
+    td(own(secret.rate || muted("Any"))),
     td({ class: "tight" }, muted(when(secret.update_time))),
     td(
-      may("admin") &&
+      own(may("admin")) &&
         actions(
+          tool(shared ? "Stop sharing" : "Share", "fork", askShare),
           tool("Rotate", "key", askRotate),
           tool("Edit", "edit", askSet),
           tool("Delete", "trash", askDelete, "risky"),
@@ -91,8 +103,9 @@ function limitTable({ items }) {
   const rows = items.flatMap(({ path, limits }) =>
     limits.map(({ secret, per_sandbox, uses, budget, rate }) =>
       tr(
+        { key: `${path} ${secret} ${per_sandbox}` },
         td(mono(format.scope(path))),
-        td(secret ? mono(secret) : "Every secret"),
+        td({ class: "name" }, secret ? mono(secret) : "Every secret"),
         td(
           per_sandbox
             ? `${budget === undefined ? "Any number" : format.number(budget)} for each sandbox`
@@ -118,7 +131,7 @@ function askSet(old) {
           field("name", "Name", {
             required: true,
             placeholder: "GITHUB_TOKEN",
-            pattern: "[A-Za-z_]\\w*",
+            hint: "Its environment variable.",
           }),
           field("scope", "Scope", { placeholder: "Your key's own" }),
         ),
@@ -148,11 +161,19 @@ function askSet(old) {
         }),
         field("rate", "Rate", { value: old?.rate, placeholder: "Such as 10/min" }),
       ),
+      field("shared", "Share it with every scope below its own", {
+        type: "checkbox",
+        value: "yes",
+        defaultChecked: old?.shared,
+      }),
       old &&
         field("reset", "Count its requests again from zero", { type: "checkbox", value: "yes" }),
     ],
     verb: "Save",
-    async submit({ name = old.name, scope = old.scope, ...values }) {
+    async submit({ scope = old.scope, ...values }) {
+      const name = old?.name ?? values.name.trim();
+      // It is part of the route, where a slash or a dot would lead elsewhere.
+      if (!NAME.test(name)) throw new Error(BAD_NAME);
       const path = v1`/secrets/${name}`;
       if (!old) await refuseIfTaken(path, scope.trim());
       const list = (field) =>
@@ -169,6 +190,9 @@ function askSet(old) {
         rate: values.rate.trim(),
         budget: values.budget || undefined,
         reset_uses: Boolean(values.reset),
+        shared: Boolean(values.shared),
+        // Refuses the edit if the secret was changed or revoked since the form opened.
+        etag: old?.etag,
       };
       await call("PUT", path, { body });
       return `Saved ${name}.`;
@@ -185,6 +209,21 @@ async function refuseIfTaken(path, scope) {
     throw error;
   }
   throw new Error("This scope has a secret of that name. Edit or rotate that one.");
+}
+
+function askShare({ name, scope, shared }) {
+  const below = `scopes below ${format.scope(scope)}`;
+  ask({
+    title: shared ? `Stop sharing ${name}?` : `Share ${name}?`,
+    text: shared
+      ? `Keys of ${below} can no longer use it, and their running sandboxes lose it.`
+      : `Keys of all ${below} can then give it to their sandboxes. None can read it.`,
+    verb: shared ? "Stop sharing" : "Share",
+    async submit() {
+      await call("POST", v1`/secrets/${name}/share`, { body: { scope, shared: !shared } });
+      return shared ? `${name} is no longer shared.` : `Shared ${name}.`;
+    },
+  });
 }
 
 const askRotate = ({ name, scope }) =>

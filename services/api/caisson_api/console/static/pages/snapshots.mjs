@@ -24,9 +24,10 @@ import {
   stateBadge,
   when,
 } from "../ui/parts.mjs";
+import { steady } from "../ui/pointer.mjs";
 import { h, tags } from "../ui/tags.mjs";
 
-const { div, li, span, strong, ul } = tags;
+const { div, li, span, strong } = tags;
 const DELETED = "SANDBOX_STATE_DELETED";
 const MOST_RAILS = 16;
 
@@ -62,7 +63,7 @@ export function SnapshotsPage() {
       text: "Each sandbox, with its snapshots and all that came from it.",
     }),
     loaded(useFamilies(), ({ families, more }) => [
-      families.length ? families.map((rows) => tree(rows)) : nothingYet(),
+      families.length ? forest(families) : nothingYet(),
       more && cutShort(),
     ]),
   ];
@@ -75,8 +76,16 @@ export function FamilyTab({ sandbox: { id } }) {
   });
 }
 
+const forest = (families) =>
+  steady(
+    "div",
+    { class: "stack" },
+    families.map((rows) => tree(rows)),
+  );
+
 const tree = (rows, currentId) =>
-  ul(
+  steady(
+    "ul",
     { key: rows[0].node.key, class: "card tree" },
     rows.map(({ node, rails }) =>
       li(
@@ -97,14 +106,14 @@ const tree = (rows, currentId) =>
           },
           icon(node.snapshot ? "camera" : node.sandbox?.parent_id ? "fork" : "box"),
         ),
-        node.snapshot ? snapshotRow(node) : sandboxRow(node),
+        div({ class: "entry" }, node.snapshot ? snapshotRow(node) : sandboxRow(node)),
       ),
     ),
   );
 
 function sandboxRow({ id, sandbox }) {
   if (!sandbox) return div({ class: "about" }, mono(id), badge("no record"));
-  const origin = sandbox.parent_id ? "forked " : `from ${sandbox.template}, `;
+  const origin = sandbox.parent_id ? "forked " : `from ${sandbox.template_name}, `;
   return [
     div(
       { class: "about" },

@@ -1,12 +1,20 @@
-import { askCreate, prepare, shapeFields, shapeOf, templateChoice } from "../actions/create.mjs";
-import { call, get, v1 } from "../api/calls.mjs";
+import {
+  askCreate,
+  prepare,
+  shapeFields,
+  shapeOf,
+  templateChoices,
+  templateTitle,
+} from "../actions/create.mjs";
+import { call, get, list, v1 } from "../api/calls.mjs";
 import { useLive } from "../api/live.mjs";
 import { may } from "../api/session.mjs";
 import * as format from "../logic/format.mjs";
-import { ask } from "../ui/dialog.mjs";
+import { ask, field } from "../ui/dialog.mjs";
 import {
   action,
   actions,
+  badge,
   chips,
   empty,
   footnote,
@@ -20,11 +28,21 @@ import { h, tags } from "../ui/tags.mjs";
 
 const { code, div, strong, td, tr } = tags;
 
+/** Each template, with its latest build. */
+async function read(signal) {
+  const [{ templates }, builds] = await Promise.all([
+    get(v1`/templates`, {}, signal),
+    list(v1`/builds`, "builds", {}, signal),
+  ]);
+  const latest = new Map(builds.items.reverse().map((build) => [build.template_id, build]));
+  return templates.map((template) => ({ ...template, build: latest.get(template.id) }));
+}
+
 export function TemplatesPage() {
-  const live = useLive((signal) => get(v1`/templates`, {}, signal), []);
-  const draw = ({ templates }) =>
+  const live = useLive(read, []);
+  const draw = (templates) =>
     templates.length
-      ? grid("Templates", ["Name", "Owner", "Tags", "Prepared", "_Actions"], templates.map(row))
+      ? grid("Templates", ["Name", "Owner", "Tags", "State", "_Actions"], templates.map(row))
       : empty("No templates", "Workers bring the built-in ones. None has reported yet.");
   return [
     h(PageHead, { title: "Templates", text: "The images that sandboxes start from." }),
@@ -36,11 +54,30 @@ export function TemplatesPage() {
   ];
 }
 
+function state({ id, tags, build, prepared_shapes }) {
+  const shapes = [...new Set(prepared_shapes.map(format.shape))];
+  const progress = format.choice(build?.state ?? "BUILD_STATE_READY");
+  return [
+    // The shapes are those of the tag `default`.
+    (!id || tags.some(({ name }) => name === "default")) &&
+      div(chips(shapes, muted("Not prepared"))),
+    progress === "ready"
+      ? id && !tags.length && muted("No tagged build")
+      : badge(progress === "failed" ? "build failed" : progress),
+    progress === "failed" &&
+      div(
+        { class: "aside cause" },
+        build.failed_step && `At step ${build.failed_step}: `,
+        build.error,
+      ),
+  ];
+}
+
 function row(template) {
   const { id, name } = template;
-  const [source, about] = templateChoice(template);
+  const [about, choices] = [templateTitle(template), templateChoices(template)];
   return tr(
-    { key: source },
+    { key: id || name },
     td({ class: "described" }, strong(name), div({ class: "aside" }, template.description)),
     td(
       { class: "tight" },
@@ -54,7 +91,7 @@ function row(template) {
         "",
       ),
     ),
-    td(chips([...new Set(template.prepared_shapes.map(format.shape))], muted("Not prepared"))),
+    td(state(template)),
     td(
       may("use") &&
         actions(
@@ -65,23 +102,27 @@ function row(template) {
               symbol: "trash",
               kind: "risky",
               compact: true,
-              run: () => askDelete(source, about),
+              run: () => askDelete(id, about),
             }),
-          action({ name: "Prepare", about, run: () => askPrepare(source, about) }),
-          action({ name: "Start", about, symbol: "play", run: () => askCreate(source, about) }),
+          choices.length > 0 && [
+            action({ name: "Prepare", about, run: () => askPrepare(choices, about) }),
+            action({ name: "Start", about, symbol: "play", run: () => askCreate(...choices[0]) }),
+          ],
         ),
     ),
   );
 }
 
-const askPrepare = (source, name) =>
+const askPrepare = (choices, name) =>
   ask({
     title: `Prepare ${name}`,
     text: "Builds and boots it once in this shape, so that its first sandbox does not wait.",
-    body: shapeFields(),
+    body: [choices.length > 1 && field("source", "Tag", { options: choices }), shapeFields()],
     verb: "Prepare",
-    submit: (values, report) =>
-      prepare(source, shapeOf(values), report).then(() => `${name} is ready.`),
+    async submit({ source = choices[0][0], ...values }, report) {
+      await prepare(source, shapeOf(values), report);
+      return `${new Map(choices).get(source)} is ready.`;
+    },
   });
 
 const askDelete = (id, name) =>

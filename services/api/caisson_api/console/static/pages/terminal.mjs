@@ -4,13 +4,12 @@ import { pause } from "../api/calls.mjs";
 import { inView, refresh, useTask } from "../api/live.mjs";
 import { Shell } from "../api/shell.mjs";
 import { choice } from "../logic/format.mjs";
-import { notify } from "../ui/notices.mjs";
 import { action, actions } from "../ui/parts.mjs";
 import { Screen } from "../ui/screen.mjs";
 import { useShared } from "../ui/shared.mjs";
 import { h, tags } from "../ui/tags.mjs";
-import { RefusedHosts } from "./egress.mjs";
 import { Usage } from "./overview.mjs";
+import { RefusedHosts } from "./refusals.mjs";
 
 const { div, footer, iframe, kbd, section, span } = tags;
 const RETRY_MILLISECONDS = 2000;
@@ -27,11 +26,13 @@ function Terminal({ sandbox, shown }) {
   const [screen, setScreen] = useState();
   const [{ attached, ended, problem }, setStatus] = useState({});
   const [round, setRound] = useState(0);
+  const { late, stopped } = useShared(shell.input.status);
   const bar = useRef();
   const running = sandbox.state === "SANDBOX_STATE_RUNNING";
   // Attaching would wake a sleeping sandbox, and a hidden tab should hold no connection.
   const wanted = useShared(inView) && running && Boolean(screen) && !ended;
   const again = () => {
+    if (ended) shell.input.resume();
     setStatus({});
     setRound((before) => before + 1);
   };
@@ -49,7 +50,7 @@ function Terminal({ sandbox, shown }) {
           if (signal.aborted) return;
           setStatus({ problem: error.message });
           refresh();
-          if (!error.unanswered) return;
+          if (!error.transient) return;
           await pause(RETRY_MILLISECONDS);
         }
       }
@@ -63,14 +64,16 @@ function Terminal({ sandbox, shown }) {
 
   const usable = attached && wanted;
   if (screen) {
-    const complain = ({ message }) => notify(message, { failed: true });
-    screen.onInput = (bytes) => usable && shell.type(bytes).catch(complain);
+    screen.onInput = (bytes) => {
+      if (running && !ended) shell.input.type(bytes);
+      else shell.input.stop("The shell was not running.");
+    };
     screen.onLeave = () => bar.current.focus();
     screen.onResize = () => usable && shell.resize(screen.size).catch(() => {});
   }
   useEffect(() => {
-    if (usable && shown && !document.querySelector("dialog")) screen.focus();
-  }, [attached, shown, running]);
+    if (usable && shown && !stopped && !document.querySelector("dialog")) screen.focus();
+  }, [attached, shown, running, stopped]);
 
   function status() {
     if (!running) {
@@ -79,25 +82,35 @@ function Terminal({ sandbox, shown }) {
         lifecycleActions(sandbox, { slot: "wake" }),
       ];
     }
+    if (stopped && !ended) {
+      return [
+        `Input has stopped, and some keys may not have arrived. ${stopped} Check the line.`,
+        action({ slot: "input", name: "Type again", run: () => shell.input.resume() }),
+      ];
+    }
     if (ended || problem) {
       return [ended ?? problem, action({ name: ended ? "New shell" : "Reconnect", run: again })];
     }
     if (!attached) return ["Connecting…"];
     return [
-      [kbd("Ctrl+M"), " leaves the terminal"],
+      late ? "Keys are waiting to be sent…" : [kbd("Ctrl+M"), " leaves the terminal"],
       action({ name: "End shell", run: () => shell.end() }),
     ];
   }
 
   const [text, buttons] = status();
   return section(
-    { class: `terminal ${usable ? "" : "idle"}`, "aria-label": "Terminal" },
+    { class: `terminal ${usable && !stopped ? "" : "idle"}`, "aria-label": "Terminal" },
     iframe({
       src: "terminal/frame.html",
       sandbox: "allow-scripts",
       title: `Shell in ${sandbox.id}`,
       onLoad: async ({ target }) => setScreen(await Screen.of(target)),
     }),
-    footer({ ref: bar, tabIndex: -1 }, span({ role: "status" }, text), actions(buttons)),
+    footer(
+      { ref: bar, tabIndex: -1, class: stopped && running && !ended ? "bad" : "" },
+      span({ role: "status" }, text),
+      actions(buttons),
+    ),
   );
 }

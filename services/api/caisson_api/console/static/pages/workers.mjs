@@ -24,8 +24,14 @@ import { h, tags } from "../ui/tags.mjs";
 const { code, div, span, td, tr } = tags;
 const MOST_PIPS = 24;
 
+/** A scope that has never held anything is not listed, and a quota above it still binds it. */
+async function readUsage(signal) {
+  const found = await list(v1`/usages`, "usages", {}, signal);
+  return found.items.length ? found : { items: [(await get(v1`/usage`, {}, signal)).usage] };
+}
+
 export function WorkersPage() {
-  const usage = useLive((signal) => list(v1`/usages`, "usages", {}, signal), [], { every: 10_000 });
+  const usage = useLive(readUsage, [], { every: 10_000 });
   return [
     h(PageHead, {
       title: "Workers",
@@ -104,8 +110,9 @@ function drainAction({ id, draining }) {
   });
 }
 
-const poolRow = ({ template, shape, warm, target }) =>
+const poolRow = ({ template, shape, warm, target }, place) =>
   tr(
+    { key: place },
     td(template),
     td({ class: "tight muted" }, format.shape(shape)),
     td(
@@ -120,9 +127,14 @@ const poolRow = ({ template, shape, warm, target }) =>
   );
 
 function quotas({ items, more }) {
-  const row = ({ scope, held, quota }) => {
-    const cell = (name, field, write) =>
-      td(meter(`${name} of ${format.scope(scope)}`, held?.[field] ?? 0, quota?.[field], write));
+  const row = ({ scope, held, quota, effective_quota }) => {
+    const cell = (name, field, write) => {
+      const most = effective_quota?.[field];
+      return td(
+        meter(`${name} of ${format.scope(scope)}`, held?.[field] ?? 0, most, write),
+        most !== quota?.[field] && div({ class: "aside" }, "Set above, and shared"),
+      );
+    };
     return tr(
       { key: scope },
       td(mono(format.scope(scope))),
@@ -132,17 +144,11 @@ function quotas({ items, more }) {
       cell("Storage", "storage_mib", format.mebibytes),
     );
   };
-  return (
-    items.length > 0 &&
-    card(
-      "Use against quotas",
-      null,
-      grid(
-        "Quotas",
-        ["Scope and all below it", "Sandboxes", "CPUs", "Memory", "Storage"],
-        items.map(row),
-      ),
-      more && footnote("The first 1,000 scopes are shown."),
-    )
+  const headings = ["Scope and all below it", "Sandboxes", "CPUs", "Memory", "Storage"];
+  return card(
+    "Use against quotas",
+    null,
+    grid("Quotas", headings, items.map(row)),
+    more && footnote("The first 1,000 scopes are shown."),
   );
 }

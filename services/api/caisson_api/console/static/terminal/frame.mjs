@@ -23,6 +23,9 @@ const THEME = {
   brightCyan: "#92e6f3",
 };
 
+// What a terminal sends by itself: its kind, modes, colours, size, focus or cursor's place.
+const REPORT = /^\x1b(\[[?>]?[\d;]*\$?[cnRtyIO]|[P\]].+)$/s;
+
 function connect(port) {
   const terminal = new Terminal({
     theme: THEME,
@@ -43,8 +46,10 @@ function connect(port) {
 
   // Whatever asked the terminal a question in old output is no longer waiting for the answer.
   let replaying = false;
-  const type = (input) => replaying || port.postMessage({ input });
-  terminal.onData((text) => type(new TextEncoder().encode(text)));
+  const type = (input) => port.postMessage({ input });
+  terminal.onData((text) => {
+    if (!replaying || !REPORT.test(text)) type(new TextEncoder().encode(text));
+  });
   terminal.onBinary((text) => type(Uint8Array.from(text, (each) => each.charCodeAt(0))));
   terminal.attachCustomKeyEventHandler((event) => {
     if (!event.ctrlKey || event.altKey) return true;

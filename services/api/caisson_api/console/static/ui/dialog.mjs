@@ -1,8 +1,10 @@
 // One modal form at a time.
 
 import { useLayoutEffect, useRef, useState } from "hooks";
+import { randomName } from "../api/calls.mjs";
 import { refresh } from "../api/live.mjs";
 import { notify } from "./notices.mjs";
+import { go } from "./route.mjs";
 import { shared, useShared } from "./shared.mjs";
 import { h, tags } from "./tags.mjs";
 
@@ -12,10 +14,14 @@ const asked = shared(null);
 let made = 0;
 
 /**
- * Opens `{title, text, body, verb, danger, submit}`. `submit(values, report)` gets the fields by
- * name, may report progress, and may give a sentence to show. If it throws, the form stays.
+ * Opens `{title, text, body, verb, danger, submit}`. `submit(values, report, key)` gets the fields
+ * by name, a way to report progress, and an idempotency key that is the same for the same values.
+ * It may give a sentence to show, or `{text, next}` with a link to follow. If it throws, the form
+ * stays.
  */
 export const ask = (question) => asked.set({ ...question, key: ++made });
+
+export const isAsking = () => Boolean(asked.value);
 
 export const dropDialog = () => asked.set(null);
 
@@ -46,17 +52,25 @@ function Dialog({ question }) {
   const { title, text, body, verb, danger, submit } = question;
   const element = useRef();
   const [{ busy, progress, problem }, setState] = useState({});
+  const keys = useRef(new Map()).current;
   useLayoutEffect(() => element.current.showModal(), []);
 
   async function onSubmit(event) {
     event.preventDefault();
     if (busy) return;
     const values = Object.fromEntries(new FormData(event.target));
+    const same = JSON.stringify(values);
+    if (!keys.has(same)) keys.set(same, randomName());
     setState({ busy: true });
     try {
-      const outcome = await submit(values, (progress) => setState({ busy: true, progress }));
+      const report = (progress) => setState({ busy: true, progress });
+      const outcome = await submit(values, report, keys.get(same));
+      const { text, next } = typeof outcome === "string" ? { text: outcome } : (outcome ?? {});
+      // Someone who has closed it may be typing elsewhere by now.
+      const awaited = element.current?.open;
       element.current?.close();
-      if (typeof outcome === "string") notify(outcome);
+      if (awaited && next) go(next.href, next.target);
+      if (text) notify(text, awaited ? {} : { next });
     } catch (error) {
       if (element.current?.open) setState({ problem: error.message });
       else notify(error.message, { failed: true });

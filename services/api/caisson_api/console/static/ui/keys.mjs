@@ -45,6 +45,8 @@ let previous = "";
 
 export function onKeyDown(event) {
   const { key, target } = event;
+  // A key that is held down would also press the button that takes this one's place.
+  if (event.repeat && key === "Enter") return event.preventDefault();
   if (event.ctrlKey || event.metaKey || event.altKey || target.closest("dialog")) return;
   if (target.matches("input, select, textarea")) {
     if (key === "Escape") document.querySelector("main").focus();

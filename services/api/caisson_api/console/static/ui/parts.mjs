@@ -4,17 +4,19 @@ import { useState } from "hooks";
 import * as format from "../logic/format.mjs";
 import { icon } from "./icons.mjs";
 import { attempt } from "./notices.mjs";
+import { steady } from "./pointer.mjs";
 import { sandboxHref, useTitle } from "./route.mjs";
 import { h, tags } from "./tags.mjs";
 
 const { a, button, dd, div, dl, dt, h1, h2, header, input, p, section, span, strong } = tags;
-const { table, tbody, th, thead, time, tr } = tags;
+const { table, th, thead, time, tr } = tags;
 
 const TONES = new Map([
   ...["running", "allowed", "online", "active", "ready"].map((word) => [word, "good"]),
   ...["paused", "limited", "failed", "draining", "emulated"].map((word) => [word, "warn"]),
   ...["lost", "denied", "blocked", "offline", "unhealthy", "spent"].map((word) => [word, "bad"]),
-  ...["starting", "suspended"].map((word) => [word, "info"]),
+  ["build failed", "bad"],
+  ...["starting", "suspended", "building"].map((word) => [word, "info"]),
 ]);
 
 export const badge = (word, title) =>
@@ -95,7 +97,7 @@ export const loaded = ({ data, error }, draw) => [
   data ? draw(data) : !error && div({ class: "loading", role: "status", "aria-label": "Loading" }),
 ];
 
-/** A heading that starts with `_` is only for screen readers. */
+/** A heading that starts with `_` is only for screen readers. Each row needs a key. */
 export const grid = (label, headings, rows) =>
   div(
     { class: "scroller" },
@@ -108,7 +110,7 @@ export const grid = (label, headings, rows) =>
           ),
         ),
       ),
-      tbody(rows),
+      steady("tbody", {}, rows),
     ),
   );
 

@@ -37,7 +37,8 @@ export class Screen {
   }
 
   reset() {
-    this.#port.postMessage({ reset: true });
+    // Output that is still being drawn would land on the clean screen.
+    this.#drawing = this.#drawing.then(() => this.#port.postMessage({ reset: true }));
   }
 
   focus() {
