@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from functools import partial
 
-from caisson_guest import free_space, identity, priming, tunnel, volumes
+from caisson_guest import connections, free_space, identity, priming, tunnel, volumes
 from caisson_guest.calls import Call, Immediate, Methods, Waiting
 from caisson_guest.code import CodeService
 from caisson_guest.files import service as file_service
@@ -17,7 +17,7 @@ from caisson_guest.processes.table import ProcessTable
 from caisson_guest.server import Server
 from caisson_guest.sizing import Sizing
 from caisson_guest.threads import BlockingCall
-from caisson_guest.usage import Usage
+from caisson_guest.usage import CommandsUsage, Usage
 from caisson_proto.guest.v1 import agent_pb2 as pb
 
 _SERVICE = "caisson.guest.v1.AgentService"
@@ -27,7 +27,7 @@ async def serve(listener: socket.socket, host_address: str, sizing: Sizing) -> N
     cgroups = Cgroups(sizing)
     table = ProcessTable(cgroups, LogStore.on_disk())
     methods = {
-        **AgentService(table, cgroups).methods(),
+        **AgentService(table, cgroups, listener.getsockname()).methods(),
         **ProcessService(table).methods(),
         **file_service.methods(),
         **free_space.methods(),
@@ -39,11 +39,13 @@ async def serve(listener: socket.socket, host_address: str, sizing: Sizing) -> N
 
 
 class AgentService:
-    def __init__(self, table: ProcessTable, cgroups: Cgroups) -> None:
+    def __init__(self, table: ProcessTable, cgroups: Cgroups, address: tuple[str, int]) -> None:
+        self._address = address
         self._table = table
         self._cgroups = cgroups
         self._identity = identity.Identity()
         self._usage = Usage()
+        self._commands = CommandsUsage(cgroups.commands)
 
     def methods(self) -> Methods:
         return {
@@ -52,7 +54,6 @@ class AgentService:
             f"{_SERVICE}.Freeze": Immediate(pb.FreezeRequest, self._freeze),
             f"{_SERVICE}.Prime": Waiting(pb.PrimeRequest, self._prime),
             f"{_SERVICE}.Sync": Waiting(pb.SyncRequest, self._sync),
-            f"{_SERVICE}.Overlook": Immediate(pb.OverlookRequest, self._overlook),
             f"{_SERVICE}.MountVolume": Waiting(pb.MountVolumeRequest, self._mount),
         }
 
@@ -63,11 +64,19 @@ class AgentService:
         # Root in the guest can unmount /proc, and the agent is alive all the same.
         with suppress(OSError):
             response = self._usage.read()
-        response.running_processes = self._table.running_count
+        response.commands_cpu_permille = self._commands.cpu_permille()
+        response.memory_kills = self._commands.memory_kills()
         return response
 
     def _refresh(self, request: pb.RefreshRequest) -> pb.RefreshResponse:
+        if request.hostname != self._identity.hostname:
+            # Those of the sandbox that this one is a copy of.
+            self._commands.memory_kills()
         self._identity.refresh(request)
+        if request.new_network:
+            with suppress(OSError):
+                connections.abort_outbound(*self._address)
+        self._commands.restart()
         self._cgroups.thaw()
         with suppress(OSError):
             self._usage.restart()
@@ -76,10 +85,6 @@ class AgentService:
     def _freeze(self, _: pb.FreezeRequest) -> pb.FreezeResponse:
         self._cgroups.freeze()
         return pb.FreezeResponse()
-
-    def _overlook(self, request: pb.OverlookRequest) -> pb.OverlookResponse:
-        self._table.overlook(request.pid)
-        return pb.OverlookResponse()
 
     async def _prime(self, request: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
         await priming.prime(self._table, BlockingCall(call), request.for_base)

@@ -91,7 +91,6 @@ class CodeService:
             if error.reason != errors.FILE_NOT_FOUND:
                 raise
             raise AgentError(errors.WRONG_STATE, _NO_KERNEL) from None
-        self._table.overlook(server.pid)
         return server
 
 

@@ -1,7 +1,9 @@
 """The machine's use of CPU, memory and disk."""
 
 import os
+import time
 
+from caisson_guest.processes.cgroups import Cgroup
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
 
 
@@ -11,6 +13,27 @@ def _cpu_ticks() -> tuple[int, int]:
         ticks = [int(word) for word in file.readline().split()[1:9]]
     idle, iowait = ticks[3:5]
     return sum(ticks) - idle - iowait, sum(ticks)
+
+
+class CommandsUsage:
+    """What commands have done since it was last read. The agent's own work is not in it."""
+
+    def __init__(self, commands: Cgroup) -> None:
+        self._commands = commands
+        self._cpu = self._kills = self._began = 0
+
+    def restart(self) -> None:
+        self._cpu, self._began = self._commands.cpu_microseconds(), time.monotonic_ns() // 1000
+
+    def cpu_permille(self) -> int:
+        """Of one CPU."""
+        cpu, began = self._cpu, self._began
+        self.restart()
+        return min(max(0, 1000 * (self._cpu - cpu) // max(self._began - began, 1)), 2**32 - 1)
+
+    def memory_kills(self) -> int:
+        before, self._kills = self._kills, self._commands.memory_kills()
+        return max(0, self._kills - before)
 
 
 class Usage:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from caisson_guest import agent, code, identity, linux, sizing
 from caisson_guest.boot import mounts, network
+from caisson_guest.processes import login
 
 _FIRST_HOSTNAME = "sandbox"
 _SYSCTLS = {
@@ -38,6 +39,7 @@ def boot() -> None:
     network.configure(link)
     socket.sethostname(_FIRST_HOSTNAME)
     identity.record_hostname(_FIRST_HOSTNAME)
+    login.install()
     _prepare_process()
     listener = socket.create_server((str(link.interface.ip), link.port))
     asyncio.run(agent.serve(listener, str(link.gateway), sizing.divide(_available_memory())))

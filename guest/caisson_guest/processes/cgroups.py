@@ -2,7 +2,8 @@
 
     agent/          a large share of the CPU, and no limits
     commands/       the memory limit, which leaves the agent its reserve
-    commands/N/     one command's whole tree: a limit on tasks, and an equal share of the CPU
+    commands/N/     one command's whole tree: a limit on tasks, an equal share of the CPU, and a
+                    count of its processes that were killed for lack of memory
 
 A fork bomb thus uses up only its own command's tasks and share, and another command still starts.
 """
@@ -44,6 +45,13 @@ class Cgroup:
             # Root has removed it.
             return True
 
+    def memory_kills(self) -> int:
+        """How many of its processes the kernel has killed for lack of memory."""
+        return self._count("memory.events", b"oom_kill")
+
+    def cpu_microseconds(self) -> int:
+        return self._count("cpu.stat", b"usage_usec")
+
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
@@ -52,6 +60,18 @@ class Cgroup:
         os.close(self._events)
         with suppress(OSError):
             self.path.rmdir()
+
+    def _count(self, file: str, name: bytes) -> int:
+        """Zero if root has removed the cgroup, or its controller."""
+        try:
+            descriptor = os.open(f"{self.path}/{file}", os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                words = os.read(descriptor, 512).split()
+            finally:
+                os.close(descriptor)
+            return int(words[words.index(name) + 1])
+        except (OSError, ValueError, IndexError):
+            return 0
 
 
 class Cgroups:
@@ -65,16 +85,10 @@ class Cgroups:
         (_ROOT / "cgroup.subtree_control").write_text("+cpu +memory +pids")
         self._agent = Cgroup(_ROOT / "agent", cpu_weight=_AGENT_CPU_WEIGHT)
         self._agent.join()
-        Cgroup(_ROOT / "commands", memory_max=sizing.command_memory_bytes)
-        (_ROOT / "commands/cgroup.subtree_control").write_text("+cpu +pids")
+        self.commands = Cgroup(_ROOT / "commands", memory_max=sizing.command_memory_bytes)
+        (_ROOT / "commands/cgroup.subtree_control").write_text("+cpu +memory +pids")
         self._freezer = os.open(_ROOT / "commands/cgroup.freeze", os.O_WRONLY)
-        self._memory_events = os.open(_ROOT / "commands/memory.events", os.O_RDONLY)
         self.release(self.acquire())
-
-    def memory_kills(self) -> int:
-        """How many processes the kernel has killed for lack of memory."""
-        words = os.pread(self._memory_events, 512, 0).split()
-        return int(words[words.index(b"oom_kill") + 1])
 
     def freeze(self) -> None:
         """Some may still be in the kernel afterwards, but none gets back to its own code."""
@@ -95,7 +109,8 @@ class Cgroups:
         return Cgroup(path, pids_max=self._tasks_per_command)
 
     def release(self, empty: Cgroup) -> None:
-        if len(self._spare) < _MAX_SPARE:
+        # A count of kills cannot be reset for the next command.
+        if len(self._spare) < _MAX_SPARE and not empty.memory_kills():
             self._spare.append(empty)
         else:
             empty.remove()

@@ -34,6 +34,8 @@ class Process:
         thawed: Callable[[], bool],
     ) -> None:
         self.pid = child.pid
+        # The second exists once it has made a group or a session of its own.
+        self._groups = {child.group, child.pid}
         self.idempotency_key = ""
         self.exit: process_pb2.Exit | None = None
         # Held for as long as anything of its tree lives.
@@ -179,8 +181,9 @@ class Process:
             self.cgroup.kill()
         # Its group's id cannot be given out again while a member lives.
         if self.exit is None or self.cgroup:
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, number)
+            for group in self._groups:
+                with suppress(ProcessLookupError):
+                    os.killpg(group, number)
 
     def resize(self, size: process_pb2.TerminalSize) -> None:
         if self._terminal is None:
@@ -190,17 +193,14 @@ class Process:
         if self.exit is None:
             spawn.resize(self._terminal, size)
 
-    def finish(self, wait_status: int, memory_ran_out: bool, on_end: Callable[[], None]) -> None:
+    def finish(self, wait_status: int, on_end: Callable[[], None]) -> None:
         """Its first process has gone. It ends now, or once the rest of its output has come."""
         code = os.waitstatus_to_exitcode(wait_status)
         timed_out = self._timed_out and code == -signal.SIGKILL
-        # A shell passes on its child's death as a status.
-        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
         outcome = process_pb2.Exit(
             code=code if code >= 0 else 128 - code,
             signal=max(-code, 0),
             timed_out=timed_out,
-            out_of_memory=memory_ran_out and killed and not timed_out,
         )
         self._timer.cancel()
         if self._input:
@@ -226,6 +226,7 @@ class Process:
             self._end(outcome, on_end)
 
     def _end(self, outcome: process_pb2.Exit, on_end: Callable[[], None]) -> None:
+        outcome.out_of_memory = bool(self.cgroup and self.cgroup.memory_kills())
         self.exit, self._exit_offset = outcome, self._log.end
         self._env = None
         self._outputs.in_background = True

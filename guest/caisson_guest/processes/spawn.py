@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from caisson_guest import accounts, errors
 from caisson_guest.accounts import Account
 from caisson_guest.errors import AgentError
+from caisson_guest.processes import arguments, groups, login
 from caisson_proto.api.v1 import process_pb2
 
 _BASH = "/bin/bash"
@@ -30,6 +31,8 @@ class Child(NamedTuple):
     """Each descriptor is the agent's own end, does not block, and is closed separately."""
 
     pid: int
+    # The process group that it was started in.
+    group: int
     cwd: str
     stdin: int | None
     stdout: int
@@ -44,21 +47,27 @@ def spawn(command: process_pb2.Command, account: Account) -> Child:
         raise AgentError(errors.INVALID_ARGUMENT, "The command names no program.")
     if argv[0] == _BASH:
         argv[0] = shell()
-    with accounts.acting_as(account), ExitStack() as always, ExitStack() as on_failure:
+    argv = arguments.fitted(argv, env)
+    # On a terminal it leads a session, as job control needs.
+    on_terminal = command.HasField("terminal")
+    with ExitStack() as always, ExitStack() as on_failure:
+        group = 0 if on_terminal else always.enter_context(groups.new_group())
+        place: dict[str, Any] = {"setsid": True} if on_terminal else {"setpgroup": group}
+        always.enter_context(accounts.acting_as(account))
         cwd = _enter_folder(command.cwd, account)
         always.callback(os.chdir, "/")
         program = _find_program(argv[0], env["PATH"])
         try:
-            connect = _connect_terminal if command.HasField("terminal") else _connect_pipes
+            connect = _connect_terminal if on_terminal else _connect_pipes
             actions, ends = connect(command, always, on_failure)
             pid = os.posix_spawn(
                 program,
                 argv,
                 env,
                 file_actions=actions,
-                setsid=True,
                 setsigmask=(),
                 setsigdef=_IGNORED_SIGNALS,
+                **place,
             )
         except ValueError as error:
             raise AgentError(errors.INVALID_ARGUMENT, f"Cannot run {argv[0]}: {error}.") from error
@@ -71,7 +80,7 @@ def spawn(command: process_pb2.Command, account: Account) -> Child:
                 ) from error
             raise errors.from_os_error(error, f"run {argv[0]}") from error
         on_failure.pop_all()
-    return Child(pid, cwd, *ends)
+    return Child(pid, group or pid, cwd, *ends)
 
 
 def shell() -> str:
@@ -91,7 +100,7 @@ def environment(command: process_pb2.Command, account: Account) -> dict[str, str
     if command.HasField("terminal"):
         env["TERM"] = "xterm-256color"
     env.update(command.env)
-    return env
+    return env | login.carrying(env, command.env)
 
 
 def resize(terminal: int, size: process_pb2.TerminalSize) -> None:

@@ -29,10 +29,8 @@ class ProcessTable:
         self._logs = logs
         self._turn = asyncio.Lock()
         self._running: dict[int, Process] = {}
-        self._memory_kills_before: dict[int, int] = {}
         self._ended: dict[int, Process] = {}
         self._by_key: dict[str, Process] = {}
-        self._overlooked: set[int] = set()
         # Ended, but with children that live on in their cgroups.
         self._survived: list[Process] = []
         self._sweep_due = False
@@ -40,15 +38,6 @@ class ProcessTable:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         self._child_signals = linux.signalfd(signal.SIGCHLD)
         self._loop.add_reader(self._child_signals, self._reap)
-
-    @property
-    def running_count(self) -> int:
-        return len(self._running) - len(self._overlooked)
-
-    def overlook(self, pid: int) -> None:
-        """For a server that is part of the template, and so no sign of activity."""
-        if pid in self._running:
-            self._overlooked.add(pid)
 
     async def start(self, command: process_pb2.Command, idempotency_key: str = "") -> Process:
         """One start in each turn of the loop, or a burst would keep the host from any answer."""
@@ -71,7 +60,6 @@ class ProcessTable:
                 "started. End some of them.",
             )
         account = accounts.current().find(command.user)
-        memory_kills = self._cgroups.memory_kills()
         cgroup = self._cgroups.acquire()
         try:
             with self._cgroups.visiting(cgroup):
@@ -84,7 +72,6 @@ class ProcessTable:
         thawed = self._cgroups.thawed.is_set
         process = Process(command, account.name, child, cgroup, self._logs, thawed)
         self._running[child.pid] = process
-        self._memory_kills_before[child.pid] = memory_kills
         if idempotency_key:
             process.idempotency_key = idempotency_key
             self._by_key[idempotency_key] = process
@@ -121,13 +108,11 @@ class ProcessTable:
             if not pid:
                 return
             if (process := self._running.get(pid)) and not process.is_reaped:
-                memory_kills = self._cgroups.memory_kills() - self._memory_kills_before.pop(pid)
-                process.finish(status, memory_kills > 0, partial(self._retire, process))
+                process.finish(status, partial(self._retire, process))
         # More may be waiting, but so may the host. The signal brings this back on the next turn.
         os.kill(os.getpid(), signal.SIGCHLD)
 
     def _retire(self, process: Process) -> None:
-        self._overlooked.discard(process.pid)
         self._ended[process.pid] = self._running.pop(process.pid)
         if len(self._ended) > MAX_ENDED:
             older = list(self._ended.values())[: MAX_ENDED // 2]

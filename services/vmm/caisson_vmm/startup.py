@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1 import process_pb2
-from caisson_proto.guest.v1.agent_pb2 import OverlookRequest
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint
 from caisson_vmm.agent import Agent
 
@@ -58,7 +57,6 @@ async def start_command(agent: Agent, blueprint: Blueprint) -> int:
         # A detached start has one response, as a unary call does.
         response = await (await agent.channel()).call(_METHODS["StartProcess"], request)
     pid: int = response.event.started
-    await agent.ask(OverlookRequest(pid=pid))
     return pid
 
 

@@ -139,17 +139,6 @@ def test_listing_and_unknown_processes(guest):
         guest.kill(1)
 
 
-def test_only_a_running_command_counts_as_activity(fresh):
-    def idle_seconds():
-        return fresh.worker.status(fresh.ref).idle_seconds
-
-    pid = fresh.start("sleep 1000")
-    fresh.sh("sleep 2.5")
-    assert idle_seconds() == 0
-    fresh.kill(pid)
-    wait_for(idle_seconds, "idleness")
-
-
 def test_a_terminal_has_a_size_and_job_control(guest):
     events = guest.events(["bash", "--norc"], terminal=TERMINAL, env={"PS1": "ready>"})
     pid = next(events).started

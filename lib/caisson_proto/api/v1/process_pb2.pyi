@@ -158,7 +158,7 @@ class Exit(_message.Message):
     """The signal that ended it, if one did."""
     timed_out: _builtins.bool
     out_of_memory: _builtins.bool
-    """It ended as SIGKILL ends a process, and the sandbox ran out of memory while it ran."""
+    """It, or a process that it started, was killed for lack of memory. `code` may still be zero."""
     output_unfinished: _builtins.bool
     """A filter of its output, as in `> >(sort)`, was still at work. The rest goes to the log."""
     def __init__(

@@ -9,6 +9,7 @@ from typing import Any
 from caisson_proto.api.v1.process_pb2 import Exit, ProcessEvent
 
 _UNFINISHED = b"\n[a filter of the output was still at work when the command ended]\n"
+_OUT_OF_MEMORY = "a process was killed because the sandbox ran out of memory"
 
 
 def whole_characters(data: bytes) -> tuple[bytes, bytes]:
@@ -31,6 +32,8 @@ def _end(ended: Exit) -> dict[str, Any]:
     else:
         code, status = ended.code, f"exit status {ended.code}"
     end = {"exitCode": code, "exited": not ended.signal, "status": status}
+    if ended.out_of_memory:
+        return {"end": end | {"error": f"{status}: {_OUT_OF_MEMORY}"}}
     return {"end": end | {"error": status} if code else end}
 
 
@@ -57,6 +60,10 @@ class Translator:
                     yield from self._output("stderr", _UNFINISHED)
                 for channel, rest in self._held.items():
                     yield from _data(channel, rest)
+                # Adapters show a model only the output and the code, which may be zero.
+                if event.exited.out_of_memory:
+                    note = f"\n[{_OUT_OF_MEMORY}]\n"
+                    yield from _data("pty" if self._terminal else "stderr", note.encode())
                 yield _end(event.exited)
 
     def _output(self, channel: str, data: bytes) -> Iterator[dict[str, Any]]:
