@@ -6,6 +6,7 @@ import pytest
 
 from caisson import Sandbox, errors
 from tests.support.e2b_clients.running import scenario
+from tests.support.installation import wait_for
 
 TEMPLATE = "code-interpreter-v1"
 CHART = """
@@ -137,3 +138,13 @@ def test_the_native_sdk_runs_cells_too(product, http, code_id):
     assert box.run_code("kept").error.name == "NameError"
     with product.sandbox() as plain, pytest.raises(errors.WrongStateError, match=TEMPLATE):
         plain.run_code("1")
+
+
+def test_what_a_thread_prints_after_its_cell_is_in_the_interpreters_log(product, http, code_id):
+    box = Sandbox.connect(code_id, client=product.client)
+    late = "open('/tmp/gate').read(); print('after', 'all', flush=True)"
+    box.run(["mkfifo", "/tmp/gate"], check=True)
+    box.run_code(f"import threading; threading.Thread(target=exec, args=[{late!r}, {{}}]).start()")
+    box.run("echo > /tmp/gate", check=True)
+    running = [box.processes.attach(each.pid) for each in box.processes.list() if not each.exit]
+    wait_for(lambda: any("after all" in each.logs().stdout for each in running), "the late output")

@@ -144,7 +144,7 @@ def impatient(installation):
 def test_a_guest_that_sends_nothing(worker, guest):
     with worker.machine() as ref, impatient(worker.installation):
         silent = Guest(worker, ref)
-        with refused(Reason.GUEST_FAULT, "not answered"):
+        with refused(Reason.GUEST_FAULT, "not answered for 5 s. The command may have run"):
             silent.run("echo 1 > /sys/fs/cgroup/agent/cgroup.freeze", user="root")
         assert guest.sh("echo neighbour") == "neighbour"
     assert not worker.folder(ref).exists()

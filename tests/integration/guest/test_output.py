@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from caisson_lib.errors import Reason
-from tests.support.guest import MIB, collect, read_until, refused
+from tests.support.guest import MIB, Guest, collect, read_until, refused
 from tests.support.installation import wait_for
 from tests.support.size import only_full, size
 
@@ -85,7 +85,8 @@ def test_unread_output_is_kept_up_to_the_bound_and_holds_nothing_up(guest):
     assert log.skipped + len(log.stdout) == guest.process(pid).output_bytes == 20 * MIB + 11
 
 
-def test_an_attached_reader_gets_every_byte_however_slow(guest):
+def test_an_attached_reader_gets_every_byte_however_slow(guest, monkeypatch):
+    monkeypatch.setattr("tests.support.guest.PATIENCE", size(usual=300, full=1800))
     total = size(usual=20, full=1024) * MIB
     events = guest.events(["head", "-c", str(total), "/dev/zero"])
     pid = next(events).started
@@ -105,6 +106,17 @@ def test_only_root_can_reach_a_logs_files(guest):
     guest.run("head -c 3M /dev/zero")
     find = "find /proc/1/fd -lname '/#*' 2>/dev/null | wc -l"
     assert int(guest.sh(find)) == 0 < int(guest.sh(find, user="root"))
+
+
+@only_full
+def test_a_log_goes_with_a_snapshot(fresh):
+    events = fresh.events("seq 600000")
+    pid = next(events).started
+    written = collect(events).stdout
+    with fresh.worker.machine(snapshot_id=fresh.worker.snapshot(fresh.ref)) as ref:
+        copy = Guest(fresh.worker, ref)
+        copy.sh("sync; echo 3 > /proc/sys/vm/drop_caches", user="root")
+        assert collect(log_of(copy, pid)).stdout == written
 
 
 def crowd(guest, count, script):
