@@ -34,6 +34,9 @@ def error_response(error: E2bError | CaissonError) -> Response:
     else:
         # On E2B a sandbox whose VM has died is gone.
         status = 404 if error.reason == Reason.SANDBOX_LOST else http_status(error)
+        # The SDKs take 429 for a rate limit, and adapters then try again.
+        if status == 429 and error.reason == Reason.LIMIT_EXCEEDED:
+            status = 400
         repeat = error.reason in _WORTH_REPEATING
     headers = (
         {"should-retry": "false"} if status in _REPEATED and not repeat else retry_headers(error)
