@@ -63,6 +63,8 @@ class VolumeMount:
     volume: str
     path: str
     read_only: bool
+    private_copy: bool
+    """It has a copy of the volume from a fork or a snapshot, which ends with the sandbox."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,10 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         output.print_json(info)
         return
     emulated = " (software emulation: not a supported security boundary)" * info.emulated
-    mounts = (f"{mount.volume}:{mount.path}" + ":ro" * mount.read_only for mount in info.volumes)
+    mounts = (
+        f"{m.volume}:{m.path}" + ":ro" * m.read_only + " (private copy)" * m.private_copy
+        for m in info.volumes
+    )
     facts = {
         "id": info.id,
         "state": info.state + f" ({info.state_reason})" * bool(info.state_reason),

@@ -9,9 +9,9 @@ from caisson_lib import environment
 from caisson_lib.database import Connection
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.scopes import requested_scope, tenant_of
-from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, VolumeMount
+from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
 from caisson_proto.vault.v1.grant_pb2 import Grant
-from caisson_scheduler import mounts, room, templates
+from caisson_scheduler import attachments, room, templates
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.failover import Failover, connect_first, starting_on
 from caisson_scheduler.fleet_view import FleetView
@@ -24,7 +24,7 @@ from caisson_scheduler.outages import StartError, once_a_worker_is_online
 from caisson_scheduler.placement import Need, Worker, unknown_template
 from caisson_scheduler.pool_plan import PoolKey
 from caisson_scheduler.pools import Pools
-from caisson_scheduler.records import Mount, Operation, Sandbox, Snapshot
+from caisson_scheduler.records import Operation, Sandbox, Snapshot
 from caisson_scheduler.shapes import default_size, requested_size
 from caisson_scheduler.steps.create import SpoiltWarmMachineError
 from caisson_scheduler.store import (
@@ -200,7 +200,7 @@ class Creation:
                     f"Only a snapshot can be started cold, and {draft.template!r} is not one.",
                 )
             if draft.mounts or asked.volumes:
-                draft = await _with_volumes(connection, draft, asked.volumes, scope)
+                draft = await attachments.with_volumes(connection, draft, asked.volumes, scope)
             need = Need(draft.size, draft.template_key, prefer=tried[-1].id if tried else "")
             if snapshot:
                 need = await room.need_of(connection, draft)
@@ -242,7 +242,7 @@ async def _snapshot_named(
 
 
 def _from_snapshot(draft: Sandbox, snapshot: Snapshot, asked: CreateSandboxRequest) -> Sandbox:
-    """The snapshot gives its shape, environment and read-only volumes, but no rights."""
+    """The snapshot gives its shape, environment and volumes, but no rights."""
     if requested_size(asked.shape, snapshot.size) != snapshot.size:
         raise CaissonError(
             Reason.INVALID_ARGUMENT,
@@ -262,25 +262,3 @@ def _from_snapshot(draft: Sandbox, snapshot: Snapshot, asked: CreateSandboxReque
             draft.under_way, image_id=snapshot.image_id, placeholders=snapshot.placeholders
         ),
     )
-
-
-async def _with_volumes(
-    connection: Connection, draft: Sandbox, asked: Sequence[VolumeMount], scope: str
-) -> Sandbox:
-    named = [await volumes.require(connection, m.volume, scope, [draft.scope]) for m in asked]
-    ids = [*(volume.id for volume in named), *(mount.volume_id for mount in draft.mounts)]
-    locked = await volumes.lock(connection, ids, scope)
-    for mount in draft.mounts:
-        mounts.check_unchanged(mount, locked.get(mount.volume_id))
-    extra: list[Mount] = []
-    for wanted, volume in zip(asked, named, strict=True):
-        if volume.id not in locked:
-            raise RacedError
-        if (mount := mounts.new_mount(wanted, locked[volume.id])) not in draft.mounts:
-            extra.append(mount)
-    every = (*draft.mounts, *extra)
-    mounts.check_layout(every)
-    for mount in every:
-        mounts.check_attachable(mount, locked[mount.volume_id])
-    operation = replace(draft.under_way, extra_mounts=tuple(extra))
-    return replace(draft, mounts=every, operation=operation)

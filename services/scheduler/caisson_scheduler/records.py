@@ -232,5 +232,6 @@ class Volume:
             size_mib=self.size_mib,
             writer_id=self.writer_id,
             reader_ids=self.reader_ids,
+            revision=self.revision_id,
             create_time=timestamp(self.create_time),
         )

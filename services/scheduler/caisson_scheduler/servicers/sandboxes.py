@@ -28,7 +28,6 @@ _Mutation = (
     | pb.RollbackSandboxRequest
     | pb.ForkSandboxRequest
 )
-_SALVAGE_REASON = "it was lost and only its disks were saved, so it can only be resumed cold"
 
 
 def _label_filters(texts: Sequence[str]) -> list[str]:
@@ -109,11 +108,6 @@ class SandboxServicer:
         return pb.SuspendSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def ResumeSandbox(self, request: pb.ResumeSandboxRequest) -> pb.ResumeSandboxResponse:
-        if request.cold:
-            sandbox = await self._operations.settled(request.sandbox_id, current_caller().scope)
-            if sandbox.state is State.LOST:
-                salvage = Call(Action.SALVAGE, reason=_SALVAGE_REASON)
-                await self._moves.perform_if_untouched(sandbox.id, sandbox.turn, salvage)
         action = Action.COLD_RESUME if request.cold else Action.RESUME
         outcome = await self._perform(request, action)
         return pb.ResumeSandboxResponse(sandbox=outcome.sandbox.to_proto())
