@@ -78,7 +78,11 @@ def summary(sandbox: pb.Sandbox) -> dict[str, Any]:
         "metadata": dict(sandbox.labels),
         "pausedRetentionSeconds": sandbox.timers.retention_seconds or None,
         "expiresAt": min(ends, key=moment).ToJsonString() if retained else None,
-        "volumeMounts": [{"name": mount.volume, "path": mount.path} for mount in sandbox.volumes],
+        "volumeMounts": [
+            {"name": mount.volume, "path": mount.path}
+            for mount in sandbox.volumes
+            if not mount.private_copy
+        ],
     }
 
 
