@@ -34,7 +34,7 @@ def say(line: str) -> None:
 
 
 def main() -> None:
-    # The lifetime removes the sandbox even if this program is killed.
+    # The lifetime removes the sandbox even if this program hangs.
     with Sandbox.create("data", lifetime="1h", on_progress=say) as box:
         say(f"Analysing {SALES.name} in sandbox {box.id}")
         box.files.upload(SALES, "sales.csv")
