@@ -284,8 +284,9 @@ class Sandbox:
         return to_record(Snapshot, reply.snapshot)
 
     def rollback(self, snapshot: str | Snapshot | None = None, *, cold: bool = False) -> None:
-        """Goes back to a snapshot, by default its last. Its id and rights stay.
+        """Goes back to a snapshot, with the volumes that it holds. Its id and rights stay.
 
+        The default is its last or, if it has none, the fork or snapshot that it was made from.
         `cold` boots from the snapshot's disk, without its memory and processes.
         """
         request = pb.RollbackSandboxRequest(
