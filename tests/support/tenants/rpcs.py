@@ -118,6 +118,7 @@ CASES = {
     "CreateVolume": [Case(repeated_volume, filtered=True)],
     "GetVolume": [Case(lambda o: {"name": o.volume})],
     "ListVolumes": [listing(lambda o: o.volume)],
+    "SaveVolume": [Case(lambda o: {"name": o.volume})],
     "DeleteVolume": [Case(lambda o: {"name": o.new_volume()})],
     "ListTemplates": [listing(lambda o: o.template)],
     "PrepareTemplate": [Case(lambda o: {"name": o.template})],
