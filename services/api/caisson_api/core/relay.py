@@ -23,6 +23,7 @@ from caisson_api.core.rates import Rates
 from caisson_api.core.reattach import follows_command, reattaching
 from caisson_api.core.recheck import Recheck, current_recheck
 from caisson_api.core.replay import Replay
+from caisson_api.core.scopes import require_scope
 from caisson_api.core.signers import Signers
 from caisson_api.core.tokens import Tokens
 from caisson_lib.caller import CALLER, current_caller
@@ -206,6 +207,7 @@ class Relay:
     async def _method(self, rpc: Rpc, request: Any) -> Callable[..., Any]:
         await _permit(current_caller(), rpc, request)
         if rpc.backend != "vmm":
+            await require_scope(self.backends, request)
             return self.backends.method(rpc)
         address = await self._locations.address(request.sandbox_id)
         if await self.backends.should_locate_anew(address):
