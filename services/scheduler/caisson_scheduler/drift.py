@@ -75,6 +75,8 @@ def repairs(claims: Sequence[Claim], machines: Sequence[MachineStatus]) -> list[
             needed.append(Repair(claim, Action.RESUME, "its worker's disk has room again"))
         elif contradicts(status, claim.state):
             needed.append(Repair(claim, Action.ALIGN))
+        elif claim.state is State.PAUSED and status.awaited and not claim.timers.manual_wake:
+            needed.append(Repair(claim, Action.RESUME, "it was woken by a call"))
         elif due := idle_action(
             claim.state, claim.timers, min(status.idle_seconds, claim.awake_seconds)
         ):

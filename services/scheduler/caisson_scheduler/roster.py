@@ -11,7 +11,7 @@ from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest, HeartbeatResp
 from caisson_scheduler import standing
 from caisson_scheduler.backends import Backends
 from caisson_scheduler.placement import Worker
-from caisson_scheduler.store import pools, sandboxes, workers
+from caisson_scheduler.store import events, pools, sandboxes, workers
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,15 @@ class Roster:
         self._database = backends.database
 
     async def hear(self, report: HeartbeatRequest) -> HeartbeatResponse:
+        kills = list(report.memory_kills)
+        report.ClearField("memory_kills")
+        answer = await self._renew(report)
+        for kill in () if answer.next_life else kills:
+            async with self._database.connection() as connection:
+                await events.note_memory_kills(connection, report.worker_id, kill)
+        return answer
+
+    async def _renew(self, report: HeartbeatRequest) -> HeartbeatResponse:
         lease, generation = self._backends.settings.worker_timeout_seconds, 0
         if peer := PEER.get():
             generation = peer.identity.generation

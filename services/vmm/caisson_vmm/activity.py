@@ -1,39 +1,64 @@
-"""How long a machine has been idle."""
+"""How long a machine has been idle, by its calls and its CPU. netgw adds outbound traffic."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from caisson_proto.guest.v1.agent_pb2 import PingResponse
+from caisson_vmm.calls import Call, Calls, Kind
+
+# Of one CPU. A server that polls stays well below it, also under emulation.
+BUSY_PERMILLE = 50
+_PING_SECONDS = 2
+_SLOW_PING_SECONDS = 10
+_SLOW_AFTER_SECONDS = 20
+
+
+def is_working(answer: PingResponse, cpus: int) -> bool:
+    """An older agent knows only the whole guest's share, of all its CPUs."""
+    if answer.HasField("commands_cpu_permille"):
+        return answer.commands_cpu_permille >= BUSY_PERMILLE
+    return answer.cpu_permille * cpus >= BUSY_PERMILLE
+
+
+def idle_seconds(
+    now: float, used_at: float, measured_at: float, *, running: bool, in_use: bool
+) -> float:
+    """A running guest may have begun to work since its CPU was last measured."""
+    if not running:
+        return now - used_at
+    return 0 if in_use else max(measured_at - used_at, 0)
+
 
 class Activity:
     def __init__(self) -> None:
-        self._calls = 0
-        self._last = time.monotonic()
-        # Assumed until the agent says otherwise, since a restored guest may be in mid-command.
-        self.has_processes = True
+        self.calls = Calls()
+        self._used_at = self._measured_at = time.monotonic()
+
+    @property
+    def ping_seconds(self) -> float:
+        quiet = time.monotonic() - self._used_at > _SLOW_AFTER_SECONDS
+        return _SLOW_PING_SECONDS if quiet and not self.calls.in_use else _PING_SECONDS
 
     @contextmanager
-    def call(self, starts_process: bool) -> Iterator[None]:
-        self._calls += 1
+    def during(self, call: Call) -> Iterator[None]:
+        self.touch()
         try:
-            yield
+            with self.calls.holding(call):
+                yield
         finally:
-            self._calls -= 1
-            self.has_processes |= starts_process
-            self.touch()
+            if call.kind is not Kind.PASSIVE:
+                self.touch()
 
     def touch(self) -> None:
-        self._last = time.monotonic()
+        self._used_at = time.monotonic()
 
-    def report(self, has_processes: bool, asked_at: float) -> None:
-        """Takes the agent's answer, unless a call has since made it stale."""
-        if has_processes:
-            self.has_processes = True
-            self.touch()
-        elif asked_at >= self._last:
-            self.has_processes = False
+    def measure(self, working: bool) -> None:
+        """Takes what the guest did since the last measure."""
+        self._measured_at = time.monotonic()
+        if working:
+            self._used_at = self._measured_at
 
     def idle_seconds(self, running: bool) -> float:
-        if running and (self._calls or self.has_processes):
-            return 0
-        return time.monotonic() - self._last
+        times = time.monotonic(), self._used_at, self._measured_at
+        return idle_seconds(*times, running=running, in_use=self.calls.in_use)

@@ -22,6 +22,7 @@ from caisson_vmm.delegation import memory_for_vms
 from caisson_vmm.drivers.choice import Choice
 from caisson_vmm.drivers.driver import Driver
 from caisson_vmm.health import Health
+from caisson_vmm.memory_kills import Reports
 
 if TYPE_CHECKING:
     from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceAsyncStub
@@ -67,6 +68,7 @@ class Heart:
     tenure: Tenure | None
     _start_id: str = field(default_factory=lambda: secrets.token_hex(8))
     _platform: str = ""
+    _memory_kills: Reports = field(default_factory=Reports)
 
     async def learn_platform(self) -> None:
         """Apart from the beats, since it may have to download the VMM."""
@@ -86,7 +88,10 @@ class Heart:
 
     async def _send(self) -> None:
         report, asked_at = self._report(), uptime()
+        present = (machine.memory_kills for machine in self.bases.machines)
+        report.memory_kills.extend(self._memory_kills.collect(present))
         answer = await self.fleet.Heartbeat(report, timeout=_ANSWER_SECONDS)
+        self._memory_kills.sent()
         if self.tenure and answer.next_life:
             await self.tenure.end_life(report.life, answer.next_life)
         elif self.tenure:

@@ -19,7 +19,7 @@ from caisson_proto.guest.v1 import agent_pb2
 from caisson_proto.vmm.v1 import machine_pb2
 from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
 from caisson_vmm import endings, layout, reclaim
-from caisson_vmm.activity import Activity
+from caisson_vmm.activity import Activity, is_working
 from caisson_vmm.agent import Agent
 from caisson_vmm.cgroups import create_cgroups, limits_for, out_of_memory
 from caisson_vmm.disk_policy import Levels
@@ -27,6 +27,7 @@ from caisson_vmm.drivers.driver import MAX_STATE_BYTES, Driver, DriverError
 from caisson_vmm.failures import disk_full, waiting_for_disk
 from caisson_vmm.jail import Jail
 from caisson_vmm.launch_retry import LaunchError
+from caisson_vmm.memory_kills import MemoryKills
 from caisson_vmm.store.delta import Delta, Patch
 from caisson_vmm.store.pages import bits_of
 from caisson_vmm.usage import UsageHistory
@@ -42,8 +43,6 @@ LOST = machine_pb2.MACHINE_STATE_LOST
 _LAUNCH_FAILURES = (Reason.SANDBOX_LOST, Reason.GUEST_FAULT, Reason.INTERNAL)
 _PAUSED_MARKER = "paused"
 _WAITING_MARKER = "waits-for-disk"
-_BUSY_PING_SECONDS = 2
-_IDLE_PING_SECONDS = 10
 # A cloud's cheapest disk writes 125 MB/s, and `caisson down` saves eight VMs at once.
 _SLOWEST_MIB_PER_SECOND = 8
 # A hostile guest can take all of this, while other sandboxes wait their turn to be saved.
@@ -72,6 +71,7 @@ class Machine:
         self.agent = Agent(self.jail.socket, settings.guest_timeout_seconds)
         self.activity = Activity()
         self.usage = UsageHistory()
+        self.memory_kills = MemoryKills(self.id)
         self.paused = (folder / _PAUSED_MARKER).exists()
         self.waits_for_disk = (folder / _WAITING_MARKER).exists()
         # False only once the VMM has confirmed that they have stopped.
@@ -164,7 +164,7 @@ class Machine:
                 await self.attend(self.agent.channel(self._settings.boot_timeout_seconds))
             else:
                 await self._drive(self._driver.restore(self.jail, shape, version))
-            await self.attend(self.agent.refresh(self.id))
+            await self.attend(self.agent.refresh(self.id, new_network=not cold))
             if prime:
                 await self.attend(self.agent.ask(agent_pb2.PrimeRequest()))
         except CaissonError as error:
@@ -213,9 +213,11 @@ class Machine:
         was_paused, was_running = self.paused, self.state != PAUSED
         try:
             if hold and not was_paused:
-                if not self.activity.idle_seconds(running=True):
+                if self.activity.calls.in_use:
                     self.activity.touch()
                 self.paused = True
+                if was_running:
+                    await self.activity.calls.settle(self.agent)
             if save or was_running:
                 await self._quiesce(save)
             await self._stop_cpus()
@@ -309,7 +311,7 @@ class Machine:
         return saved.state, Delta(blueprint.shape.memory_mib << 20, patches, base)
 
     def ping_is_due(self, at_once: bool = False) -> bool:
-        period = _BUSY_PING_SECONDS if self.activity.has_processes else _IDLE_PING_SECONDS
+        period = self.activity.ping_seconds
         due = at_once or self._needs_refresh or time.monotonic() - self._pinged_at >= period
         return due and self.state == RUNNING and not self._pinging and not self._stopping
 
@@ -321,13 +323,14 @@ class Machine:
                 await self.agent.refresh(self.id)
                 self._needs_refresh = False
             answer = await self.agent.ping()
-            self.activity.report(bool(answer.running_processes), self._pinged_at)
+            self.activity.measure(is_working(answer, self.record.blueprint.shape.cpus))
+            self.memory_kills.note(answer.memory_kills)
             self.usage.note(answer)
         except CaissonError as error:
             stopped = stops != self._stops or self._stopping or self.removed
             if self.state == RUNNING and not stopped:
                 log.warning("guest fault", extra={"sandbox": self.id, "error": error.message})
-                self.activity.report(False, self._pinged_at)
+                self.activity.measure(working=False)
                 self.agent.disconnect(error)
         finally:
             self._pinging = False

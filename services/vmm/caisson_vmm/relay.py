@@ -1,5 +1,6 @@
 """Serves the public services that work inside a sandbox, by passing each call to its agent."""
 
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -7,14 +8,64 @@ from typing import Any
 
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
+from caisson_lib import environment
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.tracing import annotate
 from caisson_proto.api.v1.code_pb2 import RunCodeRequest
-from caisson_proto.api.v1.process_pb2 import StartProcessRequest
+from caisson_proto.api.v1.file_pb2 import WatchFilesRequest
+from caisson_proto.api.v1.process_pb2 import (
+    AttachProcessRequest,
+    AttachProcessResponse,
+    ReadLogRequest,
+    StartProcessRequest,
+    StartProcessResponse,
+)
+from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
+from caisson_vmm.calls import Call, Kind
 from caisson_vmm.channel import Channel
-from caisson_vmm.machine import LOST, RUNNING
+from caisson_vmm.machine import LOST, RUNNING, Machine
 from caisson_vmm.machines import Machines, not_resident
 from caisson_vmm.tidying import tidying
+
+
+def call_for(request: Any) -> Call:
+    if isinstance(request, StartProcessRequest) and not request.detach:
+        return Call(Kind.TERMINAL if request.command.HasField("terminal") else Kind.WAIT)
+    if isinstance(request, AttachProcessRequest):
+        return Call(Kind.WAIT, request.pid)
+    follows_log = isinstance(request, ReadLogRequest) and request.follow
+    is_passive = follows_log or isinstance(request, WatchFilesRequest | OpenTunnelRequest)
+    return Call(Kind.PASSIVE if is_passive else Kind.REQUEST)
+
+
+def _cut_by_suspend(call: Call, error: CaissonError) -> CaissonError:
+    """Callers repeat or take up again only what must finish, since that wakes the sandbox."""
+    if not call.must_finish:
+        return CaissonError(Reason.WRONG_STATE, error.message)
+    if call.kind is Kind.WAIT and call.begun:
+        return CaissonError(Reason.NOT_RESIDENT, error.message)
+    return error
+
+
+def _ran_out_of_memory(response: Any) -> bool:
+    is_event = isinstance(response, StartProcessResponse | AttachProcessResponse)
+    return is_event and bool(response.event.exited.out_of_memory)
+
+
+def _add_defaults(request: Any, machine: Machine) -> None:
+    blueprint = machine.record.blueprint
+    if isinstance(request, StartProcessRequest):
+        command = request.command
+        command.env.update({**blueprint.env, **machine.record.env, **command.env})
+        # Without it, an agent in a snapshot from before logs would wait for an absent reader.
+        command.drop_unattended_output = True
+        command.user = command.user or blueprint.user
+        command.cwd = command.cwd or blueprint.workdir
+    elif isinstance(request, RunCodeRequest):
+        request.env.update({**blueprint.env, **machine.record.env, **request.env})
+        environment.check(request.env, "the sandbox and the cell", environment.MAX_CELL_BYTES)
+    elif "user" in request.DESCRIPTOR.fields_by_name:
+        request.user = request.user or blueprint.user
 
 
 class Relay:
@@ -32,26 +83,43 @@ class Relay:
             setattr(self, method.name, partial(relay, method))
 
     async def _call(self, method: MethodDescriptor, request: Any) -> Any:
-        async with self._channel_for(request) as channel:
+        async with self._calling(request) as (_, _, channel):
             return await channel.call(method, request)
 
     async def _stream(self, method: MethodDescriptor, request: Any) -> AsyncIterator[Any]:
         async with (
-            self._channel_for(request) as channel,
+            self._calling(request) as (machine, call, channel),
             aclosing(channel.stream(method, request)) as responses,
         ):
             async for response in responses:
+                call.begun = True
+                # The sandbox may be deleted before its next ping, which counts the kills.
+                if _ran_out_of_memory(response) and machine.ping_is_due(at_once=True):
+                    await machine.ping()
                 yield response
 
     async def _converse(
         self, method: MethodDescriptor, requests: AsyncIterator[Any]
     ) -> AsyncIterator[Any]:
-        if (first := await anext(requests, None)) is not None:
-            async with (
-                self._channel_for(first) as channel,
-                aclosing(channel.converse(method, first, requests)) as responses,
-            ):
+        if (first := await anext(requests, None)) is None:
+            return
+        async with self._calling(first) as (machine, call, channel):
+
+            def carry(data: bytes, kind: Kind) -> None:
+                """A client that spoke last waits for an answer."""
+                if data:
+                    call.kind, call.since = kind, time.monotonic()
+                    machine.activity.touch()
+
+            async def inwards() -> AsyncIterator[Any]:
+                async for request in requests:
+                    carry(request.data, Kind.WAIT)
+                    yield request
+
+            carry(first.data, Kind.WAIT)
+            async with aclosing(channel.converse(method, first, inwards())) as responses:
                 async for response in responses:
+                    carry(response.data, Kind.PASSIVE)
                     yield response
 
     async def _upload(self, method: MethodDescriptor, requests: AsyncIterator[Any]) -> Any:
@@ -64,11 +132,11 @@ class Relay:
             async for request in requests:
                 yield request
 
-        async with self._channel_for(first) as channel:
+        async with self._calling(first) as (_, _, channel):
             return await channel.upload(method, every_request())
 
     @asynccontextmanager
-    async def _channel_for(self, request: Any) -> AsyncIterator[Channel]:
+    async def _calling(self, request: Any) -> AsyncIterator[tuple[Machine, Call, Channel]]:
         machine = self._machines.find(request.sandbox_id)
         if machine and machine.state == LOST and not machine.removed and not self._clustered:
             raise machine.lost_error()
@@ -78,24 +146,15 @@ class Relay:
         if machine.state != RUNNING and not machine.waits_for_disk:
             raise not_resident(request.sandbox_id)
         annotate("sandbox_id", machine.id)
-        starts_process = isinstance(request, StartProcessRequest)
-        blueprint = machine.record.blueprint
-        if starts_process:
-            command = request.command
-            command.env.update({**blueprint.env, **machine.record.env, **command.env})
-            # Without it, an agent in a snapshot from before logs would wait for an absent reader.
-            command.drop_unattended_output = True
-            command.user = command.user or blueprint.user
-            command.cwd = command.cwd or blueprint.workdir
-        elif isinstance(request, RunCodeRequest):
-            request.env.update({**blueprint.env, **machine.record.env, **request.env})
-        elif "user" in request.DESCRIPTOR.fields_by_name:
-            request.user = request.user or blueprint.user
+        _add_defaults(request, machine)
+        call = call_for(request)
         try:
             async with tidying(self._machines, machine, request):
-                with machine.activity.call(starts_process):
-                    yield await machine.agent.channel()
+                with machine.activity.during(call):
+                    yield machine, call, await machine.agent.channel()
         except CaissonError as error:
             if error.reason == Reason.GUEST_FAULT and machine.state == LOST:
                 raise machine.lost_error() from None
+            if error.reason == Reason.UNAVAILABLE and machine.removed:
+                raise _cut_by_suspend(call, error) from None
             raise

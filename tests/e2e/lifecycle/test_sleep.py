@@ -84,21 +84,22 @@ def test_a_paused_sandbox_uses_no_cpu_and_a_call_wakes_it(host):
     wait_for(lambda: ticks() - paused_at > 20, "the guest to spin again")
 
 
-def test_timers_count_a_running_command_as_use(host):
+def test_timers_spare_a_busy_job_and_not_a_server_that_waits(host):
     busy = host.create()
-    sleeper = busy.processes.start("sleep 1000")
+    job = busy.run("nohup sh -c 'while :; do :; done' >/dev/null 2>&1 & echo $!").stdout
     busy.set_timers(idle_pause=1, idle_suspend=2)
     brief = host.create(lifetime=2)
     idle = host.create()
     assert idle.info.timers.idle_suspend_seconds == 6 * 3600
     written = mark(idle)
+    idle.processes.start("python3 -m http.server")
     idle.set_timers(idle_pause=1)
     reaches(idle, "paused")
     idle.set_timers(idle_suspend=2)
     reaches(idle, "suspended")
     reaches(brief, "deleted")
     assert kinds(busy) == ["created", "updated"]
-    sleeper.kill()
+    busy.run(f"kill {job}", check=True)
     assert marks(idle) == {written}
     reaches(busy, "suspended")
 

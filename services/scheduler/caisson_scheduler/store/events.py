@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.sandbox_pb2 import Event
+from caisson_proto.scheduler.v1.fleet_pb2 import MemoryKillReport
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.records import public_state
 
@@ -45,6 +46,19 @@ async def between(
         )
         for row in rows
     ]
+
+
+async def note_memory_kills(connection: Connection, worker_id: str, kill: MemoryKillReport) -> None:
+    """A repeat of a report has the same words, and is left out."""
+    what = "a process was" if kill.count == 1 else f"{kill.count} processes were"
+    await connection.execute(
+        """SELECT announce(id, scope, 'out_of_memory', state, $3) FROM sandboxes
+        WHERE id = $1 AND coalesce(worker_id, $2) = $2 AND NOT EXISTS (
+            SELECT FROM events WHERE sandbox_id = $1 AND kind = 'out_of_memory' AND detail = $3)""",
+        kill.sandbox_id,
+        worker_id,
+        f"{what} killed for lack of memory by {kill.time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC",
+    )
 
 
 async def prune(connection: Connection, seconds: float, limit: int) -> int:

@@ -18,6 +18,7 @@ from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume, MachineRef
 from caisson_vmm import layout
 from caisson_vmm.builds import tools
 from caisson_vmm.builds.log import Log
+from caisson_vmm.calls import Call, Kind
 from caisson_vmm.channel import Channel
 from caisson_vmm.images.programs import BuildError
 from caisson_vmm.machines import Machines
@@ -73,7 +74,7 @@ class Workshop:
         )
         pid: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         try:
-            with machine.activity.call(True):
+            with machine.activity.during(Call(Kind.WAIT)):
                 async with asyncio.TaskGroup() as group:
                     feeding = group.create_task(_feed(channel, pid, job, data))
                     code = await self._follow(channel, command, pid)
