@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 
 def test_the_longest_lifetime_binds_timeouts_and_a_fork_is_private(http, installation):
+    installation.cli("scope", "create", "brief")
     installation.cli("scope", "set", "brief", "--default-lifetime", "1m", "--max-lifetime", "1h")
     assert "Longest lifetime 1h" in installation.cli("scope", "inspect", "brief").stdout
     key = installation.cli("key", "create", "brief", "--scope", "brief", "--role", "use").stdout

@@ -19,6 +19,13 @@ def scope() -> None:
     """Manage scopes, such as acme/research. What is set on one binds all that is below it."""
 
 
+@scope.command()
+@click.argument("paths", metavar="SCOPE...", nargs=-1, required=True)
+def create(paths: tuple[str, ...]) -> None:
+    """Make scopes, each after its parent. Until `scope set`, only those above bound them."""
+    for_each(list(map(options.named_scope, paths)), Client.default().scopes.create)
+
+
 def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
@@ -124,7 +131,7 @@ def _ceiling_text(found: Scope) -> str:
 @options.scope
 @output.json_option
 def ls(scope: str | None, as_json: bool) -> None:
-    """List the scopes that have been set, with their use."""
+    """List the scopes that have been created or set, with their use."""
     scopes = Client.default().scopes.list(scope=scope)
     if as_json:
         output.print_json(scopes)
