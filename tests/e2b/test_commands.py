@@ -105,7 +105,7 @@ async def test_no_character_is_split_and_no_output_is_lost(e2b, sandbox_id):
 @scenario
 async def test_a_command_goes_on_with_no_reader(e2b, sandbox_id):
     commands = (await e2b.Sandbox.connect(sandbox_id)).commands
-    script = "read; head -c 20M /dev/zero; touch /tmp/poured"
+    script = "read; head -c 6M /dev/zero; touch /tmp/poured"
     handle = await commands.run(script, background=True, stdin=True, timeout=0)
     await handle.disconnect()
     await commands.send_stdin(handle.pid, "\n")

@@ -54,7 +54,8 @@ class Process:
         self._loop = asyncio.get_running_loop()
         self._ending: asyncio.Task[None] | None = None
         self._log = Log(logs)
-        self._first_lead = logs.bounds.each // 2
+        # The rest of the log is for what was on its way to a reader when its stream broke.
+        self._vacant_lead = logs.bounds.each // 4
         # Offsets in the log: how far attached readers have got, and where the command ended.
         self._read_to = self._exit_offset = 0
         self._stdin_name = "" if child.stdin is None else f"pipe:[{os.fstat(child.stdin).st_ino}]"
@@ -97,7 +98,7 @@ class Process:
     def expect_reader(self) -> None:
         if not self._log.end and not self._log.holds:
             expires = self._loop.time() + _FIRST_READER_SECONDS
-            self._log.hold(Hold(0, self._first_lead, expires, vacant=True))
+            self._log.hold(Hold(0, self._vacant_lead, expires, vacant=True))
 
     def offset_for(self, request: process_pb2.AttachProcessRequest) -> int:
         if request.from_unread:
@@ -121,8 +122,9 @@ class Process:
                     yield event
                     hold.expires = math.inf
         except BaseException:
-            hold.vacant = True
+            hold.vacant, hold.lead = True, self._vacant_lead
             hold.expires = min(hold.expires, self._loop.time() + _RETURNING_READER_SECONDS)
+            self._log.holds_changed()
             raise
         self._log.release(hold)
         self._log.delivered = True

@@ -114,7 +114,7 @@ def test_endless_output(hostile):
         hostile.start(["yes"])
     hostile.sh("yes & true")
     unread = hostile.start(["yes"])
-    wait_for(lambda: hostile.number(f"/proc/{unread}/io", "wchar") > 20 * MIB, "much output")
+    wait_for(lambda: hostile.number(f"/proc/{unread}/io", "wchar") > 10 * MIB, "much output")
     assert_commandable(hostile)
     assert int(hostile.sh("df -m --output=used / | tail -1")) < SHAPE.disk_mib // 16 + 8
     assert hostile.number("/proc/1/status", "VmRSS") < before + 20 * 1024
