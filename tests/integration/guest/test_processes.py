@@ -70,7 +70,7 @@ def test_input_that_is_never_read_fails_when_the_process_ends(guest):
         ({"script": "true", "cwd": "/nowhere"}, Reason.FILE_NOT_FOUND, "/nowhere"),
         ({"script": "true", "cwd": "/root"}, Reason.PERMISSION_DENIED, "working folder"),
         ({"script": "true", "user": "nemo"}, Reason.UNKNOWN_USER, "nemo"),
-        ({"script": ["echo", "x" * 200_000]}, Reason.LIMIT_EXCEEDED, "stdin"),
+        ({"script": ["echo", "x" * 200_000]}, Reason.INVALID_ARGUMENT, "stdin"),
     ],
 )
 def test_a_command_that_cannot_start_says_why(guest, command, reason, mentioning):
