@@ -269,6 +269,7 @@ class Machines:
                 state=machine.state,
                 waits_for_disk=machine.waits_for_disk,
                 lost_reason=machine.lost_reason() if machine.state == LOST else "",
+                awaited=machine.activity.calls.awaited,
                 idle_seconds=min(
                     machine.activity.idle_seconds(running=machine.state == RUNNING),
                     network_idle.get(machine.id, 0) if machine.state == RUNNING else float("inf"),

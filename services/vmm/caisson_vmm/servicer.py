@@ -110,7 +110,7 @@ class MachineServicer:
                     await fault_point("vmm.destroy.saved")
                 elif machine.paused:
                     stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
-                    why = CaissonError(Reason.WRONG_STATE, stopped)
+                    why = CaissonError(Reason.UNAVAILABLE, stopped)
                 await self.machines.destroy(machine, why)
                 response.volumes_stored = True
 

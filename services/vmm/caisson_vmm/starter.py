@@ -133,7 +133,6 @@ class Starter:
                 await (_boot(machine) if origin.cold else _restore(machine, revisions))
                 if not binding:
                     await machine.agent.ask(PrimeRequest())
-                machine.activity.has_processes = bool(request.snapshot_id)
 
     def _fill(self, origin: Origin, volumes: Sequence[Path], folder: Path) -> None:
         origin.copy_to(folder, self.objects.keep_free)
