@@ -88,6 +88,11 @@ def revised(mounts: Sequence[Mount], revisions: Mapping[str, str]) -> tuple[Moun
     )
 
 
+def saved(mount: Mount) -> Mount:
+    """No rollback goes back past its present revision."""
+    return replace(mount, base_revision_id="")
+
+
 def of_fork(mount: Mount, volume: Volume | None) -> Mount:
     return mount if mount.read_only else _private(mount, volume)
 

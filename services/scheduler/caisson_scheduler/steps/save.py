@@ -24,10 +24,7 @@ async def save(run: Run) -> Sandbox:
             )
         await fault_point("scheduler.save.stored")
         await record_revisions(run)
-    saved = tuple(
-        replace(mount, base_revision_id="") if mount.path in paths else mount
-        for mount in run.sandbox.mounts
-    )
+    saved = tuple(mounts.saved(m) if m.path in paths else m for m in run.sandbox.mounts)
     return await run.succeed(replace(run.sandbox, mounts=saved))
 
 
