@@ -26,7 +26,6 @@ class Action(StrEnum):
     SUSPEND = auto()
     RESUME = auto()
     COLD_RESUME = auto()
-    SALVAGE = auto()
     # Stores a volume that it writes.
     SAVE = auto()
     SNAPSHOT = auto()
@@ -105,7 +104,6 @@ TABLE: dict[State, dict[Action, Move]] = {
         Action.DELETE: Move(Work.DELETE, State.DELETED, "deleted"),
     },
     State.LOST: {
-        Action.SALVAGE: Move(Work.NOTHING, State.LOST),
         Action.COLD_RESUME: Move(Work.RESTORE, State.RUNNING, "cold_resumed"),
         Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
         Action.UPDATE: Move(Work.UPDATE, State.LOST, "updated"),

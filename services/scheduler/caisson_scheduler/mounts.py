@@ -169,8 +169,3 @@ def _no_rollback(why: str, held: Mount, way: str = "Choose another snapshot") ->
         f"The snapshot holds volume {held.volume!r}, and {why}. "
         f"{way}, or create a sandbox from the snapshot.",
     )
-
-
-def check_unchanged(mount: Mount, volume: Volume | None) -> None:
-    if not mount.read_only or volume is None or volume.revision_id != mount.revision_id:
-        raise CaissonError(Reason.WRONG_STATE, f"Volume {mount.volume!r} has changed since.")

@@ -114,7 +114,6 @@ class Starter:
             request.machine, blueprint, link, request.binding, new_disks=False
         ) as machine:
             await _boot(machine)
-            machine.activity.has_processes = True
 
     async def _from(self, origin: Origin, request: StartMachineRequest) -> None:
         binding = request.binding if request.HasField("binding") else None
