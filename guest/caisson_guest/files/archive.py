@@ -1,4 +1,4 @@
-"""Folders as tar streams. Pipes, sockets and devices are left out in both directions."""
+"""Folders as tar streams."""
 
 import io
 import os
@@ -12,9 +12,16 @@ from typing import Any
 
 from caisson_guest import errors
 from caisson_guest.errors import AgentError
-from caisson_guest.files import content, entries
+from caisson_guest.files import content, drafts, durable, entries
 
 _STREAM_BYTES = 64 * 1024
+# tar has no type for a socket. It goes as a pipe, so that the reader at least learns of it.
+_SPECIAL_TYPES = {
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+    stat.S_IFSOCK: tarfile.FIFOTYPE,
+    stat.S_IFCHR: tarfile.CHRTYPE,
+    stat.S_IFBLK: tarfile.BLKTYPE,
+}
 
 
 def pack(folder: str) -> Iterator[bytes]:
@@ -29,11 +36,13 @@ def pack(folder: str) -> Iterator[bytes]:
 
 
 def unpack(chunks: Iterable[bytes], folder: str) -> None:
-    """Each file arrives whole or not at all; those before a failure stay."""
+    """Each file arrives whole or not at all; those before a failure stay. Syncs at the end."""
     os.makedirs(folder, exist_ok=True)
     folder = os.path.realpath(folder)
     source = io.BufferedReader(_ChunkReader(iter(chunks)), _STREAM_BYTES)
     folders: list[tuple[str, int, float]] = []
+    file_systems = {os.stat(folder).st_dev: folder}
+    known_parent = folder
     try:
         with tarfile.open(fileobj=source, mode="r|*", bufsize=_STREAM_BYTES) as archive:
             while member := archive.next():
@@ -45,6 +54,12 @@ def unpack(chunks: Iterable[bytes], folder: str) -> None:
                 elif path != folder:
                     os.makedirs(path, exist_ok=True)
                     folders.append((path, member.mode, member.mtime))
+                else:
+                    continue
+                # A volume may be mounted below the folder.
+                if (parent := os.path.dirname(path)) != known_parent:
+                    file_systems.setdefault(os.stat(parent).st_dev, parent)
+                    known_parent = parent
     except (tarfile.TarError, zlib.error, ValueError, OverflowError) as error:
         raise AgentError(
             errors.INVALID_ARGUMENT, f"The upload is not a whole tar archive: {error}."
@@ -57,6 +72,8 @@ def unpack(chunks: Iterable[bytes], folder: str) -> None:
             if not os.path.islink(path):
                 os.chmod(path, mode & 0o1777)
                 os.utime(path, (modified, modified))
+    for path in file_systems.values():
+        durable.sync_file_system(path)
 
 
 def _require_readable(folder: str) -> None:
@@ -85,16 +102,26 @@ def _parts(folder: str) -> Iterator[bytes]:
             elif stat.S_ISLNK(status.st_mode):
                 member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
                 yield member.tobuf()
+            else:
+                member.type = _SPECIAL_TYPES[stat.S_IFMT(status.st_mode)]
+                member.devmajor, member.devminor = (
+                    os.major(status.st_rdev),
+                    os.minor(status.st_rdev),
+                )
+                yield member.tobuf()
 
 
 def _file_parts(member: tarfile.TarInfo, path: str) -> Iterator[bytes]:
-    """Gives exactly the size in the header, even if the file grows or shrinks, as tar does."""
+    """Gives the size in the header, even if the file grows."""
     chunks = content.read(path)
     data = next(chunks, b"")
     yield member.tobuf()
     left = member.size
     while left:
-        data = data[:left] or bytes(min(left, content.CHUNK_BYTES))
+        if not (data := data[:left]):
+            raise AgentError(
+                errors.WRONG_STATE, f"{path} shrank while it was being copied. Try again."
+            )
         yield data
         left -= len(data)
         data = next(chunks, b"") if left else b""
@@ -117,14 +144,25 @@ def _destination(folder: str, name: str) -> str:
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str, folder: str) -> None:
     entries.make_parents(path)
     if member.isreg() and (source := archive.extractfile(member)):
-        with content.replacing(path, member.mode & 0o777) as file:
+        with drafts.beside(path) as file:
             shutil.copyfileobj(source, file, _STREAM_BYTES)
             file.flush()
             os.utime(file.fileno(), (member.mtime, member.mtime))
+            os.fchmod(file.fileno(), member.mode & 0o777)
+            drafts.take_name(file, path)
     elif member.issym():
         _clear(path)
         os.symlink(member.linkname, path)
-    elif member.islnk() and (original := _destination(folder, member.linkname)) != path:
+    elif member.isfifo():
+        _clear(path)
+        os.mkfifo(path, member.mode & 0o777)
+    elif not member.islnk():
+        raise AgentError(
+            errors.INVALID_ARGUMENT,
+            f"The archive's entry {member.name[:200]!r} is a device, or of an unknown type. "
+            "Leave it out.",
+        )
+    elif (original := _destination(folder, member.linkname)) != path:
         _clear(path)
         os.link(original, path, follow_symlinks=False)
 

@@ -47,10 +47,20 @@ def describe(path: str, status: os.stat_result, names: accounts.Accounts) -> fil
     return info
 
 
-def replace_attributes(descriptor: int, attributes: Sequence[str]) -> None:
-    """Each attribute is `name=value`."""
-    for name in _attribute_names(descriptor):
+def copy_attributes(path: str, descriptor: int) -> None:
+    """All of them, which includes ACLs, but not the capabilities that any write removes."""
+    for name in os.listxattr(descriptor):
         os.removexattr(descriptor, name)
+    for name in os.listxattr(path):
+        if name != "security.capability":
+            os.setxattr(descriptor, name, os.getxattr(path, name))
+
+
+def replace_attributes(descriptor: int, attributes: Sequence[str], prefix: str) -> None:
+    """Each attribute is `name=value`. Old ones stay unless their names have the prefix."""
+    for name in _attribute_names(descriptor):
+        if name.startswith(_NAMESPACE + prefix):
+            os.removexattr(descriptor, name)
     for attribute in attributes:
         name, _, value = attribute.partition("=")
         os.setxattr(descriptor, _NAMESPACE + name, value.encode())

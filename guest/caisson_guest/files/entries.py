@@ -5,9 +5,11 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 
 from caisson_guest import errors
 from caisson_guest.errors import AgentError
+from caisson_guest.files import drafts, durable
 
 
 def walk(
@@ -40,28 +42,35 @@ def make_parents(path: str) -> None:
 
 
 def move(source: str, destination: str) -> None:
-    os.lstat(source)
+    mode = os.lstat(source).st_mode
     make_parents(destination)
+    # A command may have just written it, and a name is of no use without its bytes.
+    if stat.S_ISREG(mode):
+        durable.sync_path(source)
+    elif stat.S_ISDIR(mode):
+        durable.sync_file_system(source)
     try:
         os.rename(source, destination)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        # shutil would move the source into an existing folder, where rename replaces an empty one.
-        if os.path.isdir(destination):
-            if not os.path.isdir(source):
-                raise OSError(errno.EISDIR, "") from None
-            os.rmdir(destination)
-        shutil.move(source, destination, _copy_regular)
+        _copy(source, destination, stat.S_ISDIR(mode))
+        durable.sync_file_system(os.path.dirname(destination))
+        remove(source)
+    else:
+        durable.sync_parent(destination)
 
 
 def remove(path: str) -> None:
+    # The path to it may lead through what is about to go.
+    parent = os.path.realpath(os.path.dirname(path))
     if not stat.S_ISDIR(os.lstat(path).st_mode):
         os.unlink(path)
     elif os.path.realpath(path) == "/":
         raise AgentError(errors.INVALID_ARGUMENT, "Cannot remove /. Delete the sandbox instead.")
     else:
         shutil.rmtree(path)
+    durable.sync_path(parent)
 
 
 def require_regular(path: str, status: os.stat_result) -> None:
@@ -79,6 +88,28 @@ def _children(folder: str) -> Iterator[str]:
     return (f"{prefix}/{name}" for name in sorted(os.listdir(folder)))
 
 
+def _copy(source: str, destination: str, is_folder: bool) -> None:
+    """To another file system, replacing what a rename would."""
+    onto_folder = os.path.isdir(destination) and not os.path.islink(destination)
+    if is_folder:
+        if os.path.lexists(destination):
+            os.rmdir(destination)
+        shutil.copytree(source, destination, symlinks=True, copy_function=_copy_regular)
+    elif onto_folder:
+        raise OSError(errno.EISDIR, "")
+    else:
+        passing = drafts.passing_name(destination)
+        try:
+            _copy_regular(source, passing)
+            if not os.path.islink(passing):
+                durable.sync_path(passing)
+            os.rename(passing, destination)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(passing)
+
+
 def _copy_regular(source: str, destination: str) -> None:
-    require_regular(source, os.stat(source))
-    shutil.copy2(source, destination)
+    if not os.path.islink(source):
+        require_regular(source, os.stat(source))
+    shutil.copy2(source, destination, follow_symlinks=False)

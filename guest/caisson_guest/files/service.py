@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
 from caisson_guest import accounts, bulk, errors, linux, wire
 from caisson_guest.calls import Call, Methods, Waiting
 from caisson_guest.errors import AgentError, as_text
-from caisson_guest.files import archive, content, description, entries
+from caisson_guest.files import archive, content, description, durable, entries, holders, writing
 from caisson_guest.files.watch import Change, Watch
 from caisson_guest.files.watchers import Watchers
 from caisson_guest.threads import BlockingCall
@@ -20,11 +20,7 @@ from caisson_proto.api.v1 import file_pb2 as pb
 
 _SERVICE = "caisson.api.v1.FileService"
 _BATCH_BYTES = 64 * 1024
-_WRITERS = {
-    pb.WRITE_METHOD_UNSPECIFIED: content.overwriting,
-    pb.WRITE_METHOD_EXCLUSIVE: content.creating,
-    pb.WRITE_METHOD_IN_PLACE: content.in_place,
-}
+_Part = TypeVar("_Part", pb.WriteFileRequest, pb.WriteFolderRequest)
 
 
 class _Job(NamedTuple):
@@ -46,7 +42,7 @@ class _Job(NamedTuple):
 
 
 def methods() -> Methods:
-    content.own_descriptors()
+    holders.proc()
     watchers = Watchers()
     return {
         f"{_SERVICE}.ReadFile": _method(pb.ReadFileRequest, "read", _read_file),
@@ -116,7 +112,7 @@ def _confine(root: str) -> None:
 
 
 def _uploaded(
-    request: pb.WriteFileRequest | pb.WriteFolderRequest, job: _Job
+    request: _Part, job: _Job, at_end: Callable[[_Part], None] = lambda _: None
 ) -> Iterator[bytes | memoryview]:
     yield request.data
     while not request.last:
@@ -131,6 +127,7 @@ def _uploaded(
         else:
             request = type(request).FromString(payload)
             yield request.data
+    at_end(request)
 
 
 def _read_file(_: pb.ReadFileRequest, job: _Job) -> None:
@@ -141,11 +138,12 @@ def _read_file(_: pb.ReadFileRequest, job: _Job) -> None:
 def _write_file(request: pb.WriteFileRequest, job: _Job) -> pb.WriteFileResponse:
     if request.path.endswith("/"):
         raise AgentError(errors.INVALID_ARGUMENT, f"{request.path} names a folder, not a file.")
-    mode = request.mode if request.HasField("mode") else None
-    with _WRITERS[request.method](job.path, mode) as file:
-        if request.attributes or request.method == pb.WRITE_METHOD_IN_PLACE:
-            description.replace_attributes(file.fileno(), request.attributes)
-        file.writelines(_uploaded(request, job))
+
+    def note_sync(final: pb.WriteFileRequest) -> None:
+        upload.sync = final.sync or request.sync
+
+    upload = writing.Upload(request, _uploaded(request, job, note_sync))
+    writing.write(job.path, upload)
     return pb.WriteFileResponse(info=job.describe(job.path))
 
 
@@ -181,6 +179,7 @@ def _stat_file(_: pb.StatFileRequest, job: _Job) -> pb.StatFileResponse:
 def _make_folder(_: pb.MakeFolderRequest, job: _Job) -> pb.MakeFolderResponse:
     existed = os.path.isdir(job.path)
     os.makedirs(job.path, exist_ok=True)
+    durable.sync_path(job.path)
     return pb.MakeFolderResponse(info=job.describe(job.path), existed=existed)
 
 
@@ -192,6 +191,8 @@ def _change_file(request: pb.ChangeFileRequest, job: _Job) -> pb.ChangeFileRespo
         os.chown(job.path, uid, gid)
     if request.HasField("mode"):
         os.chmod(job.path, request.mode)
+    changed = os.path.realpath(job.path)
+    durable.sync_path(changed if os.path.isdir(changed) else os.path.dirname(changed))
     return pb.ChangeFileResponse(info=job.describe(job.path))
 
 

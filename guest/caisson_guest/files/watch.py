@@ -9,7 +9,7 @@ from typing import Self
 
 from caisson_guest import errors, linux
 from caisson_guest.errors import AgentError
-from caisson_guest.files import content, entries
+from caisson_guest.files import drafts, entries
 from caisson_proto.api.v1 import file_pb2
 
 Change = tuple[str, file_pb2.FileChange.ValueType]
@@ -102,7 +102,7 @@ class Watch:
         """An upload shows only as its file's creation. The kernel calls a nameless file #INODE."""
         if mask & _ATTRIB and name[0] == "#" and name[1:].isdigit():
             return not os.path.lexists(self._root + prefix + name)
-        return name.startswith(content.PASSING_PREFIX)
+        return name.startswith(drafts.PASSING_PREFIX)
 
     def _follow(self, prefix: str, mask: int) -> Iterator[Change]:
         if mask & _MOVED_FROM:

@@ -52,9 +52,12 @@ def test_overwriting_follows_links_and_keeps_owner_and_mode(guest):
     assert (link.type, link.symlink_target) == (pb.FILE_TYPE_SYMLINK, "script")
 
 
-def test_an_interrupted_upload_leaves_the_old_file_and_nothing_else(guest):
+@pytest.mark.parametrize("method", [pb.WRITE_METHOD_UNSPECIFIED, pb.WRITE_METHOD_IN_PLACE])
+def test_an_interrupted_upload_leaves_the_old_file_and_nothing_else(guest, method):
     guest.write("atomic/file", b"old")
-    first = {"path": "atomic/file", "data": bytes(MIB)}
+    first = {"path": "atomic/file", "data": bytes(MIB), "method": method}
+    with refused(Reason.INVALID_ARGUMENT, "last"):
+        guest.upload("WriteFile", [first | {"path": "atomic/new"}])
     with refused(Reason.INVALID_ARGUMENT, "last"):
         guest.upload("WriteFile", [first])
     cancelled = threading.Event()
@@ -136,7 +139,7 @@ def test_pipes_devices_and_odd_names_neither_hang_nor_crash(guest):
         guest.read("a\0b")
     assert names_in(guest, "odd") == [r"a\xff", "loop", "pipe"]
     with tarfile.open(fileobj=io.BytesIO(guest.read("odd", "ReadFolder"))) as archive:
-        assert archive.getnames() == ["a\udcff", "loop"]
+        assert archive.getnames() == ["a\udcff", "loop", "pipe"]
     guest.call("RemoveFile", path="odd")
 
 
@@ -166,8 +169,9 @@ def test_a_folder_goes_in_and_out_intact(guest, mode):
         tar_of(("../escaped", b"x", {})),
         tar_of(("up", b"", {"type": tarfile.SYMTYPE, "linkname": ".."}), ("up/escaped", b"x", {})),
         tar_of(("escaped", bytes(100_000), {}))[:50_000],
+        tar_of(("escaped", b"", {"type": tarfile.CHRTYPE})),
     ],
-    ids=["garbage", "dots", "link", "cut"],
+    ids=["garbage", "dots", "link", "cut", "device"],
 )
 def test_a_bad_archive_is_refused(guest, packed):
     with refused(Reason.INVALID_ARGUMENT, "archive"):

@@ -51,26 +51,54 @@ class _WriteMethod:
 class _WriteMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WriteMethod.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     WRITE_METHOD_UNSPECIFIED: _WriteMethod.ValueType  # 0
-    """A new file takes the old one's place, owner and mode once the last byte has arrived."""
+    """As `cat > file` once the last byte has arrived: an old file keeps its owner, mode, extended
+    attributes, hard links and readers.
+    """
     WRITE_METHOD_EXCLUSIVE: _WriteMethod.ValueType  # 1
     """The same, but a path that is taken is ALREADY_EXISTS."""
     WRITE_METHOD_IN_PLACE: _WriteMethod.ValueType  # 2
-    """The file is emptied, handed to `user` if allowed, and written as bytes arrive. Its hard links
-    and readers see the new bytes, and an interrupted upload leaves a part of them.
+    """The file is handed to `user` if allowed, and a watch always sees an ordinary write. A new
+    file shows as its bytes arrive, and is removed if the upload is interrupted.
     """
 
 class WriteMethod(_WriteMethod, metaclass=_WriteMethodEnumTypeWrapper):
     """How an upload becomes the file."""
 
 WRITE_METHOD_UNSPECIFIED: WriteMethod.ValueType  # 0
-"""A new file takes the old one's place, owner and mode once the last byte has arrived."""
+"""As `cat > file` once the last byte has arrived: an old file keeps its owner, mode, extended
+attributes, hard links and readers.
+"""
 WRITE_METHOD_EXCLUSIVE: WriteMethod.ValueType  # 1
 """The same, but a path that is taken is ALREADY_EXISTS."""
 WRITE_METHOD_IN_PLACE: WriteMethod.ValueType  # 2
-"""The file is emptied, handed to `user` if allowed, and written as bytes arrive. Its hard links
-and readers see the new bytes, and an interrupted upload leaves a part of them.
+"""The file is handed to `user` if allowed, and a watch always sees an ordinary write. A new
+file shows as its bytes arrive, and is removed if the upload is interrupted.
 """
 Global___WriteMethod: _TypeAlias = WriteMethod  # noqa: Y015
+
+class _WriteSync:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WriteSyncEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WriteSync.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WRITE_SYNC_UNSPECIFIED: _WriteSync.ValueType  # 0
+    """Before the call returns."""
+    WRITE_SYNC_LATER: _WriteSync.ValueType  # 1
+    """With a later write that says ALL. For each file of many but the last."""
+    WRITE_SYNC_ALL: _WriteSync.ValueType  # 2
+    """Before the call returns, and so does all that was written earlier."""
+
+class WriteSync(_WriteSync, metaclass=_WriteSyncEnumTypeWrapper):
+    """When a written file reaches the worker's disk."""
+
+WRITE_SYNC_UNSPECIFIED: WriteSync.ValueType  # 0
+"""Before the call returns."""
+WRITE_SYNC_LATER: WriteSync.ValueType  # 1
+"""With a later write that says ALL. For each file of many but the last."""
+WRITE_SYNC_ALL: WriteSync.ValueType  # 2
+"""Before the call returns, and so does all that was written earlier."""
+Global___WriteSync: _TypeAlias = WriteSync  # noqa: Y015
 
 class _FileChange:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -306,6 +334,8 @@ class WriteFileRequest(_message.Message):
     ACCESS_FIELD_NUMBER: _builtins.int
     METHOD_FIELD_NUMBER: _builtins.int
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    ATTRIBUTE_PREFIX_FIELD_NUMBER: _builtins.int
+    SYNC_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     path: _builtins.str
     user: _builtins.str
@@ -315,6 +345,10 @@ class WriteFileRequest(_message.Message):
     mode: _builtins.int
     """Permission bits. The default is the old file's, or 0644."""
     method: Global___WriteMethod.ValueType
+    attribute_prefix: _builtins.str
+    """Only old attributes whose names start with this are replaced."""
+    sync: Global___WriteSync.ValueType
+    """The final message may say it instead."""
     @_builtins.property
     def access(self) -> Global___FileAccess: ...
     @_builtins.property
@@ -333,10 +367,12 @@ class WriteFileRequest(_message.Message):
         access: Global___FileAccess | None = ...,
         method: Global___WriteMethod.ValueType = ...,
         attributes: _abc.Iterable[_builtins.str] | None = ...,
+        attribute_prefix: _builtins.str = ...,
+        sync: Global___WriteSync.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "access", b"access", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "access", b"access", "attributes", b"attributes", "data", b"data", "last", b"last", "method", b"method", "mode", b"mode", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "access", b"access", "attribute_prefix", b"attribute_prefix", "attributes", b"attributes", "data", b"data", "last", b"last", "method", b"method", "mode", b"mode", "path", b"path", "sandbox_id", b"sandbox_id", "sync", b"sync", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015

@@ -28,6 +28,7 @@ if _version_not_supported:
 class FileServiceStub:
     """Reads and changes a sandbox's files. Every call wakes a sleeping sandbox.
     `user` defaults to `user`; it owns what is made, and relative paths start at its home.
+    A change is on the worker's disk before its call returns.
     """
 
     def __init__(self, channel):
@@ -111,6 +112,7 @@ class FileServiceStub:
 class FileServiceServicer:
     """Reads and changes a sandbox's files. Every call wakes a sleeping sandbox.
     `user` defaults to `user`; it owns what is made, and relative paths start at its home.
+    A change is on the worker's disk before its call returns.
     """
 
     def ReadFile(self, request, context):
@@ -121,7 +123,7 @@ class FileServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WriteFile(self, request_iterator, context):
-        """Writes a file, making its parents. By default the old file stays until the last byte has arrived.
+        """Writes a file, making its parents. The old file stays until the last byte has arrived.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,6 +131,7 @@ class FileServiceServicer:
 
     def ReadFolder(self, request, context):
         """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile.
+        A socket appears as a pipe.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -295,6 +298,7 @@ def add_FileServiceServicer_to_server(servicer, server):
 class FileService:
     """Reads and changes a sandbox's files. Every call wakes a sleeping sandbox.
     `user` defaults to `user`; it owns what is made, and relative paths start at its home.
+    A change is on the worker's disk before its call returns.
     """
 
     @staticmethod

@@ -29,6 +29,7 @@ GRPC_VERSION: str
 class FileServiceStub:
     """Reads and changes a sandbox's files. Every call wakes a sleeping sandbox.
     `user` defaults to `user`; it owns what is made, and relative paths start at its home.
+    A change is on the worker's disk before its call returns.
     """
 
     @_typing.overload
@@ -38,9 +39,11 @@ class FileServiceStub:
     ReadFile: _grpc.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]
     """Streams a file's bytes."""
     WriteFile: _grpc.StreamUnaryMultiCallable[_file_pb2.WriteFileRequest, _file_pb2.WriteFileResponse]
-    """Writes a file, making its parents. By default the old file stays until the last byte has arrived."""
+    """Writes a file, making its parents. The old file stays until the last byte has arrived."""
     ReadFolder: _grpc.UnaryStreamMultiCallable[_file_pb2.ReadFolderRequest, _file_pb2.ReadFolderResponse]
-    """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile."""
+    """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile.
+    A socket appears as a pipe.
+    """
     WriteFolder: _grpc.StreamUnaryMultiCallable[_file_pb2.WriteFolderRequest, _file_pb2.WriteFolderResponse]
     """Unpacks a tar archive into a folder, which is made if need be."""
     ListFiles: _grpc.UnaryStreamMultiCallable[_file_pb2.ListFilesRequest, _file_pb2.ListFilesResponse]
@@ -68,15 +71,18 @@ class FileServiceStub:
 class FileServiceAsyncStub(FileServiceStub):
     """Reads and changes a sandbox's files. Every call wakes a sleeping sandbox.
     `user` defaults to `user`; it owns what is made, and relative paths start at its home.
+    A change is on the worker's disk before its call returns.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ReadFile: _aio.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]  # type: ignore[assignment]
     """Streams a file's bytes."""
     WriteFile: _aio.StreamUnaryMultiCallable[_file_pb2.WriteFileRequest, _file_pb2.WriteFileResponse]  # type: ignore[assignment]
-    """Writes a file, making its parents. By default the old file stays until the last byte has arrived."""
+    """Writes a file, making its parents. The old file stays until the last byte has arrived."""
     ReadFolder: _aio.UnaryStreamMultiCallable[_file_pb2.ReadFolderRequest, _file_pb2.ReadFolderResponse]  # type: ignore[assignment]
-    """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile."""
+    """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile.
+    A socket appears as a pipe.
+    """
     WriteFolder: _aio.StreamUnaryMultiCallable[_file_pb2.WriteFolderRequest, _file_pb2.WriteFolderResponse]  # type: ignore[assignment]
     """Unpacks a tar archive into a folder, which is made if need be."""
     ListFiles: _aio.UnaryStreamMultiCallable[_file_pb2.ListFilesRequest, _file_pb2.ListFilesResponse]  # type: ignore[assignment]
@@ -103,6 +109,7 @@ class FileServiceAsyncStub(FileServiceStub):
 class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     """Reads and changes a sandbox's files. Every call wakes a sleeping sandbox.
     `user` defaults to `user`; it owns what is made, and relative paths start at its home.
+    A change is on the worker's disk before its call returns.
     """
 
     @_abc_1.abstractmethod
@@ -119,7 +126,7 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_file_pb2.WriteFileRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_file_pb2.WriteFileResponse, _abc.Awaitable[_file_pb2.WriteFileResponse]]:
-        """Writes a file, making its parents. By default the old file stays until the last byte has arrived."""
+        """Writes a file, making its parents. The old file stays until the last byte has arrived."""
 
     @_abc_1.abstractmethod
     def ReadFolder(
@@ -127,7 +134,9 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _file_pb2.ReadFolderRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_file_pb2.ReadFolderResponse], _abc.AsyncIterator[_file_pb2.ReadFolderResponse]]:
-        """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile."""
+        """Streams a folder's contents as a tar archive. The guest makes it: unpack it as hostile.
+        A socket appears as a pipe.
+        """
 
     @_abc_1.abstractmethod
     def WriteFolder(
