@@ -13,6 +13,7 @@ import pytest
 from tests.support.e2b_clients.running import scenario
 
 OCTETS = {"content-type": "application/octet-stream"}
+NAMES = ['say "hi".txt', "a\\b", "two\\\\", "new\nline\r", "a\tb", "é 日本", "a%20b 5%", 'a"; b="c']
 
 
 @pytest.fixture
@@ -44,8 +45,11 @@ async def test_files_are_written_read_listed_moved_and_removed(e2b, sandbox_id, 
     assert [name for name, _ in listed] == ["deep", "é b", "empty", "made", "b", "z;z"]
     assert [name for name, kind in listed if kind == "dir"] == ["deep", "made"]
 
-    for call, path in ((files.read, folder), (files.make_dir, info.path)):
-        with pytest.raises(e2b.InvalidArgumentException):
+    for call, path, words in (
+        (files.read, folder, "is a directory"),
+        (files.make_dir, info.path, "already exists"),
+    ):
+        with pytest.raises(e2b.InvalidArgumentException, match=words):
             await call(path)
     with pytest.raises(e2b.AuthenticationException):
         await files.read(info.path, user="nemo")
@@ -55,6 +59,71 @@ async def test_files_are_written_read_listed_moved_and_removed(e2b, sandbox_id, 
     for call in (files.read, files.list, files.get_info):
         with pytest.raises(e2b.FileNotFoundException):
             await call(folder)
+
+
+@pytest.mark.clients("old-sync", "new-async")
+@scenario
+async def test_names_arrive_as_they_are(e2b, sandbox_id, folder):
+    files = (await e2b.Sandbox.connect(sandbox_id)).files
+    await files.write_files([{"path": f"{folder}/{name}", "data": name} for name in NAMES])
+    await files.write(f"{folder}/%22", "")
+    assert {each.name for each in await files.list(folder)} == {*NAMES, "%22"}
+
+
+def test_errors_have_envds_codes_and_words(inside, folder):
+    at = f"/tmp/{folder}"
+    for path in (f"{at}/file", f"{at}/full/file"):
+        inside("POST", "/files", params={"path": path}, headers=OCTETS).raise_for_status()
+    for method, name, code, words in [
+        ("GET", "full", 400, "path '{}' is a directory"),
+        ("GET", "none", 404, "path '{}' does not exist"),
+        ("GET", "file/a", 500, "{}': not a directory"),
+        ("POST", "full", 400, "path is a directory: {}"),
+        ("POST", "file/a", 500, "path is a file"),
+        ("Stat", "none", "not_found", "{}: no such file or directory"),
+        ("ListDir", "none", "not_found", "path not found"),
+        ("ListDir", "file", "invalid_argument", "path is not a directory: {}"),
+        ("MakeDir", "full", "already_exists", "directory already exists: {}"),
+        ("MakeDir", "file", "invalid_argument", "already exists but it is not a directory: {}"),
+        ("MakeDir", "file/a", "internal", "{}: not a directory"),
+        ("Move", "none", "not_found", "source file not found"),
+        ("Move", "file", "internal", "file exists"),
+        ("Remove", "file/a", "internal", "{}: not a directory"),
+        ("CreateWatcher", "none", "not_found", "path {} not found"),
+        ("CreateWatcher", "file", "invalid_argument", "path {} not a directory"),
+    ]:
+        path = f"{at}/{name}"
+        if method.isupper():
+            reply = inside(method, "/files", params={"path": path}, headers=OCTETS)
+        else:
+            body = (
+                {"source": path, "destination": f"{at}/full"}
+                if method == "Move"
+                else {"path": path}
+            )
+            reply = inside("POST", f"/filesystem.Filesystem/{method}", json=body)
+        error = reply.json()
+        assert error["code"] == code and words.format(path) in error["message"], (method, error)
+
+
+@pytest.mark.clients("new-sync")
+@scenario
+async def test_an_upload_is_on_the_disk_when_it_returns_and_is_synced_once(e2b, sandbox_id, folder):
+    files = (await e2b.Sandbox.connect(sandbox_id)).files
+
+    async def writes_and_flushes():
+        fields = (await files.read("/sys/block/vdc/stat")).split()
+        return int(fields[6]) * 512, int(fields[15])
+
+    for count in (1, 40):
+        before = await writes_and_flushes()
+        data = "x" * (2_000_000 // count)
+        await files.write_files(
+            [{"path": f"{folder}/{count}/{n}", "data": data} for n in range(count)]
+        )
+        after = await writes_and_flushes()
+        assert after[0] - before[0] >= 2_000_000
+        assert 0 < after[1] - before[1] < 20
 
 
 @pytest.mark.clients("old-sync", "new-async")
@@ -165,11 +234,15 @@ def test_javascript_files(javascript, sandbox_id, folder):
         assert.deepEqual((await files.getInfo(`${folder}/c`)).metadata, {key: 'value'});
         assert.deepEqual((await files.list(folder)).map((e) => e.name), ['a', 'c', 'd', 'é']);
         assert.equal(await (await fetch(await box.downloadUrl(`${folder}/é/b`))).text(), 'é/b');
+        await files.write(names.map((name) => ({path: `${folder}/odd/${name}`, data: name})));
+        const odd = await files.list(`${folder}/odd`);
+        assert.deepEqual(odd.map((e) => e.name).sort(), names.sort());
         await files.remove(folder);
         await assert.rejects(files.read(`${folder}/c`), e2b.FileNotFoundError);
         """,
         id=sandbox_id,
         folder=folder,
+        names=NAMES,
     )
 
 

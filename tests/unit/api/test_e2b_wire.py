@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
 from caisson_api.e2b.envd import envelopes
-from caisson_api.e2b.envd.bodies import PIECE_BYTES, Form, gunzipped
+from caisson_api.e2b.envd.bodies import PIECE_BYTES, Form, file_name, gunzipped
 from caisson_api.e2b.envd.events import Translator
 from caisson_api.e2b.envd.session import basic_user
 from caisson_api.e2b.envd.transfers import attributes_of
@@ -87,6 +87,28 @@ def test_other_bytes_are_refused_or_all_accounted_for(data):
     except (E2bError, BodyTooLargeError):
         return
     assert sum(len(payload) + 5 for payload in payloads) == len(data)
+
+
+file_names = st.text('a"\\\r\n\t;= é%', min_size=1)
+
+
+@given(file_names)
+def test_a_name_survives_httpxs_escapes(name):
+    assert read_form(as_form([(name, b"")]), 50) == [(name, b"")]
+
+
+@given(file_names)
+def test_a_name_survives_htmls_escapes(name):
+    escaped = name.replace('"', "%22").replace("\r", "%0D").replace("\n", "%0A")
+    assert file_name(f'form-data; name="file"; filename="{escaped}"', b"----form") == name
+
+
+@pytest.mark.parametrize(
+    ("rest", "name"),
+    [("filename=a.txt", "a.txt"), (r'filename="a\"b"', 'a"b'), ('filename="a"; name="file"', "a")],
+)
+def test_other_ways_to_give_a_name(rest, name):
+    assert file_name(f"form-data; {rest}", b"edge") == name
 
 
 def test_a_huge_envelope_is_refused_by_its_head():

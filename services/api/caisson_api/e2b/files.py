@@ -1,7 +1,7 @@
 """What a sandbox's files and a volume's have in common: bytes and listings, in bounded memory."""
 
 import json
-from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from contextlib import aclosing
 from typing import Annotated, Any
 
@@ -18,9 +18,12 @@ _MESSAGE_BYTES = 256 * 1024
 
 
 async def upload(
-    relay: Relay, first: pb.WriteFileRequest, content: AsyncIterable[bytes]
+    relay: Relay,
+    first: pb.WriteFileRequest,
+    content: AsyncIterable[bytes],
+    sync: Callable[[], Awaitable[pb.WriteSync.ValueType]] | None = None,
 ) -> pb.FileInfo:
-    """Small content is read whole before the file is touched, so a fault in it harms nothing."""
+    """`sync` is asked once the content has ended."""
     validate(first)
 
     async def messages() -> AsyncGenerator[pb.WriteFileRequest, None]:
@@ -33,6 +36,8 @@ async def upload(
                 yield message
                 message = pb.WriteFileRequest()
         message.data, message.last = bytes(pending), True
+        if sync:
+            message.sync = await sync()
         yield message
 
     async with aclosing(messages()) as requests:

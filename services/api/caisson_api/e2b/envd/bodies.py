@@ -1,6 +1,7 @@
 """Takes an upload's body apart as it arrives: its gzip coding, and its multipart form."""
 
 import asyncio
+import re
 import zlib
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator
@@ -14,6 +15,11 @@ PIECE_BYTES = 256 * 1024
 _GZIP = 16 + zlib.MAX_WBITS
 # A path of the greatest length, with every byte escaped.
 _MAX_HEADER_BYTES = 16 * 1024
+_QUOTED_NAME = re.compile(
+    r';\s*filename="(.*?)"\s*(?:;\s*[\w*-]+=.*)?\Z', re.IGNORECASE | re.DOTALL
+)
+_HTML_ESCAPE = re.compile(r"%(22|0A|0D)")
+_HTTPX_ESCAPE = re.compile(r'%(22|0A|0D|09)|\\([\\"])')
 
 
 async def gunzipped(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
@@ -33,11 +39,24 @@ async def gunzipped(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         raise E2bError(400, "The gzip body is cut short. Send it again.")
 
 
+def file_name(disposition: str, boundary: bytes) -> str:
+    """Undoes a client's escapes. None escapes `%`, so those of other characters are left alone.
+
+    JavaScript and curl follow HTML, and begin a boundary with dashes. Python's httpx and Go begin
+    it with a digit or a letter, and escape backslashes too.
+    """
+    if not (quoted := _QUOTED_NAME.search(disposition)):
+        return parse_options_header(disposition)[1].get(b"filename", b"").decode("latin-1")
+    escape = _HTML_ESCAPE if boundary.startswith(b"-") else _HTTPX_ESCAPE
+    return escape.sub(lambda found: chr(int(found[1], 16)) if found[1] else found[2], quoted[1])
+
+
 class Form:
     """Call `next_file`, read all of `content`, and repeat."""
 
     def __init__(self, body: AsyncIterable[bytes], boundary: bytes) -> None:
         self._body = aiter(body)
+        self._boundary = boundary
         # Each part is its Content-Disposition as text, its bytes, and None.
         self._parsed: deque[str | bytes | None] = deque()
         self._name, self._value = bytearray(), bytearray()
@@ -69,7 +88,7 @@ class Form:
         if options.get(b"name") != b"file":
             raise E2bError(400, "Every part of the form must be named `file`.")
         try:
-            return options.get(b"filename", b"").decode()
+            return file_name(disposition, self._boundary).encode("latin-1").decode()
         except UnicodeDecodeError:
             raise E2bError(400, "A file's name must be UTF-8.") from None
 
@@ -78,6 +97,10 @@ class Form:
             yield data
 
     async def _next(self) -> str | bytes | None:
+        return self._parsed.popleft() if await self.has_more() else None
+
+    async def has_more(self) -> bool:
+        """After a part's content, whether another part follows."""
         while not self._parsed and not self._ended:
             data = await anext(self._body, None)
             if data is None:
@@ -86,7 +109,7 @@ class Form:
                 self._parser.write(data)
             except FormParserError as error:
                 raise _malformed(error) from None
-        return self._parsed.popleft() if self._parsed else None
+        return bool(self._parsed)
 
     def _end_header(self) -> None:
         if self._name.lower() == b"content-disposition":

@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 from caisson_api.e2b.envd.connect import ConnectError, Document, Message, Rpc, Service
 from caisson_api.e2b.envd.entries import entry
+from caisson_api.e2b.envd.failures import as_envd, translate
 from caisson_api.e2b.files import Uint32, listing
 from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.api.v1 import file_pb2 as pb
@@ -27,36 +28,34 @@ class Move(Message):
 
 @service.unary("Stat", Path)
 async def _stat(rpc: Rpc, request: Path) -> Document:
-    found = await rpc.session.relay.ask(pb.StatFileRequest(**rpc.session.at(request.path)))
+    with as_envd("stat"):
+        found = await rpc.session.relay.ask(pb.StatFileRequest(**rpc.session.at(request.path)))
     return {"entry": entry(found.info)}
 
 
 @service.unary("MakeDir", Path)
 async def _make_dir(rpc: Rpc, request: Path) -> Document:
-    try:
+    with as_envd("mkdir"):
         made = await rpc.session.relay.ask(pb.MakeFolderRequest(**rpc.session.at(request.path)))
-    except CaissonError as error:
-        # A file is in the way. To the SDKs `already_exists` means that all is well.
-        if error.reason == Reason.ALREADY_EXISTS:
-            raise ConnectError("invalid_argument", error.message) from None
-        raise
     if made.existed:
-        raise ConnectError("already_exists", f"The folder {made.info.path} exists already.")
+        raise ConnectError("already_exists", f"directory already exists: {made.info.path}")
     return {"entry": entry(made.info)}
 
 
 @service.unary("Move", Move)
 async def _move(rpc: Rpc, request: Move) -> Document:
     move = pb.MoveFileRequest(**rpc.session.at(request.source), destination=request.destination)
-    return {"entry": entry((await rpc.session.relay.ask(move)).info)}
+    with as_envd("move"):
+        return {"entry": entry((await rpc.session.relay.ask(move)).info)}
 
 
 @service.piecemeal("ListDir", ListDir)
 async def _list_dir(rpc: Rpc, request: ListDir) -> AsyncGenerator[bytes, None]:
     native = pb.ListFilesRequest(**rpc.session.at(request.path), depth=request.depth)
-    async with aclosing(listing(rpc.session.relay, native, entry, b'{"entries":')) as pieces:
-        async for piece in pieces:
-            yield piece
+    with as_envd("list"):
+        async with aclosing(listing(rpc.session.relay, native, entry, b'{"entries":')) as pieces:
+            async for piece in pieces:
+                yield piece
     yield b"}"
 
 
@@ -68,5 +67,5 @@ async def _remove(rpc: Rpc, request: Path) -> Document:
         await rpc.session.relay.ask(pb.RemoveFileRequest(**rpc.session.at(request.path)))
     except CaissonError as error:
         if error.reason != Reason.FILE_NOT_FOUND:
-            raise
+            raise translate("remove", error) from None
     return {}

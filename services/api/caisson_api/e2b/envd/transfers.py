@@ -1,6 +1,6 @@
 """/files: downloads and uploads."""
 
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from typing import Any
 
 from python_multipart.multipart import parse_options_header
@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from caisson_api.e2b import files
 from caisson_api.e2b.envd import entries
 from caisson_api.e2b.envd.bodies import Form, gunzipped
+from caisson_api.e2b.envd.failures import as_envd
 from caisson_api.e2b.envd.signatures import FileQuery, admit
 from caisson_api.e2b.errors import E2bError, unsupported
 from caisson_api.e2b.routing import Call, Routes
@@ -29,7 +30,7 @@ _MAX_KEY_BYTES = 246
 
 
 def attributes_of(headers: Headers) -> list[str]:
-    """Checked here, since the file is emptied before they are set."""
+    """Checked here, so that a file never loses its old ones for some that cannot be set."""
     pairs = {
         name.removeprefix(_METADATA_HEADER): headers[name]
         for name in headers
@@ -61,7 +62,9 @@ async def download(call: Call) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(receive, send)
         async with session.translating():
-            await files.download(call.relay, pb.ReadFileRequest(**session.at(query.path)), exchange)
+            with as_envd("read"):
+                request = pb.ReadFileRequest(**session.at(query.path))
+                await files.download(call.relay, request, exchange)
         await exchange.write(BYTES, b"", more=False)
 
     return app
@@ -74,14 +77,22 @@ async def upload(call: Call) -> Response:
     attributes = attributes_of(call.request.headers)
     body = _decoded(call.request)
 
-    async def write(path: str, content: AsyncIterable[bytes]) -> dict[str, Any]:
+    async def write(
+        path: str,
+        content: AsyncIterable[bytes],
+        sync: Callable[[], Awaitable[pb.WriteSync.ValueType]] | None = None,
+    ) -> dict[str, Any]:
         if not path:
             raise E2bError(400, "Name the file, in `?path=` or as its part's filename.")
         first = pb.WriteFileRequest(
-            **session.at(path), method=pb.WRITE_METHOD_IN_PLACE, attributes=attributes
+            **session.at(path),
+            method=pb.WRITE_METHOD_IN_PLACE,
+            attributes=attributes,
+            attribute_prefix=entries.METADATA_PREFIX,
         )
         async with session.translating():
-            info = await files.upload(call.relay, first, content)
+            with as_envd("write"):
+                info = await files.upload(call.relay, first, content, sync)
         return entries.naming(info) | entries.metadata(info) | {"type": "file"}
 
     media_type, options = parse_options_header(call.request.headers.get("content-type"))
@@ -91,10 +102,16 @@ async def upload(call: Call) -> Response:
         raise E2bError(400, f"Send {BYTES}, or multipart/form-data with a boundary.")
     form = Form(body, options[b"boundary"])
     written: list[dict[str, Any]] = []
+
+    async def sync_once() -> pb.WriteSync.ValueType:
+        if not query.path and await form.has_more():
+            return pb.WRITE_SYNC_LATER
+        return pb.WRITE_SYNC_ALL if written else pb.WRITE_SYNC_UNSPECIFIED
+
     while (name := await form.next_file()) is not None:
         if query.path and written:
             raise E2bError(400, "With `?path=` the form takes one file. The first was written.")
         if len(written) == MAX_FILES:
             raise E2bError(400, f"A form takes {MAX_FILES} files. Those were written.")
-        written.append(await write(query.path or name, form.content()))
+        written.append(await write(query.path or name, form.content(), sync_once))
     return JSONResponse(written)

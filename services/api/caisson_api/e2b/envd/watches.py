@@ -6,6 +6,7 @@ from typing import Any
 
 from caisson_api.e2b.envd.connect import ConnectError, Document, Message, Rpc, Service
 from caisson_api.e2b.envd.entries import entry
+from caisson_api.e2b.envd.failures import as_envd
 from caisson_proto.api.v1 import file_pb2 as pb
 
 service = Service("filesystem.Filesystem")
@@ -52,14 +53,16 @@ def _event(change: pb.WatchFilesResponse) -> Document:
 @service.server_stream("WatchDir", Watch, {"keepalive": {}})
 async def _watch_dir(rpc: Rpc, request: Watch) -> AsyncGenerator[Document, None]:
     watch = pb.WatchFilesRequest(**request.native(rpc))
-    async with aclosing(rpc.session.relay.follow(watch)) as changes:
-        async for change in changes:
-            yield {"filesystem": _event(change)} if change.change else {"start": {}}
+    with as_envd("watch"):
+        async with aclosing(rpc.session.relay.follow(watch)) as changes:
+            async for change in changes:
+                yield {"filesystem": _event(change)} if change.change else {"start": {}}
 
 
 @service.unary("CreateWatcher", Watch)
 async def _create(rpc: Rpc, request: Watch) -> Document:
-    made = await rpc.session.relay.ask(pb.CreateWatcherRequest(**request.native(rpc)))
+    with as_envd("watch"):
+        made = await rpc.session.relay.ask(pb.CreateWatcherRequest(**request.native(rpc)))
     return {"watcherId": made.watcher_id}
 
 
