@@ -132,13 +132,32 @@ def test_a_folder_goes_in_and_out(box, tmp_path):
         "sha256sum < tree/link; ln -s /etc tree/way-out; ln -s tree alias; chmod 4777 tree/link"
     )
     assert hashlib.sha256(data).hexdigest() in box.run(script, check=True).stdout
-    download = box.files.download("alias", tmp_path / "out")
-    assert list(download.skipped) == ["way-out"]
+    box.files.download("alias", tmp_path / "out")
+    assert os.readlink(tmp_path / "out/way-out") == "/etc"
+    with pytest.raises(PermissionError, match="came from a sandbox"):
+        box.files.upload(tmp_path / "out/way-out/hostname", "taken")
     assert (tmp_path / "out/link").read_bytes() == data
     assert (tmp_path / "out/deep/data").stat().st_mode & 0o7122 == 0o100
     with pytest.raises(errors.LimitExceededError):
         box.files.download("tree/link", tmp_path / "file", max_size=1000)
     assert not (tmp_path / "file").exists()
+    box.files.download("tree/link", tmp_path / "file")
+    assert os.access(tmp_path / "file", os.X_OK)
+
+
+def test_a_copy_that_leaves_something_out_copies_the_rest_and_fails(installation, box, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/python").symlink_to("/usr/bin/python3")
+    os.mkfifo(tmp_path / "in/pipe")
+    with pytest.raises(errors.IncompleteCopyError, match="'pipe'"):
+        box.files.upload(tmp_path / "in", "partial")
+    box.run(r"mkfifo partial/$'pipe\e[2J'", check=True)
+    copied = installation.cli("cp", f"{box.id}:partial", tmp_path / "out", check=False)
+    assert copied.returncode == 1 and r"pipe\x1b[2J" in copied.stderr
+    assert os.readlink(tmp_path / "out/python") == "/usr/bin/python3"
+    assert list(box.files.download("partial", tmp_path / "out", check=False).skipped) == [
+        "pipe\x1b[2J"
+    ]
 
 
 @pytest.mark.parametrize("service", ["api", "vmm"])

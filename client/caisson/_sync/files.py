@@ -3,7 +3,7 @@
 
 import functools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from caisson import _arguments, errors
@@ -12,6 +12,7 @@ from caisson._convert import to_record
 from caisson._sync import runtime
 from caisson._sync.sources import chunks_of
 from caisson._sync.transport import Transport
+from caisson._transfer import links
 from caisson._transfer.landing import FileLanding, FolderLanding
 from caisson._transfer.pack import pack_folder, read_file
 from caisson.records import Download, FileEvent, FileInfo
@@ -65,7 +66,7 @@ class Files:
     ) -> FileInfo:
         """Writes text, bytes, a binary file or an iterable of bytes, making the parent folders.
 
-        The old file stays until the last byte has arrived.
+        As `cat > path`, but the old file stays until the last byte has arrived.
         """
         return self._write(path, lambda: data, mode, user, isinstance(data, str | bytes))
 
@@ -86,40 +87,54 @@ class Files:
         return to_record(FileInfo, reply.info)
 
     def upload(self, source: LocalPath, destination: str, *, user: str = "") -> FileInfo:
-        """Copies a local file to `destination`, or a local folder's contents into it."""
+        """Copies a local file to `destination`, or a local folder's contents into it.
+
+        Raises `IncompleteCopyError`, once the rest is copied, if an entry cannot be.
+        """
         local = Path(source)
+        runtime.blocking(links.refuse_marked, local)
         status = runtime.blocking(local.stat)
         if not local.is_dir():
             regular = local.is_file()
-            mode = status.st_mode & 0o777 if regular else None
-            return self._write(destination, lambda: read_file(local), mode, user, regular)
+            write = functools.partial(self._write, destination, lambda: read_file(local))
+            if regular:
+                # A user may write another's file, and yet not change its mode.
+                with suppress(errors.PermissionDeniedError):
+                    return write(status.st_mode & 0o777, user, True)
+            return write(None, user, regular)
+        skipped: dict[str, str] = {}
         request = pb.WriteFolderRequest(sandbox_id=self._sandbox_id, path=destination, user=user)
         reply = self._transport.call(
-            request, pb.WriteFolderResponse, body=lambda: chunks_of(pack_folder(local))
+            request, pb.WriteFolderResponse, body=lambda: chunks_of(pack_folder(local, skipped))
         )
+        if skipped:
+            raise errors.IncompleteCopyError(skipped)
         return to_record(FileInfo, reply.info)
 
     def download(
-        self, source: str, destination: LocalPath, *, user: str = "", max_size: int | None = None
+        self,
+        source: str,
+        destination: LocalPath,
+        *,
+        user: str = "",
+        max_size: int | None = None,
+        check: bool = True,
     ) -> Download:
         """Copies a file to the local `destination`, or a folder's contents into it.
 
         Nothing is written outside `destination`, and nothing there changes until all has arrived.
+        With `check`, raises `IncompleteCopyError`, once the rest is copied, if an entry cannot be.
         """
-        info = self.stat(source, user=user)
-        attempt = functools.partial(self._download, source, Path(destination), user, max_size)
-        if info.type == "folder":
-            return self._transport.repeat(functools.partial(attempt, None))
-        try:
-            mode = info.mode if info.type == "file" else 0o644
-            return self._transport.repeat(functools.partial(attempt, mode))
-        except (errors.InvalidArgumentError, IsADirectoryError) as error:
-            if info.type != "symlink":
-                raise
-            try:
-                return self._transport.repeat(functools.partial(attempt, None))
-            except errors.InvalidArgumentError:
-                raise error from None
+        request = pb.StatFileRequest(sandbox_id=self._sandbox_id, path=source, user=user)
+        info = (self._transport.call(request, pb.StatFileResponse)).info
+        end = info.link_end if info.HasField("link_end") else info
+        mode = None if end.type == pb.FILE_TYPE_FOLDER else end.mode
+        done = self._transport.repeat(
+            functools.partial(self._download, source, Path(destination), user, max_size, mode)
+        )
+        if check and done.skipped:
+            raise errors.IncompleteCopyError(done.skipped)
+        return done
 
     def _download(
         self, source: str, destination: Path, user: str, max_size: int | None, mode: int | None

@@ -3,6 +3,7 @@
 A folder is first unpacked into a private draft inside the destination. No symbolic link is made
 there until every other entry is in place, so no write can pass through one. The draft is then
 renamed into the destination, replacing links that are there rather than following them.
+Links are made as they are, wherever they lead, and nothing here ever follows one.
 """
 
 import errno
@@ -18,7 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from caisson._transfer import names
+from caisson._transfer import links, names
+from caisson._transfer.pack import SPECIAL
 from caisson._transfer.tar import Entry, TarParser
 from caisson.errors import LimitExceededError
 from caisson.records import Download
@@ -43,6 +45,7 @@ class FileLanding:
             raise FileExistsError(
                 errno.EEXIST, "A link or a device is in the way; name a file", str(destination)
             )
+        links.refuse_marked(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
         self._destination = destination
         self._draft = destination.with_name(_DRAFT_PREFIX + secrets.token_hex(8))
@@ -67,13 +70,14 @@ class FileLanding:
 
 class FolderLanding:
     def __init__(self, destination: Path) -> None:
+        links.refuse_marked(destination)
         self._made_destination = not destination.exists()
         destination.mkdir(parents=True, exist_ok=True)
         self._destination = destination
         self._draft = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=destination))
         self._parser = TarParser()
         self._open: tuple[BinaryIO, Path, int] | None = None
-        self._links: dict[Path, str] = {}
+        self._links: dict[str, str] = {}
         self._skipped: dict[str, str] = {}
         self._entries = self._remembered = self._size = 0
         # A cancelled task closes this while its worker thread may still be writing.
@@ -92,11 +96,8 @@ class FolderLanding:
         with self._lock:
             self._parser.finish()
             self._finish_file()
-            for path, target in self._links.items():
-                try:
-                    path.symlink_to(target)
-                except OSError as error:
-                    self._skipped[path.relative_to(self._draft).as_posix()] = str(error.strerror)
+            for name, target in self._links.items():
+                self._make_link(name, target)
             # Planned in full first, so that a conflict changes nothing.
             for source, place in list(_moves(self._draft, self._destination)):
                 if _is_link(place):
@@ -123,23 +124,39 @@ class FolderLanding:
             )
         if not parts:
             return
-        if objection := _objection(entry, parts):
+        path = self._draft.joinpath(*parts)
+        objection = _objection(entry, parts)
+        # As where the file system takes `A` and `a` for one name.
+        if not objection and entry.kind != "folder" and os.path.lexists(path):
+            objection = "another entry has the same name here"
+        if objection:
             self._skipped[entry.name] = objection
             self._remembered += len(entry.name)
             return
-        path = self._draft.joinpath(*parts)
         path.parent.mkdir(parents=True, exist_ok=True)
         if entry.kind == "folder":
             path.mkdir(mode=entry.mode & 0o755 | 0o700, exist_ok=True)
         elif entry.kind == "symlink":
-            self._links[path] = entry.target
+            self._links[entry.name] = entry.target
             self._remembered += len(entry.name) + len(entry.target)
+        elif entry.kind == "hardlink":
+            os.link(self._draft.joinpath(*names.parts_of(entry.target)), path)
         else:
-            path.unlink(missing_ok=True)
-            if entry.kind == "hardlink":
-                os.link(self._draft.joinpath(*names.parts_of(entry.target)), path)
-            else:
-                self._open = (_create(path, entry.mode), path, entry.mtime)
+            self._open = (_create(path, entry.mode), path, entry.mtime)
+
+    def _make_link(self, name: str, target: str) -> None:
+        parts = names.parts_of(name)
+        path = self._draft.joinpath(*parts)
+        try:
+            path.symlink_to(target)
+            try:
+                if not names.link_stays_inside(parts, target):
+                    links.mark(path)
+            except OSError:
+                path.unlink()
+                raise
+        except OSError as error:
+            self._skipped[name] = str(error.strerror)
 
     def _finish_file(self) -> None:
         if self._open:
@@ -151,8 +168,12 @@ class FolderLanding:
 
 def _objection(entry: Entry, parts: list[str]) -> str | None:
     if entry.kind == "other":
-        return "a device or a pipe"
-    if entry.kind == "symlink" and not names.link_stays_inside(parts, entry.target):
+        return SPECIAL
+    if entry.kind == "symlink" and "\0" in entry.target:
+        return "a link to an impossible name"
+    if entry.kind == "symlink" and not (
+        links.CAN_MARK or names.link_stays_inside(parts, entry.target)
+    ):
         return "a link that may lead outside the folder"
     if sys.platform == "win32" and not names.is_plain_on_windows(f"{entry.name}/{entry.target}"):
         return "a name that Windows does not allow"

@@ -1,4 +1,4 @@
-"""Decides which of a hostile archive's names and links may be made locally. No I/O."""
+"""Decides which of a hostile archive's names and links are safe locally. No I/O."""
 
 import re
 

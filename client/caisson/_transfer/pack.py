@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+SPECIAL = "a device, socket or pipe"
 _CHUNK_BYTES = 512 << 10
 
 
@@ -15,8 +16,9 @@ def read_file(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def pack_folder(root: Path) -> Iterator[bytes]:
-    return pack_entries(_below(root))
+def pack_folder(root: Path, skipped: dict[str, str]) -> Iterator[bytes]:
+    """Notes in `skipped` what it leaves out, and why."""
+    return pack_entries(_below(root, skipped))
 
 
 def pack_entries(entries: Iterable[tuple[str, Path]], with_times: bool = True) -> Iterator[bytes]:
@@ -31,12 +33,16 @@ def pack_entries(entries: Iterable[tuple[str, Path]], with_times: bool = True) -
     yield bytes(pending) + bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _below(root: Path) -> Iterator[tuple[str, Path]]:
+def _below(root: Path, skipped: dict[str, str]) -> Iterator[tuple[str, Path]]:
     folders = [root]
     while folders:
         for path in sorted(folders.pop().iterdir()):
-            yield path.relative_to(root).as_posix(), path
-            if stat.S_ISDIR(path.lstat().st_mode):
+            name, kind = path.relative_to(root).as_posix(), stat.S_IFMT(path.lstat().st_mode)
+            if kind in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK):
+                yield name, path
+            else:
+                skipped[name] = SPECIAL
+            if kind == stat.S_IFDIR:
                 folders.append(path)
 
 

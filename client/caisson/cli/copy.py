@@ -10,10 +10,11 @@ import click
 
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import output
-from caisson.errors import PathNotFoundError
+from caisson.errors import IncompleteCopyError, PathNotFoundError
 
 # An id is longer than a Windows drive letter.
 _REMOTE = re.compile(r"([a-z0-9]{2,}):(.*)", re.DOTALL)
+_MAX_LINKS = 40
 
 
 @click.command()
@@ -28,14 +29,19 @@ def cp(source: str, destination: str, user: str) -> None:
     SRC/. means a folder's contents. `-` is stdin or stdout.
     """
     inside, outside = _REMOTE.fullmatch(source), _REMOTE.fullmatch(destination)
-    if inside and not outside:
-        _download(Sandbox.connect(inside[1]), inside[2] or ".", destination, user)
-    elif outside and not inside:
-        _upload(Sandbox.connect(outside[1]), source, outside[2] or ".", user)
-    else:
-        raise click.UsageError(
-            "Write exactly one side as ID:PATH. Start a local name that has a colon with ./"
-        )
+    try:
+        if inside and not outside:
+            _download(Sandbox.connect(inside[1]), inside[2] or ".", destination, user)
+        elif outside and not inside:
+            _upload(Sandbox.connect(outside[1]), source, outside[2] or ".", user)
+        else:
+            raise click.UsageError(
+                "Write exactly one side as ID:PATH. Start a local name that has a colon with ./"
+            )
+    except IncompleteCopyError as error:
+        for name, reason in error.skipped.items():
+            output.note(f"left out {name!r}: {reason}")
+        sys.exit(1)
 
 
 def _own_name(path: str) -> str:
@@ -56,7 +62,9 @@ def _upload(box: Sandbox, source: str, destination: str, user: str) -> None:
 def _is_folder(box: Sandbox, path: str, user: str) -> bool:
     try:
         info = box.files.stat(path, user=user)
-        if info.type == "symlink":
+        for _ in range(_MAX_LINKS):
+            if info.type != "symlink":
+                break
             target = posixpath.join(posixpath.dirname(info.path), info.symlink_target)
             info = box.files.stat(target, user=user)
     except PathNotFoundError:
@@ -76,5 +84,4 @@ def _download(box: Sandbox, source: str, destination: str, user: str) -> None:
         local /= name
         if local.is_symlink():
             raise FileExistsError(f"{local} is a link, and might lead elsewhere. Remove it first.")
-    for name, reason in box.files.download(source, local, user=user).skipped.items():
-        output.note(f"left out {name!r}: {reason}")
+    box.files.download(source, local, user=user)

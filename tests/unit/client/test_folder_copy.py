@@ -13,7 +13,7 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 from caisson import errors
-from caisson._transfer import landing, names
+from caisson._transfer import landing, links, names
 from caisson._transfer.landing import FileLanding, FolderLanding
 from caisson._transfer.pack import pack_folder
 from caisson._transfer.tar import Entry, TarParser
@@ -118,7 +118,9 @@ def harm(entries, unpack=land):
                     if old[own] == census(destination).get(own):
                         (destination / own).unlink()
                 if not Path(os.path.realpath(destination / name)).is_relative_to(destination):
-                    return "made a link out"
+                    with suppress(OSError):
+                        links.refuse_marked(destination / name)
+                        return "made a link out that a later copy would follow"
             elif mode & 0o7022 or not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
                 return "made something special"
     return None
@@ -152,7 +154,7 @@ def split_only(name):
 @pytest.mark.parametrize(
     ("module", "guard", "off", "entries"),
     [
-        (names, "parts_of", split_only, [entry("../../outside/secret")]),
+        (names, "parts_of", split_only, [entry("../../outside/new")]),
         (names, "parts_of", split_only, [entry("a", HARDLINK, "../../outside/secret")]),
         (landing, "_is_link", lambda _: False, [entry("door/secret")]),
         (names, "link_stays_inside", lambda *_: True, [entry("a", SYMLINK, "OUTSIDE/secret")]),
@@ -181,7 +183,9 @@ def test_an_honest_folder_arrives_as_it_was(tmp_path):
     (source / "script").chmod(0o755)
     (deep / "up").symlink_to("../../script")
     (source / "dangling").symlink_to("long-" * 40 + "/nothing")
-    archive = b"".join(pack_folder(source))
+    (source / "python").symlink_to("/usr/bin/python3")
+    (source / "beside").symlink_to("../../elsewhere")
+    archive = b"".join(pack_folder(source, {}))
     download = land(archive, tmp_path / "made/copy", step=65536)
     assert census(tmp_path / "made/copy") == census(source)
     assert (download.size, download.skipped) == (1_200_010, {})
@@ -191,15 +195,45 @@ def test_a_copy_merges_into_what_is_there_and_names_what_it_left_out(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/kept").write_text("old")
     (tmp_path / "a/replaced").write_text("old")
-    archive = (
-        member("a/replaced") + member("null", tarfile.CHRTYPE) + member("etc", SYMLINK, "/etc")
-    )
-    assert set(land(archive + END, tmp_path).skipped) == {"null", "etc"}
+    archive = member("a/replaced") + member("null", tarfile.CHRTYPE) + member("a/./replaced")
+    assert set(land(archive + END, tmp_path).skipped) == {"null", "a/./replaced"}
     assert sorted(census(tmp_path)) == ["a", "a/kept", "a/replaced"]
     assert [(tmp_path / "a" / name).read_text() for name in ("kept", "replaced")] == [
         "old",
         "guest",
     ]
+
+
+def test_packing_names_what_it_leaves_out(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "file").touch()
+    skipped = {}
+    assert parse(b"".join(pack_folder(tmp_path, skipped)), 512) == [["file", b""]]
+    assert list(skipped) == ["pipe"]
+
+
+@pytest.mark.parametrize("way", ["out", "near", "own"])
+def test_a_later_copy_follows_no_link_of_a_guests_out(way):
+    with world() as (_, destination, outside):
+        land(
+            member("out", SYMLINK, str(outside)) + member("near", SYMLINK, "out") + END, destination
+        )
+        (destination / "own").symlink_to(destination / "near")
+        with pytest.raises(PermissionError, match="came from a sandbox"):
+            FileLanding(destination / way / "new", 0o644)
+        with pytest.raises(PermissionError, match="came from a sandbox"):
+            FolderLanding(destination / way)
+        assert list(census(outside)) == ["secret"]
+        # The control: without its mark it is followed, like any link of the user's.
+        os.utime(destination / "out", follow_symlinks=False)
+        land(member("new") + END, destination / way)
+        assert (outside / "new").exists()
+
+
+def test_where_a_link_cannot_be_marked_it_is_left_out_and_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(links, "CAN_MARK", False)
+    archive = member("out", SYMLINK, "/etc") + member("in", SYMLINK, "a") + END
+    assert (list(land(archive, tmp_path).skipped), list(census(tmp_path))) == (["out"], ["in"])
 
 
 def extended(body, kind=tarfile.XHDTYPE, size=None):
