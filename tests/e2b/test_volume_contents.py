@@ -2,12 +2,14 @@
 
 import io
 import random
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.e2b_clients.running import scenario
+from tests.support.installation import wait_for
 
 
 @pytest.fixture
@@ -97,15 +99,63 @@ def test_writes_at_once_all_land_and_leave_no_sandbox(http, installation):
     assert keepers.json()["sandboxes"] == []
 
 
-def test_a_reader_lets_others_read_but_not_write(http):
-    volume_id, request = new_volume(http)
+def read_as_stored(http, volume_id, path):
+    """Through a new reader, which gets the volume from the store."""
     mount = {"volume": volume_id, "path": "/data", "read_only": True}
-    reader = http.post("/v1/sandboxes", json={"volumes": [mount]}).json()["sandbox"]["id"]
-    assert request("GET", "path", "/").json()["type"] == "directory"
-    refused = request("PUT", "file", "/a", content=b"x")
-    assert refused.status_code == 409
-    assert reader in refused.json()["message"]
-    http.delete(f"/v1/sandboxes/{reader}").raise_for_status()
+    made = http.post("/v1/sandboxes", json={"volumes": [mount]}).raise_for_status()
+    url = f"/v1/sandboxes/{made.json()['sandbox']['id']}"
+    try:
+        return http.get(f"{url}/files/content", params={"path": f"/data{path}"}).content
+    finally:
+        http.delete(url).raise_for_status()
+
+
+def test_a_write_through_a_users_sandbox_is_stored_when_it_returns(http):
+    volume_id, request = new_volume(http)
+    made = http.post("/v1/sandboxes", json={"volumes": [{"volume": volume_id, "path": "/data"}]})
+    assert request("PUT", "file", "/a", content=b"kept").status_code == 201
+    assert read_as_stored(http, volume_id, "/a") == b"kept"
+    http.delete(f"/v1/sandboxes/{made.json()['sandbox']['id']}").raise_for_status()
+
+
+def test_a_write_is_stored_when_it_returns_though_another_goes_on(http, installation):
+    volume_id, request = new_volume(http)
+    finish = threading.Event()
+
+    def slowly():
+        yield b"sl"
+        finish.wait()
+        yield b"ow"
+
+    def write():
+        with installation.entered():
+            return request("PUT", "file", "/slow", content=slowly()).status_code
+
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(write)
+        try:
+            url = f"/v1/volumes/{volume_id}"
+            wait_for(lambda: http.get(url).json()["volume"].get("writer_id"), "its keeper")
+            assert request("PUT", "file", "/quick", content=b"quick").status_code == 201
+            assert read_as_stored(http, volume_id, "/quick") == b"quick"
+        finally:
+            finish.set()
+        assert slow.result() == 201
+
+
+def test_a_download_neither_blocks_a_write_nor_hides_it_from_later_reads(http):
+    volume_id, request = new_volume(http)
+    request("PUT", "file", "/big", content=bytes(24 << 20)).raise_for_status()
+    token = http.get(f"/volumes/{volume_id}").json()["token"]
+    url, headers = (
+        f"/volumecontent/{volume_id}/file?path=/big",
+        {"authorization": f"Bearer {token}"},
+    )
+    with http.stream("GET", url, headers=headers) as download:
+        assert request("PUT", "file", "/new", content=b"new").status_code == 201
+        assert http.get(f"/v1/volumes/{volume_id}").json()["volume"]["reader_ids"]
+        assert request("GET", "file", "/new").content == b"new"
+        assert len(download.read()) == 24 << 20
 
 
 def test_a_token_is_for_one_volume_and_dies_with_it(http):

@@ -1,8 +1,9 @@
-"""Finds a sandbox through which to reach a volume.
+"""Finds a sandbox through which to reach a volume, and stores what is written through it.
 
-A volume has one writer or many readers. If a sandbox has it for writing, that one is used.
-Otherwise a keeper is started: a sandbox with the volume, no network and no other purpose. Requests
-that overlap share it, and the last to leave deletes it, which saves and frees the volume.
+If a sandbox has the volume for writing, that one is used. Otherwise a keeper is started: a sandbox
+with the volume, no network and no other purpose. Requests that overlap share it, and the last to
+leave deletes it. A write ends only once the volume has been saved, and writes that overlap share
+that too.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from caisson_api.e2b.errors import E2bError
 from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.labels import KEEPER_LABEL
 from caisson_proto.api.v1 import sandbox_pb2 as pb
-from caisson_proto.api.v1.volume_pb2 import GetVolumeRequest, Volume
+from caisson_proto.api.v1.volume_pb2 import GetVolumeRequest, SaveVolumeRequest, Volume
 
 _MOUNT = "/volume"
 # A keeper ends by itself this long after its api has died.
@@ -40,7 +41,8 @@ class Place(NamedTuple):
 @dataclass
 class _Keeper:
     sandbox_id: str
-    writable: bool
+    # The volume's, from just before the keeper started.
+    revision: str
     renewal: asyncio.Task[None]
     users: int = 0
 
@@ -50,7 +52,12 @@ class _Turns:
     """What this process's requests for one volume share. It lasts only as long as they do."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    keeper: _Keeper | None = None
+    writer: _Keeper | None = None
+    reader: _Keeper | None = None
+    saving: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # How many writes have ended, and how many of those the last save began after.
+    written: int = 0
+    saved: int = 0
 
 
 _TURNS: WeakValueDictionary[str, _Turns] = WeakValueDictionary()
@@ -61,18 +68,27 @@ async def reach(relay: Relay, volume_id: str, writing: bool) -> AsyncIterator[Pl
     turns = _TURNS.setdefault(volume_id, _Turns())
     way = await _wait_for_way(relay, turns, volume_id, writing)
     try:
-        if isinstance(way, Place):
-            yield way
-            return
-        try:
-            yield Place(way.sandbox_id, _MOUNT)
-        finally:
-            await _leave(relay, turns, way)
+        yield way if isinstance(way, Place) else Place(way.sandbox_id, _MOUNT)
+        if writing:
+            await _save(relay, turns, volume_id)
     except CaissonError as error:
         # To the SDKs a 404 would mean that the path is missing.
         if error.reason == Reason.SANDBOX_NOT_FOUND:
             raise E2bError(409, "The sandbox that had the volume has ended. Try again.") from None
         raise
+    finally:
+        if isinstance(way, _Keeper):
+            await _leave(relay, turns, way)
+
+
+async def _save(relay: Relay, turns: _Turns, volume_id: str) -> None:
+    turns.written += 1
+    number = turns.written
+    async with turns.saving:
+        if turns.saved < number:
+            covered = turns.written
+            await relay.ask(SaveVolumeRequest(name=volume_id))
+            turns.saved = covered
 
 
 async def _wait_for_way(
@@ -81,12 +97,9 @@ async def _wait_for_way(
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         async with turns.lock:
-            way = turns.keeper or await _find_way(relay, volume_id, writing)
-            if isinstance(way, Place):
-                return way
-            turns.keeper = way
-            if way and (way.writable or not writing):
-                way.users += 1
+            if way := turns.writer or await _find_way(relay, turns, volume_id, writing):
+                if isinstance(way, _Keeper):
+                    way.users += 1
                 return way
         await asyncio.sleep(_RETRY_SECONDS)
     raise E2bError(
@@ -94,17 +107,29 @@ async def _wait_for_way(
     )
 
 
-async def _find_way(relay: Relay, volume_id: str, writing: bool) -> Place | _Keeper | None:
+async def _find_way(
+    relay: Relay, turns: _Turns, volume_id: str, writing: bool
+) -> Place | _Keeper | None:
     """None while the volume is about to change hands."""
     volume: Volume = (await relay.ask(GetVolumeRequest(name=volume_id))).volume
     # Another volume could have taken a deleted one's id as its name.
     if volume.id != volume_id:
         raise E2bError(404, "The volume has been deleted.")
-    holder_id = volume.writer_id or (writing and next(iter(volume.reader_ids), ""))
-    if not holder_id:
-        return await _start_keeper(relay, volume, writing)
+    if volume.writer_id and (place := await _in_writer(relay, volume)):
+        return place
+    if writing:
+        turns.writer = None if volume.writer_id else await _start_keeper(relay, volume, True)
+        return turns.writer
+    # A reader keeps the revision that it first saw, so an earlier one may lack a write.
+    if not turns.reader or turns.reader.revision != volume.revision:
+        turns.reader = await _start_keeper(relay, volume, False)
+    return turns.reader
+
+
+async def _in_writer(relay: Relay, volume: Volume) -> Place | None:
     try:
-        holder: pb.Sandbox = (await relay.ask(pb.GetSandboxRequest(sandbox_id=holder_id))).sandbox
+        request = pb.GetSandboxRequest(sandbox_id=volume.writer_id)
+        holder: pb.Sandbox = (await relay.ask(request)).sandbox
     except CaissonError as error:
         # It failed to start, or it is outside the caller's scope.
         if error.reason == Reason.SANDBOX_NOT_FOUND:
@@ -113,13 +138,8 @@ async def _find_way(relay: Relay, volume_id: str, writing: bool) -> Place | _Kee
     passing = (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_DELETED)
     if KEEPER_LABEL in holder.labels or holder.state in passing:
         return None
-    if not volume.writer_id:
-        raise E2bError(
-            409,
-            f"Sandbox {holder.id} has the volume read-only, and a volume has one writer or many "
-            "readers. Kill that sandbox first.",
-        )
-    folders = [mount.path for mount in holder.volumes if mount.volume == volume.name]
+    mounts = (mount for mount in holder.volumes if not (mount.private_copy or mount.read_only))
+    folders = [mount.path for mount in mounts if mount.volume == volume.name]
     if len(folders) > 1:
         raise E2bError(409, f"Sandbox {holder.id} has two volumes of this name. Kill it first.")
     return Place(holder.id, folders[0])
@@ -139,7 +159,7 @@ async def _start_keeper(relay: Relay, volume: Volume, writable: bool) -> _Keeper
         if error.reason == Reason.WRONG_STATE:
             return None
         raise
-    return _Keeper(sandbox_id, writable, asyncio.create_task(_renew(relay, sandbox_id)))
+    return _Keeper(sandbox_id, volume.revision, asyncio.create_task(_renew(relay, sandbox_id)))
 
 
 async def _renew(relay: Relay, sandbox_id: str) -> None:
@@ -153,6 +173,11 @@ async def _leave(relay: Relay, turns: _Turns, keeper: _Keeper) -> None:
     async with turns.lock:
         keeper.users -= 1
         if not keeper.users:
-            turns.keeper = None
+            if turns.writer is keeper:
+                turns.writer = None
+            if turns.reader is keeper:
+                turns.reader = None
             keeper.renewal.cancel()
-            await relay.ask(pb.DeleteSandboxRequest(sandbox_id=keeper.sandbox_id))
+            # What was acknowledged is stored already, and the lease ends a keeper that stays.
+            with suppress(CaissonError):
+                await relay.ask(pb.DeleteSandboxRequest(sandbox_id=keeper.sandbox_id))

@@ -148,7 +148,7 @@ async def download(call: Call) -> ASGIApp:
         exchange = Exchange(receive, send)
         async with reached as place:
             await files.download(call.relay, pb.ReadFileRequest(**place.at(path)), exchange)
-        # Only now, so that the volume is free by the time that the client goes on.
+        # Only now, so that a keeper is gone by the time that the client goes on.
         await exchange.write(BYTES, b"", more=False)
 
     return app
