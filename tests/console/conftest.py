@@ -33,7 +33,7 @@ def box(product):
 @pytest.fixture(scope="package")
 def tenants_box(product):
     """A second one, in a scope whose ceiling and rate a test may set. Leave it running."""
-    product.client.scopes.set("lab", budget=1000)
+    product.client.scopes.create("lab")
     return product.sandbox(scope="lab", labels={"job": "tenant"}, idle_pause="off")
 
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from caisson import Policy, Rule
 from tests.console.test_gateway import fetch
 from tests.console.visitor import SCREENSHOTS
-from tests.support.size import size
+from tests.support.size import only_full
 
 
 @pytest.fixture
@@ -42,6 +42,8 @@ def test_a_refusal_says_what_would_happen_now(product, admin):
         expect(failure).to_contain_text(re.compile(r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"))
         admin.page.screenshot(path=SCREENSHOTS / "refusals.png")
 
+        admin.fill("Search by host, path, secret or reason", "A.WILD")
+        expect(admin.row("expired.test").filter(has_text="https")).to_have_count(0)
         box.set_policy(allow=["*.wild.test"])
         expect(refusal(admin, "a.wild.test")).to_contain_text("Now allowed")
         expect(refusal(admin, "a.wild.test").get_by_role("button")).to_have_count(0)
@@ -73,6 +75,7 @@ def test_under_a_tightened_ceiling_rules_still_come_and_go(product, own, admin):
         product.client.scopes.set("lab", clear_ceiling=True)
 
 
+@only_full
 def test_old_records_are_found_and_the_newest_refusal_can_be_allowed(product, admin):
     with product.sandbox(allow=["api.test"]) as box:
         box.run("curl -s 'http://n[1-215].many.test/'")
@@ -85,9 +88,8 @@ def test_old_records_are_found_and_the_newest_refusal_can_be_allowed(product, ad
         admin.button("Newest first").click()
         expect(hosts.first).to_have_text("newest.test")
 
-        last = size(usual=450, full=2100)
-        box.run(f"curl -s -o /dev/null 'http://api.test/[1-{last}]'", check=True)
-        expect(admin.row(f"api.test/{last}")).to_be_visible()
+        box.run("curl -s 'http://api.test/[1-2100]' > /dev/null", check=True)
+        expect(admin.row("api.test/2100")).to_be_visible()
         expect(admin.main).to_contain_text("The newest 200 records.")
         admin.button("Show more").click()
         expect(admin.main.locator("tbody tr")).to_have_count(400)

@@ -3,6 +3,7 @@ import tarfile
 
 from playwright.sync_api import expect
 
+from caisson_scheduler.drift import WAITS_FOR_DISK
 from tests.console.visitor import SCREENSHOTS
 
 
@@ -118,3 +119,16 @@ def test_a_drop_brings_folders_and_goes_on_past_a_failure(box, admin, tmp_path):
         "app/main.pynotesempty",
         "main.py",
     ]
+
+
+def test_files_are_listed_while_a_sandbox_waits_for_disk_space(box, admin):
+    def as_waiting(route):
+        record = route.fetch().json()
+        record["sandbox"] |= {"state": "SANDBOX_STATE_PAUSED", "state_reason": WAITS_FOR_DISK}
+        route.fulfill(json=record)
+
+    box.files.write("bulky", "")
+    with admin.intercepting(f"**/v1/sandboxes/{box.id}", as_waiting):
+        admin.go(f"sandboxes/{box.id}/files")
+        expect(admin.main).to_contain_text(WAITS_FOR_DISK)
+        expect(admin.button("Delete bulky")).to_be_visible()

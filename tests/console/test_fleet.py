@@ -21,7 +21,7 @@ def test_templates_are_listed_and_prepared(product, box, admin):
 
 def test_a_failed_build_says_so_and_its_row_means_its_own_template(product, admin):
     """Builds that are never started make the two templates, which spares two boots."""
-    product.client.scopes.set("shop", budget=10)
+    product.client.scopes.create("shop")
     http = product.installation.http
     own, shops = (
         http.post("/v1/builds", json={"template": "app", "scope": scope}).json()["build"]

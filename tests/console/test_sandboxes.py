@@ -65,6 +65,10 @@ def test_create_snapshot_fork_roll_back_and_delete(product, admin):
     for text, level in ((parent.id, "1"), ("clean", "2"), (fork.id, "2")):
         expect(admin.row(text)).to_have_attribute("aria-level", level)
     assert fork.files.read_text("note") == "after"
+    fork.files.write("note", "the fork's")
+    admin.choose(f"Roll back to the start of {fork.id}")
+    admin.answer("Roll back")
+    assert fork.files.read_text("note") == "after"
     admin.choose(f"Delete {fork.id}")
     admin.answer("Delete")
     expect(admin.row(fork.id)).to_have_count(0)

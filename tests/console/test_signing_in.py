@@ -63,6 +63,7 @@ def test_a_reader_is_offered_no_change(product, box, stranger):
 
 
 def test_a_tenant_sees_its_quota_and_nothing_of_others(product, box, stranger):
+    product.client.scopes.create("acme")
     product.client.quotas.set("acme", sandboxes=7)
     stranger.sign_in(product.client.keys.create(role="admin", scope="acme").token)
     expect(stranger.main).to_contain_text("No sandboxes yet")
@@ -77,7 +78,7 @@ def test_a_tenant_sees_its_quota_and_nothing_of_others(product, box, stranger):
 
 def test_a_scope_sees_the_quota_and_the_secrets_that_reach_it_from_above(product, stranger):
     for path in ("firm", "firm/ci"):
-        product.client.scopes.set(path, budget=10)
+        product.client.scopes.create(path)
     product.client.quotas.set("firm", memory="10.5G")
     for name, shared in (("FOR_ALL", True), ("OWN", False)):
         product.client.secrets.set(name, "a-value", hosts=["api.test"], scope="firm", shared=shared)

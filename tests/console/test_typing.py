@@ -72,6 +72,12 @@ def test_keys_typed_at_a_paused_sandbox_stop_the_later_ones(box, shell):
     shell.page.keyboard.type("# ")
     box.resume()
     expect(shell.card("Terminal")).to_contain_text("Input has stopped")
+    shell.leave_terminal()
+    shell.press("g", "s")
+    shell.choose(shell.link(box.id))
+    expect(shell.card("History")).to_be_visible()
+    shell.press("2")
+    shell.choose("Type again")
 
 
 def test_an_agent_that_keeps_no_count_is_never_sent_a_key_twice(box, shell):
@@ -88,3 +94,4 @@ def test_an_agent_that_keeps_no_count_is_never_sent_a_key_twice(box, shell):
         shell.page.keyboard.type("x")
         expect(shell.card("Terminal")).to_contain_text("Input has stopped")
     assert sent == [{"data": "eA=="}]
+    shell.choose("Type again")

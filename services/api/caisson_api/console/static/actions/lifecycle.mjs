@@ -37,7 +37,9 @@ const askSnapshot = ({ id }) =>
 const askFork = ({ id }) =>
   ask({
     title: `Fork ${id}`,
-    text: "Each copy has its memory, processes, disk, policy and secrets.",
+    text:
+      "Each fork has its memory, processes, disk, policy and secrets, and a private copy of any " +
+      "volume that it writes. A fork's ports are private.",
     body: field("copies", "Copies", { type: "number", min: 1, max: 100, value: 1, required: true }),
     verb: "Fork",
     async submit({ copies }, _, idempotency_key) {
@@ -94,13 +96,24 @@ function SnapshotsThatStay({ id }) {
 export const askRollback = (id, snapshot) =>
   ask({
     title: `Roll ${id} back to ${snapshot.name || snapshot.id}?`,
-    text: "All that it has done since that snapshot is lost.",
+    text: "All that it has done since that snapshot is lost, on the snapshot's volumes too.",
     verb: "Roll back",
     danger: true,
     async submit(_, __, idempotency_key) {
       await move(id, "rollback", { snapshot: snapshot.id, idempotency_key });
       return `Rolled ${id} back.`;
     },
+  });
+
+/** Only for a sandbox with no snapshot of its own, which the API would otherwise choose. */
+export const askRollbackToStart = (id) =>
+  ask({
+    title: `Roll ${id} back to its start?`,
+    text: "All that it has done since it was made is lost.",
+    verb: "Roll back",
+    danger: true,
+    submit: (_, __, idempotency_key) =>
+      move(id, "rollback", { idempotency_key }).then(() => `Rolled ${id} back.`),
   });
 
 const askPort = ({ id }) =>

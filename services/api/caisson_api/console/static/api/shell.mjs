@@ -1,18 +1,23 @@
 // This tab's shell in a sandbox. It outlives the page, which finds it again by its tag.
 
+import { bytes } from "../logic/format.mjs";
 import { fromBase64 } from "../logic/text.mjs";
 import { call, get, randomName, stream, v1 } from "./calls.mjs";
 import { Input } from "./input.mjs";
 
 const SIGKILL = 9;
 const REPLAY_BYTES = 256 * 1024;
+// A frozen tab must not hold its shell up.
+const STALL_MILLISECONDS = 10_000;
 const COMMAND = {
   argv: ["/bin/sh", "-c", "test -x /bin/bash && exec /bin/bash -l; exec /bin/sh -l"],
   // A forgotten shell would keep its sandbox from ever being idle. Its children get neither name.
   env: { PROMPT_COMMAND: "export -n PROMPT_COMMAND; : ${TMOUT=1800}" },
   open_stdin: true,
-  drop_unattended_output: true,
 };
+
+// Keys may still be on their way when the terminal is left and opened again.
+const inputs = new Map();
 
 /** A fork has a copy of its parent's shell, which still goes by the parent's name. */
 function ownTag(sandboxId) {
@@ -22,7 +27,7 @@ function ownTag(sandboxId) {
 }
 
 export class Shell {
-  input = new Input();
+  input;
   #sandboxId;
   #pid = 0;
   #offset = 0;
@@ -33,6 +38,8 @@ export class Shell {
 
   constructor(sandboxId) {
     this.#sandboxId = sandboxId;
+    if (!inputs.has(sandboxId)) inputs.set(sandboxId, new Input());
+    this.input = inputs.get(sandboxId);
   }
 
   /** Finds or starts the shell. True if its output does not go on from what was last shown. */
@@ -70,9 +77,13 @@ export class Shell {
 
   /** Awaits `show(bytes, old)` for all the output, and gives the exit. */
   async follow(show, signal) {
-    const options = { query: { offset: this.#offset }, signal };
+    const options = { query: { offset: this.#offset, stall_ms: STALL_MILLISECONDS }, signal };
     for await (const { event } of stream("GET", this.#path("events"), options)) {
       if (event.exited) return event.exited;
+      if (event.skipped) {
+        this.#offset = Number(event.offset);
+        await show(new TextEncoder().encode(`\r\n[${bytes(event.skipped)} of output was cut]\r\n`));
+      }
       if (event.stdout === undefined) continue;
       const old = this.#offset < this.#backlog;
       this.#offset = Number(event.offset);

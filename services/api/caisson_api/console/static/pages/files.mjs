@@ -33,13 +33,17 @@ import { h, tags } from "../ui/tags.mjs";
 const { a, div, img, input, nav, pre, span, td, tr } = tags;
 const MOST_ENTRIES = 5000;
 const MOST_ROWS = 500;
+const DISK_FULL = "disk is nearly full";
 const TEXT_BYTES = 256 * 1024;
 const PICTURE_BYTES = 8 * 2 ** 20;
 
 const href = (id, path) => sandboxHref(id, "files", { path });
 
 export function FilesTab({ sandbox, path }) {
-  if (sandbox.state === "SANDBOX_STATE_RUNNING") return h(Browser, { sandbox, path });
+  // One that waits for disk space still lists and deletes files, which is how to make room.
+  const waits =
+    sandbox.state === "SANDBOX_STATE_PAUSED" && sandbox.state_reason.includes(DISK_FULL);
+  if (sandbox.state === "SANDBOX_STATE_RUNNING" || waits) return h(Browser, { sandbox, path });
   const title = `The sandbox is ${format.choice(sandbox.state)}`;
   const wake = actions(lifecycleActions(sandbox, { slot: "wake" }));
   return div({ class: "card" }, empty(title, "Files can be read only while it runs.", wake));

@@ -10,6 +10,7 @@ import { h, tags } from "../ui/tags.mjs";
 
 const { div, li, ol, span } = tags;
 const MOST_EVENTS = 50;
+const TROUBLES = ["lost", "out_of_memory"];
 const TIMERS = [
   ["idle_pause_seconds", "Pauses after % idle"],
   ["idle_suspend_seconds", "Suspends after % idle"],
@@ -84,7 +85,11 @@ function History({ id }) {
   const entry = ({ sequence, kind, detail, time }) =>
     li(
       { key: sequence },
-      span(kind.replaceAll("_", " "), detail && muted(` ${detail}`)),
+      span(
+        { class: TROUBLES.includes(kind) ? "bad" : "" },
+        kind.replaceAll("_", " "),
+        detail && muted(` ${detail}`),
+      ),
       muted(when(time)),
     );
   return card(

@@ -90,7 +90,7 @@ function row(secret) {
     td(
       own(may("admin")) &&
         actions(
-          tool(shared ? "Stop sharing" : "Share", "fork", askShare),
+          tool(shared ? "Stop sharing" : "Share", "share", askShare),
           tool("Rotate", "key", askRotate),
           tool("Edit", "edit", askSet),
           tool("Delete", "trash", askDelete, "risky"),

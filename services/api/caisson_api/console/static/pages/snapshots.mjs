@@ -1,7 +1,7 @@
 // The tree of snapshots and forks.
 
 import { askCreate } from "../actions/create.mjs";
-import { askRollback, lifecycleActions } from "../actions/lifecycle.mjs";
+import { askRollback, askRollbackToStart, lifecycleActions } from "../actions/lifecycle.mjs";
 import { call, list, v1 } from "../api/calls.mjs";
 import { useLive } from "../api/live.mjs";
 import { may } from "../api/session.mjs";
@@ -111,9 +111,19 @@ const tree = (rows, currentId) =>
     ),
   );
 
-function sandboxRow({ id, sandbox }) {
+function sandboxRow({ id, sandbox, parent }) {
   if (!sandbox) return div({ class: "about" }, mono(id), badge("no record"));
   const origin = sandbox.parent_id ? "forked " : `from ${sandbox.template_name}, `;
+  const hasStart =
+    parent &&
+    !sandbox.last_snapshot_id &&
+    ["running", "paused", "suspended"].includes(format.choice(sandbox.state));
+  const toStart = {
+    name: "Roll back to the start",
+    about: `of ${id}`,
+    symbol: "undo",
+    compact: true,
+  };
   return [
     div(
       { class: "about" },
@@ -122,7 +132,10 @@ function sandboxRow({ id, sandbox }) {
       span({ class: "aside" }, origin, when(sandbox.create_time)),
       chips(labelsOf(sandbox).slice(0, 2), ""),
     ),
-    actions(lifecycleActions(sandbox, { compact: true })),
+    actions(
+      hasStart && may("use") && action({ ...toStart, run: () => askRollbackToStart(id) }),
+      lifecycleActions(sandbox, { compact: true }),
+    ),
   ];
 }
 

@@ -84,7 +84,7 @@ function Terminal({ sandbox, shown }) {
     }
     if (stopped && !ended) {
       return [
-        `Input has stopped, and some keys may not have arrived. ${stopped} Check the line.`,
+        `Input has stopped. Check the line, as some keys may not have arrived. ${stopped}`,
         action({ slot: "input", name: "Type again", run: () => shell.input.resume() }),
       ];
     }

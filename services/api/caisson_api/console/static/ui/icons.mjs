@@ -24,6 +24,8 @@ const STROKES = {
   play: "M4.5 2.5v11L13 8z",
   plus: "M8 3v10M3 8h10",
   server: "M2 2.5h12V7H2zM2 9h12v4.5H2zM4.5 4.8h.1M4.5 11.3h.1",
+  share:
+    "M6 3a2.2 2.2 0 1 0 .01 0M1.5 13.5a4.5 4 0 0 1 9 0M10.5 3.2a2.2 2.2 0 0 1 0 4M12 9.8a4 4 0 0 1 2.5 3.7",
   terminal: "M1.5 2.5h13v11h-13zM4.5 6l2 2-2 2M8.5 10.5h3",
   theme: "M8 2a6 6 0 1 0 .01 0M8 2v12M8 5h5M8 8h6M8 11h5",
   trash: "M2.5 4h11M6 4V2h4v2M4 4l.5 10h7L12 4M6.7 7v4M9.3 7v4",
