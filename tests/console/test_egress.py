@@ -50,15 +50,15 @@ def test_a_refusal_says_what_would_happen_now(product, admin):
 
 
 def test_one_rule_allows_another_port_and_rules_narrow_and_deny(own, admin):
-    fetch(own, "https://docs.test:8443/")
-    admin.choose("Choose a port or paths docs.test")
+    fetch(own, "https://notes.test:8443/")
+    admin.choose("Choose a port or paths notes.test")
     admin.answer("Add", {"Port": "8443", "Methods": "get", "Path prefixes": "/open"})
-    expect(refusal(admin, "docs.test")).to_contain_text("Now allowed")
+    expect(refusal(admin, "notes.test")).to_contain_text("Now allowed")
     admin.choose("Add a rule")
     admin.page.get_by_label("Effect").select_option("Deny")
-    admin.answer("Add", {"Host": "docs.test", "Path prefixes": "/open/not"})
+    admin.answer("Add", {"Host": "notes.test", "Path prefixes": "/open/not"})
     paths = ("open/a", "open/not", "shut")
-    assert [fetch(own, f"https://docs.test:8443/{each}") for each in paths] == ["200", "403", "403"]
+    assert [fetch(own, f"https://notes.test:8443/{each}") for each in paths] == ["200", "403", "403"]
 
 
 def test_under_a_tightened_ceiling_rules_still_come_and_go(product, own, admin):

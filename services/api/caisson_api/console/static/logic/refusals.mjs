@@ -10,8 +10,10 @@ const WEB_PORTS = new Map([
 ]);
 
 /** A rule for the record's one host, and a URL that it covers. Null if no rule would help. */
-export function remedy({ kind, outcome, protocol, host, port, method, path, reason }) {
+export function remedy({ kind, action, outcome, protocol, host, port, method, path, reason }) {
   if (outcome !== "AUDIT_OUTCOME_DENIED" || !NAME.test(host)) return null;
+  // A summary of removed records stands for no one request.
+  if (action) return null;
   // Without its dot, a host called `github` would stand for that whole profile.
   const name = host.includes(".") ? host : `${host}.`;
   if (kind === "AUDIT_KIND_DNS") {
