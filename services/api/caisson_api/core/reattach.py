@@ -1,4 +1,8 @@
-"""Follows a command through a suspend, by attaching to it again where its stream was cut."""
+"""Follows a started command through a suspend, by attaching to it where its stream was cut.
+
+A caller who attached does that itself, once it reads on. Its stream may be open and unread, and
+must then not wake the sandbox.
+"""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -9,35 +13,30 @@ from caisson_proto.api.v1 import process_pb2 as pb
 
 
 def follows_command(request: object) -> bool:
-    if isinstance(request, pb.StartProcessRequest):
-        return not request.detach
-    return isinstance(request, pb.AttachProcessRequest)
+    return isinstance(request, pb.StartProcessRequest) and not request.detach
 
 
 async def reattaching(
-    request: pb.StartProcessRequest | pb.AttachProcessRequest,
-    open_stream: Callable[[Any], AsyncGenerator[Any, None]],
-) -> AsyncGenerator[Any, None]:
+    start: pb.StartProcessRequest, open_stream: Callable[[Any], AsyncGenerator[Any, None]]
+) -> AsyncGenerator[pb.StartProcessResponse, None]:
     """Only after a stream that had begun, so that a worker which is away ends the call."""
-    starts = isinstance(request, pb.StartProcessRequest)
-    kind = pb.StartProcessResponse if starts else pb.AttachProcessResponse
-    again = pb.AttachProcessRequest(sandbox_id=request.sandbox_id, stall_ms=request.stall_ms)
+    again = pb.AttachProcessRequest(sandbox_id=start.sandbox_id, stall_ms=start.stall_ms)
+    first = True
     while True:
-        last = None
+        event = None
         try:
-            async with aclosing(open_stream(request)) as responses:
+            async with aclosing(open_stream(start if first else again)) as responses:
                 async for response in responses:
-                    last = event = response.event
-                    again.offset = event.offset
-                    if not event.HasField("started"):
-                        yield response if isinstance(response, kind) else kind(event=event)
-                    elif request is not again:
-                        again.pid = event.started
+                    event = response.event
+                    again.pid, again.offset = again.pid or event.started, event.offset
+                    if first:
                         yield response
+                    elif not event.HasField("started"):
+                        yield pb.StartProcessResponse(event=event)
             return
         except CaissonError as error:
-            if error.reason != Reason.NOT_RESIDENT or last is None:
+            if error.reason != Reason.NOT_RESIDENT or event is None:
                 raise
-            if last.HasField("exited"):
+            if event.HasField("exited"):
                 return
-        request = again
+        first = False
