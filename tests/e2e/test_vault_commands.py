@@ -29,7 +29,14 @@ def test_a_secret_is_set_rotated_and_revoked_and_never_shown(installation, scope
     results = [cli("secret", "set", "TOKEN", *binding, *limits, *where, input=f"{VALUE}\n")]
     results.append(cli("secret", "rotate", "TOKEN", *where, input=f"{VALUE}-2"))
     results.append(cli("secret", "ls", *where))
-    assert results[-1].stdout.split()[6:] == ["TOKEN", scope, "api.example.com", "10/min", "0/0"]
+    assert results[-1].stdout.split()[6:] == [
+        "TOKEN",
+        scope,
+        "api.example.com",
+        "10/min",
+        "0/0",
+        "-",
+    ]
     results.append(cli("secret", "inspect", "TOKEN", "--json", *where))
     found = json.loads(results[-1].stdout)
     assert (found["version"], found["binding"]["methods"]) == (2, ["GET", "POST"])
