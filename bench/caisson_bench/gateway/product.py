@@ -76,9 +76,10 @@ class Gateway:
     def audited_uses(self) -> int:
         audit = audit_pb2_grpc.AuditServiceStub(self._vault)
         return sum(
-            record.outcome == audit_pb2.AUDIT_OUTCOME_ALLOWED and _SECRET in record.secrets
+            record.count or 1
             for batch in audit.ReadAudit(audit_pb2.ReadAuditRequest(), metadata=_ADMIN)
             for record in batch.records
+            if record.outcome == audit_pb2.AUDIT_OUTCOME_ALLOWED and _SECRET in record.secrets
         )
 
     def resident_bytes(self) -> int:

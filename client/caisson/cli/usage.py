@@ -1,31 +1,16 @@
 """`usage`."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 
 import click
 
-from caisson import units
 from caisson._sync.client import Client
-from caisson.cli import options, output
-from caisson.errors import InvalidArgumentError
+from caisson.cli import options, output, vault_options
 from caisson.usage_records import ScopeUsage
 
 _HEADERS = ["SCOPE", "SANDBOXES", "CPUS", "MEMORY", "STORAGE"]
 _HEADERS += ["CREATED", "CPU HOURS", "MEMORY GIB-HOURS", "STORAGE GIB-HOURS"]
-
-
-def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text)
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except ValueError:
-        try:
-            return datetime.now(UTC) - timedelta(seconds=units.seconds(text))
-        except InvalidArgumentError:
-            raise click.BadParameter("write a time such as 2026-01-31, or an age: 7d") from None
 
 
 def holdings_text(found: ScopeUsage) -> list[str]:
@@ -55,8 +40,8 @@ def _row(found: ScopeUsage) -> list[object]:
 
 @click.command()
 @options.scope
-@click.option("--since", metavar="TIME", callback=_moment, help="A time in UTC, or an age: 7d.")
-@click.option("--until", metavar="TIME", callback=_moment, help="Likewise. The default is now.")
+@vault_options.since
+@vault_options.until
 @output.json_option
 def usage(scope: str | None, since: datetime | None, until: datetime | None, as_json: bool) -> None:
     """Show what scopes hold now against their quotas, and what they have used.
