@@ -15,9 +15,7 @@ PIECE_BYTES = 256 * 1024
 _GZIP = 16 + zlib.MAX_WBITS
 # A path of the greatest length, with every byte escaped.
 _MAX_HEADER_BYTES = 16 * 1024
-_QUOTED_NAME = re.compile(
-    r';\s*filename="(.*?)"\s*(?:;\s*[\w*-]+=.*)?\Z', re.IGNORECASE | re.DOTALL
-)
+_QUOTED_NAME = re.compile(r'(.*?)"\s*(?:;\s*[\w*-]+=.*)?', re.DOTALL)
 _HTML_ESCAPE = re.compile(r"%(22|0A|0D)")
 _HTTPX_ESCAPE = re.compile(r'%(22|0A|0D|09)|\\([\\"])')
 
@@ -45,7 +43,7 @@ def file_name(disposition: str, boundary: bytes) -> str:
     JavaScript and curl follow HTML, and begin a boundary with dashes. Python's httpx and Go begin
     it with a digit or a letter, and escape backslashes too.
     """
-    if not (quoted := _QUOTED_NAME.search(disposition)):
+    if not (quoted := _QUOTED_NAME.fullmatch(disposition.partition('filename="')[2])):
         return parse_options_header(disposition)[1].get(b"filename", b"").decode("latin-1")
     escape = _HTML_ESCAPE if boundary.startswith(b"-") else _HTTPX_ESCAPE
     return escape.sub(lambda found: chr(int(found[1], 16)) if found[1] else found[2], quoted[1])
