@@ -114,7 +114,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has {{ $value | humanize1024 }}B of disk left."
-          description: Below vmm.disk_reserve_mib no sandbox starts, and one that writes is stopped.
+          description: Below vmm.disk_reserve_mib no sandbox starts, and the one that fills the disk is paused.
 
       - alert: CaissonStoreFailing
         expr: >-

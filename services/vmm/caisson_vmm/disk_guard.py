@@ -32,6 +32,7 @@ _SURVEY_SECONDS = 10
 _URGENT_SURVEY_SECONDS = 2
 # After so many surveys that a write has overtaken, the guest's commands are stopped for one.
 _MAX_MISSES = 6
+_BYTES_IN_A_STEP = 2 << 30
 
 
 @dataclass
@@ -76,13 +77,18 @@ class DiskGuard:
         with suppress(OSError):
             self._copies_on_write = has_reflinks(folder)
         self._size_of = _written if self._copies_on_write else _allocated
-        self._uncommitted = 0
+        # How far the file system's own count may be behind.
+        self._unseen_limit = 0
+        self._released = 0
+        self._free_at_commit = shutil.disk_usage(folder).free
 
     def close(self) -> None:
         self._ballast.release()
 
     async def watch(self) -> None:
         """Waits for nothing, so that no slow guest or disk can hold it up."""
+        if shutil.disk_usage(self._folder).free >= self._levels.reserve + self._unseen_limit:
+            return
         if (free := self._free()) >= self._levels.reserve:
             return
         uses = {machine: self._use(machine) for machine in self._live()}
@@ -95,7 +101,7 @@ class DiskGuard:
             if machine.must_halt:
                 self._start(machine, Machine.halt)
         if free < self._levels.low:
-            self._uncommitted += self._ballast.release()
+            self._released += self._ballast.release()
 
     async def step(self) -> None:
         live = self._live()
@@ -125,7 +131,13 @@ class DiskGuard:
             await self._ballast.take()
 
     def _free(self) -> int:
-        return shutil.disk_usage(self._folder).free
+        """btrfs counts writes against its free space only at a commit, up to 30 seconds later."""
+        free = shutil.disk_usage(self._folder).free
+        if not self._copies_on_write:
+            return free
+        unseen = sum(max(_written(m) - each.committed, 0) for m, each in self._accounts.items())
+        self._unseen_limit = unseen + _BYTES_IN_A_STEP
+        return max(min(free, max(free, self._free_at_commit) - unseen), 0)
 
     def _live(self) -> list[Machine]:
         if self._machines.frozen:
@@ -194,11 +206,13 @@ class DiskGuard:
                 await machine.stop_waiting()
 
     async def _commit_if_it_matters(self, sizes: dict[Machine, int]) -> None:
-        """btrfs counts writes against its free space only at a commit, up to 30 seconds later."""
-        changes = (abs(size - self._account(m).committed) for m, size in sizes.items())
-        unseen = self._uncommitted + sum(changes)
-        if unseen >= max(NOTABLE_BYTES, self._free() - self._levels.reserve):
-            self._uncommitted = 0
+        """Before an estimate, which takes each overwrite for growth, could pause a sandbox."""
+        free = shutil.disk_usage(self._folder).free
+        changes = [abs(size - self._account(m).committed) for m, size in sizes.items()]
+        doubt = self._released + abs(free - self._free_at_commit) + sum(changes)
+        if doubt >= max(NOTABLE_BYTES, (free - self._levels.reserve) // 2):
+            self._released = 0
+            await run("sync", "--file-system", self._folder)
+            self._free_at_commit = shutil.disk_usage(self._folder).free
             for machine, size in sizes.items():
                 self._account(machine).committed = size
-            await run("sync", "--file-system", self._folder)

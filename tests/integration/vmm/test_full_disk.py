@@ -1,13 +1,17 @@
 """Sandboxes on a worker whose disk runs short, by their own doing or by someone else's."""
 
+import os
 import shutil
 from contextlib import suppress
 
 import pytest
 
 from caisson import Client, Sandbox, errors
+from caisson_vmm import layout
+from tests.integration.vmm.test_disks import is_shared
 from tests.support.filesystem import fill, on_filesystem
 from tests.support.installation import Installation, wait_for
+from tests.support.size import size
 
 MIB = 1 << 20
 SETTINGS = {
@@ -28,54 +32,97 @@ def await_state(box, state):
     wait_for(lambda: box.refresh().state == state, f"the state {state}")
 
 
-def a_hog_is_paused_and_goes_on_once_it_is_tidied(folder, hog, neighbour):
-    fill(folder, leave_mib=256 + 70)
-    filler = hog.processes.start("exec cat /dev/zero > big")
+def connect_through_e2b(caisson, box):
+    return caisson.http.post(f"/sandboxes/{box.id}/connect", json={"timeout": 3600})
+
+
+def a_save_that_does_not_fit_changes_nothing(folder, box):
+    box.snapshot()
+    written = box.run("head -c 40M /dev/urandom > /dev/shm/x; cksum /dev/shm/x").stdout
+    # There is room for some of it, above the half of the reserve that is kept.
+    filler = fill(folder, leave_mib=128 + 16)
+    with pytest.raises(errors.DiskFullError, match="disk is full"):
+        box.suspend()
+    for call in (box.rollback, lambda: Sandbox.create(client=box.client)):
+        with pytest.raises(errors.DiskFullError):
+            call()
+    assert box.refresh().state == "running"
+    assert box.run("cksum /dev/shm/x; rm /dev/shm/x").stdout == written
+    filler.unlink()
+
+
+def a_hog_is_paused_and_goes_on_once_it_is_tidied(caisson, folder, hog, neighbour):
+    filler = fill(folder, leave_mib=256 + 70)
+    writer = hog.processes.start("exec dd if=/dev/zero of=/data/big bs=1M oflag=direct")
     await_state(hog, "paused")
     assert "disk is nearly full" in hog.info.state_reason
     for call in (hog.resume, lambda: hog.run("true")):
         with pytest.raises(errors.DiskFullError, match="goes on when there is room"):
             call()
+    assert caisson.http.get(f"/sandboxes/{hog.id}").json()["state"] == "paused"
+    assert "goes on when there is room" in connect_through_e2b(caisson, hog).json()["message"]
     neighbour.run("head -c 12M /dev/zero > modest; sync", check=True)
     assert (hog.refresh().state, neighbour.refresh().state) == ("paused", "running")
 
-    assert "big" in [entry.name for entry in hog.files.list(".")]
-    filler.kill()
-    hog.files.remove("big")
+    assert [entry.name for entry in hog.files.list("/data")] == ["big"]
+    hog.files.remove("/data/big")
+    writer.kill()
     await_state(hog, "running")
     assert shutil.disk_usage(folder).free > 256 * MIB
-    (folder / "filler").unlink()
+    events = [(each.kind, "disk" in each.detail) for each in hog.events()]
+    assert ("paused", True) in events and events[-1] == ("resumed", True)
+    filler.unlink()
 
 
-def no_write_fails_when_someone_else_takes_the_last_byte(caisson, folder, writer, other):
+def take_the_last_byte(folder):
+    filler = fill(folder, leave_mib=2)
+    with open(filler, "ab", 0) as file, suppress(OSError):
+        while True:
+            file.write(bytes(4096))
+    return filler
+
+
+def no_write_fails_when_someone_else_fills_the_disk(caisson, folder, writer, other, guarded):
+    writer.run("rm -f log enough")
     logger = writer.processes.start(["python3", "-c", LOGGER])
     wait_for(lambda: writer.files.exists("log"), "the first write")
-    # With no guard, as between two of its checks.
-    with caisson.killed("vmm"):
-        fill(folder, leave_mib=0)
-        with open(folder / "filler", "ab", 0) as file, suppress(OSError):
-            while True:
-                file.write(bytes(4096))
-        assert shutil.disk_usage(folder).free == 0
+    if guarded:
+        filler = fill(folder, leave_mib=0)
+    else:
+        with caisson.killed("vmm"):
+            filler = take_the_last_byte(folder)
     for box in (writer, other):
         await_state(box, "paused")
     with pytest.raises(errors.DiskFullError):
         writer.run("true")
     other.pause()
-    (folder / "filler").unlink()
+    filler.unlink()
+    os.sync()
     await_state(writer, "running")
     writer.files.write("enough", "")
-    assert writer.processes.attach(logger.pid).wait().exit_code == 0
+    assert logger.wait().exit_code == 0
     assert "error" not in writer.run("dmesg | grep -i 'vdc\\|ext4'", user="root").stdout
     assert other.refresh().state == "paused"
+    other.resume()
 
 
-def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path):
+@pytest.mark.parametrize("kind", size(usual=["btrfs"], full=["btrfs", "ext4"]))
+def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
     def check(folder):
+        # The database is on the same disk, as it is by default.
         with Installation(SETTINGS, parent=folder) as caisson:
+            database = caisson.pid("postgres")
             client = Client(caisson.url, caisson.api_key)
-            first, second = (Sandbox.create(client=client) for _ in range(2))
-            a_hog_is_paused_and_goes_on_once_it_is_tidied(folder, first, second)
-            no_write_fails_when_someone_else_takes_the_last_byte(caisson, folder, first, second)
+            box = Sandbox.create(client=client)
+            volumes = {"/data": client.volumes.create("data", size=1024)}
+            hog = Sandbox.create(volumes=volumes, client=client)
+            disk = layout.machines_folder(caisson.home) / box.id / layout.DISK
+            assert is_shared(disk) == (kind == "btrfs")
+            a_save_that_does_not_fit_changes_nothing(folder, box)
+            a_hog_is_paused_and_goes_on_once_it_is_tidied(caisson, folder, hog, box)
+            assert caisson.pid("postgres") == database
+            for guarded in size(usual=[True], full=[True, False]):
+                no_write_fails_when_someone_else_fills_the_disk(caisson, folder, box, hog, guarded)
+            box.suspend()
 
-    on_filesystem(tmp_path, "ext4", 4096, check)
+    on_filesystem(tmp_path, kind, 4096, check)
