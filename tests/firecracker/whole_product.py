@@ -91,8 +91,12 @@ def test_the_gateway_attaches_a_secret_and_refuses_other_names(world, box):
 def test_a_process_lives_through_pause_suspend_and_a_killed_vmm(world, box):
     process = box.processes.start(["bash", "-c", "read a; read b; echo $a$b"], open_stdin=True)
     process.send("kept \n")
+    disk = world.installation.home.state("vmm") / "machines" / box.id / "disk"
+    output(box, "head -c 4M /dev/zero > gone; sync; rm gone")
+    held = disk.stat().st_blocks * 512
     box.pause()
     assert box.info.state == "paused"
+    assert disk.stat().st_blocks * 512 < held - (3 << 20)
     box.resume()
 
     before = vmm_of(world, box)

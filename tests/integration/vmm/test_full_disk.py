@@ -87,7 +87,7 @@ def no_write_fails_when_someone_else_fills_the_disk(caisson, folder, writer, oth
     logger = writer.processes.start(["python3", "-c", LOGGER])
     wait_for(lambda: writer.files.exists("log"), "the first write")
     if guarded:
-        filler = fill(folder, leave_mib=0)
+        filler = fill(folder, leave_mib=8)
     else:
         with caisson.killed("vmm"):
             filler = take_the_last_byte(folder)
@@ -121,7 +121,8 @@ def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
             a_save_that_does_not_fit_changes_nothing(folder, box)
             a_hog_is_paused_and_goes_on_once_it_is_tidied(caisson, folder, hog, box)
             assert caisson.pid("postgres") == database
-            for guarded in size(usual=[True], full=[True, False]):
+            # On btrfs the database, which records the pause, cannot write without the ballast.
+            for guarded in [True] if kind == "btrfs" else [True, False]:
                 no_write_fails_when_someone_else_fills_the_disk(caisson, folder, box, hog, guarded)
             box.suspend()
 
