@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from caisson_guest import accounts
 from caisson_guest.errors import AgentError
-from caisson_guest.files import content, description
+from caisson_guest.files import content, description, writing
 from caisson_guest.processes import spawn
 from caisson_guest.processes.table import ProcessTable
 from caisson_guest.threads import BlockingCall
-from caisson_proto.api.v1 import process_pb2
+from caisson_proto.api.v1 import file_pb2, process_pb2
 
 # In memory, since whatever is written to the disk is copied for each sandbox.
 _FILE = "/dev/shm/.caisson-prime"
@@ -35,8 +35,7 @@ async def _run(table: ProcessTable, *argv: str) -> None:
 def _use_file() -> None:
     names = accounts.current()
     with accounts.acting_as(names.find("")):
-        with content.overwriting(_FILE, None) as file:
-            file.write(b"\n")
+        writing.write(_FILE, writing.Upload(file_pb2.WriteFileRequest(), [b"\n"]))
         try:
             description.describe(_FILE, os.lstat(_FILE), names)
             b"".join(content.read(_FILE))

@@ -155,10 +155,11 @@ def test_cp(cli, box, tmp_path):
     (tmp_path / "project/src/main.py").write_text("code")
     cli("cp", tmp_path / "project", f"{box}:")
     cli("cp", "-", f"{box}:project/piped", input="piped")
-    Sandbox.connect(box).run(r"ln -s /etc project/$'out\e[2J'", check=True)
+    Sandbox.connect(box).run("ln -s /etc project/out", check=True)
     (tmp_path / "back").mkdir()
     result = cli("cp", f"{box}:/home/user/project", tmp_path / "back")
-    assert r"out\x1b[2J" in result.stderr and not result.stdout
+    assert not result.stderr and not result.stdout
+    assert os.readlink(tmp_path / "back/project/out") == "/etc"
     assert (tmp_path / "back/project/src/main.py").read_text() == "code"
     cli("cp", f"{box}:project/piped", tmp_path / "renamed")
     assert (tmp_path / "renamed").read_text() == "piped"
