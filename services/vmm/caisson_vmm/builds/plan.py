@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from caisson_lib.environment import MAX_VARIABLE_BYTES
 from caisson_lib.variables import ExpansionError, expand
 from caisson_proto.api.v1.build_pb2 import BuildStep, Recipe
 from caisson_proto.api.v1.process_pb2 import Command
@@ -31,6 +32,12 @@ class Context:
         texts += [text for both in (self.env, self.arguments) for p in both.items() for text in p]
         if sum(len(text.encode()) + 1 for text in texts) > MAX_ENVIRONMENT_BYTES:
             raise BuildError(f"The variables are over {MAX_ENVIRONMENT_BYTES >> 10} KiB in all.")
+        for name, value in self.variables.items():
+            if (size := len(f"{name}={value}".encode())) > MAX_VARIABLE_BYTES:
+                raise BuildError(
+                    f"The variable {name[:100]} has {size} bytes, and Linux allows "
+                    f"{MAX_VARIABLE_BYTES}. Put it in a file."
+                )
         if any("\0" in text for text in texts):
             raise BuildError("A variable, user or folder holds a NUL character.")
 
