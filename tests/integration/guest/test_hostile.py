@@ -8,6 +8,7 @@ import pytest
 
 from caisson_lib.errors import Reason
 from caisson_vmm import layout
+from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_PAUSED
 from tests.support.guest import MIB, Guest, collect, read_until, refused
 from tests.support.installation import wait_for
 from tests.support.worker import SHAPE
@@ -147,4 +148,7 @@ def test_a_guest_that_sends_nothing(worker, guest):
         with refused(Reason.GUEST_FAULT, "not answered for 5 s. The command may have run"):
             silent.run("echo 1 > /sys/fs/cgroup/agent/cgroup.freeze", user="root")
         assert guest.sh("echo neighbour") == "neighbour"
+        # A pause asks it to sync, and goes ahead without an answer.
+        worker.call("PauseMachine", machine=ref)
+        assert worker.status(ref).state == MACHINE_STATE_PAUSED
     assert not worker.folder(ref).exists()
