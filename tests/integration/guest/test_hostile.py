@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from caisson_lib.errors import Reason
-from caisson_vmm import layout
 from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_PAUSED
+from caisson_vmm import layout
 from tests.support.guest import MIB, Guest, collect, read_until, refused
 from tests.support.installation import wait_for
 from tests.support.worker import SHAPE
