@@ -27,7 +27,6 @@ while True:
         with open("{_PATH}", "wb", 0) as file:
             while count := peer.recv_into(buffer):
                 file.write(buffer[:count])
-            os.fsync(file.fileno())
     with listener.accept()[0] as peer, open("{_PATH}", "rb") as file:
         peer.sendfile(file)
         os.unlink("{_PATH}")
