@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, get_args
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from caisson._arguments import several, whole_number
 from caisson.errors import InvalidArgumentError
 from caisson.vault_records import AuditKind, AuditOutcome, Limit
-from caisson_proto.api.v1 import route_pb2, scope_pb2
+from caisson_proto.api.v1 import audit_pb2, route_pb2, scope_pb2
 
 MAX_BUDGET = 10**15
 
@@ -48,17 +50,20 @@ def limit(record: Limit) -> scope_pb2.Limit:
     )
 
 
-def moment(given: datetime | None) -> datetime | None:
-    """Protobuf would take a time with no zone for UTC, where Python means local time."""
-    return given and given.astimezone(UTC)
+def moment(given: datetime | None) -> Timestamp | None:
+    if given is None:
+        return None
+    stamp = Timestamp()
+    stamp.FromDatetime(given.astimezone(UTC))
+    return stamp
 
 
-def outcomes(names: Iterable[str]) -> list[str]:
-    return _enum_names("outcome", AuditOutcome, names)
+def outcomes(names: Iterable[str]) -> list[audit_pb2.AuditOutcome.ValueType]:
+    return list(map(audit_pb2.AuditOutcome.Value, _enum_names("outcome", AuditOutcome, names)))
 
 
-def kinds(names: Iterable[str]) -> list[str]:
-    return _enum_names("kind", AuditKind, names)
+def kinds(names: Iterable[str]) -> list[audit_pb2.AuditKind.ValueType]:
+    return list(map(audit_pb2.AuditKind.Value, _enum_names("kind", AuditKind, names)))
 
 
 def _enum_names(what: str, choices: Any, names: Iterable[str]) -> list[str]:

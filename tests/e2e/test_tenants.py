@@ -244,7 +244,7 @@ def test_quotas_rates_and_usage_from_the_command_line_and_the_sdk(installation):
         assert (usage.held.sandboxes, usage.held.cpus) == (1, box.info.shape.cpus)
         assert usage.consumed.sandboxes_created == 1 and usage.consumed.cpu_seconds > 0
         rows = [line.split()[:2] for line in cli("usage", "--scope", scope).stdout.splitlines()]
-        assert rows[1:] == [[scope, "1/1"], [f"{scope}/a", "1"], [f"{scope}/b", "0"]]
+        assert rows[1:] == [[scope, "1/1"], [f"{scope}/a", "1/1"], [f"{scope}/b", "0/1"]]
         past = json.loads(cli("usage", "--scope", scope, "--until", "2d", "--json").stdout)
         assert past[0]["consumed"]["cpu_seconds"] == 0
 

@@ -122,5 +122,5 @@ def _time_text(moment: Timestamp) -> str:
 
 
 def _kind_name(record: AuditRecord) -> str:
-    known = record.kind in audit.AuditKind.values()
-    return audit.AuditKind.Name(record.kind if known else 0).removeprefix("AUDIT_KIND_").lower()
+    kind = record.kind if record.kind in audit.AuditKind.values() else audit.AUDIT_KIND_UNSPECIFIED
+    return audit.AuditKind.Name(kind).removeprefix("AUDIT_KIND_").lower()
