@@ -124,6 +124,11 @@ def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
             # On btrfs the database, which records the pause, cannot write without the ballast.
             for guarded in [True] if kind == "btrfs" else [True, False]:
                 no_write_fails_when_someone_else_fills_the_disk(caisson, folder, box, hog, guarded)
-            box.suspend()
+            filler = fill(folder, leave_mib=8)
+            await_state(hog, "paused")
+            hog.delete(discard_volume_changes=True)
+            filler.unlink()
+            os.sync()
+            await_state(box, "running")
 
     on_filesystem(tmp_path, kind, 4096, check)

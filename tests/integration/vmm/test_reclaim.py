@@ -75,7 +75,7 @@ def test_no_block_in_use_is_freed_even_if_the_vmm_dies(worker):
         worker.run(ref, "cd; for file in kept*; do cmp $file /dev/shm/seed || exit; done")
 
 
-def test_a_guest_waits_for_room_and_can_be_tidied(worker):
+def test_a_guest_waits_for_room_and_can_be_tidied_and_saved(worker):
     with worker.machine() as ref:
         worker.run(ref, "head -c 20M /dev/zero > /tmp/large; sync; echo kept > /tmp/small")
         with reserve_of(worker, 16):
@@ -88,8 +88,12 @@ def test_a_guest_waits_for_room_and_can_be_tidied(worker):
             assert refused.value.reason == Reason.DISK_FULL and held_mib(worker, ref) >= 20
             request = file_pb2.RemoveFileRequest(sandbox_id=ref.sandbox_id, path="/tmp/large")
             worker.files.RemoveFile(request, timeout=PATIENCE)
-            assert held_mib(worker, ref) < 8 and worker.status(ref).waits_for_disk
+            assert held_mib(worker, ref) < 8
+            snapshot = worker.snapshot(ref)
+            assert worker.status(ref).waits_for_disk
         worker.installation.kill("vmm")
         worker.installation.wait_ready("vmm")
         wait_for(lambda: worker.status(ref).state == pb.MACHINE_STATE_RUNNING, "it to go on")
+        assert worker.run(ref, "cat /tmp/small").stdout == "kept\n"
+    with worker.machine(snapshot_id=snapshot) as ref:
         assert worker.run(ref, "cat /tmp/small").stdout == "kept\n"
