@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from caisson._transfer.links import refuse_marked
 from caisson.errors import InvalidArgumentError
 
 # Each file's name in an upload, and where it is.
@@ -55,6 +56,7 @@ class Ignored:
 
 class Context:
     def __init__(self, root: Path) -> None:
+        refuse_marked(root / ".dockerignore")
         self._root = root.resolve()
         rules = self._root / ".dockerignore"
         self._ignored = Ignored(rules.read_text("utf-8", "replace") if rules.is_file() else "")

@@ -8,6 +8,7 @@ from pathlib import Path
 from caisson._arguments import LocalPath
 from caisson._dockerfile.context import Context
 from caisson._dockerfile.translate import Translation, pack
+from caisson._transfer.links import refuse_marked
 from caisson._transfer.pack import read_file
 from caisson.errors import InvalidArgumentError
 from caisson_proto.api.v1.build_pb2 import Recipe
@@ -45,6 +46,7 @@ def read_sources(
     elif template:
         recipe.template = template
     elif archive:
+        refuse_marked(Path(archive))
         with open(archive, "rb") as file:
             recipe.archive = hashlib.file_digest(file, "sha256").hexdigest()
         uploads[recipe.archive] = partial(read_file, Path(archive))
@@ -59,6 +61,7 @@ def _find(folder: Path) -> Path:
 
 
 def _read(path: Path) -> str:
+    refuse_marked(path)
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:

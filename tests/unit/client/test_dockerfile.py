@@ -1,12 +1,16 @@
 """Dockerfiles as people write them, and the names and variables in them."""
 
+from contextlib import nullcontext
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson._dockerfile.context import Context, Ignored
+from caisson._dockerfile.sources import read_sources
 from caisson._dockerfile.syntax import words
 from caisson._dockerfile.translate import Translation
+from caisson._transfer import links
 from caisson.errors import InvalidArgumentError
 from caisson_lib.errors import CaissonError
 from caisson_lib.variables import ExpansionError, expand, literal
@@ -108,3 +112,20 @@ def test_an_images_name_is_refused_or_reads_back_the_same(text):
 @pytest.mark.parametrize("rule", ["**.key", "**/*.key", "d/**.key"])
 def test_two_stars_reach_any_depth(rule):
     assert ["d", "e", "a.key"] in Ignored(rule) and ["d", "e", "a.txt"] not in Ignored(rule)
+
+
+@pytest.mark.parametrize("from_a_guest", [True, False])
+@pytest.mark.parametrize("name", ["app", "Dockerfile", ".dockerignore", "image.tar"])
+def test_a_build_follows_no_link_that_a_guest_chose(tmp_path, name, from_a_guest):
+    private, copied = tmp_path / "private", tmp_path / "copied"
+    for folder in (private, copied):
+        folder.mkdir()
+        (folder / "Dockerfile").write_text("FROM debian\n")
+    link = copied / name
+    link.unlink(missing_ok=True)
+    link.symlink_to(private if name == "app" else private / "Dockerfile")
+    if from_a_guest:
+        links.mark(link)
+    context, archive = link if name == "app" else copied, link if name == "image.tar" else None
+    with pytest.raises(PermissionError, match=name) if from_a_guest else nullcontext():
+        read_sources(context, None, {}, None, archive, None)
