@@ -4,18 +4,28 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from caisson_lib.scopes import tenant_of
 from caisson_proto.api.v1 import audit_pb2 as audit
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 from caisson_vault.store.secrets import MEMBER_PREFIX
 
 SUMMARY_ACTION = "audit.trim"
-_ROUTINE_ACTIONS = ("grant.", "authority.", "audit.")
+_ROUTINE_ACTIONS = ("grant.", "authority.", "audit.", "scope.create")
+_OUTCOMES = frozenset(audit.AuditOutcome.values())
 # What summaries tell apart, from the most detail to the least.
-_DETAILS = (("sandbox_id", "key_id", "host"), ("sandbox_id", "key_id"), ())
+_DETAILS = (
+    ("scope", "sandbox_id", "key_id", "host"),
+    ("scope", "sandbox_id", "key_id"),
+    ("scope",),
+    (),
+)
+
+# A record's scope and sandbox.
+Owner = tuple[str, str]
 
 
 class Category(IntEnum):
@@ -25,7 +35,7 @@ class Category(IntEnum):
     TRAFFIC = 1
     REFUSALS = 2
     SECRET_USES = 3
-    # Changes that come with sandboxes and workers, and need no admin.
+    # Changes that need no admin: whatever a key with the role `use`, or a worker, can cause.
     ROUTINE = 4
     CHANGES = 5
     SUMMARIES = 6
@@ -42,7 +52,7 @@ def category_of(record: AuditRecord) -> Category:
     return Category.SECRET_USES if record.secrets else Category.TRAFFIC
 
 
-class Cut(NamedTuple):
+class _Cut(NamedTuple):
     """Keeps only the newest records: of one sandbox, of one scope, or of all."""
 
     keep: int
@@ -50,12 +60,31 @@ class Cut(NamedTuple):
     scope: str | None = None
 
 
-def next_cut(counts: Mapping[tuple[str, str], int], bound: int) -> Cut | None:
+def target_of(bound: int) -> int:
+    return bound - bound // 10
+
+
+def surplus(owners: Mapping[int, Owner], bound: int) -> list[int]:
+    """The sequences of the records to remove."""
+    left, doomed = dict(owners), []
+    while cut := _next_cut(Counter(left.values()), bound):
+        named = sorted(
+            sequence
+            for sequence, (scope, sandbox_id) in left.items()
+            if cut.scope in (None, scope) and cut.sandbox_id in (None, sandbox_id)
+        )
+        for sequence in named[: len(named) - cut.keep]:
+            doomed.append(sequence)
+            del left[sequence]
+    return doomed
+
+
+def _next_cut(counts: Mapping[Owner, int], bound: int) -> _Cut | None:
     """A step towards nine tenths of the bound, given the counts by scope and sandbox.
 
     A sandbox with over a tenth of it loses its own records first, and then a scope with over half.
     """
-    target = bound - bound // 10
+    target = target_of(bound)
     excess = sum(counts.values()) - target
     if excess <= 0:
         return None
@@ -66,15 +95,18 @@ def next_cut(counts: Mapping[tuple[str, str], int], bound: int) -> Cut | None:
             sandboxes[sandbox_id] += count
     for sandbox_id, count in sandboxes.most_common(1):
         if count > bound // 10:
-            return Cut(max(bound // 10, count - excess), sandbox_id=sandbox_id)
+            return _Cut(max(bound // 10, count - excess), sandbox_id=sandbox_id)
     ((scope, count),) = scopes.most_common(1)
-    return Cut(max(bound // 2, count - excess), scope=scope) if count > bound // 2 else Cut(target)
+    return (
+        _Cut(max(bound // 2, count - excess), scope=scope) if count > bound // 2 else _Cut(target)
+    )
 
 
 def summarise(records: Sequence[AuditRecord]) -> list[AuditRecord]:
     """Counts to stand for the records, in as much detail as still saves room.
 
-    Scope, outcome and secret are always kept. A record with two secrets counts for each.
+    The tenant, the outcome and each secret that was used are always kept. A record with two
+    secrets counts for each.
     """
     for details in _DETAILS:
         summaries = _summaries(records, details)
@@ -93,8 +125,11 @@ def _summaries(records: Sequence[AuditRecord], details: Sequence[str]) -> list[A
             subject, since, until = record.subject, record.since, record.until
         else:
             subject, since, until = record.action or _kind_name(record), record.time, record.time
-        kept = {name: getattr(record, name) for name in ("scope", "outcome", *details)}
-        carried = () if record.kind == audit.AUDIT_KIND_ADMIN else record.secrets
+        outcome = record.outcome if record.outcome in _OUTCOMES else audit.AUDIT_OUTCOME_UNSPECIFIED
+        kept: dict[str, Any] = {"scope": tenant_of(record.scope), "outcome": outcome}
+        kept.update((name, getattr(record, name)) for name in details)
+        named = details or outcome == audit.AUDIT_OUTCOME_ALLOWED
+        carried = record.secrets if named and record.kind != audit.AUDIT_KIND_ADMIN else ()
         # The members of header sets have names without number, which no summary could shrink.
         names = {"headers" if name.startswith(MEMBER_PREFIX) else name for name in carried}
         for name in sorted(names) or [""]:

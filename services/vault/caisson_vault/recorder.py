@@ -20,7 +20,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_lib.faults import fault_point
 from caisson_lib.serve import unexpected
 from caisson_lib.tracing import current_trace_id
-from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AuditRecord
+from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AUDIT_OUTCOME_ALLOWED, AuditRecord
 from caisson_proto.vault.v1.gateway_pb2 import RecordEgressRequest, RecordEgressResponse
 from caisson_vault.accounts import load_accounts
 from caisson_vault.audit_log import AuditLog
@@ -187,6 +187,10 @@ def _prepare(request: RecordEgressRequest) -> set[str]:
         if not 0 < len(record.secrets) == len(use.revisions) <= _MAX_SECRETS:
             raise CaissonError(Reason.INVALID_ARGUMENT, "A use needs a revision for each secret.")
         used.append(record)
+    for record in request.records:
+        # Only the ledger can say that a secret was used.
+        if record.outcome == AUDIT_OUTCOME_ALLOWED:
+            del record.secrets[:]
     for record in (*request.records, *used):
         if record.kind == AUDIT_KIND_ADMIN or record.key_id or record.action or record.subject:
             raise CaissonError(Reason.PERMISSION_DENIED, "A gateway records traffic, not changes.")

@@ -167,3 +167,48 @@ async def test_a_tenants_keys_secrets_and_scopes_are_bounded_with_those_below_it
         await vault.CreateHeaderSet(scope="acme", headers=headers)
         with refused(Reason.LIMIT_EXCEEDED, "20 stored headers"):
             await vault.CreateHeaderSet(scope="acme", headers=headers)
+
+
+async def test_what_needs_no_admin_removes_no_change_and_no_use(replicas):
+    async with replicas.start(max_audit_records=10) as vault:
+        await vault.secret(scope="acme")
+        await vault.grant(scope="acme")
+        await vault.spend(await vault.use_of())
+        change, _, use = await vault.records()
+        for number in range(12):
+            await vault.CreateScope(scope=f"acme/{number}")
+        await vault.log(*[request_record(scope="acme", secrets=["TOKEN"])] * 50)
+
+        def settled(records):
+            created = sum(record.action == "scope.create" for record in records)
+            return created <= 10 and len(in_detail(records, "box")) <= 12
+
+        records = await vault.trimmed(settled)
+        assert change in records
+        assert [r for r in records if r.secrets and r.action != "grant.issue"] == [use]
+
+
+async def test_rows_relabelled_to_fill_a_group_make_the_vault_remove_nothing(replicas):
+    async with replicas.start(max_audit_records=20) as vault:
+        await vault.log(request_record("target", scope="acme"))
+        await vault.log(*(request_record(scope=f"other{n}") for n in range(40)))
+        await replicas.sql("UPDATE audit SET (scope, sandbox_id) = ('acme', 'target')")
+        await vault.log(*[request_record("target", scope="acme")] * 20)
+        records = await vault.trimmed(lambda records: records[-1].action == "audit.trim")
+        # What its own 21 records call for, and no more.
+        assert (records[-1].count, len(in_detail(records, "target"))) == (3, 18)
+        assert not (await vault.VerifyAudit()).intact
+
+
+async def test_summaries_that_cannot_shrink_are_left_alone(replicas):
+    async with replicas.start(max_audit_records=4) as vault:
+        names = [f"S{number}" for number in range(12)]
+        for name in names:
+            await vault.secret(name, scope="acme")
+        await vault.grant(secrets=names, scope="acme")
+        await vault.spend(*[await vault.use_of(names=[name]) for name in names])
+        await vault.trimmed(lambda records: sum(bool(r.count and r.secrets) for r in records) == 8)
+        await asyncio.sleep(0.3)
+        settled = await vault.records()
+        await asyncio.sleep(0.3)
+        assert await vault.records() == settled

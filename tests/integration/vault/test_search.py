@@ -23,7 +23,7 @@ async def test_each_condition_narrows_a_search_and_text_stays_text(vault):
     await vault.log(
         request_record(path="/100%25/a_b", time={"seconds": 100}),
         request_record(path="/100x25/axb", time={"seconds": 200}, outcome=DENIED),
-        request_record("other", host="example.com", port=8443, path="/It's\\É", secrets=["KEY"]),
+        request_record("other", host="example.com", port=8443, path="/It's\\É"),
         request_record(host="notexample.com", kind=audit_pb2.AUDIT_KIND_DNS, outcome=DENIED),
     )
     await vault.secret()

@@ -3,10 +3,8 @@
 from typing import NamedTuple
 
 from caisson_lib.database import Connection
-from caisson_vault.audit_bounds import Category, Cut
+from caisson_vault.audit_bounds import Category, Owner
 from caisson_vault.store.audit import TENANT
-
-_GROUP = f"FROM audit WHERE {TENANT} = $1 AND category = $2 AND sequence <= $3"
 
 
 class Group(NamedTuple):
@@ -25,24 +23,19 @@ async def arrivals(connection: Connection, after: int, up_to: int) -> dict[Group
     return {Group(tenant, category): count for tenant, category, count in rows}
 
 
-async def counts(connection: Connection, group: Group, up_to: int) -> dict[tuple[str, str], int]:
-    query = f"SELECT scope, sandbox_id, count(*) {_GROUP} GROUP BY 1, 2"
-    rows = await connection.fetch(query, *group, up_to)
-    return {(scope, sandbox_id): count for scope, sandbox_id, count in rows}
-
-
-async def all_but_newest(connection: Connection, group: Group, cut: Cut, up_to: int) -> list[int]:
-    """Oldest first."""
-    sequences: list[int] = await connection.fetchval(
+async def owners(connection: Connection, group: Group, up_to: int) -> dict[int, Owner]:
+    """By sequence."""
+    rows = await connection.fetch(
         f"""
-        SELECT array(
-            SELECT sequence {_GROUP}
-                AND sandbox_id = coalesce($5, sandbox_id) AND scope = coalesce($6, scope)
-            ORDER BY sequence DESC OFFSET $4)
+        SELECT scope, sandbox_id, array_agg(sequence) FROM audit
+        WHERE {TENANT} = $1 AND category = $2 AND sequence <= $3 GROUP BY 1, 2
         """,
-        *(*group, up_to, *cut),
+        *(*group, up_to),
     )
-    return sequences[::-1]
+    found: dict[int, Owner] = {}
+    for scope, sandbox_id, sequences in rows:
+        found.update(dict.fromkeys(sequences, (scope, sandbox_id)))
+    return found
 
 
 async def move(connection: Connection, sequences: list[int], category: Category) -> None:
