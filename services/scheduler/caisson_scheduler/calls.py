@@ -12,6 +12,7 @@ from caisson_proto.api.v1.sandbox_pb2 import (
 )
 from caisson_proto.api.v1.snapshot_pb2 import CreateSnapshotRequest
 from caisson_scheduler import lifetimes, mounts
+from caisson_scheduler.drift import WAITS_FOR_DISK
 from caisson_scheduler.lifecycle import State
 from caisson_scheduler.names import new_id
 from caisson_scheduler.records import Operation, Sandbox, now
@@ -127,4 +128,5 @@ async def delete(
 async def suspend_for_stop(
     connection: Connection, sandbox: Sandbox, operation: Operation
 ) -> Operation:
-    return replace(operation, wake_after_start=sandbox.state is State.RUNNING)
+    meant_to_run = sandbox.state is State.RUNNING or sandbox.state_reason == WAITS_FOR_DISK
+    return replace(operation, wake_after_start=meant_to_run)

@@ -1,10 +1,14 @@
 """How a sandbox's record follows a machine that waits for disk space."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_scheduler.calls import suspend_for_stop
 from caisson_scheduler.drift import WAITS_FOR_DISK, Claim, repairs
 from caisson_scheduler.lifecycle import Action, State
+from caisson_scheduler.records import Operation
 from caisson_scheduler.timers import Timers
 
 
@@ -30,3 +34,10 @@ def test_only_one_that_was_paused_for_room_is_resumed_for_it(state, reason, wait
     )
     found = repairs([Claim("a", 1, 1, state, False, timers, 9, reason)], [status])
     assert [repair.action for repair in found] == actions
+
+
+@pytest.mark.parametrize(("reason", "wakes"), [(WAITS_FOR_DISK, True), ("", False)])
+async def test_one_that_waits_for_room_comes_back_after_a_stop_or_a_drain(reason, wakes):
+    sandbox = SimpleNamespace(state=State.PAUSED, state_reason=reason)
+    operation = await suspend_for_stop(None, sandbox, Operation("a", Action.SUSPEND))
+    assert operation.wake_after_start == wakes
