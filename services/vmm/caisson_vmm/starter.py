@@ -1,5 +1,6 @@
 """Starts a machine from a base or a snapshot, with its volumes."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,10 +20,13 @@ from caisson_vmm.free_space import require_room
 from caisson_vmm.launch_retry import LaunchError, retried
 from caisson_vmm.machine import LOST, Machine
 from caisson_vmm.machines import Machines
+from caisson_vmm.newer_images import NewerImages
 from caisson_vmm.origin import Origin
 from caisson_vmm.startup import start_command
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.unpacked import Unpacked, incompatible
+
+log = logging.getLogger(__name__)
 
 # What a guest writes as it boots and replays its journals.
 _BOOT_BYTES = 16 << 20
@@ -67,22 +71,33 @@ class Starter:
             if old and old.record.machine.epoch == request.machine.epoch:
                 if old.state == LOST:
                     raise old.lost_error()
-            elif request.own_disks:
-                await retried(partial(self._from_own_disks, old, request))
-            elif request.WhichOneof("source") == "snapshot_id":
-                await self._from_snapshot(request)
-            else:
-                async with self.bases.use(request.template, request.shape, request.tenant) as base:
-                    await retried(partial(self._from, base, request))
+                return
+            newer = NewerImages(self.bases.images, self.machines.require_disk_space)
+            try:
+                await self._start(request, newer)
+            except (LaunchError, OSError) as error:
+                if not newer.give_up():
+                    raise
+                log.warning("booting with a stored agent", extra={"error": repr(error)})
+                await self._start(request, newer)
 
-    async def _from_snapshot(self, request: StartMachineRequest) -> None:
+    async def _start(self, request: StartMachineRequest, newer: NewerImages) -> None:
+        if request.own_disks:
+            await retried(partial(self._from_own_disks, request, newer))
+        elif request.WhichOneof("source") == "snapshot_id":
+            await self._from_snapshot(request, newer)
+        else:
+            async with self.bases.use(request.template, request.shape, request.tenant) as base:
+                await retried(partial(self._from, base, request, newer))
+
+    async def _from_snapshot(self, request: StartMachineRequest, newer: NewerImages) -> None:
         kernel_changed = False
 
         async def attempt() -> None:
             nonlocal kernel_changed
             async with self.unpacked.open(request.snapshot_id, self.driver, request.cold) as origin:
                 kernel_changed = origin.kernel_changed
-                await self._from(origin, request)
+                await self._from(origin, request, newer)
 
         try:
             await retried(attempt)
@@ -92,7 +107,8 @@ class Starter:
                 raise incompatible(request.snapshot_id, why) from None
             raise
 
-    async def _from_own_disks(self, old: Machine | None, request: StartMachineRequest) -> None:
+    async def _from_own_disks(self, request: StartMachineRequest, newer: NewerImages) -> None:
+        old = self.machines.current(request.machine)
         if not old:
             raise CaissonError(
                 Reason.NOT_FOUND, f"This worker has no disk of {request.machine.sandbox_id}."
@@ -105,19 +121,23 @@ class Starter:
         blueprint.platform.CopyFrom(await self.driver.prepare(lambda _: None))
         blueprint.images.pop(layout.BASE_MEMORY, None)
         blueprint.ClearField("changed")
+        await newer.choose(blueprint)
 
         def link(folder: Path) -> None:
             for name in (*blueprint.images, *layout.WRITABLE):
                 (folder / name).hardlink_to(old.folder / name)
+            newer.link(folder)
 
         async with self.machines.starting(
             request.machine, blueprint, link, request.binding, new_disks=False
         ) as machine:
             await _boot(machine)
 
-    async def _from(self, origin: Origin, request: StartMachineRequest) -> None:
+    async def _from(self, origin: Origin, request: StartMachineRequest, newer: NewerImages) -> None:
         binding = request.binding if request.HasField("binding") else None
         blueprint = with_volumes(origin.blueprint, request.volumes, origin.cold)
+        if origin.cold:
+            await newer.choose(blueprint)
         held = origin.blueprint.volumes
         asked = {volume.path for volume in request.volumes}
         revisions = {
@@ -127,14 +147,17 @@ class Starter:
         }
         async with self.unpacked.volumes(revisions) as volumes:
             await fault_point("vmm.start.unpacked")
-            fill = partial(self._fill, origin, volumes)
+            fill = partial(self._fill, origin, volumes, newer)
             async with self.machines.starting(request.machine, blueprint, fill, binding) as machine:
                 await (_boot(machine) if origin.cold else _restore(machine, revisions))
                 if not binding:
                     await machine.agent.ask(PrimeRequest())
 
-    def _fill(self, origin: Origin, volumes: Sequence[Path], folder: Path) -> None:
+    def _fill(
+        self, origin: Origin, volumes: Sequence[Path], newer: NewerImages, folder: Path
+    ) -> None:
         origin.copy_to(folder, self.objects.keep_free)
+        newer.link(folder)
         for volume in volumes:
             volume.replace(folder / volume.name)
 

@@ -30,6 +30,16 @@ def spoilt(path):
     kept.replace(path)
 
 
+def outdate_agent(folder):
+    """Makes it another release's, which would not boot. Gives the id of this release's."""
+    record = layout.read_record(folder)
+    current, record.blueprint.images[layout.AGENT] = record.blueprint.images[layout.AGENT], "old"
+    (folder / layout.RECORD).write_bytes(record.SerializeToString())
+    (folder / layout.AGENT).unlink()
+    (folder / layout.AGENT).write_bytes(bytes(4096))
+    return current
+
+
 def networks(host):
     return {path.name for path in (host.installation.home.runtime / "netgw/networks").iterdir()}
 
@@ -67,6 +77,7 @@ def test_after_a_power_cut_one_command_boots_the_disks_where_they_are(host, clie
     written, stored = mark(box, ON_DISK), host.objects()
     box.run("sync", check=True)
     inode = (folder(host, box) / layout.DISK).stat().st_ino
+    agent = outdate_agent(folder(host, box))
     pids = [installation.pid(name) for name in (processes.SUPERVISOR, *NAMES)]
     for pid in (*pids, host.vm_pid(box)):
         os.kill(pid, signal.SIGKILL)
@@ -94,4 +105,5 @@ def test_after_a_power_cut_one_command_boots_the_disks_where_they_are(host, clie
         installation.wait_ready()
     assert marks(box, ON_DISK) == {written}
     assert (folder(host, box) / layout.DISK).stat().st_ino == inode
+    assert layout.read_record(folder(host, box)).blueprint.images[layout.AGENT] == agent
     assert stored >= host.objects() and len(host.objects()) == 2, "a suspension and a revision"
