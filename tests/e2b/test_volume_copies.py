@@ -1,9 +1,11 @@
 """Snapshots and forks of a sandbox that has a volume."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.e2b.test_volume_contents import new_volume
 from tests.support.e2b_clients.running import scenario
 
 
@@ -32,3 +34,27 @@ async def test_only_the_original_writes_the_volume(e2b):
     assert await copy.files.read("/data/f") == "then"
     await copy.kill()
     await e2b.Sandbox.delete_snapshot(snapshot.snapshot_id)
+
+
+def test_a_write_that_is_undone_before_its_save_is_not_acknowledged(http, installation):
+    volume_id, request = new_volume(http)
+    made = http.post("/v1/sandboxes", json={"volumes": [{"volume": volume_id, "path": "/data"}]})
+    url = f"/v1/sandboxes/{made.json()['sandbox']['id']}"
+
+    def write(path):
+        with installation.entered():
+            return request("PUT", "file", path, content=b"x").status_code
+
+    def write_across(path, move):
+        with ThreadPoolExecutor() as pool, installation.fault("api.volume.written") as written:
+            status = pool.submit(write, path)
+            written.wait()
+            move().raise_for_status()
+        return status.result()
+
+    http.post(f"{url}/snapshots", json={"temporary": True}).raise_for_status()
+    assert write_across("/undone", lambda: http.post(f"{url}/rollback", json={})) == 409
+    assert write_across("/kept", lambda: http.post(f"{url}/suspend", json={})) == 201
+    discard = {"discard_volume_changes": "true"}
+    assert write_across("/discarded", lambda: http.delete(url, params=discard)) == 409
+    assert [each["name"] for each in request("GET", "dir", "/").json()] == ["kept"]

@@ -31,7 +31,7 @@ NAMES = (processes.POSTGRES, *processes.SERVICES)
 # Files that any installation has, whatever sandboxes came and went.
 _FURNITURE = re.compile(
     r"(logs|postgres|vault|faults|cache|vmm/bases|vmm/cache)(/.*)?|client\.json|caisson\.toml"
-    r"|store/v1/(chunks/.*|objects/image-.*)"
+    r"|store/v1/(chunks/.*|objects/image-.*)|netgw/audit/.*"
     r"|[a-z]+\.(pid|sock|lock|failures)|launch\.json|ready"
 )
 ROUTINE = re.compile(r'"level": "info"| LOG: |waiting for the database|the database system is')

@@ -77,6 +77,8 @@ class Operation:
     cold: bool = False
     # The image is in the store.
     stored: bool = False
+    # The guest was dead or silent when its volumes were stored.
+    unflushed: bool = False
     snapshot_id: str = ""
     snapshot_name: str = ""
     moves_name: bool = False
@@ -221,6 +223,7 @@ class Volume:
     revision_id: str
     writer_id: str
     reader_ids: list[str]
+    rewinds: int
     create_time: datetime
     position: int
 
@@ -233,5 +236,6 @@ class Volume:
             writer_id=self.writer_id,
             reader_ids=self.reader_ids,
             revision=self.revision_id,
+            rewinds=self.rewinds,
             create_time=timestamp(self.create_time),
         )

@@ -78,7 +78,7 @@ class Host:
         spared, deadline = {f"file {path}" for path in but}, time.monotonic() + 60
         while (left := self.installation.leftovers() - spared) and time.monotonic() < deadline:
             time.sleep(0.3)
-        assert not left
+        assert not left, left
 
 
 @contextmanager

@@ -194,7 +194,7 @@ async def test_no_rollback_undoes_a_save(scheduler, worker, writer, before):
 
 @pytest.mark.parametrize(
     ("loss", "left", "said"),
-    [(None, "new", "stays"), ("vm", "new", "stays"), ("disks", "", "as last saved")],
+    [(None, "new", "stays"), ("vm", "new", "power cut"), ("disks", "", "as last saved")],
 )
 async def test_a_rollback_leaves_a_volume_that_the_image_lacks(scheduler, worker, loss, left, said):
     await scheduler.call("CreateVolume", name="work")
@@ -209,6 +209,24 @@ async def test_a_rollback_leaves_a_volume_that_the_image_lacks(scheduler, worker
     await scheduler.do("Rollback", box)
     assert data(worker, box) == left
     assert said in (await scheduler.events())[-1].detail
+
+
+async def test_a_volume_counts_the_moves_that_may_undo_a_write(scheduler, worker, writer):
+    async def rewinds():
+        return (await scheduler.call("GetVolume", name="work")).volume.rewinds
+
+    await scheduler.snapshot(writer)
+    (fork,) = await scheduler.fork(writer)
+    await scheduler.do("Rollback", fork)
+    for verb in ("Suspend", "Resume", "Delete"):
+        await scheduler.do(verb, writer)
+    assert await rewinds() == 0
+    writer = await scheduler.create(volumes=WRITE)
+    await scheduler.snapshot(writer)
+    await scheduler.do("Rollback", writer)
+    assert await rewinds() == 1
+    await scheduler.do("Delete", writer, discard_volume_changes=True)
+    assert await rewinds() == 2
 
 
 async def test_a_delete_that_cannot_save_the_volume_deletes_nothing(scheduler, worker, writer):

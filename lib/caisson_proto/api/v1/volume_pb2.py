@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/volume.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x01\n\x06Volume\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x10\n\x08size_mib\x18\x03 \x01(\r\x12\x11\n\twriter_id\x18\x04 \x01(\t\x12\x12\n\nreader_ids\x18\x05 \x03(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\n\n\x02id\x18\x07 \x01(\t\x12\x10\n\x08revision\x18\x08 \x01(\t\"\x93\x01\n\x13\x43reateVolumeRequest\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$\x12 \n\x08size_mib\x18\x02 \x01(\rB\x0e\xbaH\x0b*\x06\x18\x80\x80@(\x10\xd8\x01\x01\x12!\n\x0fidempotency_key\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\">\n\x14\x43reateVolumeResponse\x12&\n\x06volume\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Volume\" \n\x10GetVolumeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x11GetVolumeResponse\x12&\n\x06volume\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Volume\"E\n\x12ListVolumesRequest\x12\x1b\n\tpage_size\x18\x01 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x13ListVolumesResponse\x12\'\n\x07volumes\x18\x01 \x03(\x0b\x32\x16.caisson.api.v1.Volume\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"!\n\x11SaveVolumeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12SaveVolumeResponse\"#\n\x13\x44\x65leteVolumeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x44\x65leteVolumeResponse2\xe5\x04\n\rVolumeService\x12t\n\x0c\x43reateVolume\x12#.caisson.api.v1.CreateVolumeRequest\x1a$.caisson.api.v1.CreateVolumeResponse\"\x19\xc2\xf3\x18\x15\n\x04POST\x12\x0b/v1/volumes\x18\x02\x12q\n\tGetVolume\x12 .caisson.api.v1.GetVolumeRequest\x1a!.caisson.api.v1.GetVolumeResponse\"\x1f\xc2\xf3\x18\x1b\n\x03GET\x12\x12/v1/volumes/{name}\x18\x01\x12p\n\x0bListVolumes\x12\".caisson.api.v1.ListVolumesRequest\x1a#.caisson.api.v1.ListVolumesResponse\"\x18\xc2\xf3\x18\x14\n\x03GET\x12\x0b/v1/volumes\x18\x01\x12z\n\nSaveVolume\x12!.caisson.api.v1.SaveVolumeRequest\x1a\".caisson.api.v1.SaveVolumeResponse\"%\xc2\xf3\x18!\n\x04POST\x12\x17/v1/volumes/{name}/save\x18\x02\x12}\n\x0c\x44\x65leteVolume\x12#.caisson.api.v1.DeleteVolumeRequest\x1a$.caisson.api.v1.DeleteVolumeResponse\"\"\xc2\xf3\x18\x1e\n\x06\x44\x45LETE\x12\x12/v1/volumes/{name}\x18\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/volume.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbe\x01\n\x06Volume\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x10\n\x08size_mib\x18\x03 \x01(\r\x12\x11\n\twriter_id\x18\x04 \x01(\t\x12\x12\n\nreader_ids\x18\x05 \x03(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\n\n\x02id\x18\x07 \x01(\t\x12\x10\n\x08revision\x18\x08 \x01(\t\x12\x0f\n\x07rewinds\x18\t \x01(\x04\"\x93\x01\n\x13\x43reateVolumeRequest\x12\x37\n\x04name\x18\x01 \x01(\tB)\xbaH&r$2\"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$\x12 \n\x08size_mib\x18\x02 \x01(\rB\x0e\xbaH\x0b*\x06\x18\x80\x80@(\x10\xd8\x01\x01\x12!\n\x0fidempotency_key\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\">\n\x14\x43reateVolumeResponse\x12&\n\x06volume\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Volume\" \n\x10GetVolumeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x11GetVolumeResponse\x12&\n\x06volume\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Volume\"E\n\x12ListVolumesRequest\x12\x1b\n\tpage_size\x18\x01 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x13ListVolumesResponse\x12\'\n\x07volumes\x18\x01 \x03(\x0b\x32\x16.caisson.api.v1.Volume\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"!\n\x11SaveVolumeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12SaveVolumeResponse\"#\n\x13\x44\x65leteVolumeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x16\n\x14\x44\x65leteVolumeResponse2\xe5\x04\n\rVolumeService\x12t\n\x0c\x43reateVolume\x12#.caisson.api.v1.CreateVolumeRequest\x1a$.caisson.api.v1.CreateVolumeResponse\"\x19\xc2\xf3\x18\x15\n\x04POST\x12\x0b/v1/volumes\x18\x02\x12q\n\tGetVolume\x12 .caisson.api.v1.GetVolumeRequest\x1a!.caisson.api.v1.GetVolumeResponse\"\x1f\xc2\xf3\x18\x1b\n\x03GET\x12\x12/v1/volumes/{name}\x18\x01\x12p\n\x0bListVolumes\x12\".caisson.api.v1.ListVolumesRequest\x1a#.caisson.api.v1.ListVolumesResponse\"\x18\xc2\xf3\x18\x14\n\x03GET\x12\x0b/v1/volumes\x18\x01\x12z\n\nSaveVolume\x12!.caisson.api.v1.SaveVolumeRequest\x1a\".caisson.api.v1.SaveVolumeResponse\"%\xc2\xf3\x18!\n\x04POST\x12\x17/v1/volumes/{name}/save\x18\x02\x12}\n\x0c\x44\x65leteVolume\x12#.caisson.api.v1.DeleteVolumeRequest\x1a$.caisson.api.v1.DeleteVolumeResponse\"\"\xc2\xf3\x18\x1e\n\x06\x44\x45LETE\x12\x12/v1/volumes/{name}\x18\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -53,27 +53,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VOLUMESERVICE'].methods_by_name['DeleteVolume']._loaded_options = None
   _globals['_VOLUMESERVICE'].methods_by_name['DeleteVolume']._serialized_options = b'\302\363\030\036\n\006DELETE\022\022/v1/volumes/{name}\030\002'
   _globals['_VOLUME']._serialized_start=138
-  _globals['_VOLUME']._serialized_end=311
-  _globals['_CREATEVOLUMEREQUEST']._serialized_start=314
-  _globals['_CREATEVOLUMEREQUEST']._serialized_end=461
-  _globals['_CREATEVOLUMERESPONSE']._serialized_start=463
-  _globals['_CREATEVOLUMERESPONSE']._serialized_end=525
-  _globals['_GETVOLUMEREQUEST']._serialized_start=527
-  _globals['_GETVOLUMEREQUEST']._serialized_end=559
-  _globals['_GETVOLUMERESPONSE']._serialized_start=561
-  _globals['_GETVOLUMERESPONSE']._serialized_end=620
-  _globals['_LISTVOLUMESREQUEST']._serialized_start=622
-  _globals['_LISTVOLUMESREQUEST']._serialized_end=691
-  _globals['_LISTVOLUMESRESPONSE']._serialized_start=693
-  _globals['_LISTVOLUMESRESPONSE']._serialized_end=780
-  _globals['_SAVEVOLUMEREQUEST']._serialized_start=782
-  _globals['_SAVEVOLUMEREQUEST']._serialized_end=815
-  _globals['_SAVEVOLUMERESPONSE']._serialized_start=817
-  _globals['_SAVEVOLUMERESPONSE']._serialized_end=837
-  _globals['_DELETEVOLUMEREQUEST']._serialized_start=839
-  _globals['_DELETEVOLUMEREQUEST']._serialized_end=874
-  _globals['_DELETEVOLUMERESPONSE']._serialized_start=876
-  _globals['_DELETEVOLUMERESPONSE']._serialized_end=898
-  _globals['_VOLUMESERVICE']._serialized_start=901
-  _globals['_VOLUMESERVICE']._serialized_end=1514
+  _globals['_VOLUME']._serialized_end=328
+  _globals['_CREATEVOLUMEREQUEST']._serialized_start=331
+  _globals['_CREATEVOLUMEREQUEST']._serialized_end=478
+  _globals['_CREATEVOLUMERESPONSE']._serialized_start=480
+  _globals['_CREATEVOLUMERESPONSE']._serialized_end=542
+  _globals['_GETVOLUMEREQUEST']._serialized_start=544
+  _globals['_GETVOLUMEREQUEST']._serialized_end=576
+  _globals['_GETVOLUMERESPONSE']._serialized_start=578
+  _globals['_GETVOLUMERESPONSE']._serialized_end=637
+  _globals['_LISTVOLUMESREQUEST']._serialized_start=639
+  _globals['_LISTVOLUMESREQUEST']._serialized_end=708
+  _globals['_LISTVOLUMESRESPONSE']._serialized_start=710
+  _globals['_LISTVOLUMESRESPONSE']._serialized_end=797
+  _globals['_SAVEVOLUMEREQUEST']._serialized_start=799
+  _globals['_SAVEVOLUMEREQUEST']._serialized_end=832
+  _globals['_SAVEVOLUMERESPONSE']._serialized_start=834
+  _globals['_SAVEVOLUMERESPONSE']._serialized_end=854
+  _globals['_DELETEVOLUMEREQUEST']._serialized_start=856
+  _globals['_DELETEVOLUMEREQUEST']._serialized_end=891
+  _globals['_DELETEVOLUMERESPONSE']._serialized_start=893
+  _globals['_DELETEVOLUMERESPONSE']._serialized_end=915
+  _globals['_VOLUMESERVICE']._serialized_start=918
+  _globals['_VOLUMESERVICE']._serialized_end=1531
 # @@protoc_insertion_point(module_scope)

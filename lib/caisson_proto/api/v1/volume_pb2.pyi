@@ -31,6 +31,7 @@ class Volume(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    REWINDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     scope: _builtins.str
     size_mib: _builtins.int
@@ -40,6 +41,10 @@ class Volume(_message.Message):
     """It can stand for the name, and is never used again."""
     revision: _builtins.str
     """Changes each time that the volume is saved."""
+    rewinds: _builtins.int
+    """Rises when its writer is rolled back, or deleted without a save. If it is the same after
+    SaveVolume as before a write, that write has been stored.
+    """
     @_builtins.property
     def reader_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The sandboxes that have it attached read-only. Each keeps the revision that it first saw."""
@@ -57,10 +62,11 @@ class Volume(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         id: _builtins.str = ...,
         revision: _builtins.str = ...,
+        rewinds: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "id", b"id", "name", b"name", "reader_ids", b"reader_ids", "revision", b"revision", "scope", b"scope", "size_mib", b"size_mib", "writer_id", b"writer_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "id", b"id", "name", b"name", "reader_ids", b"reader_ids", "revision", b"revision", "rewinds", b"rewinds", "scope", b"scope", "size_mib", b"size_mib", "writer_id", b"writer_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -51,5 +51,7 @@ async def delete(run: Run) -> Sandbox:
     async with run.backends.database.transaction() as connection:
         await sandboxes.lock(connection, [run.sandbox])
         await volumes.set_revisions(connection, mounts)
+        if run.sandbox.worker_id and mounts == run.sandbox.mounts:  # Nothing was stored.
+            await volumes.note_rewind(connection, mounts)
         await volumes.detach(connection, outcome.id)
         return await run.succeed_in(connection, outcome, detail)

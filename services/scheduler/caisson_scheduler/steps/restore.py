@@ -14,7 +14,7 @@ from caisson_scheduler.outages import despite_refusal
 from caisson_scheduler.records import Sandbox
 from caisson_scheduler.steps.run import Run
 from caisson_scheduler.steps.save import record_revisions
-from caisson_scheduler.store import sandboxes, workers
+from caisson_scheduler.store import sandboxes, volumes, workers
 
 
 async def restore(run: Run) -> Sandbox:
@@ -43,6 +43,7 @@ async def restore(run: Run) -> Sandbox:
     await fault_point("scheduler.restore.started")
     if not recovers:  # A recovered sandbox can still go back to its last suspension.
         outcome = replace(outcome, image_id=operation.image_id)
+    await _note_rewind(run)
     return await run.succeed(outcome, _detail(run))
 
 
@@ -50,7 +51,15 @@ async def undo_restore(run: Run, error: CaissonError) -> CaissonError:
     run.sandbox = replace(run.sandbox, worker_id=run.operation.previous_worker_id)
     with despite_refusal("grant"):
         await run.backends.grants.issue(run.sandbox)
+    await _note_rewind(run)  # The new VM may have replaced the old one all the same.
     return await run.fail(error)
+
+
+async def _note_rewind(run: Run) -> None:
+    """Once the old VM takes no more writes, and before a save that waits its turn can end."""
+    if run.operation.action is Action.ROLLBACK and mounts.written(run.sandbox.mounts):
+        async with run.backends.database.connection() as connection:
+            await volumes.note_rewind(connection, run.sandbox.mounts)
 
 
 async def _boot_in_place(run: Run, outcome: Sandbox) -> None:
@@ -83,12 +92,12 @@ async def _save_kept_volumes(run: Run) -> None:
     await run.name_objects(image=False, volumes=kept)
     before = await _as_placed_before(run)
     try:
-        await run.backends.machines.save_volumes(before, hold=True)
+        flushed = await run.backends.machines.save_volumes(before, hold=True)
     except CaissonError as error:
         if error.reason != Reason.NOT_RESIDENT or run.sandbox.state is not State.LOST:
             raise
     else:
-        await record_revisions(run)
+        await record_revisions(run, unflushed=not flushed)
 
 
 async def _as_placed_before(run: Run) -> Sandbox:
@@ -108,6 +117,8 @@ def _detail(run: Run) -> str:
         return ""
     saved = run.operation.stored or not run.operation.previous_worker_id
     kept = "stays as it was" if saved else "is as last saved, since the sandbox's disks were gone"
+    if run.operation.unflushed:
+        kept = "is as after a power cut, since the guest did not flush its disks"
     notes = (
         f"volume {mount.volume!r} {kept if mount.path in _kept_paths(run) else 'went back too'}"
         for mount in mounts.written(run.sandbox.mounts)

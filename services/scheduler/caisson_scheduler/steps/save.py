@@ -28,11 +28,11 @@ async def save(run: Run) -> Sandbox:
     return await run.succeed(replace(run.sandbox, mounts=saved))
 
 
-async def record_revisions(run: Run) -> None:
+async def record_revisions(run: Run, unflushed: bool = False) -> None:
     """Makes the revisions that the operation has stored the newest of their volumes."""
     stored = replace(
         run.sandbox,
-        operation=replace(run.operation, stored=True),
+        operation=replace(run.operation, stored=True, unflushed=unflushed),
         mounts=mounts.revised(run.sandbox.mounts, run.operation.revisions),
     )
     async with run.backends.database.transaction() as connection:

@@ -97,6 +97,12 @@ async def set_revisions(connection: Connection, mounts: Sequence[Mount]) -> None
         )
 
 
+async def note_rewind(connection: Connection, mounts: Sequence[Mount]) -> None:
+    for mount in sorted(written(mounts), key=lambda mount: mount.volume_id):
+        query = "UPDATE volumes SET rewinds = rewinds + 1 WHERE id = $1"
+        await connection.execute(query, mount.volume_id)
+
+
 async def page(connection: Connection, scope: str, wanted: Page) -> list[Volume]:
     rows = await connection.fetch(
         f"{_SELECT} WHERE position < $1 AND in_scope(scope, $2) ORDER BY position DESC LIMIT $3",

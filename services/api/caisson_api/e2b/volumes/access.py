@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from caisson_api.core.relay import Relay
 from caisson_api.e2b.errors import E2bError
 from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.faults import fault_point
 from caisson_lib.labels import KEEPER_LABEL
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1.volume_pb2 import GetVolumeRequest, SaveVolumeRequest, Volume
@@ -31,6 +32,8 @@ _RETRY_SECONDS = 0.2
 class Place(NamedTuple):
     sandbox_id: str
     folder: str
+    # The volume's, from before any request came this way.
+    rewinds: int
 
     def at(self, path: str) -> dict[str, Any]:
         """What every file request has. No path or link leads to the rest of the sandbox."""
@@ -43,6 +46,7 @@ class _Keeper:
     sandbox_id: str
     # The volume's, from just before the keeper started.
     revision: str
+    rewinds: int
     renewal: asyncio.Task[None]
     users: int = 0
 
@@ -68,9 +72,11 @@ async def reach(relay: Relay, volume_id: str, writing: bool) -> AsyncIterator[Pl
     turns = _TURNS.setdefault(volume_id, _Turns())
     way = await _wait_for_way(relay, turns, volume_id, writing)
     try:
-        yield way if isinstance(way, Place) else Place(way.sandbox_id, _MOUNT)
+        yield way if isinstance(way, Place) else Place(way.sandbox_id, _MOUNT, way.rewinds)
         if writing:
+            await fault_point("api.volume.written")
             await _save(relay, turns, volume_id)
+            await _check_kept(relay, volume_id, way.rewinds)
     except CaissonError as error:
         # To the SDKs a 404 would mean that the path is missing.
         if error.reason == Reason.SANDBOX_NOT_FOUND:
@@ -89,6 +95,14 @@ async def _save(relay: Relay, turns: _Turns, volume_id: str) -> None:
             covered = turns.written
             await relay.ask(SaveVolumeRequest(name=volume_id))
             turns.saved = covered
+
+
+async def _check_kept(relay: Relay, volume_id: str, rewinds: int) -> None:
+    """A rollback or a delete may have come between a write and its save."""
+    if (await relay.ask(GetVolumeRequest(name=volume_id))).volume.rewinds != rewinds:
+        raise E2bError(
+            409, "The sandbox that has the volume was rolled back or has ended. Try again."
+        )
 
 
 async def _wait_for_way(
@@ -142,7 +156,7 @@ async def _in_writer(relay: Relay, volume: Volume) -> Place | None:
     folders = [mount.path for mount in mounts if mount.volume == volume.name]
     if len(folders) > 1:
         raise E2bError(409, f"Sandbox {holder.id} has two volumes of this name. Kill it first.")
-    return Place(holder.id, folders[0])
+    return Place(holder.id, folders[0], volume.rewinds)
 
 
 async def _start_keeper(relay: Relay, volume: Volume, writable: bool) -> _Keeper | None:
@@ -159,7 +173,8 @@ async def _start_keeper(relay: Relay, volume: Volume, writable: bool) -> _Keeper
         if error.reason == Reason.WRONG_STATE:
             return None
         raise
-    return _Keeper(sandbox_id, volume.revision, asyncio.create_task(_renew(relay, sandbox_id)))
+    renewal = asyncio.create_task(_renew(relay, sandbox_id))
+    return _Keeper(sandbox_id, volume.revision, volume.rewinds, renewal)
 
 
 async def _renew(relay: Relay, sandbox_id: str) -> None:

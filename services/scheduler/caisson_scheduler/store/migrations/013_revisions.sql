@@ -6,6 +6,9 @@ CREATE INDEX ON attachments (revision_id);
 CREATE TRIGGER release AFTER DELETE ON attachments
     FOR EACH ROW WHEN (OLD.revision_id IS NOT NULL) EXECUTE FUNCTION release_object('revision_id');
 
+-- How often a writer's changes may have been undone or given up.
+ALTER TABLE volumes ADD rewinds bigint NOT NULL DEFAULT 0;
+
 -- Revisions that only readers keep. Each counts as a volume until it is collected.
 CREATE TABLE old_revisions (
     id text PRIMARY KEY REFERENCES objects ON DELETE CASCADE,
