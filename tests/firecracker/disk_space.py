@@ -4,7 +4,7 @@ from tests.integration.vmm.test_driver_contract import (  # noqa: F401
     test_deleted_files_give_their_space_back_and_are_not_stored,
 )
 from tests.integration.vmm.test_reclaim import (  # noqa: F401
-    test_a_guest_waits_for_room_and_can_be_tidied_and_saved,
+    test_a_bystander_waits_only_while_the_disk_is_all_but_full,
     test_no_block_in_use_is_freed_even_if_the_vmm_dies,
     worker,
 )

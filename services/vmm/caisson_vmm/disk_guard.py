@@ -16,7 +16,7 @@ from pathlib import Path
 from caisson_lib.errors import CaissonError
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_lib.tasks import Tasks
-from caisson_vmm import reclaim
+from caisson_vmm import layout, reclaim
 from caisson_vmm.disk_policy import NOTABLE_BYTES, Levels, Use, at_fault, may_go_on
 from caisson_vmm.free_space import Ballast
 from caisson_vmm.images.programs import run
@@ -40,8 +40,6 @@ class _Account:
     # Its size when the reserve was last whole, so that a slow writer is caught too.
     baseline: int
     committed: int
-    # It was paused for its own writes.
-    blamed: bool = False
     # It has been asked for its deleted files since it was paused.
     asked: bool = False
     misses: int = 0
@@ -49,8 +47,9 @@ class _Account:
 
 
 def _allocated(machine: Machine) -> int:
+    """With its read-only volumes, which root in the guest can mount for writing."""
     with suppress(FileNotFoundError):
-        return sum(drive.stat().st_blocks * 512 for drive in machine.writable_drives)
+        return sum((machine.folder / name).stat().st_blocks * 512 for name in layout.WRITABLE)
     return 0
 
 
@@ -94,7 +93,6 @@ class DiskGuard:
         uses = {machine: self._use(machine) for machine in self._live()}
         for machine in at_fault(free, self._levels, uses):
             if machine.cpus_run and not machine.waits_for_disk:
-                self._account(machine).blamed = uses[machine].growth >= NOTABLE_BYTES
                 log.warning("pausing for disk space", extra={"sandbox": machine.id, "free": free})
                 machine.wait_for_disk()
         for machine in uses:
@@ -113,18 +111,22 @@ class DiskGuard:
         for machine, size in sizes.items():
             account = self._account(machine)
             account.baseline = size if free >= self._levels.reserve else min(size, account.baseline)
+        waiting = any(machine.waits_for_disk for machine in live)
+        uses = {machine: self._use(machine) for machine in live} if waiting else {}
+        cleared = may_go_on(free, self._levels, uses)
+        for machine in live:
+            account = self._account(machine)
             if machine.must_halt:
                 self._start(machine, Machine.halt)
             elif machine.is_silent:
                 self._start(machine, Machine.notice_full_disk)
-            gave_back = account.blamed and size - account.baseline < NOTABLE_BYTES
             if not machine.waits_for_disk:
-                account.blamed = account.asked = False
+                account.asked = False
                 if machine.state == RUNNING and self._survey_is_due(machine, free):
                     self._start(machine, self._reclaim)
-            elif may_go_on(free, self._levels, gave_back):
+            elif machine in cleared:
                 self._start(machine, self._let_go)
-            elif account.blamed and not account.asked:
+            elif free >= self._levels.low and not account.asked:
                 account.asked = True
                 self._start(machine, self._reclaim_paused)
         if free >= self._levels.ample:

@@ -59,6 +59,8 @@ def at_fault(free: int, levels: Levels, uses: Mapping[K, Use]) -> set[K]:
     }
 
 
-def may_go_on(free: int, levels: Levels, gave_back: bool) -> bool:
-    """One that has given back all that it took of the reserve is no longer at fault."""
-    return free >= max(levels.low if gave_back else levels.reserve, NOTABLE_BYTES)
+def may_go_on(free: int, levels: Levels, uses: Mapping[K, Use]) -> set[K]:
+    """Not before `low`, so that a disk that hovers at the floor does not start and stop them."""
+    if free < max(levels.low, NOTABLE_BYTES):
+        return set()
+    return set(uses) - at_fault(free, levels, uses)

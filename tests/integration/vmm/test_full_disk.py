@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -64,14 +66,37 @@ def a_hog_is_paused_and_goes_on_once_it_is_tidied(caisson, folder, hog, neighbou
     neighbour.run("head -c 12M /dev/zero > modest; sync", check=True)
     assert (hog.refresh().state, neighbour.refresh().state) == ("paused", "running")
 
+    hog.snapshot()
     assert [entry.name for entry in hog.files.list("/data")] == ["big"]
     hog.files.remove("/data/big")
     writer.kill()
     await_state(hog, "running")
-    assert shutil.disk_usage(folder).free > 256 * MIB
+    wait_for(lambda: shutil.disk_usage(folder).free > 256 * MIB, "its space")
     events = [(each.kind, "disk" in each.detail) for each in hog.events()]
     assert ("paused", True) in events and events[-1] == ("resumed", True)
     filler.unlink()
+
+
+def take_the_ballast_too(caisson, folder):
+    def holds_ballast():
+        with suppress(FileNotFoundError):
+            files = (link.stat() for link in Path(f"/proc/{caisson.pid('vmm')}/fd").iterdir())
+            return any(not file.st_nlink and file.st_size == 128 * MIB for file in files)
+
+    wait_for(holds_ballast, "the ballast")
+    filler = fill(folder, leave_mib=56)
+    wait_for(lambda: shutil.disk_usage(folder).free > 128 * MIB, "the ballast's space")
+
+    def take_more():
+        """btrfs refuses a request for nearly all that it calls free."""
+        subprocess.run(["sync", "--file-system", folder], check=True)
+        if (free := shutil.disk_usage(folder).free) < 30 * MIB:
+            return True
+        with open(filler, "ab") as file, suppress(OSError):
+            os.posix_fallocate(file.fileno(), file.tell(), free // 3)
+
+    wait_for(take_more, "a nearly full disk", 120)
+    return filler
 
 
 def take_the_last_byte(folder):
@@ -87,7 +112,7 @@ def no_write_fails_when_someone_else_fills_the_disk(caisson, folder, writer, oth
     logger = writer.processes.start(["python3", "-c", LOGGER])
     wait_for(lambda: writer.files.exists("log"), "the first write")
     if guarded:
-        filler = fill(folder, leave_mib=8)
+        filler = take_the_ballast_too(caisson, folder)
     else:
         with caisson.killed("vmm"):
             filler = take_the_last_byte(folder)
@@ -124,7 +149,7 @@ def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
             # On btrfs the database, which records the pause, cannot write without the ballast.
             for guarded in [True] if kind == "btrfs" else [True, False]:
                 no_write_fails_when_someone_else_fills_the_disk(caisson, folder, box, hog, guarded)
-            filler = fill(folder, leave_mib=8)
+            filler = take_the_ballast_too(caisson, folder)
             await_state(hog, "paused")
             hog.delete(discard_volume_changes=True)
             filler.unlink()

@@ -8,10 +8,9 @@ from itertools import pairwise
 import pytest
 
 from caisson_lib.errors import CaissonError, Reason
-from caisson_proto.api.v1 import file_pb2
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_vmm import layout
-from tests.support.installation import PATIENCE, wait_for
+from tests.support.installation import wait_for
 from tests.support.size import only_full
 from tests.support.worker import Worker
 
@@ -75,25 +74,17 @@ def test_no_block_in_use_is_freed_even_if_the_vmm_dies(worker):
         worker.run(ref, "cd; for file in kept*; do cmp $file /dev/shm/seed || exit; done")
 
 
-def test_a_guest_waits_for_room_and_can_be_tidied_and_saved(worker):
+def test_a_bystander_waits_only_while_the_disk_is_all_but_full(worker):
     with worker.machine() as ref:
-        worker.run(ref, "head -c 20M /dev/zero > /tmp/large; sync; echo kept > /tmp/small")
+        worker.run(ref, "echo kept > /tmp/note")
         with reserve_of(worker, 16):
             wait_for(lambda: worker.status(ref).waits_for_disk, "the pause")
-        # Still short, but with room to be tidied.
-        with reserve_of(worker, 1.5):
             assert worker.status(ref).state == pb.MACHINE_STATE_PAUSED
             with pytest.raises(CaissonError) as refused:
                 worker.run(ref, "true")
-            assert refused.value.reason == Reason.DISK_FULL and held_mib(worker, ref) >= 20
-            request = file_pb2.RemoveFileRequest(sandbox_id=ref.sandbox_id, path="/tmp/large")
-            worker.files.RemoveFile(request, timeout=PATIENCE)
-            assert held_mib(worker, ref) < 8
-            snapshot = worker.snapshot(ref)
-            assert worker.status(ref).waits_for_disk
-        worker.installation.kill("vmm")
-        worker.installation.wait_ready("vmm")
-        wait_for(lambda: worker.status(ref).state == pb.MACHINE_STATE_RUNNING, "it to go on")
-        assert worker.run(ref, "cat /tmp/small").stdout == "kept\n"
-    with worker.machine(snapshot_id=snapshot) as ref:
-        assert worker.run(ref, "cat /tmp/small").stdout == "kept\n"
+            assert refused.value.reason == Reason.DISK_FULL
+        with reserve_of(worker, 1.5):
+            wait_for(lambda: worker.status(ref).state == pb.MACHINE_STATE_RUNNING, "it to go on")
+            assert worker.run(ref, "cat /tmp/note").stdout == "kept\n"
+    worker.installation.kill("vmm")
+    worker.installation.wait_ready("vmm")

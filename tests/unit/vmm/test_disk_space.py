@@ -2,15 +2,21 @@
 
 import asyncio
 import os
+import shutil
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_lib.errors import CaissonError
+from caisson_lib.settings.vmm import VmmSettings
+from caisson_lib.tasks import Tasks
 from caisson_proto.guest.v1.agent_pb2 import ListFreeSpaceResponse
-from caisson_vmm import layout, reclaim
+from caisson_vmm import disk_guard, layout, reclaim
 from caisson_vmm.disk_policy import Levels, Use, at_fault, may_go_on
+from caisson_vmm.machine import RUNNING
 
 MIB = 1 << 20
 LEVELS = Levels(512 * MIB)
@@ -33,10 +39,30 @@ def test_only_writers_are_paused_until_the_disk_is_all_but_full(free, uses):
 
 
 @given(sizes, uses)
-def test_one_that_goes_on_is_not_paused_again_before_it_writes(free, uses):
-    for name, use in uses.items():
-        if may_go_on(free, LEVELS, gave_back=use.growth < 8 * MIB):
-            assert name not in at_fault(free, LEVELS, uses)
+def test_with_some_room_all_go_on_that_are_not_at_fault(free, uses):
+    cleared = may_go_on(free, LEVELS, uses)
+    assert not cleared & at_fault(free, LEVELS, uses)
+    idle = {name for name, use in uses.items() if use.growth < 8 * MIB}
+    assert cleared >= idle if free >= 128 * MIB else not cleared
+
+
+async def test_one_that_fills_a_read_only_volume_is_the_one_paused(tmp_path, monkeypatch):
+    machines = MagicMock(frozen=False)
+    both = [MagicMock(folder=tmp_path / name, state=RUNNING) for name in ("hog", "idle")]
+    machines.__iter__.side_effect = both.__iter__
+    for machine in both:
+        machine.configure_mock(removed=False, waits_for_disk=False, must_halt=False)
+        machine.writable_drives = [machine.folder / layout.DISK]
+        machine.folder.mkdir()
+        for name in layout.WRITABLE:
+            (machine.folder / name).touch()
+    monkeypatch.setattr(disk_guard, "has_reflinks", lambda _: False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=20 * MIB))
+    guard = disk_guard.DiskGuard(machines, Tasks(), tmp_path, VmmSettings(disk_reserve_mib=32))
+    await guard.watch()
+    (both[0].folder / layout.VOLUMES[0]).write_bytes(os.urandom(9 * MIB))
+    await guard.watch()
+    assert [machine.wait_for_disk.called for machine in both] == [True, False]
 
 
 @pytest.mark.parametrize(("hogs_growth", "paused"), [(0, set()), (10, {"hog"})])
