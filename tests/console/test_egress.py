@@ -58,7 +58,8 @@ def test_one_rule_allows_another_port_and_rules_narrow_and_deny(own, admin):
     admin.page.get_by_label("Effect").select_option("Deny")
     admin.answer("Add", {"Host": "notes.test", "Path prefixes": "/open/not"})
     paths = ("open/a", "open/not", "shut")
-    assert [fetch(own, f"https://notes.test:8443/{each}") for each in paths] == ["200", "403", "403"]
+    answers = [fetch(own, f"https://notes.test:8443/{each}") for each in paths]
+    assert answers == ["200", "403", "403"]
 
 
 def test_under_a_tightened_ceiling_rules_still_come_and_go(product, own, admin):

@@ -46,7 +46,9 @@ def ls(
     rows = _rows_by_shortcut(states, labels)
     if rows is None:
         rows = [
-            _row(r.id, r.state, r.template_name, vars(r.shape), r.create_time, r.labels)
+            _row(
+                r.id, r.state, r.template_name or r.template, vars(r.shape), r.create_time, r.labels
+            )
             for r in _records(states, labels)
         ]
     if quiet:

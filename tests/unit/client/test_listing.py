@@ -13,7 +13,8 @@ ROUTE = "GET /v1/sandboxes"
 RECORD = {
     "id": "box1",
     "state": "SANDBOX_STATE_PAUSED",
-    "template": "data",
+    "template": "k3x9q2m7w1p5r8t4v6y0",
+    "template_name": "data",
     "shape": {"cpus": 2, "memory_mib": 1536},
     "create_time": "2020-01-02T03:04:05.123456789Z",
     "labels": {"b": "\x1b[2J", "a": "1"},
