@@ -66,7 +66,9 @@ def write(path: str, upload: Upload) -> None:
     path = os.path.realpath(path)
     if exclusive or not _exists(path):
         entries.make_parents(path)
-        (_create_in_place if in_place else _create)(path, upload)
+        _create(path, upload)
+        if in_place:
+            _show_as_written(path)
     else:
         # Renaming over it needs no right to the file itself, so ask for that here.
         if not os.access(path, os.W_OK):
@@ -86,6 +88,7 @@ def _exists(path: str) -> bool:
 
 def _create(path: str, upload: Upload) -> None:
     with drafts.beside(path) as draft:
+        _hand_over(draft, upload)
         upload.set_attributes(draft)
         upload.fill(draft)
         os.fchmod(draft.fileno(), upload.mode(0o644))
@@ -95,22 +98,12 @@ def _create(path: str, upload: Upload) -> None:
     upload.sync_name(path)
 
 
-def _create_in_place(path: str, upload: Upload) -> None:
-    try:
-        descriptor = os.open(path, _OPEN | os.O_CREAT | os.O_EXCL, 0o644)
-    except FileExistsError:
-        _overwrite_in_place(path, upload)
-        return
-    try:
-        with open(descriptor, "wb") as file:
-            _apply_settings(file, upload)
-            upload.fill(file)
-            # On ext4 this covers a new file's name too.
-            upload.sync_file(file)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(path)
-        raise
+def _show_as_written(path: str) -> None:
+    """A watch saw the file only get its name. These change nothing, but raise the usual events."""
+    with suppress(OSError), open(os.open(path, _OPEN), "wb") as file:
+        os.utime(file.fileno())
+        if os.fstat(file.fileno()).st_size:
+            linux.reserve(file.fileno(), 1)
 
 
 def _overwrite_in_place(path: str, upload: Upload) -> None:
@@ -189,10 +182,14 @@ def _rewrite(path: str, draft: BinaryIO, upload: Upload, held: bool = False) -> 
         upload.sync_file(file)
 
 
-def _apply_settings(file: BinaryIO, upload: Upload) -> None:
+def _hand_over(file: BinaryIO, upload: Upload) -> None:
     if upload.first.method == pb.WRITE_METHOD_IN_PLACE:
         with suppress(PermissionError):
             os.fchown(file.fileno(), os.geteuid(), os.getegid())
+
+
+def _apply_settings(file: BinaryIO, upload: Upload) -> None:
+    _hand_over(file, upload)
     mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
     if upload.mode(mode) != mode:
         os.fchmod(file.fileno(), upload.mode(mode))

@@ -2,6 +2,7 @@ import io
 import random
 import tarfile
 import threading
+from contextlib import nullcontext
 
 import pytest
 
@@ -75,6 +76,21 @@ def test_an_interrupted_upload_leaves_the_old_file_and_nothing_else(guest, metho
         cancelled.set()
     wait_for(lambda: not uploads_under_way(guest), "the upload to be dropped")
     assert (names_in(guest, "atomic"), guest.read("atomic/file")) == (["file"], b"old")
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_stalled_upload_of_a_new_file_does_not_spoil_a_later_one(guest, finishes):
+    fields = {"path": f"raced-{finishes}", "method": pb.WRITE_METHOD_IN_PLACE}
+
+    def stalling():
+        yield fields | {"data": b"a" * MIB}
+        wait_for(lambda: uploads_under_way(guest), "the upload to begin")
+        guest.upload("WriteFile", [fields | {"data": b"later", "last": True}])
+        yield {"data": b"a", "last": finishes}
+
+    with nullcontext() if finishes else refused(Reason.INVALID_ARGUMENT, "last"):
+        guest.upload("WriteFile", stalling())
+    assert guest.read(fields["path"]) == (b"a" * (MIB + 1) if finishes else b"later")
 
 
 def test_a_call_has_only_its_users_rights(guest):

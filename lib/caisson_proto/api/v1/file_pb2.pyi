@@ -57,9 +57,7 @@ class _WriteMethodEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WriteMeth
     WRITE_METHOD_EXCLUSIVE: _WriteMethod.ValueType  # 1
     """The same, but a path that is taken is ALREADY_EXISTS."""
     WRITE_METHOD_IN_PLACE: _WriteMethod.ValueType  # 2
-    """The file is handed to `user` if allowed, and a watch always sees an ordinary write. A new
-    file shows as its bytes arrive, and is removed if the upload is interrupted.
-    """
+    """The file is handed to `user` if allowed, and a watch always sees an ordinary write."""
 
 class WriteMethod(_WriteMethod, metaclass=_WriteMethodEnumTypeWrapper):
     """How an upload becomes the file."""
@@ -71,9 +69,7 @@ attributes, hard links and readers.
 WRITE_METHOD_EXCLUSIVE: WriteMethod.ValueType  # 1
 """The same, but a path that is taken is ALREADY_EXISTS."""
 WRITE_METHOD_IN_PLACE: WriteMethod.ValueType  # 2
-"""The file is handed to `user` if allowed, and a watch always sees an ordinary write. A new
-file shows as its bytes arrive, and is removed if the upload is interrupted.
-"""
+"""The file is handed to `user` if allowed, and a watch always sees an ordinary write."""
 Global___WriteMethod: _TypeAlias = WriteMethod  # noqa: Y015
 
 class _WriteSync:
