@@ -6,6 +6,9 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class LogEntry:
+    pid: int
+    title: str
+    """The start of the command line, in the logs of a whole sandbox."""
     stream: Literal["stdout", "stderr", "skipped"]
     data: bytes
     skipped: int

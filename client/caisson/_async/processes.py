@@ -24,6 +24,23 @@ _Opening: TypeAlias = AsyncGenerator[pb.StartProcessResponse, None]
 _SIGKILL = 9
 _SIGTERM = 15
 _CLEAN_UP_SECONDS = 30
+_MAX_FOLLOWED = 65536
+
+
+def _entry(reply: pb.ReadLogResponse, seen: int) -> LogEntry | None:
+    """What the reply has past an offset."""
+    event = reply.event
+    kind, new = event.WhichOneof("event"), event.offset - seen
+    if new > 0 and (kind == "stdout" or kind == "stderr" or kind == "skipped"):
+        return LogEntry(
+            pid=reply.pid,
+            title=reply.title,
+            stream=kind,
+            data=(event.stdout or event.stderr)[-new:],
+            skipped=min(event.skipped, new),
+            offset=event.offset,
+        )
+    return None
 
 
 class AsyncProcess:
@@ -172,14 +189,9 @@ class AsyncProcess:
         stream = self._transport.stream(request, pb.ReadLogResponse, resumable=True)
         async with aclosing(stream) as replies:
             async for reply in replies:
-                event = reply.event
-                kind = event.WhichOneof("event")
-                if kind == "stdout" or kind == "stderr" or kind == "skipped":
-                    request.offset = event.offset
-                    data = event.stdout or event.stderr
-                    yield LogEntry(
-                        stream=kind, data=data, skipped=event.skipped, offset=event.offset
-                    )
+                if entry := _entry(reply, request.offset):
+                    request.offset = entry.offset
+                    yield entry
 
     async def send(self, data: runtime.Source) -> None:
         """Writes to stdin or the terminal, and returns once the process has room for it."""
@@ -297,6 +309,21 @@ class AsyncProcesses:
         request = pb.ListProcessesRequest(sandbox_id=self._sandbox_id)
         reply = await self._transport.call(request, pb.ListProcessesResponse)
         return [to_record(ProcessInfo, process) for process in reply.processes]
+
+    async def stream_logs(self, *, follow: bool = False) -> AsyncGenerator[LogEntry, None]:
+        """Yields the logs of all listed processes but terminals, with `follow` as they grow."""
+        request = pb.ReadLogRequest(sandbox_id=self._sandbox_id, pid=0, follow=follow)
+        # A stream that was cut begins again, so what it repeats is left out.
+        seen: dict[int, int] = {}
+        stream = self._transport.stream(request, pb.ReadLogResponse, resumable=True)
+        async with aclosing(stream) as replies:
+            async for reply in replies:
+                if entry := _entry(reply, seen.get(reply.pid, 0)):
+                    seen.pop(entry.pid, None)
+                    seen[entry.pid] = entry.offset
+                    if len(seen) > _MAX_FOLLOWED:
+                        del seen[next(iter(seen))]
+                    yield entry
 
     def _attached(self) -> "AsyncProcesses":
         """For a caller that reads all the output at once: what it starts waits for that reader."""

@@ -2,23 +2,14 @@
 
 import shlex
 import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 
 import click
 
-from caisson import errors
-from caisson._sync.processes import Process
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import output
 from caisson.cli.foreground import exit_code, exit_with, show_output
 from caisson.cli.signals import Signals
 from caisson.records import ProcessInfo
-
-_POLL_SECONDS = 1
-_TITLE_CHARACTERS = 200
 
 
 @click.command()
@@ -52,51 +43,19 @@ def logs(sandbox_id: str, pid: int | None, follow: bool) -> None:
     Without a PID, shows that of every command in `caisson ps --all` but terminals, each under a
     title on stderr.
     """
-    box = Sandbox.connect(sandbox_id)
-    if pid is None:
-        _show_all_logs(box, follow)
-    else:
-        _show_log(box.processes._handle(pid), 0, follow)
-
-
-def _show_log(
-    process: Process, offset: int, follow: bool, before: Callable[[], None] = lambda: None
-) -> int:
-    """Gives the offset that it reached."""
-    for entry in process.stream_logs(offset=offset, follow=follow):
-        before()
-        offset = entry.offset
+    processes = Sandbox.connect(sandbox_id).processes
+    source = processes if pid is None else processes._handle(pid)
+    latest = pid
+    for entry in source.stream_logs(follow=follow):
+        if entry.pid != latest:
+            latest = entry.pid
+            output.note(f"process {entry.pid}: {entry.title}")
         if entry.stream == "skipped":
             output.note(f"{entry.skipped} bytes were cut from the log here.")
         else:
             stream = (sys.stdout if entry.stream == "stdout" else sys.stderr).buffer
             stream.write(entry.data)
             stream.flush()
-    return offset
-
-
-def _show_all_logs(box: Sandbox, follow: bool) -> None:
-    offsets: dict[int, int] = {}
-    latest = 0
-
-    def show_title(process: ProcessInfo) -> None:
-        nonlocal latest
-        if latest != process.pid:
-            latest = process.pid
-            output.note(f"process {process.pid}: {shlex.join(process.argv)[:_TITLE_CHARACTERS]}")
-
-    while True:
-        for process in box.processes.list():
-            offset = offsets.get(process.pid, 0)
-            if not process.terminal and process.output_bytes != offset:
-                # After a rollback, the log may be shorter than it was.
-                offset = offset if offset < (process.output_bytes or 0) else 0
-                handle, title = box.processes._handle(process.pid), partial(show_title, process)
-                with suppress(errors.ProcessNotFoundError):
-                    offsets[process.pid] = _show_log(handle, offset, False, title)
-        if not follow:
-            return
-        time.sleep(_POLL_SECONDS)
 
 
 @click.command()

@@ -36,7 +36,7 @@ class Spent(NamedTuple):
 
 JOB_BOUND = Spent(5, 0.5, MIB)
 FILTER_BOUND = Spent(30, 5, float("inf"))
-# For a filter that sleeps with input still to read.
+# How long a filter may sleep without output, as on a timer or the network.
 SLEEP_SECONDS = 2
 
 
@@ -45,12 +45,11 @@ class Look(NamedTuple):
 
     busy: bool = False
     has_filter: bool = False
-    input_left: bool = False
     cpu_seconds: float = 0
 
 
-def should_wait(look: Look, in_all: Spent, since_filter: Spent) -> bool:
-    if not (look.busy or (look.input_left and in_all.seconds < SLEEP_SECONDS)):
+def should_wait(look: Look, in_all: Spent, since_filter: Spent, slept: float) -> bool:
+    if not (look.busy or (look.has_filter and slept < SLEEP_SECONDS)):
         return False
     return in_all.is_within(FILTER_BOUND) and since_filter.is_within(JOB_BOUND)
 
@@ -61,7 +60,7 @@ async def wait_for_output(
     """True if it leaves a filter unfinished. `stdin` is the command's own, as /proc names it."""
     loop = asyncio.get_running_loop()
     in_all = since_filter = Spent()
-    pause, waited, taken = _FIRST_PAUSE_SECONDS, 0.0, outputs.taken
+    pause, waited, slept, taken = _FIRST_PAUSE_SECONDS, 0.0, 0.0, outputs.taken
     cpu_seconds: float | None = None
     while outputs.is_open:
         # Frozen processes look idle.
@@ -75,9 +74,10 @@ async def wait_for_output(
             cpu_seconds, taken = look.cpu_seconds, outputs.taken
             in_all = in_all.plus(step)
             since_filter = Spent() if look.has_filter else since_filter.plus(step)
+            slept = 0 if step.output_bytes else slept + (0 if look.busy else waited)
             overdue = seconds is not None and in_all.seconds >= seconds
-            if overdue or not should_wait(look, in_all, since_filter):
-                return look.has_filter and (look.busy or look.input_left)
+            if overdue or not should_wait(look, in_all, since_filter, slept):
+                return look.has_filter
         began = loop.time()
         await outputs.wait_until_closed(pause)
         waited = timeouts.counted(pause, loop.time() - began)
@@ -91,14 +91,14 @@ def _look(cgroup: Path, stdin: str) -> Look:
         tasks = _read(f"{cgroup}/cgroup.threads").split()
         busy = len(tasks) > _MAX_TASKS or any(map(_is_working, tasks))
         pids = _read(f"{cgroup}/cgroup.procs").split()[:_MAX_TASKS]
-        inputs = [events for pid in pids if (events := _poll_stdin(pid, stdin)) & select.POLLHUP]
+        has_filter = any(_is_filter(pid, stdin) for pid in pids)
         after = _cpu_seconds(cgroup)
     except OSError:
         # Root has removed the cgroup.
         return Look()
     # Work can pass from a task not yet looked at to one that has been, but not without the CPU.
     busy = busy or after != before
-    return Look(busy, bool(inputs), any(events & select.POLLIN for events in inputs), after)
+    return Look(busy, has_filter, after)
 
 
 def _cpu_seconds(cgroup: Path) -> float:
@@ -114,7 +114,7 @@ def _is_working(task: str) -> bool:
         return False
 
 
-def _poll_stdin(pid: str, own: str) -> int:
+def _is_filter(pid: str, own: str) -> bool:
     path = f"/proc/{pid}/fd/0"
     with suppress(OSError):
         if (name := os.readlink(path)).startswith("pipe:") and name != own:
@@ -122,10 +122,10 @@ def _poll_stdin(pid: str, own: str) -> int:
             try:
                 poller = select.poll()
                 poller.register(pipe, select.POLLIN)
-                return sum(events for _, events in poller.poll(0))
+                return any(events & select.POLLHUP for _, events in poller.poll(0))
             finally:
                 os.close(pipe)
-    return 0
+    return False
 
 
 def _read(path: str) -> str:

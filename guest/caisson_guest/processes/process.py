@@ -63,12 +63,16 @@ class Process:
         if child.stderr is not None:
             kinds[child.stderr] = blocks.STDERR
         self._outputs = Outputs(kinds, self._log, self._changed.set)
-        self._input = None if child.stdin is None else Input(child.stdin, self._has_terminal)
+        self._input = None if child.stdin is None else Input(child.stdin, self.has_terminal)
         self._timer = Timer(command.timeout_ms / 1000 or None, self._time_out, thawed)
 
     @property
-    def _has_terminal(self) -> bool:
+    def has_terminal(self) -> bool:
         return self._terminal is not None
+
+    @property
+    def output_bytes(self) -> int:
+        return self._log.end
 
     @property
     def worth(self) -> tuple[bool, bool]:
@@ -85,11 +89,11 @@ class Process:
             argv=shorten(self._argv, max_bytes * 3 // 4),
             cwd=shorten([self._cwd], max_bytes // 4)[0],
             user=self._user[:32],
-            terminal=self._has_terminal,
+            terminal=self.has_terminal,
             exit=self.exit,
             tag=self._tag,
             env=self._env,
-            output_bytes=self._log.end,
+            output_bytes=self.output_bytes,
         )
         if listed.ByteSize() > max_bytes:
             listed.ClearField("env")
@@ -207,7 +211,7 @@ class Process:
         self._timer.cancel()
         if self._input:
             self._input.close()
-        self._outputs.drain(self._has_terminal)
+        self._outputs.drain(self.has_terminal)
         if self._outputs.is_open:
             self._ending = asyncio.create_task(self._end_later(outcome, on_end))
         else:
@@ -223,7 +227,7 @@ class Process:
                 self._timer.remaining,
                 self._thawed,
             )
-            self._outputs.drain(self._has_terminal)
+            self._outputs.drain(self.has_terminal)
         finally:
             self._end(outcome, on_end)
 

@@ -1,13 +1,17 @@
 """caisson.api.v1.ProcessService."""
 
+import asyncio
 from contextlib import aclosing
 
 from caisson_guest import wire
 from caisson_guest.calls import Call, Immediate, Methods, Waiting
+from caisson_guest.processes.process import Process
 from caisson_guest.processes.table import ProcessTable
 from caisson_proto.api.v1 import process_pb2 as pb
 
 _SERVICE = "caisson.api.v1.ProcessService"
+_POLL_SECONDS = 0.5
+_TITLE_BYTES = 400
 
 
 class ProcessService:
@@ -43,10 +47,31 @@ class ProcessService:
                 await call.send(pb.AttachProcessResponse(event=event))
 
     async def _read_log(self, request: pb.ReadLogRequest, call: Call) -> None:
+        if not request.pid:
+            await self._read_all_logs(request.follow, call)
+            return
         process = self._table.find(request.pid)
         async with aclosing(process.read_log(request.offset, request.follow)) as events:
             async for event in events:
-                await call.send(pb.ReadLogResponse(event=event))
+                await call.send(pb.ReadLogResponse(event=event, pid=process.pid))
+
+    async def _read_all_logs(self, follow: bool, call: Call) -> None:
+        offsets: dict[Process, int] = {}
+        while True:
+            offsets = {each: offsets.get(each, 0) for each in self._table.all()}
+            for process, offset in offsets.items():
+                if process.has_terminal or offset == process.output_bytes:
+                    continue
+                title = " ".join(process.describe(_TITLE_BYTES).argv)
+                async with aclosing(process.read_log(offset, follow=False)) as events:
+                    async for event in events:
+                        await call.send(
+                            pb.ReadLogResponse(event=event, pid=process.pid, title=title)
+                        )
+                        offsets[process] = event.offset
+            if not follow:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _list(self, _: pb.ListProcessesRequest) -> pb.ListProcessesResponse:
         processes = self._table.all()

@@ -17,6 +17,8 @@ from caisson_proto.api.v1 import process_pb2
 
 MAX_RUNNING = 256
 MAX_ENDED = 256
+# A start that finds no room waits until no command has ended for this long.
+MAX_WAIT_SECONDS = 60
 _REAPS_PER_TURN = 64
 _SWEEP_SECONDS = 1
 
@@ -28,6 +30,8 @@ class ProcessTable:
         self._cgroups = cgroups
         self._logs = logs
         self._turn = asyncio.Lock()
+        self._one_ended = asyncio.Event()
+        self._last_end = 0.0
         self._running: dict[int, Process] = {}
         self._ended: dict[int, Process] = {}
         self._by_key: dict[str, Process] = {}
@@ -41,8 +45,16 @@ class ProcessTable:
 
     async def start(self, command: process_pb2.Command, idempotency_key: str = "") -> Process:
         """One start in each turn of the loop, or a burst would keep the host from any answer."""
+        if earlier := self._by_key.get(idempotency_key):
+            return earlier
+        asked_at = self._loop.time()
         await self._turn.acquire()
         try:
+            if len(self._running) >= MAX_RUNNING:
+                self._one_ended.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(max(asked_at, self._last_end) + MAX_WAIT_SECONDS):
+                        await self._one_ended.wait()
             # Visiting a frozen cgroup would freeze the agent.
             while not self._cgroups.thawed.is_set():
                 await self._cgroups.thawed.wait()
@@ -114,6 +126,8 @@ class ProcessTable:
 
     def _retire(self, process: Process) -> None:
         self._ended[process.pid] = self._running.pop(process.pid)
+        self._last_end = self._loop.time()
+        self._one_ended.set()
         if len(self._ended) > MAX_ENDED:
             older = list(self._ended.values())[: MAX_ENDED // 2]
             # A background job's log should outlast a run of short commands.

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from caisson_guest.processes.table import MAX_RUNNING
 from caisson_lib.errors import Reason
 from tests.support.guest import MIB, Guest, collect, read_until, refused
 from tests.support.installation import wait_for
@@ -29,7 +30,7 @@ def await_exit(guest, pid):
         ("exec > >(tee /tmp/log) 2>&1; echo one", b"one\n"),
         ("exec > >(sort -n | tail -1); seq 30000", b"30000\n"),
         ("exec > >(python3 -c 'print(input()[::-1])'); echo one", b"eno\n"),
-        ("exec > >(sleep 0.3; cat); echo one", b"one\n"),
+        ("exec > >(while read l; do sleep 0.2; echo $l; done); echo one", b"one\n"),
         ("exec > >(tee /tmp/log); sleep 1000 & echo one", b"one\n"),
     ],
 )
@@ -52,7 +53,7 @@ def test_a_background_job_does_not_keep_the_command_from_ending(guest, job):
 
 
 def test_a_filter_that_is_left_unfinished_is_reported(guest):
-    events = guest.events(bash("exec > >(sleep 1000; cat); echo one"))
+    events = guest.events(bash("exec > >(read l; sleep 1000; echo $l); echo one"))
     pid = next(events).started
     assert collect(events).exit.output_unfinished
     guest.kill(pid)
@@ -102,6 +103,16 @@ def test_a_reader_that_may_stall_holds_nothing_up(guest):
     assert len(collect(reply.event for reply in replies).stdout) == 12 * MIB
 
 
+def test_following_every_log_does_not_keep_the_sandbox_awake(fresh):
+    pid = fresh.start("echo tick; sleep 1000")
+    replies = fresh.stream("ReadLog", follow=True)
+    first = next(replies)
+    assert (first.pid, first.event.stdout) == (pid, b"tick\n") and "echo tick" in first.title
+    wait_for(lambda: fresh.worker.status(fresh.ref).idle_seconds > 1, "idleness")
+    later = fresh.start("echo later")
+    assert next(reply for reply in replies if reply.pid == later).event.stdout == b"later\n"
+
+
 def test_only_root_can_reach_a_logs_files(guest):
     guest.run("head -c 3M /dev/zero")
     find = "find /proc/1/fd -lname '/#*' 2>/dev/null | wc -l"
@@ -140,6 +151,11 @@ def test_the_agent_answers_in_the_midst_of_a_burst_of_starts(fresh):
 
 
 @only_full
-def test_more_commands_at_once_than_there_are_places(fresh):
-    assert crowd(fresh, 300, "echo {} | tee -a ran") == [str(n) for n in range(300)]
-    assert fresh.sh("wc -l < ran") == "300"
+def test_a_start_waits_for_room_among_the_running_commands(fresh):
+    pids = [fresh.start(["sleep", "1000"]) for _ in range(MAX_RUNNING)]
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(crowd, fresh, 10, "echo {}")
+        time.sleep(1)
+        assert not results.done()
+        fresh.kill(pids[0])
+        assert results.result() == [str(n) for n in range(10)]

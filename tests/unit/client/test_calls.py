@@ -378,3 +378,14 @@ def test_a_rate_is_waited_out_if_the_wait_is_short_and_the_call_can_be_sent_agai
     with pytest.raises(errors.RateLimitedError):
         box.files.write("a", iter([b"only once"]))
     assert len(server.saw(WRITE)) == 1
+
+
+def test_the_logs_of_a_sandbox_repeat_nothing_after_a_cut(server, box):
+    def piece(pid, data, offset):
+        return {"pid": pid, "event": {"stdout": base64.b64encode(data).decode(), "offset": offset}}
+
+    cut = server.stream(piece(7, b"ab", 2), piece(8, b"x", 1), whole=False)
+    again = server.stream(piece(7, b"abc", 3), piece(8, b"x", 1))
+    server.on("GET /v1/sandboxes/box1/processes/0/log", cut, again)
+    entries = [(entry.pid, entry.data) for entry in box.processes.stream_logs()]
+    assert entries == [(7, b"ab"), (8, b"x"), (7, b"c")]

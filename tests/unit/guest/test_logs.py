@@ -179,8 +179,9 @@ def test_the_bounds_follow_the_disk():
     assert bound_logs(64 * MIB) == (2 * MIB, 4 * MIB)
 
 
-@given(st.builds(Look, st.booleans(), st.booleans(), st.booleans()), st.integers(0, 2))
+@given(st.builds(Look, st.booleans(), st.booleans()), st.integers(0, 2))
 def test_no_background_job_holds_a_command_past_its_bound(look, index):
     spent = Spent(*(most * (at == index) for at, most in enumerate(ending.JOB_BOUND)))
-    assert not should_wait(look, spent, spent)
-    assert should_wait(look, Spent(), Spent()) == (look.busy or look.input_left)
+    assert not should_wait(look, spent, spent, 0)
+    assert should_wait(look, Spent(), Spent(), 0) == (look.busy or look.has_filter)
+    assert should_wait(look, Spent(), Spent(), ending.SLEEP_SECONDS) == look.busy

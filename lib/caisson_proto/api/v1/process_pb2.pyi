@@ -418,23 +418,26 @@ class ReadLogRequest(_message.Message):
     FOLLOW_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     pid: _builtins.int
+    """Zero means every listed process but terminals, each from its beginning."""
     offset: _builtins.int
     """Skip this many bytes of output."""
     follow: _builtins.bool
-    """Go on until no process is left that could write to it."""
+    """Go on until no process is left that could write to it. With pid 0, go on for ever."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
-        pid: _builtins.int = ...,
+        pid: _builtins.int | None = ...,
         offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "pid", b"pid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "follow", b"follow", "offset", b"offset", "pid", b"pid", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
+    _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pid) -> _WhichOneofReturnType__pid | None: ...
 
 Global___ReadLogRequest: _TypeAlias = ReadLogRequest  # noqa: Y015
 
@@ -443,16 +446,23 @@ class ReadLogResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     EVENT_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    title: _builtins.str
+    """The start of that process's command line, if the request had pid 0."""
     @_builtins.property
     def event(self) -> Global___ProcessEvent: ...
     def __init__(
         self,
         *,
         event: Global___ProcessEvent | None = ...,
+        pid: _builtins.int = ...,
+        title: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "pid", b"pid", "title", b"title"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
