@@ -45,7 +45,7 @@ class AgentService:
         self._cgroups = cgroups
         self._identity = identity.Identity()
         self._usage = Usage()
-        self._commands = CommandsUsage(cgroups.commands)
+        self._commands = CommandsUsage()
 
     def methods(self) -> Methods:
         return {

@@ -3,7 +3,7 @@
 import os
 import time
 
-from caisson_guest.processes.cgroups import Cgroup
+from caisson_guest.processes import cgroups
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
 
 
@@ -18,12 +18,11 @@ def _cpu_ticks() -> tuple[int, int]:
 class CommandsUsage:
     """What commands have done since it was last read. The agent's own work is not in it."""
 
-    def __init__(self, commands: Cgroup) -> None:
-        self._commands = commands
+    def __init__(self) -> None:
         self._cpu = self._kills = self._began = 0
 
     def restart(self) -> None:
-        self._cpu, self._began = self._commands.cpu_microseconds(), time.monotonic_ns() // 1000
+        self._cpu, self._began = cgroups.cpu_microseconds(), time.monotonic_ns() // 1000
 
     def cpu_permille(self) -> int:
         """Of one CPU."""
@@ -32,7 +31,7 @@ class CommandsUsage:
         return min(max(0, 1000 * (self._cpu - cpu) // max(self._began - began, 1)), 2**32 - 1)
 
     def memory_kills(self) -> int:
-        before, self._kills = self._kills, self._commands.memory_kills()
+        before, self._kills = self._kills, cgroups.read_count("/proc/vmstat", b"oom_kill")
         return max(0, self._kills - before)
 
 

@@ -20,6 +20,30 @@ from caisson_guest.sizing import Sizing
 _ROOT = Path("/sys/fs/cgroup")
 _AGENT_CPU_WEIGHT = 1000
 _MAX_SPARE = 8
+_MAX_MEASURED = 64
+
+
+def read_count(path: str, name: bytes) -> int:
+    """From a file of `name value` lines. Zero if root has removed it."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            words = os.read(descriptor, 8192).split()
+        finally:
+            os.close(descriptor)
+        return int(words[words.index(name) + 1])
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
+def cpu_microseconds() -> int:
+    """Of every cgroup but the agent's. Container runtimes make their own beside `commands`."""
+    try:
+        with os.scandir(_ROOT) as entries:
+            others = [each.path for each in entries if each.is_dir() and each.name != "agent"]
+    except OSError:
+        return 0
+    return sum(read_count(f"{path}/cpu.stat", b"usage_usec") for path in others[:_MAX_MEASURED])
 
 
 class Cgroup:
@@ -47,10 +71,7 @@ class Cgroup:
 
     def memory_kills(self) -> int:
         """How many of its processes the kernel has killed for lack of memory."""
-        return self._count("memory.events", b"oom_kill")
-
-    def cpu_microseconds(self) -> int:
-        return self._count("cpu.stat", b"usage_usec")
+        return read_count(f"{self.path}/memory.events", b"oom_kill")
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
@@ -60,18 +81,6 @@ class Cgroup:
         os.close(self._events)
         with suppress(OSError):
             self.path.rmdir()
-
-    def _count(self, file: str, name: bytes) -> int:
-        """Zero if root has removed the cgroup, or its controller."""
-        try:
-            descriptor = os.open(f"{self.path}/{file}", os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                words = os.read(descriptor, 512).split()
-            finally:
-                os.close(descriptor)
-            return int(words[words.index(name) + 1])
-        except (OSError, ValueError, IndexError):
-            return 0
 
 
 class Cgroups:
@@ -85,7 +94,7 @@ class Cgroups:
         (_ROOT / "cgroup.subtree_control").write_text("+cpu +memory +pids")
         self._agent = Cgroup(_ROOT / "agent", cpu_weight=_AGENT_CPU_WEIGHT)
         self._agent.join()
-        self.commands = Cgroup(_ROOT / "commands", memory_max=sizing.command_memory_bytes)
+        Cgroup(_ROOT / "commands", memory_max=sizing.command_memory_bytes)
         (_ROOT / "commands/cgroup.subtree_control").write_text("+cpu +memory +pids")
         self._freezer = os.open(_ROOT / "commands/cgroup.freeze", os.O_WRONLY)
         self.release(self.acquire())

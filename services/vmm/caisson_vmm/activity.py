@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
-from caisson_vmm.calls import Call, Calls, Kind
+from caisson_vmm.calls import Call, Calls
 
 # Of one CPU. A server that polls stays well below it, also under emulation.
 BUSY_PERMILLE = 50
+# For the whole guest, whose figure is coarser and has the agent's and the kernel's work in it.
+_GUEST_BUSY_PERMILLE = 500
 _PING_SECONDS = 2
 _SLOW_PING_SECONDS = 10
 _SLOW_AFTER_SECONDS = 20
@@ -16,9 +18,10 @@ _SLOW_AFTER_SECONDS = 20
 
 def is_working(answer: PingResponse, cpus: int) -> bool:
     """An older agent knows only the whole guest's share, of all its CPUs."""
-    if answer.HasField("commands_cpu_permille"):
-        return answer.commands_cpu_permille >= BUSY_PERMILLE
-    return answer.cpu_permille * cpus >= BUSY_PERMILLE
+    whole = answer.cpu_permille * cpus
+    if not answer.HasField("commands_cpu_permille"):
+        return whole >= BUSY_PERMILLE
+    return answer.commands_cpu_permille >= BUSY_PERMILLE or whole >= _GUEST_BUSY_PERMILLE
 
 
 def idle_seconds(
@@ -47,7 +50,7 @@ class Activity:
             with self.calls.holding(call):
                 yield
         finally:
-            if call.kind is not Kind.PASSIVE:
+            if call.is_use:
                 self.touch()
 
     def touch(self) -> None:

@@ -1,6 +1,7 @@
 """The calls under way in one machine, and what each means for a pause or a suspend."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,8 @@ _LIST = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_nam
 FINISH_SECONDS = 10
 BRIEF_SECONDS = 2
 _POLL_SECONDS = 0.02
+# How long a client's last data on a port may be waiting for an answer: see `after_client`.
+FIRST_REQUEST_SECONDS, LATER_SECONDS, WAKING_SECONDS = 3600, 600, 30
 
 
 class Kind(Enum):
@@ -23,10 +26,20 @@ class Kind(Enum):
     REQUEST = auto()
     # A caller waits for a command's end, or for a server's answer on a port.
     WAIT = auto()
-    # Someone is at a terminal, and their next key wakes the sandbox.
-    TERMINAL = auto()
+    # Someone is at a terminal, or may wait on a port. What they send next wakes the sandbox.
+    ATTENDED = auto()
     # A watch, a follower of a log, or a connection to a port that has had its answer.
     PASSIVE = auto()
+
+
+def after_client(answered: bool, paused: bool) -> tuple[Kind, float]:
+    """What a connection to a port is once its client has sent data, and for how long.
+
+    After the first answer, data may be a request or only a reply, such as a WebSocket's pong.
+    """
+    if not answered:
+        return Kind.WAIT, FIRST_REQUEST_SECONDS
+    return (Kind.WAIT, WAKING_SECONDS) if paused else (Kind.ATTENDED, LATER_SECONDS)
 
 
 @dataclass(eq=False)
@@ -38,10 +51,19 @@ class Call:
     begun: bool = False
     # When it began, or last carried data to or from a port.
     since: float = field(default_factory=time.monotonic)
+    # After this long it is passive, whatever its kind.
+    lapse_seconds: float = math.inf
+
+    @property
+    def is_use(self) -> bool:
+        return self.kind is not Kind.PASSIVE and time.monotonic() - self.since < self.lapse_seconds
 
     @property
     def must_finish(self) -> bool:
-        return self.kind in (Kind.REQUEST, Kind.WAIT)
+        return self.is_use and self.kind is not Kind.ATTENDED
+
+    def carry(self, kind: Kind, lapse_seconds: float = math.inf) -> None:
+        self.kind, self.since, self.lapse_seconds = kind, time.monotonic(), lapse_seconds
 
     def holds_stop_until(self, asked_at: float) -> float:
         if self.kind is Kind.REQUEST:
@@ -55,7 +77,7 @@ class Calls:
 
     @property
     def in_use(self) -> bool:
-        return any(call.kind is not Kind.PASSIVE for call in self._calls)
+        return any(call.is_use for call in self._calls)
 
     @property
     def awaited(self) -> bool:
@@ -87,4 +109,4 @@ class Calls:
             terminals = {process.pid for process in listed.processes if process.terminal}
             for call in self._calls:
                 if call.pid and call.pid in terminals:
-                    call.kind = Kind.TERMINAL
+                    call.kind = Kind.ATTENDED

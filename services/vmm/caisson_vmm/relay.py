@@ -1,6 +1,5 @@
 """Serves the public services that work inside a sandbox, by passing each call to its agent."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -21,7 +20,7 @@ from caisson_proto.api.v1.process_pb2 import (
     StartProcessResponse,
 )
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
-from caisson_vmm.calls import Call, Kind
+from caisson_vmm.calls import Call, Kind, after_client
 from caisson_vmm.channel import Channel
 from caisson_vmm.machine import LOST, RUNNING, Machine
 from caisson_vmm.machines import Machines, not_resident
@@ -30,7 +29,7 @@ from caisson_vmm.tidying import tidying
 
 def call_for(request: Any) -> Call:
     if isinstance(request, StartProcessRequest) and not request.detach:
-        return Call(Kind.TERMINAL if request.command.HasField("terminal") else Kind.WAIT)
+        return Call(Kind.ATTENDED if request.command.HasField("terminal") else Kind.WAIT)
     if isinstance(request, AttachProcessRequest):
         return Call(Kind.WAIT, request.pid)
     follows_log = isinstance(request, ReadLogRequest) and request.follow
@@ -104,22 +103,25 @@ class Relay:
         if (first := await anext(requests, None)) is None:
             return
         async with self._calling(first) as (machine, call, channel):
+            answered = False
 
-            def carry(data: bytes, kind: Kind) -> None:
-                """A client that spoke last waits for an answer."""
+            def sent(data: bytes) -> None:
                 if data:
-                    call.kind, call.since = kind, time.monotonic()
+                    call.carry(*after_client(answered, machine.paused))
                     machine.activity.touch()
 
             async def inwards() -> AsyncIterator[Any]:
                 async for request in requests:
-                    carry(request.data, Kind.WAIT)
+                    sent(request.data)
                     yield request
 
-            carry(first.data, Kind.WAIT)
+            sent(first.data)
             async with aclosing(channel.converse(method, first, inwards())) as responses:
                 async for response in responses:
-                    carry(response.data, Kind.PASSIVE)
+                    if response.data:
+                        answered = True
+                        call.carry(Kind.PASSIVE)
+                        machine.activity.touch()
                     yield response
 
     async def _upload(self, method: MethodDescriptor, requests: AsyncIterator[Any]) -> Any:

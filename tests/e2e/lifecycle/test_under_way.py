@@ -117,11 +117,21 @@ def test_a_request_to_a_port_is_use_until_it_is_answered(box):
         assert connection.recv(100) == b"answer"
         reaches(box, "paused")
         assert kinds(box)[before:] == ["updated", "paused"]
-    box.set_timers(idle_pause=0)
+        box.set_timers(idle_pause=0)
+        box.resume()
+        connection.sendall(b"a reply that wants no answer")
+        box.run("true")
+        box.pause()
+        time.sleep(1.5)
+        assert box.refresh().state == "paused"
+        connection.sendall(b"more")
+        reaches(box, "running")
 
 
 def test_a_background_job_that_is_killed_for_memory_is_an_event(box):
-    box.run("nohup tail /dev/zero >/dev/null 2>&1 &")
+    """In a cgroup that is no command's, as a container's is."""
+    job = "cd /sys/fs/cgroup; mkdir own; echo 20M > own/memory.max; echo $$ > own/cgroup.procs"
+    box.run(f"nohup sh -ec '{job}; exec tail /dev/zero' >/dev/null 2>&1 &", user="root")
     wait_for(lambda: "out_of_memory" in kinds(box), "the event")
     (event,) = (event for event in box.events() if event.kind == "out_of_memory")
     assert event.detail.startswith("a process was killed for lack of memory")

@@ -1,9 +1,11 @@
 """How a command is started: its group, its login shell, its size and its memory."""
 
 import signal
+import time
 
 from caisson_lib.errors import Reason
 from tests.support.guest import collect, read_until, refused
+from tests.support.installation import wait_for
 
 PATH = "/opt/it's mine:/usr/bin:/bin"
 
@@ -64,3 +66,16 @@ def test_a_kill_for_memory_marks_its_own_command_whatever_its_status(guest):
     guest.call("SendInput", pid=bystander, close=True)
     assert not collect(guest.attach(bystander)).exit.out_of_memory
     assert not guest.run("true").exit.out_of_memory
+
+
+def test_work_in_a_cgroup_that_is_no_commands_is_use(fresh):
+    def idle_seconds():
+        return fresh.worker.status(fresh.ref).idle_seconds
+
+    # A fifth of a CPU is too little for the whole guest's figure to tell.
+    setup = "cd /sys/fs/cgroup; mkdir own; echo 20000 > own/cpu.max; echo $$ > own/cgroup.procs"
+    fresh.sh(f"sh -ec '{setup}; while :; do :; done' >/dev/null 2>&1 &", user="root")
+    time.sleep(5)
+    assert idle_seconds() == 0
+    fresh.sh("echo 1 > /sys/fs/cgroup/own/cgroup.kill", user="root")
+    wait_for(lambda: idle_seconds() > 1, "idleness")

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
 from caisson_vmm.activity import idle_seconds, is_working
-from caisson_vmm.calls import FINISH_SECONDS, Call, Kind
+from caisson_vmm.calls import FINISH_SECONDS, Call, Kind, after_client
 from caisson_vmm.memory_kills import SPACING_SECONDS, MemoryKills, Reports
 
 moments = st.integers(0, 1000)
@@ -19,7 +19,8 @@ def test_a_running_guest_is_idle_only_for_as_long_as_was_measured(used, measured
 
 
 def test_the_agents_own_work_is_none_and_one_busy_cpu_of_many_is():
-    assert not is_working(PingResponse(cpu_permille=900, commands_cpu_permille=0), 1)
+    assert not is_working(PingResponse(cpu_permille=200, commands_cpu_permille=0), 1)
+    assert is_working(PingResponse(cpu_permille=900, commands_cpu_permille=0), 1)
     assert is_working(PingResponse(cpu_permille=31, commands_cpu_permille=1000), 32)
     assert is_working(PingResponse(cpu_permille=31), 32)
     assert not is_working(PingResponse(cpu_permille=31), 1)
@@ -28,6 +29,16 @@ def test_the_agents_own_work_is_none_and_one_busy_cpu_of_many_is():
 @given(st.sampled_from(Kind), moments, moments)
 def test_no_call_holds_up_a_stop_for_long(kind, since, asked_at):
     assert Call(kind, since=since).holds_stop_until(asked_at) <= asked_at + FINISH_SECONDS
+
+
+@given(st.booleans(), st.booleans())
+def test_a_client_that_spoke_last_is_use_for_a_time_and_a_pong_undoes_no_pause(answered, paused):
+    call = Call(Kind.PASSIVE)
+    call.carry(*after_client(answered, paused))
+    assert call.is_use
+    assert call.must_finish == (paused or not answered)
+    call.since -= 3600
+    assert not (call.is_use or call.must_finish)
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 2**32 - 1))))
