@@ -94,6 +94,7 @@ def take_the_ballast_too(caisson, folder):
             return True
         with open(filler, "ab") as file, suppress(OSError):
             os.posix_fallocate(file.fileno(), file.tell(), free // 3)
+        return False
 
     wait_for(take_more, "a nearly full disk", 120)
     return filler
