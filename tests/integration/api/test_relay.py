@@ -60,16 +60,22 @@ async def test_the_search_for_a_sandbox_ends(api, monkeypatch):
     assert api.one.calls["StatFile"] == 3
 
 
-async def test_a_stream_follows_a_sandbox_only_until_it_has_begun(api):
+async def test_a_command_that_has_begun_is_attached_to_and_not_started_again(api):
     async def begins(request):
         yield process_pb2.StartProcessResponse(event={"started": 7})
+        yield process_pb2.StartProcessResponse(event={"stdout": b"one", "offset": 3})
         raise GONE
 
+    async def attach(request):
+        yield process_pb2.AttachProcessResponse(event={"started": 7, "offset": 3})
+        yield process_pb2.AttachProcessResponse(event={"exited": {"code": request.offset}})
+
     api.whereabouts.append("two")
-    api.one.script["StartProcess"], api.two.script["StartProcess"] = gone_stream, begins
+    api.one.script["StartProcess"] = gone_stream
+    api.two.script |= {"StartProcess": begins, "AttachProcess": attach}
     reply = await api.http.post("/v1/sandboxes/box/processes", json={"command": {"argv": ["x"]}})
     assert reply.text.count('"started": 7') == 1
-    assert "NOT_RESIDENT" in reply.text
+    assert '"code": 3' in reply.text
     assert api.two.calls["StartProcess"] == 1
 
 

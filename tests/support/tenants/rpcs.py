@@ -148,7 +148,7 @@ CASES = {
     "ListUsage": [scoped(), listing(lambda o: o.new_scope())],
     "StartProcess": [boxed(lambda _: {"command": {"argv": ["true"]}})],
     "AttachProcess": [boxed(lambda o: {"pid": o.new_process("true")})],
-    "ReadLog": [boxed(lambda o: {"pid": o.new_process("echo hi")})],
+    "ReadLog": [boxed(lambda o: {"pid": o.new_process("echo", "hi")})],
     "ListProcesses": [boxed()],
     "SendInput": [boxed(lambda o: {"pid": o.new_process(), "close": True})],
     "SignalProcess": [boxed(lambda o: {"pid": o.new_process(), "signal": 9})],
