@@ -78,13 +78,15 @@ images() {
 # The longest first. Each lane takes the next that no other has claimed.
 suites=(
     "e2e tests/e2e --ignore=tests/e2e/lifecycle --ignore=tests/e2e/templates"
-    "integration tests/integration"
+    "integration tests/integration --ignore=tests/integration/database"
     "cluster tests/cluster"
     "e2b tests/e2b"
     "security tests/security"
     "templates tests/e2e/templates"
     "console tests/console"
     "deploy tests/deploy"
+    # In a process of its own, since gRPC's threads stay in the network namespaces that it enters.
+    "database tests/integration/database"
     "observability tests/observability"
 )
 

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 
-import grpc
 import pytest
 
 from caisson_bench.gateway.namespaces import new_namespace
@@ -27,13 +26,6 @@ def server(network):
         database.allow("host all app all scram-sha-256")
         database.configure(fsync="off")
         yield database
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _grpc_threads_outside():
-    """gRPC keeps the threads of its first channel. In a namespace, later tests would lose TCP."""
-    with grpc.insecure_channel("unix:/nonexistent"):
-        yield
 
 
 @pytest.fixture(autouse=True)
