@@ -8,6 +8,7 @@ from caisson import Sandbox
 from caisson.errors import NoCapacityError, SandboxLostError
 from tests.cluster.probes import BEACON_RULE, create_on, listening_beacon
 from tests.support.installation import wait_for
+from tests.support.size import only_full
 
 
 def test_a_drain_moves_processes_volumes_and_secrets_and_a_leave_waits_for_room(cluster):
@@ -104,6 +105,7 @@ def test_a_worker_that_is_cut_off_freezes_and_is_given_up_only_after_that(cluste
     assert writer.files.read_text("/data/f") == "written\n"
 
 
+@only_full
 def test_a_worker_that_reaches_only_the_store_runs_on_until_it_finds_its_fence(cluster):
     one = cluster.workers["one"]
     box = create_on(cluster, "one", allow=[BEACON_RULE])

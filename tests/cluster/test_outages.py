@@ -7,6 +7,7 @@ from caisson.errors import StoreUnavailableError
 from tests.cluster.probes import create_on, leftovers
 from tests.cluster.steady_use import SteadyUse
 from tests.support.installation import wait_for
+from tests.support.size import only_full
 
 
 def names_in(box, folder):
@@ -32,6 +33,7 @@ def lose_a_control_machine(cluster, use):
     use.goes_on()
 
 
+@only_full
 def test_nothing_acknowledged_is_lost_and_no_limit_is_passed(cluster):
     client = cluster.client
     client.scopes.create("full")
@@ -63,6 +65,7 @@ def test_nothing_acknowledged_is_lost_and_no_limit_is_passed(cluster):
     cluster.cli("audit", "--verify")
 
 
+@only_full
 def test_a_write_that_lands_after_its_removal_is_removed_too(cluster):
     bucket = cluster.bucket
     cluster.client.volumes.create("late", size=16)

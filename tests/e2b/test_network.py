@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from tests.support.e2b_clients.running import scenario
+from tests.support.size import size
 from tests.support.testbed import addresses
 
 API, CDN = addresses.API, addresses.CDN
@@ -18,7 +19,7 @@ async def reached(box):
     return (await box.commands.run(script)).stdout
 
 
-@pytest.mark.clients("old-sync", "new-async")
+@pytest.mark.clients("new-async", *size(usual=[], full=["old-sync"]))
 @scenario
 async def test_it_is_open_by_default_and_allow_wins(e2b):
     for options, expected in [
@@ -122,7 +123,7 @@ def test_what_cannot_be_kept_is_refused_by_name(http, network, named):
     assert refusal.status_code == 400 and named in refusal.json()["message"]
 
 
-@pytest.mark.clients("old-async", "new-sync")
+@pytest.mark.clients("new-sync", *size(usual=[], full=["old-async"]))
 def test_a_port_is_private_unless_made_public(client, http):
     async def serve(e2b, **network):
         box = await e2b.Sandbox.create(network=network)

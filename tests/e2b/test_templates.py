@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.registry import images, server
+from tests.support.size import only_full
 from tests.support.testbed import addresses
 
 
@@ -52,6 +53,7 @@ def test_a_template_is_built_cached_tagged_and_deleted(client, image, tmp_path):
     client.run(use, image, server.LOGIN, str(tmp_path))
 
 
+@only_full
 @pytest.mark.clients("old-sync", "old-async", "new-async")
 def test_a_failed_step_is_reported_with_its_log(client, image, tmp_path):
     (tmp_path / "note").write_text("copied\n")
@@ -84,6 +86,7 @@ def test_javascript_builds(javascript, image):
     )
 
 
+@only_full
 @pytest.mark.clients("new-async")
 def test_a_template_starts_from_a_dockerfile_or_from_another(client, image):
     async def use(e2b, image, login):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.installation import Installation
+from tests.support.size import size
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,7 +58,7 @@ def install(folder, requirement):
     return folder / "venv/bin/caisson"
 
 
-@pytest.mark.parametrize("source", ["wheel", "repository"])
+@pytest.mark.parametrize("source", size(usual=["wheel"], full=["wheel", "repository"]))
 def test_the_first_run_starts_everything_and_prints_42(source, request, stopped, tmp_path):
     url = request.getfixturevalue(source).as_uri()
     caisson = install(tmp_path, f"caisson[server] @ {'git+' * (source == 'repository')}{url}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from caisson_proto.netgw.v1.network_pb2 import GetTrustResponse
+from tests.support.size import only_full, size
 from tests.support.testbed import addresses, git, streams, tools
 from tests.support.testbed.as_guest import run_as_guest
 from tests.support.testbed.packages import APT_SOURCE
@@ -154,6 +155,7 @@ def test_apt(box):
     assert "tinyapt is installed" in run(box, script, user="root")
 
 
+@only_full
 def test_npm(box):
     script = "mkdir app && cd app && npm install tinynpm && node node_modules/tinynpm"
     assert "tinynpm is installed" in run(box, script)
@@ -261,7 +263,7 @@ def test_a_request_that_needs_no_change_arrives_byte_for_byte(probe, internet, m
     assert any(sent in stream for stream in internet.ledger.received(addresses.NOTES))
 
 
-@pytest.mark.parametrize("flag", ["--http1.1", "--http2"])
+@pytest.mark.parametrize("flag", size(usual=["--http2"], full=["--http1.1", "--http2"]))
 def test_large_bodies_take_no_memory(box, product, internet, marker, flag):
     """The guest is far slower than the origin, so a gateway that buffered would hold it all."""
     mebibytes = 48

@@ -91,6 +91,7 @@ def test_private_repo(example, product):
     assert re.search(r"GIT_TOKEN is \S+", output) and server.token not in output
 
 
+@only_full
 def test_try_fixes(example):
     output = example("try_fixes.py").stdout
     assert output.splitlines()[:5] == [

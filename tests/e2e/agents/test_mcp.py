@@ -10,6 +10,7 @@ import pytest
 
 from tests.e2e.agents.model import connected, text_of
 from tests.support.installation import wait_for
+from tests.support.size import only_full, size
 from tests.support.testbed import git
 
 pytestmark = pytest.mark.slow
@@ -29,7 +30,9 @@ def policy_file(tmp_path_factory):
 def model(product, policy_file):
     rights = ("--policy", policy_file, "--allow", "git.test", "--secret", "GIT_TOKEN")
     limits = ("--max-output", MAX_OUTPUT, "--max-sandboxes", 3, "--max-wait", "10m")
-    with connected(product, *rights, *limits) as shared:
+    # The default, which has Jupyter, takes minutes to boot under emulation.
+    template = size(usual=("--template", "base"), full=())
+    with connected(product, *rights, *limits, *template) as shared:
         # Before any sandbox exists, so that every sandbox is made after the edit.
         policy_file.write_text('allow = ["api.test", "docs.test"]\n')
         yield shared
@@ -84,6 +87,7 @@ def test_a_long_call_reports_progress_and_cancelling_kills_its_command(model):
     wait_for(lambda: model.run(count) == "0", "the command to end", 120)
 
 
+@only_full
 def test_cells_keep_variables_and_report_errors(model):
     assert model.says("run_code", code="x = 6") == "[No output]"
     assert model.says("run_code", code="print('so'); x * 7") == "so\n[result]\n42"
@@ -93,6 +97,7 @@ def test_cells_keep_variables_and_report_errors(model):
     assert "timeout" in stuck
 
 
+@only_full
 def test_cancelling_interrupts_a_cell(model):
     code = "import time; y = 5; open('begun', 'w').close(); time.sleep(600); y = 0"
     call = model.start("run_code", code=code, timeout_seconds=900)
@@ -101,6 +106,7 @@ def test_cancelling_interrupts_a_cell(model):
     assert model.says("run_code", code="print(y)") == "5"
 
 
+@only_full
 def test_a_chart_is_an_image(model):
     code = """
 import matplotlib.pyplot as plt
@@ -148,6 +154,7 @@ def test_a_long_file_is_read_in_pages(model):
     assert text.split() == [str(number) for number in range(1, 2001)]
 
 
+@only_full
 def test_forks_and_snapshots(model):
     model.says("run_code", code="state = 'first'")
     model.says("snapshot", name="start")

@@ -15,6 +15,7 @@ from caisson import Client, Sandbox, errors
 from tests.support.installation import wait_for
 from tests.support.registry.images import Image, entry, folder, link, tar
 from tests.support.registry.server import BASIC, LOGIN
+from tests.support.size import only_full
 from tests.support.testbed import addresses
 
 CACHED = "Taken from the cache"
@@ -156,6 +157,7 @@ def test_a_dockerfile_on_a_private_image_is_built_cached_and_rebuilt(product, ap
         assert subprocess.run(found, capture_output=True, text=True).stdout == ""
 
 
+@only_full
 def test_a_musl_archive_belongs_to_its_scope_and_outlives_crashes(product, musl, tmp_path):
     installation, archive = product.installation, tmp_path / "image.tar.gz"
     canary = tmp_path / "canary"

@@ -10,6 +10,7 @@ from caisson_lib.errors import Reason
 from caisson_proto.api.v1 import file_pb2 as pb
 from tests.support.guest import MIB, refused
 from tests.support.installation import wait_for
+from tests.support.size import only_full
 
 
 def tar_of(*members, mode="w"):
@@ -216,6 +217,7 @@ def test_a_watch_follows_new_folders_and_ends_with_its_own(guest):
     assert list(changes)[-1] == ("", pb.FILE_CHANGE_REMOVED)
 
 
+@only_full
 def test_a_polled_watcher_has_every_earlier_change_and_ends_on_request(fresh):
     fresh.call("MakeFolder", path="polled")
     threads = fresh.number("/proc/1/status", "Threads")

@@ -13,6 +13,7 @@ from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.vmm.v1 import builder_pb2, builder_pb2_grpc
 from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_RUNNING, MachineRef
 from tests.support.installation import PATIENCE, Installation
+from tests.support.size import only_full
 from tests.support.worker import Worker, typed_errors
 
 
@@ -101,6 +102,7 @@ def upload(worker, name, content):
         builder_pb2_grpc.BuilderServiceStub(channel).StoreUpload(iter([part]), timeout=PATIENCE)
 
 
+@only_full
 def test_uploads_the_build_cache_and_templates_are_shared(workers):
     first, second = workers
     upload(second, "note", b"uploaded")
