@@ -1,5 +1,7 @@
 """Makes, saves and deletes volumes. A volume is a name for its latest revision in the store."""
 
+import asyncio
+from contextlib import suppress
 from functools import partial
 
 from caisson_lib.errors import CaissonError, Reason
@@ -53,9 +55,22 @@ class Volumes:
         except RacedError:
             return []
         finally:
-            async with self._database.connection() as connection:
-                await objects.stop_writing(connection, revision_id)
+            try:
+                await self._stop_writing(revision_id)
+            except CaissonError:
+                self._backends.tasks.spawn(self._stop_writing_later(revision_id))
         return [volume_id]
+
+    async def _stop_writing(self, revision_id: str) -> None:
+        async with self._database.connection() as connection:
+            await objects.stop_writing(connection, revision_id)
+
+    async def _stop_writing_later(self, revision_id: str) -> None:
+        """Outlasts an outage of the database, or an unused revision would be kept for a day."""
+        while True:
+            await asyncio.sleep(self._backends.settings.reconcile_seconds)
+            with suppress(CaissonError):
+                return await self._stop_writing(revision_id)
 
     async def _any_worker(self) -> str:
         async with self._database.connection() as connection:
