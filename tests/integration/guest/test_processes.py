@@ -85,8 +85,12 @@ def test_a_script_saved_with_crlf_is_explained(guest):
 
 
 def test_a_timeout_ends_the_whole_tree(guest):
-    outcome = guest.run(ESCAPING, timeout_ms=4000)
-    assert (outcome.exit.timed_out, outcome.exit.code, outcome.exit.signal) == (True, 137, 9)
+    # A starved guest can use up a timeout before the grandchild exists, which proves nothing.
+    for seconds in (1, 4, 16, 64):
+        outcome = guest.run(ESCAPING, timeout_ms=seconds * 1000)
+        assert (outcome.exit.timed_out, outcome.exit.code, outcome.exit.signal) == (True, 137, 9)
+        if outcome.stdout:
+            break
     wait_for(lambda: not is_alive(guest, int(outcome.stdout)), "the grandchild to die")
 
 
