@@ -41,7 +41,7 @@ install_packages() {
 }
 
 [[ $(uname -sm) == "Linux x86_64" ]] || fail "Caisson's services need Linux on x86_64."
-command -v apt-get >/dev/null || fail "This script needs Debian or Ubuntu. See docs/operations.md."
+command -v apt-get >/dev/null || fail "This script needs Debian or Ubuntu. See docs/operating/operations.md."
 ((EUID == 0)) || fail "This needs root. Run it with sudo."
 
 groups=(--no-dev --inexact)

@@ -8,7 +8,7 @@ caisson=$PWD/.venv/bin/caisson
 link=/usr/local/bin/caisson
 
 start() {
-    .venv/bin/python -m caisson_host.unit_file deploy/systemd/caisson.service "$caisson" &&
+    .venv/bin/python -m caisson_host.commands.unit_file deploy/systemd/caisson.service "$caisson" &&
         "$caisson" up --detach
 }
 

@@ -77,17 +77,17 @@ images() {
 
 # The longest first. Each lane takes the next that no other has claimed.
 suites=(
-    "e2e tests/e2e --ignore=tests/e2e/lifecycle --ignore=tests/e2e/templates"
-    "integration tests/integration --ignore=tests/integration/database"
-    "cluster tests/cluster"
-    "e2b tests/e2b"
-    "security tests/security"
-    "templates tests/e2e/templates"
-    "console tests/console"
-    "deploy tests/deploy"
+    "e2e tests/system/e2e --ignore=tests/system/lifecycle --ignore=tests/system/templates"
+    "integration tests/integration --ignore=tests/system/database"
+    "cluster tests/system/cluster"
+    "e2b tests/system/e2b"
+    "security tests/system/security"
+    "templates tests/system/templates"
+    "console tests/system/console"
+    "deploy tests/system/deploy"
     # In a process of its own, since gRPC's threads stay in the network namespaces that it enters.
-    "database tests/integration/database"
-    "observability tests/observability"
+    "database tests/system/database"
+    "observability tests/system/observability"
 )
 
 remaining_suites() {
@@ -135,11 +135,11 @@ side_by_side() {
 
 if [[ $* == --quick ]]; then
     side_by_side checks images
-    suite e2e tests/e2e/test_public_api.py -m 'not slow'
+    suite e2e tests/system/e2e/test_public_api.py -m 'not slow'
 else
     side_by_side first_lane second_lane third_lane
     # Alone, since its dozens of VMs would leave a neighbour too little of the processor.
-    suite lifecycle tests/e2e/lifecycle
+    suite lifecycle tests/system/lifecycle
     [[ $* != --full ]] || part systemd python -m tests.support.systemd_host
 fi
 

@@ -15,21 +15,29 @@ from pathlib import Path
 
 from caisson.records import SandboxInfo
 from caisson_bench.gateway.namespaces import new_namespace
-from caisson_lib import link
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.guest_network import (
+    GATEWAY_ADDRESS,
+    GATEWAY_MAC,
+    GUEST_ADDRESS,
+    GUEST_MAC,
+    PREFIX_LENGTH,
+    TAP,
+    inside,
+)
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import process_pb2
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.guest.v1.agent_pb2 import PingRequest
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
-from caisson_vmm import layout
-from caisson_vmm.agent import Agent
+from caisson_vmm.agent.client import Agent
 from caisson_vmm.drivers import qemu
-from caisson_vmm.drivers.driver import Driver
-from caisson_vmm.drivers.firecracker import Firecracker
+from caisson_vmm.drivers.base import Driver
+from caisson_vmm.drivers.firecracker.driver import Firecracker
+from caisson_vmm.host import layout
+from caisson_vmm.host.jail import Jail, fresh_uid
 from caisson_vmm.images import Images
-from caisson_vmm.jail import Jail, fresh_uid
-from caisson_vmm.origin import Origin
+from caisson_vmm.machines.boot_source import Origin
 
 _START = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name["StartProcess"]
 
@@ -80,7 +88,7 @@ class BareVm:
                 *("-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"),
                 *("-incoming", f"fd:{state.fileno()}"),
             ]
-            with link.inside(self.jail.namespace):
+            with inside(self.jail.namespace):
                 self._qemu = subprocess.Popen(  # noqa: ASYNC220
                     argv,
                     cwd=self.jail.folder,
@@ -148,10 +156,10 @@ class Bare:
             tempfile.TemporaryDirectory(prefix="bench-", dir=settings.home.path) as folder,
         ):
             namespace.ip(
-                f"tuntap add dev {link.TAP} mode tap",
-                f"link set dev {link.TAP} address {link.GATEWAY_MAC} up",
-                f"address add {link.GATEWAY_ADDRESS}/{link.PREFIX_LENGTH} dev {link.TAP}",
-                f"neighbour add {link.GUEST_ADDRESS} lladdr {link.GUEST_MAC} dev {link.TAP}",
+                f"tuntap add dev {TAP} mode tap",
+                f"link set dev {TAP} address {GATEWAY_MAC} up",
+                f"address add {GATEWAY_ADDRESS}/{PREFIX_LENGTH} dev {TAP}",
+                f"neighbour add {GUEST_ADDRESS} lladdr {GUEST_MAC} dev {TAP}",
             )
             self._base().copy_to(Path(folder))
             jail = Jail(Path(folder), fresh_uid(()), [], str(namespace.path))

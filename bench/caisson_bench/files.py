@@ -12,7 +12,7 @@ from caisson import Client, Sandbox
 from caisson_bench.bare import Bare, BareVm
 from caisson_bench.figures import Figure
 from caisson_bench.sampling import settle, timed
-from caisson_lib.link import GUEST_ADDRESS
+from caisson_lib.base.guest_network import GUEST_ADDRESS
 from caisson_lib.settings import Settings
 
 _BYTES = 64 << 20

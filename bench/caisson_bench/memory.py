@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from caisson_lib.settings import Settings
-from caisson_vmm import layout
+from caisson_vmm.host import layout
 
 
 def machine_folder(settings: Settings, sandbox_id: str) -> Path:

@@ -12,7 +12,7 @@ from caisson_bench.figures import Figure
 from caisson_bench.memory import anonymous_bytes, machine_folder, pid_in
 from caisson_bench.sampling import settle, timed
 from caisson_lib.settings import Settings
-from caisson_vmm import layout
+from caisson_vmm.host import layout
 
 SMALL, LARGE = 512, 4096
 FORKS = 10

@@ -18,7 +18,7 @@ from caisson_bench import (
     telemetry,
 )
 from caisson_bench.figures import Figure
-from caisson_host.commands import ensure_running
+from caisson_host.commands.installation import ensure_running
 from caisson_lib.settings import load_settings
 
 # Those that start VMs, each with its usual number of samples.

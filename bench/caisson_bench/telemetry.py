@@ -13,11 +13,11 @@ import uvloop
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from caisson_bench.figures import Figure
-from caisson_lib.dial import dial
-from caisson_lib.observe import INTERNAL, ServedCall
-from caisson_lib.serve import serve
-from caisson_lib.trace_export import Exporter
-from caisson_lib.tracing import HEADER, Position, current_position, export_with
+from caisson_lib.observability.instrument import INTERNAL, ServedCall
+from caisson_lib.observability.trace_export import Exporter
+from caisson_lib.observability.tracing import HEADER, Position, current_position, export_with
+from caisson_lib.rpc.dial import dial
+from caisson_lib.rpc.serve import serve
 from caisson_proto.api.v1 import file_pb2
 from caisson_proto.api.v1.file_pb2_grpc import FileServiceStub
 

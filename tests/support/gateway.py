@@ -18,11 +18,11 @@ from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
 
 from caisson_bench.gateway.namespaces import Namespace
-from caisson_lib.caller import METADATA_KEY
-from caisson_lib.home import Home
-from caisson_lib.link import GATEWAY_ADDRESS
+from caisson_lib.base.guest_network import GATEWAY_ADDRESS
+from caisson_lib.base.home import Home
+from caisson_lib.rpc.caller import METADATA_KEY
 from caisson_lib.settings import Settings
-from caisson_netgw.cleanup import remove_all
+from caisson_netgw.namespaces.cleanup import remove_all
 from caisson_proto.api.v1 import audit_pb2, scope_pb2, secret_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN

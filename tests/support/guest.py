@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from caisson_lib.errors import CaissonError
+from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1 import file_pb2, process_pb2
 from tests.support.installation import PATIENCE
 from tests.support.worker import typed_errors

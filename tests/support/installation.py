@@ -15,12 +15,12 @@ from pathlib import Path
 import httpx
 
 from caisson._tls import tls_context
-from caisson_host import health, postgres, processes
-from caisson_host.client_file import ClientFile
-from caisson_host.launch import settings_copy
-from caisson_host.log_files import log_path
-from caisson_lib.home import Home
-from caisson_lib.link import inside
+from caisson_host.installation import health, postgres, processes
+from caisson_host.installation.client_file import ClientFile
+from caisson_host.installation.launch import settings_copy
+from caisson_host.installation.log_files import log_path
+from caisson_lib.base.guest_network import inside
+from caisson_lib.base.home import Home
 from caisson_lib.settings import CLIENT_VARIABLES, parse_settings
 from caisson_proto.netgw.v1.record_pb2 import NetworkRecord
 

@@ -1,4 +1,4 @@
-"""Debian's nginx, running the configuration that docs/tls.md gives."""
+"""Debian's nginx, running the configuration that docs/operating/tls.md gives."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from caisson_bench.gateway.processes import listens, serving
 
-PAGE = Path(__file__).parents[2] / "docs/tls.md"
+PAGE = Path(__file__).parents[2] / "docs/operating/tls.md"
 _SPOOLS = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 

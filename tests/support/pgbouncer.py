@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from caisson_host.postgres import ACCOUNT
+from caisson_host.installation.postgres import ACCOUNT
 from tests.support.installation import wait_for
 
 URL = "postgresql://app:hunter2@127.0.0.1:6432/postgres"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from caisson_host import postgres as private
+from caisson_host.installation import postgres as private
+from caisson_lib.base.home import Home
 from caisson_lib.database import database_url as url_of
-from caisson_lib.home import Home
 from caisson_lib.settings import Settings
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from caisson_lib.link import inside
+from caisson_lib.base.guest_network import inside
 from caisson_lib.settings.store import StoreSettings
 from caisson_vmm.store.s3 import S3Bucket
 from tests.support.conda import conda_bin

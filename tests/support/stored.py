@@ -2,8 +2,8 @@
 
 import random
 
+from caisson_vmm.model.pages import PAGE, WINDOW
 from caisson_vmm.store.delta import Delta
-from caisson_vmm.store.pages import PAGE, WINDOW
 
 
 def noise(path, seed, size=WINDOW + PAGE):

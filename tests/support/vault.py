@@ -12,10 +12,10 @@ import pytest
 from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
 
-from caisson_lib.caller import CALLER
-from caisson_lib.dial import dial, opened
-from caisson_lib.errors import CaissonError
-from caisson_lib.home import Home
+from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.home import Home
+from caisson_lib.rpc.caller import CALLER
+from caisson_lib.rpc.dial import dial, opened
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller

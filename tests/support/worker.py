@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import grpc
 
-from caisson_lib.errors import from_rpc_error
-from caisson_lib.serve import FLOW_CONTROL
+from caisson_lib.base.errors import from_rpc_error
+from caisson_lib.rpc.serve import FLOW_CONTROL
 from caisson_proto.api.v1 import file_pb2_grpc, process_pb2, process_pb2_grpc
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1 import machine_pb2, machine_pb2_grpc

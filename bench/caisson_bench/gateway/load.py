@@ -14,7 +14,7 @@ from caisson_bench.gateway import origin
 from caisson_bench.gateway.namespaces import Namespace
 from caisson_bench.gateway.tls_end import TlsEnd
 from caisson_lib.policy import parse_host
-from caisson_netgw.tls import Tls, host_context
+from caisson_netgw.io.tls import Tls, host_context
 
 _PATIENCE_SECONDS = 120
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from caisson_lib.link import CLONE_NEWNET, inside
+from caisson_lib.base.guest_network import CLONE_NEWNET, inside
 
 _CURRENT = "/proc/thread-self/ns/net"
 

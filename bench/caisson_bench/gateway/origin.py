@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from caisson_bench.gateway.tls_end import TlsEnd
-from caisson_netgw.tls import Tls, guest_context
+from caisson_netgw.io.tls import Tls, guest_context
 
 HOST = "origin.test"
 ADDRESS = "203.0.113.10"

@@ -18,10 +18,10 @@ from caisson_bench.gateway import origin
 from caisson_bench.gateway.load import Route
 from caisson_bench.gateway.namespaces import Namespace
 from caisson_bench.gateway.processes import serving
-from caisson_host import postgres
-from caisson_lib.caller import METADATA_KEY
-from caisson_lib.home import Home
-from caisson_lib.link import GATEWAY_ADDRESS
+from caisson_host.installation import postgres
+from caisson_lib.base.guest_network import GATEWAY_ADDRESS
+from caisson_lib.base.home import Home
+from caisson_lib.rpc.caller import METADATA_KEY
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.api.v1 import audit_pb2, audit_pb2_grpc, secret_pb2, secret_pb2_grpc
 from caisson_proto.api.v1.caller_pb2 import Caller

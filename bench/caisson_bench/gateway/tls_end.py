@@ -7,7 +7,7 @@ of them than netgw does, so they use its cheaper TLS.
 import asyncio
 from typing import cast
 
-from caisson_netgw.tls import Tls
+from caisson_netgw.io.tls import Tls
 
 # With fresh memory for each read, page faults would cost more than the decryption.
 _BUFFER = memoryview(bytearray(256 * 1024))

@@ -1,4 +1,4 @@
-"""A private cluster, set up as docs/cluster.md says, that can be stopped, copied and started."""
+"""A private cluster, set up as the manual says, that can be stopped, copied and started."""
 
 import os
 import shutil
@@ -14,9 +14,9 @@ from pathlib import Path
 from caisson_bench.gateway.namespaces import Namespace, new_namespace
 from caisson_bench.gateway.processes import listens, serving
 from caisson_bench.scale.calls import Api
-from caisson_host import postgres
+from caisson_host.installation import postgres
+from caisson_lib.base.home import Home
 from caisson_lib.database import database_url
-from caisson_lib.home import Home
 from caisson_lib.settings import Settings
 
 _PORTS = {"vault": 8473, "scheduler": 8472, "api": 8470}

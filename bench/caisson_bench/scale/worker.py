@@ -14,19 +14,19 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from caisson_lib.cluster.member import Member
-from caisson_lib.errors import CaissonError, Reason
-from caisson_lib.home import Home
-from caisson_lib.service import run_service
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.home import Home
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.rpc.transport import Member
+from caisson_lib.service.process import run_service
 from caisson_lib.settings import Settings
-from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_proto.api.v1.worker_pb2 import Capacity
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vmm.v1 import machine_pb2 as pb
-from caisson_scheduler.shapes import default_size
-from caisson_vmm.cluster.enrolment import Enrolment
+from caisson_scheduler.model.shape import default_size
+from caisson_vmm.worker.join import Enrolment
 
 DRIVER = "simulated"
 _BEAT_SECONDS = 2

@@ -9,7 +9,7 @@ from caisson._dockerfile.context import Context, Entries
 from caisson._dockerfile.syntax import Instruction, flags, instructions, json_form, one_word, words
 from caisson._transfer.pack import pack_entries
 from caisson.errors import InvalidArgumentError
-from caisson_lib.variables import ExpansionError, expand, literal
+from caisson_lib.model.variables import ExpansionError, expand, literal
 from caisson_proto.api.v1 import build_pb2 as pb
 
 _TEMPLATE = "template:"

@@ -59,7 +59,7 @@ class Templates(Resource):
         """Builds `name` or `name:tag` from the Dockerfile in `context`, or from another source.
 
         `login` is a registry's user name and password. `start` and `ready` are shell commands.
-        The steps reach only what `allow` and `policy` name. See docs/templates.md.
+        The steps reach only what `allow` and `policy` name. See docs/using/templates.md.
         """
         from caisson._dockerfile.sources import read_sources
 

@@ -50,21 +50,27 @@ SECTIONS = {
         "key": ("caisson.cli.key:key", "Manage API keys"),
     },
     "Operate Caisson": {
-        "up": ("caisson_host.commands:up", "Start Caisson on this machine"),
-        "down": ("caisson_host.commands:down", "Suspend what is running, and stop Caisson"),
-        "doctor": ("caisson_host.commands:doctor", "Check this machine, and name each fix"),
-        "env": ("caisson_host.commands:env", "Print the variables that clients need"),
+        "up": ("caisson_host.commands.installation:up", "Start Caisson on this machine"),
+        "down": (
+            "caisson_host.commands.installation:down",
+            "Suspend what is running, and stop Caisson",
+        ),
+        "doctor": (
+            "caisson_host.commands.installation:doctor",
+            "Check this machine, and name each fix",
+        ),
+        "env": ("caisson_host.commands.installation:env", "Print the variables that clients need"),
         "worker": ("caisson.cli.worker:worker", "Manage the machines that run sandboxes"),
-        "cluster": ("caisson_host.cluster_commands:cluster", "Set up a cluster of machines"),
+        "cluster": ("caisson_host.commands.cluster:cluster", "Set up a cluster of machines"),
         "console": ("caisson.cli.console:console", "Open the web console, signed in"),
-        "store": ("caisson_host.store_commands:store", "Move the snapshot store into a bucket"),
-        "serve": ("caisson_host.commands:serve", "Run one service"),
+        "store": ("caisson_host.commands.store:store", "Move the snapshot store into a bucket"),
+        "serve": ("caisson_host.commands.installation:serve", "Run one service"),
         "bench": ("caisson_bench.command:bench", "Measure Caisson against its baselines"),
     },
 }
 COMMANDS = {name: entry[0] for section in SECTIONS.values() for name, entry in section.items()}
 # Only the systemd units call these.
-_HIDDEN = {"reset-unit": "caisson_host.unit:reset_unit"}
+_HIDDEN = {"reset-unit": "caisson_host.commands.unit:reset_unit"}
 # Optional parts of httpx that are slow to import, and that it takes wherever rich and h2 are
 # installed: a command line of its own, and HTTP/2.
 _UNUSED_MODULES = ("httpx._main", "httpcore._sync.http2", "httpcore._async.http2")

@@ -62,7 +62,7 @@ def run(argv: tuple[str, ...], **creation: Any) -> None:
     """
     settings = {name: creation.pop(name) for name in _JOB_OPTIONS}
     if not os.environ.get("CAISSON_URL", "").strip():
-        from caisson_host.commands import ensure_running
+        from caisson_host.commands.installation import ensure_running
 
         try:
             ensure_running()

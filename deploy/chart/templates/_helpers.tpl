@@ -43,7 +43,7 @@ another's does not replace its pods. The migration gets them all, and so checks 
 {{- if $root.Values.secrets.tls -}}
   {{- $_ := merge $api (dict "tls_cert" "/caisson/tls/tls.crt" "tls_key" "/caisson/tls/tls.key") -}}
 {{- else if not (dig "api" "behind_tls_proxy" false $root.Values.settings) -}}
-  {{- fail "API keys would cross the network in the clear. Set secrets.tls to the name of a kubernetes.io/tls Secret, or settings.api.behind_tls_proxy=true if an Ingress, a load balancer or a mesh ends TLS. See docs/kubernetes.md." -}}
+  {{- fail "API keys would cross the network in the clear. Set secrets.tls to the name of a kubernetes.io/tls Secret, or settings.api.behind_tls_proxy=true if an Ingress, a load balancer or a mesh ends TLS. See docs/operating/kubernetes.md." -}}
 {{- end -}}
 {{- $own := dict "cluster" $cluster "api" $api "metrics" (dict "host" "0.0.0.0" "port" 9470) -}}
 {{- $settings := mergeOverwrite (deepCopy $root.Values.settings) $own -}}

@@ -2,7 +2,7 @@
 {{- $api := list . "api" }}
 {{- $ports := get .Values.ingress.annotations "alb.ingress.kubernetes.io/listen-ports" }}
 {{- if not (or .Values.ingress.tls (contains "HTTPS" $ports) (dig "api" "behind_tls_proxy" false .Values.settings)) }}
-{{- fail "Clients would reach the Ingress in the clear. Set ingress.tls, or settings.api.behind_tls_proxy=true if something else ends their TLS. See docs/kubernetes.md." }}
+{{- fail "Clients would reach the Ingress in the clear. Set ingress.tls, or settings.api.behind_tls_proxy=true if something else ends their TLS. See docs/operating/kubernetes.md." }}
 {{- end }}
 {{- $own := dict }}
 {{- $backend := .Values.secrets.tls | empty | ternary "HTTP" "HTTPS" }}

@@ -8,9 +8,11 @@ import socket
 import sys
 from pathlib import Path
 
-from caisson_guest import agent, code, identity, linux, sizing
 from caisson_guest.boot import mounts, network
-from caisson_guest.processes import login
+from caisson_guest.model import sizing
+from caisson_guest.services import agent, code
+from caisson_guest.services.processes import login
+from caisson_guest.system import after_restore, linux
 
 _FIRST_HOSTNAME = "sandbox"
 _SYSCTLS = {
@@ -38,7 +40,7 @@ def boot() -> None:
     link = network.parse_link(Path("/proc/cmdline").read_text())
     network.configure(link)
     socket.sethostname(_FIRST_HOSTNAME)
-    identity.record_hostname(_FIRST_HOSTNAME)
+    after_restore.record_hostname(_FIRST_HOSTNAME)
     login.install()
     _prepare_process()
     listener = socket.create_server((str(link.interface.ip), link.port))

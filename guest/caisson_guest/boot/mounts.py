@@ -3,8 +3,9 @@
 import os
 from contextlib import suppress
 
-from caisson_guest import free_space, linux
-from caisson_guest.linux import MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
+from caisson_guest.services import free_space
+from caisson_guest.system import linux
+from caisson_guest.system.linux import MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
 
 _TEMPLATE_DRIVE = "vdb"
 _WRITABLE_DRIVE = "vdc"

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from caisson_guest import timeouts
 from caisson_guest.interpreter import RefusedError, events
 from caisson_guest.interpreter.events import Event
-from caisson_guest.interpreter.link import DeadKernelError, Link
-from caisson_guest.interpreter.nursery import Nursery
+from caisson_guest.interpreter.fork_server import Nursery
+from caisson_guest.interpreter.kernel_client import DeadKernelError, Link
+from caisson_guest.system import timeouts
 
 GRACE_SECONDS = 10
 _INTERRUPT_SECONDS = 2

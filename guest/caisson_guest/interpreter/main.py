@@ -28,7 +28,7 @@ def main() -> None:
     Path(interpreter.SOCKET).unlink(missing_ok=True)
     listener = socket.create_server(interpreter.SOCKET, family=socket.AF_UNIX, backlog=512)
 
-    from caisson_guest.interpreter import nursery, preload, server
+    from caisson_guest.interpreter import fork_server, preload, server
 
     origins = preload.preload()
     orders, taken = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -36,8 +36,8 @@ def main() -> None:
         os.close(lock)
         listener.close()
         orders.close()
-        nursery.serve(taken, origins)
+        fork_server.serve(taken, origins)
     else:
         taken.close()
-        nursery.end_with_parent()
-        asyncio.run(server.serve(listener, nursery.Nursery(orders)))
+        fork_server.end_with_parent()
+        asyncio.run(server.serve(listener, fork_server.Nursery(orders)))

@@ -13,7 +13,7 @@ from typing import Any
 from caisson_guest import interpreter
 from caisson_guest.interpreter import RefusedError
 from caisson_guest.interpreter.context import Cell, Context
-from caisson_guest.interpreter.nursery import Nursery
+from caisson_guest.interpreter.fork_server import Nursery
 
 MAX_CONTEXTS = 64
 _HOME = "/home/user"

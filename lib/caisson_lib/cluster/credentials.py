@@ -5,14 +5,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.files import write_atomically
 from caisson_lib.cluster.certificates import (
     Certified,
     ClusterAuthority,
     belong_together,
     read_certificate,
 )
-from caisson_lib.errors import CaissonError, Reason
-from caisson_lib.files import write_atomically
 
 log = logging.getLogger(__name__)
 

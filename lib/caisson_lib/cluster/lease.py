@@ -6,8 +6,8 @@ that no change of the clock can lengthen it.
 
 import time
 
-from caisson_lib.files import write_atomically
-from caisson_lib.home import Home
+from caisson_lib.base.files import write_atomically
+from caisson_lib.base.home import Home
 
 
 def uptime() -> float:

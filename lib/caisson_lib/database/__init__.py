@@ -11,14 +11,14 @@ from urllib.parse import quote
 import asyncpg
 from prometheus_client import Metric
 
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.tasks import Tasks
 from caisson_lib.database.failures import CannotConnectError, outages_as_errors
 from caisson_lib.database.migrations import migrate
 from caisson_lib.database.primary import Primary, Session, ping
-from caisson_lib.errors import CaissonError, Reason
-from caisson_lib.metrics import gauge, gauges, reporting
-from caisson_lib.readiness import ready_while
+from caisson_lib.observability.metrics import gauge, gauges, reporting
+from caisson_lib.observability.readiness import ready_while
 from caisson_lib.settings import Settings
-from caisson_lib.tasks import Tasks
 
 log = logging.getLogger(__name__)
 

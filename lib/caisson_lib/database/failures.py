@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import asyncpg
 
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database.url import Host, UrlError
-from caisson_lib.errors import CaissonError, Reason
 
 FAILURES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _OUTAGES = (

@@ -6,7 +6,7 @@ The gateway does not rely on this: it holds each connection and request against 
 from collections.abc import Iterable
 from itertools import product
 
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.policy.decisions import ceiling_name
 from caisson_lib.policy.paths import folded, is_below
 from caisson_lib.policy.rules import Rule, parse_rules

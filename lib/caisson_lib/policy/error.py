@@ -1,6 +1,6 @@
 """How a host, rule, path or binding is refused."""
 
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
 
 
 class PolicyError(CaissonError):

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
 
-from caisson_lib.home import Home
+from caisson_lib.base.home import Home
 from caisson_lib.settings.api import ApiSettings
 from caisson_lib.settings.cluster import ClusterSettings
 from caisson_lib.settings.metrics import MetricsSettings

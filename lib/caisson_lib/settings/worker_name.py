@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from caisson_lib.files import sync_path
+from caisson_lib.base.files import sync_path
 
 _STEM_LENGTH = 54
 

@@ -4,21 +4,21 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-from caisson_api.console.app import Console
-from caisson_api.core import leases
-from caisson_api.core.backends import Backends
-from caisson_api.core.relay import Relay
-from caisson_api.e2b.app import with_e2b
-from caisson_api.http_server import serve_http
-from caisson_api.ingress.app import Ingress
-from caisson_api.public_grpc import serve_grpc
-from caisson_api.rest.app import rest_app
-from caisson_api.tls import reloading_tls
-from caisson_lib.cluster.member import Member
-from caisson_lib.serve import serve
+from caisson_api.clients.backends import Backends
+from caisson_api.frontends.console.app import Console
+from caisson_api.frontends.e2b.app import with_e2b
+from caisson_api.frontends.grpc import serve_grpc
+from caisson_api.frontends.ports.app import Ingress
+from caisson_api.frontends.rest.app import rest_app
+from caisson_api.http.server import serve_http
+from caisson_api.http.tls import reloading_tls
+from caisson_api.routing import leases
+from caisson_api.routing.router import Relay
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.rpc.serve import serve
+from caisson_lib.rpc.transport import Member
 from caisson_lib.settings import Settings
 from caisson_lib.settings.api import authority
-from caisson_lib.tasks import Tasks
 
 
 @asynccontextmanager

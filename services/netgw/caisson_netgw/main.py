@@ -3,12 +3,12 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from caisson_lib.serve import serve
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.rpc.serve import serve
 from caisson_lib.settings import Settings
-from caisson_lib.tasks import Tasks
-from caisson_netgw.gateway import open_gateway
-from caisson_netgw.network.registry import open_registry
-from caisson_netgw.servicer import NetworkServicer
+from caisson_netgw.namespaces.registry import open_registry
+from caisson_netgw.proxy.gateway import open_gateway
+from caisson_netgw.rpc.servicer import NetworkServicer
 from caisson_proto.netgw.v1 import network_pb2
 
 

@@ -6,12 +6,12 @@ from functools import partial
 
 from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
 
-from caisson_lib.cluster.member import Member
-from caisson_lib.cluster.worker_channels import WorkerChannels
+from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import database_url, open_database
-from caisson_lib.metrics import reporting
+from caisson_lib.observability.metrics import reporting
+from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.worker_channels import WorkerChannels
 from caisson_lib.settings import Settings
-from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import (
     build_pb2,
     quota_pb2,
@@ -22,31 +22,31 @@ from caisson_proto.api.v1 import (
     worker_pb2,
 )
 from caisson_proto.scheduler.v1 import fleet_pb2
-from caisson_scheduler import garbage
-from caisson_scheduler.backends import Backends
-from caisson_scheduler.builds.runner import Runner
-from caisson_scheduler.census import Ages, take_census
-from caisson_scheduler.creation import Creation
-from caisson_scheduler.grants import Grants
-from caisson_scheduler.machines import Machines
-from caisson_scheduler.operations import Operations
-from caisson_scheduler.pools import Pools
-from caisson_scheduler.presence import present
-from caisson_scheduler.quiesce import reopen
-from caisson_scheduler.reconciler import Reconciler
-from caisson_scheduler.roster import Roster
-from caisson_scheduler.servicers.builds import BuildServicer
-from caisson_scheduler.servicers.fleet import FleetServicer
-from caisson_scheduler.servicers.quotas import QuotaServicer
-from caisson_scheduler.servicers.sandboxes import SandboxServicer
-from caisson_scheduler.servicers.snapshots import SnapshotServicer
-from caisson_scheduler.servicers.templates import TemplateServicer
-from caisson_scheduler.servicers.volumes import VolumeServicer
-from caisson_scheduler.servicers.workers import WorkerServicer
-from caisson_scheduler.store import MIGRATIONS, SCHEMA
-from caisson_scheduler.timer_jobs import TimerJobs
-from caisson_scheduler.transitions import Transitions
-from caisson_scheduler.volumes import Volumes
+from caisson_scheduler.clients.vault import Grants
+from caisson_scheduler.clients.vmm import Machines
+from caisson_scheduler.controllers import gc
+from caisson_scheduler.controllers.builds import Runner
+from caisson_scheduler.controllers.metrics import Ages, take_census
+from caisson_scheduler.controllers.reconciler import Reconciler
+from caisson_scheduler.controllers.shutdown import reopen
+from caisson_scheduler.controllers.timers import TimerJobs
+from caisson_scheduler.controllers.warm_pools import Pools
+from caisson_scheduler.controllers.workers import Roster
+from caisson_scheduler.db import MIGRATIONS, SCHEMA
+from caisson_scheduler.db.session import present
+from caisson_scheduler.operations.begin import Transitions
+from caisson_scheduler.operations.creation import Creation
+from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.operations.volumes import Volumes
+from caisson_scheduler.rpc.builds import BuildServicer
+from caisson_scheduler.rpc.fleet import FleetServicer
+from caisson_scheduler.rpc.quotas import QuotaServicer
+from caisson_scheduler.rpc.sandboxes import SandboxServicer
+from caisson_scheduler.rpc.snapshots import SnapshotServicer
+from caisson_scheduler.rpc.templates import TemplateServicer
+from caisson_scheduler.rpc.volumes import VolumeServicer
+from caisson_scheduler.rpc.workers import WorkerServicer
 
 _PRUNE_SECONDS = 600
 
@@ -84,8 +84,8 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
         timers = TimerJobs(backends, moves)
         backends.tasks.every(pause, timers.find_replicas)
         backends.tasks.every(0, timers.expire)
-        backends.tasks.every(pause, partial(garbage.collect, backends))
-        backends.tasks.every(_PRUNE_SECONDS, partial(garbage.prune, backends))
+        backends.tasks.every(pause, partial(gc.collect, backends))
+        backends.tasks.every(_PRUNE_SECONDS, partial(gc.prune, backends))
         backends.tasks.every(0, pools.tend)
         if settings.cluster.enabled:
             backends.tasks.every(pause, roster.give_up_silent)

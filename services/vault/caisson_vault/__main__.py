@@ -1,4 +1,4 @@
-from caisson_lib.service import run_service
+from caisson_lib.service.process import run_service
 from caisson_vault.main import running
 
 run_service("vault", running)

@@ -7,38 +7,38 @@ from pathlib import Path
 
 from google.protobuf.descriptor import ServiceDescriptor
 
-from caisson_lib.cluster.member import Member
+from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import database_url, open_database
-from caisson_lib.errors import CaissonError
+from caisson_lib.rpc.transport import Member
 from caisson_lib.settings import Settings
 from caisson_lib.settings.vault import VaultSettings
-from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, join_pb2, key_pb2, scope_pb2, secret_pb2
 from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2, membership_pb2
-from caisson_vault import internal, public
-from caisson_vault.advice import Advice
-from caisson_vault.anchor import Anchor
-from caisson_vault.audit_log import AuditLog
-from caisson_vault.audit_reader import AuditReader
-from caisson_vault.authority import Authority
-from caisson_vault.changes import Changes
-from caisson_vault.grants import Grants
-from caisson_vault.header_sets import erase_unused
-from caisson_vault.keyring import Keyring
-from caisson_vault.keys import Keys
-from caisson_vault.members import Members
-from caisson_vault.recorder import Recorder
-from caisson_vault.retention import expire_records
-from caisson_vault.root_key_file import ROOT_KEYS
-from caisson_vault.rotation import finish_rotation
-from caisson_vault.scopes import Scopes
-from caisson_vault.secrets import Secrets
-from caisson_vault.tickets import Tickets
-from caisson_vault.trimmer import Trimmer
-from caisson_vault.unlock import unlock
+from caisson_vault.audit.checkpoint import Anchor
+from caisson_vault.audit.log import AuditLog
+from caisson_vault.audit.reader import AuditReader
+from caisson_vault.audit.retention import expire_records
+from caisson_vault.audit.trimmer import Trimmer
+from caisson_vault.auth.api_keys import Keys
+from caisson_vault.auth.tickets import Tickets
+from caisson_vault.crypto.ca import Authority
+from caisson_vault.crypto.keyring import Keyring
+from caisson_vault.crypto.root_key_file import ROOT_KEYS
+from caisson_vault.egress.writer import Recorder
+from caisson_vault.grants.grants import Grants
+from caisson_vault.grants.header_sets import erase_unused
+from caisson_vault.grants.policy_tools import Advice
+from caisson_vault.grants.watch import Changes
+from caisson_vault.rpc import internal, public
+from caisson_vault.rpc.membership import Members
+from caisson_vault.secrets.root_key_rotation import finish_rotation
+from caisson_vault.secrets.scopes import Scopes
+from caisson_vault.secrets.secrets import Secrets
+from caisson_vault.secrets.unseal import unlock
 
 SCHEMA = "vault"
-MIGRATIONS = Path(__file__).parent / "migrations"
+MIGRATIONS = Path(__file__).parent / "db/migrations"
 TRIM_SECONDS = 5.0
 
 

@@ -9,43 +9,43 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from caisson_lib.cluster.member import Member
-from caisson_lib.dial import dial
-from caisson_lib.metrics import reporting
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.observability.metrics import reporting
+from caisson_lib.rpc.dial import dial
+from caisson_lib.rpc.transport import Member
 from caisson_lib.settings import Settings, SettingsError
-from caisson_lib.tasks import Tasks
 from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vmm.v1 import builder_pb2, machine_pb2
-from caisson_vmm.bases import Bases
-from caisson_vmm.builds.means import Means
-from caisson_vmm.builds.servicer import BuilderServicer
-from caisson_vmm.census import take_census
-from caisson_vmm.cluster.enrolment import Enrolment, check_fit
-from caisson_vmm.cluster.tenure import Tenure
-from caisson_vmm.disk_guard import WATCH_SECONDS, DiskGuard
-from caisson_vmm.drivers.choice import Choice, choose_driver
-from caisson_vmm.drivers.driver import Driver
-from caisson_vmm.drivers.firecracker import Firecracker
+from caisson_vmm.builds.deps import Means
+from caisson_vmm.drivers.base import Driver
+from caisson_vmm.drivers.detect import Choice, choose_driver
+from caisson_vmm.drivers.firecracker.driver import Firecracker
 from caisson_vmm.drivers.qemu import Qemu
-from caisson_vmm.health import Health, end_trial, trial_start
-from caisson_vmm.heartbeat import Heart
+from caisson_vmm.host.layout import unpacked_folder
 from caisson_vmm.images import Images
 from caisson_vmm.images.downloads import Downloads
-from caisson_vmm.layout import unpacked_folder
-from caisson_vmm.machine import STARTING
-from caisson_vmm.machines import Machines
-from caisson_vmm.origin import Origin
-from caisson_vmm.pit_threads import PitThreads
-from caisson_vmm.relay import Relay
-from caisson_vmm.servicer import MachineServicer
-from caisson_vmm.snapshots import Snapshots
-from caisson_vmm.starter import Starter
+from caisson_vmm.machines.boot_source import Origin
+from caisson_vmm.machines.machine import STARTING
+from caisson_vmm.machines.manager import Machines
+from caisson_vmm.rpc.builds import BuilderServicer
+from caisson_vmm.rpc.guest_proxy import Relay
+from caisson_vmm.rpc.machines import MachineServicer
+from caisson_vmm.snapshots.bases import Bases
+from caisson_vmm.snapshots.cache import Unpacked
+from caisson_vmm.snapshots.save import Snapshots
+from caisson_vmm.snapshots.start import Starter
 from caisson_vmm.store.bucket import open_bucket
-from caisson_vmm.store.collector import Collector
-from caisson_vmm.store.opening import open_objects
-from caisson_vmm.unpacked import Unpacked
+from caisson_vmm.store.gc_loop import Collector
+from caisson_vmm.store.open import open_objects
+from caisson_vmm.worker.disk_pressure import WATCH_SECONDS, DiskGuard
+from caisson_vmm.worker.health import Health, end_trial, trial_start
+from caisson_vmm.worker.heartbeat import Heart
+from caisson_vmm.worker.join import Enrolment, check_fit
+from caisson_vmm.worker.lease import Tenure
+from caisson_vmm.worker.metrics import take_census
+from caisson_vmm.worker.pit_threads import PitThreads
 
 log = logging.getLogger(__name__)
 

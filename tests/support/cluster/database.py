@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from caisson_host.postgres import ACCOUNT, programs
-from caisson_lib.home import Home
+from caisson_host.installation.postgres import ACCOUNT, programs
+from caisson_lib.base.home import Home
 from tests.support.installation import wait_for
 
 

@@ -7,12 +7,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import caisson_netgw.cleanup
-import caisson_vmm.cleanup
-from caisson_host import health
-from caisson_lib.home import Home
+import caisson_netgw.namespaces.cleanup
+import caisson_vmm.worker.cleanup
+from caisson_host.installation import health
+from caisson_lib.base.home import Home
 from caisson_lib.settings import parse_settings
-from caisson_vmm.layout import machines_folder
+from caisson_vmm.host.layout import machines_folder
 from tests.support.installation import CAISSON, ROUTINE, as_toml, wait_for
 
 
@@ -35,8 +35,8 @@ class Machine:
     def __exit__(self, *_):
         self.kill(*self._processes)
         with self.namespace.entered():
-            caisson_vmm.cleanup.remove_all(self.settings)
-            caisson_netgw.cleanup.remove_all(self.settings)
+            caisson_vmm.worker.cleanup.remove_all(self.settings)
+            caisson_netgw.namespaces.cleanup.remove_all(self.settings)
         shutil.rmtree(self.home.runtime, ignore_errors=True)
         shutil.rmtree(self.home.path)
 

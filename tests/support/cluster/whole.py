@@ -53,7 +53,7 @@ class Cluster:
         self.machines = [*self.control, *self.workers.values()]
 
     def start(self):
-        """By the steps of docs/cluster.md."""
+        """By the steps of docs/operating/cluster.md."""
         first = self.control[0]
         first.cli("cluster", "init", self.keys)
         for machine in self.control:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-from caisson_host.client_file import ClientFile
+from caisson_host.installation.client_file import ClientFile
 from tests.support.e2b_clients import environments
 from tests.support.installation import PATIENCE
 

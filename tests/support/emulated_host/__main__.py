@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 
-from caisson_vmm.drivers.choice import kvm_problem
+from caisson_vmm.drivers.detect import kvm_problem
 from tests.support.emulated_host import machine
 from tests.support.emulated_host.tree import CHECKOUT
 from tests.support.installation import CACHE
@@ -16,12 +16,12 @@ from tests.support.size import size
 
 # The first forks, so it must run before any installation has been dialled.
 SUITES = (
-    "tests/firecracker/cgroup_v2.py",
-    "tests/firecracker/driver_contract.py",
-    *size(usual=(), full=("tests/firecracker/disk_space.py",)),
-    "tests/firecracker/whole_product.py",
+    "tests/system/firecracker/cgroup_v2.py",
+    "tests/system/firecracker/driver_contract.py",
+    *size(usual=(), full=("tests/system/firecracker/disk_space.py",)),
+    "tests/system/firecracker/whole_product.py",
 )
-SUITES += size(usual=(), full=("tests/firecracker/upgrade.py",))
+SUITES += size(usual=(), full=("tests/system/firecracker/upgrade.py",))
 PATIENCE = 3000
 
 

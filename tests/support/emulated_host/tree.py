@@ -12,10 +12,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from caisson_host import postgres
+from caisson_host.installation import postgres
 from caisson_vmm.images.cache import LAYOUT
 from caisson_vmm.images.firecracker import RELEASES
-from caisson_vmm.snapshots import CONTENT
+from caisson_vmm.snapshots.save import CONTENT
 from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.local import LocalObjects
 from caisson_vmm.store.manifests import IMAGE_PREFIX
@@ -32,7 +32,7 @@ _INITDB = f"""#!/bin/bash -e
 /usr/bin/cp -r /{_POSTGRES_DATA} "${{@: -1}}"
 /usr/bin/chmod -R go= "${{@: -1}}"
 """
-_SOURCES = ("bench", "client", "deploy", "guest", "lib", "services", "tests")
+_SOURCES = ("bench", "client", "deploy", "guest", "host", "lib", "services", "tests")
 _PACKAGES = (
     *("bash", "coreutils", "dash", "e2fsprogs", "findutils", "grep", "iproute2", "libc-bin"),
     *("libstdc++6", "mount", "netbase", "nftables", "procps", "python3", "tar", "util-linux"),

@@ -5,8 +5,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import caisson_vmm.cleanup
-from caisson_lib.home import Home
+import caisson_vmm.worker.cleanup
+from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
 
 _HOLD = 'mount --bind "$0" "$0" && mount --make-shared "$0" && echo && exec cat'
@@ -33,6 +33,6 @@ class Node:
         """Ends its VMs too, which outlive their pod. Kill the pods first."""
         if self._holder.returncode is None:
             for state in self._host.glob("var/lib/*/vmm"):
-                caisson_vmm.cleanup.remove_all(Settings(home=Home(state.parent)))
+                caisson_vmm.worker.cleanup.remove_all(Settings(home=Home(state.parent)))
             self._holder.communicate()
             shutil.rmtree(self.folder)

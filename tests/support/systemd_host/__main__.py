@@ -18,7 +18,7 @@ from tests.support.emulated_host.tree import CHECKOUT
 from tests.support.systemd_host import machine
 from tests.support.systemd_host.shell import FOLDER_VARIABLE, Shell
 
-SUITES = ("tests/systemd/one_machine.py", "tests/systemd/cluster_units.py")
+SUITES = ("tests/system/systemd/one_machine.py", "tests/system/systemd/cluster_units.py")
 
 
 def run_tests(arguments):

@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 from caisson_bench.gateway.certificates import Authority
-from caisson_lib.home import DEFAULT_HOME
+from caisson_lib.base.home import DEFAULT_HOME
 from caisson_lib.settings import load_settings
 from caisson_vmm.images import Images
 from caisson_vmm.images.agent import runtime_recipe

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
-from caisson_api.e2b.envd import envelopes
+from caisson_api.frontends.e2b.envd import envelopes
 from tests.support.tenants.calls import Answer
 from tests.support.tenants.rpcs import JUPYTER
 

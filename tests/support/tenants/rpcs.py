@@ -139,7 +139,7 @@ CASES = {
     "WriteUpload": [Case(upload)],
     "ListWorkers": [ROOT_ONLY],
     "CreateJoinToken": [ROOT_ONLY._replace(lacks="no worker can join")],
-    # Draining the only worker would starve the other cases. tests/cluster does these for real.
+    # Draining the only worker would starve the other cases. The cluster tests do these for real.
     "DrainWorker": [NO_WORKER],
     "UndrainWorker": [ROOT_ONLY._replace(fields=lambda _: {"id": "local"})],
     "RemoveWorker": [NO_WORKER._replace(lacks="is one machine")],

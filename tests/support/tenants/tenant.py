@@ -5,7 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 
-from caisson_lib.scopes import lineage
+from caisson_lib.model.scopes import lineage
 from tests.support.installation import wait_for
 from tests.support.tenants.calls import BY_NAME
 

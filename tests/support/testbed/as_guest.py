@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from caisson_lib.link import GATEWAY_ADDRESS
+from caisson_lib.base.guest_network import GATEWAY_ADDRESS
 from caisson_proto.netgw.v1.network_pb2 import GetTrustResponse
 
 

@@ -3,7 +3,7 @@
 import socket
 import struct
 
-from caisson_lib.link import GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC
+from caisson_lib.base.guest_network import GATEWAY_MAC, GUEST_ADDRESS, GUEST_MAC
 
 SYN, ACK, PUSH = 0x02, 0x10, 0x08
 IPV4, IPV6, VLAN = 0x0800, 0x86DD, 0x8100

@@ -11,7 +11,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
-from caisson_host import health
+from caisson_host.installation import health
 from caisson_proto.api.v1.process_pb2 import SendInputRequest
 from caisson_proto.api.v1.process_pb2_grpc import ProcessServiceStub
 

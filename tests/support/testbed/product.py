@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from caisson import Client, Sandbox
 from caisson_bench.gateway.namespaces import Namespace
 from caisson_bench.gateway.processes import serving
-from caisson_host import health
+from caisson_host.installation import health
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.netgw.v1 import network_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub

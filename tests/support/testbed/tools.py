@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 
 from caisson_lib.settings.vmm import VmmSettings
-from caisson_vmm import layout
+from caisson_vmm.host import layout
 from caisson_vmm.images.agent import runtime_recipe
 from caisson_vmm.images.cache import Cache, Recipe
 from caisson_vmm.images.debian import SUITE, Debian

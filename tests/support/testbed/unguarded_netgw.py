@@ -2,9 +2,9 @@
 
 import sys
 
-from caisson_lib.service import run_service
-from caisson_netgw import guards
+from caisson_lib.service.process import run_service
 from caisson_netgw.main import running
+from caisson_netgw.policy import request_checks
 
 _REPLACEMENTS = {
     "check_authority": lambda *_: None,
@@ -14,6 +14,6 @@ _REPLACEMENTS = {
 
 if __name__ == "__main__":
     name = sys.argv[1]
-    assert hasattr(guards, name)
-    setattr(guards, name, _REPLACEMENTS[name])
+    assert hasattr(request_checks, name)
+    setattr(request_checks, name, _REPLACEMENTS[name])
     run_service("netgw", running)

@@ -57,7 +57,7 @@ class HeartbeatRequest(_message.Message):
     start_id: _builtins.str
     """Differs at each start of the vmm."""
     platform: _builtins.str
-    """Which snapshots it can resume: see caisson_lib.platforms. Empty until it is known."""
+    """Which snapshots it can resume: see caisson_lib.model.platforms. Empty until it is known."""
     port: _builtins.int
     """With no address, others reach it on this port of the host that the call comes from."""
     max_bases: _builtins.int

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import Host
 from caisson_lib.policy.hosts import Address
 from caisson_lib.settings.netgw import NetgwSettings
-from caisson_lib.upstream_proxy import UpstreamProxy
-from caisson_netgw import guards
-from caisson_netgw.refusal import Refusal, failed
-from caisson_netgw.share import Share
-from caisson_netgw.stream import Stream
-from caisson_netgw.tls import Tls, TlsError, Untrusted, host_context
+from caisson_netgw.io.fair_queue import Share
+from caisson_netgw.io.refusal import Refusal, failed
+from caisson_netgw.io.stream import Stream
+from caisson_netgw.io.tls import Tls, TlsError, Untrusted, host_context
+from caisson_netgw.policy import request_checks
 from caisson_netgw.upstream.own_addresses import OwnAddresses
 from caisson_netgw.upstream.proxy import NoTunnel, open_tunnel
 from caisson_netgw.upstream.recent import RecentFailures
@@ -84,7 +84,9 @@ class Dialer:
             usable = []
             for address in (await self._resolver.addresses(host, version))[:_ADDRESSES_TRIED]:
                 try:
-                    guards.check_address(address, self._allow_private, await self._own.current())
+                    request_checks.check_address(
+                        address, self._allow_private, await self._own.current()
+                    )
                     usable.append(address)
                 except Refusal as refusal:
                     problem = problem or refusal
@@ -95,7 +97,7 @@ class Dialer:
     async def vet_name(self, host: Host, check: Check = lambda _: None) -> list[Address | None]:
         """Raises unless the proxy may be given the name. It could pick any of the addresses."""
         if await self._resolver.is_out_of_sight(host):
-            guards.check_unresolved(host)
+            request_checks.check_unresolved(host)
             check(None)
             return [None]
         found = [each for v in (4, 6) for each in await self._resolver.addresses(host, v)]
@@ -104,7 +106,7 @@ class Dialer:
         own = await self._own.current()
         for address in found:
             check(address)
-            guards.check_address(address, self._allow_private, own)
+            request_checks.check_address(address, self._allow_private, own)
         return [*found]
 
     async def secure(self, stream: Stream, host: Host, *, http2: bool) -> None:
@@ -131,7 +133,9 @@ class Dialer:
             permitted, denial = _permitted(addresses[:_ADDRESSES_TRIED], check)
             for address in permitted:
                 try:
-                    guards.check_address(address, self._allow_private, await self._own.current())
+                    request_checks.check_address(
+                        address, self._allow_private, await self._own.current()
+                    )
                     return Dialled(await self._connect(address, port, share), [address])
                 except Refusal as refusal:
                     problem = problem or refusal

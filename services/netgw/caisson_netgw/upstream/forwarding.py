@@ -4,12 +4,12 @@ Here the proxy reads a guest's request, with the operator's login on it. So the 
 nothing but the vetted host, and the guest must get no page of the proxy's: those quote requests.
 """
 
+from caisson_lib.model.upstream_proxy import ERROR_HEADER, UpstreamProxy
 from caisson_lib.policy import Host
-from caisson_lib.upstream_proxy import ERROR_HEADER, UpstreamProxy
-from caisson_netgw.http.http1 import Http1Origin
-from caisson_netgw.http.messages import Field, Request, Response, field
-from caisson_netgw.refusal import blocked, failed
-from caisson_netgw.stream import Stream
+from caisson_netgw.io.refusal import blocked, failed
+from caisson_netgw.io.stream import Stream
+from caisson_netgw.protocols.http1 import Http1Origin
+from caisson_netgw.protocols.messages import Field, Request, Response, field
 
 # A proxy answers these itself: TRACE with the request, login included.
 _METHODS_FOR_PROXY = (b"TRACE", b"TRACK", b"PURGE")

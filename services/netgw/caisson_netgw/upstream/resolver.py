@@ -17,7 +17,7 @@ import dns.resolver
 from caisson_lib.policy import Host, PolicyError, parse_host
 from caisson_lib.policy.hosts import Address
 from caisson_lib.settings.netgw import NetgwSettings, resolver_address
-from caisson_netgw.refusal import Refusal, failed
+from caisson_netgw.io.refusal import Refusal, failed
 from caisson_netgw.upstream.recent import RecentFailures
 
 _LIFETIME_SECONDS = 20

@@ -4,8 +4,8 @@ import asyncio
 import os
 import socket
 
-from caisson_netgw.share import Share
-from caisson_netgw.stream import Stream
+from caisson_netgw.io.fair_queue import Share
+from caisson_netgw.io.stream import Stream
 
 _KEEPALIVE_SECONDS = 60
 

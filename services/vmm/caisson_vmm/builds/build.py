@@ -11,29 +11,29 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from caisson_lib.errors import CaissonError
-from caisson_lib.faults import fault_point
+from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.failpoints import fault_point
 from caisson_proto.api.v1.build_pb2 import BuildStep
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Startup
 from caisson_vmm.builds import cache, oci
 from caisson_vmm.builds.archives import Archive
+from caisson_vmm.builds.build_vm import Workshop
+from caisson_vmm.builds.deps import Means
+from caisson_vmm.builds.http_client import connection_pool
 from caisson_vmm.builds.log import Log
-from caisson_vmm.builds.means import Means
-from caisson_vmm.builds.outbound import connection_pool
 from caisson_vmm.builds.plan import Context, Planned, blueprint_of, context_of_image, plan_step
 from caisson_vmm.builds.references import parse_reference
 from caisson_vmm.builds.registry import Registry
 from caisson_vmm.builds.scratch import too_large, unpacked
-from caisson_vmm.builds.workshop import Workshop
+from caisson_vmm.host.sparse import clone
 from caisson_vmm.images import format_disk
 from caisson_vmm.images.disks import grow_disk
 from caisson_vmm.images.programs import BuildError
 from caisson_vmm.images.templates import startup_of
-from caisson_vmm.snapshots import CONTENT
-from caisson_vmm.sparse import clone
+from caisson_vmm.snapshots.save import CONTENT
+from caisson_vmm.snapshots.templates import is_built, stored_template
 from caisson_vmm.store.delta import Delta
-from caisson_vmm.templates import is_built, stored_template
 
 
 class Build:

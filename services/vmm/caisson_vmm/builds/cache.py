@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.vmm.v1.storage_pb2 import Layer
-from caisson_vmm.snapshots import CONTENT
+from caisson_vmm.snapshots.save import CONTENT
 from caisson_vmm.store.chunks import CorruptError
 from caisson_vmm.store.manifests import chunks_of
 from caisson_vmm.store.objects import Objects

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
 
 DOCKER_HUB = "docker.io"
 DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"

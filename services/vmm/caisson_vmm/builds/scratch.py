@@ -12,8 +12,8 @@ from typing import IO
 
 import zstandard
 
-from caisson_lib.errors import CaissonError, Reason
-from caisson_vmm.free_space import require_room
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_vmm.host.disk_budget import require_room
 from caisson_vmm.images.programs import BuildError
 
 _CHUNK_BYTES = 512 << 10

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from caisson_vmm.drivers.driver import DriverError
+from caisson_vmm.drivers.base import DriverError
+from caisson_vmm.model.pages import PAGE, pages_in
 from caisson_vmm.store.delta import Patch
-from caisson_vmm.store.pages import PAGE, pages_in
 
 _ENTRY = 8
 _STEP = 1 << 30

@@ -17,11 +17,10 @@ from pathlib import Path
 
 from qemu.qmp import QMPClient, QMPError
 
-from caisson_lib.link import GUEST_MAC, TAP
+from caisson_lib.base.guest_network import GUEST_MAC, TAP
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
-from caisson_vmm import layout
-from caisson_vmm.drivers.driver import (
+from caisson_vmm.drivers.base import (
     DriverError,
     Saved,
     host_cpu,
@@ -30,9 +29,10 @@ from caisson_vmm.drivers.driver import (
     read_state,
 )
 from caisson_vmm.drivers.private_pages import changed_pages
+from caisson_vmm.host import layout
+from caisson_vmm.host.jail import Jail, short_path
+from caisson_vmm.host.sparse import clone
 from caisson_vmm.images import KERNEL_ARGUMENTS, Progress
-from caisson_vmm.jail import Jail, short_path
-from caisson_vmm.sparse import clone
 
 PROGRAM = "qemu-system-x86_64"
 # x86-64-v2, which current wheels need. Newer vector units are slower to emulate than to lack.

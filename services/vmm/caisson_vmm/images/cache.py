@@ -21,7 +21,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from caisson_lib.files import sync_path
+from caisson_lib.base.files import sync_path
 from caisson_vmm.images.programs import Progress
 
 LAYOUT = "v1"

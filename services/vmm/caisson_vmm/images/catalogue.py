@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import firecracker
 from caisson_vmm.images.agent import agent_recipe, agent_sources, runtime_recipe

@@ -4,7 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_vmm.images.programs import BuildError, run
 
 _BLOCK = 4096

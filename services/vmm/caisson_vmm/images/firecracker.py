@@ -12,8 +12,8 @@ from pathlib import Path
 
 import httpx
 
-from caisson_lib.files import write_atomically
-from caisson_lib.platforms import FIRECRACKER_VERSIONS
+from caisson_lib.base.files import write_atomically
+from caisson_lib.model.platforms import FIRECRACKER_VERSIONS
 from caisson_vmm.images.cache import locked
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.images.programs import BuildError, Progress

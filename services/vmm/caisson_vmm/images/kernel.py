@@ -6,7 +6,7 @@ from pathlib import Path
 
 import zstandard
 
-from caisson_lib import link
+from caisson_lib.base import guest_network
 from caisson_vmm.images.cache import Image, Recipe
 from caisson_vmm.images.debian import SUITE, Debian
 from caisson_vmm.images.programs import BuildError, Progress, run
@@ -21,9 +21,9 @@ KERNEL_ARGUMENTS = " ".join(
         "ibt=off nousershstk",
         # A huge page dirties 2 MiB for one byte written, and snapshots store what is dirty.
         "transparent_hugepage=madvise",
-        f"caisson.address={link.GUEST_ADDRESS}/{link.PREFIX_LENGTH}",
-        f"caisson.gateway={link.GATEWAY_ADDRESS}",
-        f"caisson.port={link.AGENT_PORT}",
+        f"caisson.address={guest_network.GUEST_ADDRESS}/{guest_network.PREFIX_LENGTH}",
+        f"caisson.gateway={guest_network.GATEWAY_ADDRESS}",
+        f"caisson.port={guest_network.AGENT_PORT}",
     ]
 )
 MODULES = "usr/lib/modules"

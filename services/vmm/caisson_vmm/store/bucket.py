@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from prometheus_client import Counter
 
-from caisson_lib.home import Home
+from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
 
 # Raised only with a change that earlier releases could not share a store with.

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from caisson_lib.files import write_atomically
-from caisson_vmm.free_space import Room
+from caisson_lib.base.files import write_atomically
+from caisson_vmm.host.disk_budget import Room
 from caisson_vmm.store.chunks import CHUNKS, CorruptError, chunk_key, read_frame
 
 # So that what users delete leaves every worker too.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import zstandard
 
-from caisson_lib.files import sync_path, write_atomically
-from caisson_vmm.free_space import Room
-from caisson_vmm.store.pages import WINDOW
+from caisson_lib.base.files import sync_path, write_atomically
+from caisson_vmm.host.disk_budget import Room
+from caisson_vmm.model.pages import WINDOW
 
 CHUNKS = "chunks"
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from caisson_vmm.sparse import data_ranges
-from caisson_vmm.store.pages import WINDOW, Pages, differing, pages_in, spans
+from caisson_vmm.host.sparse import data_ranges
+from caisson_vmm.model.pages import WINDOW, Pages, differing, pages_in, spans
 
 _ZEROS = bytes(WINDOW)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from caisson_lib.files import sync_path, write_atomically
+from caisson_lib.base.files import sync_path, write_atomically
 from caisson_vmm.store.bucket import Bucket, Entry
 
 

@@ -8,15 +8,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from caisson_lib.errors import CaissonError
+from caisson_lib.base.errors import CaissonError
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
-from caisson_vmm.free_space import Room
+from caisson_vmm.host.disk_budget import Room
 from caisson_vmm.store import chunks
 from caisson_vmm.store.bucket import LAYOUT, Entry
 from caisson_vmm.store.chunks import CHUNKS, CorruptError
 from caisson_vmm.store.folder import FolderBucket
 from caisson_vmm.store.holds import Holds
-from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, encode, object_key
+from caisson_vmm.store.manifests import (
+    IMAGE_PREFIX,
+    OBJECTS,
+    chunks_of,
+    decode,
+    encode,
+    object_key,
+)
 from caisson_vmm.store.objects import Draft, Objects
 
 log = logging.getLogger(__name__)

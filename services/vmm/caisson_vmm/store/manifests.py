@@ -2,10 +2,10 @@
 
 import hashlib
 
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
+from caisson_vmm.model.pages import PAGE, bits_of
 from caisson_vmm.store.chunks import CorruptError
-from caisson_vmm.store.pages import PAGE, bits_of
 
 FORMAT_VERSION = 1
 OBJECTS = "objects"

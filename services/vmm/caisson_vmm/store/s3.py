@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
-from caisson_lib.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.settings import SettingsError
 from caisson_lib.settings.store import StoreSettings
 from caisson_vmm.store.bucket import ANSWERED, FAILED, LAYOUT, Bucket, Entry
@@ -65,7 +65,7 @@ def diagnosis(error: str) -> str:
     if "redirect" in error.lower():
         return "is in another region. Correct store.region"
     if "certificate" in error.lower():
-        return "has a certificate that this worker does not trust. See docs/store.md"
+        return "has a certificate that this worker does not trust. See docs/internals/store.md"
     return "does not answer. Try again"
 
 

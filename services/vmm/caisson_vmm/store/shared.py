@@ -8,18 +8,25 @@ import logging
 from collections.abc import Collection, Container
 from contextlib import AbstractContextManager, nullcontext, suppress
 
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.cluster.lease import uptime
-from caisson_lib.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
-from caisson_vmm.free_space import Room
+from caisson_vmm.host.disk_budget import Room
 from caisson_vmm.store.bucket import Bucket
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import CorruptError, checked, chunk_key, missing, pack
-from caisson_vmm.store.fossils import fetch
-from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, encode, object_key
+from caisson_vmm.store.gc import PERIOD_SHARE, WRITER_SHARE, Clock, Sweeper
+from caisson_vmm.store.manifests import (
+    IMAGE_PREFIX,
+    OBJECTS,
+    chunks_of,
+    decode,
+    encode,
+    object_key,
+)
 from caisson_vmm.store.objects import Draft, Objects
 from caisson_vmm.store.parallel import in_parallel
-from caisson_vmm.store.sweep import PERIOD_SHARE, WRITER_SHARE, Clock, Sweeper
+from caisson_vmm.store.trash import fetch
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,117 @@
+"""Finds what deleted files have left on the drives and in memory, so that the host can drop it."""
+
+import mmap
+import os
+import struct
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from caisson_guest.model import errors
+from caisson_guest.model.errors import AgentError
+from caisson_guest.model.sizing import MIB
+from caisson_guest.rpc.calls import Call, Methods, Waiting
+from caisson_guest.rpc.threads import BlockingCall
+from caisson_guest.system import linux, volumes
+from caisson_proto.guest.v1 import agent_pb2 as pb
+
+_SERVICE = "caisson.guest.v1.AgentService"
+
+# From linux/fsmap.h. A query is a head, a low key, a high key, and room for records.
+_FS_IOC_GETFSMAP = 0xC0C0583B
+_HEAD = struct.Struct("<8xII48x")
+_RECORD = struct.Struct("<IIQQQQ24x")
+_SPECIAL_OWNER, _FREE = 0x10, 1
+_U32, _U64 = (1 << 32) - 1, (1 << 64) - 1
+_RECORDS = 2048
+
+_LEAST_TO_ZERO = 8 * MIB
+_MEMORY_LEFT = 4 * MIB
+
+# The writable disk's own mount has no path once the root has changed.
+_disk = -1
+
+
+def keep_disk(path: str) -> None:
+    global _disk
+    _disk = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+
+def methods() -> Methods:
+    memory = _FreedMemory()
+
+    async def list_free(request: pb.ListFreeSpaceRequest, call: Call) -> pb.ListFreeSpaceResponse:
+        return await BlockingCall(call).run(partial(_list_free, request))
+
+    async def zero(_: pb.ZeroFreedMemoryRequest, call: Call) -> pb.ZeroFreedMemoryResponse:
+        # Root in the guest can unmount /proc and /sys.
+        with suppress(OSError):
+            await BlockingCall(call).run(memory.zero)
+        return pb.ZeroFreedMemoryResponse()
+
+    return {
+        f"{_SERVICE}.ListFreeSpace": Waiting(pb.ListFreeSpaceRequest, list_free),
+        f"{_SERVICE}.ZeroFreedMemory": Waiting(pb.ZeroFreedMemoryRequest, zero),
+    }
+
+
+def _list_free(request: pb.ListFreeSpaceRequest) -> pb.ListFreeSpaceResponse:
+    path = request.volume_path
+    try:
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY) if path else os.dup(_disk)
+        try:
+            # Another file system's free space would be this drive's files.
+            if path and not volumes.is_on(folder, request.slot):
+                raise AgentError(errors.WRONG_STATE, f"The volume is no longer at {path}.")
+            if request.commit:
+                os.fsync(folder)
+            return free_extents(folder, request.start)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise errors.from_os_error(error, "list the free space") from error
+
+
+def free_extents(descriptor: int, start: int) -> pb.ListFreeSpaceResponse:
+    """ext4 lists a deleted file's blocks only once its journal holds the deletion."""
+    low = _RECORD.pack(os.fstat(descriptor).st_dev, 0, start, 0, 0, 0)
+    keys = low + _RECORD.pack(_U32, _U32, _U64, _U64, _U64, 0)
+    first = _HEAD.size + len(keys)
+    query = bytearray(first + _RECORDS * _RECORD.size)
+    query[:first] = _HEAD.pack(_RECORDS, 0) + keys
+    linux.ioctl(descriptor, _FS_IOC_GETFSMAP, query)
+    _, count = _HEAD.unpack_from(query)
+    records = memoryview(query)[first : first + count * _RECORD.size]
+    bounds, end = list[int](), 0
+    for _, flags, offset, owner, _, length in _RECORD.iter_unpack(records):
+        end = offset + length
+        if flags & _SPECIAL_OWNER and owner == _FREE:
+            bounds += offset, end
+    return pb.ListFreeSpaceResponse(bounds=bounds, next=end if count == _RECORDS else 0)
+
+
+class _FreedMemory:
+    """Freed pages keep their content, such as a deleted file's, and a snapshot would store it."""
+
+    def __init__(self) -> None:
+        # A write to `memory.peak` starts it again, but only for the descriptor that wrote.
+        self._peaks: dict[Path, int] = {}
+
+    def zero(self) -> None:
+        """The kernel zeroes the pages that it gives out, and gives out the last freed first."""
+        freed = sum(map(self._below_peak, Path("/sys/fs/cgroup").glob("*/memory.peak")))
+        if freed < _LEAST_TO_ZERO:
+            return
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        memory = {words[0]: int(words[1]) << 10 for words in map(str.split, lines)}
+        spare = min(memory["MemFree:"], memory["MemAvailable:"]) - _MEMORY_LEFT
+        if (size := min(freed + freed // 8, spare)) > 0:
+            mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+        for peak in self._peaks.values():
+            os.write(peak, b"0")
+
+    def _below_peak(self, path: Path) -> int:
+        if path not in self._peaks:
+            self._peaks[path] = os.open(path, os.O_RDWR)
+        current = int(path.with_name("memory.current").read_text())
+        return int(os.pread(self._peaks[path], 32, 0)) - current

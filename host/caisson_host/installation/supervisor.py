@@ -1,0 +1,111 @@
+"""Keeps PostgreSQL and the five services running. `caisson up` starts it.
+
+SIGTERM stops them and leaves the VMs, which the next start adopts. Arguments name the processes.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+from caisson_host.installation import postgres, processes
+from caisson_host.installation.log_files import log_path, open_log, rotate
+from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.home import Home
+from caisson_lib.observability.logs import configure_logs
+
+log = logging.getLogger("caisson_host.installation.supervisor")
+
+_STEADY_SECONDS = 10.0
+_LONGEST_PAUSE = 5.0
+
+
+def pause_before_restart(short_lives: int) -> float:
+    return min(0.05 * (1 << min(short_lives, 16)), _LONGEST_PAUSE)
+
+
+def failures_path(home: Home, name: str) -> Path:
+    """Grows by a byte whenever the process gives up by itself."""
+    return home.runtime / f"{name}.failures"
+
+
+async def _run_once(home: Home, name: str) -> int:
+    is_postgres = name == processes.POSTGRES
+    argv = (
+        postgres.command(home) if is_postgres else [sys.executable, "-P", "-m", f"caisson_{name}"]
+    )
+    with open_log(home, name) as output:
+        # Not asyncio's subprocess, which brings a thread and kills its child when dropped.
+        child = subprocess.Popen(  # noqa: ASYNC220
+            argv,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            # The child does it, so that it is on record whenever the supervisor is killed.
+            preexec_fn=partial(processes.record_self, home, name),
+        )
+    log.info("started", extra={"child": name, "pid": child.pid})
+    loop, ended, handle = asyncio.get_running_loop(), asyncio.Event(), os.pidfd_open(child.pid)
+    loop.add_reader(handle, ended.set)
+    try:
+        await ended.wait()
+    finally:
+        loop.remove_reader(handle)
+        os.close(handle)
+    return child.wait()
+
+
+async def _keep_running(home: Home, name: str) -> None:
+    short_lives = 0
+    while True:
+        await fault_point(f"supervisor.start.{name}")
+        started = time.monotonic()
+        try:
+            status = await _run_once(home, name)
+            log.warning("ended", extra={"child": name, "status": status})
+            if status > 0:
+                with failures_path(home, name).open("ab") as failures:
+                    failures.write(b".")
+        except (OSError, subprocess.SubprocessError) as error:
+            log.error("cannot start", extra={"child": name, "error": str(error)})
+        short_lives = short_lives + 1 if time.monotonic() - started < _STEADY_SECONDS else 0
+        await asyncio.sleep(pause_before_restart(short_lives))
+
+
+async def _bound_logs(home: Home, names: list[str]) -> None:
+    while True:
+        await asyncio.sleep(2)
+        for name in names:
+            try:
+                rotate(log_path(home, name))
+            except OSError as error:
+                log.error("cannot rotate", extra={"child": name, "error": str(error)})
+
+
+async def _supervise(home: Home, names: list[str]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(_keep_running(home, name)) for name in names]
+        tasks.append(group.create_task(_bound_logs(home, [*names, processes.SUPERVISOR])))
+        await stop.wait()
+        for task in tasks:
+            task.cancel()
+
+
+def main(names: list[str]) -> None:
+    home = Home.from_environment()
+    configure_logs(processes.SUPERVISOR, "info")
+    asyncio.run(_supervise(home, names))
+    processes.stop_services(home)
+    log.info("stopped")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,5 +1,0 @@
-"""A volume's contents. The host never reads a guest's file system, so a VM always does."""
-
-from caisson_api.e2b.volumes import contents
-
-ROUTES = [*contents.routes]

@@ -1,0 +1,59 @@
+"""Lists of sandboxes."""
+
+from datetime import UTC, datetime
+from typing import Literal
+from urllib.parse import parse_qsl, unquote
+
+from pydantic import AwareDatetime, Field
+from starlette.responses import Response
+
+from caisson_api.frontends.e2b.control import views
+from caisson_api.frontends.e2b.errors import E2bError
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_lib.model.labels import OWN_LABELS
+from caisson_proto.api.v1 import sandbox_pb2 as pb
+
+# What a Timestamp can hold. An offset can take a date of the first or the last year outside it.
+_EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
+
+routes = Routes()
+
+
+class Paging(Fields):
+    limit: int = Field(default=100, ge=1, le=1000)
+    nextToken: str = ""
+
+
+class Query(Paging):
+    metadata: str = ""
+    state: str = ""
+    order: Literal["asc", "desc"] = "desc"
+    startedAfter: AwareDatetime | None = Field(default=None, ge=_EARLIEST, le=_LATEST)
+    template: str = ""
+
+
+def label_filters(metadata: str) -> list[str]:
+    """The SDKs quote each key and value, and then write them as a query string."""
+    pairs = parse_qsl(metadata, keep_blank_values=True)
+    return [f"{unquote(key)}={unquote(value)}" for key, value in pairs]
+
+
+@routes.on("GET", "/v2/sandboxes")
+async def list_sandboxes(call: Call) -> Response:
+    asked = call.query(Query)
+    names = set(",".join(call.request.query_params.getlist("state")).split(",")) - {""}
+    if not names <= set(views.STATES.values()):
+        raise E2bError(400, "state: give running, paused or both.")
+    request = pb.ListSandboxesRequest(
+        states=[state for state, name in views.STATES.items() if name in names or not names],
+        labels=label_filters(asked.metadata),
+        template=asked.template,
+        oldest_first=asked.order == "asc",
+        page_size=asked.limit,
+        page_token=asked.nextToken,
+    )
+    if asked.startedAfter:
+        request.created_since.FromDatetime(asked.startedAfter)
+    found = await call.relay.ask(request)
+    shown = [views.summary(each) for each in found.sandboxes if OWN_LABELS.isdisjoint(each.labels)]
+    return views.page(shown, found.next_page_token)

@@ -1,0 +1,71 @@
+"""E2B's pause is durable, so it is Caisson's suspend. Its connect is the way back."""
+
+from starlette.responses import JSONResponse, Response
+
+from caisson_api.frontends.e2b.control import views
+from caisson_api.frontends.e2b.control.timers import DEFAULT_TIMEOUT, Seconds, retime, timeout
+from caisson_api.frontends.e2b.errors import E2bError, unsupported
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.api.v1 import sandbox_pb2 as pb
+from caisson_proto.api.v1.process_pb2 import ListProcessesRequest
+
+routes = Routes()
+
+
+class Pause(Fields):
+    memory: bool = True
+    requireHealthyGuest: bool = False
+
+
+class Connect(Fields):
+    timeout: Seconds = DEFAULT_TIMEOUT
+    memory: bool = True
+    cpuCount: int | None = None
+    memoryMB: int | None = None
+
+
+async def _require_healthy(call: Call, sandbox: pb.Sandbox) -> None:
+    try:
+        await call.relay.ask(ListProcessesRequest(sandbox_id=sandbox.id))
+    except CaissonError as error:
+        if error.reason == Reason.GUEST_FAULT:
+            raise E2bError(503, error.message) from None
+        # It is asleep by now, which the suspend will find.
+        if error.reason != Reason.WRONG_STATE:
+            raise
+
+
+@routes.on("POST", "/sandboxes/{sandbox_id}/pause")
+async def pause(call: Call) -> Response:
+    asked, sandbox = await call.body(Pause), await views.named_sandbox(call)
+    if sandbox.state == pb.SANDBOX_STATE_SUSPENDED:
+        raise E2bError(409, f"Sandbox {sandbox.id} is already paused.")
+    # A guest that does not answer cannot flush its disks, and without its memory that loses files.
+    if sandbox.state == pb.SANDBOX_STATE_RUNNING and (
+        asked.requireHealthyGuest or not asked.memory
+    ):
+        await _require_healthy(call, sandbox)
+    await call.relay.ask(
+        pb.SuspendSandboxRequest(sandbox_id=sandbox.id, disks_only=not asked.memory)
+    )
+    return Response(status_code=204)
+
+
+@routes.on("POST", "/sandboxes/{sandbox_id}/connect", "/v2/sandboxes/{sandbox_id}/connect")
+async def connect(call: Call) -> Response:
+    asked = await call.body(Connect)
+    if asked.cpuCount or asked.memoryMB:
+        shape = (await views.named_sandbox(call)).shape
+        if asked.cpuCount not in (None, shape.cpus) or asked.memoryMB not in (
+            None,
+            shape.memory_mib,
+        ):
+            raise unsupported("a new cpuCount or memoryMB on resume", "A sandbox keeps its size.")
+    # First, so that the timeout cannot fall between the resume and its extension.
+    sandbox = await retime(call, timeout(asked.timeout), extend_only=True)
+    if sandbox.state == pb.SANDBOX_STATE_RUNNING:
+        return JSONResponse(await views.handle(call, sandbox))
+    cold = not asked.memory and sandbox.state != pb.SANDBOX_STATE_PAUSED
+    resumed = await call.relay.ask(pb.ResumeSandboxRequest(sandbox_id=sandbox.id, cold=cold))
+    return JSONResponse(await views.handle(call, resumed.sandbox), 201)

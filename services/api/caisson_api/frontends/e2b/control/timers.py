@@ -1,0 +1,50 @@
+"""Timeouts, and how long a paused sandbox is kept."""
+
+from typing import Annotated
+
+from pydantic import Field
+from starlette.responses import Response
+
+from caisson_api.frontends.e2b.control import views
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_proto.api.v1 import sandbox_pb2 as pb
+
+DEFAULT_TIMEOUT = 300
+Seconds = Annotated[int, Field(ge=0, lt=2**32)]
+Retention = Annotated[int | None, Field(ge=1, lt=2**32)]
+
+routes = Routes()
+
+
+class SetTimeout(Fields):
+    timeout: Seconds
+
+
+class SetRetention(Fields):
+    pausedRetentionSeconds: Retention
+
+
+def timeout(seconds: int) -> pb.Timers:
+    """Zero means at once on E2B, and never here."""
+    return pb.Timers(timeout_seconds=max(seconds, 1))
+
+
+async def retime(call: Call, timers: pb.Timers, extend_only: bool = False) -> pb.Sandbox:
+    request = pb.UpdateSandboxRequest(
+        sandbox_id=call.param("sandbox_id"), timers=timers, extend_only=extend_only
+    )
+    sandbox: pb.Sandbox = (await call.relay.ask(request)).sandbox
+    return sandbox
+
+
+@routes.on("POST", "/sandboxes/{sandbox_id}/timeout")
+async def set_timeout(call: Call) -> Response:
+    views.existing(await retime(call, timeout((await call.body(SetTimeout)).timeout)))
+    return Response(status_code=204)
+
+
+@routes.on("PUT", "/sandboxes/{sandbox_id}/paused-retention")
+async def set_retention(call: Call) -> Response:
+    seconds = (await call.body(SetRetention)).pausedRetentionSeconds
+    views.existing(await retime(call, pb.Timers(retention_seconds=seconds or 0)))
+    return Response(status_code=204)

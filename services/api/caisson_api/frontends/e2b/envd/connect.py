@@ -1,0 +1,225 @@
+"""Serves methods by the Connect protocol, with its JSON codec, which is all that the SDKs use."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict
+from pydantic.alias_generators import to_camel
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from caisson_api.frontends.e2b.envd import envelopes
+from caisson_api.frontends.e2b.envd.session import SandboxGoneError, Session, basic_user, by_token
+from caisson_api.frontends.e2b.errors import E2bError
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes, parse_json
+from caisson_api.frontends.rest.exchange import JSON, Exchange
+from caisson_api.frontends.rest.status import retry_headers
+from caisson_lib.base.errors import CaissonError, Reason
+
+Document = dict[str, Any]
+_STREAM = "application/connect+json"
+_MAX_KEEPALIVE_SECONDS = 50
+# A client that reaches its own timeout first raises a transport error rather than the SDK's.
+_EARLY_SECONDS, _EARLY_SHARE = 0.25, 0.1
+_STATUSES = {
+    "invalid_argument": 400,
+    "failed_precondition": 400,
+    "unauthenticated": 401,
+    "permission_denied": 403,
+    "not_found": 404,
+    "already_exists": 409,
+    "aborted": 409,
+    "resource_exhausted": 429,
+    "unavailable": 503,
+    "deadline_exceeded": 504,
+}
+# The SDKs take `resource_exhausted` for a rate limit, and adapters then try again.
+_NO_RATE_LIMITS = {Reason.DISK_FULL: "internal", Reason.LIMIT_EXCEEDED: "failed_precondition"}
+
+
+class Message(Fields):
+    """A request in protobuf's JSON form."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, val_json_bytes="base64"
+    )
+
+
+M = TypeVar("M", bound=Message)
+
+
+class ConnectError(Exception):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+
+def _explain(error: ConnectError | E2bError | CaissonError) -> Document:
+    if isinstance(error, ConnectError):
+        code = error.code
+    elif isinstance(error, E2bError):
+        code = {401: "unauthenticated", 502: "unavailable"}.get(error.status, "invalid_argument")
+    else:
+        code = _NO_RATE_LIMITS.get(error.reason) or error.code.name.lower()
+    return {"code": code, "message": error.message}
+
+
+def _number(call: Call, header: str) -> int:
+    text = call.request.headers.get(header, "0").strip()
+    if not (text.isascii() and text.isdigit() and len(text) <= 10):
+        raise E2bError(400, f"{header} must be a whole number of at most ten digits.")
+    return int(text)
+
+
+class Rpc:
+    """One call, as its handler sees it."""
+
+    def __init__(self, call: Call, session: Session, exchange: Exchange) -> None:
+        self.session = session
+        self.timeout_ms = _number(call, "connect-timeout-ms")
+        self._call = call
+        self._exchange = exchange
+
+    async def messages(self, kind: type[M]) -> AsyncIterator[M]:
+        decoder = envelopes.Decoder()
+        async for data in self._call.request.stream():
+            for payload in decoder.feed(data):
+                yield parse_json(kind, payload)
+                await asyncio.sleep(0)
+        decoder.finish()
+
+    async def reply(self, kind: type[M], answer: "Pieces[M]") -> None:
+        request = await self._call.body(kind)
+        async with self._exchange.while_connected(), aclosing(answer(self, request)) as pieces:
+            async for piece in pieces:
+                await self._exchange.write(JSON, piece)
+        await self._exchange.write(JSON, b"", more=False)
+
+    async def reply_with_stream(self, kind: type[M], answer: "Stream[M]", ping: Document) -> None:
+        request = await self._only_message(kind)
+        async with (
+            self._exchange.while_connected(),
+            self._keeping_alive(ping),
+            aclosing(answer(self, request)) as responses,
+        ):
+            async for response in responses:
+                await self.send(response)
+
+    async def send(self, response: Document) -> None:
+        await self._exchange.write(_STREAM, envelopes.encode(response))
+
+    @asynccontextmanager
+    async def within_deadline(self) -> AsyncIterator[None]:
+        seconds = self.timeout_ms / 1000
+        try:
+            async with asyncio.timeout(
+                seconds - min(_EARLY_SECONDS, seconds * _EARLY_SHARE) if seconds else None
+            ):
+                yield
+        except TimeoutError:
+            raise self.overdue() from None
+
+    def overdue(self) -> ConnectError:
+        return ConnectError("deadline_exceeded", "The time allowed has run out")
+
+    async def _only_message(self, kind: type[M]) -> M:
+        decoder = envelopes.Decoder()
+        payloads = decoder.feed(await self._call.read())
+        first, second = next(payloads, None), next(payloads, None)
+        if first is None or second is not None:
+            raise E2bError(400, "This method takes one whole message, in a Connect envelope.")
+        decoder.finish()
+        return parse_json(kind, first)
+
+    @asynccontextmanager
+    async def _keeping_alive(self, ping: Document) -> AsyncIterator[None]:
+        asked = _number(self._call, "keepalive-ping-interval")
+
+        async def tick() -> None:
+            while True:
+                await asyncio.sleep(min(asked or _MAX_KEEPALIVE_SECONDS, _MAX_KEEPALIVE_SECONDS))
+                # The SDKs expect the start event first.
+                if self._exchange.begun:
+                    await self.send(ping)
+
+        ticker = asyncio.create_task(tick())
+        try:
+            yield
+        finally:
+            ticker.cancel()
+
+
+Unary = Callable[[Rpc, M], Awaitable[Document]]
+Pieces = Callable[[Rpc, M], AsyncGenerator[bytes, None]]
+Stream = Callable[[Rpc, M], AsyncGenerator[Document, None]]
+_Work = Callable[[Rpc], Awaitable[None]]
+
+
+def _app(call: Call, media_type: str, work: _Work) -> ASGIApp:
+    async def run(exchange: Exchange) -> None:
+        headers = call.request.headers
+        session = await by_token(call, basic_user(headers.get("authorization", "")))
+        rpc = Rpc(call, session, exchange)
+        async with rpc.within_deadline(), session.translating():
+            await work(rpc)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(receive, send)
+        ending = {}
+        try:
+            await run(exchange)
+        except (ConnectError, E2bError, CaissonError) as error:
+            # Until the reply has begun, a missing sandbox is an HTTP error rather than Connect's.
+            if isinstance(error, SandboxGoneError) and not exchange.begun:
+                raise
+            ending["error"] = failure = _explain(error)
+            if media_type == JSON and not exchange.begun:
+                status = _STATUSES.get(failure["code"], 500)
+                await JSONResponse(failure, status, retry_headers(error))(scope, receive, send)
+        if media_type == _STREAM:
+            await exchange.write(_STREAM, envelopes.encode(ending, envelopes.END), more=False)
+
+    return app
+
+
+class Service:
+    """Declares methods as routes. A request is refused or ended by raising."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.routes = Routes()
+
+    def unary(self, method: str, kind: type[M]) -> Callable[[Unary[M]], None]:
+        def declare(answer: Unary[M]) -> None:
+            async def whole(rpc: Rpc, request: M) -> AsyncGenerator[bytes, None]:
+                yield json.dumps(await answer(rpc, request)).encode()
+
+            self.piecemeal(method, kind)(whole)
+
+        return declare
+
+    def piecemeal(self, method: str, kind: type[M]) -> Callable[[Pieces[M]], None]:
+        """A unary method whose response may be too large to hold."""
+        return lambda answer: self._add(method, JSON, lambda rpc: rpc.reply(kind, answer))
+
+    def server_stream(
+        self, method: str, kind: type[M], ping: Document
+    ) -> Callable[[Stream[M]], None]:
+        return lambda answer: self._add(
+            method, _STREAM, lambda rpc: rpc.reply_with_stream(kind, answer, ping)
+        )
+
+    def client_stream(self, method: str) -> Callable[[_Work], None]:
+        return lambda work: self._add(method, _STREAM, work)
+
+    def _add(self, method: str, media_type: str, work: _Work) -> None:
+        @self.routes.on("POST", f"/{self._name}/{method}", keyed=False)
+        async def handle(call: Call) -> ASGIApp:
+            sent = call.request.headers.get("content-type", "").partition(";")[0]
+            if sent.strip().lower() != media_type:
+                raise E2bError(415, f"Caisson speaks only Connect's JSON. Send {media_type}.")
+            return _app(call, media_type, work)

@@ -1,0 +1,257 @@
+"""process.Process: commands and terminals. A process that has ended is no longer found."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any, Literal
+
+from pydantic import Field
+
+from caisson_api.frontends.e2b.envd.connect import ConnectError, Document, Message, Rpc, Service
+from caisson_api.frontends.e2b.envd.events import Translator
+from caisson_api.frontends.e2b.envd.session import Session
+from caisson_api.frontends.e2b.files import Uint32
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.api.v1 import process_pb2 as pb
+
+service = Service("process.Process")
+
+_PING: Document = {"event": {"keepalive": {}}}
+_SIGNALS = {"SIGNAL_SIGKILL": 9, "SIGNAL_SIGTERM": 15}
+_INPUT_BYTES = 1 << 20
+# The blocking SDKs keep a background command's stream open, and read it only in `wait`.
+_STALL_MS = 10_000
+_REATTACH_PAUSES = (0.1, 0.5, 1, 2, 4, 8, 15, 30)
+
+
+class Config(Message):
+    cmd: str
+    args: tuple[str, ...] = ()
+    envs: dict[str, str] = Field(default_factory=dict)
+    cwd: str = ""
+
+
+class Size(Message):
+    cols: Uint32 = 0
+    rows: Uint32 = 0
+
+
+class Pty(Message):
+    size: Size = Size()
+
+    def native(self) -> pb.TerminalSize:
+        return pb.TerminalSize(columns=self.size.cols or 80, rows=self.size.rows or 24)
+
+
+class Start(Message):
+    process: Config
+    pty: Pty | None = None
+    tag: str = ""
+    stdin: bool = True
+
+
+class Selector(Message):
+    pid: Uint32 = 0
+    tag: str = ""
+
+
+class Selection(Message):
+    process: Selector
+
+
+class Update(Selection):
+    pty: Pty | None = None
+
+
+class Input(Message):
+    stdin: bytes = b""
+    pty: bytes = b""
+
+
+class Data(Message):
+    input: Input = Input()
+
+
+class SendInput(Selection, Data):
+    pass
+
+
+class StreamInput(Message):
+    start: Selection | None = None
+    data: Data | None = None
+    keepalive: Message | None = None
+
+
+class SendSignal(Selection):
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
+
+
+def _not_found(selector: Selector) -> ConnectError:
+    which = f"tag {selector.tag[:100]!r}" if selector.tag else f"pid {selector.pid}"
+    return ConnectError("not_found", f"No process with {which} is running.")
+
+
+async def _running(session: Session) -> Sequence[pb.Process]:
+    listed = await session.relay.ask(pb.ListProcessesRequest(sandbox_id=session.sandbox_id))
+    return [process for process in listed.processes if not process.HasField("exit")]
+
+
+async def _find(session: Session, selector: Selector) -> pb.Process:
+    for process in await _running(session):
+        if process.tag == selector.tag if selector.tag else process.pid == selector.pid:
+            return process
+    raise _not_found(selector)
+
+
+async def _address(session: Session, selector: Selector) -> dict[str, Any]:
+    pid = (await _find(session, selector)).pid if selector.tag else selector.pid
+    return {"sandbox_id": session.sandbox_id, "pid": pid}
+
+
+async def _follow(session: Session, request: Any) -> AsyncGenerator[pb.ProcessEvent, None]:
+    """Outlasts a restart of the vmm, since a caller who is told to try again runs it twice."""
+    pid, pauses = 0, iter(_REATTACH_PAUSES)
+    while True:
+        try:
+            async with aclosing(session.relay.follow(request)) as responses:
+                async for response in responses:
+                    event, pauses = response.event, iter(_REATTACH_PAUSES)
+                    offset = event.offset
+                    if not (pid and event.HasField("started")):
+                        pid = pid or event.started
+                        yield event
+                    if event.HasField("exited"):
+                        pid = 0
+            return
+        except CaissonError as error:
+            if error.reason != Reason.UNAVAILABLE or not pid:
+                raise
+            if (pause := next(pauses, None)) is None:
+                raise CaissonError(
+                    Reason.UNAVAILABLE,
+                    f"The sandbox cannot be reached. The command was started, as process {pid}, "
+                    "and may still be running.",
+                ) from None
+        await asyncio.sleep(pause)
+        request = pb.AttachProcessRequest(
+            sandbox_id=session.sandbox_id, pid=pid, offset=offset, stall_ms=_STALL_MS
+        )
+
+
+async def _events(rpc: Rpc, request: Any, terminal: bool) -> AsyncGenerator[Document, None]:
+    translator = Translator(terminal)
+    try:
+        async with aclosing(_follow(rpc.session, request)) as events:
+            async for event in events:
+                if event.exited.timed_out:
+                    raise rpc.overdue()
+                for translated in translator.translate(event):
+                    yield {"event": translated}
+    except CaissonError as error:
+        # The working folder or the program is missing, which E2B counts as a bad argument.
+        if error.reason == Reason.FILE_NOT_FOUND:
+            raise ConnectError("invalid_argument", error.message) from None
+        raise
+
+
+async def _send(session: Session, selector: Selector, given: Input) -> None:
+    address = await _address(session, selector)
+    data = given.stdin or given.pty
+    try:
+        for start in range(0, len(data) or 1, _INPUT_BYTES):
+            piece = data[start : start + _INPUT_BYTES]
+            await session.relay.ask(pb.SendInputRequest(**address, data=piece))
+    except CaissonError as error:
+        if error.reason == Reason.WRONG_STATE:
+            await _find(session, selector)
+        raise
+
+
+@service.server_stream("Start", Start, _PING)
+def _start(rpc: Rpc, request: Start) -> AsyncGenerator[Document, None]:
+    config = request.process
+    command = pb.Command(
+        argv=[config.cmd, *config.args],
+        env=config.envs,
+        cwd=config.cwd,
+        user=rpc.session.user,
+        timeout_ms=rpc.timeout_ms,
+        open_stdin=request.stdin,
+        terminal=request.pty.native() if request.pty else None,
+        tag=request.tag,
+    )
+    start = pb.StartProcessRequest(
+        sandbox_id=rpc.session.sandbox_id, command=command, stall_ms=_STALL_MS
+    )
+    return _events(rpc, start, request.pty is not None)
+
+
+@service.server_stream("Connect", Selection, _PING)
+async def _connect(rpc: Rpc, request: Selection) -> AsyncGenerator[Document, None]:
+    process = await _find(rpc.session, request.process)
+    # It gets what no one has been sent. An agent from before logs knows only `from_now`.
+    attach = pb.AttachProcessRequest(
+        sandbox_id=rpc.session.sandbox_id,
+        pid=process.pid,
+        from_now=True,
+        from_unread=True,
+        stall_ms=_STALL_MS,
+    )
+    async with aclosing(_events(rpc, attach, process.terminal)) as events:
+        async for event in events:
+            yield event
+
+
+@service.unary("List", Message)
+async def _list(rpc: Rpc, _: Message) -> Document:
+    def listed(process: pb.Process) -> Document:
+        program, *arguments = process.argv or [""]
+        config = {"cmd": program, "args": arguments, "envs": dict(process.env), "cwd": process.cwd}
+        return {"pid": process.pid, "config": config} | (
+            {"tag": process.tag} if process.tag else {}
+        )
+
+    return {"processes": [listed(process) for process in await _running(rpc.session)]}
+
+
+@service.unary("Update", Update)
+async def _update(rpc: Rpc, request: Update) -> Document:
+    address = await _address(rpc.session, request.process)
+    if request.pty:
+        await rpc.session.relay.ask(pb.ResizeTerminalRequest(**address, size=request.pty.native()))
+    return {}
+
+
+@service.unary("SendInput", SendInput)
+async def _send_input(rpc: Rpc, request: SendInput) -> Document:
+    await _send(rpc.session, request.process, request.input)
+    return {}
+
+
+@service.client_stream("StreamInput")
+async def _stream_input(rpc: Rpc) -> None:
+    selector = None
+    async for request in rpc.messages(StreamInput):
+        if request.start:
+            selector = Selector(pid=(await _find(rpc.session, request.start.process)).pid)
+        elif request.data:
+            if selector is None:
+                raise ConnectError("invalid_argument", "Send a start event before any data.")
+            await _send(rpc.session, selector, request.data.input)
+    await rpc.send({})
+
+
+@service.unary("CloseStdin", Selection)
+async def _close_stdin(rpc: Rpc, request: Selection) -> Document:
+    address = await _address(rpc.session, request.process)
+    await rpc.session.relay.ask(pb.SendInputRequest(**address, close=True))
+    return {}
+
+
+@service.unary("SendSignal", SendSignal)
+async def _send_signal(rpc: Rpc, request: SendSignal) -> Document:
+    address = await _address(rpc.session, request.process)
+    signal = pb.SignalProcessRequest(**address, signal=_SIGNALS[request.signal])
+    if (await rpc.session.relay.ask(signal)).ended:
+        raise _not_found(request.process)
+    return {}

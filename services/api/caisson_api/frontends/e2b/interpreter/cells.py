@@ -1,0 +1,114 @@
+"""Running cells, and the contexts that they run in."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from caisson_api.auth.tokens import Purpose
+from caisson_api.frontends.e2b.envd.session import Session, by_token
+from caisson_api.frontends.e2b.errors import E2bError
+from caisson_api.frontends.e2b.interpreter.lines import Lines, line
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.rest.exchange import JSON, Exchange
+from caisson_lib.base.errors import CaissonError
+from caisson_proto.api.v1 import code_pb2 as pb
+
+routes = Routes()
+
+
+class Cell(Fields):
+    code: str
+    context_id: str | None = None
+    language: str | None = None
+    env_vars: dict[str, str] | None = None
+
+
+class NewContext(Fields):
+    language: str | None = None
+    cwd: str | None = None
+
+
+@asynccontextmanager
+async def _admitted(call: Call) -> AsyncIterator[Session]:
+    """For contexts the SDKs send only the traffic token."""
+    by_access = "x-access-token" in call.request.headers
+    session = await by_token(call, "", Purpose.ACCESS if by_access else Purpose.TRAFFIC)
+    async with session.translating():
+        yield session
+
+
+@routes.on("POST", "/execute", keyed=False)
+async def execute(call: Call) -> ASGIApp:
+    session = await by_token(call, "")
+    asked = await call.body(Cell)
+    request = pb.RunCodeRequest(
+        sandbox_id=session.sandbox_id,
+        code=asked.code,
+        context_id=asked.context_id or "",
+        language=asked.language or "",
+        env=asked.env_vars,
+    )
+
+    async def records(exchange: Exchange) -> AsyncIterator[bytes]:
+        lines = Lines()
+        try:
+            async with session.translating(), aclosing(call.relay.follow(request)) as events:
+                async for event in events:
+                    if record := lines.of(event, time.time_ns()):
+                        yield record
+        except (CaissonError, E2bError) as error:
+            if not exchange.begun:
+                raise
+            yield line("error", name="SandboxError", value=error.message, traceback="")
+
+    async def reply(_: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(receive, send)
+        async with exchange.while_connected():
+            # The SDKs skip a type that they do not know, but not a blank line.
+            await exchange.send_records(
+                JSON, records(exchange), line("keepalive"), line("end_of_execution")
+            )
+
+    return reply
+
+
+def _view(context: pb.CodeContext) -> dict[str, str]:
+    return {"id": context.id, "language": context.language, "cwd": context.cwd}
+
+
+@routes.on("POST", "/contexts", keyed=False)
+async def create_context(call: Call) -> Response:
+    async with _admitted(call) as session:
+        asked = await call.body(NewContext)
+        request = pb.CreateContextRequest(
+            sandbox_id=session.sandbox_id, language=asked.language or "", cwd=asked.cwd or ""
+        )
+        return JSONResponse(_view((await call.relay.ask(request)).context))
+
+
+@routes.on("GET", "/contexts", keyed=False)
+async def list_contexts(call: Call) -> Response:
+    async with _admitted(call) as session:
+        found = await call.relay.ask(pb.ListContextsRequest(sandbox_id=session.sandbox_id))
+    return JSONResponse([*map(_view, found.contexts)])
+
+
+@routes.on("POST", "/contexts/{id}/restart", keyed=False)
+async def restart_context(call: Call) -> Response:
+    async with _admitted(call) as session:
+        await call.relay.ask(
+            pb.RestartContextRequest(sandbox_id=session.sandbox_id, context_id=call.param("id"))
+        )
+    return Response(status_code=204)
+
+
+@routes.on("DELETE", "/contexts/{id}", keyed=False)
+async def delete_context(call: Call) -> Response:
+    async with _admitted(call) as session:
+        await call.relay.ask(
+            pb.DeleteContextRequest(sandbox_id=session.sandbox_id, context_id=call.param("id"))
+        )
+    return Response(status_code=204)

@@ -1,0 +1,139 @@
+"""Starting a build, and following it."""
+
+from contextlib import aclosing
+from typing import Any
+
+from pydantic import Field
+from starlette.responses import JSONResponse, Response
+
+from caisson_api.frontends.e2b.control import views
+from caisson_api.frontends.e2b.control.listing import Paging
+from caisson_api.frontends.e2b.errors import E2bError
+from caisson_api.frontends.e2b.files import Uint32
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.templates.recipes import Start, recipe_of
+from caisson_proto.api.v1 import build_pb2 as pb
+from caisson_proto.api.v1.policy_pb2 import Policy
+from caisson_proto.api.v1.sandbox_pb2 import Shape
+from caisson_proto.api.v1.template_pb2 import GetTemplateRequest
+
+_STATUSES = {
+    pb.BUILD_STATE_WAITING: "waiting",
+    pb.BUILD_STATE_BUILDING: "building",
+    pb.BUILD_STATE_READY: "ready",
+    pb.BUILD_STATE_FAILED: "error",
+}
+
+routes = Routes()
+
+
+class Request(Fields):
+    name: str = ""
+    # The name, before there were tags.
+    alias: str = ""
+    tags: tuple[str, ...] = ()
+    cpuCount: Uint32 = 0
+    memoryMB: Uint32 = 0
+
+
+class Poll(Fields):
+    logsOffset: Uint32 = 0
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class Filter(Paging):
+    statuses: str = ""
+    tags: str = ""
+
+
+@routes.on("POST", "/v3/templates")
+async def create(call: Call) -> Response:
+    asked = await call.body(Request)
+    request = pb.CreateBuildRequest(
+        template=asked.name or asked.alias,
+        tags=asked.tags,
+        shape=Shape(cpus=asked.cpuCount, memory_mib=asked.memoryMB),
+    )
+    build: pb.Build = (await call.relay.ask(request)).build
+    ids = {"templateID": build.template_id, "buildID": build.id}
+    names = {"names": [build.template], "aliases": [build.template], "tags": list(build.tags)}
+    return JSONResponse(ids | names | {"public": False}, 202)
+
+
+async def _named_build(call: Call) -> pb.Build:
+    build: pb.Build = (
+        await call.relay.ask(pb.GetBuildRequest(build_id=call.param("build_id")))
+    ).build
+    if call.param("template_id") not in (build.template_id, build.template):
+        raise E2bError(404, f"Build {build.id} is another template's.")
+    return build
+
+
+@routes.on("POST", "/v2/templates/{template_id}/builds/{build_id}")
+async def start(call: Call) -> Response:
+    asked, build = await call.body(Start), await _named_build(call)
+    # Only a template that was built has an id, and a user of its own.
+    source = GetTemplateRequest(name=asked.fromTemplate)
+    inherits_user = bool(source.name and (await call.relay.ask(source)).template.id)
+    recipe = recipe_of(asked, inherits_user)
+    await call.relay.ask(
+        pb.StartBuildRequest(build_id=build.id, recipe=recipe, policy=Policy(open=True))
+    )
+    return Response(status_code=202)
+
+
+def _entry(line: pb.BuildLogLine) -> dict[str, str]:
+    time = line.time.ToJsonString()
+    return {"timestamp": time, "level": "info", "message": line.text, "step": line.step}
+
+
+@routes.on("GET", "/templates/{template_id}/builds/{build_id}/status")
+async def status(call: Call) -> Response:
+    asked, build = call.query(Poll), await _named_build(call)
+    request = pb.ReadBuildLogRequest(build_id=build.id, offset=asked.logsOffset)
+    async with aclosing(call.relay.follow(request)) as batches:
+        lines = (await anext(batches, pb.ReadBuildLogResponse())).lines
+        # The old SDK stops at the first report of the end, and would miss the rest of the log.
+        unread = len(lines) > asked.limit or await anext(batches, None) is not None
+    shown: dict[str, Any] = {
+        "templateID": build.template_id,
+        "buildID": build.id,
+        "status": "building" if unread else _STATUSES[build.state],
+        "logs": [line.text for line in lines[: asked.limit]],
+        "logEntries": [_entry(line) for line in lines[: asked.limit]],
+    }
+    if shown["status"] == "error":
+        shown["reason"] = {"message": build.error, "step": build.failed_step, "logEntries": []}
+    return JSONResponse(shown)
+
+
+def _summary(build: pb.Build, tags: list[str]) -> dict[str, Any]:
+    ended = {"finishedAt": build.end_time.ToJsonString()} if build.HasField("end_time") else {}
+    return ended | {
+        "buildID": build.id,
+        "status": _STATUSES[build.state],
+        "createdAt": build.create_time.ToJsonString(),
+        "updatedAt": (build.end_time if ended else build.create_time).ToJsonString(),
+        "cpuCount": build.shape.cpus,
+        "memoryMB": build.shape.memory_mib,
+        "diskSizeMB": build.shape.disk_mib,
+        "envdVersion": views.ENVD_VERSION,
+        "tags": tags,
+    }
+
+
+@routes.on("GET", "/templates/{template_id}/builds")
+async def list_builds(call: Call) -> Response:
+    """Filters thin a page out, so one can be short and still have a next."""
+    asked, name = call.query(Filter), call.param("template_id")
+    template = (await call.relay.ask(GetTemplateRequest(name=name))).template
+    found = await call.relay.ask(
+        pb.ListBuildsRequest(template=name, page_size=asked.limit, page_token=asked.nextToken)
+    )
+    shown = []
+    for build in found.builds:
+        tags = [tag.name for tag in template.tags if tag.build_id == build.id]
+        has_status = not asked.statuses or _STATUSES[build.state] in asked.statuses.split(",")
+        if has_status and (not asked.tags or set(tags) & set(asked.tags.split(","))):
+            shown.append(_summary(build, tags))
+    return views.page(shown, found.next_page_token)

@@ -1,0 +1,119 @@
+"""Finding, tagging and deleting templates."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+
+from caisson_api.frontends.e2b.control import views
+from caisson_api.frontends.e2b.control.listing import Paging
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.api.v1 import template_pb2 as pb
+from caisson_proto.api.v1.snapshot_pb2 import DeleteSnapshotRequest
+
+# The SDKs insist on these.
+_NOT_RECORDED = {"createdBy": None, "lastSpawnedAt": None, "spawnCount": 0}
+
+routes = Routes()
+
+
+class Tag(Fields):
+    target: str
+    tags: tuple[str, ...]
+
+
+class Untag(Fields):
+    name: str
+    tags: tuple[str, ...]
+
+
+def _view(template: pb.Template) -> dict[str, Any]:
+    times = [template.create_time, *(tag.update_time for tag in template.tags)]
+    default = next((tag for tag in template.tags if tag.name == "default"), None)
+    newest = max(template.tags, key=lambda tag: views.moment(tag.update_time), default=None)
+    tag = default or newest or pb.TemplateTag()
+    build: dict[str, Any] = {
+        "buildID": tag.build_id,
+        "cpuCount": tag.shape.cpus,
+        "memoryMB": tag.shape.memory_mib,
+        "diskSizeMB": tag.shape.disk_mib,
+        "envdVersion": views.ENVD_VERSION,
+    }
+    if default:
+        tagged = default.update_time.ToJsonString()
+        build["defaultBuild"] = build | {
+            "status": "ready",
+            "createdAt": tagged,
+            "updatedAt": tagged,
+        }
+    return (
+        build
+        | _NOT_RECORDED
+        | {
+            "buildStatus": "ready" if newest or not template.id else "waiting",
+            "buildCount": len({each.build_id for each in template.tags}),
+            "isDefault": not template.id,
+            "aliases": [template.name],
+            "templateID": template.id or template.name,
+            "names": [template.name],
+            "public": not template.id,
+            "createdAt": template.create_time.ToJsonString(),
+            "updatedAt": max(times, key=views.moment).ToJsonString(),
+        }
+    )
+
+
+async def _named(call: Call) -> pb.Template:
+    found: pb.GetTemplateResponse = await call.relay.ask(
+        pb.GetTemplateRequest(name=call.param("name"))
+    )
+    return found.template
+
+
+@routes.on("POST", "/templates/tags")
+async def tag(call: Call) -> Response:
+    asked = await call.body(Tag)
+    tagged = await call.relay.ask(pb.TagTemplateRequest(name=asked.target, tags=asked.tags))
+    return JSONResponse({"tags": asked.tags, "buildID": tagged.build_id}, 201)
+
+
+@routes.on("DELETE", "/templates/tags")
+async def untag(call: Call) -> Response:
+    asked = await call.body(Untag)
+    await call.relay.ask(pb.UntagTemplateRequest(name=asked.name, tags=asked.tags))
+    return Response(status_code=204)
+
+
+@routes.on("GET", "/templates/aliases/{name}", "/v2/templates/{name}")
+async def describe(call: Call) -> Response:
+    return JSONResponse(_view(await _named(call)))
+
+
+@routes.on("GET", "/templates/{name}/tags")
+async def list_tags(call: Call) -> Response:
+    return JSONResponse(
+        [
+            {"tag": tag.name, "buildID": tag.build_id, "createdAt": tag.update_time.ToJsonString()}
+            for tag in (await _named(call)).tags
+        ]
+    )
+
+
+@routes.on("GET", "/v2/templates")
+async def list_templates(call: Call) -> Response:
+    asked, every = call.query(Paging), (await call.relay.ask(pb.ListTemplatesRequest())).templates
+    rest = sorted((each for each in every if each.id > asked.nextToken), key=lambda each: each.id)
+    shown = rest[: asked.limit]
+    return views.page([*map(_view, shown)], shown[-1].id if len(rest) > len(shown) else "")
+
+
+@routes.on("DELETE", "/templates/{name}")
+async def delete(call: Call) -> Response:
+    """To E2B a snapshot is a template too."""
+    try:
+        await call.relay.ask(pb.DeleteTemplateRequest(name=call.param("name")))
+    except CaissonError as error:
+        if error.reason != Reason.TEMPLATE_NOT_FOUND:
+            raise
+        await call.relay.ask(DeleteSnapshotRequest(snapshot=call.param("name")))
+    return Response(status_code=204)

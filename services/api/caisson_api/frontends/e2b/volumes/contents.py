@@ -1,0 +1,166 @@
+"""/volumecontent: a volume's files, for the bearer of its token."""
+
+import posixpath
+from contextlib import AbstractAsyncContextManager, aclosing
+from typing import Annotated, Any
+
+from pydantic import Field
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from caisson_api.auth.tokens import Purpose
+from caisson_api.frontends.e2b import files
+from caisson_api.frontends.e2b.errors import E2bError
+from caisson_api.frontends.e2b.files import Uint32
+from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.volumes.access import Place, reach
+from caisson_api.frontends.rest.exchange import BYTES, JSON, Exchange
+from caisson_proto.api.v1 import file_pb2 as pb
+
+routes = Routes()
+
+_BASE = "/volumecontent/{volume_id}"
+_TYPES = {
+    pb.FILE_TYPE_FILE: "file",
+    pb.FILE_TYPE_FOLDER: "directory",
+    pb.FILE_TYPE_SYMLINK: "symlink",
+}
+_Id = Annotated[int, Field(ge=0, lt=2**32 - 1)]
+
+
+class Path(Fields):
+    path: Annotated[str, Field(min_length=1)]
+
+
+class Listing(Path):
+    depth: Uint32 = 1
+
+
+class Ownership(Fields):
+    uid: _Id | None = None
+    gid: _Id | None = None
+    mode: Annotated[int, Field(ge=0, le=0o7777)] | None = None
+
+
+class Creation(Path, Ownership):
+    force: bool = False
+
+
+def _entry(info: pb.FileInfo) -> dict[str, Any]:
+    path = posixpath.normpath(info.path)
+    return {
+        "name": posixpath.basename(path) or "/",
+        "path": path,
+        "type": _TYPES.get(info.type, "unknown"),
+        "size": info.size,
+        "mode": info.mode,
+        "uid": info.uid,
+        "gid": info.gid,
+        "atime": info.access_time.ToJsonString(),
+        "mtime": info.modify_time.ToJsonString(),
+        "ctime": info.change_time.ToJsonString(),
+    } | ({"target": info.symlink_target} if info.symlink_target else {})
+
+
+def _listed(info: pb.FileInfo) -> dict[str, Any] | None:
+    """A volume that has never been written to still has the file system's own folder."""
+    return None if info.path == "/lost+found" else _entry(info)
+
+
+async def _admit(call: Call, writing: bool) -> AbstractAsyncContextManager[Place]:
+    _, _, token = call.request.headers.get("authorization", "").strip().partition(" ")
+    volume_id, key_id = await call.relay.tokens.claim(Purpose.VOLUME, token)
+    if volume_id != call.param("volume_id"):
+        raise E2bError(401, "The token is another volume's.")
+    await call.relay.admit_holder(key_id)
+    return reach(call.relay, volume_id, writing)
+
+
+async def _change(call: Call, place: Place, path: str, wanted: Ownership) -> dict[str, Any]:
+    change = pb.ChangeFileRequest(
+        **place.at(path), uid=wanted.uid, gid=wanted.gid, mode=wanted.mode
+    )
+    return _entry((await call.relay.ask(change)).info)
+
+
+@routes.on("GET", f"{_BASE}/path", keyed=False)
+async def describe(call: Call) -> Response:
+    path = call.query(Path).path
+    async with await _admit(call, writing=False) as place:
+        found = await call.relay.ask(pb.StatFileRequest(**place.at(path)))
+    return JSONResponse(_entry(found.info))
+
+
+@routes.on("PATCH", f"{_BASE}/path", keyed=False)
+async def change(call: Call) -> Response:
+    reached = await _admit(call, writing=True)
+    path, wanted = call.query(Path).path, await call.body(Ownership)
+    async with reached as place:
+        return JSONResponse(await _change(call, place, path, wanted))
+
+
+@routes.on("DELETE", f"{_BASE}/path", keyed=False)
+async def remove(call: Call) -> Response:
+    path = call.query(Path).path
+    if not posixpath.normpath(f"/{path}").strip("/"):
+        raise E2bError(400, "The volume's root cannot be removed. Destroy the volume instead.")
+    async with await _admit(call, writing=True) as place:
+        await call.relay.ask(pb.RemoveFileRequest(**place.at(path)))
+    return Response(status_code=204)
+
+
+@routes.on("GET", f"{_BASE}/dir", keyed=False)
+async def list_folder(call: Call) -> ASGIApp:
+    query, reached = call.query(Listing), await _admit(call, writing=False)
+    await call.read()
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(receive, send)
+        async with reached as place, exchange.while_connected():
+            request = pb.ListFilesRequest(**place.at(query.path), depth=query.depth)
+            async with aclosing(files.listing(call.relay, request, _listed)) as pieces:
+                async for piece in pieces:
+                    await exchange.write(JSON, piece)
+        await exchange.write(JSON, b"", more=False)
+
+    return app
+
+
+@routes.on("POST", f"{_BASE}/dir", keyed=False)
+async def make_folder(call: Call) -> Response:
+    query = call.query(Creation)
+    async with await _admit(call, writing=True) as place:
+        if not query.force:
+            parent = posixpath.dirname(query.path.rstrip("/")) or "/"
+            await call.relay.ask(pb.StatFileRequest(**place.at(parent)))
+        made = await call.relay.ask(pb.MakeFolderRequest(**place.at(query.path)))
+        if made.existed and not query.force:
+            raise E2bError(409, f"{made.info.path} exists already. Pass `force` to allow that.")
+        return JSONResponse(await _change(call, place, query.path, query), 201)
+
+
+@routes.on("GET", f"{_BASE}/file", keyed=False)
+async def download(call: Call) -> ASGIApp:
+    path, reached = call.query(Path).path, await _admit(call, writing=False)
+    await call.read()
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(receive, send)
+        async with reached as place:
+            await files.download(call.relay, pb.ReadFileRequest(**place.at(path)), exchange)
+        # Only now, so that a keeper is gone by the time that the client goes on.
+        await exchange.write(BYTES, b"", more=False)
+
+    return app
+
+
+@routes.on("PUT", f"{_BASE}/file", keyed=False)
+async def upload(call: Call) -> Response:
+    query = call.query(Creation)
+    if call.request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise E2bError(400, "Send a volume's file without a Content-Encoding.")
+    method = pb.WRITE_METHOD_UNSPECIFIED if query.force else pb.WRITE_METHOD_EXCLUSIVE
+    async with await _admit(call, writing=True) as place:
+        first = pb.WriteFileRequest(**place.at(query.path), method=method, mode=query.mode)
+        await files.upload(call.relay, first, call.request.stream())
+        return JSONResponse(await _change(call, place, query.path, query), 201)

@@ -1,0 +1,157 @@
+"""The networks of this worker."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.settings import Settings
+from caisson_netgw.namespaces.holder import identify, is_alive
+from caisson_netgw.namespaces.listeners import Listeners
+from caisson_netgw.namespaces.namespace import Namespace, unpin
+from caisson_netgw.namespaces.pool import Spares
+from caisson_netgw.namespaces.records import Records
+from caisson_proto.vault.v1.grant_pb2 import Grant
+
+
+class Gate(Protocol):
+    """Serves one sandbox's listeners. It allows nothing until it is bound."""
+
+    @property
+    def idle_seconds(self) -> float: ...
+
+    def bind(self, grant: Grant) -> None: ...
+
+    def close(self) -> None: ...
+
+
+OpenGate = Callable[[str, Listeners], Gate]
+
+
+@dataclass
+class Network:
+    namespace: Namespace
+    gate: Gate
+    grant: Grant = field(default_factory=Grant)
+
+    def bind(self, grant: Grant) -> None:
+        self.gate.bind(grant)
+        self.grant = grant
+
+
+class Registry:
+    def __init__(self, records: Records, spares: Spares, open_gate: OpenGate) -> None:
+        self.networks: dict[str, Network] = {}
+        self._records = records
+        self._spares = spares
+        self._open_gate = open_gate
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def create(self, sandbox_id: str, grant: Grant | None, tap_owner: int) -> Network:
+        async with self._lock(sandbox_id):
+            old = self.networks.get(sandbox_id)
+            if old and old.namespace.holder and not is_alive(old.namespace.holder):
+                await self._remove(sandbox_id, old.namespace)
+            if sandbox_id not in self.networks:
+                namespace = await self._spares.take()
+                try:
+                    if tap_owner:
+                        await asyncio.to_thread(namespace.give_tap, tap_owner)
+                    await fault_point("netgw.create.taken")
+                    self.attach(sandbox_id, namespace)
+                    self.bind(sandbox_id, grant or Grant())
+                except BaseException:
+                    await self._remove(sandbox_id, namespace)
+                    raise
+            elif grant:
+                self.bind(sandbox_id, grant)
+            return self.networks[sandbox_id]
+
+    def attach(self, sandbox_id: str, namespace: Namespace) -> Network:
+        gate = self._open_gate(sandbox_id, namespace.listeners)
+        self.networks[sandbox_id] = Network(namespace, gate)
+        return self.networks[sandbox_id]
+
+    def bind(self, sandbox_id: str, grant: Grant) -> None:
+        network = self._find(sandbox_id)
+        network.bind(grant)
+        self._records.save(sandbox_id, network.namespace, grant)
+
+    async def hand_over(self, sandbox_id: str, pid: int) -> None:
+        """The mount stays if the process is out of sight, as in another pid namespace."""
+        async with self._lock(sandbox_id):
+            network = self._find(sandbox_id)
+            if holder := identify(pid, network.namespace.pin):
+                held = replace(network.namespace, holder=holder)
+                self._records.save(sandbox_id, held, network.grant)
+                network.namespace = held
+                await fault_point("netgw.hand_over.recorded")
+                await asyncio.to_thread(unpin, held.pin)
+
+    async def move(self, sandbox_id: str, new_id: str, closed: bool) -> None:
+        if sandbox_id == new_id:
+            return
+        first, second = sorted((sandbox_id, new_id))
+        async with self._lock(first), self._lock(second):
+            if sandbox_id not in self.networks:
+                return
+            if other := self.networks.get(new_id):
+                await self._remove(new_id, other.namespace)
+            self._records.move(sandbox_id, new_id)
+            old = self.networks.pop(sandbox_id)
+            old.gate.close()
+            moved = self.attach(new_id, old.namespace)
+            moved.bind(Grant() if closed else old.grant)
+            moved.grant = old.grant
+
+    def _lock(self, sandbox_id: str) -> asyncio.Lock:
+        return self._locks.setdefault(sandbox_id, asyncio.Lock())
+
+    def _find(self, sandbox_id: str) -> Network:
+        network = self.networks.get(sandbox_id)
+        if not network:
+            raise CaissonError(
+                Reason.NOT_FOUND, f"Sandbox {sandbox_id} has no network on this worker."
+            )
+        return network
+
+    async def delete(self, sandbox_id: str) -> None:
+        async with self._lock(sandbox_id):
+            if network := self.networks.get(sandbox_id):
+                await self._remove(sandbox_id, network.namespace)
+
+    async def _remove(self, sandbox_id: str, namespace: Namespace) -> None:
+        self._records.forget(sandbox_id)
+        if network := self.networks.pop(sandbox_id, None):
+            network.gate.close()
+        await fault_point("netgw.delete.forgotten")
+        await asyncio.to_thread(namespace.remove)
+
+
+@asynccontextmanager
+async def open_registry(
+    settings: Settings, tasks: Tasks, open_gate: OpenGate
+) -> AsyncIterator[Registry]:
+    """Adopts the networks that it finds, and leaves them for the next netgw when it ends."""
+    records = Records(settings.home)
+    found = await asyncio.to_thread(records.recover)
+    async with Spares(records.namespaces, settings.netgw.spare_namespaces, tasks) as spares:
+        registry = Registry(records, spares, open_gate)
+        try:
+            for sandbox_id, record in found.items():
+                pin = records.namespaces / record.namespace
+                holder = record.holder if record.HasField("holder") else None
+                if namespace := await asyncio.to_thread(Namespace.adopt, pin, holder):
+                    registry.attach(sandbox_id, namespace).bind(record.grant)
+                else:
+                    records.forget(sandbox_id)
+            yield registry
+        finally:
+            for network in registry.networks.values():
+                network.gate.close()
+                network.namespace.listeners.close()

@@ -1,0 +1,80 @@
+"""All that one sandbox may do at one moment. Immutable, and free of I/O."""
+
+from collections.abc import Sequence
+
+from caisson_lib.policy import Decision, Egress, Handling, Host
+from caisson_lib.policy.hosts import Address
+from caisson_lib.policy.rules import allowed_rules, parse_rules
+from caisson_netgw.io.refusal import denied, vault_unavailable
+from caisson_netgw.secrets.secret import Secret
+from caisson_proto.vault.v1.gateway_pb2 import GetRightsResponse
+from caisson_proto.vault.v1.grant_pb2 import Grant
+
+
+class Rights:
+    """Each check returns the decision that allows, or raises `Refusal`.
+
+    Until the vault has answered, the ceilings are unknown, so nothing is allowed.
+    """
+
+    def __init__(self, grant: Grant, answer: GetRightsResponse | None) -> None:
+        allowed = allowed_rules(grant.policy)
+        self.known = answer is not None or not allowed
+        answer = answer or GetRightsResponse()
+        self._egress = Egress(grant.policy, [(c.scope, c.policy) for c in answer.ceilings])
+        self.secrets: Sequence[Secret] = [
+            Secret(granted, placeholder)
+            for granted in answer.secrets
+            if (placeholder := granted.placeholder or grant.placeholders.get(granted.name))
+        ]
+        # Placeholders with no value behind them, by name.
+        self.revoked = {
+            name: placeholder.encode()
+            for name, placeholder in grant.placeholders.items()
+            if all(secret.name != name for secret in self.secrets)
+        }
+        targets = [rule.target for rule in parse_rules(allowed, deny=False)]
+        self.listed_names = {t.name for t in targets if t.name and not t.wildcard}
+        # Whether a connection that names no host can be for a name that no rule spells out.
+        self.tunnels_by_wildcard = any(t.everywhere or (t.wildcard and t.opaque) for t in targets)
+
+    def name(self, host: Host) -> Decision:
+        return self._enforce(self._egress.name(host))
+
+    def connection(self, host: Host, port: int) -> Decision:
+        return self._enforce(self._egress.connection(host, port))
+
+    def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
+        return self._enforce(self._egress.request(host, port, tls, method, target))
+
+    def resolved(self, address: Address | None, port: int, name: Host) -> Decision:
+        """With no address, the name is left to the upstream proxy to resolve."""
+        if address is None:
+            return self._enforce(self._egress.unresolved(port, name))
+        return self._enforce(self._egress.resolved(address, port, name))
+
+    def handling(self, host: Host, port: int) -> Handling | None:
+        """None if the connection is not allowed."""
+        decision = self._egress.connection(host, port)
+        if not decision.allowed or not self.known:
+            return None
+        if decision.handling is Handling.TUNNEL and any(
+            secret.binding.covers_host(host, port) or (port == 443 and secret.is_bound_to(host))
+            for secret in self.secrets
+        ):
+            return Handling.INSPECT
+        return decision.handling
+
+    def narrows(self, host: Host, port: int) -> bool:
+        """Whether a rule or a secret there depends on the method or the path."""
+        return self._egress.narrows(host, port) or any(
+            secret.binding.narrows and secret.binding.covers_host(host, port)
+            for secret in self.secrets
+        )
+
+    def _enforce(self, decision: Decision) -> Decision:
+        if not decision.allowed:
+            raise denied(decision)
+        if not self.known:
+            raise vault_unavailable()
+        return decision

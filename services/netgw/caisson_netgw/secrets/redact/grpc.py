@@ -1,0 +1,89 @@
+"""Scrubs the length-prefixed messages of gRPC, gRPC-Web and Connect."""
+
+from collections.abc import Callable, Iterator
+
+from caisson_netgw.protocols.syntax import BadMessage
+from caisson_netgw.secrets.redact.decompress import decoders
+from caisson_netgw.secrets.redact.filters import whole
+from caisson_netgw.secrets.redact.matcher import Needles
+from caisson_netgw.secrets.redact.stream import Scrubber
+
+_PREFIX = 5
+_COMPRESSED = 0x01
+# The others mark the last message of Connect and of gRPC-Web.
+_KNOWN_FLAGS = _COMPRESSED | 0x02 | 0x80
+_MAX_INFLATED = 8 * 1024 * 1024
+_LARGE = 256 * 1024
+_STEP = 128 * 1024
+# What handling a message costs, whatever its size, in bytes' worth.
+_OVERHEAD = 512
+
+
+class MessageScrubber:
+    """Keeps lengths, as protobuf nests them, and holds nothing back once a message is whole."""
+
+    def __init__(
+        self, needles: Needles, codings: list[bytes], count_large: Callable[[int], object]
+    ) -> None:
+        self._count_large = count_large
+        self._scrubber = Scrubber(needles, same_length=True)
+        self._codings = codings
+        self._prefix = b""
+        self._left = 0
+        self._compressed = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        output = bytearray()
+        at = messages = 0
+        while at < len(data):
+            if len(self._prefix) < _PREFIX:
+                piece = data[at : at + _PREFIX - len(self._prefix)]
+                output += self._take_prefix(piece)
+            else:
+                piece = data[at : at + self._left]
+                self._left -= len(piece)
+                (self._compressed if self._prefix[0] & _COMPRESSED else output).extend(piece)
+            at += len(piece)
+            if len(self._prefix) == _PREFIX and not self._left:
+                output += self._end_message()
+                messages += 1
+            if len(output) + messages * _OVERHEAD >= _STEP:
+                yield from self._scrubber.feed(bytes(output))
+                output.clear()
+                messages = 0
+        clean = b"".join(self._scrubber.feed(bytes(output)))
+        yield clean if self._prefix else clean + self._scrubber.end()
+
+    def end(self) -> bytes:
+        if self._prefix:
+            raise BadMessage("ends inside a gRPC message")
+        return b""
+
+    def _take_prefix(self, piece: bytes) -> bytes:
+        self._prefix += piece
+        if self._prefix[0] & ~_KNOWN_FLAGS:
+            raise BadMessage("is not made of gRPC messages")
+        if len(self._prefix) < _PREFIX:
+            return b""
+        self._left = int.from_bytes(self._prefix[1:])
+        if not self._prefix[0] & _COMPRESSED:
+            return self._prefix
+        if self._left > _MAX_INFLATED:
+            raise _too_large()
+        self._count_large(self._left > _LARGE)
+        return b""
+
+    def _end_message(self) -> bytes:
+        flags, self._prefix = self._prefix[0], b""
+        if not flags & _COMPRESSED:
+            return b""
+        message = whole(decoders(self._codings), bytes(self._compressed), _MAX_INFLATED)
+        self._count_large(-(len(self._compressed) > _LARGE))
+        self._compressed.clear()
+        if message is None:
+            raise _too_large()
+        return bytes([flags & ~_COMPRESSED]) + len(message).to_bytes(4) + message
+
+
+def _too_large() -> BadMessage:
+    return BadMessage(f"has a compressed gRPC message of more than {_MAX_INFLATED >> 20} MiB")

@@ -1,0 +1,50 @@
+"""Replaces secret values in a stream of bytes, however it is cut.
+
+The end of a piece may be the start of a value, and waits for the next piece. How much waits depends
+on whether those bytes are of the kind that values are made of, not on whether they match: else an
+echoing host would tell the guest how near its guess came.
+"""
+
+from collections.abc import Iterator
+
+from caisson_netgw.secrets.redact.matcher import Needles
+
+# Replacing is far slower than searching, so it is done this much at a time.
+SLICE = 16 * 1024
+
+
+class Scrubber:
+    def __init__(self, needles: Needles, *, same_length: bool = False) -> None:
+        self._needles = needles
+        self._same_length = same_length
+        # The end of what was fed, and how much of that has been passed on already.
+        self._tail = b""
+        self._passed = 0
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        window = self._tail + data
+        if not self._needles.found_in(window):
+            yield self._advance(window, search=False)
+            return
+        for start in range(0, len(data), SLICE):
+            yield self._advance(self._tail + data[start : start + SLICE], search=True)
+
+    def end(self) -> bytes:
+        """Gives up what waits. More can be fed afterwards."""
+        window, passed, self._tail, self._passed = self._tail, self._passed, b"", 0
+        if not self._needles.found_in(window):
+            return window[passed:]
+        return self._needles.replace(window, passed, len(window), same_length=self._same_length)[0]
+
+    def _advance(self, window: bytes, *, search: bool) -> bytes:
+        needles, at = self._needles, self._passed
+        end = window[max(0, len(window) - 2 * needles.reach) :]
+        run = len(end) - len(end.rstrip(needles.alphabet))
+        sure = len(window) - min(run, needles.reach)
+        if search:
+            clean, at = needles.replace(window, at, sure, same_length=self._same_length)
+        else:
+            clean, at = window[at:sure], max(at, sure)
+        self._tail = window[len(window) - run :]
+        self._passed = at - (len(window) - run)
+        return clean

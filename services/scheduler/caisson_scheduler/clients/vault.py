@@ -1,0 +1,48 @@
+"""Calls to the vault. A sandbox with no policy and no secret never needs it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import grpc
+
+from caisson_proto.vault.v1.grant_pb2 import (
+    IssueGrantRequest,
+    RecordQuotaRequest,
+    RevokeGrantRequest,
+)
+from caisson_proto.vault.v1.grant_pb2_grpc import GrantServiceStub
+from caisson_proto.vault.v1.membership_pb2 import DismissRequest
+from caisson_proto.vault.v1.membership_pb2_grpc import MembershipServiceStub
+from caisson_scheduler.model.records import Sandbox
+
+
+class Grants:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._stub = GrantServiceStub(channel)
+        self._members = MembershipServiceStub(channel)
+
+    async def issue(self, sandbox: Sandbox, inherited: Mapping[str, str] | None = None) -> Sandbox:
+        """Records the sandbox's policy and worker, and returns it with its grant."""
+        if not sandbox.in_vault:
+            return sandbox
+        request = IssueGrantRequest(
+            sandbox_id=sandbox.id,
+            scope=sandbox.scope,
+            worker_id=sandbox.worker_id or "",
+            policy=sandbox.policy,
+            secrets=sandbox.secrets,
+            inherited_placeholders={**sandbox.grant.placeholders, **(inherited or {})},
+            parent_id=sandbox.parent_id,
+        )
+        return replace(sandbox, grant=(await self._stub.IssueGrant(request)).grant)
+
+    async def revoke(self, sandbox: Sandbox) -> None:
+        if sandbox.in_vault:
+            await self._stub.RevokeGrant(RevokeGrantRequest(sandbox_id=sandbox.id))
+
+    async def record_quota(self, scope: str, detail: str) -> None:
+        await self._stub.RecordQuota(RecordQuotaRequest(scope=scope, detail=detail))
+
+    async def dismiss(self, worker_id: str) -> int:
+        """Ends a worker's membership. Returns its generation, or zero if it never joined."""
+        return (await self._members.Dismiss(DismissRequest(worker_id=worker_id))).generation

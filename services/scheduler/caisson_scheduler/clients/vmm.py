@@ -1,0 +1,193 @@
+"""Calls to workers. A lost worker has no address, and is taken to have no machine."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+import grpc
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.model.scopes import tenant_of
+from caisson_lib.rpc.dial import is_connected, opened
+from caisson_lib.rpc.worker_channels import WorkerChannels
+from caisson_proto.api.v1.build_pb2 import BuildLogLine, Recipe
+from caisson_proto.api.v1.sandbox_pb2 import Usage
+from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
+from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceStub
+from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
+from caisson_scheduler.model.records import Mount, Sandbox
+from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.states import State
+
+if TYPE_CHECKING:
+    from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceAsyncStub
+    from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceAsyncStub
+
+# Workers bound their waits for guests. Moving a large VM's state rightly takes many minutes.
+_LONG = 3600.0
+# Twice what a worker allows its VMM, as the memory must then be stored too.
+_SECONDS_PER_MIB = 0.25
+
+
+def _ref(sandbox: Sandbox) -> pb.MachineRef:
+    return pb.MachineRef(sandbox_id=sandbox.id, epoch=sandbox.epoch)
+
+
+def _binding(sandbox: Sandbox) -> pb.Binding:
+    return pb.Binding(env=sandbox.env, grant=sandbox.grant)
+
+
+def warm_ref(machine_id: str) -> pb.MachineRef:
+    return pb.MachineRef(sandbox_id=machine_id, epoch=1)
+
+
+class WorkerLostError(CaissonError):
+    def __init__(self) -> None:
+        super().__init__(Reason.NOT_RESIDENT, "The sandbox's worker is lost.")
+
+
+class Machines:
+    def __init__(self, channels: WorkerChannels) -> None:
+        self._channels = channels
+
+    def _channel(self, address: str) -> grpc.aio.Channel:
+        if not address:
+            raise WorkerLostError
+        return self._channels.to(address)
+
+    def _at(self, address: str) -> "MachineServiceAsyncStub":
+        return MachineServiceStub(self._channel(address))
+
+    def builder(self, address: str) -> "BuilderServiceAsyncStub":
+        return BuilderServiceStub(self._channel(address))
+
+    async def connect(self, address: str) -> None:
+        if not is_connected(self._channel(address)):
+            await self.all_on(address)
+
+    async def build(
+        self, sandbox: Sandbox, recipe: Recipe, object_id: str
+    ) -> AsyncGenerator[Sequence[BuildLogLine], None]:
+        request = RunBuildRequest(
+            machine=_ref(sandbox), scope=sandbox.scope, recipe=recipe, object_id=object_id
+        )
+        async with opened(self.builder(sandbox.address).RunBuild(request)) as responses:
+            async for response in responses:
+                yield response.lines
+
+    async def prepare(
+        self, address: str, template: str, size: Size, tenant: str
+    ) -> AsyncGenerator[str, None]:
+        request = pb.PrepareBaseRequest(template=template, shape=size.to_proto(), tenant=tenant)
+        async with opened(self._at(address).PrepareBase(request)) as responses:
+            async for response in responses:
+                yield response.progress
+
+    async def prepare_quietly(self, address: str, template: str, size: Size, tenant: str) -> None:
+        async with aclosing(self.prepare(address, template, size, tenant)) as lines:
+            async for _ in lines:
+                pass
+
+    async def start_warm(
+        self, address: str, machine_id: str, template: str, size: Size, tenant: str
+    ) -> None:
+        request = pb.StartMachineRequest(
+            machine=warm_ref(machine_id), template=template, shape=size.to_proto(), tenant=tenant
+        )
+        await self._at(address).StartMachine(request, timeout=_LONG)
+
+    async def start(
+        self, sandbox: Sandbox, image_id: str, mounts: Sequence[Mount], cold: bool = False
+    ) -> None:
+        """Starts from an image or, if none is named, from the sandbox's template."""
+        request = pb.StartMachineRequest(
+            machine=_ref(sandbox),
+            template=sandbox.template_key,
+            shape=sandbox.size.to_proto(),
+            cold=cold,
+            tenant=tenant_of(sandbox.scope),
+            binding=_binding(sandbox),
+            volumes=[
+                pb.AttachedVolume(path=m.path, read_only=m.read_only, revision_id=m.revision_id)
+                for m in mounts
+            ],
+        )
+        if image_id:
+            request.snapshot_id = image_id
+        await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
+
+    async def boot_own_disks(self, sandbox: Sandbox) -> None:
+        request = pb.StartMachineRequest(
+            machine=_ref(sandbox), own_disks=True, binding=_binding(sandbox)
+        )
+        await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
+
+    async def bind(self, sandbox: Sandbox) -> None:
+        request = pb.BindMachineRequest(machine=_ref(sandbox), binding=_binding(sandbox))
+        await self._at(sandbox.address).BindMachine(request, timeout=_LONG)
+
+    async def pause(self, sandbox: Sandbox, min_idle_seconds: int = 0) -> None:
+        request = pb.PauseMachineRequest(machine=_ref(sandbox), min_idle_seconds=min_idle_seconds)
+        await self._at(sandbox.address).PauseMachine(request, timeout=_LONG)
+
+    async def unpause(self, sandbox: Sandbox) -> None:
+        request = pb.UnpauseMachineRequest(machine=_ref(sandbox))
+        await self._at(sandbox.address).UnpauseMachine(request, timeout=_LONG)
+
+    async def snapshot(self, sandbox: Sandbox, hold: bool) -> int:
+        """Writes the objects that the sandbox's operation names. Returns the bytes stored."""
+        operation = sandbox.under_way
+        request = pb.SnapshotMachineRequest(
+            machine=_ref(sandbox),
+            snapshot_id=operation.image_id,
+            hold=hold,
+            volume_revisions=operation.revisions,
+            min_idle_seconds=operation.min_idle_seconds,
+            disks_only=operation.disks_only,
+            salvage=sandbox.state is State.LOST,
+        )
+        timeout = _LONG + sandbox.size.memory_mib * _SECONDS_PER_MIB
+        response = await self._at(sandbox.address).SnapshotMachine(request, timeout=timeout)
+        return response.stored_bytes
+
+    async def save_volumes(self, sandbox: Sandbox, hold: bool) -> bool:
+        """Writes the revisions that the operation names. Says whether the guest flushed them."""
+        request = pb.SaveVolumesRequest(
+            machine=_ref(sandbox), volume_revisions=sandbox.under_way.revisions, hold=hold
+        )
+        return not (await self._at(sandbox.address).SaveVolumes(request, timeout=_LONG)).unflushed
+
+    async def destroy(
+        self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None
+    ) -> pb.DestroyMachineResponse:
+        if not sandbox.address:
+            return pb.DestroyMachineResponse()
+        request = pb.DestroyMachineRequest(machine=_ref(sandbox), volume_revisions=revisions)
+        return await self._at(sandbox.address).DestroyMachine(request, timeout=_LONG)
+
+    async def destroy_unclaimed(self, address: str, machine: pb.MachineRef) -> None:
+        request = pb.DestroyMachineRequest(machine=machine)
+        await self._at(address).DestroyMachine(request, timeout=_LONG)
+
+    async def all_on(self, address: str) -> Sequence[pb.MachineStatus]:
+        return (await self._at(address).ListMachines(pb.ListMachinesRequest())).machines
+
+    async def status(self, sandbox: Sandbox) -> pb.MachineStatus | None:
+        listed = await self.all_on(sandbox.address) if sandbox.address else []
+        return next((status for status in listed if status.machine == _ref(sandbox)), None)
+
+    async def usage(self, sandbox: Sandbox) -> Sequence[Usage]:
+        request = pb.ReadUsageRequest(machine=_ref(sandbox))
+        return (await self._at(sandbox.address).ReadUsage(request)).samples
+
+    async def format_volume(self, address: str, revision_id: str, size_mib: int) -> None:
+        request = pb.FormatVolumeRequest(revision_id=revision_id, size_mib=size_mib)
+        await self._at(address).FormatVolume(request, timeout=_LONG)
+
+    async def delete_objects(self, address: str, ids: Sequence[str]) -> None:
+        request = pb.DeleteObjectsRequest(object_ids=ids)
+        await self._at(address).DeleteObjects(request, timeout=_LONG)
+
+    async def fence(self, address: str, name: str, life: int) -> None:
+        await self._at(address).FenceWorker(pb.FenceWorkerRequest(name=name, life=life))

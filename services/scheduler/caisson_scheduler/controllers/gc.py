@@ -1,0 +1,59 @@
+"""Removes what nothing needs: objects in the snapshot store, and old history."""
+
+import asyncio
+
+from caisson_lib.base.failpoints import fault_point
+from caisson_scheduler.db import builds, events, idempotency, objects, pools, sandboxes, snapshots
+from caisson_scheduler.model.placement import NoWorkerError
+from caisson_scheduler.operations.deps import Backends
+
+_BATCH = 1000
+_LATE_WRITE_SECONDS = 60
+
+
+async def collect(backends: Backends) -> None:
+    async with backends.database.connection() as connection:
+        await snapshots.delete_ended(connection)
+    while True:
+        async with backends.database.transaction() as connection:
+            examined = await objects.condemn(connection, _BATCH)
+            ids = await objects.garbage(connection, _BATCH)
+        if ids and not await _remove(backends, ids):
+            return
+        if examined < _BATCH and len(ids) < _BATCH:
+            return
+
+
+async def _remove(backends: Backends, ids: list[str]) -> bool:
+    try:
+        async with backends.database.connection() as connection:
+            address = await backends.fleet.any_address(connection)
+    except NoWorkerError:
+        return False
+    await fault_point("scheduler.collect.condemned")
+    await backends.machines.delete_objects(address, ids)
+    await fault_point("scheduler.collect.removed")
+    async with backends.database.connection() as connection:
+        await objects.forget_garbage(connection, ids)
+    if backends.cluster.enabled:
+        backends.tasks.spawn(_remove_again(backends, ids))
+    return True
+
+
+async def _remove_again(backends: Backends, ids: list[str]) -> None:
+    """A bucket may carry out a write after its writer gave up on it, and so after the removal."""
+    await asyncio.sleep(_LATE_WRITE_SECONDS)
+    async with backends.database.connection() as connection:
+        address = await backends.fleet.any_address(connection)
+    await backends.machines.delete_objects(address, ids)
+
+
+async def prune(backends: Backends) -> None:
+    seconds = backends.settings.history_days * 24 * 3600
+    async with backends.database.connection() as connection:
+        await idempotency.prune(connection)
+        await builds.prune(connection, seconds)
+        await pools.prune(connection, backends.settings.pool_idle_seconds)
+        for prune_some in (events.prune, sandboxes.prune):
+            while await prune_some(connection, seconds, _BATCH) == _BATCH:
+                pass

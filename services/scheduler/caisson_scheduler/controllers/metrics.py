@@ -1,0 +1,64 @@
+"""The fleet's gauges. They come from the database, so every replica reports the same."""
+
+import time
+
+from prometheus_client import Metric
+
+from caisson_lib.database import Database
+from caisson_lib.observability.metrics import gauge, gauges
+from caisson_scheduler.db import census, workers
+from caisson_scheduler.model.states import State
+
+
+class Ages:
+    """How long operations have been seen for, since their records hold no start."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[str, float] = {}
+
+    def oldest(self, under_way: list[str], now: float) -> float:
+        self._first_seen = {each: self._first_seen.get(each, now) for each in under_way}
+        return now - min(self._first_seen.values(), default=now)
+
+
+async def take_census(database: Database, ages: Ages) -> list[Metric]:
+    async with database.connection() as connection:
+        found = await census.sandboxes_by_state(connection)
+        under_way = await census.operation_ids(connection)
+        known = await workers.load(connection)
+    states = {state.value: found.get(state, 0) for state in State if state != State.DELETED}
+    online = [worker for worker in known if worker.online]
+    return [
+        gauges("sandboxes", "Sandboxes that have not been deleted.", "state", states),
+        gauge(
+            "oldest_operation_seconds",
+            "The age of the oldest operation under way, from the first scrape that saw it.",
+            ages.oldest(under_way, time.monotonic()),
+        ),
+        gauges(
+            "workers",
+            "Workers on record.",
+            "state",
+            {"online": len(online), "offline": len(known) - len(online)},
+        ),
+        gauge(
+            "unhealthy_workers",
+            "Online workers that cannot start VMs.",
+            sum(bool(worker.problem) for worker in online),
+        ),
+        gauge(
+            "warm_machines",
+            "Warm VMs that a create could claim.",
+            sum(warm.ready for worker in online for warm in worker.warm),
+        ),
+        gauge(
+            "fleet_memory_bytes",
+            "Memory that online workers have for sandboxes.",
+            sum(worker.report.capacity.memory_mib for worker in online) << 20,
+        ),
+        gauge(
+            "fleet_memory_reserved_bytes",
+            "The part of it that sandboxes hold.",
+            sum(worker.used_memory_mib for worker in online) << 20,
+        ),
+    ]

@@ -1,0 +1,193 @@
+"""Keeps warm VMs ready, in the background and out of the way of creates."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.failpoints import fault_point
+from caisson_lib.database import Connection
+from caisson_lib.model.scopes import tenant_of
+from caisson_scheduler.clients.vmm import warm_ref
+from caisson_scheduler.db import pools, workers
+from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.model.placement import Warm, Worker
+from caisson_scheduler.model.pool_sizing import (
+    Pool,
+    PoolKey,
+    allot,
+    choose,
+    next_fill,
+    surplus,
+    target,
+    to_prepare,
+)
+from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.operations.retry import is_outage
+from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.operations.work_queue import Jobs, Rests
+from caisson_scheduler.operations.worker_cache import own_share
+
+log = logging.getLogger(__name__)
+
+# A refill competes for CPU with creates, and with the first command that follows one. So it waits
+# for a lull, though not for ever.
+_LULL_SECONDS = 0.3
+_LONGEST_WAIT_SECONDS = 3
+_REST_SECONDS = 10
+_WORKERS_AT_ONCE = 256
+_CHOICE_SECONDS = 60
+_FAILED_BASE_SECONDS = 60
+# A worker whose bases are full gives up one for a pool this often at most.
+_EVICTION_SECONDS = 300
+
+
+class Pools:
+    def __init__(self, backends: Backends, operations: Operations) -> None:
+        self._backends = backends
+        self._operations = operations
+        self._jobs = Jobs(backends.tasks, _WORKERS_AT_ONCE, _REST_SECONDS)
+        self._used: Counter[tuple[PoolKey, str]] = Counter()
+        self._next_choice = 0.0
+        self._preparing = Jobs(backends.tasks, backends.settings.parallel_machines, 0)
+        self._evicting = Rests[str](_EVICTION_SECONDS)
+        # By worker and pool, so that a template which fails holds up no other.
+        self._failed_starts = Rests[tuple[str, PoolKey]](_REST_SECONDS)
+        self._failed_bases = Rests[tuple[str, PoolKey]](_FAILED_BASE_SECONDS)
+        self._nudged = asyncio.Event()
+
+    def note_use(self, key: PoolKey, scope: str, creates: int = 1) -> None:
+        self._used[key, tenant_of(scope)] += creates
+        self._nudged.set()
+
+    async def wanted(self, connection: Connection, known: list[Worker]) -> dict[PoolKey, Pool]:
+        """How many warm VMs each worker should have, of each kind."""
+        settings = self._backends.settings
+        if not (settings.pool_size or self._backends.cluster.enabled):
+            return {}
+        kept = await pools.kept(connection, settings.pool_idle_seconds)
+        serving = sum(worker.serving for worker in known)
+        least, most = settings.pool_size, settings.pool_size and settings.pool_max_size
+        return {
+            key: Pool(tenant, target(demand, serving, least, most))
+            for key, (tenant, demand) in kept.items()
+        }
+
+    async def tend(self) -> None:
+        """Waits for a create or for the next round, and sets about each pool that needs it."""
+        settings = self._backends.settings
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._nudged.wait(), settings.reconcile_seconds)
+            await asyncio.sleep(_LULL_SECONDS)
+        self._nudged.clear()
+        async with self._backends.database.connection() as connection:
+            used = list(self._used)
+            for key, tenant in used:
+                await pools.note_use(connection, key, tenant, self._used.pop((key, tenant)))
+            known = await self._backends.fleet.recent(connection)
+            wanted = await self.wanted(connection, known)
+            if time.monotonic() > self._next_choice or any(key not in wanted for key, _ in used):
+                await self._choose(connection)
+                wanted = await self.wanted(connection, known)
+            own = await own_share(connection, known, self._backends.presence.number)
+        proven = [key for key in wanted if any(worker.has_prepared(*key) for worker in known)]
+        for worker in own:
+            unfinished = not all(warm.ready for warm in worker.warm)
+            if unfinished or any(self._plan(worker, wanted)):
+                self._jobs.start(worker.id, partial(self._refill, worker.id))
+            lacking = [
+                key
+                for key in to_prepare(worker, proven)
+                if (worker.id, key) not in self._failed_bases
+            ]
+            if lacking and (worker.has_room_for_a_base or worker.id not in self._evicting):
+                work = partial(self._prepare, worker, lacking[0], wanted[lacking[0]].tenant)
+                self._preparing.start(worker.id, work)
+
+    async def _choose(self, connection: Connection) -> None:
+        settings = self._backends.settings
+        async with connection.transaction():
+            uses = await pools.lock_uses(connection, settings.pool_idle_seconds, settings.max_pools)
+            await pools.keep_only(connection, choose(uses, settings.max_pools))
+        self._next_choice = time.monotonic() + _CHOICE_SECONDS
+
+    def _plan(
+        self, worker: Worker, wanted: dict[PoolKey, Pool]
+    ) -> tuple[list[Warm], PoolKey | None]:
+        """The warm VMs to drop, and the pool to add to."""
+        allotted = allot(worker, wanted)
+        resting = [key for key in wanted if (worker.id, key) in self._failed_starts]
+        return surplus(worker, allotted), next_fill(worker, allotted, resting)
+
+    async def _prepare(self, worker: Worker, key: PoolKey, tenant: str) -> None:
+        if not worker.has_room_for_a_base:
+            self._evicting.add(worker.id)
+        try:
+            await self._backends.machines.prepare_quietly(worker.report.address, *key, tenant)
+        except CaissonError as error:
+            if not is_outage(error):
+                self._failed_bases.add((worker.id, key))
+            raise
+
+    async def _refill(self, worker_id: str) -> None:
+        # In a cluster, this scheduler's calls say nothing of how busy one worker is.
+        wait = 0 if self._backends.cluster.enabled else _LONGEST_WAIT_SECONDS
+        deadline = time.monotonic() + wait
+        while True:
+            await self._lull(deadline)
+            machine_id = new_id()
+            reserved = await self._reserve(worker_id, machine_id)
+            if reserved is None:
+                return
+            await self._start(machine_id, *reserved)
+
+    async def _lull(self, deadline: float) -> None:
+        while time.monotonic() < deadline:
+            left = _LULL_SECONDS - self._operations.quiet_seconds
+            if left <= 0:
+                return
+            await asyncio.sleep(left)
+
+    async def _reserve(self, worker_id: str, machine_id: str) -> tuple[Worker, PoolKey, str] | None:
+        """Drops the records of VMs that are not wanted, and adds one for the next that is."""
+        filler = self._backends.presence.number
+        async with self._backends.database.transaction() as connection:
+            known = await self._backends.fleet.recent(connection)
+            wanted = await self.wanted(connection, known)
+            if not await workers.lock_placement(connection):
+                return None
+            await pools.remove_unfinished(connection, worker_id, filler)
+            if not (found := await workers.load(connection, [worker_id])):
+                return None
+            (worker,) = found
+            unwanted, key = self._plan(worker, wanted)
+            if unwanted:
+                await pools.remove(connection, [warm.id for warm in unwanted])
+            if key is None:
+                return None
+            await pools.add(connection, machine_id, worker_id, key, filler)
+        return worker, key, wanted[key].tenant
+
+    async def _start(self, machine_id: str, worker: Worker, key: PoolKey, tenant: str) -> None:
+        machines, database = self._backends.machines, self._backends.database
+        await fault_point("scheduler.refill.begun")
+        try:
+            await machines.start_warm(worker.report.address, machine_id, *key, tenant)
+        except CaissonError as error:
+            async with database.connection() as connection:
+                await pools.remove(connection, [machine_id])
+            if is_outage(error):
+                raise
+            log.warning(
+                "a warm VM did not start", extra={"worker": worker.id, "error": error.message}
+            )
+            self._failed_starts.add((worker.id, key))
+            return
+        await fault_point("scheduler.refill.started")
+        async with database.connection() as connection:
+            kept = await pools.mark_ready(connection, machine_id)
+        if not kept:
+            await machines.destroy_unclaimed(worker.report.address, warm_ref(machine_id))

@@ -1,0 +1,405 @@
+"""Sandbox records."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import asyncpg
+from pydantic import TypeAdapter
+
+from caisson_lib.database import Connection
+from caisson_proto.api.v1.policy_pb2 import Policy
+from caisson_proto.vault.v1.grant_pb2 import Grant
+from caisson_scheduler.db import RacedError
+from caisson_scheduler.db.idempotency import Request
+from caisson_scheduler.db.timers import parse_timers
+from caisson_scheduler.db.workers import LOST
+from caisson_scheduler.model.drift import Claim
+from caisson_scheduler.model.ingress import Ingress
+from caisson_scheduler.model.paging import Page
+from caisson_scheduler.model.placement import RESPONSIVE_SECONDS
+from caisson_scheduler.model.records import Mount, Operation, Sandbox
+from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.states import State
+
+MOUNTS = TypeAdapter(tuple[Mount, ...])
+_OPERATION = TypeAdapter(Operation)
+
+_COLUMNS = f"""s.*,
+    (SELECT address FROM workers w WHERE id = s.worker_id AND NOT {LOST}) AS address,
+    (SELECT id FROM snapshots WHERE sandbox_id = s.id ORDER BY position DESC LIMIT 1)
+        AS last_snapshot_id,
+    coalesce(
+        (SELECT name || substr(s.template, length(id) + 1) FROM templates
+            WHERE id = split_part(s.template, ':', 1)
+                AND (in_scope(scope, s.scope) OR in_scope(s.scope, scope))),
+        (SELECT name FROM snapshots WHERE id = s.template
+            AND (in_scope(scope, s.scope) OR in_scope(s.scope, scope)))) AS template_name"""
+
+# Both take `_new_values`, and a relation `spot` with the sandbox's id and its worker.
+_INSERT = """
+    INSERT INTO sandboxes (
+        id, worker_id, last_worker_id, driver, emulated, from_pool, state,
+        template, cpus, memory_mib, disk_mib, scope, labels, env, secrets, parent_id, policy,
+        rights, in_vault, timers, mounts, operation, owner, ingress, lease_seconds, lease_end)
+    SELECT spot.id, w.id, w.id, w.driver, w.emulated, spot.from_pool, 'starting',
+        $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
+        $18, lease_now() + nullif($18::bigint, 0)
+    FROM spot JOIN workers w ON w.id = spot.worker_id
+    RETURNING *"""
+
+
+class Busy(NamedTuple):
+    id: str
+    operation_id: str
+
+
+class Filter(NamedTuple):
+    states: Sequence[State]
+    # Each is `key=value`.
+    labels: Sequence[str] = ()
+    template: str = ""
+    created_since: datetime = datetime.fromtimestamp(0, UTC)
+
+
+def _parse(row: asyncpg.Record) -> Sandbox:
+    return Sandbox(
+        id=row["id"],
+        scope=row["scope"],
+        template=row["template"],
+        size=Size(row["cpus"], row["memory_mib"], row["disk_mib"]),
+        labels=json.loads(row["labels"]),
+        env=json.loads(row["env"]),
+        policy=Policy.FromString(row["policy"]),
+        secrets=tuple(row["secrets"]),
+        grant=Grant.FromString(row["rights"]),
+        in_vault=row["in_vault"],
+        timers=parse_timers(row["timers"]),
+        ingress=Ingress(**json.loads(row["ingress"])),
+        mounts=MOUNTS.validate_json(row["mounts"]),
+        parent_id=row["parent_id"],
+        from_pool=row["from_pool"],
+        state=State(row["state"]),
+        state_reason=row["state_reason"],
+        worker_id=row["worker_id"],
+        last_worker_id=row["last_worker_id"],
+        driver=row["driver"],
+        emulated=row["emulated"],
+        epoch=row["epoch"],
+        image_id=row["image_id"],
+        wake_after_start=row["wake_after_start"],
+        operation=_OPERATION.validate_json(row["operation"]) if row["operation"] else None,
+        deadline=row["deadline"],
+        lifetime_start=row["lifetime_start"],
+        lease_seconds=row["lease_seconds"],
+        turn=row["turn"],
+        create_time=row["create_time"],
+        update_time=row["update_time"],
+        position=row["position"],
+        address=row["address"] or "",
+        last_snapshot_id=row["last_snapshot_id"] or "",
+        template_name=row["template_name"] or "",
+    )
+
+
+def _written(row: asyncpg.Record | None) -> Sandbox:
+    if row is None:
+        raise RacedError
+    return _parse(row)
+
+
+def _changing_values(sandbox: Sandbox) -> tuple[Any, ...]:
+    operation = sandbox.operation
+    return (
+        sandbox.policy.SerializeToString(),
+        sandbox.grant.SerializeToString(),
+        sandbox.in_vault,
+        json.dumps(sandbox.timers._asdict()),
+        MOUNTS.dump_json(sandbox.mounts).decode(),
+        _OPERATION.dump_json(operation, exclude_defaults=True).decode() if operation else None,
+    )
+
+
+def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
+    return (
+        draft.template,
+        *draft.size,
+        draft.scope,
+        json.dumps(dict(draft.labels)),
+        json.dumps(dict(draft.env)),
+        list(draft.secrets),
+        draft.parent_id,
+        *_changing_values(draft),
+        owner,
+        json.dumps(draft.ingress._asdict()),
+        draft.under_way.lease_seconds,
+    )
+
+
+async def insert(connection: Connection, draft: Sandbox, worker_id: str, owner: int) -> Sandbox:
+    row = await connection.fetchrow(
+        f"""WITH spot AS (SELECT $19::text AS id, $20::text AS worker_id, false AS from_pool),
+            s AS ({_INSERT})
+        SELECT {_COLUMNS} FROM s""",
+        *_new_values(draft, owner),
+        draft.id,
+        worker_id,
+    )
+    return _written(row)
+
+
+async def claim_warm(
+    connection: Connection, draft: Sandbox, owner: int, request: Request | None
+) -> Sandbox | None:
+    """Turns a warm VM into a sandbox, and notes the request, in one statement."""
+    try:
+        row = await connection.fetchrow(
+            f"""WITH spot AS (
+                    DELETE FROM warm_machines WHERE id = (
+                        SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
+                        WHERE (template, cpus, memory_mib, disk_mib) = ($22, $2, $3, $4)
+                            AND filler IS NULL AND healthy AND NOT unreachable
+                            AND online_until > now() AND (life = 0
+                                OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')
+                        ORDER BY m.create_time LIMIT 1 FOR UPDATE OF m SKIP LOCKED)
+                    RETURNING id, worker_id, true AS from_pool),
+                s AS ({_INSERT}),
+                noted AS (
+                    INSERT INTO requests (key, fingerprint, operation_id, sandbox_id, result_ids)
+                    SELECT $19, $20, $21, id, ARRAY[id] FROM spot WHERE $19::bytea IS NOT NULL)
+            SELECT {_COLUMNS} FROM s""",
+            *_new_values(draft, owner),
+            *(request or (None, None)),
+            draft.under_way.id,
+            draft.template_key,
+        )
+    except asyncpg.UniqueViolationError:
+        return None  # The request is a repeat.
+    return _parse(row) if row else None
+
+
+_SAVE = """
+    UPDATE sandboxes SET
+        policy = $3, rights = $4, in_vault = $5, timers = $6, mounts = $7, operation = $8,
+        state = $9, state_reason = $10, worker_id = $11,
+        last_worker_id = coalesce($11, last_worker_id), driver = $12, emulated = $13, epoch = $14,
+        image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18,
+        deadline = $19, lifetime_start = $20, {also}
+    WHERE id = $1 AND turn = $2 AND owner IS {owner} RETURNING *"""
+
+
+def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
+    lifetime_start = sandbox.lifetime_start or sandbox.create_time
+    return (
+        sandbox.id,
+        sandbox.turn,
+        *_changing_values(sandbox),
+        sandbox.state,
+        _storable(sandbox.state_reason),
+        sandbox.worker_id,
+        sandbox.driver,
+        sandbox.emulated,
+        sandbox.epoch,
+        sandbox.image_id,
+        sandbox.wake_after_start,
+        sandbox.timers.expiry(sandbox.state, lifetime_start, sandbox.deadline),
+        json.dumps(sandbox.ingress._asdict()),
+        sandbox.deadline,
+        sandbox.lifetime_start,
+    )
+
+
+def _storable(text: str) -> str:
+    return text.replace("\0", "")
+
+
+async def begin(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox:
+    """Records `sandbox.operation`, if nothing has happened since the sandbox was read."""
+    update = _SAVE.format(also="owner = $21, turn = turn + 1", owner="NULL")
+    query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
+    return _written(await connection.fetchrow(query, *_saved_values(sandbox), owner))
+
+
+async def advance(connection: Connection, sandbox: Sandbox) -> Sandbox:
+    """Records how far the operation has come."""
+    update = _SAVE.format(also="owner = owner", owner="NOT NULL")
+    query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
+    return _written(await connection.fetchrow(query, *_saved_values(sandbox)))
+
+
+async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str) -> Sandbox:
+    """Records the outcome, lets go of the operation's objects and announces it."""
+    # Idle time counts from `wake_time` at the earliest, and so from a change of its timers.
+    update = _SAVE.format(
+        also="""owner = NULL, update_time = now(),
+            env = CASE WHEN $9 = 'deleted' THEN '{}' ELSE env END,
+            wake_time = CASE WHEN $9 = 'running' AND (state <> 'running' OR epoch <> $14)
+                    OR timers -> 'idle_pause_seconds' <> $6::jsonb -> 'idle_pause_seconds'
+                    OR timers -> 'idle_suspend_seconds' <> $6::jsonb -> 'idle_suspend_seconds'
+                THEN now() ELSE wake_time END""",
+        owner="NOT NULL",
+    )
+    row = await connection.fetchrow(
+        f"""WITH s AS ({update}),
+            released AS (DELETE FROM holds WHERE sandbox_id = (SELECT id FROM s))
+        SELECT {_COLUMNS}, announce(s.id, s.scope, $21, s.state, $22) FROM s""",
+        *_saved_values(sandbox),
+        event,
+        _storable(detail),
+    )
+    return _written(row)
+
+
+async def lock(connection: Connection, sandboxes: Sequence[Sandbox]) -> None:
+    """Makes sure, until the transaction ends, that these operations are still the caller's."""
+    rows = await connection.fetch(
+        """SELECT id, turn FROM sandboxes WHERE id = ANY($1) AND owner IS NOT NULL
+        ORDER BY id FOR NO KEY UPDATE""",
+        [sandbox.id for sandbox in sandboxes],
+    )
+    if {tuple(row) for row in rows} != {(sandbox.id, sandbox.turn) for sandbox in sandboxes}:
+        raise RacedError
+
+
+async def adopt(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox | None:
+    """Takes over an operation of a dead scheduler's, or one that `owner` has stopped driving."""
+    row = await connection.fetchrow(
+        f"""WITH s AS (
+            UPDATE sandboxes SET owner = $3, turn = turn + 1
+            WHERE id = $1 AND turn = $2 AND (owner = $3 OR has_died(owner)) RETURNING *)
+        SELECT {_COLUMNS} FROM s""",
+        sandbox.id,
+        sandbox.turn,
+        owner,
+    )
+    return _parse(row) if row else None
+
+
+async def discard(connection: Connection, sandbox_id: str) -> None:
+    """Removes a sandbox that never started."""
+    await connection.execute(
+        """WITH s AS (DELETE FROM sandboxes WHERE id = $1 AND state = 'starting' RETURNING id)
+        SELECT announce(id, '', '', '', '') FROM s""",
+        sandbox_id,
+    )
+
+
+async def get(connection: Connection, sandbox_id: str) -> Sandbox | None:
+    row = await connection.fetchrow(f"SELECT {_COLUMNS} FROM sandboxes s WHERE id = $1", sandbox_id)
+    return _parse(row) if row else None
+
+
+async def get_many(connection: Connection, ids: Sequence[str]) -> list[Sandbox]:
+    query = f"SELECT {_COLUMNS} FROM sandboxes s WHERE id = ANY($1) ORDER BY position"
+    return [_parse(row) for row in await connection.fetch(query, ids)]
+
+
+async def page(connection: Connection, scope: str, only: Filter, wanted: Page) -> list[Sandbox]:
+    # Spelled out, since the planner cannot match a parameter to a partial index.
+    live = "" if State.DELETED in only.states else "AND state <> 'deleted'"
+    beyond, order = (">", "ASC") if wanted.oldest_first else ("<", "DESC")
+    rows = await connection.fetch(
+        f"""SELECT {_COLUMNS} FROM sandboxes s
+        WHERE position {beyond} $1 AND in_scope(scope, $2) AND state = ANY($4) {live}
+            AND $5::text[] <@ ARRAY(SELECT key || '=' || value FROM jsonb_each_text(labels))
+            AND $6 IN ('', template) AND create_time >= $7
+        ORDER BY position {order} LIMIT $3""",
+        wanted.before,
+        scope,
+        wanted.limit,
+        *only,
+    )
+    return [_parse(row) for row in rows]
+
+
+async def claims(connection: Connection, worker_id: str) -> list[Claim]:
+    rows = await connection.fetch(
+        """SELECT id, epoch, turn, state, owner IS NOT NULL, timers,
+            extract(epoch FROM now() - wake_time)::float8, state_reason
+        FROM sandboxes
+        WHERE worker_id = $1 OR (owner IS NOT NULL AND operation ->> 'previous_worker_id' = $1)""",
+        worker_id,
+    )
+    return [
+        Claim(sandbox_id, epoch, turn, State(state), busy, parse_timers(timers), awake, reason)
+        for sandbox_id, epoch, turn, state, busy, timers, awake, reason in rows
+    ]
+
+
+async def busy(connection: Connection, owner: int) -> list[Busy]:
+    """Operations that are `owner`'s or a dead scheduler's."""
+    rows = await connection.fetch(
+        """SELECT id, operation ->> 'id' FROM sandboxes
+        WHERE owner IS NOT NULL AND (owner = $1 OR has_died(owner)) ORDER BY position""",
+        owner,
+    )
+    return [Busy(*row) for row in rows]
+
+
+async def to_wake(connection: Connection) -> dict[str, int]:
+    """The turn of each sandbox that was running when Caisson was stopped."""
+    rows = await connection.fetch(
+        """SELECT id, turn FROM sandboxes
+        WHERE wake_after_start AND owner IS NULL AND NOT (SELECT quiesced FROM fleet)
+            AND (expire_time IS NULL OR expire_time > now())
+        ORDER BY position LIMIT 1000"""
+    )
+    return {row["id"]: row["turn"] for row in rows}
+
+
+async def stay_suspended(connection: Connection, sandbox_id: str, reason: str) -> None:
+    await connection.execute(
+        """UPDATE sandboxes SET wake_after_start = false, state_reason = $2, turn = turn + 1
+        WHERE id = $1 AND wake_after_start AND owner IS NULL""",
+        sandbox_id,
+        _storable(reason),
+    )
+
+
+async def stay_paused(connection: Connection, sandbox: Sandbox) -> None:
+    """Drops the reason for which it would have been resumed."""
+    changed = await connection.fetchval(
+        """UPDATE sandboxes SET state_reason = '', turn = turn + 1
+        WHERE id = $1 AND turn = $2 AND owner IS NULL RETURNING true""",
+        sandbox.id,
+        sandbox.turn,
+    )
+    if not changed:
+        raise RacedError
+
+
+async def with_machines(connection: Connection) -> list[str]:
+    """Sandboxes that have a VM, or are getting one."""
+    rows = await connection.fetch(
+        """SELECT id FROM sandboxes
+        WHERE worker_id IS NOT NULL AND (state <> 'lost' OR owner IS NOT NULL)"""
+    )
+    return [row["id"] for row in rows]
+
+
+async def stranded(connection: Connection) -> list[tuple[str, int, str]]:
+    """The id, turn and worker of each sandbox whose VM went with a lost worker."""
+    rows = await connection.fetch(
+        f"""SELECT s.id, turn, w.id FROM workers w JOIN sandboxes s ON s.worker_id = w.id
+        WHERE w.condemned AND {LOST} AND state IN ('running', 'paused') AND owner IS NULL"""
+    )
+    return [(sandbox_id, turn, worker_id) for sandbox_id, turn, worker_id in rows]
+
+
+async def on_worker(connection: Connection, worker_id: str) -> list[Sandbox]:
+    query = f"SELECT {_COLUMNS} FROM sandboxes s WHERE worker_id = $1 ORDER BY position"
+    return [_parse(row) for row in await connection.fetch(query, worker_id)]
+
+
+async def prune(connection: Connection, seconds: float, limit: int) -> int:
+    rows = await connection.fetch(
+        """DELETE FROM sandboxes WHERE id IN (
+            SELECT id FROM sandboxes
+            WHERE state = 'deleted' AND update_time < now() - make_interval(secs => $1)
+            ORDER BY update_time LIMIT $2 FOR UPDATE SKIP LOCKED)
+        RETURNING id""",
+        seconds,
+        limit,
+    )
+    return len(rows)

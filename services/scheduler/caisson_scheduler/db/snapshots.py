@@ -1,0 +1,128 @@
+"""Snapshot records. Several can share one image in the store."""
+
+import json
+from collections.abc import Sequence
+
+import asyncpg
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.database import Connection
+from caisson_scheduler.db import NAMED
+from caisson_scheduler.db.sandboxes import MOUNTS
+from caisson_scheduler.model.ids import choose, is_name
+from caisson_scheduler.model.paging import Page
+from caisson_scheduler.model.records import Sandbox, Snapshot
+from caisson_scheduler.model.shape import Size
+
+_SELECT = "SELECT s.*, o.stored_bytes FROM snapshots s JOIN objects o ON o.id = s.image_id"
+
+
+def _parse(row: asyncpg.Record) -> Snapshot:
+    return Snapshot(
+        id=row["id"],
+        name=row["name"],
+        scope=row["scope"],
+        sandbox_id=row["sandbox_id"],
+        template=row["template"],
+        size=Size(row["cpus"], row["memory_mib"], row["disk_mib"]),
+        env=json.loads(row["env"]),
+        placeholders=json.loads(row["placeholders"]),
+        mounts=MOUNTS.validate_json(row["mounts"]),
+        image_id=row["image_id"],
+        stored_bytes=row["stored_bytes"],
+        create_time=row["create_time"],
+        position=row["position"],
+    )
+
+
+def _taken(name: str) -> CaissonError:
+    return CaissonError(
+        Reason.ALREADY_EXISTS,
+        f"There is already a snapshot named {name!r}. Delete it, or choose another name.",
+    )
+
+
+async def check_name_free(connection: Connection, scope: str, name: str) -> None:
+    query = "SELECT true FROM snapshots WHERE name = $1 AND name <> '' AND scope = $2"
+    if await connection.fetchval(query, name, scope):
+        raise _taken(name)
+
+
+async def insert(connection: Connection, sandbox: Sandbox) -> None:
+    """Records the snapshot that the sandbox's operation has stored."""
+    operation = sandbox.under_way
+    if operation.moves_name:
+        query = "UPDATE snapshots SET name = '' WHERE name = $1 AND name <> '' AND scope = $2"
+        await connection.execute(query, operation.snapshot_name, sandbox.scope)
+    try:
+        await connection.execute(
+            """INSERT INTO snapshots (id, name, image_id, placeholders, ends_with_sandbox,
+                scope, sandbox_id, template, cpus, memory_mib, disk_mib, env, mounts)
+            SELECT $2, $3, $4, $5, $6,
+                scope, id, template, cpus, memory_mib, disk_mib, env, mounts
+            FROM sandboxes WHERE id = $1""",
+            sandbox.id,
+            operation.snapshot_id,
+            operation.snapshot_name,
+            operation.image_id,
+            json.dumps(dict(sandbox.grant.placeholders)),
+            operation.temporary,
+        )
+    except asyncpg.UniqueViolationError:
+        raise _taken(operation.snapshot_name) from None
+
+
+async def find(
+    connection: Connection, name: str, visible: str, nearest: Sequence[str] = ()
+) -> Snapshot | None:
+    """Looks up an id at or below the scope `visible`, or a name as `NAMED` says."""
+    if not is_name(name):
+        return None
+    scopes = [*nearest, visible]
+    rows = await connection.fetch(
+        f"""{_SELECT} WHERE in_scope(scope, $2) AND (s.id = $1 OR {NAMED})
+        ORDER BY s.id = $1 DESC, array_position($3, scope) LIMIT 2""",
+        name,
+        visible,
+        scopes,
+    )
+    return choose("snapshot", name, [_parse(row) for row in rows], scopes)
+
+
+async def require(
+    connection: Connection, name: str, visible: str, nearest: Sequence[str] = ()
+) -> Snapshot:
+    if snapshot := await find(connection, name, visible, nearest):
+        return snapshot
+    raise CaissonError(
+        Reason.NOT_FOUND, f"There is no snapshot {name[:128]!r}. List the snapshots to see which."
+    )
+
+
+async def page(
+    connection: Connection, scope: str, sandbox_id: str, name: str, wanted: Page
+) -> list[Snapshot]:
+    whose = "sandbox_id = $4" if sandbox_id else "$4 = ''"
+    rows = await connection.fetch(
+        f"""{_SELECT} WHERE position < $1 AND in_scope(scope, $2) AND {whose}
+            AND $5 IN ('', name, s.id)
+        ORDER BY position DESC LIMIT $3""",
+        wanted.before,
+        scope,
+        wanted.limit,
+        sandbox_id,
+        name,
+    )
+    return [_parse(row) for row in rows]
+
+
+async def delete(connection: Connection, snapshot_id: str) -> None:
+    await connection.execute("DELETE FROM snapshots WHERE id = $1", snapshot_id)
+
+
+async def delete_ended(connection: Connection) -> None:
+    """Deletes the temporary snapshots whose sandboxes are gone."""
+    await connection.execute(
+        """DELETE FROM snapshots s WHERE ends_with_sandbox AND NOT EXISTS (
+            SELECT FROM sandboxes WHERE id = s.sandbox_id AND state <> 'deleted')"""
+    )

@@ -1,0 +1,171 @@
+"""Workers with their load, and the switch that stops new work."""
+
+import json
+from collections.abc import Sequence
+
+from caisson_lib.database import Connection
+from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
+from caisson_scheduler.model.placement import RESPONSIVE_SECONDS, Warm, Worker
+from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.worker_lease import Standing
+
+LOST = "coalesce(w.lost_time <= now(), false)"
+
+_BEAT = f"""
+    address = $2, driver = $3, emulated = $4, report = $5, start_id = $9, healthy = $11,
+    platform = coalesce(nullif($10, ''), w.platform),
+    heartbeat_time = now(), online_until = now() + make_interval(secs => $6),
+    online_since = CASE WHEN w.heartbeat_time < now() - interval '{RESPONSIVE_SECONDS} s'
+        THEN now() ELSE w.online_since END,
+    draining = CASE WHEN (w.draining = 'leave' AND w.start_id <> $9) OR w.removed
+        THEN '' ELSE w.draining END"""
+
+
+def _beat(report: HeartbeatRequest, generation: int, timeout: float) -> tuple[object, ...]:
+    return (
+        *(report.worker_id, report.address, report.driver, report.emulated),
+        *(report.SerializeToString(), timeout, generation, report.life),
+        *(report.start_id, report.platform, not report.problem),
+    )
+
+
+async def beat_again(
+    connection: Connection, report: HeartbeatRequest, generation: int, timeout: float
+) -> bool:
+    """The usual heartbeat, in one statement. False if the worker's standing must be judged."""
+    query = f"""UPDATE workers w SET {_BEAT}
+        WHERE id = $1 AND generation = $7 AND life = $8 AND NOT condemned RETURNING true"""
+    return bool(await connection.fetchval(query, *_beat(report, generation, timeout)))
+
+
+async def lock_standing(connection: Connection, worker_id: str) -> Standing | None:
+    row = await connection.fetchrow(
+        f"""SELECT generation, life, condemned, {LOST}, removed FROM workers w
+        WHERE id = $1 FOR NO KEY UPDATE""",
+        worker_id,
+    )
+    return Standing(*row) if row else None
+
+
+async def admit(
+    connection: Connection, report: HeartbeatRequest, generation: int, timeout: float
+) -> None:
+    await connection.execute(
+        f"""INSERT INTO workers AS w (id, address, driver, emulated, report, heartbeat_time,
+            online_until, generation, life, start_id, platform, healthy)
+        VALUES ($1, $2, $3, $4, $5, now(), now() + make_interval(secs => $6), $7, $8, $9, $10, $11)
+        ON CONFLICT (id) DO UPDATE SET {_BEAT},
+            generation = $7, life = $8, condemned = false, lost_time = NULL, removed = false""",
+        *_beat(report, generation, timeout),
+    )
+
+
+async def load(connection: Connection, only: Sequence[str] | None = None) -> list[Worker]:
+    """One statement, so that a VM which is being claimed counts once: as warm or as a sandbox."""
+    rows = await connection.fetch(
+        f"""SELECT w.report, w.online_until > now(), w.heartbeat_time, memory_mib, sandboxes, (
+                SELECT coalesce(json_agg(json_build_array(
+                    id, template, filler IS NULL, cpus, memory_mib, disk_mib
+                ) ORDER BY create_time), '[]') FROM warm_machines WHERE worker_id = w.id),
+            cpus, extract(epoch FROM now() - heartbeat_time)::float8,
+            extract(epoch FROM now() - online_since)::float8,
+            draining, condemned, lost_time IS NOT NULL, {LOST}, removed, unreachable
+        FROM workers w, LATERAL (
+            SELECT coalesce(sum(memory_mib), 0)::bigint AS memory_mib, count(*) AS sandboxes,
+                coalesce(sum(cpus), 0)::bigint AS cpus
+            FROM sandboxes
+            WHERE worker_id = w.id AND (state <> 'lost' OR operation ? 'epoch')) used
+        WHERE NOT (removed AND {LOST}) {"" if only is None else "AND w.id = ANY($1)"}
+        ORDER BY w.id""",
+        *(() if only is None else (only,)),
+    )
+    return [
+        Worker(
+            HeartbeatRequest.FromString(report),
+            online,
+            heartbeat_time,
+            memory_mib,
+            sandboxes,
+            tuple(
+                Warm(machine_id, template, Size(*size), ready)
+                for machine_id, template, ready, *size in json.loads(warm)
+            ),
+            *rest,
+        )
+        for report, online, heartbeat_time, memory_mib, sandboxes, warm, *rest in rows
+    ]
+
+
+async def set_draining(connection: Connection, worker_id: str, draining: str) -> bool:
+    """A worker that leaves while it is drained is still drained when it comes back."""
+    found = await connection.fetchval(
+        """UPDATE workers SET draining = CASE WHEN (draining, $2) = ('drain', 'leave')
+            THEN draining ELSE $2 END
+        WHERE id = $1 AND NOT removed RETURNING true""",
+        worker_id,
+        draining,
+    )
+    return bool(found)
+
+
+async def set_unreachable(connection: Connection, worker_id: str, unreachable: bool) -> None:
+    """One that is silent too is only away."""
+    await connection.execute(
+        f"""UPDATE workers SET unreachable = $2 WHERE id = $1
+            AND (NOT $2 OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')""",
+        worker_id,
+        unreachable,
+    )
+
+
+async def condemn(connection: Connection, worker: Worker) -> bool:
+    """Unless it has been heard from since it was read."""
+    found = await connection.fetchval(
+        """UPDATE workers SET condemned = true
+        WHERE id = $1 AND heartbeat_time = $2 AND NOT condemned RETURNING true""",
+        worker.id,
+        worker.heartbeat_time,
+    )
+    return bool(found)
+
+
+async def set_fenced(connection: Connection, worker: Worker, seconds_to_lapse: float) -> None:
+    await connection.execute(
+        """UPDATE workers SET lost_time = now() + make_interval(secs => $3)
+        WHERE id = $1 AND life = $2 AND condemned AND lost_time IS NULL""",
+        worker.id,
+        worker.report.life,
+        seconds_to_lapse,
+    )
+
+
+async def retire(connection: Connection, worker_id: str, empty: bool) -> None:
+    """One with no sandbox has no lease worth waiting for."""
+    await connection.execute(
+        """UPDATE workers SET removed = true, condemned = true, online_until = now(),
+            lost_time = CASE WHEN $2 THEN now() ELSE lost_time END
+        WHERE id = $1""",
+        worker_id,
+        empty,
+    )
+
+
+async def refuse_up_to(connection: Connection, worker_id: str, generation: int) -> None:
+    """For a worker that joined, and was removed before its first heartbeat."""
+    await connection.execute(
+        """INSERT INTO workers AS w (id, address, driver, emulated, report, heartbeat_time,
+            online_until, generation, condemned, lost_time, removed)
+        VALUES ($1, '', '', false, '', now(), now(), $2, true, now(), true)
+        ON CONFLICT (id) DO UPDATE SET generation = $2 WHERE w.removed AND w.generation < $2""",
+        worker_id,
+        generation,
+    )
+
+
+async def lock_placement(connection: Connection) -> bool:
+    """Keeps others from placing until the transaction ends. False if new work is refused."""
+    return not await connection.fetchval("SELECT quiesced FROM fleet FOR UPDATE")
+
+
+async def set_quiesced(connection: Connection, quiesced: bool) -> None:
+    await connection.execute("UPDATE fleet SET quiesced = $1", quiesced)

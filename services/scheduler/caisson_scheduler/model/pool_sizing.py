@@ -1,0 +1,122 @@
+"""Which pools are kept, which warm VM a worker should get next, and which it should lose."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from caisson_scheduler.model.placement import Warm, Worker
+from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.template_names import BUILT
+
+# A create counts for 1/e as much after this long: towards a pool's size, and towards keeping it.
+DEMAND_SECONDS = 60
+POPULARITY_SECONDS = 3600
+# A pool holds what would be asked of it in this long, which is time enough to refill it.
+_HORIZON_SECONDS = 10
+# A pool gives way only to one that is this much more popular, or equals would take turns.
+_KEPT_WEIGHT = 2
+
+
+class PoolKey(NamedTuple):
+    template: str
+    size: Size
+
+
+class Use(NamedTuple):
+    tenant: str
+    key: PoolKey
+    popularity: float
+    kept: bool
+
+
+class Pool(NamedTuple):
+    tenant: str
+    # Warm VMs for each worker.
+    target: int
+
+
+def choose(uses: Sequence[Use], limit: int) -> dict[PoolKey, str]:
+    """The pools to keep, and for whom: each tenant's most used, then each one's next, in turn."""
+    weights = {use: use.popularity * (_KEPT_WEIGHT if use.kept else 1) for use in uses}
+    totals = defaultdict[PoolKey, float](float)
+    turns: dict[Use, int] = {}
+    taken = Counter[str]()
+    for use in sorted(uses, key=lambda use: (-weights[use], use.key, use.tenant)):
+        totals[use.key] += weights[use]
+        turns[use] = taken[use.tenant] = taken[use.tenant] + 1
+    chosen: dict[PoolKey, str] = {}
+    for use in sorted(turns, key=lambda use: (turns[use], -totals[use.key])):
+        if len(chosen) < limit:
+            chosen.setdefault(use.key, use.tenant)
+    return chosen
+
+
+def members(worker: Worker, key: PoolKey) -> list[Warm]:
+    return [warm for warm in worker.warm if (warm.template, warm.size) == key]
+
+
+def target(demand: float, workers: int, least: int, most: int) -> int:
+    """Warm VMs for each worker. `demand` is the fleet's creates, weighed by their age."""
+    per_second = demand / DEMAND_SECONDS / max(workers, 1)
+    return max(least, min(most, math.ceil(per_second * _HORIZON_SECONDS)))
+
+
+def allot(worker: Worker, wanted: Mapping[PoolKey, Pool]) -> dict[PoolKey, int]:
+    """The targets, cut down to the worker's spare room. Tenants get equal memory of that."""
+    asked = sorted(
+        (number, key.size.memory_mib, key, pool.tenant)
+        for key, pool in wanted.items()
+        for number in range(pool.target)
+        if worker.has_prepared(*key) or number < len(members(worker, key))
+    )
+    held = Counter[str]()
+    queue = []
+    for _, memory_mib, key, tenant in asked:
+        held[tenant] += memory_mib
+        queue.append((held[tenant], key))
+    allotted = dict.fromkeys(wanted, 0)
+    beside: list[Warm] = []
+    for _, key in sorted(queue):
+        if worker.has_room(key.size, beside):
+            beside.append(Warm("", *key, ready=True))
+            allotted[key] += 1
+    return allotted
+
+
+def surplus(worker: Worker, wanted: Mapping[PoolKey, int]) -> list[Warm]:
+    kept = {warm for key, most in wanted.items() for warm in members(worker, key)[:most]}
+    return [warm for warm in worker.warm if warm not in kept]
+
+
+def next_fill(
+    worker: Worker, wanted: Mapping[PoolKey, int], resting: Collection[PoolKey] = ()
+) -> PoolKey | None:
+    """The emptiest pool that there is room to add to. A worker starts one warm VM at a time."""
+    if not worker.serving or not all(warm.ready for warm in worker.warm):
+        return None
+    short = [
+        key
+        for key, most in wanted.items()
+        if len(members(worker, key)) < most
+        and key not in resting
+        and worker.has_prepared(*key)
+        and worker.has_room(key.size, worker.warm)
+    ]
+    return min(short, key=lambda key: len(members(worker, key)), default=None)
+
+
+def to_prepare(worker: Worker, proven: Sequence[PoolKey]) -> list[PoolKey]:
+    """`proven` are the wanted pools that some worker has prepared, those in most demand first.
+
+    They get half of a worker's bases at most, so that they do not evict each other.
+    """
+    if not (worker.responsive and worker.serving):
+        return []
+    return [
+        key
+        for key in proven[: worker.report.max_bases // 2]
+        if (key.template.startswith(BUILT) or worker.offers(key.template))
+        and worker.has_room(key.size)
+        and not worker.has_prepared(*key)
+    ]

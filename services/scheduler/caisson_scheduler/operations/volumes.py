@@ -1,0 +1,109 @@
+"""Makes, saves and deletes volumes. A volume is a name for its latest revision in the store."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.failpoints import fault_point
+from caisson_scheduler.db import RacedError, accounts, idempotency, objects, volumes
+from caisson_scheduler.db.idempotency import Request
+from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.model.records import Volume
+from caisson_scheduler.model.states import Action
+from caisson_scheduler.operations import calls
+from caisson_scheduler.operations.begin import Call, Transitions
+from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.operations.retry import once_a_worker_is_online
+from caisson_scheduler.operations.runner import Operations
+
+DEFAULT_SIZE_MIB = 1024
+
+
+class Volumes:
+    def __init__(self, backends: Backends, operations: Operations, moves: Transitions) -> None:
+        self._moves = moves
+        self._backends = backends
+        self._database = backends.database
+        self._operations = operations
+
+    async def create(self, scope: str, name: str, size_mib: int, request: Request | None) -> Volume:
+        while not (made := await self._operations.replay(request)):
+            work = self._make(scope, name, size_mib or DEFAULT_SIZE_MIB, request)
+            if made := await self._backends.tasks.finish(work):
+                break
+        return await self._read(scope, made[0])
+
+    async def _make(
+        self, scope: str, name: str, size_mib: int, request: Request | None
+    ) -> list[str]:
+        """Returns the volume's id, or nothing if another call came first."""
+        volume_id, revision_id = new_id(), new_id()
+        patience = self._backends.settings.patience_seconds
+        address = await once_a_worker_is_online(patience, self._any_worker)
+        async with self._database.connection() as connection:
+            await volumes.check_name_free(connection, scope, name)
+            await accounts.check_storage(connection, scope, size_mib)
+            await objects.start_writing(connection, revision_id, self._backends.presence.number)
+        try:
+            await fault_point("scheduler.volume.named")
+            await self._backends.machines.format_volume(address, revision_id, size_mib)
+            await fault_point("scheduler.volume.formatted")
+            async with self._database.transaction() as connection:
+                await idempotency.note(connection, request, volume_id, "", [volume_id])
+                await volumes.insert(connection, volume_id, scope, name, size_mib, revision_id)
+        except RacedError:
+            return []
+        finally:
+            try:
+                await self._stop_writing(revision_id)
+            except CaissonError:
+                self._backends.tasks.spawn(self._stop_writing_later(revision_id))
+        return [volume_id]
+
+    async def _stop_writing(self, revision_id: str) -> None:
+        async with self._database.connection() as connection:
+            await objects.stop_writing(connection, revision_id)
+
+    async def _stop_writing_later(self, revision_id: str) -> None:
+        """Outlasts an outage of the database, or an unused revision would be kept for a day."""
+        while True:
+            await asyncio.sleep(self._backends.settings.reconcile_seconds)
+            with suppress(CaissonError):
+                return await self._stop_writing(revision_id)
+
+    async def _any_worker(self) -> str:
+        async with self._database.connection() as connection:
+            return await self._backends.fleet.any_address(connection)
+
+    async def save(self, scope: str, name: str) -> None:
+        volume = await self._read(scope, name)
+        if not volume.writer_id:
+            return
+        try:
+            call = Call(Action.SAVE, scope, detail=partial(calls.save, volume.id))
+            await self._moves.perform(volume.writer_id, call)
+        except CaissonError as error:
+            if error.reason != Reason.SANDBOX_NOT_FOUND:
+                raise
+            # A writer that has been deleted since was saved then.
+            if (await self._read(scope, volume.id)).writer_id == volume.writer_id:
+                raise CaissonError(
+                    Reason.WRONG_STATE,
+                    f"Volume {volume.name!r} is written by a sandbox outside this key's scope.",
+                ) from None
+
+    async def _read(self, scope: str, name: str) -> Volume:
+        async with self._database.connection() as connection:
+            return await volumes.require(connection, name, scope)
+
+    async def delete(self, scope: str, name: str) -> None:
+        async with self._database.transaction() as connection:
+            found = await volumes.require(connection, name, scope)
+            volume = (await volumes.lock(connection, [found.id], scope)).get(found.id)
+            if volume and (user := volume.writer_id or next(iter(volume.reader_ids), "")):
+                raise CaissonError(
+                    Reason.WRONG_STATE,
+                    f"Volume {volume.name!r} is attached to sandbox {user}. Delete that first.",
+                )
+            await volumes.delete(connection, found.id)

@@ -1,0 +1,113 @@
+"""BuildService."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.model.scopes import requested_scope
+from caisson_lib.rpc.caller import current_caller
+from caisson_proto.api.v1 import build_pb2 as pb
+from caisson_proto.vmm.v1.builder_pb2 import HasUploadRequest, StoreUploadRequest
+from caisson_scheduler.controllers.builds import Runner
+from caisson_scheduler.db import builds, snapshots, templates
+from caisson_scheduler.model.paging import Page
+from caisson_scheduler.model.placement import Need, candidates
+from caisson_scheduler.model.shape import default_size, requested_size
+from caisson_scheduler.model.template_names import name_and_tags
+from caisson_scheduler.operations import templates as catalogue
+from caisson_scheduler.operations.deps import Backends
+
+_POLL_SECONDS = 0.2
+
+
+class BuildServicer:
+    def __init__(self, backends: Backends, runner: Runner) -> None:
+        self._backends = backends
+        self._database = backends.database
+        self._runner = runner
+
+    async def _read(self, build_id: str) -> pb.Build:
+        async with self._database.connection() as connection:
+            return await builds.require(connection, build_id, current_caller().scope)
+
+    async def CreateBuild(self, request: pb.CreateBuildRequest) -> pb.CreateBuildResponse:
+        scope = requested_scope(request.scope, current_caller().scope)
+        name, tags = name_and_tags(request.template, request.tags)
+        size = requested_size(request.shape, default_size(self._backends.settings))
+        known = await catalogue.known_workers(self._backends)
+        candidates(known, Need(size))
+        if any(worker.offers(name) for worker in known):
+            raise CaissonError(
+                Reason.ALREADY_EXISTS, f"{name!r} is a built-in template. Choose another name."
+            )
+        shared = request.shared if request.HasField("shared") else None
+        async with self._database.transaction() as connection:
+            await snapshots.check_name_free(connection, scope, name)
+            template_id = await templates.ensure(connection, name, scope)
+            build_id = await builds.insert(connection, template_id, tags, shared, size)
+        return pb.CreateBuildResponse(build=await self._read(build_id))
+
+    async def StartBuild(self, request: pb.StartBuildRequest) -> pb.StartBuildResponse:
+        build = await self._read(request.build_id)
+        await self._backends.tasks.finish(self._runner.start(build, request))
+        return pb.StartBuildResponse(build=await self._read(build.id))
+
+    async def GetBuild(self, request: pb.GetBuildRequest) -> pb.GetBuildResponse:
+        return pb.GetBuildResponse(build=await self._read(request.build_id))
+
+    async def ListBuilds(self, request: pb.ListBuildsRequest) -> pb.ListBuildsResponse:
+        page, scope = Page.asked(request.page_size, request.page_token), current_caller().scope
+        async with self._database.connection() as connection:
+            name = request.template
+            template_id = name and (await templates.require(connection, name, scope)).id
+            found, token = await builds.page(connection, scope, template_id, page)
+        return pb.ListBuildsResponse(builds=found, next_page_token=token)
+
+    async def ReadBuildLog(
+        self, request: pb.ReadBuildLogRequest
+    ) -> AsyncIterator[pb.ReadBuildLogResponse]:
+        offset = request.offset
+        while True:
+            # In this order, so that no line can come after the end has been seen.
+            build = await self._read(request.build_id)
+            async with self._database.connection() as connection:
+                lines = await builds.lines(connection, build.id, offset)
+            if lines:
+                offset += len(lines)
+                yield pb.ReadBuildLogResponse(lines=lines)
+            elif request.follow and not build.HasField("end_time"):
+                await asyncio.sleep(_POLL_SECONDS)
+            else:
+                return
+
+    async def CancelBuild(self, request: pb.CancelBuildRequest) -> pb.CancelBuildResponse:
+        build = await self._read(request.build_id)
+        async with self._database.connection() as connection:
+            await builds.fail(connection, build.id, "It was cancelled.")
+        return pb.CancelBuildResponse(build=await self._read(build.id))
+
+    async def FindUpload(self, request: pb.FindUploadRequest) -> pb.FindUploadResponse:
+        address, scope = await self._place_of_uploads(request.template)
+        asked = HasUploadRequest(scope=scope, name=request.name)
+        worker = self._backends.machines.builder(address)
+        return pb.FindUploadResponse(present=(await worker.HasUpload(asked)).present)
+
+    async def WriteUpload(
+        self, requests: AsyncIterator[pb.WriteUploadRequest]
+    ) -> pb.WriteUploadResponse:
+        first = await anext(requests, pb.WriteUploadRequest())
+        address, scope = await self._place_of_uploads(first.template)
+
+        async def parts() -> AsyncIterator[StoreUploadRequest]:
+            yield StoreUploadRequest(scope=scope, name=first.name, data=first.data, last=first.last)
+            async for request in requests:
+                yield StoreUploadRequest(data=request.data, last=request.last)
+
+        await self._backends.machines.builder(address).StoreUpload(parts())
+        return pb.WriteUploadResponse()
+
+    async def _place_of_uploads(self, name: str) -> tuple[str, str]:
+        """Workers share one store, so any of them will do."""
+        async with self._database.connection() as connection:
+            template = await templates.require_own(connection, name, current_caller().scope)
+        return (await catalogue.known_workers(self._backends))[0].report.address, template.scope

@@ -1,0 +1,47 @@
+"""Reads the event log in order, with nothing left out."""
+
+from collections.abc import AsyncGenerator
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.api.v1.sandbox_pb2 import Event
+from caisson_scheduler.db import events
+from caisson_scheduler.operations.deps import Backends
+
+_BATCH = 500
+
+
+async def read_events(
+    backends: Backends, scope: str, sandbox_id: str, after: int | None, follow: bool
+) -> AsyncGenerator[Event, None]:
+    async with backends.database.connection() as connection:
+        kept = await events.kept(connection)
+    cursor = kept.newest if after is None and follow else after or kept.pruned
+    if cursor > kept.newest:
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT,
+            f"There is no event {cursor} yet. Pass the sequence of one that you have received.",
+        )
+    end = kept.newest
+    while True:
+        change = backends.presence.next_change()
+        async with backends.database.connection() as connection:
+            if follow:
+                end = (await events.kept(connection)).newest
+            batch = []
+            if cursor < end:
+                batch = await events.between(connection, cursor, end, scope, sandbox_id, _BATCH)
+                if (await events.kept(connection)).pruned > cursor:
+                    raise CaissonError(
+                        Reason.NOT_FOUND,
+                        f"The events after {cursor} are no longer kept. List the sandboxes, "
+                        "and watch from now or from 0, which is the oldest event kept.",
+                    )
+        for event in batch:
+            yield event
+        if len(batch) == _BATCH:
+            cursor = batch[-1].sequence
+        elif follow:
+            cursor = end
+            await backends.presence.wait(change)
+        else:
+            return

@@ -1,0 +1,145 @@
+"""SandboxService."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from datetime import UTC
+from functools import partial
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.rpc.caller import current_caller
+from caisson_proto.api.v1 import sandbox_pb2 as pb
+from caisson_scheduler.db import idempotency, leases, sandboxes
+from caisson_scheduler.model.paging import Page
+from caisson_scheduler.model.records import public_state
+from caisson_scheduler.model.states import Action, State
+from caisson_scheduler.operations import calls
+from caisson_scheduler.operations.begin import Call, Detail, Outcome, Transitions
+from caisson_scheduler.operations.creation import Creation
+from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.rpc.event_stream import read_events
+
+_Mutation = (
+    pb.UpdateSandboxRequest
+    | pb.DeleteSandboxRequest
+    | pb.PauseSandboxRequest
+    | pb.SuspendSandboxRequest
+    | pb.ResumeSandboxRequest
+    | pb.RollbackSandboxRequest
+    | pb.ForkSandboxRequest
+)
+
+
+def _label_filters(texts: Sequence[str]) -> list[str]:
+    for text in texts:
+        if "=" not in text[1:] or "\0" in text:
+            raise CaissonError(
+                Reason.INVALID_ARGUMENT, f"Write the label {text[:100]!r} as key=value."
+            )
+    return list(texts)
+
+
+class SandboxServicer:
+    def __init__(
+        self, backends: Backends, operations: Operations, creation: Creation, moves: Transitions
+    ) -> None:
+        self._backends = backends
+        self._operations = operations
+        self._creation = creation
+        self._moves = moves
+
+    async def _perform(
+        self,
+        request: _Mutation,
+        action: Action,
+        detail: Detail | None = None,
+        disks_only: bool = False,
+    ) -> Outcome:
+        scope = current_caller().scope
+        keyed = idempotency.identify(scope, request.idempotency_key, request)
+        call = Call(action, scope, keyed, detail=detail, disks_only=disks_only)
+        return await self._moves.perform(request.sandbox_id, call)
+
+    async def CreateSandbox(self, request: pb.CreateSandboxRequest) -> pb.CreateSandboxResponse:
+        sandbox = await self._creation.create(request, current_caller().scope)
+        return pb.CreateSandboxResponse(sandbox=sandbox.to_proto())
+
+    async def GetSandbox(self, request: pb.GetSandboxRequest) -> pb.GetSandboxResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        return pb.GetSandboxResponse(sandbox=sandbox.to_proto())
+
+    async def ListSandboxes(self, request: pb.ListSandboxesRequest) -> pb.ListSandboxesResponse:
+        page = Page.asked(request.page_size, request.page_token, request.oldest_first)
+        states = [
+            state
+            for state in State
+            if (public_state(state) in request.states if request.states else state != State.DELETED)
+        ]
+        since = request.created_since.ToDatetime(UTC)
+        only = sandboxes.Filter(states, _label_filters(request.labels), request.template, since)
+        async with self._backends.database.connection() as connection:
+            found = await sandboxes.page(connection, current_caller().scope, only, page)
+        shown, token = page.cut(found, [sandbox.to_proto() for sandbox in found])
+        return pb.ListSandboxesResponse(sandboxes=shown, next_page_token=token)
+
+    async def UpdateSandbox(self, request: pb.UpdateSandboxRequest) -> pb.UpdateSandboxResponse:
+        outcome = await self._perform(request, Action.UPDATE, partial(calls.update, request))
+        return pb.UpdateSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def RenewLease(self, request: pb.RenewLeaseRequest) -> pb.RenewLeaseResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        if sandbox.state is State.DELETED:
+            why = f": {sandbox.state_reason}" * bool(sandbox.state_reason)
+            raise CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox.id} was deleted{why}.")
+        async with self._backends.database.connection() as connection:
+            await leases.renew(connection, sandbox.id, request.seconds)
+        return pb.RenewLeaseResponse()
+
+    async def DeleteSandbox(self, request: pb.DeleteSandboxRequest) -> pb.DeleteSandboxResponse:
+        outcome = await self._perform(request, Action.DELETE, partial(calls.delete, request))
+        return pb.DeleteSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def PauseSandbox(self, request: pb.PauseSandboxRequest) -> pb.PauseSandboxResponse:
+        outcome = await self._perform(request, Action.PAUSE)
+        return pb.PauseSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def SuspendSandbox(self, request: pb.SuspendSandboxRequest) -> pb.SuspendSandboxResponse:
+        outcome = await self._perform(request, Action.SUSPEND, disks_only=request.disks_only)
+        return pb.SuspendSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def ResumeSandbox(self, request: pb.ResumeSandboxRequest) -> pb.ResumeSandboxResponse:
+        action = Action.COLD_RESUME if request.cold else Action.RESUME
+        outcome = await self._perform(request, action)
+        return pb.ResumeSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def RollbackSandbox(
+        self, request: pb.RollbackSandboxRequest
+    ) -> pb.RollbackSandboxResponse:
+        detail = partial(calls.rollback, request, current_caller().scope)
+        outcome = await self._perform(request, Action.ROLLBACK, detail)
+        return pb.RollbackSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def ForkSandbox(self, request: pb.ForkSandboxRequest) -> pb.ForkSandboxResponse:
+        outcome = await self._perform(request, Action.FORK, partial(calls.fork, request))
+        async with self._backends.database.connection() as connection:
+            forks = await sandboxes.get_many(connection, outcome.result_ids)
+        return pb.ForkSandboxResponse(sandboxes=[fork.to_proto() for fork in forks])
+
+    async def GetSandboxMetrics(
+        self, request: pb.GetSandboxMetricsRequest
+    ) -> pb.GetSandboxMetricsResponse:
+        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        samples = await self._backends.machines.usage(sandbox) if sandbox.worker_id else []
+        return pb.GetSandboxMetricsResponse(samples=samples)
+
+    async def WatchEvents(
+        self, request: pb.WatchEventsRequest
+    ) -> AsyncIterator[pb.WatchEventsResponse]:
+        scope = current_caller().scope
+        if request.sandbox_id:
+            await self._operations.visible(request.sandbox_id, scope)
+        after = request.after if request.HasField("after") else None
+        events = read_events(self._backends, scope, request.sandbox_id, after, request.follow)
+        async with aclosing(events):
+            async for event in events:
+                yield pb.WatchEventsResponse(event=event)

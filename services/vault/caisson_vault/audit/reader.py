@@ -1,0 +1,165 @@
+"""Reads and verifies the audit log."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from google.protobuf.message import DecodeError
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.database import Connection
+from caisson_lib.model.scopes import within
+from caisson_proto.api.v1.audit_pb2 import (
+    AuditRecord,
+    ReadAuditResponse,
+    SearchAuditRequest,
+    SearchAuditResponse,
+    VerifyAuditResponse,
+)
+from caisson_vault.audit.log import AuditLog
+from caisson_vault.db import audit as store
+from caisson_vault.db import audit_gaps
+from caisson_vault.model.audit_query import Query
+from caisson_vault.model.hash_chain import Position, Row, end_of, missing
+from caisson_vault.model.paging import DEFAULT_PAGE_SIZE, MAX_PAGE_BYTES, make_token, read_number
+
+_PAGE = 500
+_FOLLOW_SECONDS = 0.2
+# Short enough for a call's deadline on a slow machine.
+VERIFY_STRETCH = 50_000
+SEARCH_STRETCH = 20_000
+
+
+class AuditReader:
+    def __init__(self, log: AuditLog) -> None:
+        self._log = log
+        self._database = log.database
+
+    async def read(
+        self,
+        scope: str,
+        sandbox_id: str,
+        after: int = 0,
+        last: int | None = None,
+        *,
+        follow: bool = False,
+    ) -> AsyncIterator[ReadAuditResponse]:
+        if last is not None:
+            async with self._database.connection() as connection:
+                after = max(after, await store.before_last(connection, scope, sandbox_id, last))
+        if follow:
+            yield ReadAuditResponse(cursor=after)
+        while True:
+            async with self._database.connection() as connection:
+                # Records commit in order, so none can turn up later at or below this one.
+                newest = await store.newest(connection)
+            while after < newest:
+                async with self._database.connection() as connection:
+                    page = await store.bodies(connection, scope, sandbox_id, after, newest, _PAGE)
+                after = page[-1][0] if len(page) == _PAGE else newest
+                if page:
+                    yield ReadAuditResponse(records=[_parse(*row) for row in page], cursor=after)
+            if not follow:
+                return
+            await asyncio.sleep(_FOLLOW_SECONDS)
+
+    async def search(self, scope: str, request: SearchAuditRequest) -> SearchAuditResponse:
+        query, page = Query(request), SearchAuditResponse()
+        size, weight = request.page_size or DEFAULT_PAGE_SIZE, 0
+        before = read_number(request.page_token)
+        if before is None:
+            async with self._database.connection() as connection:
+                page.cursor = await store.newest(connection)
+            before = page.cursor + 1
+        for _ in range(SEARCH_STRETCH // _PAGE):
+            async with self._database.connection() as connection:
+                rows = await store.backwards(
+                    connection, scope, request.sandbox_id, request.after, before, _PAGE
+                )
+            for sequence, body in rows:
+                if body is not None:
+                    record = _parse(sequence, body)
+                    if query.ends_at(record):
+                        return page
+                    if query.matches(record):
+                        if len(page.records) == size or weight > MAX_PAGE_BYTES:
+                            page.next_page_token = make_token(before)
+                            return page
+                        page.records.append(record)
+                        weight += len(body)
+                before = sequence
+            if len(rows) < _PAGE:
+                return page
+        page.next_page_token = make_token(before)
+        return page
+
+    async def verify(self, scope: str, after: int) -> VerifyAuditResponse:
+        """Checks every scope's records, as they share one chain, and counts those of `scope`."""
+        anchor = self._log.anchor.position
+        async with (
+            self._database.connection() as connection,
+            connection.transaction(isolation="repeatable_read", readonly=True),
+        ):
+            head, _ = await store.end(connection, "head")
+            if after > max(head.sequence, anchor.sequence, await store.newest(connection)):
+                raise CaissonError(
+                    Reason.INVALID_ARGUMENT,
+                    f"The log has not reached record {after}. Start after one that it has.",
+                )
+            result = VerifyAuditResponse(done=True, next_after=after)
+            result.problem = await self._walk(connection, scope, anchor, result) or ""
+        result.intact = not result.problem
+        return result
+
+    async def _position_at(self, connection: Connection, sequence: int) -> Position | None:
+        """Or the end of the gap that the record is in."""
+        if (link := await store.link_at(connection, sequence)) is not None:
+            return Position(sequence, link)
+        gap = await audit_gaps.covering(connection, sequence)
+        if gap and (gap.last.sequence == sequence or self._log.chain.is_genuine(gap)):
+            return gap.last
+        return None
+
+    async def _walk(
+        self, connection: Connection, scope: str, anchor: Position, result: VerifyAuditResponse
+    ) -> str | None:
+        chain = self._log.chain
+        position, seal = await store.end(connection, "start")
+        if not chain.is_sealed("start", position, seal):
+            return "The start of the log was moved."
+        if result.next_after > position.sequence:
+            resumed = await self._position_at(connection, result.next_after)
+            if resumed is None:
+                return missing(result.next_after, result.next_after)
+            position = resumed
+        elif await store.any_up_to(connection, position.sequence):
+            return "Records were added before the start of the log."
+        stop = position.sequence + VERIFY_STRETCH
+        while rows := await store.steps(connection, position.sequence, _PAGE):
+            for row in rows:
+                result.next_after = end_of(row).sequence
+                if fault := chain.fault(position, row):
+                    return fault
+                position = end_of(row)
+                result.records += isinstance(row, Row) and within(row.scope, scope)
+            if position.sequence >= stop:
+                result.done = False
+                return None
+        head, seal = await store.end(connection, "head")
+        if position.sequence < (newest := max(head.sequence, anchor.sequence)):
+            return missing(position.sequence + 1, newest)
+        if position != head or not chain.is_sealed("head", head, seal):
+            return f"The log was cut after record {position.sequence}."
+        if not await self._log.holds(connection, anchor):
+            return f"Record {anchor.sequence} was replaced."
+        return None
+
+
+def _parse(sequence: int, body: bytes) -> AuditRecord:
+    try:
+        return AuditRecord.FromString(body)
+    except DecodeError:
+        raise CaissonError(
+            Reason.INTERNAL,
+            f"Audit record {sequence} is damaged. Run `caisson audit --verify`, and read on with "
+            f"`--after {sequence}`.",
+        ) from None

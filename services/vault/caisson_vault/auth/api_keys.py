@@ -1,0 +1,141 @@
+"""API keys. A key is 160 random bits, so a plain SHA-256 of it is safe to store."""
+
+import hashlib
+import re
+import secrets
+from datetime import UTC, datetime, timedelta
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.database import Connection
+from caisson_lib.model.scopes import lineage, requested_scope, tenant_of, within
+from caisson_proto.api.v1 import key_pb2
+from caisson_proto.api.v1.caller_pb2 import Caller
+from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE, Role
+from caisson_vault.audit.log import AuditLog, Change
+from caisson_vault.db import call_meters
+from caisson_vault.db import keys as store
+from caisson_vault.model.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
+from caisson_vault.model.tenant_bounds import require_room
+
+_TOKEN = re.compile(r"(?:caisson|e2b)_([0-9a-f]{40})")
+
+
+def _digest(hex_part: str) -> bytes:
+    return hashlib.sha256(hex_part.encode()).digest()
+
+
+def _objection(key: key_pb2.Key) -> str | None:
+    if key.HasField("revoke_time"):
+        return f"The API key {key.id} was revoked. Ask an admin for a new one."
+    if key.HasField("expire_time") and key.expire_time.ToDatetime(UTC) <= datetime.now(UTC):
+        return f"The API key {key.id} has expired. Ask an admin for a new one."
+    return None
+
+
+class Keys:
+    def __init__(self, log: AuditLog, bound: int) -> None:
+        self._log = log
+        self._bound = bound
+
+    async def authenticate(self, token: str) -> Caller:
+        if match := _TOKEN.fullmatch(token.strip()):
+            async with self._log.database.connection() as connection:
+                if key := await store.by_digest(connection, _digest(match[1])):
+                    return await _caller(connection, key)
+        raise CaissonError(
+            Reason.UNAUTHENTICATED,
+            "The API key is not known here. Set CAISSON_API_KEY to one from `caisson env` or "
+            "`caisson key create`.",
+        )
+
+    async def check(self, key_id: str) -> Caller:
+        async with self._log.database.connection() as connection:
+            if key := await store.by_id(connection, key_id):
+                return await _caller(connection, key)
+        raise CaissonError(Reason.UNAUTHENTICATED, "The token's API key is not known here.")
+
+    async def issue_root(self) -> str:
+        async with self._log.change() as change:
+            issued = await _issue(change, key_pb2.Key(name="caisson up", role=ROLE_ADMIN), None)
+        return issued.token
+
+    async def create(
+        self, caller: Caller, request: key_pb2.CreateKeyRequest
+    ) -> key_pb2.CreateKeyResponse:
+        key = key_pb2.Key(
+            name=request.name.strip(),
+            scope=requested_scope(request.scope, caller.scope),
+            role=request.role or ROLE_USE,
+            issuer_id=caller.key_id,
+        )
+        ends = []
+        if request.expires_in_seconds:
+            ends.append(datetime.now(UTC) + timedelta(seconds=request.expires_in_seconds))
+        async with self._log.change() as change:
+            if issuer := await store.by_id(change.connection, caller.key_id):
+                # The api may still remember a key that has just ended. It leaves no heir.
+                if objection := _objection(issuer):
+                    raise CaissonError(Reason.UNAUTHENTICATED, objection)
+                if issuer.HasField("expire_time"):
+                    ends.append(issuer.expire_time.ToDatetime(UTC))
+            await self._make_room(change.connection, key.scope)
+            return await _issue(change, key, min(ends, default=None))
+
+    async def _make_room(self, connection: Connection, scope: str) -> None:
+        count = await store.count(connection, tenant_of(scope)) + 1
+        if 0 < self._bound < count:
+            count -= await store.forget_ended(connection, tenant_of(scope), count - self._bound)
+        cure = "Revoke some, or have the operator raise vault.max_keys"
+        require_room(scope, count, self._bound, "keys", cure)
+
+    async def page(
+        self, caller: Caller, request: key_pb2.ListKeysRequest
+    ) -> key_pb2.ListKeysResponse:
+        scope = requested_scope(request.scope, caller.scope)
+        size = request.page_size or DEFAULT_PAGE_SIZE
+        async with self._log.database.connection() as connection:
+            found = await store.page(connection, scope, read_token(request.page_token), size + 1)
+        keys, token = cut_page(found, size, lambda key: key.id, key_pb2.Key.ByteSize)
+        return key_pb2.ListKeysResponse(keys=keys, next_page_token=token)
+
+    async def revoke(
+        self, caller: Caller, request: key_pb2.RevokeKeyRequest
+    ) -> key_pb2.RevokeKeyResponse:
+        async with self._log.change() as change:
+            key = await store.by_id(change.connection, request.key_id)
+            if key is None or not within(key.scope, caller.scope):
+                # The text is not repeated, as it may be a whole key given in place of its id.
+                raise CaissonError(
+                    Reason.NOT_FOUND, "No key has that id. `caisson key ls` shows the ids."
+                )
+            if not key.HasField("revoke_time"):
+                change.record("key.revoke", key.scope, key.id)
+                key = await store.revoke(change.connection, key.id)
+            if request.keep_issued:
+                return key_pb2.RevokeKeyResponse(key=key)
+            # The caller is spared, so that a key can retire the one that it replaces.
+            issued = await store.revoke_issued(change.connection, key.id, caller.key_id)
+            for each in issued:
+                change.record("key.revoke", each.scope, each.id, f"it descends from {key.id}")
+            return key_pb2.RevokeKeyResponse(key=key, issued_revoked=len(issued))
+
+
+async def _caller(connection: Connection, key: key_pb2.Key) -> Caller:
+    if objection := _objection(key):
+        raise CaissonError(Reason.UNAUTHENTICATED, objection)
+    # No one could lift a rate that had locked the root's admins out.
+    exempt = not key.scope and key.role == ROLE_ADMIN
+    has_api_rate = not exempt and await call_meters.any_rate(connection, lineage(key.scope))
+    return Caller(key_id=key.id, scope=key.scope, role=key.role, has_api_rate=has_api_rate)
+
+
+async def _issue(
+    change: Change, key: key_pb2.Key, expires_at: datetime | None
+) -> key_pb2.CreateKeyResponse:
+    hex_part = secrets.token_hex(20)
+    key.id = f"key_{secrets.token_hex(8)}"
+    key = await store.insert(change.connection, key, _digest(hex_part), expires_at)
+    role = Role.Name(key.role).removeprefix("ROLE_").lower()
+    until = f" until {expires_at:%Y-%m-%dT%H:%M:%SZ}" if expires_at else ""
+    change.record("key.create", key.scope, key.id, f"role {role}{until}")
+    return key_pb2.CreateKeyResponse(key=key, token=f"caisson_{hex_part}")

@@ -1,0 +1,50 @@
+"""Tickets, which carry an API key to a browser in a link that works once.
+
+The key is stored sealed under the ticket, and the ticket only as a digest. So neither the database
+nor a spent link gives the key, and every replica agrees on which tickets are spent.
+"""
+
+import hmac
+import secrets
+from base64 import urlsafe_b64encode
+
+from cryptography.fernet import Fernet
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.database import Database
+from caisson_vault.db import tickets as store
+
+LIFETIME_SECONDS = 120
+MAX_PER_KEY = 16
+
+
+def _derive(ticket: str, purpose: bytes) -> bytes:
+    return hmac.digest(ticket.encode(), purpose, "sha256")
+
+
+def _sealer(ticket: str) -> Fernet:
+    return Fernet(urlsafe_b64encode(_derive(ticket, b"seal")))
+
+
+class Tickets:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def issue(self, key_id: str, key: str) -> str:
+        ticket = secrets.token_hex(20)
+        digest, sealed = _derive(ticket, b"find"), _sealer(ticket).encrypt(key.encode())
+        async with self._database.connection() as connection:
+            await store.insert(connection, digest, key_id, sealed, LIFETIME_SECONDS)
+            await store.prune(connection, key_id, MAX_PER_KEY)
+        return ticket
+
+    async def redeem(self, ticket: str) -> str:
+        """Gives the key."""
+        async with self._database.connection() as connection:
+            sealed = await store.take(connection, _derive(ticket, b"find"))
+        if sealed is None:
+            raise CaissonError(
+                Reason.UNAUTHENTICATED,
+                "This link has been used or has expired. `caisson console` gives another.",
+            )
+        return _sealer(ticket).decrypt(sealed).decode()

@@ -1,0 +1,113 @@
+"""Judges uses of secrets against grants and limits. Pure.
+
+A ledger holds what the database held at one position of the audit chain, for the sandboxes that
+have been added to it, and stays true for as long as only its own verdicts are committed.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from caisson_proto.api.v1 import audit_pb2 as audit
+from caisson_proto.vault.v1 import gateway_pb2 as gateway
+from caisson_vault.model.limits import Bound, Meter, spend
+
+# The id of a secret or limit, and the sandbox if that counts each on its own.
+MeterKey = tuple[int, str]
+# The ids of a worker and of one of its spools.
+SpoolKey = tuple[str, str]
+
+
+class Entries(NamedTuple):
+    """What is committed together with records."""
+
+    meters: dict[MeterKey, Meter]
+    delivered: dict[SpoolKey, int]
+
+
+class Charge(NamedTuple):
+    key: MeterKey
+    bound: Bound
+
+
+class Usable(NamedTuple):
+    """A granted secret, with every limit that its use by one sandbox counts against."""
+
+    revision: int
+    charges: list[Charge]
+
+
+@dataclass(frozen=True)
+class Account:
+    scope: str
+    worker_id: str
+    secrets: Mapping[str, Usable]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        # None for a sandbox that is known to have no grant.
+        self.accounts: dict[str, Account | None] = {}
+        self.meters: dict[MeterKey, Meter] = {}
+        self.delivered: dict[SpoolKey, int] = {}
+        self._changed = Entries({}, {})
+
+    def unknown(self, sandbox_ids: Iterable[str]) -> list[str]:
+        return [sandbox_id for sandbox_id in sandbox_ids if sandbox_id not in self.accounts]
+
+    def take_changed(self) -> Entries:
+        changed, self._changed = self._changed, Entries({}, {})
+        return changed
+
+    def admit(
+        self, spool: SpoolKey, numbers: Sequence[int], records: Sequence[audit.AuditRecord]
+    ) -> Sequence[audit.AuditRecord]:
+        """Those of a spool's records that the log does not have yet."""
+        repeated = bisect_right(numbers, self.delivered[spool])
+        if repeated < len(numbers):
+            self.delivered[spool] = self._changed.delivered[spool] = numbers[-1]
+        return records[repeated:]
+
+    def judge(
+        self, use: gateway.SecretUse, now: float
+    ) -> tuple[audit.AuditRecord | None, gateway.Refusal | None]:
+        """Counts the use if it may go out. Gives what to record, and the refusal if it may not."""
+        record = use.record
+        account = self.accounts[record.sandbox_id]
+        secrets = account.secrets if account and account.worker_id == record.worker_id else {}
+        if account:
+            record.scope = account.scope
+        charges: dict[MeterKey, Bound] = {}
+        for name, revision in zip(record.secrets, use.revisions, strict=True):
+            usable = secrets.get(name)
+            if usable is None:
+                reason = f"The secret {name[:128]} was revoked, or this sandbox was not granted it."
+                refusal = gateway.Refusal(kind=gateway.REFUSAL_KIND_REVOKED, message=reason)
+                return _refused(record, audit.AUDIT_OUTCOME_DENIED, "", reason), refusal
+            if usable.revision != revision:
+                reason = f"The secret {name} has changed."
+                return None, gateway.Refusal(kind=gateway.REFUSAL_KIND_STALE, message=reason)
+            charges.update(usable.charges)
+        if excess := spend([(bound, self.meters[key]) for key, bound in charges.items()], now):
+            reason = f"The {excess.rule} has been reached."
+            refusal = gateway.Refusal(
+                kind=gateway.REFUSAL_KIND_LIMITED,
+                message=reason,
+                retry_after_seconds=excess.retry_after,
+            )
+            return _refused(record, audit.AUDIT_OUTCOME_LIMITED, excess.rule, reason), refusal
+        for key in charges:
+            self._changed.meters[key] = self.meters[key]
+        record.outcome = audit.AUDIT_OUTCOME_ALLOWED
+        return record, None
+
+
+def _refused(
+    record: audit.AuditRecord, outcome: audit.AuditOutcome.ValueType, rule: str, reason: str
+) -> audit.AuditRecord:
+    """A copy, since the use is judged again if another writer commits first."""
+    copy = audit.AuditRecord()
+    copy.CopyFrom(record)
+    copy.outcome, copy.rule, copy.reason = outcome, rule, reason
+    return copy

@@ -1,0 +1,157 @@
+"""The public services, as the api relays them. It has already checked the caller's role."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.model.scopes import requested_scope
+from caisson_lib.rpc.caller import current_caller
+from caisson_proto.api.v1 import advice_pb2, audit_pb2, key_pb2, scope_pb2, secret_pb2
+from caisson_vault.audit.log import AuditLog
+from caisson_vault.audit.reader import AuditReader
+from caisson_vault.auth.api_keys import Keys
+from caisson_vault.crypto.keyring import Keyring
+from caisson_vault.grants import header_sets
+from caisson_vault.grants.policy_tools import Advice
+from caisson_vault.secrets.root_key_rotation import rotate_root_key
+from caisson_vault.secrets.scopes import Scopes
+from caisson_vault.secrets.secrets import Secrets
+
+
+@dataclass
+class KeyServicer:
+    keys: Keys
+
+    async def CreateKey(self, request: key_pb2.CreateKeyRequest) -> key_pb2.CreateKeyResponse:
+        return await self.keys.create(current_caller(), request)
+
+    async def ListKeys(self, request: key_pb2.ListKeysRequest) -> key_pb2.ListKeysResponse:
+        return await self.keys.page(current_caller(), request)
+
+    async def RevokeKey(self, request: key_pb2.RevokeKeyRequest) -> key_pb2.RevokeKeyResponse:
+        return await self.keys.revoke(current_caller(), request)
+
+
+@dataclass
+class ScopeServicer:
+    scopes: Scopes
+
+    async def CreateScope(
+        self, request: scope_pb2.CreateScopeRequest
+    ) -> scope_pb2.CreateScopeResponse:
+        scope = await self.scopes.create(current_caller(), request.scope)
+        return scope_pb2.CreateScopeResponse(scope=scope)
+
+    async def SetScope(self, request: scope_pb2.SetScopeRequest) -> scope_pb2.SetScopeResponse:
+        return scope_pb2.SetScopeResponse(scope=await self.scopes.set(current_caller(), request))
+
+    async def GetScope(self, request: scope_pb2.GetScopeRequest) -> scope_pb2.GetScopeResponse:
+        scope = await self.scopes.get(current_caller(), request.scope)
+        return scope_pb2.GetScopeResponse(scope=scope)
+
+    async def ListScopes(
+        self, request: scope_pb2.ListScopesRequest
+    ) -> scope_pb2.ListScopesResponse:
+        return await self.scopes.page(current_caller(), request)
+
+    async def DeleteScope(
+        self, request: scope_pb2.DeleteScopeRequest
+    ) -> scope_pb2.DeleteScopeResponse:
+        await self.scopes.delete(current_caller(), request.scope)
+        return scope_pb2.DeleteScopeResponse()
+
+
+@dataclass
+class SecretServicer:
+    secrets: Secrets
+    log: AuditLog
+    keyring: Keyring
+    tasks: Tasks
+
+    async def SetSecret(self, request: secret_pb2.SetSecretRequest) -> secret_pb2.SetSecretResponse:
+        secret = await self.secrets.set(current_caller(), request)
+        return secret_pb2.SetSecretResponse(secret=secret)
+
+    async def CreateHeaderSet(
+        self, request: secret_pb2.CreateHeaderSetRequest
+    ) -> secret_pb2.CreateHeaderSetResponse:
+        set_id = await header_sets.create(
+            self.log, self.keyring, current_caller(), request, self.secrets.bound
+        )
+        return secret_pb2.CreateHeaderSetResponse(id=set_id)
+
+    async def RotateSecret(
+        self, request: secret_pb2.RotateSecretRequest
+    ) -> secret_pb2.RotateSecretResponse:
+        secret = await self.secrets.rotate(current_caller(), request)
+        return secret_pb2.RotateSecretResponse(secret=secret)
+
+    async def ShareSecret(
+        self, request: secret_pb2.ShareSecretRequest
+    ) -> secret_pb2.ShareSecretResponse:
+        secret = await self.secrets.share(current_caller(), request)
+        return secret_pb2.ShareSecretResponse(secret=secret)
+
+    async def GetSecret(self, request: secret_pb2.GetSecretRequest) -> secret_pb2.GetSecretResponse:
+        secret = await self.secrets.get(current_caller(), request)
+        return secret_pb2.GetSecretResponse(secret=secret)
+
+    async def ListSecrets(
+        self, request: secret_pb2.ListSecretsRequest
+    ) -> secret_pb2.ListSecretsResponse:
+        return await self.secrets.page(current_caller(), request)
+
+    async def DeleteSecret(
+        self, request: secret_pb2.DeleteSecretRequest
+    ) -> secret_pb2.DeleteSecretResponse:
+        await self.secrets.delete(current_caller(), request)
+        return secret_pb2.DeleteSecretResponse()
+
+    async def RotateRootKey(
+        self, request: secret_pb2.RotateRootKeyRequest
+    ) -> secret_pb2.RotateRootKeyResponse:
+        # A write to the key file must not outlive the lock, as it would if the caller hung up.
+        return await self.tasks.finish(rotate_root_key(self.log, self.keyring, current_caller()))
+
+
+@dataclass
+class AuditServicer:
+    reader: AuditReader
+
+    def ReadAudit(
+        self, request: audit_pb2.ReadAuditRequest
+    ) -> AsyncIterator[audit_pb2.ReadAuditResponse]:
+        scope = requested_scope(request.scope, current_caller().scope)
+        last = request.last if request.HasField("last") else None
+        return self.reader.read(
+            scope, request.sandbox_id, request.after, last, follow=request.follow
+        )
+
+    async def SearchAudit(
+        self, request: audit_pb2.SearchAuditRequest
+    ) -> audit_pb2.SearchAuditResponse:
+        scope = requested_scope(request.scope, current_caller().scope)
+        return await self.reader.search(scope, request)
+
+    async def VerifyAudit(
+        self, request: audit_pb2.VerifyAuditRequest
+    ) -> audit_pb2.VerifyAuditResponse:
+        return await self.reader.verify(current_caller().scope, request.after)
+
+
+@dataclass
+class PolicyServicer:
+    advice: Advice
+
+    async def ExplainPolicy(
+        self, request: advice_pb2.ExplainPolicyRequest
+    ) -> advice_pb2.ExplainPolicyResponse:
+        return await self.advice.explain(current_caller(), request)
+
+    async def SuggestPolicy(
+        self, request: advice_pb2.SuggestPolicyRequest
+    ) -> advice_pb2.SuggestPolicyResponse:
+        if not request.sandbox_id:
+            raise CaissonError(Reason.INVALID_ARGUMENT, "Name the sandbox whose traffic to allow.")
+        return await self.advice.suggest(current_caller(), request)

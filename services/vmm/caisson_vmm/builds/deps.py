@@ -1,0 +1,35 @@
+"""What builds work with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from caisson_lib.settings import Settings
+from caisson_proto.netgw.v1.network_pb2 import ResolveHostRequest
+from caisson_vmm.builds.scratch import Scratch
+from caisson_vmm.images import Images
+from caisson_vmm.machines.manager import Machines
+from caisson_vmm.store.objects import Objects
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
+
+
+@dataclass(frozen=True)
+class Means:
+    settings: Settings
+    images: Images
+    objects: Objects
+    machines: Machines
+    networks: "NetworkServiceAsyncStub"
+    folder: Path
+
+    @property
+    def scratch(self) -> Scratch:
+        vmm = self.settings.vmm
+        return Scratch(self.folder, vmm.template_disk_mib << 20, vmm.disk_reserve_mib << 20)
+
+    async def resolve(self, host: str, *, for_proxy: bool = False) -> Sequence[str]:
+        request = ResolveHostRequest(host=host, for_proxy=for_proxy)
+        return (await self.networks.ResolveHost(request)).addresses

@@ -1,5 +1,0 @@
-"""The host's end of the connection to a guest's agent. It trusts nothing that arrives."""
-
-from caisson_vmm.channel.calls import Channel
-
-__all__ = ["Channel"]

@@ -1,0 +1,47 @@
+"""A folder of files that machines start from: a base snapshot, or an unpacked one."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_vmm.host import layout
+from caisson_vmm.host.sparse import clone, make_empty, share
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Path
+    blueprint: Blueprint
+    # Disks that were unpacked for one machine alone, which takes them.
+    own_disks: Path | None = None
+    # Its memory was saved under another kernel than this host's.
+    kernel_changed: bool = False
+
+    @property
+    def cold(self) -> bool:
+        """It has disks but no memory, so it must be booted."""
+        return not (self.folder / layout.STATE).exists()
+
+    def copy_to(self, folder: Path, keep_free: int = 0) -> None:
+        """Gives a machine its files, which then stay whatever becomes of the origin."""
+        for name in [*self.blueprint.images, *([] if self.cold else [layout.MEMORY, layout.STATE])]:
+            share(self.folder / name, folder / name)
+        for name in layout.WRITABLE:
+            if self.own_disks and (self.own_disks / name).exists():
+                (self.own_disks / name).rename(folder / name)
+            elif (self.folder / name).exists():
+                clone(self.folder / name, folder / name, keep_free)
+            elif not (folder / name).exists():
+                make_empty(folder / name, layout.EMPTY_VOLUME_BYTES)
+
+
+def share_image(holders: Iterable[Origin], image_id: str, target: Path) -> bool:
+    """Links an image from a folder that has it already, if there is one, which spares a copy."""
+    for holder in holders:
+        if holder.blueprint.images.get(target.name) == image_id:
+            with suppress(FileNotFoundError):  # The holder has just been removed.
+                share(holder.folder / target.name, target)
+                return True
+    return False

@@ -1,0 +1,41 @@
+"""Turns what can go wrong on a worker's disk into errors for the caller."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_vmm.store.chunks import CorruptError
+
+
+def disk_full(action: str) -> CaissonError:
+    return CaissonError(
+        Reason.DISK_FULL,
+        f"Cannot {action}: the worker's disk is full. Free some space there, or delete "
+        "sandboxes, snapshots or volumes, and try again.",
+    )
+
+
+def waiting_for_disk(sandbox_id: str) -> CaissonError:
+    return CaissonError(
+        Reason.DISK_FULL,
+        f"Sandbox {sandbox_id} is paused because its worker's disk is nearly full, and goes on "
+        "when there is room. Free some space there, or suspend or delete a sandbox. The calls that "
+        "list and remove this one's files, and kill its processes, work unless the disk is full.",
+    )
+
+
+@contextmanager
+def storage_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except CorruptError as error:
+        raise CaissonError(
+            Reason.SNAPSHOT_CORRUPT,
+            f"Cannot {action}: the store is damaged ({error}). Restore it from a backup, or use "
+            "another snapshot. If only memory is hit, `--cold` boots from its disk.",
+        ) from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise disk_full(action) from None
+        raise

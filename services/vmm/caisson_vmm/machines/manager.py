@@ -1,0 +1,340 @@
+"""The machines on this worker: starting, finding, adopting, watching and destroying them."""
+
+import asyncio
+import logging
+import shutil
+import signal
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.files import sync_path
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.settings import Settings
+from caisson_proto.netgw.v1 import network_pb2
+from caisson_proto.vmm.v1.machine_pb2 import Binding, MachineRef, MachineStatus
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint, MachineRecord
+from caisson_vmm.drivers.base import Driver
+from caisson_vmm.host import layout
+from caisson_vmm.host.delegation import parent_cgroups
+from caisson_vmm.host.jail import fresh_uid
+from caisson_vmm.host.locks import Locks
+from caisson_vmm.machines import replacement
+from caisson_vmm.machines.errors import disk_full
+from caisson_vmm.machines.machine import LOST, RUNNING, STARTING, Machine
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+# Machines that are booted to make a base snapshot are the vmm's own affair.
+BASE_PREFIX = "base-"
+
+
+def _gone(sandbox_id: str) -> CaissonError:
+    return CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox_id} was deleted.")
+
+
+def not_resident(sandbox_id: str) -> CaissonError:
+    return CaissonError(
+        Reason.NOT_RESIDENT, f"Sandbox {sandbox_id} is not running on this worker. Try again."
+    )
+
+
+class Machines:
+    def __init__(
+        self, settings: Settings, driver: Driver, networks: "NetworkServiceAsyncStub", tasks: Tasks
+    ) -> None:
+        self._settings = settings
+        self._driver = driver
+        self._networks = networks
+        self._tasks = tasks
+        self._folder = layout.machines_folder(settings.home)
+        self._parent_cgroups = parent_cgroups()
+        self._machines: dict[str, Machine] = {}
+        # Those whose successors are starting.
+        self._aside: set[Machine] = set()
+        self._locks = Locks()
+        self.frozen = False
+
+    def __iter__(self) -> Iterator[Machine]:
+        return iter(list(self._machines.values()))
+
+    def lock(self, sandbox_id: str) -> asyncio.Lock:
+        """Held across every change to a machine or its network."""
+        return self._locks.of(sandbox_id)
+
+    def find(self, sandbox_id: str) -> Machine | None:
+        return self._machines.get(sandbox_id)
+
+    def current(self, ref: MachineRef) -> Machine | None:
+        """The sandbox's machine, which is of this epoch or an older one."""
+        machine = self._machines.get(ref.sandbox_id)
+        if machine and machine.record.machine.epoch > ref.epoch:
+            raise CaissonError(
+                Reason.WRONG_STATE, f"Sandbox {ref.sandbox_id} has a newer VM than the call names."
+            )
+        return machine
+
+    @asynccontextmanager
+    async def locked(self, ref: MachineRef, even_lost: bool = False) -> AsyncIterator[Machine]:
+        """That machine, with its lock held. A lost one may be older, after a failed start."""
+        async with self.lock(ref.sandbox_id):
+            machine = self.current(ref)
+            if not machine or (machine.record.machine.epoch != ref.epoch and machine.state != LOST):
+                raise not_resident(ref.sandbox_id)
+            if machine.state == LOST and not even_lost:
+                raise machine.lost_error()
+            yield machine
+
+    def require_disk_space(self) -> None:
+        if shutil.disk_usage(self._folder).free < self._settings.vmm.disk_reserve_mib << 20:
+            raise disk_full("start a sandbox")
+
+    @asynccontextmanager
+    async def starting(
+        self,
+        ref: MachineRef,
+        blueprint: Blueprint,
+        fill: Callable[[Path], None],
+        binding: Binding | None,
+        new_disks: bool = True,
+    ) -> AsyncIterator[Machine]:
+        """A new machine with its files and network, for the block to launch. Hold its lock.
+
+        `fill` runs in a thread. If the block fails, nothing of the machine is left, and the
+        sandbox's earlier machine is as it was.
+        """
+        if new_disks:
+            self.require_disk_space()
+        async with (
+            self._replacing(self.find(ref.sandbox_id)),
+            self._new(ref, blueprint, fill, binding) as machine,
+        ):
+            yield machine
+
+    @asynccontextmanager
+    async def _replacing(self, old: Machine | None) -> AsyncIterator[None]:
+        if not old:
+            yield
+            return
+        self._aside.add(old)
+        try:
+            await replacement.set_aside(old, self._networks)
+            await fault_point("vmm.start.set_aside")
+            yield
+        except Exception:
+            replacement.put_back(old, self.frozen)
+            self._machines[old.id] = old
+            with suppress(CaissonError):  # If netgw is away, `remove_stray_networks` does it later.
+                await replacement.return_network(old, self._networks)
+            raise
+        finally:
+            self._aside.discard(old)
+        await fault_point("vmm.start.replaced")
+        why = CaissonError(Reason.WRONG_STATE, f"Sandbox {old.id} was restored from a snapshot.")
+        await replacement.discard(old, why, self._networks)
+
+    @asynccontextmanager
+    async def _new(
+        self,
+        ref: MachineRef,
+        blueprint: Blueprint,
+        fill: Callable[[Path], None],
+        binding: Binding | None,
+    ) -> AsyncIterator[Machine]:
+        replaces = ref.sandbox_id in self._machines
+        name = f"caisson-{self._settings.home.id}-{ref.sandbox_id}-{ref.epoch}"
+        record = MachineRecord(
+            format_version=layout.FORMAT_VERSION,
+            machine=ref,
+            state=STARTING,
+            blueprint=blueprint,
+            env=_environment(binding) if binding else {},
+            uid=fresh_uid({machine.record.uid for machine in (*self, *self._aside)}),
+            cgroups=[str(parent / name) for parent in self._parent_cgroups],
+        )
+        machine = Machine(self._folder / ref.sandbox_id, record, self._driver, self._settings.vmm)
+        self._machines[machine.id] = machine
+        try:
+            machine.folder.mkdir(0o700)
+            machine.write_record()
+            request = network_pb2.CreateNetworkRequest(
+                sandbox_id=machine.id,
+                grant=binding.grant if binding else None,
+                tap_owner=record.uid,
+            )
+            network, filled = await asyncio.gather(
+                self._networks.CreateNetwork(request),
+                asyncio.to_thread(fill, machine.folder),
+                return_exceptions=True,
+            )
+            if isinstance(filled, BaseException):
+                raise filled
+            if isinstance(network, BaseException):
+                raise network
+            record.namespace_path = network.namespace_path
+            await fault_point("vmm.start.prepared")
+            yield machine
+            await fault_point("vmm.start.launched")
+            if replaces and machine.jail.ended.is_set():
+                raise machine.lost_error()
+            if not machine.removed:
+                record.state = RUNNING
+                machine.write_record()
+                if replaces:  # A power cut must find one of the two.
+                    await asyncio.to_thread(_sync, machine.folder, [layout.RECORD])
+                self._tasks.spawn(self._sync_later(machine))
+                self._tasks.spawn(self._watch(machine))
+                await self._hand_over_network(machine)
+        except Exception:
+            await self.destroy(machine)
+            raise
+
+    async def bind(self, machine: Machine, binding: Binding) -> None:
+        await self._networks.BindNetwork(
+            network_pb2.BindNetworkRequest(sandbox_id=machine.id, grant=binding.grant)
+        )
+        if (env := _environment(binding)) != dict(machine.record.env):
+            machine.record.env.clear()
+            machine.record.env.update(env)
+            machine.write_record()
+            self._tasks.spawn(self._sync_later(machine))
+        machine.activity.touch()
+
+    async def destroy(self, machine: Machine, why: CaissonError | None = None) -> None:
+        """Hold the machine's lock."""
+        await machine.remove(why or _gone(machine.id))
+        self._machines.pop(machine.id, None)
+        await fault_point("vmm.destroy.removed")
+        with suppress(CaissonError):  # If netgw is away, `remove_stray_networks` does it later.
+            await self._delete_network(machine.id)
+
+    async def adopt(self) -> None:
+        """Takes over the machines of the last vmm, and removes what it left half made."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # In order, so that a machine comes before one that was set aside for it.
+        for folder in sorted(self._folder.iterdir()):
+            record = layout.read_record(folder)
+            if not record:
+                shutil.rmtree(folder)
+                continue
+            machine = Machine(folder, record, self._driver, self._settings.vmm)
+            if record.state == STARTING or machine.id in self._machines:
+                await machine.remove(_gone(machine.id))
+                continue
+            self._machines[machine.id] = machine
+            if machine.jail.adopt():
+                # An older systemd can restart the unit only with the limits off.
+                try:
+                    machine.limit()
+                except OSError as error:
+                    log.error("cannot limit a VM", extra={"sandbox": machine.id, "error": error})
+            if folder.name != machine.id:
+                replacement.put_back(machine, self.frozen)
+            self._tasks.spawn(self._watch(machine))
+            self._tasks.spawn(self._recover(machine))
+
+    def release(self) -> None:
+        """Lets go of every VM, and leaves it running."""
+        for machine in self:
+            machine.agent.end(CaissonError(Reason.UNAVAILABLE, "The vmm is restarting. Try again."))
+            machine.jail.release()
+
+    def set_frozen(self, frozen: bool) -> None:
+        """By signal, which needs neither a machine's lock nor an answer from its VMM."""
+        self.frozen = frozen
+        for machine in self:
+            machine.jail.kill(signal.SIGSTOP if frozen else signal.SIGCONT)
+
+    async def lose_all(self, reason: str) -> None:
+        live = [m for m in (*self, *self._aside) if m.jail.pid and not m.removed]
+        for machine in live:
+            machine.kill(reason)
+        for machine in live:
+            await machine.jail.ended.wait()
+
+    async def statuses(self) -> Sequence[MachineStatus]:
+        try:
+            listed = await self._networks.ListNetworks(network_pb2.ListNetworksRequest(), timeout=2)
+            network_idle = {n.sandbox_id: n.idle_seconds for n in listed.networks}
+        except CaissonError:
+            network_idle = {}  # Unknown counts as busy.
+        return [
+            MachineStatus(
+                machine=machine.record.machine,
+                state=machine.state,
+                waits_for_disk=machine.waits_for_disk,
+                lost_reason=machine.lost_reason() if machine.state == LOST else "",
+                awaited=machine.activity.calls.awaited,
+                idle_seconds=min(
+                    machine.activity.idle_seconds(running=machine.state == RUNNING),
+                    network_idle.get(machine.id, 0) if machine.state == RUNNING else float("inf"),
+                ),
+            )
+            for machine in self
+            if not machine.id.startswith(BASE_PREFIX) and not machine.removed
+        ]
+
+    async def check_guests(self) -> None:
+        for machine in self:
+            if self.frozen:
+                continue
+            if machine.may_have_shut_down():
+                self._tasks.spawn(machine.end_if_silent())
+            elif machine.ping_is_due():
+                self._tasks.spawn(machine.ping())
+
+    async def remove_stray_networks(self) -> None:
+        listed = await self._networks.ListNetworks(network_pb2.ListNetworksRequest())
+        for network in listed.networks:
+            name, sandbox_id = network.sandbox_id, replacement.sandbox_of(network.sandbox_id)
+            if name in self._machines or self.lock(sandbox_id).locked():
+                continue
+            async with self.lock(sandbox_id):
+                machine = self.find(sandbox_id)
+                if machine and name == replacement.name_of(machine):
+                    await replacement.return_network(machine, self._networks)
+                elif name not in self._machines:
+                    await self._delete_network(name)
+
+    async def _sync_later(self, machine: Machine) -> None:
+        """After a power cut its disks are of use only with these. No start waits for them."""
+        images = machine.record.blueprint.images.keys() - {layout.BASE_MEMORY}
+        with suppress(FileNotFoundError):  # It has been removed since.
+            await asyncio.to_thread(_sync, machine.folder, [*images, layout.RECORD])
+
+    async def _hand_over_network(self, machine: Machine) -> None:
+        request = network_pb2.HandOverNetworkRequest(sandbox_id=machine.id, pid=machine.jail.pid)
+        with suppress(CaissonError):  # If netgw is away, the namespace keeps its mount.
+            await self._networks.HandOverNetwork(request, timeout=2)
+
+    async def _delete_network(self, sandbox_id: str) -> None:
+        await self._networks.DeleteNetwork(network_pb2.DeleteNetworkRequest(sandbox_id=sandbox_id))
+
+    async def _recover(self, machine: Machine) -> None:
+        async with self.lock(machine.id):
+            await machine.recover()
+
+    async def _watch(self, machine: Machine) -> None:
+        await machine.jail.ended.wait()
+        if machine.agent.end(machine.lost_error()):
+            fields = {"sandbox": machine.id, "console": machine.jail.read_log()}
+            log.warning(machine.lost_reason(), extra=fields)
+            async with self.lock(machine.id):
+                if not machine.removed:
+                    with suppress(OSError):
+                        await asyncio.to_thread(machine.write_record, durable=True)
+
+
+def _sync(folder: Path, names: Iterable[str]) -> None:
+    for path in (*(folder / name for name in names), folder, folder.parent):
+        sync_path(path)
+
+
+def _environment(binding: Binding) -> dict[str, str]:
+    return {**binding.env, **binding.grant.placeholders}

@@ -1,0 +1,136 @@
+"""Frees the parts of a guest's drives that only deleted files hold.
+
+The guest lists its free extents and runs on, so it may take one into use at any moment. That does
+no harm until it writes there. So each drive's file gets a modification time of its own before the
+guest is asked, and holes are punched only while the CPUs are stopped and the file still has that
+time. The guest keeps no state for this, so the vmm can die at any point.
+"""
+
+import asyncio
+import itertools
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.guest.v1.agent_pb2 import ListFreeSpaceRequest, ListFreeSpaceResponse
+from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume
+from caisson_vmm.agent.client import Agent
+from caisson_vmm.host import layout
+from caisson_vmm.host.sparse import data_ranges, punch
+
+log = logging.getLogger(__name__)
+
+Range = tuple[int, int]
+
+# For less than this, a guest that runs is not disturbed.
+WORTHWHILE_BYTES = 16 << 20
+_MAX_EXTENTS = 1 << 18
+_PIECE_BYTES = 32 << 20
+# Seconds since 1970. No write leaves a time so early.
+_STAMPS = range(1, 10**9)
+_stamps = itertools.count(_STAMPS.start)
+
+
+def extents_in(page: ListFreeSpaceResponse, start: int, size: int) -> list[Range]:
+    """A guest that lies can harm only its own files, but it must not keep the vmm busy."""
+    bounds = [start, *page.bounds, page.next or size, size]
+    extents = list(zip(page.bounds[::2], page.bounds[1::2], strict=False))
+    if len(page.bounds) % 2 or bounds != sorted(bounds) or 0 < page.next <= start:
+        raise CaissonError(Reason.GUEST_FAULT, "The guest's list of free space is impossible.")
+    return extents
+
+
+def overlap(first: Iterable[Range], second: Iterable[Range]) -> Iterator[Range]:
+    """Of two ascending series of ranges."""
+    ones, others = iter(first), iter(second)
+    one, other = next(ones, None), next(others, None)
+    while one and other:
+        if (start := max(one[0], other[0])) < (end := min(one[1], other[1])):
+            yield start, end
+        if one[1] < other[1]:
+            one = next(ones, None)
+        else:
+            other = next(others, None)
+
+
+def writable_drives(volumes: Sequence[AttachedVolume]) -> dict[str, ListFreeSpaceRequest]:
+    return {layout.DISK: ListFreeSpaceRequest()} | {
+        layout.VOLUMES[slot]: ListFreeSpaceRequest(volume_path=volume.path, slot=slot)
+        for slot, volume in enumerate(volumes)
+        if not volume.read_only
+    }
+
+
+def is_written(drive: Path) -> bool:
+    """Since it was last surveyed."""
+    return int(drive.stat().st_mtime) not in _STAMPS
+
+
+@dataclass(frozen=True)
+class Unused:
+    """What a drive's file holds and its guest does not need."""
+
+    drive: Path
+    stamp: int
+    ranges: Sequence[Range]
+
+    @property
+    def size(self) -> int:
+        return sum(end - start for start, end in self.ranges)
+
+    def is_current(self) -> bool:
+        return self.drive.stat().st_mtime == self.stamp
+
+
+async def survey(
+    agent: Agent, folder: Path, volumes: Sequence[AttachedVolume], seconds: float, commit: bool
+) -> list[Unused]:
+    """Leaves out a drive that the guest gives no account of, as an older agent does not."""
+    found = []
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            for name, request in writable_drives(volumes).items():
+                request.commit = commit
+                with suppress(CaissonError, OSError):
+                    found.append(await _unused(agent, folder / name, request))
+    return [unused for unused in found if unused.ranges]
+
+
+async def _unused(agent: Agent, drive: Path, request: ListFreeSpaceRequest) -> Unused:
+    stamp, size = next(_stamps), drive.stat().st_size
+    os.utime(drive, (stamp, stamp))
+    free: list[Range] = []
+    while len(free) < _MAX_EXTENTS:
+        page = await agent.ask(request)
+        free += extents_in(page, request.start, size)
+        if not page.next:
+            break
+        request.start, request.commit = page.next, False
+    return Unused(drive, stamp, await asyncio.to_thread(_held, drive, free))
+
+
+def _held(drive: Path, ranges: Sequence[Range]) -> list[Range]:
+    with open(drive, "rb", 0) as file:
+        return list(overlap(ranges, data_ranges(file.fileno())))
+
+
+def give_back(found: Sequence[Unused], seconds: float) -> int:
+    """Only while the guest's CPUs are stopped. Gives the bytes that it freed in that time."""
+    deadline, freed = time.monotonic() + seconds, 0
+    for unused in filter(Unused.is_current, found):
+        try:
+            with open(unused.drive, "r+b", 0) as file:
+                for start, end in unused.ranges:
+                    for piece in range(start, end, _PIECE_BYTES):
+                        punch(file.fileno(), piece, length := min(_PIECE_BYTES, end - piece))
+                        freed += length
+                        if time.monotonic() > deadline:
+                            return freed
+        except OSError as error:
+            log.warning("cannot free disk space", extra={"file": unused.drive, "error": error})
+    return freed

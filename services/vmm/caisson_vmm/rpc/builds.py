@@ -1,0 +1,72 @@
+"""BuilderService."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.vmm.v1 import builder_pb2 as pb
+from caisson_vmm.builds import cache
+from caisson_vmm.builds.build import Build
+from caisson_vmm.builds.deps import Means
+from caisson_vmm.builds.log import Log
+from caisson_vmm.machines.errors import storage_errors
+from caisson_vmm.snapshots.save import CONTENT
+from caisson_vmm.store.delta import Delta
+from caisson_vmm.store.gc_loop import Collector
+
+
+@dataclass
+class BuilderServicer:
+    means: Means
+    collector: Collector
+
+    async def RunBuild(self, request: pb.RunBuildRequest) -> AsyncIterator[pb.RunBuildResponse]:
+        log = Log()
+        work = asyncio.create_task(Build(self.means, request, log).run())
+        work.add_done_callback(lambda _: log.news.set())
+        try:
+            while True:
+                if lines := log.take():
+                    yield pb.RunBuildResponse(lines=lines)
+                elif work.done():
+                    break
+                else:
+                    await log.news.wait()
+            with storage_errors("build the template"):
+                work.result()
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+            self.collector.request()
+
+    async def HasUpload(self, request: pb.HasUploadRequest) -> pb.HasUploadResponse:
+        object_id = cache.upload_id(request.scope, request.name)
+        found = await asyncio.to_thread(cache.find, self.means.objects, object_id)
+        return pb.HasUploadResponse(present=found is not None)
+
+    async def StoreUpload(
+        self, requests: AsyncIterator[pb.StoreUploadRequest]
+    ) -> pb.StoreUploadResponse:
+        first = await anext(requests, pb.StoreUploadRequest())
+
+        async def content() -> AsyncIterator[bytes]:
+            request: pb.StoreUploadRequest | None = first
+            while request is not None:
+                yield request.data
+                if request.last:
+                    return
+                request = await anext(requests, None)
+            raise CaissonError(Reason.INVALID_ARGUMENT, "The upload was cut short. Send it again.")
+
+        with storage_errors("keep the upload"):
+            async with self.means.scratch.holding(content(), "The upload") as file:
+                object_id = cache.upload_id(first.scope, first.name)
+                files = {CONTENT: Delta.of_file(Path(file.name))}
+                await asyncio.to_thread(self.means.objects.put, object_id, files)
+        return pb.StoreUploadResponse()
+
+    async def expire_cache(self) -> None:
+        if await asyncio.to_thread(cache.expire, self.means.objects, self.means.settings.vmm):
+            self.collector.request()

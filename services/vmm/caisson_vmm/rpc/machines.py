@@ -1,0 +1,161 @@
+"""MachineService. A change that has begun is carried through, even if its caller goes away."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.tasks import Tasks
+from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_vmm.machines.errors import storage_errors
+from caisson_vmm.machines.manager import Machines
+from caisson_vmm.snapshots.bases import Bases
+from caisson_vmm.snapshots.save import Snapshots
+from caisson_vmm.snapshots.start import Starter
+from caisson_vmm.store.bucket import Bucket
+from caisson_vmm.store.gc_loop import Collector
+from caisson_vmm.store.objects import Objects
+from caisson_vmm.worker.health import Health
+from caisson_vmm.worker.lease import fence_key
+
+
+@dataclass
+class MachineServicer:
+    machines: Machines
+    bases: Bases
+    starter: Starter
+    snapshots: Snapshots
+    objects: Objects
+    collector: Collector
+    fences: Bucket
+    health: Health
+    tasks: Tasks
+
+    async def PrepareBase(
+        self, request: pb.PrepareBaseRequest
+    ) -> AsyncIterator[pb.PrepareBaseResponse]:
+        with self._starting():
+            async for line in self.bases.prepare(request.template, request.shape, request.tenant):
+                yield pb.PrepareBaseResponse(progress=line)
+
+    async def StartMachine(self, request: pb.StartMachineRequest) -> pb.StartMachineResponse:
+        with self._starting(), storage_errors(f"start sandbox {request.machine.sandbox_id}"):
+            await self.tasks.finish(self.starter.start(request))
+        self.health.forget_failures()
+        return pb.StartMachineResponse()
+
+    async def BindMachine(self, request: pb.BindMachineRequest) -> pb.BindMachineResponse:
+        with storage_errors(f"update sandbox {request.machine.sandbox_id}"):
+            async with self.machines.locked(request.machine) as machine:
+                await self.machines.bind(machine, request.binding)
+        return pb.BindMachineResponse()
+
+    async def PauseMachine(self, request: pb.PauseMachineRequest) -> pb.PauseMachineResponse:
+        async def pause() -> None:
+            async with self.machines.locked(request.machine) as machine:
+                machine.require_idle(request.min_idle_seconds)
+                await machine.pause()
+                await fault_point("vmm.pause.done")
+
+        with storage_errors(f"pause sandbox {request.machine.sandbox_id}"):
+            await self.tasks.finish(pause())
+        return pb.PauseMachineResponse()
+
+    async def UnpauseMachine(self, request: pb.UnpauseMachineRequest) -> pb.UnpauseMachineResponse:
+        async def unpause() -> None:
+            async with self.machines.locked(request.machine) as machine:
+                await machine.unpause()
+                await fault_point("vmm.unpause.done")
+
+        await self.tasks.finish(unpause())
+        return pb.UnpauseMachineResponse()
+
+    async def SnapshotMachine(
+        self, request: pb.SnapshotMachineRequest
+    ) -> pb.SnapshotMachineResponse:
+        async def snapshot() -> int:
+            async with self.machines.locked(request.machine, even_lost=True) as machine:
+                try:
+                    return await self.snapshots.take(machine, request)
+                except Exception:
+                    self.collector.request()
+                    raise
+
+        with storage_errors(f"save sandbox {request.machine.sandbox_id}"):
+            return pb.SnapshotMachineResponse(stored_bytes=await self.tasks.finish(snapshot()))
+
+    async def SaveVolumes(self, request: pb.SaveVolumesRequest) -> pb.SaveVolumesResponse:
+        async def save() -> bool:
+            async with self.machines.locked(request.machine, even_lost=True) as machine:
+                revisions = request.volume_revisions
+                return await self.snapshots.save_volumes(machine, revisions, request.hold)
+
+        with storage_errors(f"save the volumes of sandbox {request.machine.sandbox_id}"):
+            return pb.SaveVolumesResponse(unflushed=not await self.tasks.finish(save()))
+
+    async def DestroyMachine(self, request: pb.DestroyMachineRequest) -> pb.DestroyMachineResponse:
+        response = pb.DestroyMachineResponse()
+        revisions = request.volume_revisions
+
+        async def destroy() -> None:
+            async with self.machines.lock(request.machine.sandbox_id):
+                if not (machine := self.machines.current(request.machine)):
+                    response.volumes_stored = await self._stored_earlier(revisions.values())
+                    return
+                why = None
+                if revisions:
+                    response.unflushed = not await self.snapshots.save_volumes(machine, revisions)
+                    await fault_point("vmm.destroy.saved")
+                elif machine.paused:
+                    stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
+                    why = CaissonError(Reason.UNAVAILABLE, stopped)
+                await self.machines.destroy(machine, why)
+                response.volumes_stored = True
+
+        with storage_errors(f"save the volumes of sandbox {request.machine.sandbox_id}"):
+            await self.tasks.finish(destroy())
+        return response
+
+    async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
+        return pb.ListMachinesResponse(machines=await self.machines.statuses())
+
+    async def ReadUsage(self, request: pb.ReadUsageRequest) -> pb.ReadUsageResponse:
+        machine = self.machines.current(request.machine)
+        if machine and machine.usage.is_due and machine.ping_is_due(at_once=True):
+            await self.tasks.finish(machine.ping())
+        return pb.ReadUsageResponse(samples=machine.usage.samples() if machine else [])
+
+    async def FormatVolume(self, request: pb.FormatVolumeRequest) -> pb.FormatVolumeResponse:
+        with storage_errors("make the volume"):
+            work = self.snapshots.format_volume(request.revision_id, request.size_mib)
+            await self.tasks.finish(work)
+        return pb.FormatVolumeResponse()
+
+    async def DeleteObjects(self, request: pb.DeleteObjectsRequest) -> pb.DeleteObjectsResponse:
+        await self.snapshots.delete(request.object_ids)
+        self.collector.request()
+        return pb.DeleteObjectsResponse()
+
+    async def FenceWorker(self, request: pb.FenceWorkerRequest) -> pb.FenceWorkerResponse:
+        await asyncio.to_thread(self.fences.put, fence_key(request.name, request.life), b"")
+        return pb.FenceWorkerResponse()
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """An outage of netgw is a refusal: the scheduler may try another worker."""
+        try:
+            with self.health.counting():
+                yield
+        except CaissonError as error:
+            if error.reason in (Reason.UNAVAILABLE, Reason.DEADLINE_EXCEEDED):
+                raise CaissonError(Reason.NOT_RESIDENT, error.message) from None
+            raise
+
+    async def _stored_earlier(self, revision_ids: Collection[str]) -> bool:
+        try:
+            return not revision_ids or await self.snapshots.are_stored(revision_ids)
+        except CaissonError as error:
+            # Not a refusal: the scheduler would give up the revisions of a VM that is gone.
+            raise CaissonError(Reason.UNAVAILABLE, error.message) from None

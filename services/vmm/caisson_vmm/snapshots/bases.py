@@ -1,0 +1,296 @@
+"""Base snapshots: one for each template and shape, made on first use.
+
+A base is only a cache. One that no longer restores is dropped, as is one that an upgrade, the
+host's kernel, a rebuilt template or a new authority has outdated. The machines and snapshots that
+came from it keep their own hold on its files.
+"""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from google.protobuf.message import DecodeError
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.files import write_atomically
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.settings import Settings
+from caisson_proto.api.v1.sandbox_pb2 import Shape
+from caisson_proto.api.v1.template_pb2 import Template
+from caisson_proto.netgw.v1.network_pb2 import GetTrustRequest, GetTrustResponse
+from caisson_proto.vmm.v1.storage_pb2 import BaseRecord, Blueprint
+from caisson_vmm.drivers.base import Driver, DriverError
+from caisson_vmm.host import layout
+from caisson_vmm.host.sparse import share
+from caisson_vmm.images import KERNEL_ARGUMENTS, TEMPLATES, Image, Images, ImageSet, Progress
+from caisson_vmm.images.templates import startup_of
+from caisson_vmm.machines.boot_source import Origin, share_image
+from caisson_vmm.machines.errors import storage_errors
+from caisson_vmm.machines.launch_retry import LaunchError
+from caisson_vmm.machines.manager import Machines
+from caisson_vmm.model.base_eviction import within
+from caisson_vmm.snapshots import templates
+from caisson_vmm.snapshots.base_boot import boot_base
+from caisson_vmm.snapshots.job import Job
+from caisson_vmm.snapshots.save import CONTENT
+from caisson_vmm.store.manifests import IMAGE_PREFIX
+from caisson_vmm.store.objects import Objects
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+MAX_BASES = 32
+_BOOTS_AT_ONCE = 2
+
+_Key = tuple[str, int, int, int]
+
+
+def _key(template: str, shape: Shape) -> _Key:
+    return template, shape.cpus, shape.memory_mib, shape.disk_mib
+
+
+def _not_ready(template: str) -> CaissonError:
+    return CaissonError(
+        Reason.TEMPLATE_NOT_READY, f"Template {template} is not prepared in this shape."
+    )
+
+
+def _built_in(template: str) -> str:
+    """The built-in template whose kernel and agent a template uses."""
+    return "base" if templates.is_built(template) else template
+
+
+def _by_name(template: str, images: ImageSet) -> dict[str, Image]:
+    shared = {
+        layout.KERNEL: images.kernel,
+        layout.INITRD: images.initrd,
+        layout.AGENT: images.agent,
+    }
+    return shared if templates.is_built(template) else shared | {layout.TEMPLATE: images.template}
+
+
+def _setup_digest(template: str, images: ImageSet, trust: GetTrustResponse) -> str:
+    parts = [KERNEL_ARGUMENTS, *(image.digest for image in _by_name(template, images).values())]
+    setup = " ".join(parts).encode() + trust.SerializeToString(deterministic=True)
+    setup += startup_of(_built_in(template)).SerializeToString(deterministic=True)
+    return hashlib.sha256(setup).hexdigest()
+
+
+@dataclass
+class Bases:
+    settings: Settings
+    images: Images
+    driver: Driver
+    machines: Machines
+    networks: "NetworkServiceAsyncStub"
+    tasks: Tasks
+    objects: Objects
+
+    def __post_init__(self) -> None:
+        self._folder = self.settings.home.state("vmm") / "bases"
+        self._ready: dict[_Key, tuple[Origin, BaseRecord]] = {}
+        # Which tenant has used which base, least lately first.
+        self._uses: dict[tuple[str, _Key], None] = {}
+        # Those whose last restore gave a guest that did not answer.
+        self._silent: set[_Key] = set()
+        self._holders: Counter[Path] = Counter()
+        self._jobs: dict[_Key, Job] = {}
+        self._boots = asyncio.Semaphore(_BOOTS_AT_ONCE)
+        self._checked = False
+        self.changed = asyncio.Event()
+
+    def __iter__(self) -> Iterator[Origin]:
+        return iter([origin for origin, _ in self._ready.values()])
+
+    def offers(self, built: bool) -> list[Template]:
+        """Every built-in template, or else the built ones that are prepared."""
+        prepared = {key[0]: "" for key in self._ready if templates.is_built(key[0])}
+        return [
+            Template(
+                name=name,
+                description=description,
+                prepared_shapes=[
+                    record.blueprint.shape
+                    for _, record in self._ready.values()
+                    if record.template == name
+                ],
+            )
+            for name, description in sorted((prepared if built else TEMPLATES).items())
+        ]
+
+    @asynccontextmanager
+    async def use(self, template: str, shape: Shape, tenant: str) -> AsyncIterator[Origin]:
+        """A base whose files last for the block. If it no longer restores, it is dropped."""
+        key = _key(template, shape)
+        await self.drop_outdated()
+        if key not in self._ready:
+            await asyncio.to_thread(templates.require, self.objects, template)
+            raise _not_ready(template)
+        origin = self._ready[key][0]
+        self._note_use(tenant, key)
+        try:
+            with self._holding(origin):
+                yield origin
+            self._silent.discard(key)
+        except LaunchError as error:
+            # Silence may come of the worker's load, which making the base again would add to.
+            if error.reason == Reason.GUEST_FAULT and key not in self._silent:
+                self._silent.add(key)
+                raise
+            log.warning(
+                "a base does not restore", extra={"template": template, "error": error.cause}
+            )
+            if key in self._ready and self._ready[key][0] is origin:
+                self._drop(key)
+            # The scheduler then has it made again, which shows the cause if it is not the base.
+            raise _not_ready(template) from None
+
+    async def prepare(self, template: str, shape: Shape, tenant: str = "") -> AsyncIterator[str]:
+        key = _key(template, shape)
+        await self.drop_outdated()
+        if key not in self._ready:
+            await asyncio.to_thread(templates.require, self.objects, template)
+        if key not in self._ready:
+            if key not in self._jobs:
+                self._jobs[key] = Job(self.tasks, partial(self._make, template, shape, tenant))
+                self._jobs[key].task.add_done_callback(lambda _: self._jobs.pop(key))
+            async for line in self._jobs[key].follow():
+                yield line
+        if key in self._ready:
+            self._note_use(tenant, key)
+
+    def load(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for folder in sorted(self._folder.iterdir(), key=lambda path: path.stat().st_mtime):
+            try:
+                record = BaseRecord.FromString((folder / layout.RECORD).read_bytes())
+            except (FileNotFoundError, DecodeError):
+                record = BaseRecord()
+            # The store may be away, so `drop_deleted` is left to ask about built templates.
+            known = templates.is_built(record.template) or record.template in TEMPLATES
+            if known and record.format_version == layout.FORMAT_VERSION:
+                self._keep(Origin(folder, record.blueprint), record)
+            else:
+                shutil.rmtree(folder)
+
+    async def drop_deleted(self) -> None:
+        for template in {key[0] for key in self._ready if templates.is_built(key[0])}:
+            if not await asyncio.to_thread(templates.exists, self.objects, template):
+                for key in [key for key in self._ready if key[0] == template]:
+                    self._drop(key)
+
+    async def drop_outdated(self) -> None:
+        """Checks, once, the bases that an earlier vmm made."""
+        if self._checked or not self._ready:
+            self._checked = True
+            return
+        platform = await self.driver.platform()
+        trust = await self.networks.GetTrust(GetTrustRequest())
+        cached = {name: await asyncio.to_thread(self.images.cached, name) for name in TEMPLATES}
+        if self._checked:
+            return
+        self._checked = True
+        for key, (_, record) in list(self._ready.items()):
+            images = cached[_built_in(record.template)]
+            current = images and record.setup_digest == _setup_digest(
+                record.template, images, trust
+            )
+            if not current or record.blueprint.platform != platform:
+                self._drop(key)
+
+    async def _make(self, template: str, shape: Shape, tenant: str, progress: Progress) -> None:
+        title = "the template" if templates.is_built(template) else template
+        with storage_errors(f"prepare {title}"):
+            try:
+                platform = await self.driver.prepare(progress)
+            except DriverError as error:
+                raise CaissonError(Reason.TEMPLATE_BUILD_FAILED, f"{error}.") from None
+            images = await self.images.build(_built_in(template), progress)
+            trust = await self.networks.GetTrust(GetTrustRequest())
+            blueprint = Blueprint(shape=shape, platform=platform, env=trust.env)
+            origin = Origin(self._folder / secrets.token_hex(8), blueprint)
+            origin.folder.mkdir()
+            try:
+                if templates.is_built(template):
+                    await asyncio.to_thread(self._furnish, origin, template, list(self))
+                elif (startup := startup_of(template)).ByteSize():
+                    blueprint.startup.CopyFrom(startup)
+                for name, image in _by_name(template, images).items():
+                    blueprint.images[name] = IMAGE_PREFIX + image.digest
+                    if not share_image(self, blueprint.images[name], origin.folder / name):
+                        await asyncio.to_thread(share, image.path, origin.folder / name)
+                async with self._boots:
+                    progress(f"Booting {title} with {shape.cpus} CPU, {shape.memory_mib} MiB")
+                    timeout = self.settings.vmm.boot_timeout_seconds
+                    await boot_base(self.machines, origin, trust.files, timeout)
+                record = BaseRecord(
+                    format_version=layout.FORMAT_VERSION,
+                    template=template,
+                    tenant=tenant,
+                    blueprint=blueprint,
+                    setup_digest=_setup_digest(template, images, trust),
+                )
+                path = origin.folder / layout.RECORD
+                await asyncio.to_thread(write_atomically, path, record.SerializeToString())
+            except Exception:
+                await asyncio.to_thread(shutil.rmtree, origin.folder)
+                raise
+        self._keep(origin, record)
+        progress("The template is ready")
+
+    def _furnish(self, origin: Origin, template: str, others: list[Origin]) -> None:
+        """Blocks, and gives a base a built template's disk and defaults."""
+        with self.objects.in_use():
+            manifest = templates.stored_template(self.objects, template)
+            disk, target = manifest.files[CONTENT], origin.folder / layout.TEMPLATE
+            origin.blueprint.MergeFrom(manifest.blueprint)
+            # Named after the object, so that no two scopes ever share the file's page cache.
+            image_id = origin.blueprint.images[layout.TEMPLATE] = IMAGE_PREFIX + template[1:]
+            if not share_image(others, image_id, target):
+                self.objects.unpack(disk, target)
+                target.chmod(0o444)
+
+    def _keep(self, origin: Origin, record: BaseRecord) -> None:
+        key = _key(record.template, record.blueprint.shape)
+        if key in self._ready:
+            self._drop(key)
+        self._ready[key] = origin, record
+        self._note_use(record.tenant, key)
+        self._uses = dict.fromkeys(within(MAX_BASES, list(self._uses)))
+        for unwanted in self._ready.keys() - {key for _, key in self._uses}:
+            self._drop(unwanted)
+        self.changed.set()
+
+    def _note_use(self, tenant: str, key: _Key) -> None:
+        self._uses.pop((tenant, key), None)
+        self._uses[tenant, key] = None
+
+    def _drop(self, key: _Key) -> None:
+        origin, _ = self._ready.pop(key)
+        self._silent.discard(key)
+        self._uses = {use: None for use in self._uses if use[1] != key}
+        with self._holding(origin):
+            (origin.folder / layout.RECORD).unlink()
+        self.changed.set()
+
+    @contextmanager
+    def _holding(self, origin: Origin) -> Iterator[None]:
+        """The last to let go of a base that has been dropped removes its files."""
+        self._holders[origin.folder] += 1
+        try:
+            yield
+        finally:
+            self._holders -= Counter([origin.folder])
+            if not self._holders[origin.folder] and not any(origin is kept for kept in self):
+                self.tasks.spawn(asyncio.to_thread(shutil.rmtree, origin.folder))

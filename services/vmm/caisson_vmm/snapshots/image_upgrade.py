@@ -1,0 +1,67 @@
+"""Gives a VM that is booted from stored disks this release's agent and initrd.
+
+It keeps its kernel, since its template has the modules of no other.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from caisson_lib.base.errors import CaissonError
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_vmm.host import layout
+from caisson_vmm.host.sparse import share
+from caisson_vmm.images import Images
+from caisson_vmm.images.catalogue import ImageSet
+from caisson_vmm.store.manifests import IMAGE_PREFIX
+
+log = logging.getLogger(__name__)
+
+# Every template's set has the same agent and initrd.
+_TEMPLATE = "base"
+_BUILD_SECONDS = 120
+
+
+class NewerImages:
+    """For one start. A cold boot is how files are rescued, so it can do without them."""
+
+    def __init__(self, images: Images, require_disk_space: Callable[[], None]) -> None:
+        self._images = images
+        self._require_disk_space = require_disk_space
+        self._paths: dict[str, Path] = {}
+        self._given_up = False
+
+    async def choose(self, blueprint: Blueprint) -> None:
+        """Names them in the blueprint. `link` must follow."""
+        current = None if self._given_up else await self._current()
+        if not current:
+            return
+        wanted = {layout.AGENT: current.agent}
+        if blueprint.images[layout.KERNEL] == IMAGE_PREFIX + current.kernel.digest:
+            wanted[layout.INITRD] = current.initrd
+        for name, image in wanted.items():
+            if blueprint.images[name] != IMAGE_PREFIX + image.digest:
+                blueprint.images[name], self._paths[name] = IMAGE_PREFIX + image.digest, image.path
+
+    def link(self, folder: Path) -> None:
+        for name, path in self._paths.items():
+            (folder / name).unlink()
+            share(path, folder / name)
+
+    def give_up(self) -> bool:
+        """Says whether any was in use, so that the start is worth trying without."""
+        used, self._paths, self._given_up = bool(self._paths), {}, True
+        return used
+
+    async def _current(self) -> ImageSet | None:
+        try:
+            if cached := await asyncio.to_thread(self._images.cached, _TEMPLATE):
+                return cached
+            self._require_disk_space()
+            async with asyncio.timeout(_BUILD_SECONDS):
+                return await self._images.build(_TEMPLATE, lambda _: None)
+        except (CaissonError, OSError) as error:
+            log.warning("booting with a stored agent", extra={"error": repr(error)})
+            self._given_up = True
+            return None

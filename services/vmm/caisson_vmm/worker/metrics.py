@@ -1,0 +1,30 @@
+"""The worker's gauges."""
+
+import asyncio
+import shutil
+
+from prometheus_client import Metric
+
+from caisson_lib.observability.metrics import gauge, gauges
+from caisson_lib.settings import Settings
+from caisson_vmm.drivers.detect import Choice
+from caisson_vmm.host import layout
+from caisson_vmm.machines.machine import LOST, PAUSED, RUNNING, STARTING
+from caisson_vmm.machines.manager import Machines
+
+_STATES = {"starting": STARTING, "running": RUNNING, "paused": PAUSED, "lost": LOST}
+
+
+async def take_census(settings: Settings, choice: Choice, machines: Machines) -> list[Metric]:
+    disk = await asyncio.to_thread(shutil.disk_usage, layout.machines_folder(settings.home))
+    states = {name: sum(m.state == state for m in machines) for name, state in _STATES.items()}
+    return [
+        gauges("machines", "VMs on this worker, warm ones among them.", "state", states),
+        gauge("disk_free_bytes", "Free space where VMs' disks are.", disk.free),
+        gauge(
+            "disk_reserve_bytes",
+            "With less free, no sandbox starts.",
+            settings.vmm.disk_reserve_mib << 20,
+        ),
+        gauge("emulated", "1 if VMs run under software emulation.", choice.emulated),
+    ]

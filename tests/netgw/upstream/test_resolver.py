@@ -1,0 +1,24 @@
+import asyncio
+from ipaddress import ip_address
+
+from caisson_lib.policy import parse_host
+from caisson_lib.settings.netgw import NetgwSettings
+from caisson_netgw.io.refusal import failed
+from caisson_netgw.upstream.resolver import Resolver
+
+
+async def test_a_name_is_vetted_again_as_soon_as_dns_answers_for_it(monkeypatch):
+    host, known = parse_host("inside.test"), set()
+
+    async def ask(name, version):
+        if name not in known:
+            raise failed("SERVFAIL")
+        return 60, [ip_address("10.0.0.1")]
+
+    resolver = Resolver(NetgwSettings())
+    monkeypatch.setattr(resolver, "_ask", ask)
+    assert await resolver.is_out_of_sight(host)
+    known.add(host)
+    await resolver.is_out_of_sight(host)
+    await asyncio.sleep(0)
+    assert not await resolver.is_out_of_sight(host)

@@ -1,0 +1,234 @@
+"""A worker and a vault that keep the contracts of their protos, in memory.
+
+Real VMs are in tests/system/e2e. These let a test stop any call half-way, or have it fail.
+"""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.api.v1.sandbox_pb2 import Shape
+from caisson_proto.api.v1.template_pb2 import Template
+from caisson_proto.api.v1.worker_pb2 import Capacity
+from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
+from caisson_proto.vault.v1 import grant_pb2
+from caisson_proto.vmm.v1 import machine_pb2 as pb
+
+RUNNING, PAUSED, LOST = pb.MACHINE_STATE_RUNNING, pb.MACHINE_STATE_PAUSED, pb.MACHINE_STATE_LOST
+DEFAULT_SHAPE = Shape(cpus=1, memory_mib=512, disk_mib=4096)
+
+
+class Gate:
+    def __init__(self):
+        self.reached, self.opened = asyncio.Event(), asyncio.Event()
+
+    def open(self):
+        self.opened.set()
+
+
+class Scripted:
+    """Serves each RPC `Name` by the method `_Name`."""
+
+    def __init__(self):
+        self.calls = []
+        self.down = False
+        self._errors = defaultdict(list)
+        self._gates = defaultdict(list)
+
+    def fail(self, name, reason, after=0):
+        """Refuses one call, after letting `after` through."""
+        self._errors[name] += [None] * after + [CaissonError(reason, f"{name} was refused.")]
+
+    def gate(self, name):
+        """Does the next such call, but keeps its answer until the gate is opened."""
+        self._gates[name].append(gate := Gate())
+        return gate
+
+    def __getattr__(self, name):
+        if not name[0].isupper():
+            raise AttributeError(name)
+
+        async def call(request):
+            if self.down:
+                raise CaissonError(Reason.UNAVAILABLE, "It is down.")
+            self.calls.append(name)
+            if self._errors[name] and (error := self._errors[name].pop(0)):
+                raise error
+            response = getattr(self, f"_{name}")(request)
+            if self._gates[name]:
+                gate = self._gates[name].pop(0)
+                gate.reached.set()
+                await gate.opened.wait()
+            return response
+
+        return call
+
+
+@dataclass
+class Machine:
+    epoch: int
+    binding: pb.Binding | None
+    state: int = RUNNING
+    idle_seconds: float = 0
+    # What the guest holds, and each volume's contents by path.
+    contents: str = ""
+    volumes: dict = field(default_factory=dict)
+
+
+class Worker(Scripted):
+    def __init__(self, address, name="one"):
+        super().__init__()
+        self.address, self.name = address, name
+        self.problem = self.platform = ""
+        # Why each start of a template or a snapshot is refused. `None` stands for all.
+        self.refusals = {}
+        self.starts, self.preparations = [], []
+        self.capacity = Capacity(cpus=4, memory_mib=8192, sandboxes=200, disk_mib=8192)
+        self.prepared = {"base": [DEFAULT_SHAPE], "data": []}
+        self.machines = {}
+        self.objects = {}
+
+    def report(self):
+        return HeartbeatRequest(
+            worker_id=self.name,
+            problem=self.problem,
+            platform=self.platform,
+            address=self.address,
+            driver="qemu",
+            max_bases=32,
+            capacity=self.capacity,
+            templates=[Template(name=n, prepared_shapes=s) for n, s in self.prepared.items()],
+        )
+
+    def _current(self, ref):
+        machine = self.machines.get(ref.sandbox_id)
+        if machine and machine.epoch > ref.epoch:
+            raise CaissonError(Reason.WRONG_STATE, "It has a newer VM.")
+        return machine
+
+    def _exact(self, ref, lost_too=False):
+        machine = self._current(ref)
+        if not machine or (machine.epoch != ref.epoch and machine.state != LOST):
+            raise CaissonError(Reason.NOT_RESIDENT, "It is not here.")
+        if machine.state == LOST and not lost_too:
+            raise CaissonError(Reason.SANDBOX_LOST, "It is lost.")
+        return machine
+
+    def _save_volumes(self, machine, revisions):
+        for path, revision_id in revisions.items():
+            self.objects.setdefault(revision_id, machine.volumes[path])
+
+    async def PrepareBase(self, request):
+        self.calls.append("PrepareBase")
+        self.preparations.append(request)
+        self._refuse(request.template)
+        self.prepared[request.template].append(request.shape)
+        yield pb.PrepareBaseResponse(progress="booted")
+
+    def _refuse(self, source):
+        if reason := self.refusals.get(source, self.refusals.get(None)):
+            raise CaissonError(reason, f"Worker {self.name} cannot start it.")
+
+    def _StartMachine(self, request):
+        self.starts.append(request)
+        self._refuse(request.snapshot_id or request.template)
+        old = self._current(request.machine)
+        if not old or old.epoch != request.machine.epoch:
+            binding = request.binding if request.HasField("binding") else None
+            machine = Machine(request.machine.epoch, binding)
+            if request.own_disks:
+                if not old:
+                    raise CaissonError(Reason.NOT_FOUND, "It has no such disk.")
+                machine.contents, machine.volumes = old.contents, old.volumes
+            elif request.snapshot_id:
+                machine.contents, volumes = self.objects[request.snapshot_id]
+                machine.volumes = dict(volumes)
+            elif request.shape not in self.prepared[request.template]:
+                raise CaissonError(Reason.TEMPLATE_NOT_READY, "It has no base.")
+            machine.volumes |= {v.path: self.objects[v.revision_id] for v in request.volumes}
+            self.machines[request.machine.sandbox_id] = machine
+        return pb.StartMachineResponse()
+
+    def _BindMachine(self, request):
+        self._exact(request.machine).binding = request.binding
+        return pb.BindMachineResponse()
+
+    def _PauseMachine(self, request):
+        machine = self._exact(request.machine)
+        if machine.idle_seconds < request.min_idle_seconds:
+            raise CaissonError(Reason.WRONG_STATE, "It is in use.")
+        machine.state = PAUSED
+        return pb.PauseMachineResponse()
+
+    def _UnpauseMachine(self, request):
+        self._exact(request.machine).state = RUNNING
+        return pb.UnpauseMachineResponse()
+
+    def _SnapshotMachine(self, request):
+        machine = self._exact(request.machine, lost_too=request.salvage)
+        self.objects.setdefault(request.snapshot_id, (machine.contents, dict(machine.volumes)))
+        self._save_volumes(machine, request.volume_revisions)
+        if request.hold and machine.state != LOST:
+            machine.state = PAUSED
+        return pb.SnapshotMachineResponse(stored_bytes=1234)
+
+    def _SaveVolumes(self, request):
+        machine = self._exact(request.machine, lost_too=True)
+        self._save_volumes(machine, request.volume_revisions)
+        if request.hold and machine.state != LOST:
+            machine.state = PAUSED
+        return pb.SaveVolumesResponse(unflushed=machine.state == LOST)
+
+    def _DestroyMachine(self, request):
+        if machine := self._current(request.machine):
+            self._save_volumes(machine, request.volume_revisions)
+            del self.machines[request.machine.sandbox_id]
+        stored = all(name in self.objects for name in request.volume_revisions.values())
+        return pb.DestroyMachineResponse(volumes_stored=stored)
+
+    def _ListMachines(self, request):
+        return pb.ListMachinesResponse(
+            machines=[
+                pb.MachineStatus(
+                    machine=pb.MachineRef(sandbox_id=name, epoch=machine.epoch),
+                    state=machine.state,
+                    lost_reason="the guest crashed" if machine.state == LOST else "",
+                    idle_seconds=machine.idle_seconds,
+                )
+                for name, machine in self.machines.items()
+            ]
+        )
+
+    def _FormatVolume(self, request):
+        self.objects[request.revision_id] = ""
+        return pb.FormatVolumeResponse()
+
+    def _DeleteObjects(self, request):
+        for name in request.object_ids:
+            self.objects.pop(name, None)
+        return pb.DeleteObjectsResponse()
+
+
+class Vault(Scripted):
+    def __init__(self):
+        super().__init__()
+        self.grants = {}
+
+    def _IssueGrant(self, request):
+        self.grants[request.sandbox_id] = request
+        placeholders = {
+            name: request.inherited_placeholders.get(name, f"{name}-of-{request.sandbox_id}")
+            for name in request.secrets
+        }
+        grant = grant_pb2.Grant(
+            scope=request.scope, policy=request.policy, placeholders=placeholders
+        )
+        return grant_pb2.IssueGrantResponse(grant=grant)
+
+    def _RevokeGrant(self, request):
+        self.grants.pop(request.sandbox_id, None)
+        return grant_pb2.RevokeGrantResponse()
+
+    def _RecordQuota(self, request):
+        return grant_pb2.RecordQuotaResponse()

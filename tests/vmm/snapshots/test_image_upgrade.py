@@ -1,0 +1,59 @@
+from types import SimpleNamespace
+
+import pytest
+
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_vmm.images.programs import BuildError
+from caisson_vmm.machines.errors import disk_full
+from caisson_vmm.snapshots.image_upgrade import NewerImages
+
+NAMES = ("kernel", "initrd", "agent", "template")
+
+
+@pytest.fixture
+def current(tmp_path):
+    for name in NAMES:
+        (tmp_path / name).write_text("new")
+    return SimpleNamespace(**{n: SimpleNamespace(digest="new", path=tmp_path / n) for n in NAMES})
+
+
+def images(cached=None, built=None):
+    async def build(*_):
+        if not built:
+            raise BuildError("The mirror is away.")
+        return built
+
+    return SimpleNamespace(cached=lambda _: cached, build=build)
+
+
+async def replaced(newer, folder, kernel="image-new"):
+    blueprint = Blueprint(images=dict.fromkeys(NAMES, "image-old") | {"kernel": kernel})
+    before = dict(blueprint.images)
+    folder.mkdir()
+    for name in NAMES:
+        (folder / name).write_text("old")
+    await newer.choose(blueprint)
+    newer.link(folder)
+    named = {name for name in NAMES if blueprint.images[name] != before[name]}
+    assert named == {name for name in NAMES if (folder / name).read_text() == "new"}
+    return named
+
+
+@pytest.mark.parametrize(
+    ("kernel", "names"), [("image-new", {"agent", "initrd"}), ("image-old", {"agent"})]
+)
+async def test_an_initrd_goes_only_with_its_kernel(tmp_path, current, kernel, names):
+    newer = NewerImages(images(built=current), lambda: None)
+    assert await replaced(newer, tmp_path / "first", kernel) == names
+    assert newer.give_up()
+    assert not await replaced(newer, tmp_path / "second", kernel)
+    assert not newer.give_up()
+
+
+async def test_a_boot_does_without_what_cannot_be_had(tmp_path, current):
+    def full():
+        raise disk_full("build")
+
+    assert not await replaced(NewerImages(images(), lambda: None), tmp_path / "offline")
+    assert not await replaced(NewerImages(images(built=current), full), tmp_path / "full")
+    assert await replaced(NewerImages(images(cached=current), full), tmp_path / "cached")

@@ -1,0 +1,148 @@
+"""Objects in a real bucket, seen through the caches of several workers."""
+
+import itertools
+import time
+from contextlib import closing
+
+import pytest
+
+from caisson_lib.settings.vmm import VmmSettings
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_vmm.builds import cache as build_cache
+from caisson_vmm.model.pages import WINDOW
+from caisson_vmm.store.cache import ChunkCache
+from caisson_vmm.store.chunks import CorruptError
+from caisson_vmm.store.shared import SharedObjects
+from tests.support.installation import wait_for
+from tests.support.stored import flip, noise, read_back
+
+
+@pytest.fixture
+def bucket(seaweedfs):
+    return seaweedfs.bucket(seaweedfs.settings())
+
+
+@pytest.fixture
+def worker(bucket, tmp_path):
+    """Makes one, with an empty cache."""
+    numbers = itertools.count()
+
+    def make(cache_bytes=1 << 30, grace=3600):
+        cache = ChunkCache(tmp_path / f"cache{next(numbers)}", cache_bytes)
+        # No request is ever late, however busy the machine is.
+        return SharedObjects(bucket, cache, grace, clock=lambda: 0)
+
+    return make
+
+
+def keys(bucket, *folders):
+    return sorted(entry.key for folder in folders for entry in bucket.list(folder))
+
+
+def cached_files(store):
+    return list(store.cache.root.glob("chunks/*/*"))
+
+
+def test_a_reader_fetches_once_and_then_says_that_it_has_the_object(worker, bucket, tmp_path):
+    writer, reader = worker(), worker()
+    writer.put("a", noise(tmp_path / "in", 1))
+    reader.manifest("a")
+    assert (writer.cached(), reader.cached()) == (["a"], [])
+    assert read_back(reader, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
+    assert reader.cached() == ["a"]
+    bucket.delete_all(keys(bucket, "chunks"))
+    assert read_back(reader, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
+    with pytest.raises(CorruptError, match="is missing"):
+        read_back(worker(), "a", tmp_path / "out")
+    reader.delete("a")
+    assert reader.cached() == []
+
+
+def test_damage_in_the_cache_is_mended_and_in_the_bucket_is_refused(worker, bucket, tmp_path):
+    store = worker()
+    store.put("a", noise(tmp_path / "in", 1))
+    rotten, gone = cached_files(store)
+    rotten.write_bytes(flip(rotten.read_bytes()))
+    gone.unlink()
+    assert read_back(store, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
+    key = keys(bucket, "chunks")[0]
+    bucket.put(key, flip(bucket.get(key)))
+    other = worker()
+    with pytest.raises(CorruptError, match=key[-64:]):
+        read_back(other, "a", tmp_path / "out")
+    assert key[-64:] not in [path.name for path in cached_files(other)]
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_chunk_that_rotted_in_the_bucket_is_replaced_by_the_next_writer(
+    worker, bucket, tmp_path, offline
+):
+    store, files = worker(), noise(tmp_path / "in", 1)
+    store.put("old", files)
+    key = keys(bucket, "chunks")[0]
+    bucket.put(key, flip(bucket.get(key)))
+    with closing(store.draft(offline)) as draft:
+        draft.add("new", files)
+        draft.commit()
+    for name in ("old", "new"):
+        assert read_back(worker(), name, tmp_path / "out") == (tmp_path / "in").read_bytes()
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_an_object_may_be_larger_than_the_cache(worker, bucket, tmp_path, offline):
+    store = worker(cache_bytes=3 * WINDOW)
+    with closing(store.draft(offline)) as draft:
+        draft.add("a", noise(tmp_path / "in", 1, 6 * WINDOW))
+        assert not store.exists("a") and len(keys(bucket, "chunks")) == (0 if offline else 6)
+        draft.commit()
+    for reader in (store, worker(cache_bytes=0)):
+        assert read_back(reader, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
+        assert sum(path.stat().st_size for path in cached_files(reader)) <= 3 * WINDOW
+        assert reader.cached() == []
+
+
+def test_sweeps_take_garbage_in_stages_and_give_back_what_is_wanted(worker, bucket, tmp_path):
+    store, sweeper = worker(), worker(grace=1)
+
+    def sweep_until(condition, what):
+        wait_for(lambda: sweeper.sweep(()) and condition(), what)
+
+    bucket.put("fences/worker.1", b"")
+    store.put("image-a", noise(tmp_path / "image", 1))
+    kept = store.put("kept", noise(tmp_path / "kept", 2), Blueprint(images={"x": "image-a"}))
+    needed, stored = keys(bucket, "chunks", "objects"), bucket.get("objects/kept")
+    store.put("dropped", noise(tmp_path / "dropped", 3))
+    store.delete("dropped")
+    store.delete("kept")
+    time.sleep(2)  # So that one sweep finds all of it old enough.
+    sweep_until(lambda: keys(bucket, "fossils/chunks") and not store.exists("image-a"), "fossils")
+    # As a writer would that had seen its chunks and its image just before that sweep.
+    bucket.put("objects/kept", stored)
+    for name, file in {"kept": "kept", kept.blueprint.images["x"]: "image"}.items():
+        assert read_back(worker(), name, tmp_path / "out") == (tmp_path / file).read_bytes()
+    sweep_until(lambda: not keys(bucket, "fossils"), "the fossils to be settled")
+    assert keys(bucket, "chunks", "objects") == needed
+    assert read_back(worker(), "kept", tmp_path / "out") == (tmp_path / "kept").read_bytes()
+    store.delete("kept")
+    sweep_until(lambda: not keys(bucket, "chunks", "objects", "fossils"), "an empty bucket")
+    assert bucket.exists("fences/worker.1")
+
+
+def test_more_objects_are_deleted_at_once_than_one_request_can_name(worker, bucket):
+    store, names = worker(), [f"o{number}" for number in range(1000)]
+    for name in (names[0], names[-1], "other"):
+        store.put(name, {})
+    store.delete(*names)
+    assert keys(bucket, "objects") == ["objects/other"]
+
+
+def test_the_build_cache_keeps_what_any_worker_used_last(worker, bucket, tmp_path, monkeypatch):
+    first, second = worker(), worker()
+    for seed, name in enumerate(("cache-used", "cache-idle")):
+        first.put(name, {"content": noise(tmp_path / name, seed, 600 << 10)["f"]})
+    first.touch("cache-gone")
+    time.sleep(1.1)  # The bucket dates by whole seconds.
+    assert build_cache.find(second, "cache-used")
+    monkeypatch.setattr(build_cache, "_SPARED_SECONDS", -60)
+    assert build_cache.expire(first, VmmSettings.model_construct(build_cache_mib=1))
+    assert keys(bucket, "objects", "used") == ["objects/cache-used", "used/cache-used"]

@@ -1,0 +1,201 @@
+"""Workers that write, read and sweep at once, interleaved request by request from a seed."""
+
+import random
+import threading
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_vmm.model.pages import PAGE
+from caisson_vmm.store import gc, objects, shared
+from caisson_vmm.store.bucket import Bucket, Entry
+from caisson_vmm.store.cache import ChunkCache
+from caisson_vmm.store.check import shortcoming
+from caisson_vmm.store.chunks import CorruptError, chunk_key
+from caisson_vmm.store.manifests import chunks_of
+from caisson_vmm.store.shared import SharedObjects
+from caisson_vmm.store.trash import Fossil
+from tests.support.stored import flip, noise
+
+GRACE = 100
+SEEDS = range(40)
+
+
+class Turns(Bucket):
+    """A bucket with a clock. After each request, it is the turn of a worker that the seed picks."""
+
+    def __init__(self, seed=0):
+        self.random = random.Random(seed)
+        self.now = 0.0
+        self.data = {}
+        self._turns = {}
+        self._stalled = {}
+
+    def put(self, key, data):
+        self.data[key] = data, int(self.now)
+        self._pass()
+
+    def get(self, key):
+        return self._pass(self.data.get(key, [None])[0])
+
+    def stat(self, key):
+        found = self.data.get(key)
+        return self._pass(found and Entry(key, len(found[0]), found[1]))
+
+    def delete_all(self, keys):
+        for key in keys:
+            self.data.pop(key, None)
+        self._pass()
+
+    def list(self, folder):
+        """A listing is no snapshot: it goes on from the last key that it gave."""
+        last = ""
+        while key := min((k for k in self.data if k > last and k.startswith(folder)), default=""):
+            last = key
+            yield self.stat(key)
+
+    def run(self, workers):
+        failures = []
+
+        def take_part(work):
+            self._turns[threading.current_thread()].acquire()
+            try:
+                work()
+            except Exception as error:
+                failures.append(error)
+            del self._turns[threading.current_thread()]
+            self._wake_one()
+
+        threads = [threading.Thread(target=take_part, args=[work]) for work in workers]
+        self._turns = {thread: threading.Semaphore(0) for thread in threads}
+        for thread in threads:
+            thread.start()
+        self._wake_one()
+        for thread in threads:
+            thread.join()
+        if failures:
+            raise failures[0]
+
+    def wait(self, seconds):
+        if turn := self._turns.get(me := threading.current_thread()):
+            self._stalled[me] = self.now + seconds
+            self._wake_one()
+            turn.acquire()
+
+    def _pass(self, result=None):
+        stalls = self.random.random() < 0.02
+        self.wait(self.random.random() * (5 * GRACE if stalls else 1))
+        return result
+
+    def _wake_one(self):
+        if self._turns:
+            thread = min(self._turns, key=lambda thread: self._stalled.get(thread, 0))
+            self.now = max(self.now, self._stalled.get(thread, 0))
+            self._turns[thread].release()
+
+
+@pytest.fixture(autouse=True)
+def one_request_at_a_time(monkeypatch):
+    for module in (objects, shared, gc):
+        monkeypatch.setattr(module, "in_parallel", lambda work, items, *_: [*map(work, items)])
+
+
+def simulate(folder, seed):
+    """Gives what acknowledged objects were found to lack, and the bucket."""
+    bucket, lost = Turns(seed), []
+    store = SharedObjects(bucket, ChunkCache(folder, 0), GRACE, clock=lambda: bucket.now)
+    files = [noise(folder / str(number), number, PAGE) for number in range(5)]
+    choose, writers = bucket.random.randrange, [0, 1]
+
+    def lacks(*manifests):
+        present = {(Fossil.parse(key) or Fossil(key, key, 0)).of for key in bucket.data}
+        images = [f"objects/{name}" for name in manifests[0].blueprint.images.values()]
+        chunks = [chunk_key(digest) for each in manifests for digest in chunks_of(each)]
+        return {*images, *chunks} - present
+
+    images = [store.put(f"image-{number}", files[number]) for number in range(2)]
+
+    def write():
+        for _ in range(8):
+            name, image = f"o{choose(1 << 40)}", choose(2)
+            bucket.wait(choose(3 * GRACE))
+            # A writer that stalls for longer than the grace may fail, and has promised nothing.
+            with suppress(CorruptError):
+                if not store.exists(f"image-{image}"):
+                    store.put(f"image-{image}", files[image])
+                blueprint = Blueprint(images={"kernel": f"image-{image}"})
+                manifest = store.put(name, files[choose(5)], blueprint)
+                bucket.wait(choose(3 * GRACE))
+                lost.extend(lacks(manifest, images[image]))
+            store.delete(name)
+        writers.pop()
+
+    def keep_sweeping():
+        while writers:
+            store.sweep(())
+            bucket.wait(choose(GRACE // 2))
+
+    bucket.run([write, write, keep_sweeping, keep_sweeping, keep_sweeping])
+    for _ in range(8):
+        bucket.now += 2 * GRACE
+        store.sweep(())
+    return lost, bucket
+
+
+def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path):
+    for seed in SEEDS:
+        lost, bucket = simulate(tmp_path, seed)
+        assert not lost, seed
+        assert bucket.data.keys() == {"sweeps/clock", "sweeps/latest"}, seed
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        (shared, "WRITER_SHARE", 1000),
+        (gc.Sweeper, "_put_back", lambda *_: None),
+        (Fossil, "new", lambda of, made: Fossil(f"fossils/{of}.0.{0:016}", of, 0)),
+    ],
+    ids=["a late writer checks again", "fossils are put back", "fossils wait"],
+)
+def test_each_guard_is_needed(tmp_path, monkeypatch, guard):
+    monkeypatch.setattr(*guard)
+    assert any(simulate(tmp_path, seed)[0] for seed in SEEDS)
+
+
+def test_a_damaged_manifest_stops_the_sweep(tmp_path):
+    bucket = Turns()
+    store = SharedObjects(bucket, ChunkCache(tmp_path, 0), GRACE, clock=lambda: bucket.now)
+    store.put("a", noise(tmp_path / "a", 1))
+    bucket.put("objects/a", flip(bucket.get("objects/a")))
+    chunks = list(bucket.list("chunks"))
+    bucket.now += 2 * GRACE
+    store.sweep(())
+    assert list(bucket.list("chunks")) == chunks
+    store.delete("a")
+    store.sweep(())
+    assert list(bucket.list("chunks")) == chunks, "the last sweep began too lately"
+    bucket.now += GRACE
+    store.sweep(())
+    assert not list(bucket.list("chunks"))
+
+
+@given(st.sampled_from(["chunks/ab/", "objects/"]), st.from_regex(r"[a-z0-9.-]+", fullmatch=True))
+def test_a_fossil_names_its_key_and_no_other_key_is_a_fossil(folder, name):
+    fossil = Fossil.new(folder + name, 1_800_000_000)
+    assert Fossil.parse(fossil.key) == fossil
+    assert not Fossil.parse(Fossil.new(f"fences/{name}", 0).key) and not Fossil.parse(fossil.of)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault"),
+    [("put", "give back"), ("list", "list"), ("delete", "still has"), ("copy", "keep a copy")],
+)
+def test_the_probe_finds_a_service_that_only_pretends(method, fault):
+    bucket = Turns()
+    assert not shortcoming(bucket)
+    setattr(bucket, method, lambda *_: [])
+    assert fault in shortcoming(bucket) and not bucket.data

@@ -1,0 +1,138 @@
+"""Who is paused for disk space, and which parts of a drive are freed."""
+
+import asyncio
+import os
+import shutil
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.settings.vmm import VmmSettings
+from caisson_proto.guest.v1.agent_pb2 import ListFreeSpaceResponse
+from caisson_vmm.host import layout
+from caisson_vmm.machines import reclaim
+from caisson_vmm.machines.machine import RUNNING
+from caisson_vmm.model.disk_policy import Levels, Use, at_fault, may_go_on
+from caisson_vmm.worker import disk_pressure
+
+MIB = 1 << 20
+LEVELS = Levels(512 * MIB)
+PAGE = 4096
+
+sizes = st.integers(0, 999).map(lambda mib: mib * MIB)
+uses = st.dictionaries(st.text("abc", min_size=1), st.builds(Use, sizes, sizes))
+ranges = (
+    st.sets(st.integers(0, 60)).map(sorted).map(lambda b: [*zip(b[::2], b[1::2], strict=False)])
+)
+
+
+@given(sizes, uses)
+def test_only_writers_are_paused_until_the_disk_is_all_but_full(free, uses):
+    paused = at_fault(free, LEVELS, uses)
+    if free < 64 * MIB:
+        assert paused == set(uses)
+    else:
+        assert all(free < LEVELS.reserve and uses[name].growth >= 8 * MIB for name in paused)
+
+
+@given(sizes, uses)
+def test_with_some_room_all_go_on_that_are_not_at_fault(free, uses):
+    cleared = may_go_on(free, LEVELS, uses)
+    assert not cleared & at_fault(free, LEVELS, uses)
+    idle = {name for name, use in uses.items() if use.growth < 8 * MIB}
+    assert cleared >= idle if free >= 128 * MIB else not cleared
+
+
+async def test_one_that_fills_a_read_only_volume_is_the_one_paused(tmp_path, monkeypatch):
+    machines = MagicMock(frozen=False)
+    both = [MagicMock(folder=tmp_path / name, state=RUNNING) for name in ("hog", "idle")]
+    machines.__iter__.side_effect = both.__iter__
+    for machine in both:
+        machine.configure_mock(removed=False, waits_for_disk=False, must_halt=False)
+        machine.writable_drives = [machine.folder / layout.DISK]
+        machine.folder.mkdir()
+        for name in layout.WRITABLE:
+            (machine.folder / name).touch()
+    monkeypatch.setattr(disk_pressure, "has_reflinks", lambda _: False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=20 * MIB))
+    guard = disk_pressure.DiskGuard(machines, Tasks(), tmp_path, VmmSettings(disk_reserve_mib=32))
+    await guard.watch()
+    (both[0].folder / layout.VOLUMES[0]).write_bytes(os.urandom(9 * MIB))
+    await guard.watch()
+    assert [machine.wait_for_disk.called for machine in both] == [True, False]
+
+
+@pytest.mark.parametrize(("hogs_growth", "paused"), [(0, set()), (10, {"hog"})])
+def test_a_modest_writer_beside_a_hog_goes_on(hogs_growth, paused):
+    uses = {"hog": Use(220 * MIB, hogs_growth * MIB), "modest": Use(130 * MIB, 130 * MIB)}
+    assert at_fault(370 * MIB, LEVELS, uses) == paused
+
+
+@given(st.lists(st.tuples(sizes, st.integers(1, 10)), min_size=1, max_size=5))
+def test_writers_are_paused_before_idle_sandboxes_must_be_however_slow(writers):
+    free = 511 * MIB
+    uses = {number: Use(held, 0) for number, (held, _) in enumerate(writers)}
+    running = set(uses)
+    while running:
+        for number in running:
+            step = writers[number][1] * MIB
+            uses[number] = Use(uses[number].held + step, uses[number].growth + step)
+            free -= step
+        assert free >= LEVELS.floor
+        running -= at_fault(free, LEVELS, uses)
+
+
+@given(ranges, ranges)
+def test_an_overlap_is_what_both_cover(first, second):
+    def covered(ranges):
+        return [point for start, end in ranges for point in range(start, end)]
+
+    both = sorted(set(covered(first)) & set(covered(second)))
+    assert covered(reclaim.overlap(first, second)) == both
+
+
+@given(st.lists(st.integers(0, 12), max_size=4), st.integers(0, 12), st.integers(0, 5))
+def test_a_page_of_extents_is_refused_or_lies_ahead_within_the_drive(bounds, following, start):
+    page = ListFreeSpaceResponse(bounds=bounds, next=following)
+    try:
+        extents = reclaim.extents_in(page, start, 10)
+    except CaissonError:
+        return
+    assert [bound for extent in extents for bound in extent] == bounds == sorted(bounds)
+    assert all(start <= bound <= (following or 10) for bound in bounds)
+    assert not following or start < following <= 10
+
+
+class Guest:
+    """Calls its second and fourth pages free, in two answers."""
+
+    async def ask(self, request):
+        if request.start:
+            return ListFreeSpaceResponse(bounds=[3 * PAGE, 4 * PAGE])
+        return ListFreeSpaceResponse(bounds=[PAGE, 2 * PAGE], next=2 * PAGE)
+
+
+@pytest.mark.parametrize("since", ["nothing", "a write", "a write and another survey"])
+def test_a_drive_that_was_written_since_its_survey_is_left_alone(tmp_path, since):
+    def survey():
+        return asyncio.run(reclaim.survey(Guest(), tmp_path, [], 60, commit=False))
+
+    drive, data = tmp_path / layout.DISK, b"x" * PAGE
+    drive.write_bytes(data * 5)
+    found = survey()
+    assert not reclaim.is_written(drive)
+    if since != "nothing":
+        with open(drive, "r+b") as file:
+            os.pwrite(file.fileno(), data, PAGE)
+        assert reclaim.is_written(drive)
+    if "another" in since:
+        survey()
+    freed = reclaim.give_back(found, 60)
+    left = bytes(PAGE) if since == "nothing" else data
+    assert drive.read_bytes() == data + left + data + left + data
+    assert freed == (2 * PAGE if since == "nothing" else 0)
