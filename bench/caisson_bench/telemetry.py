@@ -15,7 +15,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from caisson_bench.figures import Figure
 from caisson_lib.observability.instrument import INTERNAL, ServedCall
 from caisson_lib.observability.trace_export import Exporter
-from caisson_lib.observability.tracing import HEADER, Position, current_position, export_with
+from caisson_lib.observability.traceparent import HEADER, SpanContext
+from caisson_lib.observability.tracing import current_span_context, export_with
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.serve import serve
 from caisson_proto.api.v1 import file_pb2
@@ -24,7 +25,7 @@ from caisson_proto.api.v1.file_pb2_grpc import FileServiceStub
 # Fewer than the exporter queues, so that none is dropped.
 _CALLS = 2000
 _BASELINE = "an empty call"
-_HEADERS = {HEADER: Position("ab" * 16, "cd" * 8, True).header}
+_HEADERS = {HEADER: SpanContext("ab" * 16, "cd" * 8, True).header}
 
 
 class _Empty:
@@ -75,7 +76,7 @@ def _observed() -> float:
     started = time.process_time()
     for _ in range(_CALLS):
         with ServedCall(INTERNAL, "caisson.api.v1.FileService/StatFile", _HEADERS):
-            position = current_position()
+            position = current_span_context()
             assert position and position.header
     return _each(started)
 

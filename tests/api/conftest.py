@@ -22,7 +22,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import within
 from caisson_lib.rpc.caller import current_caller
 from caisson_lib.rpc.serve import serve
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import file_pb2, key_pb2, process_pb2, sandbox_pb2, scope_pb2, tunnel_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
@@ -106,7 +106,7 @@ async def api(tmp_path_factory, monkeypatch, trust_seconds):
         for name, worker in workers.items():
             await enter(serving(name, worker, process_pb2, file_pb2, tunnel_pb2))
         settings = Settings.model_construct(home=home)
-        relay = Relay(await enter(Backends(Member(settings, "api"))))
+        relay = Relay(await enter(Backends(Transport(settings, "api"))))
         app = Ingress(relay, settings.api, with_e2b(relay, settings.api, rest_app(relay)))
         port = await enter(serve_http(app, ip_address("127.0.0.1"), 0))
         grpc_port = await enter(serve_grpc(relay, "127.0.0.1:0"))

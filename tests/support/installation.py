@@ -30,7 +30,7 @@ PATIENCE = 300
 NAMES = (processes.POSTGRES, *processes.SERVICES)
 # Files that any installation has, whatever sandboxes came and went.
 _FURNITURE = re.compile(
-    r"(logs|postgres|vault|faults|cache|vmm/bases|vmm/cache)(/.*)?|client\.json|caisson\.toml"
+    r"(logs|postgres|vault|failpoints|cache|vmm/bases|vmm/cache)(/.*)?|client\.json|caisson\.toml"
     r"|store/v1/(chunks/.*|objects/image-.*)|netgw/audit/.*"
     r"|[a-z]+\.(pid|sock|lock|failures)|launch\.json|ready"
 )
@@ -57,7 +57,7 @@ def as_toml(value):
     return json.dumps(value, default=str)
 
 
-class Fault:
+class Failpoint:
     def __init__(self, path):
         self._armed = path
         self._reached = path.with_name(f"{path.name}.reached")
@@ -67,7 +67,7 @@ class Fault:
         return self._reached.exists()
 
     def wait(self):
-        wait_for(lambda: self.reached, f"fault point {self._armed.name}")
+        wait_for(lambda: self.reached, f"failpoint {self._armed.name}")
 
     def release(self):
         self._armed.unlink(missing_ok=True)
@@ -87,14 +87,14 @@ class Installation:
         self.namespace = namespace
         self.http = None
         self._start = start
-        self._faults = self.home.path / "faults"
-        self._faults.mkdir()
+        self._failpoints = self.home.path / "failpoints"
+        self._failpoints.mkdir()
         # Settings for the machine, such as the driver, pass through. Another home's do not.
         own = (*CLIENT_VARIABLES, "CAISSON_CONFIG", "CAISSON_VMM_CACHE_DIR")
         self.env = {
             **{name: value for name, value in os.environ.items() if name not in own},
             "CAISSON_HOME": str(self.home.path),
-            "CAISSON_TEST_FAULTS": str(self._faults),
+            "CAISSON_TEST_FAILPOINTS": str(self._failpoints),
             **(env or {}),
         }
         self._tables = {
@@ -121,7 +121,7 @@ class Installation:
         if self.http:
             self.http.close()
         try:
-            shutil.rmtree(self._faults, ignore_errors=True)
+            shutil.rmtree(self._failpoints, ignore_errors=True)
             # With the scheduler gone, no time goes on suspending sandboxes that nobody wants.
             processes.stop(self.home, processes.SUPERVISOR)
             processes.stop_services(self.home)
@@ -194,7 +194,7 @@ class Installation:
     @contextmanager
     def killed(self, name):
         """kill -9, and keeps it dead until the block ends. Then waits until it serves again."""
-        with self.fault(f"supervisor.start.{name}"):
+        with self.failpoint(f"supervisor.start.{name}"):
             self.kill(name)
             yield
         self.wait_ready(name)
@@ -213,10 +213,10 @@ class Installation:
             wait_for(lambda: health.reported_worker(self.home, self.settings.vmm.worker_id), "vmm")
 
     @contextmanager
-    def fault(self, name):
-        """Arms a fault point. `wait()` returns once a service has stopped at it."""
-        (self._faults / name).touch()
-        point = Fault(self._faults / name)
+    def failpoint(self, name):
+        """Arms a failpoint. `wait()` returns once a service has stopped at it."""
+        (self._failpoints / name).touch()
+        point = Failpoint(self._failpoints / name)
         try:
             yield point
         finally:

@@ -155,13 +155,13 @@ class Replicas:
 
     @asynccontextmanager
     async def spawn(self, name="a"):
-        """A replica in a process of its own, with fault points, which ends in `kill -9`."""
+        """A replica in a process of its own, with failpoints, which ends in `kill -9`."""
         with self._home(name) as home:
             env = {k: v for k, v in os.environ.items() if not k.startswith("CAISSON_")} | {
                 "CAISSON_HOME": str(home.path),
                 "CAISSON_DATABASE_URL": self.database_url,
                 "CAISSON_VAULT_ROOT_KEY_FILE": str(self.key_file),
-                "CAISSON_TEST_FAULTS": str(self.folder),
+                "CAISSON_TEST_FAILPOINTS": str(self.folder),
             }
             process = subprocess.Popen([sys.executable, "-m", "caisson_vault"], env=env)
             try:

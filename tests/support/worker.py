@@ -39,7 +39,7 @@ class Worker:
 
     def __enter__(self):
         with ExitStack() as stack:
-            stack.enter_context(self.installation.fault("supervisor.start.scheduler"))
+            stack.enter_context(self.installation.failpoint("supervisor.start.scheduler"))
             self.installation.kill("scheduler")
             # As the api dials it. gRPC's own window grows past the output that a small VM retains.
             channel = grpc.insecure_channel(self.home.socket("vmm"), FLOW_CONTROL)

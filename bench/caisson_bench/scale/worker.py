@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.home import Home
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.service.process import run_service
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.template_pb2 import Template
@@ -99,11 +99,11 @@ def _report(settings: Settings) -> HeartbeatRequest:
 @asynccontextmanager
 async def _worker(settings: Settings, first_beat: float) -> AsyncIterator[None]:
     settings.home.prepare()
-    enrolment, member = Enrolment(settings), Member(settings, "vmm")
+    enrolment, transport = Enrolment(settings), Transport(settings, "vmm")
     await enrolment.begin()
     machines, report = Machines(settings.home.path / "machines"), _report(settings)
     service = pb.DESCRIPTOR.services_by_name["MachineService"]
-    async with member.serve({service: machines}), member.dial("scheduler") as channel:
+    async with transport.serve({service: machines}), transport.dial("scheduler") as channel:
         fleet = FleetServiceStub(channel)
 
         async def beat() -> None:

@@ -10,7 +10,7 @@ from caisson_host.installation import health
 from caisson_host.installation.control import say
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.home import Home
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings, load_settings
 from caisson_proto.scheduler.v1.fleet_pb2 import LeaveRequest
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
@@ -53,7 +53,7 @@ def leave_cluster(timeout: float) -> None:
 
 async def _leave(settings: Settings, deadline: float) -> str:
     problem = ""
-    async with Member(settings, "vmm").dial("scheduler") as channel:
+    async with Transport(settings, "vmm").dial("scheduler") as channel:
         fleet, request = FleetServiceStub(channel), LeaveRequest(worker_id=settings.worker_id)
         while time.monotonic() < deadline:
             try:

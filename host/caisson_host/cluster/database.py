@@ -9,7 +9,7 @@ import click
 
 from caisson_lib.database import open_database
 from caisson_lib.database.failures import FAILURES, CannotConnectError
-from caisson_lib.database.primary import Primary, Session, ping
+from caisson_lib.database.primary import DedicatedConnection, Primary, ping
 from caisson_lib.settings import Settings
 from caisson_scheduler import db as scheduler
 from caisson_scheduler.db import objects
@@ -17,7 +17,7 @@ from caisson_vault import main as vault
 
 
 @asynccontextmanager
-async def _session(settings: Settings) -> AsyncIterator[Session]:
+async def _session(settings: Settings) -> AsyncIterator[DedicatedConnection]:
     if not (url := settings.database_url.get_secret_value()):
         raise click.ClickException("Set database_url, as the scheduler and the vault have it.")
     try:

@@ -7,7 +7,7 @@ import click
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.files import write_atomically
-from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
+from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import (
     AUTHORITY,
     AUTHORITY_KEY,
@@ -37,7 +37,7 @@ def write_cluster_keys(folder: Path, days: int, add_root_key: bool) -> bool:
     for kind in CONTROL:
         path = folder / kind / KEY
         key = path.read_bytes() if path.exists() else new_key()
-        certificate = authority.certify(Identity(kind), public_half(key), timedelta(days=days))
+        certificate = authority.certify(Identity(kind), public_key_of(key), timedelta(days=days))
         Credentials(authority.certificate, certificate, key).write(folder / kind)
     return is_new
 

@@ -19,8 +19,8 @@ from caisson_host.installation import health
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind
-from caisson_lib.cluster.lease import Lease
-from caisson_lib.rpc.channel_pool import Tls
+from caisson_lib.cluster.lease import LeaseFile
+from caisson_lib.rpc.channels import Tls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_lib.settings import Settings, SettingsError
@@ -35,9 +35,9 @@ def cluster_findings(settings: Settings) -> Iterator[Finding]:
     if cluster.tls_dir:
         fix = "Run `caisson cluster init`, and give this service its folder."
         if held := (yield from _certificate(cluster.tls_dir, fix)):
-            yield _service(settings, held.certified.identity.kind)
+            yield _service(settings, held.info.identity.kind)
             yield from _peers(settings, held)
-            if held.certified.identity.kind is Kind.API:
+            if held.info.identity.kind is Kind.API:
                 yield from tls_findings(settings.api)
         if url := settings.database_url.get_secret_value():
             yield database_finding(url)
@@ -64,7 +64,7 @@ def _worker(settings: Settings) -> Iterator[Finding]:
     if held := (yield from _certificate(worker_folder(settings), fix)):
         yield from _peers(settings, held)
         fix = "See the vmm's log, and `caisson worker ls`."
-        yield check("lease", Lease(settings.home).holds(), "holds", "has lapsed", fix)
+        yield check("lease", LeaseFile(settings.home).holds(), "holds", "has lapsed", fix)
 
 
 def _certificate(folder: Path, fix: str) -> Generator[Finding, None, Credentials | None]:
@@ -74,7 +74,7 @@ def _certificate(folder: Path, fix: str) -> Generator[Finding, None, Credentials
     except (OSError, ValueError) as error:
         yield Finding("certificate", "failed", f"cannot be used: {error}", fix)
         return None
-    name, expires = held.certified.identity.host_name, held.certified.expires
+    name, expires = held.info.identity.host_name, held.info.expires
     end, valid = f"{datetime.fromtimestamp(expires, UTC):%Y-%m-%d %H:%M} UTC", time.time() < expires
     yield check("certificate", valid, f"{name}, until {end}", f"expired at {end}", fix)
     return held if valid else None
@@ -92,7 +92,7 @@ def _service(settings: Settings, name: str) -> Finding:
 
 def _peers(settings: Settings, held: Credentials) -> Iterator[Finding]:
     callees = {Kind.VAULT: (), Kind.SCHEDULER: (Kind.VAULT,)}
-    for kind in callees.get(held.certified.identity.kind, (Kind.SCHEDULER, Kind.VAULT)):
+    for kind in callees.get(held.info.identity.kind, (Kind.SCHEDULER, Kind.VAULT)):
         target = settings.cluster.target(kind)
         yield check(
             f"cluster.{kind}",

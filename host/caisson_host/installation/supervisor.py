@@ -15,7 +15,7 @@ from pathlib import Path
 
 from caisson_host.installation import postgres, processes
 from caisson_host.installation.log_files import log_path, open_log, rotate
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.home import Home
 from caisson_lib.observability.logs import configure_logs
 
@@ -63,7 +63,7 @@ async def _run_once(home: Home, name: str) -> int:
 async def _keep_running(home: Home, name: str) -> None:
     short_lives = 0
     while True:
-        await fault_point(f"supervisor.start.{name}")
+        await failpoint(f"supervisor.start.{name}")
         started = time.monotonic()
         try:
             status = await _run_once(home, name)

@@ -1,6 +1,6 @@
 """Named points at which a test can stop a service, to kill it or another at exactly that step.
 
-They do nothing unless CAISSON_TEST_FAULTS names a folder. A file `NAME` in it arms a point. The
+They do nothing unless CAISSON_TEST_FAILPOINTS names a folder. A file `NAME` in it arms a point. The
 service then renames it `NAME.reached`, and waits until that is removed.
 """
 
@@ -8,10 +8,10 @@ import asyncio
 import os
 from pathlib import Path
 
-_FOLDER = os.environ.get("CAISSON_TEST_FAULTS")
+_FOLDER = os.environ.get("CAISSON_TEST_FAILPOINTS")
 
 
-async def fault_point(name: str) -> None:
+async def failpoint(name: str) -> None:
     if not _FOLDER:
         return
     reached = Path(_FOLDER, f"{name}.reached")

@@ -7,16 +7,16 @@ from pathlib import Path
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
     """Replaces a file, with mode 0600. Unless `durable`, it survives a kill but not a power cut."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    descriptor, temp = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
             if durable:
                 file.flush()
                 os.fsync(descriptor)
-        os.replace(draft, path)
+        os.replace(temp, path)
     except BaseException:
-        Path(draft).unlink(missing_ok=True)
+        Path(temp).unlink(missing_ok=True)
         raise
     if durable:
         sync_path(path.parent)

@@ -1,4 +1,4 @@
-"""Where one installation keeps things. Several can share a machine."""
+"""Where one installation keeps things. Several can share a host."""
 
 import hashlib
 import os

@@ -31,7 +31,10 @@ class Tasks:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Starts work with no caller or trace of its own. A failure is logged."""
-        return self._own(asyncio.create_task(work, context=contextvars.Context()))
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
 
     async def finish(self, work: Coroutine[Any, Any, T]) -> T:
         """Awaits work that goes on to its end even if the waiter is cancelled."""
@@ -58,11 +61,6 @@ class Tasks:
                 await asyncio.sleep(seconds)
 
         self.spawn(repeat())
-
-    def _own(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
-        self._tasks.add(task)
-        task.add_done_callback(self._ended)
-        return task
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -1,1 +1,1 @@
-"""What lets services on different machines know and trust one another."""
+"""What lets services on different hosts know and trust one another."""

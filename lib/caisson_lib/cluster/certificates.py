@@ -19,7 +19,7 @@ _SERVERS = (Kind.SCHEDULER, Kind.VAULT, Kind.WORKER)
 
 
 @dataclass(frozen=True)
-class Certified:
+class CertificateInfo:
     identity: Identity
     issued: float
     expires: float
@@ -31,18 +31,18 @@ def new_key() -> bytes:
     )
 
 
-def public_half(key: bytes) -> bytes:
+def public_key_of(key: bytes) -> bytes:
     public = serialization.load_pem_private_key(key, None).public_key()
     return public.public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
-def belong_together(certificate: bytes, key: bytes) -> bool:
+def key_matches(certificate: bytes, key: bytes) -> bool:
     public = serialization.load_pem_private_key(key, None).public_key()
     return x509.load_pem_x509_certificate(certificate).public_key() == public
 
 
 @lru_cache(4096)
-def read_certificate(pem: bytes) -> Certified:
+def read_certificate(pem: bytes) -> CertificateInfo:
     """Checks no signature. Raises ValueError."""
     certificate = x509.load_pem_x509_certificate(pem)
     try:
@@ -51,7 +51,7 @@ def read_certificate(pem: bytes) -> Certified:
         raise ValueError("the certificate has no name") from None
     (host_name,) = names.value.get_values_for_type(x509.DNSName)
     numbers = certificate.subject.get_attributes_for_oid(NameOID.SERIAL_NUMBER)
-    return Certified(
+    return CertificateInfo(
         Identity.parse(host_name, int(numbers[0].value) if numbers else 0),
         (certificate.not_valid_before_utc + CLOCK_SLACK).timestamp(),
         certificate.not_valid_after_utc.timestamp(),
@@ -64,7 +64,7 @@ class ClusterAuthority:
         private = serialization.load_pem_private_key(key, None)
         if not isinstance(private, ec.EllipticCurvePrivateKey):
             raise ValueError("the authority's key is not on an elliptic curve")
-        if not belong_together(certificate, key):
+        if not key_matches(certificate, key):
             raise ValueError("the authority's key is not that of its certificate")
         self.certificate, self.key = certificate, key
         self._private = private

@@ -8,9 +8,9 @@ from pathlib import Path
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.files import write_atomically
 from caisson_lib.cluster.certificates import (
-    Certified,
+    CertificateInfo,
     ClusterAuthority,
-    belong_together,
+    key_matches,
     read_certificate,
 )
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # The names of a Kubernetes TLS secret.
 AUTHORITY, CERTIFICATE, KEY, AUTHORITY_KEY = "ca.crt", "tls.crt", "tls.key", "ca.key"
-_LOOK_SECONDS = 1
+_RELOAD_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Credentials:
     key: bytes = field(repr=False)
 
     @property
-    def certified(self) -> Certified:
+    def info(self) -> CertificateInfo:
         return read_certificate(self.certificate)
 
     @classmethod
@@ -36,7 +36,7 @@ class Credentials:
         """Raises OSError or ValueError."""
         found = cls(*((folder / name).read_bytes() for name in (AUTHORITY, CERTIFICATE, KEY)))
         read_certificate(found.certificate)
-        if not belong_together(found.certificate, found.key):
+        if not key_matches(found.certificate, found.key):
             raise ValueError(f"{KEY} is not the key of {CERTIFICATE}")
         return found
 
@@ -56,14 +56,15 @@ class CredentialFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._held: Credentials | None = None
-        self._next_look = 0.0
+        self._next_reload = 0.0
 
     def current(self) -> Credentials:
         """The last whole set that was seen. It stays the same object until the files change."""
-        if self._held is None or time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECONDS
+        if self._held is None or time.monotonic() >= self._next_reload:
+            self._next_reload = time.monotonic() + _RELOAD_SECONDS
             try:
-                if not self._held or self._held.certificate != self._bytes_of_certificate():
+                certificate = self.path / CERTIFICATE
+                if not self._held or self._held.certificate != certificate.read_bytes():
                     self._held = Credentials.read(self.path)
             except (OSError, ValueError) as error:
                 if self._held is None:
@@ -71,6 +72,3 @@ class CredentialFolder:
                     raise CaissonError(Reason.UNAVAILABLE, message) from None
                 log.warning("keeping the old certificate", extra={"error": str(error)})
         return self._held
-
-    def _bytes_of_certificate(self) -> bytes:
-        return (self.path / CERTIFICATE).read_bytes()

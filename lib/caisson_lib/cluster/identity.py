@@ -25,7 +25,7 @@ class Identity:
     kind: Kind
     # A worker's or a join token's. The replicas of a control service are not told apart.
     name: str = ""
-    # Rises whenever a worker's name passes to another machine.
+    # Rises whenever a worker's name passes to another host.
     generation: int = 0
 
     @property

@@ -6,7 +6,7 @@ So a new worker can tell the real vault from another, and no port takes a call w
 import base64
 import json
 
-from caisson_lib.cluster.certificates import belong_together
+from caisson_lib.cluster.certificates import key_matches
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Kind
 
@@ -27,9 +27,7 @@ def decode_token(text: str) -> Credentials:
     try:
         parts = json.loads(base64.urlsafe_b64decode(text.removeprefix(_PREFIX)))
         token = Credentials(*map(str.encode, parts))
-        if token.certified.identity.kind is Kind.JOIN and belong_together(
-            token.certificate, token.key
-        ):
+        if token.info.identity.kind is Kind.JOIN and key_matches(token.certificate, token.key):
             return token
     except (ValueError, TypeError):
         pass

@@ -1,6 +1,6 @@
 """Until when a worker's sandboxes may act. The vmm writes it, and netgw obeys it too.
 
-It is a file, so that it lapses also when the vmm is dead. It counts from the machine's boot, so
+It is a file, so that it lapses also when the vmm is dead. It counts from the host's boot, so
 that no change of the clock can lengthen it.
 """
 
@@ -14,7 +14,7 @@ def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Lease:
+class LeaseFile:
     def __init__(self, home: Home) -> None:
         self._path = home.runtime / "lease"
         self._until = 0.0

@@ -22,8 +22,8 @@ _CALLERS = {
     "caisson.vault.v1.MembershipService.Renew": Kind.WORKER,
     "caisson.vault.v1.MembershipService.Join": Kind.JOIN,
 }
-# Whose word is taken for the user that a call is for.
-SPEAK_FOR_USERS = (Kind.API, Kind.SCHEDULER)
+# Those that are trusted to say which user a call is for.
+MAY_FORWARD_CALLER = (Kind.API, Kind.SCHEDULER)
 
 
 def may_call(kind: Kind, method: str) -> bool:

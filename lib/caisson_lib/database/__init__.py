@@ -15,7 +15,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database.failures import CannotConnectError, outages_as_errors
 from caisson_lib.database.migrations import migrate
-from caisson_lib.database.primary import Primary, Session, ping
+from caisson_lib.database.primary import DedicatedConnection, Primary, ping
 from caisson_lib.observability.metrics import gauge, gauges, reporting
 from caisson_lib.observability.readiness import ready_while
 from caisson_lib.settings import Settings
@@ -64,7 +64,7 @@ class Database:
             yield connection
 
     @asynccontextmanager
-    async def session(self) -> AsyncIterator[Session]:
+    async def session(self) -> AsyncIterator[DedicatedConnection]:
         """A connection of its own, which a failover ends. Use it at least every few seconds."""
         with self._translated():
             async with self._primary.session(pinged=True) as connection:
@@ -82,7 +82,7 @@ class Database:
                     await asyncio.sleep(_WATCH_SECONDS)
         self.is_up = False
 
-    async def census(self) -> list[Metric]:
+    async def metrics(self) -> list[Metric]:
         idle = self._pool.get_idle_size()
         pool = {"idle": idle, "busy": self._pool.get_size() - idle}
         answered = False
@@ -144,7 +144,7 @@ async def open_database(url: str, schema: str, migrations: Path) -> AsyncIterato
                 log.warning("waiting for the database", extra={"error": error.message})
                 await asyncio.sleep(_RETRY_SECONDS)
         try:
-            with reporting(database.census), ready_while(lambda: database.is_up):
+            with reporting(database.metrics), ready_while(lambda: database.is_up):
                 yield database
         finally:
             pool.terminate()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import asyncpg
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.database.url import Host, UrlError
+from caisson_lib.database.url import DatabaseHost, UrlError
 
 FAILURES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _OUTAGES = (
@@ -51,7 +51,7 @@ class CannotConnectError(Exception):
         self.lasting = lasting
 
 
-def explain(host: Host, error: Exception) -> CannotConnectError:
+def explain(host: DatabaseHost, error: Exception) -> CannotConnectError:
     if isinstance(error, UrlError):
         return CannotConnectError(str(error), lasting=True)
     if refusal := _refusal(error):

@@ -11,18 +11,18 @@ import asyncpg
 
 from caisson_lib.database.failures import FAILURES, CannotConnectError, explain
 from caisson_lib.database.tls import tls_context
-from caisson_lib.database.url import Host, UrlError, parse_url
+from caisson_lib.database.url import DatabaseHost, UrlError, parse_url
 
 if TYPE_CHECKING:
-    Session: TypeAlias = asyncpg.Connection[asyncpg.Record]
+    DedicatedConnection: TypeAlias = asyncpg.Connection[asyncpg.Record]
 else:
-    Session = asyncpg.Connection
+    DedicatedConnection = asyncpg.Connection
 
 T = TypeVar("T")
 
 PING_SECONDS = 10
 _IS_READ_ONLY = "current_setting('transaction_read_only')::boolean"
-# A machine that dies closes no connection, and its locks would be held for hours.
+# A host that dies closes no connection, and its locks would be held for hours.
 _KEEPALIVES = {
     "tcp_keepalives_idle": "5",
     "tcp_keepalives_interval": "5",
@@ -38,7 +38,9 @@ _FOR_THE_DRIVER = (
 )
 
 
-async def ping(connection: "Session | asyncpg.pool.PoolConnectionProxy[asyncpg.Record]") -> None:
+async def ping(
+    connection: "DedicatedConnection | asyncpg.pool.PoolConnectionProxy[asyncpg.Record]",
+) -> None:
     """Fails unless its server answers, and still takes writes."""
     if await connection.fetchval(f"SELECT {_IS_READ_ONLY}", timeout=PING_SECONDS):
         raise asyncpg.ReadOnlySQLTransactionError("the server is read-only")
@@ -52,7 +54,7 @@ class Primary:
             raise CannotConnectError(str(error), lasting=True) from None
         self._schema = schema
         self._hosts = list(self.url.hosts)
-        self._connections: set[Session] = set()
+        self._connections: set[DedicatedConnection] = set()
         # Its start time tells one server from another at the same address.
         self._server: object = None
         self.is_pooled = False
@@ -64,7 +66,7 @@ class Primary:
         primary.is_pooled = await primary._at_any_host(primary._check)
         return primary
 
-    async def connect(self, *, pinged: bool = False, **options: Any) -> Session:
+    async def connect(self, *, pinged: bool = False, **options: Any) -> DedicatedConnection:
         """One that is `pinged` may be ended after half a minute's silence."""
         settings = {"search_path": self._schema} | _KEEPALIVES
         if self.is_pooled:
@@ -72,7 +74,7 @@ class Primary:
         return await self._at_any_host(lambda host: self._connect(host, settings, options))
 
     @asynccontextmanager
-    async def session(self, *, pinged: bool) -> AsyncIterator[Session]:
+    async def session(self, *, pinged: bool) -> AsyncIterator[DedicatedConnection]:
         timeout = PING_SECONDS if pinged else None
         connection = await self.connect(pinged=pinged, command_timeout=timeout)
         try:
@@ -85,7 +87,7 @@ class Primary:
         while self._connections:
             self._connections.pop().terminate()
 
-    async def _at_any_host(self, attempt: Callable[[Host], Awaitable[T]]) -> T:
+    async def _at_any_host(self, attempt: Callable[[DatabaseHost], Awaitable[T]]) -> T:
         failures = []
         for host in list(self._hosts):
             try:
@@ -98,7 +100,9 @@ class Primary:
         causes = " ".join(sorted(set(map(str, failures))))
         raise CannotConnectError(causes, lasting=all(each.lasting for each in failures))
 
-    async def _connect(self, host: Host, settings: dict[str, str], options: Any) -> Session:
+    async def _connect(
+        self, host: DatabaseHost, settings: dict[str, str], options: Any
+    ) -> DedicatedConnection:
         connection = await self._log_in(host, **options)
         try:
             # Not as startup parameters, which PgBouncer refuses. An old server lacks some.
@@ -122,7 +126,7 @@ class Primary:
         self._connections.add(connection)
         return connection
 
-    async def _check(self, host: Host) -> bool:
+    async def _check(self, host: DatabaseHost) -> bool:
         """It leaves no setting or named statement, which would reach a pooler's other clients."""
         query = "SELECT pg_backend_pid()"
         opened = [await self._log_in(host, statement_cache_size=0)]
@@ -142,7 +146,7 @@ class Primary:
             )
         return True
 
-    async def _log_in(self, host: Host, **options: Any) -> Session:
+    async def _log_in(self, host: DatabaseHost, **options: Any) -> DedicatedConnection:
         given = self.url.parameters
         tls: Any = host.sslmode
         if host.sslmode != "disable":
@@ -150,7 +154,7 @@ class Primary:
             # asyncpg falls back to plain text only with a context of its own.
             tls = host.sslmode if host.sslmode in ("allow", "prefer") else context
         passed = {name: given[name] for name in _FOR_THE_DRIVER if name in given}
-        connection: Session = await asyncpg.connect(
+        connection: DedicatedConnection = await asyncpg.connect(
             f"postgresql://?{urlencode(passed)}",
             host=host.name,
             port=host.port,

@@ -55,7 +55,7 @@ class UrlError(Exception):
 
 
 @dataclass(frozen=True)
-class Host:
+class DatabaseHost:
     # A name, an address, or the folder of a socket.
     name: str
     port: int
@@ -67,8 +67,8 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Url:
-    hosts: tuple[Host, ...]
+class DatabaseUrl:
+    hosts: tuple[DatabaseHost, ...]
     # For each host.
     connect_seconds: int
     parameters: Mapping[str, str] = field(repr=False)
@@ -77,7 +77,7 @@ class Url:
     notes: tuple[str, ...]
 
 
-def parse_url(text: str, environment: Mapping[str, str]) -> Url:
+def parse_url(text: str, environment: Mapping[str, str]) -> DatabaseUrl:
     written = _split(text.strip())
     settings = {name: written.pop(name) for name in written.keys() - _VARIABLES.keys()}
     given = {name: environment.get(variable, "") for name, variable in _VARIABLES.items()}
@@ -89,7 +89,7 @@ def parse_url(text: str, environment: Mapping[str, str]) -> Url:
             notes.append(f"Using {direct}, since Neon's pooler cannot hold sessions.")
             if "options" in settings:
                 settings["options"] = settings["options"].replace("-pooler", "")
-        hosts.append(host := Host(direct, port, _sslmode(direct, given)))
+        hosts.append(host := DatabaseHost(direct, port, _sslmode(direct, given)))
         if host.sslmode not in VERIFYING and not _is_local(direct):
             notes.append(
                 f"With sslmode={host.sslmode}, nothing proves that {host} is the database."
@@ -100,7 +100,7 @@ def parse_url(text: str, environment: Mapping[str, str]) -> Url:
     if not re.fullmatch(r"[0-9]{1,6}", seconds):
         raise UrlError("Write connect_timeout in database_url as a whole number of seconds.")
     usual = 20 if len(hosts) == 1 else 5
-    return Url(tuple(hosts), int(seconds) or usual, given, settings, tuple(notes))
+    return DatabaseUrl(tuple(hosts), int(seconds) or usual, given, settings, tuple(notes))
 
 
 def _malformed() -> UrlError:

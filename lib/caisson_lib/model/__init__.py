@@ -1,0 +1,1 @@
+"""Rules that several services must apply alike. No I/O."""

@@ -15,7 +15,8 @@ from typing import Any, Self
 from prometheus_client import Counter, Gauge, Histogram
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.observability.tracing import HEADER, Span, annotate, current_position, parse_parent
+from caisson_lib.observability.traceparent import HEADER, parse_parent
+from caisson_lib.observability.tracing import Span, annotate, current_span_context
 from caisson_proto.api.v1.error_pb2 import ErrorReason
 
 # For calls between services. The api's own protocols are the public ones.
@@ -106,7 +107,7 @@ class Step(_Timed):
         self._sandbox_id = sandbox_id
 
     def _begin(self) -> None:
-        self._span = Span(self._name, current_position(), False, may_begin=True)
+        self._span = Span(self._name, current_span_context(), False, may_begin=True)
         annotate("sandbox_id", self._sandbox_id)
 
     def _count(self, seconds: float) -> None:

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 
 from prometheus_client import Counter
 
-from caisson_lib.observability.tracing import current_position
+from caisson_lib.observability.tracing import current_span_context
 
-_COMPLAINTS = Counter("caisson_log_lines", "Warnings and errors that were logged.", ["level"])
-_WARNINGS, _ERRORS = _COMPLAINTS.labels("warning"), _COMPLAINTS.labels("error")
+_LINES = Counter("caisson_log_lines", "Warnings and errors that were logged.", ["level"])
+_WARNINGS, _ERRORS = _LINES.labels("warning"), _LINES.labels("error")
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
@@ -27,8 +27,8 @@ class JsonFormatter(logging.Formatter):
             "message": record.getMessage(),
             **{key: value for key, value in vars(record).items() if key not in _BUILT_IN},
         }
-        if position := current_position():
-            line |= {"trace_id": position.trace_id, "span_id": position.span_id}
+        if span := current_span_context():
+            line |= {"trace_id": span.trace_id, "span_id": span.span_id}
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)

@@ -17,9 +17,9 @@ from caisson_lib.base.errors import CaissonError
 
 log = logging.getLogger(__name__)
 
-Census = Callable[[], Awaitable[Iterable[Metric]]]
+Collector = Callable[[], Awaitable[Iterable[Metric]]]
 
-_CENSUS_SECONDS = 3
+_COLLECT_SECONDS = 3
 _LAG_PERIOD_SECONDS = 0.25
 
 READY = Gauge("caisson_ready", "1 once the service has started, until it begins to stop.")
@@ -28,7 +28,7 @@ _LAG = Histogram(
     "How late the event loop runs a timer.",
     buckets=(0.005, 0.025, 0.1, 0.25, 1, 5),
 )
-_censuses: list[Census] = []
+_collectors: list[Collector] = []
 
 
 def gauge(name: str, meaning: str, value: float) -> Metric:
@@ -43,13 +43,13 @@ def gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> 
 
 
 @contextmanager
-def reporting(census: Census) -> Iterator[None]:
-    """While the block runs, each scrape takes this census."""
-    _censuses.append(census)
+def reporting(collector: Collector) -> Iterator[None]:
+    """While the block runs, each scrape calls this collector."""
+    _collectors.append(collector)
     try:
         yield
     finally:
-        _censuses.remove(census)
+        _collectors.remove(collector)
 
 
 async def measure_lag() -> None:
@@ -58,10 +58,10 @@ async def measure_lag() -> None:
     _LAG.observe(max(0, time.monotonic() - due))
 
 
-async def _take(census: Census) -> list[Metric] | None:
+async def _collect(collector: Collector) -> list[Metric] | None:
     try:
-        async with asyncio.timeout(_CENSUS_SECONDS):
-            return list(await census())
+        async with asyncio.timeout(_COLLECT_SECONDS):
+            return list(await collector())
     except (CaissonError, TimeoutError) as error:
         log.warning("cannot read gauges", extra={"error": str(error) or "timed out"})
     except Exception:
@@ -85,8 +85,8 @@ class _Labelled:
 
 
 async def exposition(component: str, version: str) -> bytes:
-    """A census that fails leaves its gauges out, so that none is stale, and the rest are served."""
-    taken = await asyncio.gather(*map(_take, _censuses))
+    """A collector that fails leaves its gauges out, so that none is stale. The rest are served."""
+    taken = await asyncio.gather(*map(_collect, _collectors))
     families = [
         *(family for each in taken for family in each or ()),
         gauge("census_ok", "0 if some gauges could not be read.", None not in taken),

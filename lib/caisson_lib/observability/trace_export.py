@@ -12,7 +12,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from caisson_lib.observability.tracing import Position
+from caisson_lib.observability.traceparent import SpanContext
 
 _LAST_EXPORT_SECONDS = 2
 
@@ -29,8 +29,8 @@ class Exporter:
         return random.random() < self._ratio
 
     def start(
-        self, name: str, parent: Position | None, serves: bool
-    ) -> tuple[trace.Span, Position]:
+        self, name: str, parent: SpanContext | None, serves: bool
+    ) -> tuple[trace.Span, SpanContext]:
         context = Context()
         if parent:
             ids = int(parent.trace_id, 16), int(parent.span_id, 16)
@@ -40,7 +40,7 @@ class Exporter:
         kind = trace.SpanKind.SERVER if serves else trace.SpanKind.INTERNAL
         span = self._tracer.start_span(name, context, kind)
         own = span.get_span_context()
-        return span, Position(f"{own.trace_id:032x}", f"{own.span_id:016x}", span.is_recording())
+        return span, SpanContext(f"{own.trace_id:032x}", f"{own.span_id:016x}", span.is_recording())
 
     @staticmethod
     def mark_failed(span: trace.Span, outcome: str) -> None:

@@ -6,40 +6,15 @@ caller's headers only the ids: any of them could hold a secret.
 """
 
 import random
-import re
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from caisson_lib.observability.traceparent import SpanContext
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span as Recording
 
     from caisson_lib.observability.trace_export import Exporter
-
-HEADER = "traceparent"
-_PARENT = re.compile(r"([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
-
-
-class Position(NamedTuple):
-    trace_id: str
-    span_id: str
-    sampled: bool
-
-    @property
-    def header(self) -> str:
-        return f"00-{self.trace_id}-{self.span_id}-{'01' if self.sampled else '00'}"
-
-
-def parse_parent(header: str) -> Position | None:
-    """Reads a W3C `traceparent`. A bad one counts as none."""
-    if not (found := _PARENT.fullmatch(header)):
-        return None
-    version, trace_id, span_id, flags, more = found.groups()
-    if version == "ff" or (version == "00" and more):
-        return None
-    if not (trace_id.strip("0") and span_id.strip("0")):
-        return None
-    return Position(trace_id, span_id, bool(int(flags, 16) & 1))
-
 
 _current: ContextVar["Span | None"] = ContextVar("span", default=None)
 _exporter: "Exporter | None" = None
@@ -57,18 +32,20 @@ class Span:
     services' polling of each other.
     """
 
-    __slots__ = ("_outer", "position", "recording")
+    __slots__ = ("_outer", "context", "recording")
 
-    def __init__(self, name: str, parent: Position | None, serves: bool, may_begin: bool) -> None:
+    def __init__(
+        self, name: str, parent: SpanContext | None, serves: bool, may_begin: bool
+    ) -> None:
         self.recording: Recording | None = None
         if _exporter and (parent.sampled if parent else may_begin and _exporter.samples()):
-            self.recording, self.position = _exporter.start(name, parent, serves)
+            self.recording, self.context = _exporter.start(name, parent, serves)
         elif parent:
             # So that a service which exports nothing leaves no hole in the others' tree.
-            self.position = parent
+            self.context = parent
         else:
             ids = f"{random.getrandbits(192):048x}"
-            self.position = Position(ids[:32], ids[32:], False)
+            self.context = SpanContext(ids[:32], ids[32:], False)
         self._outer = _current.get()
         _current.set(self)
 
@@ -81,14 +58,14 @@ class Span:
             self.recording.end()
 
 
-def current_position() -> Position | None:
+def current_span_context() -> SpanContext | None:
     span = _current.get()
-    return span.position if span else None
+    return span.context if span else None
 
 
 def current_trace_id() -> str:
     span = _current.get()
-    return span.position.trace_id if span else ""
+    return span.context.trace_id if span else ""
 
 
 def annotate(name: str, value: str | int | bool) -> None:

@@ -1,0 +1,1 @@
+"""gRPC between services: serving, dialling, and mutual TLS in a cluster."""

@@ -17,9 +17,10 @@ import grpc
 
 from caisson_lib.base.errors import from_rpc_error
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.observability.tracing import HEADER, current_position
+from caisson_lib.observability.traceparent import HEADER
+from caisson_lib.observability.tracing import current_span_context
 from caisson_lib.rpc.caller import CALLER, METADATA_KEY
-from caisson_lib.rpc.channel_pool import Line, Lines, Tls
+from caisson_lib.rpc.channels import CountedChannel, RenewingChannel, Tls
 
 T = TypeVar("T")
 
@@ -28,8 +29,8 @@ DEFAULT_DEADLINE = 60.0
 
 def _metadata() -> tuple[tuple[str, Any], ...]:
     metadata: dict[str, Any] = {}
-    if position := current_position():
-        metadata[HEADER] = position.header
+    if context := current_span_context():
+        metadata[HEADER] = context.header
     if caller := CALLER.get():
         metadata[METADATA_KEY] = caller.SerializeToString()
     return tuple(metadata.items())
@@ -38,14 +39,14 @@ def _metadata() -> tuple[tuple[str, Any], ...]:
 class _Channel:
     """What generated stubs need of a channel. Interceptors would cost a task on every call."""
 
-    def __init__(self, line: Callable[[], Line], peer: str) -> None:
-        self.line = line
+    def __init__(self, current: Callable[[], CountedChannel], peer: str) -> None:
+        self.current = current
         self._peer = peer
 
     def unary_unary(self, path: str, **codec: Any) -> Callable[..., Any]:
         async def call(request: Any, *, timeout: float | None = DEFAULT_DEADLINE) -> Any:
-            with self.line() as line:
-                method = await line.method("unary_unary", path, codec, timeout)
+            with self.current() as channel:
+                method = await channel.method("unary_unary", path, codec, timeout)
                 try:
                     return await method(request, timeout=timeout, metadata=_metadata())
                 except grpc.aio.AioRpcError as error:
@@ -55,8 +56,8 @@ class _Channel:
 
     def unary_stream(self, path: str, **codec: Any) -> Callable[..., Any]:
         async def call(request: Any, *, timeout: float | None = None) -> AsyncIterator[Any]:
-            with self.line() as line:
-                method = await line.method("unary_stream", path, codec, timeout)
+            with self.current() as channel:
+                method = await channel.method("unary_stream", path, codec, timeout)
                 stream = method(request, timeout=timeout, metadata=_metadata())
                 try:
                     async for response in stream:
@@ -70,8 +71,8 @@ class _Channel:
 
     def stream_unary(self, path: str, **codec: Any) -> Callable[..., Any]:
         async def call(requests: AsyncIterable[Any], *, timeout: float | None = None) -> Any:
-            with self.line() as line:
-                method = await line.method("stream_unary", path, codec, timeout)
+            with self.current() as channel:
+                method = await channel.method("stream_unary", path, codec, timeout)
                 stream = method(timeout=timeout, metadata=_metadata())
                 # A peer sends its headers early only to say that it has failed.
                 answered = asyncio.create_task(stream.initial_metadata())
@@ -94,8 +95,8 @@ class _Channel:
 
     def stream_stream(self, path: str, **codec: Any) -> Callable[..., Any]:
         async def call(requests: AsyncIterable[Any]) -> AsyncIterator[Any]:
-            with self.line() as line:
-                method = await line.method("stream_stream", path, codec, None)
+            with self.current() as channel:
+                method = await channel.method("stream_stream", path, codec, None)
                 stream = method(metadata=_metadata())
                 failures: list[Exception] = []
 
@@ -128,31 +129,31 @@ class _Channel:
         return call
 
 
-def channel_over(line: Callable[[], Line], peer: str) -> grpc.aio.Channel:
-    """A channel that asks for its line at each call."""
-    return cast(grpc.aio.Channel, _Channel(line, peer))
+def channel_over(current: Callable[[], CountedChannel], peer: str) -> grpc.aio.Channel:
+    """A channel that asks for the current gRPC channel at each call."""
+    return cast(grpc.aio.Channel, _Channel(current, peer))
 
 
 @asynccontextmanager
 async def dial(address: str, peer: str, tls: Tls | None = None) -> AsyncIterator[grpc.aio.Channel]:
     """A channel for generated stubs. `peer` names the service in errors."""
     async with Tasks() as tasks:
-        lines = Lines(address, tls, tasks)
+        renewing = RenewingChannel(address, tls, tasks)
         try:
-            yield channel_over(lines.current, peer)
+            yield channel_over(renewing.current, peer)
         finally:
-            await lines.close()
+            await renewing.close()
 
 
 def is_connected(channel: grpc.aio.Channel) -> bool:
-    return cast(_Channel, channel).line().is_connected
+    return cast(_Channel, channel).current().is_connected
 
 
 async def connects(channel: grpc.aio.Channel, seconds: float) -> bool:
     """Whether it is connected, or becomes so in that time."""
-    with cast(_Channel, channel).line() as line:
-        await line.wait_connected(seconds)
-        return line.is_connected
+    with cast(_Channel, channel).current() as counted:
+        await counted.wait_connected(seconds)
+        return counted.is_connected
 
 
 def opened(stream: AsyncIterable[T]) -> AbstractAsyncContextManager[AsyncGenerator[T, None]]:

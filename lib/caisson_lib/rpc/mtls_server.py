@@ -1,4 +1,4 @@
-"""A service's door to the other machines: mutual TLS, and a check of each call's peer."""
+"""A service's port for the other hosts: mutual TLS, and a check of each call's peer."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -16,7 +16,7 @@ from caisson_lib.cluster.credentials import CredentialFolder
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.cluster.permissions import may_call
 
-Vet = Callable[[Identity], Awaitable[None]]
+PeerCheck = Callable[[Identity], Awaitable[None]]
 _SETTLE_SECONDS = 0.2
 
 
@@ -31,7 +31,7 @@ class Peer:
 PEER: ContextVar[Peer | None] = ContextVar("peer", default=None)
 
 
-class _Held(Protocol):
+class _ServerCredentials(Protocol):
     @property
     def key(self) -> bytes: ...
     @property
@@ -41,10 +41,10 @@ class _Held(Protocol):
 
 
 class _Source(Protocol):
-    def current(self) -> _Held: ...
+    def current(self) -> _ServerCredentials: ...
 
 
-class Renewals:
+class CertificateReloader:
     """Gives gRPC a certificate only when it is new.
 
     gRPC asks at each connection. Given one, it frees the last, although another thread may be about
@@ -57,10 +57,10 @@ class Renewals:
         self.first = self._configuration()
 
     def fetch(self) -> Any:
-        if (held := self._source.current()) == self._given:
+        if (current := self._source.current()) == self._given:
             return None
-        self._given = held
-        # gRPC lets no further connection by meanwhile, so those that are past can take their hold.
+        self._given = current
+        # gRPC accepts no connection meanwhile, so those just accepted can begin their handshakes.
         time.sleep(_SETTLE_SECONDS)
         return self._configuration()
 
@@ -70,21 +70,21 @@ class Renewals:
 
 
 @dataclass(frozen=True)
-class Gate:
+class MtlsListener:
     address: str
     folder: CredentialFolder
     # A further check, which raises.
-    vet: Vet | None = None
-    # Whether clients should come anew now and then, and so find the replicas that were added.
+    check_peer: PeerCheck | None = None
+    # Whether clients should reconnect now and then, and so find the replicas that were added.
     replicated: bool = False
 
     def credentials(self) -> grpc.ServerCredentials:
-        renewals = Renewals(self.folder)
+        reloader = CertificateReloader(self.folder)
         return grpc.dynamic_ssl_server_credentials(
-            renewals.first, renewals.fetch, require_client_authentication=True
+            reloader.first, reloader.fetch, require_client_authentication=True
         )
 
-    async def admit(
+    async def authorize(
         self, method: MethodDescriptor, context: grpc.aio.ServicerContext[Any, Any]
     ) -> Peer | None:
         scheme, _, address = context.peer().partition(":")
@@ -92,14 +92,14 @@ class Gate:
             return None
         try:
             (pem,) = context.auth_context()["x509_pem_cert"]
-            certified = read_certificate(pem)
+            info = read_certificate(pem)
         except (KeyError, ValueError):
             raise CaissonError(
                 Reason.PERMISSION_DENIED, "The certificate is not that of a member of the cluster."
             ) from None
-        identity = certified.identity
+        identity = info.identity
         # TLS checks this only when a connection is made.
-        if certified.expires <= time.time():
+        if info.expires <= time.time():
             raise CaissonError(
                 Reason.UNAVAILABLE, f"The certificate of {identity.host_name} has expired."
             )
@@ -107,13 +107,13 @@ class Gate:
             raise CaissonError(
                 Reason.PERMISSION_DENIED, f"{identity.host_name} may not call {method.name}."
             )
-        if self.vet:
-            await self.vet(identity)
+        if self.check_peer:
+            await self.check_peer(identity)
         return Peer(identity, unquote(address).rpartition(":")[0])
 
 
 def check_own_name(request: object) -> None:
-    """A worker speaks for itself alone."""
+    """A worker's request may name no other worker."""
     if (peer := PEER.get()) and peer.identity.kind is Kind.WORKER:
         name = peer.identity.name
         if getattr(request, "worker_id", name) != name:

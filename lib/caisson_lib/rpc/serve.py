@@ -20,11 +20,11 @@ from grpc_reflection.v1alpha import reflection
 
 from caisson_lib.base.errors import TRAILER, CaissonError, Reason
 from caisson_lib.cluster.identity import Kind
-from caisson_lib.cluster.permissions import SPEAK_FOR_USERS
+from caisson_lib.cluster.permissions import MAY_FORWARD_CALLER
 from caisson_lib.observability.instrument import ABANDONED, INTERNAL, ServedCall, outcome_of
 from caisson_lib.observability.tracing import current_trace_id
 from caisson_lib.rpc.caller import CALLER, METADATA_KEY
-from caisson_lib.rpc.mtls_server import PEER, Gate, check_own_name
+from caisson_lib.rpc.mtls_server import PEER, MtlsListener, check_own_name
 from caisson_lib.rpc.validation import validate
 from caisson_proto.api.v1.caller_pb2 import Caller
 
@@ -37,7 +37,7 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 # Without bandwidth probing, a stream's window stays at the lookahead, which bounds what a slow
 # reader makes a service buffer.
 FLOW_CONTROL = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1 << 20)]
-# A machine that dies closes no connection. These find it out in 15 s.
+# A host that dies closes no connection. These find it out in 15 s.
 KEEPALIVE = [
     ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -56,8 +56,8 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 async def _forwarded_caller(method: MethodDescriptor, metadata: Metadata) -> Caller | None:
-    """Takes the word of a service on this machine, and in a cluster of a control service."""
-    if (peer := PEER.get()) and peer.identity.kind not in SPEAK_FOR_USERS:
+    """Trusts a service on this host, and in a cluster a control service, to name the caller."""
+    if (peer := PEER.get()) and peer.identity.kind not in MAY_FORWARD_CALLER:
         return None
     return Caller.FromString(metadata[METADATA_KEY]) if METADATA_KEY in metadata else None
 
@@ -72,14 +72,14 @@ def unexpected(name: str) -> CaissonError:
 
 @asynccontextmanager
 async def _call(
-    method: MethodDescriptor, context: _Context, identify: Identify, gate: Gate | None
+    method: MethodDescriptor, context: _Context, identify: Identify, mtls: MtlsListener | None
 ) -> AsyncIterator[None]:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     protocol = INTERNAL if identify is _forwarded_caller else "grpc"
     name = f"{method.containing_service.full_name}/{method.name}"
     with ServedCall(protocol, name, metadata) as call:
         try:
-            PEER.set(await gate.admit(method, context) if gate else None)
+            PEER.set(await mtls.authorize(method, context) if mtls else None)
             CALLER.set(await identify(method, metadata))
             yield
             return
@@ -107,14 +107,17 @@ async def _stop_sender(context: _Context) -> None:
 
 
 def _handler(
-    method: MethodDescriptor, run: Callable[[Any], Any], identify: Identify, gate: Gate | None
+    method: MethodDescriptor,
+    run: Callable[[Any], Any],
+    identify: Identify,
+    mtls: MtlsListener | None,
 ) -> Any:
     async def each_checked(requests: AsyncIterator[Message], context: _Context) -> Any:
         async for request in requests:
             validate(request)
-            if gate and (peer := PEER.get()) and peer.identity.kind is Kind.WORKER:
+            if mtls and (peer := PEER.get()) and peer.identity.kind is Kind.WORKER:
                 # Else a worker could outlast its dismissal by keeping a stream open.
-                await gate.admit(method, context)
+                await mtls.authorize(method, context)
                 check_own_name(request)
             yield request
 
@@ -126,12 +129,12 @@ def _handler(
         return request
 
     async def reply(request: Any, context: _Context) -> Any:
-        async with _call(method, context, identify, gate):
+        async with _call(method, context, identify, mtls):
             return await run(checked(request, context))
 
     async def stream(request: Any, context: _Context) -> None:
         async with (
-            _call(method, context, identify, gate),
+            _call(method, context, identify, mtls),
             aclosing(run(checked(request, context))) as responses,
         ):
             async for response in responses:
@@ -152,17 +155,17 @@ async def serve(
     address: str,
     servicers: Mapping[ServiceDescriptor, object],
     identify: Identify = _forwarded_caller,
-    gate: Gate | None = None,
+    mtls: MtlsListener | None = None,
     credentials: grpc.ServerCredentials | None = None,
 ) -> AsyncIterator[int]:
     """Serves until the block ends, and gives the port. Enter it last: it reports health at once."""
     options = [*FLOW_CONTROL, ("grpc.so_reuseport", 0)]
-    if gate:
-        options += [*KEEPALIVE, _CONNECTION_AGE] if gate.replicated else KEEPALIVE
+    if mtls:
+        options += [*KEEPALIVE, _CONNECTION_AGE] if mtls.replicated else KEEPALIVE
     server = grpc.aio.server(options=options)
     for service, servicer in servicers.items():
         handlers = {
-            method.name: _handler(method, getattr(servicer, method.name), identify, gate)
+            method.name: _handler(method, getattr(servicer, method.name), identify, mtls)
             for method in service.methods
         }
         server.add_generic_rpc_handlers(
@@ -180,12 +183,12 @@ async def serve(
         port = server.add_secure_port(address, credentials)
     else:
         port = server.add_insecure_port(address)
-    if gate:
+    if mtls:
         try:
-            server.add_secure_port(gate.address, gate.credentials())
+            server.add_secure_port(mtls.address, mtls.credentials())
         except RuntimeError:
             raise SystemExit(
-                f"Cannot listen on {gate.address}. Choose another host or port under [cluster], "
+                f"Cannot listen on {mtls.address}. Choose another host or port under [cluster], "
                 "or stop what uses it."
             ) from None
     await server.start()

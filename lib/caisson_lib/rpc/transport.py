@@ -10,9 +10,9 @@ from google.protobuf.descriptor import ServiceDescriptor
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.cluster.credentials import CredentialFolder
 from caisson_lib.cluster.identity import Identity, Kind
-from caisson_lib.rpc.channel_pool import Tls
+from caisson_lib.rpc.channels import Tls
 from caisson_lib.rpc.dial import dial
-from caisson_lib.rpc.mtls_server import Gate, Vet
+from caisson_lib.rpc.mtls_server import MtlsListener, PeerCheck
 from caisson_lib.rpc.serve import serve
 from caisson_lib.settings import Settings
 from caisson_lib.settings.api import authority
@@ -25,11 +25,11 @@ def worker_folder(settings: Settings) -> Path:
 
 
 def worker_address(name: str, address: str, default_port: int) -> str:
-    """As `Member.route_to_worker` takes it. Raises ValueError."""
+    """As `Transport.route_to_worker` takes it. Raises ValueError."""
     return f"{name}@{grpc_target(address, default_port)}"
 
 
-class Member:
+class Transport:
     def __init__(self, settings: Settings, service: str) -> None:
         self.settings = settings
         self._service = service
@@ -44,7 +44,7 @@ class Member:
             raise SystemExit(fix)
         folder = CredentialFolder(path)
         try:
-            kind = folder.current().certified.identity.kind
+            kind = folder.current().info.identity.kind
         except CaissonError as error:
             raise SystemExit(f"{error.message} {fix}") from None
         if kind != self._service:
@@ -67,10 +67,10 @@ class Member:
         return target, f"vmm (worker {name})", tls
 
     def serve(
-        self, servicers: Mapping[ServiceDescriptor, object], vet: Vet | None = None
+        self, servicers: Mapping[ServiceDescriptor, object], check_peer: PeerCheck | None = None
     ) -> AbstractAsyncContextManager[int]:
-        cluster, service, gate = self.settings.cluster, self._service, None
+        cluster, service, mtls = self.settings.cluster, self._service, None
         if self.folder:
             address = authority(cluster.host, cluster.port(service))
-            gate = Gate(address, self.folder, vet, replicated=service != "vmm")
-        return serve(self.settings.home.socket(service), servicers, gate=gate)
+            mtls = MtlsListener(address, self.folder, check_peer, replicated=service != "vmm")
+        return serve(self.settings.home.socket(service), servicers, mtls=mtls)

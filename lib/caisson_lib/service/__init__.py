@@ -1,0 +1,1 @@
+"""Runs a service as a process: settings, lock, signals and telemetry."""

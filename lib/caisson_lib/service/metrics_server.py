@@ -14,7 +14,7 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.observability.readiness import is_ready
 
 MAX_CONNECTIONS = 32
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 FRESH_SECONDS = 0.5
 _MAX_HEAD_BYTES = 16384
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -59,7 +59,7 @@ def status_for(head: bytes) -> HTTPStatus:
 async def _answer(page: _Page, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     try:
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 status = status_for(await reader.readuntil(b"\r\n\r\n"))
                 body = await page.text() if status == HTTPStatus.OK else _BODIES.get(status, _HELP)
                 length = f"content-length: {len(body)}\r\n" if body else ""

@@ -21,7 +21,7 @@ def exported_traces(service: str, settings: Settings) -> Iterator[None]:
     if not settings.otlp_endpoint:
         yield
         return
-    from caisson_lib.observability.trace_export import Exporter
+    from caisson_lib.observability.trace_export import Exporter  # Slow to import.
 
     attributes = {"service.name": f"caisson-{service}", "service.version": version("caisson")}
     exporter = Exporter(settings.otlp_endpoint, settings.trace_sample_ratio, attributes)
@@ -50,7 +50,7 @@ async def _certificate(service: str, settings: Settings) -> list[Metric]:
     path = worker_folder(settings) if service in ("vmm", "netgw") else settings.cluster.tls_dir
     if not (settings.cluster.enabled and path):
         return []
-    held = CredentialFolder(path).current().certified
+    held = CredentialFolder(path).current().info
     return [
         gauge("certificate_start_time_seconds", "When it became valid.", held.issued),
         gauge("certificate_end_time_seconds", "When it expires.", held.expires),

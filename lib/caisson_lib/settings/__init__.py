@@ -25,7 +25,7 @@ from caisson_lib.settings.section import Section
 from caisson_lib.settings.store import StoreSettings
 from caisson_lib.settings.vault import VaultSettings
 from caisson_lib.settings.vmm import VmmSettings
-from caisson_lib.settings.worker_name import kept_name
+from caisson_lib.settings.worker_name import persistent_name
 
 CLIENT_VARIABLES = (
     "CAISSON_URL",
@@ -171,17 +171,17 @@ def load_settings() -> Settings:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    return _with_kept_name(parse_settings(home, text, os.environ, str(path)))
+    return _with_persistent_name(parse_settings(home, text, os.environ, str(path)))
 
 
-def _with_kept_name(settings: Settings) -> Settings:
+def _with_persistent_name(settings: Settings) -> Settings:
     if not settings.cluster.worker_prefix:
         return settings
     if "worker_id" in settings.vmm.model_fields_set:
         raise SettingsError("Set vmm.worker_id or cluster.worker_prefix, not both.")
     path = settings.home.state("identity") / "name"
     try:
-        name = kept_name(path, settings.cluster.worker_prefix)
+        name = persistent_name(path, settings.cluster.worker_prefix)
     except OSError as error:
         raise SettingsError(
             f"Cannot keep this worker's name in {path}: {error.strerror}. Run this as root."

@@ -28,7 +28,7 @@ class SchedulerSettings(Section):
     reconcile_seconds: float = Field(default=2, gt=0)
     # A worker that is silent for this long gets no new sandboxes. It keeps those that it has.
     worker_timeout_seconds: float = Field(default=30, gt=0)
-    # In a cluster, a worker that is silent for this long is given up, and its sandboxes are lost.
+    # In a cluster, a worker silent for this long loses its lease, and its sandboxes are lost.
     worker_lost_seconds: float = Field(default=120, gt=0)
     # How long a call waits for a service that is restarting before it answers UNAVAILABLE.
     patience_seconds: float = Field(default=20, ge=0)

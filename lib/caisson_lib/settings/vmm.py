@@ -11,7 +11,7 @@ from caisson_lib.settings.section import Section
 class VmmSettings(Section):
     driver: Literal["auto", "firecracker", "qemu"] = "auto"
     worker_id: str = Field(default="local", pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")
-    # Zero takes the machine's own figure.
+    # Zero takes the host's own figure.
     cpus: int = Field(default=0, ge=0)
     memory_mib: int = Field(default=0, ge=0)
     max_sandboxes: int = Field(default=256, ge=1, le=4096)
@@ -19,7 +19,7 @@ class VmmSettings(Section):
     # With less than this free, no sandbox starts, and the one filling the disk is paused.
     # Snapshots are stored and unpacked until half of it is left.
     disk_reserve_mib: int = Field(default=512, ge=0)
-    # Kernels, templates and downloads. Installations on one machine can share it.
+    # Kernels, templates and downloads. Installations on one host can share it.
     cache_dir: Path | None = None
     # A folder with `firecracker` and `jailer`, in place of the pinned official release.
     firecracker_dir: Path | None = None
@@ -29,7 +29,7 @@ class VmmSettings(Section):
     registry_mirrors: dict[str, Annotated[str, Field(pattern=r"^[A-Za-z0-9.:\[\]-]+$")]] = Field(
         default_factory=dict
     )
-    # The sparse disk of a built template. It also bounds an upload, and what an image unpacks to.
+    # The sparse disk of a built template. It also bounds an upload, and an unpacked OCI image.
     template_disk_mib: int = Field(default=16384, ge=64, le=1 << 20)
     # Uploads and the results of steps are kept until unused for this long, or past this size.
     build_cache_days: float = Field(default=14, gt=0)

@@ -17,15 +17,15 @@ def new_name(host: str) -> str:
     return f"{stem or 'worker'}-{secrets.token_hex(4)}"
 
 
-def kept_name(path: Path, host: str) -> str:
+def persistent_name(path: Path, host: str) -> str:
     """Made at the first call. The vmm and netgw start together, and the first to write wins."""
     if not path.exists():
         for folder in (path.parent.parent, path.parent):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}.") as draft:
-            print(new_name(host), file=draft, flush=True)
-            os.fsync(draft.fileno())
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}.") as temp:
+            print(new_name(host), file=temp, flush=True)
+            os.fsync(temp.fileno())
             with suppress(FileExistsError):
-                os.link(draft.name, path)
+                os.link(temp.name, path)
         sync_path(path.parent)
     return path.read_text(errors="replace").strip()

@@ -16,7 +16,7 @@ from caisson_api.routing import leases
 from caisson_api.routing.router import Relay
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.rpc.serve import serve
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_lib.settings.api import authority
 
@@ -24,7 +24,7 @@ from caisson_lib.settings.api import authority
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[None]:
     api = settings.api
-    async with reloading_tls(api) as tls, Backends(Member(settings, "api")) as backends:
+    async with reloading_tls(api) as tls, Backends(Transport(settings, "api")) as backends:
         relay = Relay(backends)
         console = Console(relay, backends, with_e2b(relay, api, rest_app(relay)))
         app = Ingress(relay, api, console)

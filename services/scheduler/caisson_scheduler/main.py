@@ -9,7 +9,7 @@ from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import database_url, open_database
 from caisson_lib.observability.metrics import reporting
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.rpc.worker_channels import WorkerChannels
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import (
@@ -58,7 +58,7 @@ def _service(file: FileDescriptor) -> ServiceDescriptor:
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Backends]:
-    url, member = database_url(settings), Member(settings, "scheduler")
+    url, transport = database_url(settings), Transport(settings, "scheduler")
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         database = await enter(open_database(url, SCHEMA, MIGRATIONS))
@@ -66,8 +66,8 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
             settings=settings.scheduler,
             database=database,
             presence=await enter(present(database)),
-            machines=Machines(await enter(WorkerChannels(member))),
-            grants=Grants(await enter(member.dial("vault"))),
+            machines=Machines(await enter(WorkerChannels(transport))),
+            grants=Grants(await enter(transport.dial("vault"))),
             tasks=await enter(Tasks()),
             cluster=settings.cluster,
         )
@@ -104,5 +104,5 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
             worker_pb2.DESCRIPTOR: WorkerServicer(backends, pools, roster),
             fleet_pb2.DESCRIPTOR: FleetServicer(backends, operations, moves, reconciler, roster),
         }
-        await enter(member.serve({_service(file): one for file, one in servicers.items()}))
+        await enter(transport.serve({_service(file): one for file, one in servicers.items()}))
         yield backends

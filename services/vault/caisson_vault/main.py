@@ -10,7 +10,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import database_url, open_database
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_lib.settings.vault import VaultSettings
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, join_pb2, key_pb2, scope_pb2, secret_pb2
@@ -44,7 +44,7 @@ TRIM_SECONDS = 5.0
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[None]:
-    member, state = Member(settings, "vault"), settings.home.state("vault")
+    transport, state = Transport(settings, "vault"), settings.home.state("vault")
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
     shared_file = settings.vault.root_key_file
     keyring = Keyring(
@@ -71,7 +71,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             tasks.every(TRIM_SECONDS, Trimmer(log, bound).trim)
         members = Members(log, settings.cluster)
         servicers = _servicers(settings.vault, log, members, keyring, authority, token_key, tasks)
-        await stack.enter_async_context(member.serve(servicers, members.vet))
+        await stack.enter_async_context(transport.serve(servicers, members.vet))
         yield
 
 

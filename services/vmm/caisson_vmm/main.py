@@ -12,7 +12,7 @@ from pathlib import Path
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.observability.metrics import reporting
 from caisson_lib.rpc.dial import dial
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings, SettingsError
 from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
@@ -78,7 +78,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         raise SystemExit(str(error)) from None
     log.info("driver chosen", extra=vars(choice))
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    home, member = settings.home, Member(settings, "vmm")
+    home, transport = settings.home, Transport(settings, "vmm")
     clustered, enrolment = settings.cluster.enabled, Enrolment(settings)
     if clustered:
         check_fit(settings, choice.emulated)
@@ -91,7 +91,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         networks = NetworkServiceStub(await enter(dial(home.socket("netgw"), "netgw")))
-        fleet = FleetServiceStub(await enter(member.dial("scheduler")))
+        fleet = FleetServiceStub(await enter(transport.dial("scheduler")))
         tasks = Tasks()
         machines = Machines(settings, driver, networks, tasks)
         stack.callback(machines.release)
@@ -141,7 +141,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             tasks.every(10, partial(health.check_vmm, heart.learn_platform))
         guard = DiskGuard(machines, tasks, scratch, settings.vmm)
         stack.callback(guard.close)
-        await enter(member.serve(servicers))
+        await enter(transport.serve(servicers))
         tasks.spawn(end_trial(machines))
         tasks.every(1, health.check_disk)
         tasks.every(1, health.check_netgw)

@@ -20,7 +20,7 @@ from caisson_api.frontends.rest.app import rest_app
 from caisson_api.http.server import serve_http
 from caisson_api.routing.router import Relay
 from caisson_lib.base.errors import TRAILER, Reason
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.error_pb2 import Error
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
@@ -33,7 +33,7 @@ from tests.support.vault import Replicas, refused
 @asynccontextmanager
 async def api_of(vault):
     settings = Settings(home=vault.home)
-    async with Backends(Member(settings, "api")) as peers:
+    async with Backends(Transport(settings, "api")) as peers:
         relay = Relay(peers)
         app = with_e2b(relay, settings.api, rest_app(relay))
         async with (

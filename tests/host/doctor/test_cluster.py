@@ -10,11 +10,11 @@ import pytest
 from caisson_host.cluster.keys import write_cluster_keys
 from caisson_host.doctor import cluster
 from caisson_host.doctor.diagnosis import diagnose
-from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
+from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind
-from caisson_lib.cluster.lease import Lease, uptime
-from caisson_lib.rpc.transport import Member, worker_folder
+from caisson_lib.cluster.lease import LeaseFile, uptime
+from caisson_lib.rpc.transport import Transport, worker_folder
 from caisson_lib.settings import load_settings
 from tests.support.loopback import loopback_cluster
 
@@ -36,7 +36,7 @@ def keys(tmp_path, monkeypatch):
 def serving(keys, service, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("CAISSON_CLUSTER_TLS_DIR", str(keys / service))
-        return Member(load_settings(), service).serve({})
+        return Transport(load_settings(), service).serve({})
 
 
 async def statuses():
@@ -60,7 +60,7 @@ async def test_a_worker_needs_no_database_but_a_certificate_and_a_lease(keys, mo
 
     def certify(seconds):
         identity, lifetime = Identity(Kind.WORKER, "one", 1), timedelta(seconds=seconds)
-        certificate = authority.certify(identity, public_half(key), lifetime)
+        certificate = authority.certify(identity, public_key_of(key), lifetime)
         Credentials(authority.certificate, certificate, key).write(worker_folder(settings))
 
     found = await statuses()
@@ -73,10 +73,10 @@ async def test_a_worker_needs_no_database_but_a_certificate_and_a_lease(keys, mo
     async with (
         serving(keys, "scheduler", monkeypatch),
         serving(keys, "vault", monkeypatch),
-        Member(settings, "vmm").serve({}),
+        Transport(settings, "vmm").serve({}),
     ):
         assert (await statuses())["lease"] == "failed"
-        Lease(settings.home).extend(uptime() + 600)
+        LeaseFile(settings.home).extend(uptime() + 600)
         found = await statuses()
     for name in ("certificate", "vmm", "cluster.scheduler", "cluster.vault", "lease"):
         assert found[name] == "ok", name

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
+from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import NAME, Identity, Kind
 from caisson_lib.cluster.join_token import decode_token, encode_token
@@ -15,7 +15,7 @@ AUTHORITY, KEY = ClusterAuthority.new(), new_key()
 
 
 def credentials(identity):
-    certificate = AUTHORITY.certify(identity, public_half(KEY), timedelta(hours=1))
+    certificate = AUTHORITY.certify(identity, public_key_of(KEY), timedelta(hours=1))
     return Credentials(AUTHORITY.certificate, certificate, KEY)
 
 
@@ -25,7 +25,7 @@ TOKEN = credentials(Identity(Kind.JOIN, "abc"))
 @given(st.from_regex(NAME, fullmatch=True), st.integers(0, 2**31))
 def test_a_worker_cannot_name_itself_into_another_identity(name, generation):
     identity = Identity(Kind.WORKER, name, generation)
-    assert credentials(identity).certified.identity == identity
+    assert credentials(identity).info.identity == identity
 
 
 @pytest.mark.parametrize("name", ["x.api", "worker", "a.b.worker", "root", "api.caisson.internal"])

@@ -47,7 +47,7 @@ async def test_only_a_scrape_gets_the_figures():
 
 async def test_silent_peers_are_few_and_are_dropped(monkeypatch):
     monkeypatch.setattr(metrics_server, "MAX_CONNECTIONS", 2)
-    monkeypatch.setattr(metrics_server, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(metrics_server, "TIMEOUT_SECONDS", 2)
     async with serve_metrics("127.0.0.1", 0, page) as port:
         silent = [await asyncio.open_connection("127.0.0.1", port) for _ in range(2)]
         assert await ask(port) == b""
@@ -57,7 +57,7 @@ async def test_silent_peers_are_few_and_are_dropped(monkeypatch):
         assert (await ask(port)).endswith(b"figures")
 
 
-async def test_scrapes_that_come_together_take_one_census(monkeypatch):
+async def test_scrapes_that_come_together_collect_once(monkeypatch):
     monkeypatch.setattr(metrics_server, "FRESH_SECONDS", 3600)
     taken = []
 
@@ -81,8 +81,8 @@ async def test_a_port_in_use_is_named():
 
 
 @pytest.mark.parametrize("trouble", [CaissonError(Reason.UNAVAILABLE, "Away."), KeyError(), None])
-async def test_a_census_that_fails_or_hangs_spoils_no_other(trouble, monkeypatch):
-    monkeypatch.setattr(metrics, "_CENSUS_SECONDS", 0.01)
+async def test_a_collector_that_fails_or_hangs_affects_no_other(trouble, monkeypatch):
+    monkeypatch.setattr(metrics, "_COLLECT_SECONDS", 0.01)
 
     async def sound():
         return [gauge("things", "Things.", 7)]

@@ -16,12 +16,8 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.home import Home
 from caisson_lib.observability.instrument import INTERNAL, ServedCall, Step
 from caisson_lib.observability.logs import JsonFormatter
-from caisson_lib.observability.tracing import (
-    Position,
-    current_position,
-    current_trace_id,
-    parse_parent,
-)
+from caisson_lib.observability.traceparent import SpanContext, parse_parent
+from caisson_lib.observability.tracing import current_span_context, current_trace_id
 from caisson_lib.service.telemetry import exported_traces
 from caisson_lib.settings import SettingsError, parse_settings
 from tests.support.collector import tap
@@ -43,7 +39,7 @@ def exporting(ratio=1):
             yield sent
 
 
-@given(st.builds(Position, hexadecimal(32), hexadecimal(16), st.booleans()))
+@given(st.builds(SpanContext, hexadecimal(32), hexadecimal(16), st.booleans()))
 def test_a_header_means_the_same_here_and_to_opentelemetry(position):
     assert parse_parent(position.header) == position
     context = TraceContextTextMapPropagator().extract({"traceparent": position.header})
@@ -53,7 +49,7 @@ def test_a_header_means_the_same_here_and_to_opentelemetry(position):
 
 @given(st.integers(0, 55), st.text(max_size=3))
 def test_a_damaged_header_gives_well_formed_ids_or_none(at, text):
-    header = Position(TRACE, SPAN, True).header
+    header = SpanContext(TRACE, SPAN, True).header
     if found := parse_parent(header[:at] + text + header[at + 1 :]):
         assert len(bytes.fromhex(found.trace_id)) == 16
         assert len(bytes.fromhex(found.span_id)) == 8
@@ -77,7 +73,7 @@ def test_with_no_export_a_log_line_still_has_its_calls_own_trace_id():
         second = logged()
     with ServedCall("rest", "a", {"traceparent": f"00-{TRACE}-{SPAN}-01"}), Step("b", "box"):
         assert logged() == TRACE
-        assert current_position().header == f"00-{TRACE}-{SPAN}-01"
+        assert current_span_context().header == f"00-{TRACE}-{SPAN}-01"
     assert len({first, second}) == 2
     assert len(first) == 32
     assert logged() is None

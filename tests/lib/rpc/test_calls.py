@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.rpc import channel_pool
+from caisson_lib.rpc import channels
 from caisson_lib.rpc.caller import CALLER, current_caller
 from caisson_lib.rpc.dial import dial, opened
 from caisson_lib.rpc.serve import serve
@@ -103,7 +103,7 @@ async def test_a_call_waits_for_a_peer_that_is_starting(address):
 
 
 async def test_an_absent_peer_is_named(address, monkeypatch):
-    monkeypatch.setattr(channel_pool, "RESTART_PATIENCE", 0.1)
+    monkeypatch.setattr(channels, "RECONNECT_SECONDS", 0.1)
     async with dial(address, "vmm") as channel:
         error = await failure(FileServiceStub(channel).StatFile(STAT))
     assert error.reason == Reason.UNAVAILABLE

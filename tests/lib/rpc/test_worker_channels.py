@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from caisson_lib.rpc.channel_pool import Line
+from caisson_lib.rpc.channels import CountedChannel
 from caisson_lib.rpc.dial import opened
 from caisson_lib.rpc.serve import serve
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.rpc.worker_channels import WorkerChannels
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import file_pb2
@@ -31,11 +31,11 @@ class Files:
 @pytest.fixture
 async def worker(tmp_path_factory, monkeypatch):
     address, files = f"unix:{tmp_path_factory.mktemp('worker')}/vmm", Files()
-    closed, close = [], Line.close
-    monkeypatch.setattr(Line, "close", lambda line: closed.append(line) or close(line))
+    closed, close = [], CountedChannel.close
+    monkeypatch.setattr(CountedChannel, "close", lambda it: closed.append(it) or close(it))
     async with (
         serve(address, {file_pb2.DESCRIPTOR.services_by_name["FileService"]: files}),
-        WorkerChannels(Member(Settings.model_construct(), "api")) as channels,
+        WorkerChannels(Transport(Settings.model_construct(), "api")) as channels,
     ):
         await asyncio.sleep(0)
         yield SimpleNamespace(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from caisson_lib.cluster.identity import NAME
 from caisson_lib.settings import SettingsError, load_settings
-from caisson_lib.settings.worker_name import kept_name, new_name
+from caisson_lib.settings.worker_name import new_name, persistent_name
 
 
 @given(st.text() | st.from_regex(r"[a-zA-Z0-9.-]{40,253}", fullmatch=True))
@@ -18,7 +18,7 @@ def test_any_host_gives_a_name_that_a_worker_can_have(host):
 def test_services_that_start_together_agree(tmp_path):
     path = tmp_path / "home/identity/name"
     with ThreadPoolExecutor(8) as pool:
-        names = set(pool.map(lambda _: kept_name(path, "node"), range(8)))
+        names = set(pool.map(lambda _: persistent_name(path, "node"), range(8)))
     assert len(names) == 1
     assert list(path.parent.iterdir()) == [path]
 

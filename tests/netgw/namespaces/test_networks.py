@@ -37,7 +37,7 @@ def netgw(tmp_path_factory):
     folder = tmp_path_factory.mktemp("networks")
     with (
         new_namespace() as closed,
-        netgw_in(closed, folder, CAISSON_TEST_FAULTS=str(folder)) as netgw,
+        netgw_in(closed, folder, CAISSON_TEST_FAILPOINTS=str(folder)) as netgw,
     ):
         netgw.start()
         yield netgw

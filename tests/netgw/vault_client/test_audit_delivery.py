@@ -30,7 +30,7 @@ def test_a_killed_gateway_neither_loses_nor_doubles_records(rig, guest, spooled)
 def test_a_commit_whose_answer_is_lost_is_not_repeated(rig, guest, tmp_path):
     box = guest("api.test")
     address = box.resolve("api.test")
-    with rig.vault.killed(CAISSON_TEST_FAULTS=str(tmp_path)):
+    with rig.vault.killed(CAISSON_TEST_FAILPOINTS=str(tmp_path)):
         pass
     box.curl("https://api.test/first")
     box.recorded(path="/first")

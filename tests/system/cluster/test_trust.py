@@ -8,12 +8,12 @@ import pytest
 
 from caisson import Sandbox
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
+from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.cluster.join_token import decode_token
 from caisson_lib.rpc.caller import CALLER
-from caisson_lib.rpc.channel_pool import Tls
+from caisson_lib.rpc.channels import Tls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_proto.api.v1 import process_pb2, sandbox_pb2
@@ -70,7 +70,7 @@ def certificate_of(cluster, name):
 
 def join(token, name, key):
     held = decode_token(token)
-    request = membership_pb2.JoinRequest(worker_id=name, public_key=public_half(key))
+    request = membership_pb2.JoinRequest(worker_id=name, public_key=public_key_of(key))
     return Credentials(held.authority, ask(held, "vault", request).certificate, key)
 
 
@@ -120,7 +120,7 @@ def test_a_certificate_opens_only_the_calls_of_its_kind(cluster):
 
 def test_no_port_answers_without_a_certificate_of_the_cluster(cluster):
     real, key = certificate_of(cluster, "api"), new_key()
-    forged = ClusterAuthority.new().certify(Identity(Kind.API), public_half(key), timedelta(1))
+    forged = ClusterAuthority.new().certify(Identity(Kind.API), public_key_of(key), timedelta(1))
     request = authentication_pb2.GetTokenKeyRequest()
     assert ask(real, "vault", request).key
     for credentials in (None, Credentials(real.authority, forged, key)):
@@ -134,7 +134,7 @@ def test_a_token_admits_once_and_a_removed_worker_is_shut_out(cluster):
     with pytest.raises(CaissonError, match="Another machine has joined as one"):
         join(token, "one", key)
     third = join(token, "three", key)
-    assert join(token, "three", key).certified.identity == third.certified.identity
+    assert join(token, "three", key).info.identity == third.info.identity
     with pytest.raises(CaissonError, match="used up"):
         join(token, "four", new_key())
     revoked = workers.create_token().token
@@ -182,7 +182,7 @@ def test_certificates_are_renewed_while_everything_runs(cluster):
 
     def has_renewed(worker):
         started = worker.home.runtime.joinpath("vmm.sock").stat().st_mtime
-        return certificate_of(cluster, worker.name).certified.issued > started + 60
+        return certificate_of(cluster, worker.name).info.issued > started + 60
 
     wait_for(lambda: any(map(has_renewed, cluster.workers.values())), "a renewal")
     with Sandbox.create(client=cluster.client) as box:

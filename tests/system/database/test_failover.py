@@ -45,7 +45,7 @@ def _quickly(monkeypatch):
 
 
 async def is_up(database):
-    return (await database.census())[0].samples[0].value
+    return (await database.metrics())[0].samples[0].value
 
 
 def probe():

@@ -46,7 +46,7 @@ def test_a_write_that_is_undone_before_its_save_is_not_acknowledged(http, instal
             return request("PUT", "file", path, content=b"x").status_code
 
     def write_across(path, move):
-        with ThreadPoolExecutor() as pool, installation.fault("api.volume.written") as written:
+        with ThreadPoolExecutor() as pool, installation.failpoint("api.volume.written") as written:
             status = pool.submit(write, path)
             written.wait()
             move().raise_for_status()

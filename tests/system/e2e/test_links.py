@@ -19,7 +19,7 @@ from caisson_api.frontends.ports.app import Ingress
 from caisson_api.frontends.rest.app import rest_app
 from caisson_api.http.server import serve_http
 from caisson_api.routing.router import Relay
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from tests.support.installation import PATIENCE, wait_for
 
@@ -44,7 +44,7 @@ socketserver.ThreadingTCPServer(("127.0.0.1", 8000), Ticks).serve_forever()
 @asynccontextmanager
 async def another_api(home):
     settings = Settings(home=home)
-    async with Backends(Member(settings, "api")) as backends:
+    async with Backends(Transport(settings, "api")) as backends:
         relay = Relay(backends)
         app = Ingress(relay, settings.api, rest_app(relay))
         async with serve_http(app, ip_address("127.0.0.1"), 0) as port:

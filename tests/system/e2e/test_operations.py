@@ -119,7 +119,7 @@ def test_down_stays_up_if_a_sandbox_cannot_be_suspended(own, box):
 def test_a_down_that_is_cut_short_leaves_caisson_usable(own, number):
     box = create(own)
     with (
-        own.fault("scheduler.suspend.begun") as point,
+        own.failpoint("scheduler.suspend.begun") as point,
         subprocess.Popen(own.argv("down"), env=own.env, stderr=PIPE) as down,
     ):
         point.wait()

@@ -80,8 +80,8 @@ def test_background_work_goes_on_after_a_kill(host, client, pooled, refill, coll
     wait_for(lambda: warm() == 2, "a full pool")
     client.volumes.create("doomed", size=16)
     with (
-        installation.fault(f"scheduler.refill.{refill}") as refilling,
-        installation.fault(f"scheduler.collect.{collect}") as collecting,
+        installation.failpoint(f"scheduler.refill.{refill}") as refilling,
+        installation.failpoint(f"scheduler.collect.{collect}") as collecting,
     ):
         assert host.create().info.from_pool
         client.volumes.delete("doomed")

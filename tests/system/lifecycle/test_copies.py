@@ -86,7 +86,7 @@ def test_a_collection_during_a_snapshot_spares_it(host, client, step):
     written = mark(box)
     box.snapshot("doomed")
     (doomed,) = host.objects()
-    with ThreadPoolExecutor() as threads, host.installation.fault(step) as point:
+    with ThreadPoolExecutor() as threads, host.installation.failpoint(step) as point:
         taking = threads.submit(box.snapshot)
         point.wait()
         chunks = set(host.store.glob("chunks/*/*"))

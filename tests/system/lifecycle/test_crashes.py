@@ -323,15 +323,15 @@ def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, cases, victims):
     ):
         for case in cases:
             box = case.box and Sandbox.connect(case.box.id, client=client)
-            parked.enter_context(installation.fault(case.step))
+            parked.enter_context(installation.failpoint(case.step))
             calls.append(call := threads.submit(case.call, client, box))
             # A step that is armed again is reached when its file has been taken.
-            armed = Path(installation.env["CAISSON_TEST_FAULTS"], case.step)
+            armed = Path(installation.env["CAISSON_TEST_FAILPOINTS"], case.step)
             wait_for(lambda: not armed.exists() or call.done(), case)  # noqa: B023
             assert not call.done(), f"{case} was never reached: {call.exception()}"
         with ExitStack() as dead:
             for victim in victims:
-                dead.enter_context(installation.fault(f"supervisor.start.{victim}"))
+                dead.enter_context(installation.failpoint(f"supervisor.start.{victim}"))
                 installation.kill(victim)
             parked.close()
     installation.wait_ready()

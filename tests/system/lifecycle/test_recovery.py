@@ -51,7 +51,10 @@ def test_a_failed_rollback_leaves_the_old_vm_running(host, victim):
     written, pid = mark(box), host.vm_pid(box)
     (image,) = host.objects()
     saved = image.read_bytes()
-    with ThreadPoolExecutor() as pool, host.installation.fault("vmm.start.prepared") as prepared:
+    with (
+        ThreadPoolExecutor() as pool,
+        host.installation.failpoint("vmm.start.prepared") as prepared,
+    ):
         rollback = pool.submit(box.rollback)
         prepared.wait()
         if victim:

@@ -115,7 +115,10 @@ def test_two_resumes_start_one_vm(host):
 
 def test_a_delete_during_a_suspend_comes_after_it(host):
     box = host.create()
-    with ThreadPoolExecutor() as threads, host.installation.fault("vmm.snapshot.captured") as point:
+    with (
+        ThreadPoolExecutor() as threads,
+        host.installation.failpoint("vmm.snapshot.captured") as point,
+    ):
         suspend = threads.submit(box.suspend)
         point.wait()
         delete = threads.submit(box.delete)
@@ -180,7 +183,10 @@ def test_a_lost_sandbox_resumes_cold_with_its_disk_and_volume(host, client):
     paths = [MARK_FILES[0], "/data/mark"]
     written = mark(box, paths)
     box.run("sync", check=True)
-    with host.installation.fault("scheduler.suspend.named") as named, ThreadPoolExecutor() as pool:
+    with (
+        host.installation.failpoint("scheduler.suspend.named") as named,
+        ThreadPoolExecutor() as pool,
+    ):
         suspending = pool.submit(box.suspend)
         named.wait()
         os.kill(pid := host.vm_pid(box), signal.SIGKILL)

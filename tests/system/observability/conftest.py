@@ -14,7 +14,7 @@ import pytest
 from caisson import Sandbox
 from caisson_bench.gateway.processes import listens, serving
 from caisson_lib.base.home import Home
-from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
+from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.settings.vmm import VmmSettings
@@ -51,7 +51,7 @@ def prometheus_in(namespace, folder):
 def clustered_api(namespace, folder):
     """An api with no peers, for the series that only a cluster has."""
     authority, key = ClusterAuthority.new(), new_key()
-    certificate = authority.certify(Identity(Kind.API), public_half(key), timedelta(days=10))
+    certificate = authority.certify(Identity(Kind.API), public_key_of(key), timedelta(days=10))
     Credentials(authority.certificate, certificate, key).write(folder / "tls")
     home = Home(folder / "home")
     env = {

@@ -212,7 +212,7 @@ def test_a_musl_archive_belongs_to_its_scope_and_outlives_crashes(product, musl,
         assert cached_steps(acme.builds.log(begun.id)) == ["line 2"]
 
         (tmp_path / "Dockerfile").write_text("FROM template:small\nRUN touch /one\n")
-        with installation.fault("scheduler.build.stored") as stored:
+        with installation.failpoint("scheduler.build.stored") as stored:
             begun = acme.templates.build("small", tmp_path, wait=False)
             stored.wait()
             installation.kill("scheduler")

@@ -119,7 +119,7 @@ def test_a_workers_trial_needs_no_cluster_and_leaves_nothing_if_killed(user, tmp
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
 def interrupted_trial(user, number):
-    with user.fault("scheduler.suspend.begun") as point, running_trial(user) as trial:
+    with user.failpoint("scheduler.suspend.begun") as point, running_trial(user) as trial:
         wait_for(lambda: point.reached or trial.poll() is not None, "the suspend")
         second = user.cli("doctor", "--trial", check=False)
         assert second.returncode == 1 and "Another trial is using" in second.stdout

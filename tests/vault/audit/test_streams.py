@@ -11,12 +11,12 @@ import pytest
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
+from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import CredentialFolder, Credentials
 from caisson_lib.cluster.identity import Identity, Kind
-from caisson_lib.rpc.channel_pool import Tls
+from caisson_lib.rpc.channels import Tls
 from caisson_lib.rpc.dial import dial
-from caisson_lib.rpc.mtls_server import Gate
+from caisson_lib.rpc.mtls_server import MtlsListener
 from caisson_lib.rpc.serve import serve
 from caisson_netgw.vault_client import audit_sender as courier_module
 from caisson_netgw.vault_client.audit_sender import Courier
@@ -89,10 +89,10 @@ async def test_a_worker_is_checked_at_every_message(tmp_path, monkeypatch, offen
 
     def credentials(identity):
         key = new_key()
-        certificate = authority.certify(identity, public_half(key), timedelta(hours=1))
+        certificate = authority.certify(identity, public_key_of(key), timedelta(hours=1))
         return Credentials(authority.certificate, certificate, key)
 
-    async def vet(identity):
+    async def check_peer(identity):
         if dismissed:
             raise CaissonError(Reason.PERMISSION_DENIED, "It was dismissed.")
 
@@ -110,9 +110,9 @@ async def test_a_worker_is_checked_at_every_message(tmp_path, monkeypatch, offen
     worker = credentials(Identity(Kind.WORKER, "w1"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    gate = Gate(address, CredentialFolder(tmp_path), vet)
+    mtls = MtlsListener(address, CredentialFolder(tmp_path), check_peer)
     async with (
-        serve(f"unix:{tmp_path}/s", {service: SimpleNamespace(**methods)}, gate=gate),
+        serve(f"unix:{tmp_path}/s", {service: SimpleNamespace(**methods)}, mtls=mtls),
         courier_to(address, Tls(lambda: worker, Identity(Kind.VAULT).host_name)) as courier,
     ):
         await courier.deliver(batch())

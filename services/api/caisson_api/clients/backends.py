@@ -8,7 +8,7 @@ import grpc
 
 from caisson_api.model.contract import Rpc
 from caisson_lib.rpc.dial import connects, is_connected
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.rpc.worker_channels import WorkerChannels
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vault.v1.authentication_pb2_grpc import AuthenticationServiceStub
@@ -19,16 +19,16 @@ CONNECT_SECONDS = 0.25
 
 
 class Backends:
-    def __init__(self, member: Member) -> None:
-        self._member = member
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._channels: dict[str, grpc.aio.Channel] = {}
         self.exits = AsyncExitStack()
-        self.stale_seconds = member.settings.api.stale_seconds
+        self.stale_seconds = transport.settings.api.stale_seconds
 
     async def __aenter__(self) -> Self:
         for peer in ("scheduler", "vault"):
-            self._channels[peer] = await self.exits.enter_async_context(self._member.dial(peer))
-        self._workers = await self.exits.enter_async_context(WorkerChannels(self._member))
+            self._channels[peer] = await self.exits.enter_async_context(self._transport.dial(peer))
+        self._workers = await self.exits.enter_async_context(WorkerChannels(self._transport))
         self.fleet = FleetServiceStub(self._channels["scheduler"])
         self.authentication = AuthenticationServiceStub(self._channels["vault"])
         return self

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.rpc.mtls_server import Renewals
+from caisson_lib.rpc.mtls_server import CertificateReloader
 from caisson_lib.settings import SettingsError
 from caisson_lib.settings.api import ApiSettings
 from caisson_lib.settings.key_pair import KeyPair, key_pair_to_serve, read_files
@@ -42,8 +42,8 @@ class Tls:
         return self._pair
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
-        renewals = Renewals(self)
-        return grpc.dynamic_ssl_server_credentials(renewals.first, renewals.fetch)
+        reloader = CertificateReloader(self)
+        return grpc.dynamic_ssl_server_credentials(reloader.first, reloader.fetch)
 
     def reload(self) -> None:
         """Connections that are open keep the certificate that they began with."""

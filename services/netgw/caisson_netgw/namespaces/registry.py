@@ -8,7 +8,7 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
 from caisson_netgw.namespaces.holder import identify, is_alive
@@ -62,7 +62,7 @@ class Registry:
                 try:
                     if tap_owner:
                         await asyncio.to_thread(namespace.give_tap, tap_owner)
-                    await fault_point("netgw.create.taken")
+                    await failpoint("netgw.create.taken")
                     self.attach(sandbox_id, namespace)
                     self.bind(sandbox_id, grant or Grant())
                 except BaseException:
@@ -90,7 +90,7 @@ class Registry:
                 held = replace(network.namespace, holder=holder)
                 self._records.save(sandbox_id, held, network.grant)
                 network.namespace = held
-                await fault_point("netgw.hand_over.recorded")
+                await failpoint("netgw.hand_over.recorded")
                 await asyncio.to_thread(unpin, held.pin)
 
     async def move(self, sandbox_id: str, new_id: str, closed: bool) -> None:
@@ -129,7 +129,7 @@ class Registry:
         self._records.forget(sandbox_id)
         if network := self.networks.pop(sandbox_id, None):
             network.gate.close()
-        await fault_point("netgw.delete.forgotten")
+        await failpoint("netgw.delete.forgotten")
         await asyncio.to_thread(namespace.remove)
 
 

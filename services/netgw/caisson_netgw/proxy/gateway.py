@@ -9,11 +9,11 @@ from prometheus_client import Metric
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.cluster.lease import Lease
+from caisson_lib.cluster.lease import LeaseFile
 from caisson_lib.model.scopes import within
 from caisson_lib.observability.metrics import gauge, reporting
 from caisson_lib.policy import parse_host
-from caisson_lib.rpc.transport import Member
+from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_netgw.guest_trust.guest_files import trust_for
 from caisson_netgw.io.refusal import Refusal
@@ -50,7 +50,7 @@ class Gateway:
             gate.set_cut_off(True)
         return gate
 
-    async def obey(self, lease: Lease) -> None:
+    async def obey(self, lease: LeaseFile) -> None:
         if self._cut_off == lease.holds():
             self._cut_off = not self._cut_off
             for gate in self._sandboxes.values():
@@ -95,7 +95,7 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
     dialer = Dialer(settings.netgw)
     state = settings.home.state("netgw")
     with closing(NameStore(state)) as names, closing(Spool(state / "audit")) as spool:
-        async with Member(settings, "netgw").dial("vault") as channel, Tasks() as tasks:
+        async with Transport(settings, "netgw").dial("vault") as channel, Tasks() as tasks:
             vault = GatewayServiceStub(channel)
             audit_log = AuditLog(Courier(vault, tasks), spool, worker_id)
             certificates = Certificates(vault, worker_id)
@@ -105,7 +105,7 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
                 )
             )
             if settings.cluster.enabled:
-                tasks.every(_LEASE_CHECK_SECONDS, partial(gateway.obey, Lease(settings.home)))
+                tasks.every(_LEASE_CHECK_SECONDS, partial(gateway.obey, LeaseFile(settings.home)))
             tasks.every(0, audit_log.run)
             tasks.every(1, spool.sync)
             tasks.every(1, lambda: watch_rights(vault, worker_id, gateway.rights_changed))

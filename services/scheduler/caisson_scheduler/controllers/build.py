@@ -3,7 +3,7 @@
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.model.labels import BUILD_LABEL
 from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, StartBuildRequest
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, Timers
@@ -53,7 +53,7 @@ class BuildRun:
         async with aclosing(backends.machines.build(sandbox, recipe, self.object_id)) as batches:
             async for lines in batches:
                 await self._record(list(lines))
-        await fault_point("scheduler.build.stored")
+        await failpoint("scheduler.build.stored")
         await delete_sandbox(backends, self.moves, build.id)
         # A template that does not boot, or never gets ready, takes no tag from one that does.
         await self._prepare(BUILT + self.object_id, size)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import builds, events, idempotency, objects, pools, sandboxes, snapshots
 from caisson_scheduler.model.placement import NoWorkerError
 from caisson_scheduler.operations.deps import Backends
@@ -30,9 +30,9 @@ async def _remove(backends: Backends, ids: list[str]) -> bool:
             address = await backends.fleet.any_address(connection)
     except NoWorkerError:
         return False
-    await fault_point("scheduler.collect.condemned")
+    await failpoint("scheduler.collect.condemned")
     await backends.machines.delete_objects(address, ids)
-    await fault_point("scheduler.collect.removed")
+    await failpoint("scheduler.collect.removed")
     async with backends.database.connection() as connection:
         await objects.forget_garbage(connection, ids)
     if backends.cluster.enabled:

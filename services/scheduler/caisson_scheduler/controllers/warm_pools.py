@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
 from caisson_lib.model.scopes import tenant_of
 from caisson_scheduler.clients.vmm import warm_ref
@@ -173,7 +173,7 @@ class Pools:
 
     async def _start(self, machine_id: str, worker: Worker, key: PoolKey, tenant: str) -> None:
         machines, database = self._backends.machines, self._backends.database
-        await fault_point("scheduler.refill.begun")
+        await failpoint("scheduler.refill.begun")
         try:
             await machines.start_warm(worker.report.address, machine_id, *key, tenant)
         except CaissonError as error:
@@ -186,7 +186,7 @@ class Pools:
             )
             self._failed_starts.add((worker.id, key))
             return
-        await fault_point("scheduler.refill.started")
+        await failpoint("scheduler.refill.started")
         async with database.connection() as connection:
             kept = await pools.mark_ready(connection, machine_id)
         if not kept:

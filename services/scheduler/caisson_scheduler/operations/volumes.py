@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import RacedError, accounts, idempotency, objects, volumes
 from caisson_scheduler.db.idempotency import Request
 from caisson_scheduler.model.ids import new_id
@@ -46,9 +46,9 @@ class Volumes:
             await accounts.check_storage(connection, scope, size_mib)
             await objects.start_writing(connection, revision_id, self._backends.presence.number)
         try:
-            await fault_point("scheduler.volume.named")
+            await failpoint("scheduler.volume.named")
             await self._backends.machines.format_volume(address, revision_id, size_mib)
-            await fault_point("scheduler.volume.formatted")
+            await failpoint("scheduler.volume.formatted")
             async with self._database.transaction() as connection:
                 await idempotency.note(connection, request, volume_id, "", [volume_id])
                 await volumes.insert(connection, volume_id, scope, name, size_mib, revision_id)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.observability.tracing import current_trace_id
 from caisson_lib.rpc.serve import unexpected
 from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AUDIT_OUTCOME_ALLOWED, AuditRecord
@@ -77,7 +77,7 @@ class Recorder:
         self._waiting.append(call)
         self._arrived.set()
         response: RecordEgressResponse = await answer
-        await fault_point("vault.after_record")
+        await failpoint("vault.after_record")
         return response
 
     async def forget_old_spools(self) -> None:
@@ -115,7 +115,7 @@ class Recorder:
         spool_keys = {call.spool for call in calls if call.spool}
         # The ledger runs ahead of the database from here on, so any failure must discard it.
         head, self._head = self._head, None
-        await fault_point("vault.before_record")
+        await failpoint("vault.before_record")
         if (
             head
             and not self._ledger.unknown(sandbox_ids)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_half
+from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import Credentials, read_authority
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.cluster.join_token import encode_token
@@ -56,7 +56,7 @@ class Members:
         uses = request.uses or 1
         lifetime = timedelta(seconds=request.expires_in_seconds or _TOKEN_SECONDS)
         expires = datetime.now(UTC) + lifetime
-        certificate = authority.certify(Identity(Kind.JOIN, token_id), public_half(key), lifetime)
+        certificate = authority.certify(Identity(Kind.JOIN, token_id), public_key_of(key), lifetime)
         async with self._log.change() as change:
             await store.add_token(
                 change.connection, token_id, uses, expires, request.revoke_earlier

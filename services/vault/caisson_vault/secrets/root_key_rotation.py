@@ -7,7 +7,7 @@ database no longer needs it. A rotation that is cut short is finished at the nex
 import logging
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.secret_pb2 import RotateRootKeyResponse
 from caisson_vault.audit.log import AuditLog
@@ -23,10 +23,10 @@ async def rotate_root_key(log: AuditLog, keyring: Keyring, caller: Caller) -> Ro
         )
     async with log.change() as change:
         key = await keyring.add_key()
-        await fault_point("vault.root_key_added")
+        await failpoint("vault.root_key_added")
         rewrapped = await keyring.rewrap(change.connection)
         change.record("root_key.rotate", "", key.id, f"{rewrapped} keys rewrapped")
-    await fault_point("vault.root_key_rewrapped")
+    await failpoint("vault.root_key_rewrapped")
     async with log.change() as change:
         await keyring.drop_old_keys(change.connection)
     return RotateRootKeyResponse(root_key_id=key.id, rewrapped=rewrapped)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_proto.api.v1.build_pb2 import BuildStep
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Startup
@@ -164,7 +164,7 @@ class Build:
                 await self._send(dict(planned.job), file, self._means.scratch.limit)
         else:
             await self._workshop.do(planned.job)
-        await fault_point("vmm.build.performed")
+        await failpoint("vmm.build.performed")
         await self._capture(object_id)
 
     async def _advance(self, inputs: object, make: Callable[[str], Awaitable[None]]) -> None:

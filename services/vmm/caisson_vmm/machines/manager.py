@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.files import sync_path
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
@@ -125,7 +125,7 @@ class Machines:
         self._aside.add(old)
         try:
             await replacement.set_aside(old, self._networks)
-            await fault_point("vmm.start.set_aside")
+            await failpoint("vmm.start.set_aside")
             yield
         except Exception:
             replacement.put_back(old, self.frozen)
@@ -135,7 +135,7 @@ class Machines:
             raise
         finally:
             self._aside.discard(old)
-        await fault_point("vmm.start.replaced")
+        await failpoint("vmm.start.replaced")
         why = CaissonError(Reason.WRONG_STATE, f"Sandbox {old.id} was restored from a snapshot.")
         await replacement.discard(old, why, self._networks)
 
@@ -178,9 +178,9 @@ class Machines:
             if isinstance(network, BaseException):
                 raise network
             record.namespace_path = network.namespace_path
-            await fault_point("vmm.start.prepared")
+            await failpoint("vmm.start.prepared")
             yield machine
-            await fault_point("vmm.start.launched")
+            await failpoint("vmm.start.launched")
             if replaces and machine.jail.ended.is_set():
                 raise machine.lost_error()
             if not machine.removed:
@@ -210,7 +210,7 @@ class Machines:
         """Hold the machine's lock."""
         await machine.remove(why or _gone(machine.id))
         self._machines.pop(machine.id, None)
-        await fault_point("vmm.destroy.removed")
+        await failpoint("vmm.destroy.removed")
         with suppress(CaissonError):  # If netgw is away, `remove_stray_networks` does it later.
             await self._delete_network(machine.id)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_vmm.machines.errors import storage_errors
@@ -57,7 +57,7 @@ class MachineServicer:
             async with self.machines.locked(request.machine) as machine:
                 machine.require_idle(request.min_idle_seconds)
                 await machine.pause()
-                await fault_point("vmm.pause.done")
+                await failpoint("vmm.pause.done")
 
         with storage_errors(f"pause sandbox {request.machine.sandbox_id}"):
             await self.tasks.finish(pause())
@@ -67,7 +67,7 @@ class MachineServicer:
         async def unpause() -> None:
             async with self.machines.locked(request.machine) as machine:
                 await machine.unpause()
-                await fault_point("vmm.unpause.done")
+                await failpoint("vmm.unpause.done")
 
         await self.tasks.finish(unpause())
         return pb.UnpauseMachineResponse()
@@ -107,7 +107,7 @@ class MachineServicer:
                 why = None
                 if revisions:
                     response.unflushed = not await self.snapshots.save_volumes(machine, revisions)
-                    await fault_point("vmm.destroy.saved")
+                    await failpoint("vmm.destroy.saved")
                 elif machine.paused:
                     stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
                     why = CaissonError(Reason.UNAVAILABLE, stopped)

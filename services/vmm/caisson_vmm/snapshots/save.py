@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_proto.vmm.v1.machine_pb2 import SnapshotMachineRequest
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint
 from caisson_vmm.host import layout
@@ -47,14 +47,14 @@ class Snapshots:
         machine.require_idle(request.min_idle_seconds)
         async with AsyncExitStack() as stop:
             await stop.enter_async_context(machine.stopped(hold=request.hold))
-            await fault_point("vmm.snapshot.stopped")
+            await failpoint("vmm.snapshot.stopped")
             # A VM that is to run on waits only for this worker's disk, and not for the bucket.
             async with self._draft(offline=not request.hold) as draft:
                 size = await self._capture(draft, machine, request)
                 if not request.hold:
                     await stop.aclose()
                 await asyncio.to_thread(self._commit, draft, machine)
-            await fault_point("vmm.snapshot.stored")
+            await failpoint("vmm.snapshot.stored")
         return size
 
     async def save_volumes(
@@ -104,7 +104,7 @@ class Snapshots:
         if request.disks_only:
             return await asyncio.to_thread(_add, draft, machine, request, {})
         state, memory = await machine.capture()
-        await fault_point("vmm.snapshot.captured")
+        await failpoint("vmm.snapshot.captured")
         with tempfile.NamedTemporaryFile(dir=self._scratch) as file:
             Path(file.name).write_bytes(state)
             live = {layout.MEMORY: memory, layout.STATE: Delta.of_file(Path(file.name))}

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.observability.instrument import Step
 from caisson_proto.guest.v1.agent_pb2 import PrimeRequest
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume, StartMachineRequest
@@ -146,7 +146,7 @@ class Starter:
             if slot >= len(held) or (origin.cold and volume.path in asked)
         }
         async with self.unpacked.volumes(revisions) as volumes:
-            await fault_point("vmm.start.unpacked")
+            await failpoint("vmm.start.unpacked")
             fill = partial(self._fill, origin, volumes, newer)
             async with self.machines.starting(request.machine, blueprint, fill, binding) as machine:
                 await (_boot(machine) if origin.cold else _restore(machine, revisions))

@@ -9,11 +9,11 @@ import grpc
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.files import write_atomically
-from caisson_lib.cluster.certificates import new_key, public_half
+from caisson_lib.cluster.certificates import new_key, public_key_of
 from caisson_lib.cluster.credentials import KEY, Credentials
 from caisson_lib.cluster.identity import NAME, Identity, Kind
 from caisson_lib.cluster.join_token import decode_token
-from caisson_lib.rpc.channel_pool import Tls
+from caisson_lib.rpc.channels import Tls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_lib.settings import Settings
@@ -60,7 +60,7 @@ class Enrolment:
                     raise SystemExit(f"This worker cannot join. {error.message}") from None
                 log.warning("waiting to join", extra={"error": error.message})
                 await asyncio.sleep(1)
-        if (name := held.certified.identity.name) != self._name:
+        if (name := held.info.identity.name) != self._name:
             raise SystemExit(
                 f"This machine joined as {name}, not {self._name}. Set vmm.worker_id to {name}, "
                 f"or run `caisson worker rm {name}` and remove {self._folder}."
@@ -69,9 +69,9 @@ class Enrolment:
     async def keep(self) -> None:
         """Renews after a third of the certificate's life, which leaves the rest for an outage."""
         held, now = self._held(), time.time()
-        if held is None or now >= held.certified.expires:
+        if held is None or now >= held.info.expires:
             return await self._join()
-        issued, expires = held.certified.issued, held.certified.expires
+        issued, expires = held.info.issued, held.info.expires
         if self._renewed and now < issued + (expires - issued) / 3:
             return None
         try:
@@ -102,7 +102,7 @@ class Enrolment:
     async def _join(self) -> None:
         token, key = self._token(), self._key()
         async with self._dial_vault(token) as channel:
-            request = JoinRequest(worker_id=self._name, public_key=public_half(key))
+            request = JoinRequest(worker_id=self._name, public_key=public_key_of(key))
             answer = await MembershipServiceStub(channel).Join(request, timeout=_CALL_SECONDS)
         Credentials(token.authority, answer.certificate, key).write(self._folder)
         log.info("joined the cluster", extra={"worker": self._name})
@@ -124,6 +124,6 @@ class Enrolment:
             raise CaissonError(
                 Reason.UNAUTHENTICATED, f"{path} is of no use: {error}. {_FIX}"
             ) from None
-        if token.certified.expires <= time.time():
+        if token.info.expires <= time.time():
             raise CaissonError(Reason.UNAUTHENTICATED, f"The token in {path} has expired. {_FIX}")
         return token

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.files import write_atomically
-from caisson_lib.cluster.lease import Lease, uptime
+from caisson_lib.cluster.lease import LeaseFile, uptime
 from caisson_lib.settings import Settings
 from caisson_vmm.machines.manager import Machines
 from caisson_vmm.store.bucket import Bucket
@@ -34,7 +34,7 @@ class Tenure:
         self._name = settings.worker_id
         self._machines = machines
         self._bucket = bucket
-        self._lease = Lease(settings.home)
+        self._lease = LeaseFile(settings.home)
         self._path = settings.home.state("vmm") / "tenure.json"
         self._renewed_at = 0.0
         self._frozen: bool | None = None

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from caisson_lib.base.errors import Reason, from_rpc_error
-from caisson_lib.rpc import channel_pool
+from caisson_lib.rpc import channels
 from caisson_scheduler.model import placement
 from caisson_scheduler.operations import worker_cache
 from tests.scheduler.cluster import eventually, refused
@@ -161,7 +161,7 @@ async def test_a_drain_moves_sandboxes_to_a_newer_platform_and_not_back(cluster,
 @pytest.fixture
 def cut_off(cluster, monkeypatch):
     """Has a worker report an address where nothing listens. Gives its real one."""
-    monkeypatch.setattr(channel_pool, "RESTART_PATIENCE", 0.5)
+    monkeypatch.setattr(channels, "RECONNECT_SECONDS", 0.5)
 
     async def cut(scheduler, worker):
         real, worker.address = worker.address, worker.address + ".wrong"

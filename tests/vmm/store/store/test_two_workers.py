@@ -126,7 +126,7 @@ def test_a_store_that_is_away_refuses_and_stops_nothing(workers, seaweedfs):
     earlier = first.snapshot(ref)
     rollback = MachineRef(sandbox_id=ref.sandbox_id, epoch=2)
     with ThreadPoolExecutor() as threads, ExitStack() as outage:
-        with first.installation.fault("vmm.snapshot.captured") as point:
+        with first.installation.failpoint("vmm.snapshot.captured") as point:
             suspending = threads.submit(refusal, first.snapshot, ref, hold=True)
             point.wait()
             outage.enter_context(seaweedfs.stopped())
@@ -159,7 +159,7 @@ def test_a_sandbox_runs_on_while_its_snapshot_waits_for_the_bucket(workers, seaw
     first, _ = workers
     with first.machine() as ref, ThreadPoolExecutor() as threads:
         with ExitStack() as outage:
-            with first.installation.fault("vmm.snapshot.captured") as point:
+            with first.installation.failpoint("vmm.snapshot.captured") as point:
                 taking = threads.submit(first.snapshot, ref)
                 point.wait()
                 outage.enter_context(seaweedfs.frozen())

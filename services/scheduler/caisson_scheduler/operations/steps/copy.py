@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import RacedError, objects, sandboxes, snapshots
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.operations.retry import despite_refusal
@@ -19,9 +19,9 @@ async def _capture(run: Run) -> None:
         return
     if not run.operation.image_id:
         await run.name_objects(image=True, volumes=())
-    await fault_point("scheduler.capture.named")
+    await failpoint("scheduler.capture.named")
     stored_bytes = await run.backends.machines.snapshot(run.sandbox, hold=False)
-    await fault_point("scheduler.capture.stored")
+    await failpoint("scheduler.capture.stored")
     stored = replace(run.sandbox, operation=replace(run.operation, stored=True))
     async with run.backends.database.transaction() as connection:
         stored = await sandboxes.advance(connection, stored)
@@ -30,9 +30,9 @@ async def _capture(run: Run) -> None:
 
 
 async def snapshot(run: Run) -> Sandbox:
-    await fault_point("scheduler.snapshot.begun")
+    await failpoint("scheduler.snapshot.begun")
     await _capture(run)
-    await fault_point("scheduler.snapshot.captured")
+    await failpoint("scheduler.snapshot.captured")
     async with run.backends.database.transaction() as connection:
         await sandboxes.lock(connection, [run.sandbox])
         await snapshots.insert(connection, run.sandbox)
@@ -40,9 +40,9 @@ async def snapshot(run: Run) -> Sandbox:
 
 
 async def fork(run: Run) -> Sandbox:
-    await fault_point("scheduler.fork.begun")
+    await failpoint("scheduler.fork.begun")
     await _capture(run)
-    await fault_point("scheduler.fork.captured")
+    await failpoint("scheduler.fork.captured")
     forks = await _forks(run)
     if len(forks) != len(run.operation.fork_ids):
         raise RacedError
@@ -52,7 +52,7 @@ async def fork(run: Run) -> Sandbox:
         started[fork.id] = await start(run.backends, fork, run.operation.image_id)
 
     await _each(run, forks, start_one)
-    await fault_point("scheduler.fork.started")
+    await failpoint("scheduler.fork.started")
     async with run.backends.database.transaction() as connection:
         await sandboxes.lock(connection, [run.sandbox, *forks])
         for fork in forks:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
 from caisson_scheduler.db import idempotency, sandboxes, starts
 from caisson_scheduler.model.records import Sandbox
@@ -22,7 +22,7 @@ async def start(backends: Backends, sandbox: Sandbox, image_id: str) -> Sandbox:
     """Gives a new sandbox its grant and its VM."""
     operation = sandbox.under_way
     sandbox = await backends.grants.issue(sandbox, operation.placeholders)
-    await fault_point("scheduler.create.granted")
+    await failpoint("scheduler.create.granted")
     if not sandbox.from_pool:
         await connect_first(backends, sandbox.worker_id or "", sandbox.address)
         with starting_on(sandbox.worker_id or "", backends.fleet):
@@ -34,12 +34,12 @@ async def start(backends: Backends, sandbox: Sandbox, image_id: str) -> Sandbox:
             if is_outage(error):
                 raise
             raise SpoiltWarmMachineError(error.reason, error.message) from None
-    await fault_point("scheduler.create.started")
+    await failpoint("scheduler.create.started")
     return replace(sandbox, image_id=image_id or None)
 
 
 async def create(run: Run) -> Sandbox:
-    await fault_point("scheduler.create.begun")
+    await failpoint("scheduler.create.begun")
     started = await start(run.backends, run.sandbox, run.operation.image_id)
     if not started.image_id:
         return await run.succeed(started)

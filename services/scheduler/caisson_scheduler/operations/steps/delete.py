@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import sandboxes, volumes
 from caisson_scheduler.model.mounts import revised, written
 from caisson_scheduler.model.records import Mount, Sandbox
@@ -20,7 +20,7 @@ async def _save_and_destroy(run: Run) -> tuple[tuple[Mount, ...], str]:
     """Its mounts with their new revisions, and what its user should know about those."""
     if not run.operation.revisions:
         await run.name_objects(image=False, volumes=written(run.sandbox.mounts))
-    await fault_point("scheduler.delete.named")
+    await failpoint("scheduler.delete.named")
     try:
         done = await run.backends.machines.destroy(run.sandbox, run.operation.revisions)
     except CaissonError as error:
@@ -33,7 +33,7 @@ async def _save_and_destroy(run: Run) -> tuple[tuple[Mount, ...], str]:
 
 
 async def delete(run: Run) -> Sandbox:
-    await fault_point("scheduler.delete.begun")
+    await failpoint("scheduler.delete.begun")
     mounts, detail = run.sandbox.mounts, ""
     if run.sandbox.worker_id and written(mounts) and not run.operation.discards_volume_changes:
         mounts, detail = await _save_and_destroy(run)
@@ -41,10 +41,10 @@ async def delete(run: Run) -> Sandbox:
         detail = _DISCARDED if written(mounts) else ""
         with despite_refusal("destroy"):
             await run.backends.machines.destroy(run.sandbox)
-    await fault_point("scheduler.delete.destroyed")
+    await failpoint("scheduler.delete.destroyed")
     with despite_refusal("revoke"):
         await run.backends.grants.revoke(run.sandbox)
-    await fault_point("scheduler.delete.revoked")
+    await failpoint("scheduler.delete.revoked")
     outcome = replace(run.sandbox, worker_id=None, image_id=None)
     if not mounts:
         return await run.succeed(outcome)

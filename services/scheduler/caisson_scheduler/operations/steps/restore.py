@@ -6,7 +6,7 @@ A worker keeps the old VM and its disks until the new one runs, so a failure los
 from dataclasses import replace
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import sandboxes, volumes, workers
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.records import Sandbox
@@ -18,14 +18,14 @@ from caisson_scheduler.operations.steps.save import record_revisions
 
 
 async def restore(run: Run) -> Sandbox:
-    await fault_point("scheduler.restore.begun")
+    await failpoint("scheduler.restore.begun")
     recovers = boots_own_disks(run.sandbox.state, run.operation.action)
     in_place = recovers and run.sandbox.worker_id == run.operation.previous_worker_id
     if not in_place and not run.operation.stored:
         await (_copy_disks(run) if recovers else _save_kept_volumes(run))
     operation = run.operation
     outcome = await run.backends.grants.issue(run.sandbox, operation.placeholders)
-    await fault_point("scheduler.restore.granted")
+    await failpoint("scheduler.restore.granted")
     outcome = replace(outcome, epoch=operation.epoch)
     cold = operation.cold or operation.action is Action.COLD_RESUME
     extra = [mount for mount in outcome.mounts if mount.path in _kept_paths(run)]
@@ -40,7 +40,7 @@ async def restore(run: Run) -> Sandbox:
             await _boot_in_place(run, outcome)
         else:
             await run.backends.machines.start(outcome, operation.image_id, extra, cold)
-    await fault_point("scheduler.restore.started")
+    await failpoint("scheduler.restore.started")
     if not recovers:  # A recovered sandbox can still go back to its last suspension.
         outcome = replace(outcome, image_id=operation.image_id)
     await _note_rewind(run)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import sandboxes, volumes
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.records import Sandbox
@@ -22,7 +22,7 @@ async def save(run: Run) -> Sandbox:
                 f"Sandbox {run.sandbox.id} did not flush its disks, so its volume was not saved. "
                 "Try again.",
             )
-        await fault_point("scheduler.save.stored")
+        await failpoint("scheduler.save.stored")
         await record_revisions(run)
     saved = tuple(mounts.saved(m) if m.path in paths else m for m in run.sandbox.mounts)
     return await run.succeed(replace(run.sandbox, mounts=saved))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import objects, sandboxes, volumes
 from caisson_scheduler.model.mounts import revised, written
 from caisson_scheduler.model.records import Sandbox
@@ -11,16 +11,16 @@ from caisson_scheduler.operations.steps.run import Run
 
 
 async def pause(run: Run) -> Sandbox:
-    await fault_point("scheduler.pause.begun")
+    await failpoint("scheduler.pause.begun")
     await run.backends.machines.pause(run.sandbox, run.operation.min_idle_seconds)
-    await fault_point("scheduler.pause.paused")
+    await failpoint("scheduler.pause.paused")
     return await run.succeed(run.sandbox)
 
 
 async def unpause(run: Run) -> Sandbox:
-    await fault_point("scheduler.unpause.begun")
+    await failpoint("scheduler.unpause.begun")
     await run.backends.machines.unpause(run.sandbox)
-    await fault_point("scheduler.unpause.unpaused")
+    await failpoint("scheduler.unpause.unpaused")
     return await run.succeed(run.sandbox)
 
 
@@ -28,10 +28,10 @@ async def suspend(run: Run) -> Sandbox:
     if not run.operation.stored:
         await _store(run)
     # From here the image is the sandbox, and there is no way back.
-    await fault_point("scheduler.suspend.recorded")
+    await failpoint("scheduler.suspend.recorded")
     with despite_refusal("destroy"):
         await run.backends.machines.destroy(run.sandbox)
-    await fault_point("scheduler.suspend.destroyed")
+    await failpoint("scheduler.suspend.destroyed")
     outcome = replace(run.sandbox, worker_id=None)
     with despite_refusal("grant"):
         await run.backends.grants.issue(outcome)
@@ -39,12 +39,12 @@ async def suspend(run: Run) -> Sandbox:
 
 
 async def _store(run: Run) -> None:
-    await fault_point("scheduler.suspend.begun")
+    await failpoint("scheduler.suspend.begun")
     # New ids at each attempt: the VM may have run on since an earlier one stored something.
     await run.name_objects(image=True, volumes=written(run.sandbox.mounts))
-    await fault_point("scheduler.suspend.named")
+    await failpoint("scheduler.suspend.named")
     stored_bytes = await run.backends.machines.snapshot(run.sandbox, hold=True)
-    await fault_point("scheduler.suspend.stored")
+    await failpoint("scheduler.suspend.stored")
     operation = replace(run.operation, stored=True)
     stored = replace(
         run.sandbox,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.base.failpoints import fault_point
+from caisson_lib.base.failpoints import failpoint
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import RESIDENT
@@ -13,7 +13,7 @@ from caisson_scheduler.operations.steps.run import Run
 
 async def update(run: Run) -> Sandbox:
     operation = run.operation
-    await fault_point("scheduler.update.begun")
+    await failpoint("scheduler.update.begun")
     outcome = replace(run.sandbox, timers=operation.timers or run.sandbox.timers)
     outcome = replace(outcome, deadline=operation.deadline)
     outcome = replace(outcome, lifetime_start=operation.lifetime_start or outcome.lifetime_start)
@@ -21,10 +21,10 @@ async def update(run: Run) -> Sandbox:
     if operation.policy is not None:
         outcome = replace(outcome, policy=Policy.FromString(bytes.fromhex(operation.policy)))
         outcome = await run.backends.grants.issue(outcome)
-        await fault_point("scheduler.update.granted")
+        await failpoint("scheduler.update.granted")
         if outcome.state in RESIDENT:
             await run.backends.machines.bind(outcome)
-        await fault_point("scheduler.update.bound")
+        await failpoint("scheduler.update.bound")
     return await run.succeed(outcome)
 
 

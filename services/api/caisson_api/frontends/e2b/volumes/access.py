@@ -17,8 +17,8 @@ from weakref import WeakValueDictionary
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.routing.router import Relay
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.failpoints import fault_point
-from caisson_lib.model.labels import KEEPER_LABEL
+from caisson_lib.base.failpoints import failpoint
+from caisson_lib.model.labels import VOLUME_HELPER_LABEL
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1.volume_pb2 import GetVolumeRequest, SaveVolumeRequest, Volume
 
@@ -74,7 +74,7 @@ async def reach(relay: Relay, volume_id: str, writing: bool) -> AsyncIterator[Pl
     try:
         yield way if isinstance(way, Place) else Place(way.sandbox_id, _MOUNT, way.rewinds)
         if writing:
-            await fault_point("api.volume.written")
+            await failpoint("api.volume.written")
             await _save(relay, turns, volume_id)
             await _check_kept(relay, volume_id, way.rewinds)
     except CaissonError as error:
@@ -150,7 +150,7 @@ async def _in_writer(relay: Relay, volume: Volume) -> Place | None:
             return None
         raise
     passing = (pb.SANDBOX_STATE_STARTING, pb.SANDBOX_STATE_DELETED)
-    if KEEPER_LABEL in holder.labels or holder.state in passing:
+    if VOLUME_HELPER_LABEL in holder.labels or holder.state in passing:
         return None
     mounts = (mount for mount in holder.volumes if not (mount.private_copy or mount.read_only))
     folders = [mount.path for mount in mounts if mount.volume == volume.name]
@@ -162,7 +162,7 @@ async def _in_writer(relay: Relay, volume: Volume) -> Place | None:
 async def _start_keeper(relay: Relay, volume: Volume, writable: bool) -> _Keeper | None:
     create = pb.CreateSandboxRequest(
         scope=volume.scope,
-        labels={KEEPER_LABEL: volume.id},
+        labels={VOLUME_HELPER_LABEL: volume.id},
         lease_seconds=_LEASE_SECONDS,
         volumes=[pb.VolumeMount(volume=volume.id, path=_MOUNT, read_only=not writable)],
     )

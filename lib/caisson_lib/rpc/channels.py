@@ -12,7 +12,7 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.rpc.serve import FLOW_CONTROL, KEEPALIVE
 
-RESTART_PATIENCE = 10.0
+RECONNECT_SECONDS = 10.0
 _OPTIONS: dict[str, Any] = dict(FLOW_CONTROL) | {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 250,
@@ -39,7 +39,7 @@ class Tls:
     replicated: bool = False
 
 
-class Line:
+class CountedChannel:
     """Entered for the length of each call, so that it is closed only when it carries none."""
 
     def __init__(self, channel: grpc.aio.Channel, credentials: Credentials | None) -> None:
@@ -76,12 +76,12 @@ class Line:
     ) -> Any:
         """Waits a little for a peer that is restarting."""
         if not self.is_connected:
-            await self.wait_connected(min(timeout or RESTART_PATIENCE, RESTART_PATIENCE))
+            await self.wait_connected(min(timeout or RECONNECT_SECONDS, RECONNECT_SECONDS))
         if path not in self._methods:
             self._methods[path] = getattr(self._channel, kind)(path, **codec)
         return self._methods[path]
 
-    async def retire(self) -> None:
+    async def drain(self) -> None:
         try:
             while self._calls:
                 self._idle.clear()
@@ -93,29 +93,31 @@ class Line:
         await self._channel.close()
 
 
-class Lines:
+class RenewingChannel:
+    """Opens a new channel when the certificate changes, and lets the old one drain."""
+
     def __init__(self, address: str, tls: Tls | None, tasks: Tasks) -> None:
         self._address = address
         self._tls = tls
         self._tasks = tasks
-        self._line: Line | None = None
+        self._current: CountedChannel | None = None
 
-    def current(self) -> Line:
+    def current(self) -> CountedChannel:
         credentials = self._tls.credentials() if self._tls else None
-        if self._line is None or self._line.credentials is not credentials:
-            if self._line:
-                self._tasks.spawn(self._line.retire())
-            self._line = Line(self._open(credentials), credentials)
-        return self._line
+        if self._current is None or self._current.credentials is not credentials:
+            if self._current:
+                self._tasks.spawn(self._current.drain())
+            self._current = CountedChannel(self._open(credentials), credentials)
+        return self._current
 
     @property
     def in_use(self) -> bool:
-        """A line that was replaced does not count, since it closes itself after its last call."""
-        return self._line is not None and self._line.in_use
+        """One that was replaced does not count, since it closes itself after its last call."""
+        return self._current is not None and self._current.in_use
 
     async def close(self) -> None:
-        if self._line:
-            await self._line.close()
+        if self._current:
+            await self._current.close()
 
     def _open(self, held: Credentials | None) -> grpc.aio.Channel:
         if not (self._tls and held):
