@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_lib.database.url import Host, UrlError, parse_url
+from caisson_lib.database.url import DatabaseHost, UrlError, parse_url
 
 printable = st.text(min_size=1).filter(str.isprintable)
 PROTECTING = (
@@ -44,12 +44,14 @@ def test_another_machine_is_verified_unless_the_url_says_otherwise(rest, mode):
 
 def test_each_host_has_its_own_port_and_mode():
     assert hosts("me@a,localhost:6432,[fd00::1]:7/x") == [
-        Host("a", 5432, "verify-full"),
-        Host("localhost", 6432, "prefer"),
-        Host("fd00::1", 7, "verify-full"),
+        DatabaseHost("a", 5432, "verify-full"),
+        DatabaseHost("localhost", 6432, "prefer"),
+        DatabaseHost("fd00::1", 7, "verify-full"),
     ]
     assert [host.port for host in hosts("/x?host=a,b&port=7")] == [7, 7]
-    assert hosts("a/x", PGPORT="7", PGSSLMODE="disable", PGHOST="b") == [Host("a", 7, "disable")]
+    assert hosts("a/x", PGPORT="7", PGSSLMODE="disable", PGHOST="b") == [
+        DatabaseHost("a", 7, "disable")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_each_host_has_its_own_port_and_mode():
 )
 def test_cloud_sqls_socket(rest):
     url = parse_url(f"postgresql://{rest}", {})
-    assert url.hosts == (Host("/cloudsql/Project:region:instance", 5432, "disable"),)
+    assert url.hosts == (DatabaseHost("/cloudsql/Project:region:instance", 5432, "disable"),)
     assert url.parameters["user"] == "sa@project.iam"
 
 
@@ -123,7 +125,7 @@ def test_a_password_that_is_not_encoded_ends_up_nowhere_else(password):
     except UrlError as error:
         assert "hunter2" not in str(error)
     else:
-        assert url.hosts == (Host("db", 5432, "verify-full"),)
+        assert url.hosts == (DatabaseHost("db", 5432, "verify-full"),)
         assert "hunter2" not in repr(url) and not url.server_settings
 
 
