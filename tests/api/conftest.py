@@ -24,11 +24,20 @@ from caisson_lib.rpc.caller import current_caller
 from caisson_lib.rpc.serve import serve
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
-from caisson_proto.api.v1 import file_pb2, key_pb2, process_pb2, sandbox_pb2, scope_pb2, tunnel_pb2
+from caisson_proto.api.v1 import (
+    build_pb2,
+    file_pb2,
+    key_pb2,
+    process_pb2,
+    sandbox_pb2,
+    scope_pb2,
+    tunnel_pb2,
+)
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE
 from caisson_proto.scheduler.v1 import fleet_pb2
 from caisson_proto.vault.v1 import authentication_pb2
+from caisson_proto.vmm.v1 import builder_pb2
 
 
 class Peer:
@@ -102,9 +111,9 @@ async def api(tmp_path_factory, monkeypatch, trust_seconds):
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         await enter(serving("vault", vault, authentication_pb2, key_pb2, scope_pb2))
-        await enter(serving("scheduler", scheduler, fleet_pb2, sandbox_pb2))
+        await enter(serving("scheduler", scheduler, fleet_pb2, sandbox_pb2, build_pb2))
         for name, worker in workers.items():
-            await enter(serving(name, worker, process_pb2, file_pb2, tunnel_pb2))
+            await enter(serving(name, worker, process_pb2, file_pb2, tunnel_pb2, builder_pb2))
         settings = Settings.model_construct(home=home)
         relay = Relay(await enter(Backends(Transport(settings, "api"))))
         app = Ingress(relay, settings.api, with_e2b(relay, settings.api, rest_app(relay)))
@@ -126,5 +135,6 @@ async def api(tmp_path_factory, monkeypatch, trust_seconds):
             keys=keys,
             scheduler=scheduler,
             whereabouts=whereabouts,
+            address_of=home.socket,
             **workers,
         )

@@ -5,6 +5,7 @@ from caisson_lib.cluster.identity import Kind
 _CALLERS = {
     "caisson.api.v1": Kind.API,
     "caisson.scheduler.v1.FleetService.LocateSandbox": Kind.API,
+    "caisson.scheduler.v1.FleetService.LocateUpload": Kind.API,
     "caisson.scheduler.v1.FleetService.ListSandboxIds": Kind.API,
     "caisson.scheduler.v1.FleetService.NoteTokenHolder": Kind.API,
     "caisson.scheduler.v1.FleetService.TickLeases": Kind.API,
@@ -13,6 +14,7 @@ _CALLERS = {
     "caisson.scheduler.v1.FleetService.EndLink": Kind.API,
     "caisson.vault.v1.AuthenticationService": Kind.API,
     "caisson.vault.v1.AuthenticationService.IssueRootKey": None,
+    "caisson.vmm.v1.BuilderService.StoreUpload": Kind.API,
     "caisson.vault.v1.GrantService": Kind.SCHEDULER,
     "caisson.vault.v1.MembershipService.Dismiss": Kind.SCHEDULER,
     "caisson.vmm.v1": Kind.SCHEDULER,

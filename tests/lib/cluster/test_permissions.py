@@ -29,3 +29,9 @@ def test_a_worker_and_a_token_may_call_only_these():
         *("Heartbeat", "Leave", "Renew", "GetAuthority", "IssueIntermediate"),
         *("GetRights", "WatchRights", "RecordEgress", "StreamEgress"),
     }
+
+
+def test_the_api_stores_uploads_and_the_scheduler_does_all_else_on_a_worker():
+    own = [method for method in methods() if method.full_name.startswith("caisson.vmm.")]
+    assert [m.name for m in own if may_call(Kind.API, m.full_name)] == ["StoreUpload"]
+    assert [m.name for m in own if not may_call(Kind.SCHEDULER, m.full_name)] == ["StoreUpload"]

@@ -46,6 +46,11 @@ class FleetServiceStub:
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxRequest.SerializeToString,
                 response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxResponse.FromString,
                 _registered_method=True)
+        self.LocateUpload = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/LocateUpload',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadResponse.FromString,
+                _registered_method=True)
         self.ListSandboxIds = channel.unary_unary(
                 '/caisson.scheduler.v1.FleetService/ListSandboxIds',
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.SerializeToString,
@@ -102,6 +107,13 @@ class FleetServiceServicer:
 
     def LocateSandbox(self, request, context):
         """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LocateUpload(self, request, context):
+        """Says where the api should send an upload for a template that the caller may build.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -177,6 +189,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.LocateSandbox,
                     request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxRequest.FromString,
                     response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxResponse.SerializeToString,
+            ),
+            'LocateUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.LocateUpload,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadResponse.SerializeToString,
             ),
             'ListSandboxIds': grpc.unary_unary_rpc_method_handler(
                     servicer.ListSandboxIds,
@@ -275,6 +292,33 @@ class FleetService:
             '/caisson.scheduler.v1.FleetService/LocateSandbox',
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxRequest.SerializeToString,
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LocateUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/LocateUpload',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class FleetServiceStub:
     """Announces a worker. Its vmm calls this every two seconds, and when a base snapshot is made."""
     LocateSandbox: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.LocateSandboxRequest, _fleet_pb2.LocateSandboxResponse]
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
+    LocateUpload: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.LocateUploadRequest, _fleet_pb2.LocateUploadResponse]
+    """Says where the api should send an upload for a template that the caller may build."""
     ListSandboxIds: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]
@@ -71,6 +73,8 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """Announces a worker. Its vmm calls this every two seconds, and when a base snapshot is made."""
     LocateSandbox: _aio.UnaryUnaryMultiCallable[_fleet_pb2.LocateSandboxRequest, _fleet_pb2.LocateSandboxResponse]  # type: ignore[assignment]
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
+    LocateUpload: _aio.UnaryUnaryMultiCallable[_fleet_pb2.LocateUploadRequest, _fleet_pb2.LocateUploadResponse]  # type: ignore[assignment]
+    """Says where the api should send an upload for a template that the caller may build."""
     ListSandboxIds: _aio.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]  # type: ignore[assignment]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _aio.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]  # type: ignore[assignment]
@@ -112,6 +116,14 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fleet_pb2.LocateSandboxResponse, _abc.Awaitable[_fleet_pb2.LocateSandboxResponse]]:
         """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
+
+    @_abc_1.abstractmethod
+    def LocateUpload(
+        self,
+        request: _fleet_pb2.LocateUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.LocateUploadResponse, _abc.Awaitable[_fleet_pb2.LocateUploadResponse]]:
+        """Says where the api should send an upload for a template that the caller may build."""
 
     @_abc_1.abstractmethod
     def ListSandboxIds(

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class BuilderServiceStub:
-    """Makes templates' disks. Called by the scheduler.
+    """Makes templates' disks. Called by the scheduler, except for StoreUpload.
     """
 
     def __init__(self, channel):
@@ -53,7 +53,7 @@ class BuilderServiceStub:
 
 
 class BuilderServiceServicer:
-    """Makes templates' disks. Called by the scheduler.
+    """Makes templates' disks. Called by the scheduler, except for StoreUpload.
     """
 
     def RunBuild(self, request, context):
@@ -72,7 +72,7 @@ class BuilderServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StoreUpload(self, request_iterator, context):
-        """Keeps an upload, in place of any of that scope and name.
+        """Keeps an upload, in place of any of that scope and name. Called by the api.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,7 +105,7 @@ def add_BuilderServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BuilderService:
-    """Makes templates' disks. Called by the scheduler.
+    """Makes templates' disks. Called by the scheduler, except for StoreUpload.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class BuilderServiceStub:
-    """Makes templates' disks. Called by the scheduler."""
+    """Makes templates' disks. Called by the scheduler, except for StoreUpload."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -40,11 +40,11 @@ class BuilderServiceStub:
     HasUpload: _grpc.UnaryUnaryMultiCallable[_builder_pb2.HasUploadRequest, _builder_pb2.HasUploadResponse]
     """Says whether a scope has an upload, which is then kept for a while longer."""
     StoreUpload: _grpc.StreamUnaryMultiCallable[_builder_pb2.StoreUploadRequest, _builder_pb2.StoreUploadResponse]
-    """Keeps an upload, in place of any of that scope and name."""
+    """Keeps an upload, in place of any of that scope and name. Called by the api."""
 
 @_typing.type_check_only
 class BuilderServiceAsyncStub(BuilderServiceStub):
-    """Makes templates' disks. Called by the scheduler."""
+    """Makes templates' disks. Called by the scheduler, except for StoreUpload."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     RunBuild: _aio.UnaryStreamMultiCallable[_builder_pb2.RunBuildRequest, _builder_pb2.RunBuildResponse]  # type: ignore[assignment]
@@ -54,10 +54,10 @@ class BuilderServiceAsyncStub(BuilderServiceStub):
     HasUpload: _aio.UnaryUnaryMultiCallable[_builder_pb2.HasUploadRequest, _builder_pb2.HasUploadResponse]  # type: ignore[assignment]
     """Says whether a scope has an upload, which is then kept for a while longer."""
     StoreUpload: _aio.StreamUnaryMultiCallable[_builder_pb2.StoreUploadRequest, _builder_pb2.StoreUploadResponse]  # type: ignore[assignment]
-    """Keeps an upload, in place of any of that scope and name."""
+    """Keeps an upload, in place of any of that scope and name. Called by the api."""
 
 class BuilderServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Makes templates' disks. Called by the scheduler."""
+    """Makes templates' disks. Called by the scheduler, except for StoreUpload."""
 
     @_abc_1.abstractmethod
     def RunBuild(
@@ -83,6 +83,6 @@ class BuilderServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_builder_pb2.StoreUploadRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_builder_pb2.StoreUploadResponse, _abc.Awaitable[_builder_pb2.StoreUploadResponse]]:
-        """Keeps an upload, in place of any of that scope and name."""
+        """Keeps an upload, in place of any of that scope and name. Called by the api."""
 
 def add_BuilderServiceServicer_to_server(servicer: BuilderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -28,7 +28,7 @@ class Backends:
     async def __aenter__(self) -> Self:
         for peer in ("scheduler", "vault"):
             self._channels[peer] = await self.exits.enter_async_context(self._transport.dial(peer))
-        self._workers = await self.exits.enter_async_context(WorkerChannels(self._transport))
+        self.workers = await self.exits.enter_async_context(WorkerChannels(self._transport))
         self.fleet = FleetServiceStub(self._channels["scheduler"])
         self.authentication = AuthenticationServiceStub(self._channels["vault"])
         return self
@@ -38,7 +38,7 @@ class Backends:
 
     def method(self, rpc: Rpc, address: str = "") -> Callable[..., Any]:
         """A callable as a generated stub would have. `address` picks a worker."""
-        channel = self._workers.to(address) if rpc.backend == "vmm" else self._channels[rpc.backend]
+        channel = self.workers.to(address) if rpc.backend == "vmm" else self._channels[rpc.backend]
         sends = "stream" if rpc.method.client_streaming else "unary"
         receives = "stream" if rpc.method.server_streaming else "unary"
         method: Callable[..., Any] = getattr(channel, f"{sends}_{receives}")(
@@ -56,6 +56,6 @@ class Backends:
         """A worker that is out of reach cannot say that its sandboxes have gone elsewhere."""
         return (
             not address.startswith("unix:")
-            and not await connects(self._workers.to(address), CONNECT_SECONDS)
+            and not await connects(self.workers.to(address), CONNECT_SECONDS)
             and is_connected(self._channels["scheduler"])
         )

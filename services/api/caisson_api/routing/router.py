@@ -23,6 +23,7 @@ from caisson_api.auth.signed_urls import Signers
 from caisson_api.auth.tokens import Tokens
 from caisson_api.clients.backends import Backends
 from caisson_api.model.contract import RPC_OF, Rpc
+from caisson_api.routing.build_uploads import store_upload
 from caisson_api.routing.locations import Locations
 from caisson_api.routing.reattach import follows_command, reattaching
 from caisson_api.routing.replay import Replay
@@ -32,10 +33,12 @@ from caisson_lib.observability.tracing import annotate
 from caisson_lib.rpc.caller import CALLER, current_caller
 from caisson_lib.rpc.dial import opened
 from caisson_lib.rpc.validation import validate
+from caisson_proto.api.v1.build_pb2 import WriteUploadRequest
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.key_pb2 import RevokeKeyRequest
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE
 from caisson_proto.api.v1.scope_pb2 import DeleteScopeRequest, SetScopeRequest
+from caisson_proto.scheduler.v1.fleet_pb2 import LocateUploadRequest
 
 log = logging.getLogger(__name__)
 
@@ -197,6 +200,11 @@ class Relay:
         replay = Replay(first, current_recheck().before_each(requests))
         pauses = iter(_PAUSES)
         with _logged(rpc, first):
+            if isinstance(first, WriteUploadRequest):
+                await _permit(current_caller(), rpc, first)
+                locate = LocateUploadRequest(template=first.template)
+                where = await self.backends.fleet.LocateUpload(locate, timeout=DEADLINE)
+                return await store_upload(self.backends.workers.to, where, replay)
             while True:
                 method = await self._method(rpc, first)
                 try:

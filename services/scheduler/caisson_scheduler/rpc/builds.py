@@ -7,7 +7,8 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import requested_scope
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import build_pb2 as pb
-from caisson_proto.vmm.v1.builder_pb2 import HasUploadRequest, StoreUploadRequest
+from caisson_proto.scheduler.v1.fleet_pb2 import LocateUploadResponse
+from caisson_proto.vmm.v1.builder_pb2 import HasUploadRequest
 from caisson_scheduler.controllers.builds import Runner
 from caisson_scheduler.db import builds, snapshots, templates
 from caisson_scheduler.model.paging import Page
@@ -87,27 +88,20 @@ class BuildServicer:
         return pb.CancelBuildResponse(build=await self._read(build.id))
 
     async def FindUpload(self, request: pb.FindUploadRequest) -> pb.FindUploadResponse:
-        address, scope = await self._place_of_uploads(request.template)
-        asked = HasUploadRequest(scope=scope, name=request.name)
-        worker = self._backends.machines.builder(address)
+        found = await locate_upload(self._backends, request.template)
+        asked = HasUploadRequest(scope=found.scope, name=request.name)
+        worker = self._backends.machines.builder(found.addresses[0])
         return pb.FindUploadResponse(present=(await worker.HasUpload(asked)).present)
 
-    async def WriteUpload(
-        self, requests: AsyncIterator[pb.WriteUploadRequest]
-    ) -> pb.WriteUploadResponse:
-        first = await anext(requests, pb.WriteUploadRequest())
-        address, scope = await self._place_of_uploads(first.template)
+    async def WriteUpload(self, _: AsyncIterator[pb.WriteUploadRequest]) -> pb.WriteUploadResponse:
+        """The api sends uploads to a worker. Only one of an earlier release calls this."""
+        raise CaissonError(Reason.UNAVAILABLE, "The api is being upgraded. Send the upload again.")
 
-        async def parts() -> AsyncIterator[StoreUploadRequest]:
-            yield StoreUploadRequest(scope=scope, name=first.name, data=first.data, last=first.last)
-            async for request in requests:
-                yield StoreUploadRequest(data=request.data, last=request.last)
 
-        await self._backends.machines.builder(address).StoreUpload(parts())
-        return pb.WriteUploadResponse()
-
-    async def _place_of_uploads(self, name: str) -> tuple[str, str]:
-        """Workers share one store, so any of them will do."""
-        async with self._database.connection() as connection:
-            template = await templates.require_own(connection, name, current_caller().scope)
-        return (await catalogue.known_workers(self._backends))[0].report.address, template.scope
+async def locate_upload(backends: Backends, name: str) -> LocateUploadResponse:
+    async with backends.database.connection() as connection:
+        template = await templates.require_own(connection, name, current_caller().scope)
+    online = [
+        each.report.address for each in await catalogue.known_workers(backends) if each.online
+    ]
+    return LocateUploadResponse(addresses=online, scope=template.scope)

@@ -16,6 +16,7 @@ from caisson_scheduler.model.timers import LEAST_TIMEOUT_ON_WAKE
 from caisson_scheduler.operations.begin import Call, Transitions
 from caisson_scheduler.operations.deps import Backends
 from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.rpc.builds import locate_upload
 
 
 def _takes_commands(sandbox: Sandbox) -> bool:
@@ -74,6 +75,9 @@ class FleetServicer:
                 if error.reason != Reason.DISK_FULL or sandbox.state is not State.PAUSED:
                     raise
         return pb.LocateSandboxResponse(address=sandbox.address, scope=sandbox.scope)
+
+    async def LocateUpload(self, request: pb.LocateUploadRequest) -> pb.LocateUploadResponse:
+        return await locate_upload(self._backends, request.template)
 
     async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:
         async with self._backends.database.connection() as connection:
