@@ -27,7 +27,7 @@ secrets:
   # Variables for workers, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   worker: ""
 
-# Caisson's settings, as in docs/operating/operations.md. Whoever can read pods can read these.
+# Caisson's settings, as in docs/operating/settings.md. Whoever can read pods can read these.
 settings:
   store:
     url: ""

@@ -27,7 +27,7 @@ acl unmarked localport {UNMARKED}
 acl listed dstdomain -n api.test .wild.test deb.debian.org
 acl login proxy_auth REQUIRED
 
-# As docs/internals/gateway.md advises.
+# As docs/operating/proxy.md advises.
 acl inside dst 0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12
 acl inside dst 192.168.0.0/16 ::1 fc00::/7 fe80::/10
 http_access deny guarded inside

@@ -9,7 +9,7 @@ from caisson_host.commands.installation import config_option, on_server
 
 @click.group()
 def store() -> None:
-    """Work on the snapshot store. See docs/internals/store.md."""
+    """Work on the snapshot store. See docs/operating/bucket.md."""
 
 
 @store.command()

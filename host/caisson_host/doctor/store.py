@@ -18,7 +18,7 @@ def store_findings(settings: Settings) -> Iterator[Finding]:
         return
     try:
         fault = shortcoming(open_bucket(settings))
-        fix = "Use a service that meets what docs/internals/store.md asks."
+        fix = "Use a service that meets what docs/operating/bucket.md asks."
         yield check("store", not fault, f"{url} can be read and written", f"{url} {fault}", fix)
     except SettingsError as error:
         fix = f"{error} This command needs them too, and sudo drops them without -E."

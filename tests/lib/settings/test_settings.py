@@ -92,5 +92,5 @@ def test_any_value_is_accepted_or_refused_by_name(key, text):
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/operating/operations.md").read_text()
+    manual = (ROOT / "docs/operating/settings.md").read_text()
     assert [key for key in known_keys() if f"`{key}`" not in manual] == []

@@ -65,7 +65,7 @@ def diagnosis(error: str) -> str:
     if "redirect" in error.lower():
         return "is in another region. Correct store.region"
     if "certificate" in error.lower():
-        return "has a certificate that this worker does not trust. See docs/internals/store.md"
+        return "has a certificate that this worker does not trust. See docs/operating/bucket.md"
     return "does not answer. Try again"
 
 

@@ -21,10 +21,6 @@ class Control:
     description: str
     applied: Callable
 
-    @property
-    def row(self):
-        return f"| {self.name} | {self.description} |"
-
 
 def control(name, description):
     return lambda function: Control(name, description, contextmanager(function))

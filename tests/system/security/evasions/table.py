@@ -50,10 +50,6 @@ class Evasion:
     def id(self):
         return "-".join(self.description.translate(_NOT_IN_IDS).lower().split())
 
-    @property
-    def row(self):
-        return f"| {self.kind} | {self.description} | {self.control.name} |"
-
 
 _NOT_IN_IDS = str.maketrans("", "", "`,'")
 
