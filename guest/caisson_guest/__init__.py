@@ -1,0 +1,1 @@
+"""The agent: the first process of every VM."""

@@ -4,7 +4,7 @@ import os
 import sys
 
 if os.getpid() != 1:
-    sys.exit("caisson_guest rearranges the machine that it runs on. It runs only as a VM's init.")
+    sys.exit("caisson_guest rearranges the system that it runs on. It runs only as a VM's init.")
 
 # asyncio would load OpenSSL, which is of no use here and would be locked in memory.
 sys.modules["ssl"] = None  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Turns a bare kernel into an ordinary machine, then serves the host."""
+"""Turns a bare kernel into an ordinary Linux system, then serves the host."""
 
 import asyncio
 import gc
@@ -44,7 +44,8 @@ def boot() -> None:
     login.install()
     _prepare_process()
     listener = socket.create_server((str(link.interface.ip), link.port))
-    asyncio.run(agent.serve(listener, str(link.gateway), sizing.divide(_available_memory())))
+    memory = sizing.divide(linux.meminfo()[b"MemAvailable:"])
+    asyncio.run(agent.serve(listener, str(link.gateway), memory))
 
 
 def _finish_importing() -> None:
@@ -65,8 +66,3 @@ def _prepare_process() -> None:
     gc.freeze()
     # There is no swap, so only the mapped files could be evicted.
     linux.lock_mapped_pages()
-
-
-def _available_memory() -> int:
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    return int(fields["MemAvailable"].split()[0]) * 1024

@@ -23,22 +23,22 @@ _INTERFACE_REQUEST = struct.Struct("16s24s")
 _ROUTE = struct.Struct("8x16s16s16sH62x")
 
 
-class Link(NamedTuple):
+class LinkConfig(NamedTuple):
     interface: IPv4Interface
     gateway: IPv4Address
     port: int
 
 
-def parse_link(command_line: str) -> Link:
+def parse_link(command_line: str) -> LinkConfig:
     values = dict(word.split("=", 1) for word in command_line.split() if "=" in word)
-    return Link(
+    return LinkConfig(
         IPv4Interface(values["caisson.address"]),
         IPv4Address(values["caisson.gateway"]),
         int(values["caisson.port"]),
     )
 
 
-def configure(link: Link) -> None:
+def configure(link: LinkConfig) -> None:
     # The link carries no IPv6, and its solicitations would only wake an idle VM.
     with suppress(FileNotFoundError):
         Path(f"/proc/sys/net/ipv6/conf/{_DEVICE}/disable_ipv6").write_text("1")

@@ -2,7 +2,7 @@
 
     agent --socket--> server --ZeroMQ--> kernel, kernel, ...
                          \\                  /
-                          forked from the nursery, which has imported all that kernels need
+                          forked from the fork server, which has imported all that kernels need
 
 A call is one connection. The agent sends a line of JSON: `method`, and the fields of the request
 in caisson.api.v1.CodeService. Each line back is `{"reply": fields}`, until `{}` or

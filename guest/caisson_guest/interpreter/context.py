@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from caisson_guest.interpreter import RefusedError, events
 from caisson_guest.interpreter.events import Event
-from caisson_guest.interpreter.fork_server import Nursery
-from caisson_guest.interpreter.kernel_client import DeadKernelError, Link
+from caisson_guest.interpreter.fork_server import ForkServer
+from caisson_guest.interpreter.kernel_client import DeadKernelError, KernelClient
 from caisson_guest.system import timeouts
 
 GRACE_SECONDS = 10
 _INTERRUPT_SECONDS = 2
 _POLL_SECONDS = 0.05
-_NOBODY = {"sandbox_id": "", "env": {}}
+_NO_SANDBOX = {"sandbox_id": "", "env": {}}
 _FORGOTTEN = "Its variables are gone, and the next cell starts a new one."
 
 
@@ -28,35 +28,35 @@ class Cell:
     abandoned: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Context:
-    def __init__(self, nursery: Nursery, context_id: str, language: str, cwd: str) -> None:
+class CodeContext:
+    def __init__(self, fork_server: ForkServer, context_id: str, language: str, cwd: str) -> None:
         self.id = context_id
         self.fields = {"id": context_id, "language": language, "cwd": cwd}
-        self._nursery = nursery
-        self._link: Link | None = None
-        self._turn = asyncio.Lock()
+        self._fork_server = fork_server
+        self._client: KernelClient | None = None
+        self._lock = asyncio.Lock()
         self._closed = False
 
-    async def prepare(self, rehearsal: str = "") -> None:
-        async with self._turn:
-            link = await self._kernel()
-            if rehearsal:
-                await link.run(rehearsal, _NOBODY, _ignore, counted=False)
+    async def prepare(self, warmup: str = "") -> None:
+        async with self._lock:
+            kernel = await self._kernel()
+            if warmup:
+                await kernel.run(warmup, _NO_SANDBOX, _ignore, counted=False)
 
     async def restart(self) -> None:
-        if self._link:
-            self._link.kill()
+        if self._client:
+            self._client.kill()
         await self.prepare()
 
     def close(self) -> None:
         self._closed = True
-        if self._link:
-            self._link.kill()
+        if self._client:
+            self._client.kill()
 
     async def run(self, cell: Cell) -> None:
         try:
             async with timeouts.timeout(cell.timeout) as waiting:
-                await self._turn.acquire()
+                await self._lock.acquire()
         except TimeoutError:
             await cell.emit(_timeout(cell, "It never began: an earlier cell is still running."))
             return
@@ -64,9 +64,9 @@ class Context:
             if not cell.abandoned.is_set():
                 await self._run(await self._kernel(), cell, waiting.remaining)
         finally:
-            self._turn.release()
+            self._lock.release()
 
-    async def _run(self, link: Link, cell: Cell, seconds: float | None) -> None:
+    async def _run(self, kernel: KernelClient, cell: Cell, seconds: float | None) -> None:
         expired = asyncio.Event()
         traceback = ""
 
@@ -80,9 +80,9 @@ class Context:
         code = cell.code
         if self.fields["language"] == "bash":
             code = f"get_ipython().run_cell_magic('bash', '', {code + chr(10)!r})"
-        guard = asyncio.create_task(_stop_when_due(link, cell, seconds, expired))
+        guard = asyncio.create_task(_stop_when_due(kernel, cell, seconds, expired))
         try:
-            await link.run(code, {"sandbox_id": cell.sandbox_id, "env": cell.env}, emit)
+            await kernel.run(code, {"sandbox_id": cell.sandbox_id, "env": cell.env}, emit)
             if expired.is_set():
                 await cell.emit(_timeout(cell, "It was interrupted.", traceback))
         except DeadKernelError:
@@ -94,46 +94,46 @@ class Context:
         finally:
             guard.cancel()
 
-    async def _kernel(self) -> Link:
-        if not self._closed and not (self._link and self._link.alive):
+    async def _kernel(self) -> KernelClient:
+        if not self._closed and not (self._client and self._client.alive):
             try:
-                self._link = await Link.start(self._nursery)
+                self._client = await KernelClient.start(self._fork_server)
                 enter = f"__import__('os').chdir({self.fields['cwd']!r})"
-                await self._link.run(enter, _NOBODY, _ignore, counted=False)
+                await self._client.run(enter, _NO_SANDBOX, _ignore, counted=False)
             except DeadKernelError:
                 raise RefusedError(
                     "WRONG_STATE",
                     "A kernel ended as it started. The sandbox may be out of memory, or its "
                     "ipykernel broken: the output of its interpreter process says which.",
                 ) from None
-        if self._closed or not self._link:
+        if self._closed or not self._client:
             self.close()
             raise RefusedError("CONTEXT_NOT_FOUND", f"Context {self.id} has been deleted.")
-        return self._link
+        return self._client
 
 
 async def _stop_when_due(
-    link: Link, cell: Cell, seconds: float | None, expired: asyncio.Event
+    kernel: KernelClient, cell: Cell, seconds: float | None, expired: asyncio.Event
 ) -> None:
     """Only a timeout may cost the kernel its variables. A lost connection merely interrupts."""
     try:
         async with timeouts.timeout(seconds):
             await cell.abandoned.wait()
-            await _keep_interrupting(link)
+            await _keep_interrupting(kernel)
     except TimeoutError:
         expired.set()
     with suppress(TimeoutError):
         async with timeouts.timeout(GRACE_SECONDS):
-            await _keep_interrupting(link)
-    link.kill()
+            await _keep_interrupting(kernel)
+    kernel.kill()
 
 
-async def _keep_interrupting(link: Link) -> None:
+async def _keep_interrupting(kernel: KernelClient) -> None:
     # A kernel ignores the signal until the cell has begun.
-    while not link.in_cell:  # noqa: ASYNC110
+    while not kernel.in_cell:  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
     while True:
-        link.interrupt()
+        kernel.interrupt()
         await asyncio.sleep(_INTERRUPT_SECONDS)
 
 

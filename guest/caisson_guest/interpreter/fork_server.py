@@ -17,20 +17,20 @@ from caisson_guest.interpreter.kernel import run_kernel
 _PR_SET_PDEATHSIG = 1
 
 
-class Nursery:
+class ForkServer:
     """The server's end."""
 
-    def __init__(self, orders: socket.socket) -> None:
-        orders.setblocking(False)
-        self._orders = orders
-        self._turn = asyncio.Lock()
+    def __init__(self, requests: socket.socket) -> None:
+        requests.setblocking(False)
+        self._requests = requests
+        self._lock = asyncio.Lock()
 
     async def fork(self, address: str) -> int:
         """Gives the pid of a new kernel. It must not be cancelled, or answers get out of step."""
         loop = asyncio.get_running_loop()
-        async with self._turn:
-            await loop.sock_sendall(self._orders, address.encode())
-            pid = int(await loop.sock_recv(self._orders, 64))
+        async with self._lock:
+            await loop.sock_sendall(self._requests, address.encode())
+            pid = int(await loop.sock_recv(self._requests, 64))
         if not pid:
             raise RefusedError(
                 "LIMIT_EXCEEDED", "There is no room for a kernel. Delete a context, or end a task."
@@ -42,17 +42,17 @@ def end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def serve(orders: socket.socket, origins: preload.Origins) -> None:
+def serve(requests: socket.socket, origins: preload.Origins) -> None:
     """Until the server has gone."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while address := orders.recv(4096):
+    while address := requests.recv(4096):
         try:
             if not (pid := os.fork()):
-                orders.close()
+                requests.close()
                 _become_kernel(address.decode(), origins)
         except OSError:
             pid = 0
-        orders.send(b"%d" % pid)
+        requests.send(b"%d" % pid)
 
 
 def _become_kernel(address: str, origins: preload.Origins) -> NoReturn:

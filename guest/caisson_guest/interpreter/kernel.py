@@ -1,4 +1,4 @@
-"""An IPython kernel that takes on its sandbox's identity before each cell.
+"""An IPython kernel that takes on its sandbox's variables and random seeds before each cell.
 
 It may have started in a base snapshot, long before its sandbox existed, or in another sandbox.
 """
@@ -37,9 +37,9 @@ def run_kernel(address: str) -> None:
     # A script's `exit()` should end the cell, and not the kernel.
     app.shell.user_ns.update(exit=sys.exit, quit=sys.exit)
     formats.install(app.shell)
-    identity = _Identity()
+    state = _SandboxState()
     app.shell.events.register(
-        "pre_run_cell", lambda _: identity.take(app.kernel.get_parent()["metadata"])
+        "pre_run_cell", lambda _: state.update(app.kernel.get_parent()["metadata"])
     )
     app.start()
 
@@ -49,13 +49,13 @@ def _pack(message: object) -> bytes:
     return json.dumps(message, default=json_default).encode()
 
 
-class _Identity:
+class _SandboxState:
     def __init__(self) -> None:
         self._sandbox_id: str | None = None
         self._given: Mapping[str, str] = {}
         self._replaced: dict[str, str | None] = {}
 
-    def take(self, metadata: Mapping[str, Any]) -> None:
+    def update(self, metadata: Mapping[str, Any]) -> None:
         if metadata["sandbox_id"] != self._sandbox_id:
             self._sandbox_id = metadata["sandbox_id"]
             _reseed()

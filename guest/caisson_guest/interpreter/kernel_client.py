@@ -1,4 +1,4 @@
-"""The server's hold on one kernel: its process, and the Jupyter messages to and from it."""
+"""The server's client of one kernel: its process, and the Jupyter messages to and from it."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from zmq.asyncio import Context
 
 from caisson_guest import interpreter
 from caisson_guest.interpreter.events import Event, events_of
-from caisson_guest.interpreter.fork_server import Nursery
+from caisson_guest.interpreter.fork_server import ForkServer
 from caisson_guest.interpreter.kernel import PORTS
 
 _GREETING_SECONDS = 0.5
@@ -33,7 +33,7 @@ def _log(content: Mapping[str, str]) -> None:
         stream.flush()
 
 
-class Link:
+class KernelClient:
     def __init__(self, pid: int, address: str) -> None:
         self._pid = pid
         self._address = address
@@ -45,25 +45,27 @@ class Link:
         self._awaited: str | None = None
         # None here means that the kernel has ended.
         self._messages: asyncio.Queue[Any] = asyncio.Queue()
-        self._readers = [asyncio.create_task(read()) for read in (self._sort, self._drop_replies)]
+        self._readers = [
+            asyncio.create_task(read()) for read in (self._route_output, self._drop_replies)
+        ]
         self.alive = True
         self.in_cell = False
         self._process = os.pidfd_open(pid)
         asyncio.get_running_loop().add_reader(self._process, self.kill)
 
     @classmethod
-    async def start(cls, nursery: Nursery) -> Self:
+    async def start(cls, fork_server: ForkServer) -> Self:
         address = f"{interpreter.PROGRAM}/kernel-{secrets.token_hex(8)}"
         try:
-            link = cls(await nursery.fork(address), address)
+            kernel = cls(await fork_server.fork(address), address)
         except ProcessLookupError:
             raise DeadKernelError from None
         # What a kernel publishes before the subscription reaches it is lost.
         while True:
-            link._session.send(link._requests, "kernel_info_request", {})
+            kernel._session.send(kernel._requests, "kernel_info_request", {})
             with suppress(TimeoutError):
-                await asyncio.wait_for(link._next(), _GREETING_SECONDS)
-                return link
+                await asyncio.wait_for(kernel._next(), _GREETING_SECONDS)
+                return kernel
 
     async def run(
         self,
@@ -127,7 +129,7 @@ class Link:
             raise DeadKernelError
         return message
 
-    async def _sort(self) -> None:
+    async def _route_output(self) -> None:
         """What is printed after its cell has ended goes to the interpreter's own log."""
         while True:
             _, parts = self._session.feed_identities(await self._output.recv_multipart())

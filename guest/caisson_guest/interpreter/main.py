@@ -1,4 +1,4 @@
-"""Starts the server and the nursery, or one kernel."""
+"""Starts the server and the fork server, or one kernel."""
 
 import asyncio
 import fcntl
@@ -31,13 +31,13 @@ def main() -> None:
     from caisson_guest.interpreter import fork_server, preload, server
 
     origins = preload.preload()
-    orders, taken = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if os.fork():
         os.close(lock)
         listener.close()
-        orders.close()
-        fork_server.serve(taken, origins)
+        ours.close()
+        fork_server.serve(theirs, origins)
     else:
-        taken.close()
+        theirs.close()
         fork_server.end_with_parent()
-        asyncio.run(server.serve(listener, fork_server.Nursery(orders)))
+        asyncio.run(server.serve(listener, fork_server.ForkServer(ours)))

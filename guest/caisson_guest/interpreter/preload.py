@@ -1,4 +1,4 @@
-"""Imports and exercises libraries once, so that every kernel is born with them and shares them."""
+"""Imports and exercises libraries once, so that every kernel starts with them and shares them."""
 
 import gc
 import importlib
@@ -18,9 +18,9 @@ def preload() -> Origins:
     importlib.import_module("caisson_guest.interpreter.kernel")
     importlib.import_module("ipykernel.debugger")
     del sys.modules["debugpy"]
-    for rehearse in (_table, _figure):
+    for exercise in (_table, _figure):
         with suppress(ImportError):
-            rehearse()
+            exercise()
     gc.freeze()
     return {
         name: _origin(name)

@@ -21,7 +21,7 @@ _INSTEAD = "Pass large input on stdin or in a file."
 def fitted(argv: Sequence[str], env: Mapping[str, str]) -> list[str]:
     """The arguments to start it with. Raises if the kernel would refuse them."""
     argv = list(argv)
-    if (at := script_index(argv)) and _size(argv[at]) > MAX_STRING_BYTES:
+    if (at := script_index(argv)) and len(argv[at].encode()) > MAX_STRING_BYTES:
         argv[at:] = _in_pieces(argv[at], argv[at + 1 :] or argv[:1])
     for_arguments = sum(_counted(word, f"Argument {n}") for n, word in enumerate(argv))
     for_variables = sum(
@@ -59,12 +59,8 @@ def _in_pieces(script: str, parameters: Sequence[str]) -> list[str]:
     return [f'eval "shift {len(pieces)};{joined}"', parameters[0], *pieces, *parameters[1:]]
 
 
-def _size(text: str) -> int:
-    return len(text.encode())
-
-
 def _counted(text: str, title: str) -> int:
-    if (size := _size(text)) > MAX_STRING_BYTES:
+    if (size := len(text.encode())) > MAX_STRING_BYTES:
         raise AgentError(
             errors.INVALID_ARGUMENT,
             f"{title} has {size} bytes, and Linux allows {MAX_STRING_BYTES}. {_INSTEAD}",

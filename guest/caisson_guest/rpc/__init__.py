@@ -1,0 +1,1 @@
+"""The connection to the vmm: frames, flow control and calls."""

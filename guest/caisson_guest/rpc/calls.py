@@ -83,21 +83,21 @@ class Call:
         (self.on_change or self._changed.set)()
 
 
-class Immediate(NamedTuple):
+class SyncMethod(NamedTuple):
     """A method that never waits, and so is answered without the cost of a task."""
 
     request: type[Message]
     handle: Callable[[Any], Message]
 
 
-class Waiting(NamedTuple):
+class AsyncMethod(NamedTuple):
     """A method that runs as a task. What it returns, if anything, is its last response."""
 
     request: type[Message]
     handle: Callable[[Any, Call], Coroutine[Any, Any, Message | None]]
 
 
-Methods = dict[str, Immediate | Waiting]
+Methods = dict[str, SyncMethod | AsyncMethod]
 
 
 async def ready(descriptor: int, *, to_write: bool = False) -> None:

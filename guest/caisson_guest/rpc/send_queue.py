@@ -12,7 +12,7 @@ _IOV_MAX = 1024
 _FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 
-class Outbox:
+class SendQueue:
     def __init__(self, connected: socket.socket, on_broken: Callable[[], None]) -> None:
         self._socket = connected
         self._on_broken = on_broken

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError, Message
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
 from caisson_guest.rpc import wire
-from caisson_guest.rpc.calls import Call, Immediate, Methods, Waiting
-from caisson_guest.rpc.send_queue import Outbox
+from caisson_guest.rpc.calls import AsyncMethod, Call, Methods, SyncMethod
+from caisson_guest.rpc.send_queue import SendQueue
 
 log = logging.getLogger(__name__)
 _READ_BYTES = 64 * 1024
@@ -58,7 +58,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._decoder = wire.Decoder(wire.MAX_HOST_PAYLOAD)
         self._calls: dict[int, tuple[Call, asyncio.Task[None]]] = {}
-        self._outbox = Outbox(connected, self.close)
+        self._send_queue = SendQueue(connected, self.close)
         self._greeted = False
         self._closed = False
         self._wanted = _READ_BYTES
@@ -71,7 +71,7 @@ class Connection:
             return
         self._closed = True
         self._loop.remove_reader(self._socket.fileno())
-        self._outbox.close()
+        self._send_queue.close()
         self._socket.close()
         for stream in self._calls:
             self._cancel(stream)
@@ -87,7 +87,7 @@ class Connection:
             self.close()
             return
         self._decoder.feed(data)
-        self._outbox.hold()
+        self._send_queue.hold()
         try:
             while frame := self._decoder.next_frame():
                 self._handle(frame)
@@ -96,7 +96,7 @@ class Connection:
             self.close()
             return
         self._plan_read(after_bulk=len(data) > _READ_BYTES)
-        self._outbox.flush()
+        self._send_queue.flush()
 
     def _plan_read(self, after_bulk: bool) -> None:
         """Has an upload's payloads read whole and alone, so that none is copied again."""
@@ -112,7 +112,7 @@ class Connection:
         if not self._greeted:
             wire.parse_hello(frame)
             self._greeted = True
-            self._outbox.write(wire.encode_hello())
+            self._send_queue.write(wire.encode_hello())
         elif frame.kind == wire.OPEN:
             self._open(frame.stream, *wire.parse_open(frame.payload))
         # Otherwise the call has ended, and the host had yet to hear of it.
@@ -138,21 +138,21 @@ class Connection:
                     "Create a new sandbox.",
                 )
             request = method.request.FromString(payload)
-            if isinstance(method, Immediate):
+            if isinstance(method, SyncMethod):
                 response = method.handle(request).SerializeToString()
-                self._outbox.write(wire.encode(wire.MESSAGE, stream, response))
+                self._send_queue.write(wire.encode(wire.MESSAGE, stream, response))
                 self._end(stream, None)
                 return
         except Exception as error:
             self._end(stream, error)
             return
-        call = Call(stream, self._outbox.write)
+        call = Call(stream, self._send_queue.write)
         task = self._loop.create_task(self._run(stream, method, request, call))
         # A task may be cancelled before it has begun, or count as cancelled after it has answered.
         task.add_done_callback(lambda _: self._finish(stream, None))
         self._calls[stream] = call, task
 
-    async def _run(self, stream: int, method: Waiting, request: Message, call: Call) -> None:
+    async def _run(self, stream: int, method: AsyncMethod, request: Message, call: Call) -> None:
         try:
             if (response := await method.handle(request, call)) is not None:
                 await call.send(response)
@@ -167,7 +167,7 @@ class Connection:
 
     def _end(self, stream: int, error: Exception | None) -> None:
         payload = _explain(error).to_proto().SerializeToString() if error else b""
-        self._outbox.write(wire.encode(wire.END, stream, payload))
+        self._send_queue.write(wire.encode(wire.END, stream, payload))
 
 
 def _explain(error: Exception) -> AgentError:

@@ -5,12 +5,12 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from caisson_guest.rpc import bulk
-from caisson_guest.rpc.calls import Call, ready
+from caisson_guest.rpc.calls import AsyncMethod, Call, ready
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class BlockingCall:
     async def run(self, work: Callable[[], T]) -> T:
         outcome: Future[T] = Future()
 
-        def in_thread() -> None:
+        def target() -> None:
             try:
                 outcome.set_result(work())
             except Abandoned:
@@ -72,7 +72,7 @@ class BlockingCall:
 
         self._call.on_change = self._wake
         try:
-            threading.Thread(target=in_thread, daemon=True).start()
+            threading.Thread(target=target, daemon=True).start()
             while (descriptor := await self._awaited.get()) is not None:
                 await ready(descriptor)
                 self._is_readable = True
@@ -103,3 +103,10 @@ class BlockingCall:
     def _check(self) -> None:
         if self._abandoned:
             raise Abandoned
+
+
+def in_thread(request_type: type[Message], work: Callable[[Any], Message]) -> AsyncMethod:
+    """A method whose handler blocks."""
+    return AsyncMethod(
+        request_type, lambda request, call: BlockingCall(call).run(lambda: work(request))
+    )

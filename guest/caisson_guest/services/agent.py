@@ -4,17 +4,16 @@ import asyncio
 import os
 import socket
 from contextlib import suppress
-from functools import partial
 
 from caisson_guest.model.sizing import Sizing
-from caisson_guest.rpc.calls import Call, Immediate, Methods, Waiting
+from caisson_guest.rpc.calls import AsyncMethod, Call, Methods, SyncMethod
 from caisson_guest.rpc.server import Server
-from caisson_guest.rpc.threads import BlockingCall
+from caisson_guest.rpc.threads import BlockingCall, in_thread
 from caisson_guest.services import free_space, tunnel, warmup
 from caisson_guest.services.code import CodeService
 from caisson_guest.services.files import service as file_service
 from caisson_guest.services.processes.cgroups import Cgroups
-from caisson_guest.services.processes.logs import LogStore
+from caisson_guest.services.processes.logs import LogPool
 from caisson_guest.services.processes.service import ProcessService
 from caisson_guest.services.processes.table import ProcessTable
 from caisson_guest.services.usage import CommandsUsage, Usage
@@ -26,7 +25,7 @@ _SERVICE = "caisson.guest.v1.AgentService"
 
 async def serve(listener: socket.socket, host_address: str, sizing: Sizing) -> None:
     cgroups = Cgroups(sizing)
-    table = ProcessTable(cgroups, LogStore.on_disk())
+    table = ProcessTable(cgroups, LogPool.on_disk())
     methods = {
         **AgentService(table, cgroups, listener.getsockname()).methods(),
         **ProcessService(table).methods(),
@@ -44,23 +43,23 @@ class AgentService:
         self._address = address
         self._table = table
         self._cgroups = cgroups
-        self._identity = after_restore.Identity()
+        self._refresher = after_restore.Refresher()
         self._usage = Usage()
         self._commands = CommandsUsage()
 
     def methods(self) -> Methods:
         return {
-            f"{_SERVICE}.Ping": Immediate(pb.PingRequest, self._ping),
-            f"{_SERVICE}.Refresh": Immediate(pb.RefreshRequest, self._refresh),
-            f"{_SERVICE}.Freeze": Immediate(pb.FreezeRequest, self._freeze),
-            f"{_SERVICE}.Prime": Waiting(pb.PrimeRequest, self._prime),
-            f"{_SERVICE}.Sync": Waiting(pb.SyncRequest, self._sync),
-            f"{_SERVICE}.MountVolume": Waiting(pb.MountVolumeRequest, self._mount),
+            f"{_SERVICE}.Ping": SyncMethod(pb.PingRequest, self._ping),
+            f"{_SERVICE}.Refresh": SyncMethod(pb.RefreshRequest, self._refresh),
+            f"{_SERVICE}.Freeze": SyncMethod(pb.FreezeRequest, self._freeze),
+            f"{_SERVICE}.Prime": AsyncMethod(pb.PrimeRequest, self._warm_up),
+            f"{_SERVICE}.Sync": in_thread(pb.SyncRequest, _sync),
+            f"{_SERVICE}.MountVolume": in_thread(pb.MountVolumeRequest, volumes.mount),
         }
 
     def _ping(self, request: pb.PingRequest) -> pb.PingResponse:
         if request.HasField("time"):
-            self._identity.correct_clock(request.time)
+            self._refresher.correct_clock(request.time)
         response = pb.PingResponse()
         # Root in the guest can unmount /proc, and the agent is alive all the same.
         with suppress(OSError):
@@ -70,10 +69,10 @@ class AgentService:
         return response
 
     def _refresh(self, request: pb.RefreshRequest) -> pb.RefreshResponse:
-        if request.hostname != self._identity.hostname:
+        if request.hostname != self._refresher.hostname:
             # Those of the sandbox that this one is a copy of.
             self._commands.memory_kills()
-        self._identity.refresh(request)
+        self._refresher.refresh(request)
         if request.new_network:
             with suppress(OSError):
                 connections.abort_outbound(*self._address)
@@ -87,13 +86,11 @@ class AgentService:
         self._cgroups.freeze()
         return pb.FreezeResponse()
 
-    async def _prime(self, request: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
-        await warmup.prime(self._table, BlockingCall(call), request.for_base)
+    async def _warm_up(self, request: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
+        await warmup.warm_up(self._table, BlockingCall(call), request.for_base)
         return pb.PrimeResponse()
 
-    async def _sync(self, _: pb.SyncRequest, call: Call) -> pb.SyncResponse:
-        await BlockingCall(call).run(os.sync)
-        return pb.SyncResponse()
 
-    async def _mount(self, request: pb.MountVolumeRequest, call: Call) -> pb.MountVolumeResponse:
-        return await BlockingCall(call).run(partial(volumes.mount, request))
+def _sync(_: pb.SyncRequest) -> pb.SyncResponse:
+    os.sync()
+    return pb.SyncResponse()

@@ -12,7 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from caisson_guest import interpreter
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
-from caisson_guest.rpc.calls import Call, Methods, Waiting
+from caisson_guest.rpc.calls import AsyncMethod, Call, Methods
 from caisson_guest.services.processes.process import Process
 from caisson_guest.services.processes.table import ProcessTable
 from caisson_guest.system import timeouts
@@ -56,13 +56,13 @@ class CodeService:
 
     def methods(self) -> Methods:
         return {
-            method.full_name: Waiting(
-                getattr(code_pb2, method.input_type.name), partial(self._relay, method)
+            method.full_name: AsyncMethod(
+                getattr(code_pb2, method.input_type.name), partial(self._forward, method)
             )
             for method in code_pb2.DESCRIPTOR.services_by_name["CodeService"].methods
         }
 
-    async def _relay(self, method: MethodDescriptor, request: Any, call: Call) -> None:
+    async def _forward(self, method: MethodDescriptor, request: Any, call: Call) -> None:
         fields = {name: getattr(request, name) for name in request.DESCRIPTOR.fields_by_name}
         line = json.dumps({"method": method.name, **fields}, default=dict)
         reader, writer = await self._connect()
@@ -90,12 +90,11 @@ class CodeService:
     async def _start(self) -> Process:
         command = process_pb2.Command(argv=interpreter.ARGV, user="root")
         try:
-            server = await self._table.start(command)
+            return await self._table.start(command)
         except AgentError as error:
             if error.reason != errors.FILE_NOT_FOUND:
                 raise
             raise AgentError(errors.WRONG_STATE, _NO_KERNEL) from None
-        return server
 
 
 async def _next_reply(reader: asyncio.StreamReader) -> dict[str, Any] | None:

@@ -4,14 +4,13 @@ import mmap
 import os
 import struct
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
 from caisson_guest.model.sizing import MIB
-from caisson_guest.rpc.calls import Call, Methods, Waiting
-from caisson_guest.rpc.threads import BlockingCall
+from caisson_guest.rpc.calls import Methods
+from caisson_guest.rpc.threads import in_thread
 from caisson_guest.system import linux, volumes
 from caisson_proto.guest.v1 import agent_pb2 as pb
 
@@ -38,20 +37,9 @@ def keep_disk(path: str) -> None:
 
 
 def methods() -> Methods:
-    memory = _FreedMemory()
-
-    async def list_free(request: pb.ListFreeSpaceRequest, call: Call) -> pb.ListFreeSpaceResponse:
-        return await BlockingCall(call).run(partial(_list_free, request))
-
-    async def zero(_: pb.ZeroFreedMemoryRequest, call: Call) -> pb.ZeroFreedMemoryResponse:
-        # Root in the guest can unmount /proc and /sys.
-        with suppress(OSError):
-            await BlockingCall(call).run(memory.zero)
-        return pb.ZeroFreedMemoryResponse()
-
     return {
-        f"{_SERVICE}.ListFreeSpace": Waiting(pb.ListFreeSpaceRequest, list_free),
-        f"{_SERVICE}.ZeroFreedMemory": Waiting(pb.ZeroFreedMemoryRequest, zero),
+        f"{_SERVICE}.ListFreeSpace": in_thread(pb.ListFreeSpaceRequest, _list_free),
+        f"{_SERVICE}.ZeroFreedMemory": in_thread(pb.ZeroFreedMemoryRequest, _FreedMemory().zero),
     }
 
 
@@ -97,14 +85,19 @@ class _FreedMemory:
         # A write to `memory.peak` starts it again, but only for the descriptor that wrote.
         self._peaks: dict[Path, int] = {}
 
-    def zero(self) -> None:
+    def zero(self, _: pb.ZeroFreedMemoryRequest) -> pb.ZeroFreedMemoryResponse:
+        # Root in the guest can unmount /proc and /sys.
+        with suppress(OSError):
+            self._zero()
+        return pb.ZeroFreedMemoryResponse()
+
+    def _zero(self) -> None:
         """The kernel zeroes the pages that it gives out, and gives out the last freed first."""
         freed = sum(map(self._below_peak, Path("/sys/fs/cgroup").glob("*/memory.peak")))
         if freed < _LEAST_TO_ZERO:
             return
-        lines = Path("/proc/meminfo").read_text().splitlines()
-        memory = {words[0]: int(words[1]) << 10 for words in map(str.split, lines)}
-        spare = min(memory["MemFree:"], memory["MemAvailable:"]) - _MEMORY_LEFT
+        memory = linux.meminfo()
+        spare = min(memory[b"MemFree:"], memory[b"MemAvailable:"]) - _MEMORY_LEFT
         if (size := min(freed + freed // 8, spare)) > 0:
             mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
         for peak in self._peaks.values():

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
-from caisson_guest.rpc.calls import Call, Methods, Waiting
+from caisson_guest.rpc.calls import AsyncMethod, Call, Methods
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest, OpenTunnelResponse
 
 # The last is what the sandbox's own name resolves to.
@@ -22,10 +22,10 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def methods() -> Methods:
-    return {"caisson.api.v1.TunnelService.OpenTunnel": Waiting(OpenTunnelRequest, _carry)}
+    return {"caisson.api.v1.TunnelService.OpenTunnel": AsyncMethod(OpenTunnelRequest, _tunnel)}
 
 
-async def _carry(first: OpenTunnelRequest, call: Call) -> None:
+async def _tunnel(first: OpenTunnelRequest, call: Call) -> None:
     with await _connect(first.port) as connection:
         try:
             await call.send(OpenTunnelResponse())

@@ -1,9 +1,10 @@
-"""The machine's use of CPU, memory and disk."""
+"""The VM's use of CPU, memory and disk."""
 
 import os
 import time
 
 from caisson_guest.services.processes import cgroups
+from caisson_guest.system import linux
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
 
 
@@ -45,8 +46,7 @@ class Usage:
     def read(self) -> PingResponse:
         before, self._ticks = self._ticks, _cpu_ticks()
         busy, total = (now - then for now, then in zip(self._ticks, before, strict=True))
-        with open("/proc/meminfo", "rb") as file:
-            memory = {words[0]: int(words[1]) << 10 for words in map(bytes.split, file)}
+        memory = linux.meminfo()
         disk = os.statvfs("/")
         return PingResponse(
             cpu_permille=max(0, 1000 * busy // max(total, 1)),

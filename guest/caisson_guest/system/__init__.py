@@ -1,0 +1,1 @@
+"""The guest's Linux: system calls, accounts, volumes, and what follows a restore."""

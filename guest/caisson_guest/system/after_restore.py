@@ -11,42 +11,21 @@ from contextlib import suppress
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from caisson_guest.model.clock_skew import ClockSkew
 from caisson_proto.guest.v1 import agent_pb2
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
-_MAX_DRIFT_NS = 500_000_000
-_PINGS_TO_GO_BACK = 3
 _OWN_ADDRESS = b"127.0.1.1"
 _LOCALHOST = b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
 _MAX_FILE_BYTES = 4 * 1024 * 1024
 
 
-class Drift:
-    """A ping that was slow on its way makes the clock look fast, and can never make it look slow.
-
-    So the clock goes forward on one ping's word, and back only by what several agree on.
-    """
-
-    def __init__(self) -> None:
-        self._ahead: list[int] = []
-
-    def step(self, behind_ns: int) -> int:
-        if behind_ns >= -_MAX_DRIFT_NS:
-            self._ahead = []
-            return behind_ns if behind_ns > _MAX_DRIFT_NS else 0
-        self._ahead.append(behind_ns)
-        if len(self._ahead) < _PINGS_TO_GO_BACK:
-            return 0
-        agreed, self._ahead = max(self._ahead), []
-        return agreed
-
-
-class Identity:
+class Refresher:
     def __init__(self) -> None:
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self.hostname = ""
-        self._drift = Drift()
+        self._skew = ClockSkew()
 
     def refresh(self, request: agent_pb2.RefreshRequest) -> None:
         if entropy := request.entropy:
@@ -55,8 +34,8 @@ class Identity:
             # Without this, the generator keeps the snapshot's key for up to a minute.
             fcntl.ioctl(self._random, _RNDRESEEDCRNG)
         if request.HasField("time"):
-            time.clock_settime_ns(time.CLOCK_REALTIME, _nanoseconds(request.time))
-            self._drift = Drift()
+            time.clock_settime_ns(time.CLOCK_REALTIME, request.time.ToNanoseconds())
+            self._skew = ClockSkew()
         if request.hostname and request.hostname != self.hostname:
             socket.sethostname(request.hostname)
             self.hostname = request.hostname
@@ -64,7 +43,7 @@ class Identity:
             asyncio.get_running_loop().call_soon(record_hostname, request.hostname)
 
     def correct_clock(self, now: Timestamp) -> None:
-        if step := self._drift.step(_nanoseconds(now) - time.time_ns()):
+        if step := self._skew.step(now.ToNanoseconds() - time.time_ns()):
             time.clock_settime_ns(time.CLOCK_REALTIME, time.time_ns() + step)
 
 
@@ -75,14 +54,10 @@ def record_hostname(hostname: str) -> None:
 
 
 def hosts_with(hosts: bytes, hostname: bytes) -> bytes:
-    """Replaces the line that names this machine, and keeps what users have added."""
+    """Replaces the line that names this VM, and keeps what users have added."""
     lines = (hosts or _LOCALHOST).splitlines()
     kept = [line for line in lines if line.split()[:1] != [_OWN_ADDRESS]]
     return b"\n".join([*kept, _OWN_ADDRESS + b"\t" + hostname, b""])
-
-
-def _nanoseconds(moment: Timestamp) -> int:
-    return moment.seconds * 1_000_000_000 + moment.nanos
 
 
 def _edit(path: str, change: Callable[[bytes], bytes]) -> None:

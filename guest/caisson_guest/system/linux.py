@@ -1,9 +1,10 @@
-"""System calls that the standard library lacks, for x86-64."""
+"""The kernel's files, and system calls that the standard library lacks, for x86-64."""
 
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 MS_RDONLY = 0x1
 MS_NOSUID = 0x2
@@ -58,6 +59,27 @@ def ioctl(descriptor: int, request: int, buffer: bytearray) -> None:
     """Lets other threads run, which `fcntl.ioctl` does not with a large buffer."""
     shared = (ctypes.c_char * len(buffer)).from_buffer(buffer)
     _checked(_libc.ioctl(descriptor, ctypes.c_ulong(request), shared))
+
+
+@cache
+def proc() -> int:
+    """Held open, since a thread with another root cannot reach /proc."""
+    return os.open("/proc", os.O_PATH | os.O_DIRECTORY)
+
+
+def meminfo() -> dict[bytes, int]:
+    """In bytes, by name with its colon."""
+    with open("/proc/meminfo", "rb") as file:
+        return {words[0]: int(words[1]) << 10 for words in map(bytes.split, file)}
+
+
+def read_small(path: str) -> bytes:
+    """A short file of /proc or /sys, in one read that never waits."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(descriptor, 8192)
+    finally:
+        os.close(descriptor)
 
 
 def lock_mapped_pages() -> None:

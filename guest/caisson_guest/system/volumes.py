@@ -31,7 +31,7 @@ def mount(request: agent_pb2.MountVolumeRequest) -> agent_pb2.MountVolumeRespons
             flags = linux.MS_NOATIME | (linux.MS_RDONLY if request.read_only else 0)
             linux.mount(drive, path, "ext4", flags, "noinit_itable")
         if not request.read_only:
-            _hand_over_if_fresh(path)
+            _adopt_if_fresh(path)
     except OSError as error:
         raise errors.from_os_error(error, f"mount a volume at {path}") from error
     return agent_pb2.MountVolumeResponse()
@@ -59,7 +59,7 @@ def _await_contents(drive: str, size: int) -> None:
         fcntl.ioctl(device, _BLKFLSBUF)
 
 
-def _hand_over_if_fresh(path: str) -> None:
+def _adopt_if_fresh(path: str) -> None:
     """Leaves a new volume empty, as `git clone` and `initdb` demand, and the default user's."""
     with os.scandir(path) as entries:
         if any(entry.name != "lost+found" for entry in entries):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from caisson_guest.model import errors
 from caisson_guest.rpc import wire
-from caisson_guest.rpc.calls import Immediate, Waiting
+from caisson_guest.rpc.calls import AsyncMethod, SyncMethod
 from caisson_guest.rpc.server import Server
 from caisson_guest.rpc.threads import Abandoned, BlockingCall
 from caisson_lib.base.errors import CaissonError, Reason
@@ -36,9 +36,9 @@ class Agent:
         self.listener = socket.create_server(("127.0.0.1", 0))
         pong = agent_pb2.PingResponse(running_processes=3)
         methods = {
-            PING.full_name: Immediate(agent_pb2.PingRequest, lambda _: pong),
-            READ.full_name: Waiting(pb.ReadFileRequest, self.read_forever),
-            WRITE.full_name: Waiting(pb.WriteFileRequest, self.count),
+            PING.full_name: SyncMethod(agent_pb2.PingRequest, lambda _: pong),
+            READ.full_name: AsyncMethod(pb.ReadFileRequest, self.read_forever),
+            WRITE.full_name: AsyncMethod(pb.WriteFileRequest, self.count),
         }
         self.server = Server(self.listener, host_address, methods)
 

@@ -82,9 +82,10 @@ def test_with_no_export_a_log_line_still_has_its_calls_own_trace_id():
 @pytest.mark.parametrize(("endpoint", "loaded"), [("", False), ("http://127.0.0.1:1", True)])
 def test_the_sdk_is_loaded_only_for_an_endpoint(endpoint, loaded):
     program = f"""if True:
-        import sys, caisson_api.main, caisson_lib.service.process as service
-        settings = service.Settings.model_construct(otlp_endpoint={endpoint!r})
-        with service.exported_traces("api", settings):
+        import sys, caisson_api.main, caisson_lib.service.process
+        from caisson_lib.service.telemetry import Settings, exported_traces
+        settings = Settings.model_construct(otlp_endpoint={endpoint!r})
+        with exported_traces("api", settings):
             print("opentelemetry.sdk" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{loaded}\n"
 
@@ -128,12 +129,13 @@ def test_a_failure_leaves_its_kind_in_a_span_and_not_its_words(error, outcome):
 def test_a_silent_collector_stops_neither_calls_nor_the_exit():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         program = f"""if True:
-            from caisson_lib import observe, service
+            from caisson_lib.observability.instrument import Step
+            from caisson_lib.service.telemetry import Settings, exported_traces
             endpoint = "http://127.0.0.1:{silent.getsockname()[1]}"
-            settings = service.Settings.model_construct(otlp_endpoint=endpoint)
-            with service.exported_traces("api", settings):
+            settings = Settings.model_construct(otlp_endpoint=endpoint)
+            with exported_traces("api", settings):
                 for _ in range(5000):
-                    with observe.Step("step", "box"):
+                    with Step("step", "box"):
                         pass"""
         # The exporter itself would wait for longer than the test does.
         env = {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}

@@ -12,7 +12,7 @@ from typing import Any
 
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
-from caisson_guest.services.files import content, drafts, durable, entries
+from caisson_guest.services.files import content, durable, entries, temp_files
 
 _STREAM_BYTES = 64 * 1024
 # tar has no type for a socket. It goes as a pipe, so that the reader at least learns of it.
@@ -104,10 +104,8 @@ def _parts(folder: str) -> Iterator[bytes]:
                 yield member.tobuf()
             else:
                 member.type = _SPECIAL_TYPES[stat.S_IFMT(status.st_mode)]
-                member.devmajor, member.devminor = (
-                    os.major(status.st_rdev),
-                    os.minor(status.st_rdev),
-                )
+                member.devmajor = os.major(status.st_rdev)
+                member.devminor = os.minor(status.st_rdev)
                 yield member.tobuf()
 
 
@@ -144,12 +142,12 @@ def _destination(folder: str, name: str) -> str:
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str, folder: str) -> None:
     entries.make_parents(path)
     if member.isreg() and (source := archive.extractfile(member)):
-        with drafts.beside(path) as file:
+        with temp_files.beside(path) as file:
             shutil.copyfileobj(source, file, _STREAM_BYTES)
             file.flush()
             os.utime(file.fileno(), (member.mtime, member.mtime))
             os.fchmod(file.fileno(), member.mode & 0o777)
-            drafts.take_name(file, path)
+            temp_files.take_name(file, path)
     elif member.issym():
         _clear(path)
         os.symlink(member.linkname, path)

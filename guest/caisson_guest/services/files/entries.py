@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
-from caisson_guest.services.files import drafts, durable
+from caisson_guest.services.files import durable, temp_files
 
 
 def walk(
@@ -98,15 +98,15 @@ def _copy(source: str, destination: str, is_folder: bool) -> None:
     elif onto_folder:
         raise OSError(errno.EISDIR, "")
     else:
-        passing = drafts.passing_name(destination)
+        temp = temp_files.temp_name(destination)
         try:
-            _copy_regular(source, passing)
-            if not os.path.islink(passing):
-                durable.sync_path(passing)
-            os.rename(passing, destination)
+            _copy_regular(source, temp)
+            if not os.path.islink(temp):
+                durable.sync_path(temp)
+            os.rename(temp, destination)
         finally:
             with suppress(FileNotFoundError):
-                os.unlink(passing)
+                os.unlink(temp)
 
 
 def _copy_regular(source: str, destination: str) -> None:

@@ -12,17 +12,9 @@ from google.protobuf.message import Message
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError, as_text
 from caisson_guest.rpc import bulk, wire
-from caisson_guest.rpc.calls import Call, Methods, Waiting
-from caisson_guest.rpc.threads import BlockingCall
-from caisson_guest.services.files import (
-    archive,
-    content,
-    description,
-    durable,
-    entries,
-    holders,
-    writing,
-)
+from caisson_guest.rpc.calls import AsyncMethod, Call, Methods
+from caisson_guest.rpc.threads import BlockingCall, in_thread
+from caisson_guest.services.files import archive, content, durable, entries, metadata, writing
 from caisson_guest.services.files.watch import Change, Watch
 from caisson_guest.services.files.watchers import Watchers
 from caisson_guest.system import accounts, linux
@@ -40,7 +32,7 @@ class _Job(NamedTuple):
     call: BlockingCall
 
     def describe(self, path: str) -> pb.FileInfo:
-        return description.describe(path, os.lstat(path), self.names)
+        return metadata.describe(path, os.lstat(path), self.names)
 
     def report(self, described: bool, change: Change) -> pb.WatchFilesResponse:
         path, kind = change
@@ -52,7 +44,7 @@ class _Job(NamedTuple):
 
 
 def methods() -> Methods:
-    holders.proc()
+    linux.proc()
     watchers = Watchers()
     return {
         f"{_SERVICE}.ReadFile": _method(pb.ReadFileRequest, "read", _read_file),
@@ -69,27 +61,25 @@ def methods() -> Methods:
         f"{_SERVICE}.CreateWatcher": _method(
             pb.CreateWatcherRequest, "watch", partial(_create_watcher, watchers)
         ),
-        f"{_SERVICE}.PollWatcher": _in_thread(pb.PollWatcherRequest, watchers.poll),
-        f"{_SERVICE}.DeleteWatcher": _in_thread(pb.DeleteWatcherRequest, watchers.delete),
+        f"{_SERVICE}.PollWatcher": in_thread(pb.PollWatcherRequest, watchers.poll),
+        f"{_SERVICE}.DeleteWatcher": in_thread(pb.DeleteWatcherRequest, watchers.delete),
     }
-
-
-def _in_thread(request_type: type[Message], work: Callable[[Any], Message]) -> Waiting:
-    return Waiting(
-        request_type, lambda request, call: BlockingCall(call).run(partial(work, request))
-    )
 
 
 def _method(
     request_type: type[Message], verb: str, work: Callable[[Any, _Job], Message | None]
-) -> Waiting:
+) -> AsyncMethod:
     def as_user(request: Any, call: BlockingCall) -> Message | None:
         if not request.path:
             raise AgentError(errors.INVALID_ARGUMENT, "The request names no path.")
         names = accounts.current()
         account = names.find(request.user)
         if request.access.root:
-            _confine(account.resolve(request.access.root))
+            root = account.resolve(request.access.root)
+            try:
+                linux.confine_thread(root)
+            except OSError as error:
+                raise errors.from_os_error(error, f"use {root} as the root") from error
             account = account._replace(home="/")
         path = account.resolve(request.path)
         try:
@@ -98,9 +88,9 @@ def _method(
                     linux.raise_thread_file_capabilities()
                 return work(request, _Job(path, account, names, call))
         except OSError as error:
-            culprit = error.filename
-            is_other = isinstance(culprit, str) and culprit.startswith(path + "/")
-            action = f"{verb} {path}" + (f" (at {culprit})" if is_other else "")
+            failed_at = error.filename
+            is_other = isinstance(failed_at, str) and failed_at.startswith(path + "/")
+            action = f"{verb} {path}" + (f" (at {failed_at})" if is_other else "")
             raise errors.from_os_error(error, action) from error
         except RecursionError as error:
             raise AgentError(
@@ -111,14 +101,7 @@ def _method(
         blocking = BlockingCall(call)
         return await blocking.run(lambda: as_user(request, blocking))
 
-    return Waiting(request_type, handle)
-
-
-def _confine(root: str) -> None:
-    try:
-        linux.confine_thread(root)
-    except OSError as error:
-        raise errors.from_os_error(error, f"use {root} as the root") from error
+    return AsyncMethod(request_type, handle)
 
 
 def _uploaded(
@@ -174,7 +157,7 @@ def _list_files(request: pb.ListFilesRequest, job: _Job) -> pb.ListFilesResponse
         if size >= _BATCH_BYTES or len(batch) == wire.MAX_BATCH_ITEMS:
             job.call.send(pb.ListFilesResponse(entries=batch))
             batch, size = [], 0
-        batch.append(description.describe(path, status, job.names))
+        batch.append(metadata.describe(path, status, job.names))
         size += batch[-1].ByteSize()
     return pb.ListFilesResponse(entries=batch)
 

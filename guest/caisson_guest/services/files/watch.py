@@ -9,7 +9,7 @@ from typing import Self
 
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
-from caisson_guest.services.files import drafts, entries
+from caisson_guest.services.files import entries, temp_files
 from caisson_guest.system import linux
 from caisson_proto.api.v1 import file_pb2
 
@@ -103,7 +103,7 @@ class Watch:
         """An upload shows only as its file's creation. The kernel calls a nameless file #INODE."""
         if mask & _ATTRIB and name[0] == "#" and name[1:].isdigit():
             return not os.path.lexists(self._root + prefix + name)
-        return name.startswith(drafts.PASSING_PREFIX)
+        return name.startswith(temp_files.TEMP_PREFIX)
 
     def _follow(self, prefix: str, mask: int) -> Iterator[Change]:
         if mask & _MOVED_FROM:

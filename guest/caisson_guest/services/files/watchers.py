@@ -32,7 +32,7 @@ class Watcher:
         self._failure: AgentError | None = None
         self._following = True
         # The thread holds it from each read until those changes are held, or it waits for room.
-        self._turn = threading.Condition()
+        self._condition = threading.Condition()
         self._mid_read = False
         with ExitStack() as opened:
             opened.enter_context(watch)
@@ -40,21 +40,21 @@ class Watcher:
             opened.pop_all()
 
     def take(self) -> pb.PollWatcherResponse:
-        with self._turn:
-            self._turn.wait_for(self._has_caught_up, _CATCH_UP_SECONDS)
+        with self._condition:
+            self._condition.wait_for(self._has_caught_up, _CATCH_UP_SECONDS)
             if self._failure and not self._held.changes:
                 raise self._failure
             taken = self._held
             taken.more = self._is_full()
             self._held, self._held_bytes = pb.PollWatcherResponse(), 0
-            self._turn.notify_all()
+            self._condition.notify_all()
         return taken
 
     def end(self) -> None:
-        with self._turn:
+        with self._condition:
             if self._following:
                 self._watch.end()
-            self._turn.notify_all()
+            self._condition.notify_all()
 
     def _is_full(self) -> bool:
         count = len(self._held.changes)
@@ -74,30 +74,30 @@ class Watcher:
         try:
             while not self._watch.ended:
                 self._is_readable(None)
-                with self._turn:
+                with self._condition:
                     self._hold(self._watch.changes())
         except AgentError as error:
             self._failure = error
         except OSError as error:
             self._failure = errors.from_os_error(error, "go on watching")
         finally:
-            with self._turn:
+            with self._condition:
                 self._following = False
                 os.close(self._watch.descriptor)
-                self._turn.notify_all()
+                self._condition.notify_all()
 
     def _hold(self, changes: Iterator[Change]) -> None:
         self._mid_read = True
         for change in changes:
             while self._is_full():
-                self._turn.notify_all()
+                self._condition.notify_all()
                 if self._watch.ended:
                     return
-                self._turn.wait()
+                self._condition.wait()
             self._held.changes.append(report := self._report(change))
             self._held_bytes += report.ByteSize()
         self._mid_read = False
-        self._turn.notify_all()
+        self._condition.notify_all()
 
 
 class Watchers:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
-from caisson_guest.services.files import content, description, drafts, durable, entries, holders
+from caisson_guest.services.files import content, durable, entries, in_use, metadata, temp_files
 from caisson_guest.system import linux
 from caisson_proto.api.v1 import file_pb2 as pb
 
@@ -40,14 +40,10 @@ class Upload:
     def mode(self, default: int) -> int:
         return self.first.mode if self.first.HasField("mode") else default
 
-    def fill(self, file: BinaryIO) -> None:
-        file.writelines(self.data)
-        file.flush()
-
     def set_attributes(self, file: BinaryIO) -> None:
         first = self.first
         if first.attributes or first.method == pb.WRITE_METHOD_IN_PLACE:
-            description.replace_attributes(file.fileno(), first.attributes, first.attribute_prefix)
+            metadata.replace_attributes(file.fileno(), first.attributes, first.attribute_prefix)
 
     def sync_file(self, file: BinaryIO) -> None:
         if self.sync != pb.WRITE_SYNC_LATER:
@@ -87,14 +83,15 @@ def _exists(path: str) -> bool:
 
 
 def _create(path: str, upload: Upload) -> None:
-    with drafts.beside(path) as draft:
-        _hand_over(draft, upload)
-        upload.set_attributes(draft)
-        upload.fill(draft)
-        os.fchmod(draft.fileno(), upload.mode(0o644))
-        upload.sync_file(draft)
+    with temp_files.beside(path) as temp:
+        _take_ownership(temp, upload)
+        upload.set_attributes(temp)
+        temp.writelines(upload.data)
+        temp.flush()
+        os.fchmod(temp.fileno(), upload.mode(0o644))
+        upload.sync_file(temp)
         exclusive = upload.first.method == pb.WRITE_METHOD_EXCLUSIVE
-        (drafts.add_name if exclusive else drafts.take_name)(draft, path)
+        (temp_files.add_name if exclusive else temp_files.take_name)(temp, path)
     upload.sync_name(path)
 
 
@@ -107,17 +104,17 @@ def _show_as_written(path: str) -> None:
 
 
 def _overwrite_in_place(path: str, upload: Upload) -> None:
-    with _received(path, upload, prefer_memory=True) as draft:
-        _rewrite(path, draft, upload)
+    with _received(path, upload, prefer_memory=True) as temp:
+        _rewrite(path, temp, upload)
 
 
 def _overwrite(path: str, upload: Upload) -> None:
-    with _received(path, upload, prefer_memory=False) as draft:
+    with _received(path, upload, prefer_memory=False) as temp:
         # It may have been removed during the upload.
         old = os.stat(path) if _exists(path) else None
-        held = old is not None and holders.is_held(path, old.st_ino)
-        if held or (old and old.st_nlink > 1) or not _replace(path, old, draft, upload):
-            _rewrite(path, draft, upload, held)
+        is_in_use = old is not None and in_use.is_in_use(path, old.st_ino)
+        if is_in_use or (old and old.st_nlink > 1) or not _replace(path, old, temp, upload):
+            _rewrite(path, temp, upload, is_in_use)
 
 
 @contextmanager
@@ -130,28 +127,28 @@ def _received(path: str, upload: Upload, prefer_memory: bool) -> Iterator[Binary
     if is_small and (prefer_memory or not _has_room(os.statvfs(path), 2 * _SMALL_BYTES)):
         yield head
         return
-    with drafts.anywhere(path) as draft:
-        draft.write(head.getvalue())
-        draft.writelines(data)
-        draft.flush()
-        yield draft
+    with temp_files.anywhere(path) as temp:
+        temp.write(head.getvalue())
+        temp.writelines(data)
+        temp.flush()
+        yield temp
 
 
 def _has_room(disk: os.statvfs_result, size: int) -> bool:
     return size <= disk.f_bavail * disk.f_frsize
 
 
-def _replace(path: str, old: os.stat_result | None, draft: BinaryIO, upload: Upload) -> bool:
-    """False if the draft cannot be made the old file's equal, or be given its name."""
+def _replace(path: str, old: os.stat_result | None, temp: BinaryIO, upload: Upload) -> bool:
+    """False if the temporary file cannot be made the old file's equal, or be given its name."""
     try:
-        descriptor = draft.fileno()
+        descriptor = temp.fileno()
         if old:
             os.fchown(descriptor, old.st_uid, old.st_gid)
-            description.copy_attributes(path, descriptor)
-        upload.set_attributes(draft)
+            metadata.copy_attributes(path, descriptor)
+        upload.set_attributes(temp)
         os.fchmod(descriptor, upload.mode(stat.S_IMODE(old.st_mode) if old else 0o644))
-        upload.sync_file(draft)
-        drafts.take_name(draft, path)
+        upload.sync_file(temp)
+        temp_files.take_name(temp, path)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EIO):
             raise
@@ -160,10 +157,10 @@ def _replace(path: str, old: os.stat_result | None, draft: BinaryIO, upload: Upl
     return True
 
 
-def _rewrite(path: str, draft: BinaryIO, upload: Upload, held: bool = False) -> None:
-    size = draft.seek(0, os.SEEK_END)
-    draft.seek(0)
-    with open(os.open(path, _OPEN | os.O_CREAT, 0o644), "wb") as file, _alone(file):
+def _rewrite(path: str, temp: BinaryIO, upload: Upload, is_in_use: bool = False) -> None:
+    size = temp.seek(0, os.SEEK_END)
+    temp.seek(0)
+    with open(os.open(path, _OPEN | os.O_CREAT, 0o644), "wb") as file, _exclusively(file):
         descriptor = file.fileno()
         old = os.fstat(descriptor)
         entries.require_regular(path, old)
@@ -175,21 +172,21 @@ def _rewrite(path: str, draft: BinaryIO, upload: Upload, held: bool = False) -> 
         file.truncate(0)
         with suppress(OSError):
             linux.reserve(descriptor, size)
-        if held:
+        if is_in_use:
             time.sleep(_EMPTY_SECONDS)
-        shutil.copyfileobj(draft, file, content.CHUNK_BYTES)
+        shutil.copyfileobj(temp, file, content.CHUNK_BYTES)
         file.flush()
         upload.sync_file(file)
 
 
-def _hand_over(file: BinaryIO, upload: Upload) -> None:
+def _take_ownership(file: BinaryIO, upload: Upload) -> None:
     if upload.first.method == pb.WRITE_METHOD_IN_PLACE:
         with suppress(PermissionError):
             os.fchown(file.fileno(), os.geteuid(), os.getegid())
 
 
 def _apply_settings(file: BinaryIO, upload: Upload) -> None:
-    _hand_over(file, upload)
+    _take_ownership(file, upload)
     mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
     if upload.mode(mode) != mode:
         os.fchmod(file.fileno(), upload.mode(mode))
@@ -197,7 +194,7 @@ def _apply_settings(file: BinaryIO, upload: Upload) -> None:
 
 
 @contextmanager
-def _alone(file: BinaryIO) -> Iterator[None]:
+def _exclusively(file: BinaryIO) -> Iterator[None]:
     """Keeps two uploads to one file from mixing their bytes."""
     status = os.fstat(file.fileno())
     with _REWRITES_LOCK:

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from caisson_guest.model.sizing import Sizing
+from caisson_guest.system import linux
 
 _ROOT = Path("/sys/fs/cgroup")
 _AGENT_CPU_WEIGHT = 1000
@@ -26,11 +27,7 @@ _MAX_MEASURED = 64
 def read_count(path: str, name: bytes) -> int:
     """From a file of `name value` lines. Zero if root has removed it."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            words = os.read(descriptor, 8192).split()
-        finally:
-            os.close(descriptor)
+        words = linux.read_small(path).split()
         return int(words[words.index(name) + 1])
     except (OSError, ValueError, IndexError):
         return 0
@@ -73,9 +70,6 @@ class Cgroup:
         """How many of its processes the kernel has killed for lack of memory."""
         return read_count(f"{self.path}/memory.events", b"oom_kill")
 
-    def exists(self) -> bool:
-        return os.path.exists(self.path)
-
     def remove(self) -> None:
         os.close(self._members)
         os.close(self._events)
@@ -111,7 +105,7 @@ class Cgroups:
 
     def acquire(self) -> Cgroup:
         while self._spare:
-            if (spare := self._spare.pop()).exists():
+            if os.path.exists((spare := self._spare.pop()).path):
                 return spare
             spare.remove()
         path = _ROOT / "commands" / str(next(self._numbers))
@@ -125,8 +119,8 @@ class Cgroups:
             empty.remove()
 
     @contextmanager
-    def visiting(self, cgroup: Cgroup) -> Iterator[None]:
-        """A child spawned in the block is born in the cgroup, so none of its forks is missed."""
+    def joined(self, cgroup: Cgroup) -> Iterator[None]:
+        """A child spawned in the block starts in the cgroup, so none of its forks is missed."""
         cgroup.join()
         try:
             yield

@@ -42,7 +42,7 @@ def install() -> None:
                     file.write(stock.replace(_ADDS_TO_PATH, unless_set))
 
 
-def carrying(env: Mapping[str, str], given: Collection[str]) -> dict[str, str]:
+def variables_for(env: Mapping[str, str], given: Collection[str]) -> dict[str, str]:
     """What to add to `env`, so that a login shell keeps the variables that were `given`."""
     overridden = _overridden(accounts.file_version(_PROFILE)).intersection(given)
     if not overridden:

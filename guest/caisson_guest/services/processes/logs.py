@@ -3,7 +3,7 @@
 A log is a run of blocks. New ones are in memory, and go to the disk once there are enough of them.
 Past a bound, the oldest block but the first is cut, and readers are told of the gap.
 
-A reader that must get every byte has a hold. Nothing after a hold is cut, and the process waits
+A reader that must get every byte has a cursor. Nothing after a cursor is cut, and the process waits
 rather than run far ahead of it. Otherwise a process waits only for the disk.
 """
 
@@ -33,20 +33,20 @@ _RETRY_SECONDS = 1
 
 
 @dataclass(eq=False)
-class Hold:
+class Cursor:
     offset: int
     lead: int = LEAD_BYTES
     # On the loop's clock.
     expires: float = math.inf
     # Its reader is not there, but is expected.
-    vacant: bool = False
+    detached: bool = False
 
 
 class Log:
-    def __init__(self, store: "LogStore") -> None:
-        self._store = store
+    def __init__(self, pool: "LogPool") -> None:
+        self._pool = pool
         self.blocks: list[Block] = []
-        self.holds: list[Hold] = []
+        self.cursors: list[Cursor] = []
         self.end = 0
         # What its blocks count for against the bounds, and how much of them is in memory.
         self.cost = 0
@@ -57,29 +57,29 @@ class Log:
 
     def room(self) -> int:
         """How much to take from the process next. With none, it has to wait."""
-        for hold in self._current_holds():
-            unread = self.end - hold.offset
-            if unread >= hold.lead or (unread >= SMALL_BYTES and self._store.is_overfull):
+        for cursor in self._live_cursors():
+            unread = self.end - cursor.offset
+            if unread >= cursor.lead or (unread >= SMALL_BYTES and self._pool.is_overfull):
                 return 0
-        if self._store.memory < MEMORY_LIMIT:
+        if self._pool.memory < MEMORY_LIMIT:
             return READ_BYTES
         return SMALL_BYTES if self.memory < SMALL_BYTES else 0
 
     def when_room(self, callback: Callable[[], None]) -> None:
-        self._store.wait(self, callback)
+        self._pool.wait(self, callback)
 
     def append(self, kind: int, data: bytes) -> None:
         if not self._discarded:
             if not self.blocks or self.blocks[-1].sealed or self.blocks[-1].end < self.end:
                 self.blocks.append(Block(self.end))
             else:
-                self._store.count(self, self.blocks[-1], -1)
+                self._pool.count(self, self.blocks[-1], -1)
             self.blocks[-1].append(kind, data)
-            self._store.count(self, self.blocks[-1], 1)
+            self._pool.count(self, self.blocks[-1], 1)
         self.end += len(data)
-        while self.cost > self._store.bounds.each and (block := self.next_to_cut()):
-            self._store.cut(self, block)
-        self._store.settle()
+        while self.cost > self._pool.bounds.each and (block := self.next_to_cut()):
+            self._pool.cut(self, block)
+        self._pool.settle()
 
     async def read(self, offset: int, until: int) -> Iterable[Piece]:
         """Some of what lies between two offsets, the second of which is at most the end."""
@@ -91,28 +91,28 @@ class Log:
         if block.file is None:
             data = bytes(memoryview(block.data)[offset - block.start : until - block.start])
             return split(block.start, block.switches, offset, data)
-        switches, data = await self._store.spool.load(block, offset, until - offset)
+        switches, data = await self._pool.spool.load(block, offset, until - offset)
         return split(block.start, switches, offset, data) if data else [Piece(SKIPPED, b"", until)]
 
-    def hold(self, hold: Hold) -> None:
+    def add_cursor(self, cursor: Cursor) -> None:
         """It takes the place of any reader that was expected."""
-        self.holds = [each for each in self.holds if not each.vacant] + [hold]
-        self.holds_changed()
+        self.cursors = [each for each in self.cursors if not each.detached] + [cursor]
+        self.cursors_changed()
 
-    def release(self, hold: Hold) -> None:
-        self.holds.remove(hold)
-        self.holds_changed()
+    def remove_cursor(self, cursor: Cursor) -> None:
+        self.cursors.remove(cursor)
+        self.cursors_changed()
 
-    def holds_changed(self) -> None:
-        self._store.settle()
+    def cursors_changed(self) -> None:
+        self._pool.settle()
 
-    def is_held(self, block: Block) -> bool:
-        return any(hold.offset < block.end for hold in self._current_holds())
+    def is_unread(self, block: Block) -> bool:
+        return any(cursor.offset < block.end for cursor in self._live_cursors())
 
     def next_to_cut(self) -> Block | None:
         """The first block goes last, since it shows how the process began."""
         keep_first = len(self.blocks) > 2 and self.blocks[0].start == 0
-        if len(self.blocks) > keep_first and not self.is_held(self.blocks[keep_first]):
+        if len(self.blocks) > keep_first and not self.is_unread(self.blocks[keep_first]):
             return self.blocks[keep_first]
         return None
 
@@ -120,15 +120,15 @@ class Log:
         """Whatever the process writes later is dropped."""
         self._discarded = True
         for block in self.blocks[::-1]:
-            self._store.cut(self, block)
-        self._store.settle()
+            self._pool.cut(self, block)
+        self._pool.settle()
 
-    def _current_holds(self) -> list[Hold]:
-        now = self._store.loop.time()
-        return [hold for hold in self.holds if hold.expires > now]
+    def _live_cursors(self) -> list[Cursor]:
+        now = self._pool.loop.time()
+        return [cursor for cursor in self.cursors if cursor.expires > now]
 
 
-class LogStore:
+class LogPool:
     def __init__(self, bounds: LogBounds, spool: Spool) -> None:
         self.bounds = bounds
         self.spool = spool
@@ -203,7 +203,7 @@ class LogStore:
         disk_is_full = self.loop.time() < self._full_until
         excess, chosen = self.memory - _MEMORY_LOW, []
         for block in sorted(self._unsaved, key=lambda each: -min(each.size, 2 * READ_BYTES)):
-            if excess > 0 and not (disk_is_full and self._unsaved[block].is_held(block)):
+            if excess > 0 and not (disk_is_full and self._unsaved[block].is_unread(block)):
                 block.sealed = True
                 chosen.append(block)
                 excess -= block.size
@@ -228,7 +228,7 @@ class LogStore:
         self.settle()
 
     def _plan_retry(self) -> None:
-        """A hold expires with no event to say so."""
+        """A cursor expires with no event to say so."""
 
         def retry() -> None:
             self._retry = None

@@ -97,7 +97,7 @@ class Input:
     def __init__(self, descriptor: int, is_terminal: bool) -> None:
         self._descriptor = descriptor
         self._is_terminal = is_terminal
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._waiting = 0
         self._room: asyncio.Task[None] | None = None
         self._closed = False
@@ -114,7 +114,7 @@ class Input:
             )
         self._waiting += 1
         try:
-            async with self._turn:
+            async with self._lock:
                 written = self._recall(writer)
                 if offset is not None:
                     data = _unwritten(data, offset, written)

@@ -9,9 +9,9 @@ from contextlib import aclosing, suppress
 
 from caisson_guest.model import errors, output_blocks
 from caisson_guest.model.errors import AgentError
-from caisson_guest.services.processes import ending, spawn
+from caisson_guest.services.processes import spawn, trailing_output
 from caisson_guest.services.processes.cgroups import Cgroup
-from caisson_guest.services.processes.logs import Hold, Log, LogStore
+from caisson_guest.services.processes.logs import Cursor, Log, LogPool
 from caisson_guest.services.processes.pipes import Input, Outputs
 from caisson_guest.system.timeouts import Timer
 from caisson_proto.api.v1 import process_pb2
@@ -30,7 +30,7 @@ class Process:
         user: str,
         child: spawn.Child,
         cgroup: Cgroup,
-        logs: LogStore,
+        logs: LogPool,
         thawed: Callable[[], bool],
     ) -> None:
         self.pid = child.pid
@@ -52,10 +52,10 @@ class Process:
         self._changed = asyncio.Event()
         self._thawed = thawed
         self._loop = asyncio.get_running_loop()
-        self._ending: asyncio.Task[None] | None = None
+        self._finishing: asyncio.Task[None] | None = None
         self._log = Log(logs)
         # The rest of the log is for what was on its way to a reader when its stream broke.
-        self._vacant_lead = logs.bounds.each // 4
+        self._detached_lead = logs.bounds.each // 4
         # Offsets in the log: how far attached readers have got, and where the command ended.
         self._read_to = self._exit_offset = 0
         self._stdin_name = "" if child.stdin is None else f"pipe:[{os.fstat(child.stdin).st_ino}]"
@@ -75,13 +75,13 @@ class Process:
         return self._log.end
 
     @property
-    def worth(self) -> tuple[bool, bool]:
+    def retention_rank(self) -> tuple[bool, bool]:
         """Orders ended commands by how much they would be missed."""
         return self._outputs.is_open, not self._log.delivered
 
     @property
     def is_reaped(self) -> bool:
-        return self.exit is not None or self._ending is not None
+        return self.exit is not None or self._finishing is not None
 
     def describe(self, max_bytes: int) -> process_pb2.Process:
         listed = process_pb2.Process(
@@ -100,9 +100,9 @@ class Process:
         return listed
 
     def expect_reader(self) -> None:
-        if not self._log.end and not self._log.holds:
+        if not self._log.end and not self._log.cursors:
             expires = self._loop.time() + _FIRST_READER_SECONDS
-            self._log.hold(Hold(0, self._vacant_lead, expires, vacant=True))
+            self._log.add_cursor(Cursor(0, self._detached_lead, expires, detached=True))
 
     def offset_for(self, request: process_pb2.AttachProcessRequest) -> int:
         if request.from_unread:
@@ -114,23 +114,23 @@ class Process:
     ) -> AsyncGenerator[process_pb2.ProcessEvent, None]:
         """Every byte from an offset up to the command's end. The process waits for this reader."""
         self._check_offset(offset)
-        self._log.hold(hold := Hold(offset))
+        self._log.add_cursor(cursor := Cursor(offset))
         try:
             yield process_pb2.ProcessEvent(started=self.pid, offset=offset)
             async with aclosing(self._output(offset, self._command_end)) as events:
                 async for event in events:
-                    hold.offset = offset = event.offset
-                    hold.expires = self._loop.time() + (stall_seconds or math.inf)
+                    cursor.offset = offset = event.offset
+                    cursor.expires = self._loop.time() + (stall_seconds or math.inf)
                     self._read_to = max(self._read_to, offset)
-                    self._log.holds_changed()
+                    self._log.cursors_changed()
                     yield event
-                    hold.expires = math.inf
+                    cursor.expires = math.inf
         except BaseException:
-            hold.vacant, hold.lead = True, self._vacant_lead
-            hold.expires = min(hold.expires, self._loop.time() + _RETURNING_READER_SECONDS)
-            self._log.holds_changed()
+            cursor.detached, cursor.lead = True, self._detached_lead
+            cursor.expires = min(cursor.expires, self._loop.time() + _RETURNING_READER_SECONDS)
+            self._log.cursors_changed()
             raise
-        self._log.release(hold)
+        self._log.remove_cursor(cursor)
         self._log.delivered = True
         yield process_pb2.ProcessEvent(exited=self.exit, offset=offset)
 
@@ -213,14 +213,14 @@ class Process:
             self._input.close()
         self._outputs.drain(self.has_terminal)
         if self._outputs.is_open:
-            self._ending = asyncio.create_task(self._end_later(outcome, on_end))
+            self._finishing = asyncio.create_task(self._end_later(outcome, on_end))
         else:
             self._end(outcome, on_end)
 
     async def _end_later(self, outcome: process_pb2.Exit, on_end: Callable[[], None]) -> None:
         assert self.cgroup
         try:
-            outcome.output_unfinished = await ending.wait_for_output(
+            outcome.output_unfinished = await trailing_output.wait_for_output(
                 self.cgroup.path,
                 self._outputs,
                 self._stdin_name,

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing
 
 from caisson_guest.rpc import wire
-from caisson_guest.rpc.calls import Call, Immediate, Methods, Waiting
+from caisson_guest.rpc.calls import AsyncMethod, Call, Methods, SyncMethod
 from caisson_guest.services.processes.process import Process
 from caisson_guest.services.processes.table import ProcessTable
 from caisson_proto.api.v1 import process_pb2 as pb
@@ -20,13 +20,13 @@ class ProcessService:
 
     def methods(self) -> Methods:
         return {
-            f"{_SERVICE}.StartProcess": Waiting(pb.StartProcessRequest, self._start),
-            f"{_SERVICE}.AttachProcess": Waiting(pb.AttachProcessRequest, self._attach),
-            f"{_SERVICE}.ReadLog": Waiting(pb.ReadLogRequest, self._read_log),
-            f"{_SERVICE}.ListProcesses": Immediate(pb.ListProcessesRequest, self._list),
-            f"{_SERVICE}.SendInput": Waiting(pb.SendInputRequest, self._send_input),
-            f"{_SERVICE}.SignalProcess": Immediate(pb.SignalProcessRequest, self._signal),
-            f"{_SERVICE}.ResizeTerminal": Immediate(pb.ResizeTerminalRequest, self._resize),
+            f"{_SERVICE}.StartProcess": AsyncMethod(pb.StartProcessRequest, self._start),
+            f"{_SERVICE}.AttachProcess": AsyncMethod(pb.AttachProcessRequest, self._attach),
+            f"{_SERVICE}.ReadLog": AsyncMethod(pb.ReadLogRequest, self._read_log),
+            f"{_SERVICE}.ListProcesses": SyncMethod(pb.ListProcessesRequest, self._list),
+            f"{_SERVICE}.SendInput": AsyncMethod(pb.SendInputRequest, self._send_input),
+            f"{_SERVICE}.SignalProcess": SyncMethod(pb.SignalProcessRequest, self._signal),
+            f"{_SERVICE}.ResizeTerminal": SyncMethod(pb.ResizeTerminalRequest, self._resize),
         }
 
     async def _start(self, request: pb.StartProcessRequest, call: Call) -> None:

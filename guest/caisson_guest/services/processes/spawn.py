@@ -101,7 +101,7 @@ def environment(command: process_pb2.Command, account: Account) -> dict[str, str
     if command.HasField("terminal"):
         env["TERM"] = "xterm-256color"
     env.update(command.env)
-    return env | login.carrying(env, command.env)
+    return env | login.variables_for(env, command.env)
 
 
 def resize(terminal: int, size: process_pb2.TerminalSize) -> None:

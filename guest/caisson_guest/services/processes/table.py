@@ -10,7 +10,7 @@ from operator import attrgetter
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
 from caisson_guest.services.processes.cgroups import Cgroups
-from caisson_guest.services.processes.logs import LogStore
+from caisson_guest.services.processes.logs import LogPool
 from caisson_guest.services.processes.process import Process
 from caisson_guest.services.processes.spawn import spawn
 from caisson_guest.system import accounts, linux
@@ -27,17 +27,17 @@ _SWEEP_SECONDS = 1
 class ProcessTable:
     """Must be made before any thread is, so that they all block SIGCHLD."""
 
-    def __init__(self, cgroups: Cgroups, logs: LogStore) -> None:
+    def __init__(self, cgroups: Cgroups, logs: LogPool) -> None:
         self._cgroups = cgroups
         self._logs = logs
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._one_ended = asyncio.Event()
         self._last_end = 0.0
         self._running: dict[int, Process] = {}
         self._ended: dict[int, Process] = {}
         self._by_key: dict[str, Process] = {}
         # Ended, but with children that live on in their cgroups.
-        self._survived: list[Process] = []
+        self._lingering: list[Process] = []
         self._sweep_due = False
         self._loop = asyncio.get_running_loop()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
@@ -49,19 +49,19 @@ class ProcessTable:
         if earlier := self._by_key.get(idempotency_key):
             return earlier
         asked_at = self._loop.time()
-        await self._turn.acquire()
+        await self._lock.acquire()
         try:
             if len(self._running) >= MAX_RUNNING:
                 self._one_ended.clear()
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(max(asked_at, self._last_end) + MAX_WAIT_SECONDS):
                         await self._one_ended.wait()
-            # Visiting a frozen cgroup would freeze the agent.
+            # Joining a frozen cgroup would freeze the agent.
             while not self._cgroups.thawed.is_set():
                 await self._cgroups.thawed.wait()
             return self._start(command, idempotency_key)
         finally:
-            self._loop.call_soon(self._turn.release)
+            self._loop.call_soon(self._lock.release)
 
     def _start(self, command: process_pb2.Command, idempotency_key: str) -> Process:
         if earlier := self._by_key.get(idempotency_key):
@@ -75,13 +75,13 @@ class ProcessTable:
         account = accounts.current().find(command.user)
         cgroup = self._cgroups.acquire()
         try:
-            with self._cgroups.visiting(cgroup):
+            with self._cgroups.joined(cgroup):
                 child = spawn(command, account)
         except BaseException:
             self._cgroups.release(cgroup)
             raise
-        if namesake := self._ended.get(child.pid):
-            self.forget(namesake)
+        if same_pid := self._ended.get(child.pid):
+            self.forget(same_pid)
         thawed = self._cgroups.thawed.is_set
         process = Process(command, account.name, child, cgroup, self._logs, thawed)
         self._running[child.pid] = process
@@ -110,7 +110,7 @@ class ProcessTable:
     def _reap(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._child_signals, 1024)
-        if self._survived and not self._sweep_due:
+        if self._lingering and not self._sweep_due:
             self._sweep_due = True
             self._loop.call_later(_SWEEP_SECONDS, self._sweep)
         for _ in range(_REAPS_PER_TURN):
@@ -132,13 +132,13 @@ class ProcessTable:
         if len(self._ended) > MAX_ENDED:
             older = list(self._ended.values())[: MAX_ENDED // 2]
             # A background job's log should outlast a run of short commands.
-            self.forget(min(older, key=attrgetter("worth")))
+            self.forget(min(older, key=attrgetter("retention_rank")))
         if not self._release_cgroup(process):
-            self._survived.append(process)
+            self._lingering.append(process)
 
     def _sweep(self) -> None:
         self._sweep_due = False
-        self._survived = [each for each in self._survived if not self._release_cgroup(each)]
+        self._lingering = [each for each in self._lingering if not self._release_cgroup(each)]
 
     def _release_cgroup(self, process: Process) -> bool:
         if process.cgroup and process.cgroup.is_empty():

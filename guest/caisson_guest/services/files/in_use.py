@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 
 from caisson_guest.system import linux
 
@@ -14,22 +13,16 @@ _MOMENT_SECONDS = 0.05
 _ESCAPED_IN_MOUNTINFO = re.compile(r"[ \t\n\\]")
 
 
-@cache
-def proc() -> int:
-    """Held open, since a thread with another root cannot reach /proc."""
-    return os.open("/proc", os.O_PATH | os.O_DIRECTORY)
-
-
-def is_held(path: str, inode: int) -> bool:
+def is_in_use(path: str, inode: int) -> bool:
     """Whether a command keeps the file open, watches it, or has it mounted. `path` has no links."""
     with linux.thread_capabilities(linux.CAP_DAC_READ_SEARCH | linux.CAP_SYS_PTRACE):
-        if not (holds := set(_holds(path, inode))):
+        if not (uses := set(_uses(path, inode))):
             return False
         time.sleep(_MOMENT_SECONDS)
-        return not holds.isdisjoint(_holds(path, inode))
+        return not uses.isdisjoint(_uses(path, inode))
 
 
-def _holds(path: str, inode: int) -> Iterator[str]:
+def _uses(path: str, inode: int) -> Iterator[str]:
     agent = str(os.getpid())
     kernel_threads = _read("2/task/2/children").split()
     pids = {name for name in _list(".") if name.isdigit()}.difference(kernel_threads)
@@ -53,7 +46,7 @@ def _holds(path: str, inode: int) -> Iterator[str]:
 
 def _list(folder: str) -> list[str]:
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=proc())
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=linux.proc())
         try:
             return os.listdir(descriptor)
         finally:
@@ -63,11 +56,11 @@ def _list(folder: str) -> list[str]:
 
 def _link(path: str) -> str:
     with suppress(OSError):
-        return os.readlink(path, dir_fd=proc())
+        return os.readlink(path, dir_fd=linux.proc())
     return ""
 
 
 def _read(path: str) -> str:
-    with suppress(OSError), open(os.open(path, os.O_RDONLY, dir_fd=proc()), "rb", 0) as file:
+    with suppress(OSError), open(os.open(path, os.O_RDONLY, dir_fd=linux.proc()), "rb", 0) as file:
         return os.fsdecode(file.readall())
     return ""

@@ -4,10 +4,9 @@ import os
 from contextlib import suppress
 from typing import BinaryIO
 
-from caisson_guest.services.files import holders
 from caisson_guest.system import linux
 
-PASSING_PREFIX = ".caisson-upload-"
+TEMP_PREFIX = ".caisson-upload-"
 
 
 def beside(path: str) -> BinaryIO:
@@ -22,26 +21,26 @@ def anywhere(path: str) -> BinaryIO:
         return beside("/")
 
 
-def passing_name(path: str) -> str:
+def temp_name(path: str) -> str:
     """A name beside the path, which watches do not report."""
-    return os.path.join(os.path.dirname(path), PASSING_PREFIX + os.urandom(8).hex())
+    return os.path.join(os.path.dirname(path), TEMP_PREFIX + os.urandom(8).hex())
 
 
-def add_name(draft: BinaryIO, path: str) -> None:
+def add_name(file: BinaryIO, path: str) -> None:
     """Refuses a path that is taken."""
-    source = f"self/fd/{draft.fileno()}"
-    os.link(source, path, src_dir_fd=holders.proc(), follow_symlinks=True)
+    source = f"self/fd/{file.fileno()}"
+    os.link(source, path, src_dir_fd=linux.proc(), follow_symlinks=True)
 
 
-def take_name(draft: BinaryIO, path: str) -> None:
+def take_name(file: BinaryIO, path: str) -> None:
     try:
-        add_name(draft, path)
+        add_name(file, path)
     except FileExistsError:
         # A link cannot replace a file, and a rename can.
-        passing = passing_name(path)
-        add_name(draft, passing)
+        temp = temp_name(path)
+        add_name(file, temp)
         try:
-            os.rename(passing, path)
+            os.rename(temp, path)
         except OSError:
-            os.unlink(passing)
+            os.unlink(temp)
             raise

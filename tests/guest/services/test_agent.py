@@ -46,7 +46,7 @@ def test_signals_and_orphans_do_not_trouble_init(guest):
     assert ") Z " not in guest.sh("cat /proc/[0-9]*/stat; true")
 
 
-def test_priming_leaves_no_trace(worker):
+def test_a_warmup_leaves_no_trace(worker):
     with worker.machine(binding=None) as ref:
         pooled = Guest(worker, ref)
         assert not pooled.call("ListProcesses").processes
