@@ -1,5 +1,7 @@
 """The scale benchmark, small. Its counts of rows are checked here, and none of its times."""
 
+import pytest
+
 from caisson_bench import scale
 from tests.support.size import only_full
 
@@ -7,6 +9,7 @@ SIZE = scale.Size(workers=2, live=50, ended=20_000, rounds=1, samples=2, burst=8
 
 
 @only_full
+@pytest.mark.postgres
 def test_only_a_search_of_ended_sandboxes_reads_them_all():
     values = {figure.name: figure.value for figure in scale.measure(SIZE, print)}
     assert values["Most rows read by a search of ended sandboxes"] >= SIZE.ended

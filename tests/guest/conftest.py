@@ -6,7 +6,7 @@ from tests.support.worker import Worker
 
 
 @pytest.fixture(scope="session")
-def worker():
+def worker(needs_vm):
     with Installation() as installation, Worker(installation) as worker:
         worker.prepare()
         yield worker

@@ -6,7 +6,7 @@ from tests.support.testbed.internet import small_internet
 
 
 @pytest.fixture(scope="session")
-def rig(postgres, tmp_path_factory):  # noqa: F811
+def rig(postgres, tmp_path_factory, needs_root):  # noqa: F811
     with (
         small_internet() as internet,
         running_rig(internet, tmp_path_factory.mktemp("gateway"), postgres.new_database()) as rig,

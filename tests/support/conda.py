@@ -6,10 +6,12 @@ import shutil
 import subprocess
 
 from tests.support.installation import CACHE
+from tests.support.needs import uses
 
 
 def conda_bin(*packages):
     """The folder with these packages' programs. Pin each, as in `conda_bin("seaweedfs=4.18")`."""
+    uses("download")
     folder = CACHE / "conda"
     folder.mkdir(parents=True, exist_ok=True)
     prefix = folder / re.sub(r"[^\w.+]", "-", "+".join(packages))

@@ -6,11 +6,14 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CDLL
 
+from tests.support.needs import uses
+
 _CLONE_NEWNS = 0x20000
 
 
 def on_filesystem(folder, kind, size_mib, work):
     """Calls `work(mount_point)` in a thread, which alone, with its children, sees the mount."""
+    uses("root")
     image, point = folder / f"{kind}.img", folder / kind
     point.mkdir()
     with open(image, "xb") as file:

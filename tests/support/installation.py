@@ -23,6 +23,7 @@ from caisson_lib.base.guest_network import inside
 from caisson_lib.base.home import Home
 from caisson_lib.settings import CLIENT_VARIABLES, parse_settings
 from caisson_proto.netgw.v1.record_pb2 import NetworkRecord
+from tests.support.needs import uses
 
 CACHE = Path(os.environ.get("CAISSON_VMM_CACHE_DIR") or "/var/cache/caisson-tests")
 CAISSON = str(Path(sys.executable).with_name("caisson"))
@@ -83,6 +84,7 @@ class Installation:
     """
 
     def __init__(self, settings=None, namespace=None, env=None, parent=None, start=True):
+        uses("vm")
         self.home = Home(Path(tempfile.mkdtemp(prefix="caisson-", dir=parent)).resolve())
         self.namespace = namespace
         self.http = None

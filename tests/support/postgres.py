@@ -14,12 +14,14 @@ from caisson_host.installation import postgres as private
 from caisson_lib.base.home import Home
 from caisson_lib.database import database_url as url_of
 from caisson_lib.settings import Settings
+from tests.support.needs import uses
 
 
 class Postgres:
     """The product's own private server, in a home of its own."""
 
     def __init__(self):
+        uses("postgres")
         self.home = Home(Path(tempfile.mkdtemp(prefix="caisson-postgres-")))
         self.url = url_of(Settings(home=self.home))
         self.process = None
@@ -62,7 +64,7 @@ class Postgres:
 
 
 @pytest.fixture(scope="session")
-def postgres():
+def postgres(needs_postgres):
     with Postgres() as server:
         yield server
 

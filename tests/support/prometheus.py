@@ -8,11 +8,13 @@ from pathlib import Path
 import httpx
 
 from tests.support.installation import CACHE
+from tests.support.needs import uses
 
 MONITORING = Path(__file__).parents[2] / "deploy/monitoring"
 
 
 def program(name):
+    uses("download")
     root = CACHE / "prometheus"
     root.mkdir(parents=True, exist_ok=True)
     path = root / "usr/bin" / name

@@ -155,6 +155,6 @@ class SeaweedFS:
 
 
 @pytest.fixture(scope="session")
-def seaweedfs():
+def seaweedfs(needs_download):
     with SeaweedFS() as server:
         yield server

@@ -4,6 +4,6 @@ from tests.support.installation import Installation
 
 
 @pytest.fixture(scope="module")
-def installation():
+def installation(needs_vm):
     with Installation() as own:
         yield own

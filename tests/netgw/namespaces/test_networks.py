@@ -26,6 +26,8 @@ from tests.support.gateway import PATIENCE, netgw_in
 from tests.support.testbed import frames
 from tests.support.testbed.ledger import eventually
 
+pytestmark = pytest.mark.root
+
 TUNSETIFF = 0x400454CA
 ATTACH = struct.pack("16sH22x", guest_network.TAP.encode(), 0x1002)
 QUERY = dns.message.make_query("api.test", "A").to_wire()

@@ -9,12 +9,14 @@ from pathlib import Path
 from caisson_host.installation.postgres import ACCOUNT, programs
 from caisson_lib.base.home import Home
 from tests.support.installation import wait_for
+from tests.support.needs import uses
 
 
 class Database:
     """It is a standby of `primary`, if given. Its user `caisson` needs no password and no TLS."""
 
     def __init__(self, namespace, address, primary=None):
+        uses("postgres")
         self._namespace, self.address, self._primary = namespace, address, primary
         self._folder = Path(tempfile.mkdtemp(prefix="caisson-postgres-"))
         self._programs = programs(Home(self._folder))

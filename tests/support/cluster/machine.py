@@ -14,10 +14,12 @@ from caisson_lib.base.home import Home
 from caisson_lib.settings import parse_settings
 from caisson_vmm.host.layout import machines_folder
 from tests.support.installation import CAISSON, ROUTINE, as_toml, wait_for
+from tests.support.needs import uses
 
 
 class Machine:
     def __init__(self, name, namespace, address, services, tables, env=None):
+        uses("vm")
         self.name, self.namespace, self.address, self.services = name, namespace, address, services
         self.home = Home(Path(tempfile.mkdtemp(prefix=f"caisson-{name}-")).resolve())
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("CAISSON_")}
@@ -81,7 +83,7 @@ class Machine:
         path = self.home.path / f"{service}.log"
         return path.read_text(errors="replace") if path.exists() else ""
 
-    def complaints(self, most=12):
+    def odd_lines(self, most=12):
         for service in self.services:
             # Keyed without numbers, so that a repeated line shows once.
             odd = {

@@ -89,7 +89,7 @@ class Cluster:
             self.switch.ip(f"link set dev {machine.name} master switch")
 
     def complaints(self):
-        return "\n".join(line for machine in self.machines for line in machine.complaints())
+        return "\n".join(line for machine in self.machines for line in machine.odd_lines())
 
     def _plugged_in(self, name, address, namespace):
         self.switch.connect(name, namespace, "cluster")

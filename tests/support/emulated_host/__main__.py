@@ -9,19 +9,12 @@ import subprocess
 import sys
 
 from caisson_vmm.drivers.detect import kvm_problem
-from tests.support.emulated_host import machine
+from tests.support.emulated_host import FILES, machine
 from tests.support.emulated_host.tree import CHECKOUT
 from tests.support.installation import CACHE
 from tests.support.size import size
 
-# The first forks, so it must run before any installation has been dialled.
-SUITES = (
-    "tests/system/firecracker/cgroup_v2.py",
-    "tests/system/firecracker/driver_contract.py",
-    *size(usual=(), full=("tests/system/firecracker/disk_space.py",)),
-    "tests/system/firecracker/whole_product.py",
-)
-SUITES += size(usual=(), full=("tests/system/firecracker/upgrade.py",))
+SUITES = [file for file, only_full in FILES.items() if size(usual=not only_full, full=True)]
 PATIENCE = 3000
 
 

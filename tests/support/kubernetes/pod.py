@@ -91,7 +91,7 @@ class Pod:
         path = self._folder / f"{name}.log"
         return path.read_text(errors="replace") if path.exists() else ""
 
-    def complaints(self):
+    def odd_lines(self):
         for name in self.containers:
             odd = [line for line in self.log(name).splitlines() if not ROUTINE.search(line)]
             yield from (f"[{name}] {line[:1000]}" for line in odd[-8:])

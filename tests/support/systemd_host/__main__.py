@@ -15,10 +15,8 @@ import tempfile
 from pathlib import Path
 
 from tests.support.emulated_host.tree import CHECKOUT
-from tests.support.systemd_host import machine
+from tests.support.systemd_host import FILES, machine
 from tests.support.systemd_host.shell import FOLDER_VARIABLE, Shell
-
-SUITES = ("tests/system/systemd/one_machine.py", "tests/system/systemd/cluster_units.py")
 
 
 def run_tests(arguments):
@@ -37,7 +35,7 @@ def main(arguments):
         print(output, end="")
         return status
     if FOLDER_VARIABLE in os.environ:
-        return run_tests(arguments or SUITES)
+        return run_tests(arguments or FILES)
     with (
         tempfile.TemporaryDirectory(prefix="caisson-systemd-host-", dir="/var/tmp") as folder,
         machine.running(Path(folder)) as qemu,
@@ -46,7 +44,7 @@ def main(arguments):
             print(f"export {FOLDER_VARIABLE}={folder}", flush=True)
             return qemu.wait()
         os.environ[FOLDER_VARIABLE] = folder
-        return run_tests(arguments or SUITES)
+        return run_tests(arguments or FILES)
 
 
 sys.exit(main(sys.argv[1:]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caisson_bench.gateway.namespaces import Namespace, new_namespace
+from tests.support.needs import uses
 from tests.support.testbed import addresses, streams
 from tests.support.testbed.capture import capture
 from tests.support.testbed.git import GitServer
@@ -68,6 +69,7 @@ def _wire(worker, hosts):
 
 @contextmanager
 def small_internet():
+    uses("root")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caisson-testbed-")))
         worker, hosts = (stack.enter_context(new_namespace()) for _ in range(2))

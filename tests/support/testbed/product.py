@@ -28,6 +28,9 @@ class Product:
         self.client = Client(installation.url, installation.api_key)
         self.api_port = urlsplit(installation.url).port
 
+    def complaints(self):
+        return self.installation.complaints()
+
     def sandbox(self, template=None, **options):
         return Sandbox.create(template, client=self.client, **options)
 

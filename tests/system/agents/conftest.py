@@ -6,7 +6,7 @@ from tests.support.testbed.product import product_on_small_internet
 
 
 @pytest.fixture(scope="package")
-def product():
+def product(needs_vm):
     with product_on_small_internet(("base", "data", "browser")) as shared:
         token = shared.internet.git.token
         shared.cli("secret", "set", "GIT_TOKEN", "--host", "git.test", input=token)

@@ -7,7 +7,7 @@ from tests.system.cluster.probes import leftovers
 
 
 @pytest.fixture(scope="session")
-def shared_cluster():
+def shared_cluster(needs_vm):
     with running_cluster() as cluster:
         yield cluster
 
@@ -29,12 +29,3 @@ def cluster(shared_cluster):
         wait_for(lambda: not leftovers(shared_cluster), "the cluster to be empty", 90)
     except AssertionError:
         assert not leftovers(shared_cluster)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """Shows what the services complained of beside a failure."""
-    report = yield
-    if report.failed and (cluster := (getattr(item, "funcargs", None) or {}).get("shared_cluster")):
-        report.sections.append(("services' logs", cluster.complaints()))
-    return report

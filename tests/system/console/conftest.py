@@ -6,7 +6,7 @@ from tests.system.console.visitor import Visitor, chromium
 
 
 @pytest.fixture(scope="package")
-def product():
+def product(needs_vm):
     """The tests and their browser run in the product's namespace, which has no route out."""
     with pytest.MonkeyPatch.context() as patch:
         # A test waits for a silent worker to count as offline.
@@ -16,7 +16,7 @@ def product():
 
 
 @pytest.fixture(scope="package")
-def browser(product):
+def browser(product, needs_browser):
     with chromium() as shared:
         yield shared
 
@@ -82,12 +82,3 @@ def admin(shared_tab):
     yield shared_tab
     shared_tab.step_away()
     shared_tab.check_conduct()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """Shows what the services complained of beside a failure."""
-    report = yield
-    if report.failed and (product := getattr(item, "funcargs", {}).get("product")):
-        report.sections.append(("services' logs", product.installation.complaints()))
-    return report

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.needs import uses
+
 PATIENCE_MS = 30_000
 WINDOW = {"width": 1280, "height": 800}
 SCREENSHOTS = Path(__file__).parents[3] / ".cache/console"
@@ -23,6 +25,7 @@ _HURRY = """{
 @contextmanager
 def chromium():
     """Debian's build, in the network namespace that this thread is in."""
+    uses("browser")
     # The shell is the same engine without the windows, which are slow to open.
     program = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     assert program, "Install Chromium."

@@ -12,7 +12,7 @@ ADDRESSES = [f"10.79.0.{number}" for number in (1, 2, 3)]
 
 
 @pytest.fixture(scope="module")
-def network():
+def network(needs_root, needs_postgres):
     with new_namespace() as namespace:
         namespace.ip(*(f"address add {address} dev lo" for address in ADDRESSES))
         yield namespace

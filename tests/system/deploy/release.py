@@ -177,7 +177,7 @@ class Release:
         return [self.pods[place] for place in places]
 
     def complaints(self):
-        return "\n".join(line for pod in self.pods.values() for line in pod.complaints())
+        return "\n".join(line for pod in self.pods.values() for line in pod.odd_lines())
 
     def _give_certificates(self):
         folder = self.folder

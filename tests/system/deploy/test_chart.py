@@ -12,6 +12,8 @@ from caisson_lib.settings import parse_settings
 from tests.support.kubernetes.vpc_cni import Egress
 from tests.system.deploy.release import CHART, CONTROL
 
+pytestmark = pytest.mark.download
+
 LEAST = ("--set", "image.repository=caisson,settings.store.url=s3://caisson,secrets.tls=api-tls")
 EKS = ("-f", CHART / "values-eks.yaml")
 NAMESPACE = "checked"

@@ -20,7 +20,7 @@ from tests.support.seaweedfs import SeaweedFS
 from tests.support.size import only_full
 from tests.system.deploy.image import Image, make_base
 
-pytestmark = [only_full, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.vm, only_full, pytest.mark.timeout(3600)]
 
 CONTROL = ("vault", "scheduler", "api")
 PATIENT = {"CAISSON_VMM_BOOT_TIMEOUT_SECONDS": str(PATIENCE)}

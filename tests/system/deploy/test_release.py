@@ -27,6 +27,8 @@ from tests.support.installation import CACHE, wait_for
 from tests.support.size import only_full
 from tests.system.deploy.release import ADDRESSES, NAMESPACE, OUTSIDE, ROOT, Release
 
+pytestmark = pytest.mark.vm
+
 RCLONE = "rclone=1.73.3"
 # Holds the backup up between its dump and its first copy.
 _SLOW_RCLONE = """#!/bin/sh

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import click
+import pytest
 
 from caisson.cli import caisson
 from caisson_lib.base.home import Home
@@ -22,6 +23,7 @@ def lint(text):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.download
 def test_actionlint_finds_no_fault():
     assert lint(WORKFLOW) == (0, "")
     assert '"prat" is not defined' in lint(WORKFLOW.replace("matrix.part", "matrix.prat"))[1]

@@ -23,7 +23,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="session")
-def product():
+def product(needs_vm):
     install_all()
     with product_on_small_internet() as shared:
         yield shared
@@ -80,12 +80,3 @@ def inside(http, sandbox_id):
         return send(method, path, headers=token | (headers or {}), **options)
 
     return request
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """Shows what the services complained of beside a failure."""
-    report = yield
-    if report.failed and "installation" in getattr(item, "funcargs", {}):
-        report.sections.append(("services' logs", item.funcargs["installation"].complaints()))
-    return report

@@ -12,7 +12,7 @@ from tests.support.size import size
 
 ROOT = Path(__file__).parents[3]
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.vm, pytest.mark.slow]
 
 
 def run(*argv, **options):

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.installation import NAMES, Installation, wait_for
 
+pytestmark = pytest.mark.vm
+
 
 @pytest.fixture(scope="module")
 def own():

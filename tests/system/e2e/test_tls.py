@@ -35,6 +35,8 @@ from tests.support.e2b_clients.running import Interpreter, PythonClient, run_jav
 from tests.support.installation import CACHE, PATIENCE, Installation, wait_for
 from tests.system.e2e.test_ports import ECHO, SERVERS, WEB
 
+pytestmark = pytest.mark.vm
+
 DOMAIN = "sandboxes.example.net"
 NAMES = ["localhost", f"*.{DOMAIN}"]
 DATA = random.Random(0).randbytes(3 << 20)

@@ -10,13 +10,18 @@ from tests.support.worker import SHAPE
 from tests.system.firecracker.origin import HOST
 
 
+@pytest.fixture(autouse=True)
+def _marked(needs_firecracker):
+    """Gives every test here its marker."""
+
+
 @pytest.fixture(scope="session")
 def authority(tmp_path_factory):
     return Authority(tmp_path_factory.mktemp("authority"), "origin")
 
 
 @pytest.fixture(scope="session")
-def installation(authority):
+def installation(authority, needs_vm):
     # As a setting, which a test can change.
     programs = "CAISSON_VMM_FIRECRACKER_DIR"
     settings = {

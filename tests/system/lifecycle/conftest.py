@@ -19,7 +19,7 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="package")
-def own_installation():
+def own_installation(needs_vm):
     """These tests kill its services, so they do not use the one that other tests share."""
     with Installation(SETTINGS) as installation:
         with Client(installation.url, installation.api_key) as client:

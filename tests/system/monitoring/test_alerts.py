@@ -11,6 +11,8 @@ import pytest
 from caisson_host.installation.processes import SERVICES
 from tests.support.prometheus import MONITORING, promtool
 
+pytestmark = pytest.mark.download
+
 CALLS = 'caisson_calls_total{component="api", protocol="%s", outcome="%s"}'
 CREATES = 'caisson_step_seconds_bucket{component="scheduler", step="create", le="%s"}'
 STARTED = 'process_start_time_seconds{component="api", job="caisson"}'

@@ -113,7 +113,7 @@ def do_a_job(product):
 
 
 @pytest.fixture(scope="package")
-def stage(tmp_path_factory):
+def stage(tmp_path_factory, needs_vm):
     # The namespace has no way to any archive.
     asyncio.run(Images(CACHE, VmmSettings()).build("base", print))
     collector_program(), program("prometheus"), program("promtool")

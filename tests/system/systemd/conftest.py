@@ -13,7 +13,7 @@ from tests.support.systemd_host.shell import FOLDER_VARIABLE, Shell
 
 
 @pytest.fixture(scope="session")
-def booted():
+def booted(needs_systemd):
     shell = Shell(Path(os.environ[FOLDER_VARIABLE], TESTS_PORT))
     shell.attempt("systemctl is-system-running --wait; udevadm settle")
     return shell

@@ -8,7 +8,7 @@ from tests.support.testbed.product import product_on_small_internet
 
 
 @pytest.fixture(scope="package")
-def product():
+def product(needs_vm):
     with product_on_small_internet() as shared:
         yield shared
 

@@ -4,10 +4,14 @@ import os
 import shutil
 import subprocess
 
+import pytest
+
 from caisson_host.doctor.requirements import requirements
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
 from caisson_netgw.namespaces import firewall
+
+pytestmark = pytest.mark.root
 
 
 def finding(name, tmp_path):

@@ -15,6 +15,8 @@ from tests.support.loopback import loopback_cluster
 from tests.support.size import size
 from tests.support.worker import SHAPE
 
+pytestmark = pytest.mark.vm
+
 ALL_STEPS = ("start", *STEPS, "clean up")
 SMALL = {"scheduler": {"default_memory_mib": SHAPE.memory_mib, "default_disk_mib": SHAPE.disk_mib}}
 # Each way to break it, with the step that must fail and what that must say.

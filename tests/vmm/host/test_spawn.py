@@ -10,6 +10,8 @@ import pytest
 from caisson_vmm.host.cgroup_probe import try_cgroups
 from caisson_vmm.host.spawn import spawn
 
+pytestmark = pytest.mark.root
+
 
 @pytest.mark.parametrize("passed", [(), (0,), (4, 1), (0, 1, 2, 3, 4)])
 def test_it_has_only_what_it_was_given(tmp_path, passed):

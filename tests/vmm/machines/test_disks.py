@@ -8,6 +8,8 @@ import pytest
 from caisson_vmm.host.sparse import clone, make_empty
 from tests.support.filesystem import on_filesystem
 
+pytestmark = pytest.mark.root
+
 MIB = 1 << 20
 
 

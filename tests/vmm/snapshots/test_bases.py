@@ -11,6 +11,8 @@ from caisson_vmm.store import manifests
 from tests.support.installation import Installation, wait_for
 from tests.support.worker import Worker
 
+pytestmark = pytest.mark.vm
+
 WRAPPER = """#!/bin/sh
 case "$*" in *-incoming*)
     for failure in {failures}/*; do

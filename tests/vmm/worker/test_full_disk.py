@@ -15,6 +15,8 @@ from tests.support.installation import Installation, wait_for
 from tests.support.size import size
 from tests.vmm.machines.test_disks import is_shared
 
+pytestmark = pytest.mark.vm
+
 MIB = 1 << 20
 SETTINGS = {
     "scheduler": {"pool_size": 0, "reconcile_seconds": 0.5, "default_memory_mib": 256},

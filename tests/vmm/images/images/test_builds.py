@@ -22,6 +22,8 @@ from caisson_vmm.images.debian import SUITE
 from caisson_vmm.images.programs import run
 from tests.support.installation import wait_for
 
+pytestmark = pytest.mark.root
+
 # Mounts something, starts a daemon, and never ends.
 STUCK = "mkdir point; mount -t tmpfs x point; setsid sleep 999 & echo mounted; sleep 999"
 BUILDER = f"""

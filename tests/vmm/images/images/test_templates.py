@@ -12,6 +12,8 @@ from caisson_vmm.images import TEMPLATES, Images, catalogue
 from caisson_vmm.images.agent import agent_sources
 from tests.support.installation import CACHE
 
+pytestmark = pytest.mark.vm
+
 
 def images(cache=CACHE):
     return Images(cache, load_settings().vmm)

@@ -12,6 +12,8 @@ from caisson_vmm.store.shared import SharedObjects
 from tests.support.installation import Installation
 from tests.support.stored import flip, noise, read_back
 
+pytestmark = pytest.mark.vm
+
 
 @pytest.fixture
 def host(seaweedfs):

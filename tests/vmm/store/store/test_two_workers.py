@@ -16,6 +16,8 @@ from tests.support.installation import PATIENCE, Installation
 from tests.support.size import only_full
 from tests.support.worker import Worker, typed_errors
 
+pytestmark = pytest.mark.vm
+
 
 @pytest.fixture(scope="module")
 def table(seaweedfs):

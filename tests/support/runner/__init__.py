@@ -1,0 +1,1 @@
+"""What `tests/run.sh` runs once all is installed: it finds the suites and runs them."""

@@ -1,0 +1,111 @@
+"""Divides a run into parts, each a process, and says which may start."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support import emulated_host, systemd_host
+from tests.support.needs import NEEDS
+
+LANES = 3
+BASIC_END_TO_END = "tests/system/e2e/test_public_api.py"
+_CHECKS = {
+    "ruff": ["ruff", "check"],
+    "format": ["ruff", "format", "--check"],
+    "imports": ["lint-imports"],
+    "protos": ["python", "tools/protos.py", "check"],
+    "sync-sdk": ["python", "tools/sync_sdk.py", "check"],
+    "mypy": ["mypy"],
+}
+# So that no long one is left to run alone at the end. Those not named here follow them.
+_LONGEST_FIRST = (
+    *("system-e2e-vm", "guest-vm", "system-e2b-vm", "system-security-vm", "vmm-vm"),
+    *("system-cluster-vm", "system-agents-vm", "system-console-vm"),
+)
+# Without these, a test that needs root and does not say so fails.
+_UNPRIVILEGED = ["setpriv", "--bounding-set=-sys_admin,-net_admin,-setuid,-setgid"]
+
+
+@dataclass
+class Part:
+    name: str
+    argv: list
+    # It runs VMs from the image cache, so it waits for the part `images`.
+    vms: bool = False
+    # It runs so many VMs that it waits until no other part has any left to run.
+    crowded: bool = False
+
+
+def suite_of(file):
+    """Each folder of tests/ and of tests/system/ is a suite, as is a file that is in neither."""
+    return Path(*file.parts[: 3 if file.parts[1] == "system" else 2])
+
+
+def plan(tests, paths, quick, full):
+    """`tests` has the file and the needs of each test under `paths`. Parts start in this order."""
+    checks = [Part(name, argv) for name, argv in _CHECKS.items()]
+    suites = _suites([test for test in tests if not quick or test[1] == {"postgres"}], quick)
+    if quick and any(file == Path(BASIC_END_TO_END) for file, _ in tests):
+        suites.append(Part("system-e2e-vm", _pytest("not slow", [BASIC_END_TO_END]), vms=True))
+    first, last = [], []
+    if not quick and _reaches(paths, emulated_host.FILES):
+        first.append(Part("firecracker", _module("emulated_host"), vms=True))
+    if any(part.vms for part in suites):
+        first.append(Part("images", _module("build_images")))
+    # The last of the others to start, so that it uses the core that `lifecycle` leaves idle.
+    if plain := sorted({file for file, needs in tests if not needs}):
+        unmarked = _pytest(f"not ({' or '.join(NEEDS)})", plain)
+        suites.append(Part("unit", [*_UNPRIVILEGED, *unmarked]))
+    if not quick and _reaches(paths, systemd_host.FILES) and (full or paths != [Path("tests")]):
+        last.append(Part("systemd", _module("systemd_host"), vms=True, crowded=True))
+    return [*first, *checks, *suites, *last]
+
+
+def next_part(waiting, running):
+    """The first of those waiting that may start beside those running, if any."""
+    if len(running) >= LANES:
+        return None
+    building = any(part.name == "images" for part in (*waiting, *running))
+    for index, part in enumerate(waiting):
+        if part.crowded and any(other.vms for other in (*waiting[:index], *running)):
+            continue
+        # Sandboxes would starve the build. The emulated host builds the one image that it needs.
+        if part.vms and building and part.name != "firecracker":
+            continue
+        return part
+    return None
+
+
+def _suites(tests, quick):
+    """A suite's tests with VMs are a part apart from its others, which wait for no image."""
+    groups = {}
+    for file, needs in tests:
+        if needs:
+            groups.setdefault((suite_of(file), "vm" in needs), set()).add(file)
+    others = " or ".join(need for need in NEEDS if need != "postgres")
+    without_vms = f"postgres and not ({others})" if quick else f"not vm and (postgres or {others})"
+    parts = []
+    for (suite, vms), files in groups.items():
+        name = "-".join(suite.with_suffix("").parts[1:]) + "-vm" * vms
+        argv = _pytest("vm" if vms else without_vms, sorted(files))
+        parts.append(Part(name, argv, vms, crowded=vms and suite.name == "lifecycle"))
+    return sorted(parts, key=_rank)
+
+
+def _rank(part):
+    known = part.name in _LONGEST_FIRST
+    place = _LONGEST_FIRST.index(part.name) if known else len(_LONGEST_FIRST)
+    return part.crowded, place, not part.vms
+
+
+def _reaches(paths, files):
+    return any(Path(file).is_relative_to(path) for file in files for path in paths)
+
+
+def _module(name):
+    return [sys.executable, "-m", f"tests.support.{name}"]
+
+
+def _pytest(markers, files):
+    options = ["-q", "-ra", "--durations=15", "-p", "no:cacheprovider", "-m", markers]
+    return ["pytest", *options, *files]
