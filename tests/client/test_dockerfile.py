@@ -14,7 +14,7 @@ from caisson._transfer import links
 from caisson.errors import InvalidArgumentError
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.model.variables import ExpansionError, expand, literal
-from caisson_vmm.builds.references import parse_reference
+from caisson_vmm.builds.oci.reference import parse_reference
 
 LINES = ["FROM debian:12", "ENV A=1 \\", "  B='two words'", "RUN make all", 'CMD ["serve"]']
 awkward = st.text("ab$\\{}:-+'\" =", max_size=20)

@@ -14,7 +14,7 @@ import pytest
 
 from caisson_lib.base.guest_network import inside
 from caisson_lib.settings.store import StoreSettings
-from caisson_vmm.store.s3 import S3Bucket
+from caisson_vmm.store.buckets.s3 import S3Bucket
 from tests.support.conda import conda_bin
 from tests.support.installation import wait_for
 

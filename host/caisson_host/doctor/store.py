@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from caisson_host.doctor.requirements import Finding, check
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.settings import Settings, SettingsError
-from caisson_vmm.store.bucket import LAYOUT, local_folder, open_bucket
-from caisson_vmm.store.check import shortcoming
+from caisson_vmm.store.buckets.base import LAYOUT, local_folder, open_bucket
+from caisson_vmm.store.buckets.check import shortcoming
+from caisson_vmm.store.buckets.s3 import DOCTOR_HINT
 from caisson_vmm.store.manifests import OBJECTS
-from caisson_vmm.store.s3 import DOCTOR_HINT
 
 
 def store_findings(settings: Settings) -> Iterator[Finding]:

@@ -36,8 +36,8 @@ from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.cache import Unpacked
 from caisson_vmm.snapshots.save import Snapshots
 from caisson_vmm.snapshots.start import Starter
-from caisson_vmm.store.bucket import open_bucket
-from caisson_vmm.store.gc_loop import Collector
+from caisson_vmm.store.buckets.base import open_bucket
+from caisson_vmm.store.gc.loop import Collector
 from caisson_vmm.store.open import open_objects
 from caisson_vmm.worker.disk_pressure import WATCH_SECONDS, DiskGuard
 from caisson_vmm.worker.health import Health, end_trial, trial_start

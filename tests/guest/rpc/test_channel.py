@@ -19,7 +19,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import error_pb2
 from caisson_proto.api.v1 import file_pb2 as pb
 from caisson_proto.guest.v1 import agent_pb2
-from caisson_vmm.agent.channel import Channel, places
+from caisson_vmm.agent.channel import Channel, call_limits
 
 FILES = pb.DESCRIPTOR.services_by_name["FileService"].methods_by_name
 READ, WRITE, STAT, LIST = (FILES[n] for n in ("ReadFile", "WriteFile", "StatFile", "ListFiles"))
@@ -270,7 +270,7 @@ async def test_calls_past_the_limit_wait_their_turn_and_pings_do_not(agent, crow
 
 @pytest.mark.parametrize("bound", ["MAX_WAIT_SECONDS", "MAX_WAITING"])
 async def test_the_wait_for_a_place_is_bounded(agent, crowd, monkeypatch, bound):
-    monkeypatch.setattr(places, bound, 0)
+    monkeypatch.setattr(call_limits, bound, 0)
     refusal = await failure(stat(agent.channel))
     assert refusal.reason == Reason.LIMIT_EXCEEDED and "not begun" in refusal.message
 

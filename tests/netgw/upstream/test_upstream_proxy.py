@@ -15,9 +15,9 @@ from caisson_lib.settings.netgw import NetgwSettings
 from caisson_netgw.upstream.resolver import PUBLIC_NAME
 from caisson_proto.api.v1 import audit_pb2 as audit
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
-from caisson_vmm.builds.http_client import connection_pool
-from caisson_vmm.builds.references import Reference
-from caisson_vmm.builds.registry import Registry
+from caisson_vmm.builds.oci.http_client import connection_pool
+from caisson_vmm.builds.oci.reference import Reference
+from caisson_vmm.builds.oci.registry import Registry
 from caisson_vmm.builds.scratch import Scratch
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.images.programs import BuildError

@@ -14,7 +14,7 @@ from caisson_bench.gateway.namespaces import new_namespace
 from caisson_lib.settings.store import StoreSettings
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import Images
-from caisson_vmm.store.s3 import S3Bucket
+from caisson_vmm.store.buckets.s3 import S3Bucket
 from tests.support.cluster.database import Database
 from tests.support.cluster.machine import Machine
 from tests.support.installation import CACHE, PATIENCE, wait_for

@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
-from caisson_vmm.machines.calls import FINISH_SECONDS, Call, Kind, after_client
-from caisson_vmm.machines.idle import idle_seconds, is_working
+from caisson_vmm.machines.activity import FINISH_SECONDS, Call, Kind, after_client
 from caisson_vmm.machines.oom_kills import SPACING_SECONDS, MemoryKills, Reports
+from caisson_vmm.model.idle import idle_seconds, is_working
 
 moments = st.integers(0, 1000)
 

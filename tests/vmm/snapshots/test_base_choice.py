@@ -14,7 +14,7 @@ from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from caisson_vmm.host import layout
 from caisson_vmm.machines.boot_source import Origin
 from caisson_vmm.machines.launch_retry import LaunchError
-from caisson_vmm.model.base_eviction import within
+from caisson_vmm.model.eviction import within
 from caisson_vmm.snapshots.bases import MAX_BASES, Bases
 
 uses = st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 30)), unique=True, max_size=40)

@@ -4,7 +4,7 @@ import pytest
 
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint
 from caisson_vmm.images.programs import BuildError
-from caisson_vmm.machines.errors import disk_full
+from caisson_vmm.model.errors import disk_full
 from caisson_vmm.snapshots.image_upgrade import NewerImages
 
 NAMES = ("kernel", "initrd", "agent", "template")

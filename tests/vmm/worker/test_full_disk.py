@@ -13,7 +13,7 @@ from caisson_vmm.host import layout
 from tests.support.filesystem import fill, on_filesystem
 from tests.support.installation import Installation, wait_for
 from tests.support.size import size
-from tests.vmm.machines.test_disks import is_shared
+from tests.vmm.host.test_sparse import is_shared
 
 pytestmark = pytest.mark.vm
 

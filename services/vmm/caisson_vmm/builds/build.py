@@ -16,21 +16,22 @@ from caisson_lib.base.failpoints import failpoint
 from caisson_proto.api.v1.build_pb2 import BuildStep
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Startup
-from caisson_vmm.builds import cache, oci
-from caisson_vmm.builds.archives import Archive
+from caisson_vmm.builds import cache
 from caisson_vmm.builds.build_vm import Workshop
 from caisson_vmm.builds.deps import Means
-from caisson_vmm.builds.http_client import connection_pool
 from caisson_vmm.builds.log import Log
-from caisson_vmm.builds.plan import Context, Planned, blueprint_of, context_of_image, plan_step
-from caisson_vmm.builds.references import parse_reference
-from caisson_vmm.builds.registry import Registry
+from caisson_vmm.builds.oci import image_spec
+from caisson_vmm.builds.oci.archive import Archive
+from caisson_vmm.builds.oci.http_client import connection_pool
+from caisson_vmm.builds.oci.reference import parse_reference
+from caisson_vmm.builds.oci.registry import Registry
 from caisson_vmm.builds.scratch import too_large, unpacked
 from caisson_vmm.host.sparse import clone
 from caisson_vmm.images import format_disk
 from caisson_vmm.images.disks import grow_disk
 from caisson_vmm.images.programs import BuildError
 from caisson_vmm.images.templates import startup_of
+from caisson_vmm.model.build_plan import Context, Planned, blueprint_of, context_of_image, plan_step
 from caisson_vmm.snapshots.save import CONTENT
 from caisson_vmm.snapshots.templates import is_built, stored_template
 from caisson_vmm.store.delta import Delta
@@ -124,7 +125,7 @@ class Build:
         return Blueprint(startup=startup_of(template))
 
     async def _from_image(
-        self, blobs: oci.Blobs, image: oci.OciImage, context: Context, object_id: str
+        self, blobs: image_spec.Blobs, image: image_spec.OciImage, context: Context, object_id: str
     ) -> None:
         room = self._means.scratch.limit
         if sum(layer.size for layer in image.layers) > room:

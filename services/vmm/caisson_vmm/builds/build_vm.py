@@ -21,7 +21,7 @@ from caisson_vmm.builds import in_guest
 from caisson_vmm.builds.log import Log
 from caisson_vmm.host import layout
 from caisson_vmm.images.programs import BuildError
-from caisson_vmm.machines.calls import Call, Kind
+from caisson_vmm.machines.activity import Call, Kind
 from caisson_vmm.machines.manager import Machines
 
 _METHODS = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name

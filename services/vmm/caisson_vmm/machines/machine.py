@@ -24,13 +24,13 @@ from caisson_vmm.host import layout
 from caisson_vmm.host.cgroups import create_cgroups, limits_for, out_of_memory
 from caisson_vmm.host.jail import Jail
 from caisson_vmm.machines import reclaim
-from caisson_vmm.machines.errors import disk_full, waiting_for_disk
-from caisson_vmm.machines.idle import Activity, is_working
 from caisson_vmm.machines.launch_retry import LaunchError
 from caisson_vmm.machines.oom_kills import MemoryKills
 from caisson_vmm.machines.usage import UsageHistory
 from caisson_vmm.model import exit_reason
 from caisson_vmm.model.disk_policy import Levels
+from caisson_vmm.model.errors import disk_full, waiting_for_disk
+from caisson_vmm.model.idle import Activity, is_working
 from caisson_vmm.model.pages import bits_of
 from caisson_vmm.store.delta import Delta, Patch
 

@@ -23,8 +23,8 @@ from caisson_vmm.host.delegation import parent_cgroups
 from caisson_vmm.host.jail import fresh_uid
 from caisson_vmm.host.locks import Locks
 from caisson_vmm.machines import replacement
-from caisson_vmm.machines.errors import disk_full
 from caisson_vmm.machines.machine import LOST, RUNNING, STARTING, Machine
+from caisson_vmm.model.errors import disk_full
 
 if TYPE_CHECKING:
     from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub

@@ -11,10 +11,10 @@ from caisson_vmm.builds import cache
 from caisson_vmm.builds.build import Build
 from caisson_vmm.builds.deps import Means
 from caisson_vmm.builds.log import Log
-from caisson_vmm.machines.errors import storage_errors
+from caisson_vmm.model.errors import storage_errors
 from caisson_vmm.snapshots.save import CONTENT
 from caisson_vmm.store.delta import Delta
-from caisson_vmm.store.gc_loop import Collector
+from caisson_vmm.store.gc.loop import Collector
 
 
 @dataclass

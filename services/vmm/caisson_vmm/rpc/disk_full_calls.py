@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from google.protobuf.message import Message
 
 from caisson_proto.api.v1 import file_pb2, process_pb2
-from caisson_vmm.machines.errors import waiting_for_disk
 from caisson_vmm.machines.machine import PAUSED, Machine
 from caisson_vmm.machines.manager import Machines, not_resident
+from caisson_vmm.model.errors import waiting_for_disk
 
 _REQUESTS = (
     file_pb2.ListFilesRequest,

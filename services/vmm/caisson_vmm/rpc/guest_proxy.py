@@ -21,7 +21,7 @@ from caisson_proto.api.v1.process_pb2 import (
 )
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
 from caisson_vmm.agent.channel import Channel
-from caisson_vmm.machines.calls import Call, Kind, after_client
+from caisson_vmm.machines.activity import Call, Kind, after_client
 from caisson_vmm.machines.machine import LOST, RUNNING, Machine
 from caisson_vmm.machines.manager import Machines, not_resident
 from caisson_vmm.rpc.disk_full_calls import tidying

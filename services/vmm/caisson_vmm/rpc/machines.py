@@ -9,13 +9,13 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_proto.vmm.v1 import machine_pb2 as pb
-from caisson_vmm.machines.errors import storage_errors
 from caisson_vmm.machines.manager import Machines
+from caisson_vmm.model.errors import storage_errors
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.save import Snapshots
 from caisson_vmm.snapshots.start import Starter
-from caisson_vmm.store.bucket import Bucket
-from caisson_vmm.store.gc_loop import Collector
+from caisson_vmm.store.buckets.base import Bucket
+from caisson_vmm.store.gc.loop import Collector
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.worker.health import Health
 from caisson_vmm.worker.lease import fence_key

@@ -34,10 +34,10 @@ from caisson_vmm.host.sparse import share
 from caisson_vmm.images import KERNEL_ARGUMENTS, TEMPLATES, Image, Images, ImageSet, Progress
 from caisson_vmm.images.templates import startup_of
 from caisson_vmm.machines.boot_source import Origin, share_image
-from caisson_vmm.machines.errors import storage_errors
 from caisson_vmm.machines.launch_retry import LaunchError
 from caisson_vmm.machines.manager import Machines
-from caisson_vmm.model.base_eviction import within
+from caisson_vmm.model.errors import storage_errors
+from caisson_vmm.model.eviction import within
 from caisson_vmm.snapshots import templates
 from caisson_vmm.snapshots.base_boot import boot_base
 from caisson_vmm.snapshots.job import Job

@@ -12,10 +12,10 @@ from caisson_lib.base.errors import CaissonError
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
 from caisson_vmm.host.disk_budget import Room
 from caisson_vmm.store import chunks
-from caisson_vmm.store.bucket import LAYOUT, Entry
+from caisson_vmm.store.buckets.base import LAYOUT, Entry
+from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.chunks import CHUNKS, CorruptError
-from caisson_vmm.store.folder import FolderBucket
-from caisson_vmm.store.holds import Holds
+from caisson_vmm.store.gc.local import Holds
 from caisson_vmm.store.manifests import (
     IMAGE_PREFIX,
     OBJECTS,

@@ -16,7 +16,7 @@ from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Window
 from caisson_vmm.host.disk_budget import Room
 from caisson_vmm.host.sparse import clone, make_empty
 from caisson_vmm.model.pages import PAGE, bits_of, to_window
-from caisson_vmm.store.bucket import Bucket, Entry
+from caisson_vmm.store.buckets.base import Bucket, Entry
 from caisson_vmm.store.chunks import CorruptError
 from caisson_vmm.store.delta import Delta, write_pages
 from caisson_vmm.store.manifests import decode, object_key

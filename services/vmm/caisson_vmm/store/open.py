@@ -1,7 +1,7 @@
 """Chooses the kind of store that the settings ask for."""
 
 from caisson_lib.settings import Settings
-from caisson_vmm.store.bucket import LAYOUT, local_folder, open_bucket
+from caisson_vmm.store.buckets.base import LAYOUT, local_folder, open_bucket
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.local import LocalObjects
 from caisson_vmm.store.objects import Objects

@@ -12,10 +12,11 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.cluster.lease import uptime
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
 from caisson_vmm.host.disk_budget import Room
-from caisson_vmm.store.bucket import Bucket
+from caisson_vmm.store.buckets.base import Bucket
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import CorruptError, checked, chunk_key, missing, pack
-from caisson_vmm.store.gc import PERIOD_SHARE, WRITER_SHARE, Clock, Sweeper
+from caisson_vmm.store.gc.shared import PERIOD_SHARE, WRITER_SHARE, Clock, Sweeper
+from caisson_vmm.store.gc.trash import fetch
 from caisson_vmm.store.manifests import (
     IMAGE_PREFIX,
     OBJECTS,
@@ -26,7 +27,6 @@ from caisson_vmm.store.manifests import (
 )
 from caisson_vmm.store.objects import Draft, Objects
 from caisson_vmm.store.parallel import in_parallel
-from caisson_vmm.store.trash import fetch
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from caisson_lib.base.files import write_atomically
 from caisson_lib.cluster.lease import LeaseFile, uptime
 from caisson_lib.settings import Settings
 from caisson_vmm.machines.manager import Machines
-from caisson_vmm.store.bucket import Bucket
+from caisson_vmm.store.buckets.base import Bucket
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from caisson_guest.rpc import wire
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_vmm.agent.channel import places, replies
+from caisson_vmm.agent.channel import call_limits, replies
 from caisson_vmm.agent.channel.connection import Connection, Stream
 
 _MESSAGES_PER_TURN = 32
@@ -102,7 +102,7 @@ class Channel:
 
     @asynccontextmanager
     async def _holding(self, method: MethodDescriptor) -> AsyncIterator[Stream]:
-        stream = await self._connection.hold(places.kind_of(method))
+        stream = await self._connection.hold(call_limits.kind_of(method))
         try:
             yield stream
         except wire.ProtocolError as problem:

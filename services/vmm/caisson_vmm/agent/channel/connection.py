@@ -11,10 +11,10 @@ from typing import cast
 
 from caisson_guest.rpc import wire
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_vmm.agent.channel import places, replies
+from caisson_vmm.agent.channel import call_limits, replies
 
 # Besides those that callers hold, there are cancelled ones that the guest has yet to end.
-_MAX_OPEN = sum(places.LIMITS.values()) + 4096
+_MAX_OPEN = sum(call_limits.LIMITS.values()) + 4096
 _FRAMES_PER_TURN = 64
 # Senders wait long before this. Only credits for a guest that has stopped reading could reach it.
 _MAX_WRITE_BUFFER = 2 * wire.MAX_HOST_PAYLOAD
@@ -46,9 +46,9 @@ class Connection(asyncio.Protocol):
         self.error: CaissonError | None = None
         self._decoder = wire.Decoder(wire.MAX_GUEST_PAYLOAD)
         # Those that a caller holds, and those that the guest has yet to end.
-        self._held: dict[Stream, places.Places] = {}
+        self._held: dict[Stream, call_limits.Places] = {}
         self._open: dict[int, Stream] = {}
-        self._places = {kind: places.Places(kind) for kind in places.LIMITS}
+        self._places = {kind: call_limits.Places(kind) for kind in call_limits.LIMITS}
         self._last_number = 0
         self._greeted = False
         self._writable = True

@@ -11,7 +11,7 @@ from caisson_lib.model.variables import ExpansionError, expand
 from caisson_proto.api.v1.build_pb2 import BuildStep, Recipe
 from caisson_proto.api.v1.process_pb2 import Command
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Startup
-from caisson_vmm.builds.oci import Defaults
+from caisson_vmm.builds.oci.image_spec import Defaults
 from caisson_vmm.images.programs import BuildError
 
 MAX_ENVIRONMENT_BYTES = 256 << 10

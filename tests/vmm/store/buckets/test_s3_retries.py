@@ -9,8 +9,8 @@ import pytest
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
-from caisson_vmm.store.bucket import open_bucket
-from caisson_vmm.store.check import shortcoming
+from caisson_vmm.store.buckets.base import open_bucket
+from caisson_vmm.store.buckets.check import shortcoming
 
 TIMEOUT = 0.5
 # More than the client's own retries.

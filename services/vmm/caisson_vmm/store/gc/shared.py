@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from caisson_lib.cluster.lease import uptime
-from caisson_vmm.store.bucket import Bucket, Entry
+from caisson_vmm.store.buckets.base import Bucket, Entry
 from caisson_vmm.store.chunks import CHUNKS, chunk_key
+from caisson_vmm.store.gc.trash import Fossil, fetch, fossils_in
 from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, object_key
 from caisson_vmm.store.parallel import in_parallel
-from caisson_vmm.store.trash import Fossil, fetch, fossils_in
 
 T = TypeVar("T")
 Clock = Callable[[], float]

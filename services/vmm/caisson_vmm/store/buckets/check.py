@@ -2,7 +2,7 @@
 
 import secrets
 
-from caisson_vmm.store.bucket import Bucket
+from caisson_vmm.store.buckets.base import Bucket
 
 
 def shortcoming(bucket: Bucket) -> str:

@@ -17,8 +17,8 @@ import httpx
 from pydantic import BaseModel, Field
 
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
-from caisson_vmm.builds import oci
-from caisson_vmm.builds.references import DOCKER_HUB, Reference
+from caisson_vmm.builds.oci import image_spec
+from caisson_vmm.builds.oci.reference import DOCKER_HUB, Reference
 from caisson_vmm.builds.scratch import Scratch
 from caisson_vmm.images.programs import BuildError
 
@@ -62,26 +62,26 @@ class Registry:
         self._host = "registry-1.docker.io" if host == DOCKER_HUB else host
         self._authorization = ""
 
-    async def image(self) -> oci.OciImage:
-        return await oci.read_image(self, await self._manifest(self._reference.version))
+    async def image(self) -> image_spec.OciImage:
+        return await image_spec.read_image(self, await self._manifest(self._reference.version))
 
-    async def manifest(self, descriptor: oci.Descriptor) -> bytes:
+    async def manifest(self, descriptor: image_spec.Descriptor) -> bytes:
         return await self._manifest(descriptor.digest)
 
     @asynccontextmanager
-    async def open(self, descriptor: oci.Descriptor) -> AsyncIterator[IO[bytes]]:
+    async def open(self, descriptor: image_spec.Descriptor) -> AsyncIterator[IO[bytes]]:
         async with AsyncExitStack() as stack:
             async with self._fetch(f"blobs/{descriptor.digest}") as response:
                 body = _bounded(response, descriptor.size)
                 file = await stack.enter_async_context(self._scratch.holding(body, "A layer"))
-            await asyncio.to_thread(oci.check_digest, file, descriptor.digest)
+            await asyncio.to_thread(image_spec.check_digest, file, descriptor.digest)
             yield file
 
     async def _manifest(self, version: str) -> bytes:
         async with self._fetch(f"manifests/{version}") as response:
             document = await _document(response)
         if ":" in version:
-            oci.check_digest(io.BytesIO(document), version)
+            image_spec.check_digest(io.BytesIO(document), version)
         return document
 
     @asynccontextmanager
@@ -107,7 +107,7 @@ class Registry:
         async with self._get(parameters.get("realm", ""), self._basic, query) as (response, _):
             if response.status != 200:
                 raise self._refusal(response.status)
-            granted = oci.parse(_Token, await _document(response), "The registry's token")
+            granted = image_spec.parse(_Token, await _document(response), "The registry's token")
         self._authorization = f"Bearer {granted.token or granted.access_token}"
 
     @asynccontextmanager
@@ -126,7 +126,7 @@ class Registry:
                 direct = url.netloc == first.netloc
                 headers = {
                     "Host": url.netloc.decode(),
-                    "Accept": ", ".join([*oci.MANIFEST_TYPES, "*/*;q=0.1"]),
+                    "Accept": ", ".join([*image_spec.MANIFEST_TYPES, "*/*;q=0.1"]),
                     "User-Agent": "caisson",
                     **({"Authorization": authorization} if authorization and direct else {}),
                 }
@@ -181,4 +181,4 @@ async def _bounded(response: httpcore.Response, limit: int) -> AsyncIterator[byt
 
 
 async def _document(response: httpcore.Response) -> bytes:
-    return b"".join([chunk async for chunk in _bounded(response, oci.MAX_DOCUMENT_BYTES)])
+    return b"".join([chunk async for chunk in _bounded(response, image_spec.MAX_DOCUMENT_BYTES)])

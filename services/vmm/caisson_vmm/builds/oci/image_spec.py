@@ -8,7 +8,7 @@ from typing import IO, Protocol, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from caisson_vmm.builds.references import DIGEST
+from caisson_vmm.builds.oci.reference import DIGEST
 from caisson_vmm.images.programs import BuildError
 
 MAX_DOCUMENT_BYTES = 4 << 20

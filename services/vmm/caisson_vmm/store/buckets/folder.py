@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from caisson_lib.base.files import sync_path, write_atomically
-from caisson_vmm.store.bucket import Bucket, Entry
+from caisson_vmm.store.buckets.base import Bucket, Entry
 
 
 def _make_durably(folder: Path) -> None:

@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 
 from pydantic import BaseModel, Field, RootModel
 
-from caisson_vmm.builds import oci
+from caisson_vmm.builds.oci import image_spec
 from caisson_vmm.images.programs import BuildError
 
 _MAX_MEMBERS = 10_000
@@ -24,7 +24,7 @@ _MAX_HEADER_BYTES = 16 << 20
 
 class _Saved(BaseModel):
     config: str = Field(alias="Config")
-    layers: list[str] = Field(alias="Layers", max_length=oci.MAX_LAYERS)
+    layers: list[str] = Field(alias="Layers", max_length=image_spec.MAX_LAYERS)
 
 
 class _Metered(io.BufferedReader):
@@ -66,22 +66,22 @@ class Archive:
                     self._links[name] = posixpath.join(posixpath.dirname(name), member.linkname)
         source.allowance = float("inf")
 
-    async def image(self) -> oci.OciImage:
+    async def image(self) -> image_spec.OciImage:
         if "index.json" in self._files:
-            return await oci.read_image(self, self._document("index.json"))
-        return await oci.read_image(self, await asyncio.to_thread(self._manifest_of_saved))
+            return await image_spec.read_image(self, self._document("index.json"))
+        return await image_spec.read_image(self, await asyncio.to_thread(self._manifest_of_saved))
 
-    async def manifest(self, descriptor: oci.Descriptor) -> bytes:
+    async def manifest(self, descriptor: image_spec.Descriptor) -> bytes:
         async with self.open(descriptor) as file:
-            return file.read(oci.MAX_DOCUMENT_BYTES)
+            return file.read(image_spec.MAX_DOCUMENT_BYTES)
 
     @asynccontextmanager
-    async def open(self, descriptor: oci.Descriptor) -> AsyncIterator[IO[bytes]]:
+    async def open(self, descriptor: image_spec.Descriptor) -> AsyncIterator[IO[bytes]]:
         name = f"blobs/{descriptor.digest.replace(':', '/')}"
         with _explained(), self._open(name) as file:
             if self._member(name).size != descriptor.size:
                 raise BuildError(f"The image is damaged: {descriptor.digest} has the wrong size.")
-            await asyncio.to_thread(oci.check_digest, file, descriptor.digest)
+            await asyncio.to_thread(image_spec.check_digest, file, descriptor.digest)
             yield file
 
     def _manifest_of_saved(self) -> bytes:
@@ -91,7 +91,7 @@ class Archive:
                 "`skopeo copy ... oci-archive:FILE`, and not with `docker export`."
             )
         document = self._document("manifest.json")
-        images = oci.parse(RootModel[list[_Saved]], document, "manifest.json").root
+        images = image_spec.parse(RootModel[list[_Saved]], document, "manifest.json").root
         if len(images) != 1:
             raise BuildError(f"The archive holds {len(images)} images. Save only one.")
         blobs = {name: self._describe(name) for name in {images[0].config, *images[0].layers}}
@@ -106,7 +106,7 @@ class Archive:
 
     def _document(self, name: str) -> bytes:
         with _explained(), self._open(name) as file:
-            return file.read(oci.MAX_DOCUMENT_BYTES)
+            return file.read(image_spec.MAX_DOCUMENT_BYTES)
 
     def _member(self, name: str) -> tarfile.TarInfo:
         name = posixpath.normpath(self._links.get(name, name))

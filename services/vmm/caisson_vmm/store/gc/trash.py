@@ -10,7 +10,7 @@ import re
 import secrets
 from typing import NamedTuple
 
-from caisson_vmm.store.bucket import Bucket
+from caisson_vmm.store.buckets.base import Bucket
 
 FOSSILS = "fossils"
 _NAME = re.compile(rf"{FOSSILS}/((?:chunks|objects)/.+)\.([0-9]{{1,12}})\.[0-9a-f]{{16}}")

@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 
 from caisson_proto.vmm.v1.storage_pb2 import Blueprint
 from caisson_vmm.model.pages import PAGE
-from caisson_vmm.store import gc, objects, shared
-from caisson_vmm.store.bucket import Bucket, Entry
+from caisson_vmm.store import objects, shared
+from caisson_vmm.store.buckets.base import Bucket, Entry
+from caisson_vmm.store.buckets.check import shortcoming
 from caisson_vmm.store.cache import ChunkCache
-from caisson_vmm.store.check import shortcoming
 from caisson_vmm.store.chunks import CorruptError, chunk_key
+from caisson_vmm.store.gc import shared as gc
+from caisson_vmm.store.gc.trash import Fossil
 from caisson_vmm.store.manifests import chunks_of
 from caisson_vmm.store.shared import SharedObjects
-from caisson_vmm.store.trash import Fossil
 from tests.support.stored import flip, noise
 
 GRACE = 100

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
-from caisson_vmm.machines.calls import Call, Calls
+from caisson_vmm.machines.activity import Call, Calls
 
 # Of one CPU. A server that polls stays well below it, also under emulation.
 BUSY_PERMILLE = 50

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_vmm.store.s3 import should_retry
+from caisson_vmm.store.buckets.s3 import should_retry
 
 SLOW, THROTTLED = "HttpError { kind: Timeout,", "non-2xx status code: 503 Service Unavailable"
 _times = st.floats(0, 10)

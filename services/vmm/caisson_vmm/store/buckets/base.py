@@ -72,10 +72,10 @@ def open_bucket(
     """
     # Imported here, since both build on this module, and obstore is large.
     if not settings.store.url:
-        from caisson_vmm.store.folder import FolderBucket
+        from caisson_vmm.store.buckets.folder import FolderBucket
 
         return FolderBucket(local_folder(settings.home) / LAYOUT)
-    from caisson_vmm.store.s3 import S3Bucket
+    from caisson_vmm.store.buckets.s3 import S3Bucket
 
     timeout = timeout_seconds or settings.store.timeout_seconds
     return S3Bucket(settings.store, timeout, environment, retries_slow=not timeout_seconds)

@@ -1,7 +1,7 @@
 import pytest
 
-from caisson_vmm.builds.plan import Context
 from caisson_vmm.images.programs import BuildError
+from caisson_vmm.model.build_plan import Context
 
 
 def test_a_template_cannot_have_a_variable_that_no_command_could_start_with():

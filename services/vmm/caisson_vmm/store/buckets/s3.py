@@ -13,7 +13,7 @@ from obstore.store import S3Store
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.settings import SettingsError
 from caisson_lib.settings.store import StoreSettings
-from caisson_vmm.store.bucket import ANSWERED, FAILED, LAYOUT, Bucket, Entry
+from caisson_vmm.store.buckets.base import ANSWERED, FAILED, LAYOUT, Bucket, Entry
 from caisson_vmm.store.parallel import in_parallel
 
 if TYPE_CHECKING:
