@@ -30,14 +30,14 @@ from caisson_proto.api.v1 import process_pb2
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.guest.v1.agent_pb2 import PingRequest
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
-from caisson_vmm.agent.client import Agent
+from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.drivers import qemu
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.drivers.firecracker.driver import Firecracker
 from caisson_vmm.host import layout
 from caisson_vmm.host.jail import Jail, fresh_uid
 from caisson_vmm.images import Images
-from caisson_vmm.machines.boot_source import Origin
+from caisson_vmm.machines.boot_source import BootSource
 
 _START = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name["StartProcess"]
 
@@ -45,7 +45,7 @@ _START = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_na
 class BareVm:
     def __init__(self, jail: Jail, driver: Driver, like: SandboxInfo, settings: Settings) -> None:
         self.jail = jail
-        self.agent = Agent(jail.socket, settings.vmm.boot_timeout_seconds)
+        self.agent = AgentClient(jail.socket, settings.vmm.boot_timeout_seconds)
         self._driver = driver
         self._shape = Shape(**vars(like.shape))
         self._emulated = like.emulated
@@ -61,7 +61,7 @@ class BareVm:
         else:
             version = (await self._driver.platform()).version
             await self._driver.restore(self.jail, self._shape, version)
-        await self.agent.ask(PingRequest())
+        await self.agent.call(PingRequest())
 
     async def run(self, argv: list[str], detach: bool = False) -> None:
         """Runs a command with nothing between us and the agent, which must have been refreshed."""
@@ -169,9 +169,9 @@ class Bare:
             finally:
                 await vm.destroy()
 
-    def _base(self) -> Origin:
+    def _base(self) -> BootSource:
         for path in (self._settings.home.state("vmm") / "bases").glob(f"*/{layout.RECORD}"):
             record = BaseRecord.FromString(path.read_bytes())
-            if record.template == self._like.template and record.blueprint.shape == self._shape:
-                return Origin(path.parent, record.blueprint)
+            if record.template == self._like.template and record.spec.shape == self._shape:
+                return BootSource(path.parent, record.spec)
         raise RuntimeError("The sandboxes run on another worker. Run `caisson bench` there.")

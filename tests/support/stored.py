@@ -2,11 +2,11 @@
 
 import random
 
-from caisson_vmm.model.pages import PAGE, WINDOW
+from caisson_vmm.model.pages import PAGE, SEGMENT
 from caisson_vmm.store.delta import Delta
 
 
-def noise(path, seed, size=WINDOW + PAGE):
+def noise(path, seed, size=SEGMENT + PAGE):
     path.write_bytes(random.Random(seed).randbytes(size))
     return {"f": Delta.of_file(path)}
 

@@ -20,9 +20,9 @@ def copy(config: Path | None) -> None:
         from caisson_host.installation import processes
         from caisson_lib.base.errors import CaissonError
         from caisson_lib.settings import load_settings
-        from caisson_vmm.store.buckets.base import LAYOUT, local_folder
+        from caisson_vmm.store.buckets.base import LAYOUT
         from caisson_vmm.store.local import LocalObjects
-        from caisson_vmm.store.open import open_shared
+        from caisson_vmm.store.open import local_folder, open_shared
         from caisson_vmm.store.transfer import copy_all
 
         settings = load_settings()

@@ -25,7 +25,7 @@ from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_lib.settings import Settings, SettingsError
 from caisson_vmm.drivers.detect import choose_driver
-from caisson_vmm.worker.join import check_fit
+from caisson_vmm.worker.join import check_can_join
 
 ANSWER_SECONDS = 5.0
 
@@ -54,7 +54,7 @@ def _worker(settings: Settings) -> Iterator[Finding]:
         return
     with suppress(SettingsError):  # The finding `driver` has said so.
         try:
-            check_fit(settings, choose_driver(settings.vmm).emulated)
+            check_can_join(settings, choose_driver(settings.vmm).emulated)
         except SystemExit as refusal:
             yield Finding("cluster", "failed", "this machine cannot be a worker", str(refusal))
     if settings.store.url:

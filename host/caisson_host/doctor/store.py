@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from caisson_host.doctor.requirements import Finding, check
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.settings import Settings, SettingsError
-from caisson_vmm.store.buckets.base import LAYOUT, local_folder, open_bucket
-from caisson_vmm.store.buckets.check import shortcoming
+from caisson_vmm.store.buckets.base import LAYOUT
+from caisson_vmm.store.buckets.check import check_bucket
 from caisson_vmm.store.buckets.s3 import DOCTOR_HINT
 from caisson_vmm.store.manifests import OBJECTS
+from caisson_vmm.store.open import local_folder, open_bucket
 
 
 def store_findings(settings: Settings) -> Iterator[Finding]:
@@ -17,7 +18,7 @@ def store_findings(settings: Settings) -> Iterator[Finding]:
         yield Finding("store", "ok", f"{folder}, for this machine alone")
         return
     try:
-        fault = shortcoming(open_bucket(settings))
+        fault = check_bucket(open_bucket(settings))
         fix = "Use a service that meets what docs/operating/bucket.md asks."
         yield check("store", not fault, f"{url} can be read and written", f"{url} {fault}", fix)
     except SettingsError as error:

@@ -18,33 +18,33 @@ from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vmm.v1 import builder_pb2, machine_pb2
-from caisson_vmm.builds.deps import Means
+from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.drivers.base import Driver
-from caisson_vmm.drivers.detect import Choice, choose_driver
+from caisson_vmm.drivers.detect import choose_driver
 from caisson_vmm.drivers.firecracker.driver import Firecracker
 from caisson_vmm.drivers.qemu import Qemu
 from caisson_vmm.host.layout import unpacked_folder
 from caisson_vmm.images import Images
 from caisson_vmm.images.downloads import Downloads
-from caisson_vmm.machines.boot_source import Origin
-from caisson_vmm.machines.machine import STARTING
-from caisson_vmm.machines.manager import Machines
+from caisson_vmm.machines.boot_source import BootSource
+from caisson_vmm.machines.control import STARTING
+from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.model.driver_choice import DriverChoice
 from caisson_vmm.rpc.builds import BuilderServicer
-from caisson_vmm.rpc.guest_proxy import Relay
+from caisson_vmm.rpc.guest_proxy import GuestProxy
 from caisson_vmm.rpc.machines import MachineServicer
 from caisson_vmm.snapshots.bases import Bases
-from caisson_vmm.snapshots.cache import Unpacked
-from caisson_vmm.snapshots.save import Snapshots
+from caisson_vmm.snapshots.cache import SnapshotCache
+from caisson_vmm.snapshots.save import SnapshotWriter
 from caisson_vmm.snapshots.start import Starter
-from caisson_vmm.store.buckets.base import open_bucket
-from caisson_vmm.store.gc.loop import Collector
-from caisson_vmm.store.open import open_objects
+from caisson_vmm.store.gc.loop import GcLoop
+from caisson_vmm.store.open import open_bucket, open_objects
 from caisson_vmm.worker.disk_pressure import WATCH_SECONDS, DiskGuard
 from caisson_vmm.worker.health import Health, end_trial, trial_start
-from caisson_vmm.worker.heartbeat import Heart
-from caisson_vmm.worker.join import Enrolment, check_fit
-from caisson_vmm.worker.lease import Tenure
-from caisson_vmm.worker.metrics import take_census
+from caisson_vmm.worker.heartbeat import HeartbeatSender
+from caisson_vmm.worker.join import Enrolment, check_can_join
+from caisson_vmm.worker.lease import WorkerLease
+from caisson_vmm.worker.metrics import collect_metrics
 from caisson_vmm.worker.pit_threads import PitThreads
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ _THREADS = 128
 _FENCE_SECONDS = 3
 
 
-def make_driver(choice: Choice, images: Images) -> Driver:
+def make_driver(choice: DriverChoice, images: Images) -> Driver:
     return Firecracker(images) if choice.driver == "firecracker" else Qemu(choice.emulated)
 
 
@@ -81,7 +81,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     home, transport = settings.home, Transport(settings, "vmm")
     clustered, enrolment = settings.cluster.enabled, Enrolment(settings)
     if clustered:
-        check_fit(settings, choice.emulated)
+        check_can_join(settings, choice.emulated)
         await enrolment.begin()
     fences = open_bucket(settings, _FENCE_SECONDS)
     images = Images(settings.image_cache, settings.vmm, Downloads.of(settings.netgw))
@@ -93,33 +93,33 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         networks = NetworkServiceStub(await enter(dial(home.socket("netgw"), "netgw")))
         fleet = FleetServiceStub(await enter(transport.dial("scheduler")))
         tasks = Tasks()
-        machines = Machines(settings, driver, networks, tasks)
+        machines = MachineManager(settings, driver, networks, tasks)
         stack.callback(machines.release)
         await enter(tasks)
         bases = Bases(settings, images, driver, machines, networks, tasks, objects)
         await machines.adopt()
         bases.load()
-        stack.enter_context(reporting(partial(take_census, settings, choice, machines)))
+        stack.enter_context(reporting(partial(collect_metrics, settings, choice, machines)))
 
-        def image_holders() -> list[Origin]:
+        def image_holders() -> list[BootSource]:
             started = (m for m in machines if m.state != STARTING)
-            return [*bases, *(Origin(m.folder, m.record.blueprint) for m in started)]
+            return [*bases, *(BootSource(m.folder, m.record.spec) for m in started)]
 
         def images_in_use() -> set[str]:
-            return {i for holder in image_holders() for i in holder.blueprint.images.values()}
+            return {i for holder in image_holders() for i in holder.spec.images.values()}
 
-        unpacked = Unpacked(scratch, objects, image_holders)
-        collector = Collector(objects, images_in_use)
-        starter = Starter(driver, machines, bases, unpacked, objects)
+        snapshot_cache = SnapshotCache(scratch, objects, image_holders)
+        gc = GcLoop(objects, images_in_use)
+        starter = Starter(driver, machines, bases, snapshot_cache, objects)
         health = Health(
             settings, networks, partial(trial_start, settings, bases, starter, machines)
         )
-        snapshots = Snapshots(objects, scratch)
+        snapshots = SnapshotWriter(objects, scratch)
         servicer = MachineServicer(
-            machines, bases, starter, snapshots, objects, collector, fences, health, tasks
+            machines, bases, starter, snapshots, objects, gc, fences, health, tasks
         )
         builder = BuilderServicer(
-            Means(settings, images, objects, machines, networks, scratch), collector
+            BuildDeps(settings, images, objects, machines, networks, scratch), gc
         )
         relayed = [
             process_pb2.DESCRIPTOR.services_by_name["ProcessService"],
@@ -130,15 +130,17 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         servicers = {
             machine_pb2.DESCRIPTOR.services_by_name["MachineService"]: servicer,
             builder_pb2.DESCRIPTOR.services_by_name["BuilderService"]: builder,
-            **{service: Relay(service, machines, clustered) for service in relayed},
+            **{service: GuestProxy(service, machines, clustered) for service in relayed},
         }
-        tenure = Tenure(settings, machines, fences) if clustered else None
-        heart = Heart(fleet, settings, choice, driver, bases, health, objects.cached, tenure)
-        if tenure:
-            tasks.every(0.25, tenure.enforce)
-            tasks.every(1, tenure.ask_the_store)
-            tasks.every(2, enrolment.keep)
-            tasks.every(10, partial(health.check_vmm, heart.learn_platform))
+        lease = WorkerLease(settings, machines, fences) if clustered else None
+        heartbeats = HeartbeatSender(
+            fleet, settings, choice, driver, bases, health, objects.cached, lease
+        )
+        if lease:
+            tasks.every(0.25, lease.enforce)
+            tasks.every(1, lease.check_fence)
+            tasks.every(2, enrolment.renew_if_due)
+            tasks.every(10, partial(health.check_vmm, heartbeats.learn_platform))
         guard = DiskGuard(machines, tasks, scratch, settings.vmm)
         stack.callback(guard.close)
         await enter(transport.serve(servicers))
@@ -146,15 +148,15 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, health.check_disk)
         tasks.every(1, health.check_netgw)
         tasks.every(1, health.check_starts)
-        tasks.every(0, heart.beat)
+        tasks.every(0, heartbeats.beat)
         tasks.every(1, machines.check_guests)
         tasks.every(WATCH_SECONDS, guard.watch)
         tasks.every(0.5, guard.step)
         tasks.every(1, PitThreads(machines).step)
-        tasks.every(1, unpacked.drop_unused)
-        tasks.every(1, collector.step)
-        tasks.every(1, collector.trim_cache)
-        tasks.every(3, machines.remove_stray_networks)
+        tasks.every(1, snapshot_cache.drop_unused)
+        tasks.every(1, gc.step)
+        tasks.every(1, gc.trim_cache)
+        tasks.every(3, machines.remove_orphan_networks)
         tasks.every(5, bases.drop_outdated)
         tasks.every(30 if settings.store.url else 2, bases.drop_deleted)
         tasks.every(600, builder.expire_cache)

@@ -269,7 +269,7 @@ async def test_calls_past_the_limit_wait_their_turn_and_pings_do_not(agent, crow
 
 
 @pytest.mark.parametrize("bound", ["MAX_WAIT_SECONDS", "MAX_WAITING"])
-async def test_the_wait_for_a_place_is_bounded(agent, crowd, monkeypatch, bound):
+async def test_the_wait_for_a_slot_is_bounded(agent, crowd, monkeypatch, bound):
     monkeypatch.setattr(call_limits, bound, 0)
     refusal = await failure(stat(agent.channel))
     assert refusal.reason == Reason.LIMIT_EXCEEDED and "not begun" in refusal.message

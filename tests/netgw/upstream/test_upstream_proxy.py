@@ -20,7 +20,7 @@ from caisson_vmm.builds.oci.reference import Reference
 from caisson_vmm.builds.oci.registry import Registry
 from caisson_vmm.builds.scratch import Scratch
 from caisson_vmm.images.downloads import Downloads
-from caisson_vmm.images.programs import BuildError
+from caisson_vmm.model.errors import BuildError
 from tests.support import squid as proxies
 from tests.support.gateway import receive, remainder
 from tests.support.testbed import addresses

@@ -15,10 +15,9 @@ from pathlib import Path
 from caisson_host.installation import postgres
 from caisson_vmm.images.cache import LAYOUT
 from caisson_vmm.images.firecracker import RELEASES
-from caisson_vmm.snapshots.save import CONTENT
 from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.local import LocalObjects
-from caisson_vmm.store.manifests import IMAGE_PREFIX
+from caisson_vmm.store.manifests import CONTENT, IMAGE_PREFIX
 from tests.support.emulated_host.binaries import firecracker_programs, programs_of_1_12
 from tests.support.emulated_host.packages import installed_files
 from tests.support.postgres import Postgres

@@ -20,9 +20,10 @@ import caisson_vmm
 from caisson_vmm.drivers.detect import kvm_problem
 from caisson_vmm.host import delegation
 from caisson_vmm.host.cgroup_probe import try_cgroups
-from caisson_vmm.host.cgroups import Limits, create_cgroups, out_of_memory, remove_cgroups
+from caisson_vmm.host.cgroups import create_cgroups, out_of_memory, remove_cgroups
 from caisson_vmm.host.delegation import ROOT, members
 from caisson_vmm.host.spawn import spawn
+from caisson_vmm.model.resources import Limits
 from caisson_vmm.worker.pit_threads import move_pit_threads
 from tests.support.testbed.ledger import eventually
 

@@ -26,8 +26,8 @@ SUM = "sha256sum /dev/shm/memory"
 
 def as_the_first_release_wrote_it(path):
     manifest = manifests.decode(path.name, path.read_bytes())
-    manifest.blueprint.platform.version = "1.12"
-    manifest.blueprint.platform.ClearField("kernel")
+    manifest.spec.platform.version = "1.12"
+    manifest.spec.platform.ClearField("kernel")
     path.write_bytes(manifests.encode(manifest))
 
 
@@ -57,7 +57,7 @@ def test_an_upgrade_strands_no_memory(installation):
                 assert (
                     file_digest(Path(f"/proc/{worker.pid(ref)}/exe")) == OLD.digests["firecracker"]
                 )
-                platform = layout.read_record(worker.folder(ref)).blueprint.platform
+                platform = layout.read_record(worker.folder(ref)).spec.platform
                 assert (platform.version, platform.kernel) == (OLD.version, host_kernel())
                 written = worker.run(ref, f"{FILL}; {SUM}").stdout
                 snapshot = worker.snapshot(ref, hold=True)

@@ -40,7 +40,7 @@ def steps(prefix, names):
 VMM_START = steps("vmm.start", "unpacked prepared launched")
 VMM_SNAPSHOT = steps("vmm.snapshot", "stopped captured stored")
 CAPTURE = steps("scheduler.capture", "named stored")
-REPLACE = steps("vmm.start", "set_aside replaced")
+REPLACE = steps("vmm.start", "fallback_kept replaced")
 RESTORE = steps("scheduler.restore", "begun granted started")
 
 

@@ -33,7 +33,7 @@ def spoilt(path):
 def outdate_agent(folder):
     """Makes it another release's, which would not boot. Gives the id of this release's."""
     record = layout.read_record(folder)
-    current, record.blueprint.images[layout.AGENT] = record.blueprint.images[layout.AGENT], "old"
+    current, record.spec.images[layout.AGENT] = record.spec.images[layout.AGENT], "old"
     (folder / layout.RECORD).write_bytes(record.SerializeToString())
     (folder / layout.AGENT).unlink()
     (folder / layout.AGENT).write_bytes(bytes(4096))
@@ -108,5 +108,5 @@ def test_after_a_power_cut_one_command_boots_the_disks_where_they_are(host, clie
         installation.wait_ready()
     assert marks(box, ON_DISK) == {written}
     assert (folder(host, box) / layout.DISK).stat().st_ino == inode
-    assert layout.read_record(folder(host, box)).blueprint.images[layout.AGENT] == agent
+    assert layout.read_record(folder(host, box)).spec.images[layout.AGENT] == agent
     assert stored >= host.objects() and len(host.objects()) == 2, "a suspension and a revision"

@@ -134,7 +134,7 @@ def test_a_corrupt_chunk_is_never_booted(host, file):
     written = mark(box)
     box.suspend()
     (image,) = host.objects()
-    name = read_manifest(image).files[file].windows[-1].digest.hex()
+    name = read_manifest(image).files[file].segments[-1].digest.hex()
     chunk = host.store / "chunks" / name[:2] / name
     good = chunk.read_bytes()
     middle = len(good) // 2
@@ -154,7 +154,7 @@ def test_an_incompatible_snapshot_is_refused_by_name_and_resumes_cold(host):
     box.snapshot("old")
     (image,) = host.objects()
     manifest = read_manifest(image)
-    manifest.blueprint.platform.version = "0.1"
+    manifest.spec.platform.version = "0.1"
     body = manifest.SerializeToString()
     image.write_bytes(hashlib.sha256(body).digest() + body)
     for call in (box.resume, box.rollback, lambda: host.create("old")):

@@ -112,7 +112,7 @@ def test_a_vmm_can_write_to_no_file_that_another_has(worker, pair):
     assert (worker.folder(pair[0]) / layout.DISK).stat().st_ino in writable
     files = worker.folder(pair[1]).iterdir()
     shared = {path.name for path in files if path.stat().st_ino in writable}
-    platform = layout.read_record(worker.folder(pair[0])).blueprint.platform
+    platform = layout.read_record(worker.folder(pair[0])).spec.platform
     version = tuple(map(int, platform.version.split(".")))
     # The one exception, which docs/operating/security.md names.
     excused = platform.cpu.startswith("emulated") and version < qemu.READ_ONLY_MEMORY

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_vmm.images.cache import KEEP_NEWEST, KEEP_SECONDS, Cache, Recipe, stale
+from caisson_vmm.images.cache import Cache, Recipe
+from caisson_vmm.model.eviction import KEEP_NEWEST, KEEP_SECONDS, stale_recipes
 
 
 def recipe(content, made=None):
@@ -73,7 +74,7 @@ async def test_a_build_removes_what_has_long_gone_unused(tmp_path):
 @given(st.dictionaries(st.text(max_size=3), st.floats(0, 3 * KEEP_SECONDS)))
 def test_only_the_oldest_and_long_unused_are_stale(last_used):
     now = 3 * KEEP_SECONDS
-    gone = stale(last_used, now)
+    gone = stale_recipes(last_used, now)
     kept = [when for key, when in last_used.items() if key not in gone]
     assert len(kept) >= min(KEEP_NEWEST, len(last_used))
     assert sum(now - when > KEEP_SECONDS for when in kept) <= KEEP_NEWEST

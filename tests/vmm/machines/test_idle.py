@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
-from caisson_vmm.machines.activity import FINISH_SECONDS, Call, Kind, after_client
-from caisson_vmm.machines.oom_kills import SPACING_SECONDS, MemoryKills, Reports
-from caisson_vmm.model.idle import idle_seconds, is_working
+from caisson_vmm.machines.activity import FINISH_SECONDS, GuestCall
+from caisson_vmm.machines.oom_kills import SPACING_SECONDS, OomKills, OomReports
+from caisson_vmm.model.idle import CallKind, after_client, idle_seconds, is_working
 
 moments = st.integers(0, 1000)
 
@@ -26,15 +26,15 @@ def test_the_agents_own_work_is_none_and_one_busy_cpu_of_many_is():
     assert not is_working(PingResponse(cpu_permille=31), 1)
 
 
-@given(st.sampled_from(Kind), moments, moments)
+@given(st.sampled_from(CallKind), moments, moments)
 def test_no_call_holds_up_a_stop_for_long(kind, since, asked_at):
-    assert Call(kind, since=since).holds_stop_until(asked_at) <= asked_at + FINISH_SECONDS
+    assert GuestCall(kind, since=since).delays_stop_until(asked_at) <= asked_at + FINISH_SECONDS
 
 
 @given(st.booleans(), st.booleans())
 def test_a_client_that_spoke_last_is_use_for_a_time_and_a_pong_undoes_no_pause(answered, paused):
-    call = Call(Kind.PASSIVE)
-    call.carry(*after_client(answered, paused))
+    call = GuestCall(CallKind.PASSIVE)
+    call.update(*after_client(answered, paused))
     assert call.is_use
     assert call.must_finish == (paused or not answered)
     call.since -= 3600
@@ -43,7 +43,7 @@ def test_a_client_that_spoke_last_is_use_for_a_time_and_a_pong_undoes_no_pause(a
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 2**32 - 1))))
 def test_a_guest_causes_one_report_a_minute_at_most(claims):
-    kills, now, times = MemoryKills("a"), 0, []
+    kills, now, times = OomKills("a"), 0, []
     for seconds, count in claims:
         now += seconds
         kills.note(count)
@@ -54,7 +54,7 @@ def test_a_guest_causes_one_report_a_minute_at_most(claims):
 
 
 def test_a_report_outlives_its_machine_and_a_failed_heartbeat():
-    kills, reports = MemoryKills("a"), Reports()
+    kills, reports = OomKills("a"), OomReports()
     assert not reports.collect([kills])
     kills.note(2)
     (report,) = reports.collect([])

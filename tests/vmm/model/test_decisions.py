@@ -6,10 +6,10 @@ from caisson_lib.base.errors import CaissonError
 from caisson_lib.settings import SettingsError
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
-from caisson_vmm.drivers.detect import decide_driver
-from caisson_vmm.host.cgroups import limits_for
-from caisson_vmm.snapshots.start import with_volumes
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
+from caisson_vmm.model.driver_choice import decide_driver
+from caisson_vmm.model.resources import limits_for
+from caisson_vmm.model.volumes import with_volumes
 
 
 @pytest.mark.parametrize(
@@ -40,9 +40,9 @@ def test_limits_leave_room_for_the_whole_guest(cpus, memory_mib):
 
 
 def test_a_snapshots_volumes_keep_their_slots():
-    blueprint = Blueprint(volumes=[{"path": "/a", "revision_id": "old"}])
+    spec = MachineSpec(volumes=[{"path": "/a", "revision_id": "old"}])
     asked = [AttachedVolume(path=path, revision_id="new") for path in ("/b", "/a")]
-    volumes = with_volumes(blueprint, asked).volumes
+    volumes = with_volumes(spec, asked).volumes
     assert [(v.path, v.revision_id) for v in volumes] == [("/a", "old"), ("/b", "new")]
     with pytest.raises(CaissonError, match="4 volumes"):
-        with_volumes(blueprint, [AttachedVolume(path=f"/{n}") for n in range(4)])
+        with_volumes(spec, [AttachedVolume(path=f"/{n}") for n in range(4)])

@@ -3,9 +3,9 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_vmm.model.pages import PAGE, WINDOW, bits_of, pages_in, spans, to_window
+from caisson_vmm.model.pages import PAGE, SEGMENT, bits_of, pages_in, spans, to_segment
 
-offsets = st.integers(0, 3 * WINDOW)
+offsets = st.integers(0, 3 * SEGMENT)
 ranges = st.lists(st.tuples(offsets, offsets).filter(lambda r: r[0] < r[1]), max_size=8)
 
 
@@ -18,10 +18,10 @@ def test_spans_cover_exactly_the_touched_pages_in_the_fewest_runs(ranges):
     for index, bits in sorted(pages_in(ranges).items()):
         runs = list(spans(bits))
         assert all(before[1] < after[0] for before, after in pairwise(runs))
-        covered += [(index * WINDOW + at) // PAGE for a, b in runs for at in range(a, b, PAGE)]
+        covered += [(index * SEGMENT + at) // PAGE for a, b in runs for at in range(a, b, PAGE)]
     assert covered == sorted(touched)
 
 
 @given(st.integers(0, 2**512 - 1))
-def test_a_window_keeps_its_pages(bits):
-    assert bits_of(to_window(7, bits, b"")) == bits
+def test_a_segment_keeps_its_pages(bits):
+    assert bits_of(to_segment(7, bits, b"")) == bits

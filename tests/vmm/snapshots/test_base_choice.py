@@ -12,9 +12,9 @@ from caisson_lib.settings import parse_settings
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from caisson_vmm.host import layout
-from caisson_vmm.machines.boot_source import Origin
-from caisson_vmm.machines.launch_retry import LaunchError
-from caisson_vmm.model.eviction import within
+from caisson_vmm.machines.boot_source import BootSource
+from caisson_vmm.model.errors import LaunchError
+from caisson_vmm.model.eviction import bases_to_keep
 from caisson_vmm.snapshots.bases import MAX_BASES, Bases
 
 uses = st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 30)), unique=True, max_size=40)
@@ -22,7 +22,7 @@ uses = st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 30)), unique=T
 
 @given(st.integers(1, 12), uses)
 def test_a_tenant_within_its_share_loses_no_base(limit, uses):
-    kept = within(limit, uses)
+    kept = bases_to_keep(limit, uses)
     assert len({base for _, base in kept}) == min(limit, len({base for _, base in uses}))
     had, has = Counter(tenant for tenant, _ in uses), Counter(tenant for tenant, _ in kept)
     assert all(has[tenant] >= min(count, limit // len(had)) for tenant, count in had.items())
@@ -30,13 +30,11 @@ def test_a_tenant_within_its_share_loses_no_base(limit, uses):
 
 
 def add(bases, tenant, memory_mib):
-    record = BaseRecord(
-        template="base", tenant=tenant, blueprint={"shape": {"memory_mib": memory_mib}}
-    )
+    record = BaseRecord(template="base", tenant=tenant, spec={"shape": {"memory_mib": memory_mib}})
     folder = bases.settings.home.path / str(memory_mib)
     folder.mkdir()
     (folder / layout.RECORD).touch()
-    bases._keep(Origin(folder, record.blueprint), record)
+    bases._keep(BootSource(folder, record.spec), record)
     return folder
 
 

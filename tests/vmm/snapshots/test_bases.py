@@ -83,8 +83,8 @@ def test_a_snapshot_that_fails_under_another_kernel_is_incompatible(worker, fail
 
     objects = worker.home.path / "store/v1/objects"
     manifest = manifests.decode(snapshot, (objects / snapshot).read_bytes())
-    assert os.uname().release.startswith(f"{manifest.blueprint.platform.kernel}.")
-    manifest.blueprint.platform.kernel = "5.10"
+    assert os.uname().release.startswith(f"{manifest.spec.platform.kernel}.")
+    manifest.spec.platform.kernel = "5.10"
     (objects / "older").write_bytes(manifests.encode(manifest))
     fail_restores(2)
     error = refusal(worker.start, snapshot_id="older")

@@ -2,10 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
-from caisson_vmm.images.programs import BuildError
-from caisson_vmm.model.errors import disk_full
-from caisson_vmm.snapshots.image_upgrade import NewerImages
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
+from caisson_vmm.model.errors import BuildError, disk_full
+from caisson_vmm.snapshots.image_upgrade import ImageUpgrade
 
 NAMES = ("kernel", "initrd", "agent", "template")
 
@@ -26,15 +25,15 @@ def images(cached=None, built=None):
     return SimpleNamespace(cached=lambda _: cached, build=build)
 
 
-async def replaced(newer, folder, kernel="image-new"):
-    blueprint = Blueprint(images=dict.fromkeys(NAMES, "image-old") | {"kernel": kernel})
-    before = dict(blueprint.images)
+async def replaced(upgrade, folder, kernel="image-new"):
+    spec = MachineSpec(images=dict.fromkeys(NAMES, "image-old") | {"kernel": kernel})
+    before = dict(spec.images)
     folder.mkdir()
     for name in NAMES:
         (folder / name).write_text("old")
-    await newer.choose(blueprint)
-    newer.link(folder)
-    named = {name for name in NAMES if blueprint.images[name] != before[name]}
+    await upgrade.choose(spec)
+    upgrade.link(folder)
+    named = {name for name in NAMES if spec.images[name] != before[name]}
     assert named == {name for name in NAMES if (folder / name).read_text() == "new"}
     return named
 
@@ -43,17 +42,17 @@ async def replaced(newer, folder, kernel="image-new"):
     ("kernel", "names"), [("image-new", {"agent", "initrd"}), ("image-old", {"agent"})]
 )
 async def test_an_initrd_goes_only_with_its_kernel(tmp_path, current, kernel, names):
-    newer = NewerImages(images(built=current), lambda: None)
-    assert await replaced(newer, tmp_path / "first", kernel) == names
-    assert newer.give_up()
-    assert not await replaced(newer, tmp_path / "second", kernel)
-    assert not newer.give_up()
+    upgrade = ImageUpgrade(images(built=current), lambda: None)
+    assert await replaced(upgrade, tmp_path / "first", kernel) == names
+    assert upgrade.give_up()
+    assert not await replaced(upgrade, tmp_path / "second", kernel)
+    assert not upgrade.give_up()
 
 
 async def test_a_boot_does_without_what_cannot_be_had(tmp_path, current):
     def full():
         raise disk_full("build")
 
-    assert not await replaced(NewerImages(images(), lambda: None), tmp_path / "offline")
-    assert not await replaced(NewerImages(images(built=current), full), tmp_path / "full")
-    assert await replaced(NewerImages(images(cached=current), full), tmp_path / "cached")
+    assert not await replaced(ImageUpgrade(images(), lambda: None), tmp_path / "offline")
+    assert not await replaced(ImageUpgrade(images(built=current), full), tmp_path / "full")
+    assert await replaced(ImageUpgrade(images(cached=current), full), tmp_path / "cached")

@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_vmm.host.disk_budget import Room
+from caisson_vmm.host.disk_budget import DiskBudget
 from caisson_vmm.store import cache as module
 from caisson_vmm.store.cache import ChunkCache
 
@@ -39,7 +39,7 @@ def test_a_read_counts_as_use_and_a_pin_outranks_the_bound(tmp_path):
     cache.offer(digest(3), b"c")
     assert held(tmp_path).keys() == {1, 3}
     for _ in range(2):
-        cache.pin(digest(4), b"large", Room(tmp_path, 0))
+        cache.pin(digest(4), b"large", DiskBudget(tmp_path, 0))
     cache.unpin([digest(4)])
     assert held(tmp_path).keys() == {4}
     cache.unpin([digest(4)])

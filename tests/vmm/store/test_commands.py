@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import chunk_key
 from caisson_vmm.store.local import LocalObjects
@@ -43,8 +43,8 @@ def test_doctor_tries_the_bucket_and_names_what_is_wrong(host, seaweedfs):
 def test_a_hosts_store_is_copied_whole_or_its_damage_is_named(host, seaweedfs, tmp_path):
     local = LocalObjects(host.home.path / "store")
     local.put("image-a", noise(tmp_path / "image-a", 1))
-    local.put("a", noise(tmp_path / "a", 2), Blueprint(images={"kernel": "image-a"}))
-    digest = local.put("b", noise(tmp_path / "b", 3)).files["f"].windows[0].digest
+    local.put("a", noise(tmp_path / "a", 2), MachineSpec(images={"kernel": "image-a"}))
+    digest = local.put("b", noise(tmp_path / "b", 3)).files["f"].segments[0].digest
     chunk = local.root / chunk_key(digest)
     chunk.write_bytes(flip(sound := chunk.read_bytes()))
     assert "Set store.url" in host.cli("store", "copy", check=False).stderr

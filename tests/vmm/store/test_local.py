@@ -12,16 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Manifest
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest
 from caisson_vmm.host.sparse import clone, make_empty
-from caisson_vmm.model.pages import PAGE, WINDOW, pages_in
+from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.model.pages import PAGE, SEGMENT, pages_in
 from caisson_vmm.store import objects
-from caisson_vmm.store.chunks import CorruptError
 from caisson_vmm.store.delta import Delta, Patch
 from caisson_vmm.store.local import LocalObjects
 from tests.support.stored import flip, noise, read_back
 
-SIZE = 3 * WINDOW
+SIZE = 3 * SEGMENT
 writes = st.lists(
     st.tuples(st.integers(0, SIZE - 1), st.integers(1, 40 * PAGE), st.integers(0, 2)), max_size=6
 )
@@ -80,7 +80,7 @@ def test_patches_over_a_base_come_back_the_same(in_base, first, second):
 def test_only_pages_that_differ_from_the_base_are_stored(store, tmp_path):
     noise(tmp_path / "base", 1, SIZE)
     clone(tmp_path / "base", tmp_path / "new")
-    scribble(tmp_path / "new", [(WINDOW + 5, 1, 2)])
+    scribble(tmp_path / "new", [(SEGMENT + 5, 1, 2)])
     everything = Patch(tmp_path / "new", pages_in([(0, SIZE)]))
     manifest = store.put("a", {"f": Delta(SIZE, [everything], tmp_path / "base")})
     assert PAGE <= manifest.stored_bytes < 2 * PAGE
@@ -91,7 +91,7 @@ def test_equal_content_is_stored_once_and_compressed(store, tmp_path):
     for name in "ab":
         store.put(name, {"f": Delta.of_file(tmp_path / "in")})
     (chunk,) = chunks(tmp_path)
-    assert chunk.stat().st_size < WINDOW / 100
+    assert chunk.stat().st_size < SEGMENT / 100
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_damaged_manifest_is_refused_and_stops_the_sweep(store, tmp_path):
     manifest.write_bytes(flip(manifest.read_bytes()))
     with pytest.raises(CorruptError):
         store.manifest("a")
-    store.sweep(())
+    store.collect_garbage(())
     assert chunks(tmp_path) == before
 
 
@@ -144,14 +144,14 @@ def test_a_sweep_keeps_what_snapshots_and_machines_need_and_nothing_else(store, 
     for seed, name in enumerate(("image-needed", "image-running", "image-unused")):
         store.put(name, noise(tmp_path / name, seed))
     for name in ("kept", "twin"):
-        store.put(name, noise(tmp_path / name, 9), Blueprint(images={"kernel": "image-needed"}))
+        store.put(name, noise(tmp_path / name, 9), MachineSpec(images={"kernel": "image-needed"}))
     store.delete("twin")
-    assert store.sweep({"image-running"})
+    assert store.collect_garbage({"image-running"})
     assert not store.exists("image-unused") and len(chunks(tmp_path)) == 6
     for name in ("kept", "image-needed", "image-running"):
         assert read_back(store, name, tmp_path / "out") == (tmp_path / name).read_bytes()
     store.delete("kept")
-    assert store.sweep(())
+    assert store.collect_garbage(())
     assert not chunks(tmp_path) and not list((tmp_path / "v1/objects").iterdir())
 
 
@@ -163,26 +163,26 @@ def test_a_sweep_takes_garbage_from_beside_a_writer_and_spares_what_it_found_sto
     written = chunks(tmp_path)
     store.put("garbage", noise(tmp_path / "other", 2))
     store.delete("twin", "garbage")
-    with closing(store.draft()) as draft:
-        draft.add("a", files)
-        assert not store.sweep(()) and chunks(tmp_path) == written
-        draft.commit()
-    assert store.sweep(())
+    with closing(store.writer()) as writer:
+        writer.add("a", files)
+        assert not store.collect_garbage(()) and chunks(tmp_path) == written
+        writer.commit()
+    assert store.collect_garbage(())
     assert read_back(store, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
 
 
 @pytest.mark.parametrize("change", ["delete", "replace"])
 def test_a_reader_keeps_only_what_goes_while_it_reads(store, tmp_path, change):
     store.put("image-a", noise(tmp_path / "image", 1))
-    store.put("a", noise(tmp_path / "in", 2), Blueprint(images={"kernel": "image-a"}))
+    store.put("a", noise(tmp_path / "in", 2), MachineSpec(images={"kernel": "image-a"}))
     read = chunks(tmp_path)
     store.put("garbage", noise(tmp_path / "other", 3))
     store.delete("garbage")
     with store.in_use():
         store.delete("a") if change == "delete" else store.put("a", {})
-        assert not store.sweep(())
+        assert not store.collect_garbage(())
         assert chunks(tmp_path) == read and store.exists("image-a")
-    assert store.sweep(()) and not chunks(tmp_path)
+    assert store.collect_garbage(()) and not chunks(tmp_path)
 
 
 def test_calls_that_always_overlap_lose_nothing_to_sweeps(store, tmp_path):
@@ -202,9 +202,9 @@ def test_calls_that_always_overlap_lose_nothing_to_sweeps(store, tmp_path):
     with ThreadPoolExecutor() as pool:
         calls = [pool.submit(churn, name) for name in "ab"]
         while not all(call.done() for call in calls):
-            store.sweep(())
+            store.collect_garbage(())
     assert [call.result() for call in calls] == [None, None]
-    assert store.sweep(()) and not chunks(tmp_path)
+    assert store.collect_garbage(()) and not chunks(tmp_path)
 
 
 @pytest.mark.parametrize("rotten", ["chunk", "manifest", "our copy"])

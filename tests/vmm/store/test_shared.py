@@ -7,11 +7,11 @@ from contextlib import closing
 import pytest
 
 from caisson_lib.settings.vmm import VmmSettings
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.builds import cache as build_cache
-from caisson_vmm.model.pages import WINDOW
+from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.model.pages import SEGMENT
 from caisson_vmm.store.cache import ChunkCache
-from caisson_vmm.store.chunks import CorruptError
 from caisson_vmm.store.shared import SharedObjects
 from tests.support.installation import wait_for
 from tests.support.stored import flip, noise, read_back
@@ -81,23 +81,23 @@ def test_a_chunk_that_rotted_in_the_bucket_is_replaced_by_the_next_writer(
     store.put("old", files)
     key = keys(bucket, "chunks")[0]
     bucket.put(key, flip(bucket.get(key)))
-    with closing(store.draft(offline)) as draft:
-        draft.add("new", files)
-        draft.commit()
+    with closing(store.writer(offline)) as writer:
+        writer.add("new", files)
+        writer.commit()
     for name in ("old", "new"):
         assert read_back(worker(), name, tmp_path / "out") == (tmp_path / "in").read_bytes()
 
 
 @pytest.mark.parametrize("offline", [False, True])
 def test_an_object_may_be_larger_than_the_cache(worker, bucket, tmp_path, offline):
-    store = worker(cache_bytes=3 * WINDOW)
-    with closing(store.draft(offline)) as draft:
-        draft.add("a", noise(tmp_path / "in", 1, 6 * WINDOW))
+    store = worker(cache_bytes=3 * SEGMENT)
+    with closing(store.writer(offline)) as writer:
+        writer.add("a", noise(tmp_path / "in", 1, 6 * SEGMENT))
         assert not store.exists("a") and len(keys(bucket, "chunks")) == (0 if offline else 6)
-        draft.commit()
+        writer.commit()
     for reader in (store, worker(cache_bytes=0)):
         assert read_back(reader, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
-        assert sum(path.stat().st_size for path in cached_files(reader)) <= 3 * WINDOW
+        assert sum(path.stat().st_size for path in cached_files(reader)) <= 3 * SEGMENT
         assert reader.cached() == []
 
 
@@ -105,11 +105,11 @@ def test_sweeps_take_garbage_in_stages_and_give_back_what_is_wanted(worker, buck
     store, sweeper = worker(), worker(grace=1)
 
     def sweep_until(condition, what):
-        wait_for(lambda: sweeper.sweep(()) and condition(), what)
+        wait_for(lambda: sweeper.collect_garbage(()) and condition(), what)
 
     bucket.put("fences/worker.1", b"")
     store.put("image-a", noise(tmp_path / "image", 1))
-    kept = store.put("kept", noise(tmp_path / "kept", 2), Blueprint(images={"x": "image-a"}))
+    kept = store.put("kept", noise(tmp_path / "kept", 2), MachineSpec(images={"x": "image-a"}))
     needed, stored = keys(bucket, "chunks", "objects"), bucket.get("objects/kept")
     store.put("dropped", noise(tmp_path / "dropped", 3))
     store.delete("dropped")
@@ -118,7 +118,7 @@ def test_sweeps_take_garbage_in_stages_and_give_back_what_is_wanted(worker, buck
     sweep_until(lambda: keys(bucket, "fossils/chunks") and not store.exists("image-a"), "fossils")
     # As a writer would that had seen its chunks and its image just before that sweep.
     bucket.put("objects/kept", stored)
-    for name, file in {"kept": "kept", kept.blueprint.images["x"]: "image"}.items():
+    for name, file in {"kept": "kept", kept.spec.images["x"]: "image"}.items():
         assert read_back(worker(), name, tmp_path / "out") == (tmp_path / file).read_bytes()
     sweep_until(lambda: not keys(bucket, "fossils"), "the fossils to be settled")
     assert keys(bucket, "chunks", "objects") == needed

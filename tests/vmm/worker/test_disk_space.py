@@ -16,16 +16,16 @@ from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.guest.v1.agent_pb2 import ListFreeSpaceResponse
 from caisson_vmm.host import layout
 from caisson_vmm.machines import reclaim
-from caisson_vmm.machines.machine import RUNNING
-from caisson_vmm.model.disk_policy import Levels, Use, at_fault, may_go_on
+from caisson_vmm.machines.control import RUNNING
+from caisson_vmm.model.disk_policy import DiskUse, Watermarks, may_resume, must_pause
 from caisson_vmm.worker import disk_pressure
 
 MIB = 1 << 20
-LEVELS = Levels(512 * MIB)
+WATERMARKS = Watermarks(512 * MIB)
 PAGE = 4096
 
 sizes = st.integers(0, 999).map(lambda mib: mib * MIB)
-uses = st.dictionaries(st.text("abc", min_size=1), st.builds(Use, sizes, sizes))
+uses = st.dictionaries(st.text("abc", min_size=1), st.builds(DiskUse, sizes, sizes))
 ranges = (
     st.sets(st.integers(0, 60)).map(sorted).map(lambda b: [*zip(b[::2], b[1::2], strict=False)])
 )
@@ -33,17 +33,17 @@ ranges = (
 
 @given(sizes, uses)
 def test_only_writers_are_paused_until_the_disk_is_all_but_full(free, uses):
-    paused = at_fault(free, LEVELS, uses)
+    paused = must_pause(free, WATERMARKS, uses)
     if free < 64 * MIB:
         assert paused == set(uses)
     else:
-        assert all(free < LEVELS.reserve and uses[name].growth >= 8 * MIB for name in paused)
+        assert all(free < WATERMARKS.reserve and uses[name].growth >= 8 * MIB for name in paused)
 
 
 @given(sizes, uses)
 def test_with_some_room_all_go_on_that_are_not_at_fault(free, uses):
-    cleared = may_go_on(free, LEVELS, uses)
-    assert not cleared & at_fault(free, LEVELS, uses)
+    cleared = may_resume(free, WATERMARKS, uses)
+    assert not cleared & must_pause(free, WATERMARKS, uses)
     idle = {name for name, use in uses.items() if use.growth < 8 * MIB}
     assert cleared >= idle if free >= 128 * MIB else not cleared
 
@@ -53,8 +53,8 @@ async def test_one_that_fills_a_read_only_volume_is_the_one_paused(tmp_path, mon
     both = [MagicMock(folder=tmp_path / name, state=RUNNING) for name in ("hog", "idle")]
     machines.__iter__.side_effect = both.__iter__
     for machine in both:
-        machine.configure_mock(removed=False, waits_for_disk=False, must_halt=False)
-        machine.writable_drives = [machine.folder / layout.DISK]
+        machine.removed = False
+        machine.control.configure_mock(waits_for_disk=False, must_halt=False)
         machine.folder.mkdir()
         for name in layout.WRITABLE:
             (machine.folder / name).touch()
@@ -64,27 +64,27 @@ async def test_one_that_fills_a_read_only_volume_is_the_one_paused(tmp_path, mon
     await guard.watch()
     (both[0].folder / layout.VOLUMES[0]).write_bytes(os.urandom(9 * MIB))
     await guard.watch()
-    assert [machine.wait_for_disk.called for machine in both] == [True, False]
+    assert [machine.control.wait_for_disk.called for machine in both] == [True, False]
 
 
 @pytest.mark.parametrize(("hogs_growth", "paused"), [(0, set()), (10, {"hog"})])
 def test_a_modest_writer_beside_a_hog_goes_on(hogs_growth, paused):
-    uses = {"hog": Use(220 * MIB, hogs_growth * MIB), "modest": Use(130 * MIB, 130 * MIB)}
-    assert at_fault(370 * MIB, LEVELS, uses) == paused
+    uses = {"hog": DiskUse(220 * MIB, hogs_growth * MIB), "modest": DiskUse(130 * MIB, 130 * MIB)}
+    assert must_pause(370 * MIB, WATERMARKS, uses) == paused
 
 
 @given(st.lists(st.tuples(sizes, st.integers(1, 10)), min_size=1, max_size=5))
 def test_writers_are_paused_before_idle_sandboxes_must_be_however_slow(writers):
     free = 511 * MIB
-    uses = {number: Use(held, 0) for number, (held, _) in enumerate(writers)}
+    uses = {number: DiskUse(held, 0) for number, (held, _) in enumerate(writers)}
     running = set(uses)
     while running:
         for number in running:
             step = writers[number][1] * MIB
-            uses[number] = Use(uses[number].held + step, uses[number].growth + step)
+            uses[number] = DiskUse(uses[number].held + step, uses[number].growth + step)
             free -= step
-        assert free >= LEVELS.floor
-        running -= at_fault(free, LEVELS, uses)
+        assert free >= WATERMARKS.floor
+        running -= must_pause(free, WATERMARKS, uses)
 
 
 @given(ranges, ranges)
@@ -111,28 +111,28 @@ def test_a_page_of_extents_is_refused_or_lies_ahead_within_the_drive(bounds, fol
 class Guest:
     """Calls its second and fourth pages free, in two answers."""
 
-    async def ask(self, request):
+    async def call(self, request):
         if request.start:
             return ListFreeSpaceResponse(bounds=[3 * PAGE, 4 * PAGE])
         return ListFreeSpaceResponse(bounds=[PAGE, 2 * PAGE], next=2 * PAGE)
 
 
-@pytest.mark.parametrize("since", ["nothing", "a write", "a write and another survey"])
-def test_a_drive_that_was_written_since_its_survey_is_left_alone(tmp_path, since):
-    def survey():
-        return asyncio.run(reclaim.survey(Guest(), tmp_path, [], 60, commit=False))
+@pytest.mark.parametrize("since", ["nothing", "a write", "a write and another scan"])
+def test_a_drive_that_was_written_since_its_scan_is_left_alone(tmp_path, since):
+    def scan():
+        return asyncio.run(reclaim.scan(Guest(), tmp_path, [], 60, commit=False))
 
     drive, data = tmp_path / layout.DISK, b"x" * PAGE
     drive.write_bytes(data * 5)
-    found = survey()
+    found = scan()
     assert not reclaim.is_written(drive)
     if since != "nothing":
         with open(drive, "r+b") as file:
             os.pwrite(file.fileno(), data, PAGE)
         assert reclaim.is_written(drive)
     if "another" in since:
-        survey()
-    freed = reclaim.give_back(found, 60)
+        scan()
+    freed = reclaim.punch_holes(found, 60)
     left = bytes(PAGE) if since == "nothing" else data
     assert drive.read_bytes() == data + left + data + left + data
     assert freed == (2 * PAGE if since == "nothing" else 0)

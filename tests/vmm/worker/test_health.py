@@ -11,10 +11,9 @@ from caisson_lib.settings import Settings
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_scheduler.model.placement import Worker
 from caisson_scheduler.model.shape import Size
-from caisson_vmm.host.cgroups import limits_for
 from caisson_vmm.host.layout import machines_folder
+from caisson_vmm.model.resources import capacity_report, limits_for
 from caisson_vmm.worker import health as checks
-from caisson_vmm.worker.heartbeat import holding
 
 
 class Step:
@@ -106,7 +105,7 @@ def filled(report, sizes):
     st.lists(st.integers(128, 16384), max_size=4),
 )
 def test_guests_and_their_vmms_fit_the_host_by_default(host_mib, overhead_mib, first):
-    report = holding(VmmSettings(), host_mib, overhead_mib)
+    report = capacity_report(VmmSettings(), 2, host_mib, overhead_mib)
     held = filled(report, [Size(1, memory, 64) for memory in [*first, *[128] * 256]])
     allowed = sum(limits_for(size.to_proto(), overhead_mib).memory_bytes for size in held)
     assert allowed <= host_mib << 20
@@ -114,5 +113,5 @@ def test_guests_and_their_vmms_fit_the_host_by_default(host_mib, overhead_mib, f
 
 
 def test_a_memory_setting_is_all_for_guests():
-    report = holding(VmmSettings(memory_mib=2048), 1024, 384)
+    report = capacity_report(VmmSettings(memory_mib=2048), 2, 1024, 384)
     assert len(filled(report, [Size(1, 128, 64)] * 20)) == 16

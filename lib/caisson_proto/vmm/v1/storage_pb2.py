@@ -27,43 +27,43 @@ from caisson_proto.api.v1 import sandbox_pb2 as caisson_dot_api_dot_v1_dot_sandb
 from caisson_proto.vmm.v1 import machine_pb2 as caisson_dot_vmm_dot_v1_dot_machine__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/storage.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1c\x63\x61isson/api/v1/process.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vmm/v1/machine.proto\"H\n\x08Platform\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03\x63pu\x18\x03 \x01(\t\x12\x0e\n\x06kernel\x18\x04 \x01(\t\"6\n\x06Window\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\">\n\x05Layer\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\'\n\x07windows\x18\x02 \x03(\x0b\x32\x16.caisson.vmm.v1.Window\"Y\n\x07Startup\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x17.caisson.api.v1.Command\x12&\n\x05ready\x18\x02 \x01(\x0b\x32\x17.caisson.api.v1.Command\"\xd7\x03\n\tBlueprint\x12$\n\x05shape\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12*\n\x08platform\x18\x02 \x01(\x0b\x32\x18.caisson.vmm.v1.Platform\x12\x35\n\x06images\x18\x03 \x03(\x0b\x32%.caisson.vmm.v1.Blueprint.ImagesEntry\x12/\n\x03\x65nv\x18\x04 \x03(\x0b\x32\".caisson.vmm.v1.Blueprint.EnvEntry\x12/\n\x07volumes\x18\x05 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolume\x12\'\n\x07\x63hanged\x18\x06 \x03(\x0b\x32\x16.caisson.vmm.v1.Window\x12(\n\x07startup\x18\x07 \x01(\x0b\x32\x17.caisson.vmm.v1.Startup\x12\x12\n\ndisks_only\x18\x08 \x01(\x08\x12\x0c\n\x04user\x18\t \x01(\t\x12\x0f\n\x07workdir\x18\n \x01(\t\x1a-\n\x0bImagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xdf\x01\n\x08Manifest\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x32\n\x05\x66iles\x18\x02 \x03(\x0b\x32#.caisson.vmm.v1.Manifest.FilesEntry\x12,\n\tblueprint\x18\x03 \x01(\x0b\x32\x19.caisson.vmm.v1.Blueprint\x12\x14\n\x0cstored_bytes\x18\x04 \x01(\x04\x1a\x43\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.caisson.vmm.v1.Layer:\x02\x38\x01\"\x8a\x01\n\nBaseRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x10\n\x08template\x18\x02 \x01(\t\x12,\n\tblueprint\x18\x03 \x01(\x0b\x32\x19.caisson.vmm.v1.Blueprint\x12\x14\n\x0csetup_digest\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\"\xdb\x02\n\rMachineRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12+\n\x07machine\x18\x02 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x03 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x04 \x01(\t\x12,\n\tblueprint\x18\x05 \x01(\x0b\x32\x19.caisson.vmm.v1.Blueprint\x12\x33\n\x03\x65nv\x18\x06 \x03(\x0b\x32&.caisson.vmm.v1.MachineRecord.EnvEntry\x12\x0b\n\x03uid\x18\x07 \x01(\r\x12\x0f\n\x07\x63groups\x18\x08 \x03(\t\x12\x16\n\x0enamespace_path\x18\t \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/storage.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1c\x63\x61isson/api/v1/process.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vmm/v1/machine.proto\"H\n\x08Platform\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03\x63pu\x18\x03 \x01(\t\x12\x0e\n\x06kernel\x18\x04 \x01(\t\"7\n\x07Segment\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"E\n\nStoredFile\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12)\n\x08segments\x18\x02 \x03(\x0b\x32\x17.caisson.vmm.v1.Segment\"Y\n\x07Startup\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x17.caisson.api.v1.Command\x12&\n\x05ready\x18\x02 \x01(\x0b\x32\x17.caisson.api.v1.Command\"\xde\x03\n\x0bMachineSpec\x12$\n\x05shape\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12*\n\x08platform\x18\x02 \x01(\x0b\x32\x18.caisson.vmm.v1.Platform\x12\x37\n\x06images\x18\x03 \x03(\x0b\x32\'.caisson.vmm.v1.MachineSpec.ImagesEntry\x12\x31\n\x03\x65nv\x18\x04 \x03(\x0b\x32$.caisson.vmm.v1.MachineSpec.EnvEntry\x12/\n\x07volumes\x18\x05 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolume\x12(\n\x07\x63hanged\x18\x06 \x03(\x0b\x32\x17.caisson.vmm.v1.Segment\x12(\n\x07startup\x18\x07 \x01(\x0b\x32\x17.caisson.vmm.v1.Startup\x12\x12\n\ndisks_only\x18\x08 \x01(\x08\x12\x0c\n\x04user\x18\t \x01(\t\x12\x0f\n\x07workdir\x18\n \x01(\t\x1a-\n\x0bImagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe1\x01\n\x08Manifest\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x32\n\x05\x66iles\x18\x02 \x03(\x0b\x32#.caisson.vmm.v1.Manifest.FilesEntry\x12)\n\x04spec\x18\x03 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x14\n\x0cstored_bytes\x18\x04 \x01(\x04\x1aH\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.caisson.vmm.v1.StoredFile:\x02\x38\x01\"\x87\x01\n\nBaseRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x10\n\x08template\x18\x02 \x01(\t\x12)\n\x04spec\x18\x03 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x14\n\x0csetup_digest\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\"\xd8\x02\n\rMachineRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12+\n\x07machine\x18\x02 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x03 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x04 \x01(\t\x12)\n\x04spec\x18\x05 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x33\n\x03\x65nv\x18\x06 \x03(\x0b\x32&.caisson.vmm.v1.MachineRecord.EnvEntry\x12\x0b\n\x03uid\x18\x07 \x01(\r\x12\x0f\n\x07\x63groups\x18\x08 \x03(\t\x12\x16\n\x0enamespace_path\x18\t \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'caisson_proto.vmm.v1.storage_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BLUEPRINT_IMAGESENTRY']._loaded_options = None
-  _globals['_BLUEPRINT_IMAGESENTRY']._serialized_options = b'8\001'
-  _globals['_BLUEPRINT_ENVENTRY']._loaded_options = None
-  _globals['_BLUEPRINT_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_MACHINESPEC_IMAGESENTRY']._loaded_options = None
+  _globals['_MACHINESPEC_IMAGESENTRY']._serialized_options = b'8\001'
+  _globals['_MACHINESPEC_ENVENTRY']._loaded_options = None
+  _globals['_MACHINESPEC_ENVENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST_FILESENTRY']._loaded_options = None
   _globals['_MANIFEST_FILESENTRY']._serialized_options = b'8\001'
   _globals['_MACHINERECORD_ENVENTRY']._loaded_options = None
   _globals['_MACHINERECORD_ENVENTRY']._serialized_options = b'8\001'
   _globals['_PLATFORM']._serialized_start=138
   _globals['_PLATFORM']._serialized_end=210
-  _globals['_WINDOW']._serialized_start=212
-  _globals['_WINDOW']._serialized_end=266
-  _globals['_LAYER']._serialized_start=268
-  _globals['_LAYER']._serialized_end=330
-  _globals['_STARTUP']._serialized_start=332
-  _globals['_STARTUP']._serialized_end=421
-  _globals['_BLUEPRINT']._serialized_start=424
-  _globals['_BLUEPRINT']._serialized_end=895
-  _globals['_BLUEPRINT_IMAGESENTRY']._serialized_start=806
-  _globals['_BLUEPRINT_IMAGESENTRY']._serialized_end=851
-  _globals['_BLUEPRINT_ENVENTRY']._serialized_start=853
-  _globals['_BLUEPRINT_ENVENTRY']._serialized_end=895
-  _globals['_MANIFEST']._serialized_start=898
-  _globals['_MANIFEST']._serialized_end=1121
-  _globals['_MANIFEST_FILESENTRY']._serialized_start=1054
-  _globals['_MANIFEST_FILESENTRY']._serialized_end=1121
-  _globals['_BASERECORD']._serialized_start=1124
-  _globals['_BASERECORD']._serialized_end=1262
-  _globals['_MACHINERECORD']._serialized_start=1265
-  _globals['_MACHINERECORD']._serialized_end=1612
-  _globals['_MACHINERECORD_ENVENTRY']._serialized_start=853
-  _globals['_MACHINERECORD_ENVENTRY']._serialized_end=895
+  _globals['_SEGMENT']._serialized_start=212
+  _globals['_SEGMENT']._serialized_end=267
+  _globals['_STOREDFILE']._serialized_start=269
+  _globals['_STOREDFILE']._serialized_end=338
+  _globals['_STARTUP']._serialized_start=340
+  _globals['_STARTUP']._serialized_end=429
+  _globals['_MACHINESPEC']._serialized_start=432
+  _globals['_MACHINESPEC']._serialized_end=910
+  _globals['_MACHINESPEC_IMAGESENTRY']._serialized_start=821
+  _globals['_MACHINESPEC_IMAGESENTRY']._serialized_end=866
+  _globals['_MACHINESPEC_ENVENTRY']._serialized_start=868
+  _globals['_MACHINESPEC_ENVENTRY']._serialized_end=910
+  _globals['_MANIFEST']._serialized_start=913
+  _globals['_MANIFEST']._serialized_end=1138
+  _globals['_MANIFEST_FILESENTRY']._serialized_start=1066
+  _globals['_MANIFEST_FILESENTRY']._serialized_end=1138
+  _globals['_BASERECORD']._serialized_start=1141
+  _globals['_BASERECORD']._serialized_end=1276
+  _globals['_MACHINERECORD']._serialized_start=1279
+  _globals['_MACHINERECORD']._serialized_end=1623
+  _globals['_MACHINERECORD_ENVENTRY']._serialized_start=868
+  _globals['_MACHINERECORD_ENVENTRY']._serialized_end=910
 # @@protoc_insertion_point(module_scope)

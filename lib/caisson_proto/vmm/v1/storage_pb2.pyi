@@ -58,7 +58,7 @@ class Platform(_message.Message):
 Global___Platform: _TypeAlias = Platform  # noqa: Y015
 
 @_typing.final
-class Window(_message.Message):
+class Segment(_message.Message):
     """One 2 MiB stretch of a file, and which of its 512 pages are meant."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -84,32 +84,32 @@ class Window(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Window: _TypeAlias = Window  # noqa: Y015
+Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
 @_typing.final
-class Layer(_message.Message):
+class StoredFile(_message.Message):
     """Pages to lay over a file. Those left out are zero, or the base's where there is one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SIZE_FIELD_NUMBER: _builtins.int
-    WINDOWS_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     @_builtins.property
-    def windows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Window]: ...
+    def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]: ...
     def __init__(
         self,
         *,
         size: _builtins.int = ...,
-        windows: _abc.Iterable[Global___Window] | None = ...,
+        segments: _abc.Iterable[Global___Segment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["size", b"size", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["segments", b"segments", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Layer: _TypeAlias = Layer  # noqa: Y015
+Global___StoredFile: _TypeAlias = StoredFile  # noqa: Y015
 
 @_typing.final
 class Startup(_message.Message):
@@ -142,7 +142,7 @@ class Startup(_message.Message):
 Global___Startup: _TypeAlias = Startup  # noqa: Y015
 
 @_typing.final
-class Blueprint(_message.Message):
+class MachineSpec(_message.Message):
     """Everything about a VM but the contents of its files."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -219,7 +219,7 @@ class Blueprint(_message.Message):
         """By drive slot."""
 
     @_builtins.property
-    def changed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Window]:
+    def changed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """Where its `memory` file differs from `base-memory`."""
 
     @_builtins.property
@@ -232,7 +232,7 @@ class Blueprint(_message.Message):
         images: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         volumes: _abc.Iterable[_machine_pb2.AttachedVolume] | None = ...,
-        changed: _abc.Iterable[Global___Window] | None = ...,
+        changed: _abc.Iterable[Global___Segment] | None = ...,
         startup: Global___Startup | None = ...,
         disks_only: _builtins.bool = ...,
         user: _builtins.str = ...,
@@ -244,7 +244,7 @@ class Blueprint(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Blueprint: _TypeAlias = Blueprint  # noqa: Y015
+Global___MachineSpec: _TypeAlias = MachineSpec  # noqa: Y015
 
 @_typing.final
 class Manifest(_message.Message):
@@ -260,12 +260,12 @@ class Manifest(_message.Message):
         VALUE_FIELD_NUMBER: _builtins.int
         key: _builtins.str
         @_builtins.property
-        def value(self) -> Global___Layer: ...
+        def value(self) -> Global___StoredFile: ...
         def __init__(
             self,
             *,
             key: _builtins.str = ...,
-            value: Global___Layer | None = ...,
+            value: Global___StoredFile | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -275,29 +275,29 @@ class Manifest(_message.Message):
 
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
-    BLUEPRINT_FIELD_NUMBER: _builtins.int
+    SPEC_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     stored_bytes: _builtins.int
     @_builtins.property
-    def files(self) -> _containers.MessageMap[_builtins.str, Global___Layer]:
+    def files(self) -> _containers.MessageMap[_builtins.str, Global___StoredFile]:
         """By file name."""
 
     @_builtins.property
-    def blueprint(self) -> Global___Blueprint:
+    def spec(self) -> Global___MachineSpec:
         """Of a snapshot or a template. It keeps the objects of its images alive."""
 
     def __init__(
         self,
         *,
         format_version: _builtins.int = ...,
-        files: _abc.Mapping[_builtins.str, Global___Layer] | None = ...,
-        blueprint: Global___Blueprint | None = ...,
+        files: _abc.Mapping[_builtins.str, Global___StoredFile] | None = ...,
+        spec: Global___MachineSpec | None = ...,
         stored_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "files", b"files", "format_version", b"format_version", "stored_bytes", b"stored_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "format_version", b"format_version", "spec", b"spec", "stored_bytes", b"stored_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -309,7 +309,7 @@ class BaseRecord(_message.Message):
 
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
-    BLUEPRINT_FIELD_NUMBER: _builtins.int
+    SPEC_FIELD_NUMBER: _builtins.int
     SETUP_DIGEST_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
@@ -319,19 +319,19 @@ class BaseRecord(_message.Message):
     tenant: _builtins.str
     """The tenant that it was made for."""
     @_builtins.property
-    def blueprint(self) -> Global___Blueprint: ...
+    def spec(self) -> Global___MachineSpec: ...
     def __init__(
         self,
         *,
         format_version: _builtins.int = ...,
         template: _builtins.str = ...,
-        blueprint: Global___Blueprint | None = ...,
+        spec: Global___MachineSpec | None = ...,
         setup_digest: _builtins.str = ...,
         tenant: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "format_version", b"format_version", "setup_digest", b"setup_digest", "template", b"template", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_version", b"format_version", "setup_digest", b"setup_digest", "spec", b"spec", "template", b"template", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -365,7 +365,7 @@ class MachineRecord(_message.Message):
     MACHINE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     LOST_REASON_FIELD_NUMBER: _builtins.int
-    BLUEPRINT_FIELD_NUMBER: _builtins.int
+    SPEC_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     UID_FIELD_NUMBER: _builtins.int
     CGROUPS_FIELD_NUMBER: _builtins.int
@@ -379,7 +379,7 @@ class MachineRecord(_message.Message):
     @_builtins.property
     def machine(self) -> _machine_pb2.MachineRef: ...
     @_builtins.property
-    def blueprint(self) -> Global___Blueprint: ...
+    def spec(self) -> Global___MachineSpec: ...
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The owner's variables and placeholders."""
@@ -393,15 +393,15 @@ class MachineRecord(_message.Message):
         machine: _machine_pb2.MachineRef | None = ...,
         state: _machine_pb2.MachineState.ValueType = ...,
         lost_reason: _builtins.str = ...,
-        blueprint: Global___Blueprint | None = ...,
+        spec: Global___MachineSpec | None = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         uid: _builtins.int = ...,
         cgroups: _abc.Iterable[_builtins.str] | None = ...,
         namespace_path: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "machine", b"machine"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "cgroups", b"cgroups", "env", b"env", "format_version", b"format_version", "lost_reason", b"lost_reason", "machine", b"machine", "namespace_path", b"namespace_path", "state", b"state", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroups", b"cgroups", "env", b"env", "format_version", b"format_version", "lost_reason", b"lost_reason", "machine", b"machine", "namespace_path", b"namespace_path", "spec", b"spec", "state", b"state", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

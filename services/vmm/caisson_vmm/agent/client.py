@@ -25,14 +25,14 @@ def _now() -> Timestamp:
     return now
 
 
-def _silent(seconds: float) -> CaissonError:
+def _no_answer(seconds: float) -> CaissonError:
     return CaissonError(
         Reason.GUEST_FAULT,
         f"The sandbox has not answered for {seconds:.0f} s. Try again, roll it back, or delete it.",
     )
 
 
-class Agent:
+class AgentClient:
     def __init__(self, new_socket: Callable[[], socket.socket], timeout: float) -> None:
         self._new_socket = new_socket
         self._timeout = timeout
@@ -54,7 +54,7 @@ class Agent:
                 self.disconnect(self._final)
                 raise self._final
         except TimeoutError:
-            raise _silent(timeout) from None
+            raise _no_answer(timeout) from None
 
     def disconnect(self, error: CaissonError) -> None:
         if self._channel:
@@ -68,7 +68,7 @@ class Agent:
         self.disconnect(error)
         return True
 
-    async def ask(self, request: Message, timeout: float | None = None) -> Any:
+    async def call(self, request: Message, timeout: float | None = None) -> Any:
         """Calls the AgentService method that takes this request."""
         timeout = timeout or self._timeout
         method = _METHODS[request.DESCRIPTOR.name.removesuffix("Request")]
@@ -76,7 +76,7 @@ class Agent:
             async with asyncio.timeout(timeout):
                 return await (await self.channel(timeout)).call(method, request)
         except TimeoutError:
-            raise _silent(timeout) from None
+            raise _no_answer(timeout) from None
 
     async def refresh(self, hostname: str, new_network: bool = False) -> None:
         """Sets entropy, time and name, then lets frozen processes run."""
@@ -84,11 +84,15 @@ class Agent:
         request = agent_pb2.RefreshRequest(
             time=_now(), entropy=os.urandom(64), hostname=hostname, new_network=new_network
         )
-        await self.ask(request)
+        await self.call(request)
+
+    async def warm_up(self, for_base: bool = False) -> None:
+        """Runs a first command, so that the guest's memory has what the next one reads."""
+        await self.call(agent_pb2.PrimeRequest(for_base=for_base))
 
     async def ping(self) -> agent_pb2.PingResponse:
         await self.channel()
-        answer: agent_pb2.PingResponse = await self.ask(agent_pb2.PingRequest(time=_now()))
+        answer: agent_pb2.PingResponse = await self.call(agent_pb2.PingRequest(time=_now()))
         return answer
 
     async def _connect(self) -> Channel | None:

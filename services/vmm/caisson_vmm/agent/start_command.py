@@ -4,10 +4,11 @@ import asyncio
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1 import process_pb2
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
-from caisson_vmm.agent.client import Agent
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
+from caisson_vmm.agent.client import AgentClient
+from caisson_vmm.model.errors import BuildError
 
 _METHODS = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name
 _START_SECONDS = 60
@@ -24,7 +25,7 @@ class _Run:
 
     async def follow(
         self,
-        agent: Agent,
+        agent: AgentClient,
         request: process_pb2.StartProcessRequest | process_pb2.AttachProcessRequest,
     ) -> None:
         method = _METHODS[request.DESCRIPTOR.name.removesuffix("Request")]
@@ -41,17 +42,17 @@ class _Run:
         return f"\nThe output of {name} ends with:\n{text}" if text else ""
 
 
-def _request(command: process_pb2.Command, blueprint: Blueprint) -> process_pb2.StartProcessRequest:
+def _request(command: process_pb2.Command, spec: MachineSpec) -> process_pb2.StartProcessRequest:
     request = process_pb2.StartProcessRequest(command=command)
-    request.command.env.update({**blueprint.env, **command.env})
+    request.command.env.update({**spec.env, **command.env})
     return request
 
 
-async def start_command(agent: Agent, blueprint: Blueprint) -> int:
+async def start_command(agent: AgentClient, spec: MachineSpec) -> int:
     """Gives its pid, or zero if the template has none."""
-    if not blueprint.startup.HasField("start"):
+    if not spec.startup.HasField("start"):
         return 0
-    request = _request(blueprint.startup.start, blueprint)
+    request = _request(spec.startup.start, spec)
     request.detach = True
     async with asyncio.timeout(_START_SECONDS):
         # A detached start has one response, as a unary call does.
@@ -60,18 +61,18 @@ async def start_command(agent: Agent, blueprint: Blueprint) -> int:
     return pid
 
 
-async def start_and_await(agent: Agent, blueprint: Blueprint, seconds: float) -> None:
+async def start_and_await(agent: AgentClient, spec: MachineSpec, seconds: float) -> None:
     """Fails early if the start command does."""
     start, check = _Run(), _Run()
     following = None
     try:
         async with asyncio.timeout(seconds):
-            if pid := await start_command(agent, blueprint):
+            if pid := await start_command(agent, spec):
                 attach = process_pb2.AttachProcessRequest(pid=pid)
                 following = asyncio.create_task(start.follow(agent, attach))
-            while blueprint.startup.HasField("ready") and not start.code:
+            while spec.startup.HasField("ready") and not start.code:
                 check.tail = b""
-                await check.follow(agent, _request(blueprint.startup.ready, blueprint))
+                await check.follow(agent, _request(spec.startup.ready, spec))
                 if check.code == 0:
                     break
                 await asyncio.sleep(_CHECK_PAUSE_SECONDS)
@@ -87,8 +88,7 @@ async def start_and_await(agent: Agent, blueprint: Blueprint, seconds: float) ->
             following.cancel()
             with suppress(asyncio.CancelledError, CaissonError):
                 await following
-    raise CaissonError(
-        Reason.TEMPLATE_BUILD_FAILED,
+    raise BuildError(
         f"The template did not get ready: {cause}"
         + start.quote("the start command")
         + check.quote("the readiness check"),

@@ -6,6 +6,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import file_pb2
 from caisson_proto.netgw.v1.network_pb2 import TrustFile
 from caisson_vmm.agent.channel import Channel
+from caisson_vmm.model.errors import BuildError
 
 _FILES = file_pb2.DESCRIPTOR.services_by_name["FileService"].methods_by_name
 _PIECE_BYTES = 1 << 16
@@ -27,7 +28,7 @@ async def _read(channel: Channel, path: str) -> bytes:
         async for piece in channel.stream(_FILES["ReadFile"], request):
             content += piece.data
             if len(content) > _MAX_EXISTING_BYTES:
-                raise CaissonError(Reason.TEMPLATE_BUILD_FAILED, f"{path} is over 16 MiB.")
+                raise BuildError(f"{path} is over 16 MiB.")
     except CaissonError as error:
         if error.reason != Reason.FILE_NOT_FOUND:
             raise

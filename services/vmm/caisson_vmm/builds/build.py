@@ -4,6 +4,7 @@ A step's key includes the content of the disk before it, so a hit is never from 
 """
 
 import asyncio
+import posixpath
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
@@ -15,13 +16,13 @@ from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.failpoints import failpoint
 from caisson_proto.api.v1.build_pb2 import BuildStep
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Layer, Manifest, Startup
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest, Startup, StoredFile
 from caisson_vmm.builds import cache
-from caisson_vmm.builds.build_vm import Workshop
-from caisson_vmm.builds.deps import Means
-from caisson_vmm.builds.log import Log
+from caisson_vmm.builds.build_vm import BuildVm
+from caisson_vmm.builds.deps import BuildDeps
+from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.builds.oci import image_spec
-from caisson_vmm.builds.oci.archive import Archive
+from caisson_vmm.builds.oci.archive import OciArchive
 from caisson_vmm.builds.oci.http_client import connection_pool
 from caisson_vmm.builds.oci.reference import parse_reference
 from caisson_vmm.builds.oci.registry import Registry
@@ -29,25 +30,31 @@ from caisson_vmm.builds.scratch import too_large, unpacked
 from caisson_vmm.host.sparse import clone
 from caisson_vmm.images import format_disk
 from caisson_vmm.images.disks import grow_disk
-from caisson_vmm.images.programs import BuildError
 from caisson_vmm.images.templates import startup_of
-from caisson_vmm.model.build_plan import Context, Planned, blueprint_of, context_of_image, plan_step
-from caisson_vmm.snapshots.save import CONTENT
+from caisson_vmm.model.build_plan import PlannedStep, StepContext, plan_step, spec_of
+from caisson_vmm.model.errors import BuildError
 from caisson_vmm.snapshots.templates import is_built, stored_template
 from caisson_vmm.store.delta import Delta
+from caisson_vmm.store.manifests import CONTENT
+
+
+def _context_of(defaults: image_spec.Defaults) -> StepContext:
+    pairs = (entry.partition("=") for entry in defaults.env or ())
+    env = {name: value for name, equals, value in pairs if name and equals}
+    return StepContext(env, defaults.user or "root", posixpath.join("/", defaults.workdir or ""))
 
 
 class Build:
-    def __init__(self, means: Means, request: RunBuildRequest, log: Log) -> None:
-        self._means = means
-        self._objects = means.objects
-        self._disk_mib = means.settings.vmm.template_disk_mib
+    def __init__(self, deps: BuildDeps, request: RunBuildRequest, log: BuildLog) -> None:
+        self._deps = deps
+        self._objects = deps.objects
+        self._disk_mib = deps.settings.vmm.template_disk_mib
         self._request = request
         self._log = log
-        self._workshop = Workshop(means.machines, request.machine, log)
+        self._vm = BuildVm(deps.machines, request.machine, log)
         self._use_cache = not request.recipe.no_cache
         # The disk so far, and an object that keeps its chunks whatever becomes of the cache.
-        self._disk = Layer()
+        self._disk = StoredFile()
         self._pin = cache.cache_id(request.scope, "pin", request.object_id)
 
     async def run(self) -> None:
@@ -59,27 +66,27 @@ class Build:
                 context = await self._step(step, context)
             self._log.step = "finalize"
             if not recipe.HasField("template"):
-                await self._carry_out(Planned(context, "", {"action": "default-user"}), None)
+                await self._run_cached(PlannedStep(context, "", {"action": "default-user"}), None)
             self._log.say("Storing the template")
-            blueprint = blueprint_of(context, recipe, startup)
-            manifest = Manifest(files={CONTENT: self._disk}, blueprint=blueprint)
+            spec = spec_of(context, recipe, startup)
+            manifest = Manifest(files={CONTENT: self._disk}, spec=spec)
             await asyncio.to_thread(self._objects.publish, self._request.object_id, manifest)
         finally:
             with suppress(CaissonError):  # It expires with the cache.
                 await asyncio.to_thread(self._objects.delete, self._pin)
 
-    async def _source(self) -> tuple[Context, Startup]:
-        recipe, settings = self._request.recipe, self._means.settings
+    async def _source(self) -> tuple[StepContext, Startup]:
+        recipe, settings = self._request.recipe, self._deps.settings
         if recipe.HasField("template"):
-            blueprint = await self._from_template(recipe.template)
-            return Context(blueprint.env, blueprint.user, blueprint.workdir), blueprint.startup
+            spec = await self._from_template(recipe.template)
+            return StepContext(spec.env, spec.user, spec.workdir), spec.startup
         async with AsyncExitStack() as stack:
-            enter, scratch = stack.enter_async_context, self._means.scratch
-            source: Registry | Archive
+            enter, scratch = stack.enter_async_context, self._deps.scratch
+            source: Registry | OciArchive
             if recipe.HasField("image"):
                 reference = parse_reference(recipe.image)
                 self._log.say(f"FROM {reference}")
-                pool = await enter(connection_pool(settings.netgw, self._means.resolve))
+                pool = await enter(connection_pool(settings.netgw, self._deps.resolve))
                 mirrors = settings.vmm.registry_mirrors
                 source = Registry(pool, reference, recipe.login, mirrors, scratch)
                 holder = f"{reference.registry}/{reference.repository}"
@@ -88,18 +95,18 @@ class Build:
                 upload = await self._upload(recipe.archive)
                 holder, packed = cache.content_digest(upload), await enter(self._opened(upload))
                 plain = await enter(scratch.holding(unpacked(packed), "The image's archive"))
-                source = await asyncio.to_thread(Archive, plain)
+                source = await asyncio.to_thread(OciArchive, plain)
             # The holder is always asked, and is in the key, so the cache gives no image that the
             # caller could not have pulled.
             image = await source.image()
-            context = context_of_image(image.defaults)
+            context = _context_of(image.defaults)
             inputs = [[layer.digest for layer in image.layers], context.user, context.workdir]
-            await self._advance(
+            await self._reuse_or_make(
                 [self._disk_mib, holder, inputs], partial(self._from_image, source, image, context)
             )
         return context, Startup()
 
-    async def _from_template(self, template: str) -> Blueprint:
+    async def _from_template(self, template: str) -> MachineSpec:
         if is_built(template):
             self._log.say("FROM a template")
 
@@ -109,36 +116,40 @@ class Build:
                     self._keep(manifest.files[CONTENT])
                     return manifest
 
-            return (await asyncio.to_thread(take)).blueprint
+            return (await asyncio.to_thread(take)).spec
         self._log.say(f"FROM {template}")
-        image = (await self._means.images.build(template, self._log.say)).template
+        image = (await self._deps.images.build(template, self._log.say)).template
 
         async def grow(object_id: str) -> None:
             # The host made this disk, so the host's tools may read it.
-            with tempfile.TemporaryDirectory(dir=self._means.scratch.folder) as folder:
+            with tempfile.TemporaryDirectory(dir=self._deps.scratch.folder) as folder:
                 path = Path(folder, CONTENT)
                 await asyncio.to_thread(clone, image.path, path)
                 await grow_disk(path, self._disk_mib)
                 await asyncio.to_thread(self._store, object_id, path)
 
-        await self._advance([self._disk_mib, image.digest], grow)
-        return Blueprint(startup=startup_of(template))
+        await self._reuse_or_make([self._disk_mib, image.digest], grow)
+        return MachineSpec(startup=startup_of(template))
 
     async def _from_image(
-        self, blobs: image_spec.Blobs, image: image_spec.OciImage, context: Context, object_id: str
+        self,
+        blobs: image_spec.Blobs,
+        image: image_spec.OciImage,
+        context: StepContext,
+        object_id: str,
     ) -> None:
-        room = self._means.scratch.limit
-        if sum(layer.size for layer in image.layers) > room:
-            raise too_large("The image", room)
-        await self._workshop.attach(partial(format_disk, size_mib=self._disk_mib, journal=False))
+        remaining = self._deps.scratch.limit
+        if sum(layer.size for layer in image.layers) > remaining:
+            raise too_large("The image", remaining)
+        await self._vm.attach(partial(format_disk, size_mib=self._disk_mib, journal=False))
         for number, layer in enumerate(image.layers, 1):
             self._log.say(f"Layer {number} of {len(image.layers)}: {layer.size / 1e6:.1f} MB")
             async with blobs.open(layer) as file:
-                room -= await self._send({"action": "layer"}, file, room)
-        await self._workshop.do({"action": "adapt", "user": context.user, "path": context.workdir})
+                remaining -= await self._send({"action": "layer"}, file, remaining)
+        await self._vm.run_job({"action": "adapt", "user": context.user, "path": context.workdir})
         await self._capture(object_id)
 
-    async def _step(self, step: BuildStep, context: Context) -> Context:
+    async def _step(self, step: BuildStep, context: StepContext) -> StepContext:
         try:
             planned = plan_step(step, context)
         except BuildError as error:
@@ -148,36 +159,38 @@ class Build:
         self._use_cache &= not step.no_cache
         if planned.job:
             upload = await self._upload(step.copy.upload) if step.HasField("copy") else None
-            await self._carry_out(planned, upload)
+            await self._run_cached(planned, upload)
         return planned.after
 
-    async def _carry_out(self, planned: Planned, upload: Layer | None) -> None:
-        inputs = [cache.content_digest(each) for each in (self._disk, upload or Layer())]
-        await self._advance([inputs, planned.job], partial(self._perform, planned, upload))
+    async def _run_cached(self, planned: PlannedStep, upload: StoredFile | None) -> None:
+        inputs = [cache.content_digest(each) for each in (self._disk, upload or StoredFile())]
+        await self._reuse_or_make([inputs, planned.job], partial(self._run_job, planned, upload))
 
-    async def _perform(self, planned: Planned, upload: Layer | None, object_id: str) -> None:
+    async def _run_job(
+        self, planned: PlannedStep, upload: StoredFile | None, object_id: str
+    ) -> None:
         assert planned.job
-        if not self._workshop.has_disk:
+        if not self._vm.has_disk:
             fill = partial(self._objects.fill, self._disk)
-            await self._workshop.attach(lambda drive: asyncio.to_thread(fill, drive))
+            await self._vm.attach(lambda drive: asyncio.to_thread(fill, drive))
         if upload:
             async with self._opened(upload) as file:
-                await self._send(dict(planned.job), file, self._means.scratch.limit)
+                await self._send(dict(planned.job), file, self._deps.scratch.limit)
         else:
-            await self._workshop.do(planned.job)
+            await self._vm.run_job(planned.job)
         await failpoint("vmm.build.performed")
         await self._capture(object_id)
 
-    async def _advance(self, inputs: object, make: Callable[[str], Awaitable[None]]) -> None:
+    async def _reuse_or_make(self, inputs: object, make: Callable[[str], Awaitable[None]]) -> None:
         object_id = cache.cache_id(self._request.scope, inputs)
 
         def reuse() -> bool:
             with self._objects.in_use():
-                if layer := cache.find(self._objects, object_id):
-                    self._keep(layer)
-                return layer is not None
+                if found := cache.find(self._objects, object_id):
+                    self._keep(found)
+                return found is not None
 
-        if self._use_cache and not self._workshop.has_disk and await asyncio.to_thread(reuse):
+        if self._use_cache and not self._vm.has_disk and await asyncio.to_thread(reuse):
             self._log.say("Taken from the cache")
         else:
             await make(object_id)
@@ -192,32 +205,32 @@ class Build:
                 async for chunk in chunks:
                     sent += len(chunk)
                     if sent > limit:
-                        raise too_large("What the archives unpack to", self._means.scratch.limit)
+                        raise too_large("What the archives unpack to", self._deps.scratch.limit)
                     yield chunk
 
-        await self._workshop.do(job, bounded())
+        await self._vm.run_job(job, bounded())
         return sent
 
     async def _capture(self, object_id: str) -> None:
-        async with self._workshop.disk() as path:
+        async with self._vm.disk() as path:
             await asyncio.to_thread(self._store, object_id, path)
 
     def _store(self, object_id: str, path: Path) -> None:
         with self._objects.in_use():
             self._keep(self._objects.put(object_id, {CONTENT: Delta.of_file(path)}).files[CONTENT])
 
-    def _keep(self, disk: Layer) -> None:
+    def _keep(self, disk: StoredFile) -> None:
         self._objects.publish(self._pin, Manifest(files={CONTENT: disk}))
         self._disk = disk
 
-    async def _upload(self, name: str) -> Layer:
+    async def _upload(self, name: str) -> StoredFile:
         object_id = cache.upload_id(self._request.scope, name)
-        if (layer := await asyncio.to_thread(cache.find, self._objects, object_id)) is None:
+        if (found := await asyncio.to_thread(cache.find, self._objects, object_id)) is None:
             raise BuildError(f"There is no upload {name!r}. Upload it before the build starts.")
-        return layer
+        return found
 
     @asynccontextmanager
-    async def _opened(self, upload: Layer) -> AsyncIterator[IO[bytes]]:
-        with tempfile.NamedTemporaryFile(dir=self._means.scratch.folder) as file:
+    async def _opened(self, upload: StoredFile) -> AsyncIterator[IO[bytes]]:
+        with tempfile.NamedTemporaryFile(dir=self._deps.scratch.folder) as file:
             await asyncio.to_thread(self._objects.fill, upload, Path(file.name))
             yield file

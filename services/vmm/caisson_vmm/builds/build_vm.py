@@ -18,11 +18,12 @@ from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume, MachineRef
 from caisson_vmm.agent.channel import Channel
 from caisson_vmm.agent.trust import install_trust
 from caisson_vmm.builds import in_guest
-from caisson_vmm.builds.log import Log
+from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.host import layout
-from caisson_vmm.images.programs import BuildError
-from caisson_vmm.machines.activity import Call, Kind
-from caisson_vmm.machines.manager import Machines
+from caisson_vmm.machines.activity import GuestCall
+from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.model.errors import BuildError
+from caisson_vmm.model.idle import CallKind
 
 _METHODS = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name
 _FOLDER = "/run/caisson-build"
@@ -37,8 +38,8 @@ _TOOLS = [
 ]
 
 
-class Workshop:
-    def __init__(self, machines: Machines, ref: MachineRef, log: Log) -> None:
+class BuildVm:
+    def __init__(self, machines: MachineManager, ref: MachineRef, log: BuildLog) -> None:
         self._machines = machines
         self._ref = ref
         self._log = log
@@ -50,7 +51,7 @@ class Workshop:
             drive = machine.folder / layout.VOLUMES[0]
             os.truncate(drive, 0)
             await fill(drive)
-            machine.record.blueprint.volumes.append(AttachedVolume(path=_ROOT))
+            machine.record.spec.volumes.append(AttachedVolume(path=_ROOT))
             await machine.mount_volume(0)
             await install_trust(await machine.agent.channel(), _TOOLS)
         self.has_disk = True
@@ -58,23 +59,25 @@ class Workshop:
     @asynccontextmanager
     async def disk(self) -> AsyncIterator[Path]:
         """The disk, flushed and still."""
-        async with self._machines.locked(self._ref) as machine, machine.stopped(hold=False):
+        async with self._machines.locked(self._ref) as machine, machine.control.stopped(hold=False):
             yield machine.folder / layout.VOLUMES[0]
 
-    async def do(self, job: Mapping[str, object], data: AsyncIterable[bytes] | None = None) -> None:
+    async def run_job(
+        self, job: Mapping[str, object], data: AsyncIterable[bytes] | None = None
+    ) -> None:
         """Runs the tools, and raises unless they succeed."""
         async with self._machines.locked(self._ref) as machine:
             channel = await machine.agent.channel()
         command = process_pb2.Command(
             argv=[*(_CONFINE if job["action"] == "run" else ()), "python3", "-Sm", "tools", _ROOT],
-            env={**machine.record.blueprint.env, **machine.record.env},
+            env={**machine.record.spec.env, **machine.record.env},
             cwd=_FOLDER,
             user="root",
             open_stdin=True,
         )
         pid: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         try:
-            with machine.activity.during(Call(Kind.WAIT)):
+            with machine.activity.during(GuestCall(CallKind.WAIT)):
                 async with asyncio.TaskGroup() as group:
                     feeding = group.create_task(_feed(channel, pid, job, data))
                     code = await self._follow(channel, command, pid)

@@ -9,7 +9,7 @@ from caisson_lib.settings import Settings
 from caisson_proto.netgw.v1.network_pb2 import ResolveHostRequest
 from caisson_vmm.builds.scratch import Scratch
 from caisson_vmm.images import Images
-from caisson_vmm.machines.manager import Machines
+from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.store.objects import Objects
 
 if TYPE_CHECKING:
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Means:
+class BuildDeps:
     settings: Settings
     images: Images
     objects: Objects
-    machines: Machines
+    machines: MachineManager
     networks: "NetworkServiceAsyncStub"
     folder: Path
 

@@ -19,7 +19,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else "?" for each in text).rstrip()
 
 
-class Log:
+class BuildLog:
     def __init__(self) -> None:
         self.step = "base"
         self.news = asyncio.Event()

@@ -13,8 +13,8 @@ from typing import IO
 import zstandard
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_vmm.host.disk_budget import require_room
-from caisson_vmm.images.programs import BuildError
+from caisson_vmm.host.disk_budget import require_space
+from caisson_vmm.model.errors import BuildError
 
 _CHUNK_BYTES = 512 << 10
 # What `zstd --long` uses, and so the most memory that one stream can claim.
@@ -42,7 +42,7 @@ class Scratch:
             async for chunk in chunks:
                 if file.tell() + len(chunk) > self.limit:
                     raise too_large(what, self.limit)
-                require_room(self.folder, len(chunk) + self.reserve)
+                require_space(self.folder, len(chunk) + self.reserve)
                 await asyncio.to_thread(file.write, chunk)
             file.seek(0)
             yield file

@@ -1,18 +1,10 @@
-"""Which driver this machine gets. No guest is started to find out: a broken KVM can hang a host."""
+"""Whether this host has KVM. No guest is started to find out: a broken KVM can hang a host."""
 
 import os
-from dataclasses import dataclass
 
-from caisson_lib.settings import SettingsError
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.drivers.base import host_cpu
-
-
-@dataclass(frozen=True)
-class Choice:
-    driver: str
-    emulated: bool
-    reason: str
+from caisson_vmm.model.driver_choice import DriverChoice, decide_driver
 
 
 def kvm_problem() -> str:
@@ -27,17 +19,5 @@ def kvm_problem() -> str:
     return ""
 
 
-def decide_driver(wanted: str, problem: str) -> Choice:
-    if not problem:
-        driver = "firecracker" if wanted == "auto" else wanted
-        return Choice(driver, False, "KVM works" if wanted == "auto" else "set by vmm.driver")
-    if wanted == "firecracker":
-        raise SettingsError(
-            f"vmm.driver is firecracker, which needs KVM, but {problem}. "
-            'Turn on hardware virtualisation, or set driver = "auto".'
-        )
-    return Choice("qemu", True, f"no KVM: {problem}")
-
-
-def choose_driver(settings: VmmSettings) -> Choice:
+def choose_driver(settings: VmmSettings) -> DriverChoice:
     return decide_driver(settings.driver, kvm_problem())

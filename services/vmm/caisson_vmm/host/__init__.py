@@ -1,0 +1,1 @@
+"""What the vmm needs of Linux: jails, cgroups, sparse files and free space."""

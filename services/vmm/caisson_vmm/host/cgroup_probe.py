@@ -6,9 +6,10 @@ import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from caisson_vmm.host.cgroups import Limits, create_cgroups, remove_cgroups, remove_parents
+from caisson_vmm.host.cgroups import create_cgroups, remove_cgroups, remove_parents
 from caisson_vmm.host.delegation import ROOT, parent_cgroups, unified
 from caisson_vmm.host.spawn import CAN_START_IN_CGROUP, spawn
+from caisson_vmm.model.resources import Limits
 
 _LIMITS = Limits(memory_bytes=64 << 20, cpu_quota_us=100_000, tasks=8)
 

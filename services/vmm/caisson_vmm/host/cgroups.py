@@ -7,30 +7,12 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_vmm.host.delegation import VMS, enable_controllers, members, unified
+from caisson_vmm.model.resources import CPU_PERIOD_US, Limits
 
-_PERIOD_US = 100_000
 _SWAPS = Path("/proc/swaps")
-
-
-@dataclass(frozen=True)
-class Limits:
-    memory_bytes: int
-    cpu_quota_us: int
-    tasks: int
-
-
-def limits_for(shape: Shape, overhead_mib: int) -> Limits:
-    """Room for the guest, for its page tables, and for the VMM's own memory and I/O threads."""
-    return Limits(
-        memory_bytes=(shape.memory_mib + shape.memory_mib // 64 + overhead_mib) << 20,
-        cpu_quota_us=shape.cpus * _PERIOD_US + _PERIOD_US // 2,
-        tasks=shape.cpus + 128,
-    )
 
 
 def create_cgroups(cgroups: Sequence[Path], limits: Limits) -> None:
@@ -49,7 +31,7 @@ def create_cgroups(cgroups: Sequence[Path], limits: Limits) -> None:
                 "the kernel does not account for swap, so VMs cannot be kept out of it. "
                 "Run `swapoff -a`, or boot with swapaccount=1"
             )
-        (cpu / "cpu.max").write_text(f"{limits.cpu_quota_us} {_PERIOD_US}")
+        (cpu / "cpu.max").write_text(f"{limits.cpu_quota_us} {CPU_PERIOD_US}")
     else:
         memory, cpu, pids = cgroups
         (memory / "memory.limit_in_bytes").write_text(str(limits.memory_bytes))

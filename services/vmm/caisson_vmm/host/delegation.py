@@ -24,7 +24,7 @@ VMS = "caisson"
 UNIT_VARIABLE = "DELEGATED_UNIT"
 _SUBGROUP = "services"
 _LEAF = "init"
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def unified() -> bool:
@@ -103,7 +103,7 @@ def enable_controllers(cgroup: Path) -> None:
     offered = (cgroup / "cgroup.controllers").read_text().split()
     if missing := [name for name in CONTROLLERS if name not in offered]:
         raise _lacks(cgroup, missing)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
             control.write_text(" ".join(f"+{name}" for name in CONTROLLERS))
@@ -138,7 +138,7 @@ def reset_unit(unit: str) -> bool:
     if not found:
         return False
     cgroup = ROOT / hierarchy / found.relative_to("/")
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         left = {pid for name in ("", _SUBGROUP, _LEAF) for pid in members(cgroup / name)}
         if not (left := left - {os.getpid()}):

@@ -15,13 +15,13 @@ def _full(folder: Path) -> OSError:
     return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
 
 
-def require_room(folder: Path, size: int) -> None:
+def require_space(folder: Path, size: int) -> None:
     """Fails as a full disk does, before the database and running sandboxes meet one."""
     if shutil.disk_usage(folder).free < size:
         raise _full(folder)
 
 
-class Room:
+class DiskBudget:
     """Free space for one job. It counts what it takes, since btrfs shows that only at a commit."""
 
     def __init__(self, folder: Path, keep_free: int) -> None:
@@ -30,12 +30,12 @@ class Room:
         self._left = shutil.disk_usage(folder).free - keep_free
         self._lock = threading.Lock()
 
-    def take(self, size: int) -> None:
+    def spend(self, size: int) -> None:
         with self._lock:
             self._left -= size
         if self._left < 0:
             raise _full(self._folder)
-        require_room(self._folder, size + self._keep_free)
+        require_space(self._folder, size + self._keep_free)
 
 
 class Ballast:

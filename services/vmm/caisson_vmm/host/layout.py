@@ -6,6 +6,7 @@ from google.protobuf.message import DecodeError
 
 from caisson_lib.base.home import Home
 from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
+from caisson_vmm.model.volumes import MAX_VOLUMES
 
 # Immutable and shared, by hard link.
 KERNEL = "kernel"
@@ -21,7 +22,7 @@ STATE = "state"
 
 # Writable, so each machine has its own copy.
 DISK = "disk"
-VOLUMES = ("volume0", "volume1", "volume2", "volume3")
+VOLUMES = tuple(f"volume{slot}" for slot in range(MAX_VOLUMES))
 EMPTY_VOLUME_BYTES = 1 << 20
 
 WRITABLE = (DISK, *VOLUMES)

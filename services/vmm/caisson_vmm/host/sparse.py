@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from caisson_vmm.host.disk_budget import require_room
+from caisson_vmm.host.disk_budget import require_space
 
 _FICLONE = 0x40049409
 _NO_REFLINK = (errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY)
@@ -65,7 +65,7 @@ def clone(source: Path, target: Path, keep_free: int = 0) -> None:
         if _reflink(old, new):
             return
         status = os.fstat(old.fileno())
-        require_room(target.parent, status.st_blocks * 512 + keep_free)
+        require_space(target.parent, status.st_blocks * 512 + keep_free)
         new.truncate(status.st_size)
         for start, end in data_ranges(old.fileno()):
             new.seek(start)

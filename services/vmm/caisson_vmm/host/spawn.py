@@ -19,7 +19,7 @@ CAN_START_IN_CGROUP = hasattr(_libc, "posix_spawnattr_setcgroup_np")
 
 # From spawn.h.
 _SETSIGDEF, _SETSID, _SETCGROUP = 0x04, 0x80, 0x100
-# Room for any of posix_spawnattr_t, posix_spawn_file_actions_t and sigset_t.
+# Enough for any of posix_spawnattr_t, posix_spawn_file_actions_t and sigset_t.
 _Opaque = ctypes.c_uint64 * 64
 # The kernel is older than 5.7, or a seccomp filter hides clone3.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.E2BIG, errno.EINVAL)

@@ -16,18 +16,16 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from caisson_lib.base.files import sync_path
 from caisson_vmm.images.programs import Progress
+from caisson_vmm.model.eviction import stale_recipes
 
 LAYOUT = "v1"
-# Installations of several releases can share a cache, so a newer recipe does not evict at once.
-KEEP_NEWEST = 3
-KEEP_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,6 @@ class Recipe:
     @property
     def key(self) -> str:
         return hashlib.sha256(json.dumps(self.inputs, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def stale(last_used: Mapping[str, float], now: float) -> set[str]:
-    """Which of one name's recipes to forget."""
-    older = sorted(last_used, key=last_used.__getitem__, reverse=True)[KEEP_NEWEST:]
-    return {key for key in older if now - last_used[key] > KEEP_SECONDS}
 
 
 def file_digest(path: Path) -> str:
@@ -104,7 +96,7 @@ class Cache:
             if image := self.find(recipe):
                 return image
             progress(f"Building {recipe.title}")
-            await asyncio.to_thread(_sweep, folder)
+            await asyncio.to_thread(_evict, folder)
             work = Path(tempfile.mkdtemp(dir=folder, prefix="work-"))
             try:
                 made = await recipe.make(work, progress)
@@ -130,11 +122,11 @@ def _seal(path: Path) -> str:
     return file_digest(path)
 
 
-def _sweep(folder: Path) -> None:
+def _evict(folder: Path) -> None:
     for work in folder.glob("work-*"):
         shutil.rmtree(work, ignore_errors=True)
     last_used = {link.name: link.lstat().st_mtime for link in folder.glob("*.recipe")}
-    for name in stale(last_used, time.time()):
+    for name in stale_recipes(last_used, time.time()):
         (folder / name).unlink()
     wanted = {link.readlink().name for link in folder.glob("*.recipe")}
     for image in folder.glob("*.image"):

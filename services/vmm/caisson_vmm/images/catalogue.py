@@ -15,8 +15,9 @@ from caisson_vmm.images.debian import Debian
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.images.initrd import initrd_recipe
 from caisson_vmm.images.kernel import kernel_recipe, package_recipe
-from caisson_vmm.images.programs import BuildError, Progress
+from caisson_vmm.images.programs import Progress
 from caisson_vmm.images.templates import TEMPLATES, template_recipe
+from caisson_vmm.model.errors import BuildError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from pathlib import Path
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images.cache import locked
 from caisson_vmm.images.downloads import Downloads
-from caisson_vmm.images.programs import BuildError, Progress, run
+from caisson_vmm.images.programs import Progress, run
+from caisson_vmm.model.errors import BuildError
 
 SUITE = "trixie"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
@@ -25,12 +26,12 @@ _NO_DOCUMENTS = (
     "path-exclude=/usr/share/man/*/*",
 )
 # Downloads are shared by hard link, since apt allows only one writer in a folder.
-_BORROW = """
+_LINK_DOWNLOADS_IN = """
 mkdir -p "$1/var/cache/apt/archives" "$1/var/lib/apt/lists"
 find "$SHARED/archives" -maxdepth 1 -name '*.deb' -exec cp -lft "$1/var/cache/apt/archives" {} +
 find "$SHARED/lists" -maxdepth 1 -name '*_*' -exec cp -pt "$1/var/lib/apt/lists" {} +
 """
-_GIVE_BACK = """
+_LINK_DOWNLOADS_OUT = """
 find "$1/var/cache/apt/archives" -maxdepth 1 -name '*.deb' -exec cp -lft "$SHARED/archives" {} +
 """
 
@@ -75,8 +76,8 @@ class Debian:
             *(f"--dpkgopt={option}" for option in ("force-unsafe-io", *_NO_DOCUMENTS)),
             "--skip=essential/unlink",
             "--setup-hook=echo sandbox > /proc/sys/kernel/hostname",
-            f"--setup-hook={_BORROW}",
-            f"--customize-hook={_GIVE_BACK}",
+            f"--setup-hook={_LINK_DOWNLOADS_IN}",
+            f"--customize-hook={_LINK_DOWNLOADS_OUT}",
             *(SUITE, str(tree), *self._sources),
             env={"SHARED": str(self._folder), "TMPDIR": str(tree.parent), **self._proxies},
             on_line=_InstallProgress(progress),

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_vmm.images.programs import BuildError, run
+from caisson_vmm.images.programs import run
+from caisson_vmm.model.errors import BuildError
 
 _BLOCK = 4096
 _INODE = 256

@@ -16,7 +16,8 @@ from caisson_lib.base.files import write_atomically
 from caisson_lib.model.platforms import FIRECRACKER_VERSIONS
 from caisson_vmm.images.cache import locked
 from caisson_vmm.images.downloads import Downloads
-from caisson_vmm.images.programs import BuildError, Progress
+from caisson_vmm.images.programs import Progress
+from caisson_vmm.model.errors import BuildError
 
 PROGRAMS = ("firecracker", "jailer")
 _MAX_BYTES = 128 << 20

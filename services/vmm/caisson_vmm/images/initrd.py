@@ -9,7 +9,8 @@ from pathlib import Path
 from caisson_vmm.images.cache import Image, Recipe
 from caisson_vmm.images.debian import Debian
 from caisson_vmm.images.kernel import unpack_modules
-from caisson_vmm.images.programs import BuildError, Progress, run
+from caisson_vmm.images.programs import Progress, run
+from caisson_vmm.model.errors import BuildError
 
 _MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "ext4", "overlay", "tcp_diag")
 _INIT = """\

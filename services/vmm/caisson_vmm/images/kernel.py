@@ -9,7 +9,8 @@ import zstandard
 from caisson_lib.base import guest_network
 from caisson_vmm.images.cache import Image, Recipe
 from caisson_vmm.images.debian import SUITE, Debian
-from caisson_vmm.images.programs import BuildError, Progress, run
+from caisson_vmm.images.programs import Progress, run
+from caisson_vmm.model.errors import BuildError
 
 KERNEL_ARGUMENTS = " ".join(
     [

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from caisson_lib.base.errors import CaissonError, Reason
+from caisson_vmm.model.errors import BuildError
 
 Progress = Callable[[str], None]
 
@@ -28,11 +28,6 @@ _DEBIAN_PACKAGES = {
     "resize2fs": "e2fsprogs",
 }
 _LINES_IN_ERROR = 8
-
-
-class BuildError(CaissonError):
-    def __init__(self, message: str) -> None:
-        super().__init__(Reason.TEMPLATE_BUILD_FAILED, message)
 
 
 def locate(program: str) -> str:

@@ -56,7 +56,7 @@ _BROWSER_SCRIPT = """
 ln -s /usr/bin/chromium-headless-shell /usr/local/bin/chromium
 """
 # The installer copies in the host's name, resolver and mirrors.
-_FORGET_THE_HOST = f"""
+_REMOVE_HOST_FILES = f"""
 echo sandbox > /etc/hostname
 rm -f /etc/resolv.conf /etc/machine-id /etc/apt/sources.list /etc/apt/sources.list.d/*
 : > /etc/resolv.conf
@@ -100,7 +100,7 @@ def startup_of(name: str) -> Startup:
 
 def template_recipe(name: str, debian: Debian, kernel_package: Image) -> Recipe:
     disk = _BUILT_IN[name].disk
-    script = f"umask 022\n{disk.script}{_FORGET_THE_HOST}"
+    script = f"umask 022\n{disk.script}{_REMOVE_HOST_FILES}"
 
     async def make(work: Path, progress: Progress) -> Path:
         tree = work / "tree"

@@ -1,0 +1,1 @@
+"""The VMs on this worker, from their start to their removal."""

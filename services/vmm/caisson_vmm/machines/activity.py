@@ -1,4 +1,4 @@
-"""The calls under way in one machine, and what each means for a pause or a suspend."""
+"""A machine's calls under way, which delay a pause, and how long it has been idle."""
 
 import asyncio
 import math
@@ -6,74 +6,58 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1 import process_pb2
-from caisson_vmm.agent.client import Agent
+from caisson_vmm.agent.client import AgentClient
+from caisson_vmm.model.idle import CallKind, idle_seconds
 
 _LIST = process_pb2.DESCRIPTOR.services_by_name["ProcessService"].methods_by_name["ListProcesses"]
-# What a stop allows a call that cannot be taken up again, and one that can or may never end.
+# What a stop allows a call that cannot be resumed, and one that can or may never end.
 FINISH_SECONDS = 10
 BRIEF_SECONDS = 2
 _POLL_SECONDS = 0.02
-# How long a client's last data on a port may be waiting for an answer: see `after_client`.
-FIRST_REQUEST_SECONDS, LATER_SECONDS, WAKING_SECONDS = 3600, 600, 30
-
-
-class Kind(Enum):
-    # A file call, a cell, or anything else with one answer.
-    REQUEST = auto()
-    # A caller waits for a command's end, or for a server's answer on a port.
-    WAIT = auto()
-    # Someone is at a terminal, or may wait on a port. What they send next wakes the sandbox.
-    ATTENDED = auto()
-    # A watch, a follower of a log, or a connection to a port that has had its answer.
-    PASSIVE = auto()
-
-
-def after_client(answered: bool, paused: bool) -> tuple[Kind, float]:
-    """What a connection to a port is once its client has sent data, and for how long.
-
-    After the first answer, data may be a request or only a reply, such as a WebSocket's pong.
-    """
-    if not answered:
-        return Kind.WAIT, FIRST_REQUEST_SECONDS
-    return (Kind.WAIT, WAKING_SECONDS) if paused else (Kind.ATTENDED, LATER_SECONDS)
+_PING_SECONDS = 2
+_SLOW_PING_SECONDS = 10
+_SLOW_AFTER_SECONDS = 20
 
 
 @dataclass(eq=False)
-class Call:
-    kind: Kind
+class GuestCall:
+    kind: CallKind
     # The process that it is attached to.
     pid: int = 0
-    # A stream that has had a response, so that a command's can be taken up from there.
+    # A stream that has had a response, so that a command's can be resumed from there.
     begun: bool = False
     # When it began, or last carried data to or from a port.
     since: float = field(default_factory=time.monotonic)
     # After this long it is passive, whatever its kind.
-    lapse_seconds: float = math.inf
+    expiry_seconds: float = math.inf
 
     @property
     def is_use(self) -> bool:
-        return self.kind is not Kind.PASSIVE and time.monotonic() - self.since < self.lapse_seconds
+        return (
+            self.kind is not CallKind.PASSIVE
+            and time.monotonic() - self.since < self.expiry_seconds
+        )
 
     @property
     def must_finish(self) -> bool:
-        return self.is_use and self.kind is not Kind.ATTENDED
+        return self.is_use and self.kind is not CallKind.INTERACTIVE
 
-    def carry(self, kind: Kind, lapse_seconds: float = math.inf) -> None:
-        self.kind, self.since, self.lapse_seconds = kind, time.monotonic(), lapse_seconds
+    def update(self, kind: CallKind, expiry_seconds: float = math.inf) -> None:
+        self.kind, self.since, self.expiry_seconds = kind, time.monotonic(), expiry_seconds
 
-    def holds_stop_until(self, asked_at: float) -> float:
-        if self.kind is Kind.REQUEST:
+    def delays_stop_until(self, asked_at: float) -> float:
+        if self.kind is CallKind.REQUEST:
             return asked_at + FINISH_SECONDS
         return min(self.since, asked_at) + BRIEF_SECONDS
 
 
-class Calls:
+class Activity:
     def __init__(self) -> None:
-        self._calls: set[Call] = set()
+        self._calls: set[GuestCall] = set()
+        self._used_at = self._measured_at = time.monotonic()
 
     @property
     def in_use(self) -> bool:
@@ -84,23 +68,44 @@ class Calls:
         """Whether a caller would be left waiting by a sandbox that sleeps."""
         return any(call.must_finish for call in self._calls)
 
+    @property
+    def ping_seconds(self) -> float:
+        quiet = time.monotonic() - self._used_at > _SLOW_AFTER_SECONDS
+        return _SLOW_PING_SECONDS if quiet and not self.in_use else _PING_SECONDS
+
     @contextmanager
-    def holding(self, call: Call) -> Iterator[None]:
+    def during(self, call: GuestCall) -> Iterator[None]:
+        self.touch()
         self._calls.add(call)
         try:
             yield
         finally:
             self._calls.remove(call)
+            if call.is_use:
+                self.touch()
 
-    async def settle(self, agent: Agent) -> None:
+    def touch(self) -> None:
+        self._used_at = time.monotonic()
+
+    def measure(self, working: bool) -> None:
+        """Takes what the guest did since the last measure."""
+        self._measured_at = time.monotonic()
+        if working:
+            self._used_at = self._measured_at
+
+    def idle_seconds(self, running: bool) -> float:
+        times = time.monotonic(), self._used_at, self._measured_at
+        return idle_seconds(*times, running=running, in_use=self.in_use)
+
+    async def drain(self, agent: AgentClient) -> None:
         """Before a stop, once no new call is taken: gives those under way time to finish."""
         asked_at = time.monotonic()
         if any(call.pid for call in self._calls):
             await self._find_terminals(agent)
-        while any(call.holds_stop_until(asked_at) > time.monotonic() for call in self._calls):  # noqa: ASYNC110
+        while any(call.delays_stop_until(asked_at) > time.monotonic() for call in self._calls):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _find_terminals(self, agent: Agent) -> None:
+    async def _find_terminals(self, agent: AgentClient) -> None:
         """An attach does not say what it is to."""
         with suppress(CaissonError, TimeoutError):
             async with asyncio.timeout(FINISH_SECONDS):
@@ -109,4 +114,4 @@ class Calls:
             terminals = {process.pid for process in listed.processes if process.terminal}
             for call in self._calls:
                 if call.pid and call.pid in terminals:
-                    call.kind = Kind.ATTENDED
+                    call.kind = CallKind.INTERACTIVE

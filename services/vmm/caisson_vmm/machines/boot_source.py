@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone, make_empty, share
 
 
 @dataclass(frozen=True)
-class Origin:
+class BootSource:
     folder: Path
-    blueprint: Blueprint
+    spec: MachineSpec
     # Disks that were unpacked for one machine alone, which takes them.
     own_disks: Path | None = None
     # Its memory was saved under another kernel than this host's.
@@ -25,8 +25,8 @@ class Origin:
         return not (self.folder / layout.STATE).exists()
 
     def copy_to(self, folder: Path, keep_free: int = 0) -> None:
-        """Gives a machine its files, which then stay whatever becomes of the origin."""
-        for name in [*self.blueprint.images, *([] if self.cold else [layout.MEMORY, layout.STATE])]:
+        """Gives a machine its files, which then stay whatever becomes of the source."""
+        for name in [*self.spec.images, *([] if self.cold else [layout.MEMORY, layout.STATE])]:
             share(self.folder / name, folder / name)
         for name in layout.WRITABLE:
             if self.own_disks and (self.own_disks / name).exists():
@@ -37,10 +37,10 @@ class Origin:
                 make_empty(folder / name, layout.EMPTY_VOLUME_BYTES)
 
 
-def share_image(holders: Iterable[Origin], image_id: str, target: Path) -> bool:
+def share_image(holders: Iterable[BootSource], image_id: str, target: Path) -> bool:
     """Links an image from a folder that has it already, if there is one, which spares a copy."""
     for holder in holders:
-        if holder.blueprint.images.get(target.name) == image_id:
+        if holder.spec.images.get(target.name) == image_id:
             with suppress(FileNotFoundError):  # The holder has just been removed.
                 share(holder.folder / target.name, target)
                 return True

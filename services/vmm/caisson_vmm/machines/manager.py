@@ -16,22 +16,23 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
 from caisson_proto.netgw.v1 import network_pb2
 from caisson_proto.vmm.v1.machine_pb2 import Binding, MachineRef, MachineStatus
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint, MachineRecord
+from caisson_proto.vmm.v1.storage_pb2 import MachineRecord, MachineSpec
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.host import layout
 from caisson_vmm.host.delegation import parent_cgroups
 from caisson_vmm.host.jail import fresh_uid
 from caisson_vmm.host.locks import Locks
 from caisson_vmm.machines import replacement
-from caisson_vmm.machines.machine import LOST, RUNNING, STARTING, Machine
-from caisson_vmm.model.errors import disk_full
+from caisson_vmm.machines.control import LOST, RUNNING, STARTING
+from caisson_vmm.machines.machine import Machine
+from caisson_vmm.model.errors import disk_full, not_resident
 
 if TYPE_CHECKING:
     from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
-# Machines that are booted to make a base snapshot are the vmm's own affair.
+# Machines that are booted to make a base snapshot are internal to the vmm.
 BASE_PREFIX = "base-"
 
 
@@ -39,13 +40,7 @@ def _gone(sandbox_id: str) -> CaissonError:
     return CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox_id} was deleted.")
 
 
-def not_resident(sandbox_id: str) -> CaissonError:
-    return CaissonError(
-        Reason.NOT_RESIDENT, f"Sandbox {sandbox_id} is not running on this worker. Try again."
-    )
-
-
-class Machines:
+class MachineManager:
     def __init__(
         self, settings: Settings, driver: Driver, networks: "NetworkServiceAsyncStub", tasks: Tasks
     ) -> None:
@@ -57,7 +52,7 @@ class Machines:
         self._parent_cgroups = parent_cgroups()
         self._machines: dict[str, Machine] = {}
         # Those whose successors are starting.
-        self._aside: set[Machine] = set()
+        self._fallbacks: set[Machine] = set()
         self._locks = Locks()
         self.frozen = False
 
@@ -88,7 +83,7 @@ class Machines:
             if not machine or (machine.record.machine.epoch != ref.epoch and machine.state != LOST):
                 raise not_resident(ref.sandbox_id)
             if machine.state == LOST and not even_lost:
-                raise machine.lost_error()
+                raise machine.process.lost_error()
             yield machine
 
     def require_disk_space(self) -> None:
@@ -99,7 +94,7 @@ class Machines:
     async def starting(
         self,
         ref: MachineRef,
-        blueprint: Blueprint,
+        spec: MachineSpec,
         fill: Callable[[Path], None],
         binding: Binding | None,
         new_disks: bool = True,
@@ -113,7 +108,7 @@ class Machines:
             self.require_disk_space()
         async with (
             self._replacing(self.find(ref.sandbox_id)),
-            self._new(ref, blueprint, fill, binding) as machine,
+            self._new(ref, spec, fill, binding) as machine,
         ):
             yield machine
 
@@ -122,19 +117,21 @@ class Machines:
         if not old:
             yield
             return
-        self._aside.add(old)
+        self._fallbacks.add(old)
         try:
-            await replacement.set_aside(old, self._networks)
-            await failpoint("vmm.start.set_aside")
+            await replacement.keep_as_fallback(old, self._networks)
+            await failpoint("vmm.start.fallback_kept")
             yield
         except Exception:
-            replacement.put_back(old, self.frozen)
+            replacement.reinstate(old, self.frozen)
             self._machines[old.id] = old
-            with suppress(CaissonError):  # If netgw is away, `remove_stray_networks` does it later.
+            with suppress(
+                CaissonError
+            ):  # If netgw is away, `remove_orphan_networks` does it later.
                 await replacement.return_network(old, self._networks)
             raise
         finally:
-            self._aside.discard(old)
+            self._fallbacks.discard(old)
         await failpoint("vmm.start.replaced")
         why = CaissonError(Reason.WRONG_STATE, f"Sandbox {old.id} was restored from a snapshot.")
         await replacement.discard(old, why, self._networks)
@@ -143,7 +140,7 @@ class Machines:
     async def _new(
         self,
         ref: MachineRef,
-        blueprint: Blueprint,
+        spec: MachineSpec,
         fill: Callable[[Path], None],
         binding: Binding | None,
     ) -> AsyncIterator[Machine]:
@@ -153,9 +150,9 @@ class Machines:
             format_version=layout.FORMAT_VERSION,
             machine=ref,
             state=STARTING,
-            blueprint=blueprint,
+            spec=spec,
             env=_environment(binding) if binding else {},
-            uid=fresh_uid({machine.record.uid for machine in (*self, *self._aside)}),
+            uid=fresh_uid({machine.record.uid for machine in (*self, *self._fallbacks)}),
             cgroups=[str(parent / name) for parent in self._parent_cgroups],
         )
         machine = Machine(self._folder / ref.sandbox_id, record, self._driver, self._settings.vmm)
@@ -182,7 +179,7 @@ class Machines:
             yield machine
             await failpoint("vmm.start.launched")
             if replaces and machine.jail.ended.is_set():
-                raise machine.lost_error()
+                raise machine.process.lost_error()
             if not machine.removed:
                 record.state = RUNNING
                 machine.write_record()
@@ -211,13 +208,13 @@ class Machines:
         await machine.remove(why or _gone(machine.id))
         self._machines.pop(machine.id, None)
         await failpoint("vmm.destroy.removed")
-        with suppress(CaissonError):  # If netgw is away, `remove_stray_networks` does it later.
+        with suppress(CaissonError):  # If netgw is away, `remove_orphan_networks` does it later.
             await self._delete_network(machine.id)
 
     async def adopt(self) -> None:
         """Takes over the machines of the last vmm, and removes what it left half made."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        # In order, so that a machine comes before one that was set aside for it.
+        # In order, so that a machine comes before its fallback.
         for folder in sorted(self._folder.iterdir()):
             record = layout.read_record(folder)
             if not record:
@@ -231,11 +228,11 @@ class Machines:
             if machine.jail.adopt():
                 # An older systemd can restart the unit only with the limits off.
                 try:
-                    machine.limit()
+                    machine.process.limit()
                 except OSError as error:
                     log.error("cannot limit a VM", extra={"sandbox": machine.id, "error": error})
             if folder.name != machine.id:
-                replacement.put_back(machine, self.frozen)
+                replacement.reinstate(machine, self.frozen)
             self._tasks.spawn(self._watch(machine))
             self._tasks.spawn(self._recover(machine))
 
@@ -252,9 +249,9 @@ class Machines:
             machine.jail.kill(signal.SIGSTOP if frozen else signal.SIGCONT)
 
     async def lose_all(self, reason: str) -> None:
-        live = [m for m in (*self, *self._aside) if m.jail.pid and not m.removed]
+        live = [m for m in (*self, *self._fallbacks) if m.jail.pid and not m.removed]
         for machine in live:
-            machine.kill(reason)
+            machine.process.kill(reason)
         for machine in live:
             await machine.jail.ended.wait()
 
@@ -268,9 +265,9 @@ class Machines:
             MachineStatus(
                 machine=machine.record.machine,
                 state=machine.state,
-                waits_for_disk=machine.waits_for_disk,
-                lost_reason=machine.lost_reason() if machine.state == LOST else "",
-                awaited=machine.activity.calls.awaited,
+                waits_for_disk=machine.control.waits_for_disk,
+                lost_reason=machine.process.lost_reason() if machine.state == LOST else "",
+                awaited=machine.activity.awaited,
                 idle_seconds=min(
                     machine.activity.idle_seconds(running=machine.state == RUNNING),
                     network_idle.get(machine.id, 0) if machine.state == RUNNING else float("inf"),
@@ -284,12 +281,12 @@ class Machines:
         for machine in self:
             if self.frozen:
                 continue
-            if machine.may_have_shut_down():
-                self._tasks.spawn(machine.end_if_silent())
-            elif machine.ping_is_due():
-                self._tasks.spawn(machine.ping())
+            if machine.monitor.may_have_shut_down():
+                self._tasks.spawn(machine.monitor.end_if_silent())
+            elif machine.monitor.ping_is_due():
+                self._tasks.spawn(machine.monitor.ping())
 
-    async def remove_stray_networks(self) -> None:
+    async def remove_orphan_networks(self) -> None:
         listed = await self._networks.ListNetworks(network_pb2.ListNetworksRequest())
         for network in listed.networks:
             name, sandbox_id = network.sandbox_id, replacement.sandbox_of(network.sandbox_id)
@@ -304,7 +301,7 @@ class Machines:
 
     async def _sync_later(self, machine: Machine) -> None:
         """After a power cut its disks are of use only with these. No start waits for them."""
-        images = machine.record.blueprint.images.keys() - {layout.BASE_MEMORY}
+        images = machine.record.spec.images.keys() - {layout.BASE_MEMORY}
         with suppress(FileNotFoundError):  # It has been removed since.
             await asyncio.to_thread(_sync, machine.folder, [*images, layout.RECORD])
 
@@ -318,13 +315,13 @@ class Machines:
 
     async def _recover(self, machine: Machine) -> None:
         async with self.lock(machine.id):
-            await machine.recover()
+            await machine.control.recover()
 
     async def _watch(self, machine: Machine) -> None:
         await machine.jail.ended.wait()
-        if machine.agent.end(machine.lost_error()):
+        if machine.agent.end(machine.process.lost_error()):
             fields = {"sandbox": machine.id, "console": machine.jail.read_log()}
-            log.warning(machine.lost_reason(), extra=fields)
+            log.warning(machine.process.lost_reason(), extra=fields)
             async with self.lock(machine.id):
                 if not machine.removed:
                     with suppress(OSError):

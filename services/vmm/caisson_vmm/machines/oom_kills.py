@@ -12,7 +12,7 @@ SPACING_SECONDS = 60
 _MAX_COUNT = 1_000_000
 
 
-class MemoryKills:
+class OomKills:
     def __init__(self, sandbox_id: str) -> None:
         self.sandbox_id = sandbox_id
         self._unreported = 0
@@ -30,14 +30,14 @@ class MemoryKills:
         return report
 
 
-class Reports:
+class OomReports:
     """A worker's reports, each kept until a heartbeat that carried it has been answered."""
 
     def __init__(self) -> None:
-        self._watched: set[MemoryKills] = set()
+        self._watched: set[OomKills] = set()
         self._unsent: dict[str, MemoryKillReport] = {}
 
-    def collect(self, present: Iterable[MemoryKills]) -> list[MemoryKillReport]:
+    def collect(self, present: Iterable[OomKills]) -> list[MemoryKillReport]:
         """Also from the machines that have gone since the last time."""
         before, self._watched = self._watched, set(present)
         for kills in before | self._watched:

@@ -19,7 +19,7 @@ from pathlib import Path
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.guest.v1.agent_pb2 import ListFreeSpaceRequest, ListFreeSpaceResponse
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume
-from caisson_vmm.agent.client import Agent
+from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import data_ranges, punch
 
@@ -67,12 +67,12 @@ def writable_drives(volumes: Sequence[AttachedVolume]) -> dict[str, ListFreeSpac
 
 
 def is_written(drive: Path) -> bool:
-    """Since it was last surveyed."""
+    """Since it was last scanned."""
     return int(drive.stat().st_mtime) not in _STAMPS
 
 
 @dataclass(frozen=True)
-class Unused:
+class Reclaimable:
     """What a drive's file holds and its guest does not need."""
 
     drive: Path
@@ -87,10 +87,14 @@ class Unused:
         return self.drive.stat().st_mtime == self.stamp
 
 
-async def survey(
-    agent: Agent, folder: Path, volumes: Sequence[AttachedVolume], seconds: float, commit: bool
-) -> list[Unused]:
-    """Leaves out a drive that the guest gives no account of, as an older agent does not."""
+async def scan(
+    agent: AgentClient,
+    folder: Path,
+    volumes: Sequence[AttachedVolume],
+    seconds: float,
+    commit: bool,
+) -> list[Reclaimable]:
+    """Leaves out a drive that the guest does not report on, as an older agent does not."""
     found = []
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
@@ -101,17 +105,17 @@ async def survey(
     return [unused for unused in found if unused.ranges]
 
 
-async def _unused(agent: Agent, drive: Path, request: ListFreeSpaceRequest) -> Unused:
+async def _unused(agent: AgentClient, drive: Path, request: ListFreeSpaceRequest) -> Reclaimable:
     stamp, size = next(_stamps), drive.stat().st_size
     os.utime(drive, (stamp, stamp))
     free: list[Range] = []
     while len(free) < _MAX_EXTENTS:
-        page = await agent.ask(request)
+        page = await agent.call(request)
         free += extents_in(page, request.start, size)
         if not page.next:
             break
         request.start, request.commit = page.next, False
-    return Unused(drive, stamp, await asyncio.to_thread(_held, drive, free))
+    return Reclaimable(drive, stamp, await asyncio.to_thread(_held, drive, free))
 
 
 def _held(drive: Path, ranges: Sequence[Range]) -> list[Range]:
@@ -119,10 +123,10 @@ def _held(drive: Path, ranges: Sequence[Range]) -> list[Range]:
         return list(overlap(ranges, data_ranges(file.fileno())))
 
 
-def give_back(found: Sequence[Unused], seconds: float) -> int:
+def punch_holes(found: Sequence[Reclaimable], seconds: float) -> int:
     """Only while the guest's CPUs are stopped. Gives the bytes that it freed in that time."""
     deadline, freed = time.monotonic() + seconds, 0
-    for unused in filter(Unused.is_current, found):
+    for unused in filter(Reclaimable.is_current, found):
         try:
             with open(unused.drive, "r+b", 0) as file:
                 for start, end in unused.ranges:

@@ -1,4 +1,4 @@
-"""Keeps a machine whole while its successor starts, so that a failed start loses nothing.
+"""Keeps a machine as a fallback while its successor starts, so that a failed start loses nothing.
 
 Its process is stopped, and its folder and network take another name. Callers hold its lock.
 """
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.netgw.v1.network_pb2 import DeleteNetworkRequest, MoveNetworkRequest
-from caisson_vmm.machines.machine import LOST, Machine
+from caisson_vmm.machines.control import LOST
+from caisson_vmm.machines.machine import Machine
 
 if TYPE_CHECKING:
     from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
@@ -26,20 +27,20 @@ def sandbox_of(name: str) -> str:
     return name.partition(_MARK)[0]
 
 
-async def set_aside(machine: Machine, networks: "NetworkServiceAsyncStub") -> None:
+async def keep_as_fallback(machine: Machine, networks: "NetworkServiceAsyncStub") -> None:
     # By signal, since a rollback is also the way out for a guest that does not answer.
     machine.jail.kill(signal.SIGSTOP)
     _rename_folder(machine, name_of(machine))
     if machine.state == LOST:
         await networks.DeleteNetwork(DeleteNetworkRequest(sandbox_id=machine.id))
         return
-    await return_network(machine, networks)  # An earlier attempt may have left it aside.
+    await return_network(machine, networks)  # An earlier attempt may have left it renamed.
     await networks.MoveNetwork(
         MoveNetworkRequest(sandbox_id=machine.id, new_id=name_of(machine), closed=True)
     )
 
 
-def put_back(machine: Machine, frozen: bool) -> None:
+def reinstate(machine: Machine, frozen: bool) -> None:
     """All but the network, which needs netgw."""
     _rename_folder(machine, machine.id)
     if not frozen:
@@ -47,16 +48,16 @@ def put_back(machine: Machine, frozen: bool) -> None:
 
 
 async def return_network(machine: Machine, networks: "NetworkServiceAsyncStub") -> None:
-    """Does nothing unless it is aside."""
+    """Does nothing unless it was renamed."""
     await networks.MoveNetwork(MoveNetworkRequest(sandbox_id=name_of(machine), new_id=machine.id))
 
 
 async def discard(machine: Machine, why: CaissonError, networks: "NetworkServiceAsyncStub") -> None:
     await machine.remove(why)
-    with suppress(CaissonError):  # If netgw is away, it is removed later as a stray.
+    with suppress(CaissonError):  # If netgw is away, it is removed later as an orphan.
         await networks.DeleteNetwork(DeleteNetworkRequest(sandbox_id=name_of(machine)))
 
 
 def _rename_folder(machine: Machine, name: str) -> None:
     if machine.folder.name != name:
-        machine.folder = machine.jail.folder = machine.folder.rename(machine.folder.with_name(name))
+        machine.jail.folder = machine.folder.rename(machine.folder.with_name(name))

@@ -1,0 +1,1 @@
+"""Decisions and errors. Nothing here does I/O or reads a clock."""

@@ -10,16 +10,15 @@ from caisson_lib.model.environment import MAX_VARIABLE_BYTES
 from caisson_lib.model.variables import ExpansionError, expand
 from caisson_proto.api.v1.build_pb2 import BuildStep, Recipe
 from caisson_proto.api.v1.process_pb2 import Command
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint, Startup
-from caisson_vmm.builds.oci.image_spec import Defaults
-from caisson_vmm.images.programs import BuildError
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Startup
+from caisson_vmm.model.errors import BuildError
 
 MAX_ENVIRONMENT_BYTES = 256 << 10
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
-class Context:
+class StepContext:
     """What a step inherits. With no user, steps run as root, and sandboxes' commands as `user`."""
 
     env: Mapping[str, str] = field(default_factory=dict)
@@ -57,21 +56,15 @@ class Context:
         return posixpath.join(start, self.expand(text))
 
 
-class Planned(NamedTuple):
-    after: Context
+class PlannedStep(NamedTuple):
+    after: StepContext
     # For the log. It shows no variable's value, as people pass tokens that way.
     title: str
     # What the tools do. With the disk and the upload, it is all that the result depends on.
     job: Mapping[str, object] | None = None
 
 
-def context_of_image(defaults: Defaults) -> Context:
-    pairs = (entry.partition("=") for entry in defaults.env or ())
-    env = {name: value for name, equals, value in pairs if name and equals}
-    return Context(env, defaults.user or "root", posixpath.join("/", defaults.workdir or ""))
-
-
-def plan_step(step: BuildStep, context: Context) -> Planned:
+def plan_step(step: BuildStep, context: StepContext) -> PlannedStep:
     job: dict[str, object]
     match step.WhichOneof("action"):
         case "run":
@@ -79,7 +72,7 @@ def plan_step(step: BuildStep, context: Context) -> Planned:
             job = {"argv": argv, "env": context.variables, "workdir": context.workdir}
             shown = argv[-1] if argv[-2:-1] == ["-c"] else shlex.join(argv)
             user = step.run.user or context.user
-            return Planned(context, f"RUN {shown}", {"action": "run", "user": user, **job})
+            return PlannedStep(context, f"RUN {shown}", {"action": "run", "user": user, **job})
         case "copy":
             return _copy(step, context)
         case "env":
@@ -87,18 +80,18 @@ def plan_step(step: BuildStep, context: Context) -> Planned:
             names = " ".join(sorted(values))
             if step.env.build_only:
                 arguments = {**context.arguments, **values}
-                return Planned(replace(context, arguments=arguments), f"ARG {names}")
-            return Planned(replace(context, env={**context.env, **values}), f"ENV {names}")
+                return PlannedStep(replace(context, arguments=arguments), f"ARG {names}")
+            return PlannedStep(replace(context, env={**context.env, **values}), f"ENV {names}")
         case "user":
             if not (user := context.expand(step.user.name)):
                 raise BuildError(f"The user {step.user.name!r} is empty once expanded.")
             job = {"action": "user", "user": user, "create": step.user.create}
-            return Planned(replace(context, user=user), f"USER {user}", job)
+            return PlannedStep(replace(context, user=user), f"USER {user}", job)
         case _:
             return _workdir(step.workdir, context)
 
 
-def _copy(step: BuildStep, context: Context) -> Planned:
+def _copy(step: BuildStep, context: StepContext) -> PlannedStep:
     copy = step.copy
     job = {
         "action": "copy",
@@ -107,19 +100,19 @@ def _copy(step: BuildStep, context: Context) -> Planned:
         "owner": context.expand(copy.owner) or context.user,
         "mode": copy.mode if copy.HasField("mode") else None,
     }
-    return Planned(context, f"COPY {copy.source or 'files'} to {job['destination']}", job)
+    return PlannedStep(context, f"COPY {copy.source or 'files'} to {job['destination']}", job)
 
 
-def _workdir(text: str, context: Context) -> Planned:
+def _workdir(text: str, context: StepContext) -> PlannedStep:
     if not text:
-        return Planned(replace(context, workdir=""), "WORKDIR ~")
+        return PlannedStep(replace(context, workdir=""), "WORKDIR ~")
     # As in Docker, a first relative folder is taken from the root.
     path = posixpath.normpath(posixpath.join(context.workdir or "/", context.expand(text)))
     job = {"action": "workdir", "path": path, "user": context.user}
-    return Planned(replace(context, workdir=path), f"WORKDIR {path}", job)
+    return PlannedStep(replace(context, workdir=path), f"WORKDIR {path}", job)
 
 
-def blueprint_of(context: Context, recipe: Recipe, inherited: Startup) -> Blueprint:
+def spec_of(context: StepContext, recipe: Recipe, inherited: Startup) -> MachineSpec:
     """What sandboxes get from the template, besides its disk."""
     user = context.user.partition(":")[0]
 
@@ -128,11 +121,11 @@ def blueprint_of(context: Context, recipe: Recipe, inherited: Startup) -> Bluepr
         shell = 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'
         return Command(argv=["/bin/sh", "-c", shell, text], user=user, cwd=context.workdir)
 
-    blueprint = Blueprint(env=context.env, user=user, workdir=context.workdir)
+    spec = MachineSpec(env=context.env, user=user, workdir=context.workdir)
     if recipe.start_command:
-        blueprint.startup.start.CopyFrom(command(recipe.start_command))
+        spec.startup.start.CopyFrom(command(recipe.start_command))
     elif inherited.ByteSize():
-        blueprint.startup.CopyFrom(inherited)
+        spec.startup.CopyFrom(inherited)
     if recipe.ready_command:
-        blueprint.startup.ready.CopyFrom(command(recipe.ready_command))
-    return blueprint
+        spec.startup.ready.CopyFrom(command(recipe.ready_command))
+    return spec

@@ -1,4 +1,4 @@
-"""Which sandboxes are paused when the worker's disk is short of space, and when they go on."""
+"""Which sandboxes are paused when the worker's disk is short of space, and when they resume."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _MAX_BALLAST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Levels:
+class Watermarks:
     """Of free space, in bytes."""
 
     reserve: int
@@ -23,7 +23,7 @@ class Levels:
 
     @property
     def low(self) -> int:
-        """Below this no writer runs, not even to be tidied or saved."""
+        """Below this no writer runs, not even for a cleanup or a save."""
         return self.reserve // 4
 
     @property
@@ -36,7 +36,7 @@ class Levels:
         return min(self.reserve // 2, _MAX_BALLAST_BYTES)
 
 
-class Use(NamedTuple):
+class DiskUse(NamedTuple):
     """Of the worker's disk, by one sandbox."""
 
     held: int
@@ -44,23 +44,23 @@ class Use(NamedTuple):
     growth: int
 
 
-def at_fault(free: int, levels: Levels, uses: Mapping[K, Use]) -> set[K]:
+def must_pause(free: int, watermarks: Watermarks, uses: Mapping[K, DiskUse]) -> set[K]:
     """The largest sandbox may not grow into the reserve, and any other may take half of it."""
-    if free >= levels.reserve:
+    if free >= watermarks.reserve:
         return set()
-    if free < levels.floor:
+    if free < watermarks.floor:
         return set(uses)
-    largest = max([levels.reserve // 4, *(use.held for use in uses.values())])
+    largest = max([watermarks.reserve // 4, *(use.held for use in uses.values())])
     return {
         name
         for name, (held, growth) in uses.items()
         if growth >= NOTABLE_BYTES
-        and (held >= largest or growth >= levels.reserve // 2 or free < levels.low)
+        and (held >= largest or growth >= watermarks.reserve // 2 or free < watermarks.low)
     }
 
 
-def may_go_on(free: int, levels: Levels, uses: Mapping[K, Use]) -> set[K]:
+def may_resume(free: int, watermarks: Watermarks, uses: Mapping[K, DiskUse]) -> set[K]:
     """Not before `low`, so that a disk that hovers at the floor does not start and stop them."""
-    if free < max(levels.low, NOTABLE_BYTES):
+    if free < max(watermarks.low, NOTABLE_BYTES):
         return set()
-    return set(uses) - at_fault(free, levels, uses)
+    return set(uses) - must_pause(free, watermarks, uses)

@@ -1,11 +1,34 @@
-"""Turns what can go wrong on a worker's disk into errors for the caller."""
+"""The errors that several layers raise, and how a caller is told of a disk's or the store's."""
 
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_vmm.store.chunks import CorruptError
+from caisson_proto.api.v1.error_pb2 import ErrorReason
+
+
+class BuildError(CaissonError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.TEMPLATE_BUILD_FAILED, message)
+
+
+class CorruptError(Exception):
+    """Stored bytes are missing, or are not the ones that were written."""
+
+
+class LaunchError(CaissonError):
+    """The VMM refused or ended, or the guest did not answer."""
+
+    def __init__(self, reason: ErrorReason.ValueType, cause: str) -> None:
+        super().__init__(reason, f"The VM did not start: {cause}.")
+        self.cause = cause
+
+
+def not_resident(sandbox_id: str) -> CaissonError:
+    return CaissonError(
+        Reason.NOT_RESIDENT, f"Sandbox {sandbox_id} is not running on this worker. Try again."
+    )
 
 
 def disk_full(action: str) -> CaissonError:

@@ -1,19 +1,39 @@
-"""How long a machine has been idle, by its calls and its CPU. netgw adds outbound traffic."""
+"""What counts as use of a sandbox: its calls and its CPU. netgw adds outbound traffic."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from enum import Enum, auto
 
+from caisson_lib.model.idle import REPLY_TIMEOUT_SECONDS
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
-from caisson_vmm.machines.activity import Call, Calls
 
 # Of one CPU. A server that polls stays well below it, also under emulation.
 BUSY_PERMILLE = 50
 # For the whole guest, whose figure is coarser and has the agent's and the kernel's work in it.
 _GUEST_BUSY_PERMILLE = 500
-_PING_SECONDS = 2
-_SLOW_PING_SECONDS = 10
-_SLOW_AFTER_SECONDS = 20
+# How long a client's last data on a port may be waiting for an answer: see `after_client`.
+FIRST_REQUEST_SECONDS, WAKING_SECONDS = 3600, 30
+
+
+class CallKind(Enum):
+    # A file call, a cell, or anything else with one answer.
+    REQUEST = auto()
+    # A caller waits for a command's end, or for a server's answer on a port.
+    WAIT = auto()
+    # Someone is at a terminal, or may wait on a port. What they send next wakes the sandbox.
+    INTERACTIVE = auto()
+    # A watch, a follower of a log, or a connection to a port that has had its answer.
+    PASSIVE = auto()
+
+
+def after_client(answered: bool, paused: bool) -> tuple[CallKind, float]:
+    """What a connection to a port is once its client has sent data, and for how long.
+
+    After the first answer, data may be a request or only a reply, such as a WebSocket's pong.
+    """
+    if not answered:
+        return CallKind.WAIT, FIRST_REQUEST_SECONDS
+    if paused:
+        return CallKind.WAIT, WAKING_SECONDS
+    return CallKind.INTERACTIVE, REPLY_TIMEOUT_SECONDS
 
 
 def is_working(answer: PingResponse, cpus: int) -> bool:
@@ -31,37 +51,3 @@ def idle_seconds(
     if not running:
         return now - used_at
     return 0 if in_use else max(measured_at - used_at, 0)
-
-
-class Activity:
-    def __init__(self) -> None:
-        self.calls = Calls()
-        self._used_at = self._measured_at = time.monotonic()
-
-    @property
-    def ping_seconds(self) -> float:
-        quiet = time.monotonic() - self._used_at > _SLOW_AFTER_SECONDS
-        return _SLOW_PING_SECONDS if quiet and not self.calls.in_use else _PING_SECONDS
-
-    @contextmanager
-    def during(self, call: Call) -> Iterator[None]:
-        self.touch()
-        try:
-            with self.calls.holding(call):
-                yield
-        finally:
-            if call.is_use:
-                self.touch()
-
-    def touch(self) -> None:
-        self._used_at = time.monotonic()
-
-    def measure(self, working: bool) -> None:
-        """Takes what the guest did since the last measure."""
-        self._measured_at = time.monotonic()
-        if working:
-            self._used_at = self._measured_at
-
-    def idle_seconds(self, running: bool) -> float:
-        times = time.monotonic(), self._used_at, self._measured_at
-        return idle_seconds(*times, running=running, in_use=self.calls.in_use)

@@ -1,12 +1,12 @@
-"""Sets of pages, held as one bit set for each 2 MiB window of a file."""
+"""Sets of pages, held as one bit set for each 2 MiB segment of a file."""
 
 from collections.abc import Iterable, Iterator
 
-from caisson_proto.vmm.v1.storage_pb2 import Window
+from caisson_proto.vmm.v1.storage_pb2 import Segment
 
 PAGE = 4096
-WINDOW_PAGES = 512
-WINDOW = PAGE * WINDOW_PAGES
+SEGMENT_PAGES = 512
+SEGMENT = PAGE * SEGMENT_PAGES
 
 Pages = dict[int, int]
 
@@ -17,15 +17,15 @@ def pages_in(ranges: Iterable[tuple[int, int]]) -> Pages:
     for start, end in ranges:
         page, last = start // PAGE, -(-end // PAGE)
         while page < last:
-            index, first = divmod(page, WINDOW_PAGES)
-            count = min(last - page, WINDOW_PAGES - first)
+            index, first = divmod(page, SEGMENT_PAGES)
+            count = min(last - page, SEGMENT_PAGES - first)
             pages[index] = pages.get(index, 0) | ((1 << count) - 1) << first
             page += count
     return pages
 
 
 def spans(bits: int) -> Iterator[tuple[int, int]]:
-    """The (start, end) in bytes, within its window, of each run of pages."""
+    """The (start, end) in bytes, within its segment, of each run of pages."""
     while bits:
         lowest = bits & -bits
         past = (bits + lowest) & ~bits
@@ -34,7 +34,7 @@ def spans(bits: int) -> Iterator[tuple[int, int]]:
 
 
 def differing(bits: int, content: bytearray, base: bytes) -> int:
-    """Those of the pages in which a window is not the same as its base."""
+    """Those of the pages in which a segment is not the same as its base."""
     view = memoryview(content)
     for start, end in spans(bits):
         for offset in range(start, end, PAGE):
@@ -43,9 +43,9 @@ def differing(bits: int, content: bytearray, base: bytes) -> int:
     return bits
 
 
-def to_window(index: int, bits: int, digest: bytes) -> Window:
-    return Window(index=index, pages=bits.to_bytes(WINDOW_PAGES // 8, "little"), digest=digest)
+def to_segment(index: int, bits: int, digest: bytes) -> Segment:
+    return Segment(index=index, pages=bits.to_bytes(SEGMENT_PAGES // 8, "little"), digest=digest)
 
 
-def bits_of(window: Window) -> int:
-    return int.from_bytes(window.pages, "little")
+def bits_of(segment: Segment) -> int:
+    return int.from_bytes(segment.pages, "little")

@@ -9,22 +9,22 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1 import builder_pb2 as pb
 from caisson_vmm.builds import cache
 from caisson_vmm.builds.build import Build
-from caisson_vmm.builds.deps import Means
-from caisson_vmm.builds.log import Log
+from caisson_vmm.builds.deps import BuildDeps
+from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.model.errors import storage_errors
-from caisson_vmm.snapshots.save import CONTENT
 from caisson_vmm.store.delta import Delta
-from caisson_vmm.store.gc.loop import Collector
+from caisson_vmm.store.gc.loop import GcLoop
+from caisson_vmm.store.manifests import CONTENT
 
 
 @dataclass
 class BuilderServicer:
-    means: Means
-    collector: Collector
+    deps: BuildDeps
+    gc: GcLoop
 
     async def RunBuild(self, request: pb.RunBuildRequest) -> AsyncIterator[pb.RunBuildResponse]:
-        log = Log()
-        work = asyncio.create_task(Build(self.means, request, log).run())
+        log = BuildLog()
+        work = asyncio.create_task(Build(self.deps, request, log).run())
         work.add_done_callback(lambda _: log.news.set())
         try:
             while True:
@@ -39,11 +39,11 @@ class BuilderServicer:
         finally:
             work.cancel()
             await asyncio.gather(work, return_exceptions=True)
-            self.collector.request()
+            self.gc.request()
 
     async def HasUpload(self, request: pb.HasUploadRequest) -> pb.HasUploadResponse:
         object_id = cache.upload_id(request.scope, request.name)
-        found = await asyncio.to_thread(cache.find, self.means.objects, object_id)
+        found = await asyncio.to_thread(cache.find, self.deps.objects, object_id)
         return pb.HasUploadResponse(present=found is not None)
 
     async def StoreUpload(
@@ -61,12 +61,12 @@ class BuilderServicer:
             raise CaissonError(Reason.INVALID_ARGUMENT, "The upload was cut short. Send it again.")
 
         with storage_errors("keep the upload"):
-            async with self.means.scratch.holding(content(), "The upload") as file:
+            async with self.deps.scratch.holding(content(), "The upload") as file:
                 object_id = cache.upload_id(first.scope, first.name)
                 files = {CONTENT: Delta.of_file(Path(file.name))}
-                await asyncio.to_thread(self.means.objects.put, object_id, files)
+                await asyncio.to_thread(self.deps.objects.put, object_id, files)
         return pb.StoreUploadResponse()
 
     async def expire_cache(self) -> None:
-        if await asyncio.to_thread(cache.expire, self.means.objects, self.means.settings.vmm):
-            self.collector.request()
+        if await asyncio.to_thread(cache.expire, self.deps.objects, self.deps.settings.vmm):
+            self.gc.request()

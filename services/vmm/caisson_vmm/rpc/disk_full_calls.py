@@ -7,9 +7,10 @@ from contextlib import asynccontextmanager
 from google.protobuf.message import Message
 
 from caisson_proto.api.v1 import file_pb2, process_pb2
-from caisson_vmm.machines.machine import PAUSED, Machine
-from caisson_vmm.machines.manager import Machines, not_resident
-from caisson_vmm.model.errors import waiting_for_disk
+from caisson_vmm.machines.control import PAUSED
+from caisson_vmm.machines.machine import Machine
+from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.model.errors import not_resident, waiting_for_disk
 
 _REQUESTS = (
     file_pb2.ListFilesRequest,
@@ -23,9 +24,11 @@ _CALL_SECONDS = 60
 
 
 @asynccontextmanager
-async def tidying(machines: Machines, machine: Machine, request: Message) -> AsyncIterator[None]:
+async def allow_cleanup(
+    machines: MachineManager, machine: Machine, request: Message
+) -> AsyncIterator[None]:
     """Has the machine's agent answer during the block, if it waits for disk space."""
-    if not machine.waits_for_disk:
+    if not machine.control.waits_for_disk:
         yield
         return
     if not isinstance(request, _REQUESTS):
@@ -35,9 +38,9 @@ async def tidying(machines: Machines, machine: Machine, request: Message) -> Asy
     # A task of its own, so that a caller that stops reading cannot keep the machine's lock.
     async def serve() -> None:
         async with machines.lock(machine.id):
-            if not machine.waits_for_disk or machine.state != PAUSED or machine.removed:
+            if not machine.control.waits_for_disk or machine.state != PAUSED or machine.removed:
                 raise not_resident(machine.id)
-            async with machine.tidying():
+            async with machine.control.agent_only():
                 ready.set_result(None)
                 try:
                     await asyncio.wait_for(done.wait(), _CALL_SECONDS)

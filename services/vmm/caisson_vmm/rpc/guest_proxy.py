@@ -21,27 +21,32 @@ from caisson_proto.api.v1.process_pb2 import (
 )
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
 from caisson_vmm.agent.channel import Channel
-from caisson_vmm.machines.activity import Call, Kind, after_client
-from caisson_vmm.machines.machine import LOST, RUNNING, Machine
-from caisson_vmm.machines.manager import Machines, not_resident
-from caisson_vmm.rpc.disk_full_calls import tidying
+from caisson_vmm.machines.activity import GuestCall
+from caisson_vmm.machines.control import LOST, RUNNING
+from caisson_vmm.machines.machine import Machine
+from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.model.errors import not_resident
+from caisson_vmm.model.idle import CallKind, after_client
+from caisson_vmm.rpc.disk_full_calls import allow_cleanup
 
 
-def call_for(request: Any) -> Call:
+def call_for(request: Any) -> GuestCall:
     if isinstance(request, StartProcessRequest) and not request.detach:
-        return Call(Kind.ATTENDED if request.command.HasField("terminal") else Kind.WAIT)
+        return GuestCall(
+            CallKind.INTERACTIVE if request.command.HasField("terminal") else CallKind.WAIT
+        )
     if isinstance(request, AttachProcessRequest):
-        return Call(Kind.WAIT, request.pid)
+        return GuestCall(CallKind.WAIT, request.pid)
     follows_log = isinstance(request, ReadLogRequest) and request.follow
     is_passive = follows_log or isinstance(request, WatchFilesRequest | OpenTunnelRequest)
-    return Call(Kind.PASSIVE if is_passive else Kind.REQUEST)
+    return GuestCall(CallKind.PASSIVE if is_passive else CallKind.REQUEST)
 
 
-def _cut_by_suspend(call: Call, error: CaissonError) -> CaissonError:
+def _suspend_error(call: GuestCall, error: CaissonError) -> CaissonError:
     """Callers repeat or take up again only what must finish, since that wakes the sandbox."""
     if not call.must_finish:
         return CaissonError(Reason.WRONG_STATE, error.message)
-    if call.kind is Kind.WAIT and call.begun:
+    if call.kind is CallKind.WAIT and call.begun:
         return CaissonError(Reason.NOT_RESIDENT, error.message)
     return error
 
@@ -52,29 +57,31 @@ def _ran_out_of_memory(response: Any) -> bool:
 
 
 def _add_defaults(request: Any, machine: Machine) -> None:
-    blueprint = machine.record.blueprint
+    spec = machine.record.spec
     if isinstance(request, StartProcessRequest):
         command = request.command
-        command.env.update({**blueprint.env, **machine.record.env, **command.env})
+        command.env.update({**spec.env, **machine.record.env, **command.env})
         # Without it, an agent in a snapshot from before logs would wait for an absent reader.
         command.drop_unattended_output = True
-        command.user = command.user or blueprint.user
-        command.cwd = command.cwd or blueprint.workdir
+        command.user = command.user or spec.user
+        command.cwd = command.cwd or spec.workdir
     elif isinstance(request, RunCodeRequest):
-        request.env.update({**blueprint.env, **machine.record.env, **request.env})
+        request.env.update({**spec.env, **machine.record.env, **request.env})
         environment.check(request.env, "the sandbox and the cell", environment.MAX_CELL_BYTES)
     elif "user" in request.DESCRIPTOR.fields_by_name:
-        request.user = request.user or blueprint.user
+        request.user = request.user or spec.user
 
 
-class Relay:
-    def __init__(self, service: ServiceDescriptor, machines: Machines, clustered: bool) -> None:
+class GuestProxy:
+    def __init__(
+        self, service: ServiceDescriptor, machines: MachineManager, clustered: bool
+    ) -> None:
         self._machines = machines
         self._clustered = clustered
         for method in service.methods:
             relay: Callable[..., Any] = self._call
             if method.server_streaming and method.client_streaming:
-                relay = self._converse
+                relay = self._bidi
             elif method.server_streaming:
                 relay = self._stream
             elif method.client_streaming:
@@ -93,11 +100,11 @@ class Relay:
             async for response in responses:
                 call.begun = True
                 # The sandbox may be deleted before its next ping, which counts the kills.
-                if _ran_out_of_memory(response) and machine.ping_is_due(at_once=True):
-                    await machine.ping()
+                if _ran_out_of_memory(response) and machine.monitor.ping_is_due(at_once=True):
+                    await machine.monitor.ping()
                 yield response
 
-    async def _converse(
+    async def _bidi(
         self, method: MethodDescriptor, requests: AsyncIterator[Any]
     ) -> AsyncIterator[Any]:
         if (first := await anext(requests, None)) is None:
@@ -107,7 +114,7 @@ class Relay:
 
             def sent(data: bytes) -> None:
                 if data:
-                    call.carry(*after_client(answered, machine.paused))
+                    call.update(*after_client(answered, machine.control.paused))
                     machine.activity.touch()
 
             async def inwards() -> AsyncIterator[Any]:
@@ -116,11 +123,11 @@ class Relay:
                     yield request
 
             sent(first.data)
-            async with aclosing(channel.converse(method, first, inwards())) as responses:
+            async with aclosing(channel.bidi(method, first, inwards())) as responses:
                 async for response in responses:
                     if response.data:
                         answered = True
-                        call.carry(Kind.PASSIVE)
+                        call.update(CallKind.PASSIVE)
                         machine.activity.touch()
                     yield response
 
@@ -138,25 +145,25 @@ class Relay:
             return await channel.upload(method, every_request())
 
     @asynccontextmanager
-    async def _calling(self, request: Any) -> AsyncIterator[tuple[Machine, Call, Channel]]:
+    async def _calling(self, request: Any) -> AsyncIterator[tuple[Machine, GuestCall, Channel]]:
         machine = self._machines.find(request.sandbox_id)
         if machine and machine.state == LOST and not machine.removed and not self._clustered:
-            raise machine.lost_error()
+            raise machine.process.lost_error()
         # In a cluster, a lost sandbox may live on elsewhere, which only the scheduler knows.
         if not machine or machine.state == LOST or machine.removed or self._machines.frozen:
             raise not_resident(request.sandbox_id)
-        if machine.state != RUNNING and not machine.waits_for_disk:
+        if machine.state != RUNNING and not machine.control.waits_for_disk:
             raise not_resident(request.sandbox_id)
         annotate("sandbox_id", machine.id)
         _add_defaults(request, machine)
         call = call_for(request)
         try:
-            async with tidying(self._machines, machine, request):
+            async with allow_cleanup(self._machines, machine, request):
                 with machine.activity.during(call):
                     yield machine, call, await machine.agent.channel()
         except CaissonError as error:
             if error.reason == Reason.GUEST_FAULT and machine.state == LOST:
-                raise machine.lost_error() from None
+                raise machine.process.lost_error() from None
             if error.reason == Reason.UNAVAILABLE and machine.removed:
-                raise _cut_by_suspend(call, error) from None
+                raise _suspend_error(call, error) from None
             raise

@@ -9,13 +9,13 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_proto.vmm.v1 import machine_pb2 as pb
-from caisson_vmm.machines.manager import Machines
+from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.model.errors import storage_errors
 from caisson_vmm.snapshots.bases import Bases
-from caisson_vmm.snapshots.save import Snapshots
+from caisson_vmm.snapshots.save import SnapshotWriter
 from caisson_vmm.snapshots.start import Starter
 from caisson_vmm.store.buckets.base import Bucket
-from caisson_vmm.store.gc.loop import Collector
+from caisson_vmm.store.gc.loop import GcLoop
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.worker.health import Health
 from caisson_vmm.worker.lease import fence_key
@@ -23,12 +23,12 @@ from caisson_vmm.worker.lease import fence_key
 
 @dataclass
 class MachineServicer:
-    machines: Machines
+    machines: MachineManager
     bases: Bases
     starter: Starter
-    snapshots: Snapshots
+    snapshots: SnapshotWriter
     objects: Objects
-    collector: Collector
+    gc: GcLoop
     fences: Bucket
     health: Health
     tasks: Tasks
@@ -56,7 +56,7 @@ class MachineServicer:
         async def pause() -> None:
             async with self.machines.locked(request.machine) as machine:
                 machine.require_idle(request.min_idle_seconds)
-                await machine.pause()
+                await machine.control.pause()
                 await failpoint("vmm.pause.done")
 
         with storage_errors(f"pause sandbox {request.machine.sandbox_id}"):
@@ -66,7 +66,7 @@ class MachineServicer:
     async def UnpauseMachine(self, request: pb.UnpauseMachineRequest) -> pb.UnpauseMachineResponse:
         async def unpause() -> None:
             async with self.machines.locked(request.machine) as machine:
-                await machine.unpause()
+                await machine.control.unpause()
                 await failpoint("vmm.unpause.done")
 
         await self.tasks.finish(unpause())
@@ -80,7 +80,7 @@ class MachineServicer:
                 try:
                     return await self.snapshots.take(machine, request)
                 except Exception:
-                    self.collector.request()
+                    self.gc.request()
                     raise
 
         with storage_errors(f"save sandbox {request.machine.sandbox_id}"):
@@ -108,7 +108,7 @@ class MachineServicer:
                 if revisions:
                     response.unflushed = not await self.snapshots.save_volumes(machine, revisions)
                     await failpoint("vmm.destroy.saved")
-                elif machine.paused:
+                elif machine.control.paused:
                     stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
                     why = CaissonError(Reason.UNAVAILABLE, stopped)
                 await self.machines.destroy(machine, why)
@@ -123,9 +123,9 @@ class MachineServicer:
 
     async def ReadUsage(self, request: pb.ReadUsageRequest) -> pb.ReadUsageResponse:
         machine = self.machines.current(request.machine)
-        if machine and machine.usage.is_due and machine.ping_is_due(at_once=True):
-            await self.tasks.finish(machine.ping())
-        return pb.ReadUsageResponse(samples=machine.usage.samples() if machine else [])
+        if machine and machine.monitor.usage.is_due and machine.monitor.ping_is_due(at_once=True):
+            await self.tasks.finish(machine.monitor.ping())
+        return pb.ReadUsageResponse(samples=machine.monitor.usage.samples() if machine else [])
 
     async def FormatVolume(self, request: pb.FormatVolumeRequest) -> pb.FormatVolumeResponse:
         with storage_errors("make the volume"):
@@ -135,7 +135,7 @@ class MachineServicer:
 
     async def DeleteObjects(self, request: pb.DeleteObjectsRequest) -> pb.DeleteObjectsResponse:
         await self.snapshots.delete(request.object_ids)
-        self.collector.request()
+        self.gc.request()
         return pb.DeleteObjectsResponse()
 
     async def FenceWorker(self, request: pb.FenceWorkerRequest) -> pb.FenceWorkerResponse:

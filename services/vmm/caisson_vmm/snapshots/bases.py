@@ -27,22 +27,20 @@ from caisson_lib.settings import Settings
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_proto.netgw.v1.network_pb2 import GetTrustRequest, GetTrustResponse
-from caisson_proto.vmm.v1.storage_pb2 import BaseRecord, Blueprint
+from caisson_proto.vmm.v1.storage_pb2 import BaseRecord, MachineSpec
 from caisson_vmm.drivers.base import Driver, DriverError
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import share
 from caisson_vmm.images import KERNEL_ARGUMENTS, TEMPLATES, Image, Images, ImageSet, Progress
 from caisson_vmm.images.templates import startup_of
-from caisson_vmm.machines.boot_source import Origin, share_image
-from caisson_vmm.machines.launch_retry import LaunchError
-from caisson_vmm.machines.manager import Machines
-from caisson_vmm.model.errors import storage_errors
-from caisson_vmm.model.eviction import within
+from caisson_vmm.machines.boot_source import BootSource, share_image
+from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.model.errors import BuildError, LaunchError, storage_errors
+from caisson_vmm.model.eviction import bases_to_keep
 from caisson_vmm.snapshots import templates
 from caisson_vmm.snapshots.base_boot import boot_base
 from caisson_vmm.snapshots.job import Job
-from caisson_vmm.snapshots.save import CONTENT
-from caisson_vmm.store.manifests import IMAGE_PREFIX
+from caisson_vmm.store.manifests import CONTENT, IMAGE_PREFIX
 from caisson_vmm.store.objects import Objects
 
 if TYPE_CHECKING:
@@ -92,28 +90,28 @@ class Bases:
     settings: Settings
     images: Images
     driver: Driver
-    machines: Machines
+    machines: MachineManager
     networks: "NetworkServiceAsyncStub"
     tasks: Tasks
     objects: Objects
 
     def __post_init__(self) -> None:
         self._folder = self.settings.home.state("vmm") / "bases"
-        self._ready: dict[_Key, tuple[Origin, BaseRecord]] = {}
+        self._ready: dict[_Key, tuple[BootSource, BaseRecord]] = {}
         # Which tenant has used which base, least lately first.
         self._uses: dict[tuple[str, _Key], None] = {}
         # Those whose last restore gave a guest that did not answer.
         self._silent: set[_Key] = set()
-        self._holders: Counter[Path] = Counter()
+        self._pins: Counter[Path] = Counter()
         self._jobs: dict[_Key, Job] = {}
         self._boots = asyncio.Semaphore(_BOOTS_AT_ONCE)
         self._checked = False
         self.changed = asyncio.Event()
 
-    def __iter__(self) -> Iterator[Origin]:
-        return iter([origin for origin, _ in self._ready.values()])
+    def __iter__(self) -> Iterator[BootSource]:
+        return iter([source for source, _ in self._ready.values()])
 
-    def offers(self, built: bool) -> list[Template]:
+    def list_templates(self, built: bool) -> list[Template]:
         """Every built-in template, or else the built ones that are prepared."""
         prepared = {key[0]: "" for key in self._ready if templates.is_built(key[0])}
         return [
@@ -121,7 +119,7 @@ class Bases:
                 name=name,
                 description=description,
                 prepared_shapes=[
-                    record.blueprint.shape
+                    record.spec.shape
                     for _, record in self._ready.values()
                     if record.template == name
                 ],
@@ -130,18 +128,18 @@ class Bases:
         ]
 
     @asynccontextmanager
-    async def use(self, template: str, shape: Shape, tenant: str) -> AsyncIterator[Origin]:
+    async def use(self, template: str, shape: Shape, tenant: str) -> AsyncIterator[BootSource]:
         """A base whose files last for the block. If it no longer restores, it is dropped."""
         key = _key(template, shape)
         await self.drop_outdated()
         if key not in self._ready:
             await asyncio.to_thread(templates.require, self.objects, template)
             raise _not_ready(template)
-        origin = self._ready[key][0]
+        source = self._ready[key][0]
         self._note_use(tenant, key)
         try:
-            with self._holding(origin):
-                yield origin
+            with self._pinned(source):
+                yield source
             self._silent.discard(key)
         except LaunchError as error:
             # Silence may come of the worker's load, which making the base again would add to.
@@ -151,7 +149,7 @@ class Bases:
             log.warning(
                 "a base does not restore", extra={"template": template, "error": error.cause}
             )
-            if key in self._ready and self._ready[key][0] is origin:
+            if key in self._ready and self._ready[key][0] is source:
                 self._drop(key)
             # The scheduler then has it made again, which shows the cause if it is not the base.
             raise _not_ready(template) from None
@@ -180,7 +178,7 @@ class Bases:
             # The store may be away, so `drop_deleted` is left to ask about built templates.
             known = templates.is_built(record.template) or record.template in TEMPLATES
             if known and record.format_version == layout.FORMAT_VERSION:
-                self._keep(Origin(folder, record.blueprint), record)
+                self._keep(BootSource(folder, record.spec), record)
             else:
                 shutil.rmtree(folder)
 
@@ -206,7 +204,7 @@ class Bases:
             current = images and record.setup_digest == _setup_digest(
                 record.template, images, trust
             )
-            if not current or record.blueprint.platform != platform:
+            if not current or record.spec.platform != platform:
                 self._drop(key)
 
     async def _make(self, template: str, shape: Shape, tenant: str, progress: Progress) -> None:
@@ -215,59 +213,61 @@ class Bases:
             try:
                 platform = await self.driver.prepare(progress)
             except DriverError as error:
-                raise CaissonError(Reason.TEMPLATE_BUILD_FAILED, f"{error}.") from None
+                raise BuildError(f"{error}.") from None
             images = await self.images.build(_built_in(template), progress)
             trust = await self.networks.GetTrust(GetTrustRequest())
-            blueprint = Blueprint(shape=shape, platform=platform, env=trust.env)
-            origin = Origin(self._folder / secrets.token_hex(8), blueprint)
-            origin.folder.mkdir()
+            spec = MachineSpec(shape=shape, platform=platform, env=trust.env)
+            source = BootSource(self._folder / secrets.token_hex(8), spec)
+            source.folder.mkdir()
             try:
                 if templates.is_built(template):
-                    await asyncio.to_thread(self._furnish, origin, template, list(self))
+                    await asyncio.to_thread(self._add_built_template, source, template, list(self))
                 elif (startup := startup_of(template)).ByteSize():
-                    blueprint.startup.CopyFrom(startup)
+                    spec.startup.CopyFrom(startup)
                 for name, image in _by_name(template, images).items():
-                    blueprint.images[name] = IMAGE_PREFIX + image.digest
-                    if not share_image(self, blueprint.images[name], origin.folder / name):
-                        await asyncio.to_thread(share, image.path, origin.folder / name)
+                    spec.images[name] = IMAGE_PREFIX + image.digest
+                    if not share_image(self, spec.images[name], source.folder / name):
+                        await asyncio.to_thread(share, image.path, source.folder / name)
                 async with self._boots:
                     progress(f"Booting {title} with {shape.cpus} CPU, {shape.memory_mib} MiB")
                     timeout = self.settings.vmm.boot_timeout_seconds
-                    await boot_base(self.machines, origin, trust.files, timeout)
+                    await boot_base(self.machines, source, trust.files, timeout)
                 record = BaseRecord(
                     format_version=layout.FORMAT_VERSION,
                     template=template,
                     tenant=tenant,
-                    blueprint=blueprint,
+                    spec=spec,
                     setup_digest=_setup_digest(template, images, trust),
                 )
-                path = origin.folder / layout.RECORD
+                path = source.folder / layout.RECORD
                 await asyncio.to_thread(write_atomically, path, record.SerializeToString())
             except Exception:
-                await asyncio.to_thread(shutil.rmtree, origin.folder)
+                await asyncio.to_thread(shutil.rmtree, source.folder)
                 raise
-        self._keep(origin, record)
+        self._keep(source, record)
         progress("The template is ready")
 
-    def _furnish(self, origin: Origin, template: str, others: list[Origin]) -> None:
+    def _add_built_template(
+        self, source: BootSource, template: str, others: list[BootSource]
+    ) -> None:
         """Blocks, and gives a base a built template's disk and defaults."""
         with self.objects.in_use():
             manifest = templates.stored_template(self.objects, template)
-            disk, target = manifest.files[CONTENT], origin.folder / layout.TEMPLATE
-            origin.blueprint.MergeFrom(manifest.blueprint)
+            disk, target = manifest.files[CONTENT], source.folder / layout.TEMPLATE
+            source.spec.MergeFrom(manifest.spec)
             # Named after the object, so that no two scopes ever share the file's page cache.
-            image_id = origin.blueprint.images[layout.TEMPLATE] = IMAGE_PREFIX + template[1:]
+            image_id = source.spec.images[layout.TEMPLATE] = IMAGE_PREFIX + template[1:]
             if not share_image(others, image_id, target):
                 self.objects.unpack(disk, target)
                 target.chmod(0o444)
 
-    def _keep(self, origin: Origin, record: BaseRecord) -> None:
-        key = _key(record.template, record.blueprint.shape)
+    def _keep(self, source: BootSource, record: BaseRecord) -> None:
+        key = _key(record.template, record.spec.shape)
         if key in self._ready:
             self._drop(key)
-        self._ready[key] = origin, record
+        self._ready[key] = source, record
         self._note_use(record.tenant, key)
-        self._uses = dict.fromkeys(within(MAX_BASES, list(self._uses)))
+        self._uses = dict.fromkeys(bases_to_keep(MAX_BASES, list(self._uses)))
         for unwanted in self._ready.keys() - {key for _, key in self._uses}:
             self._drop(unwanted)
         self.changed.set()
@@ -277,20 +277,20 @@ class Bases:
         self._uses[tenant, key] = None
 
     def _drop(self, key: _Key) -> None:
-        origin, _ = self._ready.pop(key)
+        source, _ = self._ready.pop(key)
         self._silent.discard(key)
         self._uses = {use: None for use in self._uses if use[1] != key}
-        with self._holding(origin):
-            (origin.folder / layout.RECORD).unlink()
+        with self._pinned(source):
+            (source.folder / layout.RECORD).unlink()
         self.changed.set()
 
     @contextmanager
-    def _holding(self, origin: Origin) -> Iterator[None]:
+    def _pinned(self, source: BootSource) -> Iterator[None]:
         """The last to let go of a base that has been dropped removes its files."""
-        self._holders[origin.folder] += 1
+        self._pins[source.folder] += 1
         try:
             yield
         finally:
-            self._holders -= Counter([origin.folder])
-            if not self._holders[origin.folder] and not any(origin is kept for kept in self):
-                self.tasks.spawn(asyncio.to_thread(shutil.rmtree, origin.folder))
+            self._pins -= Counter([source.folder])
+            if not self._pins[source.folder] and not any(source is kept for kept in self):
+                self.tasks.spawn(asyncio.to_thread(shutil.rmtree, source.folder))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import share
 from caisson_vmm.images import Images
@@ -23,7 +23,7 @@ _TEMPLATE = "base"
 _BUILD_SECONDS = 120
 
 
-class NewerImages:
+class ImageUpgrade:
     """For one start. A cold boot is how files are rescued, so it can do without them."""
 
     def __init__(self, images: Images, require_disk_space: Callable[[], None]) -> None:
@@ -32,17 +32,17 @@ class NewerImages:
         self._paths: dict[str, Path] = {}
         self._given_up = False
 
-    async def choose(self, blueprint: Blueprint) -> None:
-        """Names them in the blueprint. `link` must follow."""
+    async def choose(self, spec: MachineSpec) -> None:
+        """Names them in the spec. `link` must follow."""
         current = None if self._given_up else await self._current()
         if not current:
             return
         wanted = {layout.AGENT: current.agent}
-        if blueprint.images[layout.KERNEL] == IMAGE_PREFIX + current.kernel.digest:
+        if spec.images[layout.KERNEL] == IMAGE_PREFIX + current.kernel.digest:
             wanted[layout.INITRD] = current.initrd
         for name, image in wanted.items():
-            if blueprint.images[name] != IMAGE_PREFIX + image.digest:
-                blueprint.images[name], self._paths[name] = IMAGE_PREFIX + image.digest, image.path
+            if spec.images[name] != IMAGE_PREFIX + image.digest:
+                spec.images[name], self._paths[name] = IMAGE_PREFIX + image.digest, image.path
 
     def link(self, folder: Path) -> None:
         for name, path in self._paths.items():

@@ -29,6 +29,6 @@ def require(objects: Objects, template: str) -> None:
 
 
 def stored_template(objects: Objects, template: str) -> Manifest:
-    """Blocks. Its one file is the disk, and its blueprint has what sandboxes get besides."""
+    """Blocks. Its one file is the disk, and its spec has what sandboxes get besides."""
     require(objects, template)
     return objects.manifest(template[1:])

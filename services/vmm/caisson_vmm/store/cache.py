@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from caisson_lib.base.files import write_atomically
-from caisson_vmm.host.disk_budget import Room
-from caisson_vmm.store.chunks import CHUNKS, CorruptError, chunk_key, read_frame
+from caisson_vmm.host.disk_budget import DiskBudget
+from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.store.chunks import CHUNKS, chunk_key, read_frame
 
 # So that what users delete leaves every worker too.
 MAX_IDLE_SECONDS = 24 * 3600
@@ -56,17 +57,17 @@ class ChunkCache:
     def offer(self, digest: bytes, frame: bytes) -> None:
         """Keeps a chunk that the bucket has too, if there is room."""
         with suppress(OSError):
-            room = Room(self.root, self._wants_free)
+            budget = DiskBudget(self.root, self._wants_free)
             try:
-                self.pin(digest, frame, room)
+                self.pin(digest, frame, budget)
             finally:
                 self.unpin([digest])
 
-    def pin(self, digest: bytes, frame: bytes, room: Room) -> None:
+    def pin(self, digest: bytes, frame: bytes, budget: DiskBudget) -> None:
         """Keeps a chunk whatever the bound. Call `unpin` once for each call, even a failed one."""
         with self._lock:
             self._pins[digest] += 1
-        room.take(len(frame))
+        budget.spend(len(frame))
         path = self.root / chunk_key(digest)
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, frame, durable=False)
@@ -111,7 +112,7 @@ class ChunkCache:
         with self._lock:
             self._objects.pop(object_id, None)
 
-    def whole_objects(self) -> list[str]:
+    def complete_objects(self) -> list[str]:
         """Those of the noted objects that lack no chunk, the latest first."""
         with self._lock:
             held = self._held.keys()

@@ -9,23 +9,20 @@ from pathlib import Path
 import zstandard
 
 from caisson_lib.base.files import sync_path, write_atomically
-from caisson_vmm.host.disk_budget import Room
-from caisson_vmm.model.pages import WINDOW
+from caisson_vmm.host.disk_budget import DiskBudget
+from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.model.pages import SEGMENT
 
 CHUNKS = "chunks"
-
-
-class CorruptError(Exception):
-    """Stored bytes are missing, or are not the ones that were written."""
 
 
 class _Buffers(threading.local):
     """Faulting in fresh memory for each chunk would cost more than reading and checking it."""
 
     def __init__(self) -> None:
-        self.packed = memoryview(mmap.mmap(-1, 2 * WINDOW, mmap.MAP_PRIVATE))
-        self.content = memoryview(mmap.mmap(-1, WINDOW + 1, mmap.MAP_PRIVATE))
-        self.decompressor = zstandard.ZstdDecompressor(max_window_size=2 * WINDOW)
+        self.packed = memoryview(mmap.mmap(-1, 2 * SEGMENT, mmap.MAP_PRIVATE))
+        self.content = memoryview(mmap.mmap(-1, SEGMENT + 1, mmap.MAP_PRIVATE))
+        self.decompressor = zstandard.ZstdDecompressor(max_window_size=2 * SEGMENT)
 
 
 _buffers = _Buffers()
@@ -64,7 +61,7 @@ def _unpacked(frame: bytes | memoryview, digest: bytes, size: int) -> memoryview
     try:
         # With room for the whole frame, zstd decodes it in one pass, straight into the buffer.
         if (
-            _buffers.decompressor.stream_reader(frame, 2 * WINDOW).readinto(_buffers.content)
+            _buffers.decompressor.stream_reader(frame, 2 * SEGMENT).readinto(_buffers.content)
             != size
         ):
             raise CorruptError(f"chunk {digest.hex()} has the wrong size")
@@ -73,15 +70,15 @@ def _unpacked(frame: bytes | memoryview, digest: bytes, size: int) -> memoryview
     return _buffers.content[:size]
 
 
-def write_chunk(root: Path, digest: bytes, data: bytes, room: Room) -> int:
+def write_chunk(root: Path, digest: bytes, data: bytes, budget: DiskBudget) -> int:
     """Stores data durably in a folder, and gives its size on disk."""
-    # A chunk that has rotted is written again, not passed on to one more snapshot.
+    # A chunk that is damaged is written again, not passed on to one more snapshot.
     with suppress(CorruptError):
         stored = read_frame(root, digest)
         if data.startswith(_unpacked(stored, digest, len(data))):
             return len(stored)
     frame, path = pack(data), root / chunk_key(digest)
-    room.take(len(frame))
+    budget.spend(len(frame))
     with suppress(FileExistsError):
         path.parent.mkdir()
         sync_path(root / CHUNKS)

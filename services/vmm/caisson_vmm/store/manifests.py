@@ -4,13 +4,15 @@ import hashlib
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
+from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.model.pages import PAGE, bits_of
-from caisson_vmm.store.chunks import CorruptError
 
 FORMAT_VERSION = 1
 OBJECTS = "objects"
-# No record holds such an object. It lives while a snapshot's blueprint names it.
+# No record holds such an object. It lives while a snapshot's spec names it.
 IMAGE_PREFIX = "image-"
+# The one file in an image's or a volume revision's manifest.
+CONTENT = "content"
 _DIGEST_BYTES = 32
 
 
@@ -42,7 +44,7 @@ def decode(object_id: str, stored: bytes | None) -> Manifest:
 def chunks_of(manifest: Manifest) -> dict[bytes, int]:
     """The size of each chunk's content, by its digest."""
     return {
-        window.digest: bits_of(window).bit_count() * PAGE
-        for layer in manifest.files.values()
-        for window in layer.windows
+        segment.digest: bits_of(segment).bit_count() * PAGE
+        for stored in manifest.files.values()
+        for segment in stored.segments
     }

@@ -1,4 +1,4 @@
-"""Objects in a bucket that workers share. `sweep.py` says what a writer owes the sweep.
+"""Objects in a bucket that workers share. `gc/shared.py` says what a writer owes its collector.
 
 Manifests are always read from the bucket, which alone says what exists. Chunks are cached.
 """
@@ -11,11 +11,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.cluster.lease import uptime
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
-from caisson_vmm.host.disk_budget import Room
+from caisson_vmm.host.disk_budget import DiskBudget
+from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.store.buckets.base import Bucket
 from caisson_vmm.store.cache import ChunkCache
-from caisson_vmm.store.chunks import CorruptError, checked, chunk_key, missing, pack
-from caisson_vmm.store.gc.shared import PERIOD_SHARE, WRITER_SHARE, Clock, Sweeper
+from caisson_vmm.store.chunks import checked, chunk_key, missing, pack
+from caisson_vmm.store.gc.shared import PERIOD_SHARE, WRITER_SHARE, Clock, SharedCollector
 from caisson_vmm.store.gc.trash import fetch
 from caisson_vmm.store.manifests import (
     IMAGE_PREFIX,
@@ -25,7 +26,7 @@ from caisson_vmm.store.manifests import (
     encode,
     object_key,
 )
-from caisson_vmm.store.objects import Draft, Objects
+from caisson_vmm.store.objects import Objects, ObjectWriter
 from caisson_vmm.store.parallel import in_parallel
 
 log = logging.getLogger(__name__)
@@ -47,10 +48,10 @@ class SharedObjects(Objects):
         super().__init__(bucket, keep_free, _READERS)
         self.cache = cache
         self.clock = clock
-        # More often than a sweep is due, so that one just missed is not a whole period late.
-        self.sweep_seconds = grace * PERIOD_SHARE / 4
-        self._sweeper = Sweeper(bucket, grace, clock)
-        self._patience = grace * WRITER_SHARE
+        # More often than a collection is due, so that one just missed is not a whole period late.
+        self.gc_seconds = grace * PERIOD_SHARE / 4
+        self._collector = SharedCollector(bucket, grace, clock)
+        self._publish_timeout = grace * WRITER_SHARE
 
     def manifest(self, object_id: str) -> Manifest:
         if object_id.startswith(IMAGE_PREFIX):
@@ -67,16 +68,16 @@ class SharedObjects(Objects):
             self.cache.forget(name)
 
     def cached(self) -> list[str]:
-        return self.cache.whole_objects()
+        return self.cache.complete_objects()
 
     def trim_cache(self) -> None:
         self.cache.trim()
 
-    def draft(self, offline: bool = False) -> Draft:
-        return _SharedDraft(self, offline)
+    def writer(self, offline: bool = False) -> ObjectWriter:
+        return _SharedWriter(self, offline)
 
     def send(self, digest: bytes, frame: bytes) -> None:
-        """Sees to it that the bucket has a chunk under its own key, and that it has not rotted."""
+        """Ensures that the bucket has a chunk under its own key, and that it is intact."""
         if self._bucket.get(chunk_key(digest)) != frame:
             self._bucket.put(chunk_key(digest), frame)
 
@@ -89,23 +90,23 @@ class SharedObjects(Objects):
     def publish_sent(
         self, object_id: str, manifest: Manifest, sent: Container[bytes], since: float
     ) -> None:
-        """`sent` are chunks that `send` has seen to, none of them before `since`."""
-        self._secure(manifest, sent)
-        if self.clock() - since > self._patience:
+        """`sent` are chunks that `send` has stored, none of them before `since`."""
+        self._ensure_stored(manifest, sent)
+        if self.clock() - since > self._publish_timeout:
             since = self.clock()
-            self._secure(manifest)
+            self._ensure_stored(manifest)
         self._bucket.put(object_key(object_id), encode(manifest))
-        if self.clock() - since > self._patience:
+        if self.clock() - since > self._publish_timeout:
             # What is there once the manifest is there stays, however long this takes.
             try:
-                self._secure(manifest)
+                self._ensure_stored(manifest)
             except CorruptError:
                 self.delete(object_id)
                 raise
         self._note(object_id, manifest)
 
     def in_use(self) -> AbstractContextManager[None]:
-        """A fossil outlasts the last object that needed it, by a grace."""
+        """The trash keeps a chunk for a grace period after its last object is deleted."""
         return nullcontext()
 
     def touch(self, object_id: str) -> None:
@@ -116,13 +117,13 @@ class SharedObjects(Objects):
         self._bucket.delete_all([f"{_USED}/{name}" for name in touched.keys() - written.keys()])
         return {name: max(date, touched.get(name, 0)) for name, date in written.items()}
 
-    def sweep(self, images_in_use: Collection[str]) -> bool:
+    def collect_garbage(self, images_in_use: Collection[str]) -> bool:
         try:
-            self._sweeper.run_if_due(images_in_use)
+            self._collector.run_if_due(images_in_use)
         except (CorruptError, CaissonError) as error:
             away = isinstance(error, CaissonError) and error.reason == Reason.STORE_UNAVAILABLE
             level = logging.WARNING if away else logging.ERROR
-            log.log(level, "not sweeping the store", extra={"error": str(error)})
+            log.log(level, "not collecting the store's garbage", extra={"error": str(error)})
         return True
 
     def _chunk(self, digest: bytes, size: int) -> memoryview:
@@ -139,20 +140,20 @@ class SharedObjects(Objects):
         self.cache.offer(digest, frame)
         return frame, content
 
-    def _secure(self, manifest: Manifest, sent: Container[bytes] = ()) -> None:
-        """Sees to it that all that a manifest names is under its own key."""
+    def _ensure_stored(self, manifest: Manifest, sent: Container[bytes] = ()) -> None:
+        """Ensures that all that a manifest names is under its own key."""
         sizes = chunks_of(manifest)
 
-        def secure_chunk(digest: bytes) -> None:
+        def ensure_chunk(digest: bytes) -> None:
             if not self._bucket.exists(key := chunk_key(digest)):
                 self._bucket.put(key, bytes(self._read(digest, sizes[digest])[0]))
 
-        def secure_image(image_id: str) -> None:
+        def ensure_image(image_id: str) -> None:
             if not self.exists(image_id):
                 self.publish(image_id, self.manifest(image_id))
 
-        in_parallel(secure_chunk, [digest for digest in sizes if digest not in sent])
-        in_parallel(secure_image, set(manifest.blueprint.images.values()))
+        in_parallel(ensure_chunk, [digest for digest in sizes if digest not in sent])
+        in_parallel(ensure_image, set(manifest.spec.images.values()))
 
     def _note(self, object_id: str, manifest: Manifest) -> None:
         # Only the scheduler's ids are of use to it.
@@ -164,12 +165,12 @@ class SharedObjects(Objects):
         return {name: date for name, date in dates.items() if name.startswith(prefix)}
 
 
-class _SharedDraft(Draft):
+class _SharedWriter(ObjectWriter):
     def __init__(self, objects: SharedObjects, offline: bool) -> None:
         super().__init__()
         self._objects = objects
         self._offline = offline
-        self._room = Room(objects.cache.root, objects.keep_free)
+        self._budget = DiskBudget(objects.cache.root, objects.keep_free)
         self._began = objects.clock()
         self._sent: set[bytes] = set()
         self._pinned: list[bytes] = []
@@ -182,7 +183,7 @@ class _SharedDraft(Draft):
         digest, frame = hashlib.sha256(data).digest(), pack(data)
         if self._offline:
             self._pinned.append(digest)
-            self._objects.cache.pin(digest, frame, self._room)
+            self._objects.cache.pin(digest, frame, self._budget)
         elif digest not in self._sent:
             self._objects.send(digest, frame)
             self._sent.add(digest)

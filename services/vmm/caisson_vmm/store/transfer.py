@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from caisson_vmm.store.chunks import CorruptError, checked, read_frame
+from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.store.chunks import checked, read_frame
 from caisson_vmm.store.local import LocalObjects
 from caisson_vmm.store.manifests import IMAGE_PREFIX, chunks_of
 from caisson_vmm.store.parallel import in_parallel

@@ -1,1 +1,1 @@
-"""What a worker does only as a member of a cluster."""
+"""The worker as a whole: its heartbeat, health, disk space, certificate and lease."""

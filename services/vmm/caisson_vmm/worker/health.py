@@ -17,7 +17,7 @@ from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.netgw.v1.network_pb2 import ListNetworksRequest
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef, StartMachineRequest
 from caisson_vmm.host import layout
-from caisson_vmm.machines.manager import BASE_PREFIX, Machines
+from caisson_vmm.machines.manager import BASE_PREFIX, MachineManager
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.start import Starter
 
@@ -43,7 +43,7 @@ _SUSPECT = (
 
 
 async def trial_start(
-    settings: Settings, bases: Bases, starter: Starter, machines: Machines
+    settings: Settings, bases: Bases, starter: Starter, machines: MachineManager
 ) -> None:
     """In the default shape, whose base is most likely there."""
     usual = settings.scheduler
@@ -59,7 +59,7 @@ async def trial_start(
     await end_trial(machines)
 
 
-async def end_trial(machines: Machines) -> None:
+async def end_trial(machines: MachineManager) -> None:
     """Also for one that the last vmm left: no scheduler sees it."""
     async with machines.lock(_TRIAL.sandbox_id):
         if machine := machines.find(_TRIAL.sandbox_id):
@@ -100,7 +100,7 @@ class Health:
 
     async def check_netgw(self) -> None:
         ping = self._networks.ListNetworks(ListNetworksRequest(), timeout=_NETGW_SECONDS)
-        await self._judge("netgw", "Its netgw does not work", ping)
+        await self._check("netgw", "Its netgw does not work", ping)
 
     async def check_disk(self) -> None:
         free_mib = shutil.disk_usage(layout.machines_folder(self._settings.home)).free >> 20
@@ -109,18 +109,18 @@ class Health:
         self._set("disk", full if free_mib < reserve_mib else "")
 
     async def check_vmm(self, prepare: Callable[[], Awaitable[object]]) -> None:
-        await self._judge("vmm", "It has no VMM", prepare())
+        await self._check("vmm", "It has no VMM", prepare())
 
     async def check_starts(self) -> None:
         await self.check_disk()
         if self._problems.keys() - {"trial"}:
             self.forget_failures()  # Their cause is known.
         elif self._failures >= _FAILURES_BEFORE_TRIAL and time.monotonic() >= self._next_trial:
-            await self._judge("trial", "A trial VM did not start", self._trial())
+            await self._check("trial", "A trial VM did not start", self._trial())
             self._next_trial = time.monotonic() + _TRIAL_PAUSE_SECONDS
             self.forget_failures()
 
-    async def _judge(self, check: str, summary: str, work: Awaitable[object]) -> None:
+    async def _check(self, check: str, summary: str, work: Awaitable[object]) -> None:
         try:
             await work
         except Exception as error:

@@ -27,7 +27,7 @@ _CALL_SECONDS = 10
 _FIX = "Put a token from `caisson worker token` in the file that cluster.join_token_file names."
 
 
-def check_fit(settings: Settings, emulated: bool) -> None:
+def check_can_join(settings: Settings, emulated: bool) -> None:
     if not NAME.fullmatch(settings.worker_id):
         raise SystemExit(
             f"{settings.worker_id!r} cannot name a worker. Set vmm.worker_id to at most 63 small "
@@ -37,7 +37,7 @@ def check_fit(settings: Settings, emulated: bool) -> None:
         raise SystemExit("The workers of a cluster share a bucket. Set store.url.")
     if emulated and not settings.cluster.allow_emulation:
         raise SystemExit(
-            "This machine has no working KVM, and emulation is no supported security boundary. "
+            "This host has no working KVM, and emulation is no supported security boundary. "
             "For a trial, set cluster.allow_emulation."
         )
 
@@ -62,12 +62,12 @@ class Enrolment:
                 await asyncio.sleep(1)
         if (name := held.info.identity.name) != self._name:
             raise SystemExit(
-                f"This machine joined as {name}, not {self._name}. Set vmm.worker_id to {name}, "
+                f"This host joined as {name}, not {self._name}. Set vmm.worker_id to {name}, "
                 f"or run `caisson worker rm {name}` and remove {self._folder}."
             )
 
-    async def keep(self) -> None:
-        """Renews after a third of the certificate's life, which leaves the rest for an outage."""
+    async def renew_if_due(self) -> None:
+        """Renews after a third of the certificate's lifetime, to leave the rest for an outage."""
         held, now = self._held(), time.time()
         if held is None or now >= held.info.expires:
             return await self._join()

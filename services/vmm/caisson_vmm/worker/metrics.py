@@ -7,15 +7,17 @@ from prometheus_client import Metric
 
 from caisson_lib.observability.metrics import gauge, gauges
 from caisson_lib.settings import Settings
-from caisson_vmm.drivers.detect import Choice
 from caisson_vmm.host import layout
-from caisson_vmm.machines.machine import LOST, PAUSED, RUNNING, STARTING
-from caisson_vmm.machines.manager import Machines
+from caisson_vmm.machines.control import LOST, PAUSED, RUNNING, STARTING
+from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.model.driver_choice import DriverChoice
 
 _STATES = {"starting": STARTING, "running": RUNNING, "paused": PAUSED, "lost": LOST}
 
 
-async def take_census(settings: Settings, choice: Choice, machines: Machines) -> list[Metric]:
+async def collect_metrics(
+    settings: Settings, choice: DriverChoice, machines: MachineManager
+) -> list[Metric]:
     disk = await asyncio.to_thread(shutil.disk_usage, layout.machines_folder(settings.home))
     states = {name: sum(m.state == state for m in machines) for name, state in _STATES.items()}
     return [

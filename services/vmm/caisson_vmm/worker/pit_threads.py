@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet
 
-from caisson_vmm.machines.machine import STARTING, Machine
+from caisson_vmm.machines.control import STARTING
+from caisson_vmm.machines.machine import Machine
 
 _KTHREADD = Path("/proc/2/task/2")
 

@@ -17,10 +17,10 @@ def zeros_are_holes():
         newest = self.patches[-1]
         bits = newest.pages.get(index, 0)
         with open(newest.path, "rb", 0) as file:
-            window = os.pread(file.fileno(), delta.WINDOW, newest.origin + index * delta.WINDOW)
+            segment = os.pread(file.fileno(), delta.SEGMENT, newest.origin + index * delta.SEGMENT)
         # Only long runs, as in a file system's records, so that the guest lives to be asked.
-        for first in range(0, delta.WINDOW // PAGE, 32):
-            if not window[first * PAGE : (first + 32) * PAGE].strip(b"\0"):
+        for first in range(0, delta.SEGMENT // PAGE, 32):
+            if not segment[first * PAGE : (first + 32) * PAGE].strip(b"\0"):
                 bits &= ~(0xFFFFFFFF << first)
         patches = [*self.patches[:-1], delta.Patch(newest.path, {index: bits}, newest.origin)]
         return whole(delta.Delta(self.size, patches, self.base), index)

@@ -8,7 +8,7 @@ from caisson_vmm.builds.oci.http_client import connection_pool
 from caisson_vmm.builds.oci.reference import Reference
 from caisson_vmm.builds.oci.registry import Registry
 from caisson_vmm.builds.scratch import Scratch
-from caisson_vmm.images.programs import BuildError
+from caisson_vmm.model.errors import BuildError
 
 
 @pytest.mark.parametrize("port", [-1, 0, 65536, 99999])

@@ -6,7 +6,7 @@ from prometheus_client import REGISTRY
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
-from caisson_vmm.store.buckets.base import open_bucket
+from caisson_vmm.store.open import open_bucket
 
 
 def opened(tmp_path, table, env, **options):

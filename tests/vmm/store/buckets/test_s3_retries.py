@@ -9,8 +9,8 @@ import pytest
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
-from caisson_vmm.store.buckets.base import open_bucket
-from caisson_vmm.store.buckets.check import shortcoming
+from caisson_vmm.store.buckets.check import check_bucket
+from caisson_vmm.store.open import open_bucket
 
 TIMEOUT = 0.5
 # More than the client's own retries.
@@ -133,6 +133,6 @@ def test_deletes_need_no_bulk_delete(relay, opened):
         bucket.put(key, b"x")
     bucket.delete_all(keys[1:])
     assert [entry.key for entry in bucket.list("a")] == keys[:1]
-    assert shortcoming(bucket) == ""
+    assert check_bucket(bucket) == ""
     relay.faults += ["no key"]
     bucket.delete("a/never")

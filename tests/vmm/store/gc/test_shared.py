@@ -8,15 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_proto.vmm.v1.storage_pb2 import Blueprint
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
+from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.model.pages import PAGE
 from caisson_vmm.store import objects, shared
 from caisson_vmm.store.buckets.base import Bucket, Entry
-from caisson_vmm.store.buckets.check import shortcoming
+from caisson_vmm.store.buckets.check import check_bucket
 from caisson_vmm.store.cache import ChunkCache
-from caisson_vmm.store.chunks import CorruptError, chunk_key
+from caisson_vmm.store.chunks import chunk_key
 from caisson_vmm.store.gc import shared as gc
-from caisson_vmm.store.gc.trash import Fossil
+from caisson_vmm.store.gc.trash import TrashEntry
 from caisson_vmm.store.manifests import chunks_of
 from caisson_vmm.store.shared import SharedObjects
 from tests.support.stored import flip, noise
@@ -112,8 +113,10 @@ def simulate(folder, seed):
     choose, writers = bucket.random.randrange, [0, 1]
 
     def lacks(*manifests):
-        present = {(Fossil.parse(key) or Fossil(key, key, 0)).of for key in bucket.data}
-        images = [f"objects/{name}" for name in manifests[0].blueprint.images.values()]
+        present = {
+            (TrashEntry.parse(key) or TrashEntry(key, key, 0)).original for key in bucket.data
+        }
+        images = [f"objects/{name}" for name in manifests[0].spec.images.values()]
         chunks = [chunk_key(digest) for each in manifests for digest in chunks_of(each)]
         return {*images, *chunks} - present
 
@@ -127,8 +130,8 @@ def simulate(folder, seed):
             with suppress(CorruptError):
                 if not store.exists(f"image-{image}"):
                     store.put(f"image-{image}", files[image])
-                blueprint = Blueprint(images={"kernel": f"image-{image}"})
-                manifest = store.put(name, files[choose(5)], blueprint)
+                spec = MachineSpec(images={"kernel": f"image-{image}"})
+                manifest = store.put(name, files[choose(5)], spec)
                 bucket.wait(choose(3 * GRACE))
                 lost.extend(lacks(manifest, images[image]))
             store.delete(name)
@@ -136,13 +139,13 @@ def simulate(folder, seed):
 
     def keep_sweeping():
         while writers:
-            store.sweep(())
+            store.collect_garbage(())
             bucket.wait(choose(GRACE // 2))
 
     bucket.run([write, write, keep_sweeping, keep_sweeping, keep_sweeping])
     for _ in range(8):
         bucket.now += 2 * GRACE
-        store.sweep(())
+        store.collect_garbage(())
     return lost, bucket
 
 
@@ -157,8 +160,12 @@ def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path):
     "guard",
     [
         (shared, "WRITER_SHARE", 1000),
-        (gc.Sweeper, "_put_back", lambda *_: None),
-        (Fossil, "new", lambda of, made: Fossil(f"fossils/{of}.0.{0:016}", of, 0)),
+        (gc.SharedCollector, "_restore", lambda *_: None),
+        (
+            TrashEntry,
+            "new",
+            lambda original, made: TrashEntry(f"fossils/{original}.0.{0:016}", original, 0),
+        ),
     ],
     ids=["a late writer checks again", "fossils are put back", "fossils wait"],
 )
@@ -174,21 +181,23 @@ def test_a_damaged_manifest_stops_the_sweep(tmp_path):
     bucket.put("objects/a", flip(bucket.get("objects/a")))
     chunks = list(bucket.list("chunks"))
     bucket.now += 2 * GRACE
-    store.sweep(())
+    store.collect_garbage(())
     assert list(bucket.list("chunks")) == chunks
     store.delete("a")
-    store.sweep(())
+    store.collect_garbage(())
     assert list(bucket.list("chunks")) == chunks, "the last sweep began too lately"
     bucket.now += GRACE
-    store.sweep(())
+    store.collect_garbage(())
     assert not list(bucket.list("chunks"))
 
 
 @given(st.sampled_from(["chunks/ab/", "objects/"]), st.from_regex(r"[a-z0-9.-]+", fullmatch=True))
 def test_a_fossil_names_its_key_and_no_other_key_is_a_fossil(folder, name):
-    fossil = Fossil.new(folder + name, 1_800_000_000)
-    assert Fossil.parse(fossil.key) == fossil
-    assert not Fossil.parse(Fossil.new(f"fences/{name}", 0).key) and not Fossil.parse(fossil.of)
+    item = TrashEntry.new(folder + name, 1_800_000_000)
+    assert TrashEntry.parse(item.key) == item
+    assert not TrashEntry.parse(TrashEntry.new(f"fences/{name}", 0).key) and not TrashEntry.parse(
+        item.original
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,6 +206,6 @@ def test_a_fossil_names_its_key_and_no_other_key_is_a_fossil(folder, name):
 )
 def test_the_probe_finds_a_service_that_only_pretends(method, fault):
     bucket = Turns()
-    assert not shortcoming(bucket)
+    assert not check_bucket(bucket)
     setattr(bucket, method, lambda *_: [])
-    assert fault in shortcoming(bucket) and not bucket.data
+    assert fault in check_bucket(bucket) and not bucket.data

@@ -11,7 +11,7 @@ MAX_WAITING = 4096
 
 _CALLS, _TUNNELS, _OWN = "calls under way", "connections to its ports", "signals under way"
 _READERS, _INPUTS = "readers attached to its processes", "writes to its processes under way"
-# Each kind has places of its own. So traffic to a port never locks out commands, a command that
+# Each kind has slots of its own. So traffic to a port never locks out commands, a command that
 # has started can always be read, fed and killed, and a busy sandbox still answers the vmm.
 LIMITS = {_CALLS: 256, _TUNNELS: 128, _READERS: 256, _INPUTS: 256, _OWN: 64}
 _BY_METHOD = {"AttachProcess": _READERS, "SendInput": _INPUTS, "SignalProcess": _OWN}
@@ -25,7 +25,7 @@ def kind_of(method: MethodDescriptor) -> str:
     return _BY_METHOD.get(method.name, _CALLS)
 
 
-class Places:
+class CallSlots:
     """For calls of one kind, given out in the order of asking."""
 
     def __init__(self, kind: str) -> None:
@@ -33,7 +33,7 @@ class Places:
         self._free = asyncio.Semaphore(LIMITS[kind])
         self._waiting = 0
 
-    async def take(self) -> None:
+    async def acquire(self) -> None:
         if not self._free.locked():
             await self._free.acquire()
             return
@@ -48,7 +48,7 @@ class Places:
         finally:
             self._waiting -= 1
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self._free.release()
 
     def _refusal(self) -> CaissonError:

@@ -49,12 +49,12 @@ class Channel:
         self._connection.close(error)
 
     async def call(self, method: MethodDescriptor, request: Message) -> Any:
-        async with self._holding(method) as stream:
+        async with self._acquired(method) as stream:
             await self._connection.start(stream, method.full_name, request.SerializeToString())
             return await self._only_response(stream, method)
 
     async def stream(self, method: MethodDescriptor, request: Message) -> AsyncGenerator[Any, None]:
-        async with self._holding(method) as stream:
+        async with self._acquired(method) as stream:
             await self._connection.start(stream, method.full_name, request.SerializeToString())
             try:
                 async with aclosing(self._responses(stream, method)) as responses:
@@ -65,10 +65,10 @@ class Channel:
                     raise _may_have_run(error) from None
                 raise
 
-    async def converse(
+    async def bidi(
         self, method: MethodDescriptor, first: Message, rest: AsyncIterator[Message]
     ) -> AsyncGenerator[Any, None]:
-        async with self._holding(method) as stream:
+        async with self._acquired(method) as stream:
             sending = None
             try:
                 await self._connection.start(stream, method.full_name, first.SerializeToString())
@@ -86,7 +86,7 @@ class Channel:
         first = await anext(remaining, None)
         if first is None:
             raise CaissonError(Reason.INVALID_ARGUMENT, "The upload has no messages.")
-        async with self._holding(method) as stream:
+        async with self._acquired(method) as stream:
             await self._connection.start(stream, method.full_name, first.SerializeToString())
             sending = asyncio.create_task(self._send_all(stream, remaining))
             answer = asyncio.create_task(self._only_response(stream, method))
@@ -101,8 +101,8 @@ class Channel:
                 await asyncio.gather(sending, answer, return_exceptions=True)
 
     @asynccontextmanager
-    async def _holding(self, method: MethodDescriptor) -> AsyncIterator[Stream]:
-        stream = await self._connection.hold(call_limits.kind_of(method))
+    async def _acquired(self, method: MethodDescriptor) -> AsyncIterator[Stream]:
+        stream = await self._connection.acquire(call_limits.kind_of(method))
         try:
             yield stream
         except wire.ProtocolError as problem:

@@ -1,7 +1,7 @@
 """Carries streams over one socket.
 
-Every frame that a guest may send is one that the host has paid for: a message by its window, a
-credit by an upload, an END by an OPEN. A cancelled stream stays on the books until its END for that
+Every frame that a guest may send is one that the host has allowed: a message by its window, a
+credit by an upload, an END by an OPEN. A cancelled stream stays open until its END for that
 reason. So a guest can cause no more work or memory here than its callers ask for.
 """
 
@@ -46,23 +46,23 @@ class Connection(asyncio.Protocol):
         self.error: CaissonError | None = None
         self._decoder = wire.Decoder(wire.MAX_GUEST_PAYLOAD)
         # Those that a caller holds, and those that the guest has yet to end.
-        self._held: dict[Stream, call_limits.Places] = {}
+        self._held: dict[Stream, call_limits.CallSlots] = {}
         self._open: dict[int, Stream] = {}
-        self._places = {kind: call_limits.Places(kind) for kind in call_limits.LIMITS}
+        self._slots = {kind: call_limits.CallSlots(kind) for kind in call_limits.LIMITS}
         self._last_number = 0
         self._greeted = False
         self._writable = True
         self._backlogged = False
 
-    async def hold(self, kind: str) -> Stream:
+    async def acquire(self, kind: str) -> Stream:
         self._raise_if_closed()
-        await self._places[kind].take()
+        await self._slots[kind].acquire()
         stream = Stream()
-        self._held[stream] = self._places[kind]
+        self._held[stream] = self._slots[kind]
         return stream
 
     def release(self, stream: Stream) -> None:
-        self._held.pop(stream).give_back()
+        self._held.pop(stream).release()
         stream.arrived.clear()
         if stream.number in self._open:
             self._write(wire.encode(wire.CANCEL, stream.number))
@@ -74,7 +74,11 @@ class Connection(asyncio.Protocol):
         while not self._writable and not self.error:
             await stream.wait()
         if self._last_number == _LAST_STREAM:
-            self.close(CaissonError(Reason.UNAVAILABLE, "The connection is worn out. Try again."))
+            self.close(
+                CaissonError(
+                    Reason.UNAVAILABLE, "The connection has run out of stream ids. Try again."
+                )
+            )
         self._raise_if_closed()
         # The greeting goes with the first call, so that the guest wakes once for both.
         greeting = b"" if self._last_number else wire.encode_hello()
@@ -127,9 +131,9 @@ class Connection(asyncio.Protocol):
         for stream in self._held:
             if not stream.ended:
                 stream.end(error)
-        # Each waiting call then fails to start, and passes its place on to the next.
-        for each in self._places.values():
-            each.give_back()
+        # Each waiting call then fails to start, and passes its slot on to the next.
+        for each in self._slots.values():
+            each.release()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

@@ -29,8 +29,8 @@ def copy(stream: BinaryIO, source: str, destination: str, owner: str, mode: int 
                 if not member.isdir():
                     raise StepError(f"{path} is a folder, so a file cannot be copied over it.")
             elif entries.write(archive, member, path, target):
-                rights = member.mode if mode is None else mode
-                entries.set_rights(path, account.uid, account.gid, rights)
+                permissions = member.mode if mode is None else mode
+                entries.set_permissions(path, account.uid, account.gid, permissions)
     if source != "/" and not found:
         raise StepError(f"The upload has no {source[1:]!r}.")
     if not found:

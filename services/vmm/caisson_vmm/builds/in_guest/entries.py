@@ -68,7 +68,7 @@ def write(
     return True
 
 
-def set_rights(path: str, uid: int, gid: int, mode: int) -> None:
+def set_permissions(path: str, uid: int, gid: int, mode: int) -> None:
     # In this order, since a change of owner clears the set-user-id bit.
     os.lchown(path, uid, gid)
     if not os.path.islink(path):

@@ -59,7 +59,7 @@ def _hide_content(folder: str, own: set[str]) -> None:
 def _describe(path: str, member: tarfile.TarInfo) -> None:
     if member.islnk():
         return
-    entries.set_rights(path, member.uid, member.gid, member.mode)
+    entries.set_permissions(path, member.uid, member.gid, member.mode)
     for key, value in member.pax_headers.items():
         name = key.removeprefix(_ATTRIBUTE)
         if name != key and name.startswith(_KEPT_ATTRIBUTES) and not member.issym():

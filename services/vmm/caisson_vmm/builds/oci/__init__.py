@@ -1,0 +1,1 @@
+"""Reads an OCI image from a registry or an archive."""

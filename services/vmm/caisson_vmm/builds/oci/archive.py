@@ -16,7 +16,7 @@ from typing import IO, Any, cast
 from pydantic import BaseModel, Field, RootModel
 
 from caisson_vmm.builds.oci import image_spec
-from caisson_vmm.images.programs import BuildError
+from caisson_vmm.model.errors import BuildError
 
 _MAX_MEMBERS = 10_000
 _MAX_HEADER_BYTES = 16 << 20
@@ -27,7 +27,7 @@ class _Saved(BaseModel):
     layers: list[str] = Field(alias="Layers", max_length=image_spec.MAX_LAYERS)
 
 
-class _Metered(io.BufferedReader):
+class _LimitedReader(io.BufferedReader):
     """tarfile reads an extended header whole, however large it claims to be."""
 
     allowance: float = _MAX_HEADER_BYTES
@@ -47,12 +47,12 @@ def _explained() -> Iterator[None]:
         raise BuildError(f"The image is not a whole tar archive: {str(error)[:100]}.") from None
 
 
-class Archive:
+class OciArchive:
     def __init__(self, file: IO[bytes]) -> None:
         """Blocks."""
         self._files: dict[str, tarfile.TarInfo] = {}
         self._links: dict[str, str] = {}
-        source = _Metered(io.FileIO(file.fileno(), closefd=False))
+        source = _LimitedReader(io.FileIO(file.fileno(), closefd=False))
         source.seek(0)
         with _explained():
             self._tar = tarfile.TarFile(fileobj=source)

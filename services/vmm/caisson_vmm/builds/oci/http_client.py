@@ -35,11 +35,11 @@ def connection_pool(settings: NetgwSettings, resolve: Resolve) -> httpcore.Async
     if settings.upstream_ca:
         context.load_verify_locations(settings.upstream_ca)
     url = settings.upstream_proxy.get_secret_value()
-    network = _Vetted(resolve, UpstreamProxy(url) if url else None)
+    network = _CheckedBackend(resolve, UpstreamProxy(url) if url else None)
     return httpcore.AsyncConnectionPool(ssl_context=context, network_backend=network)
 
 
-class _Vetted(httpcore.AsyncNetworkBackend):
+class _CheckedBackend(httpcore.AsyncNetworkBackend):
     """Like the gateway, it gives a proxy the name only where the vetted address will not do."""
 
     def __init__(self, resolve: Resolve, proxy: UpstreamProxy | None) -> None:

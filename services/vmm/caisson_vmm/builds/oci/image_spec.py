@@ -9,7 +9,7 @@ from typing import IO, Protocol, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from caisson_vmm.builds.oci.reference import DIGEST
-from caisson_vmm.images.programs import BuildError
+from caisson_vmm.model.errors import BuildError
 
 MAX_DOCUMENT_BYTES = 4 << 20
 MAX_LAYERS = 256

@@ -20,7 +20,7 @@ from caisson_proto.api.v1.build_pb2 import RegistryLogin
 from caisson_vmm.builds.oci import image_spec
 from caisson_vmm.builds.oci.reference import DOCKER_HUB, Reference
 from caisson_vmm.builds.scratch import Scratch
-from caisson_vmm.images.programs import BuildError
+from caisson_vmm.model.errors import BuildError
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)

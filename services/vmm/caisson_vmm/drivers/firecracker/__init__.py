@@ -1,0 +1,1 @@
+"""The Firecracker driver, and the client of its API."""

@@ -46,10 +46,12 @@ async def request(socket: Path, method: str, route: str, fields: Mapping[str, ob
 async def _read_reply(reader: asyncio.StreamReader) -> tuple[int, bytes]:
     reply = _Reply()
     parser = httptools.HttpResponseParser(reply)
-    room = MAX_REPLY_BYTES
+    remaining = MAX_REPLY_BYTES
     while not reply.complete:
-        if not (data := await reader.read(room)):
-            raise ConnectionError("its reply was cut short" if room else "its reply is too long")
-        room -= len(data)
+        if not (data := await reader.read(remaining)):
+            raise ConnectionError(
+                "its reply was cut short" if remaining else "its reply is too long"
+            )
+        remaining -= len(data)
         parser.feed_data(data)
     return parser.get_status_code(), reply.body

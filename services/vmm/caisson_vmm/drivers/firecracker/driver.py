@@ -24,14 +24,14 @@ from caisson_vmm.drivers.base import DriverError, Saved, host_cpu_name, host_ker
 from caisson_vmm.drivers.firecracker.api import request
 from caisson_vmm.drivers.private_pages import changed_pages
 from caisson_vmm.host import layout
-from caisson_vmm.host.disk_budget import require_room
+from caisson_vmm.host.disk_budget import require_space
 from caisson_vmm.host.jail import Jail, short_path
 from caisson_vmm.host.sparse import make_empty
 from caisson_vmm.images import KERNEL_ARGUMENTS, Images, Progress
 from caisson_vmm.images.firecracker import PINNED
+from caisson_vmm.model.resources import MAX_CPUS
 from caisson_vmm.store.delta import Delta
 
-MAX_CPUS = 32
 _API = "api"
 _CHANGES = "changes"
 _SAVED_STATE = "saved-state"
@@ -130,17 +130,17 @@ class Firecracker:
             raise DriverError(f"Firecracker gives a VM at most {MAX_CPUS} CPUs")
         await self._launch(jail, self._version, [layout.KERNEL, layout.INITRD])
         for route, fields in boot_requests(shape).items():
-            await _ask(jail, "PUT", route, **fields)
+            await _request(jail, "PUT", route, **fields)
 
     async def restore(self, jail: Jail, shape: Shape, version: str) -> None:
         await self._launch(jail, version, [layout.STATE, layout.MEMORY])
-        await _ask(jail, "PUT", "/snapshot/load", **load_request(version))
+        await _request(jail, "PUT", "/snapshot/load", **load_request(version))
 
     async def pause(self, jail: Jail) -> None:
-        await _ask(jail, "PATCH", "/vm", state="Paused")
+        await _request(jail, "PATCH", "/vm", state="Paused")
 
     async def resume(self, jail: Jail) -> None:
-        await _ask(jail, "PATCH", "/vm", state="Resumed")
+        await _request(jail, "PATCH", "/vm", state="Resumed")
 
     async def is_out_of_space(self, jail: Jail) -> bool:
         return False  # It gives the guest an I/O error for any write that fails.
@@ -168,7 +168,7 @@ class Firecracker:
         return Saved(state, [*written.patches])
 
     async def grow_drive(self, jail: Jail, name: str) -> None:
-        await _ask(jail, "PATCH", f"/drives/{name}", drive_id=name, path_on_host=name)
+        await _request(jail, "PATCH", f"/drives/{name}", drive_id=name, path_on_host=name)
 
     async def _folder_of(self, version: str, progress: Progress = lambda _: None) -> Path:
         if version not in self._programs:
@@ -185,7 +185,7 @@ class Firecracker:
         program = (programs / "firecracker").resolve()
         name = re.sub("[^A-Za-z0-9]", "-", jail.folder.name)[:64]
         root = jail.folder / program.name / name / "root"
-        _furnish(jail, root, source)
+        _populate_root(jail, root, source)
         jail.spawn(
             [
                 programs / "jailer",
@@ -198,7 +198,7 @@ class Firecracker:
         (jail.folder / _API).hardlink_to(root / _API)
 
 
-def _furnish(jail: Jail, root: Path, source: Iterable[str]) -> None:
+def _populate_root(jail: Jail, root: Path, source: Iterable[str]) -> None:
     """Links the VM's files into its root. Those that other VMs share stay root's."""
     root.mkdir(parents=True)
     for name in (_CHANGES, _SAVED_STATE):
@@ -231,15 +231,15 @@ async def _listens(socket: Path) -> bool:
     return True
 
 
-async def _ask(jail: Jail, method: str, route: str, /, **fields: object) -> None:
+async def _request(jail: Jail, method: str, route: str, /, **fields: object) -> None:
     await request(jail.folder / _API, method, route, fields)
 
 
-async def _snapshot(jail: Jail, kind: str, room: int) -> bytes:
+async def _snapshot(jail: Jail, kind: str, needed_bytes: int) -> bytes:
     """Writes memory to its file, and gives the device state."""
-    require_room(jail.folder, room)
+    require_space(jail.folder, needed_bytes)
     files = {"snapshot_path": _SAVED_STATE, "mem_file_path": _CHANGES}
-    await _ask(jail, "PUT", "/snapshot/create", snapshot_type=kind, **files)
+    await _request(jail, "PUT", "/snapshot/create", snapshot_type=kind, **files)
     return read_state(jail.folder / _SAVED_STATE)
 
 

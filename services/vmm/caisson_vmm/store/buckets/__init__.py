@@ -1,0 +1,1 @@
+"""Bytes by key: the interface, and its folder and S3 backends."""

@@ -1,14 +1,9 @@
 """Bytes by key, in a folder or in S3. Every method blocks, and is safe in any thread."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from prometheus_client import Counter
-
-from caisson_lib.base.home import Home
-from caisson_lib.settings import Settings
 
 # Raised only with a change that earlier releases could not share a store with.
 LAYOUT = "v1"
@@ -54,28 +49,3 @@ class Bucket(Protocol):
 
     def list(self, folder: str) -> Iterator[Entry]:
         """Everything under `folder/`, at any depth and in no set order."""
-
-
-def local_folder(home: Home) -> Path:
-    """Where the store is, unless `store.url` is set."""
-    return home.path / "store"
-
-
-def open_bucket(
-    settings: Settings,
-    timeout_seconds: float | None = None,
-    environment: Mapping[str, str] = os.environ,
-) -> Bucket:
-    """The installation's store. Nothing is sent until it is used.
-
-    `timeout_seconds` is for a caller with a deadline of its own: a slow request is not retried.
-    """
-    # Imported here, since both build on this module, and obstore is large.
-    if not settings.store.url:
-        from caisson_vmm.store.buckets.folder import FolderBucket
-
-        return FolderBucket(local_folder(settings.home) / LAYOUT)
-    from caisson_vmm.store.buckets.s3 import S3Bucket
-
-    timeout = timeout_seconds or settings.store.timeout_seconds
-    return S3Bucket(settings.store, timeout, environment, retries_slow=not timeout_seconds)

@@ -5,7 +5,7 @@ import secrets
 from caisson_vmm.store.buckets.base import Bucket
 
 
-def shortcoming(bucket: Bucket) -> str:
+def check_bucket(bucket: Bucket) -> str:
     """What the service gets wrong, or nothing. Raises STORE_UNAVAILABLE."""
     key, data = f"probes/{secrets.token_hex(8)}", secrets.token_bytes(4096)
     copy = f"{key}.copy"

@@ -1,4 +1,4 @@
-"""A bucket that is a folder on this machine."""
+"""A bucket that is a folder on this host."""
 
 import os
 from collections.abc import Iterator, Sequence

@@ -1,61 +1,93 @@
-"""What calls under way keep from a folder's sweep, so that neither waits for the other.
+"""Collects the garbage of a store in a folder: mark and sweep, in the one process that uses it.
 
-A name is an object's id, or a chunk's digest in hex.
+Calls under way pin what they need, so that neither they nor a collection wait for the other. A
+pinned name is an object's id, or a chunk's digest in hex.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+
+from caisson_proto.vmm.v1.storage_pb2 import Manifest
+from caisson_vmm.store.buckets.folder import FolderBucket
+from caisson_vmm.store.chunks import CHUNKS
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, object_key
+
+
+def needs_of(manifest: Manifest) -> set[str]:
+    return {*manifest.spec.images.values(), *(digest.hex() for digest in chunks_of(manifest))}
 
 
 @dataclass(eq=False)
-class Hold:
+class Pin:
     names: set[str] = field(default_factory=set)
 
 
-class Holds:
-    def __init__(self) -> None:
+class LocalCollector:
+    def __init__(self, bucket: FolderBucket) -> None:
+        self._bucket = bucket
         self._lock = threading.Lock()
-        self._open: set[Hold] = set()
-        # During a sweep, every name that has been held since it began.
+        self._open: set[Pin] = set()
+        # During a collection, every name that has been pinned since it began.
         self._spared: set[str] | None = None
-        self._one_sweep = threading.Lock()
+        self._one_collection = threading.Lock()
 
     @contextmanager
-    def hold(self) -> Iterator[Hold]:
-        hold = Hold()
+    def pin(self) -> Iterator[Pin]:
+        pin = Pin()
         with self._lock:
-            self._open.add(hold)
+            self._open.add(pin)
         try:
-            yield hold
+            yield pin
         finally:
             with self._lock:
-                self._open.remove(hold)
+                self._open.remove(pin)
 
-    def add(self, names: Collection[str], hold: Hold | None = None) -> None:
-        """To one hold, or to all that are open. Call it before looking whether a name is stored."""
+    def add(self, names: Collection[str], pin: Pin | None = None) -> None:
+        """To one pin, or to all that are open. Call it before looking whether a name is stored."""
         with self._lock:
-            for each in [hold] if hold else self._open:
+            for each in [pin] if pin else self._open:
                 each.names.update(names)
             if self._spared is not None:
                 self._spared.update(names)
 
-    @contextmanager
-    def sweeping(self) -> Iterator[None]:
-        with self._one_sweep:
+    def run(self, images_in_use: Collection[str]) -> bool:
+        """False if some garbage was pinned."""
+        with self._one_collection:
             with self._lock:
-                self._spared = {name for hold in self._open for name in hold.names}
+                self._spared = spared = {name for pin in self._open for name in pin.names}
             try:
-                yield
+                return self._collect(set(images_in_use), spared)
             finally:
                 self._spared = None
 
-    def unless_held(self, name: str, remove: Callable[[], None]) -> bool:
-        """For the sweep. False if the name was spared."""
-        with self._lock:
-            assert self._spared is not None
-            if name in self._spared:
-                return False
-            remove()
-            return True
+    def _collect(self, needed: set[str], spared: set[str]) -> bool:
+        complete = True
+
+        def removed(path: Path) -> bool:
+            nonlocal complete
+            # A write that has not finished is `.NAME.RANDOM`.
+            name = path.name[1:].rpartition(".")[0] if path.name.startswith(".") else path.name
+            with self._lock:
+                if name in spared:
+                    complete = False
+                    return False
+                path.unlink(missing_ok=True)
+                return True
+
+        # Images come last, when it is known which of them snapshots need.
+        paths = (self._bucket.root / OBJECTS).iterdir()
+        for path in sorted(paths, key=lambda path: path.name.startswith(IMAGE_PREFIX)):
+            unused_image = path.name.startswith(IMAGE_PREFIX) and path.name not in needed
+            if path.name.startswith("."):
+                removed(path)
+            elif unused_image and removed(path):
+                continue
+            elif (stored := self._bucket.get(object_key(path.name))) is not None:
+                needed |= needs_of(decode(path.name, stored))
+        for path in self._bucket.root.glob(f"{CHUNKS}/*/*"):
+            if path.name not in needed:
+                removed(path)
+        return complete

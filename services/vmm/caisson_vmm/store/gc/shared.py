@@ -1,12 +1,13 @@
-"""Removes a bucket's garbage while other workers write to it, and sweep it, with no lock.
+"""Collects the garbage of a bucket with no lock, while other workers write to it and do the same.
 
-What no manifest needs becomes a fossil. A later sweep, which begins a whole grace after that, puts
-the fossil back if a manifest needs it by then, and removes it. Nothing needed is lost, because:
+What no manifest needs is moved to the trash. A later collection, which begins a whole grace period
+after that, restores it if a manifest needs it by then, and deletes the trash entry. Nothing needed
+is lost, because:
 
-- a writer publishes within half a grace of seeing each thing that it names under its own key;
-- a sweep removes a key within a quarter of a grace of making its fossil.
+- a writer publishes within half a grace period of seeing each thing it names under its own key;
+- a collection deletes a key within a quarter of a grace period of copying it to the trash.
 
-So whoever counted on that key has published before the later sweep lists the manifests.
+So whoever counted on that key has published before the later collection lists the manifests.
 """
 
 import math
@@ -17,16 +18,16 @@ from typing import TypeVar
 from caisson_lib.cluster.lease import uptime
 from caisson_vmm.store.buckets.base import Bucket, Entry
 from caisson_vmm.store.chunks import CHUNKS, chunk_key
-from caisson_vmm.store.gc.trash import Fossil, fetch, fossils_in
+from caisson_vmm.store.gc.trash import TrashEntry, fetch, list_trash
 from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, object_key
 from caisson_vmm.store.parallel import in_parallel
 
 T = TypeVar("T")
 Clock = Callable[[], float]
 
-# Shares of the grace.
+# Shares of the grace period.
 WRITER_SHARE = 1 / 2
-_BURIAL_SHARE = 1 / 4
+_TRASH_SHARE = 1 / 4
 PERIOD_SHARE = 1 / 4
 
 _CLOCK = "sweeps/clock"
@@ -45,15 +46,15 @@ def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 @dataclass
-class Sweeper:
+class SharedCollector:
     bucket: Bucket
     grace: float
     clock: Clock = uptime
 
     def run_if_due(self, images_in_use: Collection[str]) -> None:
-        """Does nothing if any worker has begun a sweep lately.
+        """Does nothing if any worker has begun a collection lately.
 
-        A manifest that cannot be read could need anything, so its error ends the sweep at once.
+        A manifest that cannot be read could need anything, so its error ends the collection.
         """
         asked = self.clock()
         self.bucket.put(_CLOCK, b"")
@@ -62,24 +63,24 @@ class Sweeper:
             return
         self.bucket.put(_LATEST, b"")
         before = now.modified - self.grace
-        objects, needed = self._survey()
+        objects, needed = self._mark()
         for folder in (CHUNKS, OBJECTS):
-            ripe = [fossil for fossil in fossils_in(self.bucket, folder) if fossil.made < before]
-            self._settle(ripe, needed)
+            expired = [item for item in list_trash(self.bucket, folder) if item.made < before]
+            self._empty_trash(expired, needed)
         needed.update(map(object_key, images_in_use))
         images = (entry for entry in objects if entry.key.startswith(_IMAGES))
         for entries in (images, self.bucket.list(CHUNKS)):
             for keys in _batches(unneeded(entries, needed, before)):
                 # The store's clock counts whole seconds, and this must not be behind it.
-                self._bury(keys, math.ceil(now.modified + 1 + self.clock() - asked))
+                self._move_to_trash(keys, math.ceil(now.modified + 1 + self.clock() - asked))
 
-    def _survey(self) -> tuple[list[Entry], set[str]]:
-        """The manifests, and the keys that they need. An image's fossil keeps its chunks too."""
-        # Fossils are listed before and after, so an image that moves either way is seen.
-        fossils = fossils_in(self.bucket, OBJECTS)
+    def _mark(self) -> tuple[list[Entry], set[str]]:
+        """The manifests, and the keys that they need. An image in the trash keeps its chunks."""
+        # The trash is listed before and after, so an image that moves either way is seen.
+        trash = list_trash(self.bucket, OBJECTS)
         objects = list(self.bucket.list(OBJECTS))
-        fossils += fossils_in(self.bucket, OBJECTS)
-        keys = {entry.key for entry in objects} | {fossil.of for fossil in fossils}
+        trash += list_trash(self.bucket, OBJECTS)
+        keys = {entry.key for entry in objects} | {item.original for item in trash}
         needed: set[str] = set()
         for batch in _batches(sorted(keys)):
             needed.update(*in_parallel(self._needs, batch))
@@ -91,22 +92,22 @@ class Sweeper:
             return []
         manifest = decode(key.removeprefix(f"{OBJECTS}/"), stored)
         return [
-            *map(object_key, manifest.blueprint.images.values()),
+            *map(object_key, manifest.spec.images.values()),
             *map(chunk_key, chunks_of(manifest)),
         ]
 
-    def _settle(self, fossils: Sequence[Fossil], needed: Container[str]) -> None:
-        for batch in _batches(fossils):
-            wanted = [fossil for fossil in batch if fossil.of in needed]
-            in_parallel(self._put_back, wanted)
-            self.bucket.delete_all([fossil.key for fossil in batch])
+    def _empty_trash(self, trash: Sequence[TrashEntry], needed: Container[str]) -> None:
+        for batch in _batches(trash):
+            wanted = [item for item in batch if item.original in needed]
+            in_parallel(self._restore, wanted)
+            self.bucket.delete_all([item.key for item in batch])
 
-    def _put_back(self, fossil: Fossil) -> None:
-        if not self.bucket.exists(fossil.of):
-            self.bucket.copy(fossil.key, fossil.of)
+    def _restore(self, item: TrashEntry) -> None:
+        if not self.bucket.exists(item.original):
+            self.bucket.copy(item.key, item.original)
 
-    def _bury(self, keys: Sequence[str], now: int) -> None:
+    def _move_to_trash(self, keys: Sequence[str], now: int) -> None:
         began = self.clock()
-        copied = in_parallel(lambda key: self.bucket.copy(key, Fossil.new(key, now).key), keys)
-        if self.clock() - began < self.grace * _BURIAL_SHARE:
+        copied = in_parallel(lambda key: self.bucket.copy(key, TrashEntry.new(key, now).key), keys)
+        if self.clock() - began < self.grace * _TRASH_SHARE:
             self.bucket.delete_all([key for key, done in zip(keys, copied, strict=True) if done])

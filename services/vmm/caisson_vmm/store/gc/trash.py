@@ -1,8 +1,9 @@
-"""Fossils: chunks and images that looked like garbage, set aside until that is certain.
+"""A bucket's trash: chunks and images that looked like garbage, kept until that is certain.
 
     fossils/KEY.SECONDS.RANDOM
 
-A reader takes a fossil for the real thing. A writer does not, and stores the key again.
+A reader also looks in the trash. A writer does not, and stores the key again. The scheme and the
+prefix are those of Duplicacy's "two-step fossil collection".
 """
 
 import posixpath
@@ -12,40 +13,40 @@ from typing import NamedTuple
 
 from caisson_vmm.store.buckets.base import Bucket
 
-FOSSILS = "fossils"
-_NAME = re.compile(rf"{FOSSILS}/((?:chunks|objects)/.+)\.([0-9]{{1,12}})\.[0-9a-f]{{16}}")
+TRASH = "fossils"
+_NAME = re.compile(rf"{TRASH}/((?:chunks|objects)/.+)\.([0-9]{{1,12}})\.[0-9a-f]{{16}}")
 
 
-class Fossil(NamedTuple):
+class TrashEntry(NamedTuple):
     key: str
     # The key that it had.
-    of: str
+    original: str
     # By the store's clock. It is in the name, since not every service dates a copy anew.
     made: int
 
     @classmethod
-    def new(cls, of: str, made: int) -> "Fossil":
-        """No two sweeps make the same fossil, so neither removes one that the other counts on."""
-        return cls(f"{FOSSILS}/{of}.{made}.{secrets.token_hex(8)}", of, made)
+    def new(cls, original: str, made: int) -> "TrashEntry":
+        """Unique, so that no collection deletes an entry that another counts on."""
+        return cls(f"{TRASH}/{original}.{made}.{secrets.token_hex(8)}", original, made)
 
     @classmethod
-    def parse(cls, key: str) -> "Fossil | None":
+    def parse(cls, key: str) -> "TrashEntry | None":
         name = _NAME.fullmatch(key)
         return cls(key, name[1], int(name[2])) if name else None
 
 
-def fossils_in(bucket: Bucket, folder: str) -> list[Fossil]:
-    found = (Fossil.parse(entry.key) for entry in bucket.list(f"{FOSSILS}/{folder}"))
-    return [fossil for fossil in found if fossil]
+def list_trash(bucket: Bucket, folder: str) -> list[TrashEntry]:
+    found = (TrashEntry.parse(entry.key) for entry in bucket.list(f"{TRASH}/{folder}"))
+    return [item for item in found if item]
 
 
 def fetch(bucket: Bucket, key: str) -> bytes | None:
-    """What is stored under a key, or under a fossil of it."""
-    # Twice, because a sweep may put a fossil back between two looks.
+    """What is stored under a key, or in the trash for it."""
+    # Twice, because a collection may restore it between two looks.
     for _ in range(2):
         if (data := bucket.get(key)) is not None:
             return data
-        for fossil in fossils_in(bucket, posixpath.dirname(key)):
-            if fossil.of == key and (data := bucket.get(fossil.key)) is not None:
+        for item in list_trash(bucket, posixpath.dirname(key)):
+            if item.original == key and (data := bucket.get(item.key)) is not None:
                 return data
     return None

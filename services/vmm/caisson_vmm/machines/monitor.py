@@ -1,0 +1,85 @@
+"""Pings a machine's guest, and notices when it is silent or has shut down."""
+
+import logging
+import time
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.guest.v1.agent_pb2 import PingRequest
+from caisson_vmm.agent.client import AgentClient
+from caisson_vmm.machines.activity import Activity
+from caisson_vmm.machines.control import RUNNING, RunControl
+from caisson_vmm.machines.oom_kills import OomKills
+from caisson_vmm.machines.process import VmmProcess
+from caisson_vmm.machines.usage import UsageHistory
+from caisson_vmm.model import exit_reason
+from caisson_vmm.model.idle import is_working
+
+log = logging.getLogger(__name__)
+
+_SILENT_SECONDS = 2
+
+
+class GuestMonitor:
+    def __init__(
+        self, process: VmmProcess, agent: AgentClient, activity: Activity, control: RunControl
+    ) -> None:
+        self.usage = UsageHistory()
+        self.oom_kills = OomKills(process.id)
+        self._process = process
+        self._agent = agent
+        self._activity = activity
+        self._control = control
+        self._pinged_at = time.monotonic()
+        self._pinging = False
+        self._console = ""
+
+    @property
+    def is_silent(self) -> bool:
+        asked = self._control.cpus_run and (self._pinging or self._control.stopping)
+        return asked and time.monotonic() - self._pinged_at > _SILENT_SECONDS
+
+    def ping_is_due(self, at_once: bool = False) -> bool:
+        control, period = self._control, self._activity.ping_seconds
+        due = at_once or control.needs_refresh or time.monotonic() - self._pinged_at >= period
+        return due and control.state == RUNNING and not self._pinging and not control.stopping
+
+    async def ping(self) -> None:
+        """Keeps the clock right, learns of activity, and fails the calls of a silent guest."""
+        control, process = self._control, self._process
+        self._pinging, self._pinged_at, stops = True, time.monotonic(), control.stops
+        try:
+            if control.needs_refresh and not control.stopping:
+                await self._agent.refresh(process.id)
+                control.needs_refresh = False
+            answer = await self._agent.ping()
+            self._activity.measure(is_working(answer, process.record.spec.shape.cpus))
+            self.oom_kills.note(answer.memory_kills)
+            self.usage.note(answer)
+        except CaissonError as error:
+            stopped = stops != control.stops or control.stopping or process.removed
+            if control.state == RUNNING and not stopped:
+                log.warning("guest fault", extra={"sandbox": process.id, "error": error.message})
+                self._activity.measure(working=False)
+                self._agent.disconnect(error)
+        finally:
+            self._pinging = False
+
+    def may_have_shut_down(self) -> bool:
+        """Reads the console, and says so once for each time that it ends like a shutdown."""
+        console = self._process.jail.read_log()
+        if console == self._console or self._control.state != RUNNING:
+            return False
+        self._console = console
+        return exit_reason.has_shut_down(console)
+
+    async def end_if_silent(self) -> None:
+        """Firecracker runs on after a guest powers off. A program may only have printed that."""
+        stops = self._control.stops
+        try:
+            await self._agent.call(PingRequest(), self._control.brief_seconds)
+        except CaissonError as error:
+            stopped = stops != self._control.stops or self._control.stopping
+            if error.reason == Reason.GUEST_FAULT and not stopped:
+                self._process.jail.kill()
+            else:
+                self._console = ""  # Something else explains the silence, so ask again later.

@@ -1,0 +1,107 @@
+"""The VMM process of one machine: requests to it, its limits, and why it ended."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
+from caisson_vmm.drivers.base import MAX_STATE_BYTES, Driver, DriverError
+from caisson_vmm.host.cgroups import create_cgroups, out_of_memory
+from caisson_vmm.host.jail import Jail
+from caisson_vmm.model import exit_reason
+from caisson_vmm.model.errors import LaunchError, disk_full
+from caisson_vmm.model.resources import limits_for
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_LAUNCH_FAILURES = (Reason.SANDBOX_LOST, Reason.GUEST_FAULT, Reason.INTERNAL)
+
+
+class VmmProcess:
+    def __init__(self, folder: Path, record: MachineRecord, driver: Driver, timeout: float) -> None:
+        self.id = record.machine.sandbox_id
+        self.record = record
+        self.driver = driver
+        self.jail = Jail(folder, record.uid, [*map(Path, record.cgroups)], record.namespace_path)
+        self.removed = False
+        self._timeout = timeout
+        self._killed = False
+
+    def limit(self) -> None:
+        shape = self.record.spec.shape
+        create_cgroups(self.jail.cgroups, limits_for(shape, self.driver.overhead_mib))
+
+    def kill(self, reason: str) -> None:
+        """Ends the VM on purpose, and keeps its files."""
+        self._killed = True
+        self.record.lost_reason = self.record.lost_reason or reason
+        self.jail.kill()
+
+    def lost_error(self) -> CaissonError:
+        return CaissonError(
+            Reason.SANDBOX_LOST,
+            f"Sandbox {self.id} is lost: {self.lost_reason()}. Boot what is left of its disk with "
+            f"`caisson resume --cold {self.id}`, roll it back, or delete it.",
+        )
+
+    def lost_reason(self) -> str:
+        if not self.record.lost_reason:
+            self.record.lost_reason = (
+                "its VM passed its memory limit on the host"
+                if out_of_memory(self.jail.cgroups)
+                else exit_reason.why_ended(self.jail.read_log())
+            )
+        return self.record.lost_reason
+
+    @contextmanager
+    def launch_errors(self) -> Iterator[None]:
+        """Raises LaunchError if the block fails because the VM did not come up."""
+        try:
+            yield
+        except CaissonError as error:
+            if self._killed or error.reason not in _LAUNCH_FAILURES:
+                raise
+            if self.jail.ended.is_set():
+                raise LaunchError(Reason.INTERNAL, self.lost_reason()) from None
+            cause = error.message.partition(". ")[0] + exit_reason.quoted(self.jail.read_log())
+            raise LaunchError(error.reason, cause[0].lower() + cause[1:]) from None
+
+    async def request(self, work: Coroutine[Any, Any, T], more_seconds: float = 0) -> T:
+        try:
+            return await self.until_exit(work, self._timeout + more_seconds)
+        except DriverError as error:
+            # A VMM's sockets close a moment before its exit shows.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.jail.ended.wait(), 0.5)
+            console = self.jail.read_log()
+            log.error("VMM failed", extra={"sandbox": self.id, "error": error, "console": console})
+            if self.jail.ended.is_set():
+                raise self.lost_error() from None
+            if shutil.disk_usage(self.jail.folder).free < MAX_STATE_BYTES or "os error 28" in str(
+                error
+            ):
+                raise disk_full(f"save sandbox {self.id}") from None
+            raise CaissonError(
+                Reason.INTERNAL, f"The VMM of {self.id} failed: {error}. See the vmm's log."
+            ) from None
+
+    async def until_exit(self, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
+        """Awaits work, unless the VM ends first."""
+        task, ended = asyncio.create_task(work), asyncio.create_task(self.jail.ended.wait())
+        try:
+            await asyncio.wait([task, ended], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            if ended.done():
+                raise self.lost_error()
+            raise DriverError(f"no answer in {timeout:.0f} s")
+        finally:
+            ended.cancel()
+            if task.cancel():
+                await asyncio.gather(task, return_exceptions=True)
