@@ -9,20 +9,14 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from caisson_api.auth import api_keys as key_cache
-from caisson_api.clients.backends import Backends
-from caisson_api.frontends.e2b.app import with_e2b
+from caisson_api.auth import api_keys, ingress_cache, port_service
 from caisson_api.frontends.grpc import serve_grpc
-from caisson_api.frontends.ports import records
-from caisson_api.frontends.ports.app import Ingress
-from caisson_api.frontends.rest.app import rest_app
 from caisson_api.http.server import serve_http
-from caisson_api.routing.router import Relay
+from caisson_api.main import assembled
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import within
 from caisson_lib.rpc.caller import current_caller
 from caisson_lib.rpc.serve import serve
-from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import (
     build_pb2,
@@ -56,15 +50,15 @@ class Peer:
 
 
 @pytest.fixture
-def trust_seconds():
+def fresh_seconds():
     """How long answers stay fresh. A test may parametrize it."""
-    return key_cache.TRUST_SECONDS
+    return api_keys.FRESH_SECONDS
 
 
 @pytest.fixture
-async def api(tmp_path_factory, monkeypatch, trust_seconds):
-    monkeypatch.setattr(key_cache, "TRUST_SECONDS", trust_seconds)
-    monkeypatch.setattr(records, "TRUST_SECONDS", trust_seconds)
+async def api(tmp_path_factory, monkeypatch, fresh_seconds):
+    for module in (api_keys, ingress_cache, port_service):
+        monkeypatch.setattr(module, "FRESH_SECONDS", fresh_seconds)
     folder = tmp_path_factory.mktemp("api")
     home = SimpleNamespace(socket=lambda name: f"unix:{folder}/{name}")
     vault, scheduler, workers = Peer(), Peer(), {"one": Peer(), "two": Peer()}
@@ -115,10 +109,9 @@ async def api(tmp_path_factory, monkeypatch, trust_seconds):
         for name, worker in workers.items():
             await enter(serving(name, worker, process_pb2, file_pb2, tunnel_pb2, builder_pb2))
         settings = Settings.model_construct(home=home)
-        relay = Relay(await enter(Backends(Transport(settings, "api"))))
-        app = Ingress(relay, settings.api, with_e2b(relay, settings.api, rest_app(relay)))
-        port = await enter(serve_http(app, ip_address("127.0.0.1"), 0))
-        grpc_port = await enter(serve_grpc(relay, "127.0.0.1:0"))
+        parts = await enter(assembled(settings))
+        port = await enter(serve_http(parts.app, ip_address("127.0.0.1"), 0))
+        grpc_port = await enter(serve_grpc(parts.authenticator, parts.router, "127.0.0.1:0"))
         client = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{port}",
             headers={"x-api-key": "root"},
@@ -130,7 +123,7 @@ async def api(tmp_path_factory, monkeypatch, trust_seconds):
             http=await enter(client),
             connect=lambda: asyncio.open_connection("127.0.0.1", port),
             grpc_address=f"127.0.0.1:{grpc_port}",
-            relay=relay,
+            **parts._asdict(),
             vault=vault,
             keys=keys,
             scheduler=scheduler,

@@ -6,13 +6,13 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from caisson_api.auth import api_keys, recheck
-from caisson_api.auth.tokens import Claim, Purpose, derive
-from caisson_api.clients import backends
+from caisson_api.auth import recheck
+from caisson_api.clients import channels
+from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_proto.api.v1 import file_pb2, sandbox_pb2, tunnel_pb2
 
 pytestmark = [
-    pytest.mark.parametrize("trust_seconds", [0]),
+    pytest.mark.parametrize("fresh_seconds", [0]),
     pytest.mark.parametrize("ends", [True, False]),
 ]
 ACME = {"x-api-key": "acme"}
@@ -22,10 +22,10 @@ PART = b'--b\r\nContent-Disposition: form-data; name="file"; filename="%d"\r\n\r
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
+def long_timeouts(monkeypatch):
     monkeypatch.setattr(recheck, "RECHECK_SECONDS", 0)
-    monkeypatch.setattr(api_keys, "CONFIRM_SECONDS", 120)
-    monkeypatch.setattr(backends, "ANSWER_SECONDS", 120)
+    monkeypatch.setattr(recheck, "TIMEOUT_SECONDS", 120)
+    monkeypatch.setattr(channels, "ANSWER_SECONDS", 120)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ async def test_an_answer_that_took_long_is_withheld(api, ends):
     assert ("news" in reply.text) != ends
 
 
-async def test_a_visitors_connection_ends_when_the_port_is_made_private(api, ends):
+async def test_an_anonymous_connection_ends_when_the_port_is_made_private(api, ends):
     sandbox = sandbox_pb2.Sandbox(id="box", scope="acme", ingress={"public": True})
 
     async def get(request):

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from caisson_api.auth import fair_queue, signed_urls
-from caisson_api.auth.tokens import Claim, Purpose, derive
-from caisson_api.clients import backends
+from caisson_api.clients import channels
 from caisson_api.frontends.e2b.envd.signatures import FileQuery, signer
+from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import file_pb2
 from caisson_proto.scheduler.v1 import fleet_pb2
@@ -26,7 +26,7 @@ def listed(api, monkeypatch):
     monkeypatch.setattr(signed_urls, "BATCH", 2)
     monkeypatch.setattr(signed_urls, "_LIST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(fair_queue, "MAX_WAITING", 4)
-    monkeypatch.setattr(backends, "ANSWER_SECONDS", 120)
+    monkeypatch.setattr(channels, "ANSWER_SECONDS", 120)
     ids = ["a", "b", "c", "box", *(f"other{n}" for n in range(20))]
 
     async def list_ids(request):
@@ -55,7 +55,7 @@ async def upload(api, query, source="127.0.0.1", **headers):
 @asynccontextmanager
 async def flooded(api):
     """The queue of 127.0.0.1 is full, and no search goes on until the block calls `release`."""
-    turn = api.relay.signers._turns.turn
+    turn = api.signed_urls._queue.resource
     await turn.acquire()
     flood = [asyncio.create_task(upload(api, BAD)) for _ in range(fair_queue.MAX_WAITING + 1)]
     assert "Too many" in (await next(asyncio.as_completed(flood))).text
@@ -72,7 +72,7 @@ async def test_a_flood_refuses_only_its_own_address(api):
     async with flooded(api) as release:
         assert "Too many" in (await upload(api, GOOD)).text
         other = asyncio.create_task(upload(api, GOOD, source="127.0.0.2"))
-        while len(api.relay.signers._turns._queues) < 2:
+        while len(api.signed_urls._queue._queues) < 2:
             assert not other.done()
             await asyncio.sleep(0.01)
         release()
@@ -83,8 +83,8 @@ async def test_a_flood_refuses_only_its_own_address(api):
 async def test_most_urls_never_queue(api, listed, how):
     headers = {"host": "49983-box.localhost"} if how == "named by its host" else {}
     if how == "minted here":
-        await api.relay.admit_key({"x-api-key": "acme"})
-        assert await api.relay.signers.mint("box") == TOKEN
+        await api.authenticator.admit_key({"x-api-key": "acme"})
+        assert await api.signed_urls.mint("box") == TOKEN
     elif how == "used before":
         assert (await upload(api, GOOD)).is_success
     elif how == "listed early":
@@ -97,7 +97,7 @@ async def test_a_long_queue_gets_no_more_turns_than_a_single_search(api):
     tried = []
 
     def search(client):
-        return api.relay.signers.find(lambda token: tried.append(client), client)
+        return api.signed_urls.find(lambda token: tried.append(client), client)
 
     await asyncio.gather(*map(search, ["flood"] * 4 + ["other"]))
     until_done = list(itertools.dropwhile("flood".__eq__, reversed(tried)))
@@ -105,19 +105,19 @@ async def test_a_long_queue_gets_no_more_turns_than_a_single_search(api):
 
 
 async def test_a_new_token_is_found_at_once_and_an_old_list_serves_in_an_outage(api, listed):
-    async def away(request):
+    async def down(request):
         raise CaissonError(Reason.UNAVAILABLE, "Away.")
 
     listed.remove("box")
     assert (await upload(api, GOOD)).status_code == 401
     listed += ["box", "last"]
     assert (await upload(api, GOOD)).is_success
-    api.scheduler.script["ListSandboxIds"] = away
+    api.scheduler.script["ListSandboxIds"] = down
     last = derive(bytes(32), Purpose.ACCESS, Claim("last", "acme"))
-    assert await api.relay.signers.find(last.__eq__, "") == ("last", "acme")
+    assert await api.signed_urls.find(last.__eq__, "") == ("last", "acme")
 
 
-def test_one_machines_addresses_are_one_client():
+def test_one_hosts_addresses_are_one_client():
     assert fair_queue.client_of("2001:db8::1") == fair_queue.client_of("2001:db8::ffff:2")
     assert fair_queue.client_of("2001:db8::1") != fair_queue.client_of("2001:db8:0:1::1")
     assert fair_queue.client_of("::ffff:192.0.2.1") == fair_queue.client_of("192.0.2.1")

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_api.auth.tokens import Claim, Purpose, claim_of, derive
+from caisson_api.model.tokens import Claim, Purpose, claim_of, derive
 
 KEY = bytes(32)
 ascii_text = st.text(st.sampled_from("ab1_~.-"), min_size=1, max_size=12)

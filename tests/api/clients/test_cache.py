@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_api.clients import cache as module
-from caisson_api.clients.cache import REFUSAL_SECONDS, Cache, Policy
+from caisson_api.clients.cache import REFUSAL_SECONDS, Cache, CachePolicy
 from caisson_lib.base.errors import CaissonError, Reason
 
-FRESH, PATIENCE, STALE = 1, 2, 16
-REFUSED, AWAY = Reason.UNAUTHENTICATED, Reason.UNAVAILABLE
+FRESH, TIMEOUT, STALE = 1, 2, 16
+REFUSED, DOWN = Reason.UNAUTHENTICATED, Reason.UNAVAILABLE
 
 
 class Clock(selectors.DefaultSelector):
@@ -35,7 +35,7 @@ def simulate(scenario, size=8):
     clock = Clock()
     loop = asyncio.SelectorEventLoop(clock)
     loop.time = lambda: clock.now
-    cache = Cache(Policy(size, FRESH, STALE, lambda: PATIENCE, REFUSED))
+    cache = Cache(CachePolicy(size, FRESH, STALE, lambda: TIMEOUT, REFUSED))
     try:
         with patch.object(module, "time", SimpleNamespace(monotonic=loop.time)):
             return loop.run_until_complete(scenario(cache))
@@ -90,7 +90,7 @@ gets = st.fixed_dictionaries(
     {
         "key": keys,
         "seconds": st.sampled_from([0.25, 0.25, 1.5, 3, 10]),
-        "error": st.sampled_from([None, None, AWAY, REFUSED]),
+        "error": st.sampled_from([None, None, DOWN, REFUSED]),
         "allow_stale": st.sampled_from([True, True, False]),
         "gives_up": st.sampled_from([None, None, None, 0.125, 2.5]),
     }
@@ -132,7 +132,7 @@ def play(history):
             """A lookup that fails at once shows what the cache holds, and does not change it."""
             await asyncio.sleep(pause)
             for key in "ab":
-                callers.append(asyncio.create_task(get(cache, key, 0, AWAY, True, None)))
+                callers.append(asyncio.create_task(get(cache, key, 0, DOWN, True, None)))
             await asyncio.sleep(1 / 64)
 
         for pause, invalidates, asked, invalidation in history:
@@ -158,9 +158,9 @@ def play(history):
 def met_an_outage(call):
     for question in call.questions:
         if question.ended.order > call.began.order and question.began.order < call.ended.order:
-            failed = question.error == AWAY and question.ended.order < call.ended.order
+            failed = question.error == DOWN and question.ended.order < call.ended.order
             silence = min(question.ended.time, call.ended.time) - question.began.time
-            if failed or silence >= PATIENCE:
+            if failed or silence >= TIMEOUT:
                 return True
     return False
 
@@ -170,7 +170,7 @@ def since(answer, call, invalidations):
 
 
 @given(histories)
-def test_an_answer_is_fresh_or_else_its_source_is_away_and_it_is_not_too_old(history):
+def test_an_answer_is_fresh_or_else_its_source_is_down_and_it_is_not_too_old(history):
     for call in play(history):
         if not (answer := call.answer):
             continue
@@ -186,18 +186,18 @@ def test_what_was_dropped_refused_or_replaced_never_comes_back(history):
         if answer := call.answer:
             assert not since(answer, call, [i for i in call.invalidated if i.how != "expire"])
             assert not any(
-                later.error != AWAY and later.ended.order < call.began.order
+                later.error != DOWN and later.ended.order < call.began.order
                 for later in call.questions
                 if later.began.order > answer.began.order
             )
 
 
 @given(histories)
-def test_a_caller_with_a_usable_answer_is_served_within_the_patience(history):
+def test_a_caller_with_a_usable_answer_is_served_within_the_timeout(history):
     for call in play(history):
-        usable = call.known and call.began.time + PATIENCE - call.known.began.time < STALE
+        usable = call.known and call.began.time + TIMEOUT - call.known.began.time < STALE
         if call.allow_stale and usable and call.stayed:
-            assert call.answer and call.ended.time - call.began.time <= PATIENCE
+            assert call.answer and call.ended.time - call.began.time <= TIMEOUT
 
 
 def test_callers_share_a_lookup_though_the_first_of_them_leaves():
@@ -220,9 +220,9 @@ def test_only_the_first_callers_of_an_outage_wait_and_none_is_served_past_the_li
             while True:
                 await asyncio.sleep(1)
                 began = now()
-                await cache.get("a", source.load("a", 10, AWAY))
+                await cache.get("a", source.load("a", 10, DOWN))
                 waits.append(now() - began)
-        assert waits[0] == PATIENCE and set(waits[1:]) == {0}
+        assert waits[0] == TIMEOUT and set(waits[1:]) == {0}
         assert STALE <= began < STALE + 1
 
     simulate(scenario)
@@ -248,7 +248,7 @@ def test_an_expired_answer_is_asked_for_again_but_still_serves_in_an_outage():
         source = Source()
         old = await cache.get("a", source.load("a"))
         cache.expire(lambda _: True)
-        assert await cache.get("a", source.load("a", 0, AWAY)) is old
+        assert await cache.get("a", source.load("a", 0, DOWN)) is old
         assert await cache.get("a", source.load("a", 0)) is source.questions[2]
 
     simulate(scenario)
@@ -296,7 +296,7 @@ def test_the_least_recently_used_answer_makes_room():
     simulate(scenario, size=3)
 
 
-def test_a_stranger_who_leaves_takes_the_lookup_along():
+def test_an_unknown_client_that_leaves_takes_the_lookup_along():
     async def scenario(cache):
         source = Source()
         with pytest.raises(TimeoutError):

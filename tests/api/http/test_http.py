@@ -5,8 +5,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from caisson_api.frontends.rest import exchange
-from caisson_api.http import server
+from caisson_api.http import exchange, server
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import file_pb2
 

@@ -19,7 +19,7 @@ from caisson_bench.gateway.certificates import Authority
 from caisson_lib.rpc.serve import serve
 from caisson_lib.settings.api import ApiSettings
 
-PATIENCE = 120
+TIMEOUT = 120
 REQUEST = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 
 
@@ -67,7 +67,7 @@ class Listeners:
         return http, await answers(grpc.aio.secure_channel(self.grpc_address, credentials, options))
 
     async def become(self, name):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while await self.are(name) != (True, True):
                 await asyncio.sleep(0.02)
 
@@ -122,7 +122,7 @@ def test_the_old_pair_serves_until_the_new_one_is_whole(files, caplog):
         async with listening(files) as both:
             for step, cause in steps:
                 step()
-                deadline = time.monotonic() + PATIENCE
+                deadline = time.monotonic() + TIMEOUT
                 while not any(cause in getattr(each, "error", "") for each in caplog.records):
                     assert time.monotonic() < deadline, cause
                     await asyncio.sleep(0.01)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from caisson_api.auth.tokens import Claim, Purpose, derive
+from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import within
 from caisson_lib.rpc.caller import current_caller

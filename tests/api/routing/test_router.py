@@ -5,6 +5,7 @@ import grpc
 import pytest
 
 from caisson_api.auth import api_keys, recheck
+from caisson_api.clients import channels
 from caisson_api.routing import router
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.rpc.caller import METADATA_KEY, current_caller
@@ -15,6 +16,12 @@ from caisson_proto.api.v1.file_pb2_grpc import FileServiceStub
 STAT = "/v1/sandboxes/box/files/stat?path=a"
 CONTENT = "/v1/sandboxes/box/files/content?path=a"
 GONE = CaissonError(Reason.NOT_RESIDENT, "Not here.")
+
+
+@pytest.fixture(autouse=True)
+def long_timeout(monkeypatch):
+    """A busy host must not pass for a worker that is out of reach."""
+    monkeypatch.setattr(channels, "CONNECT_SECONDS", 120)
 
 
 async def stat(request):
@@ -52,6 +59,13 @@ async def test_a_call_follows_a_sandbox_that_moved(api):
     assert (await api.http.get(STAT)).is_success
     assert (await api.http.get(STAT)).is_success
     assert (api.one.calls["StatFile"], api.two.calls["StatFile"]) == (1, 2)
+
+
+async def test_a_sandbox_is_looked_for_again_if_its_worker_is_out_of_reach(api, monkeypatch):
+    monkeypatch.setattr(channels, "CONNECT_SECONDS", 0.2)
+    api.whereabouts[:] = ["gone", "two"]
+    api.two.script["StatFile"] = stat
+    assert (await api.http.get(STAT)).is_success
 
 
 async def test_the_search_for_a_sandbox_ends(api, monkeypatch):
@@ -112,7 +126,7 @@ async def test_an_upload_whose_start_is_no_longer_kept_is_not_repeated(api):
     assert api.one.calls["WriteFile"] == 1
 
 
-@pytest.mark.parametrize("trust_seconds", [3600])
+@pytest.mark.parametrize("fresh_seconds", [3600])
 async def test_a_key_is_remembered_until_it_is_revoked(api):
     api.one.script["StatFile"] = stat
     acme = {"x-api-key": "acme"}
@@ -129,7 +143,7 @@ async def test_a_key_that_expires_at_the_vault_stops_working(api):
     api.one.script["StatFile"] = stat
     assert (await api.http.get(STAT)).is_success
     del api.keys["root"]
-    await asyncio.sleep(api_keys.TRUST_SECONDS)
+    await asyncio.sleep(api_keys.FRESH_SECONDS)
     assert (await api.http.get(STAT)).status_code == 401
 
 
@@ -144,11 +158,11 @@ async def test_an_open_stream_ends_with_its_key_but_not_with_the_vault(
 
     async def watch(request):
         api.vault.script["Authenticate"] = refuse
-        await asyncio.sleep(api_keys.TRUST_SECONDS)
+        await asyncio.sleep(api_keys.FRESH_SECONDS)
         yield file_pb2.WatchFilesResponse(path="news")
 
     monkeypatch.setattr(recheck, "RECHECK_SECONDS", 0)
-    monkeypatch.setattr(api_keys, "CONFIRM_SECONDS", 60)
+    monkeypatch.setattr(recheck, "TIMEOUT_SECONDS", 60)
     api.one.script["WatchFiles"] = watch
     reply = await api.http.get("/v1/sandboxes/box/files/watch?path=a")
     assert ("news" in reply.text) == delivered

@@ -9,7 +9,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from caisson import _rest
-from caisson_api.model.contract import RPCS
+from caisson_api.model.rpcs import RPCS
 from caisson_lib.base.errors import TRAILER
 from caisson_proto.api.v1.error_pb2 import Error, ErrorReason
 from tests.support.installation import PATIENCE

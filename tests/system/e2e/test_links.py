@@ -13,13 +13,9 @@ from anyio.from_thread import start_blocking_portal
 
 from caisson import Sandbox, errors
 from caisson_api.auth import recheck
-from caisson_api.auth.tokens import Claim, Purpose, derive
-from caisson_api.clients.backends import Backends
-from caisson_api.frontends.ports.app import Ingress
-from caisson_api.frontends.rest.app import rest_app
 from caisson_api.http.server import serve_http
-from caisson_api.routing.router import Relay
-from caisson_lib.rpc.transport import Transport
+from caisson_api.main import assembled
+from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_lib.settings import Settings
 from tests.support.installation import PATIENCE, wait_for
 
@@ -43,12 +39,11 @@ socketserver.ThreadingTCPServer(("127.0.0.1", 8000), Ticks).serve_forever()
 
 @asynccontextmanager
 async def another_api(home):
-    settings = Settings(home=home)
-    async with Backends(Transport(settings, "api")) as backends:
-        relay = Relay(backends)
-        app = Ingress(relay, settings.api, rest_app(relay))
-        async with serve_http(app, ip_address("127.0.0.1"), 0) as port:
-            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", key=await relay.tokens.key())
+    async with (
+        assembled(Settings(home=home)) as api,
+        serve_http(api.app, ip_address("127.0.0.1"), 0) as port,
+    ):
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", key=await api.tokens.key())
 
 
 @pytest.fixture(scope="module")

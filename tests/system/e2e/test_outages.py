@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from caisson import Sandbox
-from caisson_api.auth.api_keys import TRUST_SECONDS
+from caisson_api.auth.api_keys import FRESH_SECONDS
 from caisson_api.frontends.e2b.envd.signatures import FileQuery, signer
 from tests.support.installation import PATIENCE, wait_for
 
@@ -106,7 +106,7 @@ def test_commands_files_and_ports_go_on(installation, boxes, ways, service):
     use_all(installation, ways)
     no_token = ways["private port"] | {"headers": {"host": ways["private port"]["headers"]["host"]}}
     with installation.killed(service):
-        time.sleep(TRUST_SECONDS)
+        time.sleep(FRESH_SECONDS)
         assert attempt(installation, ways) == dict.fromkeys(ways, "works")
         assert attempt(installation, {"no token": no_token})["no token"][0] == 403
         boxes[0].files.write("/tmp/written", service)

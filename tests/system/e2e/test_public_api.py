@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from caisson_api.model.contract import RPCS
+from caisson_api.model.rpcs import RPCS
 from caisson_host.installation import health
 from caisson_host.installation.processes import SERVICES
 from caisson_lib.base.errors import TRAILER, Reason

@@ -1,28 +1,21 @@
-"""Turns an API key, or the id of a token's key, into a caller, and checks its role."""
+"""Turns an API key, or the id of a token's key, into a caller."""
 
-import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 
-from caisson_api.clients.backends import Backends
-from caisson_api.clients.cache import Cache, Policy
-from caisson_api.model.contract import Rpc
+from caisson_api.clients.cache import Cache, CachePolicy, Caches
+from caisson_api.clients.channels import AuthenticationStub
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import within
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.key_pb2 import RevokeKeyRequest, RevokeKeyResponse
-from caisson_proto.api.v1.route_pb2 import Role
 from caisson_proto.vault.v1.authentication_pb2 import AuthenticateRequest, CheckKeyRequest
 
-TRUST_SECONDS = 1.0
-CONFIRM_SECONDS = 1.0
+FRESH_SECONDS = 1.0
 _SIZE = 32768
 _MAX_KEY_LENGTH = 256
-# All tenants share the workers, whose load and pools would tell one about the others.
-_ROOT_SERVICES = ("WorkerService",)
 
 
 def presented_key(headers: Mapping[str, str]) -> str:
@@ -38,63 +31,39 @@ def presented_key(headers: Mapping[str, str]) -> str:
     return key
 
 
-def require_rights(caller: Caller, rpc: Rpc) -> None:
-    if caller.scope and rpc.method.containing_service.name in _ROOT_SERVICES:
-        raise CaissonError(
-            Reason.PERMISSION_DENIED,
-            f"This call needs a key of the root scope, and this key belongs to {caller.scope!r}.",
-        )
-    if caller.role < (needed := rpc.route.role):
-        has, needs = (Role.Name(r).removeprefix("ROLE_").lower() for r in (caller.role, needed))
-        raise CaissonError(
-            Reason.PERMISSION_DENIED,
-            f"This call needs a key with the role {needs}, and this key has the role {has}.",
-        )
-
-
-class Keys:
+class ApiKeys:
     """Caches callers by the key's digest and by its id, which is how a token names it."""
 
-    def __init__(self, backends: Backends) -> None:
-        self._vault = backends.authentication
-        patience = partial(backends.patience, "vault")
-        self._callers = Cache[bytes | str, Caller](
-            Policy(_SIZE, TRUST_SECONDS, backends.stale_seconds, patience, Reason.UNAUTHENTICATED),
+    def __init__(self, vault: AuthenticationStub, caches: Caches) -> None:
+        self._vault = vault
+        self._callers: Cache[bytes | str, Caller] = caches.new(
+            caches.expiring(_SIZE, FRESH_SECONDS, Reason.UNAUTHENTICATED),
             lambda _, caller: [caller.key_id],
         )
-        # Why each key that is known to have ended did so, by its id.
-        self._ended = Cache[str, str](Policy(_SIZE))
-        backends.exits.push_async_callback(self._callers.aclose)
+        self._ended = Cache[str, str](CachePolicy(_SIZE))
 
-    async def caller(self, key: str, allow_stale: bool = True) -> Caller:
+    async def by_key(self, key: str, allow_stale: bool = True) -> Caller:
         digest = hashlib.sha256(key.encode()).digest()
 
         async def authenticate() -> Caller:
             known = self._callers.peek(digest)
-            with self._noting_the_end(known.key_id if known else ""):
+            with self._recording_refusal(known.key_id if known else ""):
                 return (await self._vault.Authenticate(AuthenticateRequest(key=key))).caller
 
         return await self._callers.get(digest, authenticate, allow_stale=allow_stale)
 
-    async def holder(self, key_id: str) -> Caller:
+    async def by_id(self, key_id: str) -> Caller:
         """The key that a genuine token was given to, so that the token ends when the key does."""
 
         async def check() -> Caller:
-            with self._noting_the_end(key_id):
+            with self._recording_refusal(key_id):
                 return (await self._vault.CheckKey(CheckKeyRequest(key_id=key_id))).caller
 
         return await self._callers.get(key_id, check)
 
-    async def confirm(self, key_id: str, check: Callable[[], Awaitable[Caller]]) -> None:
-        """Raises if a key that was accepted has ended since. An outage does not end it."""
-        try:
-            async with asyncio.timeout(CONFIRM_SECONDS):
-                await check()
-        except (TimeoutError, CaissonError) as error:
-            if isinstance(error, CaissonError) and error.reason == Reason.UNAUTHENTICATED:
-                raise
-            if why := self._ended.peek(key_id):
-                raise CaissonError(Reason.UNAUTHENTICATED, why) from None
+    def why_ended(self, key_id: str) -> str | None:
+        """None unless the key is known to be revoked or expired."""
+        return self._ended.peek(key_id)
 
     def after_revoke(self, request: RevokeKeyRequest, response: RevokeKeyResponse | None) -> None:
         admin = current_caller()
@@ -117,7 +86,7 @@ class Keys:
         self._callers.expire(lambda caller: within(caller.scope, scope))
 
     @contextmanager
-    def _noting_the_end(self, key_id: str) -> Iterator[None]:
+    def _recording_refusal(self, key_id: str) -> Iterator[None]:
         """The refusal of a key holds for its tokens and its other spelling, and the reverse."""
         try:
             yield

@@ -12,7 +12,7 @@ MAX_WAITING = 256
 
 
 def client_of(host: str) -> str:
-    """One machine commonly has a whole /64."""
+    """One host commonly has a whole /64."""
     try:
         address = ip_address(host)
     except ValueError:
@@ -22,17 +22,17 @@ def client_of(host: str) -> str:
     return str(address)
 
 
-class Turns:
-    """A request enters `queue`, and then takes `turn` for each short piece of its work."""
+class FairQueue:
+    """A request calls `enter`, and then holds `resource` for each short piece of its work."""
 
     def __init__(self, refusal: str) -> None:
-        self.turn = asyncio.Lock()
+        self.resource = asyncio.Lock()
         self._refusal = refusal
         self._queues: dict[str, asyncio.Lock] = {}
         self._waiting = Counter[str]()
 
     @asynccontextmanager
-    async def queue(self, client: str) -> AsyncIterator[None]:
+    async def enter(self, client: str) -> AsyncIterator[None]:
         """Lets one request of each client through at a time."""
         if self._waiting[client] >= MAX_WAITING:
             raise CaissonError(Reason.LIMIT_EXCEEDED, self._refusal)

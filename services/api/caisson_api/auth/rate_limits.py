@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 
-from caisson_api.clients.backends import Backends
+from caisson_api.clients.channels import AuthenticationStub
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.vault.v1.authentication_pb2 import SpendCallsRequest, SpendCallsResponse
@@ -19,14 +20,14 @@ _REFUSAL_PAUSE_SECONDS = 0.1
 _Verdict = asyncio.Future[SpendCallsResponse | None]
 
 
-class Rates:
-    """One question is under way for each scope. Calls that arrive meanwhile share the next."""
+class RateLimits:
+    """One request is under way for each scope. Calls that arrive meanwhile share the next."""
 
-    def __init__(self, backends: Backends) -> None:
-        self._vault = backends.authentication
-        self._patience = backends.patience
+    def __init__(self, vault: AuthenticationStub, timeout: Callable[[], float]) -> None:
+        self._vault = vault
+        self._timeout = timeout
         self._waiting: dict[str, list[_Verdict]] = {}
-        self._askers: dict[str, asyncio.Task[None]] = {}
+        self._senders: dict[str, asyncio.Task[None]] = {}
         self._uncounted_until = 0.0
 
     async def spend(self, caller: Caller) -> None:
@@ -34,8 +35,8 @@ class Rates:
             return
         verdict = _Verdict()
         self._waiting.setdefault(caller.scope, []).append(verdict)
-        if caller.scope not in self._askers:
-            self._askers[caller.scope] = asyncio.create_task(self._ask_in_turn(caller.scope))
+        if caller.scope not in self._senders:
+            self._senders[caller.scope] = asyncio.create_task(self._send_batches(caller.scope))
         if refusal := await verdict:
             raise CaissonError(
                 Reason.RATE_LIMITED,
@@ -44,22 +45,22 @@ class Rates:
                 refusal.retry_after_seconds,
             )
 
-    async def _ask_in_turn(self, scope: str) -> None:
+    async def _send_batches(self, scope: str) -> None:
         try:
             while batch := self._waiting.pop(scope, []):
-                answer = await self._ask(scope, len(batch))
+                answer = await self._spend(scope, len(batch))
                 for place, verdict in enumerate(batch):
                     if not verdict.done():
                         verdict.set_result(None if place < answer.granted else answer)
                 if answer.granted < len(batch):
                     await asyncio.sleep(_REFUSAL_PAUSE_SECONDS)
         finally:
-            del self._askers[scope]
+            del self._senders[scope]
 
-    async def _ask(self, scope: str, count: int) -> SpendCallsResponse:
+    async def _spend(self, scope: str, count: int) -> SpendCallsResponse:
         """An outage of the vault must not stop running sandboxes, so it refuses nothing."""
         try:
-            async with asyncio.timeout(self._patience("vault")):
+            async with asyncio.timeout(self._timeout()):
                 return await self._vault.SpendCalls(SpendCallsRequest(scope=scope, count=count))
         except Exception as error:
             log.warning("API rates are not being counted", extra={"error": repr(error)})

@@ -1,15 +1,33 @@
 """Checks again, while a request lasts, whatever admitted it."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from caisson_lib.base.errors import CaissonError
+from caisson_proto.api.v1.error_pb2 import ErrorReason
 
 RECHECK_SECONDS = 5.0
-# Raises once the right that it stands for has ended. An outage does not end it.
-Check = Callable[[], Awaitable[None]]
+TIMEOUT_SECONDS = 1.0
+
+
+class Check(NamedTuple):
+    admit: Callable[[], Coroutine[Any, Any, object]]
+    # Any other failure is an outage, which ends no request unless a refusal is known already.
+    refusal: ErrorReason.ValueType
+    known_refusal: Callable[[], str | None] = lambda: None
+
+    async def run(self) -> None:
+        try:
+            # In a task of its own, as an admission may set the current caller.
+            await asyncio.wait_for(asyncio.create_task(self.admit()), TIMEOUT_SECONDS)
+        except (TimeoutError, CaissonError) as error:
+            if isinstance(error, CaissonError) and error.reason == self.refusal:
+                raise
+            if why := self.known_refusal():
+                raise CaissonError(self.refusal, why) from None
 
 
 class Recheck:
@@ -34,7 +52,7 @@ class Recheck:
         self._checking = True
         try:
             for check in self.checks:
-                await check()
+                await check.run()
             self._checked = time.monotonic()
         except CaissonError as refusal:
             self._refusal = refusal

@@ -6,18 +6,22 @@ The vault knows of all but the last.
 
 from typing import Any
 
-from caisson_api.clients.backends import Backends
-from caisson_api.model.contract import RPC_OF
+import grpc
+
+from caisson_api.clients.channels import AuthenticationStub
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import requested_scope
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1.audit_pb2 import ReadAuditRequest, SearchAuditRequest
 from caisson_proto.api.v1.quota_pb2 import ListUsageRequest
+from caisson_proto.api.v1.quota_pb2_grpc import QuotaServiceStub
 from caisson_proto.api.v1.scope_pb2 import CreateScopeRequest
 from caisson_proto.vault.v1.authentication_pb2 import FindScopeRequest
 
 
-async def require_scope(backends: Backends, request: Any) -> None:
+async def require_scope(
+    vault: AuthenticationStub, scheduler: grpc.aio.Channel, request: Any
+) -> None:
     if not (named := getattr(request, "scope", "")):
         return
     own = current_caller().scope
@@ -28,12 +32,10 @@ async def require_scope(backends: Backends, request: Any) -> None:
         return
     # A scope's records can be read after it has gone.
     in_audit = isinstance(request, ReadAuditRequest | SearchAuditRequest)
-    found = await backends.authentication.FindScope(
-        FindScopeRequest(scope=scope, within=own, in_audit=in_audit)
-    )
+    found = await vault.FindScope(FindScopeRequest(scope=scope, within=own, in_audit=in_audit))
     if found.exists:
         return
-    list_usage = backends.method(RPC_OF[ListUsageRequest])
+    list_usage = QuotaServiceStub(scheduler).ListUsage
     if (await list_usage(ListUsageRequest(scope=scope, page_size=1))).usages:
         return
     hint = f"Did you mean {found.similar}?" if found.similar else "`caisson scope ls` lists them."

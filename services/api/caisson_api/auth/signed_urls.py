@@ -1,20 +1,20 @@
 """Finds the sandbox whose access token signed a request.
 
 Unless the request names its sandbox, every token has to be tried, for a caller who has proved
-nothing yet. The likeliest are tried at once. For the rest, clients take turns, and each turn rests
-for as long as it worked. So a flood of bad signatures holds up only its own client's long searches.
+nothing yet. The likeliest are tried at once. The rest wait in a fair queue, which sleeps as long as
+each batch took. So a flood of bad signatures holds up only its own client's long searches.
 """
 
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import NamedTuple
 
-from caisson_api.auth.fair_queue import Turns
-from caisson_api.auth.tokens import Claim, Purpose, Tokens, derive
-from caisson_api.clients.backends import Backends
-from caisson_api.clients.cache import Cache, Policy
+from caisson_api.auth.fair_queue import FairQueue
+from caisson_api.auth.tokens import Tokens
+from caisson_api.clients.cache import Cache, CachePolicy, Caches
+from caisson_api.clients.channels import FleetStub
+from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_proto.scheduler.v1.fleet_pb2 import ListSandboxIdsRequest, NoteTokenHolderRequest
 
 MAX_SEARCHED = 50_000
@@ -22,6 +22,7 @@ RECENT = 256
 BATCH = 256
 _LIST_PAUSE_SECONDS = 0.25
 _LIST_DEADLINE = 10.0
+_TOO_MANY = "Too many signed URLs from this address are being checked. Try again."
 
 
 class _Listing(NamedTuple):
@@ -29,18 +30,15 @@ class _Listing(NamedTuple):
     by_sandbox: dict[str, list[Claim]]
 
 
-class Signers:
-    def __init__(self, backends: Backends, tokens: Tokens) -> None:
-        self._fleet = backends.fleet
+class SignedUrls:
+    def __init__(self, fleet: FleetStub, tokens: Tokens, caches: Caches) -> None:
+        self._fleet = fleet
         self._tokens = tokens
-        self._turns = Turns("Too many signed URLs from this address are being checked. Try again.")
+        self._queue = FairQueue(_TOO_MANY)
         # Only a key or a good signature adds to it.
-        self._recent = Cache[Claim, str](Policy(RECENT))
+        self._recent = Cache[Claim, str](CachePolicy(RECENT))
         # An old listing admits no one, since the key and the sandbox are checked afterwards.
-        self._listing = Cache[str, _Listing](
-            Policy(1, patience=partial(backends.patience, "scheduler"))
-        )
-        backends.exits.push_async_callback(self._listing.aclose)
+        self._listing: Cache[str, _Listing] = caches.new(CachePolicy(1, timeout=caches.timeout))
 
     async def mint(self, sandbox_id: str) -> str:
         """An access token for the current caller, whose signatures can then be found."""
@@ -65,11 +63,11 @@ class Signers:
             return search(self._latest.by_sandbox.get(sandbox_id, []))
         if (claim := search(self._latest.claims[:BATCH])) or len(self._latest.claims) <= BATCH:
             return claim
-        async with self._turns.queue(client):
+        async with self._queue.enter(client):
             # Taken only now, or each waiting request would keep a listing of its own in memory.
             claims = self._latest.claims
             for start in range(0, len(claims), BATCH):
-                async with self._turns.turn:
+                async with self._queue.resource:
                     began = time.monotonic()
                     if claim := search(claims[start : start + BATCH]):
                         return claim

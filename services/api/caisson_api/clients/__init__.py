@@ -1,0 +1,1 @@
+"""How the api calls the other services, and caches what they answer."""

@@ -2,7 +2,7 @@
 
 An answer's age counts from when it was asked for. While it is fresh, it is served. After that the
 source is asked again, in a lookup that concurrent callers share. Only if that lookup fails with an
-outage or outlasts the patience is the old answer served stale, up to a second age.
+outage or outlasts the timeout is the old answer served stale, up to a second age.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -26,13 +27,13 @@ REFUSAL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Policy:
+class CachePolicy:
     size: int
     fresh_seconds: float = math.inf
     stale_seconds: float = math.inf
-    # How long the source may be silent before it counts as away.
-    patience: Callable[[], float] = lambda: math.inf
-    # The reason that is cached briefly too, and apart, so that strangers evict no answer.
+    # How long the source may be silent before it counts as down.
+    timeout: Callable[[], float] = lambda: math.inf
+    # The reason that is cached briefly too, and apart, so that bad requests evict no answer.
     refusal: ErrorReason.ValueType | None = None
 
 
@@ -54,7 +55,7 @@ class _Lookup(Generic[V]):
 
 class Cache(Generic[K, V]):
     def __init__(
-        self, policy: Policy, aliases: Callable[[K, V], Iterable[K]] = lambda *_: ()
+        self, policy: CachePolicy, aliases: Callable[[K, V], Iterable[K]] = lambda *_: ()
     ) -> None:
         """`aliases` gives the other keys that an answer holds for."""
         self._policy = policy
@@ -89,7 +90,7 @@ class Cache(Generic[K, V]):
         try:
             while allow_stale and not lookup.task.done() and (entry := self._stale(key)):
                 silent_since = min(lookup.asked, self._lookups.get(key, [lookup])[0].asked)
-                if (left := silent_since + self._policy.patience() - time.monotonic()) <= 0:
+                if (left := silent_since + self._policy.timeout() - time.monotonic()) <= 0:
                     return entry.value
                 await asyncio.wait([lookup.task], timeout=left if left < math.inf else None)
             return await asyncio.shield(lookup.task)
@@ -99,7 +100,7 @@ class Cache(Generic[K, V]):
             raise CaissonError(error.reason, error.message, error.retry_after) from None
         finally:
             lookup.waiters -= 1
-            # Otherwise strangers could leave any number of lookups behind.
+            # Otherwise unauthenticated clients could leave any number of lookups behind.
             if not lookup.waiters and key not in self._entries:
                 self._unlist(key, [lookup])
                 lookup.task.cancel()
@@ -203,3 +204,24 @@ class Cache(Generic[K, V]):
         # Its callers may all have had the stale answer.
         if not task.cancelled():
             task.exception()
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Makes the caches of one service's answers. Closing `exits` ends their lookups."""
+
+    exits: AsyncExitStack
+    timeout: Callable[[], float]
+    stale_seconds: float
+
+    def expiring(
+        self, size: int, fresh_seconds: float, refusal: ErrorReason.ValueType | None = None
+    ) -> CachePolicy:
+        return CachePolicy(size, fresh_seconds, self.stale_seconds, self.timeout, refusal)
+
+    def new(
+        self, policy: CachePolicy, aliases: Callable[[K, V], Iterable[K]] = lambda *_: ()
+    ) -> Cache[K, V]:
+        cache = Cache(policy, aliases)
+        self.exits.push_async_callback(cache.aclose)
+        return cache

@@ -1,0 +1,1 @@
+"""One for each protocol that clients speak. None imports another."""

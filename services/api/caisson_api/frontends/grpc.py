@@ -8,24 +8,31 @@ from types import SimpleNamespace
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
-from caisson_api.model.contract import RPCS
-from caisson_api.routing.router import Relay
+from caisson_api.auth.authenticator import Authenticator
+from caisson_api.model.rpcs import RPCS
+from caisson_api.routing.router import Router
 from caisson_lib.rpc.serve import Metadata, serve
 from caisson_proto.api.v1.caller_pb2 import Caller
 
 
 def serve_grpc(
-    relay: Relay, address: str, credentials: grpc.ServerCredentials | None = None
+    authenticator: Authenticator,
+    router: Router,
+    address: str,
+    credentials: grpc.ServerCredentials | None = None,
 ) -> AbstractAsyncContextManager[int]:
     async def identify(method: MethodDescriptor, metadata: Metadata) -> Caller:
-        return await relay.admit(RPCS[method.full_name], metadata)
+        return await authenticator.admit(RPCS[method.full_name], metadata)
 
+    # By whether the client streams, and whether the server does.
+    kinds = {
+        (False, False): router.unary,
+        (False, True): partial(router.server_stream, reattach=True),
+        (True, False): router.client_stream,
+        (True, True): router.bidi,
+    }
     servicers: dict[ServiceDescriptor, SimpleNamespace] = defaultdict(SimpleNamespace)
-    for rpc in RPCS.values():
-        method = rpc.method
-        if method.client_streaming:
-            run: object = partial(relay.converse if method.server_streaming else relay.upload, rpc)
-        else:
-            run = partial(relay.stream if method.server_streaming else relay.call, rpc)
+    for method in (rpc.method for rpc in RPCS.values()):
+        run = kinds[method.client_streaming, method.server_streaming]
         setattr(servicers[method.containing_service], method.name, run)
     return serve(address, servicers, identify, credentials=credentials)

@@ -1,0 +1,1 @@
+"""The HTTP server under the front ends: parsing, TLS, upgrades and streamed replies."""

@@ -6,7 +6,7 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from caisson_api.http import upgrade as switching
+from caisson_api.http.upgrade import EXTENSION
 
 MAX_HEAD_BYTES = 128 << 10
 
@@ -49,7 +49,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_headers_complete()
         if self.parser.should_upgrade():
             self.cycle.keep_alive = False
-            cast(Any, self.scope)["extensions"] = {switching.EXTENSION: self._detach}
+            cast(Any, self.scope)["extensions"] = {EXTENSION: self._detach}
 
     def on_body(self, body: bytes) -> None:
         self._buffered = 0

@@ -4,7 +4,7 @@ from starlette.requests import Request
 
 from caisson_lib.settings.api import ApiSettings
 
-_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def client_scheme(request: Request, settings: ApiSettings) -> str:
@@ -14,5 +14,5 @@ def client_scheme(request: Request, settings: ApiSettings) -> str:
     if forwarded := request.headers.get("x-forwarded-proto"):
         return "https" if forwarded.partition(",")[0].strip().lower() == "https" else "http"
     # A proxy that passes bytes adds no header, but the client has named its port and not ours.
-    direct = request.url.port == settings.port or request.url.hostname in _THIS_MACHINE
+    direct = request.url.port == settings.port or request.url.hostname in _LOOPBACK
     return "https" if settings.behind_tls_proxy and not direct else "http"

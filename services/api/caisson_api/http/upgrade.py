@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, closing
 
 from starlette.types import Scope
 
-EXTENSION = "caisson.switch"
+EXTENSION = "caisson.upgrade"
 Headers = Iterable[tuple[bytes, bytes]]
 # Detaches the connection from HTTP, and gives it with what has arrived since the request.
 Detach = Callable[[], tuple[asyncio.Transport, bytes]]
@@ -19,15 +19,15 @@ _READ_BYTES = 256 << 10
 _KEEP_ALIVE_SECONDS = 60
 
 
-class Switched:
+class UpgradedConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
 
-    async def take(self) -> bytes:
+    async def read(self) -> bytes:
         return await self._reader.read(_READ_BYTES)
 
-    async def give(self, data: bytes) -> None:
+    async def write(self, data: bytes) -> None:
         """No bytes end this direction, or both under TLS, which asyncio cannot half close."""
         if self._writer.is_closing():
             raise ConnectionResetError
@@ -40,12 +40,12 @@ class Switched:
             self._writer.close()
 
 
-def can_switch(scope: Scope) -> bool:
+def can_upgrade(scope: Scope) -> bool:
     return EXTENSION in scope.get("extensions", ())
 
 
 @asynccontextmanager
-async def switch(scope: Scope, headers: Headers) -> AsyncIterator[Switched]:
+async def upgrade(scope: Scope, headers: Headers) -> AsyncIterator[UpgradedConnection]:
     """Answers 101, and closes the connection after the block. A lost one is a ConnectionError."""
     detach: Detach = scope["extensions"][EXTENSION]
     transport, early = detach()
@@ -64,4 +64,4 @@ async def switch(scope: Scope, headers: Headers) -> AsyncIterator[Switched]:
         fields = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket"), *headers]
         lines = b"".join(b"%b: %b\r\n" % field for field in fields)
         writer.write(b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % lines)
-        yield Switched(reader, writer)
+        yield UpgradedConnection(reader, writer)

@@ -1,1 +1,1 @@
-"""What every front end shares: who is calling, what they may do, and where a call goes."""
+"""Takes an authenticated call to the service or the worker that answers it."""

@@ -19,7 +19,7 @@ def follows_command(request: object) -> bool:
 async def reattaching(
     start: pb.StartProcessRequest, open_stream: Callable[[Any], AsyncGenerator[Any, None]]
 ) -> AsyncGenerator[pb.StartProcessResponse, None]:
-    """Only after a stream that had begun, so that a worker which is away ends the call."""
+    """Only after a stream that had begun, so that a worker which is down ends the call."""
     again = pb.AttachProcessRequest(sandbox_id=start.sandbox_id, stall_ms=start.stall_ms)
     first = True
     while True:

@@ -12,6 +12,7 @@ class Replay:
     """Each iteration starts again from the first message, as long as `whole` is true."""
 
     def __init__(self, first: Any, rest: AsyncIterator[Any]) -> None:
+        self.first = first
         self.whole = True
         self._kept = [first]
         self._size = 0

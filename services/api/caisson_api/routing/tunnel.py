@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 
-from caisson_api.model.contract import RPC_OF
-from caisson_api.routing.router import Relay
+from caisson_api.routing.router import Router
 from caisson_lib.base.tasks import concurrently
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest, OpenTunnelResponse
 
@@ -15,13 +14,11 @@ PIECE_BYTES = 256 << 10
 class Tunnel:
     """One task may read while another writes. Only the reader learns of a failure."""
 
-    def __init__(self, relay: Relay, first: OpenTunnelRequest) -> None:
+    def __init__(self, router: Router, first: OpenTunnelRequest) -> None:
         self._outgoing = asyncio.Queue[OpenTunnelRequest](1)
         self._outgoing.put_nowait(first)
         self._drained = False
-        self.responses: AsyncGenerator[OpenTunnelResponse, None] = relay.converse(
-            RPC_OF[OpenTunnelRequest], self._requests()
-        )
+        self.responses: AsyncGenerator[OpenTunnelResponse, None] = router.bidi(self._requests())
 
     async def read(self) -> bytes:
         """Empty once the server has finished sending."""
@@ -41,17 +38,17 @@ class Tunnel:
 
     async def splice(
         self,
-        take: Callable[[], Awaitable[bytes]],
-        give: Callable[[bytes], Awaitable[None]],
+        read: Callable[[], Awaitable[bytes]],
+        write: Callable[[bytes], Awaitable[None]],
         watch: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Copies both ways until both have ended. To `take` and `give`, no bytes mean the end.
+        """Copies both ways until both have ended. To `read` and `write`, no bytes mean the end.
 
-        `watch` follows the end of `take`, and raises if the client goes.
+        `watch` follows the end of `read`, and raises if the client goes.
         """
 
         async def inwards() -> None:
-            while data := await take():
+            while data := await read():
                 await self.write(data)
             await self.finish()
             if watch:
@@ -59,8 +56,8 @@ class Tunnel:
 
         async with concurrently(inwards()):
             while data := await self.read():
-                await give(data)
-            await give(b"")
+                await write(data)
+            await write(b"")
             # The call ends once the guest has had all that was sent.
             await anext(self.responses, None)
 
@@ -70,9 +67,9 @@ class Tunnel:
 
 
 @asynccontextmanager
-async def open_tunnel(relay: Relay, sandbox_id: str, port: int) -> AsyncIterator[Tunnel]:
+async def open_tunnel(router: Router, sandbox_id: str, port: int) -> AsyncIterator[Tunnel]:
     """Leaving the block resets a connection that has not ended."""
-    tunnel = Tunnel(relay, OpenTunnelRequest(sandbox_id=sandbox_id, port=port))
+    tunnel = Tunnel(router, OpenTunnelRequest(sandbox_id=sandbox_id, port=port))
     async with aclosing(tunnel.responses):
         await anext(tunnel.responses, None)
         yield tunnel

@@ -1,17 +1,16 @@
-"""Serves the console under /console/. It must sit behind the ingress, which has guests' hosts."""
+"""Serves /console/. It must sit behind the port proxy, which takes guests' host names."""
 
 from starlette.datastructures import Headers
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from caisson_api.clients.backends import Backends
+from caisson_api.auth.authenticator import Authenticator
+from caisson_api.clients.channels import AuthenticationStub
 from caisson_api.frontends.console import headers
 from caisson_api.frontends.console.files import read_files
 from caisson_api.frontends.console.sign_in import SignIn
-from caisson_api.frontends.rest.exchange import JSON
-from caisson_api.frontends.rest.mapping import to_json
-from caisson_api.frontends.rest.status import http_status
-from caisson_api.routing.router import Relay
+from caisson_api.http.exchange import JSON, to_json
+from caisson_api.model.http_status import http_status
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.rpc.serve import unexpected
 
@@ -19,8 +18,10 @@ _PREFIX = "/console/"
 
 
 class Console:
-    def __init__(self, relay: Relay, backends: Backends, others: ASGIApp) -> None:
-        self._calls = SignIn(relay, backends).routes
+    def __init__(
+        self, authenticator: Authenticator, vault: AuthenticationStub, others: ASGIApp
+    ) -> None:
+        self._calls = SignIn(authenticator, vault).routes
         self._files = read_files()
         self._others = others
 

@@ -6,18 +6,18 @@ from google.protobuf.message import Message
 from starlette.datastructures import Headers
 
 from caisson_api.auth.api_keys import presented_key
-from caisson_api.clients.backends import Backends
-from caisson_api.routing.router import Relay
+from caisson_api.auth.authenticator import Authenticator
+from caisson_api.clients.channels import AuthenticationStub
 from caisson_proto.vault.v1.authentication_pb2 import IssueTicketRequest, RedeemTicketRequest
 
 _DEADLINE = 30.0
 
 
 class SignIn:
-    def __init__(self, relay: Relay, backends: Backends) -> None:
-        self._vault = backends.authentication
+    def __init__(self, authenticator: Authenticator, vault: AuthenticationStub) -> None:
+        self._vault = vault
         self.routes: dict[tuple[str, str], Callable[[Headers], Awaitable[Message]]] = {
-            ("GET", "caller"): relay.admit_key,
+            ("GET", "caller"): authenticator.admit_key,
             ("POST", "tickets"): self._issue,
             ("POST", "tickets/redeem"): self._redeem,
         }

@@ -1,1 +1,1 @@
-"""The wire protocol of E2B's SDKs, as a translation onto the core."""
+"""The wire protocol of E2B's SDKs, as a translation onto the native RPCs."""

@@ -2,7 +2,7 @@
 
 from starlette.responses import JSONResponse, Response
 
-from caisson_api.frontends.rest.status import http_status, retry_headers
+from caisson_api.model.http_status import http_status, retry_headers
 from caisson_lib.base.errors import CaissonError, Reason
 
 # The SDKs repeat a call after these statuses unless told not to, even a POST.

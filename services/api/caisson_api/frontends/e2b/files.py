@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from caisson_api.frontends.rest.exchange import BYTES, Exchange
-from caisson_api.model.contract import RPC_OF
-from caisson_api.routing.router import Relay
+from caisson_api.http.exchange import BYTES, Exchange
+from caisson_api.routing.router import Router
 from caisson_lib.rpc.validation import validate
 from caisson_proto.api.v1 import file_pb2 as pb
 
@@ -18,7 +17,7 @@ _MESSAGE_BYTES = 256 * 1024
 
 
 async def upload(
-    relay: Relay,
+    router: Router,
     first: pb.WriteFileRequest,
     content: AsyncIterable[bytes],
     sync: Callable[[], Awaitable[pb.WriteSync.ValueType]] | None = None,
@@ -41,19 +40,19 @@ async def upload(
         yield message
 
     async with aclosing(messages()) as requests:
-        written: pb.WriteFileResponse = await relay.upload(RPC_OF[pb.WriteFileRequest], requests)
+        written: pb.WriteFileResponse = await router.client_stream(requests)
     return written.info
 
 
-async def download(relay: Relay, request: pb.ReadFileRequest, exchange: Exchange) -> None:
+async def download(router: Router, request: pb.ReadFileRequest, exchange: Exchange) -> None:
     """Leaves the reply for the caller to end. The request's body must have been read."""
-    async with exchange.while_connected(), aclosing(relay.follow(request)) as responses:
+    async with exchange.while_connected(), aclosing(router.server_stream(request)) as responses:
         async for response in responses:
             await exchange.write(BYTES, response.data)
 
 
 async def listing(
-    relay: Relay,
+    router: Router,
     request: pb.ListFilesRequest,
     entry: Callable[[pb.FileInfo], dict[str, Any] | None],
     opening: bytes = b"",
@@ -61,7 +60,7 @@ async def listing(
     """A JSON array in pieces. None comes before the folder is known to exist."""
     opening += b"["
     separator = b""
-    async with aclosing(relay.follow(request)) as responses:
+    async with aclosing(router.server_stream(request)) as responses:
         async for response in responses:
             if entries := list(filter(None, map(entry, response.entries))):
                 yield opening + separator + json.dumps(entries).encode()[1:-1]

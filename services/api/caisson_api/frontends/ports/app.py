@@ -1,26 +1,24 @@
 """Takes the requests that are for sandboxes' ports, ahead of every route."""
 
-import asyncio
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from caisson_api.auth import api_keys
-from caisson_api.auth.recheck import current_recheck
-from caisson_api.frontends.ports import headers, links, proxy
-from caisson_api.frontends.ports.access import Access
-from caisson_api.frontends.ports.target import Target, target_of
-from caisson_api.frontends.rest.status import http_status
-from caisson_api.routing.router import Relay
+from caisson_api.auth.recheck import Check, current_recheck
+from caisson_api.frontends.ports import headers, proxy
+from caisson_api.frontends.ports.access import PortAccess
+from caisson_api.model import links
+from caisson_api.model.http_status import http_status
+from caisson_api.model.port_target import Target, target_of
+from caisson_api.routing.router import Router
 from caisson_api.routing.tunnel import open_tunnel
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.observability.instrument import ABANDONED, ServedCall, outcome_of
 from caisson_lib.rpc.serve import unexpected
 from caisson_lib.settings.api import ApiSettings
 from caisson_proto.api.v1.error_pb2 import ErrorReason
-from caisson_proto.api.v1.port_pb2 import GetPortAccessRequest
 
 # Any other status could be taken for the guest's own.
 _NOT_A_BAD_GATEWAY = (
@@ -29,13 +27,14 @@ _NOT_A_BAD_GATEWAY = (
 )
 
 
-class Ingress:
-    def __init__(self, relay: Relay, settings: ApiSettings, others: ASGIApp) -> None:
-        self._relay = relay
+class PortProxy:
+    def __init__(
+        self, access: PortAccess, router: Router, settings: ApiSettings, others: ASGIApp
+    ) -> None:
+        self._router = router
         self._scheme, self._domain = settings.ingress.scheme, str(settings.ingress.hostname)
         self._others = others
-        self._access = Access(relay, settings)
-        relay.answer_here(GetPortAccessRequest, self._access.grant)
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -71,24 +70,16 @@ class Ingress:
             entry = await self._enter(target, presented, scope["raw_path"].decode("latin-1"), rest)
             return await entry(scope, receive, send)
         ingress = await self._access.admit(request, target)
-        current_recheck().checks.append(partial(self._still_admitted, request, target))
+        # A connection ends once its port is made private, or its link expires or is revoked.
+        again = partial(self._access.admit, request, target)
+        current_recheck().checks.append(Check(again, Reason.PERMISSION_DENIED))
         fields = headers.for_guest(scope["headers"], target, ingress.host_header, self._scheme)
         head = proxy.request_head(scope, fields)
-        async with open_tunnel(self._relay, target.sandbox_id, target.port) as tunnel:
+        async with open_tunnel(self._router, target.sandbox_id, target.port) as tunnel:
             return await proxy.exchange(tunnel, target, head, scope, receive, send)
 
-    async def _still_admitted(self, request: Request, target: Target) -> None:
-        """A connection ends once its port is made private, or its link expires or is revoked."""
-        # In a task of its own, as an admission sets the current caller.
-        admission = asyncio.create_task(self._access.admit(request, target))
-        try:
-            await asyncio.wait_for(admission, api_keys.CONFIRM_SECONDS)
-        except (TimeoutError, CaissonError) as error:
-            if isinstance(error, CaissonError) and error.reason == Reason.PERMISSION_DENIED:
-                raise
-
     async def _enter(self, target: Target, presented: str, path: str, query: str) -> Response:
-        """Moves a link's pass from the URL to a cookie, before the guest is asked for anything."""
+        """Moves a link's token from the URL to a cookie, before the guest is asked for anything."""
         seconds = await self._access.seconds_left(target, presented) if target.by_name else 0
         if not seconds:
             raise CaissonError(

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from caisson_api.frontends.ports.links import COOKIE_NAMES
-from caisson_api.frontends.ports.target import Target
+from caisson_api.model.links import COOKIE_NAMES
+from caisson_api.model.port_target import Target
 from caisson_lib.base.errors import CaissonError, Reason
 
 Field = tuple[bytes, bytes]

@@ -9,15 +9,15 @@ from starlette.types import Receive, Scope, Send
 from caisson_api.frontends.ports import headers
 from caisson_api.frontends.ports.headers import Field
 from caisson_api.frontends.ports.reply import Reply
-from caisson_api.frontends.ports.target import Target
-from caisson_api.http.upgrade import can_switch, switch
+from caisson_api.http.upgrade import can_upgrade, upgrade
+from caisson_api.model.port_target import Target
 from caisson_api.routing.tunnel import Tunnel
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import concurrently
 
 
 def request_head(scope: Scope, fields: list[Field]) -> h11.Request:
-    if can_switch(scope):
+    if can_upgrade(scope):
         framing = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
     else:
         framing = [(b"connection", b"close")]
@@ -58,7 +58,7 @@ async def exchange(
         await send({"type": "http.response.body"})
         return
     with suppress(ConnectionError, CaissonError):
-        async with switch(scope, fields) as client:
+        async with upgrade(scope, fields) as client:
             if early := connection.trailing_data[0]:
-                await client.give(early)
-            await tunnel.splice(client.take, client.give)
+                await client.write(early)
+            await tunnel.splice(client.read, client.write)

@@ -8,7 +8,7 @@ import h11
 from caisson_api.frontends.ports.headers import bad_reply
 
 _MAX_INTERIM_REPLIES = 8
-_EVENTS_PER_TURN = 256
+_EVENTS_PER_BATCH = 256
 
 
 class Reply:
@@ -32,7 +32,7 @@ class Reply:
         """Joins the chunks that have arrived, so that tiny ones cost little further on."""
         while True:
             pieces = []
-            for _ in range(_EVENTS_PER_TURN):
+            for _ in range(_EVENTS_PER_BATCH):
                 if not isinstance(event := self._parse(), h11.Data):
                     break
                 pieces.append(event.data)

@@ -3,35 +3,34 @@
 import json
 from functools import cache
 
+from starlette import routing
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Match, Route, Router
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from caisson_api.auth.authenticator import Authenticator
 from caisson_api.frontends.rest.endpoint import Endpoint
-from caisson_api.frontends.rest.exchange import JSON
-from caisson_api.frontends.rest.mapping import to_json
 from caisson_api.frontends.rest.openapi import openapi
-from caisson_api.model.contract import RPCS
-from caisson_api.routing.router import Relay
+from caisson_api.http.exchange import JSON, to_json
+from caisson_api.model.rpcs import RPCS
+from caisson_api.routing.router import Router
 from caisson_lib.base.errors import CaissonError, Reason
 
 
-def rest_app(relay: Relay) -> ASGIApp:
-    routes = [
-        *(Route(r.route.path, Endpoint(relay, r), methods=[r.route.method]) for r in RPCS.values()),
-        Route("/healthz", _health),
-        Route("/openapi.json", _description),
-    ]
-    for route in routes[: len(RPCS)]:
-        # Starlette adds HEAD to every GET, and a stream would never finish one.
-        route.methods = (route.methods or set()) - {"HEAD"}
-    router = Router([*routes, Route("/{anything:path}", _NoRoute(routes))], redirect_slashes=False)
+def rest_app(authenticator: Authenticator, router: Router) -> ASGIApp:
+    routes = [Route(r.route.path, Endpoint(authenticator, router, r)) for r in RPCS.values()]
+    for route, rpc in zip(routes, RPCS.values(), strict=True):
+        # Given to its constructor, GET would bring HEAD, which a stream would never finish.
+        route.methods = {rpc.route.method}
+    routes += [Route("/healthz", _health), Route("/openapi.json", _description)]
+    fallback = Route("/{anything:path}", _NoRoute(routes))
+    dispatch = routing.Router([*routes, fallback], redirect_slashes=False)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # Matched before decoding, so that an encoded slash stays inside its parameter.
         scope["path"] = scope["raw_path"].decode()
-        await router(scope, receive, send)
+        await dispatch(scope, receive, send)
 
     return app
 

@@ -5,14 +5,15 @@ from contextlib import aclosing
 from typing import Any
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from caisson_api.frontends.rest.exchange import Exchange
+from caisson_api.auth.authenticator import Authenticator
 from caisson_api.frontends.rest.mapping import parse_request
 from caisson_api.frontends.rest.websocket import serve_tunnel
-from caisson_api.model.contract import Rpc
-from caisson_api.routing.router import Relay
+from caisson_api.http.exchange import Exchange, read_json_body
+from caisson_api.model.rpcs import Rpc
+from caisson_api.routing.router import Router
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.observability.instrument import ABANDONED, ServedCall, outcome_of
 from caisson_lib.rpc.serve import unexpected
@@ -25,17 +26,17 @@ _FAST_PIECE_BYTES = 16 << 10
 
 
 class Endpoint:
-    def __init__(self, relay: Relay, rpc: Rpc) -> None:
-        self._relay = relay
+    def __init__(self, authenticator: Authenticator, router: Router, rpc: Rpc) -> None:
+        self._authenticator = authenticator
+        self._router = router
         self._rpc = rpc
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(receive, send)
-        headers = Headers(scope=scope)
-        with ServedCall("rest", self._rpc.name, headers) as call:
+        http, exchange = Request(scope, receive), Exchange(receive, send)
+        with ServedCall("rest", self._rpc.name, http.headers) as call:
             try:
-                await self._relay.admit(self._rpc, headers)
-                await self._answer(scope, exchange)
+                await self._authenticator.admit(self._rpc, http.headers)
+                await self._answer(http, exchange)
                 return
             except ClientDisconnect:
                 call.outcome = ABANDONED
@@ -47,24 +48,24 @@ class Endpoint:
             call.outcome = outcome_of(error)
             await exchange.fail(error)
 
-    async def _answer(self, scope: Scope, exchange: Exchange) -> None:
-        rpc, relay = self._rpc, self._relay
-        body = b"" if rpc.method.client_streaming else await exchange.read_all()
+    async def _answer(self, http: Request, exchange: Exchange) -> None:
+        rpc, router, scope = self._rpc, self._router, http.scope
+        body = b"" if rpc.method.client_streaming else await read_json_body(http)
         request = parse_request(rpc, scope["path_params"], scope["query_string"], body)
         validate(request)
         if isinstance(request, OpenTunnelRequest):
-            await serve_tunnel(relay, request, scope)
+            await serve_tunnel(router, request, scope)
             return
         if rpc.method.client_streaming:
-            _refuse_form(Headers(scope=scope))
+            _refuse_form(http.headers)
             async with aclosing(self._parts(request, exchange)) as parts:
-                await exchange.reply(await relay.upload(rpc, parts))
+                await exchange.reply(await router.client_stream(parts))
             return
         async with exchange.while_connected():
             if not rpc.method.server_streaming:
-                await exchange.reply(await relay.call(rpc, request))
+                await exchange.reply(await router.unary(request))
                 return
-            async with aclosing(relay.stream(rpc, request)) as responses:
+            async with aclosing(router.server_stream(request, reattach=True)) as responses:
                 if rpc.route.raw_body:
                     await exchange.send_bytes(responses)
                 else:

@@ -12,7 +12,7 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
-from caisson_api.model.contract import Rpc
+from caisson_api.model.rpcs import Rpc
 from caisson_lib.base.errors import CaissonError, Reason
 
 _MAX_QUERY_FIELDS = 1024
@@ -190,11 +190,3 @@ def parse_request(rpc: Rpc, path: Mapping[str, str], query: bytes, body: bytes) 
         return json_format.ParseDict(document, rpc.request())
     except (json_format.ParseError, OverflowError) as error:
         raise _invalid(f"{str(error)[:500].rstrip('.')}.") from None
-
-
-def to_json(message: Message) -> bytes:
-    """On one line, as a server-sent event needs it."""
-    document = json_format.MessageToDict(
-        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-    )
-    return json.dumps(document).encode()

@@ -6,9 +6,9 @@ from typing import Any
 
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
 
-from caisson_api.frontends.rest.exchange import BYTES, EVENTS, JSON
 from caisson_api.frontends.rest.mapping import has_json_body, map_value, path_fields, query_fields
-from caisson_api.model.contract import RPCS, Rpc
+from caisson_api.http.exchange import BYTES, EVENTS, JSON
+from caisson_api.model.rpcs import RPCS, Rpc
 from caisson_proto.api.v1.error_pb2 import Error
 from caisson_proto.api.v1.route_pb2 import Role
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_lib.model.labels import OWN_LABELS
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 
@@ -39,9 +39,9 @@ def label_filters(metadata: str) -> list[str]:
 
 
 @routes.on("GET", "/v2/sandboxes")
-async def list_sandboxes(call: Call) -> Response:
-    asked = call.query(Query)
-    names = set(",".join(call.request.query_params.getlist("state")).split(",")) - {""}
+async def list_sandboxes(ctx: E2bContext) -> Response:
+    asked = ctx.query(Query)
+    names = set(",".join(ctx.request.query_params.getlist("state")).split(",")) - {""}
     if not names <= set(views.STATES.values()):
         raise E2bError(400, "state: give running, paused or both.")
     request = pb.ListSandboxesRequest(
@@ -54,6 +54,6 @@ async def list_sandboxes(call: Call) -> Response:
     )
     if asked.startedAfter:
         request.created_since.FromDatetime(asked.startedAfter)
-    found = await call.relay.ask(request)
+    found = await ctx.router.unary(request)
     shown = [views.summary(each) for each in found.sandboxes if OWN_LABELS.isdisjoint(each.labels)]
     return views.page(shown, found.next_page_token)

@@ -3,7 +3,7 @@
 from starlette.responses import JSONResponse, Response
 
 from caisson_api.frontends.e2b.control import views
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_proto.api.v1.sandbox_pb2 import GetSandboxMetricsRequest
 
 routes = Routes()
@@ -15,9 +15,9 @@ class Span(Fields):
 
 
 @routes.on("GET", "/sandboxes/{sandbox_id}/metrics")
-async def metrics(call: Call) -> Response:
-    span, sandbox = call.query(Span), await views.named_sandbox(call)
-    samples = (await call.relay.ask(GetSandboxMetricsRequest(sandbox_id=sandbox.id))).samples
+async def metrics(ctx: E2bContext) -> Response:
+    span, sandbox = ctx.query(Span), await views.named_sandbox(ctx)
+    samples = (await ctx.router.unary(GetSandboxMetricsRequest(sandbox_id=sandbox.id))).samples
     return JSONResponse(
         [
             {

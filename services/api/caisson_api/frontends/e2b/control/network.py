@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1.policy_pb2 import Policy, Rule
 from caisson_proto.api.v1.secret_pb2 import AttachedHeader, CreateHeaderSetRequest
@@ -82,24 +82,26 @@ def _headers(asked: Outbound) -> list[AttachedHeader]:
     return headers
 
 
-async def stored_policy(call: Call, asked: Outbound, internet: bool, scope: str = "") -> Policy:
+async def stored_policy(
+    ctx: E2bContext, asked: Outbound, internet: bool, scope: str = ""
+) -> Policy:
     """Its headers go straight to the vault, and only their id goes further."""
     if asked.egressProxy is not None:
         raise unsupported("the option egressProxy", "The operator sets a proxy for the gateway.")
     policy = policy_of(asked.allowOut, asked.denyOut, internet)
     if headers := _headers(asked):
-        key = call.request.headers.get("idempotency-key", "")
+        key = ctx.request.headers.get("idempotency-key", "")
         request = CreateHeaderSetRequest(headers=headers, scope=scope, idempotency_key=key)
-        policy.header_set = (await call.relay.ask(request)).id
+        policy.header_set = (await ctx.router.unary(request)).id
     return policy
 
 
-def ingress_of(call: Call, asked: Network) -> pb.Ingress:
+def ingress_of(ctx: E2bContext, asked: Network) -> pb.Ingress:
     if asked.exposeLocalhostPorts is False:
         raise unsupported("exposeLocalhostPorts: false", "Ports are always reached on loopback.")
     public = asked.allowPublicTraffic
     return pb.Ingress(
-        public=call.settings.e2b_public_ports if public is None else public,
+        public=ctx.settings.e2b_public_ports if public is None else public,
         host_header=asked.maskRequestHost,
     )
 
@@ -120,8 +122,8 @@ def view(sandbox: pb.Sandbox) -> dict[str, Any]:
 
 
 @routes.on("PUT", "/sandboxes/{sandbox_id}/network")
-async def update(call: Call) -> Response:
-    asked, sandbox = await call.body(Update), await views.named_sandbox(call)
-    policy = await stored_policy(call, asked, asked.allow_internet_access, sandbox.scope)
-    await call.relay.ask(pb.UpdateSandboxRequest(sandbox_id=sandbox.id, policy=policy))
+async def update(ctx: E2bContext) -> Response:
+    asked, sandbox = await ctx.body(Update), await views.named_sandbox(ctx)
+    policy = await stored_policy(ctx, asked, asked.allow_internet_access, sandbox.scope)
+    await ctx.router.unary(pb.UpdateSandboxRequest(sandbox_id=sandbox.id, policy=policy))
     return Response(status_code=204)

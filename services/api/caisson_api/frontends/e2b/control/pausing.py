@@ -5,7 +5,7 @@ from starlette.responses import JSONResponse, Response
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.control.timers import DEFAULT_TIMEOUT, Seconds, retime, timeout
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1.process_pb2 import ListProcessesRequest
@@ -25,9 +25,9 @@ class Connect(Fields):
     memoryMB: int | None = None
 
 
-async def _require_healthy(call: Call, sandbox: pb.Sandbox) -> None:
+async def _require_healthy(ctx: E2bContext, sandbox: pb.Sandbox) -> None:
     try:
-        await call.relay.ask(ListProcessesRequest(sandbox_id=sandbox.id))
+        await ctx.router.unary(ListProcessesRequest(sandbox_id=sandbox.id))
     except CaissonError as error:
         if error.reason == Reason.GUEST_FAULT:
             raise E2bError(503, error.message) from None
@@ -37,35 +37,35 @@ async def _require_healthy(call: Call, sandbox: pb.Sandbox) -> None:
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/pause")
-async def pause(call: Call) -> Response:
-    asked, sandbox = await call.body(Pause), await views.named_sandbox(call)
+async def pause(ctx: E2bContext) -> Response:
+    asked, sandbox = await ctx.body(Pause), await views.named_sandbox(ctx)
     if sandbox.state == pb.SANDBOX_STATE_SUSPENDED:
         raise E2bError(409, f"Sandbox {sandbox.id} is already paused.")
     # A guest that does not answer cannot flush its disks, and without its memory that loses files.
     if sandbox.state == pb.SANDBOX_STATE_RUNNING and (
         asked.requireHealthyGuest or not asked.memory
     ):
-        await _require_healthy(call, sandbox)
-    await call.relay.ask(
+        await _require_healthy(ctx, sandbox)
+    await ctx.router.unary(
         pb.SuspendSandboxRequest(sandbox_id=sandbox.id, disks_only=not asked.memory)
     )
     return Response(status_code=204)
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/connect", "/v2/sandboxes/{sandbox_id}/connect")
-async def connect(call: Call) -> Response:
-    asked = await call.body(Connect)
+async def connect(ctx: E2bContext) -> Response:
+    asked = await ctx.body(Connect)
     if asked.cpuCount or asked.memoryMB:
-        shape = (await views.named_sandbox(call)).shape
+        shape = (await views.named_sandbox(ctx)).shape
         if asked.cpuCount not in (None, shape.cpus) or asked.memoryMB not in (
             None,
             shape.memory_mib,
         ):
             raise unsupported("a new cpuCount or memoryMB on resume", "A sandbox keeps its size.")
     # First, so that the timeout cannot fall between the resume and its extension.
-    sandbox = await retime(call, timeout(asked.timeout), extend_only=True)
+    sandbox = await retime(ctx, timeout(asked.timeout), extend_only=True)
     if sandbox.state == pb.SANDBOX_STATE_RUNNING:
-        return JSONResponse(await views.handle(call, sandbox))
+        return JSONResponse(await views.handle(ctx, sandbox))
     cold = not asked.memory and sandbox.state != pb.SANDBOX_STATE_PAUSED
-    resumed = await call.relay.ask(pb.ResumeSandboxRequest(sandbox_id=sandbox.id, cold=cold))
-    return JSONResponse(await views.handle(call, resumed.sandbox), 201)
+    resumed = await ctx.router.unary(pb.ResumeSandboxRequest(sandbox_id=sandbox.id, cold=cold))
+    return JSONResponse(await views.handle(ctx, resumed.sandbox), 201)

@@ -11,7 +11,7 @@ from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.control.network import Network, ingress_of, stored_policy, view
 from caisson_api.frontends.e2b.control.timers import DEFAULT_TIMEOUT, Retention, Seconds, timeout
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 
 _SETTLE_PAUSES = (0.1, 0.2, 0.3, 0.4, *[0.5] * 38)
@@ -66,8 +66,8 @@ def _timers(asked: Create) -> pb.Timers:
 
 
 @routes.on("POST", "/sandboxes", "/v2/sandboxes")
-async def create(call: Call) -> Response:
-    asked = await call.body(Create)
+async def create(ctx: E2bContext) -> Response:
+    asked = await ctx.body(Create)
     if asked.iam and any(asked.iam.values()):
         raise unsupported("the option iam", "Store a credential as a secret instead.")
     request = pb.CreateSandboxRequest(
@@ -75,37 +75,37 @@ async def create(call: Call) -> Response:
         shape=pb.Shape(cpus=asked.cpuCount, memory_mib=asked.memoryMB),
         env=asked.envVars,
         labels=asked.metadata,
-        ingress=ingress_of(call, asked.network),
-        policy=await stored_policy(call, asked.network, asked.allow_internet_access),
+        ingress=ingress_of(ctx, asked.network),
+        policy=await stored_policy(ctx, asked.network, asked.allow_internet_access),
         timers=_timers(asked),
         volumes=[pb.VolumeMount(volume=each.name, path=each.path) for each in asked.volumeMounts],
-        idempotency_key=call.request.headers.get("idempotency-key", ""),
+        idempotency_key=ctx.request.headers.get("idempotency-key", ""),
     )
-    return JSONResponse(await views.handle(call, (await call.relay.ask(request)).sandbox), 201)
+    return JSONResponse(await views.handle(ctx, (await ctx.router.unary(request)).sandbox), 201)
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/fork")
-async def fork(call: Call) -> Response:
-    asked = await call.body(Fork)
+async def fork(ctx: E2bContext) -> Response:
+    asked = await ctx.body(Fork)
     request = pb.ForkSandboxRequest(
-        sandbox_id=call.param("sandbox_id"), count=asked.count, timers=timeout(asked.timeout)
+        sandbox_id=ctx.param("sandbox_id"), count=asked.count, timers=timeout(asked.timeout)
     )
     # Where the operator has made public the default, a private parent still has private forks.
-    if call.settings.e2b_public_ports:
-        request.ingress.public = (await views.named_sandbox(call)).ingress.public
-    forks = (await call.relay.ask(request)).sandboxes
-    return JSONResponse([{"sandbox": await views.handle(call, each)} for each in forks], 201)
+    if ctx.settings.e2b_public_ports:
+        request.ingress.public = (await views.named_sandbox(ctx)).ingress.public
+    forks = (await ctx.router.unary(request)).sandboxes
+    return JSONResponse([{"sandbox": await views.handle(ctx, each)} for each in forks], 201)
 
 
 @routes.on("GET", "/sandboxes/{sandbox_id}")
-async def info(call: Call) -> Response:
-    sandbox = await views.named_sandbox(call)
+async def info(ctx: E2bContext) -> Response:
+    sandbox = await views.named_sandbox(ctx)
     # On E2B a sandbox is never running after its timeout, so this waits for what is under way.
     for pause in _SETTLE_PAUSES:
         if not sandbox.HasField("deadline") or views.moment(sandbox.deadline) > datetime.now(UTC):
             break
         await asyncio.sleep(pause)
-        sandbox = await views.named_sandbox(call)
+        sandbox = await views.named_sandbox(ctx)
     lifecycle = {
         "onTimeout": "pause" if sandbox.timers.on_timeout else "kill",
         "autoResume": not sandbox.timers.manual_wake,
@@ -114,10 +114,10 @@ async def info(call: Call) -> Response:
 
 
 @routes.on("DELETE", "/sandboxes/{sandbox_id}")
-async def kill(call: Call) -> Response:
-    sandbox_id = call.param("sandbox_id")
-    before = (await call.relay.ask(pb.GetSandboxRequest(sandbox_id=sandbox_id))).sandbox
+async def kill(ctx: E2bContext) -> Response:
+    sandbox_id = ctx.param("sandbox_id")
+    before = (await ctx.router.unary(pb.GetSandboxRequest(sandbox_id=sandbox_id))).sandbox
     if before.state == pb.SANDBOX_STATE_DELETED:
         raise E2bError(404, f"Sandbox {sandbox_id} was not found.")
-    await call.relay.ask(pb.DeleteSandboxRequest(sandbox_id=sandbox_id))
+    await ctx.router.unary(pb.DeleteSandboxRequest(sandbox_id=sandbox_id))
     return Response(status_code=204)

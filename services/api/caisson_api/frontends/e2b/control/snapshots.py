@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse, Response
 
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.control.listing import Paging
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_proto.api.v1 import snapshot_pb2 as pb
 
 routes = Routes()
@@ -27,25 +27,25 @@ def _view(snapshot: pb.Snapshot) -> dict[str, Any]:
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/snapshots")
-async def take(call: Call) -> Response:
-    asked = await call.body(Take)
+async def take(ctx: E2bContext) -> Response:
+    asked = await ctx.body(Take)
     request = pb.CreateSnapshotRequest(
-        sandbox_id=call.param("sandbox_id"),
+        sandbox_id=ctx.param("sandbox_id"),
         name=asked.name,
         move_name=True,
         disks_only=not asked.memory,
     )
-    return JSONResponse(_view((await call.relay.ask(request)).snapshot), 201)
+    return JSONResponse(_view((await ctx.router.unary(request)).snapshot), 201)
 
 
 @routes.on("GET", "/snapshots")
-async def list_snapshots(call: Call) -> Response:
-    asked = call.query(Query)
+async def list_snapshots(ctx: E2bContext) -> Response:
+    asked = ctx.query(Query)
     request = pb.ListSnapshotsRequest(
         sandbox_id=asked.sandboxID,
         name=asked.name,
         page_size=asked.limit,
         page_token=asked.nextToken,
     )
-    found = await call.relay.ask(request)
+    found = await ctx.router.unary(request)
     return views.page([*map(_view, found.snapshots)], found.next_page_token)

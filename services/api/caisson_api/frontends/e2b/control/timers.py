@@ -6,7 +6,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from caisson_api.frontends.e2b.control import views
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 
 DEFAULT_TIMEOUT = 300
@@ -29,22 +29,22 @@ def timeout(seconds: int) -> pb.Timers:
     return pb.Timers(timeout_seconds=max(seconds, 1))
 
 
-async def retime(call: Call, timers: pb.Timers, extend_only: bool = False) -> pb.Sandbox:
+async def retime(ctx: E2bContext, timers: pb.Timers, extend_only: bool = False) -> pb.Sandbox:
     request = pb.UpdateSandboxRequest(
-        sandbox_id=call.param("sandbox_id"), timers=timers, extend_only=extend_only
+        sandbox_id=ctx.param("sandbox_id"), timers=timers, extend_only=extend_only
     )
-    sandbox: pb.Sandbox = (await call.relay.ask(request)).sandbox
+    sandbox: pb.Sandbox = (await ctx.router.unary(request)).sandbox
     return sandbox
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/timeout")
-async def set_timeout(call: Call) -> Response:
-    views.existing(await retime(call, timeout((await call.body(SetTimeout)).timeout)))
+async def set_timeout(ctx: E2bContext) -> Response:
+    views.existing(await retime(ctx, timeout((await ctx.body(SetTimeout)).timeout)))
     return Response(status_code=204)
 
 
 @routes.on("PUT", "/sandboxes/{sandbox_id}/paused-retention")
-async def set_retention(call: Call) -> Response:
-    seconds = (await call.body(SetRetention)).pausedRetentionSeconds
-    views.existing(await retime(call, pb.Timers(retention_seconds=seconds or 0)))
+async def set_retention(ctx: E2bContext) -> Response:
+    seconds = (await ctx.body(SetRetention)).pausedRetentionSeconds
+    views.existing(await retime(ctx, pb.Timers(retention_seconds=seconds or 0)))
     return Response(status_code=204)

@@ -6,9 +6,9 @@ from typing import Any
 from google.protobuf.timestamp_pb2 import Timestamp
 from starlette.responses import JSONResponse, Response
 
-from caisson_api.auth.tokens import Purpose
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.e2b.routing import Call
+from caisson_api.frontends.e2b.routes import E2bContext
+from caisson_api.model.tokens import Purpose
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 
 # The SDKs decide by this which in-sandbox features to use.
@@ -29,9 +29,9 @@ def existing(sandbox: pb.Sandbox) -> pb.Sandbox:
     return sandbox
 
 
-async def named_sandbox(call: Call) -> pb.Sandbox:
-    request = pb.GetSandboxRequest(sandbox_id=call.param("sandbox_id"))
-    return existing((await call.relay.ask(request)).sandbox)
+async def named_sandbox(ctx: E2bContext) -> pb.Sandbox:
+    request = pb.GetSandboxRequest(sandbox_id=ctx.param("sandbox_id"))
+    return existing((await ctx.router.unary(request)).sandbox)
 
 
 def moment(time: Timestamp) -> datetime:
@@ -48,12 +48,12 @@ def _identity(sandbox: pb.Sandbox) -> dict[str, Any]:
     }
 
 
-async def handle(call: Call, sandbox: pb.Sandbox) -> dict[str, Any]:
+async def handle(ctx: E2bContext, sandbox: pb.Sandbox) -> dict[str, Any]:
     """All that a client needs to work in the sandbox."""
     return _identity(sandbox) | {
-        "domain": call.settings.ingress.netloc,
-        "envdAccessToken": await call.relay.signers.mint(sandbox.id),
-        "trafficAccessToken": await call.relay.tokens.mint(Purpose.TRAFFIC, sandbox.id),
+        "domain": ctx.settings.ingress.netloc,
+        "envdAccessToken": await ctx.signed_urls.mint(sandbox.id),
+        "trafficAccessToken": await ctx.tokens.mint(Purpose.TRAFFIC, sandbox.id),
     }
 
 

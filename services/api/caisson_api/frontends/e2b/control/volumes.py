@@ -2,8 +2,8 @@
 
 from starlette.responses import JSONResponse, Response
 
-from caisson_api.auth.tokens import Purpose
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
+from caisson_api.model.tokens import Purpose
 from caisson_proto.api.v1 import volume_pb2 as pb
 
 routes = Routes()
@@ -17,29 +17,29 @@ def _view(volume: pb.Volume) -> dict[str, str]:
     return {"volumeID": volume.id, "name": volume.name}
 
 
-async def _with_token(call: Call, volume: pb.Volume) -> dict[str, str]:
-    return _view(volume) | {"token": await call.relay.tokens.mint(Purpose.VOLUME, volume.id)}
+async def _with_token(ctx: E2bContext, volume: pb.Volume) -> dict[str, str]:
+    return _view(volume) | {"token": await ctx.tokens.mint(Purpose.VOLUME, volume.id)}
 
 
 @routes.on("POST", "/volumes")
-async def create(call: Call) -> Response:
-    created = await call.relay.ask(pb.CreateVolumeRequest(name=(await call.body(Create)).name))
-    return JSONResponse(await _with_token(call, created.volume), 201)
+async def create(ctx: E2bContext) -> Response:
+    created = await ctx.router.unary(pb.CreateVolumeRequest(name=(await ctx.body(Create)).name))
+    return JSONResponse(await _with_token(ctx, created.volume), 201)
 
 
 @routes.on("GET", "/volumes/{volume_id}")
-async def info(call: Call) -> Response:
-    found = await call.relay.ask(pb.GetVolumeRequest(name=call.param("volume_id")))
-    return JSONResponse(await _with_token(call, found.volume))
+async def info(ctx: E2bContext) -> Response:
+    found = await ctx.router.unary(pb.GetVolumeRequest(name=ctx.param("volume_id")))
+    return JSONResponse(await _with_token(ctx, found.volume))
 
 
 @routes.on("GET", "/volumes")
-async def list_volumes(call: Call) -> Response:
+async def list_volumes(ctx: E2bContext) -> Response:
     """E2B's list has no pages."""
     volumes: list[dict[str, str]] = []
     request = pb.ListVolumesRequest(page_size=1000)
     while True:
-        found = await call.relay.ask(request)
+        found = await ctx.router.unary(request)
         volumes += map(_view, found.volumes)
         if not found.next_page_token:
             return JSONResponse(volumes)
@@ -47,6 +47,6 @@ async def list_volumes(call: Call) -> Response:
 
 
 @routes.on("DELETE", "/volumes/{volume_id}")
-async def delete(call: Call) -> Response:
-    await call.relay.ask(pb.DeleteVolumeRequest(name=call.param("volume_id")))
+async def delete(ctx: E2bContext) -> Response:
+    await ctx.router.unary(pb.DeleteVolumeRequest(name=ctx.param("volume_id")))
     return Response(status_code=204)

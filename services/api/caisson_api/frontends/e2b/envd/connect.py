@@ -12,11 +12,16 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from caisson_api.frontends.e2b.envd import envelopes
-from caisson_api.frontends.e2b.envd.session import SandboxGoneError, Session, basic_user, by_token
+from caisson_api.frontends.e2b.envd.sandbox import (
+    SandboxGoneError,
+    SandboxHandle,
+    basic_user,
+    by_token,
+)
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes, parse_json
-from caisson_api.frontends.rest.exchange import JSON, Exchange
-from caisson_api.frontends.rest.status import retry_headers
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes, parse_json
+from caisson_api.http.exchange import JSON, Exchange
+from caisson_api.model.http_status import retry_headers
 from caisson_lib.base.errors import CaissonError, Reason
 
 Document = dict[str, Any]
@@ -68,32 +73,33 @@ def _explain(error: ConnectError | E2bError | CaissonError) -> Document:
     return {"code": code, "message": error.message}
 
 
-def _number(call: Call, header: str) -> int:
-    text = call.request.headers.get(header, "0").strip()
+def _number(ctx: E2bContext, header: str) -> int:
+    text = ctx.request.headers.get(header, "0").strip()
     if not (text.isascii() and text.isdigit() and len(text) <= 10):
         raise E2bError(400, f"{header} must be a whole number of at most ten digits.")
     return int(text)
 
 
-class Rpc:
+class Call:
     """One call, as its handler sees it."""
 
-    def __init__(self, call: Call, session: Session, exchange: Exchange) -> None:
-        self.session = session
-        self.timeout_ms = _number(call, "connect-timeout-ms")
-        self._call = call
+    def __init__(self, ctx: E2bContext, sandbox: SandboxHandle, exchange: Exchange) -> None:
+        self.router = ctx.router
+        self.sandbox = sandbox
+        self.timeout_ms = _number(ctx, "connect-timeout-ms")
+        self._ctx = ctx
         self._exchange = exchange
 
     async def messages(self, kind: type[M]) -> AsyncIterator[M]:
         decoder = envelopes.Decoder()
-        async for data in self._call.request.stream():
+        async for data in self._ctx.request.stream():
             for payload in decoder.feed(data):
                 yield parse_json(kind, payload)
                 await asyncio.sleep(0)
         decoder.finish()
 
     async def reply(self, kind: type[M], answer: "Pieces[M]") -> None:
-        request = await self._call.body(kind)
+        request = await self._ctx.body(kind)
         async with self._exchange.while_connected(), aclosing(answer(self, request)) as pieces:
             async for piece in pieces:
                 await self._exchange.write(JSON, piece)
@@ -128,7 +134,7 @@ class Rpc:
 
     async def _only_message(self, kind: type[M]) -> M:
         decoder = envelopes.Decoder()
-        payloads = decoder.feed(await self._call.read())
+        payloads = decoder.feed(await self._ctx.read())
         first, second = next(payloads, None), next(payloads, None)
         if first is None or second is not None:
             raise E2bError(400, "This method takes one whole message, in a Connect envelope.")
@@ -137,7 +143,7 @@ class Rpc:
 
     @asynccontextmanager
     async def _keeping_alive(self, ping: Document) -> AsyncIterator[None]:
-        asked = _number(self._call, "keepalive-ping-interval")
+        asked = _number(self._ctx, "keepalive-ping-interval")
 
         async def tick() -> None:
             while True:
@@ -153,19 +159,19 @@ class Rpc:
             ticker.cancel()
 
 
-Unary = Callable[[Rpc, M], Awaitable[Document]]
-Pieces = Callable[[Rpc, M], AsyncGenerator[bytes, None]]
-Stream = Callable[[Rpc, M], AsyncGenerator[Document, None]]
-_Work = Callable[[Rpc], Awaitable[None]]
+Unary = Callable[[Call, M], Awaitable[Document]]
+Pieces = Callable[[Call, M], AsyncGenerator[bytes, None]]
+Stream = Callable[[Call, M], AsyncGenerator[Document, None]]
+_Work = Callable[[Call], Awaitable[None]]
 
 
-def _app(call: Call, media_type: str, work: _Work) -> ASGIApp:
+def _app(ctx: E2bContext, media_type: str, work: _Work) -> ASGIApp:
     async def run(exchange: Exchange) -> None:
-        headers = call.request.headers
-        session = await by_token(call, basic_user(headers.get("authorization", "")))
-        rpc = Rpc(call, session, exchange)
-        async with rpc.within_deadline(), session.translating():
-            await work(rpc)
+        headers = ctx.request.headers
+        sandbox = await by_token(ctx, basic_user(headers.get("authorization", "")))
+        call = Call(ctx, sandbox, exchange)
+        async with call.within_deadline(), sandbox.translating():
+            await work(call)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(receive, send)
@@ -195,22 +201,22 @@ class Service:
 
     def unary(self, method: str, kind: type[M]) -> Callable[[Unary[M]], None]:
         def declare(answer: Unary[M]) -> None:
-            async def whole(rpc: Rpc, request: M) -> AsyncGenerator[bytes, None]:
-                yield json.dumps(await answer(rpc, request)).encode()
+            async def whole(call: Call, request: M) -> AsyncGenerator[bytes, None]:
+                yield json.dumps(await answer(call, request)).encode()
 
-            self.piecemeal(method, kind)(whole)
+            self.chunked_unary(method, kind)(whole)
 
         return declare
 
-    def piecemeal(self, method: str, kind: type[M]) -> Callable[[Pieces[M]], None]:
+    def chunked_unary(self, method: str, kind: type[M]) -> Callable[[Pieces[M]], None]:
         """A unary method whose response may be too large to hold."""
-        return lambda answer: self._add(method, JSON, lambda rpc: rpc.reply(kind, answer))
+        return lambda answer: self._add(method, JSON, lambda call: call.reply(kind, answer))
 
     def server_stream(
         self, method: str, kind: type[M], ping: Document
     ) -> Callable[[Stream[M]], None]:
         return lambda answer: self._add(
-            method, _STREAM, lambda rpc: rpc.reply_with_stream(kind, answer, ping)
+            method, _STREAM, lambda call: call.reply_with_stream(kind, answer, ping)
         )
 
     def client_stream(self, method: str) -> Callable[[_Work], None]:
@@ -218,8 +224,8 @@ class Service:
 
     def _add(self, method: str, media_type: str, work: _Work) -> None:
         @self.routes.on("POST", f"/{self._name}/{method}", keyed=False)
-        async def handle(call: Call) -> ASGIApp:
-            sent = call.request.headers.get("content-type", "").partition(";")[0]
+        async def handle(ctx: E2bContext) -> ASGIApp:
+            sent = ctx.request.headers.get("content-type", "").partition(";")[0]
             if sent.strip().lower() != media_type:
                 raise E2bError(415, f"Caisson speaks only Connect's JSON. Send {media_type}.")
-            return _app(call, media_type, work)
+            return _app(ctx, media_type, work)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.rest.exchange import MAX_JSON_BYTES
-from caisson_api.frontends.rest.status import BodyTooLargeError
+from caisson_api.http.exchange import MAX_JSON_BYTES
+from caisson_api.model.http_status import BodyTooLargeError
 
 MESSAGE, END = 0, 2
 _HEAD = struct.Struct(">BI")

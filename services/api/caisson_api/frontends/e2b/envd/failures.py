@@ -13,7 +13,7 @@ from caisson_api.frontends.e2b.envd.connect import ConnectError
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_lib.base.errors import CaissonError, Reason
 
-Operation = Literal["read", "write", "stat", "list", "mkdir", "move", "remove", "watch"]
+FileOperation = Literal["read", "write", "stat", "list", "mkdir", "move", "remove", "watch"]
 
 _MISSING = "no such file or directory"
 _IS_FOLDER = "is a directory"
@@ -22,7 +22,7 @@ _EXISTS = "file exists"
 _LOOP = "too many levels of symbolic links"
 _OTHER = ""
 # An HTTP status for a transfer, and otherwise a Connect code. {0} is the path and {1} the cause.
-_WORDS: dict[Operation, dict[str, tuple[int | str, str]]] = {
+_WORDS: dict[FileOperation, dict[str, tuple[int | str, str]]] = {
     "read": {
         _MISSING: (404, "path '{0}' does not exist"),
         _IS_FOLDER: (400, "path '{0}' is a directory"),
@@ -77,7 +77,7 @@ _SYSTEM_ERROR = re.compile(r"Cannot [a-z ]+ (/.*): ([A-Z][A-Za-z/ -]+)\.(?: [^:]
 _FOLDER = re.compile(r"(.*) (?:is|names) a folder, not a file\.")
 
 
-def translate(operation: Operation, error: CaissonError) -> Exception:
+def translate(operation: FileOperation, error: CaissonError) -> Exception:
     if error.reason not in _OF_FILES:
         return error
     if found := _FOLDER.fullmatch(error.message):
@@ -92,7 +92,7 @@ def translate(operation: Operation, error: CaissonError) -> Exception:
 
 
 @contextmanager
-def as_envd(operation: Operation) -> Iterator[None]:
+def as_envd(operation: FileOperation) -> Iterator[None]:
     try:
         yield
     except CaissonError as error:

@@ -2,16 +2,16 @@
 
 from starlette.responses import Response
 
-from caisson_api.frontends.e2b.envd.session import by_token
-from caisson_api.frontends.e2b.routing import Call, Routes
+from caisson_api.frontends.e2b.envd.sandbox import by_token
+from caisson_api.frontends.e2b.routes import E2bContext, Routes
 from caisson_proto.api.v1.file_pb2 import StatFileRequest
 
 routes = Routes()
 
 
 @routes.on("GET", "/health", keyed=False)
-async def health(call: Call) -> Response:
-    session = await by_token(call, "root")
-    async with session.translating():
-        await call.relay.ask(StatFileRequest(**session.at("/")))
+async def health(ctx: E2bContext) -> Response:
+    sandbox = await by_token(ctx, "root")
+    async with sandbox.translating():
+        await ctx.router.unary(StatFileRequest(**sandbox.at("/")))
     return Response(status_code=204)

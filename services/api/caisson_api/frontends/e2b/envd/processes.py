@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from caisson_api.frontends.e2b.envd.connect import ConnectError, Document, Message, Rpc, Service
+from caisson_api.frontends.e2b.envd.connect import Call, ConnectError, Document, Message, Service
 from caisson_api.frontends.e2b.envd.events import Translator
-from caisson_api.frontends.e2b.envd.session import Session
+from caisson_api.frontends.e2b.envd.sandbox import SandboxHandle
 from caisson_api.frontends.e2b.files import Uint32
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import process_pb2 as pb
@@ -91,29 +91,29 @@ def _not_found(selector: Selector) -> ConnectError:
     return ConnectError("not_found", f"No process with {which} is running.")
 
 
-async def _running(session: Session) -> Sequence[pb.Process]:
-    listed = await session.relay.ask(pb.ListProcessesRequest(sandbox_id=session.sandbox_id))
+async def _running(sandbox: SandboxHandle) -> Sequence[pb.Process]:
+    listed = await sandbox.router.unary(pb.ListProcessesRequest(sandbox_id=sandbox.id))
     return [process for process in listed.processes if not process.HasField("exit")]
 
 
-async def _find(session: Session, selector: Selector) -> pb.Process:
-    for process in await _running(session):
+async def _find(sandbox: SandboxHandle, selector: Selector) -> pb.Process:
+    for process in await _running(sandbox):
         if process.tag == selector.tag if selector.tag else process.pid == selector.pid:
             return process
     raise _not_found(selector)
 
 
-async def _address(session: Session, selector: Selector) -> dict[str, Any]:
-    pid = (await _find(session, selector)).pid if selector.tag else selector.pid
-    return {"sandbox_id": session.sandbox_id, "pid": pid}
+async def _address(sandbox: SandboxHandle, selector: Selector) -> dict[str, Any]:
+    pid = (await _find(sandbox, selector)).pid if selector.tag else selector.pid
+    return {"sandbox_id": sandbox.id, "pid": pid}
 
 
-async def _follow(session: Session, request: Any) -> AsyncGenerator[pb.ProcessEvent, None]:
+async def _follow(sandbox: SandboxHandle, request: Any) -> AsyncGenerator[pb.ProcessEvent, None]:
     """Outlasts a restart of the vmm, since a caller who is told to try again runs it twice."""
     pid, pauses = 0, iter(_REATTACH_PAUSES)
     while True:
         try:
-            async with aclosing(session.relay.follow(request)) as responses:
+            async with aclosing(sandbox.router.server_stream(request)) as responses:
                 async for response in responses:
                     event, pauses = response.event, iter(_REATTACH_PAUSES)
                     offset = event.offset
@@ -134,17 +134,17 @@ async def _follow(session: Session, request: Any) -> AsyncGenerator[pb.ProcessEv
                 ) from None
         await asyncio.sleep(pause)
         request = pb.AttachProcessRequest(
-            sandbox_id=session.sandbox_id, pid=pid, offset=offset, stall_ms=_STALL_MS
+            sandbox_id=sandbox.id, pid=pid, offset=offset, stall_ms=_STALL_MS
         )
 
 
-async def _events(rpc: Rpc, request: Any, terminal: bool) -> AsyncGenerator[Document, None]:
+async def _events(call: Call, request: Any, terminal: bool) -> AsyncGenerator[Document, None]:
     translator = Translator(terminal)
     try:
-        async with aclosing(_follow(rpc.session, request)) as events:
+        async with aclosing(_follow(call.sandbox, request)) as events:
             async for event in events:
                 if event.exited.timed_out:
-                    raise rpc.overdue()
+                    raise call.overdue()
                 for translated in translator.translate(event):
                     yield {"event": translated}
     except CaissonError as error:
@@ -154,56 +154,54 @@ async def _events(rpc: Rpc, request: Any, terminal: bool) -> AsyncGenerator[Docu
         raise
 
 
-async def _send(session: Session, selector: Selector, given: Input) -> None:
-    address = await _address(session, selector)
+async def _send(sandbox: SandboxHandle, selector: Selector, given: Input) -> None:
+    address = await _address(sandbox, selector)
     data = given.stdin or given.pty
     try:
         for start in range(0, len(data) or 1, _INPUT_BYTES):
             piece = data[start : start + _INPUT_BYTES]
-            await session.relay.ask(pb.SendInputRequest(**address, data=piece))
+            await sandbox.router.unary(pb.SendInputRequest(**address, data=piece))
     except CaissonError as error:
         if error.reason == Reason.WRONG_STATE:
-            await _find(session, selector)
+            await _find(sandbox, selector)
         raise
 
 
 @service.server_stream("Start", Start, _PING)
-def _start(rpc: Rpc, request: Start) -> AsyncGenerator[Document, None]:
+def _start(call: Call, request: Start) -> AsyncGenerator[Document, None]:
     config = request.process
     command = pb.Command(
         argv=[config.cmd, *config.args],
         env=config.envs,
         cwd=config.cwd,
-        user=rpc.session.user,
-        timeout_ms=rpc.timeout_ms,
+        user=call.sandbox.user,
+        timeout_ms=call.timeout_ms,
         open_stdin=request.stdin,
         terminal=request.pty.native() if request.pty else None,
         tag=request.tag,
     )
-    start = pb.StartProcessRequest(
-        sandbox_id=rpc.session.sandbox_id, command=command, stall_ms=_STALL_MS
-    )
-    return _events(rpc, start, request.pty is not None)
+    start = pb.StartProcessRequest(sandbox_id=call.sandbox.id, command=command, stall_ms=_STALL_MS)
+    return _events(call, start, request.pty is not None)
 
 
 @service.server_stream("Connect", Selection, _PING)
-async def _connect(rpc: Rpc, request: Selection) -> AsyncGenerator[Document, None]:
-    process = await _find(rpc.session, request.process)
+async def _connect(call: Call, request: Selection) -> AsyncGenerator[Document, None]:
+    process = await _find(call.sandbox, request.process)
     # It gets what no one has been sent. An agent from before logs knows only `from_now`.
     attach = pb.AttachProcessRequest(
-        sandbox_id=rpc.session.sandbox_id,
+        sandbox_id=call.sandbox.id,
         pid=process.pid,
         from_now=True,
         from_unread=True,
         stall_ms=_STALL_MS,
     )
-    async with aclosing(_events(rpc, attach, process.terminal)) as events:
+    async with aclosing(_events(call, attach, process.terminal)) as events:
         async for event in events:
             yield event
 
 
 @service.unary("List", Message)
-async def _list(rpc: Rpc, _: Message) -> Document:
+async def _list(call: Call, _: Message) -> Document:
     def listed(process: pb.Process) -> Document:
         program, *arguments = process.argv or [""]
         config = {"cmd": program, "args": arguments, "envs": dict(process.env), "cwd": process.cwd}
@@ -211,47 +209,47 @@ async def _list(rpc: Rpc, _: Message) -> Document:
             {"tag": process.tag} if process.tag else {}
         )
 
-    return {"processes": [listed(process) for process in await _running(rpc.session)]}
+    return {"processes": [listed(process) for process in await _running(call.sandbox)]}
 
 
 @service.unary("Update", Update)
-async def _update(rpc: Rpc, request: Update) -> Document:
-    address = await _address(rpc.session, request.process)
+async def _update(call: Call, request: Update) -> Document:
+    address = await _address(call.sandbox, request.process)
     if request.pty:
-        await rpc.session.relay.ask(pb.ResizeTerminalRequest(**address, size=request.pty.native()))
+        await call.router.unary(pb.ResizeTerminalRequest(**address, size=request.pty.native()))
     return {}
 
 
 @service.unary("SendInput", SendInput)
-async def _send_input(rpc: Rpc, request: SendInput) -> Document:
-    await _send(rpc.session, request.process, request.input)
+async def _send_input(call: Call, request: SendInput) -> Document:
+    await _send(call.sandbox, request.process, request.input)
     return {}
 
 
 @service.client_stream("StreamInput")
-async def _stream_input(rpc: Rpc) -> None:
+async def _stream_input(call: Call) -> None:
     selector = None
-    async for request in rpc.messages(StreamInput):
+    async for request in call.messages(StreamInput):
         if request.start:
-            selector = Selector(pid=(await _find(rpc.session, request.start.process)).pid)
+            selector = Selector(pid=(await _find(call.sandbox, request.start.process)).pid)
         elif request.data:
             if selector is None:
                 raise ConnectError("invalid_argument", "Send a start event before any data.")
-            await _send(rpc.session, selector, request.data.input)
-    await rpc.send({})
+            await _send(call.sandbox, selector, request.data.input)
+    await call.send({})
 
 
 @service.unary("CloseStdin", Selection)
-async def _close_stdin(rpc: Rpc, request: Selection) -> Document:
-    address = await _address(rpc.session, request.process)
-    await rpc.session.relay.ask(pb.SendInputRequest(**address, close=True))
+async def _close_stdin(call: Call, request: Selection) -> Document:
+    address = await _address(call.sandbox, request.process)
+    await call.router.unary(pb.SendInputRequest(**address, close=True))
     return {}
 
 
 @service.unary("SendSignal", SendSignal)
-async def _send_signal(rpc: Rpc, request: SendSignal) -> Document:
-    address = await _address(rpc.session, request.process)
+async def _send_signal(call: Call, request: SendSignal) -> Document:
+    address = await _address(call.sandbox, request.process)
     signal = pb.SignalProcessRequest(**address, signal=_SIGNALS[request.signal])
-    if (await rpc.session.relay.ask(signal)).ended:
+    if (await call.router.unary(signal)).ended:
         raise _not_found(request.process)
     return {}

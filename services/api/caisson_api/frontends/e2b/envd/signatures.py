@@ -11,11 +11,11 @@ from typing import Literal
 from pydantic import Field
 
 from caisson_api.auth.fair_queue import client_of
-from caisson_api.frontends.e2b.envd.session import Session, by_token
+from caisson_api.frontends.e2b.envd.sandbox import SandboxHandle, by_token
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.e2b.routing import Call, Fields
+from caisson_api.frontends.e2b.routes import E2bContext, Fields
 
-Operation = Literal["read", "write"]
+FileOperation = Literal["read", "write"]
 _MAX_BYTES = 4096
 _SANDBOX_HOST = re.compile(r"49983-([a-z0-9]+)\.")
 
@@ -27,7 +27,7 @@ class FileQuery(Fields):
     signature_expiration: int | None = Field(default=None, lt=10**20)
 
 
-def signer(query: FileQuery, operation: Operation) -> Callable[[str], bytes]:
+def signer(query: FileQuery, operation: FileOperation) -> Callable[[str], bytes]:
     """Signs with any token. The path is hashed once, so a long one makes a search no longer."""
     start = hashlib.sha256(f"{query.path}:{operation}:{query.username}:".encode())
     end = "" if query.signature_expiration is None else f":{query.signature_expiration}"
@@ -46,9 +46,9 @@ def named_sandbox(headers: Mapping[str, str]) -> str:
     return named[1] if named else headers.get("e2b-sandbox-id", "").strip()
 
 
-async def admit(call: Call, query: FileQuery, operation: Operation) -> Session:
+async def admit(ctx: E2bContext, query: FileQuery, operation: FileOperation) -> SandboxHandle:
     if not query.signature:
-        return await by_token(call, query.username)
+        return await by_token(ctx, query.username)
     if query.signature_expiration is not None and query.signature_expiration < time.time():
         raise E2bError(401, "signature is already expired")
     # A colon in the name would let the signed text be split anew, into another path and operation.
@@ -56,13 +56,13 @@ async def admit(call: Call, query: FileQuery, operation: Operation) -> Session:
         raise E2bError(400, "The path is too long, or the user's name has a colon.")
     # A `+` that was not escaped arrives as a space.
     presented = query.signature.replace(" ", "+").encode()
-    signature_of, peer = signer(query, operation), call.request.client
-    claim = await call.relay.signers.find(
+    signature_of, peer = signer(query, operation), ctx.request.client
+    claim = await ctx.signed_urls.find(
         lambda token: hmac.compare_digest(signature_of(token), presented),
         client_of(peer.host if peer else ""),
-        named_sandbox(call.request.headers),
+        named_sandbox(ctx.request.headers),
     )
     if claim is None:
         raise E2bError(401, "The signature is not valid, or its sandbox is gone.")
-    await call.relay.admit_holder(claim.key_id, claim.subject)
-    return Session(call.relay, claim.subject, query.username)
+    await ctx.authenticator.admit_token(claim.key_id, claim.subject)
+    return SandboxHandle(ctx.router, claim.subject, query.username)

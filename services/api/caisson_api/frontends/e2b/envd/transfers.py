@@ -15,8 +15,8 @@ from caisson_api.frontends.e2b.envd.bodies import Form, gunzipped
 from caisson_api.frontends.e2b.envd.failures import as_envd
 from caisson_api.frontends.e2b.envd.signatures import FileQuery, admit
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
-from caisson_api.frontends.e2b.routing import Call, Routes
-from caisson_api.frontends.rest.exchange import BYTES, Exchange
+from caisson_api.frontends.e2b.routes import E2bContext, Routes
+from caisson_api.http.exchange import BYTES, Exchange
 from caisson_proto.api.v1 import file_pb2 as pb
 
 routes = Routes()
@@ -54,28 +54,28 @@ def _decoded(request: Request) -> AsyncIterable[bytes]:
 
 
 @routes.on("GET", "/files", keyed=False)
-async def download(call: Call) -> ASGIApp:
-    query = call.query(FileQuery)
-    session = await admit(call, query, "read")
-    await call.read()
+async def download(ctx: E2bContext) -> ASGIApp:
+    query = ctx.query(FileQuery)
+    sandbox = await admit(ctx, query, "read")
+    await ctx.read()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(receive, send)
-        async with session.translating():
+        async with sandbox.translating():
             with as_envd("read"):
-                request = pb.ReadFileRequest(**session.at(query.path))
-                await files.download(call.relay, request, exchange)
+                request = pb.ReadFileRequest(**sandbox.at(query.path))
+                await files.download(ctx.router, request, exchange)
         await exchange.write(BYTES, b"", more=False)
 
     return app
 
 
 @routes.on("POST", "/files", keyed=False)
-async def upload(call: Call) -> Response:
-    query = call.query(FileQuery)
-    session = await admit(call, query, "write")
-    attributes = attributes_of(call.request.headers)
-    body = _decoded(call.request)
+async def upload(ctx: E2bContext) -> Response:
+    query = ctx.query(FileQuery)
+    sandbox = await admit(ctx, query, "write")
+    attributes = attributes_of(ctx.request.headers)
+    body = _decoded(ctx.request)
 
     async def write(
         path: str,
@@ -85,17 +85,17 @@ async def upload(call: Call) -> Response:
         if not path:
             raise E2bError(400, "Name the file, in `?path=` or as its part's filename.")
         first = pb.WriteFileRequest(
-            **session.at(path),
+            **sandbox.at(path),
             method=pb.WRITE_METHOD_IN_PLACE,
             attributes=attributes,
             attribute_prefix=entries.METADATA_PREFIX,
         )
-        async with session.translating():
+        async with sandbox.translating():
             with as_envd("write"):
-                info = await files.upload(call.relay, first, content, sync)
+                info = await files.upload(ctx.router, first, content, sync)
         return entries.naming(info) | entries.metadata(info) | {"type": "file"}
 
-    media_type, options = parse_options_header(call.request.headers.get("content-type"))
+    media_type, options = parse_options_header(ctx.request.headers.get("content-type"))
     if media_type.decode("latin-1") == BYTES:
         return JSONResponse([await write(query.path, body)])
     if media_type != b"multipart/form-data" or not options.get(b"boundary"):

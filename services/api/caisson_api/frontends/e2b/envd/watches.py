@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from caisson_api.frontends.e2b.envd.connect import ConnectError, Document, Message, Rpc, Service
+from caisson_api.frontends.e2b.envd.connect import Call, ConnectError, Document, Message, Service
 from caisson_api.frontends.e2b.envd.entries import entry
 from caisson_api.frontends.e2b.envd.failures import as_envd
 from caisson_proto.api.v1 import file_pb2 as pb
@@ -29,16 +29,16 @@ class Watch(Message):
     # It lifts a refusal that Caisson does not make: volumes are local disks.
     allow_network_mounts: bool = False
 
-    def native(self, rpc: Rpc) -> dict[str, Any]:
+    def native(self, call: Call) -> dict[str, Any]:
         options = {"recursive": self.recursive, "describe": self.include_entry}
-        return rpc.session.at(self.path) | options
+        return call.sandbox.at(self.path) | options
 
 
 class Watcher(Message):
     watcher_id: str
 
-    def native(self, rpc: Rpc) -> dict[str, Any]:
-        return {"sandbox_id": rpc.session.sandbox_id, "watcher_id": self.watcher_id}
+    def native(self, call: Call) -> dict[str, Any]:
+        return {"sandbox_id": call.sandbox.id, "watcher_id": self.watcher_id}
 
 
 def _event(change: pb.WatchFilesResponse) -> Document:
@@ -51,26 +51,26 @@ def _event(change: pb.WatchFilesResponse) -> Document:
 
 
 @service.server_stream("WatchDir", Watch, {"keepalive": {}})
-async def _watch_dir(rpc: Rpc, request: Watch) -> AsyncGenerator[Document, None]:
-    watch = pb.WatchFilesRequest(**request.native(rpc))
+async def _watch_dir(call: Call, request: Watch) -> AsyncGenerator[Document, None]:
+    watch = pb.WatchFilesRequest(**request.native(call))
     with as_envd("watch"):
-        async with aclosing(rpc.session.relay.follow(watch)) as changes:
+        async with aclosing(call.router.server_stream(watch)) as changes:
             async for change in changes:
                 yield {"filesystem": _event(change)} if change.change else {"start": {}}
 
 
 @service.unary("CreateWatcher", Watch)
-async def _create(rpc: Rpc, request: Watch) -> Document:
+async def _create(call: Call, request: Watch) -> Document:
     with as_envd("watch"):
-        made = await rpc.session.relay.ask(pb.CreateWatcherRequest(**request.native(rpc)))
+        made = await call.router.unary(pb.CreateWatcherRequest(**request.native(call)))
     return {"watcherId": made.watcher_id}
 
 
 @service.unary("GetWatcherEvents", Watcher)
-async def _poll(rpc: Rpc, request: Watcher) -> Document:
+async def _poll(call: Call, request: Watcher) -> Document:
     events: list[Document] = []
     for _ in range(_MAX_BATCHES):
-        batch = await rpc.session.relay.ask(pb.PollWatcherRequest(**request.native(rpc)))
+        batch = await call.router.unary(pb.PollWatcherRequest(**request.native(call)))
         events += map(_event, batch.changes)
         if not batch.more:
             break
@@ -78,6 +78,6 @@ async def _poll(rpc: Rpc, request: Watcher) -> Document:
 
 
 @service.unary("RemoveWatcher", Watcher)
-async def _remove(rpc: Rpc, request: Watcher) -> Document:
-    await rpc.session.relay.ask(pb.DeleteWatcherRequest(**request.native(rpc)))
+async def _remove(call: Call, request: Watcher) -> Document:
+    await call.router.unary(pb.DeleteWatcherRequest(**request.native(call)))
     return {}

@@ -7,12 +7,12 @@ from contextlib import aclosing, asynccontextmanager
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from caisson_api.auth.tokens import Purpose
-from caisson_api.frontends.e2b.envd.session import Session, by_token
+from caisson_api.frontends.e2b.envd.sandbox import SandboxHandle, by_token
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.e2b.interpreter.lines import Lines, line
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
-from caisson_api.frontends.rest.exchange import JSON, Exchange
+from caisson_api.frontends.e2b.interpreter.lines import LineEncoder, line
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
+from caisson_api.http.exchange import JSON, Exchange
+from caisson_api.model.tokens import Purpose
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1 import code_pb2 as pb
 
@@ -32,20 +32,20 @@ class NewContext(Fields):
 
 
 @asynccontextmanager
-async def _admitted(call: Call) -> AsyncIterator[Session]:
+async def _admitted(ctx: E2bContext) -> AsyncIterator[SandboxHandle]:
     """For contexts the SDKs send only the traffic token."""
-    by_access = "x-access-token" in call.request.headers
-    session = await by_token(call, "", Purpose.ACCESS if by_access else Purpose.TRAFFIC)
-    async with session.translating():
-        yield session
+    by_access = "x-access-token" in ctx.request.headers
+    sandbox = await by_token(ctx, "", Purpose.ACCESS if by_access else Purpose.TRAFFIC)
+    async with sandbox.translating():
+        yield sandbox
 
 
 @routes.on("POST", "/execute", keyed=False)
-async def execute(call: Call) -> ASGIApp:
-    session = await by_token(call, "")
-    asked = await call.body(Cell)
+async def execute(ctx: E2bContext) -> ASGIApp:
+    sandbox = await by_token(ctx, "")
+    asked = await ctx.body(Cell)
     request = pb.RunCodeRequest(
-        sandbox_id=session.sandbox_id,
+        sandbox_id=sandbox.id,
         code=asked.code,
         context_id=asked.context_id or "",
         language=asked.language or "",
@@ -53,9 +53,9 @@ async def execute(call: Call) -> ASGIApp:
     )
 
     async def records(exchange: Exchange) -> AsyncIterator[bytes]:
-        lines = Lines()
+        lines = LineEncoder()
         try:
-            async with session.translating(), aclosing(call.relay.follow(request)) as events:
+            async with sandbox.translating(), aclosing(ctx.router.server_stream(request)) as events:
                 async for event in events:
                     if record := lines.of(event, time.time_ns()):
                         yield record
@@ -80,35 +80,35 @@ def _view(context: pb.CodeContext) -> dict[str, str]:
 
 
 @routes.on("POST", "/contexts", keyed=False)
-async def create_context(call: Call) -> Response:
-    async with _admitted(call) as session:
-        asked = await call.body(NewContext)
+async def create_context(ctx: E2bContext) -> Response:
+    async with _admitted(ctx) as sandbox:
+        asked = await ctx.body(NewContext)
         request = pb.CreateContextRequest(
-            sandbox_id=session.sandbox_id, language=asked.language or "", cwd=asked.cwd or ""
+            sandbox_id=sandbox.id, language=asked.language or "", cwd=asked.cwd or ""
         )
-        return JSONResponse(_view((await call.relay.ask(request)).context))
+        return JSONResponse(_view((await ctx.router.unary(request)).context))
 
 
 @routes.on("GET", "/contexts", keyed=False)
-async def list_contexts(call: Call) -> Response:
-    async with _admitted(call) as session:
-        found = await call.relay.ask(pb.ListContextsRequest(sandbox_id=session.sandbox_id))
+async def list_contexts(ctx: E2bContext) -> Response:
+    async with _admitted(ctx) as sandbox:
+        found = await ctx.router.unary(pb.ListContextsRequest(sandbox_id=sandbox.id))
     return JSONResponse([*map(_view, found.contexts)])
 
 
 @routes.on("POST", "/contexts/{id}/restart", keyed=False)
-async def restart_context(call: Call) -> Response:
-    async with _admitted(call) as session:
-        await call.relay.ask(
-            pb.RestartContextRequest(sandbox_id=session.sandbox_id, context_id=call.param("id"))
+async def restart_context(ctx: E2bContext) -> Response:
+    async with _admitted(ctx) as sandbox:
+        await ctx.router.unary(
+            pb.RestartContextRequest(sandbox_id=sandbox.id, context_id=ctx.param("id"))
         )
     return Response(status_code=204)
 
 
 @routes.on("DELETE", "/contexts/{id}", keyed=False)
-async def delete_context(call: Call) -> Response:
-    async with _admitted(call) as session:
-        await call.relay.ask(
-            pb.DeleteContextRequest(sandbox_id=session.sandbox_id, context_id=call.param("id"))
+async def delete_context(ctx: E2bContext) -> Response:
+    async with _admitted(ctx) as sandbox:
+        await ctx.router.unary(
+            pb.DeleteContextRequest(sandbox_id=sandbox.id, context_id=ctx.param("id"))
         )
     return Response(status_code=204)

@@ -33,7 +33,7 @@ def line(kind: str, **fields: Any) -> bytes:
     return json.dumps({"type": kind, **fields}).encode() + b"\n"
 
 
-class Lines:
+class LineEncoder:
     def __init__(self) -> None:
         self._pieces: dict[str, list[str]] = defaultdict(list)
         self._size = 0

@@ -10,7 +10,7 @@ from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.control.listing import Paging
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.files import Uint32
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_api.frontends.e2b.templates.recipes import Start, recipe_of
 from caisson_proto.api.v1 import build_pb2 as pb
 from caisson_proto.api.v1.policy_pb2 import Policy
@@ -27,7 +27,7 @@ _STATUSES = {
 routes = Routes()
 
 
-class Request(Fields):
+class Create(Fields):
     name: str = ""
     # The name, before there were tags.
     alias: str = ""
@@ -41,42 +41,41 @@ class Poll(Fields):
     limit: int = Field(default=100, ge=1, le=1000)
 
 
-class Filter(Paging):
+class BuildsQuery(Paging):
     statuses: str = ""
     tags: str = ""
 
 
 @routes.on("POST", "/v3/templates")
-async def create(call: Call) -> Response:
-    asked = await call.body(Request)
+async def create(ctx: E2bContext) -> Response:
+    asked = await ctx.body(Create)
     request = pb.CreateBuildRequest(
         template=asked.name or asked.alias,
         tags=asked.tags,
         shape=Shape(cpus=asked.cpuCount, memory_mib=asked.memoryMB),
     )
-    build: pb.Build = (await call.relay.ask(request)).build
+    build: pb.Build = (await ctx.router.unary(request)).build
     ids = {"templateID": build.template_id, "buildID": build.id}
     names = {"names": [build.template], "aliases": [build.template], "tags": list(build.tags)}
     return JSONResponse(ids | names | {"public": False}, 202)
 
 
-async def _named_build(call: Call) -> pb.Build:
-    build: pb.Build = (
-        await call.relay.ask(pb.GetBuildRequest(build_id=call.param("build_id")))
-    ).build
-    if call.param("template_id") not in (build.template_id, build.template):
+async def _named_build(ctx: E2bContext) -> pb.Build:
+    request = pb.GetBuildRequest(build_id=ctx.param("build_id"))
+    build: pb.Build = (await ctx.router.unary(request)).build
+    if ctx.param("template_id") not in (build.template_id, build.template):
         raise E2bError(404, f"Build {build.id} is another template's.")
     return build
 
 
 @routes.on("POST", "/v2/templates/{template_id}/builds/{build_id}")
-async def start(call: Call) -> Response:
-    asked, build = await call.body(Start), await _named_build(call)
+async def start(ctx: E2bContext) -> Response:
+    asked, build = await ctx.body(Start), await _named_build(ctx)
     # Only a template that was built has an id, and a user of its own.
     source = GetTemplateRequest(name=asked.fromTemplate)
-    inherits_user = bool(source.name and (await call.relay.ask(source)).template.id)
+    inherits_user = bool(source.name and (await ctx.router.unary(source)).template.id)
     recipe = recipe_of(asked, inherits_user)
-    await call.relay.ask(
+    await ctx.router.unary(
         pb.StartBuildRequest(build_id=build.id, recipe=recipe, policy=Policy(open=True))
     )
     return Response(status_code=202)
@@ -88,10 +87,10 @@ def _entry(line: pb.BuildLogLine) -> dict[str, str]:
 
 
 @routes.on("GET", "/templates/{template_id}/builds/{build_id}/status")
-async def status(call: Call) -> Response:
-    asked, build = call.query(Poll), await _named_build(call)
+async def status(ctx: E2bContext) -> Response:
+    asked, build = ctx.query(Poll), await _named_build(ctx)
     request = pb.ReadBuildLogRequest(build_id=build.id, offset=asked.logsOffset)
-    async with aclosing(call.relay.follow(request)) as batches:
+    async with aclosing(ctx.router.server_stream(request)) as batches:
         lines = (await anext(batches, pb.ReadBuildLogResponse())).lines
         # The old SDK stops at the first report of the end, and would miss the rest of the log.
         unread = len(lines) > asked.limit or await anext(batches, None) is not None
@@ -123,11 +122,11 @@ def _summary(build: pb.Build, tags: list[str]) -> dict[str, Any]:
 
 
 @routes.on("GET", "/templates/{template_id}/builds")
-async def list_builds(call: Call) -> Response:
+async def list_builds(ctx: E2bContext) -> Response:
     """Filters thin a page out, so one can be short and still have a next."""
-    asked, name = call.query(Filter), call.param("template_id")
-    template = (await call.relay.ask(GetTemplateRequest(name=name))).template
-    found = await call.relay.ask(
+    asked, name = ctx.query(BuildsQuery), ctx.param("template_id")
+    template = (await ctx.router.unary(GetTemplateRequest(name=name))).template
+    found = await ctx.router.unary(
         pb.ListBuildsRequest(template=name, page_size=asked.limit, page_token=asked.nextToken)
     )
     shown = []

@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse, Response
 
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.control.listing import Paging
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import template_pb2 as pb
 from caisson_proto.api.v1.snapshot_pb2 import DeleteSnapshotRequest
@@ -63,57 +63,57 @@ def _view(template: pb.Template) -> dict[str, Any]:
     )
 
 
-async def _named(call: Call) -> pb.Template:
-    found: pb.GetTemplateResponse = await call.relay.ask(
-        pb.GetTemplateRequest(name=call.param("name"))
+async def _named(ctx: E2bContext) -> pb.Template:
+    found: pb.GetTemplateResponse = await ctx.router.unary(
+        pb.GetTemplateRequest(name=ctx.param("name"))
     )
     return found.template
 
 
 @routes.on("POST", "/templates/tags")
-async def tag(call: Call) -> Response:
-    asked = await call.body(Tag)
-    tagged = await call.relay.ask(pb.TagTemplateRequest(name=asked.target, tags=asked.tags))
+async def tag(ctx: E2bContext) -> Response:
+    asked = await ctx.body(Tag)
+    tagged = await ctx.router.unary(pb.TagTemplateRequest(name=asked.target, tags=asked.tags))
     return JSONResponse({"tags": asked.tags, "buildID": tagged.build_id}, 201)
 
 
 @routes.on("DELETE", "/templates/tags")
-async def untag(call: Call) -> Response:
-    asked = await call.body(Untag)
-    await call.relay.ask(pb.UntagTemplateRequest(name=asked.name, tags=asked.tags))
+async def untag(ctx: E2bContext) -> Response:
+    asked = await ctx.body(Untag)
+    await ctx.router.unary(pb.UntagTemplateRequest(name=asked.name, tags=asked.tags))
     return Response(status_code=204)
 
 
 @routes.on("GET", "/templates/aliases/{name}", "/v2/templates/{name}")
-async def describe(call: Call) -> Response:
-    return JSONResponse(_view(await _named(call)))
+async def describe(ctx: E2bContext) -> Response:
+    return JSONResponse(_view(await _named(ctx)))
 
 
 @routes.on("GET", "/templates/{name}/tags")
-async def list_tags(call: Call) -> Response:
+async def list_tags(ctx: E2bContext) -> Response:
     return JSONResponse(
         [
             {"tag": tag.name, "buildID": tag.build_id, "createdAt": tag.update_time.ToJsonString()}
-            for tag in (await _named(call)).tags
+            for tag in (await _named(ctx)).tags
         ]
     )
 
 
 @routes.on("GET", "/v2/templates")
-async def list_templates(call: Call) -> Response:
-    asked, every = call.query(Paging), (await call.relay.ask(pb.ListTemplatesRequest())).templates
+async def list_templates(ctx: E2bContext) -> Response:
+    asked, every = ctx.query(Paging), (await ctx.router.unary(pb.ListTemplatesRequest())).templates
     rest = sorted((each for each in every if each.id > asked.nextToken), key=lambda each: each.id)
     shown = rest[: asked.limit]
     return views.page([*map(_view, shown)], shown[-1].id if len(rest) > len(shown) else "")
 
 
 @routes.on("DELETE", "/templates/{name}")
-async def delete(call: Call) -> Response:
+async def delete(ctx: E2bContext) -> Response:
     """To E2B a snapshot is a template too."""
     try:
-        await call.relay.ask(pb.DeleteTemplateRequest(name=call.param("name")))
+        await ctx.router.unary(pb.DeleteTemplateRequest(name=ctx.param("name")))
     except CaissonError as error:
         if error.reason != Reason.TEMPLATE_NOT_FOUND:
             raise
-        await call.relay.ask(DeleteSnapshotRequest(snapshot=call.param("name")))
+        await ctx.router.unary(DeleteSnapshotRequest(snapshot=ctx.param("name")))
     return Response(status_code=204)

@@ -5,7 +5,7 @@ import re
 from typing import Any, Literal
 
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
-from caisson_api.frontends.e2b.routing import Fields
+from caisson_api.frontends.e2b.routes import Fields
 from caisson_proto.api.v1 import build_pb2 as pb
 
 _DEFAULT_IMAGE = "e2bdev/base"

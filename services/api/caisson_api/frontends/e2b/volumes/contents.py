@@ -8,13 +8,13 @@ from pydantic import Field
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from caisson_api.auth.tokens import Purpose
 from caisson_api.frontends.e2b import files
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.files import Uint32
-from caisson_api.frontends.e2b.routing import Call, Fields, Routes
-from caisson_api.frontends.e2b.volumes.access import Place, reach
-from caisson_api.frontends.rest.exchange import BYTES, JSON, Exchange
+from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
+from caisson_api.frontends.e2b.volumes.access import Mounted, mounted
+from caisson_api.http.exchange import BYTES, JSON, Exchange
+from caisson_api.model.tokens import Purpose
 from caisson_proto.api.v1 import file_pb2 as pb
 
 routes = Routes()
@@ -67,58 +67,58 @@ def _listed(info: pb.FileInfo) -> dict[str, Any] | None:
     return None if info.path == "/lost+found" else _entry(info)
 
 
-async def _admit(call: Call, writing: bool) -> AbstractAsyncContextManager[Place]:
-    _, _, token = call.request.headers.get("authorization", "").strip().partition(" ")
-    volume_id, key_id = await call.relay.tokens.claim(Purpose.VOLUME, token)
-    if volume_id != call.param("volume_id"):
+async def _admit(ctx: E2bContext, writing: bool) -> AbstractAsyncContextManager[Mounted]:
+    _, _, token = ctx.request.headers.get("authorization", "").strip().partition(" ")
+    volume_id, key_id = await ctx.tokens.claim(Purpose.VOLUME, token)
+    if volume_id != ctx.param("volume_id"):
         raise E2bError(401, "The token is another volume's.")
-    await call.relay.admit_holder(key_id)
-    return reach(call.relay, volume_id, writing)
+    await ctx.authenticator.admit_token(key_id)
+    return mounted(ctx.router, volume_id, writing)
 
 
-async def _change(call: Call, place: Place, path: str, wanted: Ownership) -> dict[str, Any]:
+async def _change(ctx: E2bContext, mount: Mounted, path: str, wanted: Ownership) -> dict[str, Any]:
     change = pb.ChangeFileRequest(
-        **place.at(path), uid=wanted.uid, gid=wanted.gid, mode=wanted.mode
+        **mount.at(path), uid=wanted.uid, gid=wanted.gid, mode=wanted.mode
     )
-    return _entry((await call.relay.ask(change)).info)
+    return _entry((await ctx.router.unary(change)).info)
 
 
 @routes.on("GET", f"{_BASE}/path", keyed=False)
-async def describe(call: Call) -> Response:
-    path = call.query(Path).path
-    async with await _admit(call, writing=False) as place:
-        found = await call.relay.ask(pb.StatFileRequest(**place.at(path)))
+async def describe(ctx: E2bContext) -> Response:
+    path = ctx.query(Path).path
+    async with await _admit(ctx, writing=False) as mount:
+        found = await ctx.router.unary(pb.StatFileRequest(**mount.at(path)))
     return JSONResponse(_entry(found.info))
 
 
 @routes.on("PATCH", f"{_BASE}/path", keyed=False)
-async def change(call: Call) -> Response:
-    reached = await _admit(call, writing=True)
-    path, wanted = call.query(Path).path, await call.body(Ownership)
-    async with reached as place:
-        return JSONResponse(await _change(call, place, path, wanted))
+async def change(ctx: E2bContext) -> Response:
+    mounting = await _admit(ctx, writing=True)
+    path, wanted = ctx.query(Path).path, await ctx.body(Ownership)
+    async with mounting as mount:
+        return JSONResponse(await _change(ctx, mount, path, wanted))
 
 
 @routes.on("DELETE", f"{_BASE}/path", keyed=False)
-async def remove(call: Call) -> Response:
-    path = call.query(Path).path
+async def remove(ctx: E2bContext) -> Response:
+    path = ctx.query(Path).path
     if not posixpath.normpath(f"/{path}").strip("/"):
         raise E2bError(400, "The volume's root cannot be removed. Destroy the volume instead.")
-    async with await _admit(call, writing=True) as place:
-        await call.relay.ask(pb.RemoveFileRequest(**place.at(path)))
+    async with await _admit(ctx, writing=True) as mount:
+        await ctx.router.unary(pb.RemoveFileRequest(**mount.at(path)))
     return Response(status_code=204)
 
 
 @routes.on("GET", f"{_BASE}/dir", keyed=False)
-async def list_folder(call: Call) -> ASGIApp:
-    query, reached = call.query(Listing), await _admit(call, writing=False)
-    await call.read()
+async def list_folder(ctx: E2bContext) -> ASGIApp:
+    query, mounting = ctx.query(Listing), await _admit(ctx, writing=False)
+    await ctx.read()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(receive, send)
-        async with reached as place, exchange.while_connected():
-            request = pb.ListFilesRequest(**place.at(query.path), depth=query.depth)
-            async with aclosing(files.listing(call.relay, request, _listed)) as pieces:
+        async with mounting as mount, exchange.while_connected():
+            request = pb.ListFilesRequest(**mount.at(query.path), depth=query.depth)
+            async with aclosing(files.listing(ctx.router, request, _listed)) as pieces:
                 async for piece in pieces:
                     await exchange.write(JSON, piece)
         await exchange.write(JSON, b"", more=False)
@@ -127,40 +127,40 @@ async def list_folder(call: Call) -> ASGIApp:
 
 
 @routes.on("POST", f"{_BASE}/dir", keyed=False)
-async def make_folder(call: Call) -> Response:
-    query = call.query(Creation)
-    async with await _admit(call, writing=True) as place:
+async def make_folder(ctx: E2bContext) -> Response:
+    query = ctx.query(Creation)
+    async with await _admit(ctx, writing=True) as mount:
         if not query.force:
             parent = posixpath.dirname(query.path.rstrip("/")) or "/"
-            await call.relay.ask(pb.StatFileRequest(**place.at(parent)))
-        made = await call.relay.ask(pb.MakeFolderRequest(**place.at(query.path)))
+            await ctx.router.unary(pb.StatFileRequest(**mount.at(parent)))
+        made = await ctx.router.unary(pb.MakeFolderRequest(**mount.at(query.path)))
         if made.existed and not query.force:
             raise E2bError(409, f"{made.info.path} exists already. Pass `force` to allow that.")
-        return JSONResponse(await _change(call, place, query.path, query), 201)
+        return JSONResponse(await _change(ctx, mount, query.path, query), 201)
 
 
 @routes.on("GET", f"{_BASE}/file", keyed=False)
-async def download(call: Call) -> ASGIApp:
-    path, reached = call.query(Path).path, await _admit(call, writing=False)
-    await call.read()
+async def download(ctx: E2bContext) -> ASGIApp:
+    path, mounting = ctx.query(Path).path, await _admit(ctx, writing=False)
+    await ctx.read()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(receive, send)
-        async with reached as place:
-            await files.download(call.relay, pb.ReadFileRequest(**place.at(path)), exchange)
-        # Only now, so that a keeper is gone by the time that the client goes on.
+        async with mounting as mount:
+            await files.download(ctx.router, pb.ReadFileRequest(**mount.at(path)), exchange)
+        # Only now, so that a helper sandbox is gone by the time that the client goes on.
         await exchange.write(BYTES, b"", more=False)
 
     return app
 
 
 @routes.on("PUT", f"{_BASE}/file", keyed=False)
-async def upload(call: Call) -> Response:
-    query = call.query(Creation)
-    if call.request.headers.get("content-encoding", "identity").lower() != "identity":
+async def upload(ctx: E2bContext) -> Response:
+    query = ctx.query(Creation)
+    if ctx.request.headers.get("content-encoding", "identity").lower() != "identity":
         raise E2bError(400, "Send a volume's file without a Content-Encoding.")
     method = pb.WRITE_METHOD_UNSPECIFIED if query.force else pb.WRITE_METHOD_EXCLUSIVE
-    async with await _admit(call, writing=True) as place:
-        first = pb.WriteFileRequest(**place.at(query.path), method=method, mode=query.mode)
-        await files.upload(call.relay, first, call.request.stream())
-        return JSONResponse(await _change(call, place, query.path, query), 201)
+    async with await _admit(ctx, writing=True) as mount:
+        first = pb.WriteFileRequest(**mount.at(query.path), method=method, mode=query.mode)
+        await files.upload(ctx.router, first, ctx.request.stream())
+        return JSONResponse(await _change(ctx, mount, query.path, query), 201)

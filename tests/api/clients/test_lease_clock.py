@@ -1,5 +1,4 @@
-from caisson_api.clients import backends
-from caisson_api.routing import leases
+from caisson_api.clients import channels, lease_clock
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1.sandbox_pb2 import RenewLeaseResponse
 from caisson_proto.scheduler.v1.fleet_pb2 import TickLeasesResponse
@@ -10,15 +9,15 @@ async def test_leases_do_not_run_while_no_key_could_be_checked(api, monkeypatch)
     async def tick(_):
         return TickLeasesResponse()
 
-    async def away(_):
+    async def down(_):
         raise CaissonError(Reason.UNAVAILABLE, "Away.")
 
-    monkeypatch.setattr(leases, "_PATIENCE_SECONDS", 120)
+    monkeypatch.setattr(lease_clock, "_TIMEOUT_SECONDS", 120)
     api.scheduler.script["TickLeases"] = tick
-    await leases.tick(api.relay.backends)
+    await api.tick_leases()
     assert api.scheduler.calls["TickLeases"] == 1
-    api.vault.script["GetTokenKey"] = away
-    await leases.tick(api.relay.backends)
+    api.vault.script["GetTokenKey"] = down
+    await api.tick_leases()
     assert api.scheduler.calls["TickLeases"] == 1
 
 
@@ -29,7 +28,7 @@ async def test_a_spent_rate_refuses_no_renewal(api, monkeypatch):
     async def renew(_):
         return RenewLeaseResponse()
 
-    monkeypatch.setattr(backends, "ANSWER_SECONDS", 120)
+    monkeypatch.setattr(channels, "ANSWER_SECONDS", 120)
     api.keys["acme"].has_api_rate = True
     api.vault.script["SpendCalls"], api.scheduler.script["RenewLease"] = spent, renew
     key = {"x-api-key": "acme"}

@@ -1,4 +1,4 @@
-"""Whether a request is for a sandbox's port, and which. No I/O."""
+"""Whether a request is for a sandbox's port, and which."""
 
 import re
 from collections.abc import Mapping

@@ -14,10 +14,10 @@ from starlette.datastructures import Headers
 from caisson_api.frontends.e2b.envd import envelopes
 from caisson_api.frontends.e2b.envd.bodies import PIECE_BYTES, Form, file_name, gunzipped
 from caisson_api.frontends.e2b.envd.events import Translator
-from caisson_api.frontends.e2b.envd.session import basic_user
+from caisson_api.frontends.e2b.envd.sandbox import basic_user
 from caisson_api.frontends.e2b.envd.transfers import attributes_of
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.rest.status import BodyTooLargeError
+from caisson_api.model.http_status import BodyTooLargeError
 from caisson_proto.api.v1.process_pb2 import ProcessEvent
 
 sizes = st.integers(1, 40)

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_api.auth.api_keys import presented_key
-from caisson_api.frontends.rest.mapping import has_json_body, parse_request, query_fields, to_json
-from caisson_api.frontends.rest.status import http_status
-from caisson_api.model.contract import RPCS
+from caisson_api.frontends.rest.mapping import has_json_body, parse_request, query_fields
+from caisson_api.http.exchange import to_json
+from caisson_api.model.http_status import http_status
+from caisson_api.model.rpcs import RPCS
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import sandbox_pb2
 from caisson_proto.api.v1.error_pb2 import ErrorReason

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_api.auth.tokens import Claim, Purpose, derive
-from caisson_api.frontends.ports import headers, links
-from caisson_api.frontends.ports.target import Target, target_of
+from caisson_api.frontends.ports import headers
+from caisson_api.model import links
+from caisson_api.model.port_target import Target, target_of
+from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_lib.base.errors import CaissonError
 
 KEY, DOMAIN = b"k" * 32, "ports.test"
@@ -35,12 +36,12 @@ def test_a_bad_port_is_refused(port):
 @given(st.text(max_size=80))
 def test_a_link_opens_one_port_for_a_time(forgery):
     genuine = derive(KEY, Purpose.LINK, Claim(links.subject(NAMED, 1000, "n"), "key_1"))
-    assert links.valid_pass(KEY, NAMED, genuine, 400)[1:] == ("key_1", NAMED, 1000)
-    assert not links.valid_pass(KEY, NAMED, genuine, 1000)
-    assert not links.valid_pass(KEY, Target("box", 8001), genuine, 400)
-    assert not links.valid_pass(KEY, NAMED, genuine.replace("-1000~", "-9000~"), 400)
-    assert not links.valid_pass(KEY, NAMED, genuine.replace("key_1", "key_2"), 400)
-    assert not links.valid_pass(KEY, NAMED, f"{forgery}-1000~{forgery}_{forgery}", 400)
+    assert links.valid_token(KEY, NAMED, genuine, 400)[1:] == ("key_1", NAMED, 1000)
+    assert not links.valid_token(KEY, NAMED, genuine, 1000)
+    assert not links.valid_token(KEY, Target("box", 8001), genuine, 400)
+    assert not links.valid_token(KEY, NAMED, genuine.replace("-1000~", "-9000~"), 400)
+    assert not links.valid_token(KEY, NAMED, genuine.replace("key_1", "key_2"), 400)
+    assert not links.valid_token(KEY, NAMED, f"{forgery}-1000~{forgery}_{forgery}", 400)
 
 
 def test_another_sandboxs_page_cannot_use_the_cookie():

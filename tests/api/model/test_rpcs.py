@@ -6,7 +6,7 @@ import re
 import caisson_proto.api.v1
 from caisson_api.frontends.rest.mapping import has_json_body, path_fields, query_fields
 from caisson_api.frontends.rest.openapi import openapi
-from caisson_api.model.contract import RPCS
+from caisson_api.model.rpcs import RPCS
 
 
 def test_every_public_rpc_is_served():

@@ -1,6 +1,6 @@
-"""Links, with which a browser opens a private port. No I/O.
+"""Links, with which a browser opens a private port.
 
-A link carries a pass for one port and a limited time, which is moved into a cookie on first use.
+A link carries a token for one port and a limited time, which is moved into a cookie on first use.
 The sandbox's own token never goes in a URL, where a guest's service worker could read it.
 """
 
@@ -8,15 +8,15 @@ import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from caisson_api.auth.tokens import Purpose, claim_of
-from caisson_api.frontends.ports.target import Target
+from caisson_api.model.port_target import Target
+from caisson_api.model.tokens import Purpose, claim_of
 
 PARAMETER = "caisson_link"
 # Over HTTPS, the prefix keeps a neighbouring sandbox's page from planting one.
 COOKIE_NAMES = ("caisson_link", "__Host-caisson_link")
 
 
-class Pass(NamedTuple):
+class LinkToken(NamedTuple):
     id: str
     key_id: str
     target: Target
@@ -32,33 +32,33 @@ def id_of(presented: str) -> str:
     return hashlib.sha256(presented.encode()).hexdigest()[:20]
 
 
-def genuine_pass(key: bytes, presented: str) -> Pass | None:
+def genuine_token(key: bytes, presented: str) -> LinkToken | None:
     if not (claim := claim_of(key, Purpose.LINK, presented)):
         return None
     # Links of earlier releases have no nonce.
     port, sandbox_id, expiry = claim.subject.rpartition(".")[2].split("-")
-    return Pass(id_of(presented), claim.key_id, Target(sandbox_id, int(port)), int(expiry))
+    return LinkToken(id_of(presented), claim.key_id, Target(sandbox_id, int(port)), int(expiry))
 
 
-def valid_pass(key: bytes, target: Target, presented: str, now: float) -> Pass | None:
+def valid_token(key: bytes, target: Target, presented: str, now: float) -> LinkToken | None:
     """None unless it is genuine, for this port and in time."""
-    found = genuine_pass(key, presented)
+    found = genuine_token(key, presented)
     return found if found and found.target.label == target.label and found.expiry > now else None
 
 
-def pass_in(link: str) -> str:
-    """The pass in a link as a user pastes it. Any other text comes back as it is."""
+def token_in(link: str) -> str:
+    """The token in a link as a user pastes it. Any other text comes back as it is."""
     link = link.strip()
     return split_query(link.partition("#")[0].partition("?")[2])[0] or link
 
 
 def split_query(query: str) -> tuple[str | None, str]:
-    """The pass, and the rest of the query as it was written."""
-    passes: list[str] = []
+    """The token, and the rest of the query as it was written."""
+    tokens: list[str] = []
     rest: list[str] = []
     for item in query.split("&"):
-        (passes if item.startswith(f"{PARAMETER}=") else rest).append(item)
-    return passes[0].partition("=")[2] if passes else None, "&".join(rest)
+        (tokens if item.startswith(f"{PARAMETER}=") else rest).append(item)
+    return tokens[0].partition("=")[2] if tokens else None, "&".join(rest)
 
 
 def cookie_name(scheme: str) -> str:

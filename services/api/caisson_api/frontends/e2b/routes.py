@@ -3,8 +3,8 @@
 routes = Routes()
 
 @routes.on("GET", "/sandboxes/{sandbox_id}")
-async def info(call: Call) -> Response:
-    found = await call.relay.ask(GetSandboxRequest(sandbox_id=call.param("sandbox_id")))
+async def info(ctx: E2bContext) -> Response:
+    found = await ctx.router.unary(GetSandboxRequest(sandbox_id=ctx.param("sandbox_id")))
 """
 
 from collections.abc import Awaitable, Callable
@@ -16,10 +16,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
+from caisson_api.auth.authenticator import Authenticator
+from caisson_api.auth.signed_urls import SignedUrls
+from caisson_api.auth.tokens import Tokens
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
-from caisson_api.frontends.rest.exchange import MAX_JSON_BYTES
-from caisson_api.frontends.rest.status import BodyTooLargeError
-from caisson_api.routing.router import Relay
+from caisson_api.http.exchange import read_json_body
+from caisson_api.routing.router import Router
 from caisson_lib.settings.api import ApiSettings
 
 
@@ -50,21 +52,19 @@ def parse_json(fields: type[F], text: bytes) -> F:
 
 
 @dataclass(frozen=True)
-class Call:
-    request: Request
-    relay: Relay
+class E2bContext:
     settings: ApiSettings
+    authenticator: Authenticator
+    router: Router
+    tokens: Tokens
+    signed_urls: SignedUrls
+    request: Request
 
     def param(self, name: str) -> str:
         return unquote(self.request.path_params[name])
 
     async def read(self) -> bytes:
-        body = bytearray()
-        async for part in self.request.stream():
-            body += part
-            if len(body) > MAX_JSON_BYTES:
-                raise BodyTooLargeError(MAX_JSON_BYTES)
-        return bytes(body)
+        return await read_json_body(self.request)
 
     async def body(self, fields: type[F]) -> F:
         return parse_json(fields, await self.read())
@@ -77,22 +77,22 @@ class Call:
 
 
 # It returns a Starlette response or any other ASGI app, or raises `E2bError` or `CaissonError`.
-Handler = Callable[[Call], Awaitable[ASGIApp]]
+Handler = Callable[[E2bContext], Awaitable[ASGIApp]]
 
 
-class Declared(NamedTuple):
+class E2bRoute(NamedTuple):
     method: str
     path: str
     handler: Handler
     keyed: bool
 
 
-class Routes(list[Declared]):
+class Routes(list[E2bRoute]):
     def on(self, method: str, *paths: str, keyed: bool = True) -> Callable[[Handler], Handler]:
         """Unless `keyed` is false, the API key is checked before the handler runs."""
 
         def declare(handler: Handler) -> Handler:
-            self.extend(Declared(method, path, handler, keyed) for path in paths)
+            self.extend(E2bRoute(method, path, handler, keyed) for path in paths)
             return handler
 
         return declare

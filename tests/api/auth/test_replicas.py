@@ -10,17 +10,13 @@ import grpc
 import httpx
 import pytest
 
-from caisson_api.auth.api_keys import TRUST_SECONDS
-from caisson_api.auth.tokens import Purpose
-from caisson_api.clients import backends
-from caisson_api.clients.backends import Backends
-from caisson_api.frontends.e2b.app import with_e2b
+from caisson_api.auth.api_keys import FRESH_SECONDS
+from caisson_api.clients import channels
 from caisson_api.frontends.grpc import serve_grpc
-from caisson_api.frontends.rest.app import rest_app
 from caisson_api.http.server import serve_http
-from caisson_api.routing.router import Relay
+from caisson_api.main import assembled
+from caisson_api.model.tokens import Purpose
 from caisson_lib.base.errors import TRAILER, Reason
-from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.error_pb2 import Error
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
@@ -32,25 +28,22 @@ from tests.support.vault import Replicas, refused
 
 @asynccontextmanager
 async def api_of(vault):
-    settings = Settings(home=vault.home)
-    async with Backends(Transport(settings, "api")) as peers:
-        relay = Relay(peers)
-        app = with_e2b(relay, settings.api, rest_app(relay))
-        async with (
-            serve_http(app, ip_address("127.0.0.1"), 0) as port,
-            serve_grpc(relay, "127.0.0.1:0") as grpc_port,
-            httpx.AsyncClient(
-                base_url=f"http://127.0.0.1:{port}", timeout=120, verify=False, trust_env=False
-            ) as http,
-        ):
-            yield SimpleNamespace(relay=relay, http=http, grpc_address=f"127.0.0.1:{grpc_port}")
+    async with (
+        assembled(Settings(home=vault.home)) as parts,
+        serve_http(parts.app, ip_address("127.0.0.1"), 0) as port,
+        serve_grpc(parts.authenticator, parts.router, "127.0.0.1:0") as grpc_port,
+        httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{port}", timeout=120, verify=False, trust_env=False
+        ) as http,
+    ):
+        yield SimpleNamespace(**parts._asdict(), http=http, grpc_address=f"127.0.0.1:{grpc_port}")
 
 
 @pytest.fixture
 async def pair(tmp_path, database_url, monkeypatch):  # noqa: F811
     # A busy machine must not pass for an outage.
-    monkeypatch.setattr(backends, "ANSWER_SECONDS", 120)
-    monkeypatch.setattr(backends, "CONNECT_SECONDS", 120)
+    monkeypatch.setattr(channels, "ANSWER_SECONDS", 120)
+    monkeypatch.setattr(channels, "CONNECT_SECONDS", 120)
     replicas = Replicas(tmp_path, database_url)
     async with AsyncExitStack() as stack:
         second_vault = await stack.enter_async_context(AsyncExitStack())
@@ -135,13 +128,13 @@ async def test_a_spent_rate_leaves_a_way_to_revoke_a_key_and_to_lift_the_rate(pa
 
 
 async def token_of(api, key):
-    await api.relay.admit_key({"x-api-key": key.token})
-    return await api.relay.tokens.mint(Purpose.ACCESS, "box")
+    await api.authenticator.admit_key({"x-api-key": key.token})
+    return await api.tokens.mint(Purpose.ACCESS, "box")
 
 
 async def present(api, token):
-    sandbox_id, key_id = await api.relay.tokens.claim(Purpose.ACCESS, token)
-    await api.relay.admit_holder(key_id, sandbox_id)
+    sandbox_id, key_id = await api.tokens.claim(Purpose.ACCESS, token)
+    await api.authenticator.admit_token(key_id, sandbox_id)
 
 
 @pytest.mark.parametrize("ending", ["revoked", "expired"])
@@ -154,20 +147,20 @@ async def test_a_token_ends_with_its_key_on_every_replica(pair, ending):
         await pair.vault.RevokeKey(key_id=keys[0].key.id)
     else:
         await pair.sql("UPDATE keys SET expires_at = now() WHERE id = $1", keys[0].key.id)
-    await asyncio.sleep(TRUST_SECONDS)
+    await asyncio.sleep(FRESH_SECONDS)
     for api in pair.apis:
         with refused(Reason.UNAUTHENTICATED, ending):
             await present(api, doomed)
         await present(api, kept)
 
 
-async def test_a_tokens_calls_count_and_go_on_while_the_vault_is_away(pair, monkeypatch):
+async def test_a_tokens_calls_count_and_go_on_while_the_vault_is_down(pair, monkeypatch):
     await pair.vault.SetScope(scope="acme", api_rate="3/day")
     api = pair.apis[1]
     kept, gone = [await pair.vault.CreateKey(scope="acme") for _ in range(2)]
     token, ended = await token_of(api, kept), await token_of(api, gone)
     await pair.vault.RevokeKey(key_id=gone.key.id)
-    await asyncio.sleep(TRUST_SECONDS)
+    await asyncio.sleep(FRESH_SECONDS)
     await present(api, token)
     with refused(Reason.RATE_LIMITED):
         await present(api, token)
@@ -175,9 +168,9 @@ async def test_a_tokens_calls_count_and_go_on_while_the_vault_is_away(pair, monk
         await present(api, ended)
 
     await pair.stop_second_vault()
-    monkeypatch.setattr(backends, "ANSWER_SECONDS", 0.1)
-    monkeypatch.setattr(backends, "CONNECT_SECONDS", 0.1)
-    await asyncio.sleep(TRUST_SECONDS)
+    monkeypatch.setattr(channels, "ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(channels, "CONNECT_SECONDS", 0.1)
+    await asyncio.sleep(FRESH_SECONDS)
     await present(api, token)
     # It waits for the vault, since the last answer was a refusal.
     with pytest.raises(TimeoutError):

@@ -1,17 +1,18 @@
 """One HTTP request and its reply, over ASGI."""
 
 import asyncio
+import json
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
+from google.protobuf import json_format
 from google.protobuf.message import Message
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
 
-from caisson_api.frontends.rest.mapping import to_json
-from caisson_api.frontends.rest.status import BodyTooLargeError, http_status, retry_headers
+from caisson_api.model.http_status import BodyTooLargeError, http_status, retry_headers
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.observability.tracing import current_trace_id
 
@@ -31,6 +32,23 @@ _HEADERS = [
 ]
 
 
+def to_json(message: Message) -> bytes:
+    """On one line, as a server-sent event needs it."""
+    document = json_format.MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    return json.dumps(document).encode()
+
+
+async def read_json_body(request: Request) -> bytes:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_JSON_BYTES:
+            raise BodyTooLargeError(MAX_JSON_BYTES)
+    return bytes(body)
+
+
 class Exchange:
     def __init__(self, receive: Receive, send: Send) -> None:
         self._receive = receive
@@ -48,15 +66,6 @@ class Exchange:
         if event["type"] == "http.disconnect":
             raise ClientDisconnect
         return event.get("body", b""), event.get("more_body", False)
-
-    async def read_all(self) -> bytes:
-        body, more = bytearray(), True
-        while more:
-            part, more = await self.read()
-            body += part
-            if len(body) > MAX_JSON_BYTES:
-                raise BodyTooLargeError(MAX_JSON_BYTES)
-        return bytes(body)
 
     @asynccontextmanager
     async def while_connected(self) -> AsyncIterator[None]:

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from caisson_api.auth import recheck
-from caisson_api.auth.tokens import Claim, Purpose, derive
-from caisson_api.clients import backends
+from caisson_api.clients import channels
+from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import within
 from caisson_lib.rpc.caller import current_caller
@@ -14,8 +14,8 @@ from caisson_proto.api.v1 import file_pb2, key_pb2, sandbox_pb2, scope_pb2, tunn
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
 
-always_fresh = pytest.mark.parametrize("trust_seconds", [3600])
-never_fresh = pytest.mark.parametrize("trust_seconds", [0])
+always_fresh = pytest.mark.parametrize("fresh_seconds", [3600])
+never_fresh = pytest.mark.parametrize("fresh_seconds", [0])
 FILE = "/v1/sandboxes/box/files/stat?path=a"
 
 
@@ -23,8 +23,8 @@ FILE = "/v1/sandboxes/box/files/stat?path=a"
 def box(api, monkeypatch):
     """A public sandbox of acme's, with a file and a web server."""
     # A busy machine must not pass for an outage.
-    monkeypatch.setattr(backends, "ANSWER_SECONDS", 120)
-    monkeypatch.setattr(backends, "CONNECT_SECONDS", 120)
+    monkeypatch.setattr(channels, "ANSWER_SECONDS", 120)
+    monkeypatch.setattr(channels, "CONNECT_SECONDS", 120)
     for scope in ("acme", "acme-labs"):
         api.keys[f"{scope}-admin"] = Caller(key_id=f"{scope}-admin", scope=scope, role=ROLE_ADMIN)
     sandbox = sandbox_pb2.Sandbox(id="box", scope="acme", ingress={"public": True})
@@ -58,12 +58,12 @@ def answer(response):
     return method
 
 
-async def away(request):
+async def down(request):
     raise CaissonError(Reason.UNAVAILABLE, "Away.")
 
 
-def take_away(peer):
-    peer.script |= dict.fromkeys(peer.script, away)
+def take_down(peer):
+    peer.script |= dict.fromkeys(peer.script, down)
 
 
 async def status(api, key, path=FILE, method="GET", **options):
@@ -88,8 +88,8 @@ async def make_private(api, key):
 @always_fresh
 async def test_200_calls_at_once_make_one_lookup_of_each_kind(api):
     async def call():
-        await api.relay.admit_key({"x-api-key": "acme"})
-        await api.relay.ask(file_pb2.StatFileRequest(sandbox_id="box", path="a"))
+        await api.authenticator.admit_key({"x-api-key": "acme"})
+        await api.router.unary(file_pb2.StatFileRequest(sandbox_id="box", path="a"))
 
     await asyncio.gather(*(call() for _ in range(200)))
     assert await asyncio.gather(*(visit(api) for _ in range(20))) == [200] * 20
@@ -106,7 +106,7 @@ async def test_a_bad_key_or_an_unknown_sandbox_is_not_asked_for_each_time(api, m
     assert (api.vault.calls["Authenticate"], api.scheduler.calls["GetSandbox"]) == (1, 1)
 
 
-async def test_a_strangers_lookup_of_a_sandbox_is_not_shared_with_its_owner(api):
+async def test_another_tenants_lookup_of_a_sandbox_is_not_shared_with_its_owner(api):
     keys = ["acme-labs", "acme", "acme-labs", "acme"]
     assert await asyncio.gather(*(status(api, key) for key in keys)) == [404, 200, 404, 200]
 
@@ -122,7 +122,7 @@ async def test_an_admin_empties_only_its_own_tenants_entries(api):
     admin = "acme-labs-admin"
     assert await status(api, admin, "/v1/scopes", "POST", json={"scope": "acme-labs/a"}) == 200
     assert await status(api, admin, "/v1/keys/issuer", "DELETE") == 200
-    take_away(api.vault)
+    take_down(api.vault)
     assert await status(api, admin, "/v1/keys/acme", "DELETE") == 503
     asked = api.vault.calls["Authenticate"]
     assert (await status(api, "acme"), await status(api, "root")) == (200, 200)
@@ -148,7 +148,7 @@ async def test_without_the_vault_a_known_key_works_in_sandboxes_and_nowhere_else
     api.scheduler.script["DeleteSandbox"] = answer(sandbox_pb2.DeleteSandboxResponse())
     assert await status(api, "acme", "/v1/sandboxes/box", "DELETE") == 200
     assert await by_token(api, "root") == 204
-    take_away(api.vault)
+    take_down(api.vault)
     assert (await status(api, "acme"), await by_token(api, "acme")) == (200, 204)
     assert await status(api, "acme", "/v1/sandboxes/box") == 200
     assert await status(api, "acme", "/v1/sandboxes/box", "DELETE") == 503
@@ -156,9 +156,9 @@ async def test_without_the_vault_a_known_key_works_in_sandboxes_and_nowhere_else
 
 
 @never_fresh
-async def test_a_vault_that_hangs_counts_as_away(api, monkeypatch):
+async def test_a_vault_that_hangs_counts_as_down(api, monkeypatch):
     assert await status(api, "acme") == 200
-    monkeypatch.setattr(backends, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(channels, "ANSWER_SECONDS", 0.05)
     api.vault.script["Authenticate"] = lambda _: asyncio.Event().wait()
     assert await status(api, "acme") == 200
 
@@ -172,7 +172,7 @@ async def test_a_key_known_to_be_revoked_is_not_served_stale(api, learnt):
     api.keys.pop("acme", None)
     if learnt.startswith("from"):
         assert await (status if learnt == "from the key" else by_token)(api, "acme") == 401
-    take_away(api.vault)
+    take_down(api.vault)
     served = {await status(api, "acme"), await by_token(api, "acme")} & {200, 204}
     assert served == ({200, 204} if learnt == "not at all" else set())
 
@@ -202,7 +202,7 @@ async def test_a_lookup_under_way_does_not_bring_back_a_revoked_key(api):
 async def test_an_outage_does_not_spare_the_stream_of_a_key_revoked_here(api, monkeypatch, revoked):
     async def watch(request):
         await status(api, "root", f"/v1/keys/{revoked}", "DELETE")
-        take_away(api.vault)
+        take_down(api.vault)
         yield file_pb2.WatchFilesResponse(path="news")
 
     monkeypatch.setattr(recheck, "RECHECK_SECONDS", 0)
@@ -223,13 +223,13 @@ async def test_a_port_known_to_be_private_is_not_served_stale(api, box, learnt):
         assert await status(api, "acme", "/v1/sandboxes/box") == 200
     elif learnt == "from a visit":
         assert await visit(api) == 403
-    take_away(api.scheduler)
+    take_down(api.scheduler)
     assert await visit(api) == {"not at all": 200, "from a visit": 403}.get(learnt, 503)
 
 
 @never_fresh
 async def test_a_failed_update_closes_a_port_only_if_it_was_the_owners(api):
     assert await visit(api) == 200
-    take_away(api.scheduler)
+    take_down(api.scheduler)
     assert (await make_private(api, "acme-labs"), await visit(api)) == (503, 200)
     assert (await make_private(api, "acme"), await visit(api)) == (503, 503)

@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from caisson_api.auth.tokens import Purpose
 from caisson_api.frontends.e2b.errors import E2bError
-from caisson_api.frontends.e2b.routing import Call
-from caisson_api.routing.router import Relay
+from caisson_api.frontends.e2b.routes import E2bContext
+from caisson_api.model.tokens import Purpose
+from caisson_api.routing.router import Router
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1.sandbox_pb2 import SANDBOX_STATE_RUNNING, GetSandboxRequest
 
@@ -31,16 +31,16 @@ class SandboxGoneError(E2bError):
 
 
 @dataclass(frozen=True)
-class Session:
-    relay: Relay
-    sandbox_id: str
+class SandboxHandle:
+    router: Router
+    id: str
     # Empty for the template's default user.
     user: str
 
     def at(self, path: str) -> dict[str, Any]:
         """What every file request has. On E2B the user owns what is made, and root makes it."""
         return {
-            "sandbox_id": self.sandbox_id,
+            "sandbox_id": self.id,
             "path": path or ".",
             "user": self.user,
             "access": {"privileged": True},
@@ -60,19 +60,19 @@ class Session:
 
     async def _sleeps(self) -> bool:
         try:
-            found = await self.relay.ask(GetSandboxRequest(sandbox_id=self.sandbox_id))
+            found = await self.router.unary(GetSandboxRequest(sandbox_id=self.id))
         except CaissonError as error:
             return error.reason in _GONE
         return bool(found.sandbox.state != SANDBOX_STATE_RUNNING)
 
 
-async def by_token(call: Call, user: str, purpose: Purpose = Purpose.ACCESS) -> Session:
-    headers = call.request.headers
-    sandbox_id, key_id = await call.relay.tokens.claim(purpose, headers.get(_HEADERS[purpose], ""))
+async def by_token(ctx: E2bContext, user: str, purpose: Purpose = Purpose.ACCESS) -> SandboxHandle:
+    headers = ctx.request.headers
+    sandbox_id, key_id = await ctx.tokens.claim(purpose, headers.get(_HEADERS[purpose], ""))
     if headers.get("e2b-sandbox-id", sandbox_id) != sandbox_id:
         raise E2bError(401, f"The {purpose} token is another sandbox's.")
-    await call.relay.admit_holder(key_id, sandbox_id)
-    return Session(call.relay, sandbox_id, user)
+    await ctx.authenticator.admit_token(key_id, sandbox_id)
+    return SandboxHandle(ctx.router, sandbox_id, user)
 
 
 def basic_user(authorization: str) -> str:

@@ -12,7 +12,7 @@ from caisson_api.frontends.e2b.control.listing import Query
 from caisson_api.frontends.e2b.control.network import Network, ingress_of, policy_of
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.interpreter import lines
-from caisson_api.frontends.e2b.routing import parse_json
+from caisson_api.frontends.e2b.routes import parse_json
 from caisson_api.frontends.e2b.templates.recipes import Start, Step, recipe_of
 from caisson_guest.interpreter.events import events_of
 from caisson_lib.model.variables import expand
@@ -90,7 +90,7 @@ def test_a_step_is_one_action_or_is_refused(kind, arguments):
 
 
 def shown(bundle):
-    joiner = lines.Lines()
+    joiner = lines.LineEncoder()
     events = events_of("execute_result", {"data": bundle})
     *silent, last = [joiner.of(RunCodeResponse(**event), 0) for event in events]
     assert not any(silent) and last.count(b"\n") == 1

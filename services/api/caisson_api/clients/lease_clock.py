@@ -3,19 +3,19 @@
 import asyncio
 from contextlib import suppress
 
-from caisson_api.clients.backends import Backends
+from caisson_api.clients.channels import AuthenticationStub, FleetStub
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.scheduler.v1.fleet_pb2 import TickLeasesRequest
 from caisson_proto.vault.v1.authentication_pb2 import GetTokenKeyRequest
 
 # The clock runs on for five seconds after each tick.
 TICK_SECONDS = 2.0
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 
-async def tick(backends: Backends) -> None:
+async def tick(vault: AuthenticationStub, fleet: FleetStub) -> None:
     with suppress(CaissonError, TimeoutError):
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             # A renewal needs the vault too, for its key.
-            await backends.authentication.GetTokenKey(GetTokenKeyRequest())
-            await backends.fleet.TickLeases(TickLeasesRequest())
+            await vault.GetTokenKey(GetTokenKeyRequest())
+            await fleet.TickLeases(TickLeasesRequest())
