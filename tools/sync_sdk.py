@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE = ROOT / "client/caisson/_async"
 TARGET = ROOT / "client/caisson/_sync"
-WRITTEN_BY_HAND = {"__init__.py", "runtime.py"}
+WRITTEN_BY_HAND = {"__init__.py", "lease_renewal.py", "runtime.py"}
 REWRITES = [
     (r"\basync (?=def |for |with )|\bawait ", ""),
     (r"\bAsync(?=[A-Z])", ""),

@@ -21,10 +21,10 @@ _EXPORTS = {
     "caisson._sync.client": ["Client"],
     "caisson._sync.processes": ["Process"],
     "caisson._sync.sandbox": ["Sandbox"],
-    "caisson.code_records": ["Execution"],
-    "caisson.log_records": ["Log"],
+    "caisson.records.code": ["Execution"],
+    "caisson.records.logs": ["Log"],
     "caisson.records": ["Result"],
-    "caisson.vault_records": ["Limit"],
+    "caisson.records.vault": ["Limit"],
     "caisson_proto.api.v1.policy_pb2": ["Policy", "Rule"],
 }
 
@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     from caisson._sync.client import Client as Client
     from caisson._sync.processes import Process as Process
     from caisson._sync.sandbox import Sandbox as Sandbox
-    from caisson.code_records import Execution as Execution
-    from caisson.log_records import Log as Log
     from caisson.records import Result as Result
-    from caisson.vault_records import Limit as Limit
+    from caisson.records.code import Execution as Execution
+    from caisson.records.logs import Log as Log
+    from caisson.records.vault import Limit as Limit
     from caisson_proto.api.v1.policy_pb2 import Policy as Policy
     from caisson_proto.api.v1.policy_pb2 import Rule as Rule
 else:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from caisson._tls import tls_context
+from caisson._connection.tls import tls_context
 from caisson_host.installation import health, postgres, processes
 from caisson_host.installation.client_file import ClientFile
 from caisson_host.installation.launch import settings_copy

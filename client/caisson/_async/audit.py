@@ -4,11 +4,10 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from datetime import datetime
 
-from caisson import _vault_arguments as arguments
-from caisson._arguments import whole_number
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
-from caisson.vault_records import AuditRecord, Verification
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson.records.vault import AuditRecord, Verification
 from caisson_proto.api.v1 import audit_pb2 as pb
 
 _PAGE_SIZE = 500
@@ -32,7 +31,7 @@ class AsyncAudit(AsyncResource):
             sandbox_id=sandbox_id or "",
             scope=arguments.scope(scope),
             after=arguments.sequence(after),
-            last=None if last is None else whole_number("last", last, 0, 1_000_000),
+            last=None if last is None else arguments.whole_number("last", last, 0, 1_000_000),
             follow=follow,
         )
         stream = self._transport.stream(request, pb.ReadAuditResponse, resumable=True)
@@ -66,7 +65,7 @@ class AsyncAudit(AsyncResource):
             outcomes, kinds: Any of these, such as `denied` or `request`.
             after: Only records with a higher sequence.
         """
-        left = None if limit is None else whole_number("limit", limit, 1, 2**63 - 1)
+        left = None if limit is None else arguments.whole_number("limit", limit, 1, 2**63 - 1)
         request = pb.SearchAuditRequest(
             text=text,
             sandbox_id=sandbox_id or "",

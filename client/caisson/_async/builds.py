@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from caisson._async import runtime
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
+from caisson._model.convert import to_record
 from caisson.errors import TemplateBuildFailedError
 from caisson.records import Build, BuildLogLine
 from caisson_proto.api.v1 import build_pb2 as pb

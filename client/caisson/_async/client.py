@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Self
 
-from caisson import _arguments
 from caisson._async.audit import AsyncAudit
 from caisson._async.builds import AsyncBuilds
 from caisson._async.keys import AsyncKeys
@@ -19,10 +18,11 @@ from caisson._async.templates import AsyncTemplates
 from caisson._async.transport import AsyncTransport
 from caisson._async.volumes import AsyncVolumes
 from caisson._async.workers import AsyncWorkers
-from caisson._convert import to_record
-from caisson._endpoint import Endpoint, find_endpoint
+from caisson._connection.endpoint import Endpoint, find_endpoint
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson.records import Event
-from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import sandbox_pb2
 
 
@@ -53,6 +53,17 @@ class AsyncClient:
             timeout=seconds(timeout) or None,
             retry_for=seconds(retry_for),
         )
+        self.audit = AsyncAudit(self._transport)
+        self.builds = AsyncBuilds(self._transport)
+        self.keys = AsyncKeys(self._transport)
+        self.policies = AsyncPolicies(self._transport)
+        self.quotas = AsyncQuotas(self._transport)
+        self.scopes = AsyncScopes(self._transport)
+        self.secrets = AsyncSecrets(self._transport)
+        self.snapshots = AsyncSnapshots(self._transport)
+        self.templates = AsyncTemplates(self._transport)
+        self.volumes = AsyncVolumes(self._transport)
+        self.workers = AsyncWorkers(self._transport)
 
     @staticmethod
     def default() -> "AsyncClient":
@@ -76,50 +87,6 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    @functools.cached_property
-    def audit(self) -> AsyncAudit:
-        return AsyncAudit(self._transport)
-
-    @functools.cached_property
-    def keys(self) -> AsyncKeys:
-        return AsyncKeys(self._transport)
-
-    @functools.cached_property
-    def policies(self) -> AsyncPolicies:
-        return AsyncPolicies(self._transport)
-
-    @functools.cached_property
-    def quotas(self) -> AsyncQuotas:
-        return AsyncQuotas(self._transport)
-
-    @functools.cached_property
-    def scopes(self) -> AsyncScopes:
-        return AsyncScopes(self._transport)
-
-    @functools.cached_property
-    def secrets(self) -> AsyncSecrets:
-        return AsyncSecrets(self._transport)
-
-    @functools.cached_property
-    def snapshots(self) -> AsyncSnapshots:
-        return AsyncSnapshots(self._transport)
-
-    @functools.cached_property
-    def builds(self) -> AsyncBuilds:
-        return AsyncBuilds(self._transport)
-
-    @functools.cached_property
-    def templates(self) -> AsyncTemplates:
-        return AsyncTemplates(self._transport)
-
-    @functools.cached_property
-    def volumes(self) -> AsyncVolumes:
-        return AsyncVolumes(self._transport)
-
-    @functools.cached_property
-    def workers(self) -> AsyncWorkers:
-        return AsyncWorkers(self._transport)
-
     async def events(
         self, sandbox_id: str | None = None, *, after: int = 0, follow: bool = False
     ) -> AsyncGenerator[Event, None]:
@@ -129,7 +96,7 @@ class AsyncClient:
         """
         request = sandbox_pb2.WatchEventsRequest(
             sandbox_id=sandbox_id or "",
-            after=_arguments.whole_number("after", after, 0, 2**63 - 1),
+            after=arguments.whole_number("after", after, 0, 2**63 - 1),
             follow=follow,
         )
         stream = self._transport.stream(request, sandbox_pb2.WatchEventsResponse, resumable=True)

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
 
-from caisson import _arguments, errors
+from caisson import errors
 from caisson._async import runtime
 from caisson._async.processes import OnOutput
 from caisson._async.transport import AsyncTransport
-from caisson._cell import Cell
-from caisson._convert import to_record
-from caisson.code_records import CodeContext, Display, Execution
-from caisson.units import Duration, seconds
+from caisson._inputs import arguments
+from caisson._model.cell import Cell
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
+from caisson.records.code import CodeContext, Display, Execution
 from caisson_proto.api.v1 import code_pb2 as pb
 
 
@@ -43,33 +44,28 @@ class AsyncContexts:
         reply = await self._transport.call(request, pb.ListContextsResponse)
         return [to_record(CodeContext, each) for each in reply.contexts]
 
-    def _request(
+    async def _run(
         self,
         code: str,
         context: str | CodeContext | None,
         language: str | None,
         env: Mapping[str, str] | None,
         timeout: Duration | None,
-    ) -> pb.RunCodeRequest:
-        if not isinstance(code, str):
-            raise errors.InvalidArgumentError(f"code must be text, not {type(code).__name__}.")
-        return pb.RunCodeRequest(
-            sandbox_id=self._id,
-            code=code,
-            context_id=_id_of(context or ""),
-            language=language or "",
-            env=_arguments.strings("env", env),
-            timeout_ms=math.ceil(seconds(timeout or 0) * 1000),
-        )
-
-    async def _run(
-        self,
-        request: pb.RunCodeRequest,
         on_stdout: OnOutput | None,
         on_stderr: OnOutput | None,
         on_result: Callable[[Display], object] | None,
         max_output: int,
     ) -> Execution:
+        if not isinstance(code, str):
+            raise errors.InvalidArgumentError(f"code must be text, not {type(code).__name__}.")
+        request = pb.RunCodeRequest(
+            sandbox_id=self._id,
+            code=code,
+            context_id=_id_of(context or ""),
+            language=language or "",
+            env=arguments.strings("env", env),
+            timeout_ms=math.ceil(seconds(timeout or 0) * 1000),
+        )
         cell = Cell(max_output)
         async with aclosing(self._transport.stream(request, pb.RunCodeResponse)) as events:
             async for event in events:

@@ -5,14 +5,15 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
-from caisson import _arguments, errors
-from caisson._arguments import LocalPath
+from caisson import errors
 from caisson._async import runtime
 from caisson._async.sources import chunks_of
 from caisson._async.transport import AsyncTransport
-from caisson._convert import to_record
+from caisson._inputs import arguments
+from caisson._inputs.arguments import LocalPath
+from caisson._model.convert import to_record
 from caisson._transfer import links
-from caisson._transfer.landing import FileLanding, FolderLanding
+from caisson._transfer.extract import FileExtractor, FolderExtractor
 from caisson._transfer.pack import pack_folder, read_file
 from caisson.records import Download, FileEvent, FileInfo
 from caisson_proto.api.v1 import file_pb2 as pb
@@ -78,7 +79,7 @@ class AsyncFiles:
         repeatable: bool,
     ) -> FileInfo:
         if mode is not None:
-            _arguments.whole_number("mode", mode, 0, 0o7777)
+            arguments.whole_number("mode", mode, 0, 0o7777)
         request = pb.WriteFileRequest(sandbox_id=self._sandbox_id, path=path, user=user, mode=mode)
         reply = await self._transport.call(
             request, pb.WriteFileResponse, body=lambda: chunks_of(source()), repeatable=repeatable
@@ -141,7 +142,9 @@ class AsyncFiles:
         """Fetches a file that has this `mode`, or with none, a folder."""
         request_type = pb.ReadFolderRequest if mode is None else pb.ReadFileRequest
         request = request_type(sandbox_id=self._sandbox_id, path=source, user=user)
-        landing = FolderLanding(destination) if mode is None else FileLanding(destination, mode)
+        extractor = (
+            FolderExtractor(destination) if mode is None else FileExtractor(destination, mode)
+        )
         try:
             received = 0
             async with aclosing(self._transport.download(request)) as chunks:
@@ -151,10 +154,10 @@ class AsyncFiles:
                         raise errors.LimitExceededError(
                             f"{source!r} comes to more than `max_size`, {max_size} bytes."
                         )
-                    await runtime.blocking(landing.write, chunk)
-            return await runtime.blocking(landing.commit)
+                    await runtime.blocking(extractor.write, chunk)
+            return await runtime.blocking(extractor.commit)
         finally:
-            await runtime.blocking(landing.close)
+            await runtime.blocking(extractor.close)
 
     async def stat(self, path: str, *, user: str = "") -> FileInfo:
         """Describes a path, without following a final symbolic link."""
@@ -210,7 +213,7 @@ class AsyncFiles:
 
     async def list(self, path: str = ".", *, depth: int = 1, user: str = "") -> list[FileInfo]:
         """A folder's entries, `depth` levels down, depth first and by name."""
-        depth = _arguments.whole_number("depth", depth, 1, 2**32 - 1)
+        depth = arguments.whole_number("depth", depth, 1, 2**32 - 1)
         request = pb.ListFilesRequest(
             sandbox_id=self._sandbox_id, path=path, user=user, depth=depth
         )

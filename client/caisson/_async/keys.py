@@ -2,12 +2,12 @@
 
 import math
 
-from caisson import _vault_arguments as arguments
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson.errors import InvalidArgumentError
-from caisson.units import Duration, seconds
-from caisson.vault_records import IssuedKey, Key, Role
+from caisson.records.vault import IssuedKey, Key, Role
 from caisson_proto.api.v1 import key_pb2 as pb
 
 

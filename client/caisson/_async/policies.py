@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from caisson import _arguments
-from caisson import _vault_arguments as arguments
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
-from caisson.vault_records import Explanation, Suggestion
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson.records.vault import Explanation, Suggestion
 from caisson_proto.api.v1 import advice_pb2 as pb
 from caisson_proto.api.v1 import sandbox_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
@@ -19,9 +18,9 @@ class AsyncPolicies(AsyncResource):
         *,
         method: str = "GET",
         sandbox_id: str | None = None,
-        policy: Policy | _arguments.LocalPath | None = None,
-        allow: _arguments.Rules = (),
-        deny: _arguments.Rules = (),
+        policy: Policy | arguments.LocalPath | None = None,
+        allow: arguments.Rules = (),
+        deny: arguments.Rules = (),
         secrets: Iterable[str] = (),
         scope: str | None = None,
     ) -> Explanation:
@@ -30,7 +29,7 @@ class AsyncPolicies(AsyncResource):
         With `sandbox_id`, that sandbox's policy, secrets and scope are the defaults, and `allow`,
         `deny` and `secrets` add to them.
         """
-        names = _arguments.several(secrets)
+        names = arguments.several(secrets)
         if sandbox_id is not None:
             sandbox = await self._sandbox(sandbox_id)
             policy = sandbox.policy if policy is None else policy
@@ -39,7 +38,7 @@ class AsyncPolicies(AsyncResource):
         request = pb.ExplainPolicyRequest(
             url=url,
             method=method,
-            policy=_arguments.policy(policy, allow, deny),
+            policy=arguments.policy(policy, allow, deny),
             scope=arguments.scope(scope),
             secrets=names,
         )

@@ -5,20 +5,21 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import TypeAlias
 
-from caisson import _arguments, errors
-from caisson._arguments import Command
+from caisson import errors
 from caisson._async import runtime
 from caisson._async.sources import chunks_of
 from caisson._async.transport import AsyncTransport
-from caisson._capture import DEFAULT_MAX_OUTPUT, Capture
-from caisson._convert import to_record
-from caisson.log_records import Log, LogEntry
+from caisson._inputs import arguments
+from caisson._inputs.arguments import Command
+from caisson._model.capture import DEFAULT_MAX_OUTPUT, Capture
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson.records import Exit, Output, ProcessInfo, Result
-from caisson.units import Duration, seconds
+from caisson.records.logs import Log, LogEntry
 from caisson_proto.api.v1 import process_pb2 as pb
 
 OnOutput: TypeAlias = Callable[[str], object]
-_Opening: TypeAlias = AsyncGenerator[pb.StartProcessResponse, None]
+_StartStream: TypeAlias = AsyncGenerator[pb.StartProcessResponse, None]
 
 # Linux's numbers, whatever the client's system calls them.
 _SIGKILL = 9
@@ -58,7 +59,7 @@ class AsyncProcess:
         """Bytes of output that had been cut from its log when they were asked for."""
         self.exit: Exit | None = None
         """How it ended, once its output has been read to the end."""
-        self._opening: _Opening | None = None
+        self._start_stream: _StartStream | None = None
         self._captures = {"stdout": Capture(), "stderr": Capture()}
         self._taking_input = True
         self._output_unfinished = False
@@ -90,10 +91,10 @@ class AsyncProcess:
             raise errors.GuestFaultError("The process's output ended without an exit code.")
 
     async def _events(self, deadline: float | None) -> AsyncGenerator[pb.ProcessEvent, None]:
-        if opening := self._opening:
-            self._opening = None
+        if start_stream := self._start_stream:
+            self._start_stream = None
             try:
-                async for first in opening:
+                async for first in start_stream:
                     yield first.event
                 return
             except (errors.UnavailableError, errors.DeadlineExceededError):
@@ -182,7 +183,7 @@ class AsyncProcess:
 
         Unlike `output`, it never makes the process wait, and leaves this handle's `offset` alone.
         """
-        offset = _arguments.whole_number("offset", offset, 0, 2**64 - 1)
+        offset = arguments.whole_number("offset", offset, 0, 2**64 - 1)
         request = pb.ReadLogRequest(
             sandbox_id=self.sandbox_id, pid=self.pid, offset=offset, follow=follow
         )
@@ -223,12 +224,12 @@ class AsyncProcess:
             sandbox_id=self.sandbox_id, pid=self.pid, data=data, offset=offset, close=close
         )
         await self._transport.call(
-            request, pb.SendInputResponse, repeatable=close or offset is not None, patient=True
+            request, pb.SendInputResponse, repeatable=close or offset is not None, no_timeout=True
         )
 
     async def signal(self, number: int) -> None:
         """Sends a Linux signal to the process's group."""
-        number = _arguments.whole_number("signal", number, 1, 64)
+        number = arguments.whole_number("signal", number, 1, 64)
         request = pb.SignalProcessRequest(sandbox_id=self.sandbox_id, pid=self.pid, signal=number)
         await self._transport.call(request, pb.SignalProcessResponse, repeatable=number == _SIGKILL)
 
@@ -245,14 +246,14 @@ class AsyncProcess:
     async def resize(self, columns: int, rows: int) -> None:
         """Changes the size of the process's terminal."""
         request = pb.ResizeTerminalRequest(
-            sandbox_id=self.sandbox_id, pid=self.pid, size=_arguments.terminal_size(columns, rows)
+            sandbox_id=self.sandbox_id, pid=self.pid, size=arguments.terminal_size(columns, rows)
         )
         await self._transport.call(request, pb.ResizeTerminalResponse, repeatable=True)
 
     async def _abandon(self) -> None:
-        hurried = self._transport.hurried(_CLEAN_UP_SECONDS)
+        brief = self._transport.with_timeout(_CLEAN_UP_SECONDS)
         with suppress(errors.CaissonError):
-            await AsyncProcess(hurried, self.sandbox_id, self.pid).kill()
+            await AsyncProcess(brief, self.sandbox_id, self.pid).kill()
 
 
 class AsyncProcesses:
@@ -274,7 +275,7 @@ class AsyncProcesses:
         open_stdin: bool = False,
     ) -> AsyncProcess:
         """Starts a command and returns at once. Its output goes to its log, read or not."""
-        message = _arguments.command(command, env, cwd, user, timeout)
+        message = arguments.command(command, env, cwd, user, timeout)
         message.open_stdin = open_stdin
         return await self._start(message)
 
@@ -291,8 +292,8 @@ class AsyncProcesses:
     ) -> AsyncProcess:
         """Starts a command, by default a shell, on a pseudo-terminal. All output is stdout."""
         env = {"TERM": "xterm-256color", **(env or {})}
-        message = _arguments.command(command, env, cwd, user, timeout)
-        message.terminal.CopyFrom(_arguments.terminal_size(columns, rows))
+        message = arguments.command(command, env, cwd, user, timeout)
+        message.terminal.CopyFrom(arguments.terminal_size(columns, rows))
         message.open_stdin = True
         return await self._start(message)
 
@@ -336,20 +337,20 @@ class AsyncProcesses:
         request = pb.StartProcessRequest(
             sandbox_id=self._sandbox_id, command=command, detach=self._detach
         )
-        opening = self._transport.stream(request, pb.StartProcessResponse)
+        start_stream = self._transport.stream(request, pb.StartProcessResponse)
         if not self._detach:
-            process = await self._started(opening)
-            process._opening = opening
+            process = await self._started(start_stream)
+            process._start_stream = start_stream
             return process
-        async with aclosing(opening):
-            process = await self._started(opening)
+        async with aclosing(start_stream):
+            process = await self._started(start_stream)
             # Reading to the end frees the connection for the next call.
             with suppress(errors.UnavailableError):
-                await anext(opening, None)
+                await anext(start_stream, None)
         return process
 
-    async def _started(self, opening: _Opening) -> AsyncProcess:
-        first = await anext(opening, None)
+    async def _started(self, start_stream: _StartStream) -> AsyncProcess:
+        first = await anext(start_stream, None)
         if first is None or not first.event.HasField("started"):
             raise errors.GuestFaultError("The sandbox did not say whether the command started.")
         return self._handle(first.event.started)
@@ -377,12 +378,12 @@ class AsyncProcesses:
                     await process._abandon()
 
         async with AsyncExitStack() as stack:
-            opening = self._transport.stream(request, pb.StartProcessResponse)
-            await stack.enter_async_context(aclosing(opening))
-            process = await self._started(opening)
-            process._opening = opening
+            start_stream = self._transport.stream(request, pb.StartProcessResponse)
+            await stack.enter_async_context(aclosing(start_stream))
+            process = await self._started(start_stream)
+            process._start_stream = start_stream
             if stdin is not None:
-                await stack.enter_async_context(runtime.alongside(feed))
+                await stack.enter_async_context(runtime.concurrently(feed))
             try:
                 result = await process.wait(
                     on_stdout=on_stdout, on_stderr=on_stderr, max_output=max_output

@@ -1,17 +1,15 @@
 """`client.quotas`: what scopes may hold, and what they have used."""
 
 import math
-from datetime import UTC, datetime
+from datetime import datetime
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
-from caisson import _vault_arguments as arguments
-from caisson._arguments import whole_number
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
+from caisson._inputs import arguments
+from caisson._inputs.arguments import whole_number
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, Size, mebibytes, seconds
 from caisson.errors import InvalidArgumentError
-from caisson.units import Duration, Size, mebibytes, seconds
-from caisson.usage_records import Quota, ScopeUsage
+from caisson.records.usage import Quota, ScopeUsage
 from caisson_proto.api.v1 import quota_pb2 as pb
 
 _MOST = 10**15
@@ -32,14 +30,6 @@ def _lifetime(name: str, duration: Duration | None) -> int | None:
     if not (length := math.ceil(seconds(duration))):
         raise InvalidArgumentError(f"{name} must be above zero. To remove it, clear the quota.")
     return length
-
-
-def _moment(moment: datetime | None) -> Timestamp | None:
-    if moment is None:
-        return None
-    stamp = Timestamp()
-    stamp.FromDatetime(moment.astimezone(UTC))
-    return stamp
 
 
 class AsyncQuotas(AsyncResource):
@@ -77,7 +67,9 @@ class AsyncQuotas(AsyncResource):
     ) -> ScopeUsage:
         """A scope's quota and usage. `since` and `until` are rounded down to whole hours of UTC."""
         request = pb.GetUsageRequest(
-            scope=arguments.scope(scope), since=_moment(since), until=_moment(until)
+            scope=arguments.scope(scope),
+            since=arguments.moment(since),
+            until=arguments.moment(until),
         )
         reply = await self._transport.call(request, pb.GetUsageResponse)
         return to_record(ScopeUsage, reply.usage)
@@ -92,7 +84,9 @@ class AsyncQuotas(AsyncResource):
     ) -> list[ScopeUsage]:
         """As `usage`, for each scope at or below one that has had a quota or held anything."""
         request = pb.ListUsageRequest(
-            scope=arguments.scope(scope), since=_moment(since), until=_moment(until)
+            scope=arguments.scope(scope),
+            since=arguments.moment(since),
+            until=arguments.moment(until),
         )
         found = await self._transport.collect(
             request, pb.ListUsageResponse, lambda page: page.usages, limit

@@ -49,7 +49,7 @@ async def iterate(chunks: Iterable[bytes] | AsyncIterable[bytes]) -> AsyncGenera
 
 
 @asynccontextmanager
-async def alongside(work: Callable[[], Awaitable[None]]) -> AsyncGenerator[None, None]:
+async def concurrently(work: Callable[[], Awaitable[None]]) -> AsyncGenerator[None, None]:
     """Runs `work`, which must not raise, for no longer than the block."""
     task = asyncio.ensure_future(work())
     try:

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 
-from caisson import _vault_arguments as arguments
-from caisson._arguments import several
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
-from caisson.vault_records import RootKeyRotation, Secret
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson.records.vault import RootKeyRotation, Secret
 from caisson_proto.api.v1 import secret_pb2 as pb
 
 
@@ -43,11 +42,11 @@ class AsyncSecrets(AsyncResource):
         request = pb.SetSecretRequest(
             name=name,
             scope=arguments.scope(scope),
-            value=arguments.value(value),
+            value=arguments.secret_value(value),
             binding=pb.Binding(
-                hosts=several(hosts),
-                methods=several(methods),
-                paths=several(paths),
+                hosts=arguments.several(hosts),
+                methods=arguments.several(methods),
+                paths=arguments.several(paths),
                 header=header or "",
             ),
             rate=rate or "",
@@ -61,7 +60,7 @@ class AsyncSecrets(AsyncResource):
     async def rotate(self, name: str, value: str, *, scope: str | None = None) -> Secret:
         """Replaces only the value. Running sandboxes use it from their next request."""
         request = pb.RotateSecretRequest(
-            name=name, scope=arguments.scope(scope), value=arguments.value(value)
+            name=name, scope=arguments.scope(scope), value=arguments.secret_value(value)
         )
         reply = await self._transport.call(request, pb.RotateSecretResponse, repeatable=True)
         return to_record(Secret, reply.secret)

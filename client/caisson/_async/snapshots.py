@@ -1,7 +1,7 @@
 """`client.snapshots`. A snapshot is made by `box.snapshot()`."""
 
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
+from caisson._model.convert import to_record
 from caisson.records import Snapshot
 from caisson_proto.api.v1 import snapshot_pb2 as pb
 

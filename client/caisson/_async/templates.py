@@ -1,4 +1,4 @@
-"""`client.templates`: the images that sandboxes start from."""
+"""`client.templates`: what sandboxes start from."""
 
 import hashlib
 import logging
@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 
-from caisson import _arguments
 from caisson._async import runtime
 from caisson._async.builds import AsyncBuilds
 from caisson._async.sources import chunks_of
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson._model.units import Size
 from caisson._text import printable
 from caisson.errors import (
     CaissonError,
@@ -21,7 +22,6 @@ from caisson.errors import (
     UnavailableError,
 )
 from caisson.records import Build, BuildLogLine, Template
-from caisson.units import Size
 from caisson_proto.api.v1 import build_pb2
 from caisson_proto.api.v1 import template_pb2 as pb
 from caisson_proto.api.v1.policy_pb2 import Policy
@@ -31,12 +31,12 @@ class AsyncTemplates(AsyncResource):
     async def build(
         self,
         name: str,
-        context: _arguments.LocalPath | None = None,
+        context: arguments.LocalPath | None = None,
         *,
-        dockerfile: _arguments.LocalPath | None = None,
+        dockerfile: arguments.LocalPath | None = None,
         build_args: Mapping[str, str] | None = None,
         image: str | None = None,
-        archive: _arguments.LocalPath | None = None,
+        archive: arguments.LocalPath | None = None,
         template: str | None = None,
         login: tuple[str, str] | None = None,
         start: str | None = None,
@@ -45,9 +45,9 @@ class AsyncTemplates(AsyncResource):
         cpus: int | None = None,
         memory: Size | None = None,
         disk: Size | None = None,
-        allow: _arguments.Rules = (),
-        deny: _arguments.Rules = (),
-        policy: Policy | _arguments.LocalPath | None = None,
+        allow: arguments.Rules = (),
+        deny: arguments.Rules = (),
+        policy: Policy | arguments.LocalPath | None = None,
         secrets: Iterable[str] = (),
         scope: str = "",
         shared: bool | None = None,
@@ -62,9 +62,9 @@ class AsyncTemplates(AsyncResource):
         """
         from caisson._dockerfile.sources import read_sources
 
-        arguments = _arguments.strings("build_args", build_args)
+        build_args = arguments.strings("build_args", build_args)
         recipe, uploads = await runtime.blocking(
-            partial(read_sources, context, dockerfile, arguments, image, archive, template)
+            partial(read_sources, context, dockerfile, build_args, image, archive, template)
         )
         recipe.no_cache = no_cache
         recipe.start_command = recipe.start_command if start is None else start
@@ -73,13 +73,13 @@ class AsyncTemplates(AsyncResource):
             recipe.login.username, recipe.login.password = login
         starting = build_pb2.StartBuildRequest(
             recipe=recipe,
-            policy=_arguments.policy(policy, allow, deny),
-            secrets=_arguments.several(secrets),
+            policy=arguments.policy(policy, allow, deny),
+            secrets=arguments.several(secrets),
         )
         creating = build_pb2.CreateBuildRequest(
             template=name,
-            tags=_arguments.several(tags),
-            shape=_arguments.shape(cpus, memory, disk),
+            tags=arguments.several(tags),
+            shape=arguments.shape(cpus, memory, disk),
             scope=scope,
             shared=shared,
         )
@@ -97,7 +97,7 @@ class AsyncTemplates(AsyncResource):
             raise
         except BaseException:
             with suppress(CaissonError):
-                await AsyncBuilds(self._transport.hurried(5)).cancel(build.id)
+                await AsyncBuilds(self._transport.with_timeout(5)).cancel(build.id)
             raise
 
     async def _upload(self, template: str, name: str, read: Callable[[], Iterable[bytes]]) -> None:
@@ -107,7 +107,7 @@ class AsyncTemplates(AsyncResource):
                 build_pb2.WriteUploadRequest(template=template, name=name),
                 build_pb2.WriteUploadResponse,
                 body=lambda: chunks_of(_unchanged(read(), name)),
-                patient=True,
+                no_timeout=True,
             )
 
     async def get(self, name: str) -> Template:
@@ -120,11 +120,11 @@ class AsyncTemplates(AsyncResource):
 
     async def tag(self, name: str, tags: Iterable[str]) -> None:
         """Moves tags to the build that `name` or `name:tag` stands for."""
-        request = pb.TagTemplateRequest(name=name, tags=_arguments.several(tags))
+        request = pb.TagTemplateRequest(name=name, tags=arguments.several(tags))
         await self._transport.call(request, pb.TagTemplateResponse)
 
     async def untag(self, name: str, tags: Iterable[str]) -> None:
-        request = pb.UntagTemplateRequest(name=name, tags=_arguments.several(tags))
+        request = pb.UntagTemplateRequest(name=name, tags=arguments.several(tags))
         await self._transport.call(request, pb.UntagTemplateResponse)
 
     async def prepare(
@@ -137,7 +137,7 @@ class AsyncTemplates(AsyncResource):
         on_progress: Callable[[str], object] | None = None,
     ) -> None:
         """Builds a template and boots it once in this shape, unless that has been done."""
-        request = pb.PrepareTemplateRequest(name=name, shape=_arguments.shape(cpus, memory, disk))
+        request = pb.PrepareTemplateRequest(name=name, shape=arguments.shape(cpus, memory, disk))
         stream = self._transport.stream(request, pb.PrepareTemplateResponse, resumable=True)
         async with aclosing(stream) as replies:
             async for reply in replies:

@@ -13,15 +13,17 @@ from typing import Any, TypeVar
 import httpx
 from google.protobuf.message import Message
 
-from caisson import _rest, _tls, errors
+from caisson import errors
 from caisson._async import runtime
-from caisson._endpoint import Endpoint
-from caisson._rest import Reply
-from caisson._retry import CutShortError, NotSentError, Retry
+from caisson._connection import tls
+from caisson._connection.endpoint import Endpoint
+from caisson._model import rest
+from caisson._model.rest import Reply
+from caisson._model.retry import CutShortError, NotSentError, Retry
 
 T = TypeVar("T")
 
-_FRESH_STARTS = 3
+_MAX_RESTARTS = 3
 _MAX_PAGE = 1000
 _CONNECT_SECONDS = 30.0
 # The server speaks every 10 seconds on an event stream, and keeps idle connections for 75.
@@ -42,7 +44,7 @@ class AsyncTransport:
         self._contacted = False
         self._pools: dict[Hashable, tuple[httpx.AsyncClient, AsyncGenerator[Any, None]]] = {}
 
-    def hurried(self, seconds: float) -> "AsyncTransport":
+    def with_timeout(self, seconds: float) -> "AsyncTransport":
         """A transport on the same connections that gives up sooner, for cleaning up."""
         other = AsyncTransport(self.endpoint, timeout=seconds, retry_for=0)
         other._pools = self._pools
@@ -59,17 +61,17 @@ class AsyncTransport:
         *,
         repeatable: bool | None = None,
         body: Callable[[], AsyncIterable[bytes]] | None = None,
-        patient: bool = False,
+        no_timeout: bool = False,
     ) -> Reply:
-        """Makes one call. `body` gives a raw body afresh for each attempt; `patient` waits on."""
+        """Makes one call. `body` gives a raw body afresh for each attempt."""
         retry = self.retry(request, repeatable)
-        timeout = None if patient else self._timeout
+        timeout = None if no_timeout else self._timeout
         while True:
             try:
                 async with self._exchange(request, timeout, body() if body else None) as response:
-                    return _rest.decode(await response.aread(), reply_type)
+                    return rest.decode(await response.aread(), reply_type)
             except errors.NotFoundError:
-                if retry.may_have_run and _rest.route_of(request).method == "DELETE":
+                if retry.may_have_run and rest.route_of(request).method == "DELETE":
                     return reply_type()
                 raise
             except errors.RateLimitedError as error:
@@ -133,7 +135,7 @@ class AsyncTransport:
                     if deadline is not None:
                         cut = functools.partial(_cut, response)
                         stack.callback(runtime.call_later(deadline - time.monotonic(), cut))
-                    parser, ended = _rest.EventParser(), False
+                    parser, ended = rest.EventParser(), False
                     # Read on past the last event, or the connection could not be used again.
                     async for chunk in response.aiter_bytes():
                         for name, data in parser.feed(chunk):
@@ -144,7 +146,7 @@ class AsyncTransport:
                             elif name in (b"", b"message"):
                                 delivered = True
                                 retry.progressed()
-                                yield _rest.decode(data, reply_type)
+                                yield rest.decode(data, reply_type)
                 if ended:
                     return
                 raise errors.UnavailableError(f"A stream from {self.endpoint.url} was cut short.")
@@ -181,7 +183,7 @@ class AsyncTransport:
 
     async def repeat(self, attempt: Callable[[], runtime.Outcome[T]]) -> T:
         """Runs a read again from its start, when its stream is cut part of the way through."""
-        for _ in range(_FRESH_STARTS):
+        for _ in range(_MAX_RESTARTS):
             with suppress(CutShortError):
                 return await attempt()
         return await attempt()
@@ -192,7 +194,7 @@ class AsyncTransport:
         if keyed and not request.idempotency_key:
             request.idempotency_key = secrets.token_hex(16)
         if repeatable is None:
-            repeatable = keyed or _rest.route_of(request).method in ("GET", "PUT", "DELETE")
+            repeatable = keyed or rest.route_of(request).method in ("GET", "PUT", "DELETE")
         return Retry(self._retry_for, repeatable=repeatable)
 
     async def back_off(self, retry: Retry, error: errors.CaissonError) -> None:
@@ -206,7 +208,7 @@ class AsyncTransport:
     async def _exchange(
         self, request: Message, timeout: float | None, body: AsyncIterable[bytes] | None = None
     ) -> AsyncGenerator[httpx.Response, None]:
-        call, url = _rest.encode(request), self.endpoint.url
+        call, url = rest.encode(request), self.endpoint.url
         media_type = "application/json" if body is None else "application/octet-stream"
         pool = await self._pool()
         try:
@@ -216,7 +218,7 @@ class AsyncTransport:
                 content=call.body if body is None else body,
                 headers={"Content-Type": media_type},
                 timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
-                extensions=_tls.extensions(self.endpoint),
+                extensions=tls.extensions(self.endpoint),
             ) as response:
                 self._contacted = True
                 runtime.make_safe_to_abandon(response)
@@ -244,11 +246,11 @@ class AsyncTransport:
     async def _pool(self) -> httpx.AsyncClient:
         owner = runtime.connection_owner()
         if owner not in self._pools:
-            life = self._pool_life(owner)
-            self._pools[owner] = (await anext(life), life)
+            owned = self._owned_pool(owner)
+            self._pools[owner] = (await anext(owned), owned)
         return self._pools[owner][0]
 
-    async def _pool_life(self, owner: Hashable) -> AsyncGenerator[httpx.AsyncClient, None]:
+    async def _owned_pool(self, owner: Hashable) -> AsyncGenerator[httpx.AsyncClient, None]:
         # Python closes a generator when its event loop or its last reference goes, so the
         # connections of a client that nobody closes are still released.
         pool = httpx.AsyncClient(
@@ -257,7 +259,7 @@ class AsyncTransport:
                 "Accept-Encoding": "identity",
                 "User-Agent": "caisson-python",
             },
-            verify=_tls.tls_context(self.endpoint),
+            verify=tls.tls_context(self.endpoint),
             # A proxy named in the environment has no business seeing a local key.
             trust_env=not self.endpoint.is_local,
             limits=_LIMITS,
@@ -278,7 +280,7 @@ class AsyncResource:
 
 
 def _error_of(response: httpx.Response, body: bytes) -> errors.CaissonError:
-    return _rest.decode_error(response.status_code, body, response.headers.get("X-Trace-Id", ""))
+    return rest.decode_error(response.status_code, body, response.headers.get("X-Trace-Id", ""))
 
 
 def _cut(response: httpx.Response) -> None:

@@ -1,10 +1,10 @@
 """`client.volumes`: named disks that outlive sandboxes."""
 
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
+from caisson._model.convert import to_record
+from caisson._model.units import Size, mebibytes
 from caisson.errors import InvalidArgumentError
 from caisson.records import Volume
-from caisson.units import Size, mebibytes
 from caisson_proto.api.v1 import volume_pb2 as pb
 
 

@@ -1,11 +1,11 @@
-"""`client.workers`: the machines that run sandboxes."""
+"""`client.workers`: the hosts that run sandboxes."""
 
 import math
 
 from caisson._async.transport import AsyncResource
-from caisson._convert import to_record
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson.records import JoinToken, Worker
-from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import join_pb2
 from caisson_proto.api.v1 import worker_pb2 as pb
 
@@ -19,7 +19,7 @@ class AsyncWorkers(AsyncResource):
     async def create_token(
         self, *, uses: int = 1, expires_in: Duration = "1h", revoke_earlier: bool = False
     ) -> JoinToken:
-        """A token with which `uses` machines can join the cluster."""
+        """A token with which `uses` hosts can join the cluster."""
         request = join_pb2.CreateJoinTokenRequest(
             uses=uses,
             expires_in_seconds=math.ceil(seconds(expires_in)),

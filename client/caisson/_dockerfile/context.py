@@ -54,7 +54,7 @@ class Ignored:
         return next((each for each, rule in reversed(self._rules) if covers(rule, path)), False)
 
 
-class Context:
+class BuildContext:
     def __init__(self, root: Path) -> None:
         refuse_marked(root / ".dockerignore")
         self._root = root.resolve()

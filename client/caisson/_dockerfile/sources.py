@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from caisson._arguments import LocalPath
-from caisson._dockerfile.context import Context
+from caisson._dockerfile.context import BuildContext
 from caisson._dockerfile.translate import Translation, pack
+from caisson._inputs.arguments import LocalPath
 from caisson._transfer.links import refuse_marked
 from caisson._transfer.pack import read_file
 from caisson.errors import InvalidArgumentError
@@ -35,7 +35,7 @@ def read_sources(
     recipe, uploads = Recipe(), Uploads()
     if context or dockerfile:
         path = Path(dockerfile) if dockerfile else _find(Path(context or ""))
-        folder = Context(Path(context) if context else path.parent)
+        folder = BuildContext(Path(context) if context else path.parent)
         translation = Translation(_read(path), folder, arguments)
         recipe = translation.recipe
         uploads = {name: partial(pack, entries) for name, entries in translation.uploads.items()}

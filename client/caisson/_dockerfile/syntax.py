@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from caisson._model.variables import literal
 from caisson.errors import InvalidArgumentError
-from caisson_lib.model.variables import literal
 
 _CONTINUED = re.compile(r"\\[ \t]*$")
 _ESCAPE_DIRECTIVE = re.compile(r"#\s*escape\s*=\s*`", re.IGNORECASE)
@@ -62,7 +62,7 @@ def json_form(rest: str) -> list[str] | None:
 
 
 def words(text: str, split: bool = True) -> list[str]:
-    """Takes away the quotes. Each word is left in the spelling of `caisson_lib.model.variables`."""
+    """Takes away the quotes. Each word is left in the spelling of `caisson._model.variables`."""
     found: list[list[str]] = []
     quote, between, position = "", True, 0
     while match := _PIECE.match(text, position):

@@ -5,11 +5,11 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 
-from caisson._dockerfile.context import Context, Entries
+from caisson._dockerfile.context import BuildContext, Entries
 from caisson._dockerfile.syntax import Instruction, flags, instructions, json_form, one_word, words
+from caisson._model.variables import ExpansionError, expand, literal
 from caisson._transfer.pack import pack_entries
 from caisson.errors import InvalidArgumentError
-from caisson_lib.model.variables import ExpansionError, expand, literal
 from caisson_proto.api.v1 import build_pb2 as pb
 
 _TEMPLATE = "template:"
@@ -44,7 +44,7 @@ def pack(entries: Entries) -> Iterator[bytes]:
 class Translation:
     """Reads, and hashes, every file that is to be copied."""
 
-    def __init__(self, text: str, context: Context, arguments: Mapping[str, str]) -> None:
+    def __init__(self, text: str, context: BuildContext, arguments: Mapping[str, str]) -> None:
         self.recipe = pb.Recipe()
         self.uploads: dict[str, Entries] = {}
         self._context = context

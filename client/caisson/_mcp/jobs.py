@@ -10,8 +10,8 @@ from typing import Any
 from mcp.types import CallToolResult
 
 from caisson import errors
-from caisson._mcp.replies import said
-from caisson._mcp.session import Session
+from caisson._mcp.replies import reply
+from caisson._mcp.session import McpSession
 
 MAX_FINISHED = 100
 
@@ -26,13 +26,13 @@ class _Job:
 _CURRENT = ContextVar[_Job]("job")
 
 
-def show_meanwhile(output: Callable[[], str]) -> None:
+def set_partial_output(output: Callable[[], str]) -> None:
     """Says how to get the output so far of the tool call that is being made."""
     _CURRENT.get(_Job()).output = output
 
 
 class Jobs:
-    def __init__(self, session: Session, wait_seconds: float | None) -> None:
+    def __init__(self, session: McpSession, wait_seconds: float | None) -> None:
         self._session = session
         self._wait_seconds = wait_seconds
         self._jobs: dict[str, _Job] = {}
@@ -77,7 +77,7 @@ class Jobs:
             return job.task.result()
         else:
             note = f"[Still running. Call wait with job={handle} for the result.]"
-        return said("\n".join(filter(None, (job.output and job.output(), note))))
+        return reply("\n".join(filter(None, (job.output and job.output(), note))))
 
     def _find(self, handle: str) -> _Job:
         if job := self._jobs.get(handle.strip()):

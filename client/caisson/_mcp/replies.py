@@ -5,23 +5,23 @@ from collections.abc import Mapping, Sequence
 
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 
-from caisson._mcp import pictures
+from caisson._mcp import images
 from caisson._mcp.excerpt import Excerpt, shares
 from caisson._text import printable
-from caisson.code_records import Execution
 from caisson.records import FileInfo, Result
+from caisson.records.code import Execution
 
-MAX_PICTURES = 8
-_PICTURE_TYPES = ("image/png", "image/jpeg")
+MAX_IMAGES = 8
+_IMAGE_TYPES = ("image/png", "image/jpeg")
 _TEXT_TYPES = ("text/markdown", "text/latex", "text/plain")
 
 
-def said(text: str, *, failed: bool = False) -> CallToolResult:
+def reply(text: str, *, failed: bool = False) -> CallToolResult:
     return CallToolResult(content=[TextContent(text=text)], is_error=failed)
 
 
-def picture(data: bytes) -> ImageContent:
-    return ImageContent(mime_type=pictures.media_type(data), data=base64.b64encode(data).decode())
+def image(data: bytes) -> ImageContent:
+    return ImageContent(mime_type=images.media_type(data), data=base64.b64encode(data).decode())
 
 
 def of_command(result: Result, stdout: Excerpt, stderr: Excerpt, limit: int) -> CallToolResult:
@@ -32,7 +32,9 @@ def of_command(result: Result, stdout: Excerpt, stderr: Excerpt, limit: int) -> 
     else:
         ending = f"Exit code {result.exit_code}"
     sections = _sections({"": stdout, "stderr": stderr}, limit)
-    return said("\n".join([*sections, f"[{ending}]"]), failed=result.out_of_memory or not result.ok)
+    return reply(
+        "\n".join([*sections, f"[{ending}]"]), failed=result.out_of_memory or not result.ok
+    )
 
 
 def so_far(stdout: Excerpt, stderr: Excerpt, limit: int) -> str:
@@ -41,15 +43,15 @@ def so_far(stdout: Excerpt, stderr: Excerpt, limit: int) -> str:
 
 def of_cell(cell: Execution, stdout: Excerpt, stderr: Excerpt, limit: int) -> CallToolResult:
     values, trace = Excerpt(limit), Excerpt(limit)
-    images: list[ContentBlock] = []
+    blocks: list[ContentBlock] = []
     for forms in (result.data for result in cell.results):
-        if (encoded := _first_of(forms, _PICTURE_TYPES)) is None:
+        if (encoded := _first_of(forms, _IMAGE_TYPES)) is None:
             values.add(f"{_first_of(forms, _TEXT_TYPES) or ', '.join(forms)}\n")
             continue
         try:
-            if len(images) == MAX_PICTURES:
-                raise ValueError(f"a reply holds {MAX_PICTURES} at most")
-            images.append(picture(base64.b64decode(encoded)))
+            if len(blocks) == MAX_IMAGES:
+                raise ValueError(f"a reply holds {MAX_IMAGES} at most")
+            blocks.append(image(base64.b64decode(encoded)))
         except ValueError as error:
             values.add(f"[An image was left out: {error}.]\n")
     if cell.error and cell.error.timed_out:
@@ -57,12 +59,12 @@ def of_cell(cell: Execution, stdout: Excerpt, stderr: Excerpt, limit: int) -> Ca
     if cell.error:
         trace.add(cell.error.traceback or f"{cell.error.name}: {cell.error.value}")
     sections = _sections({"": stdout, "stderr": stderr, "result": values, "error": trace}, limit)
-    if not sections and not images:
+    if not sections and not blocks:
         sections = ["[No output]"]
     if cell.truncated and stdout.size + stderr.size <= limit:
         sections.append("[Some results were too large to keep.]")
     text: list[ContentBlock] = [TextContent(text="\n".join(sections))] if sections else []
-    return CallToolResult(content=text + images, is_error=not cell.ok)
+    return CallToolResult(content=text + blocks, is_error=not cell.ok)
 
 
 def of_folder(entries: Sequence[FileInfo], limit: int) -> CallToolResult:
@@ -70,7 +72,7 @@ def of_folder(entries: Sequence[FileInfo], limit: int) -> CallToolResult:
     for entry in entries:
         ending = {"folder": "/", "symlink": f" -> {entry.symlink_target}"}.get(entry.type)
         listing.add(printable(entry.path + (ending or f"  {entry.size} bytes")) + "\n")
-    return said(listing.text(limit) or "[The folder is empty.]")
+    return reply(listing.text(limit) or "[The folder is empty.]")
 
 
 def _first_of(forms: Mapping[str, str], types: Sequence[str]) -> str | None:

@@ -12,8 +12,8 @@ from mcp.types import CallToolResult, InputRequiredResult, Tool, ToolAnnotations
 
 from caisson._mcp.excerpt import Excerpt
 from caisson._mcp.jobs import Jobs
-from caisson._mcp.replies import said
-from caisson._mcp.session import Session
+from caisson._mcp.replies import reply
+from caisson._mcp.session import McpSession
 from caisson._mcp.tools import Tools
 from caisson.errors import CaissonError
 
@@ -28,8 +28,8 @@ _PROGRESS_SECONDS = 5
 class Server(MCPServer[Any]):
     def __init__(
         self,
-        session: Session,
-        briefing: str,
+        session: McpSession,
+        policy_instructions: str,
         max_output: int,
         max_wait: float | None,
         *,
@@ -38,7 +38,7 @@ class Server(MCPServer[Any]):
         super().__init__(
             "caisson",
             version=version("caisson"),
-            instructions=f"{_INSTRUCTIONS} {briefing}",
+            instructions=f"{_INSTRUCTIONS} {policy_instructions}",
             log_level=None,
         )
         self._session = session
@@ -68,7 +68,9 @@ class Server(MCPServer[Any]):
         self._arguments = {each.__name__: inspect.signature(each).parameters for each in offered}
         for tool, hints in offered.items():
             # Not every client shows its model the instructions.
-            description = (inspect.getdoc(tool) or "") + f"\n\n{briefing}" * (hints is runs)
+            description = (inspect.getdoc(tool) or "") + f"\n\n{policy_instructions}" * (
+                hints is runs
+            )
             self.add_tool(tool, description=description, annotations=hints)
 
     async def list_tools(self) -> list[Tool]:
@@ -103,7 +105,7 @@ class Server(MCPServer[Any]):
             raise
 
     def _refusal(self, message: str) -> CallToolResult:
-        return said(Excerpt(self._max_output, message).text(self._max_output), failed=True)
+        return reply(Excerpt(self._max_output, message).text(self._max_output), failed=True)
 
 
 async def _report_progress(context: Context[Any, Any] | None) -> None:

@@ -15,9 +15,10 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from caisson import _lease, errors
+from caisson import errors
 from caisson._async.client import AsyncClient
 from caisson._async.sandbox import AsyncSandbox
+from caisson._sync import lease_renewal
 from caisson.records import Snapshot
 
 T = TypeVar("T")
@@ -36,13 +37,13 @@ class _Family:
 
 
 @dataclass
-class _Held:
+class _Tracked:
     box: AsyncSandbox
     family: _Family
     renewed: float = -math.inf
 
 
-class Session:
+class McpSession:
     """`creation` is the operator's arguments to `AsyncSandbox.create`."""
 
     def __init__(
@@ -52,7 +53,7 @@ class Session:
         self._label = {LABEL: secrets.token_hex(8)}
         self._creation = {**creation, "labels": {**creation.get("labels", {}), **self._label}}
         self._max_sandboxes = max_sandboxes
-        self._held: dict[str, _Held] = {}
+        self._tracked: dict[str, _Tracked] = {}
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._has_created = False
@@ -70,16 +71,16 @@ class Session:
 
     @asynccontextmanager
     async def using(self, handle: str) -> AsyncGenerator[AsyncSandbox, None]:
-        held = self._find(handle)
-        await self._renew(held)
+        tracked = self._find(handle)
+        await self._renew(tracked)
         try:
-            if held.box.info.state == "suspended":
-                await self._change(self._wake(held))
-            yield held.box
+            if tracked.box.info.state == "suspended":
+                await self._change(self._wake(tracked))
+            yield tracked.box
         except (errors.SandboxNotFoundError, errors.WrongStateError):
-            if not await self._has_ended(held.box):
+            if not await self._has_ended(tracked.box):
                 raise
-            self._forget(held)
+            self._forget(tracked)
             raise errors.SandboxNotFoundError(
                 "That sandbox has ended, and its files and snapshots are gone. Use create_sandbox."
             ) from None
@@ -95,7 +96,7 @@ class Session:
             box = await AsyncSandbox.create(
                 **self._creation, lease=LEASE_SECONDS, client=self._client
             )
-            return self._hold(_Held(box, _Family(), time.time()))
+            return self._track(_Tracked(box, _Family(), time.time()))
 
         return await self._change(create())
 
@@ -105,8 +106,8 @@ class Session:
             await self._require_room(count)
             self._forking.add(parent.box.id)
             boxes = await parent.box.fork(count, public=self._creation.get("public", False))
-            copies = [_Held(box, parent.family) for box in boxes]
-            handles = [self._hold(copy) for copy in copies]
+            copies = [_Tracked(box, parent.family) for box in boxes]
+            handles = [self._track(copy) for copy in copies]
             self._forking.discard(parent.box.id)
             await asyncio.gather(*map(self._renew, copies))
             return handles
@@ -115,14 +116,14 @@ class Session:
 
     async def snapshot(self, handle: str, name: str) -> None:
         async def snapshot() -> None:
-            held = self._find(handle)
-            replaced = held.family.snapshots.get(name)
-            if not replaced and len(held.family.snapshots) >= MAX_SNAPSHOTS:
+            tracked = self._find(handle)
+            replaced = tracked.family.snapshots.get(name)
+            if not replaced and len(tracked.family.snapshots) >= MAX_SNAPSHOTS:
                 raise errors.LimitExceededError(
                     f"There are {MAX_SNAPSHOTS} snapshots already. Use a name again to replace one."
                 )
-            taken = await held.box.snapshot(temporary=True)
-            held.family.snapshots[name] = taken
+            taken = await tracked.box.snapshot(temporary=True)
+            tracked.family.snapshots[name] = taken
             if replaced:
                 with suppress(errors.NotFoundError):
                     await self._client.snapshots.delete(replaced)
@@ -131,31 +132,35 @@ class Session:
 
     async def rollback(self, handle: str, name: str) -> None:
         async def rollback() -> None:
-            held = self._find(handle)
-            if name not in held.family.snapshots:
-                known = ", ".join(held.family.snapshots) or "none yet"
+            tracked = self._find(handle)
+            if name not in tracked.family.snapshots:
+                known = ", ".join(tracked.family.snapshots) or "none yet"
                 raise errors.NotFoundError(f"No snapshot is named {name!r}. There are: {known}.")
-            await held.box.rollback(held.family.snapshots[name])
+            await tracked.box.rollback(tracked.family.snapshots[name])
 
         await self._change(rollback())
 
     async def delete(self, handle: str) -> None:
         async def delete() -> None:
-            held = self._find(handle)
+            tracked = self._find(handle)
             with suppress(errors.SandboxNotFoundError):
-                await held.box.delete()
-            self._forget(held)
+                await tracked.box.delete()
+            self._forget(tracked)
 
         await self._change(delete())
 
     async def contents(self, handle: str) -> dict[str, list[str]]:
         """The names of the snapshots of each sandbox in a family, by its handle."""
         family = self._find(handle).family
-        await self._refresh([held for held in self._held.values() if held.family is family])
+        await self._refresh(
+            [tracked for tracked in self._tracked.values() if tracked.family is family]
+        )
         return {
-            its: [name for name, each in family.snapshots.items() if each.sandbox_id == held.box.id]
-            for its, held in self._held.items()
-            if held.family is family
+            its: [
+                name for name, each in family.snapshots.items() if each.sandbox_id == tracked.box.id
+            ]
+            for its, tracked in self._tracked.items()
+            if tracked.family is family
         }
 
     async def close(self) -> None:
@@ -173,7 +178,7 @@ class Session:
         if self._has_created:
             boxes = await AsyncSandbox.list(labels=self._label, client=self._client)
             # A fork that someone else made has the label too, and is theirs.
-            own = {held.box.id for held in self._held.values()}
+            own = {tracked.box.id for tracked in self._tracked.values()}
             parents = {"", *self._forking}
             await asyncio.gather(
                 *(box.delete() for box in boxes if box.id in own or box.info.parent_id in parents)
@@ -191,23 +196,23 @@ class Session:
 
         return await asyncio.shield(self.start(in_turn()))
 
-    async def _renew(self, held: _Held) -> None:
+    async def _renew(self, tracked: _Tracked) -> None:
         # Wall time, since the monotonic clock stops while a laptop sleeps.
-        if abs(time.time() - held.renewed) > _lease.RENEWAL_SECONDS:
-            held.renewed = time.time()
-            await held.box._renew_lease(LEASE_SECONDS)
+        if abs(time.time() - tracked.renewed) > lease_renewal.RENEWAL_SECONDS:
+            tracked.renewed = time.time()
+            await tracked.box._renew_lease(LEASE_SECONDS)
 
-    async def _wake(self, held: _Held) -> None:
-        await self._require_room(1, besides=held)
-        if (await held.box.refresh()).state == "suspended":
-            await held.box.resume()
+    async def _wake(self, tracked: _Tracked) -> None:
+        await self._require_room(1, besides=tracked)
+        if (await tracked.box.refresh()).state == "suspended":
+            await tracked.box.resume()
 
-    async def _require_room(self, count: int, besides: _Held | None = None) -> None:
+    async def _require_room(self, count: int, besides: _Tracked | None = None) -> None:
         """Suspended ones do not count, or conversations that are over would keep new ones out."""
 
-        def awake() -> list[_Held]:
-            others = (held for held in self._held.values() if held is not besides)
-            return [held for held in others if held.box.info.state != "suspended"]
+        def awake() -> list[_Tracked]:
+            others = (tracked for tracked in self._tracked.values() if tracked is not besides)
+            return [tracked for tracked in others if tracked.box.info.state != "suspended"]
 
         if len(awake()) + count > self._max_sandboxes:
             await self._refresh(awake())
@@ -218,30 +223,32 @@ class Session:
                 "been suspended."
             )
 
-    async def _refresh(self, some: list[_Held]) -> None:
-        endings = await asyncio.gather(*(self._has_ended(held.box) for held in some))
-        for held in itertools.compress(some, endings):
-            self._forget(held)
+    async def _refresh(self, some: list[_Tracked]) -> None:
+        endings = await asyncio.gather(*(self._has_ended(tracked.box) for tracked in some))
+        for tracked in itertools.compress(some, endings):
+            self._forget(tracked)
 
-    def _hold(self, held: _Held) -> str:
+    def _track(self, tracked: _Tracked) -> str:
         handle = f"box-{secrets.token_hex(16)}"
-        self._held[handle] = held
+        self._tracked[handle] = tracked
         return handle
 
-    def _find(self, handle: str) -> _Held:
-        if held := self._held.get(handle.strip()):
-            return held
+    def _find(self, handle: str) -> _Tracked:
+        if tracked := self._tracked.get(handle.strip()):
+            return tracked
         raise errors.SandboxNotFoundError(
             "No sandbox has that handle. Pass one that create_sandbox or fork gave, or if it has "
             "ended, use create_sandbox."
         )
 
-    def _forget(self, held: _Held) -> None:
-        self._held = {handle: each for handle, each in self._held.items() if each is not held}
-        held.family.snapshots = {
+    def _forget(self, tracked: _Tracked) -> None:
+        self._tracked = {
+            handle: each for handle, each in self._tracked.items() if each is not tracked
+        }
+        tracked.family.snapshots = {
             name: each
-            for name, each in held.family.snapshots.items()
-            if each.sandbox_id != held.box.id
+            for name, each in tracked.family.snapshots.items()
+            if each.sandbox_id != tracked.box.id
         }
 
     @staticmethod

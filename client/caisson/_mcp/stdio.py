@@ -6,11 +6,12 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
-from caisson import _arguments, errors
+from caisson import errors
 from caisson._async.client import AsyncClient
-from caisson._mcp.briefing import briefing
+from caisson._inputs import arguments
+from caisson._mcp.instructions import policy_instructions
 from caisson._mcp.server import Server
-from caisson._mcp.session import Session
+from caisson._mcp.session import McpSession
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
@@ -21,7 +22,7 @@ async def serve(
     """`options` are arguments of `AsyncSandbox.create`."""
     creation = dict(options)
     # Read once: a model with other tools might be able to edit the file.
-    policy = _arguments.policy(*(creation.pop(name) for name in ("policy", "allow", "deny")))
+    policy = arguments.policy(*(creation.pop(name) for name in ("policy", "allow", "deny")))
     secrets = creation["secrets"]
     async with AsyncClient() as client:
         # A bad key, rule, secret or template should stop the operator now, not the model later.
@@ -36,9 +37,13 @@ async def serve(
         # Templates can be looked up by name only in the key's own scope.
         if not creation["scope"]:
             await _require_template(client, creation["template"])
-        session = Session(client, creation | {"policy": policy}, max_sandboxes)
+        session = McpSession(client, creation | {"policy": policy}, max_sandboxes)
         server = Server(
-            session, briefing(policy, secrets), max_output, max_wait, online=bool(policy.allow)
+            session,
+            policy_instructions(policy, secrets),
+            max_output,
+            max_wait,
+            online=bool(policy.allow),
         )
         serving, signalled = asyncio.create_task(server.run_stdio_async()), _next_stop_signal()
         endings: list[asyncio.Future[Any]] = [serving, signalled]

@@ -12,14 +12,14 @@ from pydantic import Field
 
 from caisson import errors
 from caisson._async.sandbox import AsyncSandbox
-from caisson._mcp import jobs, pictures, replies
+from caisson._mcp import images, jobs, replies
 from caisson._mcp.excerpt import Excerpt
 from caisson._mcp.page import Page
-from caisson._mcp.replies import said
-from caisson._mcp.session import Session
+from caisson._mcp.replies import reply
+from caisson._mcp.session import McpSession
 
 # A guest is trusted neither to answer nor to keep a timeout. This leaves time to wake it.
-_PATIENCE_SECONDS = 120
+_GRACE_SECONDS = 120
 _MAX_SECONDS = 3600
 _MAX_EDITED_BYTES = 16 << 20
 _TEXT_SAMPLE_BYTES = 8192
@@ -34,7 +34,7 @@ _Timeout = Annotated[
 
 
 class Tools:
-    def __init__(self, session: Session, max_output: int) -> None:
+    def __init__(self, session: McpSession, max_output: int) -> None:
         self._session = session
         self._limit = max_output
         self._editing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -44,7 +44,7 @@ class Tools:
 
         Keep using it for the whole conversation. It is deleted after a day without a call.
         """
-        return said(f"Made {await self._session.create()}.")
+        return reply(f"Made {await self._session.create()}.")
 
     async def run_command(
         self,
@@ -96,20 +96,20 @@ class Tools:
         start, page = bytearray(), Page(first_line, self._limit)
         async with self._inside(sandbox) as box, aclosing(box.files.stream(path)) as chunks:
             async for chunk in chunks:
-                if len(start) <= pictures.MAX_BYTES:
+                if len(start) <= images.MAX_BYTES:
                     start += chunk
                 page.add(chunk)
-                wanted = pictures.MAX_BYTES if pictures.is_picture(start) else _TEXT_SAMPLE_BYTES
+                wanted = images.MAX_BYTES if images.is_image(start) else _TEXT_SAMPLE_BYTES
                 if len(start) > wanted and (page.is_full or _is_binary(start)):
                     break
-        if pictures.is_picture(start):
+        if images.is_image(start):
             try:
-                return CallToolResult(content=[replies.picture(bytes(start))])
+                return CallToolResult(content=[replies.image(bytes(start))])
             except ValueError as error:
-                return said(f"The image cannot be shown: {error}.", failed=True)
+                return reply(f"The image cannot be shown: {error}.", failed=True)
         if _is_binary(start):
-            return said("It is not text, a PNG or a JPEG. Examine it with a command.", failed=True)
-        return said(page.text() if start else "[The file is empty.]")
+            return reply("It is not text, a PNG or a JPEG. Examine it with a command.", failed=True)
+        return reply(page.text() if start else "[The file is empty.]")
 
     async def write_file(
         self,
@@ -123,10 +123,10 @@ class Tools:
             is_text = encoding == "text"
             data = content.encode() if is_text else _from_base64(content)
         except ValueError as error:
-            return said(f"The content is not valid {encoding}: {error}.", failed=True)
-        async with self._inside(sandbox) as box, self._turn_to_write(box):
+            return reply(f"The content is not valid {encoding}: {error}.", failed=True)
+        async with self._inside(sandbox) as box, self._write_lock(box):
             await box.files.write(path, data)
-        return said(f"Wrote {len(data)} bytes.")
+        return reply(f"Wrote {len(data)} bytes.")
 
     async def edit_file(
         self,
@@ -136,19 +136,19 @@ class Tools:
         new_text: str,
     ) -> CallToolResult:
         """Replace one piece of a file in the sandbox, and leave the rest as it is."""
-        async with self._inside(sandbox) as box, self._turn_to_write(box):
+        async with self._inside(sandbox) as box, self._write_lock(box):
             try:
                 before = await box.files.read(path, max_size=_MAX_EDITED_BYTES)
             except errors.LimitExceededError:
-                return said(f"It is over {_MAX_EDITED_BYTES >> 20} MiB. Use sed.", failed=True)
+                return reply(f"It is over {_MAX_EDITED_BYTES >> 20} MiB. Use sed.", failed=True)
             old = old_text.encode()
             if (count := before.count(old)) != 1:
                 fix = _BE_EXACT if count else "Read the file again"
-                return said(f"old_text occurs {count} times. {fix}.", failed=True)
+                return reply(f"old_text occurs {count} times. {fix}.", failed=True)
             if before.find(old) != before.rfind(old):
-                return said(f"old_text occurs in places that overlap. {_BE_EXACT}.", failed=True)
+                return reply(f"old_text occurs in places that overlap. {_BE_EXACT}.", failed=True)
             await box.files.write(path, before.replace(old, new_text.encode()))
-        return said("Edited.")
+        return reply("Edited.")
 
     async def list_files(
         self,
@@ -167,13 +167,13 @@ class Tools:
         """
         async with self._session.using(sandbox):
             await self._session.snapshot(sandbox, name)
-        return said(f"Saved {sandbox} as {name!r}.")
+        return reply(f"Saved {sandbox} as {name!r}.")
 
     async def rollback(self, sandbox: _Sandbox, snapshot: _Snapshot) -> CallToolResult:
         """Take a sandbox to a snapshot, its own or a fork's. What it holds now is lost."""
         async with self._session.using(sandbox):
             await self._session.rollback(sandbox, snapshot)
-        return said(f"{sandbox} is as it was at {snapshot!r}.")
+        return reply(f"{sandbox} is as it was at {snapshot!r}.")
 
     async def fork(
         self, sandbox: _Sandbox, count: Annotated[int, Field(ge=1, le=100)] = 1
@@ -183,7 +183,7 @@ class Tools:
         Each copy is independent. Pass its handle as `sandbox` to the other tools.
         """
         async with self._session.using(sandbox):
-            return said(f"Made {', '.join(await self._session.fork(sandbox, count))}.")
+            return reply(f"Made {', '.join(await self._session.fork(sandbox, count))}.")
 
     async def list_sandboxes(self, sandbox: _Sandbox) -> CallToolResult:
         """List a sandbox and those that are related to it by forks, with their snapshots."""
@@ -191,19 +191,19 @@ class Tools:
             f"{name} (snapshots: {', '.join(snapshots) or 'none'})"
             for name, snapshots in (await self._session.contents(sandbox)).items()
         ]
-        return said("\n".join(lines) or "None. Use create_sandbox.")
+        return reply("\n".join(lines) or "None. Use create_sandbox.")
 
     async def delete_sandbox(self, sandbox: _Sandbox) -> CallToolResult:
         """Delete a sandbox and its snapshots."""
         await self._session.delete(sandbox)
-        return said(f"Deleted {sandbox}.")
+        return reply(f"Deleted {sandbox}.")
 
     def _streams(self) -> tuple[Excerpt, Excerpt]:
         stdout, stderr = Excerpt(self._limit), Excerpt(self._limit)
-        jobs.show_meanwhile(lambda: replies.so_far(stdout, stderr, self._limit))
+        jobs.set_partial_output(lambda: replies.so_far(stdout, stderr, self._limit))
         return stdout, stderr
 
-    def _turn_to_write(self, box: AsyncSandbox) -> asyncio.Lock:
+    def _write_lock(self, box: AsyncSandbox) -> asyncio.Lock:
         """Models call tools side by side, and two edits of one file must both count.
 
         Each sandbox has its own, or a stuck one would make the others seem stuck too.
@@ -214,7 +214,7 @@ class Tools:
     async def _inside(self, name: str, seconds: int = 0) -> AsyncGenerator[AsyncSandbox, None]:
         async with self._session.using(name) as box:
             try:
-                async with asyncio.timeout(seconds + _PATIENCE_SECONDS):
+                async with asyncio.timeout(seconds + _GRACE_SECONDS):
                     yield box
             except TimeoutError:
                 raise errors.DeadlineExceededError(

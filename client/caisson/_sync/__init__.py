@@ -1,1 +1,1 @@
-"""The blocking SDK. All but `runtime` is generated from `caisson._async`."""
+"""The blocking SDK. Generated from `_async`, but for `runtime` and `lease_renewal`."""

@@ -5,11 +5,10 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from datetime import datetime
 
-from caisson import _vault_arguments as arguments
-from caisson._arguments import whole_number
-from caisson._convert import to_record
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
 from caisson._sync.transport import Resource
-from caisson.vault_records import AuditRecord, Verification
+from caisson.records.vault import AuditRecord, Verification
 from caisson_proto.api.v1 import audit_pb2 as pb
 
 _PAGE_SIZE = 500
@@ -33,7 +32,7 @@ class Audit(Resource):
             sandbox_id=sandbox_id or "",
             scope=arguments.scope(scope),
             after=arguments.sequence(after),
-            last=None if last is None else whole_number("last", last, 0, 1_000_000),
+            last=None if last is None else arguments.whole_number("last", last, 0, 1_000_000),
             follow=follow,
         )
         stream = self._transport.stream(request, pb.ReadAuditResponse, resumable=True)
@@ -67,7 +66,7 @@ class Audit(Resource):
             outcomes, kinds: Any of these, such as `denied` or `request`.
             after: Only records with a higher sequence.
         """
-        left = None if limit is None else whole_number("limit", limit, 1, 2**63 - 1)
+        left = None if limit is None else arguments.whole_number("limit", limit, 1, 2**63 - 1)
         request = pb.SearchAuditRequest(
             text=text,
             sandbox_id=sandbox_id or "",

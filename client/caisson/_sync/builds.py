@@ -4,7 +4,7 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 
-from caisson._convert import to_record
+from caisson._model.convert import to_record
 from caisson._sync import runtime
 from caisson._sync.transport import Resource
 from caisson.errors import TemplateBuildFailedError

@@ -7,9 +7,10 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Self
 
-from caisson import _arguments
-from caisson._convert import to_record
-from caisson._endpoint import Endpoint, find_endpoint
+from caisson._connection.endpoint import Endpoint, find_endpoint
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson._sync.audit import Audit
 from caisson._sync.builds import Builds
 from caisson._sync.keys import Keys
@@ -23,7 +24,6 @@ from caisson._sync.transport import Transport
 from caisson._sync.volumes import Volumes
 from caisson._sync.workers import Workers
 from caisson.records import Event
-from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import sandbox_pb2
 
 
@@ -54,6 +54,17 @@ class Client:
             timeout=seconds(timeout) or None,
             retry_for=seconds(retry_for),
         )
+        self.audit = Audit(self._transport)
+        self.builds = Builds(self._transport)
+        self.keys = Keys(self._transport)
+        self.policies = Policies(self._transport)
+        self.quotas = Quotas(self._transport)
+        self.scopes = Scopes(self._transport)
+        self.secrets = Secrets(self._transport)
+        self.snapshots = Snapshots(self._transport)
+        self.templates = Templates(self._transport)
+        self.volumes = Volumes(self._transport)
+        self.workers = Workers(self._transport)
 
     @staticmethod
     def default() -> "Client":
@@ -77,50 +88,6 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @functools.cached_property
-    def audit(self) -> Audit:
-        return Audit(self._transport)
-
-    @functools.cached_property
-    def keys(self) -> Keys:
-        return Keys(self._transport)
-
-    @functools.cached_property
-    def policies(self) -> Policies:
-        return Policies(self._transport)
-
-    @functools.cached_property
-    def quotas(self) -> Quotas:
-        return Quotas(self._transport)
-
-    @functools.cached_property
-    def scopes(self) -> Scopes:
-        return Scopes(self._transport)
-
-    @functools.cached_property
-    def secrets(self) -> Secrets:
-        return Secrets(self._transport)
-
-    @functools.cached_property
-    def snapshots(self) -> Snapshots:
-        return Snapshots(self._transport)
-
-    @functools.cached_property
-    def builds(self) -> Builds:
-        return Builds(self._transport)
-
-    @functools.cached_property
-    def templates(self) -> Templates:
-        return Templates(self._transport)
-
-    @functools.cached_property
-    def volumes(self) -> Volumes:
-        return Volumes(self._transport)
-
-    @functools.cached_property
-    def workers(self) -> Workers:
-        return Workers(self._transport)
-
     def events(
         self, sandbox_id: str | None = None, *, after: int = 0, follow: bool = False
     ) -> Generator[Event, None]:
@@ -130,7 +97,7 @@ class Client:
         """
         request = sandbox_pb2.WatchEventsRequest(
             sandbox_id=sandbox_id or "",
-            after=_arguments.whole_number("after", after, 0, 2**63 - 1),
+            after=arguments.whole_number("after", after, 0, 2**63 - 1),
             follow=follow,
         )
         stream = self._transport.stream(request, sandbox_pb2.WatchEventsResponse, resumable=True)

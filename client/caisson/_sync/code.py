@@ -5,14 +5,15 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 
-from caisson import _arguments, errors
-from caisson._cell import Cell
-from caisson._convert import to_record
+from caisson import errors
+from caisson._inputs import arguments
+from caisson._model.cell import Cell
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson._sync import runtime
 from caisson._sync.processes import OnOutput
 from caisson._sync.transport import Transport
-from caisson.code_records import CodeContext, Display, Execution
-from caisson.units import Duration, seconds
+from caisson.records.code import CodeContext, Display, Execution
 from caisson_proto.api.v1 import code_pb2 as pb
 
 
@@ -44,33 +45,28 @@ class Contexts:
         reply = self._transport.call(request, pb.ListContextsResponse)
         return [to_record(CodeContext, each) for each in reply.contexts]
 
-    def _request(
+    def _run(
         self,
         code: str,
         context: str | CodeContext | None,
         language: str | None,
         env: Mapping[str, str] | None,
         timeout: Duration | None,
-    ) -> pb.RunCodeRequest:
-        if not isinstance(code, str):
-            raise errors.InvalidArgumentError(f"code must be text, not {type(code).__name__}.")
-        return pb.RunCodeRequest(
-            sandbox_id=self._id,
-            code=code,
-            context_id=_id_of(context or ""),
-            language=language or "",
-            env=_arguments.strings("env", env),
-            timeout_ms=math.ceil(seconds(timeout or 0) * 1000),
-        )
-
-    def _run(
-        self,
-        request: pb.RunCodeRequest,
         on_stdout: OnOutput | None,
         on_stderr: OnOutput | None,
         on_result: Callable[[Display], object] | None,
         max_output: int,
     ) -> Execution:
+        if not isinstance(code, str):
+            raise errors.InvalidArgumentError(f"code must be text, not {type(code).__name__}.")
+        request = pb.RunCodeRequest(
+            sandbox_id=self._id,
+            code=code,
+            context_id=_id_of(context or ""),
+            language=language or "",
+            env=arguments.strings("env", env),
+            timeout_ms=math.ceil(seconds(timeout or 0) * 1000),
+        )
         cell = Cell(max_output)
         with closing(self._transport.stream(request, pb.RunCodeResponse)) as events:
             for event in events:

@@ -6,14 +6,15 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from caisson import _arguments, errors
-from caisson._arguments import LocalPath
-from caisson._convert import to_record
+from caisson import errors
+from caisson._inputs import arguments
+from caisson._inputs.arguments import LocalPath
+from caisson._model.convert import to_record
 from caisson._sync import runtime
 from caisson._sync.sources import chunks_of
 from caisson._sync.transport import Transport
 from caisson._transfer import links
-from caisson._transfer.landing import FileLanding, FolderLanding
+from caisson._transfer.extract import FileExtractor, FolderExtractor
 from caisson._transfer.pack import pack_folder, read_file
 from caisson.records import Download, FileEvent, FileInfo
 from caisson_proto.api.v1 import file_pb2 as pb
@@ -79,7 +80,7 @@ class Files:
         repeatable: bool,
     ) -> FileInfo:
         if mode is not None:
-            _arguments.whole_number("mode", mode, 0, 0o7777)
+            arguments.whole_number("mode", mode, 0, 0o7777)
         request = pb.WriteFileRequest(sandbox_id=self._sandbox_id, path=path, user=user, mode=mode)
         reply = self._transport.call(
             request, pb.WriteFileResponse, body=lambda: chunks_of(source()), repeatable=repeatable
@@ -142,7 +143,9 @@ class Files:
         """Fetches a file that has this `mode`, or with none, a folder."""
         request_type = pb.ReadFolderRequest if mode is None else pb.ReadFileRequest
         request = request_type(sandbox_id=self._sandbox_id, path=source, user=user)
-        landing = FolderLanding(destination) if mode is None else FileLanding(destination, mode)
+        extractor = (
+            FolderExtractor(destination) if mode is None else FileExtractor(destination, mode)
+        )
         try:
             received = 0
             with closing(self._transport.download(request)) as chunks:
@@ -152,10 +155,10 @@ class Files:
                         raise errors.LimitExceededError(
                             f"{source!r} comes to more than `max_size`, {max_size} bytes."
                         )
-                    runtime.blocking(landing.write, chunk)
-            return runtime.blocking(landing.commit)
+                    runtime.blocking(extractor.write, chunk)
+            return runtime.blocking(extractor.commit)
         finally:
-            runtime.blocking(landing.close)
+            runtime.blocking(extractor.close)
 
     def stat(self, path: str, *, user: str = "") -> FileInfo:
         """Describes a path, without following a final symbolic link."""
@@ -211,7 +214,7 @@ class Files:
 
     def list(self, path: str = ".", *, depth: int = 1, user: str = "") -> list[FileInfo]:
         """A folder's entries, `depth` levels down, depth first and by name."""
-        depth = _arguments.whole_number("depth", depth, 1, 2**32 - 1)
+        depth = arguments.whole_number("depth", depth, 1, 2**32 - 1)
         request = pb.ListFilesRequest(
             sandbox_id=self._sandbox_id, path=path, user=user, depth=depth
         )

@@ -3,11 +3,10 @@
 
 from collections.abc import Iterable
 
-from caisson import _arguments
-from caisson import _vault_arguments as arguments
-from caisson._convert import to_record
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
 from caisson._sync.transport import Resource
-from caisson.vault_records import Explanation, Suggestion
+from caisson.records.vault import Explanation, Suggestion
 from caisson_proto.api.v1 import advice_pb2 as pb
 from caisson_proto.api.v1 import sandbox_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
@@ -20,9 +19,9 @@ class Policies(Resource):
         *,
         method: str = "GET",
         sandbox_id: str | None = None,
-        policy: Policy | _arguments.LocalPath | None = None,
-        allow: _arguments.Rules = (),
-        deny: _arguments.Rules = (),
+        policy: Policy | arguments.LocalPath | None = None,
+        allow: arguments.Rules = (),
+        deny: arguments.Rules = (),
         secrets: Iterable[str] = (),
         scope: str | None = None,
     ) -> Explanation:
@@ -31,7 +30,7 @@ class Policies(Resource):
         With `sandbox_id`, that sandbox's policy, secrets and scope are the defaults, and `allow`,
         `deny` and `secrets` add to them.
         """
-        names = _arguments.several(secrets)
+        names = arguments.several(secrets)
         if sandbox_id is not None:
             sandbox = self._sandbox(sandbox_id)
             policy = sandbox.policy if policy is None else policy
@@ -40,7 +39,7 @@ class Policies(Resource):
         request = pb.ExplainPolicyRequest(
             url=url,
             method=method,
-            policy=_arguments.policy(policy, allow, deny),
+            policy=arguments.policy(policy, allow, deny),
             scope=arguments.scope(scope),
             secrets=names,
         )

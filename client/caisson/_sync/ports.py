@@ -9,13 +9,14 @@ from typing import Any
 
 import httpx
 
-from caisson import _arguments, _tls
-from caisson._convert import to_record
+from caisson._connection import tls
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson._sync import runtime
 from caisson._sync.transport import Transport
 from caisson.errors import CaissonError
 from caisson.records import Link, PortAccess
-from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import port_pb2 as pb
 
 log = logging.getLogger("caisson")
@@ -33,8 +34,8 @@ class Ports:
         lifetime = math.ceil(seconds(link_lifetime))
         request = pb.GetPortAccessRequest(
             sandbox_id=self._id,
-            port=_arguments.whole_number("port", port, 1, 65535),
-            link_seconds=_arguments.whole_number("link_lifetime", lifetime, 1, 30 * 86400),
+            port=arguments.whole_number("port", port, 1, 65535),
+            link_seconds=arguments.whole_number("link_lifetime", lifetime, 1, 30 * 86400),
         )
         return to_record(PortAccess, self._transport.call(request, pb.GetPortAccessResponse))
 
@@ -65,11 +66,11 @@ class Ports:
         endpoint = self._transport.endpoint
         defaults: dict[str, Any] = {"timeout": 60, "trust_env": not endpoint.is_local}
         if endpoint.has_tls:
-            defaults["verify"] = _tls.tls_context(endpoint)
-        naming = _tls.extensions(endpoint)
+            defaults["verify"] = tls.tls_context(endpoint)
+        naming = tls.extensions(endpoint)
         routing = {
             "Caisson-Sandbox-Id": self._id,
-            "Caisson-Sandbox-Port": str(_arguments.whole_number("port", port, 1, 65535)),
+            "Caisson-Sandbox-Port": str(arguments.whole_number("port", port, 1, 65535)),
             "Caisson-Port-Token": self.token(),
         }
         client = httpx.Client(base_url=endpoint.url, **defaults | options)
@@ -103,10 +104,10 @@ class Ports:
 
         A connection that fails is reset, and `on_error` is told why, on another thread.
         """
-        from caisson._forward import Forwarder
+        from caisson._connection.forward import Forwarder
 
-        _arguments.whole_number("port", port, 1, 65535)
-        _arguments.whole_number("local_port", local_port, 0, 65535)
+        arguments.whole_number("port", port, 1, 65535)
+        arguments.whole_number("local_port", local_port, 0, 65535)
         endpoint = self._transport.endpoint
         forwarder = Forwarder(endpoint, self._id, port, (bind, local_port), on_error)
         try:

@@ -6,20 +6,21 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import TypeAlias
 
-from caisson import _arguments, errors
-from caisson._arguments import Command
-from caisson._capture import DEFAULT_MAX_OUTPUT, Capture
-from caisson._convert import to_record
+from caisson import errors
+from caisson._inputs import arguments
+from caisson._inputs.arguments import Command
+from caisson._model.capture import DEFAULT_MAX_OUTPUT, Capture
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson._sync import runtime
 from caisson._sync.sources import chunks_of
 from caisson._sync.transport import Transport
-from caisson.log_records import Log, LogEntry
 from caisson.records import Exit, Output, ProcessInfo, Result
-from caisson.units import Duration, seconds
+from caisson.records.logs import Log, LogEntry
 from caisson_proto.api.v1 import process_pb2 as pb
 
 OnOutput: TypeAlias = Callable[[str], object]
-_Opening: TypeAlias = Generator[pb.StartProcessResponse, None]
+_StartStream: TypeAlias = Generator[pb.StartProcessResponse, None]
 
 # Linux's numbers, whatever the client's system calls them.
 _SIGKILL = 9
@@ -57,7 +58,7 @@ class Process:
         """Bytes of output that had been cut from its log when they were asked for."""
         self.exit: Exit | None = None
         """How it ended, once its output has been read to the end."""
-        self._opening: _Opening | None = None
+        self._start_stream: _StartStream | None = None
         self._captures = {"stdout": Capture(), "stderr": Capture()}
         self._taking_input = True
         self._output_unfinished = False
@@ -89,10 +90,10 @@ class Process:
             raise errors.GuestFaultError("The process's output ended without an exit code.")
 
     def _events(self, deadline: float | None) -> Generator[pb.ProcessEvent, None]:
-        if opening := self._opening:
-            self._opening = None
+        if start_stream := self._start_stream:
+            self._start_stream = None
             try:
-                for first in opening:
+                for first in start_stream:
                     yield first.event
                 return
             except (errors.UnavailableError, errors.DeadlineExceededError):
@@ -179,7 +180,7 @@ class Process:
 
         Unlike `output`, it never makes the process wait, and leaves this handle's `offset` alone.
         """
-        offset = _arguments.whole_number("offset", offset, 0, 2**64 - 1)
+        offset = arguments.whole_number("offset", offset, 0, 2**64 - 1)
         request = pb.ReadLogRequest(
             sandbox_id=self.sandbox_id, pid=self.pid, offset=offset, follow=follow
         )
@@ -220,12 +221,12 @@ class Process:
             sandbox_id=self.sandbox_id, pid=self.pid, data=data, offset=offset, close=close
         )
         self._transport.call(
-            request, pb.SendInputResponse, repeatable=close or offset is not None, patient=True
+            request, pb.SendInputResponse, repeatable=close or offset is not None, no_timeout=True
         )
 
     def signal(self, number: int) -> None:
         """Sends a Linux signal to the process's group."""
-        number = _arguments.whole_number("signal", number, 1, 64)
+        number = arguments.whole_number("signal", number, 1, 64)
         request = pb.SignalProcessRequest(sandbox_id=self.sandbox_id, pid=self.pid, signal=number)
         self._transport.call(request, pb.SignalProcessResponse, repeatable=number == _SIGKILL)
 
@@ -242,14 +243,14 @@ class Process:
     def resize(self, columns: int, rows: int) -> None:
         """Changes the size of the process's terminal."""
         request = pb.ResizeTerminalRequest(
-            sandbox_id=self.sandbox_id, pid=self.pid, size=_arguments.terminal_size(columns, rows)
+            sandbox_id=self.sandbox_id, pid=self.pid, size=arguments.terminal_size(columns, rows)
         )
         self._transport.call(request, pb.ResizeTerminalResponse, repeatable=True)
 
     def _abandon(self) -> None:
-        hurried = self._transport.hurried(_CLEAN_UP_SECONDS)
+        brief = self._transport.with_timeout(_CLEAN_UP_SECONDS)
         with suppress(errors.CaissonError):
-            Process(hurried, self.sandbox_id, self.pid).kill()
+            Process(brief, self.sandbox_id, self.pid).kill()
 
 
 class Processes:
@@ -271,7 +272,7 @@ class Processes:
         open_stdin: bool = False,
     ) -> Process:
         """Starts a command and returns at once. Its output goes to its log, read or not."""
-        message = _arguments.command(command, env, cwd, user, timeout)
+        message = arguments.command(command, env, cwd, user, timeout)
         message.open_stdin = open_stdin
         return self._start(message)
 
@@ -288,8 +289,8 @@ class Processes:
     ) -> Process:
         """Starts a command, by default a shell, on a pseudo-terminal. All output is stdout."""
         env = {"TERM": "xterm-256color", **(env or {})}
-        message = _arguments.command(command, env, cwd, user, timeout)
-        message.terminal.CopyFrom(_arguments.terminal_size(columns, rows))
+        message = arguments.command(command, env, cwd, user, timeout)
+        message.terminal.CopyFrom(arguments.terminal_size(columns, rows))
         message.open_stdin = True
         return self._start(message)
 
@@ -333,20 +334,20 @@ class Processes:
         request = pb.StartProcessRequest(
             sandbox_id=self._sandbox_id, command=command, detach=self._detach
         )
-        opening = self._transport.stream(request, pb.StartProcessResponse)
+        start_stream = self._transport.stream(request, pb.StartProcessResponse)
         if not self._detach:
-            process = self._started(opening)
-            process._opening = opening
+            process = self._started(start_stream)
+            process._start_stream = start_stream
             return process
-        with closing(opening):
-            process = self._started(opening)
+        with closing(start_stream):
+            process = self._started(start_stream)
             # Reading to the end frees the connection for the next call.
             with suppress(errors.UnavailableError):
-                next(opening, None)
+                next(start_stream, None)
         return process
 
-    def _started(self, opening: _Opening) -> Process:
-        first = next(opening, None)
+    def _started(self, start_stream: _StartStream) -> Process:
+        first = next(start_stream, None)
         if first is None or not first.event.HasField("started"):
             raise errors.GuestFaultError("The sandbox did not say whether the command started.")
         return self._handle(first.event.started)
@@ -374,12 +375,12 @@ class Processes:
                     process._abandon()
 
         with ExitStack() as stack:
-            opening = self._transport.stream(request, pb.StartProcessResponse)
-            stack.enter_context(closing(opening))
-            process = self._started(opening)
-            process._opening = opening
+            start_stream = self._transport.stream(request, pb.StartProcessResponse)
+            stack.enter_context(closing(start_stream))
+            process = self._started(start_stream)
+            process._start_stream = start_stream
             if stdin is not None:
-                stack.enter_context(runtime.alongside(feed))
+                stack.enter_context(runtime.concurrently(feed))
             try:
                 result = process.wait(
                     on_stdout=on_stdout, on_stderr=on_stderr, max_output=max_output

@@ -85,7 +85,7 @@ def iterate(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
 
 
 @contextmanager
-def alongside(work: Callable[[], None]) -> Generator[None, None, None]:
+def concurrently(work: Callable[[], None]) -> Generator[None, None, None]:
     """Runs `work`, which must not raise. It is not awaited: it may be reading a silent pipe."""
     threading.Thread(target=work, daemon=True).start()
     yield

@@ -6,19 +6,20 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Self
 
-from caisson import _arguments, _lease, errors
-from caisson._arguments import Command, LocalPath, Rules
-from caisson._capture import DEFAULT_MAX_OUTPUT
-from caisson._convert import to_record
-from caisson._sync import runtime
+from caisson import errors
+from caisson._inputs import arguments
+from caisson._inputs.arguments import Command, LocalPath, Rules
+from caisson._model.capture import DEFAULT_MAX_OUTPUT
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, Size, seconds
+from caisson._sync import lease_renewal, runtime
 from caisson._sync.client import Client
 from caisson._sync.code import Contexts
 from caisson._sync.files import Files
 from caisson._sync.ports import Ports
 from caisson._sync.processes import OnOutput, Processes
-from caisson.code_records import CodeContext, Display, Execution
 from caisson.records import Event, Result, SandboxInfo, Snapshot, State, Volume
-from caisson.units import Duration, Size, seconds
+from caisson.records.code import CodeContext, Display, Execution
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_proto.api.v1 import snapshot_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
@@ -35,7 +36,7 @@ class Sandbox:
 
     def __init__(self, client: Client, record: pb.Sandbox, *, owned: bool = False) -> None:
         self._owned = owned
-        self._lease_seconds = _lease.LEASE_SECONDS
+        self._lease_seconds = lease_renewal.LEASE_SECONDS
         self._renewals = ExitStack()
         self._transport = client._transport
         self.client = client
@@ -59,11 +60,11 @@ class Sandbox:
             except BaseException:
                 # Interrupted, so the block will not be left in the usual way.
                 deletion = pb.DeleteSandboxRequest(sandbox_id=self.id)
-                hurried = self._transport.hurried(_CLEAN_UP_SECONDS)
+                brief = self._transport.with_timeout(_CLEAN_UP_SECONDS)
                 with suppress(errors.CaissonError):
-                    hurried.call(deletion, pb.DeleteSandboxResponse)
+                    brief.call(deletion, pb.DeleteSandboxResponse)
                 raise
-        renewing = _lease.renewing(self._transport.endpoint, self.id, self._lease_seconds)
+        renewing = lease_renewal.renewing(self._transport.endpoint, self.id, self._lease_seconds)
         self._renewals.enter_context(renewing)
         return self
 
@@ -76,8 +77,8 @@ class Sandbox:
         """One attempt, as the next renewal makes up for a failure."""
         request = pb.RenewLeaseRequest(sandbox_id=self.id, seconds=seconds)
         with suppress(errors.CaissonError):
-            hurried = self._transport.hurried(_lease.ANSWER_SECONDS)
-            hurried.call(request, pb.RenewLeaseResponse)
+            brief = self._transport.with_timeout(lease_renewal.ANSWER_SECONDS)
+            brief.call(request, pb.RenewLeaseResponse)
 
     @classmethod
     def create(
@@ -126,14 +127,14 @@ class Sandbox:
         client = client or Client.default()
         request = pb.CreateSandboxRequest(
             template=_reference(template),
-            shape=_arguments.shape(cpus, memory, disk),
-            env=_arguments.strings("env", env),
-            labels=_arguments.strings("labels", labels),
-            policy=_arguments.policy(policy, allow, deny),
-            secrets=_arguments.several(secrets),
-            timers=_arguments.timers(idle_pause, idle_suspend, lifetime),
+            shape=arguments.shape(cpus, memory, disk),
+            env=arguments.strings("env", env),
+            labels=arguments.strings("labels", labels),
+            policy=arguments.policy(policy, allow, deny),
+            secrets=arguments.several(secrets),
+            timers=arguments.timers(idle_pause, idle_suspend, lifetime),
             lease_seconds=math.ceil(seconds(lease or 0)),
-            volumes=_arguments.mounts(volumes),
+            volumes=arguments.mounts(volumes),
             ingress=pb.Ingress(public=True) if public else None,
             scope=scope or "",
             cold=cold,
@@ -165,11 +166,11 @@ class Sandbox:
             raise
         except BaseException:
             # Interrupted, and the server may finish regardless. The key finds what it made.
-            hurried = client._transport.hurried(_CLEAN_UP_SECONDS)
+            brief = client._transport.with_timeout(_CLEAN_UP_SECONDS)
             with suppress(errors.CaissonError):
-                orphan = (hurried.call(request, pb.CreateSandboxResponse)).sandbox
+                orphan = (brief.call(request, pb.CreateSandboxResponse)).sandbox
                 deletion = pb.DeleteSandboxRequest(sandbox_id=orphan.id)
-                hurried.call(deletion, pb.DeleteSandboxResponse)
+                brief.call(deletion, pb.DeleteSandboxResponse)
             raise
         return cls(client, reply.sandbox, owned=True)
 
@@ -204,7 +205,7 @@ class Sandbox:
             on_stdout, on_stderr: Take each piece of output, as text, when it comes.
             max_output: The result keeps this many bytes from the end of each stream.
         """
-        message = _arguments.command(command, env, cwd, user, timeout)
+        message = arguments.command(command, env, cwd, user, timeout)
         result = self.processes._run(message, stdin, on_stdout, on_stderr, max_output)
         if check and not result.ok:
             raise errors.CommandError(result)
@@ -236,8 +237,9 @@ class Sandbox:
             on_stdout, on_stderr, on_result: Take each piece of output when it comes.
             max_output: How much to keep of the end of each stream, and of the results.
         """
-        request = self.contexts._request(code, context, language, env, timeout)
-        return self.contexts._run(request, on_stdout, on_stderr, on_result, max_output)
+        return self.contexts._run(
+            code, context, language, env, timeout, on_stdout, on_stderr, on_result, max_output
+        )
 
     def _take(self, record: pb.Sandbox) -> None:
         self.info = to_record(SandboxInfo, record)
@@ -284,7 +286,7 @@ class Sandbox:
         return to_record(Snapshot, reply.snapshot)
 
     def rollback(self, snapshot: str | Snapshot | None = None, *, cold: bool = False) -> None:
-        """Goes back to a snapshot, with the volumes that it holds. Its id and rights stay.
+        """Goes back to a snapshot, with the volumes that it holds. Its id and policy stay.
 
         The default is its last or, if it has none, the fork or snapshot that it was made from.
         `cold` boots from the snapshot's disk, without its memory and processes.
@@ -299,7 +301,7 @@ class Sandbox:
 
         Their ports are private unless `public` is set. Each has a lease only in its own block.
         """
-        count = _arguments.whole_number("count", count, 1, 100)
+        count = arguments.whole_number("count", count, 1, 100)
         ingress = pb.Ingress(public=True) if public else None
         request = pb.ForkSandboxRequest(sandbox_id=self.id, count=count, ingress=ingress)
         reply = self._transport.call(request, pb.ForkSandboxResponse)
@@ -309,7 +311,7 @@ class Sandbox:
         self, policy: Policy | LocalPath | None = None, *, allow: Rules = (), deny: Rules = ()
     ) -> None:
         """Replaces the whole policy, and ends the connections that the new one forbids."""
-        merged = _arguments.policy(policy, allow, deny)
+        merged = arguments.policy(policy, allow, deny)
         request = pb.UpdateSandboxRequest(sandbox_id=self.id, policy=merged)
         self._take((self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
 
@@ -321,7 +323,7 @@ class Sandbox:
         lifetime: Duration | None = None,
     ) -> None:
         """Changes the timers that are given. Each counts from now, and zero is off."""
-        timers = _arguments.timers(idle_pause, idle_suspend, lifetime)
+        timers = arguments.timers(idle_pause, idle_suspend, lifetime)
         request = pb.UpdateSandboxRequest(sandbox_id=self.id, timers=timers)
         self._take((self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
 
@@ -347,7 +349,7 @@ class Sandbox:
         """Sandboxes that have all of `labels`, newest first; by default, all but the deleted."""
         client = client or Client.default()
         request = pb.ListSandboxesRequest(
-            states=_arguments.states(states), labels=_arguments.label_filters(labels)
+            states=arguments.states(states), labels=arguments.label_filters(labels)
         )
         records = client._transport.collect(
             request, pb.ListSandboxesResponse, lambda page: page.sandboxes, limit

@@ -3,11 +3,10 @@
 
 from collections.abc import Iterable
 
-from caisson import _arguments
-from caisson import _vault_arguments as arguments
-from caisson._convert import to_record
+from caisson._inputs import arguments
+from caisson._model.convert import to_record
 from caisson._sync.transport import Resource
-from caisson.vault_records import Limit, Scope
+from caisson.records.vault import Limit, Scope
 from caisson_proto.api.v1 import scope_pb2 as pb
 from caisson_proto.api.v1.policy_pb2 import Policy
 
@@ -23,7 +22,7 @@ class Scopes(Resource):
         self,
         path: str,
         *,
-        ceiling: Policy | _arguments.LocalPath | None = None,
+        ceiling: Policy | arguments.LocalPath | None = None,
         rate: str | None = None,
         budget: int | None = None,
         limits: Iterable[Limit] = (),
@@ -44,7 +43,7 @@ class Scopes(Resource):
         overall = [Limit(rate=rate or "", budget=budget)] if rate or budget is not None else []
         request = pb.SetScopeRequest(
             scope=arguments.scope(path),
-            ceiling=None if ceiling is None else _arguments.policy(ceiling, (), ()),
+            ceiling=None if ceiling is None else arguments.policy(ceiling, (), ()),
             limits=map(arguments.limit, [*overall, *limits]),
             api_rate=api_rate,
             clear_ceiling=clear_ceiling,

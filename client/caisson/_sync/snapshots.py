@@ -1,7 +1,7 @@
 # Generated from _async/snapshots.py by tools/sync_sdk.py. Do not edit.
 """`client.snapshots`. A snapshot is made by `box.snapshot()`."""
 
-from caisson._convert import to_record
+from caisson._model.convert import to_record
 from caisson._sync.transport import Resource
 from caisson.records import Snapshot
 from caisson_proto.api.v1 import snapshot_pb2 as pb

@@ -14,15 +14,17 @@ from typing import Any, TypeVar
 import httpx
 from google.protobuf.message import Message
 
-from caisson import _rest, _tls, errors
-from caisson._endpoint import Endpoint
-from caisson._rest import Reply
-from caisson._retry import CutShortError, NotSentError, Retry
+from caisson import errors
+from caisson._connection import tls
+from caisson._connection.endpoint import Endpoint
+from caisson._model import rest
+from caisson._model.rest import Reply
+from caisson._model.retry import CutShortError, NotSentError, Retry
 from caisson._sync import runtime
 
 T = TypeVar("T")
 
-_FRESH_STARTS = 3
+_MAX_RESTARTS = 3
 _MAX_PAGE = 1000
 _CONNECT_SECONDS = 30.0
 # The server speaks every 10 seconds on an event stream, and keeps idle connections for 75.
@@ -43,7 +45,7 @@ class Transport:
         self._contacted = False
         self._pools: dict[Hashable, tuple[httpx.Client, Generator[Any, None]]] = {}
 
-    def hurried(self, seconds: float) -> "Transport":
+    def with_timeout(self, seconds: float) -> "Transport":
         """A transport on the same connections that gives up sooner, for cleaning up."""
         other = Transport(self.endpoint, timeout=seconds, retry_for=0)
         other._pools = self._pools
@@ -60,17 +62,17 @@ class Transport:
         *,
         repeatable: bool | None = None,
         body: Callable[[], Iterable[bytes]] | None = None,
-        patient: bool = False,
+        no_timeout: bool = False,
     ) -> Reply:
-        """Makes one call. `body` gives a raw body afresh for each attempt; `patient` waits on."""
+        """Makes one call. `body` gives a raw body afresh for each attempt."""
         retry = self.retry(request, repeatable)
-        timeout = None if patient else self._timeout
+        timeout = None if no_timeout else self._timeout
         while True:
             try:
                 with self._exchange(request, timeout, body() if body else None) as response:
-                    return _rest.decode(response.read(), reply_type)
+                    return rest.decode(response.read(), reply_type)
             except errors.NotFoundError:
-                if retry.may_have_run and _rest.route_of(request).method == "DELETE":
+                if retry.may_have_run and rest.route_of(request).method == "DELETE":
                     return reply_type()
                 raise
             except errors.RateLimitedError as error:
@@ -134,7 +136,7 @@ class Transport:
                     if deadline is not None:
                         cut = functools.partial(_cut, response)
                         stack.callback(runtime.call_later(deadline - time.monotonic(), cut))
-                    parser, ended = _rest.EventParser(), False
+                    parser, ended = rest.EventParser(), False
                     # Read on past the last event, or the connection could not be used again.
                     for chunk in response.iter_bytes():
                         for name, data in parser.feed(chunk):
@@ -145,7 +147,7 @@ class Transport:
                             elif name in (b"", b"message"):
                                 delivered = True
                                 retry.progressed()
-                                yield _rest.decode(data, reply_type)
+                                yield rest.decode(data, reply_type)
                 if ended:
                     return
                 raise errors.UnavailableError(f"A stream from {self.endpoint.url} was cut short.")
@@ -182,7 +184,7 @@ class Transport:
 
     def repeat(self, attempt: Callable[[], runtime.Outcome[T]]) -> T:
         """Runs a read again from its start, when its stream is cut part of the way through."""
-        for _ in range(_FRESH_STARTS):
+        for _ in range(_MAX_RESTARTS):
             with suppress(CutShortError):
                 return attempt()
         return attempt()
@@ -193,7 +195,7 @@ class Transport:
         if keyed and not request.idempotency_key:
             request.idempotency_key = secrets.token_hex(16)
         if repeatable is None:
-            repeatable = keyed or _rest.route_of(request).method in ("GET", "PUT", "DELETE")
+            repeatable = keyed or rest.route_of(request).method in ("GET", "PUT", "DELETE")
         return Retry(self._retry_for, repeatable=repeatable)
 
     def back_off(self, retry: Retry, error: errors.CaissonError) -> None:
@@ -207,7 +209,7 @@ class Transport:
     def _exchange(
         self, request: Message, timeout: float | None, body: Iterable[bytes] | None = None
     ) -> Generator[httpx.Response, None]:
-        call, url = _rest.encode(request), self.endpoint.url
+        call, url = rest.encode(request), self.endpoint.url
         media_type = "application/json" if body is None else "application/octet-stream"
         pool = self._pool()
         try:
@@ -217,7 +219,7 @@ class Transport:
                 content=call.body if body is None else body,
                 headers={"Content-Type": media_type},
                 timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
-                extensions=_tls.extensions(self.endpoint),
+                extensions=tls.extensions(self.endpoint),
             ) as response:
                 self._contacted = True
                 runtime.make_safe_to_abandon(response)
@@ -245,11 +247,11 @@ class Transport:
     def _pool(self) -> httpx.Client:
         owner = runtime.connection_owner()
         if owner not in self._pools:
-            life = self._pool_life(owner)
-            self._pools[owner] = (next(life), life)
+            owned = self._owned_pool(owner)
+            self._pools[owner] = (next(owned), owned)
         return self._pools[owner][0]
 
-    def _pool_life(self, owner: Hashable) -> Generator[httpx.Client, None]:
+    def _owned_pool(self, owner: Hashable) -> Generator[httpx.Client, None]:
         # Python closes a generator when its event loop or its last reference goes, so the
         # connections of a client that nobody closes are still released.
         pool = httpx.Client(
@@ -258,7 +260,7 @@ class Transport:
                 "Accept-Encoding": "identity",
                 "User-Agent": "caisson-python",
             },
-            verify=_tls.tls_context(self.endpoint),
+            verify=tls.tls_context(self.endpoint),
             # A proxy named in the environment has no business seeing a local key.
             trust_env=not self.endpoint.is_local,
             limits=_LIMITS,
@@ -279,7 +281,7 @@ class Resource:
 
 
 def _error_of(response: httpx.Response, body: bytes) -> errors.CaissonError:
-    return _rest.decode_error(response.status_code, body, response.headers.get("X-Trace-Id", ""))
+    return rest.decode_error(response.status_code, body, response.headers.get("X-Trace-Id", ""))
 
 
 def _cut(response: httpx.Response) -> None:

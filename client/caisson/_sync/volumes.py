@@ -1,11 +1,11 @@
 # Generated from _async/volumes.py by tools/sync_sdk.py. Do not edit.
 """`client.volumes`: named disks that outlive sandboxes."""
 
-from caisson._convert import to_record
+from caisson._model.convert import to_record
+from caisson._model.units import Size, mebibytes
 from caisson._sync.transport import Resource
 from caisson.errors import InvalidArgumentError
 from caisson.records import Volume
-from caisson.units import Size, mebibytes
 from caisson_proto.api.v1 import volume_pb2 as pb
 
 

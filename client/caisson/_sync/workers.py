@@ -1,12 +1,12 @@
 # Generated from _async/workers.py by tools/sync_sdk.py. Do not edit.
-"""`client.workers`: the machines that run sandboxes."""
+"""`client.workers`: the hosts that run sandboxes."""
 
 import math
 
-from caisson._convert import to_record
+from caisson._model.convert import to_record
+from caisson._model.units import Duration, seconds
 from caisson._sync.transport import Resource
 from caisson.records import JoinToken, Worker
-from caisson.units import Duration, seconds
 from caisson_proto.api.v1 import join_pb2
 from caisson_proto.api.v1 import worker_pb2 as pb
 
@@ -20,7 +20,7 @@ class Workers(Resource):
     def create_token(
         self, *, uses: int = 1, expires_in: Duration = "1h", revoke_earlier: bool = False
     ) -> JoinToken:
-        """A token with which `uses` machines can join the cluster."""
+        """A token with which `uses` hosts can join the cluster."""
         request = join_pb2.CreateJoinTokenRequest(
             uses=uses,
             expires_in_seconds=math.ceil(seconds(expires_in)),

@@ -1,4 +1,7 @@
-"""The `caisson` command. Each subcommand's module is imported only when it is used."""
+"""The `caisson` command. Each subcommand's module is imported only when it is used.
+
+The server's packages add commands, which only this module names.
+"""
 
 import importlib
 import os
@@ -10,61 +13,56 @@ import click
 from caisson.cli.output import CLOSED_PIPE, report
 from caisson.errors import CaissonError
 
+_HOST = "caisson_host.commands.installation"
 # Sections of the help, each with its commands: where one is defined, and what it is for.
 SECTIONS = {
     "Work in a sandbox": {
-        "run": ("caisson.cli.execute:run", "Run a command in a fresh sandbox, then delete it"),
-        "create": ("caisson.cli.sandboxes:create", "Start a sandbox and print its id"),
-        "exec": ("caisson.cli.execute:exec_", "Run a command in a sandbox"),
-        "shell": ("caisson.cli.execute:shell", "Open a shell in a sandbox"),
-        "ps": ("caisson.cli.processes:ps", "List the commands running in a sandbox"),
-        "logs": ("caisson.cli.processes:logs", "Show the output of commands so far"),
-        "attach": ("caisson.cli.processes:attach", "Follow the output of a detached command"),
-        "cp": ("caisson.cli.copy:cp", "Copy a file or folder into or out of a sandbox"),
-        "forward": ("caisson.cli.ports:forward", "Reach a sandbox's TCP port from this machine"),
-        "url": ("caisson.cli.ports:url", "Print a link to a web server in a sandbox"),
-        "link": ("caisson.cli.ports:link", "List and revoke those links"),
-        "ls": ("caisson.cli.listing:ls", "List sandboxes"),
-        "inspect": ("caisson.cli.sandboxes:inspect", "Describe a sandbox"),
-        "events": ("caisson.cli.sandboxes:events", "Show changes to sandboxes"),
-        "update": ("caisson.cli.sandboxes:update", "Change a sandbox's policy, timers or ports"),
-        "rm": ("caisson.cli.lifecycle:rm", "Delete sandboxes"),
-        "mcp": ("caisson.cli.mcp:mcp", "Give a model sandboxes, as an MCP server"),
+        "run": (".execute:run", "Run a command in a fresh sandbox, then delete it"),
+        "create": (".sandboxes:create", "Start a sandbox and print its id"),
+        "exec": (".execute:exec_", "Run a command in a sandbox"),
+        "shell": (".execute:shell", "Open a shell in a sandbox"),
+        "ps": (".processes:ps", "List the commands running in a sandbox"),
+        "logs": (".processes:logs", "Show the output of commands so far"),
+        "attach": (".processes:attach", "Follow the output of a detached command"),
+        "cp": (".copy:cp", "Copy a file or folder into or out of a sandbox"),
+        "forward": (".ports:forward", "Reach a sandbox's TCP port from this machine"),
+        "url": (".ports:url", "Print a link to a web server in a sandbox"),
+        "link": (".ports:link", "List and revoke those links"),
+        "ls": (".listing:ls", "List sandboxes"),
+        "inspect": (".sandboxes:inspect", "Describe a sandbox"),
+        "events": (".sandboxes:events", "Show changes to sandboxes"),
+        "update": (".sandboxes:update", "Change a sandbox's policy, timers or ports"),
+        "rm": (".lifecycle:rm", "Delete sandboxes"),
+        "mcp": (".mcp:mcp", "Give a model sandboxes, as an MCP server"),
     },
     "Keep state": {
-        "pause": ("caisson.cli.lifecycle:pause", "Stop a sandbox's CPUs, keeping its memory"),
-        "suspend": ("caisson.cli.lifecycle:suspend", "Store a sandbox and free its worker"),
-        "resume": ("caisson.cli.lifecycle:resume", "Wake a paused or suspended sandbox"),
-        "snapshot": ("caisson.cli.snapshot:snapshot", "Take, list and delete snapshots"),
-        "rollback": ("caisson.cli.lifecycle:rollback", "Take a sandbox back to a snapshot"),
-        "fork": ("caisson.cli.lifecycle:fork", "Copy a sandbox, processes and all"),
-        "volume": ("caisson.cli.volume:volume", "Manage disks that outlive sandboxes"),
-        "template": ("caisson.cli.template:template", "List and build templates"),
+        "pause": (".lifecycle:pause", "Stop a sandbox's CPUs, keeping its memory"),
+        "suspend": (".lifecycle:suspend", "Store a sandbox and free its worker"),
+        "resume": (".lifecycle:resume", "Wake a paused or suspended sandbox"),
+        "snapshot": (".snapshot:snapshot", "Take, list and delete snapshots"),
+        "rollback": (".lifecycle:rollback", "Take a sandbox back to a snapshot"),
+        "fork": (".lifecycle:fork", "Copy a sandbox, processes and all"),
+        "volume": (".volume:volume", "Manage disks that outlive sandboxes"),
+        "template": (".template:template", "List and build templates"),
     },
     "Control access": {
-        "secret": ("caisson.cli.secret:secret", "Manage secrets that sandboxes use but never see"),
-        "policy": ("caisson.cli.policy:policy", "Explain and suggest network policies"),
-        "audit": ("caisson.cli.audit:audit", "Read and verify the audit log"),
-        "scope": ("caisson.cli.scope:scope", "Manage scopes, their ceilings and their limits"),
-        "usage": ("caisson.cli.usage:usage", "Show what scopes hold and have used"),
-        "key": ("caisson.cli.key:key", "Manage API keys"),
+        "secret": (".secret:secret", "Manage secrets that sandboxes use but never see"),
+        "policy": (".policy:policy", "Explain and suggest network policies"),
+        "audit": (".audit:audit", "Read and verify the audit log"),
+        "scope": (".scope:scope", "Manage scopes, their ceilings and their limits"),
+        "usage": (".usage:usage", "Show what scopes hold and have used"),
+        "key": (".key:key", "Manage API keys"),
     },
     "Operate Caisson": {
-        "up": ("caisson_host.commands.installation:up", "Start Caisson on this machine"),
-        "down": (
-            "caisson_host.commands.installation:down",
-            "Suspend what is running, and stop Caisson",
-        ),
-        "doctor": (
-            "caisson_host.commands.installation:doctor",
-            "Check this machine, and name each fix",
-        ),
-        "env": ("caisson_host.commands.installation:env", "Print the variables that clients need"),
-        "worker": ("caisson.cli.worker:worker", "Manage the machines that run sandboxes"),
+        "up": (f"{_HOST}:up", "Start Caisson on this machine"),
+        "down": (f"{_HOST}:down", "Suspend what is running, and stop Caisson"),
+        "doctor": (f"{_HOST}:doctor", "Check this machine, and name each fix"),
+        "env": (f"{_HOST}:env", "Print the variables that clients need"),
+        "worker": (".worker:worker", "Manage the machines that run sandboxes"),
         "cluster": ("caisson_host.commands.cluster:cluster", "Set up a cluster of machines"),
-        "console": ("caisson.cli.console:console", "Open the web console, signed in"),
+        "console": (".console:console", "Open the web console, signed in"),
         "store": ("caisson_host.commands.store:store", "Move the snapshot store into a bucket"),
-        "serve": ("caisson_host.commands.installation:serve", "Run one service"),
+        "serve": (f"{_HOST}:serve", "Run one service"),
         "bench": ("caisson_bench.command:bench", "Measure Caisson against its baselines"),
     },
 }
@@ -74,6 +72,11 @@ _HIDDEN = {"reset-unit": "caisson_host.commands.unit:reset_unit"}
 # Optional parts of httpx that are slow to import, and that it takes wherever rich and h2 are
 # installed: a command line of its own, and HTTP/2.
 _UNUSED_MODULES = ("httpx._main", "httpcore._sync.http2", "httpcore._async.http2")
+
+
+def _load(target: str) -> Any:
+    module, _, name = target.partition(":")
+    return getattr(importlib.import_module(module, "caisson.cli.commands"), name)
 
 
 class _LazyGroup(click.Group):
@@ -89,8 +92,7 @@ class _LazyGroup(click.Group):
                 hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
                 ctx.fail(f"No such command {cmd_name!r}.{hint}")
             return None
-        module, _, name = target.partition(":")
-        command: click.Command = getattr(importlib.import_module(module), name)
+        command: click.Command = _load(target)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -114,11 +116,14 @@ class _LazyGroup(click.Group):
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="caisson", message="caisson %(version)s")
-def caisson() -> None:
+@click.pass_context
+def caisson(ctx: click.Context) -> None:
     """Run untrusted code in microVM sandboxes.
 
     Try: caisson run -- python3 -c 'print(6*7)'
     """
+    # For `run`, which starts the installation on this host if need be.
+    ctx.obj = lambda: _load(f"{_HOST}:ensure_running")()
 
 
 def main() -> None:

@@ -67,7 +67,7 @@ def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
             stack.callback(signals.hold)
             if reads_stdin:
                 if job.tty and os.isatty(0):
-                    stack.enter_context(terminal.handed_over(lambda: _resize(process)))
+                    stack.enter_context(terminal.raw_mode(lambda: _resize(process)))
                 threading.Thread(target=_feed, args=(process, input_failures), daemon=True).start()
             show_output(process)
     except BaseException as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from caisson import _lease
+from caisson._sync import lease_renewal
 from caisson._sync.sandbox import Sandbox
 from caisson.cli import output
 from caisson.cli.signals import Signals
@@ -14,10 +14,10 @@ from caisson.errors import CaissonError
 @contextmanager
 def leased_sandbox(creation: dict[str, Any], signals: Signals) -> Iterator[Sandbox]:
     """A lifetime, if one is given, takes the place of the lease."""
-    seconds = _lease.LEASE_SECONDS if creation["lifetime"] is None else 0
+    seconds = lease_renewal.LEASE_SECONDS if creation["lifetime"] is None else 0
     box = Sandbox.create(**creation, lease=seconds, on_progress=output.note)
     try:
-        with _lease.renewing(box._transport.endpoint, box.id, seconds):
+        with lease_renewal.renewing(box._transport.endpoint, box.id, seconds):
             yield box
     finally:
         signals.hold()

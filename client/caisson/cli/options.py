@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from caisson import units
+from caisson._model import units
 from caisson.errors import InvalidArgumentError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -89,85 +89,68 @@ def labels(help: str) -> Callable[[F], F]:
     return _many("-l", "--label", "labels", metavar="KEY=VALUE", parse=_labels, help=help)
 
 
-def env(command: F) -> F:
-    help = "Set a variable; NAME alone copies it from here."
-    return _many("-e", "--env", metavar="NAME[=VALUE]", parse=_variables, help=help)(command)
-
-
-def build_args(command: F) -> F:
-    help = "Set a Dockerfile's ARG; NAME alone copies it from here."
-    option = _many("--build-arg", "build_args", metavar="NAME[=VALUE]", parse=_variables, help=help)
-    return option(command)
-
-
-def shape(command: F) -> F:
-    return _together(
-        click.option("--cpus", type=click.IntRange(min=1), metavar="N", help="Number of CPUs."),
-        click.option("-m", "--memory", type=SIZE, help="Memory, such as 512M or 2G."),
-        click.option("--disk", type=SIZE, help="Size of the writable disk."),
-    )(command)
-
-
-def network(command: F) -> F:
-    return _together(
-        _many("--allow", metavar="HOST", parse=_listed, help="Allow a host, or a profile (pypi)."),
-        _many("--deny", metavar="HOST", parse=_listed, help="Deny a host. Deny wins."),
-        click.option("--policy", metavar="FILE", help="Read allow and deny rules from a file."),
-    )(command)
-
-
-def timers(command: F) -> F:
-    return _together(
-        click.option("--idle-pause", type=DURATION, help="Pause when idle this long, or `off`."),
-        click.option("--idle-suspend", type=DURATION, help="Suspend when idle this long (6h)."),
-        click.option("--lifetime", type=DURATION, help="Delete this long from now, or `off`."),
-    )(command)
-
-
-def cold(command: F) -> F:
-    help = "Boot from the stored disk alone: files stay, processes end."
-    return click.option("--cold", is_flag=True, help=help)(command)
-
-
-def scope(command: F) -> F:
-    help = "A scope below the key's own."
-    return click.option("--scope", metavar="SCOPE", callback=_scope, help=help)(command)
-
-
-def creation(command: F) -> F:
-    return _together(
-        click.option("--template", metavar="NAME", help="A template (base), or a snapshot."),
-        cold,
-        shape,
-        env,
-        network,
-        _many("--secret", "secrets", metavar="NAME", parse=_listed, help="Grant a secret."),
-        _many(
-            "-v",
-            "--volume",
-            "volumes",
-            metavar="NAME:/PATH[:ro]",
-            parse=_volumes,
-            help="Attach a volume.",
-        ),
-        labels("Label the sandbox."),
-        timers,
-        click.option("--public", is_flag=True, help="Let anyone reach its ports, with no token."),
-        scope,
-    )(command)
-
-
-def identity(command: F) -> F:
-    return _together(
-        click.option("-w", "--cwd", metavar="PATH", help="Start in this folder."),
-        click.option("-u", "--user", metavar="NAME", help="Run as this user (user)."),
-    )(command)
-
-
-def execution(command: F) -> F:
-    return _together(
-        identity,
-        click.option("--timeout", type=DURATION, help="Kill the command after this long."),
-        click.option("-t", "--tty", is_flag=True, help="Run it on a terminal."),
-        click.option("-n", "--no-stdin", is_flag=True, help="Give it an empty stdin."),
-    )(command)
+env = _many(
+    "-e",
+    "--env",
+    metavar="NAME[=VALUE]",
+    parse=_variables,
+    help="Set a variable; NAME alone copies it from here.",
+)
+build_args = _many(
+    "--build-arg",
+    "build_args",
+    metavar="NAME[=VALUE]",
+    parse=_variables,
+    help="Set a Dockerfile's ARG; NAME alone copies it from here.",
+)
+shape = _together(
+    click.option("--cpus", type=click.IntRange(min=1), metavar="N", help="Number of CPUs."),
+    click.option("-m", "--memory", type=SIZE, help="Memory, such as 512M or 2G."),
+    click.option("--disk", type=SIZE, help="Size of the writable disk."),
+)
+network = _together(
+    _many("--allow", metavar="HOST", parse=_listed, help="Allow a host, or a profile (pypi)."),
+    _many("--deny", metavar="HOST", parse=_listed, help="Deny a host. Deny wins."),
+    click.option("--policy", metavar="FILE", help="Read allow and deny rules from a file."),
+)
+timers = _together(
+    click.option("--idle-pause", type=DURATION, help="Pause when idle this long, or `off`."),
+    click.option("--idle-suspend", type=DURATION, help="Suspend when idle this long (6h)."),
+    click.option("--lifetime", type=DURATION, help="Delete this long from now, or `off`."),
+)
+cold = click.option(
+    "--cold", is_flag=True, help="Boot from the stored disk alone: files stay, processes end."
+)
+scope = click.option(
+    "--scope", metavar="SCOPE", callback=_scope, help="A scope below the key's own."
+)
+creation = _together(
+    click.option("--template", metavar="NAME", help="A template (base), or a snapshot."),
+    cold,
+    shape,
+    env,
+    network,
+    _many("--secret", "secrets", metavar="NAME", parse=_listed, help="Grant a secret."),
+    _many(
+        "-v",
+        "--volume",
+        "volumes",
+        metavar="NAME:/PATH[:ro]",
+        parse=_volumes,
+        help="Attach a volume.",
+    ),
+    labels("Label the sandbox."),
+    timers,
+    click.option("--public", is_flag=True, help="Let anyone reach its ports, with no token."),
+    scope,
+)
+identity = _together(
+    click.option("-w", "--cwd", metavar="PATH", help="Start in this folder."),
+    click.option("-u", "--user", metavar="NAME", help="Run as this user (user)."),
+)
+execution = _together(
+    identity,
+    click.option("--timeout", type=DURATION, help="Kill the command after this long."),
+    click.option("-t", "--tty", is_flag=True, help="Run it on a terminal."),
+    click.option("-n", "--no-stdin", is_flag=True, help="Give it an empty stdin."),
+)

@@ -22,7 +22,7 @@ if sys.platform == "win32":
         return True
 
     @contextmanager
-    def handed_over(on_resize: Callable[[], None]) -> Iterator[None]:
+    def raw_mode(on_resize: Callable[[], None]) -> Iterator[None]:
         """The console goes on sending whole lines."""
         yield
 
@@ -38,7 +38,7 @@ else:
             return True
 
     @contextmanager
-    def handed_over(on_resize: Callable[[], None]) -> Iterator[None]:
+    def raw_mode(on_resize: Callable[[], None]) -> Iterator[None]:
         """Passes every key through as it is typed, Ctrl-C included."""
         settings = termios.tcgetattr(0)
         previous = signal.signal(signal.SIGWINCH, lambda *_: on_resize())

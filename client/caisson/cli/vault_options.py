@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import click
 
-from caisson import units
-from caisson._vault_arguments import MAX_BUDGET
+from caisson._inputs.arguments import MAX_BUDGET
+from caisson._model import units
 from caisson.errors import InvalidArgumentError
 
 

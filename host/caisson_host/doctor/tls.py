@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from cryptography import x509
 
-from caisson._tls import tls_context
+from caisson._connection.tls import tls_context
 from caisson.errors import CaissonError
 from caisson_host.doctor.requirements import Finding, check
 from caisson_host.installation.client_file import ClientFile

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 
-from caisson._endpoint import Endpoint
+from caisson._connection.endpoint import Endpoint
 from caisson_lib.base.files import write_atomically
 from caisson_lib.base.home import Home
 

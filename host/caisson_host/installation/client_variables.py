@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import certifi
 import click
 
-from caisson._endpoint import find_endpoint
+from caisson._connection.endpoint import find_endpoint
 from caisson_host.installation.client_file import ClientFile
 from caisson_lib.base.files import write_atomically
 from caisson_lib.base.home import Home

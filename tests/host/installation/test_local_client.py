@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from caisson._endpoint import find_endpoint
+from caisson._connection.endpoint import find_endpoint
 from caisson_bench.gateway.certificates import Authority
 from caisson_host.doctor.tls import certificate_finding, checked_key_pair, tls_findings
 from caisson_host.installation.client_file import ClientFile

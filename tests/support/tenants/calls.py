@@ -8,7 +8,7 @@ from google.protobuf.json_format import MessageToJson, ParseDict
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from caisson import _rest
+from caisson._model import rest as sdk_rest
 from caisson_api.model.rpcs import RPCS
 from caisson_lib.base.errors import TRAILER
 from caisson_proto.api.v1.error_pb2 import Error, ErrorReason
@@ -58,7 +58,7 @@ class Calls:
         request, upload = ParseDict(fields, rpc.request()), None
         if rpc.method.client_streaming:
             upload, request.data = request.data, b""
-        call = _rest.encode(request)
+        call = sdk_rest.encode(request)
         if rpc.method.client_streaming and rpc.method.server_streaming:
             return self._websocket(call.target, headers)
 

@@ -10,9 +10,10 @@ from tests.support.installation import wait_for
 LEASE = 6
 PROGRAM = f"""
 import asyncio, time
-from caisson import AsyncSandbox, Sandbox, _lease
+from caisson import AsyncSandbox, Sandbox
+from caisson._sync import lease_renewal
 
-_lease.LEASE_SECONDS = {LEASE}
+lease_renewal.LEASE_SECONDS = {LEASE}
 
 async def block_the_loop(*others):
     async with await AsyncSandbox.create() as box:

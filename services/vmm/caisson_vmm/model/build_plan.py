@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from caisson._model.variables import ExpansionError, expand
 from caisson_lib.model.environment import MAX_VARIABLE_BYTES
-from caisson_lib.model.variables import ExpansionError, expand
 from caisson_proto.api.v1.build_pb2 import BuildStep, Recipe
 from caisson_proto.api.v1.process_pb2 import Command
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Startup

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from caisson._model.variables import expand
 from caisson_api.frontends.e2b.control.listing import Query
 from caisson_api.frontends.e2b.control.network import Network, ingress_of, policy_of
 from caisson_api.frontends.e2b.errors import E2bError
@@ -15,7 +16,6 @@ from caisson_api.frontends.e2b.interpreter import lines
 from caisson_api.frontends.e2b.routes import parse_json
 from caisson_api.frontends.e2b.templates.recipes import Start, Step, recipe_of
 from caisson_guest.interpreter.events import events_of
-from caisson_lib.model.variables import expand
 from caisson_lib.policy import Egress, normalise_policy, parse_host
 from caisson_lib.settings.api import ApiSettings
 from caisson_proto.api.v1.code_pb2 import RunCodeResponse

@@ -1,0 +1,1 @@
+"""Finds the server, verifies it, and tunnels TCP to it."""

@@ -1,0 +1,1 @@
+"""Reads what a caller gives: arguments and policy files."""

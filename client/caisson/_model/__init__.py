@@ -1,0 +1,1 @@
+"""Parsers and decisions without I/O."""
