@@ -1,6 +1,7 @@
 """A worker and a vault that keep the contracts of their protos, in memory.
 
-Real VMs are in tests/system/e2e. These let a test stop any call half-way, or have it fail.
+They let a test stop any call half-way, or have it fail. tests/vmm/rpc/test_machine_contract.py
+holds the worker to the same rules as the real vmm.
 """
 
 import asyncio
@@ -76,6 +77,10 @@ class Machine:
     volumes: dict = field(default_factory=dict)
 
 
+class Salvaged(tuple):
+    """A snapshot of a lost machine, which has no memory to resume."""
+
+
 class Worker(Scripted):
     def __init__(self, address, name="one"):
         super().__init__()
@@ -115,16 +120,33 @@ class Worker(Scripted):
             raise CaissonError(Reason.SANDBOX_LOST, "It is lost.")
         return machine
 
+    def _stored(self, object_id):
+        if object_id not in self.objects:
+            raise CaissonError(Reason.SNAPSHOT_CORRUPT, f"Object {object_id} is missing.")
+        return self.objects[object_id]
+
+    def _shapes(self, template):
+        if template not in self.prepared:
+            raise CaissonError(Reason.TEMPLATE_NOT_FOUND, "There is no such template.")
+        return self.prepared[template]
+
+    def _require_idle(self, machine, seconds):
+        if machine.idle_seconds < seconds:
+            raise CaissonError(Reason.WRONG_STATE, "It is in use.")
+
     def _save_volumes(self, machine, revisions):
+        if revisions.keys() - machine.volumes.keys():
+            raise CaissonError(Reason.INVALID_ARGUMENT, "No volume is mounted there.")
         for path, revision_id in revisions.items():
-            self.objects.setdefault(revision_id, machine.volumes[path])
+            self.objects[revision_id] = machine.volumes[path]
 
     async def PrepareBase(self, request):
         self.calls.append("PrepareBase")
         self.preparations.append(request)
         self._refuse(request.template)
-        self.prepared[request.template].append(request.shape)
-        yield pb.PrepareBaseResponse(progress="booted")
+        if request.shape not in self._shapes(request.template):
+            self.prepared[request.template].append(request.shape)
+            yield pb.PrepareBaseResponse(progress="booted")
 
     def _refuse(self, source):
         if reason := self.refusals.get(source, self.refusals.get(None)):
@@ -134,20 +156,26 @@ class Worker(Scripted):
         self.starts.append(request)
         self._refuse(request.snapshot_id or request.template)
         old = self._current(request.machine)
-        if not old or old.epoch != request.machine.epoch:
-            binding = request.binding if request.HasField("binding") else None
-            machine = Machine(request.machine.epoch, binding)
-            if request.own_disks:
-                if not old:
-                    raise CaissonError(Reason.NOT_FOUND, "It has no such disk.")
-                machine.contents, machine.volumes = old.contents, old.volumes
-            elif request.snapshot_id:
-                machine.contents, volumes = self.objects[request.snapshot_id]
-                machine.volumes = dict(volumes)
-            elif request.shape not in self.prepared[request.template]:
-                raise CaissonError(Reason.TEMPLATE_NOT_READY, "It has no base.")
-            machine.volumes |= {v.path: self.objects[v.revision_id] for v in request.volumes}
-            self.machines[request.machine.sandbox_id] = machine
+        if old and old.epoch == request.machine.epoch:
+            self._exact(request.machine)
+            return pb.StartMachineResponse()
+        binding = request.binding if request.HasField("binding") else None
+        machine = Machine(request.machine.epoch, binding)
+        if request.own_disks:
+            if not old:
+                raise CaissonError(Reason.NOT_FOUND, "It has no such disk.")
+            machine.contents, machine.volumes = old.contents, old.volumes
+        elif request.snapshot_id:
+            snapshot = self._stored(request.snapshot_id)
+            if isinstance(snapshot, Salvaged) and not request.cold:
+                raise CaissonError(Reason.SNAPSHOT_INCOMPATIBLE, "It holds only disks.")
+            machine.contents, machine.volumes = snapshot[0], dict(snapshot[1])
+        elif request.shape not in self._shapes(request.template):
+            raise CaissonError(Reason.TEMPLATE_NOT_READY, "It has no base.")
+        for volume in request.volumes:
+            if request.cold or volume.path not in machine.volumes:
+                machine.volumes[volume.path] = self._stored(volume.revision_id)
+        self.machines[request.machine.sandbox_id] = machine
         return pb.StartMachineResponse()
 
     def _BindMachine(self, request):
@@ -156,8 +184,7 @@ class Worker(Scripted):
 
     def _PauseMachine(self, request):
         machine = self._exact(request.machine)
-        if machine.idle_seconds < request.min_idle_seconds:
-            raise CaissonError(Reason.WRONG_STATE, "It is in use.")
+        self._require_idle(machine, request.min_idle_seconds)
         machine.state = PAUSED
         return pb.PauseMachineResponse()
 
@@ -166,9 +193,14 @@ class Worker(Scripted):
         return pb.UnpauseMachineResponse()
 
     def _SnapshotMachine(self, request):
-        machine = self._exact(request.machine, lost_too=request.salvage)
-        self.objects.setdefault(request.snapshot_id, (machine.contents, dict(machine.volumes)))
-        self._save_volumes(machine, request.volume_revisions)
+        stored = request.snapshot_id in self.objects
+        machine = self._exact(request.machine, lost_too=request.salvage or stored)
+        if not stored:
+            if machine.state != LOST:
+                self._require_idle(machine, request.min_idle_seconds)
+            self._save_volumes(machine, request.volume_revisions)
+            kind = Salvaged if machine.state == LOST else tuple
+            self.objects[request.snapshot_id] = kind((machine.contents, dict(machine.volumes)))
         if request.hold and machine.state != LOST:
             machine.state = PAUSED
         return pb.SnapshotMachineResponse(stored_bytes=1234)
@@ -185,7 +217,8 @@ class Worker(Scripted):
             self._save_volumes(machine, request.volume_revisions)
             del self.machines[request.machine.sandbox_id]
         stored = all(name in self.objects for name in request.volume_revisions.values())
-        return pb.DestroyMachineResponse(volumes_stored=stored)
+        unflushed = bool(machine and machine.state == LOST and request.volume_revisions)
+        return pb.DestroyMachineResponse(volumes_stored=stored, unflushed=unflushed)
 
     def _ListMachines(self, request):
         return pb.ListMachinesResponse(
@@ -199,6 +232,13 @@ class Worker(Scripted):
                 for name, machine in self.machines.items()
             ]
         )
+
+    def _ReadUsage(self, request):
+        self._current(request.machine)
+        return pb.ReadUsageResponse()
+
+    def _FenceWorker(self, request):
+        return pb.FenceWorkerResponse()
 
     def _FormatVolume(self, request):
         self.objects[request.revision_id] = ""

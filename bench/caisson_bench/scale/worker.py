@@ -20,6 +20,7 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.service.process import run_service
 from caisson_lib.settings import Settings
+from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_proto.api.v1.worker_pb2 import Capacity
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
@@ -34,11 +35,11 @@ _FIRST_PORT = 20_000
 _CAPACITY = Capacity(cpus=32, memory_mib=256 * 1024, sandboxes=256, disk_mib=256 * 1024)
 
 
-class Machines:
-    """MachineService, as far as creates, pools and deletes need it."""
+class SimulatedMachines:
+    """MachineService, as far as creates, pools and deletes need it: one base, and no store."""
 
-    def __init__(self, kept: Path) -> None:
-        self._kept = kept
+    def __init__(self, kept: Path, shape: Shape) -> None:
+        self._kept, self._shape = kept, shape
         listed = pb.ListMachinesResponse.FromString(kept.read_bytes() if kept.exists() else b"")
         self._machines = {status.machine.sandbox_id: status for status in listed.machines}
 
@@ -48,28 +49,32 @@ class Machines:
     def _listed(self) -> pb.ListMachinesResponse:
         return pb.ListMachinesResponse(machines=self._machines.values())
 
-    def _has(self, machine: pb.MachineRef) -> bool:
+    def _epoch(self, machine: pb.MachineRef) -> int | None:
         found = self._machines.get(machine.sandbox_id)
         if found and found.machine.epoch > machine.epoch:
             raise CaissonError(Reason.WRONG_STATE, "The sandbox has a newer machine.")
-        return found is not None
+        return found.machine.epoch if found else None
 
     async def StartMachine(self, request: pb.StartMachineRequest) -> pb.StartMachineResponse:
-        self._has(request.machine)
+        self._epoch(request.machine)
+        if request.template != "base":
+            raise CaissonError(Reason.TEMPLATE_NOT_FOUND, "A simulated worker starts only `base`.")
+        if request.shape != self._shape:
+            raise CaissonError(Reason.TEMPLATE_NOT_READY, "A simulated worker has only one shape.")
         self._machines[request.machine.sandbox_id] = pb.MachineStatus(
             machine=request.machine, state=pb.MACHINE_STATE_RUNNING, idle_seconds=1
         )
         return pb.StartMachineResponse()
 
     async def BindMachine(self, request: pb.BindMachineRequest) -> pb.BindMachineResponse:
-        if not self._has(request.machine):
+        if self._epoch(request.machine) != request.machine.epoch:
             raise CaissonError(Reason.NOT_RESIDENT, "The machine is not on this worker.")
         return pb.BindMachineResponse()
 
     async def DestroyMachine(self, request: pb.DestroyMachineRequest) -> pb.DestroyMachineResponse:
-        if self._has(request.machine):
+        if self._epoch(request.machine) is not None:
             del self._machines[request.machine.sandbox_id]
-        return pb.DestroyMachineResponse(volumes_stored=True)
+        return pb.DestroyMachineResponse(volumes_stored=not request.volume_revisions)
 
     async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
         return self._listed()
@@ -101,7 +106,9 @@ async def _worker(settings: Settings, first_beat: float) -> AsyncIterator[None]:
     settings.home.prepare()
     enrolment, transport = Enrolment(settings), Transport(settings, "vmm")
     await enrolment.begin()
-    machines, report = Machines(settings.home.path / "machines"), _report(settings)
+    report = _report(settings)
+    (shape,) = report.templates[0].prepared_shapes
+    machines = SimulatedMachines(settings.home.path / "machines", shape)
     service = pb.DESCRIPTOR.services_by_name["MachineService"]
     async with transport.serve({service: machines}), transport.dial("scheduler") as channel:
         fleet = FleetServiceStub(channel)
