@@ -52,7 +52,7 @@ def test_every_page_is_legible(product, box, family, stranger):
         ("snapshots", "snapshots", "all that came from it"),
         ("egress", "egress", "shop.test"),
         ("templates", "templates", "Built in"),
-        ("workers", "workers", "Last heard"),
+        ("workers", "workers", "Last heartbeat"),
         ("sandboxes", "sandboxes", "job=shared"),
         ("secrets", "secrets", "API_TOKEN"),
     ):

@@ -18,7 +18,7 @@ import { onKeyDown, showKeys } from "./ui/keys.mjs";
 import { cancelAll, dismissAll, Notices } from "./ui/notices.mjs";
 import { banner, empty, mono } from "./ui/parts.mjs";
 import { route } from "./ui/route.mjs";
-import { useShared } from "./ui/shared.mjs";
+import { useObserved } from "./ui/observable.mjs";
 import { h, tags } from "./ui/tags.mjs";
 import { nextTheme, theme } from "./ui/theme.mjs";
 
@@ -33,14 +33,14 @@ const SECTIONS = [
 ];
 
 export function App() {
-  const { caller, waiting, problem } = useShared(session);
+  const { caller, waiting, problem } = useObserved(session);
   return caller ? h(Console, { caller }) : h(SignInPage, { waiting, problem });
 }
 
 function Console({ caller }) {
-  const { parts, query } = useShared(route);
+  const { parts, query } = useObserved(route);
   const [path = "sandboxes", id, tab] = parts;
-  const content = useRef();
+  const content = useRef(null);
   const focusContent = () => content.current.focus();
   useEvents();
   useLayoutEffect(() => {
@@ -62,7 +62,7 @@ function Console({ caller }) {
     h(Sidebar, { caller, path }),
     main(
       { ref: content, tabIndex: -1 },
-      !useShared(reachable) && banner("bad", "Cannot reach Caisson. Trying again…"),
+      !useObserved(reachable) && banner("bad", "Cannot reach Caisson. Trying again…"),
       h(Page, { key: `${path}/${id}`, path, id, tab, query }),
     ),
     h(Dialogs),
@@ -103,7 +103,7 @@ function Sidebar({ caller, path }) {
     ),
     div(
       { class: "tools" },
-      tool("theme", `Theme: ${useShared(theme)}`, nextTheme),
+      tool("theme", `Theme: ${useObserved(theme)}`, nextTheme),
       tool("keyboard", "Shortcuts", showKeys, "?"),
       tool("leave", "Sign out", signOut),
       p(

@@ -12,7 +12,7 @@ export const shapeFields = () =>
     field("memory", "Memory in MiB", { type: "number", min: 128, placeholder: "Default" }),
   );
 
-export const shapeOf = ({ cpus, memory }) => ({ cpus: Number(cpus), memory_mib: Number(memory) });
+export const shapeOf = (form) => ({ cpus: Number(form.cpus), memory_mib: Number(form.memory) });
 
 export async function prepare(template, shape, report) {
   const lines = stream("POST", v1`/templates/${template}/prepare`, { body: { shape } });

@@ -3,15 +3,15 @@
 import { call, readBytes, v1 } from "../api/calls.mjs";
 import { bytes } from "../logic/format.mjs";
 import { baseName, join, parentOf } from "../logic/paths.mjs";
-import { unspelt, visible } from "../logic/text.mjs";
+import { unescaped, visible } from "../logic/text.mjs";
 import { ask, field } from "../ui/dialog.mjs";
-import { shared } from "../ui/shared.mjs";
+import { observable } from "../ui/observable.mjs";
 
 const MAX_DOWNLOAD_BYTES = 256 * 2 ** 20;
 const SAVING_MILLISECONDS = 60_000;
 
 /** A file call counts as use and wakes a sandbox, so files are read again only when this changes. */
-export const filesChanged = shared(0);
+export const filesChanged = observable(0);
 export const rereadFiles = () => filesChanged.set(filesChanged.value + 1);
 
 const change = (...request) => call(...request).finally(rereadFiles);
@@ -54,7 +54,7 @@ export const askRename = (id, { path }) =>
     verb: "Rename",
     async submit({ name }) {
       if (name === visible(baseName(path))) return;
-      const destination = join(parentOf(path), unspelt(name, baseName(path)));
+      const destination = join(parentOf(path), unescaped(name, baseName(path)));
       await change("POST", v1`/sandboxes/${id}/files/move`, { body: { path, destination } });
     },
   });

@@ -1,9 +1,9 @@
-// The buttons that move a sandbox through its life.
+// The buttons that change a sandbox's state.
 
 import { call, get, list, v1 } from "../api/calls.mjs";
 import { useLive } from "../api/live.mjs";
 import { may } from "../api/session.mjs";
-import { choice, count, scope } from "../logic/format.mjs";
+import { choice, count, firstFew, scope } from "../logic/format.mjs";
 import { labelsOf } from "../logic/search.mjs";
 import { ask, field } from "../ui/dialog.mjs";
 import { action, chips, facts, mono, when } from "../ui/parts.mjs";
@@ -11,12 +11,11 @@ import { sandboxHref } from "../ui/route.mjs";
 import { h, tags } from "../ui/tags.mjs";
 
 const { p } = tags;
-const MOST_NAMES = 5;
 
-const move = (id, name, body) => call("POST", v1`/sandboxes/${id}/${name}`, { body });
+const operate = (id, verb, body) => call("POST", v1`/sandboxes/${id}/${verb}`, { body });
 
-async function plainMove(id, name, done) {
-  await move(id, name);
+async function operateAndSay(id, verb, done) {
+  await operate(id, verb);
   return `${done} ${id}.`;
 }
 
@@ -29,7 +28,7 @@ const askSnapshot = ({ id }) =>
     }),
     verb: "Take snapshot",
     async submit({ name }, _, idempotency_key) {
-      const { snapshot } = await move(id, "snapshots", { name: name.trim(), idempotency_key });
+      const { snapshot } = await operate(id, "snapshots", { name: name.trim(), idempotency_key });
       return `Took snapshot ${snapshot.name || snapshot.id}.`;
     },
   });
@@ -43,7 +42,7 @@ const askFork = ({ id }) =>
     body: field("copies", "Copies", { type: "number", min: 1, max: 100, value: 1, required: true }),
     verb: "Fork",
     async submit({ copies }, _, idempotency_key) {
-      const { sandboxes } = await move(id, "fork", { count: Number(copies), idempotency_key });
+      const { sandboxes } = await operate(id, "fork", { count: Number(copies), idempotency_key });
       const next = { name: "Show the tree", href: sandboxHref(id, "snapshots") };
       return { text: `Made ${count(sandboxes.length, "fork")} of ${id}.`, next };
     },
@@ -55,7 +54,7 @@ const askColdResume = ({ id }) =>
     text: "Its files stay. Its memory and processes are lost.",
     verb: "Boot",
     submit: (_, __, idempotency_key) =>
-      move(id, "resume", { cold: true, idempotency_key }).then(() => `Booted ${id}.`),
+      operate(id, "resume", { cold: true, idempotency_key }).then(() => `Booted ${id}.`),
   });
 
 function askDelete(sandbox) {
@@ -88,8 +87,7 @@ function SnapshotsThatStay({ id }) {
   if (!names.length) return p("It has no snapshot.");
   return p(
     "Its snapshots stay, with the files and memory in them, unless they were taken as temporary: ",
-    names.slice(0, MOST_NAMES).join(", "),
-    names.length > MOST_NAMES ? ` and ${names.length - MOST_NAMES} more.` : ".",
+    `${firstFew(names)}.`,
   );
 }
 
@@ -100,7 +98,7 @@ export const askRollback = (id, snapshot) =>
     verb: "Roll back",
     danger: true,
     async submit(_, __, idempotency_key) {
-      await move(id, "rollback", { snapshot: snapshot.id, idempotency_key });
+      await operate(id, "rollback", { snapshot: snapshot.id, idempotency_key });
       return `Rolled ${id} back.`;
     },
   });
@@ -113,7 +111,7 @@ export const askRollbackToStart = (id) =>
     verb: "Roll back",
     danger: true,
     submit: (_, __, idempotency_key) =>
-      move(id, "rollback", { idempotency_key }).then(() => `Rolled ${id} back.`),
+      operate(id, "rollback", { idempotency_key }).then(() => `Rolled ${id} back.`),
   });
 
 const askPort = ({ id }) =>
@@ -135,45 +133,45 @@ const askPort = ({ id }) =>
     },
   });
 
-const AWAKE = ["running", "paused"];
-const WHOLE = [...AWAKE, "suspended"];
+const RESIDENT = ["running", "paused"];
+const INTACT = [...RESIDENT, "suspended"];
 // Buttons of one `slot` replace each other, and so keep the keyboard's focus.
-const MOVES = [
+const VERBS = [
   {
     name: "Pause",
     slot: "wake",
     symbol: "pause",
     from: ["running"],
-    run: ({ id }) => plainMove(id, "pause", "Paused"),
+    run: ({ id }) => operateAndSay(id, "pause", "Paused"),
   },
   {
     name: "Resume",
     slot: "wake",
     symbol: "play",
     from: ["paused", "suspended"],
-    run: ({ id }) => plainMove(id, "resume", "Resumed"),
+    run: ({ id }) => operateAndSay(id, "resume", "Resumed"),
   },
   { name: "Boot from disk", slot: "wake", symbol: "play", from: ["lost"], run: askColdResume },
   {
     name: "Suspend",
     symbol: "moon",
-    from: AWAKE,
-    run: ({ id }) => plainMove(id, "suspend", "Suspended"),
+    from: RESIDENT,
+    run: ({ id }) => operateAndSay(id, "suspend", "Suspended"),
   },
-  { name: "Snapshot", symbol: "camera", from: WHOLE, run: askSnapshot },
-  { name: "Fork", symbol: "fork", from: WHOLE, run: askFork },
-  { name: "Open port", symbol: "open", from: WHOLE, run: askPort, roomy: true },
-  { name: "Delete", symbol: "trash", from: [...WHOLE, "lost"], run: askDelete, kind: "risky" },
+  { name: "Snapshot", symbol: "camera", from: INTACT, run: askSnapshot },
+  { name: "Fork", symbol: "fork", from: INTACT, run: askFork },
+  { name: "Open port", symbol: "open", from: INTACT, run: askPort, pageOnly: true },
+  { name: "Delete", symbol: "trash", from: [...INTACT, "lost"], run: askDelete, kind: "risky" },
 ];
 
-/** The moves that the sandbox's state and the key's role allow. */
-export function lifecycleActions(sandbox, { compact = false, slot } = {}) {
+/** The verbs that the sandbox's state and the key's role allow. */
+export function lifecycleActions(sandbox, { compact = false, slot = "" } = {}) {
   const { id, state } = sandbox;
-  const offered = MOVES.filter(
+  const offered = VERBS.filter(
     (each) =>
       may("use") &&
       each.from.includes(choice(state)) &&
-      !(compact && each.roomy) &&
+      !(compact && each.pageOnly) &&
       (!slot || each.slot === slot),
   );
   return offered.map((each) =>

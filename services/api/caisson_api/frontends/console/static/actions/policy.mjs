@@ -5,16 +5,16 @@ import { describeRule, withHost, withoutHost } from "../logic/refusals.mjs";
 import { words } from "../logic/text.mjs";
 import { ask, field, sideBySide } from "../ui/dialog.mjs";
 
-let turn = Promise.resolve();
+let queue = Promise.resolve();
 
 /** One at a time, or the second of two quick clicks would undo the first. */
 function changePolicy(id, change) {
   const path = v1`/sandboxes/${id}`;
-  const done = turn.then(async () => {
+  const done = queue.then(async () => {
     const policy = await change((await get(path)).sandbox);
     await call("PATCH", path, { body: { policy } });
   });
-  turn = done.catch(() => {});
+  queue = done.catch(() => {});
   return done;
 }
 

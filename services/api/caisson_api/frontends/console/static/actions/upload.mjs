@@ -2,14 +2,13 @@
 // `{name, problem}` for what the browser could not read. Its name may be a relative path.
 
 import { call, putFile, v1 } from "../api/calls.mjs";
-import { bytes, count } from "../logic/format.mjs";
+import { bytes, count, firstFew } from "../logic/format.mjs";
 import { join } from "../logic/paths.mjs";
 import { ask, isAsking } from "../ui/dialog.mjs";
 import { notify, withProgress } from "../ui/notices.mjs";
 import { stillHere } from "../ui/route.mjs";
 import { rereadFiles } from "./files.mjs";
 
-const MOST_NAMES = 5;
 const UNREADABLE = "The browser could not read it.";
 
 export const chosen = (files) => [...files].map((file) => ({ name: file.name, file }));
@@ -29,18 +28,14 @@ async function walk(entry, name) {
   try {
     if (entry.isFile) return [{ name, file: await new Promise((...ends) => entry.file(...ends)) }];
     const [reader, found] = [entry.createReader(), [[{ name }]]];
-    for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length;) {
+    const read = () => new Promise((...ends) => reader.readEntries(...ends));
+    for (let some = await read(); some.length; some = await read()) {
       for (const each of some) found.push(await walk(each, `${name}/${each.name}`));
     }
     return found.flat();
   } catch {
     return [{ name, problem: UNREADABLE }];
   }
-}
-
-function listed(texts, separator) {
-  const rest = texts.length - MOST_NAMES;
-  return texts.slice(0, MOST_NAMES).join(separator) + (rest > 0 ? ` and ${rest} more` : "");
 }
 
 /** Tries every item, and says what came of each. A file is replaced only after asking. */
@@ -53,14 +48,11 @@ export async function upload(id, folder, items, replace = false) {
   rereadFiles();
   const done = `Uploaded ${count(sent, "file")}.`;
   if (failed.length) {
-    notify(`${done} ${failed.length} failed. ${listed(failed, " ")}`, { failed: true });
+    notify(`${done} ${failed.length} failed. ${firstFew(failed, " ")}`, { failed: true });
   } else if (cancelled) notify(`Cancelled. ${done}`);
   else if (sent || !taken.length) notify(done);
   if (!taken.length || cancelled) return;
-  const text = `${folder} already has ${listed(
-    taken.map(({ name }) => name),
-    ", ",
-  )}.`;
+  const text = `${folder} already has ${firstFew(taken.map(({ name }) => name))}.`;
   const run = () =>
     ask({
       title: `Replace ${count(taken.length, "file")}?`,

@@ -1,7 +1,7 @@
 // The server's search of the audit log, kept up to date. It polls, to hold no connection.
 
 import { useMemo } from "hooks";
-import { get, pause, v1 } from "./calls.mjs";
+import { get, sleep, v1 } from "./calls.mjs";
 import { refresh, useLive } from "./live.mjs";
 
 const KINDS = ["DNS", "CONNECTION", "REQUEST", "DROPPED"].map((kind) => `AUDIT_KIND_${kind}`);
@@ -33,7 +33,7 @@ export function useTraffic(query, step, merge) {
   async function load(signal) {
     const before = state.now;
     const { steps, cursor } = before;
-    if (query.text && !cursor) await pause(TYPING_MILLISECONDS);
+    if (query.text && !cursor) await sleep(TYPING_MILLISECONDS);
     const wanted = { ...query, kinds: KINDS, after: cursor };
     const found = await search(wanted, steps * step, steps * CALLS_IN_A_STEP, signal);
     const known = merge(before.known, found, steps * step);

@@ -1,21 +1,21 @@
 // The public REST API. The key travels only in a header, so no other page can act with it.
 
 import { eventParser } from "../logic/event_stream.mjs";
-import { shared } from "../ui/shared.mjs";
+import { observable } from "../ui/observable.mjs";
 
-export const apiKey = shared("");
-export const reachable = shared(true);
+export const apiKey = observable("");
+export const reachable = observable(true);
 /** The error with which the api last refused the key in use. */
-export const rejection = shared(null);
+export const rejection = observable(null);
 
 const UNREACHABLE = "UNREACHABLE";
 const PAGE_SIZE = 1000;
-const RATE_PATIENCE_SECONDS = 10;
+const RATE_TIMEOUT_SECONDS = 10;
 const NOTHING_DONE = ["RATE_LIMITED", "NOT_RESIDENT"];
 const TRANSIENT = [...NOTHING_DONE, UNREACHABLE, "UNAVAILABLE", "DEADLINE_EXCEEDED"];
 
 export class ApiError extends Error {
-  constructor({ reason, message, retry_after_seconds }) {
+  constructor({ reason, message, retry_after_seconds = 0 }) {
     super(message);
     this.retryAfter = retry_after_seconds || 1;
     this.reason = reason.replace("ERROR_REASON_", "");
@@ -68,13 +68,14 @@ async function withinRate(attempt) {
       return await attempt();
     } catch (error) {
       waited += error.retryAfter;
-      if (error.reason !== "RATE_LIMITED" || waited > RATE_PATIENCE_SECONDS) throw error;
-      await pause(error.retryAfter * 1000);
+      if (error.reason !== "RATE_LIMITED" || waited > RATE_TIMEOUT_SECONDS) throw error;
+      await sleep(error.retryAfter * 1000);
     }
   }
 }
 
-async function sendOnce(method, path, { query = {}, body, signal, key = apiKey.value } = {}) {
+async function sendOnce(method, path, options) {
+  const { query = {}, body, signal, key = apiKey.value } = options ?? {};
   const request = new Request(path + queryString(query), {
     method,
     signal,
@@ -96,7 +97,7 @@ async function sendOnce(method, path, { query = {}, body, signal, key = apiKey.v
   throw refusal(response.status, await response.json().catch(() => null), key);
 }
 
-const send = (...request) => withinRate(() => sendOnce(...request));
+const send = (method, path, options) => withinRate(() => sendOnce(method, path, options));
 
 export async function call(method, path, options) {
   const response = await send(method, path, options);
@@ -139,7 +140,7 @@ export async function list(path, field, query, signal) {
 async function* parts(method, path, options) {
   const reader = (await send(method, path, options)).body.getReader();
   try {
-    for (let part; !(part = await reader.read()).done;) yield part.value;
+    for (let part = await reader.read(); !part.done; part = await reader.read()) yield part.value;
   } catch {
     options?.signal?.throwIfAborted();
     throw cut();
@@ -168,10 +169,11 @@ export async function readBytes(path, options, limit) {
   let size = 0;
   for await (const part of parts("GET", path, options)) {
     received.push(part);
-    if ((size += part.length) > limit) break;
+    size += part.length;
+    if (size > limit) break;
   }
   const blob = new Blob(received).slice(0, limit, "application/octet-stream");
   return { blob, whole: size <= limit };
 }
 
-export const pause = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
+export const sleep = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));

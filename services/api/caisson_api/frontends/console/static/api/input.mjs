@@ -2,18 +2,18 @@
 // left out while later ones go on: that would run another command than the one that was typed.
 
 import { toBase64 } from "../logic/text.mjs";
-import { shared } from "../ui/shared.mjs";
-import { call, pause, randomName } from "./calls.mjs";
+import { observable } from "../ui/observable.mjs";
+import { call, randomName, sleep } from "./calls.mjs";
 
 const CALL_BYTES = 16 * 1024;
 const CALL_MILLISECONDS = 10_000;
 const RETRY_MILLISECONDS = 500;
 // After this, someone who typed a command no longer expects it to run.
-const PATIENCE_MILLISECONDS = 20_000;
+const TIMEOUT_MILLISECONDS = 20_000;
 
 export class Input {
   /** `{late}` while keys wait for a retry, and `{stopped}`, with the cause, until `resume`. */
-  status = shared({});
+  status = observable({});
   #path;
   // The guest counts the bytes of each writer, so it skips a repeat and refuses a gap.
   #writer;
@@ -47,8 +47,9 @@ export class Input {
   }
 
   async #sendAll() {
-    const { signal } = (this.#sending = new AbortController());
-    const writer = (this.#writer ??= { name: randomName(), offset: 0 });
+    this.#sending = new AbortController();
+    this.#writer ??= { name: randomName(), offset: 0 };
+    const [{ signal }, writer] = [this.#sending, this.#writer];
     try {
       while (this.#waiting.length) {
         const all = new Uint8Array(await new Blob(this.#waiting.splice(0)).arrayBuffer());
@@ -65,7 +66,7 @@ export class Input {
   }
 
   async #deliver(writer, bytes, stopped) {
-    const end = Date.now() + PATIENCE_MILLISECONDS;
+    const end = Date.now() + TIMEOUT_MILLISECONDS;
     const post = async (body) => {
       const signal = AbortSignal.any([stopped, AbortSignal.timeout(CALL_MILLISECONDS)]);
       return call("POST", this.#path, { body, signal });
@@ -81,7 +82,7 @@ export class Input {
       }
       stopped.throwIfAborted();
       this.status.set({ late: true });
-      await pause(RETRY_MILLISECONDS);
+      await sleep(RETRY_MILLISECONDS);
       if (Date.now() > end) throw problem ?? new Error("The shell did not start.");
     }
   }

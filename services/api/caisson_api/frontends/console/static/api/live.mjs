@@ -1,15 +1,15 @@
 // Keeps what a page shows up to date.
 
 import { useEffect, useState } from "hooks";
-import { shared, useShared } from "../ui/shared.mjs";
-import { pause, stream, v1 } from "./calls.mjs";
+import { observable, useObserved } from "../ui/observable.mjs";
+import { sleep, stream, v1 } from "./calls.mjs";
 
 const POLL_MILLISECONDS = 3000;
 const LEAST_GAP_MILLISECONDS = 300;
 
-const changes = shared(0);
-export const inView = shared(!document.hidden);
-const inFront = shared(document.hasFocus());
+const changes = observable(0);
+export const inView = observable(!document.hidden);
+const inFront = observable(document.hasFocus());
 
 /** Has every page ask again now. */
 export const refresh = () => changes.set(changes.value + 1);
@@ -34,7 +34,7 @@ export function useTask(task, inputs) {
  */
 export function useLive(load, inputs, { every = POLL_MILLISECONDS, on = changes } = {}) {
   const identity = JSON.stringify(inputs);
-  const [state, setState] = useState({});
+  const [state, setState] = useState({ identity: "", data: undefined, error: undefined });
   useTask(
     async (signal) => {
       for (let data; !signal.aborted;) {
@@ -46,14 +46,14 @@ export function useLive(load, inputs, { every = POLL_MILLISECONDS, on = changes 
           error = thrown;
         }
         if (!signal.aborted) setState({ identity, data, error });
-        await pause(LEAST_GAP_MILLISECONDS);
+        await sleep(LEAST_GAP_MILLISECONDS);
         if (on.value === seen) await on.next(every - LEAST_GAP_MILLISECONDS);
         while (!inView.value) await inView.next(Infinity);
       }
     },
     [identity],
   );
-  return state.identity === identity ? state : {};
+  return state.identity === identity ? state : { data: undefined, error: undefined };
 }
 
 /**
@@ -61,7 +61,7 @@ export function useLive(load, inputs, { every = POLL_MILLISECONDS, on = changes 
  * so only the one in front holds this stream. The others have their polls.
  */
 export function useEvents() {
-  const wanted = useShared(inFront);
+  const wanted = useObserved(inFront);
   useTask(
     async (signal) => {
       while (wanted && !signal.aborted) {
@@ -71,7 +71,7 @@ export function useEvents() {
         } catch {
           // The polls report an outage.
         }
-        await pause(POLL_MILLISECONDS);
+        await sleep(POLL_MILLISECONDS);
       }
     },
     [wanted],

@@ -1,7 +1,7 @@
 // Who is signed in. The key lasts as long as its tab, which hands it to the console's new tabs.
 
-import { shared } from "../ui/shared.mjs";
-import { apiKey, call, pause, rejection } from "./calls.mjs";
+import { observable } from "../ui/observable.mjs";
+import { apiKey, call, rejection, sleep } from "./calls.mjs";
 
 const STORED = "caisson.v1.key";
 const SIGNED_OUT = "caisson.v1.signed-out";
@@ -12,7 +12,7 @@ const ASKING_MILLISECONDS = 250;
 const RETRY_MILLISECONDS = 2000;
 
 /** `{caller}` when signed in, `{problem}` when not, and `{waiting}` until that is known. */
-export const session = shared({ waiting: true });
+export const session = observable({ waiting: true });
 const tabs = new BroadcastChannel("caisson.v1.session");
 let offered = "";
 
@@ -62,7 +62,7 @@ export async function restoreSession() {
     } catch (error) {
       if (!error.reason) return forget(error.message);
       session.set({ waiting: true, problem: error.message });
-      await pause(RETRY_MILLISECONDS);
+      await sleep(RETRY_MILLISECONDS);
     }
   }
   forget(problem);
@@ -76,7 +76,7 @@ function takeTicket() {
 
 async function fromAnotherTab() {
   tabs.postMessage({ asking: true });
-  await pause(ASKING_MILLISECONDS);
+  await sleep(ASKING_MILLISECONDS);
   const key = offered;
   offered = "";
   return key;

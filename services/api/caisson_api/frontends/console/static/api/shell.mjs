@@ -12,6 +12,7 @@ const STALL_MILLISECONDS = 10_000;
 const COMMAND = {
   argv: ["/bin/sh", "-c", "test -x /bin/bash && exec /bin/bash -l; exec /bin/sh -l"],
   // A forgotten shell would keep its sandbox from ever being idle. Its children get neither name.
+  // biome-ignore lint/suspicious/noTemplateCurlyInString: the shell expands it.
   env: { PROMPT_COMMAND: "export -n PROMPT_COMMAND; : ${TMOUT=1800}" },
   open_stdin: true,
 };

@@ -1,9 +1,6 @@
 const SIZES = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-const SPANS = [
-  ["d", 86400],
-  ["h", 3600],
-  ["min", 60],
-];
+const SPANS = Object.entries({ d: 86400, h: 3600, min: 60 });
+const MOST_NAMES = 5;
 
 export function bytes(amount) {
   let value = Number(amount);
@@ -38,6 +35,11 @@ export const number = (amount) => Number(amount).toLocaleString("en");
 
 export const count = (amount, one, many = `${one}s`) =>
   `${number(amount)} ${Number(amount) === 1 ? one : many}`;
+
+export function firstFew(texts, separator = ", ") {
+  const rest = texts.length - MOST_NAMES;
+  return texts.slice(0, MOST_NAMES).join(separator) + (rest > 0 ? ` and ${rest} more` : "");
+}
 
 export const shape = ({ cpus, memory_mib }) => `${count(cpus, "CPU")} · ${mebibytes(memory_mib)}`;
 

@@ -11,12 +11,12 @@ export function ancestry(path) {
   return ["/", ...names.map((_, place) => `/${names.slice(0, place + 1).join("/")}`)];
 }
 
-const PICTURES = [
-  ["image/png", /^\x89PNG\r\n/],
-  ["image/jpeg", /^\xff\xd8\xff/],
-  ["image/gif", /^GIF8[79]a/],
-  ["image/webp", /^RIFF[^]{4}WEBP/],
-];
+const PICTURES = Object.entries({
+  "image/png": /^\x89PNG\r\n/,
+  "image/jpeg": /^\xff\xd8\xff/,
+  "image/gif": /^GIF8[79]a/,
+  "image/webp": /^RIFF.{4}WEBP/s,
+});
 
 /** Only formats that cannot hold a script. An SVG file is shown as its text. */
 export function pictureType(content) {

@@ -10,7 +10,7 @@ const WEB_PORTS = new Map([
 ]);
 
 /** A rule for the record's one host, and a URL that it covers. Null if no rule would help. */
-export function remedy({ kind, action, outcome, protocol, host, port, method, path, reason }) {
+export function suggestRule({ kind, action, outcome, protocol, host, port, method, path, reason }) {
   if (outcome !== "AUDIT_OUTCOME_DENIED" || !NAME.test(host)) return null;
   // A summary of removed records stands for no one request.
   if (action) return null;
@@ -45,7 +45,7 @@ export function withRefusals(refusals, records) {
   const all = new Map(refusals.map((refusal) => [refusal.key, refusal]));
   const seen = new Set();
   for (const record of records) {
-    const found = remedy(record);
+    const found = suggestRule(record);
     const key = `${record.sandbox_id} ${found?.rule}`;
     if (!found || (!all.has(key) && all.size >= MAX_REFUSALS)) continue;
     const times = (all.get(key)?.times ?? 0) + Math.max(Number(record.count), 1);
@@ -70,7 +70,7 @@ export function requestOf({ lookup, url, method, record }, policy) {
 }
 
 /** Why a request that the rules allow by name would still be refused, if it would. */
-export function obstacle({ record }, policy, verdict) {
+export function whyStillRefused({ record }, policy, verdict) {
   const revoked = verdict.secrets.find(({ missing }) => missing);
   if (revoked) return `The secret ${revoked.name} was revoked.`;
   // Only the gateway knows which address a name leads to.

@@ -29,5 +29,5 @@ export function matches(sandbox, query) {
 export function labelsFor(sandbox, query) {
   const wanted = tests(query);
   const found = (label) => wanted.some((test) => test(label.toLowerCase()));
-  return labelsOf(sandbox).sort((a, b) => found(b) - found(a));
+  return labelsOf(sandbox).sort((a, b) => Number(found(b)) - Number(found(a)));
 }

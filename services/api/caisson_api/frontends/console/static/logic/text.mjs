@@ -1,20 +1,20 @@
 // Characters that draw nothing, or that reorder or break the text around them.
-const UNSEEN = /[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]/gu;
+const INVISIBLE = /[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]/gu;
 
-const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+const escapeOf = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
 
-/** Spells those characters out, so that one name cannot pass for another. */
-export const visible = (text) => text.replace(UNSEEN, spell);
+/** Escapes those characters, so that one name cannot pass for another. */
+export const visible = (text) => text.replace(INVISIBLE, escapeOf);
 
 /** Undoes `visible` in an edit of `original`, for the characters that it had. */
-export const unspelt = (text, original) =>
-  (original.match(UNSEEN) ?? []).reduce((rest, each) => rest.replaceAll(spell(each), each), text);
+export const unescaped = (text, original) =>
+  (original.match(INVISIBLE) ?? []).reduce((rest, each) => rest.replaceAll(escapeOf(each), each), text);
 
 /** The same as `visible` for a document, which keeps its lines and tabs. */
 export const visibleLines = (text) =>
   text
     .replaceAll("\r\n", "\n")
-    .replace(UNSEEN, (character) => ("\n\t".includes(character) ? character : spell(character)));
+    .replace(INVISIBLE, (character) => ("\n\t".includes(character) ? character : escapeOf(character)));
 
 export const words = (text) => text.split(/[\s,]+/).filter(Boolean);
 

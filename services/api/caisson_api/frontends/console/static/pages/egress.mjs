@@ -21,7 +21,7 @@ import {
   searchBox,
   segments,
 } from "../ui/parts.mjs";
-import { steady } from "../ui/pointer.mjs";
+import { stableRows } from "../ui/pointer.mjs";
 import { useQuery } from "../ui/route.mjs";
 import { h, tags } from "../ui/tags.mjs";
 import { changeable, RefusedHosts } from "./refusals.mjs";
@@ -76,7 +76,7 @@ function policyCard(sandbox) {
     "Policy",
     changeable(sandbox) && action({ name: "Add a rule", symbol: "plus", run: () => askRule(id) }),
     entries.length
-      ? steady("ul", { class: "rows" }, entries)
+      ? stableRows("ul", { class: "rows" }, entries)
       : !policy?.open && empty("No network"),
     policy?.open && footnote("This policy is open: it allows all that it does not deny."),
   );

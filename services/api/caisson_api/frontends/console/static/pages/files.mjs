@@ -102,12 +102,12 @@ function Browser({ sandbox: { id, update_time }, path }) {
 function Folder({ id, crumbs, live }) {
   const [query, setQuery] = useQuery("filter");
   const [dropping, setDropping] = useState(false);
-  const chooser = useRef();
+  const chooser = useRef(null);
   const { info, entries } = live.data;
   const send = (items) => items.length && upload(id, info.path, items);
   const found = entries
     .filter(({ path }) => baseName(path).toLowerCase().includes(query.toLowerCase()))
-    .sort((a, b) => isFolder(b) - isFolder(a));
+    .sort((a, b) => Number(isFolder(b)) - Number(isFolder(a)));
 
   function onDrag(event) {
     event.preventDefault();

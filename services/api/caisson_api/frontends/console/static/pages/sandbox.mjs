@@ -12,7 +12,7 @@ import { h, tags } from "../ui/tags.mjs";
 import { EgressTab } from "./egress.mjs";
 import { FilesTab } from "./files.mjs";
 import { OverviewTab } from "./overview.mjs";
-import { FamilyTab } from "./snapshots.mjs";
+import { LineageTab } from "./snapshots.mjs";
 import { TerminalTab } from "./terminal.mjs";
 
 const { a, abbr, div, h1, header, nav, p } = tags;
@@ -60,7 +60,7 @@ function content(sandbox, tab, query) {
   if (tab === "terminal") return null;
   if (tab === "files") return h(FilesTab, { sandbox, path: query.get("path") || "." });
   if (tab === "egress") return h(EgressTab, { sandbox });
-  return h(tab === "snapshots" ? FamilyTab : OverviewTab, { sandbox });
+  return h(tab === "snapshots" ? LineageTab : OverviewTab, { sandbox });
 }
 
 const head = (sandbox) =>

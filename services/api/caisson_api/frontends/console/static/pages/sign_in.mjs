@@ -13,9 +13,8 @@ export function SignInPage({ waiting, problem }) {
 
   function onSubmit(event) {
     event.preventDefault();
-    signIn(new FormData(event.target).get("key").trim()).catch(({ message }) =>
-      setRefusal(message),
-    );
+    const key = String(new FormData(event.target).get("key")).trim();
+    signIn(key).catch(({ message }) => setRefusal(message));
   }
 
   const complaint = (refusal || problem) && banner("bad", refusal || problem);

@@ -24,14 +24,14 @@ import {
   stateBadge,
   when,
 } from "../ui/parts.mjs";
-import { steady } from "../ui/pointer.mjs";
+import { stableRows } from "../ui/pointer.mjs";
 import { h, tags } from "../ui/tags.mjs";
 
 const { div, li, span, strong } = tags;
 const DELETED = "SANDBOX_STATE_DELETED";
 const MOST_RAILS = 16;
 
-function useFamilies() {
+function useTrees() {
   async function load(signal) {
     const lists = await Promise.all([
       list(v1`/sandboxes`, "sandboxes", {}, signal),
@@ -39,9 +39,9 @@ function useFamilies() {
       list(v1`/snapshots`, "snapshots", {}, signal),
     ]);
     const [present, deleted, snapshots] = lists.map(({ items }) => items);
-    const families = lineage([...present, ...deleted], snapshots).map(flatten);
+    const trees = lineage([...present, ...deleted], snapshots).map(flatten);
     return {
-      families: families.filter((rows) => rows.length > 1),
+      trees: trees.filter((rows) => rows.length > 1),
       more: lists[0].more || lists[2].more,
     };
   }
@@ -62,29 +62,29 @@ export function SnapshotsPage() {
       title: "Snapshots",
       text: "Each sandbox, with its snapshots and all that came from it.",
     }),
-    loaded(useFamilies(), ({ families, more }) => [
-      families.length ? forest(families) : nothingYet(),
+    loaded(useTrees(), ({ trees, more }) => [
+      trees.length ? forest(trees) : nothingYet(),
       more && cutShort(),
     ]),
   ];
 }
 
-export function FamilyTab({ sandbox: { id } }) {
-  return loaded(useFamilies(), ({ families, more }) => {
-    const own = families.find((rows) => rows.some(({ node }) => node.sandbox?.id === id));
+export function LineageTab({ sandbox: { id } }) {
+  return loaded(useTrees(), ({ trees, more }) => {
+    const own = trees.find((rows) => rows.some(({ node }) => node.sandbox?.id === id));
     return [own ? tree(own, id) : nothingYet(), more && cutShort()];
   });
 }
 
-const forest = (families) =>
-  steady(
+const forest = (trees) =>
+  stableRows(
     "div",
     { class: "stack" },
-    families.map((rows) => tree(rows)),
+    trees.map((rows) => tree(rows)),
   );
 
 const tree = (rows, currentId) =>
-  steady(
+  stableRows(
     "ul",
     { key: rows[0].node.key, class: "card tree" },
     rows.map(({ node, rails }) =>

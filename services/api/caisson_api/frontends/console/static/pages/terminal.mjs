@@ -1,12 +1,12 @@
 import { useEffect, useMemo, useRef, useState } from "hooks";
 import { lifecycleActions } from "../actions/lifecycle.mjs";
-import { pause } from "../api/calls.mjs";
+import { sleep } from "../api/calls.mjs";
 import { inView, refresh, useTask } from "../api/live.mjs";
 import { Shell } from "../api/shell.mjs";
 import { choice } from "../logic/format.mjs";
 import { action, actions } from "../ui/parts.mjs";
 import { Screen } from "../ui/screen.mjs";
-import { useShared } from "../ui/shared.mjs";
+import { useObserved } from "../ui/observable.mjs";
 import { h, tags } from "../ui/tags.mjs";
 import { Usage } from "./overview.mjs";
 import { RefusedHosts } from "./refusals.mjs";
@@ -21,16 +21,17 @@ export const TerminalTab = ({ sandbox, shown }) =>
     shown && div({ class: "rail" }, h(Usage, { sandbox }), h(RefusedHosts, { sandbox })),
   );
 
+/** @typedef {{attached?: boolean, ended?: string, problem?: string}} Status */
 function Terminal({ sandbox, shown }) {
   const shell = useMemo(() => new Shell(sandbox.id), []);
-  const [screen, setScreen] = useState();
-  const [{ attached, ended, problem }, setStatus] = useState({});
+  const [screen, setScreen] = useState(/** @type {Screen=} */ (undefined));
+  const [{ attached, ended, problem }, setStatus] = useState(/** @type {Status} */ ({}));
   const [round, setRound] = useState(0);
-  const { late, stopped } = useShared(shell.input.status);
-  const bar = useRef();
+  const { late, stopped } = useObserved(shell.input.status);
+  const bar = useRef(null);
   const running = sandbox.state === "SANDBOX_STATE_RUNNING";
   // Attaching would wake a sleeping sandbox, and a hidden tab should hold no connection.
-  const wanted = useShared(inView) && running && Boolean(screen) && !ended;
+  const wanted = useObserved(inView) && running && Boolean(screen) && !ended;
   const again = () => {
     if (ended) shell.input.resume();
     setStatus({});
@@ -44,20 +45,20 @@ function Terminal({ sandbox, shown }) {
           if (await shell.open(screen.size, signal)) screen.reset();
           signal.throwIfAborted();
           setStatus({ attached: true });
-          const exit = await shell.follow((...output) => screen.show(...output), signal);
+          const exit = await shell.follow((bytes, old) => screen.show(bytes, old), signal);
           return setStatus({ ended: `The shell exited with ${exit?.code}.` });
         } catch (error) {
           if (signal.aborted) return;
           setStatus({ problem: error.message });
           refresh();
           if (!error.transient) return;
-          await pause(RETRY_MILLISECONDS);
+          await sleep(RETRY_MILLISECONDS);
         }
       }
     },
     [wanted, round],
   );
-  // A move breaks the stream. Only the record shows whether the sandbox is still meant to run.
+  // An operation breaks the stream. Only the record shows whether the sandbox is still meant to run.
   useEffect(() => {
     if (problem && running) again();
   }, [sandbox.update_time]);

@@ -35,7 +35,7 @@ export function WorkersPage() {
   return [
     h(PageHead, {
       title: "Workers",
-      text: "The machines that run sandboxes, and their pools of warm VMs.",
+      text: "The hosts that run sandboxes, and their pools of warm VMs.",
     }),
     session.value.caller.scope
       ? div({ class: "card" }, empty("Only keys of the root scope see workers"))
@@ -48,7 +48,7 @@ function Fleet() {
   const live = useLive((signal) => get(v1`/workers`, {}, signal), []);
   return loaded(live, ({ workers }) =>
     workers.length
-      ? workers.map((worker) => h(Worker, { key: worker.id, worker }))
+      ? workers.map((worker) => h(WorkerCard, { key: worker.id, worker }))
       : div(
           { class: "card" },
           empty("No worker has reported", [code("caisson doctor"), " says why."]),
@@ -56,7 +56,7 @@ function Fleet() {
   );
 }
 
-function Worker({ worker }) {
+function WorkerCard({ worker }) {
   const { id, capacity, pools } = worker;
   const problem = worker.online && worker.problem;
   return card(
@@ -84,7 +84,7 @@ function Worker({ worker }) {
         ["CPUs", `${format.number(worker.used_cpus)} promised, sharing ${capacity.cpus}`],
         ["Driver", [worker.driver, div({ class: "aside" }, worker.driver_reason)]],
         ["Platform", worker.platform],
-        ["Last heard", when(worker.heartbeat_time)],
+        ["Last heartbeat", when(worker.heartbeat_time)],
       ]),
       pools.length
         ? grid(`Pools of ${id}`, ["Pool", "Shape", "Warm"], pools.map(poolRow))

@@ -24,6 +24,7 @@ const THEME = {
 };
 
 // What a terminal sends by itself: its kind, modes, colours, size, focus or cursor's place.
+// biome-ignore lint/suspicious/noControlCharactersInRegex: each begins with ESC.
 const REPORT = /^\x1b(\[[?>]?[\d;]*\$?[cnRtyIO]|[P\]].+)$/s;
 
 function connect(port) {

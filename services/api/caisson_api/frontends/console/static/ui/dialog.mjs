@@ -5,12 +5,12 @@ import { randomName } from "../api/calls.mjs";
 import { refresh } from "../api/live.mjs";
 import { notify } from "./notices.mjs";
 import { go } from "./route.mjs";
-import { shared, useShared } from "./shared.mjs";
+import { observable, useObserved } from "./observable.mjs";
 import { h, tags } from "./tags.mjs";
 
 const { button, dialog, div, footer, form, h2, input, label, option, p, select, small, span } =
   tags;
-const asked = shared(null);
+const asked = observable(null);
 let made = 0;
 
 /**
@@ -26,7 +26,8 @@ export const isAsking = () => Boolean(asked.value);
 export const dropDialog = () => asked.set(null);
 
 /** With `options`, which are pairs of a value and its text, it is a list to choose from. */
-export function field(name, title, { hint, options, value, ...rest } = {}) {
+export function field(name, title, properties) {
+  const { hint, options, value, ...rest } = properties ?? {};
   const shared = { name, "aria-describedby": hint && `${name}-hint`, ...rest };
   const control = options
     ? select(
@@ -44,14 +45,15 @@ export function field(name, title, { hint, options, value, ...rest } = {}) {
 export const sideBySide = (...fields) => div({ class: "side-by-side" }, ...fields);
 
 export function Dialogs() {
-  const question = useShared(asked);
+  const question = useObserved(asked);
   return question && h(Dialog, { key: question.key, question });
 }
 
+/** @typedef {{busy?: boolean, progress?: string, problem?: string}} Status */
 function Dialog({ question }) {
   const { title, text, body, verb, danger, submit } = question;
-  const element = useRef();
-  const [{ busy, progress, problem }, setState] = useState({});
+  const element = useRef(null);
+  const [{ busy, progress, problem }, setState] = useState(/** @type {Status} */ ({}));
   const keys = useRef(new Map()).current;
   useLayoutEffect(() => element.current.showModal(), []);
 

@@ -2,13 +2,13 @@
 
 import { refresh } from "../api/live.mjs";
 import { icon } from "./icons.mjs";
-import { shared, useShared } from "./shared.mjs";
+import { observable, useObserved } from "./observable.mjs";
 import { tags } from "./tags.mjs";
 
 const { a, button, div, progress, span } = tags;
 const MOST = 4;
-const notices = shared([]);
-const tasks = shared([]);
+const notices = observable([]);
+const tasks = observable([]);
 let made = 0;
 
 const without = (list, id) => list.value.filter((each) => each.id !== id);
@@ -18,7 +18,7 @@ const dismiss = (id) => notices.set(without(notices, id));
  * `next` is `{name, href, target}` for a link, or `{name, run}` for a button. A notice with one, or
  * of a failure, stays until it is dismissed.
  */
-export function notify(text, { failed = false, next } = {}) {
+export function notify(text, { failed = false, next = undefined } = {}) {
   const id = ++made;
   const others = notices.value.filter((notice) => notice.text !== text);
   notices.set([...others, { id, text, failed, next }].slice(-MOST));
@@ -39,7 +39,9 @@ export async function withProgress(work) {
   }
 }
 
-export const cancelAll = () => tasks.value.forEach(({ controller }) => controller.abort());
+export function cancelAll() {
+  for (const { controller } of tasks.value) controller.abort();
+}
 
 // The work would end with the page.
 addEventListener("beforeunload", (event) => tasks.value.length && event.preventDefault());
@@ -58,8 +60,8 @@ export async function attempt(action) {
 export const Notices = () =>
   div(
     { class: "notices", role: "status" },
-    useShared(notices).map(noticeRow),
-    useShared(tasks).map(taskRow),
+    useObserved(notices).map(noticeRow),
+    useObserved(tasks).map(taskRow),
   );
 
 function noticeRow({ id, text, failed, next }) {

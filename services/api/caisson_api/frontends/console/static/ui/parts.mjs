@@ -4,23 +4,22 @@ import { useState } from "hooks";
 import * as format from "../logic/format.mjs";
 import { icon } from "./icons.mjs";
 import { attempt } from "./notices.mjs";
-import { steady } from "./pointer.mjs";
+import { stableRows } from "./pointer.mjs";
 import { sandboxHref, useTitle } from "./route.mjs";
 import { h, tags } from "./tags.mjs";
 
 const { a, button, dd, div, dl, dt, h1, h2, header, input, p, section, span, strong } = tags;
 const { table, th, thead, time, tr } = tags;
 
-const TONES = new Map([
-  ...["running", "allowed", "online", "active", "ready"].map((word) => [word, "good"]),
-  ...["paused", "limited", "failed", "draining", "emulated"].map((word) => [word, "warn"]),
-  ...["lost", "denied", "blocked", "offline", "unhealthy", "spent"].map((word) => [word, "bad"]),
-  ["build failed", "bad"],
-  ...["starting", "suspended", "building"].map((word) => [word, "info"]),
-]);
+const TONES = Object.entries({
+  good: ["running", "allowed", "online", "active", "ready"],
+  warn: ["paused", "limited", "failed", "draining", "emulated"],
+  bad: ["lost", "denied", "blocked", "offline", "unhealthy", "spent", "build failed"],
+  info: ["starting", "suspended", "building"],
+});
+const toneOf = (word) => TONES.find(([, words]) => words.includes(word))?.[0] ?? "";
 
-export const badge = (word, title) =>
-  span({ class: `badge ${TONES.get(word) ?? ""}`, title }, word);
+export const badge = (word, title) => span({ class: `badge ${toneOf(word)}`, title }, word);
 
 export const stateBadge = ({ state, state_reason }) => badge(format.choice(state), state_reason);
 
@@ -110,7 +109,7 @@ export const grid = (label, headings, rows) =>
           ),
         ),
       ),
-      steady("tbody", {}, rows),
+      stableRows("tbody", {}, rows),
     ),
   );
 

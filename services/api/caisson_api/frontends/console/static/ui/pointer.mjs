@@ -2,12 +2,13 @@
 
 import { useRef } from "hooks";
 import { cloneElement } from "preact";
-import { shared, useShared } from "./shared.mjs";
+import { observable, useObserved } from "./observable.mjs";
 import { h } from "./tags.mjs";
 
 /** The control in a row that the pointer was last moved onto. */
-const aim = shared(null);
-const release = () => aim.set(null);
+const hovered = observable(null);
+const release = () => hovered.set(null);
+const closest = (target, selector) => target.closest?.(selector) ?? null;
 
 function swallow(event) {
   event.preventDefault();
@@ -15,7 +16,7 @@ function swallow(event) {
 }
 
 addEventListener("pointermove", ({ target, pointerType }) =>
-  aim.set(pointerType === "touch" ? null : (target.closest?.("a, button, .actions") ?? null)),
+  hovered.set(pointerType === "touch" ? null : closest(target, "a, button, .actions")),
 );
 for (const name of ["keydown", "input", "hashchange"]) addEventListener(name, release, true);
 document.documentElement.addEventListener("pointerleave", release);
@@ -24,7 +25,7 @@ document.documentElement.addEventListener("pointerleave", release);
 const CONTROLS = "main :is(a, button), dialog button";
 addEventListener(
   "click",
-  (event) => event.detail > 1 && event.target.closest(CONTROLS) && swallow(event),
+  (event) => event.detail > 1 && closest(event.target, CONTROLS) && swallow(event),
   true,
 );
 
@@ -32,13 +33,13 @@ addEventListener(
  * An element whose keyed rows stay in place while the pointer is on one of their controls. A new
  * row waits, and one that has gone is struck out.
  */
-export const steady = (tag, properties, rows) => h(Steady, { ...properties, tag, rows });
+export const stableRows = (tag, properties, rows) => h(StableRows, { ...properties, tag, rows });
 
-function Steady({ tag, rows, ...properties }) {
-  const [element, shown] = [useRef(), useRef([])];
-  const control = useShared(aim);
+function StableRows({ tag, rows, ...properties }) {
+  const [element, shown] = [useRef(null), useRef([])];
+  const control = useObserved(hovered);
   // The control may have been replaced since, as Pause is by Resume.
-  const held = useRef({});
+  const held = useRef({ control: undefined, inside: false });
   if (held.current.control !== control) {
     held.current = { control, inside: element.current?.contains(control) };
   }

@@ -3,14 +3,14 @@
 import { useEffect } from "hooks";
 import { queryString } from "../api/calls.mjs";
 import { visible } from "../logic/text.mjs";
-import { shared, useShared } from "./shared.mjs";
+import { observable, useObserved } from "./observable.mjs";
 
 function current() {
   const [, path = "", query] = location.hash.match(/^#\/([^?]*)(.*)/) ?? [];
   return { parts: path.split("/").filter(Boolean), query: new URLSearchParams(query) };
 }
 
-export const route = shared(current());
+export const route = observable(current());
 addEventListener("hashchange", () => route.set(current()));
 
 export const sandboxHref = (id, tab = "", query = {}) =>
@@ -36,7 +36,7 @@ export function useQuery(name, usual = "") {
     history.replaceState(null, "", `#/${parts.join("/")}${query.size ? `?${query}` : ""}`);
     route.set({ parts, query });
   }
-  return [useShared(route).query.get(name) ?? usual, set];
+  return [useObserved(route).query.get(name) ?? usual, set];
 }
 
 export function useTitle(title) {

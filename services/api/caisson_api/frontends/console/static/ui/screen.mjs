@@ -4,7 +4,7 @@ const isLength = (value) => Number.isInteger(value) && value > 0 && value < 6553
 
 export class Screen {
   size;
-  onInput = () => {};
+  onInput = (_bytes) => {};
   onLeave = () => {};
   onResize = () => {};
   #frame;

@@ -22,5 +22,5 @@ export function h(type, ...children) {
   return element(type, properties, ...shown(children, type === "pre" ? visibleLines : visible));
 }
 
-/** `const { div } = tags` gives `h` for that tag. */
+/** @type {Record<string, (...children: any[]) => any>} `const { div } = tags` is `h` for `div`. */
 export const tags = new Proxy({}, { get: (_, name) => h.bind(null, name) });

@@ -1,9 +1,9 @@
-import { shared } from "./shared.mjs";
+import { observable } from "./observable.mjs";
 
 const STORED = "caisson.v1.theme";
 const THEMES = ["system", "light", "dark"];
 
-export const theme = shared(
+export const theme = observable(
   THEMES.find((each) => each === localStorage.getItem(STORED)) ?? "system",
 );
 document.documentElement.dataset.theme = theme.value;

@@ -1,7 +1,7 @@
 import { useEffect, useState } from "hooks";
 
 /** A value that can be watched. */
-export function shared(value) {
+export function observable(value) {
   const watchers = new Set();
   return {
     value,
@@ -29,7 +29,7 @@ export function shared(value) {
   };
 }
 
-export function useShared(source) {
+export function useObserved(source) {
   const [, setSeen] = useState(source.value);
   useEffect(() => {
     setSeen(source.value);
