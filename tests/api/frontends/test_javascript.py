@@ -28,7 +28,7 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def node_modules():
+def node_modules(needs_download):
     folder = CACHE / "console-tools" / hashlib.sha256(LOCK.read_bytes()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)

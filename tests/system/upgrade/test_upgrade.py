@@ -38,7 +38,7 @@ def store_with(release, installation, archive):
 
 
 @pytest.fixture(scope="module", params=RELEASES)
-def upgraded(request, tmp_path_factory):
+def upgraded(needs_vm, request, tmp_path_factory):
     # These come first, since the installation will have no way to Debian's archive.
     asyncio.run(Images(CACHE, VmmSettings()).build("base", print))
     release = Release(RELEASES[request.param]).install()

@@ -40,7 +40,7 @@ CHANGES = {
     "SaveVolumes": {},
 }
 
-VMM = pytest.param("vmm")
+VMM = pytest.param("vmm", marks=pytest.mark.vm)
 every_worker = pytest.mark.parametrize("kind", [VMM, "stand-in", "benchmark"])
 full_workers = pytest.mark.parametrize("kind", [VMM, "stand-in"])
 

@@ -22,7 +22,12 @@ test("a span rounds down to its largest unit", () => {
 test("a time is past, to come or just now", () => {
   const time = "2030-01-01T00:00:00Z";
   const after = (seconds) => format.ago(time, Date.parse(time) + seconds * 1000);
-  assert.deepEqual([120, -120, 9, -9].map(after), ["2 min ago", "in 2 min", "just now", "just now"]);
+  assert.deepEqual([120, -120, 9, -9].map(after), [
+    "2 min ago",
+    "in 2 min",
+    "just now",
+    "just now",
+  ]);
 });
 
 test("a date is local, and its hours begin at 00", () => {

@@ -29,7 +29,8 @@ test("a parent with no record is known by its id", () => {
 
 test("a sandbox descends only from a snapshot that it could have named", () => {
   const copy = box("copy", 5, { template: "name", scope: "acme" });
-  const snapshot = (id, second, scope) => record(id, second, { sandbox_id: id, name: "name", scope });
+  const snapshot = (id, second, scope) =>
+    record(id, second, { sandbox_id: id, name: "name", scope });
   const source = (...snapshots) =>
     lineage([copy], snapshots)
       .flatMap(flatten)
@@ -42,7 +43,10 @@ test("a sandbox descends only from a snapshot that it could have named", () => {
 
 test("a rail goes on while a sibling follows", () => {
   const fork = (id, second, parent_id) => box(id, second, { parent_id });
-  const [root] = lineage([box("a", 1), fork("b", 2, "a"), fork("c", 3, "b"), fork("d", 4, "a")], []);
+  const [root] = lineage(
+    [box("a", 1), fork("b", 2, "a"), fork("c", 3, "b"), fork("d", 4, "a")],
+    [],
+  );
   const rails = flatten(root).map((row) => row.rails);
   assert.deepEqual(rails, [[], [true], [true, false], [false]]);
 });

@@ -54,7 +54,11 @@ test("no rule is suggested where none would help", () => {
 test("a refusal keeps its place, adds up its count and shows its newest record", () => {
   const known = withRefusals([], [denied(), denied({ host: "b.test" })]);
   const newer = [denied({ host: "c.test" }), denied({ path: "/new", count: "3" }), denied()];
-  const rows = withRefusals(known, newer).map(({ rule, times, record }) => [rule, times, record.path]);
+  const rows = withRefusals(known, newer).map(({ rule, times, record }) => [
+    rule,
+    times,
+    record.path,
+  ]);
   assert.deepEqual(rows, [
     ["api.test", 5, "/new"],
     ["b.test", 1, "/a"],
@@ -63,7 +67,9 @@ test("a refusal keeps its place, adds up its count and shows its newest record",
 });
 
 test("a full list takes no new host, and still counts the old", () => {
-  const many = Array.from({ length: refusals.MAX_REFUSALS + 1 }, (_, n) => denied({ host: `h${n}.test` }));
+  const many = Array.from({ length: refusals.MAX_REFUSALS + 1 }, (_, n) =>
+    denied({ host: `h${n}.test` }),
+  );
   const full = withRefusals([], [...many, many[0]]);
   assert.deepEqual([full.length, full[0].times], [refusals.MAX_REFUSALS, 2]);
 });
@@ -78,7 +84,7 @@ test("a lookup is asked about as a request that its host's rule covers", () => {
 
 test("a revoked secret or a denied address still refuses an allowed name", () => {
   const refusal = { record: denied({ rule: "192.0.2.0/24", reason: "Its address is denied." }) };
-  const why = (deny, secrets) => refusals.whyStillRefused(refusal, { deny }, { secrets });
+  const why = (deny, secrets) => refusals.whyRefused(refusal, { deny }, { secrets });
   assert.equal(why([], [{ name: "KEY", missing: true }]), "The secret KEY was revoked.");
   assert.equal(why([{ host: "192.0.2.0/24" }], []), "Its address is denied.");
   assert.equal(why([], [{ name: "KEY" }]), "");
@@ -87,7 +93,10 @@ test("a revoked secret or a denied address still refuses an allowed name", () =>
 test("allowing a host and undoing it leave its narrower rules alone", () => {
   const narrow = { allow: [{ host: "api.test", methods: ["GET"], paths: ["/v1"] }] };
   const wide = refusals.withHost(narrow, "api.test");
-  assert.deepEqual([narrow, wide].map((each) => refusals.lists(each, "api.test")), [false, true]);
+  assert.deepEqual(
+    [narrow, wide].map((each) => refusals.lists(each, "api.test")),
+    [false, true],
+  );
   assert.equal(refusals.withHost(wide, "api.test"), wide);
   assert.deepEqual(refusals.withoutHost(wide, "api.test"), narrow);
   assert.equal(refusals.describeRule(narrow.allow[0]), "GET api.test /v1");

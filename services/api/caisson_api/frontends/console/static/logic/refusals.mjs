@@ -70,7 +70,7 @@ export function requestOf({ lookup, url, method, record }, policy) {
 }
 
 /** Why a request that the rules allow by name would still be refused, if it would. */
-export function whyStillRefused({ record }, policy, verdict) {
+export function whyRefused({ record }, policy, verdict) {
   const revoked = verdict.secrets.find(({ missing }) => missing);
   if (revoked) return `The secret ${revoked.name} was revoked.`;
   // Only the gateway knows which address a name leads to.

@@ -6,7 +6,7 @@ import { useTraffic } from "../api/audit.mjs";
 import { inView, useLive } from "../api/live.mjs";
 import { may } from "../api/session.mjs";
 import * as format from "../logic/format.mjs";
-import { lists, MAX_REFUSALS, whyStillRefused, requestOf, withRefusals } from "../logic/refusals.mjs";
+import { lists, MAX_REFUSALS, requestOf, whyRefused, withRefusals } from "../logic/refusals.mjs";
 import { action, card, empty, footnote, loaded, sandboxLink } from "../ui/parts.mjs";
 import { h, tags } from "../ui/tags.mjs";
 
@@ -100,7 +100,7 @@ function Refusal({ refusal, sandbox, named }) {
     if (!verdict || !(verdict.allowed || listed)) {
       return `${lookup ? "Lookup refused" : "Refused"} ${format.count(times, "time")}`;
     }
-    const why = verdict.allowed ? whyStillRefused(refusal, sandbox.policy, verdict) : verdict.reason;
+    const why = verdict.allowed ? whyRefused(refusal, sandbox.policy, verdict) : verdict.reason;
     return why
       ? span({ class: "bad", title: why }, `Still refused. ${why}`)
       : span({ class: "good" }, "Now allowed");

@@ -49,7 +49,7 @@ export function TemplatesPage() {
     div(
       { class: "card" },
       loaded(live, draw),
-      footnote(code("caisson template build"), " makes your own, from an OCI image or a Dockerfile."),
+      footnote(code("caisson template build"), " makes one from an OCI image or a Dockerfile."),
     ),
   ];
 }
