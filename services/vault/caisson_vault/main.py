@@ -16,10 +16,10 @@ from caisson_lib.settings.vault import VaultSettings
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, join_pb2, key_pb2, scope_pb2, secret_pb2
 from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2, membership_pb2
 from caisson_vault.audit.checkpoint import Anchor
+from caisson_vault.audit.compaction import Trimmer
 from caisson_vault.audit.log import AuditLog
 from caisson_vault.audit.reader import AuditReader
 from caisson_vault.audit.retention import expire_records
-from caisson_vault.audit.trimmer import Trimmer
 from caisson_vault.auth.api_keys import Keys
 from caisson_vault.auth.tickets import Tickets
 from caisson_vault.crypto.ca import Authority

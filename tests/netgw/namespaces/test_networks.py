@@ -20,7 +20,7 @@ from caisson_bench.gateway.namespaces import Namespace, new_namespace
 from caisson_lib.base import guest_network
 from caisson_lib.settings import Settings
 from caisson_netgw.namespaces.cleanup import remove_all
-from caisson_netgw.namespaces.holder import is_alive
+from caisson_netgw.namespaces.vm_process import is_alive
 from caisson_proto.netgw.v1.record_pb2 import NetworkRecord
 from tests.support.gateway import PATIENCE, netgw_in
 from tests.support.testbed import frames

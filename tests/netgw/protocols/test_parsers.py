@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caisson_lib.policy import Host
-from caisson_netgw.io.refusal import Refusal
 from caisson_netgw.namespaces.refused_packets import describe, refused_packets
+from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.protocols import http2_heads, syntax
 from caisson_netgw.protocols.dns import Query
 from caisson_netgw.protocols.sniff import Opening, Speaks, sniff

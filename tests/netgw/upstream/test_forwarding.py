@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import Egress, parse_host
-from caisson_netgw.io.refusal import Refusal
 from caisson_netgw.policy import request_checks
+from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.protocols import syntax
 from caisson_netgw.protocols.messages import Request, field
 from caisson_netgw.upstream.forwarding import for_proxy, is_from_proxy, may_quote_request

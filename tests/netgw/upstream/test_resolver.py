@@ -3,7 +3,7 @@ from ipaddress import ip_address
 
 from caisson_lib.policy import parse_host
 from caisson_lib.settings.netgw import NetgwSettings
-from caisson_netgw.io.refusal import failed
+from caisson_netgw.policy.refusal import failed
 from caisson_netgw.upstream.resolver import Resolver
 
 

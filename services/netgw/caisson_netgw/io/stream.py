@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from caisson_netgw.io.fair_queue import Share
+from caisson_netgw.io.fair_share import Share
 from caisson_netgw.io.tls import SCRATCH, Tls
 
 _READS_BETWEEN_PAUSES = 4

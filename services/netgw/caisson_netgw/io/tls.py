@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from OpenSSL import SSL
 
 from caisson_lib.policy import Host
-from caisson_netgw.io.fair_queue import MAX_DOWNLOAD_CHUNK
+from caisson_netgw.io.fair_share import MAX_DOWNLOAD_CHUNK
 
 _RECORD = 16 * 1024
 _PROTOCOLS = (b"h2", b"http/1.1")

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from caisson_lib.base.guest_network import CLONE_NEWNET, inside
 from caisson_netgw.namespaces.firewall import load_rules
-from caisson_netgw.namespaces.holder import opened, path_of
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.tap import configure_link, give_tap
+from caisson_netgw.namespaces.vm_process import opened, path_of
 from caisson_proto.netgw.v1.record_pb2 import Holder
 
 _OWN = "/proc/thread-self/ns/net"

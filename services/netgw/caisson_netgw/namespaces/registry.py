@@ -11,11 +11,11 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
-from caisson_netgw.namespaces.holder import identify, is_alive
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.namespace import Namespace, unpin
 from caisson_netgw.namespaces.pool import Spares
 from caisson_netgw.namespaces.records import Records
+from caisson_netgw.namespaces.vm_process import identify, is_alive
 from caisson_proto.vault.v1.grant_pb2 import Grant
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from caisson_lib.policy import Decision, Egress, Handling, Host
 from caisson_lib.policy.hosts import Address
 from caisson_lib.policy.rules import allowed_rules, parse_rules
-from caisson_netgw.io.refusal import denied, vault_unavailable
-from caisson_netgw.secrets.secret import Secret
+from caisson_netgw.policy.refusal import denied, vault_unavailable
+from caisson_netgw.policy.secret import Secret
 from caisson_proto.vault.v1.gateway_pb2 import GetRightsResponse
 from caisson_proto.vault.v1.grant_pb2 import Grant
 

@@ -14,10 +14,10 @@ from caisson_lib.policy import (
 )
 from caisson_lib.policy.hosts import Address
 from caisson_lib.policy.targets import Network
-from caisson_netgw.io.refusal import blocked, failed, malformed
+from caisson_netgw.policy.refusal import blocked, failed, malformed
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.messages import HOP_BY_HOP, Field, Request, Response
 from caisson_netgw.secrets.inject import basic_login
-from caisson_netgw.secrets.secret import Secret
 
 _ABSOLUTE = re.compile(rb"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
 _STEERING = frozenset({b"host", b"content-length", b"transfer-encoding"})

@@ -17,7 +17,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
 
-from caisson_netgw.io.fair_queue import MAX_CHUNK, MIN_WINDOW, Share
+from caisson_netgw.io.fair_share import MAX_CHUNK, MIN_WINDOW, Share
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.protocols import http2_heads
 from caisson_netgw.protocols.http2_heads import Headers

@@ -4,7 +4,7 @@ import re
 from enum import Enum
 from typing import NamedTuple
 
-from caisson_netgw.io.refusal import Refusal, blocked
+from caisson_netgw.policy.refusal import Refusal, blocked
 from caisson_netgw.protocols.syntax import MAX_HEAD, TOKEN
 
 _MAX_HELLO = 32 * 1024

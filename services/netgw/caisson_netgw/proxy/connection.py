@@ -9,10 +9,10 @@ from contextlib import ExitStack, suppress
 from ipaddress import IPv4Address
 
 from caisson_lib.policy import Decision, Handling, Host, PolicyError, parse_host
-from caisson_netgw.io.refusal import Refusal, blocked, denied, failed
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.io.tls import Tls, TlsError
 from caisson_netgw.policy.effective import Rights
+from caisson_netgw.policy.refusal import Refusal, blocked, denied, failed
 from caisson_netgw.protocols.sniff import Opening, Speaks, sniff
 from caisson_netgw.proxy import tunnel
 from caisson_netgw.proxy.http_server import serve_http

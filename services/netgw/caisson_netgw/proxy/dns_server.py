@@ -5,9 +5,9 @@ import socket
 import time
 from contextlib import suppress
 
-from caisson_netgw.io.refusal import Refusal, blocked
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.namespaces.listeners import IP_PKTINFO
+from caisson_netgw.policy.refusal import Refusal, blocked
 from caisson_netgw.protocols.dns import MAX_QUERY, Query
 from caisson_netgw.sandbox.state import Sandbox, new_trace_id
 from caisson_proto.api.v1 import audit_pb2

@@ -5,9 +5,10 @@ import re
 from contextlib import suppress
 
 from caisson_lib.policy import Decision, Host
-from caisson_netgw.io.refusal import Refusal, denied, failed, malformed, vault_unavailable
 from caisson_netgw.policy import request_checks
 from caisson_netgw.policy.effective import Rights
+from caisson_netgw.policy.refusal import Refusal, denied, failed, malformed, vault_unavailable
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.http1 import Http1Guest, Http1Origin, NoResponse
 from caisson_netgw.protocols.http2_connection import StreamReset
 from caisson_netgw.protocols.messages import Body, GuestSide, OriginSide, Request, Response
@@ -16,7 +17,6 @@ from caisson_netgw.proxy import replies, tunnel
 from caisson_netgw.proxy.session import Session
 from caisson_netgw.secrets.inject import inject
 from caisson_netgw.secrets.redact.response import Shield
-from caisson_netgw.secrets.secret import Secret
 from caisson_proto.api.v1 import audit_pb2
 
 _TRACE_PARENT = re.compile(rb"00-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")

@@ -16,10 +16,10 @@ from caisson_lib.policy import parse_host
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_netgw.guest_trust.guest_files import trust_for
-from caisson_netgw.io.refusal import Refusal
 from caisson_netgw.namespaces.listeners import Listeners
-from caisson_netgw.proxy.listener import SandboxGate
-from caisson_netgw.sandbox.name_store import NameStore
+from caisson_netgw.policy.refusal import Refusal
+from caisson_netgw.proxy.sandbox_server import SandboxGate
+from caisson_netgw.sandbox.name_cache import NameStore
 from caisson_netgw.sandbox.state import Sandbox, Worker
 from caisson_netgw.upstream.dialer import Dialer
 from caisson_netgw.vault_client.audit import AuditLog

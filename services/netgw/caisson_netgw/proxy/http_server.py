@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager, suppress
 
 from h2.errors import ErrorCodes
 
-from caisson_netgw.io.refusal import limited, malformed
 from caisson_netgw.io.stream import Stream
+from caisson_netgw.policy.refusal import limited, malformed
 from caisson_netgw.protocols import http2_heads
 from caisson_netgw.protocols.http1 import Http1Guest, NoResponse
 from caisson_netgw.protocols.http2 import Http2Guest

@@ -3,7 +3,7 @@
 from http import HTTPStatus
 from urllib.parse import quote
 
-from caisson_netgw.io.refusal import Refusal
+from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.protocols.messages import GuestSide, Request, Response, field
 from caisson_proto.api.v1 import audit_pb2
 

@@ -2,9 +2,9 @@
 
 from caisson_lib.policy import Host
 from caisson_lib.policy.hosts import Address
-from caisson_netgw.io.refusal import limited
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.policy.effective import Rights
+from caisson_netgw.policy.refusal import limited
 from caisson_netgw.sandbox.state import Sandbox
 from caisson_netgw.upstream.dialer import Dialled
 from caisson_netgw.upstream.forwarding import ForwardedOrigin

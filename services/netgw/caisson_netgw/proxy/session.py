@@ -9,7 +9,7 @@ from caisson_netgw.policy import request_checks
 from caisson_netgw.policy.effective import Rights
 from caisson_netgw.protocols.http1 import Http1Origin
 from caisson_netgw.protocols.messages import Request
-from caisson_netgw.proxy.origin import Origin
+from caisson_netgw.proxy.origin_pool import Origin
 from caisson_netgw.proxy.route import Route
 from caisson_netgw.sandbox.state import Sandbox
 from caisson_proto.api.v1.audit_pb2 import AuditRecord

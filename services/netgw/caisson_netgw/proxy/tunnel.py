@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from caisson_netgw.io.stream import Stream
-from caisson_netgw.sandbox.idle import Use
+from caisson_netgw.sandbox.activity import Use
 from caisson_netgw.secrets.redact.filters import Filter, through
 
 

@@ -13,14 +13,14 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.policy import Host
 from caisson_lib.policy.rules import allowed_rules
 from caisson_lib.settings.netgw import NetgwSettings
-from caisson_netgw.io.fair_queue import Bucket, Share
-from caisson_netgw.io.refusal import Refusal, vault_unavailable
+from caisson_netgw.io.fair_share import Bucket, Share
 from caisson_netgw.policy.effective import Rights
+from caisson_netgw.policy.refusal import Refusal, vault_unavailable
+from caisson_netgw.policy.secret import Secret
+from caisson_netgw.sandbox.activity import Use
 from caisson_netgw.sandbox.fake_ip import StandIns
-from caisson_netgw.sandbox.idle import Use
-from caisson_netgw.sandbox.name_store import NameStore
+from caisson_netgw.sandbox.name_cache import NameStore
 from caisson_netgw.secrets.redact.matcher import Needles
-from caisson_netgw.secrets.secret import Secret
 from caisson_netgw.upstream.dialer import Dialer
 from caisson_netgw.vault_client.audit import AuditLog, Trail
 from caisson_netgw.vault_client.certificates import Certificates

@@ -4,10 +4,10 @@ import base64
 import binascii
 from collections.abc import Sequence
 
-from caisson_netgw.io.refusal import malformed
+from caisson_netgw.policy.refusal import malformed
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.messages import HOP_BY_HOP, Request, field
 from caisson_netgw.secrets.redact.matcher import Needles
-from caisson_netgw.secrets.secret import Secret
 
 _MAX_SWAPS = 16
 _NEVER_SWAPPED = HOP_BY_HOP | {b"host", b"content-length", b"range"}

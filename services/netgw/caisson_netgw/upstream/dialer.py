@@ -14,14 +14,14 @@ from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import Host
 from caisson_lib.policy.hosts import Address
 from caisson_lib.settings.netgw import NetgwSettings
-from caisson_netgw.io.fair_queue import Share
-from caisson_netgw.io.refusal import Refusal, failed
+from caisson_netgw.io.fair_share import Share
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.io.tls import Tls, TlsError, Untrusted, host_context
 from caisson_netgw.policy import request_checks
+from caisson_netgw.policy.refusal import Refusal, failed
 from caisson_netgw.upstream.own_addresses import OwnAddresses
 from caisson_netgw.upstream.proxy import NoTunnel, open_tunnel
-from caisson_netgw.upstream.recent import RecentFailures
+from caisson_netgw.upstream.recent_failures import RecentFailures
 from caisson_netgw.upstream.resolver import Resolver
 from caisson_netgw.upstream.sockets import open_named, open_stream
 

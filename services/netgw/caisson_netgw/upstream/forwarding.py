@@ -6,8 +6,8 @@ nothing but the vetted host, and the guest must get no page of the proxy's: thos
 
 from caisson_lib.model.upstream_proxy import ERROR_HEADER, UpstreamProxy
 from caisson_lib.policy import Host
-from caisson_netgw.io.refusal import blocked, failed
 from caisson_netgw.io.stream import Stream
+from caisson_netgw.policy.refusal import blocked, failed
 from caisson_netgw.protocols.http1 import Http1Origin
 from caisson_netgw.protocols.messages import Field, Request, Response, field
 

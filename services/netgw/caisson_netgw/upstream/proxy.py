@@ -1,8 +1,8 @@
 """Tunnels through the operator's HTTP proxy."""
 
 from caisson_lib.model.upstream_proxy import ERROR_HEADER, UpstreamProxy, is_denial
-from caisson_netgw.io.refusal import Refusal, failed
 from caisson_netgw.io.stream import Stream
+from caisson_netgw.policy.refusal import Refusal, failed
 from caisson_netgw.protocols.http1 import Http1Origin
 from caisson_netgw.protocols.messages import Request, field
 from caisson_netgw.protocols.syntax import BadMessage

@@ -17,8 +17,8 @@ import dns.resolver
 from caisson_lib.policy import Host, PolicyError, parse_host
 from caisson_lib.policy.hosts import Address
 from caisson_lib.settings.netgw import NetgwSettings, resolver_address
-from caisson_netgw.io.refusal import Refusal, failed
-from caisson_netgw.upstream.recent import RecentFailures
+from caisson_netgw.policy.refusal import Refusal, failed
+from caisson_netgw.upstream.recent_failures import RecentFailures
 
 _LIFETIME_SECONDS = 20
 _MAX_TTL_SECONDS = 60

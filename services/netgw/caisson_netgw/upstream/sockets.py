@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 
-from caisson_netgw.io.fair_queue import Share
+from caisson_netgw.io.fair_share import Share
 from caisson_netgw.io.stream import Stream
 
 _KEEPALIVE_SECONDS = 60

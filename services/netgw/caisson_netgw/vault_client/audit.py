@@ -14,9 +14,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_netgw.io.fair_queue import Bucket
-from caisson_netgw.io.refusal import Refusal, vault_unavailable
-from caisson_netgw.secrets.secret import Secret
+from caisson_netgw.io.fair_share import Bucket
+from caisson_netgw.policy.refusal import Refusal, vault_unavailable
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.vault_client.audit_sender import Courier
 from caisson_netgw.vault_client.spool import Spool
 from caisson_proto.api.v1 import audit_pb2

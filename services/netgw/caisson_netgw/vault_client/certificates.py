@@ -14,9 +14,9 @@ from OpenSSL import SSL
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy import Host
-from caisson_netgw.io.fair_queue import Bucket
-from caisson_netgw.io.refusal import limited, vault_unavailable
+from caisson_netgw.io.fair_share import Bucket
 from caisson_netgw.io.tls import guest_context
+from caisson_netgw.policy.refusal import limited, vault_unavailable
 from caisson_proto.vault.v1.gateway_pb2 import IssueIntermediateRequest
 
 if TYPE_CHECKING:

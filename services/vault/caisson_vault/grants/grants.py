@@ -14,13 +14,13 @@ from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_proto.vault.v1 import gateway_pb2
 from caisson_proto.vault.v1.grant_pb2 import Grant, IssueGrantRequest
 from caisson_vault.audit.log import AuditLog
-from caisson_vault.audit.summaries import summarise_policy
 from caisson_vault.crypto.keyring import Keyring
 from caisson_vault.db import grants as store
-from caisson_vault.db import notices, scopes
+from caisson_vault.db import notifications, scopes
 from caisson_vault.db import secrets as secret_store
 from caisson_vault.db.grants import Pin, StoredGrant
 from caisson_vault.grants import header_sets
+from caisson_vault.model.audit_details import summarise_policy
 from caisson_vault.secrets.secrets import parse_name
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Grants:
             if grant != stored:
                 await store.put(connection, request.sandbox_id, grant)
                 if pins or (stored and stored.pins):
-                    await notices.sandbox_changed(connection, request.sandbox_id)
+                    await notifications.sandbox_changed(connection, request.sandbox_id)
                 record = change.record("grant.issue", scope, detail=summarise_policy(policy))
                 record.sandbox_id, record.worker_id = request.sandbox_id, request.worker_id
                 record.secrets.extend(names)
@@ -108,7 +108,7 @@ class Grants:
         async with self._log.change() as change:
             scope = await store.delete(change.connection, sandbox_id)
             if scope is not None:
-                await notices.sandbox_changed(change.connection, sandbox_id)
+                await notifications.sandbox_changed(change.connection, sandbox_id)
                 change.record("grant.revoke", scope).sandbox_id = sandbox_id
 
     async def rights(self, request: gateway_pb2.GetRightsRequest) -> gateway_pb2.GetRightsResponse:

@@ -15,9 +15,9 @@ from caisson_lib.policy import SecretBinding
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.secret_pb2 import AttachedHeader, Binding, CreateHeaderSetRequest, Secret
 from caisson_vault.audit.log import AuditLog
-from caisson_vault.audit.summaries import summarise_binding
 from caisson_vault.crypto.keyring import Keyring
 from caisson_vault.db import secrets as store
+from caisson_vault.model.audit_details import summarise_binding
 from caisson_vault.model.tenant_bounds import require_room
 from caisson_vault.secrets.secrets import parse_value, seal
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Database
 from caisson_proto.vault.v1.gateway_pb2 import WatchRightsResponse
-from caisson_vault.db import notices
+from caisson_vault.db import notifications
 
 _HEARTBEAT_SECONDS = 1.0
 _PATIENCE_SECONDS = 30.0
@@ -33,21 +33,21 @@ class Changes:
         try:
             async with (
                 self._database.connection() as connection,
-                notices.listening(connection, self._tell),
+                notifications.listening(connection, self._tell),
             ):
                 self._listening = True
                 while True:
                     for watcher in self._watchers:
                         watcher.ready.set()
                     await asyncio.sleep(_HEARTBEAT_SECONDS)
-                    await notices.ping(connection, _PATIENCE_SECONDS)
+                    await notifications.ping(connection, _PATIENCE_SECONDS)
         finally:
             self._listening = False
             for watcher in self._watchers:
                 watcher.lost = True
                 watcher.ready.set()
 
-    def _tell(self, notice: notices.Notice) -> None:
+    def _tell(self, notice: notifications.Notice) -> None:
         for watcher in self._watchers:
             (watcher.scopes if notice.is_scope else watcher.sandbox_ids).add(notice.name)
             if len(watcher.scopes) + len(watcher.sandbox_ids) > _MAX_PENDING:

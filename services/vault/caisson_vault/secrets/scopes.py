@@ -11,9 +11,9 @@ from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.scope_pb2 import Limit, Scope
 from caisson_proto.vault.v1.authentication_pb2 import FindScopeRequest, FindScopeResponse
 from caisson_vault.audit.log import AuditLog
-from caisson_vault.audit.summaries import summarise_limit, summarise_policy
-from caisson_vault.db import audit, call_meters, notices
+from caisson_vault.db import audit, call_meters, notifications
 from caisson_vault.db import scopes as store
+from caisson_vault.model.audit_details import summarise_limit, summarise_policy
 from caisson_vault.model.limits import normalise_rate
 from caisson_vault.model.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
 from caisson_vault.model.tenant_bounds import require_room
@@ -70,7 +70,7 @@ class Scopes:
             api_rate = normalise_rate((request if request.HasField("api_rate") else old).api_rate)
             scope = Scope(path=path, ceiling=ceiling, limits=limits, api_rate=api_rate)
             await store.put(change.connection, scope, reset_uses=request.reset_uses)
-            await notices.scope_changed(change.connection, path)
+            await notifications.scope_changed(change.connection, path)
             detail = _summary(scope) + "; uses reset" * request.reset_uses
             change.record("scope.set", path, path or "/", detail)
             return await store.get(change.connection, path) or scope
@@ -99,7 +99,7 @@ class Scopes:
                     f"Scope {path or '/'} has no record. `caisson scope ls` shows those that do.",
                 )
             await call_meters.forget(change.connection, path)
-            await notices.scope_changed(change.connection, path)
+            await notifications.scope_changed(change.connection, path)
             change.record("scope.delete", path, path or "/")
 
 

@@ -10,10 +10,10 @@ from caisson_proto.api.v1 import secret_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_vault.audit.log import AuditLog, Change
-from caisson_vault.audit.summaries import summarise_binding, summarise_limit
 from caisson_vault.crypto.keyring import Keyring
-from caisson_vault.db import notices
+from caisson_vault.db import notifications
 from caisson_vault.db import secrets as store
+from caisson_vault.model.audit_details import summarise_binding, summarise_limit
 from caisson_vault.model.limits import normalise_rate
 from caisson_vault.model.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
 from caisson_vault.model.tenant_bounds import require_room
@@ -113,12 +113,12 @@ class Secrets:
         async with self._log.change() as change:
             if (await _stored(change.connection, scope, name)).shared != request.shared:
                 await store.set_shared(change.connection, scope, name, request.shared)
-                await notices.scope_changed(change.connection, scope)
+                await notifications.scope_changed(change.connection, scope)
                 change.record("secret.share" if request.shared else "secret.unshare", scope, name)
             return await _stored(change.connection, scope, name)
 
     async def _put(self, change: Change, secret: Secret, value: bytes) -> Secret:
-        await notices.scope_changed(change.connection, secret.scope)
+        await notifications.scope_changed(change.connection, secret.scope)
         return await seal(change, self._keyring, secret, value)
 
     async def get(self, caller: Caller, request: secret_pb2.GetSecretRequest) -> Secret:
@@ -149,7 +149,7 @@ class Secrets:
         async with self._log.change() as change:
             await _stored(change.connection, scope, name)
             await store.delete(change.connection, scope, name)
-            await notices.scope_changed(change.connection, scope)
+            await notifications.scope_changed(change.connection, scope)
             change.record("secret.revoke", scope, name)
 
 

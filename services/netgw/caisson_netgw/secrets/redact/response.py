@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 
-from caisson_netgw.io.fair_queue import Share
-from caisson_netgw.io.refusal import limited
+from caisson_netgw.io.fair_share import Share
+from caisson_netgw.policy.refusal import limited
 from caisson_netgw.protocols.messages import Body, Field, Request, Response
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.secrets.redact import ranges

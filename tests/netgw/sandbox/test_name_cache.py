@@ -1,7 +1,7 @@
 from contextlib import closing
 from ipaddress import IPv4Address
 
-from caisson_netgw.sandbox.name_store import NameStore
+from caisson_netgw.sandbox.name_cache import NameStore
 
 ADDRESS = IPv4Address("198.18.0.1")
 

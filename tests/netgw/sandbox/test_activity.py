@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_netgw.sandbox import idle as use
+from caisson_netgw.sandbox import activity as use
 
 seconds = st.integers(1, 2 * use.TUNNEL_PATIENCE_SECONDS)
 

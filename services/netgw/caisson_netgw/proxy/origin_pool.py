@@ -7,9 +7,9 @@ from contextlib import suppress
 from h2.errors import ErrorCodes
 
 from caisson_lib.base.tasks import Tasks
-from caisson_netgw.io.fair_queue import Share
-from caisson_netgw.io.refusal import failed
+from caisson_netgw.io.fair_share import Share
 from caisson_netgw.io.stream import Stream
+from caisson_netgw.policy.refusal import failed
 from caisson_netgw.protocols.http1 import Http1Origin
 from caisson_netgw.protocols.http2 import Http2Origin
 from caisson_netgw.protocols.http2_connection import Link

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from websockets.frames import Frame
 from websockets.streams import StreamReader
 
-from caisson_netgw.io.refusal import Refusal
+from caisson_netgw.policy.refusal import Refusal
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.messages import Request, Response, field
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.secrets.inject import inject
@@ -24,7 +25,6 @@ from caisson_netgw.secrets.redact.grpc import MessageScrubber
 from caisson_netgw.secrets.redact.matcher import Needles
 from caisson_netgw.secrets.redact.stream import Scrubber
 from caisson_netgw.secrets.redact.websocket import FrameScrubber, frame
-from caisson_netgw.secrets.secret import Secret
 from caisson_proto.vault.v1.gateway_pb2 import GrantedSecret
 
 VALUE = b'ghp_s3cr/t+"v?lue>>'

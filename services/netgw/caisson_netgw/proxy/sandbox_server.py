@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import IPv4Address
 
-from caisson_netgw.io.fair_queue import Bucket
-from caisson_netgw.io.refusal import Refusal, limited
+from caisson_netgw.io.fair_share import Bucket
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.namespaces.firewall import DNS_PORT
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.refused_packets import refused_packets
+from caisson_netgw.policy.refusal import Refusal, limited
 from caisson_netgw.proxy.connection import Connection
 from caisson_netgw.proxy.dns_server import DnsServer
 from caisson_netgw.sandbox.state import Sandbox
