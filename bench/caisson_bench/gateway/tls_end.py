@@ -45,7 +45,7 @@ class TlsEnd(asyncio.BufferedProtocol):
                 self.received(piece)
 
     def _shake_hands(self) -> None:
-        self._is_open = self._tls.shake_hands()
+        self._is_open = self._tls.handshake()
         self.send(b"")
         if self._is_open:
             self.opened()

@@ -1,1 +1,1 @@
-"""One worker's sandbox networks, and the gateway that is their only way out."""
+"""One worker's sandbox networks, and their only way out. `secrets/inject.py` injects secrets."""

@@ -18,7 +18,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     async with (
         open_gateway(settings) as gateway,
         Tasks() as tasks,
-        open_registry(settings, tasks, gateway.open_gate) as registry,
+        open_registry(settings, tasks, gateway.open_server) as registry,
         serve(
             settings.home.socket("netgw"),
             {service: NetworkServicer(registry, tasks, gateway)},

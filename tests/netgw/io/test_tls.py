@@ -51,7 +51,7 @@ def dialling(request, tmp_path_factory):
     return context
 
 
-def shake_hands(dialling, name, key, certificate):
+def handshake(dialling, name, key, certificate):
     serving = SSL.Context(SSL.TLS_SERVER_METHOD)
     if isinstance(key, rsa.RSAPrivateKey):
         serving.set_cipher_list(b"DEFAULT:@SECLEVEL=0")
@@ -62,15 +62,15 @@ def shake_hands(dialling, name, key, certificate):
     client = tls.Tls.with_host(dialling, parse_host(name), http2=True)
     server = tls.Tls.with_guest(serving)
     for sender, receiver in [(client, server), (server, client)] * 3:
-        sender.shake_hands()
+        sender.handshake()
         receiver.receive(sender.encrypt(b""))
-    assert client.shake_hands()
+    assert client.handshake()
     return client, server
 
 
 @pytest.fixture(scope="module")
 def connect(dialling):
-    return partial(shake_hands, dialling, "a.test", *certified(["a.test"], issuer=ROOT))
+    return partial(handshake, dialling, "a.test", *certified(["a.test"], issuer=ROOT))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def connect(dialling):
 def test_a_hosts_certificate_is_verified(dialling, name, names, options, problem):
     shown = certified(names, **{"issuer": ROOT} | options)
     with pytest.raises(tls.Untrusted, match=problem) if problem else nullcontext():
-        shake_hands(dialling, name, *shown)
+        handshake(dialling, name, *shown)
 
 
 def test_a_file_that_holds_no_root_is_refused(tmp_path):
@@ -109,7 +109,7 @@ def test_a_file_that_holds_no_root_is_refused(tmp_path):
 def test_what_came_before_a_close_or_a_forged_record_is_kept(connect):
     pieces, (client, server) = [], connect()
     client.receive(server.encrypt(b"last words"))
-    server.say_goodbye()
+    server.send_close_notify()
     client.receive(server.encrypt(b""))
     assert client.decrypt(pieces) and pieces == [b"last words"]
     client, server = connect()

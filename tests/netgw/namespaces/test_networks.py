@@ -238,13 +238,13 @@ def test_a_process_outside_the_namespace_cannot_hold_it(netgw, namespace):
 
 
 @pytest.mark.parametrize("field", ["start_time", "inode"])
-def test_another_process_with_the_holders_pid_is_not_taken_for_it(netgw, field):
+def test_another_process_with_the_vms_pid_is_not_taken_for_it(netgw, field):
     with handed_over(netgw, "reused"):
         path = netgw.home.runtime / "netgw/networks/reused"
-        holder = NetworkRecord.FromString(path.read_bytes()).holder
-        assert is_alive(holder)
-        setattr(holder, field, getattr(holder, field) + 1)
-        assert not is_alive(holder)
+        process = NetworkRecord.FromString(path.read_bytes()).process
+        assert is_alive(process)
+        setattr(process, field, getattr(process, field) + 1)
+        assert not is_alive(process)
 
 
 def test_a_sandboxs_next_vm_gets_a_network_although_the_last_was_not_deleted(netgw):

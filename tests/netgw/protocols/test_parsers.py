@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 
 from caisson_lib.policy import Host
 from caisson_netgw.namespaces.refused_packets import describe, refused_packets
-from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.protocols import http2_heads, syntax
-from caisson_netgw.protocols.dns import Query
-from caisson_netgw.protocols.sniff import Opening, Speaks, sniff
+from caisson_netgw.protocols.dns import DnsQuery
+from caisson_netgw.protocols.sniff import BadClientHello, SniffResult, WireProtocol, sniff
 from caisson_netgw.protocols.syntax import BadMessage
-from caisson_netgw.sandbox.fake_ip import StandIns, stand_in
+from caisson_netgw.sandbox.fake_ip import FakeIps, fake_ip
 
 REQUESTS = [
     b"GET /a?b HTTP/1.1\r\nHost: a.test\r\nAccept:  */* \r\n\r\n",
@@ -169,13 +168,13 @@ def hello_naming(*extensions):
 def test_the_server_name_is_found_across_records(name, size):
     data = records(client_hello(name)[5:], size)
     assert all(sniff(data[:end]) is None for end in range(1, len(data)))
-    assert sniff(data) == Opening(Speaks.TLS, name)
+    assert sniff(data) == SniffResult(WireProtocol.TLS, name)
 
 
 def test_two_server_names_are_refused():
     assert sniff(hello_naming([b"a.test"])).server_name == "a.test"
     for hello in (hello_naming([b"a.test", b"b.test"]), hello_naming([b"a.test"], [b"b.test"])):
-        with pytest.raises(Refusal):
+        with pytest.raises(BadClientHello):
             sniff(hello)
 
 
@@ -184,7 +183,7 @@ def test_a_protocol_is_told_the_same_a_byte_at_a_time(data):
     def verdict(prefixes):
         try:
             return next(filter(None, map(sniff, prefixes)), None)
-        except Refusal:
+        except BadClientHello:
             return "refused"
 
     assert verdict([data]) == verdict(data[:end] for end in range(1, len(data) + 1))
@@ -193,7 +192,7 @@ def test_a_protocol_is_told_the_same_a_byte_at_a_time(data):
 @settings(max_examples=300)
 @given(mutated([dns.message.make_query("Api.test", "A", use_edns=0, id=1).to_wire()]))
 def test_any_query_gets_a_sound_reply_or_none(packet):
-    if query := Query.parse(packet):
+    if query := DnsQuery.parse(packet):
         assert query.host is None or query.host.text == query.text.lower()
         for reply in (query.answer(IPv4Address("11.0.0.1")), query.refuse(for_now=False)):
             assert dns.message.from_wire(reply).id == int.from_bytes(packet[:2])
@@ -210,19 +209,19 @@ names = st.from_regex(r"[a-z]{1,12}\.test", fullmatch=True)
 
 
 @given(names, networks)
-def test_a_stand_in_is_an_ordinary_address_that_leads_back_to_its_name(name, network):
-    asked, listed = StandIns(network), StandIns(network)
-    address, news = asked.give(Host(name))
+def test_a_fake_ip_is_an_ordinary_address_that_leads_back_to_its_name(name, network):
+    asked, listed = FakeIps(network), FakeIps(network)
+    address, is_new = asked.assign(Host(name))
     assert address in network and address.packed[3] not in (0, 255)
-    assert news and asked.give(Host(name)) == (address, False)
+    assert is_new and asked.assign(Host(name)) == (address, False)
     assert listed.name_at(address) is None
     listed.list_names([name])
     assert asked.name_at(address) == listed.name_at(address) == Host(name)
 
 
-def test_stand_ins_never_change_and_their_table_is_bounded():
+def test_fake_ips_never_change_and_their_table_is_bounded():
     network = IPv4Network("11.0.0.0/8")
-    assert str(stand_in("turn.wild.test", network)) == "11.69.9.94"
-    table = StandIns(network)
-    given_out = [table.give(Host(f"{number}.test"))[0] for number in range(3000)]
+    assert str(fake_ip("turn.wild.test", network)) == "11.69.9.94"
+    table = FakeIps(network)
+    given_out = [table.assign(Host(f"{number}.test"))[0] for number in range(3000)]
     assert table.name_at(given_out[0]) is None and table.name_at(given_out[-1])

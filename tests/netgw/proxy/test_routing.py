@@ -182,7 +182,7 @@ def test_refused_packets_are_audited(guest):
     box.recorded(kind=audit.AUDIT_KIND_DROPPED, protocol="udp", host=addresses.API, port=7)
 
 
-def test_grants_and_stand_ins_outlive_netgw_and_a_proxy_gets_the_vetted_address(rig, guest):
+def test_grants_and_fake_ips_outlive_netgw_and_a_proxy_gets_the_vetted_address(rig, guest):
     box = guest("api.test", "tcp://*.wild.test:5432", "tcp://db.test:5432", secret="api.test")
     held = {name: box.resolve(name) for name in ("db.test", "x.wild.test")}
     fork = guest("tcp://*.wild.test:5432", scope=box.scope)

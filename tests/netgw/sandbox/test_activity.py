@@ -1,21 +1,21 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_netgw.sandbox import activity as use
+from caisson_netgw.sandbox import activity
 
-seconds = st.integers(1, 2 * use.TUNNEL_PATIENCE_SECONDS)
+seconds = st.integers(1, 2 * activity.TUNNEL_SILENCE_SECONDS)
 
 
 @given(seconds, seconds, st.integers(0, 2), st.integers(0, 2))
 def test_only_an_awaited_answer_stops_the_idle_time(since_use, silence, requests, tunnels):
-    idle = use.idle_seconds(since_use, silence, requests, tunnels)
-    awaited = requests or (tunnels and silence < use.TUNNEL_PATIENCE_SECONDS)
+    idle = activity.idle_seconds(since_use, silence, requests, tunnels)
+    awaited = requests or (tunnels and silence < activity.TUNNEL_SILENCE_SECONDS)
     assert idle == 0 if awaited else 0 < idle <= min(since_use, silence)
 
 
 def test_a_silent_websocket_is_no_request(monkeypatch):
-    monkeypatch.setattr(use, "TUNNEL_PATIENCE_SECONDS", 0)
-    meter = use.Use()
+    monkeypatch.setattr(activity, "TUNNEL_SILENCE_SECONDS", 0)
+    meter = activity.Activity()
     with meter.request():
         with meter.tunnel(upgraded=True):
             assert meter.idle_seconds > 0

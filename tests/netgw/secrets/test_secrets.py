@@ -46,7 +46,7 @@ def test_a_value_goes_only_where_it_is_bound(rig, guest):
     assert [record.path for record in box.records(secrets=["TOKEN"], method="GET")] == ["/v1/g"]
 
 
-def test_basic_credentials_are_swapped_and_come_back_as_written(rig, guest):
+def test_basic_credentials_are_injected_and_come_back_as_written(rig, guest):
     box = guest("api.test", secret="api.test")
     echoed = box.curl(f"https://api.test/echo?{box.id}", "-u", f"me:{box.placeholder}")
     sent = rig.internet.ledger.marked(box.id)[0].header("authorization")
@@ -93,7 +93,7 @@ def test_a_kept_value_stays_hidden_from_later_and_partial_requests(rig, guest):
 
 
 @pytest.mark.parametrize("kind", ["application/json", "application/zip"])
-def test_large_bodies_are_scrubbed_as_they_stream(rig, guest, kind):
+def test_large_bodies_are_redacted_as_they_stream(rig, guest, kind):
     port, accept = rig.scripted()
     box = guest(f"api.test:{port}", secret=f"api.test:{port}")
     client = fetch(box, "/", port=port)
@@ -123,7 +123,7 @@ def test_a_small_compressed_body_with_no_value_is_untouched(rig, guest):
 
 
 @pytest.mark.parametrize("path", ["/echo", "/echo?pieces"])
-def test_websocket_messages_are_scrubbed(guest, path):
+def test_websocket_messages_are_redacted(guest, path):
     box = guest("socket.test", secret="socket.test")
     sock = box.connect("socket.test", 443)
     context = ssl.create_default_context(cafile=box.rig.root)

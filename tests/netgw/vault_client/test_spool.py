@@ -58,7 +58,7 @@ async def test_a_rejected_record_becomes_a_count_and_takes_no_other_with_it(tmp_
     monkeypatch.setattr(audit, "_RETRY_SECONDS", 0)
     taken = []
 
-    class Courier:
+    class AuditSender:
         async def deliver(self, batch):
             if any(record.host == "bad" for record in batch.records):
                 raise CaissonError(Reason.INVALID_ARGUMENT, "No.")
@@ -66,9 +66,9 @@ async def test_a_rejected_record_becomes_a_count_and_takes_no_other_with_it(tmp_
             return RecordEgressResponse()
 
     made = Spool(tmp_path)
-    log = audit.AuditLog(Courier(), made, "w1")
+    log = audit.AuditQueue(AuditSender(), made, "w1")
     for host in ("a", "bad", "c"):
-        await audit.Trail(log, "box").allow(AuditRecord(host=host))
+        await audit.SandboxAudit(log, "box").allow(AuditRecord(host=host))
     sending = asyncio.create_task(log.run())
     await log.flush(30)
     sending.cancel()

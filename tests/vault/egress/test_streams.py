@@ -18,8 +18,8 @@ from caisson_lib.rpc.channels import Tls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.mtls_server import MtlsListener
 from caisson_lib.rpc.serve import serve
-from caisson_netgw.vault_client import audit_sender as courier_module
-from caisson_netgw.vault_client.audit_sender import Courier
+from caisson_netgw.vault_client import VaultClient, audit_sender
+from caisson_netgw.vault_client.audit_sender import AuditSender
 from caisson_proto.vault.v1 import gateway_pb2 as gateway
 from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceStub
 from tests.support.vault import refused
@@ -27,16 +27,16 @@ from tests.support.vault import refused
 
 @pytest.fixture(autouse=True)
 def _always_busy(monkeypatch):
-    """Only a courier's first batch is a call, however slow the machine is."""
-    monkeypatch.setattr(courier_module, "_CLOSELY_SECONDS", 600)
+    """Only a sender's first batch is a call, however slow the machine is."""
+    monkeypatch.setattr(audit_sender, "_CLOSELY_SECONDS", 600)
 
 
 @asynccontextmanager
-async def courier_to(address, tls=None):
+async def sender_to(address, tls=None):
     async with dial(address, "vault", tls) as channel, Tasks() as tasks:
-        courier = Courier(GatewayServiceStub(channel), tasks)
-        await courier.deliver(batch())
-        yield courier
+        sender = AuditSender(VaultClient(GatewayServiceStub(channel), "w1", tasks))
+        await sender.deliver(batch())
+        yield sender
 
 
 def batch(*uses, worker_id="w1"):
@@ -44,12 +44,12 @@ def batch(*uses, worker_id="w1"):
 
 
 async def test_each_batch_gets_its_own_verdicts_as_streams_come_and_go(vault, monkeypatch):
-    monkeypatch.setattr(courier_module, "_STREAM_SECONDS", 0.01)
+    monkeypatch.setattr(audit_sender, "_STREAM_SECONDS", 0.01)
     await vault.secret(budget=60)
     await vault.grant()
     use, chance, sent = await vault.use_of(), random.Random(0), 0
     stale = use | {"revisions": [use["revisions"][0] + 1]}
-    async with courier_to(vault.home.socket("vault")) as courier:
+    async with sender_to(vault.home.socket("vault")) as sender:
         while sent < 80:
             uses, expected = chance.choices([use, stale], k=chance.randint(1, 4)), {}
             for index, each in enumerate(uses):
@@ -57,12 +57,12 @@ async def test_each_batch_gets_its_own_verdicts_as_streams_come_and_go(vault, mo
                     expected[index] = gateway.REFUSAL_KIND_STALE
                 elif (sent := sent + 1) > 60:
                     expected[index] = gateway.REFUSAL_KIND_LIMITED
-            answer = await courier.deliver(batch(*uses))
+            answer = await sender.deliver(batch(*uses))
             assert {each.index: each.kind for each in answer.refusals} == expected
             await asyncio.sleep(chance.choice([0, 0, 0.005]))
         with refused(Reason.INVALID_ARGUMENT, "revision"):
-            await courier.deliver(batch(use | {"revisions": []}))
-        assert (await courier.deliver(batch(stale))).refusals
+            await sender.deliver(batch(use | {"revisions": []}))
+        assert (await sender.deliver(batch(stale))).refusals
     assert sum(bool(record.host) for record in await vault.records(sandbox_id="box")) == sent
 
 
@@ -71,10 +71,10 @@ async def test_a_batch_fails_if_the_vault_dies_before_its_commit(replicas):
         await vault.secret()
         await vault.grant()
         use = await vault.use_of()
-        async with courier_to(vault.home.socket("vault")) as courier:
-            assert not (await courier.deliver(batch(use))).refusals
+        async with sender_to(vault.home.socket("vault")) as sender:
+            assert not (await sender.deliver(batch(use))).refusals
             (replicas.folder / "vault.before_record").touch()
-            delivery = tasks.spawn(courier.deliver(batch(use)))
+            delivery = tasks.spawn(sender.deliver(batch(use)))
             while not (replicas.folder / "vault.before_record.reached").exists():
                 await asyncio.sleep(0.02)
             vault.process.kill()
@@ -84,7 +84,7 @@ async def test_a_batch_fails_if_the_vault_dies_before_its_commit(replicas):
 
 @pytest.mark.parametrize("offence", ["another worker", "dismissed"])
 async def test_a_worker_is_checked_at_every_message(tmp_path, monkeypatch, offence):
-    monkeypatch.setattr(courier_module, "_STREAM_SECONDS", 600)
+    monkeypatch.setattr(audit_sender, "_STREAM_SECONDS", 600)
     authority, dismissed, streamed = ClusterAuthority.new(), False, []
 
     def credentials(identity):
@@ -113,11 +113,11 @@ async def test_a_worker_is_checked_at_every_message(tmp_path, monkeypatch, offen
     mtls = MtlsListener(address, CredentialFolder(tmp_path), check_peer)
     async with (
         serve(f"unix:{tmp_path}/s", {service: SimpleNamespace(**methods)}, mtls=mtls),
-        courier_to(address, Tls(lambda: worker, Identity(Kind.VAULT).host_name)) as courier,
+        sender_to(address, Tls(lambda: worker, Identity(Kind.VAULT).host_name)) as sender,
     ):
-        await courier.deliver(batch())
-        await courier.deliver(batch())
+        await sender.deliver(batch())
+        await sender.deliver(batch())
         dismissed = offence == "dismissed"
         with refused(Reason.PERMISSION_DENIED, offence):
-            await courier.deliver(batch(worker_id="w1" if dismissed else "w2"))
+            await sender.deliver(batch(worker_id="w1" if dismissed else "w2"))
     assert streamed == ["w1", "w1"]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.vault.v1 import grant_pb2 as caisson_dot_vault_dot_v1_dot_grant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63\x61isson/netgw/v1/record.proto\x12\x10\x63\x61isson.netgw.v1\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"\x85\x01\n\rNetworkRecord\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12&\n\x05grant\x18\x03 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12(\n\x06holder\x18\x04 \x01(\x0b\x32\x18.caisson.netgw.v1.Holder\"8\n\x06Holder\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x12\n\nstart_time\x18\x02 \x01(\x04\x12\r\n\x05inode\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63\x61isson/netgw/v1/record.proto\x12\x10\x63\x61isson.netgw.v1\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"\x89\x01\n\rNetworkRecord\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12&\n\x05grant\x18\x03 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12,\n\x07process\x18\x04 \x01(\x0b\x32\x1b.caisson.netgw.v1.VmProcess\";\n\tVmProcess\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x12\n\nstart_time\x18\x02 \x01(\x04\x12\r\n\x05inode\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'caisson_proto.netgw.v1.reco
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NETWORKRECORD']._serialized_start=82
-  _globals['_NETWORKRECORD']._serialized_end=215
-  _globals['_HOLDER']._serialized_start=217
-  _globals['_HOLDER']._serialized_end=273
+  _globals['_NETWORKRECORD']._serialized_end=219
+  _globals['_VMPROCESS']._serialized_start=221
+  _globals['_VMPROCESS']._serialized_end=280
 # @@protoc_insertion_point(module_scope)

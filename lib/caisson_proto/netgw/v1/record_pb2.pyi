@@ -26,33 +26,33 @@ class NetworkRecord(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
-    HOLDER_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Of this record and of the namespace's layout."""
     namespace: _builtins.str
-    """The name of the file that pins the namespace, until it has a holder."""
+    """The name of the file that pins the namespace, until a VM's process keeps it alive."""
     @_builtins.property
     def grant(self) -> _grant_pb2.Grant: ...
     @_builtins.property
-    def holder(self) -> Global___Holder: ...
+    def process(self) -> Global___VmProcess: ...
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         namespace: _builtins.str = ...,
         grant: _grant_pb2.Grant | None = ...,
-        holder: Global___Holder | None = ...,
+        process: Global___VmProcess | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "holder", b"holder"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "process", b"process"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "holder", b"holder", "namespace", b"namespace", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant", "namespace", b"namespace", "process", b"process", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NetworkRecord: _TypeAlias = NetworkRecord  # noqa: Y015
 
 @_typing.final
-class Holder(_message.Message):
+class VmProcess(_message.Message):
     """The process that keeps a namespace alive."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -78,4 +78,4 @@ class Holder(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Holder: _TypeAlias = Holder  # noqa: Y015
+Global___VmProcess: _TypeAlias = VmProcess  # noqa: Y015

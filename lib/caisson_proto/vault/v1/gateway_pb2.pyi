@@ -30,7 +30,7 @@ class _RefusalKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RefusalKi
     DESCRIPTOR: _descriptor.EnumDescriptor
     REFUSAL_KIND_UNSPECIFIED: _RefusalKind.ValueType  # 0
     REFUSAL_KIND_STALE: _RefusalKind.ValueType  # 1
-    """The secret was rotated or rebound. Nothing was recorded: fetch the rights and decide again."""
+    """The secret was rotated or rebound. Nothing was recorded: call `GetRights` and decide again."""
     REFUSAL_KIND_REVOKED: _RefusalKind.ValueType  # 2
     """The secret was revoked, or is not granted on this worker. Recorded. Answer 403."""
     REFUSAL_KIND_LIMITED: _RefusalKind.ValueType  # 3
@@ -41,7 +41,7 @@ class RefusalKind(_RefusalKind, metaclass=_RefusalKindEnumTypeWrapper):
 
 REFUSAL_KIND_UNSPECIFIED: RefusalKind.ValueType  # 0
 REFUSAL_KIND_STALE: RefusalKind.ValueType  # 1
-"""The secret was rotated or rebound. Nothing was recorded: fetch the rights and decide again."""
+"""The secret was rotated or rebound. Nothing was recorded: call `GetRights` and decide again."""
 REFUSAL_KIND_REVOKED: RefusalKind.ValueType  # 2
 """The secret was revoked, or is not granted on this worker. Recorded. Answer 403."""
 REFUSAL_KIND_LIMITED: RefusalKind.ValueType  # 3
@@ -277,7 +277,7 @@ class WatchRightsResponse(_message.Message):
     SANDBOX_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Rights may have changed for every sandbox at or below these."""
+        """The effective policy may have changed for every sandbox at or below these."""
 
     @_builtins.property
     def sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...

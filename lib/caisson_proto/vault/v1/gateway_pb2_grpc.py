@@ -86,14 +86,14 @@ class GatewayServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetRights(self, request, context):
-        """Returns the parts of a sandbox's rights that can change while it runs.
+        """Returns the parts of a sandbox's effective policy that can change while it runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchRights(self, request, context):
-        """Says whose rights to fetch again. The first message names the root scope, so nothing is missed
+        """Says whose policy to fetch again. The first message names the root scope, so nothing is missed
         between streams. An empty message comes every second; the stream fails if changes could be lost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

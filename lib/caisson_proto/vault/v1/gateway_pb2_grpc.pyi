@@ -38,9 +38,9 @@ class GatewayServiceStub:
     IssueIntermediate: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.IssueIntermediateRequest, _gateway_pb2.IssueIntermediateResponse]
     """Certifies a worker's own key as a short-lived authority that can sign only leaves."""
     GetRights: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.GetRightsRequest, _gateway_pb2.GetRightsResponse]
-    """Returns the parts of a sandbox's rights that can change while it runs."""
+    """Returns the parts of a sandbox's effective policy that can change while it runs."""
     WatchRights: _grpc.UnaryStreamMultiCallable[_gateway_pb2.WatchRightsRequest, _gateway_pb2.WatchRightsResponse]
-    """Says whose rights to fetch again. The first message names the root scope, so nothing is missed
+    """Says whose policy to fetch again. The first message names the root scope, so nothing is missed
     between streams. An empty message comes every second; the stream fails if changes could be lost.
     """
     RecordEgress: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]
@@ -64,9 +64,9 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     IssueIntermediate: _aio.UnaryUnaryMultiCallable[_gateway_pb2.IssueIntermediateRequest, _gateway_pb2.IssueIntermediateResponse]  # type: ignore[assignment]
     """Certifies a worker's own key as a short-lived authority that can sign only leaves."""
     GetRights: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetRightsRequest, _gateway_pb2.GetRightsResponse]  # type: ignore[assignment]
-    """Returns the parts of a sandbox's rights that can change while it runs."""
+    """Returns the parts of a sandbox's effective policy that can change while it runs."""
     WatchRights: _aio.UnaryStreamMultiCallable[_gateway_pb2.WatchRightsRequest, _gateway_pb2.WatchRightsResponse]  # type: ignore[assignment]
-    """Says whose rights to fetch again. The first message names the root scope, so nothing is missed
+    """Says whose policy to fetch again. The first message names the root scope, so nothing is missed
     between streams. An empty message comes every second; the stream fails if changes could be lost.
     """
     RecordEgress: _aio.UnaryUnaryMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]  # type: ignore[assignment]
@@ -105,7 +105,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.GetRightsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.GetRightsResponse, _abc.Awaitable[_gateway_pb2.GetRightsResponse]]:
-        """Returns the parts of a sandbox's rights that can change while it runs."""
+        """Returns the parts of a sandbox's effective policy that can change while it runs."""
 
     @_abc_1.abstractmethod
     def WatchRights(
@@ -113,7 +113,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.WatchRightsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.WatchRightsResponse], _abc.AsyncIterator[_gateway_pb2.WatchRightsResponse]]:
-        """Says whose rights to fetch again. The first message names the root scope, so nothing is missed
+        """Says whose policy to fetch again. The first message names the root scope, so nothing is missed
         between streams. An empty message comes every second; the stream fails if changes could be lost.
         """
 

@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Grant(_message.Message):
-    """A sandbox's rights. It holds no secret value. One with only a scope allows nothing."""
+    """A sandbox's policy and placeholders. It holds no value. One with only a scope allows nothing."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -25,26 +25,7 @@ _QUANTUM_SECONDS = 0.005
 _WOKEN_PER_PASS = 32
 
 
-class Bucket:
-    """A token bucket."""
-
-    def __init__(self, per_second: float, burst: int) -> None:
-        self._per_second = per_second
-        self._burst = burst
-        self._tokens = float(burst)
-        self._filled = time.monotonic()
-
-    def take(self) -> bool:
-        now = time.monotonic()
-        self._tokens = min(self._burst, self._tokens + (now - self._filled) * self._per_second)
-        self._filled = now
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        return True
-
-
-class Share:
+class FairShare:
     """The more connections a sandbox opens, the less each gets. Its neighbours lose nothing."""
 
     def __init__(self) -> None:
@@ -118,7 +99,7 @@ class Share:
 class _Metered(Coroutine[Any, Any, T], Generic[T]):
     """A task resumes its coroutine with `send(None)`, so that can as well be done later."""
 
-    def __init__(self, share: Share, work: Coroutine[Any, Any, T]) -> None:
+    def __init__(self, share: FairShare, work: Coroutine[Any, Any, T]) -> None:
         self._share = share
         self._work = work
 

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from caisson_netgw.io.fair_share import Share
+from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.io.tls import SCRATCH, Tls
 
 _READS_BETWEEN_PAUSES = 4
@@ -20,7 +20,9 @@ _END_ON_CLOSE = struct.pack("ii", 0, 0)
 
 
 class Stream:
-    def __init__(self, connected: socket.socket, share: Share, *, to_host: bool = False) -> None:
+    def __init__(
+        self, connected: socket.socket, share: FairShare, *, to_host: bool = False
+    ) -> None:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # If netgw dies, the peer must not take what it has had for the whole.
@@ -35,13 +37,13 @@ class Stream:
         self.share = share
         self._to_host = to_host
         self._loop = asyncio.get_running_loop()
-        self._inbox = b""
+        self._received = b""
         self._read_error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
         self._watching = False
         self._has_turn = False
         self._unpaused_reads = 0
-        self._outbox = bytearray()
+        self._unsent = bytearray()
         self._write_error: OSError | None = None
         self._drained = asyncio.Event()
         share.sockets += 1
@@ -50,7 +52,7 @@ class Stream:
     @property
     def ready(self) -> bool:
         """Whether `read` has its answer already."""
-        return bool(self._inbox) or self.ended
+        return bool(self._received) or self.ended
 
     @property
     def chose_http2(self) -> bool:
@@ -58,10 +60,10 @@ class Stream:
 
     @property
     def backlog(self) -> int:
-        return len(self._outbox)
+        return len(self._unsent)
 
     async def wait_ready(self) -> None:
-        while not self._inbox and not self.ended:
+        while not self._received and not self.ended:
             self._unpaused_reads = 0
             self._watch()
             self._reader = self._loop.create_future()
@@ -69,14 +71,14 @@ class Stream:
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""
-        if self._inbox:
+        if self._received:
             # A chunk can hold thousands of tiny messages, and others are waiting.
             self._unpaused_reads += 1
             if self._unpaused_reads % _READS_BETWEEN_PAUSES == 0:
                 await asyncio.sleep(0)
         else:
             await self.wait_ready()
-        data, self._inbox = self._inbox, b""
+        data, self._received = self._received, b""
         if not data and self._read_error:
             raise self._read_error
         if not self.ended:
@@ -84,11 +86,11 @@ class Stream:
         return data
 
     def unread(self, data: bytes) -> None:
-        self._inbox = data + self._inbox
+        self._received = data + self._received
 
     def interrupt(self, error: Exception) -> None:
         """Makes reads raise."""
-        self._inbox = b""
+        self._received = b""
         self._end(error)
 
     def send(self, data: bytes) -> None:
@@ -98,7 +100,7 @@ class Stream:
             raise self._write_error
 
     async def drain(self) -> None:
-        while self._outbox:
+        while self._unsent:
             self._drained.clear()
             await self._drained.wait()
         if self._write_error:
@@ -107,7 +109,7 @@ class Stream:
     async def start_tls(self, tls: Tls) -> None:
         while True:
             try:
-                if tls.shake_hands():
+                if tls.handshake():
                     break
             finally:
                 self._transmit(tls.encrypt(b""))
@@ -116,7 +118,7 @@ class Stream:
                 raise ConnectionResetError("closed during the TLS handshake")
             tls.receive(data)
         self.tls = tls
-        self._inbox = self._decrypt(tls, self._inbox)
+        self._received = self._decrypt(tls, self._received)
 
     async def send_end(self) -> None:
         """Tells the peer that nothing more will come."""
@@ -147,7 +149,7 @@ class Stream:
 
     def _notify_close(self) -> None:
         if self.tls:
-            self.tls.say_goodbye()
+            self.tls.send_close_notify()
             self._transmit(self.tls.encrypt(b""))
 
     def _watch(self) -> None:
@@ -161,7 +163,7 @@ class Stream:
             self._loop.remove_reader(self._descriptor)
 
     def _readable(self) -> None:
-        if self._inbox:
+        if self._received:
             self._unwatch()
         elif not self._has_turn:
             self._has_turn = True
@@ -177,14 +179,14 @@ class Stream:
             if not size:
                 self._end(None)
             elif self.tls:
-                self._inbox += self._decrypt(self.tls, SCRATCH[:size])
+                self._received += self._decrypt(self.tls, SCRATCH[:size])
             else:
-                self._inbox += bytes(SCRATCH[:size])
+                self._received += bytes(SCRATCH[:size])
         except BlockingIOError:
             return
         except OSError as error:
             self._end(error)
-        if self._inbox:
+        if self._received:
             self._wake()
 
     def _decrypt(self, tls: Tls, data: bytes | memoryview) -> bytes:
@@ -214,18 +216,18 @@ class Stream:
             self._reader.set_result(None)
 
     def _transmit(self, data: bytes | memoryview) -> None:
-        if self._outbox:
-            self._outbox += data
+        if self._unsent:
+            self._unsent += data
         elif data and not self._write_error:
             sent = self._send_some(data)
             if sent < len(data) and not self._write_error:
-                self._outbox += memoryview(data)[sent:]
+                self._unsent += memoryview(data)[sent:]
                 self._loop.add_writer(self._descriptor, self._writable)
 
     def _writable(self) -> None:
-        sent = self._send_some(self._outbox)
-        del self._outbox[:sent]
-        if not self._outbox:
+        sent = self._send_some(self._unsent)
+        del self._unsent[:sent]
+        if not self._unsent:
             self._loop.remove_writer(self._descriptor)
             self._drained.set()
 
@@ -242,7 +244,7 @@ class Stream:
 
     def _fail_writes(self, error: OSError) -> None:
         self._write_error = self._write_error or error
-        if self._outbox:
-            self._outbox = bytearray()
+        if self._unsent:
+            self._unsent = bytearray()
             self._loop.remove_writer(self._descriptor)
         self._drained.set()

@@ -129,7 +129,7 @@ class Tls:
         if data:
             self._tls.bio_write(data)
 
-    def shake_hands(self) -> bool:
+    def handshake(self) -> bool:
         """Goes as far as it can, and tells whether that was the end."""
         try:
             self._tls.do_handshake()
@@ -169,18 +169,18 @@ class Tls:
                 self._tls.sendall(data)
         except SSL.Error as error:
             raise TlsError(_reason(error)) from None
-        sealed = self._take_sealed()
-        if len(sealed) < len(SCRATCH):
-            return sealed
-        gathered = bytearray(sealed)
-        while sealed := self._take_sealed():
-            gathered += sealed
+        ciphertext = self._take_ciphertext()
+        if len(ciphertext) < len(SCRATCH):
+            return ciphertext
+        gathered = bytearray(ciphertext)
+        while ciphertext := self._take_ciphertext():
+            gathered += ciphertext
         return memoryview(gathered)
 
-    def _take_sealed(self) -> memoryview:
+    def _take_ciphertext(self) -> memoryview:
         size = _lib.BIO_read(self._tls._from_ssl, _scratch_pointer, len(SCRATCH))
         return SCRATCH[: max(size, 0)]
 
-    def say_goodbye(self) -> None:
+    def send_close_notify(self) -> None:
         with suppress(SSL.Error):
             self._tls.shutdown()

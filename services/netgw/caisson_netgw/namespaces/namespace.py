@@ -17,7 +17,7 @@ from caisson_netgw.namespaces.firewall import load_rules
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.tap import configure_link, give_tap
 from caisson_netgw.namespaces.vm_process import opened, path_of
-from caisson_proto.netgw.v1.record_pb2 import Holder
+from caisson_proto.netgw.v1.record_pb2 import VmProcess
 
 _OWN = "/proc/thread-self/ns/net"
 _MS_BIND = 0x1000
@@ -34,11 +34,11 @@ def _check(result: int, call: str) -> None:
 class Namespace:
     pin: Path
     listeners: Listeners
-    holder: Holder | None = None
+    process: VmProcess | None = None
 
     @property
     def path(self) -> Path:
-        return path_of(self.holder) if self.holder else self.pin
+        return path_of(self.process) if self.process else self.pin
 
     @classmethod
     def make(cls, folder: Path) -> "Namespace":
@@ -57,13 +57,13 @@ class Namespace:
             raise
 
     @classmethod
-    def adopt(cls, pin: Path, holder: Holder | None) -> "Namespace | None":
-        """None if it ended with its holder."""
-        with opened(holder) if holder else nullcontext(pin) as path:
+    def adopt(cls, pin: Path, process: VmProcess | None) -> "Namespace | None":
+        """None if it ended with its process."""
+        with opened(process) if process else nullcontext(pin) as path:
             if not path:
                 return None
             with inside(path):
-                return cls(pin, Listeners.open(), holder)
+                return cls(pin, Listeners.open(), process)
 
     def give_tap(self, uid: int) -> None:
         with inside(self.path):

@@ -8,11 +8,11 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import Tasks
 from caisson_netgw.namespaces.namespace import Namespace
 
-# Whoever took a spare is starting a VM, and needs the CPU more than its replacement does.
+# Whoever took one is starting a VM, and needs the CPU more than its replacement does.
 _REFILL_DELAY = 0.25
 
 
-class Spares:
+class NamespacePool:
     def __init__(self, folder: Path, target: int, tasks: Tasks) -> None:
         self._folder = folder
         self._target = target

@@ -23,7 +23,7 @@ class Records:
 
     def save(self, sandbox_id: str, namespace: Namespace, grant: Grant) -> None:
         record = NetworkRecord(
-            version=VERSION, namespace=namespace.pin.name, grant=grant, holder=namespace.holder
+            version=VERSION, namespace=namespace.pin.name, grant=grant, process=namespace.process
         )
         write_atomically(self._folder / sandbox_id, record.SerializeToString(), durable=False)
 
@@ -41,12 +41,12 @@ class Records:
         for path in list(self._folder.iterdir()):
             record = _read(path)
             if record and (
-                record.HasField("holder") or is_pinned(self.namespaces / record.namespace)
+                record.HasField("process") or is_pinned(self.namespaces / record.namespace)
             ):
                 whole[path.name] = record
             else:
                 path.unlink()
-        claimed = {record.namespace for record in whole.values() if not record.HasField("holder")}
+        claimed = {record.namespace for record in whole.values() if not record.HasField("process")}
         for path in list(self.namespaces.iterdir()):
             if path.name not in claimed:
                 unpin(path)

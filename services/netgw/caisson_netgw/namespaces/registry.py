@@ -13,13 +13,13 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.namespace import Namespace, unpin
-from caisson_netgw.namespaces.pool import Spares
+from caisson_netgw.namespaces.pool import NamespacePool
 from caisson_netgw.namespaces.records import Records
 from caisson_netgw.namespaces.vm_process import identify, is_alive
 from caisson_proto.vault.v1.grant_pb2 import Grant
 
 
-class Gate(Protocol):
+class Server(Protocol):
     """Serves one sandbox's listeners. It allows nothing until it is bound."""
 
     @property
@@ -30,35 +30,35 @@ class Gate(Protocol):
     def close(self) -> None: ...
 
 
-OpenGate = Callable[[str, Listeners], Gate]
+OpenServer = Callable[[str, Listeners], Server]
 
 
 @dataclass
 class Network:
     namespace: Namespace
-    gate: Gate
+    server: Server
     grant: Grant = field(default_factory=Grant)
 
     def bind(self, grant: Grant) -> None:
-        self.gate.bind(grant)
+        self.server.bind(grant)
         self.grant = grant
 
 
-class Registry:
-    def __init__(self, records: Records, spares: Spares, open_gate: OpenGate) -> None:
+class NetworkRegistry:
+    def __init__(self, records: Records, pool: NamespacePool, open_server: OpenServer) -> None:
         self.networks: dict[str, Network] = {}
         self._records = records
-        self._spares = spares
-        self._open_gate = open_gate
+        self._pool = pool
+        self._open_server = open_server
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, sandbox_id: str, grant: Grant | None, tap_owner: int) -> Network:
         async with self._lock(sandbox_id):
             old = self.networks.get(sandbox_id)
-            if old and old.namespace.holder and not is_alive(old.namespace.holder):
+            if old and old.namespace.process and not is_alive(old.namespace.process):
                 await self._remove(sandbox_id, old.namespace)
             if sandbox_id not in self.networks:
-                namespace = await self._spares.take()
+                namespace = await self._pool.take()
                 try:
                     if tap_owner:
                         await asyncio.to_thread(namespace.give_tap, tap_owner)
@@ -73,8 +73,8 @@ class Registry:
             return self.networks[sandbox_id]
 
     def attach(self, sandbox_id: str, namespace: Namespace) -> Network:
-        gate = self._open_gate(sandbox_id, namespace.listeners)
-        self.networks[sandbox_id] = Network(namespace, gate)
+        server = self._open_server(sandbox_id, namespace.listeners)
+        self.networks[sandbox_id] = Network(namespace, server)
         return self.networks[sandbox_id]
 
     def bind(self, sandbox_id: str, grant: Grant) -> None:
@@ -86,12 +86,12 @@ class Registry:
         """The mount stays if the process is out of sight, as in another pid namespace."""
         async with self._lock(sandbox_id):
             network = self._find(sandbox_id)
-            if holder := identify(pid, network.namespace.pin):
-                held = replace(network.namespace, holder=holder)
-                self._records.save(sandbox_id, held, network.grant)
-                network.namespace = held
+            if process := identify(pid, network.namespace.pin):
+                handed_over = replace(network.namespace, process=process)
+                self._records.save(sandbox_id, handed_over, network.grant)
+                network.namespace = handed_over
                 await failpoint("netgw.hand_over.recorded")
-                await asyncio.to_thread(unpin, held.pin)
+                await asyncio.to_thread(unpin, handed_over.pin)
 
     async def move(self, sandbox_id: str, new_id: str, closed: bool) -> None:
         if sandbox_id == new_id:
@@ -104,7 +104,7 @@ class Registry:
                 await self._remove(new_id, other.namespace)
             self._records.move(sandbox_id, new_id)
             old = self.networks.pop(sandbox_id)
-            old.gate.close()
+            old.server.close()
             moved = self.attach(new_id, old.namespace)
             moved.bind(Grant() if closed else old.grant)
             moved.grant = old.grant
@@ -128,30 +128,30 @@ class Registry:
     async def _remove(self, sandbox_id: str, namespace: Namespace) -> None:
         self._records.forget(sandbox_id)
         if network := self.networks.pop(sandbox_id, None):
-            network.gate.close()
+            network.server.close()
         await failpoint("netgw.delete.forgotten")
         await asyncio.to_thread(namespace.remove)
 
 
 @asynccontextmanager
 async def open_registry(
-    settings: Settings, tasks: Tasks, open_gate: OpenGate
-) -> AsyncIterator[Registry]:
+    settings: Settings, tasks: Tasks, open_server: OpenServer
+) -> AsyncIterator[NetworkRegistry]:
     """Adopts the networks that it finds, and leaves them for the next netgw when it ends."""
     records = Records(settings.home)
     found = await asyncio.to_thread(records.recover)
-    async with Spares(records.namespaces, settings.netgw.spare_namespaces, tasks) as spares:
-        registry = Registry(records, spares, open_gate)
+    async with NamespacePool(records.namespaces, settings.netgw.spare_namespaces, tasks) as pool:
+        registry = NetworkRegistry(records, pool, open_server)
         try:
             for sandbox_id, record in found.items():
                 pin = records.namespaces / record.namespace
-                holder = record.holder if record.HasField("holder") else None
-                if namespace := await asyncio.to_thread(Namespace.adopt, pin, holder):
+                process = record.process if record.HasField("process") else None
+                if namespace := await asyncio.to_thread(Namespace.adopt, pin, process):
                     registry.attach(sandbox_id, namespace).bind(record.grant)
                 else:
                     records.forget(sandbox_id)
             yield registry
         finally:
             for network in registry.networks.values():
-                network.gate.close()
+                network.server.close()
                 network.namespace.listeners.close()

@@ -1,0 +1,1 @@
+"""The gateway's decisions, without I/O or a clock: each allows, or raises a `Refusal`."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from caisson_lib.policy import Decision
 from caisson_proto.api.v1 import audit_pb2
 
 
@@ -18,8 +17,8 @@ class Refusal(Exception):
     recorded: bool = False
 
 
-def denied(decision: Decision) -> Refusal:
-    return Refusal(audit_pb2.AUDIT_OUTCOME_DENIED, 403, decision.reason, decision.rule)
+def denied(message: str, rule: str = "") -> Refusal:
+    return Refusal(audit_pb2.AUDIT_OUTCOME_DENIED, 403, message, rule)
 
 
 def blocked(rule: str, message: str, status: int = 403) -> Refusal:
@@ -40,6 +39,5 @@ def failed(message: str, status: int = 502) -> Refusal:
 
 
 def vault_unavailable() -> Refusal:
-    refusal = failed("The gateway cannot reach the vault. Try again shortly.", 503)
-    refusal.retry_after = 1
-    return refusal
+    message = "The gateway cannot reach the vault. Try again shortly."
+    return Refusal(audit_pb2.AUDIT_OUTCOME_FAILED, 503, message, retry_after=1)

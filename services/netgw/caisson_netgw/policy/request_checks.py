@@ -14,32 +14,29 @@ from caisson_lib.policy import (
 )
 from caisson_lib.policy.hosts import Address
 from caisson_lib.policy.targets import Network
+from caisson_netgw.policy.effective import Secret
 from caisson_netgw.policy.refusal import blocked, failed, malformed
-from caisson_netgw.policy.secret import Secret
-from caisson_netgw.protocols.messages import HOP_BY_HOP, Field, Request, Response
-from caisson_netgw.secrets.inject import basic_login
+from caisson_netgw.protocols.http import HOP_BY_HOP, Field, HttpRequest, HttpResponse, basic_login
 
 _ABSOLUTE = re.compile(rb"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
-_STEERING = frozenset({b"host", b"content-length", b"transfer-encoding"})
+_HOST_AND_FRAMING = frozenset({b"host", b"content-length", b"transfer-encoding"})
 _LOOKALIKES = frozenset({b"content_length", b"transfer_encoding"})
-_NOT_TRAILERS = _STEERING | _LOOKALIKES | HOP_BY_HOP | OVERRIDE_HEADERS
+_NOT_TRAILERS = _HOST_AND_FRAMING | _LOOKALIKES | HOP_BY_HOP | OVERRIDE_HEADERS
 _BODILESS = (b"GET", b"HEAD", b"OPTIONS", b"TRACE")
 # Top-level names that are reserved for local use, or that sites commonly use so.
-_LOCAL_DOMAINS = frozenset(
-    [
-        "arpa",
-        "corp",
-        "home",
-        "internal",
-        "intranet",
-        "lan",
-        "local",
-        "localdomain",
-        "localhost",
-        "private",
-        "svc",
-    ]
-)
+_LOCAL_DOMAINS = {
+    "arpa",
+    "corp",
+    "home",
+    "internal",
+    "intranet",
+    "lan",
+    "local",
+    "localdomain",
+    "localhost",
+    "private",
+    "svc",
+}
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
@@ -80,7 +77,7 @@ def check_authority(authority: bytes | None, host: Host, port: int) -> None:
         )
 
 
-def check_target(request: Request, host: Host, port: int, tls: bool) -> None:
+def check_target(request: HttpRequest, host: Host, port: int, tls: bool) -> None:
     """Leaves the target in origin form."""
     if request.method.upper() == b"CONNECT":
         raise blocked("no-connect", "CONNECT is refused. Connect directly, with no proxy.")
@@ -93,18 +90,18 @@ def check_target(request: Request, host: Host, port: int, tls: bool) -> None:
     request.target = match[3] if match[3].startswith(b"/") else b"/" + match[3]
 
 
-def check_framing(request: Request) -> None:
+def check_framing(request: HttpRequest) -> None:
     """Refuses what a server behind the origin could take for another end of the request."""
     if not _LOOKALIKES.isdisjoint(request.values):
         raise malformed("The request has a header that only looks like a framing header.")
-    if not _STEERING.isdisjoint(request.tokens(b"connection")):
+    if not _HOST_AND_FRAMING.isdisjoint(request.tokens(b"connection")):
         raise malformed("The request's Connection header would strip its Host or its framing.")
     if request.has_body and request.method.upper() in _BODILESS:
         # Many servers leave such a body unread, and would take it for the next request.
         request.put(b"Connection", b"close")
 
 
-def check_overrides(request: Request) -> None:
+def check_overrides(request: HttpRequest) -> None:
     if overrides := OVERRIDE_HEADERS.intersection(request.values):
         raise blocked(
             "no-override",
@@ -112,7 +109,7 @@ def check_overrides(request: Request) -> None:
         )
 
 
-def revoked_secret(request: Request, placeholders: Mapping[str, bytes]) -> str | None:
+def revoked_secret(request: HttpRequest, placeholders: Mapping[str, bytes]) -> str | None:
     """The one whose placeholder the host would get. Its 401 would not say why."""
     shown = b"\n".join(
         [*request.values.values(), basic_login(request.values.get(b"authorization"))]
@@ -125,7 +122,7 @@ def check_trailers(trailers: list[Field]) -> None:
         raise malformed("The request has a trailer that is allowed only as a header.")
 
 
-def limit_upgrade(request: Request) -> None:
+def limit_upgrade(request: HttpRequest) -> None:
     """After any upgrade but WebSocket, such as h2c, requests would pass unseen."""
     if b"upgrade" not in request.values:
         return
@@ -138,7 +135,7 @@ def limit_upgrade(request: Request) -> None:
         request.put(b"Connection", b", ".join(kept))
 
 
-def check_switch(request: Request, response: Response) -> None:
+def check_switch(request: HttpRequest, response: HttpResponse) -> None:
     """A bare 101 may come from behind a proxy that goes on reading requests."""
     key = request.values.get(b"sec-websocket-key", b"") + _WEBSOCKET_GUID
     proof = base64.b64encode(hashlib.sha1(key, usedforsecurity=False).digest())
@@ -154,6 +151,6 @@ def may_carry(secret: Secret, host: Host, port: int, tls: bool, method: str, tar
     return tls and secret.binding.covers(host, port, method, target)
 
 
-def must_scrub(secrets: Iterable[Secret], host: Host) -> bool:
+def must_redact(secrets: Iterable[Secret], host: Host) -> bool:
     """A host can keep a value and give it back later, on any port, to any request."""
     return any(secret.is_bound_to(host) for secret in secrets)

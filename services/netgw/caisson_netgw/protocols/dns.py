@@ -17,7 +17,7 @@ MAX_QUERY = 1232
 _TTL_SECONDS = 10
 
 
-class Query:
+class DnsQuery:
     def __init__(self, message: dns.message.Message) -> None:
         self._message = message
         self._question = message.question[0]
@@ -26,7 +26,7 @@ class Query:
         self.text = self._question.name.to_text(omit_final_dot=True)
 
     @classmethod
-    def parse(cls, packet: bytes) -> "Query | None":
+    def parse(cls, packet: bytes) -> "DnsQuery | None":
         """None for anything but one question about the internet."""
         if packet[4:6] != b"\0\1":
             return None

@@ -2,14 +2,14 @@
 
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.protocols import syntax
-from caisson_netgw.protocols.messages import Field, Head, Request, Response, lines
+from caisson_netgw.protocols.http import Field, Head, HttpRequest, HttpResponse, lines
 from caisson_netgw.protocols.syntax import BadMessage
 
 
 class _Connection:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self._framing: syntax.Framing = syntax.Counted(0)
+        self._framing: syntax.Framing = syntax.FixedLength(0)
         self._unsent = b""
         self._chunking = False
         self._owed: int | None = None
@@ -100,7 +100,7 @@ class Http1Guest(_Connection):
         self.awaits_request = False
         self._version = b"1.1"
 
-    async def next_request(self) -> Request | None:
+    async def next_request(self) -> HttpRequest | None:
         self.answered = self.reusable = False
         self.awaits_request = True
         head = await self._read_head()
@@ -113,7 +113,7 @@ class Http1Guest(_Connection):
         self.reusable = request.keeps_alive
         return request
 
-    def respond(self, response: Response) -> None:
+    def respond(self, response: HttpResponse) -> None:
         if response.status >= 200 or response.status == 101:
             self.answered = True
             self.reusable &= response.keeps_alive and response.status != 101
@@ -143,7 +143,7 @@ class Http1Origin(_Connection):
         idle = self.between_messages and not self._awaited
         return idle and self._keeps_alive and not self.stream.ready
 
-    def send(self, request: Request) -> None:
+    def send(self, request: HttpRequest) -> None:
         self._method = request.method
         self._keeps_alive = request.keeps_alive
         self._awaited = True
@@ -152,7 +152,7 @@ class Http1Origin(_Connection):
             request.set_length(self._owed)
         self._unsent = syntax.format_request(request)
 
-    async def response(self) -> Response:
+    async def response(self) -> HttpResponse:
         used, self._used = self._used, False
         try:
             if not (head := await self._read_head()):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from caisson_netgw.protocols.messages import HOP_BY_HOP, Field, Request, Response, field
+from caisson_netgw.protocols.http import HOP_BY_HOP, Field, HttpRequest, HttpResponse, field
 from caisson_netgw.protocols.syntax import (
     MAX_FIELDS,
     TARGET,
@@ -21,7 +21,7 @@ _TEXT = re.compile(TEXT)
 _STATUS = re.compile(rb"[1-9]\d\d")
 
 
-def to_request(headers: Headers, scheme: bytes, *, ended: bool) -> Request:
+def to_request(headers: Headers, scheme: bytes, *, ended: bool) -> HttpRequest:
     pseudo, fields = _split(headers, (b":method", b":scheme", b":authority", b":path"))
     method = pseudo.get(b":method", b"")
     authority = pseudo.get(b":authority")
@@ -34,7 +34,7 @@ def to_request(headers: Headers, scheme: bytes, *, ended: bool) -> Request:
         # A Host that differs stays, so that the request has two and is refused.
         others = [each for each in fields if each[:2] != (b"host", authority)]
         fields = [field(b"Host", authority), *others]
-    request = Request(method, target, b"2", fields)
+    request = HttpRequest(method, target, b"2", fields)
     if not HOP_BY_HOP.isdisjoint(request.values):
         raise BadMessage("has a header that HTTP/2 forbids")
     request.length = declared_length(request)
@@ -44,12 +44,12 @@ def to_request(headers: Headers, scheme: bytes, *, ended: bool) -> Request:
     return request
 
 
-def to_response(headers: Headers, method: bytes, *, ended: bool) -> Response:
+def to_response(headers: Headers, method: bytes, *, ended: bool) -> HttpResponse:
     pseudo, fields = _split(headers, (b":status",))
     status = pseudo.get(b":status", b"")
     if not _STATUS.fullmatch(status):
         raise BadMessage("has a malformed :status")
-    response = Response(int(status), b"", b"2", fields)
+    response = HttpResponse(int(status), b"", b"2", fields)
     response.has_body = not ended and response.may_have_body(method)
     if response.has_body:
         response.length = declared_length(response)
@@ -60,7 +60,7 @@ def to_trailers(headers: Headers) -> list[Field]:
     return _split(headers, ())[1]
 
 
-def from_request(request: Request, scheme: bytes) -> Headers:
+def from_request(request: HttpRequest, scheme: bytes) -> Headers:
     return [
         (b":method", request.method),
         (b":scheme", scheme),
@@ -70,7 +70,7 @@ def from_request(request: Request, scheme: bytes) -> Headers:
     ]
 
 
-def from_response(response: Response) -> Headers:
+def from_response(response: HttpResponse) -> Headers:
     local = [b"te", *response.tokens(b"connection")]
     return [(b":status", b"%d" % response.status), *from_fields(response.fields, local)]
 

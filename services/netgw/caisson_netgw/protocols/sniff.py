@@ -4,7 +4,6 @@ import re
 from enum import Enum
 from typing import NamedTuple
 
-from caisson_netgw.policy.refusal import Refusal, blocked
 from caisson_netgw.protocols.syntax import MAX_HEAD, TOKEN
 
 _MAX_HELLO = 32 * 1024
@@ -15,34 +14,35 @@ _REQUEST_LINE = re.compile(rb"[\r\n]{0,8}%s[ \t][^\r\n]*[ \t]HTTP/\d" % TOKEN)
 _REQUEST_LINE_SO_FAR = re.compile(rb"[\r\n]{0,8}(%s([ \t][^\r\n]*)?)?" % TOKEN)
 
 
-class Speaks(Enum):
+class BadClientHello(Exception):
+    pass
+
+
+class WireProtocol(Enum):
     TLS = "tls"
     HTTP1 = "http/1.1"
     HTTP2 = "h2c"
     OTHER = "other"
 
 
-class Opening(NamedTuple):
-    speaks: Speaks
+class SniffResult(NamedTuple):
+    protocol: WireProtocol
     server_name: str | None = None
 
 
-def sniff(data: bytes) -> Opening | None:
+def sniff(data: bytes) -> SniffResult | None:
     """None means that more bytes are needed."""
     if _HANDSHAKE.startswith(data[:2]):
-        hello = _client_hello(data)
-        return None if hello is None else Opening(Speaks.TLS, _server_name(_Cursor(hello)))
+        if (hello := _client_hello(data)) is None:
+            return None
+        return SniffResult(WireProtocol.TLS, _server_name(_Cursor(hello)))
     if data.startswith(_HTTP2):
-        return Opening(Speaks.HTTP2)
+        return SniffResult(WireProtocol.HTTP2)
     if _REQUEST_LINE.match(data):
-        return Opening(Speaks.HTTP1)
+        return SniffResult(WireProtocol.HTTP1)
     if _REQUEST_LINE_SO_FAR.fullmatch(data):
-        return Opening(Speaks.HTTP1) if len(data) > MAX_HEAD else None
-    return Opening(Speaks.OTHER)
-
-
-def _bad_hello() -> Refusal:
-    return blocked("strict-tls", "The TLS ClientHello is malformed, ambiguous or too long.")
+        return SniffResult(WireProtocol.HTTP1) if len(data) > MAX_HEAD else None
+    return SniffResult(WireProtocol.OTHER)
 
 
 def _client_hello(data: bytes) -> bytes | None:
@@ -66,7 +66,7 @@ def _client_hello(data: bytes) -> bytes | None:
                 break
             if len(message) == length:
                 return bytes(message[4:])
-    raise _bad_hello()
+    raise BadClientHello
 
 
 class _Cursor:
@@ -80,7 +80,7 @@ class _Cursor:
     def take(self, size: int) -> bytes:
         self._at += size
         if self._at > len(self._data):
-            raise _bad_hello()
+            raise BadClientHello
         return self._data[self._at - size : self._at]
 
     def vector(self, width: int) -> bytes:
@@ -89,14 +89,14 @@ class _Cursor:
     def last_vector(self, width: int) -> bytes:
         vector = self.vector(width)
         if self:
-            raise _bad_hello()
+            raise BadClientHello
         return vector
 
 
 def _server_name(hello: _Cursor) -> str | None:
     """Two names are refused, since the upstream might believe the other one."""
     hello.take(2 + 32)  # Version and random.
-    for width in (1, 2, 1):  # Session id, cipher suites and compression methods.
+    for width in (1, 2, 1):  # HttpSession id, cipher suites and compression methods.
         hello.vector(width)
     extensions = _Cursor(hello.last_vector(2) if hello else b"")
     name = None
@@ -105,8 +105,8 @@ def _server_name(hello: _Cursor) -> str | None:
         if kind == b"\0\0":
             names = _Cursor(_Cursor(body).last_vector(2))
             if name is not None or names.take(1) != b"\0":
-                raise _bad_hello()
+                raise BadClientHello
             name = names.last_vector(2)
             if not name.isascii():
-                raise _bad_hello()
+                raise BadClientHello
     return None if name is None else name.decode()

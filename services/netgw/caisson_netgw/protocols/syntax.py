@@ -4,9 +4,9 @@ Whatever two servers could read differently is refused. Bodies are always framed
 """
 
 import re
-from typing import Protocol
+from abc import ABC, abstractmethod
 
-from caisson_netgw.protocols.messages import Field, Head, Request, Response, lines
+from caisson_netgw.protocols.http import Field, Head, HttpRequest, HttpResponse, lines
 
 MAX_HEAD = 64 * 1024
 MAX_FIELDS = 1000
@@ -38,22 +38,22 @@ def head_end(data: bytes | bytearray, searched: int = 0) -> int:
     return found.end() if found else 0
 
 
-def parse_request(head: bytes) -> Request:
+def parse_request(head: bytes) -> HttpRequest:
     if not (match := _REQUEST.fullmatch(head)):
         raise BadMessage("has a request line or header that is not valid HTTP/1.1")
-    request = Request(match[1], match[2], match[3], _fields(match[4]))
+    request = HttpRequest(match[1], match[2], match[3], _fields(match[4]))
     request.has_body = _read_framing(request) or bool(request.length)
     return request
 
 
-def parse_response(head: bytes, method: bytes) -> Response:
+def parse_response(head: bytes, method: bytes) -> HttpResponse:
     # Old servers end lines with LF alone, or fold them. Clients accept both.
     match = _RESPONSE.fullmatch(head) or _RESPONSE.fullmatch(
         _FOLD.sub(b" ", _LINE_END.sub(b"\r\n", head))
     )
     if not match:
         raise BadMessage("has a status line or header that is not valid HTTP/1.1")
-    response = Response(int(match[2]), match[3], match[1], _fields(match[4]))
+    response = HttpResponse(int(match[2]), match[3], match[1], _fields(match[4]))
     if response.may_have_body(method):
         if len(set(sizes := response.tokens(b"content-length"))) == 1 and len(sizes) > 1:
             response.put(b"Content-Length", sizes[0])
@@ -62,13 +62,13 @@ def parse_response(head: bytes, method: bytes) -> Response:
     return response
 
 
-def format_request(request: Request) -> bytes:
+def format_request(request: HttpRequest) -> bytes:
     version = b"1.0" if request.version == b"1.0" else b"1.1"
     start = b"%s %s HTTP/%s\r\n" % (request.method, request.target, version)
     return b"%s%s\r\n" % (start, lines(request.fields))
 
 
-def format_response(response: Response) -> bytes:
+def format_response(response: HttpResponse) -> bytes:
     start = b"HTTP/%s %d%s\r\n" % (response.version, response.status, response.reason)
     return b"%s%s\r\n" % (start, lines(response.fields))
 
@@ -104,26 +104,28 @@ def _read_framing(head: Head) -> bool:
     return True
 
 
-class Framing(Protocol):
-    done: bool
-    trailers: list[Field]
+class Framing(ABC):
+    def __init__(self) -> None:
+        self.done = False
+        self.trailers: list[Field] = []
 
+    @abstractmethod
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns body bytes, and the input that it did not use. No input means the end."""
 
 
 def framing_of(head: Head) -> Framing:
     if not head.has_body:
-        return Counted(0)
+        return FixedLength(0)
     if head.length is not None:
-        return Counted(head.length)
+        return FixedLength(head.length)
     return Chunked() if b"transfer-encoding" in head.values else UntilClose()
 
 
-class Counted:
+class FixedLength(Framing):
     def __init__(self, length: int) -> None:
+        super().__init__()
         self.done = not length
-        self.trailers: list[Field] = []
         self._left = length
 
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
@@ -135,22 +137,17 @@ class Counted:
         return body, rest
 
 
-class UntilClose:
-    def __init__(self) -> None:
-        self.done = False
-        self.trailers: list[Field] = []
-
+class UntilClose(Framing):
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         self.done = not data
         return data, b""
 
 
-class Chunked:
+class Chunked(Framing):
     """Chunk extensions are checked and dropped."""
 
     def __init__(self) -> None:
-        self.done = False
-        self.trailers: list[Field] = []
+        super().__init__()
         self._left = 0
         self._line = b""
         self._take_line = self._size_line

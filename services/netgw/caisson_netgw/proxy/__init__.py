@@ -1,1 +1,1 @@
-"""HTTP/1.1 and HTTP/2 on both sides, and the exchange that joins them."""
+"""Serves a guest's traffic. `exchange.py` takes one request from check to response."""

@@ -4,12 +4,13 @@ import asyncio
 import socket
 import time
 from contextlib import suppress
+from secrets import token_hex
 
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.namespaces.listeners import IP_PKTINFO
 from caisson_netgw.policy.refusal import Refusal, blocked
-from caisson_netgw.protocols.dns import MAX_QUERY, Query
-from caisson_netgw.sandbox.state import Sandbox, new_trace_id
+from caisson_netgw.protocols.dns import MAX_QUERY, DnsQuery
+from caisson_netgw.sandbox.state import Sandbox
 from caisson_proto.api.v1 import audit_pb2
 
 _PKTINFO_SIZE = 12
@@ -49,27 +50,27 @@ class DnsServer:
 
     def _reply(self, packet: bytes) -> bytes | None:
         sandbox = self._sandbox
-        record = audit_pb2.AuditRecord(kind=audit_pb2.AUDIT_KIND_DNS, trace_id=new_trace_id())
-        if not (query := Query.parse(packet)):
-            sandbox.trail.refuse(record, blocked("strict-dns", "It is not a plain DNS query."))
+        record = audit_pb2.AuditRecord(kind=audit_pb2.AUDIT_KIND_DNS, trace_id=token_hex(16))
+        if not (query := DnsQuery.parse(packet)):
+            sandbox.audit.refuse(record, blocked("strict-dns", "It is not a plain DNS query."))
             return None
         host = query.host
         record.host = host.text if host else query.text[:256]
-        repeated = self._is_companion(query)
+        repeated = self._is_same_lookup(query)
         try:
             if not host:
                 raise blocked("strict-dns", "It is not a host name.")
-            decision = sandbox.rights.name(host)
+            decision = sandbox.policy.name(host)
         except Refusal as refusal:
             if not repeated:
-                sandbox.trail.refuse(record, refusal)
+                sandbox.audit.refuse(record, refusal)
             return query.refuse(for_now=refusal.outcome == audit_pb2.AUDIT_OUTCOME_FAILED)
         if not repeated:
             record.outcome, record.rule = audit_pb2.AUDIT_OUTCOME_ALLOWED, decision.rule[:512]
-            sandbox.trail.note(record)
-        return query.answer(sandbox.stand_in(host))
+            sandbox.audit.note(record)
+        return query.answer(sandbox.fake_ip(host))
 
-    def _is_companion(self, query: Query) -> bool:
+    def _is_same_lookup(self, query: DnsQuery) -> bool:
         """One lookup asks for A and for AAAA, and makes one record."""
         text, kind, when = self._last
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""One request and its response: check, connect, inject, record, relay and scrub, in that order."""
+"""One request and its response: check, connect, inject, record, relay and redact, in that order."""
 
 import asyncio
 import re
@@ -6,17 +6,16 @@ from contextlib import suppress
 
 from caisson_lib.policy import Decision, Host
 from caisson_netgw.policy import request_checks
-from caisson_netgw.policy.effective import Rights
+from caisson_netgw.policy.effective import EffectivePolicy, Secret
 from caisson_netgw.policy.refusal import Refusal, denied, failed, malformed, vault_unavailable
-from caisson_netgw.policy.secret import Secret
+from caisson_netgw.protocols.http import Body, GuestSide, HttpRequest, HttpResponse, OriginSide
 from caisson_netgw.protocols.http1 import Http1Guest, Http1Origin, NoResponse
-from caisson_netgw.protocols.http2_connection import StreamReset
-from caisson_netgw.protocols.messages import Body, GuestSide, OriginSide, Request, Response
+from caisson_netgw.protocols.http2 import StreamReset
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.proxy import replies, tunnel
-from caisson_netgw.proxy.session import Session
+from caisson_netgw.proxy.session import HttpSession
 from caisson_netgw.secrets.inject import inject
-from caisson_netgw.secrets.redact.response import Shield
+from caisson_netgw.secrets.redact.response import ResponseRedactor
 from caisson_proto.api.v1 import audit_pb2
 
 _TRACE_PARENT = re.compile(rb"00-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -30,7 +29,7 @@ class GuestGone(ConnectionError):
 
 
 class Exchange:
-    def __init__(self, session: Session, guest: GuestSide, request: Request) -> None:
+    def __init__(self, session: HttpSession, guest: GuestSide, request: HttpRequest) -> None:
         self._session = session
         self._sandbox = session.sandbox
         self._guest = guest
@@ -38,7 +37,7 @@ class Exchange:
         self._method = request.method.decode()
         self._target = request.target.decode("latin-1")
         self._secrets: list[Secret] = []
-        self._shield: Shield | None = None
+        self._redactor: ResponseRedactor | None = None
         path = _PATH.match(self._target)
         parent = _TRACE_PARENT.fullmatch(request.values.get(b"traceparent", b""))
         self._record = audit_pb2.AuditRecord(
@@ -53,10 +52,11 @@ class Exchange:
 
     async def run(self) -> None:
         """Raises OSError if the guest's connection or stream must be reset."""
+        sandbox = self._sandbox
         self._session.requests += 1
         try:
             self._admit()
-            with self._sandbox.holding(self._check, self._record), self._sandbox.use.request():
+            with sandbox.enforcing(self._check, self._record), sandbox.activity.request():
                 await self._forward()
             return
         except Refusal as raised:
@@ -72,9 +72,9 @@ class Exchange:
                 raise
             refusal = failed("The host ended the connection before its response was complete.")
         finally:
-            if self._shield:
-                self._shield.close()
-        self._sandbox.trail.refuse(self._record, refusal)
+            if self._redactor:
+                self._redactor.close()
+        sandbox.audit.refuse(self._record, refusal)
         if self._guest.answered:
             raise ConnectionAbortedError(refusal.message)
         await replies.refuse(self._guest, self._request, refusal)
@@ -88,28 +88,28 @@ class Exchange:
         request_checks.check_framing(request)
         request_checks.limit_upgrade(request)
         self._target = request.target.decode("latin-1")
-        self._record.rule = self._decide(self._sandbox.rights).rule[:512]
+        self._record.rule = self._decide(self._sandbox.policy).rule[:512]
 
-    def _decide(self, rights: Rights) -> Decision:
+    def _decide(self, policy: EffectivePolicy) -> Decision:
         session = self._session
-        return rights.request(self._host, session.port, session.tls, self._method, self._target)
+        return policy.request(self._host, session.port, session.tls, self._method, self._target)
 
-    def _check(self, rights: Rights) -> None:
-        self._decide(rights)
-        held = {secret.name: secret for secret in rights.secrets}
+    def _check(self, policy: EffectivePolicy) -> None:
+        self._decide(policy)
+        held = {secret.name: secret for secret in policy.secrets}
         for secret in self._secrets:
             if secret.name not in held or not self._may_carry(held[secret.name]):
-                raise denied(Decision(False, "", f"The secret {secret.name} was withdrawn."))
+                raise denied(f"The secret {secret.name} was withdrawn.")
 
     def _may_carry(self, secret: Secret) -> bool:
         port, tls = self._session.port, self._session.tls
         return request_checks.may_carry(secret, self._host, port, tls, self._method, self._target)
 
     async def _forward(self) -> None:
-        self._screen()
+        self._apply_host_policy()
         # A budget is not spent on a host that cannot be reached.
-        await self._session.origin.connect()
-        outgoing = await self._authorise()
+        await self._session.origins.connect()
+        outgoing = await self._inject_secrets()
         try:
             await self._relay(outgoing)
         except NoResponse:
@@ -117,40 +117,40 @@ class Exchange:
                 raise
             await self._relay(outgoing)
 
-    def _screen(self) -> Rights:
-        terms = self._session.terms(self._host)
-        if terms.narrows:
+    def _apply_host_policy(self) -> EffectivePolicy:
+        sandbox, host_policy = self._sandbox, self._session.host_policy(self._host)
+        if host_policy.narrows:
             request_checks.check_overrides(self._request)
-        if terms.scrubs and not self._shield:
-            self._shield = Shield(self._sandbox.needles, self._sandbox.share, self._request)
-        return terms.rights
+        if host_policy.redacts and not self._redactor:
+            self._redactor = ResponseRedactor(sandbox.matcher, sandbox.share, self._request)
+        return host_policy.policy
 
-    async def _authorise(self) -> Request:
-        """Records the request, and returns it with its secrets once the vault lets them go."""
+    async def _inject_secrets(self) -> HttpRequest:
+        """Returns the request with its secrets' values, once the vault has recorded their use."""
         sandbox = self._sandbox
         for _ in range(_STALE_RETRIES):
-            rights = self._screen()
-            if rights.revoked and (
-                name := request_checks.revoked_secret(self._request, rights.revoked)
+            policy = self._apply_host_policy()
+            if policy.revoked and (
+                name := request_checks.revoked_secret(self._request, policy.revoked)
             ):
                 self._record.secrets[:] = [name]
-                raise denied(Decision(False, "", f"The secret {name} was revoked."))
-            covering = [secret for secret in rights.secrets if self._may_carry(secret)]
-            outgoing, secrets = inject(self._request, covering, sandbox.needles)
+                raise denied(f"The secret {name} was revoked.")
+            covering = [secret for secret in policy.secrets if self._may_carry(secret)]
+            outgoing, secrets = inject(self._request, covering, sandbox.matcher)
             if not secrets:
                 self._record.ClearField("secrets")
-                await sandbox.trail.allow(self._record)
+                await sandbox.audit.allow(self._record)
                 return outgoing
-            if await sandbox.trail.use(self._record, secrets):
+            if await sandbox.audit.use(self._record, secrets):
                 self._secrets = secrets
-                if sandbox.rights is not rights:
-                    self._check(sandbox.rights)
+                if sandbox.policy is not policy:
+                    self._check(sandbox.policy)
                 return outgoing
-            await sandbox.refreshed()
+            await sandbox.watcher.refreshed()
         raise vault_unavailable()
 
-    async def _relay(self, request: Request) -> None:
-        origin = await self._session.origin.take()
+    async def _relay(self, request: HttpRequest) -> None:
+        origin = await self._session.origins.acquire()
         upload = None
         try:
             origin.send(request)
@@ -169,7 +169,7 @@ class Exchange:
         finally:
             if upload:
                 upload.cancel()
-            self._session.origin.give_back(origin)
+            self._session.origins.release(origin)
             if upload and not upload.done():
                 await asyncio.wait([upload])
 
@@ -197,20 +197,20 @@ class Exchange:
         except OSError:
             origin.interrupt(GuestGone())
 
-    async def _final_response(self, origin: OriginSide) -> Response:
+    async def _final_response(self, origin: OriginSide) -> HttpResponse:
         while True:
             response = await origin.response()
-            if self._shield:
-                self._shield.head(response)
+            if self._redactor:
+                self._redactor.head(response)
             if response.status >= 200 or response.status == 101:
                 return response
             if self._request.version != b"1.0":
                 self._guest.respond(response)
                 await self._guest.drain()
 
-    async def _download(self, origin: OriginSide, response: Response) -> None:
+    async def _download(self, origin: OriginSide, response: HttpResponse) -> None:
         guest = self._guest
-        body: Body = await self._shield.body(response, origin) if self._shield else origin
+        body: Body = await self._redactor.body(response, origin) if self._redactor else origin
         guest.respond(response)
         if not response.has_body:
             await guest.finish([])
@@ -221,12 +221,12 @@ class Exchange:
             await guest.write(data)
         await guest.finish(body.trailers)
 
-    async def _switch(self, origin: OriginSide, response: Response) -> None:
+    async def _switch(self, origin: OriginSide, response: HttpResponse) -> None:
         request_checks.check_switch(self._request, response)
         guest = self._guest
         assert isinstance(guest, Http1Guest) and isinstance(origin, Http1Origin)
-        filters = [self._shield.frames(response)] if self._shield else []
+        filters = [self._redactor.frames(response)] if self._redactor else []
         guest.respond(response)
         await guest.finish([])
-        with self._sandbox.use.tunnel(upgraded=True):
-            await tunnel.join(guest.stream, origin.stream, self._sandbox.use, filters)
+        with self._sandbox.activity.tunnel(upgraded=True):
+            await tunnel.join(guest.stream, origin.stream, self._sandbox.activity, filters)

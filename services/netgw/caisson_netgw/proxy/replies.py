@@ -4,7 +4,7 @@ from http import HTTPStatus
 from urllib.parse import quote
 
 from caisson_netgw.policy.refusal import Refusal
-from caisson_netgw.protocols.messages import GuestSide, Request, Response, field
+from caisson_netgw.protocols.http import GuestSide, HttpRequest, HttpResponse, field
 from caisson_proto.api.v1 import audit_pb2
 
 _PRINTABLE = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
@@ -12,7 +12,7 @@ _GRPC_UNAVAILABLE = b"14"
 _GRPC_STATUS = {400: b"3", 403: b"7", 429: b"8"}
 
 
-async def refuse(guest: GuestSide, request: Request | None, refusal: Refusal) -> None:
+async def refuse(guest: GuestSide, request: HttpRequest | None, refusal: Refusal) -> None:
     outcome = audit_pb2.AuditOutcome.Name(refusal.outcome).rpartition("_")[2].lower()
     fields = [field(b"Caisson-Outcome", outcome.encode())]
     if refusal.rule:
@@ -24,7 +24,7 @@ async def refuse(guest: GuestSide, request: Request | None, refusal: Refusal) ->
         fields.append(field(b"Connection", b"close"))
     text = f"Caisson gateway: {refusal.message}"
     status = HTTPStatus(refusal.status)
-    response = Response(status, b" " + status.phrase.encode(), b"1.1", fields)
+    response = HttpResponse(status, b" " + status.phrase.encode(), b"1.1", fields)
     body = b""
     if request and _is_grpc(request):
         # A gRPC client shows its user the status message, and never the body.
@@ -44,6 +44,6 @@ async def refuse(guest: GuestSide, request: Request | None, refusal: Refusal) ->
     await guest.finish([])
 
 
-def _is_grpc(request: Request) -> bool:
+def _is_grpc(request: HttpRequest) -> bool:
     kind = request.values.get(b"content-type", b"").partition(b"+")[0]
     return request.version == b"2" and kind == b"application/grpc"

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import IPv4Address
 
-from caisson_netgw.io.fair_share import Bucket
 from caisson_netgw.io.stream import Stream
+from caisson_netgw.io.token_bucket import TokenBucket
 from caisson_netgw.namespaces.firewall import DNS_PORT
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.refused_packets import refused_packets
 from caisson_netgw.policy.refusal import Refusal, limited
-from caisson_netgw.proxy.connection import Connection
+from caisson_netgw.proxy.connection import GuestConnection
 from caisson_netgw.proxy.dns_server import DnsServer
 from caisson_netgw.sandbox.state import Sandbox
 from caisson_proto.api.v1 import audit_pb2
@@ -21,42 +21,38 @@ from caisson_proto.vault.v1.grant_pb2 import Grant
 
 log = logging.getLogger(__name__)
 
-_REST_SECONDS = 0.05
+_THROTTLE_SECONDS = 0.05
 
 
-class SandboxGate:
+class SandboxServer:
     def __init__(
         self, sandbox: Sandbox, listeners: Listeners, on_close: Callable[[], object]
     ) -> None:
         self._sandbox = sandbox
-        self._closed = False
         self._on_close = on_close
         self._listeners = listeners
         self._loop = asyncio.get_running_loop()
         self._dns = DnsServer(sandbox)
         self._connections: set[asyncio.Task[None]] = set()
-        self._arrivals = Bucket(per_second=1000, burst=1000)
-        self._resting = False
+        self._arrivals = TokenBucket(per_second=1000, burst=1000)
+        self._throttled = False
         self._cut_off = False
         self._listening = False
         self._loop.add_reader(listeners.refusals.fileno(), self._note_refused_packets)
-        sandbox.on_change = self._listen_if_able
+        sandbox.watcher.on_change = self._listen_if_able
 
     @property
     def idle_seconds(self) -> float:
-        return self._sandbox.use.idle_seconds
+        return self._sandbox.activity.idle_seconds
 
     def bind(self, grant: Grant) -> None:
-        self._sandbox.bind(grant)
+        self._sandbox.watcher.bind(grant)
 
     def close(self) -> None:
-        self._closed = True
-        self._listen_if_able()
+        self.set_cut_off(True)
         self._loop.remove_reader(self._listeners.refusals.fileno())
-        self._sandbox.close()
+        self._sandbox.watcher.close()
         self._on_close()
-        for task in self._connections:
-            task.cancel()
 
     def set_cut_off(self, cut_off: bool) -> None:
         """While the worker's lease has lapsed, its sandboxes may be running elsewhere."""
@@ -68,7 +64,7 @@ class SandboxGate:
 
     def _listen_if_able(self) -> None:
         """While nothing listens, the kernel's queues hold what arrives."""
-        able = not (self._closed or self._resting or self._cut_off or self._sandbox.waiting)
+        able = not (self._throttled or self._cut_off or self._sandbox.watcher.waiting)
         streams, queries = self._listeners.streams.fileno(), self._listeners.queries.fileno()
         if able and not self._listening:
             self._loop.add_reader(streams, self._accept)
@@ -78,38 +74,38 @@ class SandboxGate:
             self._loop.remove_reader(queries)
         self._listening = able
 
-    def _rest(self, resting: bool = True) -> None:
-        self._resting = resting
+    def _throttle(self, throttled: bool = True) -> None:
+        self._throttled = throttled
         self._listen_if_able()
-        if resting:
-            self._loop.call_later(_REST_SECONDS, self._rest, False)
+        if throttled:
+            self._loop.call_later(_THROTTLE_SECONDS, self._throttle, False)
 
     def _answer_query(self) -> None:
         if self._arrivals.take():
             self._dns.serve_datagram(self._listeners.queries)
         else:
-            self._rest()
+            self._throttle()
 
     def _note_refused_packets(self) -> None:
         with suppress(OSError):
             for record in refused_packets(self._listeners.refusals.recv(8192)):
-                self._sandbox.trail.note(record)
+                self._sandbox.audit.note(record)
 
     def _accept(self) -> None:
         if not self._arrivals.take():
-            return self._rest()
+            return self._throttle()
         try:
             accepted, _ = self._listeners.streams.accept()
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.ECONNABORTED):
                 log.warning("cannot accept a connection", extra={"error": str(error)})
-                self._rest()
+                self._throttle()
             return None
         address, port = accepted.getsockname()
         share = self._sandbox.share
         stream = Stream(accepted, share)
-        if share.connections >= (most := self._sandbox.worker.settings.max_connections_per_sandbox):
-            self._sandbox.trail.refuse(
+        if share.connections >= (most := self._sandbox.deps.settings.max_connections_per_sandbox):
+            self._sandbox.audit.refuse(
                 audit_pb2.AuditRecord(
                     kind=audit_pb2.AUDIT_KIND_CONNECTION, host=address, port=port
                 ),
@@ -117,7 +113,7 @@ class SandboxGate:
             )
             return stream.close(reset=True)
         serving = share.metered(self._serve(stream, IPv4Address(address), port))
-        task = self._sandbox.worker.tasks.spawn(serving)
+        task = self._sandbox.deps.tasks.spawn(serving)
         self._connections.add(task)
         share.connections += 1
 
@@ -134,7 +130,7 @@ class SandboxGate:
             if port == DNS_PORT:
                 await self._dns.serve_stream(stream)
             else:
-                await Connection(self._sandbox, stream, address, port).serve()
+                await GuestConnection(self._sandbox, stream, address, port).serve()
             with suppress(OSError):
                 await stream.linger()
             stream.close()

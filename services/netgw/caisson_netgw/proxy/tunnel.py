@@ -4,34 +4,36 @@ import asyncio
 from collections.abc import Sequence
 
 from caisson_netgw.io.stream import Stream
-from caisson_netgw.sandbox.activity import Use
-from caisson_netgw.secrets.redact.filters import Filter, through
+from caisson_netgw.sandbox.activity import Activity
+from caisson_netgw.secrets.redact.filters import BodyFilter, through
 
 
-async def join(guest: Stream, upstream: Stream, use: Use, inbound: Sequence[Filter] = ()) -> None:
+async def join(
+    guest: Stream, upstream: Stream, activity: Activity, inbound: Sequence[BodyFilter] = ()
+) -> None:
     """Runs until both directions have ended, or one has failed."""
+
+    async def pump(source: Stream, sink: Stream, filters: Sequence[BodyFilter]) -> None:
+        while data := await source.read():
+            activity.note_tunnelled()
+            for step, piece in enumerate(through(filters, data)):
+                if step:
+                    await asyncio.sleep(0)
+                if piece:
+                    sink.send(piece)
+                    await sink.drain()
+        await sink.send_end()
+
     pumps = [
-        asyncio.create_task(guest.share.metered(_pump(guest, upstream, use, ()))),
-        asyncio.create_task(guest.share.metered(_pump(upstream, guest, use, inbound))),
+        asyncio.create_task(guest.share.metered(pump(guest, upstream, ()))),
+        asyncio.create_task(guest.share.metered(pump(upstream, guest, inbound))),
     ]
     try:
         await asyncio.gather(*pumps)
     finally:
-        for pump in pumps:
-            pump.cancel()
+        for task in pumps:
+            task.cancel()
         await asyncio.gather(*pumps, return_exceptions=True)
-
-
-async def _pump(source: Stream, sink: Stream, use: Use, filters: Sequence[Filter]) -> None:
-    while data := await source.read():
-        use.note_tunnelled()
-        for step, piece in enumerate(through(filters, data)):
-            if step:
-                await asyncio.sleep(0)
-            if piece:
-                sink.send(piece)
-                await sink.drain()
-    await sink.send_end()
 
 
 async def first_to_speak(guest: Stream, upstream: Stream) -> Stream:

@@ -1,13 +1,13 @@
 """NetworkService."""
 
 from caisson_lib.base.tasks import Tasks
-from caisson_netgw.namespaces.registry import Registry
+from caisson_netgw.namespaces.registry import NetworkRegistry
 from caisson_netgw.proxy.gateway import Gateway
 from caisson_proto.netgw.v1 import network_pb2 as pb
 
 
 class NetworkServicer:
-    def __init__(self, registry: Registry, tasks: Tasks, gateway: Gateway) -> None:
+    def __init__(self, registry: NetworkRegistry, tasks: Tasks, gateway: Gateway) -> None:
         self._registry = registry
         self._tasks = tasks
         self._gateway = gateway
@@ -44,7 +44,7 @@ class NetworkServicer:
             networks=[
                 pb.Network(
                     sandbox_id=sandbox_id,
-                    idle_seconds=network.gate.idle_seconds,
+                    idle_seconds=network.server.idle_seconds,
                     namespace_path=str(network.namespace.path),
                 )
                 for sandbox_id, network in self._registry.networks.items()

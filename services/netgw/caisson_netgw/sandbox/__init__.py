@@ -1,1 +1,1 @@
-"""The guest's DNS: stand-in addresses for allowed names. No query is forwarded."""
+"""What the gateway keeps for one sandbox: its policy, fake IPs and activity."""

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # What passes through a tunnel is not read, so a silence there may be a wait for an answer.
-TUNNEL_PATIENCE_SECONDS = 600
+TUNNEL_SILENCE_SECONDS = 600
 
 
 def idle_seconds(since_use: float, since_tunnelled: float, requests: int, tunnels: int) -> float:
-    if requests or (tunnels and since_tunnelled < TUNNEL_PATIENCE_SECONDS):
+    if requests or (tunnels and since_tunnelled < TUNNEL_SILENCE_SECONDS):
         return 0
     return min(since_use, since_tunnelled)
 
 
-class Use:
+class Activity:
     def __init__(self) -> None:
         self._requests = 0
         self._tunnels = 0

@@ -1,8 +1,8 @@
-"""The addresses that a guest is given for names.
+"""The addresses that a guest's DNS gives for names, from `netgw.stand_in_range`.
 
-A stand-in is a hash of its name, so it is the same in every sandbox and after every restart. TLS
+A fake IP is a hash of its name, so it is the same in every sandbox and after every restart. TLS
 and HTTP say the name again, and only other protocols need it found from the address. A name that is
-found is a hint and no right: the policy decides on it like any other.
+found is a hint that allows nothing: the policy decides on it like any other.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from caisson_lib.policy import Host
 _REMEMBERED = 2048
 
 
-def stand_in(name: str, network: IPv4Network) -> IPv4Address:
+def fake_ip(name: str, network: IPv4Network) -> IPv4Address:
     """Guests keep these in snapshots, so the mapping must never change."""
     number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
     block, last_byte = divmod(number % (network.num_addresses // 256 * 254), 254)
@@ -22,7 +22,7 @@ def stand_in(name: str, network: IPv4Network) -> IPv4Address:
     return network.network_address + block * 256 + last_byte + 1
 
 
-class StandIns:
+class FakeIps:
     """One sandbox's way back from address to name."""
 
     def __init__(self, network: IPv4Network) -> None:
@@ -32,11 +32,11 @@ class StandIns:
 
     def list_names(self, names: Iterable[str]) -> None:
         """Those that the policy spells out, which are known without a query."""
-        self._listed = {stand_in(name, self.network): name for name in sorted(names)}
+        self._listed = {fake_ip(name, self.network): name for name in sorted(names)}
 
-    def give(self, host: Host) -> tuple[IPv4Address, bool]:
-        """Returns the address, and whether it is news."""
-        address = stand_in(host.text, self.network)
+    def assign(self, host: Host) -> tuple[IPv4Address, bool]:
+        """Returns the address, and whether it is new."""
+        address = fake_ip(host.text, self.network)
         known = self._asked.pop(address, None) or self._listed.get(address)
         self._asked[address] = host.text
         if len(self._asked) > _REMEMBERED:

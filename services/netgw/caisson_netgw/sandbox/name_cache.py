@@ -1,4 +1,4 @@
-"""Remembers, for each scope, the names behind stand-ins that only a wildcard allowed.
+"""Remembers, for each scope, the names behind fake IPs that only a wildcard allowed.
 
 It serves a guest that keeps such an address across a restart, a suspend or a fork, and then speaks
 neither TLS nor HTTP to it. Losing the file costs such a guest one reset, so it is a cache.
@@ -18,7 +18,7 @@ _KEPT = 100_000
 _MAX_UNWRITTEN = 4096
 
 
-class NameStore:
+class NameCache:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "names-v1.sqlite"
         self._thread = ThreadPoolExecutor(1, "names")
@@ -75,7 +75,7 @@ class NameStore:
         return self._connection
 
     def _discard(self, error: Exception) -> None:
-        log.warning("starting the store of names afresh", extra={"error": str(error)})
+        log.warning("resetting the name cache", extra={"error": str(error)})
         if self._connection:
             self._connection.close()
             self._connection = None

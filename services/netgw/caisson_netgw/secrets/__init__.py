@@ -1,1 +1,1 @@
-"""Putting secrets into requests, and keeping them out of responses."""
+"""Injects secrets into requests, and redacts them from responses."""

@@ -14,7 +14,7 @@ from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import Host
 from caisson_lib.policy.hosts import Address
 from caisson_lib.settings.netgw import NetgwSettings
-from caisson_netgw.io.fair_share import Share
+from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.io.tls import Tls, TlsError, Untrusted, host_context
 from caisson_netgw.policy import request_checks
@@ -58,14 +58,14 @@ class Dialer:
             ) from None
 
     async def dial(
-        self, host: Host, port: int, share: Share, check: Check, *, plain_http: bool
+        self, host: Host, port: int, share: FairShare, check: Check, *, plain_http: bool
     ) -> Dialled:
         if not (proxy := self._proxy):
             return await self._dial_address(host, port, share, check)
         if not (
             host.address is not None
             or ("address", host, port) in self._denied_tunnels
-            or await self._resolver.is_out_of_sight(host)
+            or await self._resolver.only_proxy_resolves(host)
         ):
             with self._unless_denied(("address", host, port)):
                 return await self._dial_address(host, port, share, check)
@@ -77,36 +77,30 @@ class Dialer:
 
     async def vetted(self, host: Host) -> list[Address]:
         """The addresses that `dial` might try, of the first IP version that has any."""
-        if self._proxy and await self._resolver.is_out_of_sight(host):
+        if self._proxy and await self._resolver.only_proxy_resolves(host):
             return []
         problem: Refusal | None = None
         for version in (4, 6):
-            usable = []
-            for address in (await self._resolver.addresses(host, version))[:_ADDRESSES_TRIED]:
-                try:
-                    request_checks.check_address(
-                        address, self._allow_private, await self._own.current()
-                    )
-                    usable.append(address)
-                except Refusal as refusal:
-                    problem = problem or refusal
+            addresses = await self._resolver.addresses(host, version)
+            usable, denial = _permitted(addresses[:_ADDRESSES_TRIED], await self._address_check())
+            problem = problem or denial
             if usable:
                 return usable
         raise problem or failed(f"{host} has no address.")
 
     async def vet_name(self, host: Host, check: Check = lambda _: None) -> list[Address | None]:
         """Raises unless the proxy may be given the name. It could pick any of the addresses."""
-        if await self._resolver.is_out_of_sight(host):
+        if await self._resolver.only_proxy_resolves(host):
             request_checks.check_unresolved(host)
             check(None)
             return [None]
         found = [each for v in (4, 6) for each in await self._resolver.addresses(host, v)]
         if not found:
             raise failed(f"{host} has no address.")
-        own = await self._own.current()
+        check_address = await self._address_check()
         for address in found:
             check(address)
-            request_checks.check_address(address, self._allow_private, own)
+            check_address(address)
         return [*found]
 
     async def secure(self, stream: Stream, host: Host, *, http2: bool) -> None:
@@ -122,7 +116,7 @@ class Dialer:
             cause = str(error) or type(error).__name__
             raise failed(f"The TLS handshake with {host} failed ({cause}).") from None
 
-    async def _dial_address(self, host: Host, port: int, share: Share, check: Check) -> Dialled:
+    async def _dial_address(self, host: Host, port: int, share: FairShare, check: Check) -> Dialled:
         """Tries IPv4 and then IPv6."""
         problem: Refusal | None = None
         for version in (4, 6):
@@ -133,9 +127,7 @@ class Dialer:
             permitted, denial = _permitted(addresses[:_ADDRESSES_TRIED], check)
             for address in permitted:
                 try:
-                    request_checks.check_address(
-                        address, self._allow_private, await self._own.current()
-                    )
+                    (await self._address_check())(address)
                     return Dialled(await self._connect(address, port, share), [address])
                 except Refusal as refusal:
                     problem = problem or refusal
@@ -147,7 +139,11 @@ class Dialer:
                 raise problem or denial
         raise problem or failed(f"{host} has no address.")
 
-    async def _connect(self, address: Address, port: int, share: Share) -> Stream:
+    async def _address_check(self) -> Callable[[Address], None]:
+        own = await self._own.current()
+        return lambda address: request_checks.check_address(address, self._allow_private, own)
+
+    async def _connect(self, address: Address, port: int, share: FairShare) -> Stream:
         if self._proxy:
             return await _tunnel(self._proxy, f"{Host(str(address))}:{port}", share)
         async with asyncio.timeout(_CONNECT_SECONDS):
@@ -165,7 +161,7 @@ class Dialer:
             self._denied_tunnels.add(way)
 
 
-async def _reach(proxy: UpstreamProxy, share: Share) -> Stream:
+async def _reach(proxy: UpstreamProxy, share: FairShare) -> Stream:
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
             return await open_named(proxy.host, proxy.port, share)
@@ -173,7 +169,7 @@ async def _reach(proxy: UpstreamProxy, share: Share) -> Stream:
         raise failed(f"Cannot connect to the upstream proxy. {_cause(error)}.") from None
 
 
-async def _tunnel(proxy: UpstreamProxy, target: str, share: Share) -> Stream:
+async def _tunnel(proxy: UpstreamProxy, target: str, share: FairShare) -> Stream:
     try:
         stream = await _reach(proxy, share)
     except Refusal as refusal:
@@ -189,7 +185,9 @@ async def _tunnel(proxy: UpstreamProxy, target: str, share: Share) -> Stream:
     return stream
 
 
-def _permitted(addresses: Iterable[Address], check: Check) -> tuple[list[Address], Refusal | None]:
+def _permitted(
+    addresses: Iterable[Address], check: Callable[[Address], object]
+) -> tuple[list[Address], Refusal | None]:
     permitted, denial = [], None
     for address in addresses:
         try:

@@ -58,7 +58,7 @@ class Resolver:
                 del self._cache[next(iter(self._cache))]
         return addresses
 
-    async def is_out_of_sight(self, host: Host) -> bool:
+    async def only_proxy_resolves(self, host: Host) -> bool:
         """Whether this worker can resolve neither the name nor public names at all.
 
         Where it can, a name's owner must not escape vetting by answering only the proxy.

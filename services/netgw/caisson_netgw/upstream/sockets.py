@@ -4,13 +4,13 @@ import asyncio
 import os
 import socket
 
-from caisson_netgw.io.fair_share import Share
+from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.io.stream import Stream
 
 _KEEPALIVE_SECONDS = 60
 
 
-async def open_named(host: str, port: int, share: Share) -> Stream:
+async def open_named(host: str, port: int, share: FairShare) -> Stream:
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     for family, *_, endpoint in found[:-1]:
         try:
@@ -20,7 +20,7 @@ async def open_named(host: str, port: int, share: Share) -> Stream:
     return await open_stream(found[-1][0], found[-1][4], share)
 
 
-async def open_stream(family: int, endpoint: tuple[object, ...], share: Share) -> Stream:
+async def open_stream(family: int, endpoint: tuple[object, ...], share: FairShare) -> Stream:
     connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         # Keeps a quiet stream alive through NAT, and notices a host that has gone.

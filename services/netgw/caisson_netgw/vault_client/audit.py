@@ -14,10 +14,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_netgw.io.fair_share import Bucket
+from caisson_netgw.io.token_bucket import TokenBucket
+from caisson_netgw.policy.effective import Secret
 from caisson_netgw.policy.refusal import Refusal, vault_unavailable
-from caisson_netgw.policy.secret import Secret
-from caisson_netgw.vault_client.audit_sender import Courier
+from caisson_netgw.vault_client.audit_sender import AuditSender
 from caisson_netgw.vault_client.spool import Spool
 from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
@@ -29,7 +29,7 @@ MAX_WAITING = 1024
 _BATCH = 512
 _GATHER_SECONDS = 0.02
 _RETRY_SECONDS = 0.5
-_PATIENCE_SECONDS = 15
+_BACKLOG_TIMEOUT_SECONDS = 15
 _SUMMARY_SECONDS = 1
 
 _Verdict = asyncio.Future[gateway_pb2.Refusal | None]
@@ -39,17 +39,17 @@ class _Waiting(NamedTuple):
     spool_id: str
     record: AuditRecord
     # None if an earlier run of the gateway left it.
-    trail: "Trail | None" = None
+    audit: "SandboxAudit | None" = None
 
 
-class AuditLog:
-    def __init__(self, courier: Courier, spool: Spool, worker_id: str) -> None:
-        self._courier = courier
+class AuditQueue:
+    def __init__(self, sender: AuditSender, spool: Spool, worker_id: str) -> None:
+        self._sender = sender
         self._worker_id = worker_id
         self._spool = spool
         self._records = deque(_Waiting(*left) for left in spool.recover())
         # How many records go one at a time, to find the one for which the vault rejected a batch.
-        self._suspects = 0
+        self._send_singly = 0
         self._uses: deque[tuple[gateway_pb2.SecretUse, _Verdict]] = deque()
         self._due = asyncio.Event()
         self._emptied = asyncio.Event()
@@ -59,11 +59,11 @@ class AuditLog:
     def backlog(self) -> int:
         return len(self._records) + len(self._uses)
 
-    def add(self, trail: "Trail", record: AuditRecord) -> None:
+    def add(self, audit: "SandboxAudit", record: AuditRecord) -> None:
         if not self._records:
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._due.set)
         self._spool.append(record)
-        self._records.append(_Waiting(self._spool.id, record, trail))
+        self._records.append(_Waiting(self._spool.id, record, audit))
         self._emptied.clear()
 
     def add_use(self, use: gateway_pb2.SecretUse) -> _Verdict:
@@ -93,7 +93,7 @@ class AuditLog:
             )
 
     async def _send_batch(self) -> None:
-        most_records, most_uses = (1, 0) if self._suspects else (_BATCH, _BATCH)
+        most_records, most_uses = (1, 0) if self._send_singly else (_BATCH, _BATCH)
         spool_id = self._records[0].spool_id if self._records else ""
         records: list[_Waiting] = []
         while (
@@ -111,16 +111,16 @@ class AuditLog:
             uses=[use for use, _ in uses],
         )
         try:
-            response = await self._courier.deliver(request)
+            response = await self._sender.deliver(request)
         except CaissonError as error:
             log.warning("cannot record egress", extra={"error": error.message})
             self._refuse_waiting(uses)
             self._records.extendleft(reversed(records))
             if error.reason == Reason.INVALID_ARGUMENT:
                 # It would be rejected again, and hold up everything behind it.
-                if self._suspects:
+                if self._send_singly:
                     _reduce_to_count(records[0].record)
-                self._suspects = self._suspects or len(records)
+                self._send_singly = self._send_singly or len(records)
             await asyncio.sleep(_RETRY_SECONDS)
             self._due.set()
             return
@@ -130,10 +130,10 @@ class AuditLog:
                 verdict.set_result(refusals.get(index))
         if records:
             self._spool.release(spool_id, records[-1].record.sequence)
-            self._suspects = max(self._suspects - 1, 0)
+            self._send_singly = max(self._send_singly - 1, 0)
         for each in records:
-            if each.trail:
-                each.trail.delivered()
+            if each.audit:
+                each.audit.delivered()
 
     def _refuse_waiting(self, sent: list[tuple[gateway_pb2.SecretUse, _Verdict]]) -> None:
         for _, verdict in (*sent, *self._uses):
@@ -157,14 +157,14 @@ def _reduce_to_count(record: AuditRecord) -> None:
     )
 
 
-class Trail:
+class SandboxAudit:
     """One sandbox's records."""
 
-    def __init__(self, audit_log: AuditLog, sandbox_id: str) -> None:
+    def __init__(self, audit_queue: AuditQueue, sandbox_id: str) -> None:
         self.scope = ""
-        self._log = audit_log
+        self._queue = audit_queue
         self._sandbox_id = sandbox_id
-        self._notes = Bucket(per_second=50, burst=1000)
+        self._notes = TokenBucket(per_second=50, burst=1000)
         self._left_out = 0
         self._waiting = 0
         self._room = asyncio.Event()
@@ -173,7 +173,7 @@ class Trail:
         """Records traffic that is about to go out."""
         if self._waiting >= MAX_WAITING:
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_BACKLOG_TIMEOUT_SECONDS):
                     while self._waiting >= MAX_WAITING:
                         self._room.clear()
                         await self._room.wait()
@@ -187,7 +187,7 @@ class Trail:
         record.sandbox_id = self._sandbox_id
         record.secrets[:] = [secret.name for secret in secrets]
         use = gateway_pb2.SecretUse(record=record, revisions=[s.revision for s in secrets])
-        refusal = await self._log.add_use(use)
+        refusal = await self._queue.add_use(use)
         if refusal is None:
             return True
         if refusal.kind == gateway_pb2.REFUSAL_KIND_STALE:
@@ -241,4 +241,4 @@ class Trail:
         record.sandbox_id, record.scope = self._sandbox_id, self.scope
         record.time.seconds, record.time.nanos = divmod(time.time_ns(), 10**9)
         self._waiting += 1
-        self._log.add(self, record)
+        self._queue.add(self, record)

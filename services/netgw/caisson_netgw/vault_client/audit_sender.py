@@ -6,25 +6,20 @@ Batches that follow each other closely share a stream, on which each costs less 
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.tasks import Tasks
 from caisson_lib.rpc.dial import DEFAULT_DEADLINE, opened
+from caisson_netgw.vault_client import VaultClient
 from caisson_proto.vault.v1.gateway_pb2 import RecordEgressRequest, RecordEgressResponse
-
-if TYPE_CHECKING:
-    from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceAsyncStub
 
 _CLOSELY_SECONDS = 0.01
 # Less than a stopping vault waits for its calls, so that it need cut none short.
 _STREAM_SECONDS = 0.5
 
 
-class Courier:
-    def __init__(self, vault: "GatewayServiceAsyncStub", tasks: Tasks) -> None:
+class AuditSender:
+    def __init__(self, vault: VaultClient) -> None:
         self._vault = vault
-        self._tasks = tasks
         self._stream: _Stream | None = None
         self._busy_until = 0.0
 
@@ -34,10 +29,10 @@ class Courier:
             response = await self._stream.send(batch)
         elif time.monotonic() < self._busy_until:
             self._stream = _Stream()
-            self._tasks.spawn(self._stream.run(self._vault))
+            self._vault.tasks.spawn(self._stream.run(self._vault))
             response = await self._stream.send(batch)
         else:
-            response = await self._vault.RecordEgress(batch)
+            response = await self._vault.stub.RecordEgress(batch)
         self._busy_until = time.monotonic() + _CLOSELY_SECONDS
         return response
 
@@ -57,13 +52,13 @@ class _Stream:
             self._finish()  # The next batch must not get this one's verdicts.
             raise
 
-    async def run(self, vault: "GatewayServiceAsyncStub") -> None:
+    async def run(self, vault: VaultClient) -> None:
         failure = CaissonError(Reason.UNAVAILABLE, "The vault left audit records unanswered.")
         timer = asyncio.get_running_loop().call_later(_STREAM_SECONDS, self._finish)
         try:
             async with (
                 asyncio.timeout(DEFAULT_DEADLINE),
-                opened(vault.StreamEgress(self._queued())) as responses,
+                opened(vault.stub.StreamEgress(self._queued())) as responses,
             ):
                 async for response in responses:
                     if self._answer and not self._answer.done():

@@ -3,7 +3,6 @@
 import asyncio
 from collections import OrderedDict
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -14,22 +13,19 @@ from OpenSSL import SSL
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy import Host
-from caisson_netgw.io.fair_share import Bucket
 from caisson_netgw.io.tls import guest_context
+from caisson_netgw.io.token_bucket import TokenBucket
 from caisson_netgw.policy.refusal import limited, vault_unavailable
+from caisson_netgw.vault_client import VaultClient
 from caisson_proto.vault.v1.gateway_pb2 import IssueIntermediateRequest
-
-if TYPE_CHECKING:
-    from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceAsyncStub
 
 _KEPT = 1024
 _MAX_COMMON_NAME = 64
 
 
 class Certificates:
-    def __init__(self, vault: "GatewayServiceAsyncStub", worker_id: str) -> None:
+    def __init__(self, vault: VaultClient) -> None:
         self._vault = vault
-        self._worker_id = worker_id
         self._issuer: _Issuer | None = None
         self._renewing = asyncio.Lock()
         self._contexts: OrderedDict[Host, SSL.Context] = OrderedDict()
@@ -42,14 +38,14 @@ class Certificates:
                 public = key.public_key().public_bytes(
                     Encoding.DER, PublicFormat.SubjectPublicKeyInfo
                 )
-                issued = await self._vault.IssueIntermediate(
-                    IssueIntermediateRequest(worker_id=self._worker_id, public_key=public)
+                issued = await self._vault.stub.IssueIntermediate(
+                    IssueIntermediateRequest(worker_id=self._vault.worker_id, public_key=public)
                 )
                 self._issuer = _Issuer(key, x509.load_pem_x509_certificate(issued.certificate_pem))
                 self._contexts.clear()
             return self._issuer
 
-    async def context(self, host: Host, allowance: Bucket) -> SSL.Context:
+    async def context(self, host: Host, rate_limit: TokenBucket) -> SSL.Context:
         issuer = self._issuer
         if not issuer or datetime.now(UTC) > issuer.certificate.not_valid_after_utc:
             try:
@@ -57,7 +53,7 @@ class Certificates:
             except CaissonError:
                 raise vault_unavailable() from None
         if host not in self._contexts:
-            if not allowance.take():
+            if not rate_limit.take():
                 raise limited("certificate-cap", "The sandbox asks for new TLS names too fast.")
             self._contexts[host] = issuer.context(host)
             if len(self._contexts) > _KEPT:

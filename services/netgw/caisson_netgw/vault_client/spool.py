@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from caisson_lib.base.files import sync_path
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 
 log = logging.getLogger(__name__)
@@ -134,8 +135,4 @@ class Spool:
 def _sync(paths: list[Path]) -> None:
     for path in paths:
         with suppress(FileNotFoundError):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_path(path)

@@ -4,18 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_netgw.secrets.redact.multi_search import MAX_COMPILED, Finder
+from caisson_netgw.secrets.redact.multi_search import MAX_COMPILED, MultiSearch
 
 strings = st.binary(min_size=1, max_size=12) | st.text("ab.*\\\0", min_size=1).map(str.encode)
 
 
 @given(st.lists(strings, max_size=12), st.data())
 def test_it_agrees_with_a_plain_search(sought, data):
-    finder = Finder(sought)
+    search = MultiSearch(sought)
     near = [each for s in sought for each in (s, s[1:], s[:-1], s.swapcase())]
     for _ in range(3):
         text = b"".join(data.draw(st.lists(strings | st.sampled_from([b"", *near]), max_size=4)))
-        assert finder.found_in(text) == any(each in text for each in sought)
+        assert search.found_in(text) == any(each in text for each in sought)
 
 
 # Hyperscan chooses its method by the number of strings, and reads in blocks.
@@ -24,10 +24,10 @@ def test_it_agrees_with_a_plain_search(sought, data):
 def test_a_string_is_found_at_any_offset_and_one_wrong_byte_is_not(count, size):
     chance = random.Random(count * size)
     sought = [chance.randbytes(size).hex()[:size].encode() for _ in range(count)]
-    finder, filler = Finder(sought), chance.randbytes(70_000)
+    search, filler = MultiSearch(sought), chance.randbytes(70_000)
     for before in (*range(70), 65_535, len(filler)):
         string, after = chance.choice(sought), filler[: chance.choice([0, 1, 33])]
-        assert finder.found_in(filler[:before] + string + after)
+        assert search.found_in(filler[:before] + string + after)
         wrong = bytearray(string)
         wrong[chance.randrange(size)] = ord("!")
-        assert not finder.found_in(filler[:before] + wrong + after)
+        assert not search.found_in(filler[:before] + wrong + after)

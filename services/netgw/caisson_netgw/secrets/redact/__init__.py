@@ -1,0 +1,1 @@
+"""Replaces echoed secrets with their placeholders. It starts at `response.py`."""

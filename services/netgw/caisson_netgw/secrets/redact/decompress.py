@@ -7,7 +7,7 @@ import brotli
 import zstandard
 
 from caisson_netgw.protocols.syntax import BadMessage
-from caisson_netgw.secrets.redact.filters import Filter
+from caisson_netgw.secrets.redact.filters import BodyFilter
 
 _STEP = 128 * 1024
 _MAX_STACKED = 4
@@ -102,7 +102,7 @@ class _Zstd:
         return b""
 
 
-DECODERS: dict[bytes, Callable[[], Filter]] = {
+DECODERS: dict[bytes, Callable[[], BodyFilter]] = {
     b"gzip": lambda: _Zlib(gzip=True),
     b"x-gzip": lambda: _Zlib(gzip=True),
     b"deflate": lambda: _Zlib(gzip=False),
@@ -113,7 +113,7 @@ DECODERS: dict[bytes, Callable[[], Filter]] = {
 LARGE_WINDOWS = frozenset({b"br", b"zstd"})
 
 
-def decoders(codings: list[bytes]) -> list[Filter]:
+def decoders(codings: list[bytes]) -> list[BodyFilter]:
     """Undoes codings that are listed in the order in which they were applied."""
     applied = [coding for coding in codings if coding != b"identity"]
     if len(applied) > _MAX_STACKED or not DECODERS.keys() >= set(applied):

@@ -8,7 +8,7 @@ from urllib.parse import quote_from_bytes
 _MIN_ENCODED = 8
 
 
-def spellings(value: bytes, placeholder: bytes) -> dict[bytes, bytes]:
+def encoded_forms(value: bytes, placeholder: bytes) -> dict[bytes, bytes]:
     """Each form, with what replaces it."""
     escaped = json.dumps(value.decode(errors="replace"))[1:-1].encode()
     forms = dict.fromkeys(

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 
-class Filter(Protocol):
+class BodyFilter(Protocol):
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Yields after each bounded amount of work, even with nothing to give."""
 
-    def end(self) -> bytes: ...
+    def end(self) -> bytes:
+        return b""
 
 
-def through(filters: Sequence[Filter], data: bytes) -> Iterator[bytes]:
+def through(filters: Sequence[BodyFilter], data: bytes) -> Iterator[bytes]:
     if not filters or not data:
         yield data
         return
@@ -19,12 +20,12 @@ def through(filters: Sequence[Filter], data: bytes) -> Iterator[bytes]:
         yield from through(filters[1:], piece)
 
 
-def ending(filters: Sequence[Filter]) -> Iterator[bytes]:
+def ending(filters: Sequence[BodyFilter]) -> Iterator[bytes]:
     for index, step in enumerate(filters):
         yield from through(filters[index + 1 :], step.end())
 
 
-def whole(filters: Sequence[Filter], data: bytes, limit: int) -> bytes | None:
+def whole(filters: Sequence[BodyFilter], data: bytes, limit: int) -> bytes | None:
     """All the output for all the input, or None if that takes more than `limit` bytes of work."""
     pieces = []
     for outputs in (through(filters, data), ending(filters)):

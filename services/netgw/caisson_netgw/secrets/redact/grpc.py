@@ -1,12 +1,12 @@
-"""Scrubs the length-prefixed messages of gRPC, gRPC-Web and Connect."""
+"""Redacts the length-prefixed messages of gRPC, gRPC-Web and Connect."""
 
 from collections.abc import Callable, Iterator
 
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.secrets.redact.decompress import decoders
 from caisson_netgw.secrets.redact.filters import whole
-from caisson_netgw.secrets.redact.matcher import Needles
-from caisson_netgw.secrets.redact.stream import Scrubber
+from caisson_netgw.secrets.redact.matcher import SecretMatcher
+from caisson_netgw.secrets.redact.stream import StreamRedactor
 
 _PREFIX = 5
 _COMPRESSED = 0x01
@@ -19,14 +19,14 @@ _STEP = 128 * 1024
 _OVERHEAD = 512
 
 
-class MessageScrubber:
+class GrpcRedactor:
     """Keeps lengths, as protobuf nests them, and holds nothing back once a message is whole."""
 
     def __init__(
-        self, needles: Needles, codings: list[bytes], count_large: Callable[[int], object]
+        self, matcher: SecretMatcher, codings: list[bytes], count_large: Callable[[int], object]
     ) -> None:
         self._count_large = count_large
-        self._scrubber = Scrubber(needles, same_length=True)
+        self._redactor = StreamRedactor(matcher, same_length=True)
         self._codings = codings
         self._prefix = b""
         self._left = 0
@@ -48,11 +48,11 @@ class MessageScrubber:
                 output += self._end_message()
                 messages += 1
             if len(output) + messages * _OVERHEAD >= _STEP:
-                yield from self._scrubber.feed(bytes(output))
+                yield from self._redactor.feed(bytes(output))
                 output.clear()
                 messages = 0
-        clean = b"".join(self._scrubber.feed(bytes(output)))
-        yield clean if self._prefix else clean + self._scrubber.end()
+        clean = b"".join(self._redactor.feed(bytes(output)))
+        yield clean if self._prefix else clean + self._redactor.end()
 
     def end(self) -> bytes:
         if self._prefix:

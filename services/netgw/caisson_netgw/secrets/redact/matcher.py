@@ -1,10 +1,10 @@
 """What must not reach one sandbox, and where it lies in a run of bytes.
 
-Every byte of every match is hidden, also where matches overlap. The exception is a needle that may
-be a guess: were it to match the edge of a value, an echoing host would confirm the guess, and the
-value could be learnt a byte at a time. A scope's admin can make a guess into a secret, and a guest
-can make one into a Basic login. So needles are sought in layers, from the root scope down to the
-logins, and each layer searches bytes in which the matches of those before it are masked.
+Every byte of every match is hidden, also where matches overlap. The exception is a pattern that
+may be a guess: were it to match the edge of a value, an echoing host would confirm the guess, and
+the value could be learnt a byte at a time. A scope's admin can make a guess into a secret, and a
+guest can make one into a Basic login. So patterns are sought in layers, from the root scope down to
+the logins, and each layer searches bytes in which the matches of those before it are masked.
 """
 
 import heapq
@@ -13,9 +13,9 @@ import string
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from caisson_netgw.protocols.messages import Field, field, lines
-from caisson_netgw.secrets.redact.encodings import spellings
-from caisson_netgw.secrets.redact.multi_search import Finder
+from caisson_netgw.protocols.http import Field, field, lines
+from caisson_netgw.secrets.redact.encodings import encoded_forms
+from caisson_netgw.secrets.redact.multi_search import MultiSearch
 
 # Its start, its end and what replaces it.
 Match = tuple[int, int, bytes]
@@ -38,33 +38,33 @@ class _Layer:
         # Those that can occur where no outer layer finds anything.
         self.probes: list[bytes] = []
         self._replacements: dict[bytes, bytes] = {}
-        for needle, new in replacements.items():
-            masked = _masked(needle, _search(outer, needle))
-            if masked == needle:
-                self.probes.append(needle)
+        for pattern, new in replacements.items():
+            masked = _masked(pattern, _search(outer, pattern))
+            if masked == pattern:
+                self.probes.append(pattern)
             if masked.strip(_MASK):
                 self._replacements[masked] = new
 
     def allow_for_overlaps(self) -> None:
-        """Lets a needle match with its very ends masked, whatever lies under the mask."""
-        for needle, new in list(self._replacements.items()):
-            if len(needle.strip(_MASK)) >= _MIN_TO_OVERLAP:
+        """Lets a pattern match with its very ends masked, whatever lies under the mask."""
+        for pattern, new in list(self._replacements.items()):
+            if len(pattern.strip(_MASK)) >= _MIN_TO_OVERLAP:
                 for left, right in _CHANCE_OVERLAPS:
-                    middle = needle[left : len(needle) - right]
+                    middle = pattern[left : len(pattern) - right]
                     self._replacements.setdefault(_MASK * left + middle + _MASK * right, new)
 
     def matches(self, data: bytes) -> Iterator[Match]:
         """In order, but for any that lies within another."""
-        found = ((data.find(needle), -len(needle), needle) for needle in self._replacements)
+        found = ((data.find(pattern), -len(pattern), pattern) for pattern in self._replacements)
         ahead = sorted(each for each in found if each[0] >= 0)
         covered = 0
         while ahead:
-            start, _, needle = heapq.heappop(ahead)
-            if start + len(needle) > covered:
-                covered = start + len(needle)
-                yield start, covered, self._replacements[needle]
-            if (start := data.find(needle, covered - len(needle) + 1)) >= 0:
-                heapq.heappush(ahead, (start, -len(needle), needle))
+            start, _, pattern = heapq.heappop(ahead)
+            if start + len(pattern) > covered:
+                covered = start + len(pattern)
+                yield start, covered, self._replacements[pattern]
+            if (start := data.find(pattern, covered - len(pattern) + 1)) >= 0:
+                heapq.heappush(ahead, (start, -len(pattern), pattern))
 
 
 def _search(layers: Sequence[_Layer], data: bytes) -> list[Match]:
@@ -83,7 +83,7 @@ def _masked(data: bytes, matches: list[Match]) -> bytes:
     return bytes(masked)
 
 
-class Needles:
+class SecretMatcher:
     """Rotated and revoked values stay, as hosts remember them."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class Needles:
         self._scopes: list[_Layer] = []
         self._layers: list[_Layer] = []
         # Apart, as a guest can bring a new login with every request.
-        self._value_finder = self._login_finder = Finder(())
+        self._value_search = self._login_search = MultiSearch(())
 
     def add_values(self, values: Sequence[tuple[bytes, bytes, int]]) -> None:
         """Each is a value, its placeholder and the depth of its scope."""
@@ -122,12 +122,12 @@ class Needles:
             self._layer_logins()
 
     def found_in(self, data: bytes) -> bool:
-        return self._value_finder.found_in(data) or self._login_finder.found_in(data)
+        return self._value_search.found_in(data) or self._login_search.found_in(data)
 
     def replace(
         self, data: bytes, at: int, until: int, *, same_length: bool = False
     ) -> tuple[bytes, int]:
-        """Scrubs a stretch in its context. Also gives where it stopped, which a match can move on.
+        """Redacts a stretch in its context. Also gives where it stopped, which a match can move on.
 
         With `same_length`, the placeholder is cut or padded to fit, so that no offset moves.
         """
@@ -139,17 +139,17 @@ class Needles:
                 at = end
         return b"".join([*pieces, data[at:until]]), max(at, until)
 
-    def scrub(self, data: bytes, *, same_length: bool = False) -> bytes:
+    def redact(self, data: bytes, *, same_length: bool = False) -> bytes:
         if not self.found_in(data):
             return data
         return self.replace(data, 0, len(data), same_length=same_length)[0]
 
-    def scrub_fields(self, fields: list[Field]) -> list[Field]:
+    def redact_fields(self, fields: list[Field]) -> list[Field]:
         """Returns the same list if nothing is found."""
         if not fields or not self.found_in(lines(fields)):
             return fields
         return [
-            field(self.scrub(line[: len(name)]), self.scrub(value))
+            field(self.redact(line[: len(name)]), self.redact(value))
             if self.found_in(line)
             else (name, value, line)
             for name, value, line in fields
@@ -167,15 +167,15 @@ class Needles:
             forms: dict[bytes, bytes] = {}
             for placeholder, kept in scope.items():
                 for value in kept:
-                    forms |= spellings(value, placeholder)
+                    forms |= encoded_forms(value, placeholder)
             self.alphabet = bytes(set(self.alphabet).union(*forms))
             layer = _Layer(forms, self._scopes)
             if self._scopes:
                 layer.allow_for_overlaps()
             self._scopes.append(layer)
-        self._value_finder = Finder([probe for layer in self._scopes for probe in layer.probes])
+        self._value_search = MultiSearch([each for layer in self._scopes for each in layer.probes])
 
     def _layer_logins(self) -> None:
         self._layers = [*self._scopes, _Layer(self._logins, self._scopes)]
         self.reach = sum(layer.longest for layer in self._layers)
-        self._login_finder = Finder(self._layers[-1].probes)
+        self._login_search = MultiSearch(self._layers[-1].probes)

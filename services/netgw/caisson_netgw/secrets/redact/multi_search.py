@@ -9,7 +9,7 @@ import hyperscan
 MAX_COMPILED = 4096
 
 
-class Finder:
+class MultiSearch:
     def __init__(self, strings: Collection[bytes]) -> None:
         """None may be empty."""
         self._compiled = [each for each in strings if _compiles(each)]

@@ -1,28 +1,29 @@
 """Range requests to a bound host, which could otherwise fetch a value a few bytes at a time.
 
-The gateway asks for a margin more on each side, scrubs all that it gets, and cuts the margins off.
+The gateway asks for a margin more on each side, redacts all that it gets, and cuts the margins off.
 """
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from caisson_netgw.protocols.messages import Request, Response
+from caisson_netgw.protocols.http import HttpRequest, HttpResponse
 from caisson_netgw.protocols.syntax import BadMessage
+from caisson_netgw.secrets.redact.filters import BodyFilter
 
 _RANGE = re.compile(rb"bytes=(?:(\d{1,18})-(\d{0,18})|-(\d{1,18}))", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Wanted:
+class RequestedRange:
     # Negative counts from the end.
     first: int
     last: int | None
     margin: int
 
 
-def widen(request: Request, margin: int) -> Wanted | None:
+def widen(request: HttpRequest, margin: int) -> RequestedRange | None:
     """Several ranges become a request for the whole, which is an answer that HTTP allows."""
     request.drop(b"request-range")
     text = request.values.get(b"range", b"")
@@ -37,19 +38,19 @@ def widen(request: Request, margin: int) -> Wanted | None:
         request.drop(b"range", b"if-range")
         return None
     if match[3]:
-        wanted = Wanted(-int(match[3]), None, margin)
-        wider = b"%d" % (wanted.first - margin)
+        requested = RequestedRange(-int(match[3]), None, margin)
+        wider = b"%d" % (requested.first - margin)
     else:
-        wanted = Wanted(int(match[1]), int(match[2]) if match[2] else None, margin)
-        end = b"" if wanted.last is None else b"%d" % (wanted.last + margin)
-        wider = b"%d-%s" % (max(0, wanted.first - margin), end)
+        requested = RequestedRange(int(match[1]), int(match[2]) if match[2] else None, margin)
+        end = b"" if requested.last is None else b"%d" % (requested.last + margin)
+        wider = b"%d-%s" % (max(0, requested.first - margin), end)
     request.put(b"Range", b"bytes=" + wider)
     # A slice of a compressed body cannot be searched.
     request.put(b"Accept-Encoding", b"identity")
-    return wanted
+    return requested
 
 
-def is_partial(response: Response) -> bool:
+def is_partial(response: HttpResponse) -> bool:
     """Ranges of other units, such as rows, cut no value in two."""
     described = response.values.get(b"content-range")
     if described is None:
@@ -57,7 +58,7 @@ def is_partial(response: Response) -> bool:
     return 200 <= response.status < 300 and b"bytes" in described.lower()
 
 
-class Trim:
+class Trim(BodyFilter):
     def __init__(self, skip: int, keep: int) -> None:
         self._skip = skip
         self._keep = keep
@@ -68,28 +69,25 @@ class Trim:
         self._keep -= len(kept)
         yield kept
 
-    def end(self) -> bytes:
-        return b""
 
-
-def narrow(response: Response, wanted: Wanted | None) -> Trim:
+def narrow(response: HttpResponse, requested: RequestedRange | None) -> Trim:
     """Rewrites the head to what the guest asked for, and returns what cuts the body to match."""
     match = _CONTENT_RANGE.fullmatch(response.values.get(b"content-range", b""))
     encoded = set(response.tokens(b"content-encoding")) - {b"identity"}
-    if not wanted or not match or encoded:
+    if not requested or not match or encoded:
         raise BadMessage("is a part in which the gateway cannot look for secrets")
     start, end = int(match[1]), int(match[2])
     size = end + 1 if match[3] == b"*" else int(match[3])
-    first = max(0, size + wanted.first) if wanted.first < 0 else wanted.first
+    first = max(0, size + requested.first) if requested.first < 0 else requested.first
     if first >= size and match[3] != b"*":
         response.status, response.reason = 416, b" Range Not Satisfiable"
         response.put(b"Content-Range", b"bytes */%d" % size)
         response.set_length(0)
         return Trim(0, 0)
-    last = end if match[3] != b"*" and end == size - 1 else end - wanted.margin
-    if wanted.last is not None:
-        last = min(last, wanted.last)
-    if first > last or (start and first < start + wanted.margin):
+    last = end if match[3] != b"*" and end == size - 1 else end - requested.margin
+    if requested.last is not None:
+        last = min(last, requested.last)
+    if first > last or (start and first < start + requested.margin):
         raise BadMessage("is not the range that was asked for")
     response.put(b"Content-Range", b"bytes %d-%d/%s" % (first, last, match[3]))
     response.set_length(last - first + 1)

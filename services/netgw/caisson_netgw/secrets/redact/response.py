@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 
-from caisson_netgw.io.fair_share import Share
+from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.policy.refusal import limited
-from caisson_netgw.protocols.messages import Body, Field, Request, Response
+from caisson_netgw.protocols.http import Body, Field, HttpRequest, HttpResponse
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.secrets.redact import ranges
 from caisson_netgw.secrets.redact.decompress import DECODERS, LARGE_WINDOWS, decoders
-from caisson_netgw.secrets.redact.filters import Filter, ending, through, whole
-from caisson_netgw.secrets.redact.grpc import MessageScrubber
-from caisson_netgw.secrets.redact.matcher import Needles
-from caisson_netgw.secrets.redact.stream import SLICE, Scrubber
-from caisson_netgw.secrets.redact.websocket import FrameScrubber
+from caisson_netgw.secrets.redact.filters import BodyFilter, ending, through, whole
+from caisson_netgw.secrets.redact.grpc import GrpcRedactor
+from caisson_netgw.secrets.redact.matcher import SecretMatcher
+from caisson_netgw.secrets.redact.stream import SLICE, StreamRedactor
+from caisson_netgw.secrets.redact.websocket import WebSocketRedactor
 
 # Up to this length a body is read whole, so that it can pass unchanged if it holds no value.
 _SMALL = 256 * 1024
@@ -25,10 +25,10 @@ _ACCEPT_HEADERS = (b"accept-encoding", b"grpc-accept-encoding", b"connect-accept
 _TEXT_MARKS = (b"text/", b"json", b"xml", b"javascript", b"yaml", b"urlencoded")
 
 
-class Shield:
-    def __init__(self, needles: Needles, share: Share, request: Request) -> None:
+class ResponseRedactor:
+    def __init__(self, matcher: SecretMatcher, share: FairShare, request: HttpRequest) -> None:
         """Changes the request, if need be, to ask only for what can be searched."""
-        self._needles = needles
+        self._matcher = matcher
         self._share = share
         self._large_buffers = 0
         usable = _SEARCHABLE_WHEN_BUSY if share.load > _MAX_LARGE_BUFFERS else _SEARCHABLE
@@ -38,27 +38,27 @@ class Shield:
             if known != offers:
                 request.put(name.title(), b", ".join(known) or b"identity")
         request.drop(b"sec-websocket-extensions")
-        self._wanted = ranges.widen(request, needles.reach)
+        self._range = ranges.widen(request, matcher.reach)
 
     def close(self) -> None:
         self._count_large_buffers(-self._large_buffers)
 
-    def head(self, response: Response) -> None:
-        response.reason = self._needles.scrub(response.reason)
-        if (fields := self._needles.scrub_fields(response.fields)) is not response.fields:
+    def head(self, response: HttpResponse) -> None:
+        response.reason = self._matcher.redact(response.reason)
+        if (fields := self._matcher.redact_fields(response.fields)) is not response.fields:
             response.set_fields(fields)
 
-    def frames(self, response: Response) -> Filter:
+    def frames(self, response: HttpResponse) -> BodyFilter:
         if b"sec-websocket-extensions" in response.values:
             raise BadMessage("takes up a WebSocket extension that was not offered")
-        return FrameScrubber(self._needles)
+        return WebSocketRedactor(self._matcher)
 
-    async def body(self, response: Response, body: Body) -> Body:
+    async def body(self, response: HttpResponse, body: Body) -> Body:
         """Returns what to send in place of the body, and changes the head to fit."""
-        needles = self._needles
-        if ranges.is_partial(response) and (response.has_body or self._wanted):
-            trim = ranges.narrow(response, self._wanted)
-            return _Filtered(body, needles, [Scrubber(needles, same_length=True), trim])
+        matcher = self._matcher
+        if ranges.is_partial(response) and (response.has_body or self._range):
+            trim = ranges.narrow(response, self._range)
+            return _Filtered(body, matcher, [StreamRedactor(matcher, same_length=True), trim])
         if not response.has_body:
             if b"content-encoding" in response.values:
                 # How well an echo compresses would tell how much of a guess is right.
@@ -70,28 +70,28 @@ class Shield:
         start = b""
         if _is_enveloped(kind):
             inner = response.tokens(b"grpc-encoding") + response.tokens(b"connect-content-encoding")
-            scrubber: Filter = MessageScrubber(needles, inner, self._count_large_buffers)
+            redactor: BodyFilter = GrpcRedactor(matcher, inner, self._count_large_buffers)
         elif response.length is None:
-            scrubber = Scrubber(needles)
+            redactor = StreamRedactor(matcher)
         elif response.length <= _SMALL:
             start = await _read_all(body)
             decoded = whole(decoders(codings), start, _SMALL_DECODED) if filters else b""
-            if decoded is not None and not (needles.found_in(decoded) or needles.found_in(start)):
-                return _Filtered(body, needles, [], start)
+            if decoded is not None and not (matcher.found_in(decoded) or matcher.found_in(start)):
+                return _Filtered(body, matcher, [], start)
             if not filters and len(start) <= SLICE:
-                start = needles.scrub(start)
+                start = matcher.redact(start)
                 response.set_length(len(start))
-                return _Filtered(body, needles, [], start)
-            scrubber = Scrubber(needles)
+                return _Filtered(body, matcher, [], start)
+            redactor = StreamRedactor(matcher)
         elif not filters and not any(mark in kind for mark in _TEXT_MARKS):
             # A download keeps its Content-Length.
-            return _Filtered(body, needles, [Scrubber(needles, same_length=True)])
+            return _Filtered(body, matcher, [StreamRedactor(matcher, same_length=True)])
         else:
-            scrubber = Scrubber(needles)
+            redactor = StreamRedactor(matcher)
         self._count_large_buffers(sum(coding in LARGE_WINDOWS for coding in codings))
         response.drop(b"content-encoding")
         response.set_length(None)
-        return _Filtered(body, needles, [*filters, scrubber], start)
+        return _Filtered(body, matcher, [*filters, redactor], start)
 
     def _count_large_buffers(self, more: int) -> None:
         if self._share.large_buffers + more > _MAX_LARGE_BUFFERS:
@@ -119,10 +119,10 @@ class _Filtered:
     """`start` is what was already read from the body."""
 
     def __init__(
-        self, body: Body, needles: Needles, filters: Sequence[Filter], start: bytes = b""
+        self, body: Body, matcher: SecretMatcher, filters: Sequence[BodyFilter], start: bytes = b""
     ) -> None:
         self._body = body
-        self._needles = needles
+        self._matcher = matcher
         self._filters = filters
         self._pieces: Iterator[bytes] = through(filters, start)
         self._steps = 0
@@ -135,7 +135,7 @@ class _Filtered:
 
     @property
     def trailers(self) -> list[Field]:
-        return self._needles.scrub_fields(self._body.trailers)
+        return self._matcher.redact_fields(self._body.trailers)
 
     async def read(self) -> bytes:
         while True:

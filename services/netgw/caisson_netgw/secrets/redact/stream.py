@@ -7,15 +7,15 @@ echoing host would tell the guest how near its guess came.
 
 from collections.abc import Iterator
 
-from caisson_netgw.secrets.redact.matcher import Needles
+from caisson_netgw.secrets.redact.matcher import SecretMatcher
 
 # Replacing is far slower than searching, so it is done this much at a time.
 SLICE = 16 * 1024
 
 
-class Scrubber:
-    def __init__(self, needles: Needles, *, same_length: bool = False) -> None:
-        self._needles = needles
+class StreamRedactor:
+    def __init__(self, matcher: SecretMatcher, *, same_length: bool = False) -> None:
+        self._matcher = matcher
         self._same_length = same_length
         # The end of what was fed, and how much of that has been passed on already.
         self._tail = b""
@@ -23,7 +23,7 @@ class Scrubber:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         window = self._tail + data
-        if not self._needles.found_in(window):
+        if not self._matcher.found_in(window):
             yield self._advance(window, search=False)
             return
         for start in range(0, len(data), SLICE):
@@ -32,17 +32,17 @@ class Scrubber:
     def end(self) -> bytes:
         """Gives up what waits. More can be fed afterwards."""
         window, passed, self._tail, self._passed = self._tail, self._passed, b"", 0
-        if not self._needles.found_in(window):
+        if not self._matcher.found_in(window):
             return window[passed:]
-        return self._needles.replace(window, passed, len(window), same_length=self._same_length)[0]
+        return self._matcher.replace(window, passed, len(window), same_length=self._same_length)[0]
 
     def _advance(self, window: bytes, *, search: bool) -> bytes:
-        needles, at = self._needles, self._passed
-        end = window[max(0, len(window) - 2 * needles.reach) :]
-        run = len(end) - len(end.rstrip(needles.alphabet))
-        sure = len(window) - min(run, needles.reach)
+        matcher, at = self._matcher, self._passed
+        end = window[max(0, len(window) - 2 * matcher.reach) :]
+        run = len(end) - len(end.rstrip(matcher.alphabet))
+        sure = len(window) - min(run, matcher.reach)
         if search:
-            clean, at = needles.replace(window, at, sure, same_length=self._same_length)
+            clean, at = matcher.replace(window, at, sure, same_length=self._same_length)
         else:
             clean, at = window[at:sure], max(at, sure)
         self._tail = window[len(window) - run :]

@@ -1,10 +1,11 @@
-"""Scrubs the WebSocket frames that a server sends (RFC 6455)."""
+"""Redacts the WebSocket frames that a server sends (RFC 6455)."""
 
 from collections.abc import Iterator
 
 from caisson_netgw.protocols.syntax import BadMessage
-from caisson_netgw.secrets.redact.matcher import Needles
-from caisson_netgw.secrets.redact.stream import Scrubber
+from caisson_netgw.secrets.redact.filters import BodyFilter
+from caisson_netgw.secrets.redact.matcher import SecretMatcher
+from caisson_netgw.secrets.redact.stream import StreamRedactor
 
 _FINAL = 0x80
 _CONTROL = 0x08
@@ -24,10 +25,10 @@ def frame(first_byte: int, payload: bytes) -> bytes:
     return bytes([first_byte, 127]) + size.to_bytes(8) + payload
 
 
-class FrameScrubber:
-    def __init__(self, needles: Needles) -> None:
-        self._needles = needles
-        self._scrubber = Scrubber(needles)
+class WebSocketRedactor(BodyFilter):
+    def __init__(self, matcher: SecretMatcher) -> None:
+        self._matcher = matcher
+        self._redactor = StreamRedactor(matcher)
         self._buffer = bytearray()
         # Of the frame being read, if there is one.
         self._first_byte: int | None = None
@@ -43,14 +44,11 @@ class FrameScrubber:
             del self._buffer[: len(payload)]
             self._left -= len(payload)
             self._first_byte = first_byte & _FINAL if self._left else None
-            output.append(self._scrub(first_byte & ~_FINAL if self._left else first_byte, payload))
+            output.append(self._redact(first_byte & ~_FINAL if self._left else first_byte, payload))
             if len(output) == _FRAMES_PER_STEP:
                 yield b"".join(output)
                 output.clear()
         yield b"".join(output)
-
-    def end(self) -> bytes:
-        return b""
 
     def _header(self) -> int | None:
         buffer = self._buffer
@@ -65,11 +63,11 @@ class FrameScrubber:
                 del buffer[:end]
         return self._first_byte
 
-    def _scrub(self, first_byte: int, payload: bytes) -> bytes:
+    def _redact(self, first_byte: int, payload: bytes) -> bytes:
         if first_byte & _CONTROL:
-            clean = self._needles.scrub(payload)
+            clean = self._matcher.redact(payload)
             if len(clean) > _MAX_CONTROL:
-                clean = self._needles.scrub(payload, same_length=True)
+                clean = self._matcher.redact(payload, same_length=True)
             return frame(first_byte, clean)
-        clean = b"".join(self._scrubber.feed(payload))
-        return frame(first_byte, clean + self._scrubber.end() if first_byte & _FINAL else clean)
+        clean = b"".join(self._redactor.feed(payload))
+        return frame(first_byte, clean + self._redactor.end() if first_byte & _FINAL else clean)

@@ -1,5 +1,7 @@
 """Requests and responses as both versions of HTTP share them."""
 
+import base64
+import binascii
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -17,6 +19,16 @@ def field(name: bytes, value: bytes) -> Field:
 
 def lines(fields: Iterable[Field]) -> bytes:
     return b"".join([line for _, _, line in fields])
+
+
+def basic_login(authorization: bytes | None) -> bytes:
+    """Nothing unless the header holds Basic credentials."""
+    if not authorization or authorization[:6].lower() != b"basic ":
+        return b""
+    try:
+        return base64.b64decode(authorization[6:].lstrip(), validate=True)
+    except binascii.Error:
+        return b""
 
 
 class Head:
@@ -68,7 +80,7 @@ class Head:
         return b"close" not in options and (self.version != b"1.0" or b"keep-alive" in options)
 
 
-class Request(Head):
+class HttpRequest(Head):
     """An HTTP/2 `:authority` is kept as the Host field."""
 
     __slots__ = ("method", "target")
@@ -78,13 +90,13 @@ class Request(Head):
         self.method = method
         self.target = target
 
-    def with_fields(self, fields: list[Field]) -> "Request":
-        copy = Request(self.method, self.target, self.version, fields)
+    def with_fields(self, fields: list[Field]) -> "HttpRequest":
+        copy = HttpRequest(self.method, self.target, self.version, fields)
         copy.has_body, copy.length = self.has_body, self.length
         return copy
 
 
-class Response(Head):
+class HttpResponse(Head):
     __slots__ = ("reason", "status")
 
     def __init__(self, status: int, reason: bytes, version: bytes, fields: list[Field]) -> None:
@@ -131,13 +143,13 @@ class GuestSide(Side, Protocol):
     def reusable(self) -> bool:
         """Whether another request can follow, once this one's body has been read."""
 
-    def respond(self, response: Response) -> None: ...
+    def respond(self, response: HttpResponse) -> None: ...
 
 
 class OriginSide(Side, Protocol):
-    def send(self, request: Request) -> None: ...
+    def send(self, request: HttpRequest) -> None: ...
 
-    async def response(self) -> Response:
+    async def response(self) -> HttpResponse:
         """The next head, which may be an interim one."""
 
     def interrupt(self, error: Exception) -> None:

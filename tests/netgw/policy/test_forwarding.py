@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import Egress, parse_host
 from caisson_netgw.policy import request_checks
+from caisson_netgw.policy.forwarding import for_proxy, is_from_proxy, may_quote_request
 from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.protocols import syntax
-from caisson_netgw.protocols.messages import Request, field
-from caisson_netgw.upstream.forwarding import for_proxy, is_from_proxy, may_quote_request
+from caisson_netgw.protocols.http import HttpRequest, field
 from caisson_proto.api.v1.policy_pb2 import Policy
 from tests.support.policies import policy, rule
 
@@ -36,7 +36,7 @@ _STEERING = [
 )
 def test_the_proxy_is_told_only_the_vetted_host(host, port, path, fields, login, has_body):
     fields = [*fields, field(b"Accept", b"*/*")]
-    request = Request(b"POST", f"/{path}".encode(), b"1.1", list(fields))
+    request = HttpRequest(b"POST", f"/{path}".encode(), b"1.1", list(fields))
     request.has_body = has_body
     head = syntax.format_request(for_proxy(request, parse_host(host), port, login))
     sent = syntax.parse_request(head)

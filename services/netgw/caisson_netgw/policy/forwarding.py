@@ -4,20 +4,17 @@ Here the proxy reads a guest's request, with the operator's login on it. So the 
 nothing but the vetted host, and the guest must get no page of the proxy's: those quote requests.
 """
 
-from caisson_lib.model.upstream_proxy import ERROR_HEADER, UpstreamProxy
+from caisson_lib.model.upstream_proxy import ERROR_HEADER
 from caisson_lib.policy import Host
-from caisson_netgw.io.stream import Stream
 from caisson_netgw.policy.refusal import blocked, failed
-from caisson_netgw.protocols.http1 import Http1Origin
-from caisson_netgw.protocols.messages import Field, Request, Response, field
+from caisson_netgw.protocols.http import Field, HttpRequest, HttpResponse, field
 
 # A proxy answers these itself: TRACE with the request, login included.
 _METHODS_FOR_PROXY = (b"TRACE", b"TRACK", b"PURGE")
 _FIELDS_FOR_PROXY = (b"forwarded", b"max-forwards", b"x-forwarded-for")
-_WITHHELD = b"Caisson gateway: The page was withheld, as it could be the upstream proxy's own.\n"
 
 
-def _end_to_end(fields: list[Field]) -> list[Field]:
+def end_to_end(fields: list[Field]) -> list[Field]:
     return [each for each in fields if not _is_for_proxy(each[0].replace(b"_", b"-"))]
 
 
@@ -25,7 +22,7 @@ def _is_for_proxy(name: bytes) -> bool:
     return name.startswith(b"proxy-") or name in _FIELDS_FOR_PROXY
 
 
-def for_proxy(request: Request, host: Host, port: int, authorization: bytes) -> Request:
+def for_proxy(request: HttpRequest, host: Host, port: int, authorization: bytes) -> HttpRequest:
     """Takes a request in origin form, and leaves it untouched."""
     if request.method.upper() in _METHODS_FOR_PROXY:
         method = request.method.upper().decode()
@@ -40,7 +37,7 @@ def for_proxy(request: Request, host: Host, port: int, authorization: bytes) -> 
     authority = (str(host) if port == 80 else f"{host}:{port}").encode()
     # Connection could name the login, to have it stripped or passed on.
     dropped = {b"host", b"connection", b"keep-alive"}
-    fields = [each for each in _end_to_end(request.fields) if each[0] not in dropped]
+    fields = [each for each in end_to_end(request.fields) if each[0] not in dropped]
     # A body that the proxy left unread would be its next request.
     reuse = request.keeps_alive and not request.has_body
     fields.append(field(b"Connection", b"keep-alive" if reuse else b"close"))
@@ -51,49 +48,11 @@ def for_proxy(request: Request, host: Host, port: int, authorization: bytes) -> 
     return outgoing
 
 
-def is_from_proxy(response: Response) -> bool:
+def is_from_proxy(response: HttpResponse) -> bool:
     return response.status == 407 or (response.status >= 300 and ERROR_HEADER in response.values)
 
 
-def may_quote_request(response: Response) -> bool:
+def may_quote_request(response: HttpResponse) -> bool:
     """Not every proxy marks its error pages. An API's errors, in JSON, are taken for the host's."""
     kind = response.values.get(b"content-type", b"").partition(b";")[0].strip().lower()
     return response.status >= 400 and response.has_body and not kind.endswith((b"/json", b"+json"))
-
-
-class ForwardedOrigin(Http1Origin):
-    """A connection to the proxy, for one host and port."""
-
-    def __init__(self, stream: Stream, proxy: UpstreamProxy, host: Host, port: int) -> None:
-        super().__init__(stream)
-        self._proxy = proxy
-        self._host = host
-        self._port = port
-        # What is left to read of a body that stands in for the real one.
-        self._substitute: bytes | None = None
-
-    def send(self, request: Request) -> None:
-        super().send(for_proxy(request, self._host, self._port, self._proxy.authorization))
-
-    async def finish(self, trailers: list[Field]) -> None:
-        await super().finish(_end_to_end(trailers))
-
-    async def response(self) -> Response:
-        response = await super().response()
-        if is_from_proxy(response):
-            target, error = f"{self._host}:{self._port}", response.values.get(ERROR_HEADER, b"")
-            raise failed(self._proxy.explain(target, response.status, error))
-        response.set_fields(_end_to_end(response.fields))
-        if self._proxy.authorization and may_quote_request(response):
-            self._substitute = _WITHHELD
-            response.drop(b"content-encoding")
-            response.put(b"Content-Type", b"text/plain; charset=utf-8")
-            response.set_length(len(_WITHHELD))
-        return response
-
-    async def read(self) -> bytes:
-        if self._substitute is None:
-            return await super().read()
-        # The real body stays unread, so this connection is not used again.
-        data, self._substitute = self._substitute, b""
-        return data
