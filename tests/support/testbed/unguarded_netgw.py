@@ -9,7 +9,7 @@ from caisson_netgw.policy import request_checks
 _REPLACEMENTS = {
     "check_authority": lambda *_: None,
     "may_carry": lambda *_: True,
-    "must_scrub": lambda *_: False,
+    "must_redact": lambda *_: False,
 }
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ class _Cursor:
 def _server_name(hello: _Cursor) -> str | None:
     """Two names are refused, since the upstream might believe the other one."""
     hello.take(2 + 32)  # Version and random.
-    for width in (1, 2, 1):  # HttpSession id, cipher suites and compression methods.
+    for width in (1, 2, 1):  # Session id, cipher suites and compression methods.
         hello.vector(width)
     extensions = _Cursor(hello.last_vector(2) if hello else b"")
     name = None

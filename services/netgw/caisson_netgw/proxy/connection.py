@@ -89,7 +89,7 @@ class GuestConnection:
         )
 
     async def _server_speaks_first(self, host: Host) -> bool:
-        """Whether the server protocol first, as in SSH, SMTP and MySQL."""
+        """Whether the server speaks first, as in SSH, SMTP and MySQL."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_GREETING_DELAY):
                 await self._stream.wait_ready()
