@@ -13,7 +13,7 @@ from caisson_lib.database.primary import DedicatedConnection, Primary, ping
 from caisson_lib.settings import Settings
 from caisson_scheduler import db as scheduler
 from caisson_scheduler.db import objects
-from caisson_vault import main as vault
+from caisson_vault import db as vault
 
 
 @asynccontextmanager

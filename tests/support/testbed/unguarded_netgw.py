@@ -14,6 +14,6 @@ _REPLACEMENTS = {
 
 if __name__ == "__main__":
     name = sys.argv[1]
-    assert hasattr(request_checks, name)
+    assert hasattr(request_checks, name), f"netgw has no check named {name}"
     setattr(request_checks, name, _REPLACEMENTS[name])
     run_service("netgw", running)

@@ -54,7 +54,7 @@ async def test_reading_is_filtered_paged_and_confined(vault, monkeypatch):
     with refused(Reason.PERMISSION_DENIED):
         await tenant.records(scope="/")
 
-    monkeypatch.setattr(reader, "VERIFY_STRETCH", 1000)
+    monkeypatch.setattr(reader, "MAX_VERIFIED", 1000)
     first = await tenant.VerifyAudit()
     second = await tenant.VerifyAudit(after=first.next_after)
     assert (first.intact, first.done, second.intact, second.done) == (True, False, True, True)
@@ -116,7 +116,7 @@ async def test_tampering_shows_even_to_a_new_replica_and_after_more_is_written(r
         assert not (await vault.VerifyAudit()).intact
 
 
-async def test_a_database_put_back_to_an_earlier_state_shows_against_the_anchor(replicas):
+async def test_a_database_put_back_to_an_earlier_state_shows_against_the_checkpoint(replicas):
     async with replicas.start("a") as vault:
         await vault.log(*[request_record()] * 3)
         (head,) = await replicas.sql("SELECT * FROM audit_ends WHERE name = 'head'")
@@ -144,7 +144,7 @@ async def test_old_records_expire_and_the_rest_still_verify(replicas):
         assert (await vault.VerifyAudit()).intact
 
 
-async def test_advice_follows_the_scopes_ceiling_and_is_confined(vault):
+async def test_policy_tools_follow_the_scopes_ceiling_and_are_confined(vault):
     await vault.SetScope(scope="acme", ceiling=policy("*.example.com"))
     await vault.secret(shared=True)
     refusal = {"kind": audit_pb2.AUDIT_KIND_DNS, "outcome": audit_pb2.AUDIT_OUTCOME_DENIED}

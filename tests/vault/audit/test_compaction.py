@@ -15,7 +15,7 @@ DENIED = audit_pb2.AUDIT_OUTCOME_DENIED
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
-    monkeypatch.setattr(main, "TRIM_SECONDS", 0.02)
+    monkeypatch.setattr(main, "COMPACT_SECONDS", 0.02)
 
 
 def in_detail(records, sandbox_id):
@@ -67,14 +67,14 @@ async def test_without_the_bound_a_flood_stays(replicas):
         assert len(await vault.records()) == 300
 
 
-async def test_checks_anchors_and_expiry_pass_through_gaps(replicas, monkeypatch):
+async def test_checks_checkpoints_and_expiry_pass_through_gaps(replicas, monkeypatch):
     async with replicas.start("behind", max_audit_records=0) as behind:
         await behind.log(request_record("loud", time={"seconds": 1}))
         async with replicas.start("a", max_audit_records=100) as vault:
             await flooded(vault)
         assert (await behind.VerifyAudit()).intact
         await behind.secret()
-        monkeypatch.setattr(reader, "VERIFY_STRETCH", 1)
+        monkeypatch.setattr(reader, "MAX_VERIFIED", 1)
         for after in (0, 1, 2, 30, 62, 63):
             assert (await behind.VerifyAudit(after=after)).intact
     async with replicas.start("a", audit_retention_days=1e-9) as vault:

@@ -62,7 +62,7 @@ async def test_a_call_reads_a_bounded_stretch_and_only_its_own_tenants(vault, mo
     (page,) = await pages(vault, text="needle")
     assert ([record.sequence for record in page.records], page.cursor) == ([1], 2102)
 
-    monkeypatch.setattr(reader, "SEARCH_STRETCH", 1000)
+    monkeypatch.setattr(reader, "MAX_SEARCHED", 1000)
     assert [len(page.records) for page in await pages(vault, text="needle")] == [0, 0, 1]
     assert await search(vault, page_size=700) == list(range(2102, 0, -1))
     tenant = vault.admin_of("acme")

@@ -8,7 +8,7 @@ import pytest
 
 from caisson_lib.base.errors import Reason
 from caisson_lib.database import open_database
-from caisson_vault import main
+from caisson_vault import db, main
 from tests.support.vault import VALUE, refused, request_record
 
 STORED = json.loads(Path(__file__).with_name("first_release.json").read_text())
@@ -16,9 +16,9 @@ STORED = json.loads(Path(__file__).with_name("first_release.json").read_text())
 
 @pytest.fixture
 async def upgraded(replicas, tmp_path, monkeypatch):
-    for script in main.MIGRATIONS.glob("00[1-4]_*.sql"):
+    for script in db.MIGRATIONS.glob("00[1-4]_*.sql"):
         shutil.copy(script, tmp_path)
-    async with open_database(replicas.database_url, main.SCHEMA, tmp_path):
+    async with open_database(replicas.database_url, db.SCHEMA, tmp_path):
         await replicas.sql("DELETE FROM audit_ends")
     for table, rows in STORED["tables"].items():
         await replicas.sql(
@@ -29,7 +29,7 @@ async def upgraded(replicas, tmp_path, monkeypatch):
     await replicas.sql("SELECT setval('serials', $1)", STORED["serial"])
     replicas.key_file.touch(0o600)
     replicas.key_file.write_text(json.dumps(STORED["root_keys"]))
-    monkeypatch.setattr(main, "TRIM_SECONDS", 0.02)
+    monkeypatch.setattr(main, "COMPACT_SECONDS", 0.02)
     async with replicas.start(max_audit_records=10) as vault:
         yield vault
 

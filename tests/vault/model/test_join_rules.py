@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_lib.base.errors import CaissonError
-from caisson_vault.model.join_rules import admit, require_member
+from caisson_vault.model.join_rules import decide_join, require_member
 
 JOINS = st.tuples(st.sampled_from("ab"), st.sampled_from([b"k1", b"k2"]), st.sampled_from("xy"))
 
@@ -21,7 +21,7 @@ def test_tokens_admit_no_more_than_their_uses_and_a_name_has_one_holder(steps, u
             continue
         name, key, token = step
         with suppress(CaissonError):
-            admitted = admit(members.get(name), name, key, token, left[token])
+            admitted = decide_join(members.get(name), name, key, token, left[token])
             assert token == "x"
             left[token] -= admitted != members.get(name)
             members[name] = admitted

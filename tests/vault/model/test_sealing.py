@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 from caisson_vault.model.envelopes import RootKey, rewrap, seal, unseal
-from caisson_vault.model.hash_chain import ORIGIN, Chain, Position
+from caisson_vault.model.hash_chain import ORIGIN, HashChain, Position
 
-CHAIN = Chain(b"k" * 32)
+CHAIN = HashChain(b"k" * 32)
 
 
 def flipped(data, bit):
@@ -32,10 +32,10 @@ def test_an_envelope_opens_only_unaltered_and_with_its_key_label_and_context(val
             unseal(*arguments)
 
 
-def first_fault(rows):
+def first_problem(rows):
     position = ORIGIN
     for index, row in enumerate(rows):
-        if CHAIN.fault(position, row):
+        if CHAIN.problem(position, row):
             return index
         position = Position(row.sequence, row.link)
     return None
@@ -45,7 +45,7 @@ def first_fault(rows):
 def test_the_chain_breaks_exactly_where_it_was_touched(paths, pick, bit):
     records = [AuditRecord(path=path) for path in paths]
     rows = CHAIN.extend(ORIGIN, records)
-    assert first_fault(rows) is None
+    assert first_problem(rows) is None
     index = pick % (len(rows) - 1)
     row, before, after = rows[index], rows[:index], rows[index + 1 :]
     for forged in [
@@ -55,8 +55,8 @@ def test_the_chain_breaks_exactly_where_it_was_touched(paths, pick, bit):
         [after[0]._replace(sequence=row.sequence)],
         [],
     ]:
-        assert first_fault([*before, *forged, *after]) == index
-    assert first_fault(Chain(b"j" * 32).extend(ORIGIN, records)) == 0
+        assert first_problem([*before, *forged, *after]) == index
+    assert first_problem(HashChain(b"j" * 32).extend(ORIGIN, records)) == 0
 
 
 def test_a_seal_holds_for_one_end_at_one_position():

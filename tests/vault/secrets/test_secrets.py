@@ -27,7 +27,7 @@ async def test_a_value_reaches_only_the_worker_of_a_sandbox_granted_it(vault, re
         assert VALUE not in text and VALUE.encode().hex() not in text
 
 
-async def test_the_nearest_secret_wins_and_a_revoked_one_has_no_stand_in(vault):
+async def test_the_nearest_secret_wins_and_a_revoked_one_has_no_fallback(vault):
     for scope in ("", "acme", "acme/sales"):
         await vault.secret(value=f"of-{scope}", scope=scope, shared=True)
     await vault.grant(scope="acme/research/alice")

@@ -14,7 +14,7 @@ from caisson_vault.model.hash_chain import ORIGIN, Position
 _VERSION = 1
 
 
-class Anchor:
+class Checkpoint:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.position = self._saved = _read(path) if path.exists() else ORIGIN
@@ -38,6 +38,6 @@ def _read(path: Path) -> Position:
         pass
     raise CaissonError(
         Reason.INTERNAL,
-        f"{path} is not an audit anchor of version {_VERSION}. Restore it, or remove it to trust "
-        "the log as it now stands.",
+        f"{path} is not an audit checkpoint of version {_VERSION}. Restore it, or remove it to "
+        "trust the log as it now stands.",
     )

@@ -9,8 +9,8 @@ from random import SystemRandom
 from caisson_lib.database import Connection
 from caisson_lib.model.scopes import tenant_of
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
-from caisson_vault.audit.log import AuditLog
 from caisson_vault.audit.metrics import ALTERATIONS
+from caisson_vault.audit.transaction import AuditedDatabase
 from caisson_vault.db import audit_gaps, audit_groups
 from caisson_vault.db.audit import newest
 from caisson_vault.db.audit_groups import Group
@@ -35,19 +35,18 @@ _SAMPLE = 1000
 _Genuine = tuple[AuditRecord, tuple[Position, Position]]
 
 
-class Trimmer:
+class AuditCompactor:
     """Replicas need not take turns: each works from one listing, and skips what has gone."""
 
-    def __init__(self, audit_log: AuditLog, bound: int) -> None:
-        self._log = audit_log
-        self._database = audit_log.database
+    def __init__(self, db: AuditedDatabase, bound: int) -> None:
+        self._db = db
         self._bound = bound
         self._seen: int | None = None
-        # About what each group holds. It spares listing those that have room.
+        # About what each group holds. It saves listing those that have room.
         self._sizes: dict[Group, int] = {}
 
-    async def trim(self) -> None:
-        async with self._database.connection() as connection:
+    async def compact(self) -> None:
+        async with self._db.connection() as connection:
             up_to = await newest(connection)
             after = up_to if self._seen is None else self._seen
             arrived = await audit_groups.arrivals(connection, after, up_to)
@@ -58,7 +57,7 @@ class Trimmer:
             self._sizes[group] = await self._fit(group, up_to)
 
     async def _fit(self, group: Group, up_to: int) -> int:
-        async with self._database.connection() as connection:
+        async with self._db.connection() as connection:
             owners = await audit_groups.owners(connection, group, up_to)
             if len(owners) <= self._bound:
                 return len(owners)
@@ -67,9 +66,9 @@ class Trimmer:
             sample = SystemRandom().sample(list(owners), min(len(owners), _SAMPLE))
             if len(await self._genuine(connection, group, owners, sample)) < len(sample):
                 return len(owners)
-        doomed = await asyncio.to_thread(surplus, owners, self._bound)
-        for start in range(0, len(doomed), _BATCH):
-            await self._remove(group, owners, doomed[start : start + _BATCH])
+        unwanted = await asyncio.to_thread(surplus, owners, self._bound)
+        for start in range(0, len(unwanted), _BATCH):
+            await self._remove(group, owners, unwanted[start : start + _BATCH])
         # Also if some could not shrink: they are tried again after another tenth has come.
         return target_of(self._bound)
 
@@ -80,7 +79,9 @@ class Trimmer:
         genuine, altered = [], []
         for before, row in await audit_gaps.with_predecessors(connection, wanted):
             record = (
-                None if self._log.chain.fault(before, row) else AuditRecord.FromString(row.body)
+                None
+                if self._db.log.chain.problem(before, row)
+                else AuditRecord.FromString(row.body)
             )
             if (
                 record is not None
@@ -97,16 +98,16 @@ class Trimmer:
             log.error("the audit log was altered", extra={"sequence": altered[0]})
         return genuine
 
-    async def _remove(self, group: Group, owners: Mapping[int, Owner], doomed: list[int]) -> None:
-        async with self._log.change() as change:
-            genuine = await self._genuine(change.connection, group, owners, doomed)
+    async def _remove(self, group: Group, owners: Mapping[int, Owner], unwanted: list[int]) -> None:
+        async with self._db.transaction() as tx:
+            genuine = await self._genuine(tx.connection, group, owners, unwanted)
             summaries = summarise([record for record, _ in genuine])
             if group.category == Category.SUMMARIES and len(summaries) > len(genuine) // 2:
                 return
             removed = [record.sequence for record, _ in genuine]
-            beside = await audit_gaps.beside(change.connection, removed)
-            gaps = self._log.chain.gaps([run for _, run in genuine], beside)
-            await audit_gaps.replace(change.connection, removed, gaps)
+            beside = await audit_gaps.beside(tx.connection, removed)
+            gaps = self._db.log.chain.gaps([run for _, run in genuine], beside)
+            await audit_gaps.replace(tx.connection, removed, gaps)
             for summary in summaries:
                 summary.time.FromNanoseconds(time.time_ns())
-                change.records.append(summary)
+                tx.records.append(summary)

@@ -28,7 +28,7 @@ _SERIES = {
 }
 
 
-def tally(records: Iterable[AuditRecord]) -> None:
+def count_records(records: Iterable[AuditRecord]) -> None:
     counts = collections.Counter((r.kind, r.outcome, bool(r.secrets)) for r in records)
     for (kind, outcome, has_secrets), count in counts.items():
         if series := _SERIES.get((kind, outcome)):

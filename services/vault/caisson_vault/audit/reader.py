@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.database import Connection
+from caisson_lib.database import Connection, Database
 from caisson_lib.model.scopes import within
 from caisson_proto.api.v1.audit_pb2 import (
     AuditRecord,
@@ -16,23 +16,22 @@ from caisson_proto.api.v1.audit_pb2 import (
     VerifyAuditResponse,
 )
 from caisson_vault.audit.log import AuditLog
-from caisson_vault.db import audit as store
-from caisson_vault.db import audit_gaps
-from caisson_vault.model.audit_query import Query
+from caisson_vault.db import audit, audit_gaps
+from caisson_vault.model.audit_query import AuditQuery
 from caisson_vault.model.hash_chain import Position, Row, end_of, missing
 from caisson_vault.model.paging import DEFAULT_PAGE_SIZE, MAX_PAGE_BYTES, make_token, read_number
 
 _PAGE = 500
 _FOLLOW_SECONDS = 0.2
 # Short enough for a call's deadline on a slow machine.
-VERIFY_STRETCH = 50_000
-SEARCH_STRETCH = 20_000
+MAX_VERIFIED = 50_000
+MAX_SEARCHED = 20_000
 
 
 class AuditReader:
-    def __init__(self, log: AuditLog) -> None:
+    def __init__(self, database: Database, log: AuditLog) -> None:
         self._log = log
-        self._database = log.database
+        self._database = database
 
     async def read(
         self,
@@ -45,16 +44,16 @@ class AuditReader:
     ) -> AsyncIterator[ReadAuditResponse]:
         if last is not None:
             async with self._database.connection() as connection:
-                after = max(after, await store.before_last(connection, scope, sandbox_id, last))
+                after = max(after, await audit.before_last(connection, scope, sandbox_id, last))
         if follow:
             yield ReadAuditResponse(cursor=after)
         while True:
             async with self._database.connection() as connection:
                 # Records commit in order, so none can turn up later at or below this one.
-                newest = await store.newest(connection)
+                newest = await audit.newest(connection)
             while after < newest:
                 async with self._database.connection() as connection:
-                    page = await store.bodies(connection, scope, sandbox_id, after, newest, _PAGE)
+                    page = await audit.bodies(connection, scope, sandbox_id, after, newest, _PAGE)
                 after = page[-1][0] if len(page) == _PAGE else newest
                 if page:
                     yield ReadAuditResponse(records=[_parse(*row) for row in page], cursor=after)
@@ -63,16 +62,16 @@ class AuditReader:
             await asyncio.sleep(_FOLLOW_SECONDS)
 
     async def search(self, scope: str, request: SearchAuditRequest) -> SearchAuditResponse:
-        query, page = Query(request), SearchAuditResponse()
+        query, page = AuditQuery(request), SearchAuditResponse()
         size, weight = request.page_size or DEFAULT_PAGE_SIZE, 0
         before = read_number(request.page_token)
         if before is None:
             async with self._database.connection() as connection:
-                page.cursor = await store.newest(connection)
+                page.cursor = await audit.newest(connection)
             before = page.cursor + 1
-        for _ in range(SEARCH_STRETCH // _PAGE):
+        for _ in range(MAX_SEARCHED // _PAGE):
             async with self._database.connection() as connection:
-                rows = await store.backwards(
+                rows = await audit.backwards(
                     connection, scope, request.sandbox_id, request.after, before, _PAGE
                 )
             for sequence, body in rows:
@@ -94,25 +93,25 @@ class AuditReader:
 
     async def verify(self, scope: str, after: int) -> VerifyAuditResponse:
         """Checks every scope's records, as they share one chain, and counts those of `scope`."""
-        anchor = self._log.anchor.position
+        checkpoint = self._log.checkpoint.position
         async with (
             self._database.connection() as connection,
             connection.transaction(isolation="repeatable_read", readonly=True),
         ):
-            head, _ = await store.end(connection, "head")
-            if after > max(head.sequence, anchor.sequence, await store.newest(connection)):
+            head, _ = await audit.end(connection, "head")
+            if after > max(head.sequence, checkpoint.sequence, await audit.newest(connection)):
                 raise CaissonError(
                     Reason.INVALID_ARGUMENT,
                     f"The log has not reached record {after}. Start after one that it has.",
                 )
             result = VerifyAuditResponse(done=True, next_after=after)
-            result.problem = await self._walk(connection, scope, anchor, result) or ""
+            result.problem = await self._walk(connection, scope, checkpoint, result) or ""
         result.intact = not result.problem
         return result
 
     async def _position_at(self, connection: Connection, sequence: int) -> Position | None:
         """Or the end of the gap that the record is in."""
-        if (link := await store.link_at(connection, sequence)) is not None:
+        if (link := await audit.link_at(connection, sequence)) is not None:
             return Position(sequence, link)
         gap = await audit_gaps.covering(connection, sequence)
         if gap and (gap.last.sequence == sequence or self._log.chain.is_genuine(gap)):
@@ -120,10 +119,10 @@ class AuditReader:
         return None
 
     async def _walk(
-        self, connection: Connection, scope: str, anchor: Position, result: VerifyAuditResponse
+        self, connection: Connection, scope: str, checkpoint: Position, result: VerifyAuditResponse
     ) -> str | None:
         chain = self._log.chain
-        position, seal = await store.end(connection, "start")
+        position, seal = await audit.end(connection, "start")
         if not chain.is_sealed("start", position, seal):
             return "The start of the log was moved."
         if result.next_after > position.sequence:
@@ -131,26 +130,26 @@ class AuditReader:
             if resumed is None:
                 return missing(result.next_after, result.next_after)
             position = resumed
-        elif await store.any_up_to(connection, position.sequence):
+        elif await audit.any_up_to(connection, position.sequence):
             return "Records were added before the start of the log."
-        stop = position.sequence + VERIFY_STRETCH
-        while rows := await store.steps(connection, position.sequence, _PAGE):
+        stop = position.sequence + MAX_VERIFIED
+        while rows := await audit.entries(connection, position.sequence, _PAGE):
             for row in rows:
                 result.next_after = end_of(row).sequence
-                if fault := chain.fault(position, row):
-                    return fault
+                if problem := chain.problem(position, row):
+                    return problem
                 position = end_of(row)
                 result.records += isinstance(row, Row) and within(row.scope, scope)
             if position.sequence >= stop:
                 result.done = False
                 return None
-        head, seal = await store.end(connection, "head")
-        if position.sequence < (newest := max(head.sequence, anchor.sequence)):
+        head, seal = await audit.end(connection, "head")
+        if position.sequence < (newest := max(head.sequence, checkpoint.sequence)):
             return missing(position.sequence + 1, newest)
         if position != head or not chain.is_sealed("head", head, seal):
             return f"The log was cut after record {position.sequence}."
-        if not await self._log.holds(connection, anchor):
-            return f"Record {anchor.sequence} was replaced."
+        if not await self._log.holds(connection, checkpoint):
+            return f"Record {checkpoint.sequence} was replaced."
         return None
 
 

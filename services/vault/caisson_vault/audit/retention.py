@@ -4,29 +4,29 @@ import time
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
-from caisson_vault.audit.log import AuditLog
-from caisson_vault.db import audit as store
+from caisson_vault.audit.transaction import AuditedDatabase
+from caisson_vault.db import audit
 from caisson_vault.model.hash_chain import Row, end_of
 
 # Every use of a secret waits while a batch holds the head.
 _BATCH = 2000
 
 
-async def expire_records(log: AuditLog, days: float) -> None:
+async def expire_records(db: AuditedDatabase, days: float) -> None:
     cutoff = time.time() - days * 86400
-    while await _expire_batch(log, cutoff):
+    while await _expire_batch(db, cutoff):
         pass
 
 
-async def _expire_batch(log: AuditLog, cutoff: float) -> bool:
+async def _expire_batch(db: AuditedDatabase, cutoff: float) -> bool:
     """Whether there may be more."""
-    async with log.change() as change:
-        start, seal = await store.end(change.connection, "start")
-        position = start
-        steps = await store.steps(change.connection, start.sequence, _BATCH)
-        for row in steps:
+    async with db.transaction() as tx:
+        start, seal = await audit.end(tx.connection, "start")
+        chain, position = db.log.chain, start
+        entries = await audit.entries(tx.connection, start.sequence, _BATCH)
+        for row in entries:
             # Expiry must not carry off the evidence of an edit.
-            if not log.chain.is_sealed("start", start, seal) or log.chain.fault(position, row):
+            if not chain.is_sealed("start", start, seal) or chain.problem(position, row):
                 raise CaissonError(
                     Reason.WRONG_STATE,
                     "Old audit records are kept, as the log was altered. "
@@ -36,6 +36,6 @@ async def _expire_batch(log: AuditLog, cutoff: float) -> bool:
                 break
             position = end_of(row)
         if position != start:
-            await store.cut_start(change.connection, position, log.chain.seal("start", position))
-            change.record("audit.expire", "", detail=f"records up to {position.sequence}")
-        return len(steps) >= _BATCH and position == end_of(steps[-1])
+            await audit.cut_start(tx.connection, position, chain.seal("start", position))
+            tx.record("audit.expire", "", detail=f"records up to {position.sequence}")
+        return len(entries) >= _BATCH and position == end_of(entries[-1])

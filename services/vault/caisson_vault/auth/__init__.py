@@ -1,0 +1,1 @@
+"""Who calls the API: keys, console tickets and rates."""

@@ -3,14 +3,14 @@
 from caisson_lib.database import Database
 from caisson_lib.model.scopes import lineage
 from caisson_proto.vault.v1.authentication_pb2 import SpendCallsResponse
-from caisson_vault.db import call_meters as store
+from caisson_vault.db import call_meters
 from caisson_vault.model.limits import Bound, parse_rate, spend
 
 
 async def spend_calls(database: Database, scope: str, count: int) -> SpendCallsResponse:
     answer = SpendCallsResponse()
     async with database.transaction() as connection:
-        locked = await store.lock(connection, lineage(scope))
+        locked = await call_meters.lock(connection, lineage(scope))
         now = max((each.time for each in locked), default=0)
         meters = [
             (Bound(f"of scope {each.scope or '/'}", parse_rate(each.rate), None), each.meter)
@@ -22,5 +22,5 @@ async def spend_calls(database: Database, scope: str, count: int) -> SpendCallsR
                 break
             answer.granted += 1
         if answer.granted:
-            await store.save(connection, locked)
+            await call_meters.save(connection, locked)
     return answer

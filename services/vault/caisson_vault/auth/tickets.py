@@ -12,7 +12,7 @@ from cryptography.fernet import Fernet
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Database
-from caisson_vault.db import tickets as store
+from caisson_vault.db import tickets
 
 LIFETIME_SECONDS = 120
 MAX_PER_KEY = 16
@@ -26,25 +26,22 @@ def _sealer(ticket: str) -> Fernet:
     return Fernet(urlsafe_b64encode(_derive(ticket, b"seal")))
 
 
-class Tickets:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+async def issue_ticket(database: Database, key_id: str, key: str) -> str:
+    ticket = secrets.token_hex(20)
+    digest, sealed = _derive(ticket, b"find"), _sealer(ticket).encrypt(key.encode())
+    async with database.connection() as connection:
+        await tickets.insert(connection, digest, key_id, sealed, LIFETIME_SECONDS)
+        await tickets.prune(connection, key_id, MAX_PER_KEY)
+    return ticket
 
-    async def issue(self, key_id: str, key: str) -> str:
-        ticket = secrets.token_hex(20)
-        digest, sealed = _derive(ticket, b"find"), _sealer(ticket).encrypt(key.encode())
-        async with self._database.connection() as connection:
-            await store.insert(connection, digest, key_id, sealed, LIFETIME_SECONDS)
-            await store.prune(connection, key_id, MAX_PER_KEY)
-        return ticket
 
-    async def redeem(self, ticket: str) -> str:
-        """Gives the key."""
-        async with self._database.connection() as connection:
-            sealed = await store.take(connection, _derive(ticket, b"find"))
-        if sealed is None:
-            raise CaissonError(
-                Reason.UNAUTHENTICATED,
-                "This link has been used or has expired. `caisson console` gives another.",
-            )
-        return _sealer(ticket).decrypt(sealed).decode()
+async def redeem_ticket(database: Database, ticket: str) -> str:
+    """Gives the key."""
+    async with database.connection() as connection:
+        sealed = await tickets.take(connection, _derive(ticket, b"find"))
+    if sealed is None:
+        raise CaissonError(
+            Reason.UNAUTHENTICATED,
+            "This link has been used or has expired. `caisson console` gives another.",
+        )
+    return _sealer(ticket).decrypt(sealed).decode()

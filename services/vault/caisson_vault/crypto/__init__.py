@@ -1,0 +1,1 @@
+"""The root key, and the certificate authority that guests trust."""

@@ -18,7 +18,7 @@ _CLOCK_SLACK = timedelta(days=1)
 _PEM = serialization.Encoding.PEM
 
 
-def new_authority() -> bytes:
+def new_ca() -> bytes:
     """A private key and its certificate, in PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = _name(f"Caisson root {secrets.token_hex(4)}")
@@ -29,7 +29,7 @@ def new_authority() -> bytes:
     return private + builder.sign(key, hashes.SHA256()).public_bytes(_PEM)
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self, pem: bytes) -> None:
         key = serialization.load_pem_private_key(pem, None)
         assert isinstance(key, ec.EllipticCurvePrivateKey)

@@ -10,9 +10,8 @@ from pathlib import Path
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_vault.crypto.root_key_file import read_root_keys, write_root_keys
-from caisson_vault.db import envelopes as store
-from caisson_vault.model import envelopes
-from caisson_vault.model.envelopes import Envelope, RootKey
+from caisson_vault.db import envelopes
+from caisson_vault.model.envelopes import Envelope, RootKey, rewrap, seal, unseal
 
 
 class Keyring:
@@ -47,10 +46,10 @@ class Keyring:
         self, connection: Connection, label: str, value: bytes, context: bytes = b""
     ) -> None:
         newest, *_ = await self._load()
-        await store.put(connection, [envelopes.seal(newest, label, value, context)])
+        await envelopes.put(connection, [seal(newest, label, value, context)])
 
     async def open(self, envelope: Envelope, context: bytes = b"") -> bytes:
-        return envelopes.unseal(await self._key_of(envelope), envelope, context)
+        return unseal(await self._key_of(envelope), envelope, context)
 
     async def add_key(self) -> RootKey:
         if self._is_a_copy:
@@ -68,15 +67,15 @@ class Keyring:
         """Wraps every envelope's key with the newest root key, and says how many."""
         newest, *_ = await self._load()
         total = 0
-        while batch := await store.wrapped_by_others(connection, newest.id, limit=500):
-            await store.put(
-                connection, [envelopes.rewrap(await self._key_of(e), newest, e) for e in batch]
+        while batch := await envelopes.wrapped_by_others(connection, newest.id, limit=500):
+            await envelopes.put(
+                connection, [rewrap(await self._key_of(e), newest, e) for e in batch]
             )
             total += len(batch)
         return total
 
     async def drop_old_keys(self, connection: Connection) -> None:
         newest, *older = await self._load()
-        if older and not await store.wrapped_by_others(connection, newest.id, limit=1):
+        if older and not await envelopes.wrapped_by_others(connection, newest.id, limit=1):
             await asyncio.to_thread(write_root_keys, self._path, [newest])
             await self._load()

@@ -1,5 +1,10 @@
 """All of the vault's SQL, a module to a table."""
 
+from pathlib import Path
+
+SCHEMA = "vault"
+MIGRATIONS = Path(__file__).with_name("migrations")
+
 
 def within_sql(column: str, parameter: str) -> str:
     """`scopes.within` as a condition. LIKE would take a scope's '_' for a wildcard."""

@@ -8,9 +8,8 @@ from caisson_lib.model.scopes import tenant_of
 from caisson_vault.db import audit_gaps, within_sql
 from caisson_vault.model.audit_bounds import Category
 from caisson_vault.model.hash_chain import Gap, Position, Row, first_of
-from caisson_vault.model.usage_limiter import Entries
+from caisson_vault.model.usage_limiter import UsageUpdate
 
-_END = "SELECT sequence, link, seal FROM audit_ends WHERE name = $1"
 # As the index `audit_by_tenant` spells it.
 TENANT = "split_part(scope, '/', 1)"
 # unnest cannot take ragged arrays, so each meter's slices travel as the text of an array.
@@ -43,22 +42,15 @@ _APPEND = """
 """
 
 
-async def _end(connection: Connection, query: str, name: str) -> tuple[Position, bytes]:
-    row = await connection.fetchrow(query, name)
+async def end(connection: Connection, name: str, *, lock: bool = False) -> tuple[Position, bytes]:
+    """The `start` or the `head`, and its seal."""
+    query = "SELECT sequence, link, seal FROM audit_ends WHERE name = $1"
+    row = await connection.fetchrow(f"{query} FOR UPDATE" if lock else query, name)
     if row is None:
         raise CaissonError(
             Reason.INTERNAL, f"The audit log's {name} was removed from the database. Restore it."
         )
     return Position(row[0], row[1]), row[2]
-
-
-async def end(connection: Connection, name: str) -> tuple[Position, bytes]:
-    """The `start` or the `head`, and its seal."""
-    return await _end(connection, _END, name)
-
-
-async def lock_head(connection: Connection) -> tuple[Position, bytes]:
-    return await _end(connection, f"{_END} FOR UPDATE", "head")
 
 
 async def set_end(connection: Connection, name: str, position: Position, seal: bytes) -> None:
@@ -78,10 +70,10 @@ async def append(
     head: Position,
     seal: bytes,
     new_rows: Sequence[Row],
-    entries: Entries,
+    usage: UsageUpdate,
 ) -> bool:
     """Writes all or, if the head is not where it is expected, nothing."""
-    meters, spools = entries
+    meters, spools = usage
     moved: bool = await connection.fetchval(
         _APPEND,
         expected.link if expected else None,
@@ -105,8 +97,7 @@ def _array(numbers: Sequence[float]) -> str:
 
 
 async def newest(connection: Connection) -> int:
-    sequence: int = await connection.fetchval("SELECT coalesce(max(sequence), 0) FROM audit")
-    return sequence
+    return int(await connection.fetchval("SELECT coalesce(max(sequence), 0) FROM audit"))
 
 
 async def link_at(connection: Connection, sequence: int) -> bytes | None:
@@ -119,7 +110,7 @@ async def any_up_to(connection: Connection, sequence: int) -> bool:
     return bool(await connection.fetchval("SELECT min(sequence) <= $1 FROM audit", sequence))
 
 
-async def steps(connection: Connection, after: int, limit: int) -> list[Row | Gap]:
+async def entries(connection: Connection, after: int, limit: int) -> list[Row | Gap]:
     """The next rows in order, with the gaps before each."""
     found = await connection.fetch(
         """

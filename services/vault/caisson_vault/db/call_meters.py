@@ -7,7 +7,7 @@ from caisson_lib.database import Connection
 from caisson_vault.model.limits import Meter
 
 
-class Locked(NamedTuple):
+class LockedMeter(NamedTuple):
     scope: str
     rate: str
     meter: Meter
@@ -20,7 +20,7 @@ async def any_rate(connection: Connection, scopes: Sequence[str]) -> bool:
     return bool(await connection.fetchval(query, scopes))
 
 
-async def lock(connection: Connection, scopes: Sequence[str]) -> list[Locked]:
+async def lock(connection: Connection, scopes: Sequence[str]) -> list[LockedMeter]:
     """The meters of those that have a rate, made if need be and locked from the root down."""
     rows = await connection.fetch(
         """
@@ -33,12 +33,12 @@ async def lock(connection: Connection, scopes: Sequence[str]) -> list[Locked]:
         scopes,
     )
     return [
-        Locked(scope, rate, Meter(0, times, counts), now)
+        LockedMeter(scope, rate, Meter(0, times, counts), now)
         for scope, rate, times, counts, now in rows
     ]
 
 
-async def save(connection: Connection, meters: Sequence[Locked]) -> None:
+async def save(connection: Connection, meters: Sequence[LockedMeter]) -> None:
     await connection.executemany(
         "UPDATE call_meters SET slice_times = $2, slice_counts = $3 WHERE scope = $1",
         [(each.scope, each.meter.times, each.meter.counts) for each in meters],

@@ -1,11 +1,14 @@
-"""Sandboxes' grants."""
+"""Sandboxes' grants, and the meters of their secrets."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_vault.db.secrets import label_of
 from caisson_vault.model.envelopes import Envelope
+from caisson_vault.model.limits import Meter
+from caisson_vault.model.usage_limiter import MeterKey
 
 _HELD = """
     grants JOIN granted_secrets granted USING (sandbox_id)
@@ -28,7 +31,7 @@ class StoredGrant(NamedTuple):
     pins: dict[str, Pin]
 
 
-class Holding(NamedTuple):
+class SecretGrant(NamedTuple):
     """One secret that one sandbox can use."""
 
     sandbox_id: str
@@ -93,13 +96,13 @@ async def delete(connection: Connection, sandbox_id: str) -> str | None:
     return scope
 
 
-async def holders(connection: Connection, sandbox_ids: list[str]) -> list[tuple[str, str, str]]:
+async def placements(connection: Connection, sandbox_ids: list[str]) -> list[tuple[str, str, str]]:
     """The id, scope and worker of each sandbox that has a grant."""
     query = "SELECT sandbox_id, scope, worker_id FROM grants WHERE sandbox_id = ANY($1)"
     return [(row[0], row[1], row[2]) for row in await connection.fetch(query, sandbox_ids)]
 
 
-async def holdings(connection: Connection, sandbox_ids: list[str]) -> list[Holding]:
+async def secret_grants(connection: Connection, sandbox_ids: list[str]) -> list[SecretGrant]:
     rows = await connection.fetch(
         f"""
         SELECT sandbox_id, grants.scope, worker_id, secrets.name, id, revision, rate, budget
@@ -107,7 +110,7 @@ async def holdings(connection: Connection, sandbox_ids: list[str]) -> list[Holdi
         """,
         sandbox_ids,
     )
-    return [Holding(*row) for row in rows]
+    return [SecretGrant(*row) for row in rows]
 
 
 async def sealed_secrets(
@@ -128,3 +131,16 @@ async def sealed_secrets(
         )
         for scope, name, revision, binding, shown, *sealed in rows
     ]
+
+
+async def meters(connection: Connection, keys: Collection[MeterKey]) -> dict[MeterKey, Meter]:
+    """Counts of use. They are written with the audit records, in `audit.append`."""
+    rows = await connection.fetch(
+        """
+        SELECT owner, sandbox_id, uses, slice_times, slice_counts
+        FROM meters JOIN unnest($1::bigint[], $2::text[]) AS wanted (owner, sandbox_id)
+        USING (owner, sandbox_id)
+        """,
+        *zip(*keys, strict=True),
+    )
+    return {(owner, sandbox_id): Meter(*counts) for owner, sandbox_id, *counts in rows}

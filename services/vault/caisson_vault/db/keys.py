@@ -36,8 +36,7 @@ async def insert(
 
 async def count(connection: Connection, tenant: str) -> int:
     query = f"SELECT count(*) FROM keys WHERE {subtree_sql('scope', '$1')}"
-    found: int = await connection.fetchval(query, tenant)
-    return found
+    return int(await connection.fetchval(query, tenant))
 
 
 async def forget_ended(connection: Connection, tenant: str, limit: int) -> int:
@@ -83,8 +82,8 @@ async def revoke(connection: Connection, key_id: str) -> Key:
     return _key(await connection.fetchrow(query, key_id))
 
 
-async def revoke_issued(connection: Connection, key_id: str, spared_id: str) -> list[Key]:
-    """Revokes the live keys that descend from one, but not by way of `spared_id`."""
+async def revoke_issued(connection: Connection, key_id: str, except_id: str) -> list[Key]:
+    """Revokes the live keys that descend from one, but not by way of `except_id`."""
     rows = await connection.fetch(
         """
         WITH RECURSIVE issued AS (
@@ -95,6 +94,6 @@ async def revoke_issued(connection: Connection, key_id: str, spared_id: str) -> 
             AND (expires_at IS NULL OR expires_at > now())
         RETURNING *
         """,
-        *(key_id, spared_id),
+        *(key_id, except_id),
     )
     return list(map(_key, rows))

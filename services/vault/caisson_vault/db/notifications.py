@@ -1,4 +1,4 @@
-"""Word of changed rights between replicas, sent when the change commits."""
+"""Tells other replicas of a changed policy or secret, by NOTIFY, when the change commits."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -11,7 +11,7 @@ from caisson_lib.database import Connection
 _CHANNEL = "caisson_rights"
 
 
-class Notice(NamedTuple):
+class Notification(NamedTuple):
     is_scope: bool
     name: str
 
@@ -29,15 +29,17 @@ async def ping(connection: Connection, timeout: float) -> None:
 
 
 @asynccontextmanager
-async def listening(connection: Connection, tell: Callable[[Notice], None]) -> AsyncIterator[None]:
+async def listening(
+    connection: Connection, notify: Callable[[Notification], None]
+) -> AsyncIterator[None]:
     """The connection is closed afterwards, as one that has failed could not stop listening."""
 
-    def heard(_connection: object, _pid: int, _channel: str, payload: object) -> None:
+    def on_notify(_connection: object, _pid: int, _channel: str, payload: object) -> None:
         kind, _, name = str(payload).partition(":")
-        tell(Notice(kind == "scope", name))
+        notify(Notification(kind == "scope", name))
 
     try:
-        await connection.add_listener(_CHANNEL, heard)
+        await connection.add_listener(_CHANNEL, on_notify)
         yield
     finally:
         with suppress(asyncpg.InterfaceError):  # The pool has already taken it back.

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
-from caisson_proto.api.v1.scope_pb2 import Limit, Scope
+from caisson_proto.api.v1.scope_pb2 import Scope
 from caisson_vault.db import subtree_sql, within_sql
+from caisson_vault.model.limits import budget_of
 
 
 class StoredLimit(NamedTuple):
@@ -17,10 +18,6 @@ class StoredLimit(NamedTuple):
     rate: str
     budget: int | None
     uses: int
-
-
-def budget_of(limit: Limit) -> int | None:
-    return limit.budget if limit.HasField("budget") else None
 
 
 async def limits_of(connection: Connection, paths: Collection[str]) -> list[StoredLimit]:
@@ -104,8 +101,7 @@ async def paths(connection: Connection, scope: str, limit: int) -> list[str]:
 
 async def count(connection: Connection, tenant: str) -> int:
     query = f"SELECT count(*) FROM scopes WHERE {subtree_sql('path', '$1')}"
-    found: int = await connection.fetchval(query, tenant)
-    return found
+    return int(await connection.fetchval(query, tenant))
 
 
 async def put(connection: Connection, scope: Scope, *, reset_uses: bool) -> None:

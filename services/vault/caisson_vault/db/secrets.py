@@ -7,9 +7,9 @@ from caisson_lib.model.scopes import lineage
 from caisson_proto.api.v1.secret_pb2 import Binding, Secret
 from caisson_vault.db import subtree_sql, within_sql
 from caisson_vault.model.envelopes import Envelope
+from caisson_vault.model.limits import budget_of
+from caisson_vault.model.secrets import MEMBER_PREFIX
 
-# Begins the names of header sets' members. No other name has a dot.
-MEMBER_PREFIX = "headers."
 _WITH_USES = """
     SELECT secrets.*, coalesce(uses, 0) AS uses
     FROM secrets LEFT JOIN meters ON owner = id AND sandbox_id = ''
@@ -19,10 +19,6 @@ _WITH_USES = """
 def label_of(scope: str, name: str) -> str:
     """Always worked out, never read back, so that a row cannot point to another's value."""
     return f"secret {scope}/{name}"
-
-
-def budget_of(secret: Secret) -> int | None:
-    return secret.budget if secret.HasField("budget") else None
 
 
 def _secret(row: Any) -> Secret:

@@ -1,0 +1,1 @@
+"""Decides and records the gateways' uses of secrets, in batches."""

@@ -1,45 +1,43 @@
-"""Loads a ledger with sandboxes' grants, the limits above them, and their meters."""
+"""Loads a limiter with sandboxes' grants, the limits above them, and their meters."""
 
 from caisson_lib.database import Connection
 from caisson_lib.model.scopes import lineage, within
-from caisson_vault.db import grants, meters, scopes
+from caisson_vault.db import grants, scopes
+from caisson_vault.db.grants import SecretGrant
+from caisson_vault.db.scopes import StoredLimit
 from caisson_vault.model.limits import Bound, Meter, parse_rate
-from caisson_vault.model.usage_limiter import Account, Charge, Ledger, MeterKey, Usable
+from caisson_vault.model.usage_limiter import MeterKey, SandboxLimits, SecretLimits, UsageLimiter
 
 
-async def load_accounts(connection: Connection, ledger: Ledger, sandbox_ids: list[str]) -> None:
-    held = await grants.holdings(connection, sandbox_ids)
-    paths = {path for holding in held for path in lineage(holding.scope)}
+async def load_usage(connection: Connection, limiter: UsageLimiter, sandbox_ids: list[str]) -> None:
+    held = await grants.secret_grants(connection, sandbox_ids)
+    paths = {path for granted in held for path in lineage(granted.scope)}
     limits = await scopes.limits_of(connection, paths) if paths else []
-    secrets: dict[str, dict[str, Usable]] = {}
+    found = {each.sandbox_id: SandboxLimits(each.scope, each.worker_id, {}) for each in held}
     keys: set[MeterKey] = set()
-    for holding in held:
-        charges = _charges(holding, limits)
-        keys.update(charge.key for charge in charges)
-        usable = Usable(holding.revision, charges)
-        secrets.setdefault(holding.sandbox_id, {})[holding.name] = usable
-    if wanted := keys - ledger.meters.keys():
-        stored = await meters.read(connection, wanted)
-        ledger.meters.update({key: stored.get(key) or Meter() for key in wanted})
-    ledger.accounts.update(dict.fromkeys(sandbox_ids))
-    for holding in held:
-        account = Account(holding.scope, holding.worker_id, secrets[holding.sandbox_id])
-        ledger.accounts[holding.sandbox_id] = account
+    for granted in held:
+        charges = _charges(granted, limits)
+        keys.update(charges)
+        found[granted.sandbox_id].secrets[granted.name] = SecretLimits(granted.revision, charges)
+    if wanted := keys - limiter.meters.keys():
+        stored = await grants.meters(connection, wanted)
+        limiter.meters.update({key: stored.get(key) or Meter() for key in wanted})
+    limiter.sandboxes.update({sandbox_id: found.get(sandbox_id) for sandbox_id in sandbox_ids})
     # A sandbox with no secret left still has a scope, in which its refusals are recorded.
-    if bare := [sandbox_id for sandbox_id in sandbox_ids if sandbox_id not in secrets]:
-        for sandbox_id, scope, worker_id in await grants.holders(connection, bare):
-            ledger.accounts[sandbox_id] = Account(scope, worker_id, {})
+    if bare := [sandbox_id for sandbox_id in sandbox_ids if sandbox_id not in found]:
+        for sandbox_id, scope, worker_id in await grants.placements(connection, bare):
+            limiter.sandboxes[sandbox_id] = SandboxLimits(scope, worker_id, {})
 
 
-def _charges(holding: grants.Holding, limits: list[scopes.StoredLimit]) -> list[Charge]:
-    own = Bound(f"for the secret {holding.name}", parse_rate(holding.rate), holding.budget)
-    charges = [Charge((holding.secret_id, ""), own)]
+def _charges(granted: SecretGrant, limits: list[StoredLimit]) -> dict[MeterKey, Bound]:
+    own = Bound(f"for the secret {granted.name}", parse_rate(granted.rate), granted.budget)
+    charges = {(granted.secret_id, ""): own}
     for limit in limits:
-        if within(holding.scope, limit.scope) and limit.secret in ("", holding.name):
+        if within(granted.scope, limit.scope) and limit.secret in ("", granted.name):
             owner = (
                 f"for {limit.secret or 'all secrets'} in "
                 f"{'each sandbox of ' * limit.per_sandbox}scope {limit.scope or '/'}"
             )
-            key = (limit.id, holding.sandbox_id if limit.per_sandbox else "")
-            charges.append(Charge(key, Bound(owner, parse_rate(limit.rate), limit.budget)))
+            key = (limit.id, granted.sandbox_id if limit.per_sandbox else "")
+            charges[key] = Bound(owner, parse_rate(limit.rate), limit.budget)
     return charges

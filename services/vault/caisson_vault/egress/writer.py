@@ -1,9 +1,9 @@
 """Commits the gateways' records and uses of secrets, many to a transaction.
 
-The usual case is one SQL statement: judge the uses against the ledger in memory, then write records
+The usual case is one SQL statement: decide the uses with the limiter in memory, then write records
 and meters on condition that the audit head has not moved. Since every change moves the head, a
-write that succeeds was judged on the current state. If it has moved, lock it, read the state again
-and judge again. That keeps limits exact however many replicas there are, and likewise keeps out
+write that succeeds was decided on the current state. If it has moved, lock it, read the state again
+and decide again. That keeps limits exact however many replicas there are, and likewise keeps out
 records that a gateway sends again.
 """
 
@@ -11,6 +11,7 @@ import asyncio
 import re
 import time
 from collections import deque
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,22 +19,22 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
+from caisson_lib.database import Database
 from caisson_lib.observability.tracing import current_trace_id
 from caisson_lib.rpc.serve import unexpected
 from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AUDIT_OUTCOME_ALLOWED, AuditRecord
 from caisson_proto.vault.v1.gateway_pb2 import RecordEgressRequest, RecordEgressResponse
 from caisson_vault.audit.log import AuditLog
-from caisson_vault.audit.metrics import tally
 from caisson_vault.db import spools
-from caisson_vault.egress.usage_loader import load_accounts
+from caisson_vault.egress.usage_loader import load_usage
 from caisson_vault.model.hash_chain import Position
-from caisson_vault.model.usage_limiter import Ledger, SpoolKey
+from caisson_vault.model.usage_limiter import SpoolKey, UsageLimiter
 
 MAX_BATCH = 4096
-_MAX_WAITING_CALLS = 1024
+_MAX_WAITING_BATCHES = 1024
 # A grant's own, and a header set.
 _MAX_SECRETS = 128
-_MAX_ACCOUNTS = 10_000
+_MAX_SANDBOXES = 10_000
 _FIELD_LIMITS = {
     "sandbox_id": 128,
     "protocol": 16,
@@ -49,7 +50,7 @@ _YEAR_9999 = 253_370_764_800
 _SPOOL_ID = re.compile(r"[0-9a-f]{32}")
 
 
-class _Call(NamedTuple):
+class _Batch(NamedTuple):
     request: RecordEgressRequest
     sandbox_ids: set[str]
     spool: SpoolKey | None
@@ -58,106 +59,111 @@ class _Call(NamedTuple):
     answer: asyncio.Future[RecordEgressResponse]
 
 
-class Recorder:
-    def __init__(self, log: AuditLog) -> None:
+class EgressWriter:
+    def __init__(self, database: Database, log: AuditLog) -> None:
+        self._database = database
         self._log = log
-        self._waiting: deque[_Call] = deque()
+        self._waiting: deque[_Batch] = deque()
         self._arrived = asyncio.Event()
-        self._ledger = Ledger()
-        # Where the ledger was true, if anywhere.
+        self._limiter = UsageLimiter()
+        # Where the limiter was true, if anywhere.
         self._head: Position | None = None
 
     async def record(self, request: RecordEgressRequest) -> RecordEgressResponse:
         if len(request.records) + len(request.uses) > MAX_BATCH:
             raise CaissonError(Reason.LIMIT_EXCEEDED, f"Send at most {MAX_BATCH} records a call.")
-        if len(self._waiting) >= _MAX_WAITING_CALLS:
+        if len(self._waiting) >= _MAX_WAITING_BATCHES:
             raise CaissonError(Reason.UNAVAILABLE, "The audit log is behind. Try again.")
         answer = asyncio.get_running_loop().create_future()
-        call = _Call(request, _prepare(request), *_place_in_spool(request), answer)
-        self._waiting.append(call)
+        batch = _Batch(request, _prepare(request), *_place_in_spool(request), answer)
+        self._waiting.append(batch)
         self._arrived.set()
         response: RecordEgressResponse = await answer
         await failpoint("vault.after_record")
         return response
 
     async def forget_old_spools(self) -> None:
-        async with self._log.database.connection() as connection:
+        async with self._database.connection() as connection:
             await spools.forget_old(connection)
 
     async def run(self) -> None:
         while True:
             await self._arrived.wait()
             self._arrived.clear()
-            while calls := self._take():
+            while batches := self._take():
                 try:
-                    responses = await self._commit(calls)
+                    responses = await self._commit(batches)
                 except Exception as raised:
                     error = raised if isinstance(raised, CaissonError) else unexpected("record")
-                    for call in calls:
-                        if not call.answer.done():
-                            call.answer.set_exception(error)
+                    for batch in batches:
+                        if not batch.answer.done():
+                            batch.answer.set_exception(error)
                 else:
-                    for call, response in zip(calls, responses, strict=True):
-                        if not call.answer.done():
-                            call.answer.set_result(response)
+                    for batch, response in zip(batches, responses, strict=True):
+                        if not batch.answer.done():
+                            batch.answer.set_result(response)
 
-    def _take(self) -> list[_Call]:
-        calls, size = [], 0
+    def _take(self) -> list[_Batch]:
+        batches, size = [], 0
         while self._waiting and size < MAX_BATCH:
-            call = self._waiting.popleft()
-            if not call.answer.done():
-                calls.append(call)
-                size += len(call.request.records) + len(call.request.uses)
-        return calls
+            batch = self._waiting.popleft()
+            if not batch.answer.done():
+                batches.append(batch)
+                size += len(batch.request.records) + len(batch.request.uses)
+        return batches
 
-    async def _commit(self, calls: list[_Call]) -> list[RecordEgressResponse]:
-        sandbox_ids = set().union(*(call.sandbox_ids for call in calls))
-        spool_keys = {call.spool for call in calls if call.spool}
-        # The ledger runs ahead of the database from here on, so any failure must discard it.
+    async def _commit(self, batches: list[_Batch]) -> list[RecordEgressResponse]:
+        sandbox_ids = set().union(*(batch.sandbox_ids for batch in batches))
+        spool_keys = {batch.spool for batch in batches if batch.spool}
+        # The limiter runs ahead of the database from here on, so any failure must discard it.
         head, self._head = self._head, None
         await failpoint("vault.before_record")
         if (
             head
-            and not self._ledger.unknown(sandbox_ids)
-            and spool_keys <= self._ledger.delivered.keys()
+            and not self._limiter.unknown(sandbox_ids)
+            and spool_keys <= self._limiter.delivered.keys()
         ):
-            records, responses = self._judge(calls)
-            changed = self._ledger.take_changed()
-            # With nothing to write, nothing would show that the ledger is out of date.
-            if records and (new := await self._log.append_unless_moved(head, records, changed)):
-                self._committed(new, records)
-                return responses
+            records, responses = self._decide(batches)
+            changed = self._limiter.take_changed()
+            # With nothing to write, nothing would show that the limiter is out of date.
+            if records:
+                async with self._database.connection() as connection:
+                    new = await self._log.append_unless_moved(connection, head, records, changed)
+                if new:
+                    self._head = new
+                    self._log.committed(new, records)
+                    return responses
             head = None
-        async with self._log.database.transaction() as connection:
+        async with self._database.transaction() as connection:
             new = await self._log.lock(connection)
-            if new != head or len(self._ledger.accounts) > _MAX_ACCOUNTS:
-                self._ledger = Ledger()
-            if unknown := self._ledger.unknown(sandbox_ids):
-                await load_accounts(connection, self._ledger, unknown)
-            if unread := spool_keys - self._ledger.delivered.keys():
-                self._ledger.delivered |= await spools.delivered(connection, unread)
-            records, responses = self._judge(calls)
+            if new != head or len(self._limiter.sandboxes) > _MAX_SANDBOXES:
+                self._limiter = UsageLimiter()
+            if unknown := self._limiter.unknown(sandbox_ids):
+                await load_usage(connection, self._limiter, unknown)
+            if unread := spool_keys - self._limiter.delivered.keys():
+                self._limiter.delivered |= await spools.delivered(connection, unread)
+            records, responses = self._decide(batches)
             if not records:
                 return responses
-            new = await self._log.append(connection, new, records, self._ledger.take_changed())
-        self._committed(new, records)
+            new = await self._log.append(connection, new, records, self._limiter.take_changed())
+        self._head = new
+        self._log.committed(new, records)
         return responses
 
-    def _committed(self, head: Position, records: list[AuditRecord]) -> None:
-        tally(records)
-        self._head = head
-        self._log.anchor.advance(head)
-
-    def _judge(self, calls: list[_Call]) -> tuple[list[AuditRecord], list[RecordEgressResponse]]:
+    def _decide(
+        self, batches: list[_Batch]
+    ) -> tuple[list[AuditRecord], list[RecordEgressResponse]]:
         now = time.time()
         records: list[AuditRecord] = []
         responses = []
-        for call in calls:
-            sent = call.request.records
-            records += self._ledger.admit(call.spool, call.numbers, sent) if call.spool else sent
+        for batch in batches:
+            sent: Sequence[AuditRecord] = batch.request.records
+            if batch.spool:
+                sent = self._limiter.new_records(batch.spool, batch.numbers, sent)
+            records += sent
             response = RecordEgressResponse()
-            for index, use in enumerate(call.request.uses):
-                record, refusal = self._ledger.judge(use, now)
+            for index, use in enumerate(batch.request.uses):
+                record, refusal = self._limiter.decide(use, now)
                 if record is not None:
                     records.append(record)
                 if refusal is not None:
@@ -188,7 +194,7 @@ def _prepare(request: RecordEgressRequest) -> set[str]:
             raise CaissonError(Reason.INVALID_ARGUMENT, "A use needs a revision for each secret.")
         used.append(record)
     for record in request.records:
-        # Only the ledger can say that a secret was used.
+        # Only the limiter can say that a secret was used.
         if record.outcome == AUDIT_OUTCOME_ALLOWED:
             del record.secrets[:]
     for record in (*request.records, *used):

@@ -1,0 +1,1 @@
+"""What each sandbox may reach and use, as gateways are told it."""

@@ -10,10 +10,10 @@ from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_vault.audit.reader import AuditReader
 from caisson_vault.db import scopes, secrets
 from caisson_vault.grants import header_sets
-from caisson_vault.secrets.secrets import parse_name
+from caisson_vault.model.secrets import parse_name
 
 
-class Advice:
+class PolicyTools:
     def __init__(self, database: Database, reader: AuditReader) -> None:
         self._database = database
         self._reader = reader

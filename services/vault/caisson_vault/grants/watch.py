@@ -1,4 +1,4 @@
-"""Tells gateways whose rights have changed, whichever replica changed them."""
+"""Tells gateways whose effective policy has changed, whichever replica changed it."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from caisson_proto.vault.v1.gateway_pb2 import WatchRightsResponse
 from caisson_vault.db import notifications
 
 _HEARTBEAT_SECONDS = 1.0
-_PATIENCE_SECONDS = 30.0
+_PING_TIMEOUT_SECONDS = 30.0
 _MAX_PENDING = 1000
 
 
@@ -22,7 +22,7 @@ class _Watcher:
     lost: bool = False
 
 
-class Changes:
+class ChangeFeed:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._watchers: set[_Watcher] = set()
@@ -33,23 +33,23 @@ class Changes:
         try:
             async with (
                 self._database.connection() as connection,
-                notifications.listening(connection, self._tell),
+                notifications.listening(connection, self._broadcast),
             ):
                 self._listening = True
                 while True:
                     for watcher in self._watchers:
                         watcher.ready.set()
                     await asyncio.sleep(_HEARTBEAT_SECONDS)
-                    await notifications.ping(connection, _PATIENCE_SECONDS)
+                    await notifications.ping(connection, _PING_TIMEOUT_SECONDS)
         finally:
             self._listening = False
             for watcher in self._watchers:
                 watcher.lost = True
                 watcher.ready.set()
 
-    def _tell(self, notice: notifications.Notice) -> None:
+    def _broadcast(self, change: notifications.Notification) -> None:
         for watcher in self._watchers:
-            (watcher.scopes if notice.is_scope else watcher.sandbox_ids).add(notice.name)
+            (watcher.scopes if change.is_scope else watcher.sandbox_ids).add(change.name)
             if len(watcher.scopes) + len(watcher.sandbox_ids) > _MAX_PENDING:
                 watcher.scopes, watcher.sandbox_ids = {""}, set()
             watcher.ready.set()

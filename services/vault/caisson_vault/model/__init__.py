@@ -1,0 +1,1 @@
+"""The vault's decisions and records, without I/O or a clock."""

@@ -1,4 +1,4 @@
-"""Which audit records go when a tenant has too many, and what is kept of them. Pure."""
+"""Which audit records go when a tenant has too many, and what is kept of them."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from caisson_lib.model.scopes import tenant_of
 from caisson_proto.api.v1 import audit_pb2 as audit
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
-from caisson_vault.db.secrets import MEMBER_PREFIX
+from caisson_vault.model.secrets import MEMBER_PREFIX
 
 SUMMARY_ACTION = "audit.trim"
 _ROUTINE_ACTIONS = ("grant.", "authority.", "audit.", "scope.create")
@@ -66,7 +66,7 @@ def target_of(bound: int) -> int:
 
 def surplus(owners: Mapping[int, Owner], bound: int) -> list[int]:
     """The sequences of the records to remove."""
-    left, doomed = dict(owners), []
+    left, unwanted = dict(owners), []
     while cut := _next_cut(Counter(left.values()), bound):
         named = sorted(
             sequence
@@ -74,9 +74,9 @@ def surplus(owners: Mapping[int, Owner], bound: int) -> list[int]:
             if cut.scope in (None, scope) and cut.sandbox_id in (None, sandbox_id)
         )
         for sequence in named[: len(named) - cut.keep]:
-            doomed.append(sequence)
+            unwanted.append(sequence)
             del left[sequence]
-    return doomed
+    return unwanted
 
 
 def _next_cut(counts: Mapping[Owner, int], bound: int) -> _Cut | None:

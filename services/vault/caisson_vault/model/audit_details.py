@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 from caisson_proto.api.v1.policy_pb2 import Policy, Rule
+from caisson_proto.api.v1.scope_pb2 import Scope
 from caisson_proto.api.v1.secret_pb2 import Binding
+from caisson_vault.model.limits import budget_of
 
 
 def _rules(rules: Iterable[Rule]) -> str:
@@ -24,3 +26,14 @@ def summarise_binding(binding: Binding) -> str:
 
 def summarise_limit(rate: str, budget: int | None) -> str:
     return f"rate {rate or 'none'}, budget {'none' if budget is None else budget}"
+
+
+def summarise_scope(scope: Scope) -> str:
+    ceiling = summarise_policy(scope.ceiling) if scope.HasField("ceiling") else "none"
+    limits = (
+        f"{limit.secret or 'all secrets'}{' per sandbox' * limit.per_sandbox}: "
+        + summarise_limit(limit.rate, budget_of(limit))
+        for limit in scope.limits
+    )
+    api_rate = [f"API rate: {scope.api_rate}"] * bool(scope.api_rate)
+    return "; ".join([*api_rate, *limits, f"ceiling: {ceiling}"])

@@ -1,4 +1,4 @@
-"""Which audit records a search wants. Pure."""
+"""Which audit records a search wants."""
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.policy import parse_host
@@ -8,7 +8,7 @@ from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AuditRecord, Search
 _SKEW_SECONDS = 3600
 
 
-class Query:
+class AuditQuery:
     def __init__(self, request: SearchAuditRequest) -> None:
         self._text = request.text.strip().casefold()
         host = request.host.strip()

@@ -1,4 +1,4 @@
-"""The audit log's hash chain. Pure.
+"""The audit log's hash chain.
 
 Each record's link is a keyed BLAKE2b of the link before it and its own bytes, so no one without the
 key can edit, add or remove one unseen. The two ends are sealed with the same key, so neither can
@@ -42,7 +42,7 @@ class Gap(NamedTuple):
 ORIGIN = Position(0, bytes(32))
 
 
-class Chain:
+class HashChain:
     def __init__(self, key: bytes) -> None:
         self._links = hashlib.blake2b(key=key, digest_size=32, person=b"caisson-link-1")
         self._seals = hashlib.blake2b(key=key, digest_size=32, person=b"caisson-seal-1")
@@ -85,7 +85,7 @@ class Chain:
             joined.append((joined.pop()[0] if touches else after, last))
         return [Gap(after, last, self.seal(_gap_name(after), last)) for after, last in joined]
 
-    def fault(self, position: Position, row: Row | Gap) -> str | None:
+    def problem(self, position: Position, row: Row | Gap) -> str | None:
         """What is wrong with the row as the next after `position`, if anything."""
         first = first_of(row)
         if first > position.sequence + 1:
@@ -109,12 +109,12 @@ def _gap_name(after: Position) -> str:
     return f"gap {after.sequence} {after.link.hex()}"
 
 
-def first_of(step: Row | Gap) -> int:
-    return step.after.sequence + 1 if isinstance(step, Gap) else step.sequence
+def first_of(entry: Row | Gap) -> int:
+    return entry.after.sequence + 1 if isinstance(entry, Gap) else entry.sequence
 
 
-def end_of(step: Row | Gap) -> Position:
-    return step.last if isinstance(step, Gap) else Position(step.sequence, step.link)
+def end_of(entry: Row | Gap) -> Position:
+    return entry.last if isinstance(entry, Gap) else Position(entry.sequence, entry.link)
 
 
 def missing(first: int, last: int) -> str:

@@ -16,7 +16,7 @@ class Membership:
     dismissed: bool = False
 
 
-def admit(
+def decide_join(
     held: Membership | None, name: str, public_key: bytes, token_id: str, uses_left: int | None
 ) -> Membership:
     """What the name's record becomes. Any change spends a use. None is a token that has ended."""
@@ -25,10 +25,10 @@ def admit(
             Reason.PERMISSION_DENIED, f"The join token has expired or was revoked. {_NEW_TOKEN}"
         )
     if held and not held.dismissed and held.public_key == public_key:
-        admitted = replace(held, token_id=token_id)
+        joined = replace(held, token_id=token_id)
     else:
-        admitted = Membership(name, held.generation + 1 if held else 1, public_key, token_id)
-    if admitted != held and not uses_left:
+        joined = Membership(name, held.generation + 1 if held else 1, public_key, token_id)
+    if joined != held and not uses_left:
         raise CaissonError(Reason.PERMISSION_DENIED, f"The join token is used up. {_NEW_TOKEN}")
     if held and not held.dismissed and held.public_key != public_key:
         raise CaissonError(
@@ -36,7 +36,7 @@ def admit(
             f"Another machine has joined as {name}. Set another vmm.worker_id, or, if that "
             f"machine is gone, run `caisson worker rm {name}`.",
         )
-    return admitted
+    return joined
 
 
 def require_member(held: Membership | None, name: str, generation: int) -> Membership:

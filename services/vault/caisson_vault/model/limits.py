@@ -2,25 +2,29 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.api.v1.scope_pb2 import Limit
+from caisson_proto.api.v1.secret_pb2 import Secret
+from caisson_vault.model.secrets import parse_name
 
+MAX_LIMITS = 128
 # A spent budget comes back only when an admin raises it. Some clients sleep for all of this.
 BUDGET_RETRY_SECONDS = 60
 _SLICES = 60
 _UNITS = {"day": 86400, "hour": 3600, "min": 60, "s": 1}
-_SPELLINGS = {
-    spelling: _UNITS[unit]
-    for unit, spellings in {
+_UNIT_NAMES = {
+    name: _UNITS[unit]
+    for unit, names in {
         "day": "d day days",
         "hour": "h hr hour hours",
         "min": "m min mins minute minutes",
         "s": "s sec secs second seconds",
     }.items()
-    for spelling in spellings.split()
+    for name in names.split()
 }
 _RATE = re.compile(r"([0-9]{1,12})\s*(?:/|per\s)\s*([0-9]{0,8})\s*([a-z]+)")
 
@@ -39,8 +43,8 @@ class Rate(NamedTuple):
 def parse_rate(text: str) -> Rate | None:
     if not text.strip():
         return None
-    if (match := _RATE.fullmatch(text.strip().lower())) and match[3] in _SPELLINGS:
-        rate = Rate(int(match[1]), int(match[2] or 1) * _SPELLINGS[match[3]])
+    if (match := _RATE.fullmatch(text.strip().lower())) and match[3] in _UNIT_NAMES:
+        rate = Rate(int(match[1]), int(match[2] or 1) * _UNIT_NAMES[match[3]])
         if rate.requests and 0 < rate.seconds <= 366 * _UNITS["day"]:
             return rate
     raise CaissonError(
@@ -52,6 +56,34 @@ def parse_rate(text: str) -> Rate | None:
 
 def normalise_rate(text: str) -> str:
     return str(parse_rate(text) or "")
+
+
+def budget_of(owner: Limit | Secret) -> int | None:
+    return owner.budget if owner.HasField("budget") else None
+
+
+def merge_limits(present: Iterable[Limit], changes: Iterable[Limit]) -> list[Limit]:
+    """A change with neither a rate nor a budget removes its limit."""
+    merged = {(limit.secret, limit.per_sandbox): limit for limit in present}
+    for change in changes:
+        secret = change.secret and parse_name(change.secret)
+        key = secret, change.per_sandbox
+        rate = normalise_rate(change.rate)
+        if not rate and not change.HasField("budget"):
+            merged.pop(key, None)
+            continue
+        old = merged.get(key, Limit())
+        merged[key] = Limit(
+            secret=secret,
+            per_sandbox=change.per_sandbox,
+            rate=rate or old.rate,
+            budget=budget_of(change if change.HasField("budget") else old),
+        )
+    if len(merged) > MAX_LIMITS:
+        raise CaissonError(
+            Reason.LIMIT_EXCEEDED, f"A scope can have {MAX_LIMITS} limits. Remove some first."
+        )
+    return list(merged.values())
 
 
 class Bound(NamedTuple):

@@ -1,12 +1,11 @@
-"""Judges uses of secrets against grants and limits. Pure.
+"""Decides whether a secret may be used, by its grant and limits.
 
-A ledger holds what the database held at one position of the audit chain, for the sandboxes that
+A limiter holds what the database held at one position of the audit chain, for the sandboxes that
 have been added to it, and stays true for as long as only its own verdicts are committed.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from caisson_proto.api.v1 import audit_pb2 as audit
@@ -19,48 +18,42 @@ MeterKey = tuple[int, str]
 SpoolKey = tuple[str, str]
 
 
-class Entries(NamedTuple):
+class UsageUpdate(NamedTuple):
     """What is committed together with records."""
 
     meters: dict[MeterKey, Meter]
     delivered: dict[SpoolKey, int]
 
 
-class Charge(NamedTuple):
-    key: MeterKey
-    bound: Bound
-
-
-class Usable(NamedTuple):
+class SecretLimits(NamedTuple):
     """A granted secret, with every limit that its use by one sandbox counts against."""
 
     revision: int
-    charges: list[Charge]
+    charges: dict[MeterKey, Bound]
 
 
-@dataclass(frozen=True)
-class Account:
+class SandboxLimits(NamedTuple):
     scope: str
     worker_id: str
-    secrets: Mapping[str, Usable]
+    secrets: dict[str, SecretLimits]
 
 
-class Ledger:
+class UsageLimiter:
     def __init__(self) -> None:
         # None for a sandbox that is known to have no grant.
-        self.accounts: dict[str, Account | None] = {}
+        self.sandboxes: dict[str, SandboxLimits | None] = {}
         self.meters: dict[MeterKey, Meter] = {}
         self.delivered: dict[SpoolKey, int] = {}
-        self._changed = Entries({}, {})
+        self._changed = UsageUpdate({}, {})
 
     def unknown(self, sandbox_ids: Iterable[str]) -> list[str]:
-        return [sandbox_id for sandbox_id in sandbox_ids if sandbox_id not in self.accounts]
+        return [sandbox_id for sandbox_id in sandbox_ids if sandbox_id not in self.sandboxes]
 
-    def take_changed(self) -> Entries:
-        changed, self._changed = self._changed, Entries({}, {})
+    def take_changed(self) -> UsageUpdate:
+        changed, self._changed = self._changed, UsageUpdate({}, {})
         return changed
 
-    def admit(
+    def new_records(
         self, spool: SpoolKey, numbers: Sequence[int], records: Sequence[audit.AuditRecord]
     ) -> Sequence[audit.AuditRecord]:
         """Those of a spool's records that the log does not have yet."""
@@ -69,26 +62,26 @@ class Ledger:
             self.delivered[spool] = self._changed.delivered[spool] = numbers[-1]
         return records[repeated:]
 
-    def judge(
+    def decide(
         self, use: gateway.SecretUse, now: float
     ) -> tuple[audit.AuditRecord | None, gateway.Refusal | None]:
         """Counts the use if it may go out. Gives what to record, and the refusal if it may not."""
         record = use.record
-        account = self.accounts[record.sandbox_id]
-        secrets = account.secrets if account and account.worker_id == record.worker_id else {}
-        if account:
-            record.scope = account.scope
+        sandbox = self.sandboxes[record.sandbox_id]
+        secrets = sandbox.secrets if sandbox and sandbox.worker_id == record.worker_id else {}
+        if sandbox:
+            record.scope = sandbox.scope
         charges: dict[MeterKey, Bound] = {}
         for name, revision in zip(record.secrets, use.revisions, strict=True):
-            usable = secrets.get(name)
-            if usable is None:
+            secret = secrets.get(name)
+            if secret is None:
                 reason = f"The secret {name[:128]} was revoked, or this sandbox was not granted it."
                 refusal = gateway.Refusal(kind=gateway.REFUSAL_KIND_REVOKED, message=reason)
                 return _refused(record, audit.AUDIT_OUTCOME_DENIED, "", reason), refusal
-            if usable.revision != revision:
+            if secret.revision != revision:
                 reason = f"The secret {name} has changed."
                 return None, gateway.Refusal(kind=gateway.REFUSAL_KIND_STALE, message=reason)
-            charges.update(usable.charges)
+            charges.update(secret.charges)
         if excess := spend([(bound, self.meters[key]) for key, bound in charges.items()], now):
             reason = f"The {excess.rule} has been reached."
             refusal = gateway.Refusal(
@@ -106,7 +99,7 @@ class Ledger:
 def _refused(
     record: audit.AuditRecord, outcome: audit.AuditOutcome.ValueType, rule: str, reason: str
 ) -> audit.AuditRecord:
-    """A copy, since the use is judged again if another writer commits first."""
+    """A copy, since the use is decided again if another writer commits first."""
     copy = audit.AuditRecord()
     copy.CopyFrom(record)
     copy.outcome, copy.rule, copy.reason = outcome, rule, reason

@@ -9,22 +9,21 @@ from caisson_lib.database import Database
 from caisson_proto.vault.v1 import authentication_pb2 as authentication
 from caisson_proto.vault.v1 import gateway_pb2 as gateway
 from caisson_proto.vault.v1 import grant_pb2 as grant
-from caisson_vault.audit.log import AuditLog
-from caisson_vault.auth.api_keys import Keys
+from caisson_vault.audit.transaction import AuditedDatabase
+from caisson_vault.auth.api_keys import ApiKeys
 from caisson_vault.auth.api_rates import spend_calls
-from caisson_vault.auth.tickets import LIFETIME_SECONDS, Tickets
-from caisson_vault.crypto.ca import Authority
-from caisson_vault.egress.writer import Recorder
+from caisson_vault.auth.tickets import LIFETIME_SECONDS, issue_ticket, redeem_ticket
+from caisson_vault.crypto.ca import CertificateAuthority
+from caisson_vault.egress.writer import EgressWriter
 from caisson_vault.grants.grants import Grants
-from caisson_vault.grants.watch import Changes
+from caisson_vault.grants.watch import ChangeFeed
 from caisson_vault.secrets.scopes import Scopes
 
 
 @dataclass
 class AuthenticationServicer:
-    keys: Keys
+    keys: ApiKeys
     scopes: Scopes
-    tickets: Tickets
     database: Database
     token_key: bytes = field(repr=False)
 
@@ -62,19 +61,20 @@ class AuthenticationServicer:
         self, request: authentication.IssueTicketRequest
     ) -> authentication.IssueTicketResponse:
         caller = await self.keys.authenticate(request.key)
-        ticket = await self.tickets.issue(caller.key_id, request.key)
+        ticket = await issue_ticket(self.database, caller.key_id, request.key)
         return authentication.IssueTicketResponse(ticket=ticket, lifetime_seconds=LIFETIME_SECONDS)
 
     async def RedeemTicket(
         self, request: authentication.RedeemTicketRequest
     ) -> authentication.RedeemTicketResponse:
-        return authentication.RedeemTicketResponse(key=await self.tickets.redeem(request.ticket))
+        key = await redeem_ticket(self.database, request.ticket)
+        return authentication.RedeemTicketResponse(key=key)
 
 
 @dataclass
 class GrantServicer:
     grants: Grants
-    log: AuditLog
+    db: AuditedDatabase
 
     async def IssueGrant(self, request: grant.IssueGrantRequest) -> grant.IssueGrantResponse:
         return grant.IssueGrantResponse(grant=await self.grants.issue(request))
@@ -84,37 +84,37 @@ class GrantServicer:
         return grant.RevokeGrantResponse()
 
     async def RecordQuota(self, request: grant.RecordQuotaRequest) -> grant.RecordQuotaResponse:
-        async with self.log.change() as change:
-            change.record("quota.set", request.scope, request.scope or "/", request.detail)
+        async with self.db.transaction() as tx:
+            tx.record("quota.set", request.scope, request.scope or "/", request.detail)
         return grant.RecordQuotaResponse()
 
 
 @dataclass
 class GatewayServicer:
-    authority: Authority
-    log: AuditLog
+    ca: CertificateAuthority
+    db: AuditedDatabase
     grants: Grants
-    changes: Changes
-    recorder: Recorder
+    changes: ChangeFeed
+    writer: EgressWriter
 
     async def GetAuthority(
         self, request: gateway.GetAuthorityRequest
     ) -> gateway.GetAuthorityResponse:
-        return gateway.GetAuthorityResponse(root_pem=self.authority.root_pem)
+        return gateway.GetAuthorityResponse(root_pem=self.ca.root_pem)
 
     async def IssueIntermediate(
         self, request: gateway.IssueIntermediateRequest
     ) -> gateway.IssueIntermediateResponse:
-        certificate = self.authority.certify(request.public_key)
-        async with self.log.change() as change:
-            record = change.record("authority.issue", "", f"{certificate.serial_number:x}")
+        certificate = self.ca.certify(request.public_key)
+        async with self.db.transaction() as tx:
+            record = tx.record("authority.issue", "", f"{certificate.serial_number:x}")
             record.worker_id = request.worker_id
         return gateway.IssueIntermediateResponse(
-            certificate_pem=certificate.public_bytes(Encoding.PEM), root_pem=self.authority.root_pem
+            certificate_pem=certificate.public_bytes(Encoding.PEM), root_pem=self.ca.root_pem
         )
 
     async def GetRights(self, request: gateway.GetRightsRequest) -> gateway.GetRightsResponse:
-        return await self.grants.rights(request)
+        return await self.grants.effective_policy(request)
 
     def WatchRights(
         self, request: gateway.WatchRightsRequest
@@ -124,10 +124,10 @@ class GatewayServicer:
     async def RecordEgress(
         self, request: gateway.RecordEgressRequest
     ) -> gateway.RecordEgressResponse:
-        return await self.recorder.record(request)
+        return await self.writer.record(request)
 
     async def StreamEgress(
         self, requests: AsyncIterator[gateway.RecordEgressRequest]
     ) -> AsyncIterator[gateway.RecordEgressResponse]:
         async for request in requests:
-            yield await self.recorder.record(request)
+            yield await self.writer.record(request)

@@ -15,9 +15,9 @@ from caisson_lib.rpc.mtls_server import peer_identity
 from caisson_lib.settings.cluster import ClusterSettings
 from caisson_proto.api.v1.join_pb2 import CreateJoinTokenRequest, CreateJoinTokenResponse
 from caisson_proto.vault.v1 import membership_pb2 as pb
-from caisson_vault.audit.log import AuditLog
-from caisson_vault.db import members as store
-from caisson_vault.model.join_rules import Membership, admit, require_member
+from caisson_vault.audit.transaction import AuditedDatabase
+from caisson_vault.db import members
+from caisson_vault.model.join_rules import Membership, decide_join, require_member
 
 _TOKEN_SECONDS = 3600
 # How long another replica may go on trusting a worker that was dismissed.
@@ -36,9 +36,9 @@ def _own_authority(settings: ClusterSettings) -> ClusterAuthority | None:
         ) from None
 
 
-class Members:
-    def __init__(self, log: AuditLog, settings: ClusterSettings) -> None:
-        self._log = log
+class MembershipServicer:
+    def __init__(self, db: AuditedDatabase, settings: ClusterSettings) -> None:
+        self._db = db
         self._authority = _own_authority(settings)
         self._lifetime = timedelta(seconds=settings.certificate_seconds)
         self._trusted_until: dict[Identity, float] = {}
@@ -57,12 +57,10 @@ class Members:
         lifetime = timedelta(seconds=request.expires_in_seconds or _TOKEN_SECONDS)
         expires = datetime.now(UTC) + lifetime
         certificate = authority.certify(Identity(Kind.JOIN, token_id), public_key_of(key), lifetime)
-        async with self._log.change() as change:
-            await store.add_token(
-                change.connection, token_id, uses, expires, request.revoke_earlier
-            )
+        async with self._db.transaction() as tx:
+            await members.add_token(tx.connection, token_id, uses, expires, request.revoke_earlier)
             detail = f"uses: {uses}" + "; earlier tokens revoked" * request.revoke_earlier
-            change.record("join_token.create", "", token_id, detail)
+            tx.record("join_token.create", "", token_id, detail)
         token = encode_token(Credentials(authority.certificate, certificate, key))
         response = CreateJoinTokenResponse(token=token, uses=uses)
         response.expire_time.FromDatetime(expires)
@@ -70,15 +68,15 @@ class Members:
 
     async def Join(self, request: pb.JoinRequest) -> pb.JoinResponse:
         name, token_id = request.worker_id, peer_identity(Kind.JOIN).name
-        async with self._log.change() as change:
-            held = await store.get(change.connection, name)
-            uses = await store.uses_left(change.connection, token_id)
-            admitted = admit(held, name, request.public_key, token_id, uses)
-            certificate = self._certify(admitted)
-            if admitted != held:
-                await store.spend(change.connection, token_id)
-                await store.put(change.connection, admitted)
-                change.record("worker.join", "", name, f"with token {token_id}")
+        async with self._db.transaction() as tx:
+            held = await members.get(tx.connection, name)
+            uses = await members.uses_left(tx.connection, token_id)
+            joined = decide_join(held, name, request.public_key, token_id, uses)
+            certificate = self._certify(joined)
+            if joined != held:
+                await members.spend(tx.connection, token_id)
+                await members.put(tx.connection, joined)
+                tx.record("worker.join", "", name, f"with token {token_id}")
         return pb.JoinResponse(certificate=certificate)
 
     async def Renew(self, request: pb.RenewRequest) -> pb.RenewResponse:
@@ -86,17 +84,17 @@ class Members:
         return pb.RenewResponse(certificate=self._certify(member))
 
     async def Dismiss(self, request: pb.DismissRequest) -> pb.DismissResponse:
-        async with self._log.change() as change:
-            held = await store.get(change.connection, request.worker_id)
+        async with self._db.transaction() as tx:
+            held = await members.get(tx.connection, request.worker_id)
             if held and not held.dismissed:
-                await store.put(change.connection, replace(held, dismissed=True))
-                change.record("worker.remove", "", held.name)
+                await members.put(tx.connection, replace(held, dismissed=True))
+                tx.record("worker.remove", "", held.name)
         self._trusted_until.clear()
         return pb.DismissResponse(generation=held.generation if held else 0)
 
     async def _member(self, identity: Identity) -> Membership:
-        async with self._log.database.connection() as connection:
-            held = await store.get(connection, identity.name)
+        async with self._db.connection() as connection:
+            held = await members.get(connection, identity.name)
         return require_member(held, identity.name, identity.generation)
 
     def _signer(self) -> ClusterAuthority:

@@ -8,12 +8,12 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.model.scopes import requested_scope
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, key_pb2, scope_pb2, secret_pb2
-from caisson_vault.audit.log import AuditLog
 from caisson_vault.audit.reader import AuditReader
-from caisson_vault.auth.api_keys import Keys
+from caisson_vault.audit.transaction import AuditedDatabase
+from caisson_vault.auth.api_keys import ApiKeys
 from caisson_vault.crypto.keyring import Keyring
 from caisson_vault.grants import header_sets
-from caisson_vault.grants.policy_tools import Advice
+from caisson_vault.grants.policy_tools import PolicyTools
 from caisson_vault.secrets.root_key_rotation import rotate_root_key
 from caisson_vault.secrets.scopes import Scopes
 from caisson_vault.secrets.secrets import Secrets
@@ -21,7 +21,7 @@ from caisson_vault.secrets.secrets import Secrets
 
 @dataclass
 class KeyServicer:
-    keys: Keys
+    keys: ApiKeys
 
     async def CreateKey(self, request: key_pb2.CreateKeyRequest) -> key_pb2.CreateKeyResponse:
         return await self.keys.create(current_caller(), request)
@@ -65,7 +65,7 @@ class ScopeServicer:
 @dataclass
 class SecretServicer:
     secrets: Secrets
-    log: AuditLog
+    db: AuditedDatabase
     keyring: Keyring
     tasks: Tasks
 
@@ -77,7 +77,7 @@ class SecretServicer:
         self, request: secret_pb2.CreateHeaderSetRequest
     ) -> secret_pb2.CreateHeaderSetResponse:
         set_id = await header_sets.create(
-            self.log, self.keyring, current_caller(), request, self.secrets.bound
+            self.db, self.keyring, current_caller(), request, self.secrets.bound
         )
         return secret_pb2.CreateHeaderSetResponse(id=set_id)
 
@@ -112,7 +112,7 @@ class SecretServicer:
         self, request: secret_pb2.RotateRootKeyRequest
     ) -> secret_pb2.RotateRootKeyResponse:
         # A write to the key file must not outlive the lock, as it would if the caller hung up.
-        return await self.tasks.finish(rotate_root_key(self.log, self.keyring, current_caller()))
+        return await self.tasks.finish(rotate_root_key(self.db, self.keyring, current_caller()))
 
 
 @dataclass
@@ -142,16 +142,16 @@ class AuditServicer:
 
 @dataclass
 class PolicyServicer:
-    advice: Advice
+    tools: PolicyTools
 
     async def ExplainPolicy(
         self, request: advice_pb2.ExplainPolicyRequest
     ) -> advice_pb2.ExplainPolicyResponse:
-        return await self.advice.explain(current_caller(), request)
+        return await self.tools.explain(current_caller(), request)
 
     async def SuggestPolicy(
         self, request: advice_pb2.SuggestPolicyRequest
     ) -> advice_pb2.SuggestPolicyResponse:
         if not request.sandbox_id:
             raise CaissonError(Reason.INVALID_ARGUMENT, "Name the sandbox whose traffic to allow.")
-        return await self.advice.suggest(current_caller(), request)
+        return await self.tools.suggest(current_caller(), request)

@@ -1,0 +1,1 @@
+"""Secrets, the scopes that hold them, and the keys that seal them."""
