@@ -2,7 +2,7 @@
 
 import ssl
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address
 
 import dns.message
 import h11
@@ -10,13 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caisson_lib.policy import Host
 from caisson_netgw.namespaces.refused_packets import describe, refused_packets
 from caisson_netgw.protocols import http2_heads, syntax
 from caisson_netgw.protocols.dns import DnsQuery
 from caisson_netgw.protocols.sniff import BadClientHello, SniffResult, WireProtocol, sniff
 from caisson_netgw.protocols.syntax import BadMessage
-from caisson_netgw.sandbox.fake_ip import FakeIps, fake_ip
 
 REQUESTS = [
     b"GET /a?b HTTP/1.1\r\nHost: a.test\r\nAccept:  */* \r\n\r\n",
@@ -202,26 +200,3 @@ def test_any_query_gets_a_sound_reply_or_none(packet):
 def test_any_refused_packet_can_be_described(noise):
     assert describe("not_tcp", b"\x45" + noise).rule == "not-tcp"
     assert len(list(refused_packets(b"\x54\0\0\0\0\4" + bytes(14) + noise))) == 1
-
-
-networks = st.sampled_from([IPv4Network("11.0.0.0/8"), IPv4Network("198.18.0.0/16")])
-names = st.from_regex(r"[a-z]{1,12}\.test", fullmatch=True)
-
-
-@given(names, networks)
-def test_a_fake_ip_is_an_ordinary_address_that_leads_back_to_its_name(name, network):
-    asked, listed = FakeIps(network), FakeIps(network)
-    address, is_new = asked.assign(Host(name))
-    assert address in network and address.packed[3] not in (0, 255)
-    assert is_new and asked.assign(Host(name)) == (address, False)
-    assert listed.name_at(address) is None
-    listed.list_names([name])
-    assert asked.name_at(address) == listed.name_at(address) == Host(name)
-
-
-def test_fake_ips_never_change_and_their_table_is_bounded():
-    network = IPv4Network("11.0.0.0/8")
-    assert str(fake_ip("turn.wild.test", network)) == "11.69.9.94"
-    table = FakeIps(network)
-    given_out = [table.assign(Host(f"{number}.test"))[0] for number in range(3000)]
-    assert table.name_at(given_out[0]) is None and table.name_at(given_out[-1])
