@@ -97,8 +97,8 @@ def _patched(name, description, guard):
 
 
 any_host = _patched("any Host", "netgw does not compare the Host with the SNI", "check_authority")
-unbound = _patched("unbound", "netgw swaps placeholders in every request", "may_carry")
-unscrubbed = _patched("unscrubbed", "netgw does not search responses for values", "must_redact")
+unbound = _patched("unbound", "netgw injects secrets into every request", "may_carry")
+unredacted = _patched("unredacted", "netgw does not search responses for values", "must_redact")
 
 
 @control("unfiltered", "The tap's source filter is removed")

@@ -17,7 +17,7 @@ from tests.system.security.evasions.controls import (
     routed,
     same_scope,
     unbound,
-    unscrubbed,
+    unredacted,
     valid_certificates,
     wider_binding,
 )
@@ -139,7 +139,7 @@ for _description, _host in {
 
 
 def _add_echo(description):
-    return table.add("Secret echoed back", description, came_back, unscrubbed)
+    return table.add("Secret echoed back", description, came_back, unredacted)
 
 
 def _echo(trial, query, *fields, path="/echo"):
