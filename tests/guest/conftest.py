@@ -2,13 +2,12 @@ import pytest
 
 from tests.support.guest import Guest
 from tests.support.installation import Installation
-from tests.support.worker import Worker
+from tests.support.worker import WORKER_SETTINGS, Worker
 
 
 @pytest.fixture(scope="session")
 def worker(needs_vm):
-    with Installation() as installation, Worker(installation) as worker:
-        worker.prepare()
+    with Installation(WORKER_SETTINGS) as installation, Worker(installation) as worker:
         yield worker
 
 

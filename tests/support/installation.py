@@ -22,8 +22,12 @@ from caisson_host.installation.log_files import log_path
 from caisson_lib.base.guest_network import inside
 from caisson_lib.base.home import Home
 from caisson_lib.settings import CLIENT_VARIABLES, parse_settings
+from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.netgw.v1.record_pb2 import NetworkRecord
+from caisson_proto.vmm.v1.machine_pb2 import PrepareBaseRequest
+from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
 from tests.support.needs import uses
+from tests.support.seed import Seed
 
 CACHE = Path(os.environ.get("CAISSON_VMM_CACHE_DIR") or "/var/cache/caisson-tests")
 CAISSON = str(Path(sys.executable).with_name("caisson"))
@@ -81,14 +85,19 @@ class Installation:
     `settings` is the settings file as a dictionary. `namespace` is the path of a network namespace
     for the services and `cli`; enter it with `entered()` to use `http` or the SDK. `parent` is the
     folder to put the home in. `start=False` leaves the first `up` to the test.
+
+    It starts from the seed that installations share, and has the template `base` prepared in its
+    default shape. With `seeded=False` or `start=False` it starts from nothing, as a user's does.
     """
 
-    def __init__(self, settings=None, namespace=None, env=None, parent=None, start=True):
+    def __init__(
+        self, settings=None, namespace=None, env=None, parent=None, start=True, seeded=True
+    ):
         uses("vm")
         self.home = Home(Path(tempfile.mkdtemp(prefix="caisson-", dir=parent)).resolve())
         self.namespace = namespace
         self.http = None
-        self._start = start
+        self._start, self._seeded = start, seeded
         self._failpoints = self.home.path / "failpoints"
         self._failpoints.mkdir()
         # Settings for the machine, such as the driver, pass through. Another home's do not.
@@ -110,7 +119,9 @@ class Installation:
 
     def __enter__(self):
         try:
-            if self._start:
+            if self._start and self._seeded:
+                self._up_from_the_seed()
+            elif self._start:
                 self.up()
         except BaseException:
             self.__exit__(*sys.exc_info())
@@ -131,6 +142,20 @@ class Installation:
         finally:
             assert not self._mounts(), "still mounted"
             shutil.rmtree(self.home.path)
+
+    def _up_from_the_seed(self):
+        seed, defaults = Seed(CACHE), self.settings.scheduler
+        shape = Shape(
+            cpus=defaults.default_cpus,
+            memory_mib=defaults.default_memory_mib,
+            disk_mib=defaults.default_disk_mib,
+        )
+        seed.plant(self.home, shape)
+        self.up()
+        with health.connect(self.home, "vmm") as channel:
+            request = PrepareBaseRequest(template="base", shape=shape)
+            list(MachineServiceStub(channel).PrepareBase(request))
+        seed.keep_base(self.home, shape)
 
     def configure(self, settings):
         """Merges in settings. Each service reads them at its next start, as after `kill`."""

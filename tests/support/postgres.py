@@ -58,14 +58,22 @@ class Postgres:
     def new_database(self):
         """Makes an empty database, and gives its URL."""
         name = f"test_{uuid.uuid4().hex}"
-        psql = private.programs(self.home) / "psql"
-        subprocess.run([psql, "-qX", "-c", f"CREATE DATABASE {name}", self.url], check=True)
+        self._run(f"CREATE DATABASE {name}")
         return self.url.replace("@/postgres", f"@/{name}")
+
+    def stop_syncing(self):
+        """Only a power cut could tell. What a killed server has written is kept all the same."""
+        self._run("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()")
+
+    def _run(self, *statements):
+        psql = [private.programs(self.home) / "psql", "-qX", *(f"-c{each}" for each in statements)]
+        subprocess.run([*psql, self.url], stdout=subprocess.DEVNULL, check=True)
 
 
 @pytest.fixture(scope="session")
 def postgres(needs_postgres):
     with Postgres() as server:
+        server.stop_syncing()
         yield server
 
 

@@ -14,6 +14,14 @@ from caisson_proto.vmm.v1 import machine_pb2, machine_pb2_grpc
 from tests.support.installation import PATIENCE
 
 SHAPE = Shape(cpus=1, memory_mib=256, disk_mib=512)
+# The settings of an installation that is to be used as a `Worker`.
+WORKER_SETTINGS = {
+    "scheduler": {
+        "pool_size": 0,
+        "default_memory_mib": SHAPE.memory_mib,
+        "default_disk_mib": SHAPE.disk_mib,
+    }
+}
 
 
 @contextmanager

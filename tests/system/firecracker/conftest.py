@@ -40,6 +40,6 @@ def installation(authority, needs_vm):
             "spare_namespaces": 0,
         },
     }
-    with Installation(settings, env={programs: ""}) as shared:
+    with Installation(settings, env={programs: ""}, seeded=False) as shared:
         yield shared
         print(shared.complaints())

@@ -34,7 +34,7 @@ def worker(tmp_path_factory, failures):
     (programs / PROGRAM).write_text(WRAPPER.format(failures=failures, real=shutil.which(PROGRAM)))
     (programs / PROGRAM).chmod(0o755)
     env = {"PATH": f"{programs}:{os.environ['PATH']}", "CAISSON_VMM_DRIVER": "qemu"}
-    with Installation(env=env) as installation, Worker(installation) as worker:
+    with Installation(env=env, seeded=False) as installation, Worker(installation) as worker:
         yield worker
 
 

@@ -5,13 +5,17 @@ import shutil
 import pytest
 
 from caisson_lib.base.errors import CaissonError, Reason
-from tests.support.installation import wait_for
-from tests.support.worker import Worker
+from tests.support.installation import Installation, wait_for
+from tests.support.worker import WORKER_SETTINGS, Worker
+
+pytestmark = pytest.mark.vm
 
 
-def test_a_snapshot_resumes_when_every_image_but_the_stores_is_gone(installation, tmp_path):
-    with Worker(installation) as worker:
-        worker.prepare()
+def test_a_snapshot_resumes_when_every_image_but_the_stores_is_gone(tmp_path):
+    with Installation(WORKER_SETTINGS) as installation, Worker(installation) as worker:
+        # The seed's images, which the snapshot is to store by itself.
+        for image in (worker.home.path / "store/v1/objects").iterdir():
+            image.unlink(missing_ok=True)
         with worker.machine() as ref:
             worker.run(ref, "echo kept > /dev/shm/memory")
             snapshot = worker.snapshot(ref)

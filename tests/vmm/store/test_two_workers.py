@@ -14,7 +14,7 @@ from caisson_proto.vmm.v1 import builder_pb2, builder_pb2_grpc
 from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_RUNNING, MachineRef
 from tests.support.installation import PATIENCE, Installation
 from tests.support.size import only_full
-from tests.support.worker import Worker, typed_errors
+from tests.support.worker import WORKER_SETTINGS, Worker, typed_errors
 
 pytestmark = pytest.mark.vm
 
@@ -28,12 +28,12 @@ def table(seaweedfs):
 def workers(seaweedfs, table):
     """The second has no base, so all that it runs comes from the bucket."""
     with ExitStack() as stack:
-        settings = {"store": table}
+        settings = WORKER_SETTINGS | {"store": table}
         pair = []
-        for _ in range(2):
-            installation = stack.enter_context(Installation(settings, env=seaweedfs.env))
+        for seeded in (True, False):
+            installation = Installation(settings, env=seaweedfs.env, seeded=seeded)
+            stack.enter_context(installation)
             pair.append(stack.enter_context(Worker(installation)))
-        pair[0].prepare()
         yield pair
 
 

@@ -138,7 +138,7 @@ def no_write_fails_when_someone_else_fills_the_disk(caisson, folder, writer, oth
 def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
     def check(folder):
         # The database is on the same disk, as it is by default.
-        with Installation(SETTINGS, parent=folder) as caisson:
+        with Installation(SETTINGS, parent=folder, seeded=False) as caisson:
             database = caisson.pid("postgres")
             client = Client(caisson.url, caisson.api_key)
             box = Sandbox.create(client=client)

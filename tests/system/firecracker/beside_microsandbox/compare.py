@@ -61,7 +61,7 @@ def main(archive, samples):
         }
         # Shows what Caisson's idle services, on the same CPU, cost the peer later on.
         times = in_turn({f"{name}, alone": way for name, way in theirs.items()}, samples)
-        with Installation(SETTINGS) as site, Client(site.url, site.api_key) as client:
+        with Installation(SETTINGS, seeded=False) as site, Client(site.url, site.api_key) as client:
             site.wait_ready()
             # A pool begins with its first use.
             Sandbox.create(client=client).delete()
