@@ -45,6 +45,7 @@ NAMES = {
     "shop.test": CDN,
     "rival.test": CDN,
     "git.test": REPOSITORIES,
+    "api.github.com": REPOSITORIES,
     "pypi.org": REPOSITORIES,
     "files.pythonhosted.org": REPOSITORIES,
     "registry.npmjs.org": REPOSITORIES,

@@ -29,6 +29,12 @@ class GitServer:
     def read(self, revision):
         return _git(self._root / "repo", "show", revision).decode()
 
+    def api(self, request):
+        """Stands in for GitHub's `GET /user`, which only says whose the token is."""
+        if request.header("authorization") != f"Bearer {self.token}":
+            return Response(status=401)
+        return Response(b'{"login": "x"}')
+
     def __call__(self, request):
         expected = base64.b64encode(f"x:{self.token}".encode()).decode()
         if request.header("authorization") != f"Basic {expected}":

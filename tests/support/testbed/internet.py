@@ -76,7 +76,8 @@ def small_internet():
         _wire(worker, hosts)
         ledger, pages, git = Ledger(), Pages(), GitServer(folder)
         repositories = Repositories(folder)
-        sites = {"git.test": git} | dict.fromkeys(repositories.sites, repositories)
+        sites = {"git.test": git, "api.github.com": git.api}
+        sites |= dict.fromkeys(repositories.sites, repositories)
         web = Web(folder, ledger, lambda request: sites.get(request.site, pages)(request))
         listening = stack.enter_context(Listening())
         with hosts.entered():
