@@ -153,7 +153,7 @@ class MachineStatus(_message.Message):
     state: Global___MachineState.ValueType
     lost_reason: _builtins.str
     idle_seconds: _builtins.float
-    """Time since it was last in use, as docs/using/lifecycle.md defines that; zero while it is."""
+    """Time since it was last in use, as docs/using/timers.md defines that; zero while it is."""
     awaited: _builtins.bool
     """A call is under way that cannot finish while the machine is paused."""
     waits_for_disk: _builtins.bool
