@@ -7,7 +7,7 @@ from dataclasses import asdict
 import click
 
 from caisson.cli.output import json_option, note, print_json, print_table
-from caisson_bench.figures import Figure
+from caisson_bench.harness.figures import Figure
 
 SUITES = (
     "create",

@@ -1,0 +1,1 @@
+"""The commands that run an installation on a host: `up`, `down`, `doctor` and the like."""

@@ -17,7 +17,7 @@ import grpc
 from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
 
-from caisson_bench.gateway.namespaces import Namespace
+from caisson_bench.harness.namespaces import Namespace
 from caisson_lib.base.guest_network import GATEWAY_ADDRESS
 from caisson_lib.base.home import Home
 from caisson_lib.rpc.caller import METADATA_KEY

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from caisson_bench.gateway.processes import listens, serving
+from caisson_bench.harness.processes import listens, serving
 
 PAGE = Path(__file__).parents[2] / "docs/operating/tls.md"
 _SPOOLS = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from caisson_bench.gateway.processes import listens, serving
+from caisson_bench.harness.processes import listens, serving
 from tests.support.testbed import addresses
 
 ADDRESS = addresses.NOTES

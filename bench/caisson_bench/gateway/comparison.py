@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from caisson_bench.figures import Figure
 from caisson_bench.gateway import mitm, origin
-from caisson_bench.gateway.certificates import Authority
 from caisson_bench.gateway.load import Route, drive
-from caisson_bench.gateway.namespaces import Namespace, new_namespace
-from caisson_bench.gateway.processes import listens, serving
 from caisson_bench.gateway.product import Gateway, running_gateway
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.namespaces import Namespace, new_namespace
+from caisson_bench.harness.processes import listens, serving
+from caisson_host.trial.certificates import Authority
 from caisson_lib.settings import load_settings
 
 _IDLE_SANDBOXES = 40

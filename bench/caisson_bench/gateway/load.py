@@ -11,12 +11,12 @@ import httptools
 import uvloop
 
 from caisson_bench.gateway import origin
-from caisson_bench.gateway.namespaces import Namespace
 from caisson_bench.gateway.tls_end import TlsEnd
+from caisson_bench.harness.namespaces import Namespace
 from caisson_lib.policy import parse_host
 from caisson_netgw.io.tls import Tls, host_context
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ async def _drive(route: Route, connections: int, seconds: float, large: bool) ->
 
     clients = []
     with ExitStack() as stack:
-        async with asyncio.timeout(seconds + _PATIENCE_SECONDS):
+        async with asyncio.timeout(seconds + _TIMEOUT_SECONDS):
             for _ in range(connections):
                 transport, client = await asyncio.get_running_loop().create_connection(
                     new_client, route.address, route.port

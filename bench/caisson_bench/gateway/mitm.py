@@ -11,8 +11,8 @@ from pathlib import Path
 
 from caisson_bench.gateway import origin
 from caisson_bench.gateway.load import Route
-from caisson_bench.gateway.namespaces import Namespace
-from caisson_bench.gateway.processes import listens, serving
+from caisson_bench.harness.namespaces import Namespace
+from caisson_bench.harness.processes import listens, serving
 
 _PORT = 8443
 

@@ -16,8 +16,8 @@ import grpc
 
 from caisson_bench.gateway import origin
 from caisson_bench.gateway.load import Route
-from caisson_bench.gateway.namespaces import Namespace
-from caisson_bench.gateway.processes import serving
+from caisson_bench.harness.namespaces import Namespace
+from caisson_bench.harness.processes import serving
 from caisson_host.installation import postgres
 from caisson_lib.base.guest_network import GATEWAY_ADDRESS
 from caisson_lib.base.home import Home
@@ -32,7 +32,7 @@ from caisson_proto.vault.v1 import gateway_pb2, gateway_pb2_grpc, grant_pb2, gra
 
 _SECRET = "TOKEN"
 _ADMIN = ((METADATA_KEY, Caller(key_id="bench", role=ROLE_ADMIN).SerializeToString()),)
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 class Gateway:
@@ -91,7 +91,7 @@ def _stand_in(sandbox: Namespace) -> str:
     resolver = dns.resolver.Resolver(configure=False)
     resolver.nameservers = [GATEWAY_ADDRESS]
     with sandbox.entered():
-        return str(resolver.resolve(origin.HOST, lifetime=_PATIENCE_SECONDS)[0])
+        return str(resolver.resolve(origin.HOST, lifetime=_TIMEOUT_SECONDS)[0])
 
 
 def _accepts(target: str) -> bool:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from caisson_bench.gateway.namespaces import Namespace, new_namespace
-from caisson_bench.gateway.processes import listens, serving
+from caisson_bench.harness.namespaces import Namespace, new_namespace
+from caisson_bench.harness.processes import listens, serving
 from caisson_bench.scale.calls import Api
 from caisson_host.installation import postgres
 from caisson_lib.base.home import Home
@@ -20,7 +20,7 @@ from caisson_lib.database import database_url
 from caisson_lib.settings import Settings
 
 _PORTS = {"vault": 8473, "scheduler": 8472, "api": 8470}
-_PATIENCE_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class Cluster:
             env=self._environment("vault") | variables,
             capture_output=True,
             text=True,
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
         if done.returncode:
             raise RuntimeError(f"`caisson {' '.join(arguments)}` failed: {done.stderr.strip()}")

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
-from caisson_bench.figures import Figure
-from caisson_bench.sampling import percentile
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.sampling import percentile
 from caisson_bench.scale import history, plans
 from caisson_bench.scale.calls import at_once
 from caisson_bench.scale.cluster import Cluster, Site, new_site

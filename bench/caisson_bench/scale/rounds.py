@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from caisson_bench.sampling import timed
+from caisson_bench.harness.sampling import timed
 from caisson_bench.scale.calls import Api, at_once
 from caisson_bench.scale.cluster import Cluster, Running
 from caisson_bench.scale.locks import held_milliseconds
@@ -24,7 +24,7 @@ REQUESTS: dict[str, dict[str, object]] = {
 }
 # Timed creates begin this far apart, so that they meet all of the periodic work.
 _SPACING_SECONDS = 0.04
-_PATIENCE_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 
 _Series = dict[str, list[float]]
 
@@ -64,7 +64,7 @@ def _spent(pids: Mapping[str, int], work: Callable[[], object]) -> tuple[float, 
 
 
 def wait_for_pools(api: Api) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not all(
         pools and all(pool.get("warm", 0) >= pool["target"] for pool in pools)
         for pools in (worker.get("pools") for worker in api.workers())

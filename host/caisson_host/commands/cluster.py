@@ -20,7 +20,7 @@ def cluster() -> None:
 def init(folder: Path, days: int, add_root_key: bool) -> None:
     """Write the control services' keys and certificates. Run again, it renews the certificates."""
     with on_server(root=False):
-        from caisson_host.cluster.keys import write_cluster_keys
+        from caisson_host.services.cluster_keys import write_cluster_keys
 
         made = write_cluster_keys(folder, days, add_root_key)
     click.echo(
@@ -36,7 +36,7 @@ def init(folder: Path, days: int, add_root_key: bool) -> None:
 def admin_key(config: Path | None) -> None:
     """Print a new admin key of the root scope. Run it beside a vault, as the same user."""
     with on_server(config, root=False):
-        from caisson_host.cluster.calls import issue_admin_key
+        from caisson_host.lifecycle.cluster import issue_admin_key
 
         click.echo(issue_admin_key())
 
@@ -47,7 +47,7 @@ def admin_key(config: Path | None) -> None:
 def leave(timeout: int, config: Path | None) -> None:
     """Empty this worker before it is stopped. It takes sandboxes again once its vmm restarts."""
     with on_server(config):
-        from caisson_host.cluster.calls import leave_cluster
+        from caisson_host.lifecycle.cluster import leave_cluster
 
         leave_cluster(timeout)
 
@@ -59,7 +59,7 @@ def migrate(config: Path | None) -> None:
     with on_server(config, root=False):
         import asyncio
 
-        from caisson_host.cluster.database import migrate_schemas
+        from caisson_host.services.database import migrate_schemas
         from caisson_lib.settings import load_settings
 
         asyncio.run(migrate_schemas(load_settings()))
@@ -73,7 +73,7 @@ def hold(command: tuple[str, ...], config: Path | None) -> None:
     with on_server(config, root=False):
         import asyncio
 
-        from caisson_host.cluster.database import run_holding_objects
+        from caisson_host.services.database import run_holding_objects
         from caisson_lib.settings import load_settings
 
         sys.exit(asyncio.run(run_holding_objects(load_settings(), command)))

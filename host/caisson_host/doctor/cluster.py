@@ -12,10 +12,12 @@ from typing import Any
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from caisson_host.doctor.database import database_finding
-from caisson_host.doctor.requirements import Finding, check, requirements
-from caisson_host.doctor.store import store_findings
+from caisson_host.doctor.requirements import requirements
 from caisson_host.doctor.tls import tls_findings
 from caisson_host.installation import health
+from caisson_host.model.findings import Finding, check
+from caisson_host.services.store import store_findings
+from caisson_host.services.vmm import check_can_join, choose_driver
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind
@@ -24,8 +26,6 @@ from caisson_lib.rpc.channels import Tls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_lib.settings import Settings, SettingsError
-from caisson_vmm.drivers.detect import choose_driver
-from caisson_vmm.worker.join import check_can_join
 
 ANSWER_SECONDS = 5.0
 

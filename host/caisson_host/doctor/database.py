@@ -2,7 +2,7 @@
 
 import asyncio
 
-from caisson_host.doctor.requirements import Finding
+from caisson_host.model.findings import Finding
 from caisson_lib.database.failures import CannotConnectError
 from caisson_lib.database.primary import Primary
 

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from caisson_host.doctor.cluster import cluster_findings
 from caisson_host.doctor.database import database_finding
 from caisson_host.doctor.lost_sandboxes import lost_findings
-from caisson_host.doctor.requirements import Finding, check, requirements
-from caisson_host.doctor.store import store_findings
+from caisson_host.doctor.requirements import requirements
 from caisson_host.doctor.tls import tls_findings
 from caisson_host.installation import health, postgres, processes
 from caisson_host.installation.client_file import ClientFile
 from caisson_host.installation.control import ready_mark
 from caisson_host.installation.launch import Launch
 from caisson_host.installation.log_files import log_path
+from caisson_host.model.findings import Finding, check
+from caisson_host.services.store import store_findings
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings, SettingsError, load_settings
 

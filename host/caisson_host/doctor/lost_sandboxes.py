@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import grpc
 
-from caisson_host.doctor.requirements import Finding
 from caisson_host.installation import health
+from caisson_host.model.findings import Finding
 from caisson_lib.base.home import Home
 from caisson_lib.model.labels import OWN_LABELS
 from caisson_proto.api.v1 import sandbox_pb2 as pb
@@ -54,7 +54,7 @@ def _sandboxes(home: Home) -> Iterator[pb.Sandbox]:
     with health.connect(home, "scheduler") as channel:
         while True:
             page = SandboxServiceStub(channel).ListSandboxes(
-                request, timeout=health.PATIENCE, metadata=health.AS_READER
+                request, timeout=health.TIMEOUT_SECONDS, metadata=health.AS_READER
             )
             yield from (each for each in page.sandboxes if OWN_LABELS.isdisjoint(each.labels))
             if not page.next_page_token:
@@ -65,6 +65,6 @@ def _sandboxes(home: Home) -> Iterator[pb.Sandbox]:
 def _alive(home: Home) -> set[str]:
     with health.connect(home, "vmm") as channel:
         listed = MachineServiceStub(channel).ListMachines(
-            ListMachinesRequest(), timeout=health.PATIENCE
+            ListMachinesRequest(), timeout=health.TIMEOUT_SECONDS
         )
     return {each.machine.sandbox_id for each in listed.machines if each.state != MACHINE_STATE_LOST}

@@ -5,17 +5,15 @@ import os
 import platform
 import pwd
 import shutil
+import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from caisson_host.doctor import probes
 from caisson_host.installation import postgres
+from caisson_host.model.findings import Finding, check
+from caisson_host.services import netgw
+from caisson_host.services.vmm import KEYRING, choose_driver, starts_wait_for_rcu, try_cgroups
 from caisson_lib.settings import Settings, SettingsError
-from caisson_vmm.drivers.detect import choose_driver
-from caisson_vmm.host.cgroup_probe import starts_wait_for_rcu, try_cgroups
-from caisson_vmm.images.debian import KEYRING
 
 EMULATION_WARNING = (
     "VMs run under software emulation, which is slow and is not a supported security boundary. "
@@ -31,18 +29,6 @@ _PROGRAMS = {
 _QEMU_PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86"}
 _BUILD_PROGRAMS = {"mmdebstrap": "mmdebstrap", "apt-get": "apt", "dpkg-deb": "dpkg"}
 _LOW_DISK_BYTES = 5 << 30
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    status: Literal["ok", "warning", "failed"]
-    detail: str
-    fix: str = ""
-
-
-def check(name: str, met: object, found: str, problem: str, fix: str) -> Finding:
-    return Finding(name, "ok", found) if met else Finding(name, "failed", problem, fix)
 
 
 def _program(name: str, package: str) -> Finding:
@@ -84,8 +70,21 @@ def _cgroups() -> Finding:
     return Finding("cgroups", "ok", "can limit a VM")
 
 
+def _namespace_problem() -> str:
+    """AppArmor can let `unshare` work and deny its children the mounts of PostgreSQL and builds."""
+    unshare = ["unshare", "--mount", "--net", "--ipc", "--uts", "--pid", "--mount-proc", "--fork"]
+    mounts = "mount --no-mtab -t tmpfs tmpfs /run && mount --no-mtab --bind /run /run"
+    done = subprocess.run(
+        [*unshare, "/bin/sh", "-c", mounts], stdin=subprocess.DEVNULL, capture_output=True
+    )
+    if not done.returncode:
+        return ""
+    said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+    return said.removesuffix(".") or f"unshare ended with status {done.returncode}"
+
+
 def _namespaces() -> Finding:
-    problem = probes.namespace_problem()
+    problem = _namespace_problem()
     fix = (
         "Run Caisson on the machine itself, or in a privileged container. If AppArmor confines "
         "`unshare` (see `aa-status`), disable its profile unshare-userns-restrict."
@@ -101,7 +100,7 @@ def _nftables() -> Finding:
         return Finding("nftables", "failed", "is not installed", "Run `apt-get install nftables`.")
     if os.geteuid() != 0:
         return Finding("nftables", "ok", "libnftables.so.1")
-    problem = probes.network_problem()
+    problem = netgw.network_problem()
     fix = (
         "The kernel needs the modules tun, nf_tables, nft_tproxy, nft_reject_inet, nft_limit, "
         "nft_log and nfnetlink_log. If it was upgraded since the boot, reboot."

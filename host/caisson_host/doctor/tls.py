@@ -9,16 +9,16 @@ from cryptography import x509
 
 from caisson._connection.tls import tls_context
 from caisson.errors import CaissonError
-from caisson_host.doctor.requirements import Finding, check
 from caisson_host.installation.client_file import ClientFile
 from caisson_host.model.certificate_names import covers_names_below, names_in
+from caisson_host.model.findings import Finding, check
 from caisson_lib.settings import SettingsError
 from caisson_lib.settings.api import ApiSettings
 from caisson_lib.settings.key_pair import KeyPair, key_pair_to_serve, parse_certificates, read_file
 
 # Renewal is usually due with a third of the lifetime left.
 _OVERDUE_SHARE = 1 / 10
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def checked_key_pair(api: ApiSettings) -> KeyPair | None:
@@ -65,7 +65,7 @@ def _handshake(client: ClientFile) -> Finding:
     url, problem = urlsplit(client.url), ""
     name = client.server_name or url.hostname
     try:
-        with socket.create_connection((url.hostname, url.port or 443), _PATIENCE_SECONDS) as plain:
+        with socket.create_connection((url.hostname, url.port or 443), _TIMEOUT_SECONDS) as plain:
             tls_context(client.endpoint).wrap_socket(plain, server_hostname=name).close()
     except (OSError, CaissonError) as error:
         problem = getattr(error, "verify_message", None) or str(error)

@@ -1,0 +1,1 @@
+"""An installation's processes, files and ports, and the supervisor that runs them."""

@@ -1,4 +1,4 @@
-"""What `up` and `down` share."""
+"""What `up` and `down` share: their lock, the ready mark, and how they report."""
 
 import fcntl
 import os
@@ -22,7 +22,7 @@ def ready_mark(home: Home) -> Path:
 
 
 @contextmanager
-def in_control(home: Home) -> Iterator[None]:
+def start_stop_lock(home: Home) -> Iterator[None]:
     """One start or stop at a time."""
     lock = os.open(home.path, os.O_RDONLY)
     try:

@@ -12,7 +12,7 @@ from caisson_proto.api.v1.route_pb2 import ROLE_READ
 from caisson_proto.api.v1.worker_pb2 import ListWorkersRequest, Worker
 from caisson_proto.api.v1.worker_pb2_grpc import WorkerServiceStub
 
-PATIENCE = 30.0
+TIMEOUT_SECONDS = 30.0
 AS_READER = ((METADATA_KEY, Caller(role=ROLE_READ).SerializeToString()),)
 # A pool of its own, or gRPC would remember a refused connection and back off.
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
@@ -27,7 +27,7 @@ def is_serving(home: Home, service: str) -> bool:
     with connect(home, service) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)
         try:
-            answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
+            answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=TIMEOUT_SECONDS)
         except grpc.RpcError:
             return False
     return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
@@ -38,7 +38,7 @@ def reported_worker(home: Home, worker_id: str, since: float = 0) -> Worker | No
     with connect(home, "scheduler") as channel:
         try:
             answer = WorkerServiceStub(channel).ListWorkers(
-                ListWorkersRequest(), timeout=PATIENCE, metadata=AS_READER
+                ListWorkersRequest(), timeout=TIMEOUT_SECONDS, metadata=AS_READER
             )
         except grpc.RpcError:
             return None

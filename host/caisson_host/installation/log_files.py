@@ -36,7 +36,7 @@ def rotate(path: Path, limit: int = MAX_BYTES) -> None:
             path.with_suffix(".log.1").write_bytes(kept)
 
 
-def last_words(home: Home, name: str) -> str:
+def last_line(home: Home, name: str) -> str:
     """The last line of a log, for people."""
     try:
         with log_path(home, name).open("rb") as log:

@@ -68,7 +68,7 @@ def accepts_connections(home: Home) -> bool:
     return subprocess.run([*probe, *where]).returncode == 0
 
 
-def _hand_over(folder: Path, account: pwd.struct_passwd) -> None:
+def _take_ownership(folder: Path, account: pwd.struct_passwd) -> None:
     """Also covers data restored from a machine on which the account had another uid."""
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != account.pw_uid:
@@ -87,18 +87,18 @@ def _expose(folders: dict[Path, Path]) -> None:
 
 
 def _initialise(initdb: Path, data: Path) -> None:
-    draft = data.with_suffix(".draft")
-    shutil.rmtree(draft, ignore_errors=True)
+    staging = data.with_suffix(".draft")
+    shutil.rmtree(staging, ignore_errors=True)
     # Only root can reach the socket, so there is no password to keep.
     options = ["--username=caisson", "--auth=trust", "--encoding=UTF8", "--locale=C"]
     subprocess.run(
-        [initdb, *options, "--data-checksums", draft],
+        [initdb, *options, "--data-checksums", staging],
         env={},
         stdout=subprocess.DEVNULL,
         close_fds=False,
         check=True,
     )
-    draft.rename(data)
+    staging.rename(data)
     sync_path(data.parent)
 
 
@@ -108,7 +108,7 @@ def _become_postmaster(home: Home) -> None:
     home.prepare()
     folders = {_STATE: home.state("postgres"), _SOCKETS: home.runtime / "postgres"}
     for path in folders.values():
-        _hand_over(path, account)
+        _take_ownership(path, account)
     # Every backend inherits this lock, so getting it proves that none of a killed server is left.
     lock = os.open(home.state("postgres"), os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)

@@ -16,7 +16,7 @@ SUPERVISOR = "supervisor"
 POSTGRES = "postgres"
 # Each group may still need those after it: netgw hands the vault its last audit records.
 _STOP_ORDER = (("api", "scheduler"), ("vmm", "netgw"), ("vault",), (POSTGRES,))
-_PATIENCE = 30.0
+_STOP_SECONDS = 30.0
 
 
 def _start_time(pid: int) -> str | None:
@@ -76,7 +76,9 @@ def stop(home: Home, *names: str) -> None:
                 # On SIGTERM, PostgreSQL would wait for its clients.
                 _signal(handle, signal.SIGINT if name == POSTGRES else signal.SIGTERM)
                 handles.append(handle)
-        deadline = time.monotonic() + _PATIENCE * (len(_STOP_ORDER) if SUPERVISOR in names else 1)
+        deadline = time.monotonic() + _STOP_SECONDS * (
+            len(_STOP_ORDER) if SUPERVISOR in names else 1
+        )
         for handle in handles:
             if not _ends_within(handle, deadline - time.monotonic()):
                 _signal(handle, signal.SIGKILL)

@@ -25,8 +25,8 @@ _STEADY_SECONDS = 10.0
 _LONGEST_PAUSE = 5.0
 
 
-def pause_before_restart(short_lives: int) -> float:
-    return min(0.05 * (1 << min(short_lives, 16)), _LONGEST_PAUSE)
+def restart_backoff(quick_exits: int) -> float:
+    return min(0.05 * (1 << min(quick_exits, 16)), _LONGEST_PAUSE)
 
 
 def failures_path(home: Home, name: str) -> Path:
@@ -61,7 +61,7 @@ async def _run_once(home: Home, name: str) -> int:
 
 
 async def _keep_running(home: Home, name: str) -> None:
-    short_lives = 0
+    quick_exits = 0
     while True:
         await failpoint(f"supervisor.start.{name}")
         started = time.monotonic()
@@ -73,11 +73,11 @@ async def _keep_running(home: Home, name: str) -> None:
                     failures.write(b".")
         except (OSError, subprocess.SubprocessError) as error:
             log.error("cannot start", extra={"child": name, "error": str(error)})
-        short_lives = short_lives + 1 if time.monotonic() - started < _STEADY_SECONDS else 0
-        await asyncio.sleep(pause_before_restart(short_lives))
+        quick_exits = quick_exits + 1 if time.monotonic() - started < _STEADY_SECONDS else 0
+        await asyncio.sleep(restart_backoff(quick_exits))
 
 
-async def _bound_logs(home: Home, names: list[str]) -> None:
+async def _rotate_logs(home: Home, names: list[str]) -> None:
     while True:
         await asyncio.sleep(2)
         for name in names:
@@ -93,7 +93,7 @@ async def _supervise(home: Home, names: list[str]) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(_keep_running(home, name)) for name in names]
-        tasks.append(group.create_task(_bound_logs(home, [*names, processes.SUPERVISOR])))
+        tasks.append(group.create_task(_rotate_logs(home, [*names, processes.SUPERVISOR])))
         await stop.wait()
         for task in tasks:
             task.cancel()

@@ -1,0 +1,1 @@
+"""Starts and stops an installation, and acts as a member of a cluster."""

@@ -18,10 +18,10 @@ from caisson_host.doctor.requirements import EMULATION_WARNING, unmet_requiremen
 from caisson_host.doctor.tls import checked_key_pair, tls_findings
 from caisson_host.installation import health, ports, processes
 from caisson_host.installation.client_file import ClientFile
-from caisson_host.installation.control import in_control, ready_mark, say
+from caisson_host.installation.control import ready_mark, say, start_stop_lock
 from caisson_host.installation.launch import Launch
 from caisson_host.installation.local_client import local_client
-from caisson_host.installation.log_files import last_words, log_path, open_log
+from caisson_host.installation.log_files import last_line, log_path, open_log
 from caisson_host.installation.supervisor import failures_path
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings, SettingsError
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 _CHILDREN = (processes.POSTGRES, *processes.SERVICES)
 _FAILURES_ALLOWED = 1
-_REMARK_SECONDS = 30.0
+_PROGRESS_SECONDS = 30.0
 _GIVE_UP_SECONDS = 900.0
 
 
@@ -48,7 +48,7 @@ def start(launch: Launch, insist: bool = False) -> subprocess.Popen[bytes] | Non
     if unmet := unmet_requirements(launch.settings):
         raise click.ClickException("\n".join(["Caisson cannot start here.", *unmet]))
     home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with in_control(home):
+    with start_stop_lock(home):
         began, supervisor = time.time(), None
         for name in _CHILDREN:
             failures_path(home, name).unlink(missing_ok=True)
@@ -160,18 +160,18 @@ def _working_key(home: Home, key: str) -> str | None:
         vault = AuthenticationServiceStub(channel)
         try:
             try:
-                vault.Authenticate(AuthenticateRequest(key=key), timeout=health.PATIENCE)
+                vault.Authenticate(AuthenticateRequest(key=key), timeout=health.TIMEOUT_SECONDS)
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.UNAUTHENTICATED:
                     raise
-                return vault.IssueRootKey(IssueRootKeyRequest(), timeout=health.PATIENCE).key
+                return vault.IssueRootKey(IssueRootKeyRequest(), timeout=health.TIMEOUT_SECONDS).key
         except grpc.RpcError:
             return None
     return key
 
 
 def _wait(home: Home, service: str, probe: Callable[[], T | None]) -> T:
-    began = remarked = time.monotonic()
+    began = reported = time.monotonic()
     while not (result := probe()):
         if not processes.find(home, processes.SUPERVISOR):
             raise _failed(home, processes.SUPERVISOR)
@@ -181,9 +181,9 @@ def _wait(home: Home, service: str, probe: Callable[[], T | None]) -> T:
                 raise _failed(home, name)
         if time.monotonic() - began > _GIVE_UP_SECONDS:
             raise _failed(home, service)
-        if time.monotonic() - remarked > _REMARK_SECONDS:
-            say(f"Still waiting for {service}. {last_words(home, service)}")
-            remarked = time.monotonic()
+        if time.monotonic() - reported > _PROGRESS_SECONDS:
+            say(f"Still waiting for {service}. {last_line(home, service)}")
+            reported = time.monotonic()
         # On a slow machine the probes would take the processor from what they wait for.
         time.sleep(min(max(0.1, (time.monotonic() - began) / 20), 3))
     return result
@@ -191,5 +191,5 @@ def _wait(home: Home, service: str, probe: Callable[[], T | None]) -> T:
 
 def _failed(home: Home, name: str) -> click.ClickException:
     return click.ClickException(
-        f"{name} did not start: {last_words(home, name)}\nIts log is {log_path(home, name)}."
+        f"{name} did not start: {last_line(home, name)}\nIts log is {log_path(home, name)}."
     )

@@ -7,21 +7,19 @@ from contextlib import contextmanager
 import click
 import grpc
 
-import caisson_netgw.namespaces.cleanup
-import caisson_vmm.worker.cleanup
 from caisson_host.installation import health, processes
-from caisson_host.installation.control import in_control, ready_mark, say
+from caisson_host.installation.control import ready_mark, say, start_stop_lock
 from caisson_host.installation.launch import Launch
 from caisson_host.lifecycle.start import start
+from caisson_host.services import netgw, vmm
 from caisson_lib.base.home import Home
 from caisson_proto.scheduler.v1.fleet_pb2 import QuiesceRequest
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
-from caisson_vmm.host.layout import machines_folder
 
 _SUSPEND_SECONDS = 3600.0
 _FORCED_SUSPEND_SECONDS = 120.0
 _RESTART_SECONDS = 60.0
-_WAYS_ON = "Remove the cause and try again, or lose those sandboxes with `caisson down --force`."
+_ADVICE = "Remove the cause and try again, or lose those sandboxes with `caisson down --force`."
 
 
 def stop(home: Home, force: bool) -> None:
@@ -31,7 +29,7 @@ def stop(home: Home, force: bool) -> None:
     home.prepare()
     if not force:
         _recover(home)
-    with in_control(home):
+    with start_stop_lock(home):
         launch = Launch.current(home)
         if launch is None and not force:
             if not home.runtime.exists():
@@ -40,20 +38,20 @@ def stop(home: Home, force: bool) -> None:
                 "These services were not started by `caisson up`. Stop them as they were started, "
                 "then run `caisson down --force` to remove their VMs."
             )
-        with _closing(home):
+        with _quiescing(home):
             if problems := _suspend_sandboxes(home, force):
                 _report(problems, force)
         processes.stop(home, processes.SUPERVISOR)
         processes.stop_services(home)
         settings = (launch or Launch.requested()).settings
-        caisson_vmm.worker.cleanup.remove_all(settings)
-        caisson_netgw.namespaces.cleanup.remove_all(settings)
+        vmm.remove_all(settings)
+        netgw.remove_all(settings)
         shutil.rmtree(home.runtime)
     say("Caisson has stopped.")
 
 
 @contextmanager
-def _closing(home: Home) -> Iterator[None]:
+def _quiescing(home: Home) -> Iterator[None]:
     """A quiesced scheduler takes no work until it has been started again.
 
     If the block fails or is interrupted, that is done here. If this process is killed, the next
@@ -70,24 +68,24 @@ def _closing(home: Home) -> Iterator[None]:
         raise
 
 
-def _has_machines(home: Home) -> bool:
-    return any(machines_folder(home).glob("*"))
+def _has_vms(home: Home) -> bool:
+    return any(vmm.machines_folder(home).glob("*"))
 
 
 def _recover(home: Home) -> None:
     """VMs that outlived the supervisor can be suspended only by services that work."""
     launch = Launch.current(home)
-    if launch and _has_machines(home) and not processes.find(home, processes.SUPERVISOR):
+    if launch and _has_vms(home) and not processes.find(home, processes.SUPERVISOR):
         say("Starting the services again, to suspend the sandboxes.")
         try:
             start(launch)
         except click.ClickException as error:
-            raise click.ClickException(f"{error.message}\n{_WAYS_ON}") from None
+            raise click.ClickException(f"{error.message}\n{_ADVICE}") from None
 
 
 def _suspend_sandboxes(home: Home, force: bool) -> list[str]:
     """What could not be suspended, and why."""
-    if _has_machines(home):
+    if _has_vms(home):
         say("Suspending the sandboxes.")
     with health.connect(home, "scheduler") as channel:
         try:
@@ -96,7 +94,7 @@ def _suspend_sandboxes(home: Home, force: bool) -> list[str]:
             timeout = _FORCED_SUSPEND_SECONDS if force else _SUSPEND_SECONDS
             failures = FleetServiceStub(channel).Quiesce(QuiesceRequest(), timeout=timeout).failures
         except (grpc.RpcError, grpc.FutureTimeoutError) as error:
-            if not _has_machines(home):
+            if not _has_vms(home):
                 return []
             if isinstance(error, grpc.RpcError) and health.is_serving(home, "scheduler"):
                 return [f"The sandboxes were not all suspended: {error.details()}"]
@@ -106,5 +104,5 @@ def _suspend_sandboxes(home: Home, force: bool) -> list[str]:
 
 def _report(problems: list[str], force: bool) -> None:
     if not force:
-        raise click.ClickException("\n".join([*problems, _WAYS_ON]))
+        raise click.ClickException("\n".join([*problems, _ADVICE]))
     say("\n".join([*problems, "Stopping anyway. What was not suspended is lost."]))

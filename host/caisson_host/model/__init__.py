@@ -1,0 +1,1 @@
+"""Records and decisions without I/O."""

@@ -1,0 +1,1 @@
+"""Runs an installation as caisson.service."""

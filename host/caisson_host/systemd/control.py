@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 
 from caisson_host.installation import processes
-from caisson_host.installation.control import in_control, ready_mark, say
+from caisson_host.installation.control import ready_mark, say, start_stop_lock
 from caisson_host.installation.launch import Launch
 from caisson_host.lifecycle.start import start
 from caisson_lib.base.files import write_atomically
@@ -117,7 +117,7 @@ def start_detached(launch: Launch, insist: bool = False, implied: bool = False) 
         start(launch, insist)
         return
     home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with in_control(home):
+    with start_stop_lock(home):
         running = processes.find(home, processes.SUPERVISOR)
     # Its VMs need the settings that it had, which the unit may not have.
     crashed_outside = implied and unit.state == "inactive" and ready_mark(home).exists()

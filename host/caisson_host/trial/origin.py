@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from caisson_bench.gateway.certificates import Authority
+from caisson_host.trial.certificates import Authority
 
 ADDRESS = "127.0.0.1"
 # Both lead here, so only the sandbox's policy keeps it from the second.

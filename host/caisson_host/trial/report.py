@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from caisson_host.doctor.requirements import Finding
+from caisson_host.model.findings import Finding
 
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _KEY = re.compile(r"\b(caisson|e2b)_[0-9a-f]{24,}")
 _ROUTINE = re.compile(" LOG: |waiting for the database|the database system is")
-_UNTOLD = ("time", "level", "service", "logger", "message", "trace_id", "span_id")
+_OMITTED_FIELDS = ("time", "level", "service", "logger", "message", "trace_id", "span_id")
 _LONGEST_LINE = 2000
 _LOG_LINES = 6
 
@@ -70,12 +70,12 @@ def _redacted(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
-def complaints(log: Iterable[str]) -> list[str]:
+def problem_lines(log: Iterable[str]) -> list[str]:
     """The last lines of a log that are not routine, each once."""
-    return list(dict.fromkeys(filter(None, map(_complaint, log))))[-_LOG_LINES:]
+    return list(dict.fromkeys(filter(None, map(_problem_line, log))))[-_LOG_LINES:]
 
 
-def _complaint(line: str) -> str:
+def _problem_line(line: str) -> str:
     try:
         entry = json.loads(line)
         if entry["level"] == "info":
@@ -85,6 +85,6 @@ def _complaint(line: str) -> str:
         return "" if line[:1].isspace() or _ROUTINE.search(line) else line.rstrip()
     if "exception" in entry:
         entry["exception"] = " ".join(" ".join(str(entry["exception"]).splitlines()[-4:]).split())
-    fields = [f"{key}={value}" for key, value in entry.items() if key not in _UNTOLD]
+    fields = [f"{key}={value}" for key, value in entry.items() if key not in _OMITTED_FIELDS]
     text = " ".join([str(entry.get("message")), *fields]).replace("\n", " | ")
     return "" if _ROUTINE.search(text) else text

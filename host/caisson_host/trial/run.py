@@ -19,9 +19,9 @@ from caisson_host.installation.launch import Launch
 from caisson_host.installation.log_files import log_path
 from caisson_host.lifecycle.start import start
 from caisson_host.trial.folder import Folder, inherited_variables
-from caisson_host.trial.host import host_facts
+from caisson_host.trial.host_facts import host_facts
 from caisson_host.trial.origin import serving
-from caisson_host.trial.report import Report, Step, complaints
+from caisson_host.trial.report import Report, Step, problem_lines
 from caisson_host.trial.settings import trial_settings, untried
 from caisson_host.trial.steps import STEPS, Steps, WrongResultError
 from caisson_lib.base.home import Home
@@ -45,46 +45,46 @@ def run_trial() -> Report:
             nonlocal steps
             steps = _start(user, folder, report.facts, stack)
 
-        take(report, "start", begin)
+        run_step(report, "start", begin)
         for name in STEPS:
-            patience = user.vmm.boot_timeout_seconds + user.vmm.guest_timeout_seconds
-            patience += user.scheduler.build_timeout_seconds * (name == "template")
+            timeout = user.vmm.boot_timeout_seconds + user.vmm.guest_timeout_seconds
+            timeout += user.scheduler.build_timeout_seconds * (name == "template")
             if report.steps[-1].status == "ok":
-                take(report, name, getattr(steps, name), patience)
+                run_step(report, name, getattr(steps, name), timeout)
             else:
                 report.steps.append(Step(name, "skipped"))
         if folder.is_claimed and any(step.status == "failed" for step in report.steps):
             _note_logs(report, folder.home)
-    take(report, "clean up", folder.remove)
+    run_step(report, "clean up", folder.remove)
     return report
 
 
-def take(report: Report, name: str, action: Callable[[], None], patience: float = 0) -> None:
-    """Takes one step, and notes how it went. With no `patience`, it has limits of its own."""
+def run_step(report: Report, name: str, action: Callable[[], None], timeout: float = 0) -> None:
+    """Runs one step, and notes how it went. With no `timeout`, it has limits of its own."""
     if sys.stderr.isatty():
         say(f"trial: {name}")
     began = time.monotonic()
     try:
-        with _deadline(patience):
+        with _deadline(timeout):
             action()
         step = Step(name, "ok")
     except KeyboardInterrupt:
         step = Step(name, "interrupted")
-    except (CaissonError, click.ClickException, WrongResultError, _OverdueError) as error:
+    except (CaissonError, click.ClickException, WrongResultError, _StepTimeoutError) as error:
         step = Step(name, "failed", error=str(error))
     except Exception as error:
         step = Step(name, "failed", error=f"{type(error).__name__}: {error}")
     report.steps.append(replace(step, seconds=round(time.monotonic() - began, 2)))
 
 
-class _OverdueError(BaseException):
+class _StepTimeoutError(BaseException):
     """No Exception, which the SDK would take for a reason to retry."""
 
 
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
     def expire(*_: object) -> None:
-        raise _OverdueError(f"It did not end within {seconds:g} s.")
+        raise _StepTimeoutError(f"It did not end within {seconds:g} s.")
 
     before = signal.signal(signal.SIGALRM, expire)
     # It repeats, since the SDK calls the server again to undo a call that is cut short.
@@ -115,5 +115,5 @@ def _start(user: Settings, folder: Folder, facts: dict[str, str], stack: ExitSta
 def _note_logs(report: Report, home: Home) -> None:
     for name in (processes.SUPERVISOR, processes.POSTGRES, *processes.SERVICES):
         with suppress(FileNotFoundError), log_path(home, name).open(errors="replace") as log:
-            if lines := complaints(log):
+            if lines := problem_lines(log):
                 report.logs[name] = lines

@@ -8,7 +8,7 @@ import zlib
 from contextlib import closing
 
 from caisson import Client, Process, Sandbox
-from caisson_host.trial import holder
+from caisson_host.trial import memory_check
 from caisson_host.trial.origin import ALLOWED, FORBIDDEN, Origin
 
 STEPS = (
@@ -31,7 +31,7 @@ def _expect(met: object, problem: str) -> None:
 
 class Steps:
     box: Sandbox
-    _holder: Process
+    _checker: Process
 
     def __init__(self, client: Client, origin: Origin, facts: dict[str, str]) -> None:
         self._client = client
@@ -68,11 +68,11 @@ class Steps:
         _expect(self._secret not in self._output(self.box, "env"), "The sandbox holds its secret.")
 
     def memory(self) -> None:
-        program = ["python3", "-c", inspect.getsource(holder)]
-        self._holder = self.box.processes.start(program, open_stdin=True)
-        self._check_memory(self._holder, self._seeds, "the sandbox")
-        self._seeds[0] = holder.ZEROS
-        self._check_memory(self._holder, self._seeds, "the sandbox")
+        program = ["python3", "-c", inspect.getsource(memory_check)]
+        self._checker = self.box.processes.start(program, open_stdin=True)
+        self._check_memory(self._checker, self._seeds, "the sandbox")
+        self._seeds[0] = memory_check.ZEROS
+        self._check_memory(self._checker, self._seeds, "the sandbox")
 
     def suspend(self) -> None:
         self.box.suspend()
@@ -80,18 +80,18 @@ class Steps:
 
     def resume(self) -> None:
         self.box.resume()
-        self._check_all(self.box, self._holder, "the resumed sandbox")
+        self._check_all(self.box, self._checker, "the resumed sandbox")
 
     def fork(self) -> None:
         # The last snapshot has data in these, which shows through if a changed page is missed.
-        self._seeds[1:3] = [holder.ZEROS, secrets.token_hex(8)]
-        self._check_memory(self._holder, self._seeds, "the sandbox")
+        self._seeds[1:3] = [memory_check.ZEROS, secrets.token_hex(8)]
+        self._check_memory(self._checker, self._seeds, "the sandbox")
         (fork,) = self.box.fork()
-        copy = fork.processes.attach(self._holder.pid, offset=self._holder.offset)
+        copy = fork.processes.attach(self._checker.pid, offset=self._checker.offset)
         self._check_all(fork, copy, "the fork")
         self._check_memory(copy, [secrets.token_hex(8) for _ in self._seeds], "the fork")
         fork.files.write(_FILE, "the fork's own")
-        self._check_memory(self._holder, self._seeds, "the fork's parent")
+        self._check_memory(self._checker, self._seeds, "the fork's parent")
         self._check_file(self.box)
 
     def delete(self) -> None:
@@ -147,8 +147,8 @@ class Steps:
             f"A process in {whose} has failed: {process.exit or answer[:400]!r}",
         )
         wrong = {
-            "pages that were zeroed" if seed == holder.ZEROS else "pages of data"
+            "pages that were zeroed" if seed == memory_check.ZEROS else "pages of data"
             for seed, found in zip(seeds, sums, strict=True)
-            if int(found) != zlib.crc32(holder.content(seed))
+            if int(found) != zlib.crc32(memory_check.content(seed))
         }
         _expect(not wrong, f"The memory of {whose} is wrong in {' and '.join(sorted(wrong))}.")

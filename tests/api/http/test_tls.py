@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from caisson_api.http import tls as api_tls
 from caisson_api.http.server import serve_http
-from caisson_bench.gateway.certificates import Authority
+from caisson_host.trial.certificates import Authority
 from caisson_lib.rpc.serve import serve
 from caisson_lib.settings.api import ApiSettings
 

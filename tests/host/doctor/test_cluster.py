@@ -7,9 +7,9 @@ from datetime import timedelta
 
 import pytest
 
-from caisson_host.cluster.keys import write_cluster_keys
 from caisson_host.doctor import cluster
 from caisson_host.doctor.diagnosis import diagnose
+from caisson_host.services.cluster_keys import write_cluster_keys
 from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from caisson._connection.endpoint import find_endpoint
-from caisson_bench.gateway.certificates import Authority
 from caisson_host.doctor.tls import certificate_finding, checked_key_pair, tls_findings
 from caisson_host.installation.client_file import ClientFile
 from caisson_host.installation.client_variables import client_variables
 from caisson_host.installation.local_client import local_client
 from caisson_host.model.certificate_names import covers_names_below, server_name
+from caisson_host.trial.certificates import Authority
 from caisson_lib.base.home import Home
 from caisson_lib.settings import CLIENT_VARIABLES
 from caisson_lib.settings.api import ApiSettings

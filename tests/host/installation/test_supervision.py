@@ -6,13 +6,13 @@ import pytest
 
 from caisson_host.installation.log_files import rotate
 from caisson_host.installation.ports import candidates, reserve
-from caisson_host.installation.supervisor import pause_before_restart
+from caisson_host.installation.supervisor import restart_backoff
 
 LOOPBACK = ip_address("127.0.0.1")
 
 
 def test_restarts_slow_down_but_never_stop():
-    pauses = [pause_before_restart(lives) for lives in (0, 1, 2, 3, 10**6)]
+    pauses = [restart_backoff(lives) for lives in (0, 1, 2, 3, 10**6)]
     assert pauses == sorted(set(pauses))
     assert pauses[0] < 0.1
     assert pauses[-1] == 5

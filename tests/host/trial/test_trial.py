@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_host.doctor.requirements import Finding
-from caisson_host.trial.report import Report, Step, complaints, redact
-from caisson_host.trial.run import take
+from caisson_host.model.findings import Finding
+from caisson_host.trial.report import Report, Step, problem_lines, redact
+from caisson_host.trial.run import run_step
 from caisson_host.trial.settings import trial_settings, untried
 from caisson_lib.base.home import Home
 from caisson_lib.settings import parse_settings
@@ -80,7 +80,7 @@ def test_a_log_is_cut_down_to_what_went_wrong():
         {"time": 2, "level": "error", "message": "call failed", "exception": trace},
     ]
     plain = ["\n", "[1] LOG: ready\n", "  FROM pg_class\n", "7\n", "[1] FATAL: no space\n"]
-    assert complaints([*map(json.dumps, entries), *plain]) == [
+    assert problem_lines([*map(json.dumps, entries), *plain]) == [
         "call failed exception=call() File call() OSError: full",
         "7",
         "[1] FATAL: no space",
@@ -107,7 +107,7 @@ def test_a_step_that_hangs_and_retries_fails():
                 continue
 
     report = Report({}, [])
-    take(report, "resume", hang, patience=0.05)
+    run_step(report, "resume", hang, timeout=0.05)
     assert [(s.status, s.error) for s in report.steps] == [
         ("failed", "It did not end within 0.05 s.")
     ]

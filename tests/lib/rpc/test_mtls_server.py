@@ -1,6 +1,6 @@
 import time
 
-from caisson_host.cluster.keys import write_cluster_keys
+from caisson_host.services.cluster_keys import write_cluster_keys
 from caisson_lib.cluster.credentials import CredentialFolder
 from caisson_lib.rpc.mtls_server import CertificateReloader
 

@@ -5,7 +5,7 @@ from cryptography.hazmat.primitives import serialization
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_bench.gateway.certificates import Authority
+from caisson_host.trial.certificates import Authority
 from caisson_lib.base.home import Home
 from caisson_lib.settings import SettingsError, parse_settings
 from caisson_lib.settings.key_pair import KeyPair, key_pair_to_serve

@@ -16,7 +16,7 @@ import dns.message
 import grpc
 import pytest
 
-from caisson_bench.gateway.namespaces import Namespace, new_namespace
+from caisson_bench.harness.namespaces import Namespace, new_namespace
 from caisson_lib.base import guest_network
 from caisson_lib.settings import Settings
 from caisson_netgw.namespaces.cleanup import remove_all

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from caisson import Client
-from caisson_bench.gateway.namespaces import new_namespace
+from caisson_bench.harness.namespaces import new_namespace
 from caisson_lib.settings.store import StoreSettings
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import Images

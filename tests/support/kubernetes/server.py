@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from caisson_bench.gateway.namespaces import new_namespace
+from caisson_bench.harness.namespaces import new_namespace
 from tests.support.conda import conda_bin
 from tests.support.installation import wait_for
 

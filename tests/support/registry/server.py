@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 
-from caisson_bench.gateway.processes import listens, serving
+from caisson_bench.harness.processes import listens, serving
 from tests.support.registry.images import INDEX, MANIFEST, digest, from_debian, index
 
 HOST = "registry.test"

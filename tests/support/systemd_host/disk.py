@@ -15,7 +15,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from caisson_bench.gateway.certificates import Authority
+from caisson_host.trial.certificates import Authority
 from caisson_lib.base.home import DEFAULT_HOME
 from caisson_lib.settings import load_settings
 from caisson_vmm.images import Images

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from caisson_bench.gateway.namespaces import Namespace, new_namespace
+from caisson_bench.harness.namespaces import Namespace, new_namespace
 from tests.support.needs import uses
 from tests.support.testbed import addresses, streams
 from tests.support.testbed.capture import capture

@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from caisson import Client, Sandbox
-from caisson_bench.gateway.namespaces import Namespace
-from caisson_bench.gateway.processes import serving
+from caisson_bench.harness.namespaces import Namespace
+from caisson_bench.harness.processes import serving
 from caisson_host.installation import health
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.netgw.v1 import network_pb2

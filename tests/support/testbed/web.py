@@ -3,7 +3,7 @@
 import io
 import ssl
 
-from caisson_bench.gateway.certificates import Authority
+from caisson_host.trial.certificates import Authority
 from tests.support.testbed import addresses, http1, http2
 
 # Offers no HTTP/2, so the gateway has to translate for a client that does.

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from caisson_bench.gateway.namespaces import new_namespace
+from caisson_bench.harness.namespaces import new_namespace
 from tests.support.cluster.database import Database
 
 ADDRESSES = [f"10.79.0.{number}" for number in (1, 2, 3)]

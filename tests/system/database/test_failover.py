@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import click
 import pytest
 
-from caisson_host.cluster.database import run_holding_objects
+from caisson_host.services.database import run_holding_objects
 from caisson_lib import database as module
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.home import Home

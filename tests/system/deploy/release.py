@@ -12,7 +12,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from caisson import Client
-from caisson_bench.gateway.namespaces import new_namespace
+from caisson_bench.harness.namespaces import new_namespace
 from tests.support import seaweedfs
 from tests.support.cluster.database import Database
 from tests.support.conda import conda_bin

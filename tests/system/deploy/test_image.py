@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from caisson import Client, Sandbox
-from caisson_bench.gateway.namespaces import new_namespace
+from caisson_bench.harness.namespaces import new_namespace
 from caisson_lib.base.home import Home
 from caisson_lib.settings import parse_settings
 from caisson_vmm.worker.cleanup import remove_all

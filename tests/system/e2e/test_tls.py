@@ -25,8 +25,8 @@ import pytest
 from websockets.sync.client import connect
 
 from caisson import AsyncSandbox, Client, Sandbox, errors
-from caisson_bench.gateway.certificates import Authority
-from caisson_bench.gateway.namespaces import new_namespace
+from caisson_bench.harness.namespaces import new_namespace
+from caisson_host.trial.certificates import Authority
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import Images
 from tests.support import nginx

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from caisson_bench.gateway.certificates import Authority
+from caisson_host.trial.certificates import Authority
 from tests.support.installation import Installation
 from tests.support.worker import SHAPE
 from tests.system.firecracker.origin import HOST

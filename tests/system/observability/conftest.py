@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from caisson import Sandbox
-from caisson_bench.gateway.processes import listens, serving
+from caisson_bench.harness.processes import listens, serving
 from caisson_lib.base.home import Home
 from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import Credentials

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from caisson_host.cluster.keys import write_cluster_keys
+from caisson_host.services.cluster_keys import write_cluster_keys
 from caisson_lib.base.errors import CaissonError, Reason
 from tests.support.loopback import loopback_cluster
 from tests.support.vault import VALUE, refused

@@ -7,7 +7,7 @@ import time
 import uuid
 
 from caisson import Client, Sandbox
-from caisson_bench.sampling import settle
+from caisson_bench.harness.sampling import settle
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
 from caisson_vmm.drivers.detect import kvm_problem
 from tests.support.installation import Installation, wait_for

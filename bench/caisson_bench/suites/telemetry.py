@@ -12,7 +12,7 @@ import grpc
 import uvloop
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from caisson_bench.figures import Figure
+from caisson_bench.harness.figures import Figure
 from caisson_lib.observability.instrument import INTERNAL, ServedCall
 from caisson_lib.observability.trace_export import Exporter
 from caisson_lib.observability.traceparent import HEADER, SpanContext

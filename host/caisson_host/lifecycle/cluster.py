@@ -26,7 +26,7 @@ def issue_admin_key() -> str:
     with health.connect(home, "vault") as channel:
         vault = AuthenticationServiceStub(channel)
         try:
-            return vault.IssueRootKey(IssueRootKeyRequest(), timeout=health.PATIENCE).key
+            return vault.IssueRootKey(IssueRootKeyRequest(), timeout=health.TIMEOUT_SECONDS).key
         except grpc.RpcError:
             raise click.ClickException(
                 f"No vault answers in {home.runtime}. Run this where one runs, as its user, and "

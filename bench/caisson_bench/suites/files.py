@@ -9,9 +9,9 @@ from functools import partial
 from statistics import median
 
 from caisson import Client, Sandbox
-from caisson_bench.bare import Bare, BareVm
-from caisson_bench.figures import Figure
-from caisson_bench.sampling import settle, timed
+from caisson_bench.harness.bare import Bare, BareVm
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.sampling import settle, timed
 from caisson_lib.base.guest_network import GUEST_ADDRESS
 from caisson_lib.settings import Settings
 

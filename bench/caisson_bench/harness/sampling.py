@@ -11,7 +11,7 @@ from caisson.records import Worker
 T = TypeVar("T")
 
 _SETTLE_SECONDS = 0.7
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
@@ -34,7 +34,7 @@ def _is_refilling(worker: Worker) -> bool:
 
 def settle(client: Client) -> None:
     """Waits until no pool is refilling, so that neither side of a ratio pays for that."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     time.sleep(_SETTLE_SECONDS)
     while any(map(_is_refilling, client.workers.list())):
         if time.monotonic() > deadline:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from caisson import Client, Sandbox
-from caisson_bench.figures import Figure
-from caisson_bench.sampling import percentile, settle, timed
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.sampling import percentile, settle, timed
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, Shape
 

@@ -36,7 +36,7 @@ class Authority:
         self._name = _name(name)
         self._key = ec.generate_private_key(ec.SECP256R1())
         root = (
-            self._draft(self._name, self._key, datetime.now(UTC))
+            self._builder(self._name, self._key, datetime.now(UTC))
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(_usage(signs_certificates=True), critical=True)
             .sign(self._key, hashes.SHA256())
@@ -50,7 +50,7 @@ class Authority:
         now = datetime.now(UTC) - timedelta(days=10 if expired else 0)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         leaf = (
-            self._draft(_name(hosts[0]), key, now)
+            self._builder(_name(hosts[0]), key, now)
             .add_extension(x509.SubjectAlternativeName(map(x509.DNSName, hosts)), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(_usage(signs_certificates=False), critical=True)
@@ -64,7 +64,7 @@ class Authority:
         path.write_bytes(private + leaf.public_bytes(_PEM))
         return path
 
-    def _draft(
+    def _builder(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, now: datetime
     ) -> x509.CertificateBuilder:
         return (

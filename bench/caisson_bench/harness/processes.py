@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from signal import SIGINT
 
-from caisson_bench.gateway.namespaces import Namespace
+from caisson_bench.harness.namespaces import Namespace
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 def listens(namespace: Namespace, address: str, port: int) -> bool:
@@ -37,7 +37,7 @@ def serving(
         assert process.stdin
         with process.stdin:
             process.stdin.write(stdin.encode())
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not ready():
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{log.stem} did not start:\n{log.read_text()[-2000:]}")

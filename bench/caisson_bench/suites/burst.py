@@ -6,9 +6,9 @@ from collections.abc import Callable
 from statistics import median
 
 from caisson import AsyncClient, AsyncSandbox, Client, Sandbox
-from caisson_bench.bare import Bare
-from caisson_bench.figures import Figure
-from caisson_bench.sampling import settle
+from caisson_bench.harness.bare import Bare
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.sampling import settle
 from caisson_lib.settings import Settings
 
 _COUNT = 50

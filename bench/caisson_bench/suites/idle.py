@@ -5,10 +5,10 @@ from collections.abc import Callable
 from statistics import median
 
 from caisson import Client, Sandbox
-from caisson_bench.bare import Bare
-from caisson_bench.figures import Figure
-from caisson_bench.memory import anonymous_bytes, machine_folder, pid_in
-from caisson_bench.sampling import settle
+from caisson_bench.harness.bare import Bare
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.memory import anonymous_bytes, machine_folder, pid_in
+from caisson_bench.harness.sampling import settle
 from caisson_lib.settings import Settings
 
 _IDLE_SECONDS = 5

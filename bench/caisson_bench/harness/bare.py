@@ -14,7 +14,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from caisson.records import SandboxInfo
-from caisson_bench.gateway.namespaces import new_namespace
+from caisson_bench.harness.namespaces import new_namespace
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.guest_network import (
     GATEWAY_ADDRESS,

@@ -6,11 +6,9 @@ import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
+from caisson_host.services.vmm import PINNED, choose_driver, host_cpu
 from caisson_lib.settings import Settings, SettingsError
 from caisson_lib.settings.vmm import VmmSettings
-from caisson_vmm.drivers.base import host_cpu
-from caisson_vmm.drivers.detect import choose_driver
-from caisson_vmm.images.firecracker import PINNED
 
 _FLAGS = ("vmx", "svm", "hypervisor", "user_shstk", "ibt", "nonstop_tsc")
 

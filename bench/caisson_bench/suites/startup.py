@@ -10,8 +10,8 @@ from functools import partial
 from statistics import median
 
 from caisson import Client
-from caisson_bench.figures import Figure
-from caisson_bench.sampling import timed
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.sampling import timed
 
 _BASELINE = "Python and one request"
 # What the installed `caisson` script does.

@@ -1,23 +1,22 @@
-"""Runs a suite by its name."""
+"""A module for each suite, and running one by its name."""
 
 import os
 
 from caisson import Client
 from caisson.cli.output import note
-from caisson_bench import (
+from caisson_bench import gateway, scale
+from caisson_bench.harness.figures import Figure
+from caisson_bench.suites import (
     burst,
     commands,
     create,
     crowd,
     files,
-    gateway,
     idle,
-    scale,
     startup,
     state,
     telemetry,
 )
-from caisson_bench.figures import Figure
 from caisson_host.commands.installation import ensure_running
 from caisson_lib.settings import load_settings
 

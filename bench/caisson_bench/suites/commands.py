@@ -7,9 +7,9 @@ from functools import partial
 from statistics import median
 
 from caisson import Client, Sandbox
-from caisson_bench.bare import Bare
-from caisson_bench.figures import Figure
-from caisson_bench.sampling import settle, timed
+from caisson_bench.harness.bare import Bare
+from caisson_bench.harness.figures import Figure
+from caisson_bench.harness.sampling import settle, timed
 from caisson_lib.settings import Settings
 
 _COMMANDS = {"true": ["true"], "python3": ["python3", "-c", "print(6*7)"]}

@@ -1,0 +1,1 @@
+"""What the suites share: figures, timing, namespaces, servers and the bare VM."""

@@ -1,0 +1,68 @@
+"""Checks the vmm's snapshot store for `caisson doctor`, and copies it into a bucket."""
+
+from collections.abc import Iterator
+
+import click
+
+from caisson_host.installation import processes
+from caisson_host.model.findings import Finding, check
+from caisson_lib.base.errors import CaissonError
+from caisson_lib.settings import Settings, SettingsError
+from caisson_vmm.store.buckets.base import LAYOUT
+from caisson_vmm.store.buckets.check import check_bucket
+from caisson_vmm.store.buckets.s3 import DOCTOR_HINT
+from caisson_vmm.store.local import LocalObjects
+from caisson_vmm.store.manifests import OBJECTS
+from caisson_vmm.store.open import local_folder, open_bucket, open_shared
+from caisson_vmm.store.transfer import copy_all
+
+
+def store_findings(settings: Settings) -> Iterator[Finding]:
+    url, folder = settings.store.url, local_folder(settings.home)
+    if not url:
+        yield Finding("store", "ok", f"{folder}, for this machine alone")
+        return
+    try:
+        problem = check_bucket(open_bucket(settings))
+        fix = "Use a service that meets what docs/operating/bucket.md asks."
+        yield check("store", not problem, f"{url} can be read and written", f"{url} {problem}", fix)
+    except SettingsError as error:
+        fix = f"{error} This command needs them too, and sudo drops them without -E."
+        yield Finding("store", "failed", f"{url} was not tried", fix)
+    except CaissonError as error:
+        fix = f"{error.message.removesuffix(DOCTOR_HINT)}."
+        yield Finding("store", "failed", f"{url} cannot be used", fix)
+    if any(folder.glob(f"{LAYOUT}/{OBJECTS}/*")):
+        fix = "Unless that was done, run `caisson down` and `caisson store copy`. Then remove it."
+        yield Finding("local store", "warning", f"{folder} has objects, and is not used", fix)
+
+
+def copy_to_bucket(settings: Settings) -> None:
+    url, folder = settings.store.url, local_folder(settings.home)
+    if not url:
+        raise click.ClickException("Set store.url to the bucket to copy into.")
+    if not (folder / LAYOUT).is_dir():
+        raise click.ClickException(f"There is no store in {folder}. Check CAISSON_HOME.")
+    if processes.find(settings.home, "vmm"):
+        raise click.ClickException(
+            "Caisson is running, so its store may change. Run `caisson down` first."
+        )
+    copied = present = damaged = 0
+    try:
+        for each in copy_all(LocalObjects(folder), open_shared(settings)):
+            if each.damage:
+                damaged += 1
+                click.echo(f"Left out {each.object_id}: {each.damage}", err=True)
+            elif each.copied:
+                copied += 1
+                click.echo(f"Copied {each.object_id}", err=True)
+            else:
+                present += 1
+    except CaissonError as error:
+        raise click.ClickException(f"{error.message} A new run goes on from here.") from None
+    click.echo(f"Objects copied to {url}: {copied}. Already there: {present}.")
+    if damaged:
+        raise click.ClickException(
+            f"Objects left out as damaged: {damaged}. Restore {folder} from a backup and run this "
+            "again, or do without them."
+        )
