@@ -11,6 +11,13 @@ from tests.support.installation import Installation
 from tests.support.size import size
 
 ROOT = Path(__file__).parents[3]
+LOAD_THE_CLIENT = """
+import importlib, pkgutil, caisson.cli
+for module in pkgutil.walk_packages(caisson.__path__, "caisson."):
+    if not module.name.startswith(("caisson.__main__", "caisson._mcp.")):
+        importlib.import_module(module.name)
+assert all(caisson.cli.caisson.get_command(None, name) for name in caisson.cli.COMMANDS)
+"""
 
 pytestmark = [pytest.mark.vm, pytest.mark.slow]
 
@@ -74,9 +81,14 @@ def test_the_first_run_starts_everything_and_prints_42(source, request, stopped,
 def test_the_plain_client_says_what_it_lacks(wheel, stopped, tmp_path):
     caisson = install(tmp_path, wheel)
     assert "doctor" in run(caisson, "--help")
-    for arguments in (["up"], ["run", "--", "true"]):
-        refusal = subprocess.run([caisson, *arguments], env=stopped.env, capture_output=True)
+    run(caisson.with_name("python"), "-c", LOAD_THE_CLIENT, cwd=tmp_path, env={})
+    remote = {"CAISSON_URL": "http://127.0.0.1:1", "CAISSON_API_KEY": "key"}
+    assert "E2B_API_URL" in run(caisson, "env", env={"CAISSON_HOME": str(tmp_path), **remote})
+    for line in ("up", "down", "doctor", "serve api", "cluster migrate", "store copy", "run true"):
+        refusal = subprocess.run([caisson, *line.split()], env=stopped.env, capture_output=True)
         assert refusal.returncode != 0
         assert b"`server` extra" in refusal.stderr
+    refusal = subprocess.run([caisson, "bench"], env=stopped.env, capture_output=True)
+    assert refusal.returncode != 0 and b"caisson[server]" in refusal.stderr
     refusal = subprocess.run([caisson, "mcp"], env=stopped.env, capture_output=True)
     assert refusal.returncode != 0 and b"`mcp` extra" in refusal.stderr
