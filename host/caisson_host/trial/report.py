@@ -17,7 +17,7 @@ _LOG_LINES = 6
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     name: str
     status: Literal["ok", "failed", "interrupted", "skipped"]
     seconds: float = 0
@@ -29,7 +29,7 @@ class Report:
     facts: dict[str, str]
     # Those of plain `doctor` that are not ok.
     findings: list[Finding]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[StepResult] = field(default_factory=list)
     # After a failure, what each service complained of.
     logs: dict[str, list[str]] = field(default_factory=dict)
 

@@ -21,7 +21,7 @@ from caisson_host.lifecycle.start import start
 from caisson_host.trial.folder import Folder, inherited_variables
 from caisson_host.trial.host_facts import host_facts
 from caisson_host.trial.origin import serving
-from caisson_host.trial.report import Report, Step, problem_lines
+from caisson_host.trial.report import Report, StepResult, problem_lines
 from caisson_host.trial.settings import trial_settings, untried
 from caisson_host.trial.steps import STEPS, Steps, WrongResultError
 from caisson_lib.base.home import Home
@@ -52,7 +52,7 @@ def run_trial() -> Report:
             if report.steps[-1].status == "ok":
                 run_step(report, name, getattr(steps, name), timeout)
             else:
-                report.steps.append(Step(name, "skipped"))
+                report.steps.append(StepResult(name, "skipped"))
         if folder.is_claimed and any(step.status == "failed" for step in report.steps):
             _note_logs(report, folder.home)
     run_step(report, "clean up", folder.remove)
@@ -67,13 +67,13 @@ def run_step(report: Report, name: str, action: Callable[[], None], timeout: flo
     try:
         with _deadline(timeout):
             action()
-        step = Step(name, "ok")
+        step = StepResult(name, "ok")
     except KeyboardInterrupt:
-        step = Step(name, "interrupted")
+        step = StepResult(name, "interrupted")
     except (CaissonError, click.ClickException, WrongResultError, _StepTimeoutError) as error:
-        step = Step(name, "failed", error=str(error))
+        step = StepResult(name, "failed", error=str(error))
     except Exception as error:
-        step = Step(name, "failed", error=f"{type(error).__name__}: {error}")
+        step = StepResult(name, "failed", error=f"{type(error).__name__}: {error}")
     report.steps.append(replace(step, seconds=round(time.monotonic() - began, 2)))
 
 

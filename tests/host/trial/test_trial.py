@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_host.model.findings import Finding
-from caisson_host.trial.report import Report, Step, problem_lines, redact
+from caisson_host.trial.report import Report, StepResult, problem_lines, redact
 from caisson_host.trial.run import run_step
 from caisson_host.trial.settings import trial_settings, untried
 from caisson_lib.base.home import Home
@@ -63,7 +63,7 @@ def test_no_login_key_or_control_character_is_reported(password, other):
     key = "0123456789abcdef" * 3
     leak = f"http://me:hunter2{password}@mirror.test/debian caisson_{key} \x1b[2J{other}"
     report = Report({"fact": leak}, [Finding("store", "failed", leak, leak)])
-    report.steps.append(Step("start", "failed", 1, leak))
+    report.steps.append(StepResult("start", "failed", 1, leak))
     report.logs["vmm"] = [leak]
     for text in (report.as_text(), report.as_json()):
         assert "hunter2" not in text and key not in text
@@ -89,10 +89,10 @@ def test_a_log_is_cut_down_to_what_went_wrong():
 
 @pytest.mark.parametrize("status", ["failed", "interrupted", "skipped"])
 def test_it_passes_only_with_every_step_and_no_failed_finding(status):
-    good, warning = [Step("start", "ok")], Finding("driver", "warning", "")
+    good, warning = [StepResult("start", "ok")], Finding("driver", "warning", "")
     assert Report({}, [warning], good).passed
     assert not Report({}, [Finding("store", "failed", "")], good).passed
-    assert not Report({}, [], [*good, Step("fork", status)]).passed
+    assert not Report({}, [], [*good, StepResult("fork", status)]).passed
     assert not Report({}, [], []).passed
 
 
