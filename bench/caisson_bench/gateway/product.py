@@ -53,13 +53,13 @@ class Gateway:
         It has no VM: netgw serves a host process in the namespace as it would the guest.
         """
         sandbox_id = secrets.token_hex(10)
-        rights = grant_pb2.IssueGrantRequest(
+        request = grant_pb2.IssueGrantRequest(
             sandbox_id=sandbox_id,
             worker_id=VmmSettings().worker_id,
             policy=Policy(allow=[Rule(host=origin.HOST)]),
             secrets=[_SECRET],
         )
-        grant = grant_pb2_grpc.GrantServiceStub(self._vault).IssueGrant(rights).grant
+        grant = grant_pb2_grpc.GrantServiceStub(self._vault).IssueGrant(request).grant
         authority = gateway_pb2_grpc.GatewayServiceStub(self._vault).GetAuthority(
             gateway_pb2.GetAuthorityRequest()
         )
