@@ -85,7 +85,7 @@ async def assembled(settings: Settings) -> AsyncIterator[Api]:
                 scope_pb2.SetScopeRequest: keys.after_scope_change,
                 scope_pb2.DeleteScopeRequest: keys.after_scope_change,
                 sandbox_pb2.UpdateSandboxRequest: ingress.after_update,
-                sandbox_pb2.DeleteSandboxRequest: ingress.after_delete,
+                sandbox_pb2.DeleteSandboxRequest: ingress.invalidate,
                 sandbox_pb2.GetSandboxRequest: ingress.after_get,
                 sandbox_pb2.ListSandboxesRequest: ingress.after_list,
             },
@@ -96,7 +96,7 @@ async def assembled(settings: Settings) -> AsyncIterator[Api]:
         app = with_e2b(partial(E2bContext, api, authenticator, router, tokens, signed_urls), app)
         app = Console(authenticator, authentication, app)
         access = PortAccess(authenticator, tokens, ingress, ports, api.ingress.scheme)
-        app = PortProxy(access, router, api, app)
+        app = PortProxy(access, router, str(api.ingress.hostname), app)
         tick_leases = partial(lease_clock.tick, authentication, fleet)
         yield Api(app, authenticator, router, tokens, signed_urls, tick_leases)
 

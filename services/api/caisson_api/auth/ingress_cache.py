@@ -50,15 +50,14 @@ class IngressCache:
 
     def after_update(self, request: pb.UpdateSandboxRequest, _: object) -> None:
         if request.HasField("ingress"):
-            self._drop_own(request.sandbox_id)
+            self.invalidate(request, None)
 
-    def after_delete(self, request: pb.DeleteSandboxRequest, _: object) -> None:
-        self._drop_own(request.sandbox_id)
-
-    def _drop_own(self, sandbox_id: str) -> None:
+    def invalidate(
+        self, request: pb.UpdateSandboxRequest | pb.DeleteSandboxRequest, _: object
+    ) -> None:
         """Even after a call that failed, which may have taken effect. Another tenant's cannot."""
         scope = current_caller().scope
-        self._known.drop(lambda record: within(record.scope, scope), sandbox_id)
+        self._known.drop(lambda record: within(record.scope, scope), request.sandbox_id)
 
     def after_get(self, _: object, response: pb.GetSandboxResponse | None) -> None:
         if response:

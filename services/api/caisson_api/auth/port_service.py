@@ -60,13 +60,12 @@ class PortService:
         return response
 
     async def list_links(self, request: pb.ListLinksRequest) -> pb.ListLinksResponse:
-        found = await self._fleet.FindLinks(
-            FindLinksRequest(
-                sandbox_id=request.sandbox_id,
-                page_size=request.page_size,
-                page_token=request.page_token,
-            )
+        find = FindLinksRequest(
+            sandbox_id=request.sandbox_id,
+            page_size=request.page_size,
+            page_token=request.page_token,
         )
+        found = await self._fleet.FindLinks(find)
         return pb.ListLinksResponse(links=found.links, next_page_token=found.next_page_token)
 
     async def revoke_link(self, request: pb.RevokeLinkRequest) -> pb.RevokeLinkResponse:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import grpc
 
 from caisson_api.model.rpcs import Rpc
-from caisson_lib.rpc.dial import connects, is_connected
+from caisson_lib.rpc.dial import is_connected
 
 if TYPE_CHECKING:
     from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceAsyncStub
@@ -22,10 +22,6 @@ CONNECT_SECONDS = 0.25
 
 def outage_timeout(channel: grpc.aio.Channel) -> float:
     return ANSWER_SECONDS if is_connected(channel) else CONNECT_SECONDS
-
-
-async def is_reachable(channel: grpc.aio.Channel) -> bool:
-    return await connects(channel, CONNECT_SECONDS)
 
 
 def stub_method(channel: grpc.aio.Channel, rpc: Rpc) -> Callable[..., Any]:

@@ -3,18 +3,21 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MutableMapping
 from contextlib import asynccontextmanager
 from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Send
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from caisson_api.model.http_status import BodyTooLargeError, http_status, retry_headers
 from caisson_lib.base.errors import CaissonError
+from caisson_lib.observability.instrument import ABANDONED, ServedCall, outcome_of
 from caisson_lib.observability.tracing import current_trace_id
+from caisson_lib.rpc.serve import unexpected
 
 log = logging.getLogger(__name__)
 
@@ -40,29 +43,49 @@ def to_json(message: Message) -> bytes:
     return json.dumps(document).encode()
 
 
-async def read_json_body(request: Request) -> bytes:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_JSON_BYTES:
-            raise BodyTooLargeError(MAX_JSON_BYTES)
-    return bytes(body)
-
-
 class Exchange:
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive = receive
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.request = Request(scope, receive)
+        self.begun = False
         self._send = send
         self._streaming = ""
         self._writing = asyncio.Lock()
 
-    @property
-    def begun(self) -> bool:
-        return bool(self._streaming)
+    @asynccontextmanager
+    async def serving(
+        self, protocol: str, name: str, fail: Callable[[CaissonError], Awaitable[None]]
+    ) -> AsyncIterator[ServedCall]:
+        """Traces and counts the request, and has `fail` answer whatever the block raises."""
+        with ServedCall(protocol, name, self.request.headers) as call:
+            try:
+                yield call
+            except ClientDisconnect:
+                call.outcome = ABANDONED
+            except Exception as raised:
+                error = raised if isinstance(raised, CaissonError) else unexpected(name)
+                call.outcome = outcome_of(error)
+                await fail(error)
+
+    async def send(self, message: MutableMapping[str, Any]) -> None:
+        self.begun = True
+        await self._send(message)
+
+    async def respond(self, response: Response) -> None:
+        """Unless a reply has begun. The server then cuts that one short, which clients notice."""
+        if not self.begun:
+            await response(self.request.scope, self.request.receive, self.send)
+
+    async def read_all(self) -> bytes:
+        body = bytearray()
+        async for part in self.request.stream():
+            body += part
+            if len(body) > MAX_JSON_BYTES:
+                raise BodyTooLargeError(MAX_JSON_BYTES)
+        return bytes(body)
 
     async def read(self) -> tuple[bytes, bool]:
         """The next part of the body, and whether more follows."""
-        event = await self._receive()
+        event = await self.request.receive()
         if event["type"] == "http.disconnect":
             raise ClientDisconnect
         return event.get("body", b""), event.get("more_body", False)
@@ -72,7 +95,7 @@ class Exchange:
         """Cancels the block when the client goes. The body must have been read."""
 
         async def watch() -> None:
-            await self._receive()
+            await self.request.receive()
             connected.reschedule(0)
 
         try:
@@ -96,29 +119,31 @@ class Exchange:
         if status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         await self._start(status, JSON, headers)
-        await self._send({"type": "http.response.body", "body": body})
+        await self.send({"type": "http.response.body", "body": body})
 
     async def send_events(self, messages: AsyncIterator[Message]) -> None:
-        events = (b"data: %b\n\n" % to_json(message) async for message in messages)
-        await self.send_records(EVENTS, events, b": keep-alive\n\n", b"event: end\ndata: {}\n\n")
+        async with self.keeping_alive(EVENTS, b": keep-alive\n\n"):
+            async for message in messages:
+                await self.write(EVENTS, b"data: %b\n\n" % to_json(message))
+        await self.write(EVENTS, b"event: end\ndata: {}\n\n", more=False)
 
-    async def send_records(
-        self, kind: str, records: AsyncIterator[bytes], filler: bytes, last: bytes
-    ) -> None:
-        """`filler` goes between them now and then, to keep the connection alive."""
+    @asynccontextmanager
+    async def keeping_alive(
+        self, kind: str, filler: bytes, seconds: float = 0, may_begin: bool = True
+    ) -> AsyncIterator[None]:
+        """Writes `filler` now and then while the block lasts."""
 
-        async def keep_alive() -> None:
+        async def tick() -> None:
             while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await self.write(kind, filler)
+                await asyncio.sleep(seconds or KEEP_ALIVE_SECONDS)
+                if may_begin or self.begun:
+                    await self.write(kind, filler)
 
-        ticker = asyncio.create_task(keep_alive())
+        ticker = asyncio.create_task(tick())
         try:
-            async for record in records:
-                await self.write(kind, record)
+            yield
         finally:
             ticker.cancel()
-        await self.write(kind, last, more=False)
 
     async def send_bytes(self, messages: AsyncIterator[Any]) -> None:
         async for message in messages:
@@ -141,10 +166,10 @@ class Exchange:
             if not self._streaming:
                 await self._start(200, kind, [])
                 self._streaming = kind
-            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+            await self.send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def _start(self, status: int, kind: str, headers: list[tuple[bytes, bytes]]) -> None:
         headers += [(b"content-type", kind.encode()), (b"x-trace-id", current_trace_id().encode())]
-        await self._send(
+        await self.send(
             {"type": "http.response.start", "status": status, "headers": headers + _HEADERS}
         )

@@ -7,12 +7,12 @@ from functools import partial
 
 import grpc
 
+from caisson_api.clients import channels
 from caisson_api.clients.cache import Cache, CachePolicy, Caches
-from caisson_api.clients.channels import is_reachable
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import lineage
 from caisson_lib.rpc.caller import current_caller
-from caisson_lib.rpc.dial import is_connected
+from caisson_lib.rpc.dial import connects, is_connected
 from caisson_lib.rpc.worker_channels import WorkerChannels
 from caisson_proto.scheduler.v1.fleet_pb2 import LocateSandboxRequest, LocateSandboxResponse
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
@@ -44,7 +44,7 @@ class Locations:
         found = await self._known.get(key, locate)
         worker = self._workers.to(found.address)
         # A worker that is out of reach cannot say that its sandboxes have gone elsewhere.
-        if not await is_reachable(worker) and is_connected(self._scheduler):
+        if not await connects(worker, channels.CONNECT_SECONDS) and is_connected(self._scheduler):
             found = await self._known.get(key, locate, fresh_seconds=_UNREACHABLE_FRESH_SECONDS)
             worker = self._workers.to(found.address)
         return worker

@@ -33,9 +33,6 @@ class Tunnel:
         for start in range(0, len(data), PIECE_BYTES):
             await self._outgoing.put(OpenTunnelRequest(data=data[start : start + PIECE_BYTES]))
 
-    async def finish(self) -> None:
-        await self._outgoing.put(OpenTunnelRequest(last=True))
-
     async def splice(
         self,
         read: Callable[[], Awaitable[bytes]],
@@ -50,7 +47,7 @@ class Tunnel:
         async def inwards() -> None:
             while data := await read():
                 await self.write(data)
-            await self.finish()
+            await self._outgoing.put(OpenTunnelRequest(last=True))
             if watch:
                 await watch()
 

@@ -32,6 +32,7 @@ _ALWAYS = {
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
 }
+FOR_CALL = {**_ALWAYS, "cache-control": "no-store"}
 
 
 def for_file(name: str, content: bytes) -> dict[str, str]:
@@ -49,7 +50,3 @@ def for_file(name: str, content: bytes) -> dict[str, str]:
         # To the terminal's frame these are another origin's modules.
         return headers | {"access-control-allow-origin": "*"}
     return headers | {"cross-origin-opener-policy": "same-origin"}
-
-
-def for_call() -> dict[str, str]:
-    return {**_ALWAYS, "cache-control": "no-store"}

@@ -1,6 +1,7 @@
 """What a sandbox's files and a volume's have in common: bytes and listings, in bounded memory."""
 
 import json
+import posixpath
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 from contextlib import aclosing
 from typing import Annotated, Any
@@ -14,6 +15,11 @@ from caisson_proto.api.v1 import file_pb2 as pb
 
 Uint32 = Annotated[int, Field(ge=0, lt=2**32)]
 _MESSAGE_BYTES = 256 * 1024
+
+
+def naming(info: pb.FileInfo) -> dict[str, Any]:
+    path = posixpath.normpath(info.path)
+    return {"name": posixpath.basename(path) or "/", "path": path}
 
 
 async def upload(

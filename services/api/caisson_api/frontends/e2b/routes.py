@@ -14,13 +14,13 @@ from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import Request
-from starlette.types import ASGIApp
+from starlette.responses import Response
 
 from caisson_api.auth.authenticator import Authenticator
 from caisson_api.auth.signed_urls import SignedUrls
 from caisson_api.auth.tokens import Tokens
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
-from caisson_api.http.exchange import read_json_body
+from caisson_api.http.exchange import Exchange
 from caisson_api.routing.router import Router
 from caisson_lib.settings.api import ApiSettings
 
@@ -58,16 +58,17 @@ class E2bContext:
     router: Router
     tokens: Tokens
     signed_urls: SignedUrls
-    request: Request
+    exchange: Exchange
+
+    @property
+    def request(self) -> Request:
+        return self.exchange.request
 
     def param(self, name: str) -> str:
         return unquote(self.request.path_params[name])
 
-    async def read(self) -> bytes:
-        return await read_json_body(self.request)
-
     async def body(self, fields: type[F]) -> F:
-        return parse_json(fields, await self.read())
+        return parse_json(fields, await self.exchange.read_all())
 
     def query(self, fields: type[F]) -> F:
         try:
@@ -76,8 +77,8 @@ class E2bContext:
             raise _refusal(error) from None
 
 
-# It returns a Starlette response or any other ASGI app, or raises `E2bError` or `CaissonError`.
-Handler = Callable[[E2bContext], Awaitable[ASGIApp]]
+# It returns a response, streams one through the exchange, or raises `E2bError` or `CaissonError`.
+Handler = Callable[[E2bContext], Awaitable[Response | None]]
 
 
 class E2bRoute(NamedTuple):

@@ -34,10 +34,8 @@ class PortAccess:
         if ingress.public or await self._has_token(request.headers, target):
             return ingress
         presented = request.cookies.get(links.cookie_name(self.scheme), "")
-        allowed = target.by_name and links.may_use_cookie(
-            request.method, request.headers, self.scheme
-        )
-        if allowed and await self.seconds_left(target, presented):
+        allowed = links.may_use_cookie(request.method, request.headers, self.scheme)
+        if target.by_name and allowed and await self.seconds_left(target, presented):
             return ingress
         raise CaissonError(
             Reason.PERMISSION_DENIED,

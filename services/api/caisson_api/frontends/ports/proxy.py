@@ -4,11 +4,12 @@ from contextlib import suppress
 
 import h11
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
 from caisson_api.frontends.ports import headers
 from caisson_api.frontends.ports.headers import Field
 from caisson_api.frontends.ports.reply import Reply
+from caisson_api.http.exchange import Exchange
 from caisson_api.http.upgrade import can_upgrade, upgrade
 from caisson_api.model.port_target import Target
 from caisson_api.routing.tunnel import Tunnel
@@ -29,16 +30,14 @@ def request_head(scope: Scope, fields: list[Field]) -> h11.Request:
         raise CaissonError(Reason.INVALID_ARGUMENT, "The request is not valid HTTP/1.1.") from None
 
 
-async def exchange(
-    tunnel: Tunnel, target: Target, head: h11.Request, scope: Scope, receive: Receive, send: Send
-) -> None:
+async def forward(tunnel: Tunnel, target: Target, head: h11.Request, exchange: Exchange) -> None:
     connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=headers.MAX_HEAD_BYTES)
     reply = Reply(connection, tunnel.read)
 
     async def upload() -> None:
         """Goes on to watch for the client's leaving."""
         await tunnel.write(connection.send(head))
-        while (event := await receive())["type"] == "http.request":
+        while (event := await exchange.request.receive())["type"] == "http.request":
             if event["body"]:
                 await tunnel.write(connection.send(h11.Data(event["body"])))
             if not event["more_body"]:
@@ -51,14 +50,15 @@ async def exchange(
         status = answer.status_code
         fields = headers.for_client(status, answer.headers, target)
         if status != 101:
-            await send({"type": "http.response.start", "status": status, "headers": fields})
+            start = {"type": "http.response.start", "status": status, "headers": fields}
+            await exchange.send(start)
             async for data in reply.body():
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                await exchange.send({"type": "http.response.body", "body": data, "more_body": True})
     if status != 101:
-        await send({"type": "http.response.body"})
+        await exchange.send({"type": "http.response.body"})
         return
     with suppress(ConnectionError, CaissonError):
-        async with upgrade(scope, fields) as client:
+        async with upgrade(exchange.request.scope, fields) as client:
             if early := connection.trailing_data[0]:
                 await client.write(early)
             await tunnel.splice(client.read, client.write)

@@ -3,10 +3,8 @@
 import json
 from functools import cache
 
-from starlette import routing
-from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Match, Route
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from caisson_api.auth.authenticator import Authenticator
@@ -19,45 +17,38 @@ from caisson_lib.base.errors import CaissonError, Reason
 
 
 def rest_app(authenticator: Authenticator, router: Router) -> ASGIApp:
-    routes = [Route(r.route.path, Endpoint(authenticator, router, r)) for r in RPCS.values()]
-    for route, rpc in zip(routes, RPCS.values(), strict=True):
-        # Given to its constructor, GET would bring HEAD, which a stream would never finish.
-        route.methods = {rpc.route.method}
-    routes += [Route("/healthz", _health), Route("/openapi.json", _description)]
-    fallback = Route("/{anything:path}", _NoRoute(routes))
-    dispatch = routing.Router([*routes, fallback], redirect_slashes=False)
+    routes: list[tuple[str, str, ASGIApp]] = [
+        (rpc.route.method, rpc.route.path, Endpoint(authenticator, router, rpc))
+        for rpc in RPCS.values()
+    ]
+    # No RPC takes HEAD, which a stream would never finish.
+    for method in ("GET", "HEAD"):
+        routes.append((method, "/healthz", JSONResponse({"status": "serving"})))
+        routes.append((method, "/openapi.json", lambda *asgi: _description()(*asgi)))
+    patterns = [(method, compile_path(path)[0], endpoint) for method, path, endpoint in routes]
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # Matched before decoding, so that an encoded slash stays inside its parameter.
-        scope["path"] = scope["raw_path"].decode()
-        await dispatch(scope, receive, send)
+        path, others = scope["raw_path"].decode(), []
+        for method, pattern, endpoint in patterns:
+            if found := pattern.match(path):
+                if method == scope["method"]:
+                    scope.update(path=path, path_params=found.groupdict())
+                    return await endpoint(scope, receive, send)
+                others.append(method)
+        return await _no_route(scope["method"], path, others)(scope, receive, send)
 
     return app
 
 
-class _NoRoute:
-    def __init__(self, routes: list[Route]) -> None:
-        self._routes = routes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        near = (route for route in self._routes if route.matches(scope)[0] == Match.PARTIAL)
-        allowed = ", ".join(sorted(method for route in near for method in route.methods or ()))
-        hint = f"This path takes {allowed}." if allowed else "/openapi.json lists the routes."
-        error = CaissonError(
-            Reason.NOT_FOUND, f"There is no route {scope['method']} {scope['path'][:200]}. {hint}"
-        )
-        status, headers = (405, {"allow": allowed}) if allowed else (404, {})
-        await Response(to_json(error.to_proto()), status, headers, JSON)(scope, receive, send)
-
-
-async def _health(request: Request) -> Response:
-    return JSONResponse({"status": "serving"})
+def _no_route(method: str, path: str, others: list[str]) -> Response:
+    allowed = ", ".join(sorted(others))
+    hint = f"This path takes {allowed}." if allowed else "/openapi.json lists the routes."
+    error = CaissonError(Reason.NOT_FOUND, f"There is no route {method} {path[:200]}. {hint}")
+    status, headers = (405, {"allow": allowed}) if allowed else (404, {})
+    return Response(to_json(error.to_proto()), status, headers, JSON)
 
 
 @cache
-def _document() -> str:
-    return json.dumps(openapi(), indent=1)
-
-
-async def _description(request: Request) -> Response:
-    return Response(_document(), media_type=JSON)
+def _description() -> Response:
+    return Response(json.dumps(openapi(), indent=1), media_type=JSON)

@@ -2,62 +2,52 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
-from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from caisson_api.auth.authenticator import Authenticator
 from caisson_api.frontends.rest.mapping import parse_request
 from caisson_api.frontends.rest.websocket import serve_tunnel
-from caisson_api.http.exchange import Exchange, read_json_body
+from caisson_api.http.exchange import Exchange
 from caisson_api.model.rpcs import Rpc
 from caisson_api.routing.router import Router
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.observability.instrument import ABANDONED, ServedCall, outcome_of
-from caisson_lib.rpc.serve import unexpected
 from caisson_lib.rpc.validation import validate
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
 
 _MAX_PART_BYTES = 1 << 20
 _GATHERED_BYTES = 720 << 10
 _FAST_PIECE_BYTES = 16 << 10
+_NOT_A_FORM = "An upload's body is the bytes themselves, not a form. With curl, use `-T FILE`."
 
 
+@dataclass(frozen=True)
 class Endpoint:
-    def __init__(self, authenticator: Authenticator, router: Router, rpc: Rpc) -> None:
-        self._authenticator = authenticator
-        self._router = router
-        self._rpc = rpc
+    authenticator: Authenticator
+    router: Router
+    rpc: Rpc
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http, exchange = Request(scope, receive), Exchange(receive, send)
-        with ServedCall("rest", self._rpc.name, http.headers) as call:
-            try:
-                await self._authenticator.admit(self._rpc, http.headers)
-                await self._answer(http, exchange)
-                return
-            except ClientDisconnect:
-                call.outcome = ABANDONED
-                return
-            except CaissonError as raised:
-                error = raised
-            except Exception:
-                error = unexpected(self._rpc.name)
-            call.outcome = outcome_of(error)
-            await exchange.fail(error)
+        exchange = Exchange(scope, receive, send)
+        async with exchange.serving("rest", self.rpc.name, exchange.fail):
+            await self.authenticator.admit(self.rpc, exchange.request.headers)
+            await self._answer(scope, exchange)
 
-    async def _answer(self, http: Request, exchange: Exchange) -> None:
-        rpc, router, scope = self._rpc, self._router, http.scope
-        body = b"" if rpc.method.client_streaming else await read_json_body(http)
+    async def _answer(self, scope: Scope, exchange: Exchange) -> None:
+        rpc, router = self.rpc, self.router
+        body = b"" if rpc.method.client_streaming else await exchange.read_all()
         request = parse_request(rpc, scope["path_params"], scope["query_string"], body)
         validate(request)
         if isinstance(request, OpenTunnelRequest):
             await serve_tunnel(router, request, scope)
             return
         if rpc.method.client_streaming:
-            _refuse_form(http.headers)
+            # A form's boundaries would end up in the file.
+            media_type = exchange.request.headers.get("content-type", "").lower()
+            if media_type.startswith("multipart/form-data"):
+                raise CaissonError(Reason.INVALID_ARGUMENT, _NOT_A_FORM)
             async with aclosing(self._parts(request, exchange)) as parts:
                 await exchange.reply(await router.client_stream(parts))
             return
@@ -82,7 +72,7 @@ class Endpoint:
                 message.data = part[start : start + _MAX_PART_BYTES]
                 message.last = not more and start + _MAX_PART_BYTES >= len(part)
                 yield message
-                message = self._rpc.request()
+                message = self.rpc.request()
 
 
 async def _gather(exchange: Exchange, wanted: int) -> tuple[bytes, bool]:
@@ -94,12 +84,3 @@ async def _gather(exchange: Exchange, wanted: int) -> tuple[bytes, bool]:
         size += len(piece)
         if not more or size >= wanted or len(piece) < _FAST_PIECE_BYTES:
             return b"".join(pieces), more
-
-
-def _refuse_form(headers: Headers) -> None:
-    """Its boundaries would end up in the file."""
-    if headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise CaissonError(
-            Reason.INVALID_ARGUMENT,
-            "An upload's body is the bytes themselves, not a form. With curl, use `-T FILE`.",
-        )

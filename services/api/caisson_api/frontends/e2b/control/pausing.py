@@ -57,10 +57,8 @@ async def connect(ctx: E2bContext) -> Response:
     asked = await ctx.body(Connect)
     if asked.cpuCount or asked.memoryMB:
         shape = (await views.named_sandbox(ctx)).shape
-        if asked.cpuCount not in (None, shape.cpus) or asked.memoryMB not in (
-            None,
-            shape.memory_mib,
-        ):
+        same_cpus = asked.cpuCount in (None, shape.cpus)
+        if not (same_cpus and asked.memoryMB in (None, shape.memory_mib)):
             raise unsupported("a new cpuCount or memoryMB on resume", "A sandbox keeps its size.")
     # First, so that the timeout cannot fall between the resume and its extension.
     sandbox = await retime(ctx, timeout(asked.timeout), extend_only=True)

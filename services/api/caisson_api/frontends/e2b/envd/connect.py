@@ -4,12 +4,12 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict
 from pydantic.alias_generators import to_camel
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from caisson_api.frontends.e2b.envd import envelopes
 from caisson_api.frontends.e2b.envd.sandbox import (
@@ -20,7 +20,7 @@ from caisson_api.frontends.e2b.envd.sandbox import (
 )
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes, parse_json
-from caisson_api.http.exchange import JSON, Exchange
+from caisson_api.http.exchange import JSON
 from caisson_api.model.http_status import retry_headers
 from caisson_lib.base.errors import CaissonError, Reason
 
@@ -83,12 +83,12 @@ def _number(ctx: E2bContext, header: str) -> int:
 class Call:
     """One call, as its handler sees it."""
 
-    def __init__(self, ctx: E2bContext, sandbox: SandboxHandle, exchange: Exchange) -> None:
+    def __init__(self, ctx: E2bContext, sandbox: SandboxHandle) -> None:
         self.router = ctx.router
         self.sandbox = sandbox
         self.timeout_ms = _number(ctx, "connect-timeout-ms")
         self._ctx = ctx
-        self._exchange = exchange
+        self._exchange = ctx.exchange
 
     async def messages(self, kind: type[M]) -> AsyncIterator[M]:
         decoder = envelopes.Decoder()
@@ -107,9 +107,12 @@ class Call:
 
     async def reply_with_stream(self, kind: type[M], answer: "Stream[M]", ping: Document) -> None:
         request = await self._only_message(kind)
+        asked = _number(self._ctx, "keepalive-ping-interval")
+        seconds = min(asked or _MAX_KEEPALIVE_SECONDS, _MAX_KEEPALIVE_SECONDS)
         async with (
             self._exchange.while_connected(),
-            self._keeping_alive(ping),
+            # The SDKs expect the start event first.
+            self._exchange.keeping_alive(_STREAM, envelopes.encode(ping), seconds, may_begin=False),
             aclosing(answer(self, request)) as responses,
         ):
             async for response in responses:
@@ -134,29 +137,12 @@ class Call:
 
     async def _only_message(self, kind: type[M]) -> M:
         decoder = envelopes.Decoder()
-        payloads = decoder.feed(await self._ctx.read())
+        payloads = decoder.feed(await self._exchange.read_all())
         first, second = next(payloads, None), next(payloads, None)
         if first is None or second is not None:
             raise E2bError(400, "This method takes one whole message, in a Connect envelope.")
         decoder.finish()
         return parse_json(kind, first)
-
-    @asynccontextmanager
-    async def _keeping_alive(self, ping: Document) -> AsyncIterator[None]:
-        asked = _number(self._ctx, "keepalive-ping-interval")
-
-        async def tick() -> None:
-            while True:
-                await asyncio.sleep(min(asked or _MAX_KEEPALIVE_SECONDS, _MAX_KEEPALIVE_SECONDS))
-                # The SDKs expect the start event first.
-                if self._exchange.begun:
-                    await self.send(ping)
-
-        ticker = asyncio.create_task(tick())
-        try:
-            yield
-        finally:
-            ticker.cancel()
 
 
 Unary = Callable[[Call, M], Awaitable[Document]]
@@ -165,31 +151,24 @@ Stream = Callable[[Call, M], AsyncGenerator[Document, None]]
 _Work = Callable[[Call], Awaitable[None]]
 
 
-def _app(ctx: E2bContext, media_type: str, work: _Work) -> ASGIApp:
-    async def run(exchange: Exchange) -> None:
-        headers = ctx.request.headers
-        sandbox = await by_token(ctx, basic_user(headers.get("authorization", "")))
-        call = Call(ctx, sandbox, exchange)
-        async with call.within_deadline(), sandbox.translating():
+async def _serve(media_type: str, work: _Work, ctx: E2bContext) -> None:
+    exchange, headers, ending = ctx.exchange, ctx.request.headers, {}
+    if headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
+        raise E2bError(415, f"Caisson speaks only Connect's JSON. Send {media_type}.")
+    try:
+        call = Call(ctx, await by_token(ctx, basic_user(headers.get("authorization", ""))))
+        async with call.within_deadline(), call.sandbox.translating():
             await work(call)
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(receive, send)
-        ending = {}
-        try:
-            await run(exchange)
-        except (ConnectError, E2bError, CaissonError) as error:
-            # Until the reply has begun, a missing sandbox is an HTTP error rather than Connect's.
-            if isinstance(error, SandboxGoneError) and not exchange.begun:
-                raise
-            ending["error"] = failure = _explain(error)
-            if media_type == JSON and not exchange.begun:
-                status = _STATUSES.get(failure["code"], 500)
-                await JSONResponse(failure, status, retry_headers(error))(scope, receive, send)
-        if media_type == _STREAM:
-            await exchange.write(_STREAM, envelopes.encode(ending, envelopes.END), more=False)
-
-    return app
+    except (ConnectError, E2bError, CaissonError) as error:
+        # Until the reply has begun, a missing sandbox is an HTTP error rather than Connect's.
+        if isinstance(error, SandboxGoneError) and not exchange.begun:
+            raise
+        ending["error"] = failure = _explain(error)
+        if media_type == JSON:
+            status = _STATUSES.get(failure["code"], 500)
+            await exchange.respond(JSONResponse(failure, status, retry_headers(error)))
+    if media_type == _STREAM:
+        await exchange.write(_STREAM, envelopes.encode(ending, envelopes.END), more=False)
 
 
 class Service:
@@ -223,9 +202,5 @@ class Service:
         return lambda work: self._add(method, _STREAM, work)
 
     def _add(self, method: str, media_type: str, work: _Work) -> None:
-        @self.routes.on("POST", f"/{self._name}/{method}", keyed=False)
-        async def handle(ctx: E2bContext) -> ASGIApp:
-            sent = ctx.request.headers.get("content-type", "").partition(";")[0]
-            if sent.strip().lower() != media_type:
-                raise E2bError(415, f"Caisson speaks only Connect's JSON. Send {media_type}.")
-            return _app(ctx, media_type, work)
+        declare = self.routes.on("POST", f"/{self._name}/{method}", keyed=False)
+        declare(partial(_serve, media_type, work))

@@ -1,9 +1,9 @@
 """A file's description in E2B's form. No I/O."""
 
-import posixpath
 import stat
 from typing import Any
 
+from caisson_api.frontends.e2b.files import naming
 from caisson_proto.api.v1 import file_pb2 as pb
 
 # E2B keeps a file's metadata in the extended attributes `user.e2b.KEY`.
@@ -14,11 +14,6 @@ _TYPES = {
     pb.FILE_TYPE_SYMLINK: ("FILE_TYPE_SYMLINK", stat.S_IFLNK),
 }
 _OTHER = ("FILE_TYPE_UNSPECIFIED", 0)
-
-
-def naming(info: pb.FileInfo) -> dict[str, Any]:
-    path = posixpath.normpath(info.path)
-    return {"name": posixpath.basename(path) or "/", "path": path}
 
 
 def metadata(info: pb.FileInfo) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from python_multipart.multipart import parse_options_header
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from caisson_api.frontends.e2b import files
 from caisson_api.frontends.e2b.envd import entries
@@ -16,7 +15,7 @@ from caisson_api.frontends.e2b.envd.failures import as_envd
 from caisson_api.frontends.e2b.envd.signatures import FileQuery, admit
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
 from caisson_api.frontends.e2b.routes import E2bContext, Routes
-from caisson_api.http.exchange import BYTES, Exchange
+from caisson_api.http.exchange import BYTES
 from caisson_proto.api.v1 import file_pb2 as pb
 
 routes = Routes()
@@ -54,20 +53,15 @@ def _decoded(request: Request) -> AsyncIterable[bytes]:
 
 
 @routes.on("GET", "/files", keyed=False)
-async def download(ctx: E2bContext) -> ASGIApp:
+async def download(ctx: E2bContext) -> None:
     query = ctx.query(FileQuery)
     sandbox = await admit(ctx, query, "read")
-    await ctx.read()
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(receive, send)
-        async with sandbox.translating():
-            with as_envd("read"):
-                request = pb.ReadFileRequest(**sandbox.at(query.path))
-                await files.download(ctx.router, request, exchange)
-        await exchange.write(BYTES, b"", more=False)
-
-    return app
+    await ctx.exchange.read_all()
+    async with sandbox.translating():
+        with as_envd("read"):
+            request = pb.ReadFileRequest(**sandbox.at(query.path))
+            await files.download(ctx.router, request, ctx.exchange)
+    await ctx.exchange.write(BYTES, b"", more=False)
 
 
 @routes.on("POST", "/files", keyed=False)
@@ -93,7 +87,7 @@ async def upload(ctx: E2bContext) -> Response:
         async with sandbox.translating():
             with as_envd("write"):
                 info = await files.upload(ctx.router, first, content, sync)
-        return entries.naming(info) | entries.metadata(info) | {"type": "file"}
+        return files.naming(info) | entries.metadata(info) | {"type": "file"}
 
     media_type, options = parse_options_header(ctx.request.headers.get("content-type"))
     if media_type.decode("latin-1") == BYTES:

@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from caisson_api.frontends.e2b.envd.sandbox import SandboxHandle, by_token
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.interpreter.lines import LineEncoder, line
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
-from caisson_api.http.exchange import JSON, Exchange
+from caisson_api.http.exchange import JSON
 from caisson_api.model.tokens import Purpose
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1 import code_pb2 as pb
@@ -41,7 +40,7 @@ async def _admitted(ctx: E2bContext) -> AsyncIterator[SandboxHandle]:
 
 
 @routes.on("POST", "/execute", keyed=False)
-async def execute(ctx: E2bContext) -> ASGIApp:
+async def execute(ctx: E2bContext) -> None:
     sandbox = await by_token(ctx, "")
     asked = await ctx.body(Cell)
     request = pb.RunCodeRequest(
@@ -51,28 +50,24 @@ async def execute(ctx: E2bContext) -> ASGIApp:
         language=asked.language or "",
         env=asked.env_vars,
     )
-
-    async def records(exchange: Exchange) -> AsyncIterator[bytes]:
-        lines = LineEncoder()
+    exchange, lines = ctx.exchange, LineEncoder()
+    async with exchange.while_connected():
         try:
-            async with sandbox.translating(), aclosing(ctx.router.server_stream(request)) as events:
+            async with (
+                # The SDKs skip a type that they do not know, but not a blank line.
+                exchange.keeping_alive(JSON, line("keepalive")),
+                sandbox.translating(),
+                aclosing(ctx.router.server_stream(request)) as events,
+            ):
                 async for event in events:
                     if record := lines.of(event, time.time_ns()):
-                        yield record
+                        await exchange.write(JSON, record)
         except (CaissonError, E2bError) as error:
             if not exchange.begun:
                 raise
-            yield line("error", name="SandboxError", value=error.message, traceback="")
-
-    async def reply(_: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(receive, send)
-        async with exchange.while_connected():
-            # The SDKs skip a type that they do not know, but not a blank line.
-            await exchange.send_records(
-                JSON, records(exchange), line("keepalive"), line("end_of_execution")
-            )
-
-    return reply
+            failure = line("error", name="SandboxError", value=error.message, traceback="")
+            await exchange.write(JSON, failure)
+        await exchange.write(JSON, line("end_of_execution"), more=False)
 
 
 def _view(context: pb.CodeContext) -> dict[str, str]:

@@ -46,28 +46,25 @@ def _view(template: pb.Template) -> dict[str, Any]:
             "createdAt": tagged,
             "updatedAt": tagged,
         }
-    return (
-        build
-        | _NOT_RECORDED
-        | {
-            "buildStatus": "ready" if newest or not template.id else "waiting",
-            "buildCount": len({each.build_id for each in template.tags}),
-            "isDefault": not template.id,
-            "aliases": [template.name],
-            "templateID": template.id or template.name,
-            "names": [template.name],
-            "public": not template.id,
-            "createdAt": template.create_time.ToJsonString(),
-            "updatedAt": max(times, key=views.moment).ToJsonString(),
-        }
-    )
+    return {
+        **build,
+        **_NOT_RECORDED,
+        "buildStatus": "ready" if newest or not template.id else "waiting",
+        "buildCount": len({each.build_id for each in template.tags}),
+        "isDefault": not template.id,
+        "aliases": [template.name],
+        "templateID": template.id or template.name,
+        "names": [template.name],
+        "public": not template.id,
+        "createdAt": template.create_time.ToJsonString(),
+        "updatedAt": max(times, key=views.moment).ToJsonString(),
+    }
 
 
 async def _named(ctx: E2bContext) -> pb.Template:
-    found: pb.GetTemplateResponse = await ctx.router.unary(
-        pb.GetTemplateRequest(name=ctx.param("name"))
-    )
-    return found.template
+    request = pb.GetTemplateRequest(name=ctx.param("name"))
+    template: pb.Template = (await ctx.router.unary(request)).template
+    return template
 
 
 @routes.on("POST", "/templates/tags")

@@ -6,14 +6,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from caisson_api.frontends.e2b import files
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.files import Uint32
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_api.frontends.e2b.volumes.access import Mounted, mounted
-from caisson_api.http.exchange import BYTES, JSON, Exchange
+from caisson_api.http.exchange import BYTES, JSON
 from caisson_api.model.tokens import Purpose
 from caisson_proto.api.v1 import file_pb2 as pb
 
@@ -47,10 +46,8 @@ class Creation(Path, Ownership):
 
 
 def _entry(info: pb.FileInfo) -> dict[str, Any]:
-    path = posixpath.normpath(info.path)
     return {
-        "name": posixpath.basename(path) or "/",
-        "path": path,
+        **files.naming(info),
         "type": _TYPES.get(info.type, "unknown"),
         "size": info.size,
         "mode": info.mode,
@@ -110,20 +107,15 @@ async def remove(ctx: E2bContext) -> Response:
 
 
 @routes.on("GET", f"{_BASE}/dir", keyed=False)
-async def list_folder(ctx: E2bContext) -> ASGIApp:
+async def list_folder(ctx: E2bContext) -> None:
     query, mounting = ctx.query(Listing), await _admit(ctx, writing=False)
-    await ctx.read()
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(receive, send)
-        async with mounting as mount, exchange.while_connected():
-            request = pb.ListFilesRequest(**mount.at(query.path), depth=query.depth)
-            async with aclosing(files.listing(ctx.router, request, _listed)) as pieces:
-                async for piece in pieces:
-                    await exchange.write(JSON, piece)
-        await exchange.write(JSON, b"", more=False)
-
-    return app
+    await ctx.exchange.read_all()
+    async with mounting as mount, ctx.exchange.while_connected():
+        request = pb.ListFilesRequest(**mount.at(query.path), depth=query.depth)
+        async with aclosing(files.listing(ctx.router, request, _listed)) as pieces:
+            async for piece in pieces:
+                await ctx.exchange.write(JSON, piece)
+    await ctx.exchange.write(JSON, b"", more=False)
 
 
 @routes.on("POST", f"{_BASE}/dir", keyed=False)
@@ -140,18 +132,13 @@ async def make_folder(ctx: E2bContext) -> Response:
 
 
 @routes.on("GET", f"{_BASE}/file", keyed=False)
-async def download(ctx: E2bContext) -> ASGIApp:
+async def download(ctx: E2bContext) -> None:
     path, mounting = ctx.query(Path).path, await _admit(ctx, writing=False)
-    await ctx.read()
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(receive, send)
-        async with mounting as mount:
-            await files.download(ctx.router, pb.ReadFileRequest(**mount.at(path)), exchange)
-        # Only now, so that a helper sandbox is gone by the time that the client goes on.
-        await exchange.write(BYTES, b"", more=False)
-
-    return app
+    await ctx.exchange.read_all()
+    async with mounting as mount:
+        await files.download(ctx.router, pb.ReadFileRequest(**mount.at(path)), ctx.exchange)
+    # Only now, so that a helper sandbox is gone by the time that the client goes on.
+    await ctx.exchange.write(BYTES, b"", more=False)
 
 
 @routes.on("PUT", f"{_BASE}/file", keyed=False)
