@@ -1,7 +1,7 @@
 """What the host's commands use of the vmm."""
 
-from caisson_vmm.drivers.base import host_cpu as host_cpu
 from caisson_vmm.drivers.detect import choose_driver as choose_driver
+from caisson_vmm.drivers.detect import host_cpu as host_cpu
 from caisson_vmm.host.cgroup_probe import starts_wait_for_rcu as starts_wait_for_rcu
 from caisson_vmm.host.cgroup_probe import try_cgroups as try_cgroups
 from caisson_vmm.host.layout import machines_folder as machines_folder

@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import shutil
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.observability.metrics import reporting
@@ -18,18 +16,17 @@ from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vmm.v1 import builder_pb2, machine_pb2
-from caisson_vmm.builds.deps import BuildDeps
+from caisson_vmm.builds.build import BuildDeps
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.drivers.detect import choose_driver
 from caisson_vmm.drivers.firecracker.driver import Firecracker
 from caisson_vmm.drivers.qemu import Qemu
-from caisson_vmm.host.layout import unpacked_folder
+from caisson_vmm.host.layout import emptied, unpacked_folder
 from caisson_vmm.images import Images
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.machines.boot_source import BootSource
 from caisson_vmm.machines.control import STARTING
 from caisson_vmm.machines.manager import MachineManager
-from caisson_vmm.model.driver_choice import DriverChoice
 from caisson_vmm.rpc.builds import BuilderServicer
 from caisson_vmm.rpc.guest_proxy import GuestProxy
 from caisson_vmm.rpc.machines import MachineServicer
@@ -54,21 +51,6 @@ _THREADS = 128
 _FENCE_SECONDS = 3
 
 
-def make_driver(choice: DriverChoice, images: Images) -> Driver:
-    return Firecracker(images) if choice.driver == "firecracker" else Qemu(choice.emulated)
-
-
-def _emptied(folder: Path) -> Path:
-    """The folder itself stays, since a full disk may have no room for a new one."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink()
-    return folder
-
-
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[None]:
     try:
@@ -85,8 +67,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         await enrolment.begin()
     fences = open_bucket(settings, _FENCE_SECONDS)
     images = Images(settings.image_cache, settings.vmm, Downloads.of(settings.netgw))
-    driver = make_driver(choice, images)
-    scratch = _emptied(unpacked_folder(home))
+    driver: Driver
+    driver = Firecracker(images) if choice.driver == "firecracker" else Qemu(choice.emulated)
+    scratch = emptied(unpacked_folder(home))
 
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
@@ -110,27 +93,19 @@ async def running(settings: Settings) -> AsyncIterator[None]:
 
         snapshot_cache = SnapshotCache(scratch, objects, image_holders)
         gc = GcLoop(objects, images_in_use)
-        starter = Starter(driver, machines, bases, snapshot_cache, objects)
-        health = Health(
-            settings, networks, partial(trial_start, settings, bases, starter, machines)
-        )
+        starter = Starter(driver, machines, bases, snapshot_cache, objects.keep_free)
+        trial = partial(trial_start, settings, bases, starter, machines)
+        health = Health(settings, networks, trial)
         snapshots = SnapshotWriter(objects, scratch)
-        servicer = MachineServicer(
-            machines, bases, starter, snapshots, objects, gc, fences, health, tasks
-        )
-        builder = BuilderServicer(
-            BuildDeps(settings, images, objects, machines, networks, scratch), gc
-        )
-        relayed = [
-            process_pb2.DESCRIPTOR.services_by_name["ProcessService"],
-            file_pb2.DESCRIPTOR.services_by_name["FileService"],
-            tunnel_pb2.DESCRIPTOR.services_by_name["TunnelService"],
-            code_pb2.DESCRIPTOR.services_by_name["CodeService"],
-        ]
+        servicer = MachineServicer(machines, bases, starter, snapshots, gc, fences, health, tasks)
+        deps = BuildDeps(settings, images, objects, machines, networks, scratch)
+        builder = BuilderServicer(deps, gc)
+        in_guest = (process_pb2, file_pb2, tunnel_pb2, code_pb2)
+        proxied = [each for file in in_guest for each in file.DESCRIPTOR.services_by_name.values()]
         servicers = {
             machine_pb2.DESCRIPTOR.services_by_name["MachineService"]: servicer,
             builder_pb2.DESCRIPTOR.services_by_name["BuilderService"]: builder,
-            **{service: GuestProxy(service, machines, clustered) for service in relayed},
+            **{service: GuestProxy(service, machines, clustered) for service in proxied},
         }
         lease = WorkerLease(settings, machines, fences) if clustered else None
         heartbeats = HeartbeatSender(
@@ -155,7 +130,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, PitThreads(machines).step)
         tasks.every(1, snapshot_cache.drop_unused)
         tasks.every(1, gc.step)
-        tasks.every(1, gc.trim_cache)
+        tasks.every(1, partial(asyncio.to_thread, objects.trim_cache))
         tasks.every(3, machines.remove_orphan_networks)
         tasks.every(5, bases.drop_outdated)
         tasks.every(30 if settings.store.url else 2, bases.drop_deleted)

@@ -19,7 +19,8 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import error_pb2
 from caisson_proto.api.v1 import file_pb2 as pb
 from caisson_proto.guest.v1 import agent_pb2
-from caisson_vmm.agent.channel import Channel, call_limits
+from caisson_vmm.agent.channel import call_limits
+from caisson_vmm.agent.channel.calls import Channel
 
 FILES = pb.DESCRIPTOR.services_by_name["FileService"].methods_by_name
 READ, WRITE, STAT, LIST = (FILES[n] for n in ("ReadFile", "WriteFile", "StatFile", "ListFiles"))
@@ -154,6 +155,10 @@ def stat(channel):
     return channel.call(STAT, pb.StatFileRequest())
 
 
+async def upload(channel, requests):
+    return await channel.upload(WRITE, await anext(requests), requests)
+
+
 async def failure(call):
     with pytest.raises(CaissonError) as caught:
         await call
@@ -191,7 +196,7 @@ async def test_an_upload_of_many_windows(agent):
         for _ in range(10):
             yield pb.WriteFileRequest(data=bytes(2**20))
 
-    assert (await agent.channel.upload(WRITE, requests())).info.size == 10 * 2**20
+    assert (await upload(agent.channel, requests())).info.size == 10 * 2**20
 
 
 async def test_streams_that_overfill_the_socket_stay_whole_and_end_cleanly(agent):
@@ -217,7 +222,7 @@ async def test_a_refused_upload_fails_without_waiting_for_its_source(agent):
         yield pb.WriteFileRequest(path="refused")
         await asyncio.Event().wait()
 
-    assert (await failure(agent.channel.upload(WRITE, requests()))).reason == Reason.DISK_FULL
+    assert (await failure(upload(agent.channel, requests()))).reason == Reason.DISK_FULL
 
 
 async def test_a_failing_source_cancels_its_upload(agent):
@@ -226,7 +231,7 @@ async def test_a_failing_source_cancels_its_upload(agent):
         await ping(agent.channel)
         raise DONE
 
-    assert await failure(agent.channel.upload(WRITE, requests())) is DONE
+    assert await failure(upload(agent.channel, requests())) is DONE
     await agent.cancelled.wait()
 
 

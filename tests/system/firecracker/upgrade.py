@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from caisson_proto.api.v1.sandbox_pb2 import Shape
-from caisson_vmm.drivers.base import host_kernel
+from caisson_vmm.drivers.detect import host_kernel
 from caisson_vmm.host import layout
 from caisson_vmm.images.cache import LAYOUT, file_digest
 from caisson_vmm.images.firecracker import RELEASES, fetch

@@ -1,4 +1,4 @@
-"""What every driver must do. The suite runs on the driver that this machine gets: QEMU where
+"""What every driver must do. The suite runs on the driver that this host gets: QEMU where
 there is no KVM, and Firecracker where there is, as in the emulated host."""
 
 import os

@@ -11,9 +11,10 @@ from caisson_vmm.drivers.firecracker.api import request
 from caisson_vmm.drivers.firecracker.driver import Firecracker, boot_requests, load_request
 from caisson_vmm.host import layout
 from caisson_vmm.host.jail import Jail
-from caisson_vmm.images import KERNEL_ARGUMENTS, Images
+from caisson_vmm.images import Images
 from caisson_vmm.images.cache import LAYOUT
 from caisson_vmm.images.firecracker import PINNED, PROGRAMS
+from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
 
 
 def test_cet_is_hidden_from_guests_and_no_other_feature_is():

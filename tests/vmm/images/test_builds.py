@@ -16,9 +16,10 @@ import pytest
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.host.sparse import data_ranges
-from caisson_vmm.images import Images, format_disk
+from caisson_vmm.images import Images
 from caisson_vmm.images.cache import Cache, Recipe
 from caisson_vmm.images.debian import SUITE
+from caisson_vmm.images.disks import format_disk
 from caisson_vmm.images.programs import run
 from tests.support.installation import wait_for
 

@@ -44,9 +44,9 @@ async def replaced(upgrade, folder, kernel="image-new"):
 async def test_an_initrd_goes_only_with_its_kernel(tmp_path, current, kernel, names):
     upgrade = ImageUpgrade(images(built=current), lambda: None)
     assert await replaced(upgrade, tmp_path / "first", kernel) == names
-    assert upgrade.give_up()
+    assert upgrade.give_up(OSError())
     assert not await replaced(upgrade, tmp_path / "second", kernel)
-    assert not upgrade.give_up()
+    assert not upgrade.give_up(OSError())
 
 
 async def test_a_boot_does_without_what_cannot_be_had(tmp_path, current):

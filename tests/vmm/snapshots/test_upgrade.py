@@ -27,12 +27,12 @@ def test_a_snapshot_resumes_when_every_image_but_the_stores_is_gone(tmp_path):
             worker.start()
         assert outdated.value.reason == Reason.TEMPLATE_NOT_READY
         shutil.rmtree(worker.home.state("vmm") / "bases", ignore_errors=True)
-        # Deleting anything brings on a sweep, which must spare the snapshot's images.
+        # Deleting anything starts a collection, which must spare the snapshot's images.
         worker.call("FormatVolume", revision_id="passing", size_mib=16)
         chunks = worker.home.path / "store/v1/chunks"
         before = len(list(chunks.glob("*/*")))
         worker.call("DeleteObjects", object_ids=["passing"])
-        wait_for(lambda: len(list(chunks.glob("*/*"))) < before, "the sweep")
+        wait_for(lambda: len(list(chunks.glob("*/*"))) < before, "the collection")
 
         with worker.machine(snapshot_id=snapshot) as ref:
             script = "cat /dev/shm/memory; git --version"

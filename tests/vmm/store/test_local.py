@@ -98,7 +98,7 @@ def test_equal_content_is_stored_once_and_compressed(store, tmp_path):
     "damage",
     [flip, lambda d: d[:-9], lambda d: b"", lambda d: zstandard.compress(bytes(1 << 26)), None],
 )
-def test_damage_is_detected_and_a_later_write_mends_it(store, tmp_path, damage):
+def test_damage_is_detected_and_a_later_write_repairs_it(store, tmp_path, damage):
     files = noise(tmp_path / "in", 1)
     store.put("a", files)
     chunk = chunks(tmp_path)[0]
@@ -109,7 +109,7 @@ def test_damage_is_detected_and_a_later_write_mends_it(store, tmp_path, damage):
     assert read_back(store, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
 
 
-def test_a_damaged_manifest_is_refused_and_stops_the_sweep(store, tmp_path):
+def test_a_damaged_manifest_is_refused_and_stops_the_collection(store, tmp_path):
     store.put("a", noise(tmp_path / "in", 1))
     manifest, before = tmp_path / "v1/objects/a", chunks(tmp_path)
     manifest.write_bytes(flip(manifest.read_bytes()))
@@ -140,7 +140,7 @@ def test_a_newer_format_is_refused_by_name(store, tmp_path):
     assert refused.value.reason == Reason.SNAPSHOT_INCOMPATIBLE
 
 
-def test_a_sweep_keeps_what_snapshots_and_machines_need_and_nothing_else(store, tmp_path):
+def test_a_collection_keeps_what_snapshots_and_machines_need_and_nothing_else(store, tmp_path):
     for seed, name in enumerate(("image-needed", "image-running", "image-unused")):
         store.put(name, noise(tmp_path / name, seed))
     for name in ("kept", "twin"):
@@ -155,7 +155,7 @@ def test_a_sweep_keeps_what_snapshots_and_machines_need_and_nothing_else(store, 
     assert not chunks(tmp_path) and not list((tmp_path / "v1/objects").iterdir())
 
 
-def test_a_sweep_takes_garbage_from_beside_a_writer_and_spares_what_it_found_stored(
+def test_a_collection_takes_garbage_from_beside_a_writer_and_spares_what_it_found_stored(
     store, tmp_path
 ):
     files = noise(tmp_path / "in", 1)
@@ -185,7 +185,7 @@ def test_a_reader_keeps_only_what_goes_while_it_reads(store, tmp_path, change):
     assert store.collect_garbage(()) and not chunks(tmp_path)
 
 
-def test_calls_that_always_overlap_lose_nothing_to_sweeps(store, tmp_path):
+def test_calls_that_always_overlap_lose_nothing_to_collections(store, tmp_path):
     """Few contents, so that writers keep finding chunks that have just become garbage."""
     contents = [noise(tmp_path / f"in{seed}", seed, PAGE) for seed in range(3)]
 
@@ -207,13 +207,13 @@ def test_calls_that_always_overlap_lose_nothing_to_sweeps(store, tmp_path):
     assert store.collect_garbage(()) and not chunks(tmp_path)
 
 
-@pytest.mark.parametrize("rotten", ["chunk", "manifest", "our copy"])
-def test_a_stored_image_is_mended_from_a_workers_copy(store, tmp_path, monkeypatch, rotten):
+@pytest.mark.parametrize("damaged", ["chunk", "manifest", "our copy"])
+def test_a_stored_image_is_repaired_from_a_workers_copy(store, tmp_path, monkeypatch, damaged):
     noise(tmp_path / "in", 1)
     good = (tmp_path / "in").read_bytes()
     store.put_image("image-a", "f", tmp_path / "in")
     path = {"chunk": chunks(tmp_path)[0], "manifest": tmp_path / "v1/objects/image-a"}
-    path = path.get(rotten, tmp_path / "in")
+    path = path.get(damaged, tmp_path / "in")
     path.write_bytes(flip(path.read_bytes()))
     monkeypatch.setattr(objects, "IMAGE_CHECK_SECONDS", -60)
     store.put_image("image-a", "f", tmp_path / "in")

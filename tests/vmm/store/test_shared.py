@@ -58,11 +58,11 @@ def test_a_reader_fetches_once_and_then_says_that_it_has_the_object(worker, buck
     assert reader.cached() == []
 
 
-def test_damage_in_the_cache_is_mended_and_in_the_bucket_is_refused(worker, bucket, tmp_path):
+def test_damage_in_the_cache_is_repaired_and_in_the_bucket_is_refused(worker, bucket, tmp_path):
     store = worker()
     store.put("a", noise(tmp_path / "in", 1))
-    rotten, gone = cached_files(store)
-    rotten.write_bytes(flip(rotten.read_bytes()))
+    damaged, gone = cached_files(store)
+    damaged.write_bytes(flip(damaged.read_bytes()))
     gone.unlink()
     assert read_back(store, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
     key = keys(bucket, "chunks")[0]
@@ -101,11 +101,11 @@ def test_an_object_may_be_larger_than_the_cache(worker, bucket, tmp_path, offlin
         assert reader.cached() == []
 
 
-def test_sweeps_take_garbage_in_stages_and_give_back_what_is_wanted(worker, bucket, tmp_path):
-    store, sweeper = worker(), worker(grace=1)
+def test_collections_take_garbage_in_stages_and_restore_what_is_wanted(worker, bucket, tmp_path):
+    store, collector = worker(), worker(grace=1)
 
-    def sweep_until(condition, what):
-        wait_for(lambda: sweeper.collect_garbage(()) and condition(), what)
+    def collect_until(condition, what):
+        wait_for(lambda: collector.collect_garbage(()) and condition(), what)
 
     bucket.put("fences/worker.1", b"")
     store.put("image-a", noise(tmp_path / "image", 1))
@@ -114,17 +114,17 @@ def test_sweeps_take_garbage_in_stages_and_give_back_what_is_wanted(worker, buck
     store.put("dropped", noise(tmp_path / "dropped", 3))
     store.delete("dropped")
     store.delete("kept")
-    time.sleep(2)  # So that one sweep finds all of it old enough.
-    sweep_until(lambda: keys(bucket, "fossils/chunks") and not store.exists("image-a"), "fossils")
-    # As a writer would that had seen its chunks and its image just before that sweep.
+    time.sleep(2)  # So that one collection finds all of it old enough.
+    collect_until(lambda: keys(bucket, "fossils/chunks") and not store.exists("image-a"), "trash")
+    # As a writer would that had seen its chunks and its image just before that collection.
     bucket.put("objects/kept", stored)
     for name, file in {"kept": "kept", kept.spec.images["x"]: "image"}.items():
         assert read_back(worker(), name, tmp_path / "out") == (tmp_path / file).read_bytes()
-    sweep_until(lambda: not keys(bucket, "fossils"), "the fossils to be settled")
+    collect_until(lambda: not keys(bucket, "fossils"), "the trash to be emptied")
     assert keys(bucket, "chunks", "objects") == needed
     assert read_back(worker(), "kept", tmp_path / "out") == (tmp_path / "kept").read_bytes()
     store.delete("kept")
-    sweep_until(lambda: not keys(bucket, "chunks", "objects", "fossils"), "an empty bucket")
+    collect_until(lambda: not keys(bucket, "chunks", "objects", "fossils"), "an empty bucket")
     assert bucket.exists("fences/worker.1")
 
 

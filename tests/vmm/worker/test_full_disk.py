@@ -55,7 +55,7 @@ def a_save_that_does_not_fit_changes_nothing(folder, box):
     filler.unlink()
 
 
-def a_hog_is_paused_and_goes_on_once_it_is_tidied(caisson, folder, hog, neighbour):
+def a_hog_is_paused_and_goes_on_once_it_is_cleaned_up(caisson, folder, hog, neighbour):
     filler = fill(folder, leave_mib=256 + 70)
     writer = hog.processes.start("exec dd if=/dev/zero of=/data/big bs=1M oflag=direct")
     await_state(hog, "paused")
@@ -147,7 +147,7 @@ def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
             disk = layout.machines_folder(caisson.home) / box.id / layout.DISK
             assert is_shared(disk) == (kind == "btrfs")
             a_save_that_does_not_fit_changes_nothing(folder, box)
-            a_hog_is_paused_and_goes_on_once_it_is_tidied(caisson, folder, hog, box)
+            a_hog_is_paused_and_goes_on_once_it_is_cleaned_up(caisson, folder, hog, box)
             assert caisson.pid("postgres") == database
             # On btrfs the database, which records the pause, cannot write without the ballast.
             for guarded in [True] if kind == "btrfs" else [True, False]:

@@ -157,7 +157,7 @@ class MachineStatus(_message.Message):
     awaited: _builtins.bool
     """A call is under way that cannot finish while the machine is paused."""
     waits_for_disk: _builtins.bool
-    """It is paused, and cannot be unpaused, until the worker's disk has room."""
+    """It is paused, and cannot be unpaused, until the worker's disk has space."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     def __init__(
@@ -255,7 +255,7 @@ class StartMachineRequest(_message.Message):
     def shape(self) -> _sandbox_pb2.Shape: ...
     @_builtins.property
     def binding(self) -> Global___Binding:
-        """Absent for a warm pool's machine, which is primed with a first command instead."""
+        """Absent for a warm pool's machine, which is warmed up with a first command instead."""
 
     @_builtins.property
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttachedVolume]:

@@ -130,7 +130,7 @@ class MachineServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def BindMachine(self, request, context):
-        """Gives a machine its owner's environment and rights, or replaces them.
+        """Gives a machine its owner's environment and grant, or replaces them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,7 +201,7 @@ class MachineServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FenceWorker(self, request, context):
-        """Writes in the store that another worker was given up. That worker looks there when no
+        """Writes in the store that another worker is fenced. That worker looks there when no
         scheduler answers it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -47,7 +47,7 @@ class MachineServiceStub:
     NOT_RESIDENT if netgw is away: unlike after UNAVAILABLE, the VM is known not to run.
     """
     BindMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.BindMachineRequest, _machine_pb2.BindMachineResponse]
-    """Gives a machine its owner's environment and rights, or replaces them."""
+    """Gives a machine its owner's environment and grant, or replaces them."""
     PauseMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.PauseMachineRequest, _machine_pb2.PauseMachineResponse]
     """Stops a machine's CPUs."""
     UnpauseMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.UnpauseMachineRequest, _machine_pb2.UnpauseMachineResponse]
@@ -69,7 +69,7 @@ class MachineServiceStub:
     DeleteObjects: _grpc.UnaryUnaryMultiCallable[_machine_pb2.DeleteObjectsRequest, _machine_pb2.DeleteObjectsResponse]
     """Removes snapshots and volume revisions from the store, then the chunks that nothing needs."""
     FenceWorker: _grpc.UnaryUnaryMultiCallable[_machine_pb2.FenceWorkerRequest, _machine_pb2.FenceWorkerResponse]
-    """Writes in the store that another worker was given up. That worker looks there when no
+    """Writes in the store that another worker is fenced. That worker looks there when no
     scheduler answers it.
     """
 
@@ -92,7 +92,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     NOT_RESIDENT if netgw is away: unlike after UNAVAILABLE, the VM is known not to run.
     """
     BindMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.BindMachineRequest, _machine_pb2.BindMachineResponse]  # type: ignore[assignment]
-    """Gives a machine its owner's environment and rights, or replaces them."""
+    """Gives a machine its owner's environment and grant, or replaces them."""
     PauseMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.PauseMachineRequest, _machine_pb2.PauseMachineResponse]  # type: ignore[assignment]
     """Stops a machine's CPUs."""
     UnpauseMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.UnpauseMachineRequest, _machine_pb2.UnpauseMachineResponse]  # type: ignore[assignment]
@@ -114,7 +114,7 @@ class MachineServiceAsyncStub(MachineServiceStub):
     DeleteObjects: _aio.UnaryUnaryMultiCallable[_machine_pb2.DeleteObjectsRequest, _machine_pb2.DeleteObjectsResponse]  # type: ignore[assignment]
     """Removes snapshots and volume revisions from the store, then the chunks that nothing needs."""
     FenceWorker: _aio.UnaryUnaryMultiCallable[_machine_pb2.FenceWorkerRequest, _machine_pb2.FenceWorkerResponse]  # type: ignore[assignment]
-    """Writes in the store that another worker was given up. That worker looks there when no
+    """Writes in the store that another worker is fenced. That worker looks there when no
     scheduler answers it.
     """
 
@@ -152,7 +152,7 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _machine_pb2.BindMachineRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_machine_pb2.BindMachineResponse, _abc.Awaitable[_machine_pb2.BindMachineResponse]]:
-        """Gives a machine its owner's environment and rights, or replaces them."""
+        """Gives a machine its owner's environment and grant, or replaces them."""
 
     @_abc_1.abstractmethod
     def PauseMachine(
@@ -234,7 +234,7 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _machine_pb2.FenceWorkerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_machine_pb2.FenceWorkerResponse, _abc.Awaitable[_machine_pb2.FenceWorkerResponse]]:
-        """Writes in the store that another worker was given up. That worker looks there when no
+        """Writes in the store that another worker is fenced. That worker looks there when no
         scheduler answers it.
         """
 

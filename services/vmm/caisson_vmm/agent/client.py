@@ -3,26 +3,18 @@
 import asyncio
 import os
 import socket
-import time
 from collections.abc import Callable
 from typing import Any
 
 from google.protobuf.message import Message
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.guest_network import AGENT_PORT, GUEST_ADDRESS
 from caisson_proto.guest.v1 import agent_pb2
-from caisson_vmm.agent.channel import Channel
+from caisson_vmm.agent.channel.calls import Channel
 
 _METHODS = agent_pb2.DESCRIPTOR.services_by_name["AgentService"].methods_by_name
 _RETRY_SECONDS = 0.1
-
-
-def _now() -> Timestamp:
-    now = Timestamp()
-    now.FromNanoseconds(time.time_ns())
-    return now
 
 
 def _no_answer(seconds: float) -> CaissonError:
@@ -81,9 +73,9 @@ class AgentClient:
     async def refresh(self, hostname: str, new_network: bool = False) -> None:
         """Sets entropy, time and name, then lets frozen processes run."""
         await self.channel()  # First, so that the time is fresh when it is sent.
-        request = agent_pb2.RefreshRequest(
-            time=_now(), entropy=os.urandom(64), hostname=hostname, new_network=new_network
-        )
+        request = agent_pb2.RefreshRequest(hostname=hostname, new_network=new_network)
+        request.entropy = os.urandom(64)
+        request.time.GetCurrentTime()
         await self.call(request)
 
     async def warm_up(self, for_base: bool = False) -> None:
@@ -92,7 +84,9 @@ class AgentClient:
 
     async def ping(self) -> agent_pb2.PingResponse:
         await self.channel()
-        answer: agent_pb2.PingResponse = await self.call(agent_pb2.PingRequest(time=_now()))
+        request = agent_pb2.PingRequest()
+        request.time.GetCurrentTime()
+        answer: agent_pb2.PingResponse = await self.call(request)
         return answer
 
     async def _connect(self) -> Channel | None:

@@ -91,5 +91,5 @@ async def start_and_await(agent: AgentClient, spec: MachineSpec, seconds: float)
     raise BuildError(
         f"The template did not get ready: {cause}"
         + start.quote("the start command")
-        + check.quote("the readiness check"),
+        + check.quote("the readiness check")
     )

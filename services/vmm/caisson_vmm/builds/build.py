@@ -6,39 +6,63 @@ A step's key includes the content of the disk before it, so a hit is never from 
 import asyncio
 import posixpath
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.failpoints import failpoint
+from caisson_lib.settings import Settings
 from caisson_proto.api.v1.build_pb2 import BuildStep
+from caisson_proto.netgw.v1.network_pb2 import ResolveHostRequest
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest, Startup, StoredFile
 from caisson_vmm.builds import cache
 from caisson_vmm.builds.build_vm import BuildVm
-from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.log import BuildLog
-from caisson_vmm.builds.oci import image_spec
 from caisson_vmm.builds.oci.archive import OciArchive
 from caisson_vmm.builds.oci.http_client import connection_pool
+from caisson_vmm.builds.oci.image_spec import Blobs, Defaults, OciImage
 from caisson_vmm.builds.oci.reference import parse_reference
 from caisson_vmm.builds.oci.registry import Registry
-from caisson_vmm.builds.scratch import too_large, unpacked
+from caisson_vmm.builds.scratch import Scratch, too_large, unpacked
 from caisson_vmm.host.sparse import clone
-from caisson_vmm.images import format_disk
-from caisson_vmm.images.disks import grow_disk
+from caisson_vmm.images.catalogue import Images
+from caisson_vmm.images.disks import format_disk, grow_disk
 from caisson_vmm.images.templates import startup_of
-from caisson_vmm.model.build_plan import PlannedStep, StepContext, plan_step, spec_of
+from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.machines.networks import Networks
+from caisson_vmm.model.build_plan import StepContext, plan_step, spec_of
 from caisson_vmm.model.errors import BuildError
 from caisson_vmm.snapshots.templates import is_built, stored_template
 from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.manifests import CONTENT
+from caisson_vmm.store.objects import Objects
 
 
-def _context_of(defaults: image_spec.Defaults) -> StepContext:
+@dataclass(frozen=True)
+class BuildDeps:
+    settings: Settings
+    images: Images
+    objects: Objects
+    machines: MachineManager
+    networks: Networks
+    folder: Path
+
+    @property
+    def scratch(self) -> Scratch:
+        vmm = self.settings.vmm
+        return Scratch(self.folder, vmm.template_disk_mib << 20, vmm.disk_reserve_mib << 20)
+
+    async def resolve(self, host: str, *, for_proxy: bool = False) -> Sequence[str]:
+        request = ResolveHostRequest(host=host, for_proxy=for_proxy)
+        return (await self.networks.ResolveHost(request)).addresses
+
+
+def _context_of(defaults: Defaults) -> StepContext:
     pairs = (entry.partition("=") for entry in defaults.env or ())
     env = {name: value for name, equals, value in pairs if name and equals}
     return StepContext(env, defaults.user or "root", posixpath.join("/", defaults.workdir or ""))
@@ -66,7 +90,7 @@ class Build:
                 context = await self._step(step, context)
             self._log.step = "finalize"
             if not recipe.HasField("template"):
-                await self._run_cached(PlannedStep(context, "", {"action": "default-user"}), None)
+                await self._run_job({"action": "default-user"})
             self._log.say("Storing the template")
             spec = spec_of(context, recipe, startup)
             manifest = Manifest(files={CONTENT: self._disk}, spec=spec)
@@ -89,20 +113,20 @@ class Build:
                 pool = await enter(connection_pool(settings.netgw, self._deps.resolve))
                 mirrors = settings.vmm.registry_mirrors
                 source = Registry(pool, reference, recipe.login, mirrors, scratch)
-                holder = f"{reference.registry}/{reference.repository}"
+                origin = f"{reference.registry}/{reference.repository}"
             else:
                 self._log.say("FROM an archive")
                 upload = await self._upload(recipe.archive)
-                holder, packed = cache.content_digest(upload), await enter(self._opened(upload))
+                origin, packed = cache.content_digest(upload), await enter(self._opened(upload))
                 plain = await enter(scratch.holding(unpacked(packed), "The image's archive"))
                 source = await asyncio.to_thread(OciArchive, plain)
-            # The holder is always asked, and is in the key, so the cache gives no image that the
+            # The origin is always asked, and is in the key, so the cache gives no image that the
             # caller could not have pulled.
             image = await source.image()
             context = _context_of(image.defaults)
             inputs = [[layer.digest for layer in image.layers], context.user, context.workdir]
             await self._reuse_or_make(
-                [self._disk_mib, holder, inputs], partial(self._from_image, source, image, context)
+                [self._disk_mib, origin, inputs], partial(self._from_image, source, image, context)
             )
         return context, Startup()
 
@@ -132,11 +156,7 @@ class Build:
         return MachineSpec(startup=startup_of(template))
 
     async def _from_image(
-        self,
-        blobs: image_spec.Blobs,
-        image: image_spec.OciImage,
-        context: StepContext,
-        object_id: str,
+        self, blobs: Blobs, image: OciImage, context: StepContext, object_id: str
     ) -> None:
         remaining = self._deps.scratch.limit
         if sum(layer.size for layer in image.layers) > remaining:
@@ -159,27 +179,24 @@ class Build:
         self._use_cache &= not step.no_cache
         if planned.job:
             upload = await self._upload(step.copy.upload) if step.HasField("copy") else None
-            await self._run_cached(planned, upload)
+            await self._run_job(planned.job, upload)
         return planned.after
 
-    async def _run_cached(self, planned: PlannedStep, upload: StoredFile | None) -> None:
-        inputs = [cache.content_digest(each) for each in (self._disk, upload or StoredFile())]
-        await self._reuse_or_make([inputs, planned.job], partial(self._run_job, planned, upload))
+    async def _run_job(self, job: Mapping[str, object], upload: StoredFile | None = None) -> None:
+        async def run(object_id: str) -> None:
+            if not self._vm.has_disk:
+                fill = partial(self._objects.fill, self._disk)
+                await self._vm.attach(lambda drive: asyncio.to_thread(fill, drive))
+            if upload:
+                async with self._opened(upload) as file:
+                    await self._send(dict(job), file, self._deps.scratch.limit)
+            else:
+                await self._vm.run_job(job)
+            await failpoint("vmm.build.performed")
+            await self._capture(object_id)
 
-    async def _run_job(
-        self, planned: PlannedStep, upload: StoredFile | None, object_id: str
-    ) -> None:
-        assert planned.job
-        if not self._vm.has_disk:
-            fill = partial(self._objects.fill, self._disk)
-            await self._vm.attach(lambda drive: asyncio.to_thread(fill, drive))
-        if upload:
-            async with self._opened(upload) as file:
-                await self._send(dict(planned.job), file, self._deps.scratch.limit)
-        else:
-            await self._vm.run_job(planned.job)
-        await failpoint("vmm.build.performed")
-        await self._capture(object_id)
+        inputs = [cache.content_digest(each) for each in (self._disk, upload or StoredFile())]
+        await self._reuse_or_make([inputs, job], run)
 
     async def _reuse_or_make(self, inputs: object, make: Callable[[str], Awaitable[None]]) -> None:
         object_id = cache.cache_id(self._request.scope, inputs)

@@ -1,4 +1,4 @@
-"""The sandbox of a build. The new template's disk is one of its spare drives.
+"""The VM of a build. The new template's disk is one of its spare drives.
 
 Only that guest mounts the disk. To the host it is bytes, to be stored and shown to other guests.
 """
@@ -15,7 +15,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import process_pb2
 from caisson_proto.netgw.v1.network_pb2 import TrustFile
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume, MachineRef
-from caisson_vmm.agent.channel import Channel
+from caisson_vmm.agent.channel.calls import Channel
 from caisson_vmm.agent.trust import install_trust
 from caisson_vmm.builds import in_guest
 from caisson_vmm.builds.log import BuildLog
@@ -121,7 +121,7 @@ async def _feed(
             try:
                 await channel.call(_METHODS["SendInput"], request)
             except CaissonError as error:
-                # The process has ended, and its own account is the better one.
+                # The process has ended, and its own error says more.
                 if error.reason not in (Reason.WRONG_STATE, Reason.PROCESS_NOT_FOUND):
                     raise
 

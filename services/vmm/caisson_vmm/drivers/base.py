@@ -5,17 +5,17 @@ A driver keeps nothing in memory about a VM: it finds all it needs in `jail.fold
 notices the process's exit, and destroys the jail.
 """
 
-import hashlib
-import os
+import asyncio
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 from typing import Protocol
 
-from caisson_lib.model.platforms import version_numbers
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm.host.jail import Jail
-from caisson_vmm.images import Progress
+from caisson_vmm.images.programs import Progress
 from caisson_vmm.store.delta import Patch
 
 MAX_STATE_BYTES = 16 << 20
@@ -70,6 +70,14 @@ class Driver(Protocol):
         """Tells the guest the present size of a drive's file."""
 
 
+async def version_of(program: str | Path, pattern: bytes) -> str:
+    """What the pattern's group matches in the output of `--version`."""
+    process = await asyncio.create_subprocess_exec(program, "--version", stdout=PIPE)
+    if not (found := re.search(pattern, (await process.communicate())[0])):
+        raise DriverError(f"{program} does not tell its version")
+    return found[1].decode()
+
+
 def read_state(path: Path) -> bytes:
     """A VMM that a guest has taken over may write a file of any size."""
     with open(path, "rb") as file:
@@ -77,24 +85,3 @@ def read_state(path: Path) -> bytes:
     if len(state) > MAX_STATE_BYTES:
         raise DriverError("the VMM's device state is too large")
     return state
-
-
-def host_kernel() -> str:
-    """Without the patch level, which adds nothing to what KVM offers a guest."""
-    return "{}.{}".format(*version_numbers(os.uname().release))
-
-
-def host_cpu() -> dict[str, str]:
-    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    fields = (line.partition(":") for line in first.splitlines())
-    return {key.strip(): value.strip() for key, _, value in fields}
-
-
-def host_cpu_name() -> str:
-    """Differs between CPUs that cannot stand in for each other under a running guest."""
-    cpu = host_cpu()
-    model = f"{cpu['vendor_id']} family {cpu['cpu family']} model {cpu['model']}"
-    # Linux's own flags come and go with kernel updates; these are the ones that programs pick by.
-    prefixes = ("sse", "ssse", "avx", "amx", "bmi", "fma", "aes", "sha", "xsave", "pku")
-    features = sorted(flag for flag in cpu["flags"].split() if flag.startswith(prefixes))
-    return f"{model} features {hashlib.sha256(' '.join(features).encode()).hexdigest()[:8]}"

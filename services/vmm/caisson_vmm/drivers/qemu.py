@@ -8,7 +8,6 @@ snapshot is the device state plus the pages that are no longer the file's.
 import asyncio
 import logging
 import os
-import re
 import shutil
 import socket
 from collections.abc import AsyncIterator, Sequence
@@ -20,19 +19,14 @@ from qemu.qmp import QMPClient, QMPError
 from caisson_lib.base.guest_network import GUEST_MAC, TAP
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
-from caisson_vmm.drivers.base import (
-    DriverError,
-    Saved,
-    host_cpu,
-    host_cpu_name,
-    host_kernel,
-    read_state,
-)
+from caisson_vmm.drivers.base import DriverError, Saved, read_state, version_of
+from caisson_vmm.drivers.detect import host_cpu, host_cpu_name, host_kernel
 from caisson_vmm.drivers.private_pages import changed_pages
 from caisson_vmm.host import layout
 from caisson_vmm.host.jail import Jail, short_path
 from caisson_vmm.host.sparse import clone
-from caisson_vmm.images import KERNEL_ARGUMENTS, Progress
+from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
+from caisson_vmm.images.programs import Progress
 
 PROGRAM = "qemu-system-x86_64"
 # x86-64-v2, which current wheels need. Newer vector units are slower to emulate than to lack.
@@ -115,13 +109,8 @@ class Qemu:
             program = shutil.which(PROGRAM)
             if not program:
                 raise DriverError(f"{PROGRAM} is missing. Install qemu-system-x86")
-            process = await asyncio.create_subprocess_exec(
-                program, "--version", stdout=asyncio.subprocess.PIPE
-            )
-            found = re.search(rb"version (\d+)\.(\d+)", (await process.communicate())[0])
-            if not found:
-                raise DriverError(f"{program} does not tell its version")
-            self._program, self.version = program, (int(found[1]), int(found[2]))
+            major, minor = (await version_of(program, rb"version (\d+\.\d+)")).split(".")
+            self._program, self.version = program, (int(major), int(minor))
         return Platform(
             driver="qemu",
             version="{}.{}".format(*self.version),

@@ -1,5 +1,6 @@
-"""The files of a VM. A base, an unpacked snapshot and a machine all use these names."""
+"""The files of a VM. A base, a cached snapshot and a machine all use these names."""
 
+import shutil
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -39,6 +40,17 @@ def machines_folder(home: Home) -> Path:
 
 def unpacked_folder(home: Home) -> Path:
     return home.state("vmm") / "unpacked"
+
+
+def emptied(folder: Path) -> Path:
+    """The folder itself stays, since a full disk may have no space for a new one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
+    return folder
 
 
 def read_record(folder: Path) -> MachineRecord | None:

@@ -41,27 +41,22 @@ class Images:
     async def build(self, template: str, progress: Progress) -> ImageSet:
         """Builds what the cache lacks. Other processes may do the same, or be killed doing it."""
         plan = self._plan(template)
-        recipe = next(plan)
-        while True:
-            with self._explained(f"Building {recipe.title}"):
-                image = await self._cache.obtain(recipe, progress)
-            try:
-                recipe = plan.send(image)
-            except StopIteration as end:
-                images: ImageSet = end.value
-                return images
+        step = next(plan)
+        while isinstance(step, Recipe):
+            with self._explained(f"Building {step.title}"):
+                image = await self._cache.obtain(step, progress)
+            step = plan.send(image)
+        return step
 
     def cached(self, template: str) -> ImageSet | None:
         """What `build` would give, if it has no work to do."""
         plan = self._plan(template)
-        recipe = next(plan)
-        while image := self._cache.find(recipe):
-            try:
-                recipe = plan.send(image)
-            except StopIteration as end:
-                images: ImageSet = end.value
-                return images
-        return None
+        step = next(plan)
+        while isinstance(step, Recipe):
+            if not (image := self._cache.find(step)):
+                return None
+            step = plan.send(image)
+        return step
 
     def configured_firecracker(self) -> Path | None:
         """The operator's own folder of `firecracker` and `jailer`, if there is one."""
@@ -73,8 +68,8 @@ class Images:
         with self._explained(f"Getting Firecracker {version}"):
             return await firecracker.fetch(release, self._cache.root, progress, self._downloads)
 
-    def _plan(self, template: str) -> Generator[Recipe, Image, ImageSet]:
-        """Yields each recipe and is sent its result, on which later recipes depend."""
+    def _plan(self, template: str) -> Generator[Recipe | ImageSet, Image, None]:
+        """Yields each recipe and is sent its result, on which later ones depend. Then the set."""
         if template not in TEMPLATES:
             raise CaissonError(
                 Reason.TEMPLATE_NOT_FOUND,
@@ -86,7 +81,7 @@ class Images:
         disk = yield template_recipe(template, self._debian, package)
         runtime = yield self._runtime
         agent = yield agent_recipe(runtime, self._agent_sources)
-        return ImageSet(kernel, initrd, agent, disk)
+        yield ImageSet(kernel, initrd, agent, disk)
 
     @cached_property
     def _agent_sources(self) -> dict[str, bytes]:

@@ -54,9 +54,9 @@ class RunControl:
         self.stops = 0
         self.needs_refresh = False
         self.brief_seconds = settings.guest_timeout_seconds / 6
-        self._process, self._jail = process, process.jail
-        self._agent = agent
-        self._activity = activity
+        self.process, self._jail = process, process.jail
+        self.agent = agent
+        self.activity = activity
         self._guest_timeout = settings.guest_timeout_seconds
         self._watermarks = Watermarks(settings.disk_reserve_mib << 20)
         # Held to start or stop the CPUs, which the disk guard does without the machine's lock.
@@ -64,7 +64,7 @@ class RunControl:
 
     @property
     def state(self) -> machine_pb2.MachineState.ValueType:
-        if self._process.record.state == STARTING:
+        if self.process.record.state == STARTING:
             return STARTING
         if self._jail.ended.is_set():
             return LOST
@@ -83,7 +83,7 @@ class RunControl:
         if self._lacks_space():
             self.wait_for_disk()
         if self.waits_for_disk:
-            raise waiting_for_disk(self._process.id)
+            raise waiting_for_disk(self.process.id)
         await self._unpause()
 
     @asynccontextmanager
@@ -96,16 +96,16 @@ class RunControl:
         was_paused, was_running = self.paused, self.state != PAUSED
         try:
             if hold and not was_paused:
-                if self._activity.in_use:
-                    self._activity.touch()
+                if self.activity.in_use:
+                    self.activity.touch()
                 self.paused = True
                 if was_running:
-                    await self._activity.drain(self._agent)
+                    await self.activity.drain(self.agent)
             if save or was_running:
                 await self._quiesce(save)
             await self._stop_cpus()
             if save and self.waits_for_disk and not self.flushed:
-                raise disk_full(f"save sandbox {self._process.id}")
+                raise disk_full(f"save sandbox {self.process.id}")
             if hold:
                 (self._jail.folder / _PAUSED_MARKER).touch()
             yield
@@ -136,13 +136,13 @@ class RunControl:
         interrupts = self.stopping
         await self._stop_cpus()
         if interrupts:
-            self._agent.disconnect(waiting_for_disk(self._process.id))
+            self.agent.disconnect(waiting_for_disk(self.process.id))
 
     async def notice_full_disk(self) -> None:
         """Needs no lock. The disk may have been full only between two of the guard's checks."""
         async with self._cpus:
-            ask = self._process.driver.is_out_of_space
-            stuck = self.cpus_run and await self._process.request(ask(self._jail))
+            ask = self.process.driver.is_out_of_space
+            stuck = self.cpus_run and await self.process.request(ask(self._jail))
         if stuck:
             self.wait_for_disk()
             await self.halt()
@@ -150,7 +150,7 @@ class RunControl:
     async def stop_waiting(self) -> None:
         (self._jail.folder / _WAITING_MARKER).unlink(missing_ok=True)
         self.waits_for_disk = False
-        self._activity.touch()
+        self.activity.touch()
         if not self.paused:
             await self._run()
 
@@ -160,7 +160,7 @@ class RunControl:
         try:
             await self._freeze()
             if not self.cpus_run:
-                raise waiting_for_disk(self._process.id)
+                raise waiting_for_disk(self.process.id)
             yield
             await asyncio.sleep(_EXIT_SECONDS)
             # A sync takes space, so it must be known to give more.
@@ -175,8 +175,8 @@ class RunControl:
         """Needs no lock."""
         if not self.cpus_run:
             return []
-        folder, volumes = self._jail.folder, self._process.record.spec.volumes
-        return await reclaim.scan(self._agent, folder, volumes, self.brief_seconds, commit)
+        drives = reclaim.writable_drives(self._jail.folder, self.process.record.spec.volumes)
+        return await reclaim.scan(self.agent, drives, self.brief_seconds, commit)
 
     async def free_space(self, found: Sequence[reclaim.Reclaimable]) -> bool:
         """Stops a running guest for a moment. False if it has written since the scan."""
@@ -204,7 +204,7 @@ class RunControl:
         self.flushed = False
         timeout = self._guest_timeout
         if await self._freeze():
-            timeout += min(writing_seconds(self._process.record.spec.shape), _MAX_MORE_SYNC_SECONDS)
+            timeout += min(writing_seconds(self.process.record.spec.shape), _MAX_MORE_SYNC_SECONDS)
         # Also for one that was only slow to freeze: a volume's last writes depend on it.
         # Without a save it waits less, since the guest's memory holds what it has not written.
         timeout = timeout if save else self.brief_seconds
@@ -221,7 +221,7 @@ class RunControl:
     async def _tell(self, request: Message, seconds: float) -> bool:
         if self.cpus_run:
             with suppress(CaissonError):
-                await self._agent.call(request, seconds)
+                await self.agent.call(request, seconds)
                 return True
         return False
 
@@ -242,7 +242,7 @@ class RunControl:
         (self._jail.folder / _PAUSED_MARKER).unlink(missing_ok=True)
         await self._run()
         self.paused = False
-        self._activity.touch()
+        self.activity.touch()
 
     async def _run(self) -> None:
         await (self._stop_cpus() if self.waits_for_disk else self._start_cpus())
@@ -250,7 +250,7 @@ class RunControl:
         self.needs_refresh = True
         if self.cpus_run:
             with suppress(CaissonError):
-                await self._agent.refresh(self._process.id)
+                await self.agent.refresh(self.process.id)
                 self.needs_refresh = False
 
     def _lacks_space(self) -> bool:
@@ -264,10 +264,10 @@ class RunControl:
                 self.wait_for_disk()
             else:
                 self.cpus_run = True
-                await self._process.request(self._process.driver.resume(self._jail))
+                await self.process.request(self.process.driver.resume(self._jail))
 
     async def _stop_cpus(self) -> None:
         async with self._cpus:
             if self.cpus_run:
-                await self._process.request(self._process.driver.pause(self._jail))
+                await self.process.request(self.process.driver.pause(self._jail))
                 self.cpus_run = False

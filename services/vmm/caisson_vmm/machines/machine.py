@@ -39,8 +39,7 @@ class Machine:
         self.agent = AgentClient(self.jail.socket, settings.guest_timeout_seconds)
         self.activity = Activity()
         self.control = RunControl(self.process, self.agent, self.activity, settings)
-        self.monitor = GuestMonitor(self.process, self.agent, self.activity, self.control)
-        self._driver = driver
+        self.monitor = GuestMonitor(self.control)
         self._settings = settings
 
     @property
@@ -68,16 +67,16 @@ class Machine:
         self.jail.namespace = self.record.namespace_path
         with process.launch_errors():
             if cold:
-                await process.request(self._driver.boot(self.jail, spec.shape))
+                await process.request(process.driver.boot(self.jail, spec.shape))
                 await process.until_exit(self.agent.channel(self._settings.boot_timeout_seconds))
             else:
                 version = spec.platform.version
-                await process.request(self._driver.restore(self.jail, spec.shape, version))
+                await process.request(process.driver.restore(self.jail, spec.shape, version))
             await process.until_exit(self.agent.refresh(self.id, new_network=not cold))
 
     async def mount_volume(self, slot: int) -> None:
         name, volume = layout.VOLUMES[slot], self.record.spec.volumes[slot]
-        await self.process.request(self._driver.grow_drive(self.jail, name))
+        await self.process.request(self.process.driver.grow_drive(self.jail, name))
         await self.agent.call(
             agent_pb2.MountVolumeRequest(
                 slot=slot,
@@ -95,8 +94,7 @@ class Machine:
     async def capture(self) -> tuple[bytes, Delta]:
         """A stopped VM's device state, and its memory against its base's."""
         spec = self.record.spec
-        keep_free = self._settings.keep_free_bytes
-        save = self._driver.save(self.jail, spec.shape, keep_free)
+        save = self.process.driver.save(self.jail, spec.shape, self._settings.keep_free_bytes)
         saved = await self.process.request(save, writing_seconds(spec.shape))
         inherited = {segment.index: bits_of(segment) for segment in spec.changed}
         patches = [Patch(self.folder / layout.MEMORY, inherited), *saved.changed]

@@ -7,7 +7,6 @@ import signal
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
@@ -25,10 +24,8 @@ from caisson_vmm.host.locks import Locks
 from caisson_vmm.machines import replacement
 from caisson_vmm.machines.control import LOST, RUNNING, STARTING
 from caisson_vmm.machines.machine import Machine
+from caisson_vmm.machines.networks import Networks
 from caisson_vmm.model.errors import disk_full, not_resident
-
-if TYPE_CHECKING:
-    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +39,7 @@ def _gone(sandbox_id: str) -> CaissonError:
 
 class MachineManager:
     def __init__(
-        self, settings: Settings, driver: Driver, networks: "NetworkServiceAsyncStub", tasks: Tasks
+        self, settings: Settings, driver: Driver, networks: Networks, tasks: Tasks
     ) -> None:
         self._settings = settings
         self._driver = driver
@@ -106,11 +103,54 @@ class MachineManager:
         """
         if new_disks:
             self.require_disk_space()
-        async with (
-            self._replacing(self.find(ref.sandbox_id)),
-            self._new(ref, spec, fill, binding) as machine,
-        ):
-            yield machine
+        old = self.find(ref.sandbox_id)
+        name = f"caisson-{self._settings.home.id}-{ref.sandbox_id}-{ref.epoch}"
+        async with self._replacing(old):
+            record = MachineRecord(
+                format_version=layout.FORMAT_VERSION,
+                machine=ref,
+                state=STARTING,
+                spec=spec,
+                env=_environment(binding) if binding else {},
+                uid=fresh_uid({machine.record.uid for machine in (*self, *self._fallbacks)}),
+                cgroups=[str(parent / name) for parent in self._parent_cgroups],
+            )
+            folder = self._folder / ref.sandbox_id
+            machine = Machine(folder, record, self._driver, self._settings.vmm)
+            self._machines[machine.id] = machine
+            try:
+                folder.mkdir(0o700)
+                machine.write_record()
+                grant = binding.grant if binding else None
+                request = network_pb2.CreateNetworkRequest(
+                    sandbox_id=machine.id, grant=grant, tap_owner=record.uid
+                )
+                network, filled = await asyncio.gather(
+                    self._networks.CreateNetwork(request),
+                    asyncio.to_thread(fill, machine.folder),
+                    return_exceptions=True,
+                )
+                if isinstance(filled, BaseException):
+                    raise filled
+                if isinstance(network, BaseException):
+                    raise network
+                record.namespace_path = network.namespace_path
+                await failpoint("vmm.start.prepared")
+                yield machine
+                await failpoint("vmm.start.launched")
+                if old and machine.jail.ended.is_set():
+                    raise machine.process.lost_error()
+                if not machine.removed:
+                    record.state = RUNNING
+                    machine.write_record()
+                    if old:  # A power cut must find one of the two.
+                        await asyncio.to_thread(_sync, machine.folder, [layout.RECORD])
+                    self._tasks.spawn(self._sync_later(machine))
+                    self._tasks.spawn(self._watch(machine))
+                    await self._hand_over_network(machine)
+            except Exception:
+                await self.destroy(machine)
+                raise
 
     @asynccontextmanager
     async def _replacing(self, old: Machine | None) -> AsyncIterator[None]:
@@ -125,9 +165,7 @@ class MachineManager:
         except Exception:
             replacement.reinstate(old, self.frozen)
             self._machines[old.id] = old
-            with suppress(
-                CaissonError
-            ):  # If netgw is away, `remove_orphan_networks` does it later.
+            with suppress(CaissonError):  # Or `remove_orphan_networks` does, once netgw is back.
                 await replacement.return_network(old, self._networks)
             raise
         finally:
@@ -135,62 +173,6 @@ class MachineManager:
         await failpoint("vmm.start.replaced")
         why = CaissonError(Reason.WRONG_STATE, f"Sandbox {old.id} was restored from a snapshot.")
         await replacement.discard(old, why, self._networks)
-
-    @asynccontextmanager
-    async def _new(
-        self,
-        ref: MachineRef,
-        spec: MachineSpec,
-        fill: Callable[[Path], None],
-        binding: Binding | None,
-    ) -> AsyncIterator[Machine]:
-        replaces = ref.sandbox_id in self._machines
-        name = f"caisson-{self._settings.home.id}-{ref.sandbox_id}-{ref.epoch}"
-        record = MachineRecord(
-            format_version=layout.FORMAT_VERSION,
-            machine=ref,
-            state=STARTING,
-            spec=spec,
-            env=_environment(binding) if binding else {},
-            uid=fresh_uid({machine.record.uid for machine in (*self, *self._fallbacks)}),
-            cgroups=[str(parent / name) for parent in self._parent_cgroups],
-        )
-        machine = Machine(self._folder / ref.sandbox_id, record, self._driver, self._settings.vmm)
-        self._machines[machine.id] = machine
-        try:
-            machine.folder.mkdir(0o700)
-            machine.write_record()
-            request = network_pb2.CreateNetworkRequest(
-                sandbox_id=machine.id,
-                grant=binding.grant if binding else None,
-                tap_owner=record.uid,
-            )
-            network, filled = await asyncio.gather(
-                self._networks.CreateNetwork(request),
-                asyncio.to_thread(fill, machine.folder),
-                return_exceptions=True,
-            )
-            if isinstance(filled, BaseException):
-                raise filled
-            if isinstance(network, BaseException):
-                raise network
-            record.namespace_path = network.namespace_path
-            await failpoint("vmm.start.prepared")
-            yield machine
-            await failpoint("vmm.start.launched")
-            if replaces and machine.jail.ended.is_set():
-                raise machine.process.lost_error()
-            if not machine.removed:
-                record.state = RUNNING
-                machine.write_record()
-                if replaces:  # A power cut must find one of the two.
-                    await asyncio.to_thread(_sync, machine.folder, [layout.RECORD])
-                self._tasks.spawn(self._sync_later(machine))
-                self._tasks.spawn(self._watch(machine))
-                await self._hand_over_network(machine)
-        except Exception:
-            await self.destroy(machine)
-            raise
 
     async def bind(self, machine: Machine, binding: Binding) -> None:
         await self._networks.BindNetwork(

@@ -1,33 +1,56 @@
-"""Pings a machine's guest, and notices when it is silent or has shut down."""
+"""Pings a machine's guest: for its use of CPU, memory and disk, and to see that it lives."""
 
 import logging
 import time
+from collections import deque
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_proto.guest.v1.agent_pb2 import PingRequest
-from caisson_vmm.agent.client import AgentClient
-from caisson_vmm.machines.activity import Activity
+from caisson_proto.api.v1.sandbox_pb2 import Usage
+from caisson_proto.guest.v1.agent_pb2 import PingRequest, PingResponse
 from caisson_vmm.machines.control import RUNNING, RunControl
 from caisson_vmm.machines.oom_kills import OomKills
-from caisson_vmm.machines.process import VmmProcess
-from caisson_vmm.machines.usage import UsageHistory
 from caisson_vmm.model import exit_reason
 from caisson_vmm.model.idle import is_working
 
 log = logging.getLogger(__name__)
 
 _SILENT_SECONDS = 2
+_SAMPLE_SECONDS = 5
+_MAX_SAMPLES = 720
+
+
+class UsageHistory:
+    def __init__(self) -> None:
+        # Serialised, which takes a tenth of the memory.
+        self._samples: deque[bytes] = deque(maxlen=_MAX_SAMPLES)
+        self._last = float("-inf")
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._last >= _SAMPLE_SECONDS
+
+    def note(self, answer: PingResponse) -> None:
+        if self.is_due:
+            self._last = time.monotonic()
+            sample = Usage(
+                cpu_permille=min(answer.cpu_permille, 1000),
+                memory_used_bytes=answer.memory_used_bytes,
+                memory_cached_bytes=answer.memory_cached_bytes,
+                memory_total_bytes=answer.memory_total_bytes,
+                disk_used_bytes=answer.disk_used_bytes,
+                disk_total_bytes=answer.disk_total_bytes,
+            )
+            sample.time.GetCurrentTime()
+            self._samples.append(sample.SerializeToString())
+
+    def samples(self) -> list[Usage]:
+        return [Usage.FromString(sample) for sample in self._samples]
 
 
 class GuestMonitor:
-    def __init__(
-        self, process: VmmProcess, agent: AgentClient, activity: Activity, control: RunControl
-    ) -> None:
+    def __init__(self, control: RunControl) -> None:
         self.usage = UsageHistory()
-        self.oom_kills = OomKills(process.id)
-        self._process = process
-        self._agent = agent
-        self._activity = activity
+        self.oom_kills = OomKills(control.process.id)
         self._control = control
         self._pinged_at = time.monotonic()
         self._pinging = False
@@ -39,34 +62,34 @@ class GuestMonitor:
         return asked and time.monotonic() - self._pinged_at > _SILENT_SECONDS
 
     def ping_is_due(self, at_once: bool = False) -> bool:
-        control, period = self._control, self._activity.ping_seconds
+        control, period = self._control, self._control.activity.ping_seconds
         due = at_once or control.needs_refresh or time.monotonic() - self._pinged_at >= period
         return due and control.state == RUNNING and not self._pinging and not control.stopping
 
     async def ping(self) -> None:
         """Keeps the clock right, learns of activity, and fails the calls of a silent guest."""
-        control, process = self._control, self._process
+        control, process = self._control, self._control.process
         self._pinging, self._pinged_at, stops = True, time.monotonic(), control.stops
         try:
             if control.needs_refresh and not control.stopping:
-                await self._agent.refresh(process.id)
+                await control.agent.refresh(process.id)
                 control.needs_refresh = False
-            answer = await self._agent.ping()
-            self._activity.measure(is_working(answer, process.record.spec.shape.cpus))
+            answer = await control.agent.ping()
+            control.activity.measure(is_working(answer, process.record.spec.shape.cpus))
             self.oom_kills.note(answer.memory_kills)
             self.usage.note(answer)
         except CaissonError as error:
             stopped = stops != control.stops or control.stopping or process.removed
             if control.state == RUNNING and not stopped:
                 log.warning("guest fault", extra={"sandbox": process.id, "error": error.message})
-                self._activity.measure(working=False)
-                self._agent.disconnect(error)
+                control.activity.measure(working=False)
+                control.agent.disconnect(error)
         finally:
             self._pinging = False
 
     def may_have_shut_down(self) -> bool:
         """Reads the console, and says so once for each time that it ends like a shutdown."""
-        console = self._process.jail.read_log()
+        console = self._control.process.jail.read_log()
         if console == self._console or self._control.state != RUNNING:
             return False
         self._console = console
@@ -76,10 +99,10 @@ class GuestMonitor:
         """Firecracker runs on after a guest powers off. A program may only have printed that."""
         stops = self._control.stops
         try:
-            await self._agent.call(PingRequest(), self._control.brief_seconds)
+            await self._control.agent.call(PingRequest(), self._control.brief_seconds)
         except CaissonError as error:
             stopped = stops != self._control.stops or self._control.stopping
             if error.reason == Reason.GUEST_FAULT and not stopped:
-                self._process.jail.kill()
+                self._control.process.jail.kill()
             else:
                 self._console = ""  # Something else explains the silence, so ask again later.

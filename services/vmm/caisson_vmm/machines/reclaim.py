@@ -26,6 +26,8 @@ from caisson_vmm.host.sparse import data_ranges, punch
 log = logging.getLogger(__name__)
 
 Range = tuple[int, int]
+# Each drive's file, and how to ask the guest about it.
+Drives = dict[Path, ListFreeSpaceRequest]
 
 # For less than this, a guest that runs is not disturbed.
 WORTHWHILE_BYTES = 16 << 20
@@ -58,9 +60,9 @@ def overlap(first: Iterable[Range], second: Iterable[Range]) -> Iterator[Range]:
             other = next(others, None)
 
 
-def writable_drives(volumes: Sequence[AttachedVolume]) -> dict[str, ListFreeSpaceRequest]:
-    return {layout.DISK: ListFreeSpaceRequest()} | {
-        layout.VOLUMES[slot]: ListFreeSpaceRequest(volume_path=volume.path, slot=slot)
+def writable_drives(folder: Path, volumes: Sequence[AttachedVolume]) -> Drives:
+    return {folder / layout.DISK: ListFreeSpaceRequest()} | {
+        folder / layout.VOLUMES[slot]: ListFreeSpaceRequest(volume_path=volume.path, slot=slot)
         for slot, volume in enumerate(volumes)
         if not volume.read_only
     }
@@ -87,21 +89,15 @@ class Reclaimable:
         return self.drive.stat().st_mtime == self.stamp
 
 
-async def scan(
-    agent: AgentClient,
-    folder: Path,
-    volumes: Sequence[AttachedVolume],
-    seconds: float,
-    commit: bool,
-) -> list[Reclaimable]:
+async def scan(agent: AgentClient, drives: Drives, limit: float, commit: bool) -> list[Reclaimable]:
     """Leaves out a drive that the guest does not report on, as an older agent does not."""
     found = []
     with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            for name, request in writable_drives(volumes).items():
+        async with asyncio.timeout(limit):
+            for drive, request in drives.items():
                 request.commit = commit
                 with suppress(CaissonError, OSError):
-                    found.append(await _unused(agent, folder / name, request))
+                    found.append(await _unused(agent, drive, request))
     return [unused for unused in found if unused.ranges]
 
 

@@ -5,15 +5,12 @@ Its process is stopped, and its folder and network take another name. Callers ho
 
 import signal
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.netgw.v1.network_pb2 import DeleteNetworkRequest, MoveNetworkRequest
 from caisson_vmm.machines.control import LOST
 from caisson_vmm.machines.machine import Machine
-
-if TYPE_CHECKING:
-    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
+from caisson_vmm.machines.networks import Networks
 
 _MARK = "-old"
 
@@ -27,7 +24,7 @@ def sandbox_of(name: str) -> str:
     return name.partition(_MARK)[0]
 
 
-async def keep_as_fallback(machine: Machine, networks: "NetworkServiceAsyncStub") -> None:
+async def keep_as_fallback(machine: Machine, networks: Networks) -> None:
     # By signal, since a rollback is also the way out for a guest that does not answer.
     machine.jail.kill(signal.SIGSTOP)
     _rename_folder(machine, name_of(machine))
@@ -47,12 +44,12 @@ def reinstate(machine: Machine, frozen: bool) -> None:
         machine.jail.kill(signal.SIGCONT)
 
 
-async def return_network(machine: Machine, networks: "NetworkServiceAsyncStub") -> None:
+async def return_network(machine: Machine, networks: Networks) -> None:
     """Does nothing unless it was renamed."""
     await networks.MoveNetwork(MoveNetworkRequest(sandbox_id=name_of(machine), new_id=machine.id))
 
 
-async def discard(machine: Machine, why: CaissonError, networks: "NetworkServiceAsyncStub") -> None:
+async def discard(machine: Machine, why: CaissonError, networks: Networks) -> None:
     await machine.remove(why)
     with suppress(CaissonError):  # If netgw is away, it is removed later as an orphan.
         await networks.DeleteNetwork(DeleteNetworkRequest(sandbox_id=name_of(machine)))

@@ -40,7 +40,7 @@ class DiskUse(NamedTuple):
     """Of the worker's disk, by one sandbox."""
 
     held: int
-    # Since the reserve was last whole.
+    # Since the reserve was last free.
     growth: int
 
 

@@ -1,7 +1,9 @@
 """Serves the public services that work inside a sandbox, by passing each call to its agent."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,40 +12,42 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model import environment
 from caisson_lib.observability.tracing import annotate
+from caisson_proto.api.v1 import file_pb2, process_pb2
 from caisson_proto.api.v1.code_pb2 import RunCodeRequest
-from caisson_proto.api.v1.file_pb2 import WatchFilesRequest
-from caisson_proto.api.v1.process_pb2 import (
-    AttachProcessRequest,
-    AttachProcessResponse,
-    ReadLogRequest,
-    StartProcessRequest,
-    StartProcessResponse,
-)
 from caisson_proto.api.v1.tunnel_pb2 import OpenTunnelRequest
-from caisson_vmm.agent.channel import Channel
+from caisson_vmm.agent.channel.calls import Channel
 from caisson_vmm.machines.activity import GuestCall
-from caisson_vmm.machines.control import LOST, RUNNING
+from caisson_vmm.machines.control import LOST, PAUSED, RUNNING
 from caisson_vmm.machines.machine import Machine
 from caisson_vmm.machines.manager import MachineManager
-from caisson_vmm.model.errors import not_resident
+from caisson_vmm.model.errors import not_resident, waiting_for_disk
 from caisson_vmm.model.idle import CallKind, after_client
-from caisson_vmm.rpc.disk_full_calls import allow_cleanup
+
+# What a sandbox takes while it waits for disk space: the calls that can free some.
+_CLEANUP_REQUESTS = (
+    file_pb2.ListFilesRequest,
+    file_pb2.StatFileRequest,
+    file_pb2.RemoveFileRequest,
+    process_pb2.ListProcessesRequest,
+    # A deleted file keeps its space while a process has it open.
+    process_pb2.SignalProcessRequest,
+)
+_CLEANUP_SECONDS = 60
 
 
 def call_for(request: Any) -> GuestCall:
-    if isinstance(request, StartProcessRequest) and not request.detach:
-        return GuestCall(
-            CallKind.INTERACTIVE if request.command.HasField("terminal") else CallKind.WAIT
-        )
-    if isinstance(request, AttachProcessRequest):
+    if isinstance(request, process_pb2.StartProcessRequest) and not request.detach:
+        terminal = request.command.HasField("terminal")
+        return GuestCall(CallKind.INTERACTIVE if terminal else CallKind.WAIT)
+    if isinstance(request, process_pb2.AttachProcessRequest):
         return GuestCall(CallKind.WAIT, request.pid)
-    follows_log = isinstance(request, ReadLogRequest) and request.follow
-    is_passive = follows_log or isinstance(request, WatchFilesRequest | OpenTunnelRequest)
-    return GuestCall(CallKind.PASSIVE if is_passive else CallKind.REQUEST)
+    follows_log = isinstance(request, process_pb2.ReadLogRequest) and request.follow
+    passive = follows_log or isinstance(request, file_pb2.WatchFilesRequest | OpenTunnelRequest)
+    return GuestCall(CallKind.PASSIVE if passive else CallKind.REQUEST)
 
 
 def _suspend_error(call: GuestCall, error: CaissonError) -> CaissonError:
-    """Callers repeat or take up again only what must finish, since that wakes the sandbox."""
+    """Callers repeat or resume only what must finish, since that wakes the sandbox."""
     if not call.must_finish:
         return CaissonError(Reason.WRONG_STATE, error.message)
     if call.kind is CallKind.WAIT and call.begun:
@@ -52,13 +56,13 @@ def _suspend_error(call: GuestCall, error: CaissonError) -> CaissonError:
 
 
 def _ran_out_of_memory(response: Any) -> bool:
-    is_event = isinstance(response, StartProcessResponse | AttachProcessResponse)
-    return is_event and bool(response.event.exited.out_of_memory)
+    events = process_pb2.StartProcessResponse | process_pb2.AttachProcessResponse
+    return isinstance(response, events) and bool(response.event.exited.out_of_memory)
 
 
 def _add_defaults(request: Any, machine: Machine) -> None:
     spec = machine.record.spec
-    if isinstance(request, StartProcessRequest):
+    if isinstance(request, process_pb2.StartProcessRequest):
         command = request.command
         command.env.update({**spec.env, **machine.record.env, **command.env})
         # Without it, an agent in a snapshot from before logs would wait for an absent reader.
@@ -72,21 +76,18 @@ def _add_defaults(request: Any, machine: Machine) -> None:
         request.user = request.user or spec.user
 
 
+@dataclass(eq=False)
 class GuestProxy:
-    def __init__(
-        self, service: ServiceDescriptor, machines: MachineManager, clustered: bool
-    ) -> None:
-        self._machines = machines
-        self._clustered = clustered
-        for method in service.methods:
-            relay: Callable[..., Any] = self._call
-            if method.server_streaming and method.client_streaming:
-                relay = self._bidi
-            elif method.server_streaming:
-                relay = self._stream
-            elif method.client_streaming:
-                relay = self._upload
-            setattr(self, method.name, partial(relay, method))
+    service: ServiceDescriptor
+    machines: MachineManager
+    clustered: bool
+
+    def __post_init__(self) -> None:
+        for method in self.service.methods:
+            unary_reply = self._upload if method.client_streaming else self._call
+            streamed_reply = self._bidi if method.client_streaming else self._stream
+            forward: Any = streamed_reply if method.server_streaming else unary_reply
+            setattr(self, method.name, partial(forward, method))
 
     async def _call(self, method: MethodDescriptor, request: Any) -> Any:
         async with self._calling(request) as (_, _, channel):
@@ -135,22 +136,16 @@ class GuestProxy:
         first = await anext(requests, None)
         if first is None:
             raise CaissonError(Reason.INVALID_ARGUMENT, "The upload has no message.")
-
-        async def every_request() -> AsyncIterator[Any]:
-            yield first
-            async for request in requests:
-                yield request
-
         async with self._calling(first) as (_, _, channel):
-            return await channel.upload(method, every_request())
+            return await channel.upload(method, first, requests)
 
     @asynccontextmanager
     async def _calling(self, request: Any) -> AsyncIterator[tuple[Machine, GuestCall, Channel]]:
-        machine = self._machines.find(request.sandbox_id)
-        if machine and machine.state == LOST and not machine.removed and not self._clustered:
+        machine = self.machines.find(request.sandbox_id)
+        if machine and machine.state == LOST and not machine.removed and not self.clustered:
             raise machine.process.lost_error()
         # In a cluster, a lost sandbox may live on elsewhere, which only the scheduler knows.
-        if not machine or machine.state == LOST or machine.removed or self._machines.frozen:
+        if not machine or machine.state == LOST or machine.removed or self.machines.frozen:
             raise not_resident(request.sandbox_id)
         if machine.state != RUNNING and not machine.control.waits_for_disk:
             raise not_resident(request.sandbox_id)
@@ -158,7 +153,7 @@ class GuestProxy:
         _add_defaults(request, machine)
         call = call_for(request)
         try:
-            async with allow_cleanup(self._machines, machine, request):
+            async with self._allow_cleanup(machine, request):
                 with machine.activity.during(call):
                     yield machine, call, await machine.agent.channel()
         except CaissonError as error:
@@ -167,3 +162,35 @@ class GuestProxy:
             if error.reason == Reason.UNAVAILABLE and machine.removed:
                 raise _suspend_error(call, error) from None
             raise
+
+    @asynccontextmanager
+    async def _allow_cleanup(self, machine: Machine, request: Any) -> AsyncIterator[None]:
+        """Has the machine's agent answer during the block, if it waits for disk space."""
+        if not machine.control.waits_for_disk:
+            yield
+            return
+        if not isinstance(request, _CLEANUP_REQUESTS):
+            raise waiting_for_disk(machine.id)
+        ready, done = asyncio.get_running_loop().create_future(), asyncio.Event()
+
+        # A task of its own, so that a caller that stops reading cannot keep the machine's lock.
+        async def serve() -> None:
+            async with self.machines.lock(machine.id):
+                if not machine.control.waits_for_disk or machine.state != PAUSED or machine.removed:
+                    raise not_resident(machine.id)
+                async with machine.control.agent_only():
+                    ready.set_result(None)
+                    try:
+                        await asyncio.wait_for(done.wait(), _CLEANUP_SECONDS)
+                    except TimeoutError:
+                        machine.agent.disconnect(waiting_for_disk(machine.id))
+
+        serving = asyncio.create_task(serve())
+        try:
+            await asyncio.wait([ready, serving], return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+            yield
+        finally:
+            done.set()
+            await asyncio.shield(serving)

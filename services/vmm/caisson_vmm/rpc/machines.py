@@ -16,7 +16,6 @@ from caisson_vmm.snapshots.save import SnapshotWriter
 from caisson_vmm.snapshots.start import Starter
 from caisson_vmm.store.buckets.base import Bucket
 from caisson_vmm.store.gc.loop import GcLoop
-from caisson_vmm.store.objects import Objects
 from caisson_vmm.worker.health import Health
 from caisson_vmm.worker.lease import fence_key
 
@@ -27,7 +26,6 @@ class MachineServicer:
     bases: Bases
     starter: Starter
     snapshots: SnapshotWriter
-    objects: Objects
     gc: GcLoop
     fences: Bucket
     health: Health

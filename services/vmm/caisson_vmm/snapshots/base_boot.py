@@ -15,7 +15,7 @@ from caisson_vmm.agent.start_command import start_and_await
 from caisson_vmm.agent.trust import install_trust
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone
-from caisson_vmm.images import format_disk
+from caisson_vmm.images.disks import format_disk
 from caisson_vmm.machines.boot_source import BootSource
 from caisson_vmm.machines.machine import Machine, retry_launch
 from caisson_vmm.machines.manager import BASE_PREFIX, MachineManager

@@ -1,8 +1,8 @@
 """Base snapshots: one for each template and shape, made on first use.
 
 A base is only a cache. One that no longer restores is dropped, as is one that an upgrade, the
-host's kernel, a rebuilt template or a new authority has outdated. The machines and snapshots that
-came from it keep their own hold on its files.
+host's kernel, a rebuilt template or a new CA has outdated. The machines and snapshots that
+came from it keep their own links to its files.
 """
 
 import asyncio
@@ -16,7 +16,6 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
@@ -31,10 +30,14 @@ from caisson_proto.vmm.v1.storage_pb2 import BaseRecord, MachineSpec
 from caisson_vmm.drivers.base import Driver, DriverError
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import share
-from caisson_vmm.images import KERNEL_ARGUMENTS, TEMPLATES, Image, Images, ImageSet, Progress
-from caisson_vmm.images.templates import startup_of
+from caisson_vmm.images.cache import Image
+from caisson_vmm.images.catalogue import Images, ImageSet
+from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
+from caisson_vmm.images.programs import Progress
+from caisson_vmm.images.templates import TEMPLATES, startup_of
 from caisson_vmm.machines.boot_source import BootSource, share_image
 from caisson_vmm.machines.manager import MachineManager
+from caisson_vmm.machines.networks import Networks
 from caisson_vmm.model.errors import BuildError, LaunchError, storage_errors
 from caisson_vmm.model.eviction import bases_to_keep
 from caisson_vmm.snapshots import templates
@@ -42,9 +45,6 @@ from caisson_vmm.snapshots.base_boot import boot_base
 from caisson_vmm.snapshots.job import Job
 from caisson_vmm.store.manifests import CONTENT, IMAGE_PREFIX
 from caisson_vmm.store.objects import Objects
-
-if TYPE_CHECKING:
-    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +70,8 @@ def _built_in(template: str) -> str:
 
 
 def _by_name(template: str, images: ImageSet) -> dict[str, Image]:
-    shared = {
-        layout.KERNEL: images.kernel,
-        layout.INITRD: images.initrd,
-        layout.AGENT: images.agent,
-    }
-    return shared if templates.is_built(template) else shared | {layout.TEMPLATE: images.template}
+    own = {layout.KERNEL: images.kernel, layout.INITRD: images.initrd, layout.AGENT: images.agent}
+    return own if templates.is_built(template) else own | {layout.TEMPLATE: images.template}
 
 
 def _setup_digest(template: str, images: ImageSet, trust: GetTrustResponse) -> str:
@@ -91,14 +87,14 @@ class Bases:
     images: Images
     driver: Driver
     machines: MachineManager
-    networks: "NetworkServiceAsyncStub"
+    networks: Networks
     tasks: Tasks
     objects: Objects
 
     def __post_init__(self) -> None:
         self._folder = self.settings.home.state("vmm") / "bases"
         self._ready: dict[_Key, tuple[BootSource, BaseRecord]] = {}
-        # Which tenant has used which base, least lately first.
+        # Which tenant has used which base, least recent first.
         self._uses: dict[tuple[str, _Key], None] = {}
         # Those whose last restore gave a guest that did not answer.
         self._silent: set[_Key] = set()
@@ -221,7 +217,7 @@ class Bases:
             source.folder.mkdir()
             try:
                 if templates.is_built(template):
-                    await asyncio.to_thread(self._add_built_template, source, template, list(self))
+                    await asyncio.to_thread(self._add_built_disk, source, template, list(self))
                 elif (startup := startup_of(template)).ByteSize():
                     spec.startup.CopyFrom(startup)
                 for name, image in _by_name(template, images).items():
@@ -247,9 +243,7 @@ class Bases:
         self._keep(source, record)
         progress("The template is ready")
 
-    def _add_built_template(
-        self, source: BootSource, template: str, others: list[BootSource]
-    ) -> None:
+    def _add_built_disk(self, source: BootSource, template: str, others: list[BootSource]) -> None:
         """Blocks, and gives a base a built template's disk and defaults."""
         with self.objects.in_use():
             manifest = templates.stored_template(self.objects, template)
@@ -286,7 +280,7 @@ class Bases:
 
     @contextmanager
     def _pinned(self, source: BootSource) -> Iterator[None]:
-        """The last to let go of a base that has been dropped removes its files."""
+        """The last to release a base that has been dropped removes its files."""
         self._pins[source.folder] += 1
         try:
             yield

@@ -1,7 +1,7 @@
 """Snapshots as files. Machines that start from the same one share its memory's pages.
 
 They share its disks too where there are reflinks. Elsewhere each gets its own from the store, since
-a copy to copy from would take as much room again.
+a copy to copy from would take as much space again.
 """
 
 import asyncio

@@ -12,8 +12,7 @@ from caisson_lib.base.errors import CaissonError
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import share
-from caisson_vmm.images import Images
-from caisson_vmm.images.catalogue import ImageSet
+from caisson_vmm.images.catalogue import Images, ImageSet
 from caisson_vmm.store.manifests import IMAGE_PREFIX
 
 log = logging.getLogger(__name__)
@@ -49,9 +48,11 @@ class ImageUpgrade:
             (folder / name).unlink()
             share(path, folder / name)
 
-    def give_up(self) -> bool:
+    def give_up(self, error: Exception) -> bool:
         """Says whether any was in use, so that the start is worth trying without."""
         used, self._paths, self._given_up = bool(self._paths), {}, True
+        if used:
+            log.warning("booting with a stored agent", extra={"error": repr(error)})
         return used
 
     async def _current(self) -> ImageSet | None:

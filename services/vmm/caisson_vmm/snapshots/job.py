@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from caisson_lib.base.tasks import Tasks
-from caisson_vmm.images import Progress
+from caisson_vmm.images.programs import Progress
 
 
 class Job:

@@ -12,7 +12,7 @@ from caisson_proto.vmm.v1.machine_pb2 import SnapshotMachineRequest
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.host import layout
 from caisson_vmm.host.locks import Locks
-from caisson_vmm.images import format_disk
+from caisson_vmm.images.disks import format_disk
 from caisson_vmm.machines.control import LOST
 from caisson_vmm.machines.machine import Machine
 from caisson_vmm.store.delta import Delta

@@ -1,7 +1,6 @@
 """Starts a machine from a base or a snapshot, with its volumes."""
 
-import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,9 +24,6 @@ from caisson_vmm.model.volumes import with_volumes
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.cache import SnapshotCache, incompatible
 from caisson_vmm.snapshots.image_upgrade import ImageUpgrade
-from caisson_vmm.store.objects import Objects
-
-log = logging.getLogger(__name__)
 
 # What a guest writes as it boots and replays its journals.
 _BOOT_BYTES = 16 << 20
@@ -38,8 +34,8 @@ class Starter:
     driver: Driver
     machines: MachineManager
     bases: Bases
-    snapshot_cache: SnapshotCache
-    objects: Objects
+    cache: SnapshotCache
+    keep_free: int
 
     async def start(self, request: StartMachineRequest) -> None:
         async with self.machines.lock(request.machine.sandbox_id):
@@ -52,9 +48,8 @@ class Starter:
             try:
                 await self._start(request, upgrade)
             except (LaunchError, OSError) as error:
-                if not upgrade.give_up():
+                if not upgrade.give_up(error):
                     raise
-                log.warning("booting with a stored agent", extra={"error": repr(error)})
                 await self._start(request, upgrade)
 
     async def _start(self, request: StartMachineRequest, upgrade: ImageUpgrade) -> None:
@@ -71,9 +66,7 @@ class Starter:
 
         async def attempt() -> None:
             nonlocal kernel_changed
-            async with self.snapshot_cache.open(
-                request.snapshot_id, self.driver, request.cold
-            ) as source:
+            async with self.cache.open(request.snapshot_id, self.driver, request.cold) as source:
                 kernel_changed = source.kernel_changed
                 await self._from(source, request, upgrade)
 
@@ -125,21 +118,19 @@ class Starter:
             for slot, volume in enumerate(spec.volumes)
             if slot >= len(held) or (source.cold and volume.path in asked)
         }
-        async with self.snapshot_cache.volumes(revisions) as volumes:
+        async with self.cache.volumes(revisions) as volumes:
             await failpoint("vmm.start.unpacked")
-            fill = partial(self._fill, source, volumes, upgrade)
+
+            def fill(folder: Path) -> None:
+                source.copy_to(folder, self.keep_free)
+                upgrade.link(folder)
+                for volume in volumes:
+                    volume.replace(folder / volume.name)
+
             async with self.machines.starting(request.machine, spec, fill, binding) as machine:
                 await (_boot(machine) if source.cold else _restore(machine, revisions))
                 if not binding:
                     await machine.agent.warm_up()
-
-    def _fill(
-        self, source: BootSource, volumes: Sequence[Path], upgrade: ImageUpgrade, folder: Path
-    ) -> None:
-        source.copy_to(folder, self.objects.keep_free)
-        upgrade.link(folder)
-        for volume in volumes:
-            volume.replace(folder / volume.name)
 
 
 async def _restore(machine: Machine, new_slots: Iterable[int]) -> None:

@@ -20,7 +20,7 @@ MAX_IDLE_SECONDS = 24 * 3600
 MAX_OBJECTS = 256
 
 
-class _Held(NamedTuple):
+class _Cached(NamedTuple):
     size: int
     used: float
 
@@ -32,8 +32,8 @@ class ChunkCache:
         self._max_bytes = max_bytes
         self._wants_free = wants_free
         self._lock = threading.Lock()
-        # Both have the least lately used first.
-        self._held: OrderedDict[bytes, _Held] = OrderedDict()
+        # Both have the least recently used first.
+        self._cached: OrderedDict[bytes, _Cached] = OrderedDict()
         self._objects: OrderedDict[str, frozenset[bytes]] = OrderedDict()
         self._pins: Counter[bytes] = Counter()
         self._bytes = 0
@@ -41,7 +41,7 @@ class ChunkCache:
         found = {path: path.stat() for path in root.glob(f"{CHUNKS}/*/*")}
         for path, status in sorted(found.items(), key=lambda item: item[1].st_mtime):
             if re.fullmatch("[0-9a-f]{64}", path.name):
-                self._record(bytes.fromhex(path.name), _Held(status.st_size, status.st_mtime))
+                self._record(bytes.fromhex(path.name), _Cached(status.st_size, status.st_mtime))
             else:
                 path.unlink()
         self.trim()
@@ -49,13 +49,13 @@ class ChunkCache:
     def frame(self, digest: bytes) -> memoryview:
         """Unchecked, and valid until this thread's next call. Raises CorruptError for a miss."""
         with self._lock:
-            if not (held := self._held.get(digest)):
+            if not (cached := self._cached.get(digest)):
                 raise CorruptError(f"chunk {digest.hex()} is not cached")
-            self._record(digest, _Held(held.size, time.time()))
+            self._record(digest, _Cached(cached.size, time.time()))
         return read_frame(self.root, digest)
 
     def offer(self, digest: bytes, frame: bytes) -> None:
-        """Keeps a chunk that the bucket has too, if there is room."""
+        """Keeps a chunk that the bucket has too, if there is space."""
         with suppress(OSError):
             budget = DiskBudget(self.root, self._wants_free)
             try:
@@ -72,7 +72,7 @@ class ChunkCache:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, frame, durable=False)
         with self._lock:
-            self._record(digest, _Held(len(frame), time.time()))
+            self._record(digest, _Cached(len(frame), time.time()))
 
     def unpin(self, digests: Iterable[bytes]) -> None:
         with self._lock:
@@ -88,17 +88,17 @@ class ChunkCache:
             excess = max(self._bytes - self._max_bytes, shortage)
             oldest = time.time() - MAX_IDLE_SECONDS
             dropped = []
-            for digest, held in self._held.items():
-                if excess <= 0 and held.used >= oldest:
+            for digest, cached in self._cached.items():
+                if excess <= 0 and cached.used >= oldest:
                     break
                 if digest not in self._pins:
                     dropped.append(digest)
-                    excess -= held.size
+                    excess -= cached.size
         for digest in dropped:
             # One at a time, so that nobody waits for all of them.
             with self._lock:
-                if digest in self._held and digest not in self._pins:
-                    self._bytes -= self._held.pop(digest).size
+                if digest in self._cached and digest not in self._pins:
+                    self._bytes -= self._cached.pop(digest).size
                     (self.root / chunk_key(digest)).unlink(missing_ok=True)
 
     def note(self, object_id: str, digests: Iterable[bytes]) -> None:
@@ -115,9 +115,9 @@ class ChunkCache:
     def complete_objects(self) -> list[str]:
         """Those of the noted objects that lack no chunk, the latest first."""
         with self._lock:
-            held = self._held.keys()
-            return [name for name, needs in reversed(self._objects.items()) if needs <= held]
+            cached = self._cached.keys()
+            return [name for name, needs in reversed(self._objects.items()) if needs <= cached]
 
-    def _record(self, digest: bytes, held: _Held) -> None:
-        self._bytes += held.size - self._held.pop(digest, _Held(0, 0)).size
-        self._held[digest] = held
+    def _record(self, digest: bytes, cached: _Cached) -> None:
+        self._bytes += cached.size - self._cached.pop(digest, _Cached(0, 0)).size
+        self._cached[digest] = cached

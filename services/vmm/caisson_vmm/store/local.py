@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError
@@ -16,11 +16,7 @@ from caisson_vmm.store.buckets.base import LAYOUT, Entry
 from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.chunks import CHUNKS
 from caisson_vmm.store.gc.local import LocalCollector, needs_of
-from caisson_vmm.store.manifests import (
-    OBJECTS,
-    encode,
-    object_key,
-)
+from caisson_vmm.store.manifests import OBJECTS, encode, object_key
 from caisson_vmm.store.objects import Objects, ObjectWriter
 
 log = logging.getLogger(__name__)
@@ -52,10 +48,8 @@ class LocalObjects(Objects):
         with self._replacing(object_ids):
             super().delete(*object_ids)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        with self.gc.pin():
-            yield
+    def in_use(self) -> AbstractContextManager[object]:
+        return self.gc.pin()
 
     def touch(self, object_id: str) -> None:
         with suppress(FileNotFoundError):

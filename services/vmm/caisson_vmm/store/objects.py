@@ -164,7 +164,7 @@ class Objects(ABC):
         """Names chunks that are stored already, and that another object or `in_use` is keeping."""
 
     @abstractmethod
-    def in_use(self) -> AbstractContextManager[None]:
+    def in_use(self) -> AbstractContextManager[object]:
         """Keeps the chunks of an object that is deleted during the block."""
 
     @abstractmethod

@@ -18,14 +18,7 @@ from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import checked, chunk_key, missing, pack
 from caisson_vmm.store.gc.shared import PERIOD_SHARE, WRITER_SHARE, Clock, SharedCollector
 from caisson_vmm.store.gc.trash import fetch
-from caisson_vmm.store.manifests import (
-    IMAGE_PREFIX,
-    OBJECTS,
-    chunks_of,
-    decode,
-    encode,
-    object_key,
-)
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, encode, object_key
 from caisson_vmm.store.objects import Objects, ObjectWriter
 from caisson_vmm.store.parallel import in_parallel
 

@@ -1,7 +1,7 @@
 """Keeps sandboxes, whose disks are sparse, from filling the worker's disk or meeting a full one.
 
-It frees what deleted files hold, pauses the sandboxes that `disk_policy` names, and lets them
-go on. It never ends one.
+It frees what deleted files hold, pauses the sandboxes that `disk_policy` names, and resumes
+them. It never ends one.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ _BYTES_IN_A_STEP = 2 << 30
 
 @dataclass
 class _Tracking:
-    # Its size when the reserve was last whole, so that a slow writer is caught too.
+    # Its size when the reserve was last free, so that a slow writer is caught too.
     baseline: int
     committed: int
     # It has been asked for its deleted files since it was paused.
@@ -112,9 +112,8 @@ class DiskGuard:
         free = self._free()
         for machine, size in sizes.items():
             tracking = self._tracking(machine)
-            tracking.baseline = (
-                size if free >= self._watermarks.reserve else min(size, tracking.baseline)
-            )
+            if free >= self._watermarks.reserve or size < tracking.baseline:
+                tracking.baseline = size
         waiting = any(machine.control.waits_for_disk for machine in live)
         uses = {machine: self._use(machine) for machine in live} if waiting else {}
         cleared = may_resume(free, self._watermarks, uses)
@@ -182,7 +181,7 @@ class DiskGuard:
         if time.monotonic() - tracking.scanned_at < period:
             return False
         tracking.scanned_at = time.monotonic()
-        drives = (machine.folder / n for n in reclaim.writable_drives(machine.record.spec.volumes))
+        drives = reclaim.writable_drives(machine.folder, machine.record.spec.volumes)
         large = _allocated(machine) >= reclaim.WORTHWHILE_BYTES
         return large and any(map(reclaim.is_written, drives))
 

@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.settings import Settings
@@ -18,11 +18,9 @@ from caisson_proto.netgw.v1.network_pb2 import ListNetworksRequest
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef, StartMachineRequest
 from caisson_vmm.host import layout
 from caisson_vmm.machines.manager import BASE_PREFIX, MachineManager
+from caisson_vmm.machines.networks import Networks
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.start import Starter
-
-if TYPE_CHECKING:
-    from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -66,19 +64,14 @@ async def end_trial(machines: MachineManager) -> None:
             await machines.destroy(machine)
 
 
+@dataclass
 class Health:
-    def __init__(
-        self,
-        settings: Settings,
-        networks: "NetworkServiceAsyncStub",
-        trial: Callable[[], Awaitable[object]],
-    ) -> None:
-        self._settings = settings
-        self._networks = networks
-        self._trial = trial
-        self._problems: dict[str, str] = {}
-        self._failures = 0
-        self._next_trial = 0.0
+    settings: Settings
+    networks: Networks
+    trial: Callable[[], Awaitable[object]]
+    _problems: dict[str, str] = field(default_factory=dict)
+    _failures: int = 0
+    _next_trial: float = 0
 
     @property
     def problem(self) -> str:
@@ -99,12 +92,12 @@ class Health:
             self._failures = 0
 
     async def check_netgw(self) -> None:
-        ping = self._networks.ListNetworks(ListNetworksRequest(), timeout=_NETGW_SECONDS)
+        ping = self.networks.ListNetworks(ListNetworksRequest(), timeout=_NETGW_SECONDS)
         await self._check("netgw", "Its netgw does not work", ping)
 
     async def check_disk(self) -> None:
-        free_mib = shutil.disk_usage(layout.machines_folder(self._settings.home)).free >> 20
-        reserve_mib = self._settings.vmm.disk_reserve_mib
+        free_mib = shutil.disk_usage(layout.machines_folder(self.settings.home)).free >> 20
+        reserve_mib = self.settings.vmm.disk_reserve_mib
         full = f"Its disk has less than {reserve_mib} MiB free (vmm.disk_reserve_mib)."
         self._set("disk", full if free_mib < reserve_mib else "")
 
@@ -116,7 +109,7 @@ class Health:
         if self._problems.keys() - {"trial"}:
             self.forget_failures()  # Their cause is known.
         elif self._failures >= _FAILURES_BEFORE_TRIAL and time.monotonic() >= self._next_trial:
-            await self._check("trial", "A trial VM did not start", self._trial())
+            await self._check("trial", "A trial VM did not start", self.trial())
             self._next_trial = time.monotonic() + _TRIAL_PAUSE_SECONDS
             self.forget_failures()
 

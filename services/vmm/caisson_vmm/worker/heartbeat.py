@@ -49,7 +49,7 @@ class HeartbeatSender:
     _oom_reports: OomReports = field(default_factory=OomReports)
 
     async def learn_platform(self) -> None:
-        """Apart from the beats, since it may have to download the VMM."""
+        """Apart from the heartbeats, since it may have to download the VMM."""
         if not self._platform:
             self._platform = describe(await self.driver.prepare(lambda _: None))
 

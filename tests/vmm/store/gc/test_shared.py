@@ -1,4 +1,4 @@
-"""Workers that write, read and sweep at once, interleaved request by request from a seed."""
+"""Workers that write, read and collect garbage at once, their requests interleaved by a seed."""
 
 import random
 import threading
@@ -16,7 +16,7 @@ from caisson_vmm.store.buckets.base import Bucket, Entry
 from caisson_vmm.store.buckets.check import check_bucket
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import chunk_key
-from caisson_vmm.store.gc import shared as gc
+from caisson_vmm.store.gc import shared as shared_gc
 from caisson_vmm.store.gc.trash import TrashEntry
 from caisson_vmm.store.manifests import chunks_of
 from caisson_vmm.store.shared import SharedObjects
@@ -101,7 +101,7 @@ class Turns(Bucket):
 
 @pytest.fixture(autouse=True)
 def one_request_at_a_time(monkeypatch):
-    for module in (objects, shared, gc):
+    for module in (objects, shared, shared_gc):
         monkeypatch.setattr(module, "in_parallel", lambda work, items, *_: [*map(work, items)])
 
 
@@ -137,12 +137,12 @@ def simulate(folder, seed):
             store.delete(name)
         writers.pop()
 
-    def keep_sweeping():
+    def keep_collecting():
         while writers:
             store.collect_garbage(())
             bucket.wait(choose(GRACE // 2))
 
-    bucket.run([write, write, keep_sweeping, keep_sweeping, keep_sweeping])
+    bucket.run([write, write, keep_collecting, keep_collecting, keep_collecting])
     for _ in range(8):
         bucket.now += 2 * GRACE
         store.collect_garbage(())
@@ -160,21 +160,21 @@ def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path):
     "guard",
     [
         (shared, "WRITER_SHARE", 1000),
-        (gc.SharedCollector, "_restore", lambda *_: None),
+        (shared_gc.SharedCollector, "_restore", lambda *_: None),
         (
             TrashEntry,
             "new",
             lambda original, made: TrashEntry(f"fossils/{original}.0.{0:016}", original, 0),
         ),
     ],
-    ids=["a late writer checks again", "fossils are put back", "fossils wait"],
+    ids=["a late writer checks again", "trash is restored", "trash waits"],
 )
 def test_each_guard_is_needed(tmp_path, monkeypatch, guard):
     monkeypatch.setattr(*guard)
     assert any(simulate(tmp_path, seed)[0] for seed in SEEDS)
 
 
-def test_a_damaged_manifest_stops_the_sweep(tmp_path):
+def test_a_damaged_manifest_stops_the_collection(tmp_path):
     bucket = Turns()
     store = SharedObjects(bucket, ChunkCache(tmp_path, 0), GRACE, clock=lambda: bucket.now)
     store.put("a", noise(tmp_path / "a", 1))
@@ -185,14 +185,14 @@ def test_a_damaged_manifest_stops_the_sweep(tmp_path):
     assert list(bucket.list("chunks")) == chunks
     store.delete("a")
     store.collect_garbage(())
-    assert list(bucket.list("chunks")) == chunks, "the last sweep began too lately"
+    assert list(bucket.list("chunks")) == chunks, "the last collection began too recently"
     bucket.now += GRACE
     store.collect_garbage(())
     assert not list(bucket.list("chunks"))
 
 
 @given(st.sampled_from(["chunks/ab/", "objects/"]), st.from_regex(r"[a-z0-9.-]+", fullmatch=True))
-def test_a_fossil_names_its_key_and_no_other_key_is_a_fossil(folder, name):
+def test_a_trash_entry_names_its_key_and_no_other_key_is_one(folder, name):
     item = TrashEntry.new(folder + name, 1_800_000_000)
     assert TrashEntry.parse(item.key) == item
     assert not TrashEntry.parse(TrashEntry.new(f"fences/{name}", 0).key) and not TrashEntry.parse(
@@ -204,7 +204,7 @@ def test_a_fossil_names_its_key_and_no_other_key_is_a_fossil(folder, name):
     ("method", "fault"),
     [("put", "give back"), ("list", "list"), ("delete", "still has"), ("copy", "keep a copy")],
 )
-def test_the_probe_finds_a_service_that_only_pretends(method, fault):
+def test_the_check_finds_a_service_that_only_pretends(method, fault):
     bucket = Turns()
     assert not check_bucket(bucket)
     setattr(bucket, method, lambda *_: [])

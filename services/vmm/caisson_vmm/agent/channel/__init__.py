@@ -1,5 +1,1 @@
 """The host's end of the connection to a guest's agent. It trusts nothing that arrives."""
-
-from caisson_vmm.agent.channel.calls import Channel
-
-__all__ = ["Channel"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Self
 
@@ -49,13 +49,11 @@ class Channel:
         self._connection.close(error)
 
     async def call(self, method: MethodDescriptor, request: Message) -> Any:
-        async with self._acquired(method) as stream:
-            await self._connection.start(stream, method.full_name, request.SerializeToString())
+        async with self._started(method, request) as stream:
             return await self._only_response(stream, method)
 
     async def stream(self, method: MethodDescriptor, request: Message) -> AsyncGenerator[Any, None]:
-        async with self._acquired(method) as stream:
-            await self._connection.start(stream, method.full_name, request.SerializeToString())
+        async with self._started(method, request) as stream:
             try:
                 async with aclosing(self._responses(stream, method)) as responses:
                     async for response in responses:
@@ -68,27 +66,21 @@ class Channel:
     async def bidi(
         self, method: MethodDescriptor, first: Message, rest: AsyncIterator[Message]
     ) -> AsyncGenerator[Any, None]:
-        async with self._acquired(method) as stream:
-            sending = None
+        async with self._started(method, first) as stream:
+            sending = asyncio.create_task(self._send_or_end(stream, rest))
             try:
-                await self._connection.start(stream, method.full_name, first.SerializeToString())
-                sending = asyncio.create_task(self._send_or_end(stream, rest))
                 async with aclosing(self._responses(stream, method)) as responses:
                     async for response in responses:
                         yield response
             finally:
-                if sending:
-                    sending.cancel()
+                sending.cancel()
 
-    async def upload(self, method: MethodDescriptor, requests: AsyncIterable[Message]) -> Any:
+    async def upload(
+        self, method: MethodDescriptor, first: Message, rest: AsyncIterator[Message]
+    ) -> Any:
         """Stops taking requests as soon as the guest has answered, well or badly."""
-        remaining = aiter(requests)
-        first = await anext(remaining, None)
-        if first is None:
-            raise CaissonError(Reason.INVALID_ARGUMENT, "The upload has no messages.")
-        async with self._acquired(method) as stream:
-            await self._connection.start(stream, method.full_name, first.SerializeToString())
-            sending = asyncio.create_task(self._send_all(stream, remaining))
+        async with self._started(method, first) as stream:
+            sending = asyncio.create_task(self._send_all(stream, rest))
             answer = asyncio.create_task(self._only_response(stream, method))
             try:
                 await asyncio.wait([sending, answer], return_when=asyncio.FIRST_COMPLETED)
@@ -101,9 +93,10 @@ class Channel:
                 await asyncio.gather(sending, answer, return_exceptions=True)
 
     @asynccontextmanager
-    async def _acquired(self, method: MethodDescriptor) -> AsyncIterator[Stream]:
+    async def _started(self, method: MethodDescriptor, first: Message) -> AsyncIterator[Stream]:
         stream = await self._connection.acquire(call_limits.kind_of(method))
         try:
+            await self._connection.start(stream, method.full_name, first.SerializeToString())
             yield stream
         except wire.ProtocolError as problem:
             raise self._connection.fault(problem) from None

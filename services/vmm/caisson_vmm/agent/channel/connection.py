@@ -74,11 +74,7 @@ class Connection(asyncio.Protocol):
         while not self._writable and not self.error:
             await stream.wait()
         if self._last_number == _LAST_STREAM:
-            self.close(
-                CaissonError(
-                    Reason.UNAVAILABLE, "The connection has run out of stream ids. Try again."
-                )
-            )
+            self.close(CaissonError(Reason.UNAVAILABLE, "No stream ids are left. Try again."))
         self._raise_if_closed()
         # The greeting goes with the first call, so that the guest wakes once for both.
         greeting = b"" if self._last_number else wire.encode_hello()

@@ -1,4 +1,4 @@
-"""Applies an image's layer, as the OCI image specification describes."""
+"""Applies an OCI image's layer, as the specification describes."""
 
 import os
 import tarfile

@@ -1,4 +1,4 @@
-"""An image in a tar file: an OCI layout, or what `docker save` wrote before Docker 25.
+"""An OCI image in a tar file: an OCI layout, or what `docker save` wrote before Docker 25.
 
 Nothing is extracted. Members are only read, by name.
 """

@@ -1,4 +1,4 @@
-"""Image references, in the grammar that Docker and the OCI distribution specification share."""
+"""OCI image references, in the grammar that Docker and the distribution specification share."""
 
 import re
 from typing import NamedTuple

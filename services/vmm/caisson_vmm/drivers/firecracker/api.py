@@ -46,12 +46,10 @@ async def request(socket: Path, method: str, route: str, fields: Mapping[str, ob
 async def _read_reply(reader: asyncio.StreamReader) -> tuple[int, bytes]:
     reply = _Reply()
     parser = httptools.HttpResponseParser(reply)
-    remaining = MAX_REPLY_BYTES
+    left = MAX_REPLY_BYTES
     while not reply.complete:
-        if not (data := await reader.read(remaining)):
-            raise ConnectionError(
-                "its reply was cut short" if remaining else "its reply is too long"
-            )
-        remaining -= len(data)
+        if not (data := await reader.read(left)):
+            raise ConnectionError("its reply was cut short" if left else "its reply is too long")
+        left -= len(data)
         parser.feed_data(data)
     return parser.get_status_code(), reply.body

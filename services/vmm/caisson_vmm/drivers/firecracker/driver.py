@@ -20,18 +20,22 @@ from caisson_lib.base.guest_network import GUEST_MAC, TAP
 from caisson_lib.model.platforms import version_numbers
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
-from caisson_vmm.drivers.base import DriverError, Saved, host_cpu_name, host_kernel, read_state
+from caisson_vmm.drivers.base import DriverError, Saved, read_state, version_of
+from caisson_vmm.drivers.detect import host_cpu_name, host_kernel
 from caisson_vmm.drivers.firecracker.api import request
 from caisson_vmm.drivers.private_pages import changed_pages
 from caisson_vmm.host import layout
 from caisson_vmm.host.disk_budget import require_space
 from caisson_vmm.host.jail import Jail, short_path
 from caisson_vmm.host.sparse import make_empty
-from caisson_vmm.images import KERNEL_ARGUMENTS, Images, Progress
+from caisson_vmm.images.catalogue import Images
 from caisson_vmm.images.firecracker import PINNED
+from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
+from caisson_vmm.images.programs import Progress
 from caisson_vmm.model.resources import MAX_CPUS
 from caisson_vmm.store.delta import Delta
 
+_VERSION = rb"^Firecracker v(\d+\.\d+\.\d+)"
 _API = "api"
 _CHANGES = "changes"
 _SAVED_STATE = "saved-state"
@@ -111,7 +115,7 @@ class Firecracker:
     async def platform(self) -> Platform:
         if not self._version:
             if folder := self._images.configured_firecracker():
-                self._version = await _version_of(folder / "firecracker")
+                self._version = await version_of(folder / "firecracker", _VERSION)
                 self._programs[self._version] = folder
             else:
                 self._version = PINNED.version
@@ -241,16 +245,6 @@ async def _snapshot(jail: Jail, kind: str, needed_bytes: int) -> bytes:
     files = {"snapshot_path": _SAVED_STATE, "mem_file_path": _CHANGES}
     await _request(jail, "PUT", "/snapshot/create", snapshot_type=kind, **files)
     return read_state(jail.folder / _SAVED_STATE)
-
-
-async def _version_of(program: Path) -> str:
-    process = await asyncio.create_subprocess_exec(
-        program, "--version", stdout=asyncio.subprocess.PIPE
-    )
-    found = re.match(rb"Firecracker v(\d+\.\d+\.\d+)", (await process.communicate())[0])
-    if not found:
-        raise DriverError(f"{program} does not tell its version")
-    return found[1].decode()
 
 
 def _anonymous_bytes(pid: int) -> int:

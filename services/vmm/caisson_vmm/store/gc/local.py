@@ -7,7 +7,6 @@ pinned name is an object's id, or a chunk's digest in hex.
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
@@ -20,9 +19,9 @@ def needs_of(manifest: Manifest) -> set[str]:
     return {*manifest.spec.images.values(), *(digest.hex() for digest in chunks_of(manifest))}
 
 
-@dataclass(eq=False)
 class Pin:
-    names: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.names: set[str] = set()
 
 
 class LocalCollector:

@@ -32,6 +32,3 @@ class GcLoop:
         if not await asyncio.to_thread(self._objects.collect_garbage, self._images_in_use()):
             self._wanted = True
         self._not_before = started + (time.monotonic() - started) / _DUTY
-
-    async def trim_cache(self) -> None:
-        await asyncio.to_thread(self._objects.trim_cache)

@@ -2,8 +2,8 @@
 
     fossils/KEY.SECONDS.RANDOM
 
-A reader also looks in the trash. A writer does not, and stores the key again. The scheme and the
-prefix are those of Duplicacy's "two-step fossil collection".
+A reader also looks in the trash. A writer does not, and stores the key again. The scheme is like
+Duplicacy's "two-step fossil collection", hence the prefix.
 """
 
 import posixpath

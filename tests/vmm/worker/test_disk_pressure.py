@@ -1,4 +1,4 @@
-"""Who is paused for disk space, and which parts of a drive are freed."""
+"""Whom the disk guard pauses, and which parts of a drive are freed."""
 
 import asyncio
 import os
@@ -17,35 +17,14 @@ from caisson_proto.guest.v1.agent_pb2 import ListFreeSpaceResponse
 from caisson_vmm.host import layout
 from caisson_vmm.machines import reclaim
 from caisson_vmm.machines.control import RUNNING
-from caisson_vmm.model.disk_policy import DiskUse, Watermarks, may_resume, must_pause
 from caisson_vmm.worker import disk_pressure
 
 MIB = 1 << 20
-WATERMARKS = Watermarks(512 * MIB)
 PAGE = 4096
 
-sizes = st.integers(0, 999).map(lambda mib: mib * MIB)
-uses = st.dictionaries(st.text("abc", min_size=1), st.builds(DiskUse, sizes, sizes))
 ranges = (
     st.sets(st.integers(0, 60)).map(sorted).map(lambda b: [*zip(b[::2], b[1::2], strict=False)])
 )
-
-
-@given(sizes, uses)
-def test_only_writers_are_paused_until_the_disk_is_all_but_full(free, uses):
-    paused = must_pause(free, WATERMARKS, uses)
-    if free < 64 * MIB:
-        assert paused == set(uses)
-    else:
-        assert all(free < WATERMARKS.reserve and uses[name].growth >= 8 * MIB for name in paused)
-
-
-@given(sizes, uses)
-def test_with_some_room_all_go_on_that_are_not_at_fault(free, uses):
-    cleared = may_resume(free, WATERMARKS, uses)
-    assert not cleared & must_pause(free, WATERMARKS, uses)
-    idle = {name for name, use in uses.items() if use.growth < 8 * MIB}
-    assert cleared >= idle if free >= 128 * MIB else not cleared
 
 
 async def test_one_that_fills_a_read_only_volume_is_the_one_paused(tmp_path, monkeypatch):
@@ -65,26 +44,6 @@ async def test_one_that_fills_a_read_only_volume_is_the_one_paused(tmp_path, mon
     (both[0].folder / layout.VOLUMES[0]).write_bytes(os.urandom(9 * MIB))
     await guard.watch()
     assert [machine.control.wait_for_disk.called for machine in both] == [True, False]
-
-
-@pytest.mark.parametrize(("hogs_growth", "paused"), [(0, set()), (10, {"hog"})])
-def test_a_modest_writer_beside_a_hog_goes_on(hogs_growth, paused):
-    uses = {"hog": DiskUse(220 * MIB, hogs_growth * MIB), "modest": DiskUse(130 * MIB, 130 * MIB)}
-    assert must_pause(370 * MIB, WATERMARKS, uses) == paused
-
-
-@given(st.lists(st.tuples(sizes, st.integers(1, 10)), min_size=1, max_size=5))
-def test_writers_are_paused_before_idle_sandboxes_must_be_however_slow(writers):
-    free = 511 * MIB
-    uses = {number: DiskUse(held, 0) for number, (held, _) in enumerate(writers)}
-    running = set(uses)
-    while running:
-        for number in running:
-            step = writers[number][1] * MIB
-            uses[number] = DiskUse(uses[number].held + step, uses[number].growth + step)
-            free -= step
-        assert free >= WATERMARKS.floor
-        running -= must_pause(free, WATERMARKS, uses)
 
 
 @given(ranges, ranges)
@@ -120,7 +79,9 @@ class Guest:
 @pytest.mark.parametrize("since", ["nothing", "a write", "a write and another scan"])
 def test_a_drive_that_was_written_since_its_scan_is_left_alone(tmp_path, since):
     def scan():
-        return asyncio.run(reclaim.scan(Guest(), tmp_path, [], 60, commit=False))
+        return asyncio.run(
+            reclaim.scan(Guest(), reclaim.writable_drives(tmp_path, []), 60, commit=False)
+        )
 
     drive, data = tmp_path / layout.DISK, b"x" * PAGE
     drive.write_bytes(data * 5)
