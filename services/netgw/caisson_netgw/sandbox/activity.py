@@ -4,12 +4,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# What passes through a tunnel is not read, so a silence there may be a wait for an answer.
-TUNNEL_SILENCE_SECONDS = 600
+from caisson_lib.model.idle import REPLY_TIMEOUT_SECONDS
 
 
 def idle_seconds(since_use: float, since_tunnelled: float, requests: int, tunnels: int) -> float:
-    if requests or (tunnels and since_tunnelled < TUNNEL_SILENCE_SECONDS):
+    if requests or (tunnels and since_tunnelled < REPLY_TIMEOUT_SECONDS):
         return 0
     return min(since_use, since_tunnelled)
 
