@@ -183,7 +183,7 @@ def test_a_vms_timer_thread_joins_it_and_ends_with_it(unit):
 # With no step that joins a cgroup, the process can be there only by birth.
 BORN_THERE = """
 import os, pathlib, sys
-from caisson_vmm import spawn
+from caisson_vmm.host import spawn
 spawn._launcher = lambda argv, to_join: argv
 cgroups = [pathlib.Path(sys.argv[1])]
 os.waitpid(spawn.spawn(["/bin/cat", "/proc/self/cgroup"], pathlib.Path("/"), 1, (), cgroups), 0)
