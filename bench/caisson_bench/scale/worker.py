@@ -121,7 +121,7 @@ async def _worker(settings: Settings, first_beat: float) -> AsyncIterator[None]:
 
         async with Tasks() as tasks:
             tasks.every(_BEAT_SECONDS / 2, beat)
-            tasks.every(60, enrolment.keep)
+            tasks.every(60, enrolment.renew_if_due)
             yield
     machines.keep()
 
