@@ -58,7 +58,7 @@ function Terminal({ sandbox, shown }) {
     },
     [wanted, round],
   );
-  // An operation breaks the stream. Only the record shows whether the sandbox is still meant to run.
+  // An operation breaks the stream. Only the record shows whether the sandbox is meant to run on.
   useEffect(() => {
     if (problem && running) again();
   }, [sandbox.update_time]);
