@@ -4,9 +4,22 @@ import fcntl
 import re
 import shutil
 import subprocess
+import sys
 
 from tests.support.installation import CACHE
 from tests.support.needs import uses
+
+_CHANNEL = "conda-forge"
+_BY_RATTLER = """
+import asyncio, sys, rattler
+
+async def main(channel, prefix, *packages):
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve([channel], packages, virtual_packages=machine)
+    await rattler.install(records, prefix, show_progress=False)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
 
 
 def conda_bin(*packages):
@@ -26,14 +39,15 @@ def conda_bin(*packages):
 
 
 def _install(prefix, packages):
-    micromamba = shutil.which("micromamba")
-    assert micromamba, f"Install micromamba, which gets {', '.join(packages)} from conda-forge."
+    """By the machine's micromamba, which knows its mirror, or else by conda's own library."""
     shutil.rmtree(prefix, ignore_errors=True)
-    channel = ["--override-channels", "--channel", "conda-forge"]
+    if micromamba := shutil.which("micromamba"):
+        options = ["--yes", "--quiet", "--override-channels", "--channel", _CHANNEL]
+        argv = [micromamba, "create", *options, "--prefix", prefix]
+    else:
+        # In a process of its own, since the test may be in an event loop already.
+        argv = [sys.executable, "-c", _BY_RATTLER, _CHANNEL, prefix]
     result = subprocess.run(
-        [micromamba, "create", "--yes", "--quiet", "--prefix", prefix, *channel, *packages],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
+        [*argv, *packages], stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr

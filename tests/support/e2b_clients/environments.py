@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support.conda import conda_bin
 from tests.support.installation import CACHE
 
 _HERE = Path(__file__).parent
@@ -46,13 +47,7 @@ def node():
         version = subprocess.check_output([own, "--print", "parseInt(process.versions.node)"])
         if int(version) >= _NODE_MAJOR:
             return Path(own)
-
-    def fill(folder):
-        assert shutil.which("micromamba"), f"Install Node {_NODE_MAJOR}, or micromamba to fetch it."
-        create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
-        subprocess.run([*create, "--prefix", folder, f"nodejs={_NODE_MAJOR}"], check=True)
-
-    return _cached("node", _NODE_MAJOR, fill) / "bin/node"
+    return conda_bin(f"nodejs={_NODE_MAJOR}") / "node"
 
 
 def npm_project():

@@ -39,7 +39,10 @@ _PACKAGES = (
 _UNUSED_PACKAGES = r"libllvm.*|libperl.*|locales.*|perl.*|systemd.*"
 _UNUSED_IN_VENV = (
     *("bin/buf", "bin/ruff"),
-    *(f"site-packages/{name}" for name in ("buf_bin", "grpc_tools", "mypy", "mypyc")),
+    *(
+        f"site-packages/{name}"
+        for name in ("buf_bin", "grpc_tools", "mypy", "mypyc", "playwright", "rattler")
+    ),
 )
 _TOP_LINKS = ("bin", "lib", "lib64", "sbin")
 
