@@ -26,7 +26,7 @@ from caisson_proto.api.v1.worker_pb2 import Capacity
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vmm.v1 import machine_pb2 as pb
-from caisson_scheduler.model.shape import default_size
+from caisson_scheduler.model.shape import default_shape
 from caisson_vmm.worker.join import Enrolment
 
 DRIVER = "simulated"
@@ -87,7 +87,7 @@ class SimulatedMachines:
 
 
 def _report(settings: Settings) -> HeartbeatRequest:
-    shape = default_size(settings.scheduler).to_proto()
+    shape = default_shape(settings.scheduler).to_proto()
     return HeartbeatRequest(
         worker_id=settings.worker_id,
         port=settings.cluster.worker_port,

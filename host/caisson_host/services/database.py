@@ -44,7 +44,7 @@ async def migrate_schemas(settings: Settings) -> None:
 
 async def run_holding_objects(settings: Settings, command: Sequence[str]) -> int:
     async with _session(settings) as connection:
-        await objects.spare_all(connection)
+        await objects.pause_gc(connection)
         try:
             process = await asyncio.create_subprocess_exec(*command)
         except OSError as error:

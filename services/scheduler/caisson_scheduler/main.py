@@ -22,23 +22,25 @@ from caisson_proto.api.v1 import (
     worker_pb2,
 )
 from caisson_proto.scheduler.v1 import fleet_pb2
-from caisson_scheduler.clients.vault import Grants
-from caisson_scheduler.clients.vmm import Machines
+from caisson_scheduler.clients.vault import VaultClient
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers import gc
-from caisson_scheduler.controllers.builds import Runner
-from caisson_scheduler.controllers.metrics import Ages, take_census
+from caisson_scheduler.controllers.builds import BuildController
+from caisson_scheduler.controllers.metrics import OperationAges, read_gauges
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.controllers.shutdown import reopen
-from caisson_scheduler.controllers.timers import TimerJobs
-from caisson_scheduler.controllers.warm_pools import Pools
-from caisson_scheduler.controllers.workers import Roster
+from caisson_scheduler.controllers.timers import TimerController
+from caisson_scheduler.controllers.warm_pools import WarmPools
+from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import MIGRATIONS, SCHEMA
-from caisson_scheduler.db.session import present
-from caisson_scheduler.operations.begin import Transitions
-from caisson_scheduler.operations.creation import Creation
-from caisson_scheduler.operations.deps import Backends
-from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.db.session import open_session
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.lifecycle import Lifecycle
+from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.operations.create import Creator
+from caisson_scheduler.operations.verbs import VERBS
 from caisson_scheduler.operations.volumes import Volumes
+from caisson_scheduler.placement.pool_demand import PoolDemand
 from caisson_scheduler.rpc.builds import BuildServicer
 from caisson_scheduler.rpc.fleet import FleetServicer
 from caisson_scheduler.rpc.quotas import QuotaServicer
@@ -65,44 +67,44 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
         backends = Backends(
             settings=settings.scheduler,
             database=database,
-            presence=await enter(present(database)),
-            machines=Machines(await enter(WorkerChannels(transport))),
-            grants=Grants(await enter(transport.dial("vault"))),
+            session=await enter(open_session(database)),
+            vmm=VmmClient(await enter(WorkerChannels(transport))),
+            vault=VaultClient(await enter(transport.dial("vault"))),
             tasks=await enter(Tasks()),
             cluster=settings.cluster,
         )
-        operations = Operations(backends)
-        moves = Transitions(backends, operations)
-        pools = Pools(backends, operations)
-        reconciler = Reconciler(backends, operations, moves)
-        roster = Roster(backends)
-        await reopen(backends)
-        stack.enter_context(reporting(partial(take_census, backends.database, Ages())))
+        runner = OperationRunner(backends, VERBS)
+        lifecycle = Lifecycle(backends, runner)
+        demand = PoolDemand()
+        pools = WarmPools(backends, runner, demand)
+        reconciler = Reconciler(backends, runner, lifecycle)
+        registry = WorkerRegistry(backends)
+        await reopen(database, settings.cluster.enabled)
+        stack.enter_context(reporting(partial(read_gauges, database, OperationAges())))
 
         pause = settings.scheduler.reconcile_seconds
-        backends.tasks.every(pause, reconciler.round)
-        timers = TimerJobs(backends, moves)
+        backends.tasks.every(pause, reconciler.reconcile)
+        timers = TimerController(backends, lifecycle)
         backends.tasks.every(pause, timers.find_replicas)
         backends.tasks.every(0, timers.expire)
         backends.tasks.every(pause, partial(gc.collect, backends))
         backends.tasks.every(_PRUNE_SECONDS, partial(gc.prune, backends))
-        backends.tasks.every(0, pools.tend)
-        if settings.cluster.enabled:
-            backends.tasks.every(pause, roster.give_up_silent)
-            backends.tasks.every(_PRUNE_SECONDS, roster.forget_departed)
+        backends.tasks.every(0, pools.reconcile)
+        backends.tasks.every(pause, registry.expire_workers)
+        backends.tasks.every(_PRUNE_SECONDS, registry.prune_lost)
 
-        creation = Creation(backends, operations, pools)
-        runner = Runner(backends, creation, moves)
-        backends.tasks.every(pause, runner.tidy)
+        creator = Creator(backends, runner, demand)
+        builds = BuildController(backends, creator, lifecycle)
+        backends.tasks.every(pause, builds.fail_orphaned)
         servicers = {
-            build_pb2.DESCRIPTOR: BuildServicer(backends, runner),
-            quota_pb2.DESCRIPTOR: QuotaServicer(backends),
-            sandbox_pb2.DESCRIPTOR: SandboxServicer(backends, operations, creation, moves),
-            snapshot_pb2.DESCRIPTOR: SnapshotServicer(backends, moves),
-            volume_pb2.DESCRIPTOR: VolumeServicer(backends, Volumes(backends, operations, moves)),
+            build_pb2.DESCRIPTOR: BuildServicer(backends, builds),
+            quota_pb2.DESCRIPTOR: QuotaServicer(database, backends.vault),
+            sandbox_pb2.DESCRIPTOR: SandboxServicer(backends, runner, creator, lifecycle),
+            snapshot_pb2.DESCRIPTOR: SnapshotServicer(database, lifecycle),
+            volume_pb2.DESCRIPTOR: VolumeServicer(database, Volumes(backends, runner, lifecycle)),
             template_pb2.DESCRIPTOR: TemplateServicer(backends),
-            worker_pb2.DESCRIPTOR: WorkerServicer(backends, pools, roster),
-            fleet_pb2.DESCRIPTOR: FleetServicer(backends, operations, moves, reconciler, roster),
+            worker_pb2.DESCRIPTOR: WorkerServicer(backends, pools, registry),
+            fleet_pb2.DESCRIPTOR: FleetServicer(backends, runner, lifecycle, reconciler, registry),
         }
         await enter(transport.serve({_service(file): one for file, one in servicers.items()}))
         yield backends

@@ -1,4 +1,4 @@
-"""Removing workers. The roster is called directly, as the peer that a certificate would name."""
+"""Removing workers. The registry is called directly, as the peer that a certificate would name."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,7 +10,7 @@ from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.rpc.mtls_server import PEER, Peer
 from caisson_lib.settings.cluster import ClusterSettings
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest, LeaveRequest
-from caisson_scheduler.controllers.workers import Roster
+from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.rpc.fleet import FleetServicer
 from tests.scheduler.cluster import refused
 from tests.scheduler.stand_ins import Scripted
@@ -36,22 +36,24 @@ class Fleet:
         self.backends = replace(
             scheduler.backends,
             cluster=ClusterSettings(**loopback_cluster()),
-            grants=self.members,
-            machines=SimpleNamespace(fence=self._fence),
+            vault=self.members,
+            vmm=SimpleNamespace(fence=self._fence),
         )
-        self.roster = Roster(self.backends)
+        self.registry = WorkerRegistry(self.backends)
 
-    async def _fence(self, address, name, life):
-        self.fences.append((name, life))
+    async def _fence(self, address, name, incarnation):
+        self.fences.append((name, incarnation))
 
-    async def beat(self, name="one", generation=1, life=5):
+    async def heartbeat(self, name="one", generation=1, incarnation=5):
         PEER.set(Peer(Identity(Kind.WORKER, name, generation), "127.0.0.1"))
         port = self.backends.cluster.worker_port
-        return await self.roster.hear(HeartbeatRequest(worker_id=name, life=life, port=port))
+        return await self.registry.heartbeat(
+            HeartbeatRequest(worker_id=name, life=incarnation, port=port)
+        )
 
     async def leave(self, generation):
         PEER.set(Peer(Identity(Kind.WORKER, "one", generation), "127.0.0.1"))
-        servicer = FleetServicer(self.backends, None, None, None, self.roster)
+        servicer = FleetServicer(self.backends, None, None, None, self.registry)
         await servicer.Leave(LeaveRequest(worker_id="one"))
 
     async def silence(self, name, seconds):
@@ -68,45 +70,45 @@ async def fleet(cluster, scheduler):
     await scheduler.create()
     await scheduler.backends.tasks.__aexit__()
     fleet = Fleet(cluster, scheduler)
-    assert (await fleet.beat()).lease_seconds
+    assert (await fleet.heartbeat()).lease_seconds
     return fleet
 
 
 async def test_a_forced_removal_is_fenced_and_waited_out_before_the_name_is_free(fleet):
-    await fleet.beat("two")
+    await fleet.heartbeat("two")
     with refused(Reason.WRONG_STATE, "has 1 sandboxes"):
-        await fleet.roster.remove("one", force=False)
+        await fleet.registry.remove("one", force=False)
     assert not fleet.members.dismissed
-    await fleet.roster.remove("one", force=True)
+    await fleet.registry.remove("one", force=True)
     assert fleet.members.dismissed == {"one"}
     with refused(Reason.PERMISSION_DENIED, "was removed"):
-        await fleet.beat()
+        await fleet.heartbeat()
 
     # A few missed heartbeats are no reason to do without the fence.
     await fleet.silence("two", 10)
-    await fleet.roster.give_up_silent()
+    await fleet.registry.expire_workers()
     assert await fleet.value("lost_time") is None
-    await fleet.beat("two")
-    await fleet.roster.give_up_silent()
+    await fleet.heartbeat("two")
+    await fleet.registry.expire_workers()
     assert fleet.fences == [("one", 5)]
     lapse = await fleet.value("lost_time - now()")
     assert lapse.total_seconds() > fleet.backends.settings.worker_timeout_seconds
-    with refused(Reason.UNAVAILABLE, "yet to be given up"):
-        await fleet.beat(generation=2, life=9)
+    with refused(Reason.UNAVAILABLE, "yet to be declared lost"):
+        await fleet.heartbeat(generation=2, incarnation=9)
 
 
-async def test_the_only_worker_goes_on_an_operators_word_and_returns_without_its_vms(fleet):
+async def test_the_only_worker_is_removed_without_a_fence_and_returns_without_its_vms(fleet):
     await fleet.silence("one", 10**6)
-    await fleet.roster.give_up_silent()
+    await fleet.registry.expire_workers()
     assert await fleet.value("lost_time") is None
-    await fleet.roster.remove("one", force=True)
-    await fleet.roster.give_up_silent()
+    await fleet.registry.remove("one", force=True)
+    await fleet.registry.expire_workers()
     assert await fleet.value("lost_time") and not fleet.fences
 
     await fleet.sql("UPDATE workers SET lost_time = now()")
-    answer = await fleet.beat(generation=2)
+    answer = await fleet.heartbeat(generation=2)
     assert (answer.lease_seconds, answer.next_life) == (0, 6)
-    assert (await fleet.beat(generation=2, life=6)).lease_seconds
+    assert (await fleet.heartbeat(generation=2, incarnation=6)).lease_seconds
 
     with refused(Reason.PERMISSION_DENIED, "was removed"):
         await fleet.leave(generation=1)
@@ -115,10 +117,10 @@ async def test_the_only_worker_goes_on_an_operators_word_and_returns_without_its
     assert await fleet.value("draining") == "leave"
 
 
-async def test_an_empty_worker_that_is_long_lost_is_forgotten_even_if_the_vault_was_away(fleet):
+async def test_an_empty_worker_that_is_long_lost_is_pruned_even_if_the_vault_was_away(fleet):
     lifetime = fleet.backends.cluster.certificate_seconds
     for name in ("departed", "recent", "unfenced"):
-        await fleet.beat(name)
+        await fleet.heartbeat(name)
     for name in ("one", "departed", "unfenced"):
         await fleet.silence(name, lifetime + 1)
     await fleet.silence("recent", lifetime - 600)
@@ -126,8 +128,8 @@ async def test_an_empty_worker_that_is_long_lost_is_forgotten_even_if_the_vault_
 
     fleet.members.fail("Dismiss", Reason.UNAVAILABLE)
     with refused(Reason.UNAVAILABLE):
-        await fleet.roster.forget_departed()
-    await fleet.roster.forget_departed()
+        await fleet.registry.prune_lost()
+    await fleet.registry.prune_lost()
     assert fleet.members.dismissed == {"departed"}
     assert [row[0] for row in await fleet.sql("SELECT id FROM workers WHERE removed")] == [
         "departed"

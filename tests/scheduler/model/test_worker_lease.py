@@ -1,3 +1,4 @@
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -6,37 +7,51 @@ from hypothesis import strategies as st
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.settings.scheduler import SchedulerSettings
-from caisson_scheduler.model.worker_lease import Standing, judge, overdue, seconds_to_lapse
-from tests.scheduler.model.scheduler.test_placement import reporting, worker
+from caisson_scheduler.model.worker_lease import (
+    LeaseState,
+    check_heartbeat,
+    overdue,
+    seconds_to_lapse,
+)
+from tests.scheduler.model.test_placement import reporting, worker
 
 SMALL = st.integers(1, 3)
 SETTINGS = SchedulerSettings()
 
 
-@given(SMALL, SMALL, st.booleans(), st.booleans(), st.booleans(), SMALL, SMALL)
-def test_a_condemned_life_never_gets_a_lease(g, life, condemned, lost, removed, beat_g, beat_life):
-    held = Standing(g, life, condemned or lost or removed, lost, removed)
-    try:
-        next_life = judge(held, "a", beat_g, beat_life)
-    except CaissonError:
-        assert beat_g < g or (beat_g == g and removed) or (beat_g > g and not lost)
-        return
-    if next_life:
-        assert next_life > life and judge(held, "a", beat_g, next_life) == 0
-    else:
-        assert beat_life >= life + held.condemned
-        assert lost if beat_g > g else beat_g == g and not removed
+@given(st.lists(st.sampled_from(["revoke", "lose", "remove"]) | st.tuples(SMALL, SMALL)))
+def test_no_history_renews_a_revoked_incarnation_or_admits_a_removed_certificate(history):
+    """A pair is a heartbeat: a certificate's generation and an incarnation."""
+    state, revoked, removed = LeaseState(1, 1, False, False, False), set(), set()
+    for step in history:
+        if isinstance(step, str):
+            revoked.add(state.incarnation)
+            state = replace(state, lease_revoked=True, lost=state.lost or step == "lose")
+            if step == "remove":
+                removed.add(state.cert_generation)
+                state = replace(state, removed=True)
+            continue
+        generation, incarnation = step
+        with suppress(CaissonError):
+            if following := check_heartbeat(state, "a", generation, incarnation):
+                assert following not in revoked
+                assert check_heartbeat(state, "a", generation, following) == 0
+                continue
+            assert incarnation not in revoked and generation not in removed
+            # Two hosts never hold one name's lease at once.
+            assert generation == state.cert_generation or state.lost
+            state = LeaseState(generation, incarnation, False, False, False)
 
 
-def test_a_worker_is_given_up_only_while_another_has_long_been_heard():
+def test_a_worker_expires_only_while_another_has_long_been_online():
     silent = replace(reporting(worker("a", online=False), life=1), silent_seconds=121)
     witness = replace(worker("b"), online_seconds=31)
     assert overdue([silent, witness], SETTINGS) == [silent]
     assert overdue([replace(silent, silent_seconds=119), witness], SETTINGS) == []
     for doubtful in ({"online_seconds": 5}, {"silent_seconds": 10}, {"online": False}):
         assert overdue([silent, replace(witness, **doubtful)], SETTINGS) == []
-    single_machine = replace(worker("local", online=False), silent_seconds=1e6)
-    assert overdue([single_machine, witness], SETTINGS) == []
+    single_host = replace(worker("local", online=False), silent_seconds=1e6)
+    assert overdue([single_host, witness], SETTINGS) == []
 
 
 @pytest.mark.parametrize("lease", [1, 30, 3600])

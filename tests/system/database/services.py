@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_scheduler.db import schedulers
+from caisson_scheduler.db import replicas
 from tests.scheduler.cluster import Cluster, eventually
 from tests.support.vault import Replicas
 
@@ -26,14 +26,14 @@ class Services:
 
     async def living(self):
         async with self.schedulers[0].backends.database.connection() as connection:
-            return await schedulers.living(connection)
+            return await replicas.live(connection)
 
     async def hold_their_locks(self):
-        return await self.living() == [each.backends.presence.number for each in self.schedulers]
+        return await self.living() == [each.backends.session.replica_id for each in self.schedulers]
 
     async def hear_each_other(self, name):
         """By notifications, which nothing else stands in for here."""
-        change = self.schedulers[-1].backends.presence.next_change()
+        change = self.schedulers[-1].backends.session.next_change()
         await self.schedulers[0].create()
         await eventually(change.is_set)
         async with self.vaults[-1].WatchRights(worker_id="w1") as stream:

@@ -68,7 +68,7 @@ def test_many_lives_amid_kills_leave_nothing_and_spare_the_running(host, pooled)
 
 @pytest.mark.parametrize(
     ("refill", "collect", "service"),
-    [("begun", "condemned", "vmm"), ("started", "removed", "scheduler")],
+    [("begun", "marked", "vmm"), ("started", "removed", "scheduler")],
 )
 def test_background_work_goes_on_after_a_kill(host, client, pooled, refill, collect, service):
     installation = host.installation
@@ -81,7 +81,7 @@ def test_background_work_goes_on_after_a_kill(host, client, pooled, refill, coll
     client.volumes.create("doomed", size=16)
     with (
         installation.failpoint(f"scheduler.refill.{refill}") as refilling,
-        installation.failpoint(f"scheduler.collect.{collect}") as collecting,
+        installation.failpoint(f"scheduler.gc.{collect}") as collecting,
     ):
         assert host.create().info.from_pool
         client.volumes.delete("doomed")

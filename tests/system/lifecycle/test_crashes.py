@@ -285,7 +285,7 @@ VICTIMS = size(usual=[NAMES], full=[(name,) for name in NAMES])
 BACKGROUND = [
     "scheduler.build.stored",
     *steps("scheduler.refill", "begun started"),
-    *steps("scheduler.collect", "condemned removed"),
+    *steps("scheduler.gc", "marked removed"),
 ]
 
 
@@ -339,7 +339,7 @@ def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, cases, victims):
     each(lambda pair: pair[0].check(pair[1]), zip(cases, outcomes, strict=True))
     live = host.sandboxes()
     assert Counter(box.info.state for box in live).keys() == {"running"}
-    wait_for(lambda: host.machines() == {box.id for box in live}, "strays to be destroyed")
+    wait_for(lambda: host.machines() == {box.id for box in live}, "orphans to be destroyed")
 
 
 def test_every_step_of_the_scheduler_is_killed_at():

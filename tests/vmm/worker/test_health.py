@@ -10,7 +10,7 @@ from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_scheduler.model.placement import Worker
-from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.shape import Shape
 from caisson_vmm.host.layout import machines_folder
 from caisson_vmm.model.resources import capacity_report, limits_for
 from caisson_vmm.worker import health as checks
@@ -93,7 +93,7 @@ async def test_a_failed_trial_is_repeated_until_one_passes(host, monkeypatch):
 def filled(report, sizes):
     worker, held = Worker(report, True, None, 0, 0, ()), []
     for size in sizes:
-        if worker.has_room(size):
+        if worker.fits(size):
             worker = worker.holding(size)
             held.append(size)
     return held
@@ -106,12 +106,12 @@ def filled(report, sizes):
 )
 def test_guests_and_their_vmms_fit_the_host_by_default(host_mib, overhead_mib, first):
     report = capacity_report(VmmSettings(), 2, host_mib, overhead_mib)
-    held = filled(report, [Size(1, memory, 64) for memory in [*first, *[128] * 256]])
+    held = filled(report, [Shape(1, memory, 64) for memory in [*first, *[128] * 256]])
     allowed = sum(limits_for(size.to_proto(), overhead_mib).memory_bytes for size in held)
     assert allowed <= host_mib << 20
-    assert filled(report, [Size(1, report.capacity.memory_mib, 64)]) or host_mib < 512
+    assert filled(report, [Shape(1, report.capacity.memory_mib, 64)]) or host_mib < 512
 
 
 def test_a_memory_setting_is_all_for_guests():
     report = capacity_report(VmmSettings(memory_mib=2048), 2, 1024, 384)
-    assert len(filled(report, [Size(1, 128, 64)] * 20)) == 16
+    assert len(filled(report, [Shape(1, 128, 64)] * 20)) == 16

@@ -1,0 +1,1 @@
+"""Calls to workers and to the vault, and the rules for retrying them."""

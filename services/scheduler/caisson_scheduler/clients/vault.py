@@ -16,12 +16,14 @@ from caisson_proto.vault.v1.membership_pb2_grpc import MembershipServiceStub
 from caisson_scheduler.model.records import Sandbox
 
 
-class Grants:
+class VaultClient:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._stub = GrantServiceStub(channel)
         self._members = MembershipServiceStub(channel)
 
-    async def issue(self, sandbox: Sandbox, inherited: Mapping[str, str] | None = None) -> Sandbox:
+    async def issue_grant(
+        self, sandbox: Sandbox, inherited: Mapping[str, str] | None = None
+    ) -> Sandbox:
         """Records the sandbox's policy and worker, and returns it with its grant."""
         if not sandbox.in_vault:
             return sandbox
@@ -36,7 +38,7 @@ class Grants:
         )
         return replace(sandbox, grant=(await self._stub.IssueGrant(request)).grant)
 
-    async def revoke(self, sandbox: Sandbox) -> None:
+    async def revoke_grant(self, sandbox: Sandbox) -> None:
         if sandbox.in_vault:
             await self._stub.RevokeGrant(RevokeGrantRequest(sandbox_id=sandbox.id))
 
@@ -44,5 +46,5 @@ class Grants:
         await self._stub.RecordQuota(RecordQuotaRequest(scope=scope, detail=detail))
 
     async def dismiss(self, worker_id: str) -> int:
-        """Ends a worker's membership. Returns its generation, or zero if it never joined."""
+        """Ends a worker's membership. Returns its certificate's generation, or zero if none."""
         return (await self._members.Dismiss(DismissRequest(worker_id=worker_id))).generation

@@ -1,4 +1,4 @@
-"""Calls to workers. A lost worker has no address, and is taken to have no machine."""
+"""Calls to workers. A lost worker has no address, and is taken to have no VM."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -16,9 +16,10 @@ from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceStub
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
-from caisson_scheduler.model.records import Mount, Sandbox
-from caisson_scheduler.model.shape import Size
-from caisson_scheduler.model.states import State
+from caisson_scheduler.model.mounts import Mount
+from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.states import State, disks_gone
 
 if TYPE_CHECKING:
     from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceAsyncStub
@@ -38,8 +39,8 @@ def _binding(sandbox: Sandbox) -> pb.Binding:
     return pb.Binding(env=sandbox.env, grant=sandbox.grant)
 
 
-def warm_ref(machine_id: str) -> pb.MachineRef:
-    return pb.MachineRef(sandbox_id=machine_id, epoch=1)
+def warm_ref(vm_id: str) -> pb.MachineRef:
+    return pb.MachineRef(sandbox_id=vm_id, epoch=1)
 
 
 class WorkerLostError(CaissonError):
@@ -47,7 +48,7 @@ class WorkerLostError(CaissonError):
         super().__init__(Reason.NOT_RESIDENT, "The sandbox's worker is lost.")
 
 
-class Machines:
+class VmmClient:
     def __init__(self, channels: WorkerChannels) -> None:
         self._channels = channels
 
@@ -64,7 +65,7 @@ class Machines:
 
     async def connect(self, address: str) -> None:
         if not is_connected(self._channel(address)):
-            await self.all_on(address)
+            await self.list_vms(address)
 
     async def build(
         self, sandbox: Sandbox, recipe: Recipe, object_id: str
@@ -77,34 +78,34 @@ class Machines:
                 yield response.lines
 
     async def prepare(
-        self, address: str, template: str, size: Size, tenant: str
+        self, address: str, template: str, shape: Shape, tenant: str
     ) -> AsyncGenerator[str, None]:
-        request = pb.PrepareBaseRequest(template=template, shape=size.to_proto(), tenant=tenant)
+        request = pb.PrepareBaseRequest(template=template, shape=shape.to_proto(), tenant=tenant)
         async with opened(self._at(address).PrepareBase(request)) as responses:
             async for response in responses:
                 yield response.progress
 
-    async def prepare_quietly(self, address: str, template: str, size: Size, tenant: str) -> None:
-        async with aclosing(self.prepare(address, template, size, tenant)) as lines:
+    async def prepare_quietly(self, address: str, template: str, shape: Shape, tenant: str) -> None:
+        async with aclosing(self.prepare(address, template, shape, tenant)) as lines:
             async for _ in lines:
                 pass
 
     async def start_warm(
-        self, address: str, machine_id: str, template: str, size: Size, tenant: str
+        self, address: str, vm_id: str, template: str, shape: Shape, tenant: str
     ) -> None:
         request = pb.StartMachineRequest(
-            machine=warm_ref(machine_id), template=template, shape=size.to_proto(), tenant=tenant
+            machine=warm_ref(vm_id), template=template, shape=shape.to_proto(), tenant=tenant
         )
         await self._at(address).StartMachine(request, timeout=_LONG)
 
     async def start(
-        self, sandbox: Sandbox, image_id: str, mounts: Sequence[Mount], cold: bool = False
+        self, sandbox: Sandbox, object_id: str, mounts: Sequence[Mount] = (), cold: bool = False
     ) -> None:
-        """Starts from an image or, if none is named, from the sandbox's template."""
+        """Starts from a stored object or, if none is named, from the sandbox's template."""
         request = pb.StartMachineRequest(
             machine=_ref(sandbox),
-            template=sandbox.template_key,
-            shape=sandbox.size.to_proto(),
+            template=sandbox.template,
+            shape=sandbox.shape.to_proto(),
             cold=cold,
             tenant=tenant_of(sandbox.scope),
             binding=_binding(sandbox),
@@ -113,15 +114,18 @@ class Machines:
                 for m in mounts
             ],
         )
-        if image_id:
-            request.snapshot_id = image_id
+        if object_id:
+            request.snapshot_id = object_id
         await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
 
     async def boot_own_disks(self, sandbox: Sandbox) -> None:
         request = pb.StartMachineRequest(
             machine=_ref(sandbox), own_disks=True, binding=_binding(sandbox)
         )
-        await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
+        try:
+            await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
+        except CaissonError as error:
+            raise (disks_gone(sandbox.id) if error.reason == Reason.NOT_FOUND else error) from None
 
     async def bind(self, sandbox: Sandbox) -> None:
         request = pb.BindMachineRequest(machine=_ref(sandbox), binding=_binding(sandbox))
@@ -135,26 +139,39 @@ class Machines:
         request = pb.UnpauseMachineRequest(machine=_ref(sandbox))
         await self._at(sandbox.address).UnpauseMachine(request, timeout=_LONG)
 
-    async def snapshot(self, sandbox: Sandbox, hold: bool) -> int:
-        """Writes the objects that the sandbox's operation names. Returns the bytes stored."""
-        operation = sandbox.under_way
+    async def align(self, sandbox: Sandbox) -> None:
+        await (self.pause(sandbox) if sandbox.state is State.PAUSED else self.unpause(sandbox))
+
+    async def snapshot(
+        self,
+        sandbox: Sandbox,
+        object_id: str,
+        *,
+        hold: bool,
+        revisions: Mapping[str, str] | None = None,
+        min_idle_seconds: int = 0,
+        disks_only: bool = False,
+    ) -> int:
+        """Returns the bytes stored."""
         request = pb.SnapshotMachineRequest(
             machine=_ref(sandbox),
-            snapshot_id=operation.image_id,
+            snapshot_id=object_id,
             hold=hold,
-            volume_revisions=operation.revisions,
-            min_idle_seconds=operation.min_idle_seconds,
-            disks_only=operation.disks_only,
+            volume_revisions=revisions,
+            min_idle_seconds=min_idle_seconds,
+            disks_only=disks_only,
             salvage=sandbox.state is State.LOST,
         )
-        timeout = _LONG + sandbox.size.memory_mib * _SECONDS_PER_MIB
+        timeout = _LONG + sandbox.shape.memory_mib * _SECONDS_PER_MIB
         response = await self._at(sandbox.address).SnapshotMachine(request, timeout=timeout)
         return response.stored_bytes
 
-    async def save_volumes(self, sandbox: Sandbox, hold: bool) -> bool:
-        """Writes the revisions that the operation names. Says whether the guest flushed them."""
+    async def save_volumes(
+        self, sandbox: Sandbox, revisions: Mapping[str, str], hold: bool
+    ) -> bool:
+        """Says whether the guest flushed them."""
         request = pb.SaveVolumesRequest(
-            machine=_ref(sandbox), volume_revisions=sandbox.under_way.revisions, hold=hold
+            machine=_ref(sandbox), volume_revisions=revisions, hold=hold
         )
         return not (await self._at(sandbox.address).SaveVolumes(request, timeout=_LONG)).unflushed
 
@@ -166,15 +183,15 @@ class Machines:
         request = pb.DestroyMachineRequest(machine=_ref(sandbox), volume_revisions=revisions)
         return await self._at(sandbox.address).DestroyMachine(request, timeout=_LONG)
 
-    async def destroy_unclaimed(self, address: str, machine: pb.MachineRef) -> None:
+    async def destroy_unowned(self, address: str, machine: pb.MachineRef) -> None:
         request = pb.DestroyMachineRequest(machine=machine)
         await self._at(address).DestroyMachine(request, timeout=_LONG)
 
-    async def all_on(self, address: str) -> Sequence[pb.MachineStatus]:
+    async def list_vms(self, address: str) -> Sequence[pb.MachineStatus]:
         return (await self._at(address).ListMachines(pb.ListMachinesRequest())).machines
 
     async def status(self, sandbox: Sandbox) -> pb.MachineStatus | None:
-        listed = await self.all_on(sandbox.address) if sandbox.address else []
+        listed = await self.list_vms(sandbox.address) if sandbox.address else []
         return next((status for status in listed if status.machine == _ref(sandbox)), None)
 
     async def usage(self, sandbox: Sandbox) -> Sequence[Usage]:
@@ -189,5 +206,5 @@ class Machines:
         request = pb.DeleteObjectsRequest(object_ids=ids)
         await self._at(address).DeleteObjects(request, timeout=_LONG)
 
-    async def fence(self, address: str, name: str, life: int) -> None:
-        await self._at(address).FenceWorker(pb.FenceWorkerRequest(name=name, life=life))
+    async def fence(self, address: str, name: str, incarnation: int) -> None:
+        await self._at(address).FenceWorker(pb.FenceWorkerRequest(name=name, life=incarnation))

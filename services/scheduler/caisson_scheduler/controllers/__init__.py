@@ -1,1 +1,1 @@
-"""Users' templates: their names, their records and their builds."""
+"""Background loops: reconciling, timers, warm pools, worker leases, builds and garbage."""

@@ -1,11 +1,14 @@
-"""Removes what nothing needs: objects in the snapshot store, and old history."""
+"""Garbage collection: objects in the snapshot store that no record needs, and old history.
+
+This decides which objects go. A worker deletes them, and collects the chunks that they leave.
+"""
 
 import asyncio
 
 from caisson_lib.base.failpoints import failpoint
 from caisson_scheduler.db import builds, events, idempotency, objects, pools, sandboxes, snapshots
+from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model.placement import NoWorkerError
-from caisson_scheduler.operations.deps import Backends
 
 _BATCH = 1000
 _LATE_WRITE_SECONDS = 60
@@ -16,7 +19,7 @@ async def collect(backends: Backends) -> None:
         await snapshots.delete_ended(connection)
     while True:
         async with backends.database.transaction() as connection:
-            examined = await objects.condemn(connection, _BATCH)
+            examined = await objects.mark_garbage(connection, _BATCH)
             ids = await objects.garbage(connection, _BATCH)
         if ids and not await _remove(backends, ids):
             return
@@ -27,12 +30,12 @@ async def collect(backends: Backends) -> None:
 async def _remove(backends: Backends, ids: list[str]) -> bool:
     try:
         async with backends.database.connection() as connection:
-            address = await backends.fleet.any_address(connection)
+            address = await backends.worker_cache.any_address(connection)
     except NoWorkerError:
         return False
-    await failpoint("scheduler.collect.condemned")
-    await backends.machines.delete_objects(address, ids)
-    await failpoint("scheduler.collect.removed")
+    await failpoint("scheduler.gc.marked")
+    await backends.vmm.delete_objects(address, ids)
+    await failpoint("scheduler.gc.removed")
     async with backends.database.connection() as connection:
         await objects.forget_garbage(connection, ids)
     if backends.cluster.enabled:
@@ -44,8 +47,8 @@ async def _remove_again(backends: Backends, ids: list[str]) -> None:
     """A bucket may carry out a write after its writer gave up on it, and so after the removal."""
     await asyncio.sleep(_LATE_WRITE_SECONDS)
     async with backends.database.connection() as connection:
-        address = await backends.fleet.any_address(connection)
-    await backends.machines.delete_objects(address, ids)
+        address = await backends.worker_cache.any_address(connection)
+    await backends.vmm.delete_objects(address, ids)
 
 
 async def prune(backends: Backends) -> None:

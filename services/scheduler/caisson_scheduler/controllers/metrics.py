@@ -6,11 +6,11 @@ from prometheus_client import Metric
 
 from caisson_lib.database import Database
 from caisson_lib.observability.metrics import gauge, gauges
-from caisson_scheduler.db import census, workers
+from caisson_scheduler.db import counts, workers
 from caisson_scheduler.model.states import State
 
 
-class Ages:
+class OperationAges:
     """How long operations have been seen for, since their records hold no start."""
 
     def __init__(self) -> None:
@@ -21,10 +21,10 @@ class Ages:
         return now - min(self._first_seen.values(), default=now)
 
 
-async def take_census(database: Database, ages: Ages) -> list[Metric]:
+async def read_gauges(database: Database, ages: OperationAges) -> list[Metric]:
     async with database.connection() as connection:
-        found = await census.sandboxes_by_state(connection)
-        under_way = await census.operation_ids(connection)
+        found = await counts.sandboxes_by_state(connection)
+        under_way = await counts.operation_ids(connection)
         known = await workers.load(connection)
     states = {state.value: found.get(state, 0) for state in State if state != State.DELETED}
     online = [worker for worker in known if worker.online]

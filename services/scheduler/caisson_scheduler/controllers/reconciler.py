@@ -9,80 +9,86 @@ from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef, MachineStatus
-from caisson_scheduler.controllers import drain
+from caisson_scheduler.clients.retry import is_outage
+from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.db import pools, sandboxes, workers
-from caisson_scheduler.model import drift
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.lifecycle import Lifecycle
+from caisson_scheduler.engine.operation import Operation
+from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.model import drain, drift
 from caisson_scheduler.model.placement import Worker
-from caisson_scheduler.model.states import Action
-from caisson_scheduler.operations.begin import Call, Transitions
-from caisson_scheduler.operations.deps import Backends
-from caisson_scheduler.operations.retry import is_outage
-from caisson_scheduler.operations.runner import Operations
-from caisson_scheduler.operations.work_queue import Jobs
-from caisson_scheduler.operations.worker_cache import own_share
+from caisson_scheduler.model.states import Verb
+from caisson_scheduler.operations.pause import IdleOperation
+from caisson_scheduler.operations.repair import Lose
+from caisson_scheduler.operations.resume import Resume
+from caisson_scheduler.operations.suspend import Suspend
+from caisson_scheduler.operations.verbs import VERBS
+from caisson_scheduler.placement.worker_cache import own_shard
 
 log = logging.getLogger(__name__)
 
 _MANY = 256
-_SHORT_REST_SECONDS = 5
+_SHORT_BACKOFF_SECONDS = 5
 _SPREAD = 0.8
 
 
 class Reconciler:
-    def __init__(self, backends: Backends, operations: Operations, moves: Transitions) -> None:
+    def __init__(self, backends: Backends, runner: OperationRunner, lifecycle: Lifecycle) -> None:
         self._backends = backends
-        self._operations = operations
-        self._moves = moves
+        self._runner = runner
+        self._lifecycle = lifecycle
         self._next_wake = 0.0
         # Repairs must not queue behind work that stores or starts whole VMs.
-        self._repairs = Jobs(backends.tasks, _MANY, _SHORT_REST_SECONDS)
-        self._heavy = Jobs(backends.tasks, backends.settings.parallel_machines)
-        self._moving = Jobs(
-            backends.tasks, backends.settings.parallel_machines, _SHORT_REST_SECONDS
+        self._repairs = WorkQueue(backends.tasks, _MANY, _SHORT_BACKOFF_SECONDS)
+        self._heavy = WorkQueue(backends.tasks, backends.settings.parallel_machines)
+        self._moving = WorkQueue(
+            backends.tasks, backends.settings.parallel_machines, _SHORT_BACKOFF_SECONDS
         )
 
-    async def round(self) -> None:
+    async def reconcile(self) -> None:
         backends = self._backends
         async with backends.database.connection() as connection:
-            busy = await sandboxes.busy(connection, backends.presence.number)
+            busy = await sandboxes.busy(connection, backends.session.replica_id)
             to_wake = await sandboxes.to_wake(connection)
-            known = await backends.fleet.recent(connection)
-            own = await own_share(connection, known, backends.presence.number)
-            stranded = await sandboxes.stranded(connection) if backends.cluster.enabled else []
+            known = await backends.worker_cache.recent(connection)
+            own = await own_shard(connection, known, backends.session.replica_id)
+            on_lost_workers = await sandboxes.on_lost_workers(connection)
         for sandbox_id, operation_id in busy:
-            if not self._operations.is_driving(operation_id):
+            if not self._runner.is_driving(operation_id):
                 self._repairs.start(operation_id, partial(self._finish, sandbox_id), "taken over")
         online = [worker for worker in own if worker.online]
         for index, worker in enumerate(online):
-            # Spread out, so that calls never queue behind a hundred surveys.
+            # Spread out, so that calls never queue behind a hundred workers' listings.
             delay = backends.settings.reconcile_seconds * _SPREAD * index / len(online)
-            self._repairs.start(worker.report.address, partial(self._survey_after, delay, worker))
+            self._repairs.start(
+                worker.report.address, partial(self._reconcile_after, delay, worker)
+            )
             if worker.draining:
                 self._repairs.start(("drain", worker.id), partial(self._drain, worker))
-        for sandbox_id, turn, worker_id in stranded:
-            call = Call(Action.LOSE, reason=f"worker {worker_id} is lost")
-            self._start(worker_id, sandbox_id, turn, call)
+        for sandbox_id, version, worker_id in on_lost_workers:
+            self._start(worker_id, sandbox_id, version, Lose(reason=f"worker {worker_id} is lost"))
         # Shuffled, so that those which fit nowhere hold up no others.
-        for sandbox_id, turn in random.sample(list(to_wake.items()), len(to_wake)):
+        for sandbox_id, version in random.sample(list(to_wake.items()), len(to_wake)):
             if online:
-                self._heavy.start(sandbox_id, partial(self._wake, sandbox_id, turn))
+                self._heavy.start(sandbox_id, partial(self._wake, sandbox_id, version))
 
-    def _start(self, worker_id: str, sandbox_id: str, turn: int, call: Call) -> None:
-        jobs = self._heavy if call.action is Action.SUSPEND else self._repairs
-        work = partial(self._moves.perform_if_untouched, sandbox_id, turn, call)
-        jobs.start((sandbox_id, call.action), work, worker_id)
+    def _start(self, worker_id: str, sandbox_id: str, version: int, draft: Operation) -> None:
+        jobs = self._heavy if draft.verb is Verb.SUSPEND else self._repairs
+        work = partial(self._lifecycle.perform_if_unchanged, sandbox_id, version, draft)
+        jobs.start((sandbox_id, draft.verb), work, worker_id)
 
     async def _finish(self, sandbox_id: str) -> None:
-        if sandbox := await self._operations.read(sandbox_id):
-            await self._operations.take_over(sandbox, patience=0)
+        if sandbox := await self._runner.read(sandbox_id):
+            await self._runner.take_over(sandbox, retry_timeout=0)
 
-    async def _wake(self, sandbox_id: str, turn: int) -> None:
+    async def _wake(self, sandbox_id: str, version: int) -> None:
         if time.monotonic() < self._next_wake:
             return
         clustered = self._backends.cluster.enabled
-        call = Call(Action.RESUME, healthy_only=clustered)
+        draft = Resume(healthy_only=clustered)
         try:
-            await self._moves.perform_if_untouched(sandbox_id, turn, call)
+            await self._lifecycle.perform_if_unchanged(sandbox_id, version, draft)
         except CaissonError as error:
             if error.reason in (Reason.UNAVAILABLE, Reason.DEADLINE_EXCEEDED):
                 raise
@@ -90,7 +96,7 @@ class Reconciler:
             if error.reason == Reason.STORE_UNAVAILABLE or (
                 clustered and error.reason == Reason.NO_CAPACITY
             ):
-                self._next_wake = time.monotonic() + _SHORT_REST_SECONDS
+                self._next_wake = time.monotonic() + _SHORT_BACKOFF_SECONDS
                 return
             when = "after its worker was drained" if clustered else "when Caisson started"
             async with self._backends.database.connection() as connection:
@@ -100,62 +106,61 @@ class Reconciler:
     async def _drain(self, worker: Worker) -> None:
         async with self._backends.database.connection() as connection:
             its = await sandboxes.on_worker(connection, worker.id)
-            known = await self._backends.fleet.recent(connection)
+            known = await self._backends.worker_cache.recent(connection)
+        draft = Suspend(reason=f"its worker, {worker.id}, was drained", wake_after_start=True)
         # A few at a time, so that the next are chosen in the knowledge of where these went.
-        for sandbox in drain.movable(worker, its, known)[
-            : self._backends.settings.parallel_machines
-        ]:
-            call = drain.move_off(worker)
-            work = partial(self._moves.perform_if_untouched, sandbox.id, sandbox.turn, call)
+        few = self._backends.settings.parallel_machines
+        for sandbox in drain.movable(worker, its, known)[:few]:
+            work = partial(self._lifecycle.perform_if_unchanged, sandbox.id, sandbox.version, draft)
             self._moving.start(sandbox.id, work)
 
-    async def _survey_after(self, seconds: float, worker: Worker) -> None:
+    async def _reconcile_after(self, seconds: float, worker: Worker) -> None:
         await asyncio.sleep(seconds)
-        await self.survey(worker)
+        await self.reconcile_worker(worker)
 
-    async def survey(self, worker: Worker) -> None:
-        """`worker` must have been read before this call, like the claims. See `drift`."""
+    async def reconcile_worker(self, worker: Worker) -> None:
+        """`worker` must have been read before this call, like the records. See `drift`."""
         database, address = self._backends.database, worker.report.address
         async with database.connection() as connection:
-            claims = await sandboxes.claims(connection, worker.id)
-        machines = await self._machines_on(worker)
-        for repair in drift.repairs(claims, machines):
-            call = Call(
-                repair.action, reason=repair.reason, min_idle_seconds=repair.min_idle_seconds
-            )
-            self._start(worker.id, repair.claim.id, repair.claim.turn, call)
-        alive = {status.machine.sandbox_id for status in machines if not drift.has_ended(status)}
+            records = await sandboxes.vm_records(connection, worker.id)
+        vms = await self._list_vms(worker)
+        for repair in drift.repairs(records, vms):
+            draft = VERBS[repair.verb](reason=repair.reason)
+            if isinstance(draft, IdleOperation):
+                draft.min_idle_seconds = repair.min_idle_seconds
+            self._start(worker.id, repair.record.id, repair.record.version, draft)
+        alive = {status.machine.sandbox_id for status in vms if not drift.has_ended(status)}
         dead = [warm.id for warm in worker.warm if warm.ready and warm.id not in alive]
-        if not dead and not drift.strays(claims, [warm.id for warm in worker.warm], machines):
+        if not dead and not drift.orphans(records, [warm.id for warm in worker.warm], vms):
             return
         async with database.connection() as connection:
             await pools.remove(connection, dead)
             # In this order, so that a VM which is claimed between the two reads is in one.
             warm_ids = await pools.ids_on(connection, worker.id)
-            claims = await sandboxes.claims(connection, worker.id)
-        strays = drift.strays(claims, warm_ids, machines)
+            records = await sandboxes.vm_records(connection, worker.id)
+        orphans = drift.orphans(records, warm_ids, vms)
         results = await asyncio.gather(
-            *(self._destroy(address, stray) for stray in strays), return_exceptions=True
+            *(self._destroy(address, orphan) for orphan in orphans), return_exceptions=True
         )
         for result in results:
             if result is not None:
                 raise result
 
-    async def _machines_on(self, worker: Worker) -> Sequence[MachineStatus]:
+    async def _list_vms(self, worker: Worker) -> Sequence[MachineStatus]:
         """Also notes whether it can be reached. One failure will do: a call waits to connect."""
         try:
-            machines = await self._backends.machines.all_on(worker.report.address)
+            vms = await self._backends.vmm.list_vms(worker.report.address)
         except CaissonError as error:
             await self._note_unreachable(worker, is_outage(error))
             raise
         await self._note_unreachable(worker, False)
-        return machines
+        return vms
 
     async def _note_unreachable(self, worker: Worker, unreachable: bool) -> None:
         if unreachable != worker.unreachable:
             async with self._backends.database.connection() as connection:
                 await workers.set_unreachable(connection, worker.id, unreachable)
 
-    async def _destroy(self, address: str, stray: MachineRef) -> None:
-        log.info("destroying a machine that no record claims", extra={"id": stray.sandbox_id})
-        await self._backends.machines.destroy_unclaimed(address, stray)
+    async def _destroy(self, address: str, orphan: MachineRef) -> None:
+        log.info("destroying an orphaned VM", extra={"id": orphan.sandbox_id})
+        await self._backends.vmm.destroy_unowned(address, orphan)

@@ -3,41 +3,40 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from contextlib import suppress
 from functools import partial
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
-from caisson_lib.model.scopes import tenant_of
+from caisson_scheduler.clients.retry import Backoff, is_outage
 from caisson_scheduler.clients.vmm import warm_ref
+from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.db import pools, workers
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.ids import new_id
-from caisson_scheduler.model.placement import Warm, Worker
+from caisson_scheduler.model.placement import WarmVm, Worker
 from caisson_scheduler.model.pool_sizing import (
     Pool,
     PoolKey,
-    allot,
+    allocate,
     choose,
     next_fill,
     surplus,
     target,
     to_prepare,
 )
-from caisson_scheduler.operations.deps import Backends
-from caisson_scheduler.operations.retry import is_outage
-from caisson_scheduler.operations.runner import Operations
-from caisson_scheduler.operations.work_queue import Jobs, Rests
-from caisson_scheduler.operations.worker_cache import own_share
+from caisson_scheduler.placement.pool_demand import PoolDemand
+from caisson_scheduler.placement.worker_cache import own_shard
 
 log = logging.getLogger(__name__)
 
 # A refill competes for CPU with creates, and with the first command that follows one. So it waits
-# for a lull, though not for ever.
-_LULL_SECONDS = 0.3
+# until no operation runs, though not for ever.
+_QUIET_SECONDS = 0.3
 _LONGEST_WAIT_SECONDS = 3
-_REST_SECONDS = 10
+_BACKOFF_SECONDS = 10
 _WORKERS_AT_ONCE = 256
 _CHOICE_SECONDS = 60
 _FAILED_BASE_SECONDS = 60
@@ -45,23 +44,18 @@ _FAILED_BASE_SECONDS = 60
 _EVICTION_SECONDS = 300
 
 
-class Pools:
-    def __init__(self, backends: Backends, operations: Operations) -> None:
+class WarmPools:
+    def __init__(self, backends: Backends, runner: OperationRunner, demand: PoolDemand) -> None:
         self._backends = backends
-        self._operations = operations
-        self._jobs = Jobs(backends.tasks, _WORKERS_AT_ONCE, _REST_SECONDS)
-        self._used: Counter[tuple[PoolKey, str]] = Counter()
+        self._runner = runner
+        self._jobs = WorkQueue(backends.tasks, _WORKERS_AT_ONCE, _BACKOFF_SECONDS)
+        self._demand = demand
         self._next_choice = 0.0
-        self._preparing = Jobs(backends.tasks, backends.settings.parallel_machines, 0)
-        self._evicting = Rests[str](_EVICTION_SECONDS)
+        self._preparing = WorkQueue(backends.tasks, backends.settings.parallel_machines, 0)
+        self._evicting = Backoff[str](_EVICTION_SECONDS)
         # By worker and pool, so that a template which fails holds up no other.
-        self._failed_starts = Rests[tuple[str, PoolKey]](_REST_SECONDS)
-        self._failed_bases = Rests[tuple[str, PoolKey]](_FAILED_BASE_SECONDS)
-        self._nudged = asyncio.Event()
-
-    def note_use(self, key: PoolKey, scope: str, creates: int = 1) -> None:
-        self._used[key, tenant_of(scope)] += creates
-        self._nudged.set()
+        self._failed_starts = Backoff[tuple[str, PoolKey]](_BACKOFF_SECONDS)
+        self._failed_bases = Backoff[tuple[str, PoolKey]](_FAILED_BASE_SECONDS)
 
     async def wanted(self, connection: Connection, known: list[Worker]) -> dict[PoolKey, Pool]:
         """How many warm VMs each worker should have, of each kind."""
@@ -76,35 +70,36 @@ class Pools:
             for key, (tenant, demand) in kept.items()
         }
 
-    async def tend(self) -> None:
-        """Waits for a create or for the next round, and sets about each pool that needs it."""
+    async def reconcile(self) -> None:
+        """Waits for a create or for the next round, and starts work on each pool that needs it."""
         settings = self._backends.settings
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._nudged.wait(), settings.reconcile_seconds)
-            await asyncio.sleep(_LULL_SECONDS)
-        self._nudged.clear()
+            await asyncio.wait_for(self._demand.changed.wait(), settings.reconcile_seconds)
+            await asyncio.sleep(_QUIET_SECONDS)
+        self._demand.changed.clear()
         async with self._backends.database.connection() as connection:
-            used = list(self._used)
+            used = list(self._demand.creates)
             for key, tenant in used:
-                await pools.note_use(connection, key, tenant, self._used.pop((key, tenant)))
-            known = await self._backends.fleet.recent(connection)
+                creates = self._demand.creates.pop((key, tenant))
+                await pools.note_use(connection, key, tenant, creates)
+            known = await self._backends.worker_cache.recent(connection)
             wanted = await self.wanted(connection, known)
             if time.monotonic() > self._next_choice or any(key not in wanted for key, _ in used):
                 await self._choose(connection)
                 wanted = await self.wanted(connection, known)
-            own = await own_share(connection, known, self._backends.presence.number)
+            own = await own_shard(connection, known, self._backends.session.replica_id)
         proven = [key for key in wanted if any(worker.has_prepared(*key) for worker in known)]
         for worker in own:
             unfinished = not all(warm.ready for warm in worker.warm)
             if unfinished or any(self._plan(worker, wanted)):
                 self._jobs.start(worker.id, partial(self._refill, worker.id))
-            lacking = [
+            missing = [
                 key
                 for key in to_prepare(worker, proven)
                 if (worker.id, key) not in self._failed_bases
             ]
-            if lacking and (worker.has_room_for_a_base or worker.id not in self._evicting):
-                work = partial(self._prepare, worker, lacking[0], wanted[lacking[0]].tenant)
+            if missing and (worker.can_add_base or worker.id not in self._evicting):
+                work = partial(self._prepare, worker, missing[0], wanted[missing[0]].tenant)
                 self._preparing.start(worker.id, work)
 
     async def _choose(self, connection: Connection) -> None:
@@ -116,17 +111,17 @@ class Pools:
 
     def _plan(
         self, worker: Worker, wanted: dict[PoolKey, Pool]
-    ) -> tuple[list[Warm], PoolKey | None]:
+    ) -> tuple[list[WarmVm], PoolKey | None]:
         """The warm VMs to drop, and the pool to add to."""
-        allotted = allot(worker, wanted)
-        resting = [key for key in wanted if (worker.id, key) in self._failed_starts]
-        return surplus(worker, allotted), next_fill(worker, allotted, resting)
+        allocated = allocate(worker, wanted)
+        backing_off = [key for key in wanted if (worker.id, key) in self._failed_starts]
+        return surplus(worker, allocated), next_fill(worker, allocated, backing_off)
 
     async def _prepare(self, worker: Worker, key: PoolKey, tenant: str) -> None:
-        if not worker.has_room_for_a_base:
+        if not worker.can_add_base:
             self._evicting.add(worker.id)
         try:
-            await self._backends.machines.prepare_quietly(worker.report.address, *key, tenant)
+            await self._backends.vmm.prepare_quietly(worker.report.address, *key, tenant)
         except CaissonError as error:
             if not is_outage(error):
                 self._failed_bases.add((worker.id, key))
@@ -137,29 +132,29 @@ class Pools:
         wait = 0 if self._backends.cluster.enabled else _LONGEST_WAIT_SECONDS
         deadline = time.monotonic() + wait
         while True:
-            await self._lull(deadline)
-            machine_id = new_id()
-            reserved = await self._reserve(worker_id, machine_id)
+            await self._wait_until_quiet(deadline)
+            vm_id = new_id()
+            reserved = await self._reserve(worker_id, vm_id)
             if reserved is None:
                 return
-            await self._start(machine_id, *reserved)
+            await self._start(vm_id, *reserved)
 
-    async def _lull(self, deadline: float) -> None:
+    async def _wait_until_quiet(self, deadline: float) -> None:
         while time.monotonic() < deadline:
-            left = _LULL_SECONDS - self._operations.quiet_seconds
+            left = _QUIET_SECONDS - self._runner.quiet_seconds
             if left <= 0:
                 return
             await asyncio.sleep(left)
 
-    async def _reserve(self, worker_id: str, machine_id: str) -> tuple[Worker, PoolKey, str] | None:
+    async def _reserve(self, worker_id: str, vm_id: str) -> tuple[Worker, PoolKey, str] | None:
         """Drops the records of VMs that are not wanted, and adds one for the next that is."""
-        filler = self._backends.presence.number
+        owner = self._backends.session.replica_id
         async with self._backends.database.transaction() as connection:
-            known = await self._backends.fleet.recent(connection)
+            known = await self._backends.worker_cache.recent(connection)
             wanted = await self.wanted(connection, known)
             if not await workers.lock_placement(connection):
                 return None
-            await pools.remove_unfinished(connection, worker_id, filler)
+            await pools.remove_unfinished(connection, worker_id, owner)
             if not (found := await workers.load(connection, [worker_id])):
                 return None
             (worker,) = found
@@ -168,17 +163,17 @@ class Pools:
                 await pools.remove(connection, [warm.id for warm in unwanted])
             if key is None:
                 return None
-            await pools.add(connection, machine_id, worker_id, key, filler)
+            await pools.add(connection, vm_id, worker_id, key, owner)
         return worker, key, wanted[key].tenant
 
-    async def _start(self, machine_id: str, worker: Worker, key: PoolKey, tenant: str) -> None:
-        machines, database = self._backends.machines, self._backends.database
+    async def _start(self, vm_id: str, worker: Worker, key: PoolKey, tenant: str) -> None:
+        vmm, database = self._backends.vmm, self._backends.database
         await failpoint("scheduler.refill.begun")
         try:
-            await machines.start_warm(worker.report.address, machine_id, *key, tenant)
+            await vmm.start_warm(worker.report.address, vm_id, *key, tenant)
         except CaissonError as error:
             async with database.connection() as connection:
-                await pools.remove(connection, [machine_id])
+                await pools.remove(connection, [vm_id])
             if is_outage(error):
                 raise
             log.warning(
@@ -188,6 +183,6 @@ class Pools:
             return
         await failpoint("scheduler.refill.started")
         async with database.connection() as connection:
-            kept = await pools.mark_ready(connection, machine_id)
+            kept = await pools.mark_ready(connection, vm_id)
         if not kept:
-            await machines.destroy_unclaimed(worker.report.address, warm_ref(machine_id))
+            await vmm.destroy_unowned(worker.report.address, warm_ref(vm_id))

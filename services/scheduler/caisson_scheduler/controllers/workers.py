@@ -1,4 +1,4 @@
-"""Which workers are in the fleet: hears them, gives up the silent, and removes them."""
+"""Which workers are in the fleet: their heartbeats, expired leases, draining and removal."""
 
 import logging
 import random
@@ -9,37 +9,37 @@ from caisson_lib.rpc.mtls_server import PEER
 from caisson_lib.rpc.transport import worker_address
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest, HeartbeatResponse
 from caisson_scheduler.db import events, pools, sandboxes, workers
+from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model import worker_lease
 from caisson_scheduler.model.placement import Worker
-from caisson_scheduler.operations.deps import Backends
 
 log = logging.getLogger(__name__)
 
 _MAX_REPORT_BYTES = 1 << 20
 
 
-def no_such_worker(name: str) -> CaissonError:
+def _no_such_worker(name: str) -> CaissonError:
     return CaissonError(
         Reason.NOT_FOUND, f"There is no worker {name}. `caisson worker ls` shows those that exist."
     )
 
 
-def _place_remote(report: HeartbeatRequest, host: str) -> None:
+def _set_remote_address(report: HeartbeatRequest, host: str) -> None:
     """A worker names no socket and no other worker, whatever address it gives."""
     try:
         if not 0 < report.life < 2**63 - 1 or report.ByteSize() > _MAX_REPORT_BYTES:
-            raise ValueError("its life or its size is out of range")
+            raise ValueError("its incarnation or its size is out of range")
         report.address = worker_address(report.worker_id, report.address or host, report.port)
     except ValueError as error:
         raise CaissonError(Reason.INVALID_ARGUMENT, f"Bad heartbeat: {error}.") from None
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
         self._database = backends.database
 
-    async def hear(self, report: HeartbeatRequest) -> HeartbeatResponse:
+    async def heartbeat(self, report: HeartbeatRequest) -> HeartbeatResponse:
         kills = list(report.memory_kills)
         report.ClearField("memory_kills")
         answer = await self._renew(report)
@@ -49,50 +49,63 @@ class Roster:
         return answer
 
     async def _renew(self, report: HeartbeatRequest) -> HeartbeatResponse:
-        lease, generation = self._backends.settings.worker_timeout_seconds, 0
+        lease, cert_generation = self._backends.settings.worker_timeout_seconds, 0
         if peer := PEER.get():
-            generation = peer.identity.generation
-            _place_remote(report, peer.host)
+            cert_generation = peer.identity.generation
+            _set_remote_address(report, peer.host)
         async with self._database.connection() as connection:
-            if await workers.beat_again(connection, report, generation, lease):
+            if await workers.renew_lease(connection, report, cert_generation, lease):
                 return HeartbeatResponse(lease_seconds=lease)
         async with self._database.transaction() as connection:
-            held = await workers.lock_standing(connection, report.worker_id)
-            if next_life := worker_lease.judge(held, report.worker_id, generation, report.life):
-                return HeartbeatResponse(next_life=next_life)
-            await workers.admit(connection, report, generation, lease)
-        log.info("a worker has come", extra={"worker": report.worker_id})
+            held = await workers.lock_lease(connection, report.worker_id)
+            if incarnation := worker_lease.check_heartbeat(
+                held, report.worker_id, cert_generation, report.life
+            ):
+                return HeartbeatResponse(next_life=incarnation)
+            await workers.grant_lease(connection, report, cert_generation, lease)
+        log.info("a worker has registered", extra={"worker": report.worker_id})
         return HeartbeatResponse(lease_seconds=lease)
 
-    async def check_holder(self, name: str) -> None:
-        """A machine that was removed must not act for the one that has taken its name."""
+    async def check_certificate(self, name: str) -> None:
+        """A host that was removed must not act for the one that has taken its name."""
         if peer := PEER.get():
             async with self._database.connection() as connection:
-                held = await workers.lock_standing(connection, name)
-            if held and peer.identity.generation < held.generation:
+                held = await workers.lock_lease(connection, name)
+            if held and peer.identity.generation < held.cert_generation:
                 raise worker_lease.was_removed(name)
 
-    async def give_up_silent(self) -> None:
+    async def expire_workers(self) -> None:
         settings = self._backends.settings
         async with self._database.connection() as connection:
-            known = await self._backends.fleet.recent(connection)
+            known = await self._backends.worker_cache.recent(connection)
             for worker in worker_lease.overdue(known, settings):
-                if await workers.condemn(connection, worker):
-                    log.warning("giving up a worker", extra={"worker": worker.id})
+                if await workers.revoke_lease(connection, worker):
+                    log.warning("revoking a silent worker's lease", extra={"worker": worker.id})
                     await pools.remove_on(connection, worker.id)
         for worker in known:
-            if worker.condemned and not worker.fenced:
+            if worker.lease_revoked and not worker.fenced:
                 await self._fence(worker, known)
 
     async def _fence(self, worker: Worker, known: list[Worker]) -> None:
         if writers := [each for each in known if each.responsive]:
             address = random.choice(writers).report.address
-            await self._backends.machines.fence(address, worker.id, worker.report.life)
+            await self._backends.vmm.fence(address, worker.id, worker.report.life)
         elif not worker_lease.may_go_unfenced(worker, known, self._backends.settings):
             return
         async with self._database.connection() as connection:
             seconds = worker_lease.seconds_to_lapse(self._backends.settings)
             await workers.set_fenced(connection, worker, seconds)
+
+    async def set_draining(self, name: str, draining: str) -> Worker:
+        """The reconciler then suspends each of its sandboxes, and resumes it elsewhere."""
+        async with self._database.transaction() as connection:
+            await workers.lock_placement(connection)
+            if not await workers.set_draining(connection, name, draining):
+                raise _no_such_worker(name)
+            if draining:
+                await pools.remove_on(connection, name)
+            (worker,) = await workers.load(connection, [name])
+        return worker
 
     async def remove(self, name: str, force: bool) -> None:
         """Can be repeated, and must be if it fails."""
@@ -103,7 +116,7 @@ class Roster:
         async with self._database.transaction() as connection:
             await workers.lock_placement(connection)
             await pools.remove_on(connection, name)
-            held = await workers.lock_standing(connection, name)
+            held = await workers.lock_lease(connection, name)
             count = len(await sandboxes.on_worker(connection, name))
             if held and count and not (force or held.lost or held.removed):
                 raise CaissonError(
@@ -111,19 +124,19 @@ class Roster:
                     f"Worker {name} has {count} sandboxes. Move them with `caisson worker drain "
                     f"{name}`, or give them up with --force.",
                 )
-            await workers.retire(connection, name, empty=not count)
-        generation = await self._dismiss(name)
-        if not (held or generation):
-            raise no_such_worker(name)
+            await workers.mark_removed(connection, name, empty=not count)
+        cert_generation = await self._dismiss(name)
+        if not (held or cert_generation):
+            raise _no_such_worker(name)
         async with self._database.connection() as connection:
-            await workers.refuse_up_to(connection, name, generation)
+            await workers.refuse_up_to(connection, name, cert_generation)
 
-    async def forget_departed(self) -> None:
+    async def prune_lost(self) -> None:
         """Its certificate has expired, so it loses nothing but a name that another may need."""
         async with self._database.connection() as connection:
             departed = [
                 worker.id
-                for worker in await self._backends.fleet.exact(connection)
+                for worker in await self._backends.worker_cache.exact(connection)
                 if worker.lost
                 and worker.silent_seconds > self._backends.cluster.certificate_seconds
                 and not await sandboxes.on_worker(connection, worker.id)
@@ -134,4 +147,4 @@ class Roster:
             await self.remove(name, force=False)
 
     async def _dismiss(self, name: str) -> int:
-        return await self._backends.grants.dismiss(name) if NAME.fullmatch(name) else 0
+        return await self._backends.vault.dismiss(name) if NAME.fullmatch(name) else 0

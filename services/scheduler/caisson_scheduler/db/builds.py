@@ -11,14 +11,14 @@ from caisson_lib.database import Connection
 from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, BuildState
 from caisson_scheduler.model.ids import is_name
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.records import timestamp
-from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.timestamps import timestamp
 
 _SELECT = "SELECT b.*, name, scope FROM builds b JOIN templates t ON t.id = template_id"
 _LINES_AT_ONCE = 200
 
 
-class _Placed(NamedTuple):
+class _Position(NamedTuple):
     position: int
 
 
@@ -30,7 +30,7 @@ def _parse(row: asyncpg.Record) -> Build:
         scope=row["scope"],
         state=BuildState.Value(f"BUILD_STATE_{row['state'].upper()}"),
         tags=row["tags"],
-        shape=Size(row["cpus"], row["memory_mib"], row["disk_mib"]).to_proto(),
+        shape=Shape(row["cpus"], row["memory_mib"], row["disk_mib"]).to_proto(),
         error=row["error"],
         failed_step=row["failed_step"],
         create_time=timestamp(row["create_time"]),
@@ -39,13 +39,13 @@ def _parse(row: asyncpg.Record) -> Build:
 
 
 async def insert(
-    connection: Connection, template_id: str, tags: Sequence[str], shared: bool | None, size: Size
+    connection: Connection, template_id: str, tags: Sequence[str], shared: bool | None, shape: Shape
 ) -> str:
     build_id = str(uuid.uuid4())
     await connection.execute(
         """INSERT INTO builds (id, template_id, tags, shared, cpus, memory_mib, disk_mib)
         VALUES ($1, $2, $3, $4, $5, $6, $7)""",
-        *(build_id, template_id, tags, shared, *size),
+        *(build_id, template_id, tags, shared, *shape),
     )
     return build_id
 
@@ -68,7 +68,7 @@ async def page(
         ORDER BY position DESC LIMIT $4""",
         *(wanted.before, scope, template_id, wanted.limit),
     )
-    return wanted.cut([_Placed(row["position"]) for row in rows], [_parse(row) for row in rows])
+    return wanted.cut([_Position(row["position"]) for row in rows], [_parse(row) for row in rows])
 
 
 async def begin(connection: Connection, build_id: str, object_id: str, owner: int) -> bool:
@@ -113,7 +113,7 @@ async def fail(connection: Connection, build_id: str, error: str, step: str = ""
     )
 
 
-async def unattended(connection: Connection, own: int) -> list[str]:
+async def own_or_orphaned(connection: Connection, own: int) -> list[str]:
     """Those of dead schedulers, and all of this one's."""
     query = "SELECT id FROM builds WHERE owner IS NOT NULL AND (owner = $1 OR has_died(owner))"
     return [row["id"] for row in await connection.fetch(query, own)]

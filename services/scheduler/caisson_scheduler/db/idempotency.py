@@ -13,8 +13,8 @@ from caisson_scheduler.db import RacedError
 KEPT_SECONDS = 24 * 3600
 
 
-class Request(NamedTuple):
-    key: bytes
+class IdempotencyKey(NamedTuple):
+    digest: bytes
     fingerprint: bytes
 
 
@@ -24,20 +24,20 @@ class Earlier(NamedTuple):
     result_ids: list[str]
 
 
-def identify(scope: str, key: str, message: Message) -> Request | None:
+def identify(scope: str, key: str, message: Message) -> IdempotencyKey | None:
     if not key:
         return None
     body = message.DESCRIPTOR.full_name.encode() + message.SerializeToString(deterministic=True)
-    return Request(
+    return IdempotencyKey(
         hashlib.sha256(f"{scope} {key}".encode()).digest(), hashlib.sha256(body).digest()
     )
 
 
-async def find(connection: Connection, request: Request) -> Earlier | None:
-    row = await connection.fetchrow("SELECT * FROM requests WHERE key = $1", request.key)
+async def find(connection: Connection, key: IdempotencyKey) -> Earlier | None:
+    row = await connection.fetchrow("SELECT * FROM requests WHERE key = $1", key.digest)
     if row is None:
         return None
-    if row["fingerprint"] != request.fingerprint:
+    if row["fingerprint"] != key.fingerprint:
         raise CaissonError(
             Reason.INVALID_ARGUMENT,
             "This idempotency key was used for a different request. Use a new key for each.",
@@ -47,15 +47,15 @@ async def find(connection: Connection, request: Request) -> Earlier | None:
 
 async def note(
     connection: Connection,
-    request: Request | None,
+    key: IdempotencyKey | None,
     operation_id: str,
     sandbox_id: str,
     result_ids: Sequence[str],
 ) -> None:
-    if request and not await connection.fetchval(
+    if key and not await connection.fetchval(
         """INSERT INTO requests (key, fingerprint, operation_id, sandbox_id, result_ids)
         VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING true""",
-        *request,
+        *key,
         operation_id,
         sandbox_id,
         result_ids,

@@ -8,7 +8,7 @@ from caisson_lib.database import Connection
 
 class Lapsed(NamedTuple):
     id: str
-    turn: int
+    version: int
     worker_id: str | None
     stores_volumes: bool
 

@@ -9,7 +9,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.port_pb2 import Link
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.records import timestamp
+from caisson_scheduler.model.timestamps import timestamp
 
 MAX_PER_SANDBOX = 10_000
 

@@ -11,7 +11,7 @@ import asyncpg
 from caisson_lib.database import Connection
 from caisson_scheduler.db import RacedError
 from caisson_scheduler.db.sandboxes import MOUNTS
-from caisson_scheduler.model.records import Mount
+from caisson_scheduler.model.mounts import Mount
 
 _BACKUP_LOCK = "hashtext('backup')"
 
@@ -38,7 +38,7 @@ async def hold(connection: Connection, sandbox_id: str, object_id: str) -> None:
 
 
 async def start_writing(connection: Connection, object_id: str, writer: int) -> None:
-    """Records an object that is spared while `writer` lives, until `stop_writing`."""
+    """Records an object that is kept while `writer` lives, until `stop_writing`."""
     await connection.execute(
         """WITH new AS (INSERT INTO objects (id, writer) VALUES ($1, $2) RETURNING id)
         INSERT INTO released_objects SELECT id FROM new""",
@@ -52,7 +52,7 @@ async def stop_writing(connection: Connection, object_id: str) -> None:
 
 
 async def platform(connection: Connection, object_id: str, worker_id: str | None = None) -> str:
-    """That of an image or, of one that is yet to be written, that of its writer."""
+    """That of a snapshot or, of one that is yet to be written, that of its writer."""
     found: str = await connection.fetchval(
         """SELECT coalesce((SELECT platform FROM objects WHERE id = $1),
             (SELECT platform FROM workers WHERE id = $2), '')""",
@@ -63,18 +63,18 @@ async def platform(connection: Connection, object_id: str, worker_id: str | None
 
 
 async def describe(
-    connection: Connection, image_id: str, stored_bytes: int, mounts: tuple[Mount, ...]
+    connection: Connection, object_id: str, stored_bytes: int, mounts: tuple[Mount, ...]
 ) -> None:
     query = "UPDATE objects SET stored_bytes = $2, mounts = $3 WHERE id = $1"
-    await connection.execute(query, image_id, stored_bytes, MOUNTS.dump_json(mounts).decode())
+    await connection.execute(query, object_id, stored_bytes, MOUNTS.dump_json(mounts).decode())
 
 
-async def spare_all(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+async def pause_gc(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
     """No object becomes garbage until this session ends."""
     await connection.execute(f"SELECT pg_advisory_lock({_BACKUP_LOCK})")
 
 
-async def condemn(connection: Connection, limit: int) -> int:
+async def mark_garbage(connection: Connection, limit: int) -> int:
     """Turns released objects that nothing needs into garbage. Call it in a transaction."""
     if not await connection.fetchval(f"SELECT pg_try_advisory_xact_lock_shared({_BACKUP_LOCK})"):
         return 0

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from caisson_lib.database import Connection
-from caisson_scheduler.model.pool_sizing import DEMAND_SECONDS, POPULARITY_SECONDS, PoolKey, Use
-from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.pool_sizing import DEMAND_SECONDS, POPULARITY_SECONDS, PoolKey, PoolUse
+from caisson_scheduler.model.shape import Shape
 
 _KEY = "template, cpus, memory_mib, disk_mib"
 
@@ -29,13 +29,13 @@ async def note_use(connection: Connection, key: PoolKey, tenant: str, creates: i
         ON CONFLICT (tenant, {_KEY})
         DO UPDATE SET use_time = now(), popularity = {_POPULARITY} + excluded.popularity""",
         key.template,
-        *key.size,
+        *key.shape,
         creates,
         tenant,
     )
 
 
-async def lock_uses(connection: Connection, idle_seconds: float, each: int) -> list[Use]:
+async def lock_uses(connection: Connection, idle_seconds: float, each: int) -> list[PoolUse]:
     """Each tenant's kept and most popular pools. Others wait to choose until the commit."""
     await connection.execute("LOCK pools IN SHARE ROW EXCLUSIVE MODE")
     rows = await connection.fetch(
@@ -50,8 +50,8 @@ async def lock_uses(connection: Connection, idle_seconds: float, each: int) -> l
         each,
     )
     return [
-        Use(tenant, PoolKey(template, Size(*size)), popularity, is_kept)
-        for tenant, popularity, is_kept, template, *size in rows
+        PoolUse(tenant, PoolKey(template, Shape(*shape)), popularity, is_kept)
+        for tenant, popularity, is_kept, template, *shape in rows
     ]
 
 
@@ -59,7 +59,7 @@ async def keep_only(connection: Connection, chosen: Mapping[PoolKey, str]) -> No
     await connection.execute("UPDATE pools SET tenant = NULL WHERE tenant IS NOT NULL")
     await connection.executemany(
         f"UPDATE pools SET tenant = $5 WHERE ({_KEY}) = ($1, $2, $3, $4)",
-        [(key.template, *key.size, tenant) for key, tenant in chosen.items()],
+        [(key.template, *key.shape, tenant) for key, tenant in chosen.items()],
     )
 
 
@@ -72,26 +72,25 @@ async def kept(connection: Connection, idle_seconds: float) -> dict[PoolKey, tup
         idle_seconds,
     )
     return {
-        PoolKey(template, Size(*size)): (tenant, demand) for tenant, demand, template, *size in rows
+        PoolKey(template, Shape(*shape)): (tenant, demand)
+        for tenant, demand, template, *shape in rows
     }
 
 
-async def add(
-    connection: Connection, machine_id: str, worker_id: str, key: PoolKey, filler: int
-) -> None:
+async def add(connection: Connection, vm_id: str, worker_id: str, key: PoolKey, owner: int) -> None:
     await connection.execute(
         "INSERT INTO warm_machines VALUES ($1, $2, $3, $4, $5, $6, $7)",
-        machine_id,
+        vm_id,
         worker_id,
         key.template,
-        *key.size,
-        filler,
+        *key.shape,
+        owner,
     )
 
 
-async def mark_ready(connection: Connection, machine_id: str) -> bool:
+async def mark_ready(connection: Connection, vm_id: str) -> bool:
     query = "UPDATE warm_machines SET filler = NULL WHERE id = $1 RETURNING true"
-    return bool(await connection.fetchval(query, machine_id))
+    return bool(await connection.fetchval(query, vm_id))
 
 
 async def remove(connection: Connection, ids: Sequence[str]) -> list[str]:
@@ -105,11 +104,11 @@ async def remove(connection: Connection, ids: Sequence[str]) -> list[str]:
     return [row["id"] for row in rows]
 
 
-async def remove_unfinished(connection: Connection, worker_id: str, filler: int) -> None:
+async def remove_unfinished(connection: Connection, worker_id: str, owner: int) -> None:
     await connection.execute(
         "DELETE FROM warm_machines WHERE worker_id = $1 AND (filler = $2 OR has_died(filler))",
         worker_id,
-        filler,
+        owner,
     )
 
 

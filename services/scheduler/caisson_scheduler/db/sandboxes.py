@@ -1,8 +1,8 @@
-"""Sandbox records."""
+"""Sandboxes. `version`, `object_id` and `grant` are the columns turn, image_id and rights."""
 
 import json
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import asyncpg
@@ -12,19 +12,26 @@ from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.vault.v1.grant_pb2 import Grant
 from caisson_scheduler.db import RacedError
-from caisson_scheduler.db.idempotency import Request
+from caisson_scheduler.db.idempotency import IdempotencyKey
 from caisson_scheduler.db.timers import parse_timers
 from caisson_scheduler.db.workers import LOST
-from caisson_scheduler.model.drift import Claim
+from caisson_scheduler.model.drift import VmRecord
 from caisson_scheduler.model.ingress import Ingress
+from caisson_scheduler.model.mounts import Mount
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.placement import RESPONSIVE_SECONDS
-from caisson_scheduler.model.records import Mount, Operation, Sandbox
-from caisson_scheduler.model.shape import Size
-from caisson_scheduler.model.states import State
+from caisson_scheduler.model.records import Sandbox, StoredOperation
+from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.states import State, Verb
+from caisson_scheduler.model.timestamps import EPOCH
 
 MOUNTS = TypeAdapter(tuple[Mount, ...])
-_OPERATION = TypeAdapter(Operation)
+# Those that a column of the same name holds as they are.
+_PLAIN_FIELDS = (
+    *("id", "scope", "template", "in_vault", "parent_id", "from_pool", "state_reason", "worker_id"),
+    *("last_worker_id", "driver", "emulated", "epoch", "wake_after_start", "deadline", "position"),
+    *("lifetime_start", "lease_seconds", "create_time", "update_time"),
+)
 
 _COLUMNS = f"""s.*,
     (SELECT address FROM workers w WHERE id = s.worker_id AND NOT {LOST}) AS address,
@@ -55,48 +62,42 @@ class Busy(NamedTuple):
     operation_id: str
 
 
-class Filter(NamedTuple):
+class SandboxFilter(NamedTuple):
     states: Sequence[State]
     # Each is `key=value`.
     labels: Sequence[str] = ()
     template: str = ""
-    created_since: datetime = datetime.fromtimestamp(0, UTC)
+    created_since: datetime = EPOCH
+
+
+def _parse_operation(stored: str) -> StoredOperation:
+    fields = json.loads(stored)
+    fields["object_id"] = fields.pop("image_id", "")
+    return StoredOperation(fields["id"], Verb(fields.pop("action")), fields)
+
+
+def _dump_operation(operation: StoredOperation) -> str:
+    """SQL reads some keys too: `id`, `previous_worker_id`, and whether there is an `epoch`."""
+    fields = {"image_id" if key == "object_id" else key: v for key, v in operation.fields.items()}
+    return json.dumps({**fields, "action": operation.verb})
 
 
 def _parse(row: asyncpg.Record) -> Sandbox:
     return Sandbox(
-        id=row["id"],
-        scope=row["scope"],
-        template=row["template"],
-        size=Size(row["cpus"], row["memory_mib"], row["disk_mib"]),
+        **{name: row[name] for name in _PLAIN_FIELDS},
+        shape=Shape(row["cpus"], row["memory_mib"], row["disk_mib"]),
         labels=json.loads(row["labels"]),
         env=json.loads(row["env"]),
         policy=Policy.FromString(row["policy"]),
         secrets=tuple(row["secrets"]),
         grant=Grant.FromString(row["rights"]),
-        in_vault=row["in_vault"],
         timers=parse_timers(row["timers"]),
         ingress=Ingress(**json.loads(row["ingress"])),
         mounts=MOUNTS.validate_json(row["mounts"]),
-        parent_id=row["parent_id"],
-        from_pool=row["from_pool"],
         state=State(row["state"]),
-        state_reason=row["state_reason"],
-        worker_id=row["worker_id"],
-        last_worker_id=row["last_worker_id"],
-        driver=row["driver"],
-        emulated=row["emulated"],
-        epoch=row["epoch"],
-        image_id=row["image_id"],
-        wake_after_start=row["wake_after_start"],
-        operation=_OPERATION.validate_json(row["operation"]) if row["operation"] else None,
-        deadline=row["deadline"],
-        lifetime_start=row["lifetime_start"],
-        lease_seconds=row["lease_seconds"],
-        turn=row["turn"],
-        create_time=row["create_time"],
-        update_time=row["update_time"],
-        position=row["position"],
+        object_id=row["image_id"],
+        operation=_parse_operation(row["operation"]) if row["operation"] else None,
+        version=row["turn"],
         address=row["address"] or "",
         last_snapshot_id=row["last_snapshot_id"] or "",
         template_name=row["template_name"] or "",
@@ -110,21 +111,20 @@ def _written(row: asyncpg.Record | None) -> Sandbox:
 
 
 def _changing_values(sandbox: Sandbox) -> tuple[Any, ...]:
-    operation = sandbox.operation
     return (
         sandbox.policy.SerializeToString(),
         sandbox.grant.SerializeToString(),
         sandbox.in_vault,
         json.dumps(sandbox.timers._asdict()),
         MOUNTS.dump_json(sandbox.mounts).decode(),
-        _OPERATION.dump_json(operation, exclude_defaults=True).decode() if operation else None,
+        _dump_operation(sandbox.operation) if sandbox.operation else None,
     )
 
 
 def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
     return (
         draft.template,
-        *draft.size,
+        *draft.shape,
         draft.scope,
         json.dumps(dict(draft.labels)),
         json.dumps(dict(draft.env)),
@@ -133,7 +133,7 @@ def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
         *_changing_values(draft),
         owner,
         json.dumps(draft.ingress._asdict()),
-        draft.under_way.lease_seconds,
+        draft.lease_seconds,
     )
 
 
@@ -150,15 +150,15 @@ async def insert(connection: Connection, draft: Sandbox, worker_id: str, owner: 
 
 
 async def claim_warm(
-    connection: Connection, draft: Sandbox, owner: int, request: Request | None
+    connection: Connection, draft: Sandbox, template: str, owner: int, key: IdempotencyKey | None
 ) -> Sandbox | None:
-    """Turns a warm VM into a sandbox, and notes the request, in one statement."""
+    """Turns a warm VM into a sandbox, and notes its key, in one statement."""
     try:
         row = await connection.fetchrow(
             f"""WITH spot AS (
                     DELETE FROM warm_machines WHERE id = (
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
-                        WHERE (template, cpus, memory_mib, disk_mib) = ($22, $2, $3, $4)
+                        WHERE (template, cpus, memory_mib, disk_mib) = ($21, $2, $3, $4)
                             AND filler IS NULL AND healthy AND NOT unreachable
                             AND online_until > now() AND (life = 0
                                 OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')
@@ -167,12 +167,12 @@ async def claim_warm(
                 s AS ({_INSERT}),
                 noted AS (
                     INSERT INTO requests (key, fingerprint, operation_id, sandbox_id, result_ids)
-                    SELECT $19, $20, $21, id, ARRAY[id] FROM spot WHERE $19::bytea IS NOT NULL)
+                    SELECT $19, $20, operation ->> 'id', id, ARRAY[id] FROM s
+                    WHERE $19::bytea IS NOT NULL)
             SELECT {_COLUMNS} FROM s""",
             *_new_values(draft, owner),
-            *(request or (None, None)),
-            draft.under_way.id,
-            draft.template_key,
+            *(key or (None, None)),
+            template,
         )
     except asyncpg.UniqueViolationError:
         return None  # The request is a repeat.
@@ -193,7 +193,7 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
     lifetime_start = sandbox.lifetime_start or sandbox.create_time
     return (
         sandbox.id,
-        sandbox.turn,
+        sandbox.version,
         *_changing_values(sandbox),
         sandbox.state,
         _storable(sandbox.state_reason),
@@ -201,7 +201,7 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
         sandbox.driver,
         sandbox.emulated,
         sandbox.epoch,
-        sandbox.image_id,
+        sandbox.object_id,
         sandbox.wake_after_start,
         sandbox.timers.expiry(sandbox.state, lifetime_start, sandbox.deadline),
         json.dumps(sandbox.ingress._asdict()),
@@ -258,7 +258,7 @@ async def lock(connection: Connection, sandboxes: Sequence[Sandbox]) -> None:
         ORDER BY id FOR NO KEY UPDATE""",
         [sandbox.id for sandbox in sandboxes],
     )
-    if {tuple(row) for row in rows} != {(sandbox.id, sandbox.turn) for sandbox in sandboxes}:
+    if {tuple(row) for row in rows} != {(sandbox.id, sandbox.version) for sandbox in sandboxes}:
         raise RacedError
 
 
@@ -270,7 +270,7 @@ async def adopt(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox
             WHERE id = $1 AND turn = $2 AND (owner = $3 OR has_died(owner)) RETURNING *)
         SELECT {_COLUMNS} FROM s""",
         sandbox.id,
-        sandbox.turn,
+        sandbox.version,
         owner,
     )
     return _parse(row) if row else None
@@ -295,7 +295,9 @@ async def get_many(connection: Connection, ids: Sequence[str]) -> list[Sandbox]:
     return [_parse(row) for row in await connection.fetch(query, ids)]
 
 
-async def page(connection: Connection, scope: str, only: Filter, wanted: Page) -> list[Sandbox]:
+async def page(
+    connection: Connection, scope: str, only: SandboxFilter, wanted: Page
+) -> list[Sandbox]:
     # Spelled out, since the planner cannot match a parameter to a partial index.
     live = "" if State.DELETED in only.states else "AND state <> 'deleted'"
     beyond, order = (">", "ASC") if wanted.oldest_first else ("<", "DESC")
@@ -313,7 +315,7 @@ async def page(connection: Connection, scope: str, only: Filter, wanted: Page) -
     return [_parse(row) for row in rows]
 
 
-async def claims(connection: Connection, worker_id: str) -> list[Claim]:
+async def vm_records(connection: Connection, worker_id: str) -> list[VmRecord]:
     rows = await connection.fetch(
         """SELECT id, epoch, turn, state, owner IS NOT NULL, timers,
             extract(epoch FROM now() - wake_time)::float8, state_reason
@@ -322,8 +324,10 @@ async def claims(connection: Connection, worker_id: str) -> list[Claim]:
         worker_id,
     )
     return [
-        Claim(sandbox_id, epoch, turn, State(state), busy, parse_timers(timers), awake, reason)
-        for sandbox_id, epoch, turn, state, busy, timers, awake, reason in rows
+        VmRecord(
+            sandbox_id, epoch, version, State(state), busy, parse_timers(timers), awake, reason
+        )
+        for sandbox_id, epoch, version, state, busy, timers, awake, reason in rows
     ]
 
 
@@ -338,7 +342,7 @@ async def busy(connection: Connection, owner: int) -> list[Busy]:
 
 
 async def to_wake(connection: Connection) -> dict[str, int]:
-    """The turn of each sandbox that was running when Caisson was stopped."""
+    """The version of each sandbox that was running when Caisson was stopped."""
     rows = await connection.fetch(
         """SELECT id, turn FROM sandboxes
         WHERE wake_after_start AND owner IS NULL AND NOT (SELECT quiesced FROM fleet)
@@ -363,13 +367,13 @@ async def stay_paused(connection: Connection, sandbox: Sandbox) -> None:
         """UPDATE sandboxes SET state_reason = '', turn = turn + 1
         WHERE id = $1 AND turn = $2 AND owner IS NULL RETURNING true""",
         sandbox.id,
-        sandbox.turn,
+        sandbox.version,
     )
     if not changed:
         raise RacedError
 
 
-async def with_machines(connection: Connection) -> list[str]:
+async def with_vms(connection: Connection) -> list[str]:
     """Sandboxes that have a VM, or are getting one."""
     rows = await connection.fetch(
         """SELECT id FROM sandboxes
@@ -378,13 +382,13 @@ async def with_machines(connection: Connection) -> list[str]:
     return [row["id"] for row in rows]
 
 
-async def stranded(connection: Connection) -> list[tuple[str, int, str]]:
-    """The id, turn and worker of each sandbox whose VM went with a lost worker."""
+async def on_lost_workers(connection: Connection) -> list[tuple[str, int, str]]:
+    """The id, version and worker of each sandbox whose VM went with a lost worker."""
     rows = await connection.fetch(
         f"""SELECT s.id, turn, w.id FROM workers w JOIN sandboxes s ON s.worker_id = w.id
         WHERE w.condemned AND {LOST} AND state IN ('running', 'paused') AND owner IS NULL"""
     )
-    return [(sandbox_id, turn, worker_id) for sandbox_id, turn, worker_id in rows]
+    return [(sandbox_id, version, worker_id) for sandbox_id, version, worker_id in rows]
 
 
 async def on_worker(connection: Connection, worker_id: str) -> list[Sandbox]:

@@ -1,4 +1,4 @@
-"""This scheduler's own connection to PostgreSQL: its proof of life, and its ear for changes."""
+"""A replica's own connection: it holds the lock that shows it alive, and listens for changes."""
 
 import asyncio
 import logging
@@ -8,22 +8,22 @@ from contextlib import asynccontextmanager, suppress
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import Database
-from caisson_scheduler.db import schedulers
+from caisson_scheduler.db import replicas
 
 log = logging.getLogger(__name__)
 
 _PING_SECONDS = 5
 # Notifications sent while the connection was down are gone, so no one waits for one for long.
-_LOOK_AGAIN_SECONDS = 1
+_POLL_SECONDS = 1
 
 
-class Presence:
+class ReplicaSession:
     """While the connection lasts, other schedulers leave this one's operations alone."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._changed = asyncio.Event()
-        self.number = 0
+        self.replica_id = 0
         self.established = asyncio.Event()
 
     def next_change(self) -> asyncio.Event:
@@ -32,7 +32,7 @@ class Presence:
 
     async def wait(self, change: asyncio.Event) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
+            async with asyncio.timeout(_POLL_SECONDS):
                 await change.wait()
 
     def _notified(self, *_: object) -> None:
@@ -49,19 +49,19 @@ class Presence:
         async with self._database.session() as connection:
             closed = asyncio.Event()
             connection.add_termination_listener(lambda _: closed.set())
-            self.number = await schedulers.register(connection, self.number)
-            await connection.add_listener(schedulers.CHANNEL, self._notified)
+            self.replica_id = await replicas.register(connection, self.replica_id)
+            await connection.add_listener(replicas.CHANNEL, self._notified)
             self.established.set()
             while not closed.is_set():
-                await schedulers.ping(connection)
+                await replicas.ping(connection)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(closed.wait(), _PING_SECONDS)
 
 
 @asynccontextmanager
-async def present(database: Database) -> AsyncIterator[Presence]:
-    presence = Presence(database)
+async def open_session(database: Database) -> AsyncIterator[ReplicaSession]:
+    session = ReplicaSession(database)
     async with Tasks() as tasks:
-        tasks.every(0.5, presence.hold)
-        await presence.established.wait()
-        yield presence
+        tasks.every(0.5, session.hold)
+        await session.established.wait()
+        yield session

@@ -1,4 +1,4 @@
-"""Snapshot records. Several can share one image in the store."""
+"""Snapshot records. Several can share one object in the store."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from caisson_scheduler.db.sandboxes import MOUNTS
 from caisson_scheduler.model.ids import choose, is_name
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.records import Sandbox, Snapshot
-from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.shape import Shape
 
 _SELECT = "SELECT s.*, o.stored_bytes FROM snapshots s JOIN objects o ON o.id = s.image_id"
 
@@ -24,11 +24,11 @@ def _parse(row: asyncpg.Record) -> Snapshot:
         scope=row["scope"],
         sandbox_id=row["sandbox_id"],
         template=row["template"],
-        size=Size(row["cpus"], row["memory_mib"], row["disk_mib"]),
+        shape=Shape(row["cpus"], row["memory_mib"], row["disk_mib"]),
         env=json.loads(row["env"]),
         placeholders=json.loads(row["placeholders"]),
         mounts=MOUNTS.validate_json(row["mounts"]),
-        image_id=row["image_id"],
+        object_id=row["image_id"],
         stored_bytes=row["stored_bytes"],
         create_time=row["create_time"],
         position=row["position"],
@@ -48,12 +48,14 @@ async def check_name_free(connection: Connection, scope: str, name: str) -> None
         raise _taken(name)
 
 
-async def insert(connection: Connection, sandbox: Sandbox) -> None:
-    """Records the snapshot that the sandbox's operation has stored."""
-    operation = sandbox.under_way
-    if operation.moves_name:
-        query = "UPDATE snapshots SET name = '' WHERE name = $1 AND name <> '' AND scope = $2"
-        await connection.execute(query, operation.snapshot_name, sandbox.scope)
+async def release_name(connection: Connection, scope: str, name: str) -> None:
+    query = "UPDATE snapshots SET name = '' WHERE name = $1 AND name <> '' AND scope = $2"
+    await connection.execute(query, name, scope)
+
+
+async def insert(
+    connection: Connection, sandbox: Sandbox, id: str, name: str, object_id: str, temporary: bool
+) -> None:
     try:
         await connection.execute(
             """INSERT INTO snapshots (id, name, image_id, placeholders, ends_with_sandbox,
@@ -62,14 +64,14 @@ async def insert(connection: Connection, sandbox: Sandbox) -> None:
                 scope, id, template, cpus, memory_mib, disk_mib, env, mounts
             FROM sandboxes WHERE id = $1""",
             sandbox.id,
-            operation.snapshot_id,
-            operation.snapshot_name,
-            operation.image_id,
+            id,
+            name,
+            object_id,
             json.dumps(dict(sandbox.grant.placeholders)),
-            operation.temporary,
+            temporary,
         )
     except asyncpg.UniqueViolationError:
-        raise _taken(operation.snapshot_name) from None
+        raise _taken(name) from None
 
 
 async def find(

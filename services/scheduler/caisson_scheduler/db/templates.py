@@ -10,21 +10,21 @@ from caisson_lib.database import Connection
 from caisson_lib.model.scopes import lineage, within
 from caisson_proto.api.v1.template_pb2 import Template, TemplateTag
 from caisson_scheduler.model.ids import is_name, new_id
-from caisson_scheduler.model.records import timestamp
-from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.template_names import BUILT, DEFAULT_TAG
+from caisson_scheduler.model.timestamps import timestamp
 
 MAX_PER_SCOPE = 1000
 MAX_TAGS = 256
 _VISIBLE = "(in_scope(scope, $1) OR (shared AND in_scope($1, scope)))"
 
 
-class Version(NamedTuple):
+class TemplateVersion(NamedTuple):
     """A build that sandboxes can start from."""
 
     build_id: str
     object_id: str
-    size: Size
+    shape: Shape
 
     @property
     def key(self) -> str:
@@ -123,14 +123,14 @@ async def add_tags(connection: Connection, templates: Sequence[Template]) -> dic
         tag = TemplateTag(
             name=row["name"],
             build_id=row["build_id"],
-            shape=Size(row["cpus"], row["memory_mib"], row["disk_mib"]).to_proto(),
+            shape=Shape(row["cpus"], row["memory_mib"], row["disk_mib"]).to_proto(),
             update_time=timestamp(row["update_time"]),
         )
         by_id[row["template_id"]].tags.append(tag)
     return {r["template_id"]: BUILT + r["object_id"] for r in rows if r["name"] == DEFAULT_TAG}
 
 
-async def version(connection: Connection, template: Template, tag: str | None) -> Version:
+async def version(connection: Connection, template: Template, tag: str | None) -> TemplateVersion:
     """A tagged build's id serves as a tag too."""
     tag = DEFAULT_TAG if tag is None else tag
     row = is_name(tag) and await connection.fetchrow(
@@ -146,7 +146,7 @@ async def version(connection: Connection, template: Template, tag: str | None) -
             f"Template {template.name!r} has no finished build with the tag {tag[:128]!r}. "
             "`caisson template ls` shows its tags, and `caisson template builds` its builds.",
         )
-    return Version(row[0], row[1], Size(*row[2:]))
+    return TemplateVersion(row[0], row[1], Shape(*row[2:]))
 
 
 async def names_by_key(connection: Connection, keys: Sequence[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Timers as they are stored, and those that fall at a set time."""
+"""Timers as they are stored, and those that expire at a set time."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from caisson_scheduler.model.timers import Expiry, Timers, expiry_action
 _OVERDUE_SECONDS = 10
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """One of several equal parts of the timers."""
 
     part: int
@@ -25,7 +25,7 @@ class Expiring(NamedTuple):
     # A sandbox's lifetime and its deadline differ in this, so that one may fail without the other.
     name: str
     id: str
-    turn: int
+    version: int
     worker_id: str | None
     stores_volumes: bool
     seconds_left: float
@@ -48,7 +48,7 @@ async def bounds(connection: Connection, scope: str) -> Bounds:
 
 
 async def expiring(
-    connection: Connection, within_seconds: float, share: Share, skip: Sequence[str], limit: int
+    connection: Connection, within_seconds: float, shard: Shard, skip: Sequence[str], limit: int
 ) -> list[Expiring]:
     """The earliest first, but for those whose name is in `skip`."""
     rows = await connection.fetch(
@@ -66,7 +66,7 @@ async def expiring(
             AND id || at_deadline NOT IN (SELECT unnest($4::text[]))
         ORDER BY expire_time LIMIT $5""",
         within_seconds,
-        *share,
+        *shard,
         skip,
         limit,
     )

@@ -6,9 +6,8 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_scheduler.db import NAMED, RacedError
 from caisson_scheduler.model.ids import choose, is_name
-from caisson_scheduler.model.mounts import written
+from caisson_scheduler.model.mounts import Mount, Volume, written
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.records import Mount, Volume
 
 _SELECT = """SELECT v.*,
     coalesce((SELECT sandbox_id FROM attachments WHERE volume_id = v.id AND NOT read_only), '')

@@ -1,17 +1,20 @@
-"""Workers with their load, and the switch that stops new work."""
+"""Workers with their load, and the switch that stops new work.
+
+The column `life` is a worker's incarnation, and `condemned` says that its lease is revoked.
+"""
 
 import json
 from collections.abc import Sequence
 
 from caisson_lib.database import Connection
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
-from caisson_scheduler.model.placement import RESPONSIVE_SECONDS, Warm, Worker
-from caisson_scheduler.model.shape import Size
-from caisson_scheduler.model.worker_lease import Standing
+from caisson_scheduler.model.placement import RESPONSIVE_SECONDS, WarmVm, Worker
+from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.worker_lease import LeaseState
 
 LOST = "coalesce(w.lost_time <= now(), false)"
 
-_BEAT = f"""
+_HEARTBEAT = f"""
     address = $2, driver = $3, emulated = $4, report = $5, start_id = $9, healthy = $11,
     platform = coalesce(nullif($10, ''), w.platform),
     heartbeat_time = now(), online_until = now() + make_interval(secs => $6),
@@ -21,42 +24,46 @@ _BEAT = f"""
         THEN '' ELSE w.draining END"""
 
 
-def _beat(report: HeartbeatRequest, generation: int, timeout: float) -> tuple[object, ...]:
+def _heartbeat_values(
+    report: HeartbeatRequest, cert_generation: int, timeout: float
+) -> tuple[object, ...]:
     return (
         *(report.worker_id, report.address, report.driver, report.emulated),
-        *(report.SerializeToString(), timeout, generation, report.life),
+        *(report.SerializeToString(), timeout, cert_generation, report.life),
         *(report.start_id, report.platform, not report.problem),
     )
 
 
-async def beat_again(
-    connection: Connection, report: HeartbeatRequest, generation: int, timeout: float
+async def renew_lease(
+    connection: Connection, report: HeartbeatRequest, cert_generation: int, timeout: float
 ) -> bool:
-    """The usual heartbeat, in one statement. False if the worker's standing must be judged."""
-    query = f"""UPDATE workers w SET {_BEAT}
+    """The usual heartbeat, in one statement. False if it needs `check_heartbeat`."""
+    query = f"""UPDATE workers w SET {_HEARTBEAT}
         WHERE id = $1 AND generation = $7 AND life = $8 AND NOT condemned RETURNING true"""
-    return bool(await connection.fetchval(query, *_beat(report, generation, timeout)))
+    return bool(
+        await connection.fetchval(query, *_heartbeat_values(report, cert_generation, timeout))
+    )
 
 
-async def lock_standing(connection: Connection, worker_id: str) -> Standing | None:
+async def lock_lease(connection: Connection, worker_id: str) -> LeaseState | None:
     row = await connection.fetchrow(
         f"""SELECT generation, life, condemned, {LOST}, removed FROM workers w
         WHERE id = $1 FOR NO KEY UPDATE""",
         worker_id,
     )
-    return Standing(*row) if row else None
+    return LeaseState(*row) if row else None
 
 
-async def admit(
-    connection: Connection, report: HeartbeatRequest, generation: int, timeout: float
+async def grant_lease(
+    connection: Connection, report: HeartbeatRequest, cert_generation: int, timeout: float
 ) -> None:
     await connection.execute(
         f"""INSERT INTO workers AS w (id, address, driver, emulated, report, heartbeat_time,
             online_until, generation, life, start_id, platform, healthy)
         VALUES ($1, $2, $3, $4, $5, now(), now() + make_interval(secs => $6), $7, $8, $9, $10, $11)
-        ON CONFLICT (id) DO UPDATE SET {_BEAT},
+        ON CONFLICT (id) DO UPDATE SET {_HEARTBEAT},
             generation = $7, life = $8, condemned = false, lost_time = NULL, removed = false""",
-        *_beat(report, generation, timeout),
+        *_heartbeat_values(report, cert_generation, timeout),
     )
 
 
@@ -87,8 +94,8 @@ async def load(connection: Connection, only: Sequence[str] | None = None) -> lis
             memory_mib,
             sandboxes,
             tuple(
-                Warm(machine_id, template, Size(*size), ready)
-                for machine_id, template, ready, *size in json.loads(warm)
+                WarmVm(vm_id, template, Shape(*shape), ready)
+                for vm_id, template, ready, *shape in json.loads(warm)
             ),
             *rest,
         )
@@ -118,8 +125,8 @@ async def set_unreachable(connection: Connection, worker_id: str, unreachable: b
     )
 
 
-async def condemn(connection: Connection, worker: Worker) -> bool:
-    """Unless it has been heard from since it was read."""
+async def revoke_lease(connection: Connection, worker: Worker) -> bool:
+    """Unless it has sent a heartbeat since it was read."""
     found = await connection.fetchval(
         """UPDATE workers SET condemned = true
         WHERE id = $1 AND heartbeat_time = $2 AND NOT condemned RETURNING true""",
@@ -139,7 +146,7 @@ async def set_fenced(connection: Connection, worker: Worker, seconds_to_lapse: f
     )
 
 
-async def retire(connection: Connection, worker_id: str, empty: bool) -> None:
+async def mark_removed(connection: Connection, worker_id: str, empty: bool) -> None:
     """One with no sandbox has no lease worth waiting for."""
     await connection.execute(
         """UPDATE workers SET removed = true, condemned = true, online_until = now(),
@@ -150,7 +157,7 @@ async def retire(connection: Connection, worker_id: str, empty: bool) -> None:
     )
 
 
-async def refuse_up_to(connection: Connection, worker_id: str, generation: int) -> None:
+async def refuse_up_to(connection: Connection, worker_id: str, cert_generation: int) -> None:
     """For a worker that joined, and was removed before its first heartbeat."""
     await connection.execute(
         """INSERT INTO workers AS w (id, address, driver, emulated, report, heartbeat_time,
@@ -158,7 +165,7 @@ async def refuse_up_to(connection: Connection, worker_id: str, generation: int) 
         VALUES ($1, '', '', false, '', now(), now(), $2, true, now(), true)
         ON CONFLICT (id) DO UPDATE SET generation = $2 WHERE w.removed AND w.generation < $2""",
         worker_id,
-        generation,
+        cert_generation,
     )
 
 

@@ -1,0 +1,1 @@
+"""Records, and the decisions about them. Nothing here does I/O or reads a clock."""

@@ -1,8 +1,8 @@
-"""Compares a worker's records with its machines, and says what would close the difference.
+"""Compares a worker's records with its VMs, and says what would close the difference.
 
-The records must be read before the machines are listed. A record that had no operation then was
-complete, so its machine is in the list unless something happened since, which raised its turn.
-A machine with no record may only be new: it is a stray if a later read finds none either.
+The records must be read before the VMs are listed. A record that had no operation then was
+complete, so its VM is in the list unless something happened since, which raised its version.
+A VM with no record may only be new: it is an orphan if a later read finds none either.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from caisson_proto.vmm.v1 import machine_pb2
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef, MachineStatus
-from caisson_scheduler.model.states import Action, State
+from caisson_scheduler.model.states import State, Verb
 from caisson_scheduler.model.timers import Timers, idle_action
 
 # The `state_reason` of a sandbox that is resumed as soon as its worker has room.
@@ -23,12 +23,12 @@ _CONTRARY = {
 
 
 @dataclass(frozen=True)
-class Claim:
-    """A record's view of one machine."""
+class VmRecord:
+    """What a sandbox's record says of its VM."""
 
     id: str
     epoch: int
-    turn: int
+    version: int
     state: State
     busy: bool
     timers: Timers
@@ -39,8 +39,8 @@ class Claim:
 
 @dataclass(frozen=True)
 class Repair:
-    claim: Claim
-    action: Action
+    record: VmRecord
+    verb: Verb
     reason: str = ""
     min_idle_seconds: int = 0
 
@@ -59,43 +59,43 @@ def loss_reason(status: MachineStatus | None) -> str:
     return status.lost_reason or "its VM ended"
 
 
-def repairs(claims: Sequence[Claim], machines: Sequence[MachineStatus]) -> list[Repair]:
-    found = {(status.machine.sandbox_id, status.machine.epoch): status for status in machines}
+def repairs(records: Sequence[VmRecord], vms: Sequence[MachineStatus]) -> list[Repair]:
+    found = {(status.machine.sandbox_id, status.machine.epoch): status for status in vms}
     needed = []
-    for claim in claims:
-        if claim.busy or claim.state not in _CONTRARY:
+    for record in records:
+        if record.busy or record.state not in _CONTRARY:
             continue
-        status = found.get((claim.id, claim.epoch))
+        status = found.get((record.id, record.epoch))
         if status is None or has_ended(status):
-            needed.append(Repair(claim, Action.LOSE, loss_reason(status)))
+            needed.append(Repair(record, Verb.LOSE, loss_reason(status)))
         elif status.waits_for_disk:
-            if claim.state is State.RUNNING:
-                needed.append(Repair(claim, Action.PAUSE, WAITS_FOR_DISK))
-        elif claim.state is State.PAUSED and claim.state_reason == WAITS_FOR_DISK:
-            needed.append(Repair(claim, Action.RESUME, "its worker's disk has room again"))
-        elif contradicts(status, claim.state):
-            needed.append(Repair(claim, Action.ALIGN))
-        elif claim.state is State.PAUSED and status.awaited and not claim.timers.manual_wake:
-            needed.append(Repair(claim, Action.RESUME, "it was woken by a call"))
+            if record.state is State.RUNNING:
+                needed.append(Repair(record, Verb.PAUSE, WAITS_FOR_DISK))
+        elif record.state is State.PAUSED and record.state_reason == WAITS_FOR_DISK:
+            needed.append(Repair(record, Verb.RESUME, "its worker's disk has room again"))
+        elif contradicts(status, record.state):
+            needed.append(Repair(record, Verb.ALIGN))
+        elif record.state is State.PAUSED and status.awaited and not record.timers.manual_wake:
+            needed.append(Repair(record, Verb.RESUME, "it was woken by a call"))
         elif due := idle_action(
-            claim.state, claim.timers, min(status.idle_seconds, claim.awake_seconds)
+            record.state, record.timers, min(status.idle_seconds, record.awake_seconds)
         ):
             reason = f"it was idle for {due.after_seconds} s"
-            needed.append(Repair(claim, due.action, reason, due.after_seconds))
+            needed.append(Repair(record, due.verb, reason, due.after_seconds))
     return needed
 
 
-def strays(
-    claims: Sequence[Claim], warm_ids: Sequence[str], machines: Sequence[MachineStatus]
+def orphans(
+    records: Sequence[VmRecord], warm_ids: Sequence[str], vms: Sequence[MachineStatus]
 ) -> list[MachineRef]:
-    spared = {*warm_ids, *(claim.id for claim in claims if claim.busy)}
-    claimed = {(claim.id, claim.epoch) for claim in claims}
-    # A start that failed may have left a lost sandbox's disks with either of its two machines.
-    lost = {claim.id: claim.epoch for claim in claims if claim.state is State.LOST}
+    spared = {*warm_ids, *(record.id for record in records if record.busy)}
+    recorded = {(record.id, record.epoch) for record in records}
+    # A start that failed may have left a lost sandbox's disks with either of its two VMs.
+    lost = {record.id: record.epoch for record in records if record.state is State.LOST}
     return [
         ref
-        for ref in (status.machine for status in machines)
+        for ref in (status.machine for status in vms)
         if ref.sandbox_id not in spared
-        and (ref.sandbox_id, ref.epoch) not in claimed
+        and (ref.sandbox_id, ref.epoch) not in recorded
         and ref.epoch >= lost.get(ref.sandbox_id, 0)
     ]

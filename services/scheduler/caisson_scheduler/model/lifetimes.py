@@ -1,4 +1,4 @@
-"""What a scope's default and longest lifetime make of the timers that are asked for. No I/O."""
+"""What a scope's default and longest lifetime make of the timers that are asked for."""
 
 import math
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ def inherited(lineage: Iterable[Bounds]) -> Bounds:
     return bounds
 
 
-def at_birth(timers: Timers, asked: sandbox_pb2.Timers, bounds: Bounds) -> Timers:
+def at_creation(timers: Timers, asked: sandbox_pb2.Timers, bounds: Bounds) -> Timers:
     """The timers of a new sandbox or fork, given those that it has if the call names none."""
     _check(asked, "timeout", bounds, bounds.longest)
     _check(asked, "lifetime", bounds, bounds.longest)

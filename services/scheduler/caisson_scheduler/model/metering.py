@@ -1,17 +1,16 @@
-"""Usage over a period, from an account's integrals. No I/O."""
+"""Usage over a period, from the running totals that the database keeps for each scope."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1.quota_pb2 import Consumption
-
-EPOCH = datetime.fromtimestamp(0, UTC)
+from caisson_scheduler.model.timestamps import EPOCH
 
 
 class Reading(NamedTuple):
-    """An account at `time`: what it had consumed, and what it held from then on."""
+    """A scope's usage at `time`: what it had consumed, and what it held from then on."""
 
     time: datetime = EPOCH
     sandboxes: int = 0
@@ -27,7 +26,7 @@ class Reading(NamedTuple):
     storage_mib_seconds: Decimal = Decimal()
 
     def integrals(self, moment: datetime) -> tuple[Decimal, ...]:
-        """As of a moment before the account's next change."""
+        """As of a moment before the scope's next change."""
         seconds = Decimal(str(max((moment - self.time).total_seconds(), 0)))
         return (
             self.sandbox_seconds + seconds * self.sandboxes,

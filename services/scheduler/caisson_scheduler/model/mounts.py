@@ -1,20 +1,72 @@
-"""The rules for volumes.
+"""Volumes, sandboxes' mounts of them, and the rules for both.
 
 A volume has at most one writer, and any number of readers, which keep the revision that they saw.
-An image holds its volumes' contents. Whatever else starts from it never becomes the writer.
+A snapshot holds its volumes' contents. Whatever else starts from it never becomes the writer.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import combinations
 from pathlib import PurePosixPath
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.api.v1 import volume_pb2
 from caisson_proto.api.v1.sandbox_pb2 import VolumeMount
-from caisson_scheduler.model.records import Mount, Volume
+from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.model.timestamps import timestamp
 
 MAX_MOUNTS = 4
 _KERNEL_FOLDERS = ("proc", "sys", "dev")
+
+
+@dataclass(frozen=True)
+class Mount:
+    volume: str
+    volume_id: str
+    revision_id: str
+    path: str
+    read_only: bool
+    # The sandbox has a copy of its own, and is not attached to the volume.
+    private_copy: bool = False
+    size_mib: int = 0
+    # No rollback goes back past this revision. Empty while it is `revision_id`.
+    base_revision_id: str = ""
+
+    def to_proto(self) -> VolumeMount:
+        return VolumeMount(
+            volume=self.volume,
+            path=self.path,
+            read_only=self.read_only,
+            private_copy=self.private_copy,
+        )
+
+
+@dataclass(frozen=True)
+class Volume:
+    id: str
+    name: str
+    scope: str
+    size_mib: int
+    revision_id: str
+    writer_id: str
+    reader_ids: list[str]
+    rewinds: int
+    create_time: datetime
+    position: int
+
+    def to_proto(self) -> volume_pb2.Volume:
+        return volume_pb2.Volume(
+            id=self.id,
+            name=self.name,
+            scope=self.scope,
+            size_mib=self.size_mib,
+            writer_id=self.writer_id,
+            reader_ids=self.reader_ids,
+            revision=self.revision_id,
+            rewinds=self.rewinds,
+            create_time=timestamp(self.create_time),
+        )
 
 
 def mount_path(text: str) -> str:
@@ -79,6 +131,11 @@ def written(mounts: Sequence[Mount]) -> list[Mount]:
     return [mount for mount in mounts if not (mount.read_only or mount.private_copy)]
 
 
+def new_revisions(mounts: Sequence[Mount]) -> dict[str, str]:
+    """An id for the next revision of each, by path."""
+    return {mount.path: new_id() for mount in mounts}
+
+
 def revised(mounts: Sequence[Mount], revisions: Mapping[str, str]) -> tuple[Mount, ...]:
     return tuple(
         replace(mount, revision_id=revisions[mount.path], base_revision_id=_base(mount))
@@ -131,7 +188,7 @@ def combine(
 
 
 def kept_in_rollback(held: Sequence[Mount], own: Sequence[Mount], cold: bool) -> tuple[Mount, ...]:
-    """The sandbox's mounts that stay as they are. The others go back to what the image holds."""
+    """The sandbox's mounts that stay as they are. The others go back to the snapshot's."""
     by_path = {mount.path: mount for mount in own}
     for mount in held:
         ours = by_path.get(mount.path)
@@ -139,7 +196,7 @@ def kept_in_rollback(held: Sequence[Mount], own: Sequence[Mount], cold: bool) ->
             raise _no_rollback(f"this sandbox does not have it at {mount.path!r}", mount)
         if _fits(mount, ours):
             del by_path[mount.path]
-        # An image's memory caches its volumes, so only a boot can do with other contents.
+        # A snapshot's memory caches its volumes, so only a boot can do with other contents.
         elif not cold and not ours.private_copy:
             why = f"{mount.path!r} has since been saved or changed by others"
             raise _no_rollback(why, mount, "Roll back with `--cold`, which leaves it as it is")
@@ -158,7 +215,7 @@ def _base(mount: Mount) -> str:
 
 
 def _fits(held: Mount, own: Mount) -> bool:
-    """Going back to what an image holds would undo no write but the sandbox's own."""
+    """Going back to what a snapshot holds would undo no write but the sandbox's own."""
     alike = (held.volume_id, held.read_only) == (own.volume_id, own.read_only)
     return alike and _base(own) in (_base(held), held.revision_id)
 

@@ -1,22 +1,24 @@
-"""Chooses workers for sandboxes. Warm VMs use only the room that sandboxes leave, and give way."""
+"""Chooses workers for sandboxes. Warm VMs use only spare capacity, and are evicted for them."""
 
 import heapq
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from random import Random
+from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model import platforms
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
-from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.template_names import BUILT
 
 # Three missed heartbeats.
 RESPONSIVE_SECONDS = 7
 # An idle worker scores 2. Having the sandbox's state is worth this much of that.
-_AT_HAND_SCORE = 0.75
+_LOCALITY_SCORE = 0.75
 _EVICTION_SCORE = -0.25
 _SHUFFLE_SCORE = 0.1
 
@@ -25,17 +27,17 @@ Rank = tuple[bool, bool, bool, float]
 
 
 @dataclass(frozen=True)
-class Need:
+class PlacementRequest:
     """What a sandbox asks of a worker."""
 
-    size: Size
+    shape: Shape
     template: str = ""
     # The snapshot that it starts from, and the platform that this was taken on.
-    image_id: str = ""
+    object_id: str = ""
     platform: str = ""
-    # A worker that has its state at hand, whatever the last heartbeat said.
+    # A worker that has its state cached, whatever the last heartbeat said.
     prefer: str = ""
-    # That worker has its disks, and takes it if it has room, even while drained or unhealthy.
+    # That worker has its disks, and takes it if it fits, even while drained or unhealthy.
     holds_disks: bool = False
     # Workers where such a start has failed lately come last. Those where this one has are out.
     avoid: frozenset[str] = frozenset()
@@ -45,10 +47,10 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Warm:
+class WarmVm:
     id: str
     template: str
-    size: Size
+    shape: Shape
     ready: bool
 
 
@@ -60,15 +62,15 @@ class Worker:
     # Of sandboxes alone, without warm VMs.
     used_memory_mib: int
     sandboxes: int
-    warm: tuple[Warm, ...]
+    warm: tuple[WarmVm, ...]
     used_cpus: int = 0
     silent_seconds: float = 0
     # Since its last gap in heartbeats.
     online_seconds: float = 0
     # Empty, `drain` or `leave`.
     draining: str = ""
-    # See `standing`.
-    condemned: bool = False
+    # See `worker_lease`.
+    lease_revoked: bool = False
     fenced: bool = False
     lost: bool = False
     removed: bool = False
@@ -92,27 +94,27 @@ class Worker:
         return self.online and not self.draining and not self.problem
 
     @cached_property
-    def _prepared(self) -> frozenset[tuple[str, Size]]:
+    def _prepared(self) -> frozenset[tuple[str, Shape]]:
         return frozenset(
-            (offer.name, Size(shape.cpus, shape.memory_mib, shape.disk_mib))
+            (offer.name, Shape.of(shape))
             for offer in (*self.report.templates, *self.report.built_templates)
             for shape in offer.prepared_shapes
         )
 
     @cached_property
-    def _ease(self) -> float:
+    def _headroom(self) -> float:
         """From 0 to 2: its free share of memory, and the share of a CPU that is left to have."""
         most = self.report.capacity
         memory = self.free_memory_mib / max(most.memory_mib, 1)
         return memory + most.cpus / max(most.cpus + self.used_cpus, 1)
 
-    def rank(self, need: Need) -> Rank:
+    def rank(self, request: PlacementRequest) -> Rank:
         """A worker that would first have to prepare the template comes after all that need not."""
-        at_hand = self.id == need.prefer or need.image_id in self.report.cached_snapshots
-        evicts = not self.has_room(need.size, self.warm)
-        score = self._ease + _AT_HAND_SCORE * at_hand + _EVICTION_SCORE * evicts
-        prepared = self.has_prepared(need.template, need.size)
-        return self.responsive, self.id not in need.avoid, prepared, score
+        local = self.id == request.prefer or request.object_id in self.report.cached_snapshots
+        evicts = not self.fits(request.shape, self.warm)
+        score = self._headroom + _LOCALITY_SCORE * local + _EVICTION_SCORE * evicts
+        prepared = self.has_prepared(request.template, request.shape)
+        return self.responsive, self.id not in request.avoid, prepared, score
 
     @property
     def id(self) -> str:
@@ -135,42 +137,41 @@ class Worker:
     def offers(self, template: str) -> bool:
         return any(offer.name == template for offer in self.report.templates)
 
-    def has_prepared(self, template: str, size: Size) -> bool:
-        return (template, size) in self._prepared
+    def has_prepared(self, template: str, shape: Shape) -> bool:
+        return (template, shape) in self._prepared
 
     @property
-    def has_room_for_a_base(self) -> bool:
+    def can_add_base(self) -> bool:
         return len(self._prepared) < self.report.max_bases
 
-    def holding(self, size: Size) -> "Worker":
+    def holding(self, shape: Shape) -> "Worker":
         return replace(
             self,
-            used_memory_mib=self.used_memory_mib + size.memory_mib,
-            used_cpus=self.used_cpus + size.cpus,
+            used_memory_mib=self.used_memory_mib + shape.memory_mib,
+            used_cpus=self.used_cpus + shape.cpus,
             sandboxes=self.sandboxes + 1,
         )
 
-    def could_hold(self, size: Size) -> bool:
+    def could_hold(self, shape: Shape) -> bool:
         most = self.report.capacity
         return (
-            size.cpus <= most.cpus
-            and size.memory_mib <= most.memory_mib
-            and size.disk_mib <= most.disk_mib
+            shape.cpus <= most.cpus
+            and shape.memory_mib <= most.memory_mib
+            and shape.disk_mib <= most.disk_mib
         )
 
-    def has_room(self, size: Size, beside: Sequence[Warm] = ()) -> bool:
-        memory = size.memory_mib + sum(warm.size.memory_mib for warm in beside)
+    def fits(self, shape: Shape, beside: Sequence[WarmVm] = ()) -> bool:
+        memory = shape.memory_mib + sum(warm.shape.memory_mib for warm in beside)
         return (
-            self.could_hold(size)
+            self.could_hold(shape)
             and memory <= self._memory_for_one_more(len(beside))
             and self.sandboxes + len(beside) < self.report.capacity.sandboxes
         )
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     worker: Worker
-    evicted: tuple[Warm, ...]
+    evicted: tuple[WarmVm, ...]
 
 
 class NoWorkerError(CaissonError):
@@ -181,33 +182,33 @@ class NoWorkerError(CaissonError):
         )
 
 
-def candidates(workers: Sequence[Worker], need: Need) -> list[Worker]:
+def candidates(workers: Sequence[Worker], request: PlacementRequest) -> list[Worker]:
     """The workers in service that could run such a sandbox if they were empty."""
-    size, template = need.size, need.template
+    shape, template = request.shape, request.template
     if not workers:
         raise NoWorkerError
     anywhere = not template or template.startswith(BUILT)
     offering = [worker for worker in workers if anywhere or worker.offers(template)]
     if not offering:
         raise unknown_template(workers, template)
-    able = [worker for worker in offering if worker.could_hold(size)]
+    able = [worker for worker in offering if worker.could_hold(shape)]
     if not able:
         most = max((w.report.capacity for w in offering), key=lambda limit: limit.memory_mib)
         raise CaissonError(
             Reason.IMPOSSIBLE_SIZE,
-            f"No worker can hold a sandbox of {size}. "
-            f"The largest allows {Size(most.cpus, most.memory_mib, most.disk_mib)}.",
+            f"No worker can hold a sandbox of {shape}. "
+            f"The largest allows {Shape(most.cpus, most.memory_mib, most.disk_mib)}.",
         )
     # With none that can resume it, any worker will do to say what the snapshot lacks.
-    if need.platform:
-        able = [w for w in able if w.can_resume(need.platform) and not w.lost] or able
+    if request.platform:
+        able = [w for w in able if w.can_resume(request.platform) and not w.lost] or able
     online = [worker for worker in able if worker.online]
     if not online:
         raise NoWorkerError
-    left = [w for w in online if not w.draining and w.id not in need.exclude]
+    left = [w for w in online if not w.draining and w.id not in request.exclude]
     if healthy := [worker for worker in left if worker.serving]:
         return healthy
-    if left and not need.healthy_only:
+    if left and not request.healthy_only:
         return left
     why = "cannot start VMs, as `caisson worker ls` shows" if left else "is being drained"
     raise CaissonError(
@@ -216,18 +217,20 @@ def candidates(workers: Sequence[Worker], need: Need) -> list[Worker]:
     )
 
 
-def ranks(workers: Sequence[Worker], need: Need) -> dict[str, Rank]:
-    """Of those that have room."""
-    return {w.id: w.rank(need) for w in candidates(workers, need) if w.has_room(need.size)}
+def ranks(workers: Sequence[Worker], request: PlacementRequest) -> dict[str, Rank]:
+    """Of those that it fits on."""
+    return {w.id: w.rank(request) for w in candidates(workers, request) if w.fits(request.shape)}
 
 
-def shortlist(ranked: Mapping[str, Rank], need: Need, length: int, chance: Random) -> list[str]:
+def shortlist(
+    ranked: Mapping[str, Rank], request: PlacementRequest, length: int, chance: Random
+) -> list[str]:
     """The likely choices in a view that may be stale. Chance keeps a burst from piling up."""
     shuffled = [
         (rank[:-1], rank[-1] + chance.random() * _SHUFFLE_SCORE, name)
         for name, rank in ranked.items()
     ]
-    return [*(each[-1] for each in heapq.nlargest(length, shuffled)), need.prefer]
+    return [*(each[-1] for each in heapq.nlargest(length, shuffled)), request.prefer]
 
 
 def unknown_template(workers: Sequence[Worker], name: str) -> CaissonError:
@@ -239,39 +242,52 @@ def unknown_template(workers: Sequence[Worker], name: str) -> CaissonError:
     )
 
 
-def place(workers: Sequence[Worker], need: Need, count: int = 1) -> list[Placement]:
+def place(workers: Sequence[Worker], request: PlacementRequest, count: int = 1) -> list[Placement]:
     """Places `count` sandboxes, or none."""
-    size, able = need.size, _holder(workers, need) or candidates(workers, need)
+    shape, able = request.shape, _holder(workers, request) or candidates(workers, request)
     pending = {worker.id: worker for worker in able}
     placements: list[Placement] = []
     for _ in range(count):
-        roomy = [worker for worker in pending.values() if worker.has_room(size)]
-        if not roomy:
-            raise _full(able, size, count, len(placements))
-        best = max(roomy, key=lambda worker: worker.rank(need))
+        fitting = [worker for worker in pending.values() if worker.fits(shape)]
+        if not fitting:
+            raise _full(able, shape, count, len(placements))
+        best = max(fitting, key=lambda worker: worker.rank(request))
         # Those still starting go first, then the largest, so that few are lost.
-        kept = sorted(best.warm, key=lambda warm: (not warm.ready, warm.size.memory_mib))
+        kept = sorted(best.warm, key=lambda warm: (not warm.ready, warm.shape.memory_mib))
         evicted = []
-        while not best.has_room(size, kept):
+        while not best.fits(shape, kept):
             evicted.append(kept.pop())
         placements.append(Placement(best, tuple(evicted)))
-        pending[best.id] = replace(best.holding(size), warm=tuple(kept))
+        pending[best.id] = replace(best.holding(shape), warm=tuple(kept))
     return placements
 
 
-def _holder(workers: Sequence[Worker], need: Need) -> list[Worker]:
-    if not need.holds_disks or need.prefer in need.exclude:
+def _holder(workers: Sequence[Worker], request: PlacementRequest) -> list[Worker]:
+    if not request.holds_disks or request.prefer in request.exclude:
         return []
-    return [w for w in workers if w.id == need.prefer and w.online and w.has_room(need.size)]
+    return [w for w in workers if w.id == request.prefer and w.online and w.fits(request.shape)]
 
 
-def _full(workers: Sequence[Worker], size: Size, count: int, fitted: int) -> CaissonError:
+def _full(workers: Sequence[Worker], shape: Shape, count: int, fitted: int) -> CaissonError:
     best = max(workers, key=lambda worker: worker.free_memory_mib)
     wanted = "another sandbox" if count == 1 else f"{count} more sandboxes (only for {fitted})"
     return CaissonError(
         Reason.NO_CAPACITY,
-        f"There is no room for {wanted} of {size.memory_mib} MiB. The emptiest worker has "
+        f"There is no room for {wanted} of {shape.memory_mib} MiB. The emptiest worker has "
         f"{max(best.free_memory_mib, 0)} of {best.report.capacity.memory_mib} MiB free and runs "
         f"{best.sandboxes} of {best.report.capacity.sandboxes} sandboxes. "
         "Suspend or delete a sandbox, or try again later.",
     )
+
+
+def shard_of(
+    known: Sequence[Worker], live_replicas: Sequence[int], replica_id: int
+) -> list[Worker]:
+    """The workers that one scheduler reconciles. An overlap, as replicas change, does no harm."""
+    if replica_id not in live_replicas:
+        return list(known)
+    return [
+        w
+        for w in known
+        if live_replicas[zlib.crc32(w.id.encode()) % len(live_replicas)] == replica_id
+    ]

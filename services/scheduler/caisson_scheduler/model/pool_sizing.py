@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from caisson_scheduler.model.placement import Warm, Worker
-from caisson_scheduler.model.shape import Size
+from caisson_scheduler.model.placement import WarmVm, Worker
+from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.template_names import BUILT
 
 # A create counts for 1/e as much after this long: towards a pool's size, and towards keeping it.
@@ -14,16 +14,16 @@ DEMAND_SECONDS = 60
 POPULARITY_SECONDS = 3600
 # A pool holds what would be asked of it in this long, which is time enough to refill it.
 _HORIZON_SECONDS = 10
-# A pool gives way only to one that is this much more popular, or equals would take turns.
+# A pool is replaced only by one that is this much more popular, or equals would take turns.
 _KEPT_WEIGHT = 2
 
 
 class PoolKey(NamedTuple):
     template: str
-    size: Size
+    shape: Shape
 
 
-class Use(NamedTuple):
+class PoolUse(NamedTuple):
     tenant: str
     key: PoolKey
     popularity: float
@@ -36,24 +36,24 @@ class Pool(NamedTuple):
     target: int
 
 
-def choose(uses: Sequence[Use], limit: int) -> dict[PoolKey, str]:
+def choose(uses: Sequence[PoolUse], limit: int) -> dict[PoolKey, str]:
     """The pools to keep, and for whom: each tenant's most used, then each one's next, in turn."""
     weights = {use: use.popularity * (_KEPT_WEIGHT if use.kept else 1) for use in uses}
     totals = defaultdict[PoolKey, float](float)
-    turns: dict[Use, int] = {}
+    places: dict[PoolUse, int] = {}
     taken = Counter[str]()
     for use in sorted(uses, key=lambda use: (-weights[use], use.key, use.tenant)):
         totals[use.key] += weights[use]
-        turns[use] = taken[use.tenant] = taken[use.tenant] + 1
+        places[use] = taken[use.tenant] = taken[use.tenant] + 1
     chosen: dict[PoolKey, str] = {}
-    for use in sorted(turns, key=lambda use: (turns[use], -totals[use.key])):
+    for use in sorted(places, key=lambda use: (places[use], -totals[use.key])):
         if len(chosen) < limit:
             chosen.setdefault(use.key, use.tenant)
     return chosen
 
 
-def members(worker: Worker, key: PoolKey) -> list[Warm]:
-    return [warm for warm in worker.warm if (warm.template, warm.size) == key]
+def members(worker: Worker, key: PoolKey) -> list[WarmVm]:
+    return [warm for warm in worker.warm if (warm.template, warm.shape) == key]
 
 
 def target(demand: float, workers: int, least: int, most: int) -> int:
@@ -62,10 +62,10 @@ def target(demand: float, workers: int, least: int, most: int) -> int:
     return max(least, min(most, math.ceil(per_second * _HORIZON_SECONDS)))
 
 
-def allot(worker: Worker, wanted: Mapping[PoolKey, Pool]) -> dict[PoolKey, int]:
-    """The targets, cut down to the worker's spare room. Tenants get equal memory of that."""
+def allocate(worker: Worker, wanted: Mapping[PoolKey, Pool]) -> dict[PoolKey, int]:
+    """The targets, cut down to the worker's spare capacity. Tenants get equal memory of that."""
     asked = sorted(
-        (number, key.size.memory_mib, key, pool.tenant)
+        (number, key.shape.memory_mib, key, pool.tenant)
         for key, pool in wanted.items()
         for number in range(pool.target)
         if worker.has_prepared(*key) or number < len(members(worker, key))
@@ -75,33 +75,33 @@ def allot(worker: Worker, wanted: Mapping[PoolKey, Pool]) -> dict[PoolKey, int]:
     for _, memory_mib, key, tenant in asked:
         held[tenant] += memory_mib
         queue.append((held[tenant], key))
-    allotted = dict.fromkeys(wanted, 0)
-    beside: list[Warm] = []
+    allocated = dict.fromkeys(wanted, 0)
+    beside: list[WarmVm] = []
     for _, key in sorted(queue):
-        if worker.has_room(key.size, beside):
-            beside.append(Warm("", *key, ready=True))
-            allotted[key] += 1
-    return allotted
+        if worker.fits(key.shape, beside):
+            beside.append(WarmVm("", *key, ready=True))
+            allocated[key] += 1
+    return allocated
 
 
-def surplus(worker: Worker, wanted: Mapping[PoolKey, int]) -> list[Warm]:
+def surplus(worker: Worker, wanted: Mapping[PoolKey, int]) -> list[WarmVm]:
     kept = {warm for key, most in wanted.items() for warm in members(worker, key)[:most]}
     return [warm for warm in worker.warm if warm not in kept]
 
 
 def next_fill(
-    worker: Worker, wanted: Mapping[PoolKey, int], resting: Collection[PoolKey] = ()
+    worker: Worker, wanted: Mapping[PoolKey, int], backing_off: Collection[PoolKey] = ()
 ) -> PoolKey | None:
-    """The emptiest pool that there is room to add to. A worker starts one warm VM at a time."""
+    """The emptiest pool that can be added to. A worker starts one warm VM at a time."""
     if not worker.serving or not all(warm.ready for warm in worker.warm):
         return None
     short = [
         key
         for key, most in wanted.items()
         if len(members(worker, key)) < most
-        and key not in resting
+        and key not in backing_off
         and worker.has_prepared(*key)
-        and worker.has_room(key.size, worker.warm)
+        and worker.fits(key.shape, worker.warm)
     ]
     return min(short, key=lambda key: len(members(worker, key)), default=None)
 
@@ -117,6 +117,6 @@ def to_prepare(worker: Worker, proven: Sequence[PoolKey]) -> list[PoolKey]:
         key
         for key in proven[: worker.report.max_bases // 2]
         if (key.template.startswith(BUILT) or worker.offers(key.template))
-        and worker.has_room(key.size)
+        and worker.fits(key.shape)
         and not worker.has_prepared(*key)
     ]

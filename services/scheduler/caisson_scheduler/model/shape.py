@@ -1,39 +1,39 @@
-"""The size of a machine, with every default filled in."""
+"""A VM's CPUs, memory and disk, with every default filled in."""
 
 from typing import NamedTuple, Self
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.settings.scheduler import LEAST_DISK_MIB, LEAST_MEMORY_MIB, SchedulerSettings
-from caisson_proto.api.v1.sandbox_pb2 import Shape
+from caisson_proto.api.v1 import sandbox_pb2
 
 
-class Size(NamedTuple):
+class Shape(NamedTuple):
     cpus: int
     memory_mib: int
     disk_mib: int
 
     @classmethod
-    def of(cls, shape: Shape) -> Self:
+    def of(cls, shape: sandbox_pb2.Shape) -> Self:
         return cls(shape.cpus, shape.memory_mib, shape.disk_mib)
 
-    def to_proto(self) -> Shape:
-        return Shape(cpus=self.cpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
+    def to_proto(self) -> sandbox_pb2.Shape:
+        return sandbox_pb2.Shape(cpus=self.cpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
 
     def __str__(self) -> str:
         cpus = "1 CPU" if self.cpus == 1 else f"{self.cpus} CPUs"
         return f"{cpus}, {self.memory_mib} MiB of memory and {self.disk_mib} MiB of disk"
 
 
-def default_size(settings: SchedulerSettings) -> Size:
-    return Size(settings.default_cpus, settings.default_memory_mib, settings.default_disk_mib)
+def default_shape(settings: SchedulerSettings) -> Shape:
+    return Shape(settings.default_cpus, settings.default_memory_mib, settings.default_disk_mib)
 
 
-def requested_size(shape: Shape, default: Size) -> Size:
-    size = Size(*(asked or usual for asked, usual in zip(Size.of(shape), default, strict=True)))
-    if size.memory_mib < LEAST_MEMORY_MIB or size.disk_mib < LEAST_DISK_MIB:
+def requested_shape(asked: sandbox_pb2.Shape, default: Shape) -> Shape:
+    shape = Shape(*(given or usual for given, usual in zip(Shape.of(asked), default, strict=True)))
+    if shape.memory_mib < LEAST_MEMORY_MIB or shape.disk_mib < LEAST_DISK_MIB:
         raise CaissonError(
             Reason.IMPOSSIBLE_SIZE,
-            f"A sandbox of {size} is too small. Ask for at least {LEAST_MEMORY_MIB} MiB of memory "
+            f"A sandbox of {shape} is too small. Ask for at least {LEAST_MEMORY_MIB} MiB of memory "
             f"and {LEAST_DISK_MIB} MiB of disk.",
         )
-    return size
+    return shape

@@ -1,12 +1,12 @@
-"""The transition table: what each call does to a sandbox in each state.
+"""The transition table: what each verb does to a sandbox in each state.
 
 A sandbox has one state and at most one operation under way. The state changes only when the
 operation ends, so whoever reads it sees the old state or the new one. Calls queue behind the
-operation, and are then judged against the state that it left.
+operation, and are then checked against the state that it left.
 """
 
-from dataclasses import dataclass
-from enum import Enum, StrEnum, auto
+from enum import StrEnum, auto
+from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
 
@@ -20,7 +20,7 @@ class State(StrEnum):
     DELETED = auto()
 
 
-class Action(StrEnum):
+class Verb(StrEnum):
     CREATE = auto()
     PAUSE = auto()
     SUSPEND = auto()
@@ -38,79 +38,62 @@ class Action(StrEnum):
     ALIGN = auto()
 
 
-class Work(Enum):
-    """The steps that carry a move out."""
-
-    NOTHING = auto()
-    RECORD = auto()
-    CREATE = auto()
-    PAUSE = auto()
-    UNPAUSE = auto()
-    SUSPEND = auto()
-    RESTORE = auto()
-    SAVE = auto()
-    SNAPSHOT = auto()
-    FORK = auto()
-    UPDATE = auto()
-    DELETE = auto()
-
-
-@dataclass(frozen=True)
-class Move:
-    work: Work
+class Transition(NamedTuple):
     to: State
     event: str = ""
+    # The sandbox is already as asked, so no operation is recorded.
+    noop: bool = False
 
 
-TABLE: dict[State, dict[Action, Move]] = {
+TABLE: dict[State, dict[Verb, Transition]] = {
     State.STARTING: {
-        Action.CREATE: Move(Work.CREATE, State.RUNNING, "created"),
+        Verb.CREATE: Transition(State.RUNNING, "created"),
     },
     State.RUNNING: {
-        Action.PAUSE: Move(Work.PAUSE, State.PAUSED, "paused"),
-        Action.SUSPEND: Move(Work.SUSPEND, State.SUSPENDED, "suspended"),
-        Action.RESUME: Move(Work.NOTHING, State.RUNNING),
-        Action.SAVE: Move(Work.SAVE, State.RUNNING),
-        Action.SNAPSHOT: Move(Work.SNAPSHOT, State.RUNNING, "snapshotted"),
-        Action.FORK: Move(Work.FORK, State.RUNNING, "forked"),
-        Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
-        Action.UPDATE: Move(Work.UPDATE, State.RUNNING, "updated"),
-        Action.DELETE: Move(Work.DELETE, State.DELETED, "deleted"),
-        Action.LOSE: Move(Work.RECORD, State.LOST, "lost"),
-        Action.ALIGN: Move(Work.UNPAUSE, State.RUNNING),
+        Verb.PAUSE: Transition(State.PAUSED, "paused"),
+        Verb.SUSPEND: Transition(State.SUSPENDED, "suspended"),
+        Verb.RESUME: Transition(State.RUNNING, noop=True),
+        Verb.SAVE: Transition(State.RUNNING),
+        Verb.SNAPSHOT: Transition(State.RUNNING, "snapshotted"),
+        Verb.FORK: Transition(State.RUNNING, "forked"),
+        Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.UPDATE: Transition(State.RUNNING, "updated"),
+        Verb.DELETE: Transition(State.DELETED, "deleted"),
+        Verb.LOSE: Transition(State.LOST, "lost"),
+        Verb.ALIGN: Transition(State.RUNNING),
     },
     State.PAUSED: {
-        Action.PAUSE: Move(Work.NOTHING, State.PAUSED),
-        Action.SUSPEND: Move(Work.SUSPEND, State.SUSPENDED, "suspended"),
-        Action.RESUME: Move(Work.UNPAUSE, State.RUNNING, "resumed"),
-        Action.SAVE: Move(Work.SAVE, State.PAUSED),
-        Action.SNAPSHOT: Move(Work.SNAPSHOT, State.PAUSED, "snapshotted"),
-        Action.FORK: Move(Work.FORK, State.PAUSED, "forked"),
-        Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
-        Action.UPDATE: Move(Work.UPDATE, State.PAUSED, "updated"),
-        Action.DELETE: Move(Work.DELETE, State.DELETED, "deleted"),
-        Action.LOSE: Move(Work.RECORD, State.LOST, "lost"),
-        Action.ALIGN: Move(Work.PAUSE, State.PAUSED),
+        Verb.PAUSE: Transition(State.PAUSED, noop=True),
+        Verb.SUSPEND: Transition(State.SUSPENDED, "suspended"),
+        Verb.RESUME: Transition(State.RUNNING, "resumed"),
+        Verb.SAVE: Transition(State.PAUSED),
+        Verb.SNAPSHOT: Transition(State.PAUSED, "snapshotted"),
+        Verb.FORK: Transition(State.PAUSED, "forked"),
+        Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.UPDATE: Transition(State.PAUSED, "updated"),
+        Verb.DELETE: Transition(State.DELETED, "deleted"),
+        Verb.LOSE: Transition(State.LOST, "lost"),
+        Verb.ALIGN: Transition(State.PAUSED),
     },
     State.SUSPENDED: {
-        Action.SUSPEND: Move(Work.NOTHING, State.SUSPENDED),
-        Action.RESUME: Move(Work.RESTORE, State.RUNNING, "resumed"),
-        Action.COLD_RESUME: Move(Work.RESTORE, State.RUNNING, "cold_resumed"),
-        Action.SAVE: Move(Work.SAVE, State.SUSPENDED),
-        Action.SNAPSHOT: Move(Work.SNAPSHOT, State.SUSPENDED, "snapshotted"),
-        Action.FORK: Move(Work.FORK, State.SUSPENDED, "forked"),
-        Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
-        Action.UPDATE: Move(Work.UPDATE, State.SUSPENDED, "updated"),
-        Action.DELETE: Move(Work.DELETE, State.DELETED, "deleted"),
+        Verb.SUSPEND: Transition(State.SUSPENDED, noop=True),
+        Verb.RESUME: Transition(State.RUNNING, "resumed"),
+        Verb.COLD_RESUME: Transition(State.RUNNING, "cold_resumed"),
+        Verb.SAVE: Transition(State.SUSPENDED),
+        Verb.SNAPSHOT: Transition(State.SUSPENDED, "snapshotted"),
+        Verb.FORK: Transition(State.SUSPENDED, "forked"),
+        Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.UPDATE: Transition(State.SUSPENDED, "updated"),
+        Verb.DELETE: Transition(State.DELETED, "deleted"),
     },
     State.LOST: {
-        Action.COLD_RESUME: Move(Work.RESTORE, State.RUNNING, "cold_resumed"),
-        Action.ROLLBACK: Move(Work.RESTORE, State.RUNNING, "rolled_back"),
-        Action.UPDATE: Move(Work.UPDATE, State.LOST, "updated"),
-        Action.DELETE: Move(Work.DELETE, State.DELETED, "deleted"),
+        Verb.COLD_RESUME: Transition(State.RUNNING, "cold_resumed"),
+        Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.UPDATE: Transition(State.LOST, "updated"),
+        Verb.DELETE: Transition(State.DELETED, "deleted"),
     },
     State.DELETED: {
-        Action.DELETE: Move(Work.NOTHING, State.DELETED),
+        Verb.DELETE: Transition(State.DELETED, noop=True),
     },
 }
 
@@ -118,18 +101,18 @@ TABLE: dict[State, dict[Action, Move]] = {
 RESIDENT = frozenset({State.STARTING, State.RUNNING, State.PAUSED})
 
 
-def decide(sandbox_id: str, state: State, action: Action, state_reason: str = "") -> Move:
-    if move := TABLE[state].get(action):
-        return move
+def decide(sandbox_id: str, state: State, verb: Verb, state_reason: str = "") -> Transition:
+    if transition := TABLE[state].get(verb):
+        return transition
     why = f" ({state_reason.rstrip('.')})" if state_reason else ""
     if state is State.DELETED:
         raise CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox_id} was deleted{why}.")
     if state is State.LOST:
         raise lost(sandbox_id, state_reason)
-    if action is Action.COLD_RESUME:
+    if verb is Verb.COLD_RESUME:
         fix = "Only a suspended or lost sandbox can be resumed cold. Suspend it first."
     else:
-        fix = f"It must be running for a {action}."
+        fix = f"It must be running for a {verb}."
     raise CaissonError(Reason.WRONG_STATE, f"Sandbox {sandbox_id} is {state}. {fix}")
 
 
@@ -148,11 +131,3 @@ def disks_gone(sandbox_id: str, worker_lost: bool = False) -> CaissonError:
         f"The worker of sandbox {sandbox_id} {away if worker_lost else 'no longer has its disk'}. "
         "Roll it back to a snapshot, or delete it.",
     )
-
-
-def boots_own_disks(state: State, action: Action) -> bool:
-    return state is State.LOST and action is Action.COLD_RESUME
-
-
-def needs_room(state: State, move: Move) -> bool:
-    return state not in RESIDENT and move.to in RESIDENT

@@ -1,10 +1,10 @@
-"""When a sandbox sleeps and ends by itself. Zero turns a timer off."""
+"""When a sandbox is paused, suspended or deleted by itself. Zero turns a timer off."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple, Self
 
 from caisson_proto.api.v1 import sandbox_pb2
-from caisson_scheduler.model.states import RESIDENT, Action, State
+from caisson_scheduler.model.states import RESIDENT, State, Verb
 
 # A call that wakes a sandbox needs time to finish, however short the last timeout was.
 LEAST_TIMEOUT_ON_WAKE = 300
@@ -34,7 +34,7 @@ class Timers(NamedTuple):
         return _after(start, self.lifetime_seconds)
 
     def expiry(self, state: State, start: datetime, deadline: datetime | None) -> datetime | None:
-        """When the next timer falls that does not depend on use. `start` is the lifetime's."""
+        """When the next timer expires that does not depend on use. `start` is the lifetime's."""
         if state is State.DELETED:
             return None
         # It cannot be suspended, and its owner wanted its files kept.
@@ -45,6 +45,12 @@ class Timers(NamedTuple):
 
 def _after(start: datetime, seconds: int) -> datetime | None:
     return start + timedelta(seconds=seconds) if seconds else None
+
+
+def restarts_deadline(before: State, after: State) -> bool:
+    """A pause does not stop the timeout."""
+    started = after is State.RUNNING and before not in (State.RUNNING, State.PAUSED)
+    return started or (after is State.SUSPENDED and before is not State.SUSPENDED)
 
 
 def retimed(
@@ -71,29 +77,29 @@ def retimed(
 
 
 class Expiry(NamedTuple):
-    action: Action
+    verb: Verb
     reason: str
     disks_only: bool = False
 
 
 def expiry_action(state: State, timers: Timers, at_deadline: bool) -> Expiry:
     if not at_deadline:
-        return Expiry(Action.DELETE, "its lifetime was over")
+        return Expiry(Verb.DELETE, "its lifetime was over")
     if state is State.SUSPENDED:
-        return Expiry(Action.DELETE, "it was suspended for longer than its retention")
-    action = Action.SUSPEND if timers.on_timeout and state in RESIDENT else Action.DELETE
+        return Expiry(Verb.DELETE, "it was suspended for longer than its retention")
+    verb = Verb.SUSPEND if timers.on_timeout and state in RESIDENT else Verb.DELETE
     disks_only = timers.on_timeout == sandbox_pb2.TIMEOUT_ACTION_SUSPEND_DISKS
-    return Expiry(action, "its timeout was reached", disks_only)
+    return Expiry(verb, "its timeout was reached", disks_only)
 
 
 class Due(NamedTuple):
-    action: Action
+    verb: Verb
     after_seconds: int
 
 
 def idle_action(state: State, timers: Timers, idle_seconds: float) -> Due | None:
     if state in (State.RUNNING, State.PAUSED) and 0 < timers.idle_suspend_seconds <= idle_seconds:
-        return Due(Action.SUSPEND, timers.idle_suspend_seconds)
+        return Due(Verb.SUSPEND, timers.idle_suspend_seconds)
     if state is State.RUNNING and 0 < timers.idle_pause_seconds <= idle_seconds:
-        return Due(Action.PAUSE, timers.idle_pause_seconds)
+        return Due(Verb.PAUSE, timers.idle_pause_seconds)
     return None

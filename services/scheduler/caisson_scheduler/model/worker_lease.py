@@ -1,8 +1,8 @@
-"""Decides what a heartbeat earns, and when a silent worker is given up.
+"""Decides whether a heartbeat renews a worker's lease, and when a silent worker is lost.
 
-A worker is first condemned: no scheduler renews the lease of its present life. Another worker then
-writes a fence in the store, so that the store does not either. One lease later it is lost, and its
-sandboxes may run elsewhere.
+First its lease is revoked: no scheduler renews it for the worker's present incarnation. Another
+worker then writes a fence in the store, so that the store does not renew it either. One lease later
+the worker is lost, and its sandboxes may run elsewhere.
 """
 
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ _MARGIN_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Standing:
-    generation: int
-    life: int
-    condemned: bool
+class LeaseState:
+    cert_generation: int
+    incarnation: int
+    lease_revoked: bool
     lost: bool
     removed: bool
 
@@ -33,23 +33,27 @@ def was_removed(name: str) -> CaissonError:
     )
 
 
-def judge(held: Standing | None, name: str, generation: int, life: int) -> int:
-    """Zero if the heartbeat is accepted, and otherwise the life that the worker must begin."""
+def check_heartbeat(
+    held: LeaseState | None, name: str, cert_generation: int, incarnation: int
+) -> int:
+    """Zero if the heartbeat is accepted, and otherwise the worker's next incarnation."""
     if held is None:
         return 0
-    if generation < held.generation or (generation == held.generation and held.removed):
+    if cert_generation < held.cert_generation or (
+        cert_generation == held.cert_generation and held.removed
+    ):
         raise was_removed(name)
-    if generation > held.generation:
-        # A single machine's record becomes a worker's at once. Its VMs ended with `caisson down`.
-        if not held.life:
+    if cert_generation > held.cert_generation:
+        # A single host's record becomes a worker's at once. Its VMs ended with `caisson down`.
+        if not held.incarnation:
             return 0
         if not held.lost:
             raise CaissonError(
-                Reason.UNAVAILABLE, f"The last machine named {name} has yet to be given up."
+                Reason.UNAVAILABLE, f"The last host named {name} has yet to be declared lost."
             )
-    # Also with a new certificate: the same machine may have joined again, with its VMs frozen.
-    if life < held.life or (life == held.life and held.condemned):
-        return held.life + 1
+    # Also with a new certificate: the same host may have joined again, with its VMs frozen.
+    if incarnation < held.incarnation or (incarnation == held.incarnation and held.lease_revoked):
+        return held.incarnation + 1
     return 0
 
 
@@ -69,13 +73,13 @@ def overdue(known: Sequence[Worker], settings: SchedulerSettings) -> list[Worker
         worker
         for worker in known
         if worker.report.life
-        and not (worker.condemned or worker.online)
+        and not (worker.lease_revoked or worker.online)
         and worker.silent_seconds >= settings.worker_lost_seconds
     ]
 
 
 def may_go_unfenced(worker: Worker, known: Sequence[Worker], settings: SchedulerSettings) -> bool:
-    """An operator's word that it is off will do, but only if no other is likely to answer soon."""
+    """A forced removal needs no fence, but only if no other worker could write one soon."""
     return worker.removed and all(
         other.removed or other.silent_seconds >= settings.worker_lost_seconds for other in known
     )

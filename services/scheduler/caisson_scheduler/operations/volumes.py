@@ -2,55 +2,55 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
-from caisson_scheduler.db import RacedError, accounts, idempotency, objects, volumes
-from caisson_scheduler.db.idempotency import Request
+from caisson_scheduler.clients.retry import retry_until_worker_online
+from caisson_scheduler.db import RacedError, idempotency, objects, quotas, volumes
+from caisson_scheduler.db.idempotency import IdempotencyKey
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.lifecycle import Lifecycle
+from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.ids import new_id
-from caisson_scheduler.model.records import Volume
-from caisson_scheduler.model.states import Action
-from caisson_scheduler.operations import calls
-from caisson_scheduler.operations.begin import Call, Transitions
-from caisson_scheduler.operations.deps import Backends
-from caisson_scheduler.operations.retry import once_a_worker_is_online
-from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.model.mounts import Volume
+from caisson_scheduler.operations.save_volume import SaveVolume
 
 DEFAULT_SIZE_MIB = 1024
 
 
 class Volumes:
-    def __init__(self, backends: Backends, operations: Operations, moves: Transitions) -> None:
-        self._moves = moves
+    def __init__(self, backends: Backends, runner: OperationRunner, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
         self._backends = backends
         self._database = backends.database
-        self._operations = operations
+        self._runner = runner
 
-    async def create(self, scope: str, name: str, size_mib: int, request: Request | None) -> Volume:
-        while not (made := await self._operations.replay(request)):
-            work = self._make(scope, name, size_mib or DEFAULT_SIZE_MIB, request)
+    async def create(
+        self, scope: str, name: str, size_mib: int, key: IdempotencyKey | None
+    ) -> Volume:
+        while not (made := await self._runner.replay(key)):
+            work = self._make(scope, name, size_mib or DEFAULT_SIZE_MIB, key)
             if made := await self._backends.tasks.finish(work):
                 break
         return await self._read(scope, made[0])
 
     async def _make(
-        self, scope: str, name: str, size_mib: int, request: Request | None
+        self, scope: str, name: str, size_mib: int, key: IdempotencyKey | None
     ) -> list[str]:
         """Returns the volume's id, or nothing if another call came first."""
         volume_id, revision_id = new_id(), new_id()
-        patience = self._backends.settings.patience_seconds
-        address = await once_a_worker_is_online(patience, self._any_worker)
+        retry_timeout = self._backends.settings.patience_seconds
+        address = await retry_until_worker_online(retry_timeout, self._any_worker)
         async with self._database.connection() as connection:
             await volumes.check_name_free(connection, scope, name)
-            await accounts.check_storage(connection, scope, size_mib)
-            await objects.start_writing(connection, revision_id, self._backends.presence.number)
+            await quotas.check_storage(connection, scope, size_mib)
+            await objects.start_writing(connection, revision_id, self._backends.session.replica_id)
         try:
             await failpoint("scheduler.volume.named")
-            await self._backends.machines.format_volume(address, revision_id, size_mib)
+            await self._backends.vmm.format_volume(address, revision_id, size_mib)
             await failpoint("scheduler.volume.formatted")
             async with self._database.transaction() as connection:
-                await idempotency.note(connection, request, volume_id, "", [volume_id])
+                await idempotency.note(connection, key, volume_id, "", [volume_id])
                 await volumes.insert(connection, volume_id, scope, name, size_mib, revision_id)
         except RacedError:
             return []
@@ -74,15 +74,14 @@ class Volumes:
 
     async def _any_worker(self) -> str:
         async with self._database.connection() as connection:
-            return await self._backends.fleet.any_address(connection)
+            return await self._backends.worker_cache.any_address(connection)
 
     async def save(self, scope: str, name: str) -> None:
         volume = await self._read(scope, name)
         if not volume.writer_id:
             return
         try:
-            call = Call(Action.SAVE, scope, detail=partial(calls.save, volume.id))
-            await self._moves.perform(volume.writer_id, call)
+            await self._lifecycle.perform(volume.writer_id, SaveVolume(volume_id=volume.id), scope)
         except CaissonError as error:
             if error.reason != Reason.SANDBOX_NOT_FOUND:
                 raise

@@ -9,20 +9,20 @@ from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import build_pb2 as pb
 from caisson_proto.scheduler.v1.fleet_pb2 import LocateUploadResponse
 from caisson_proto.vmm.v1.builder_pb2 import HasUploadRequest
-from caisson_scheduler.controllers.builds import Runner
+from caisson_scheduler.controllers.builds import BuildController
 from caisson_scheduler.db import builds, snapshots, templates
+from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.placement import Need, candidates
-from caisson_scheduler.model.shape import default_size, requested_size
+from caisson_scheduler.model.placement import PlacementRequest, candidates
+from caisson_scheduler.model.shape import default_shape, requested_shape
 from caisson_scheduler.model.template_names import name_and_tags
-from caisson_scheduler.operations import templates as catalogue
-from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.operations import catalog
 
 _POLL_SECONDS = 0.2
 
 
 class BuildServicer:
-    def __init__(self, backends: Backends, runner: Runner) -> None:
+    def __init__(self, backends: Backends, runner: BuildController) -> None:
         self._backends = backends
         self._database = backends.database
         self._runner = runner
@@ -34,9 +34,9 @@ class BuildServicer:
     async def CreateBuild(self, request: pb.CreateBuildRequest) -> pb.CreateBuildResponse:
         scope = requested_scope(request.scope, current_caller().scope)
         name, tags = name_and_tags(request.template, request.tags)
-        size = requested_size(request.shape, default_size(self._backends.settings))
-        known = await catalogue.known_workers(self._backends)
-        candidates(known, Need(size))
+        shape = requested_shape(request.shape, default_shape(self._backends.settings))
+        known = await catalog.known_workers(self._backends)
+        candidates(known, PlacementRequest(shape))
         if any(worker.offers(name) for worker in known):
             raise CaissonError(
                 Reason.ALREADY_EXISTS, f"{name!r} is a built-in template. Choose another name."
@@ -45,7 +45,7 @@ class BuildServicer:
         async with self._database.transaction() as connection:
             await snapshots.check_name_free(connection, scope, name)
             template_id = await templates.ensure(connection, name, scope)
-            build_id = await builds.insert(connection, template_id, tags, shared, size)
+            build_id = await builds.insert(connection, template_id, tags, shared, shape)
         return pb.CreateBuildResponse(build=await self._read(build_id))
 
     async def StartBuild(self, request: pb.StartBuildRequest) -> pb.StartBuildResponse:
@@ -90,7 +90,7 @@ class BuildServicer:
     async def FindUpload(self, request: pb.FindUploadRequest) -> pb.FindUploadResponse:
         found = await locate_upload(self._backends, request.template)
         asked = HasUploadRequest(scope=found.scope, name=request.name)
-        worker = self._backends.machines.builder(found.addresses[0])
+        worker = self._backends.vmm.builder(found.addresses[0])
         return pb.FindUploadResponse(present=(await worker.HasUpload(asked)).present)
 
     async def WriteUpload(self, _: AsyncIterator[pb.WriteUploadRequest]) -> pb.WriteUploadResponse:
@@ -101,7 +101,5 @@ class BuildServicer:
 async def locate_upload(backends: Backends, name: str) -> LocateUploadResponse:
     async with backends.database.connection() as connection:
         template = await templates.require_own(connection, name, current_caller().scope)
-    online = [
-        each.report.address for each in await catalogue.known_workers(backends) if each.online
-    ]
+    online = [each.report.address for each in await catalog.known_workers(backends) if each.online]
     return LocateUploadResponse(addresses=online, scope=template.scope)

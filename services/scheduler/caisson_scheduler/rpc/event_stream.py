@@ -3,17 +3,23 @@
 from collections.abc import AsyncGenerator
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.database import Database
 from caisson_proto.api.v1.sandbox_pb2 import Event
 from caisson_scheduler.db import events
-from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.db.session import ReplicaSession
 
 _BATCH = 500
 
 
 async def read_events(
-    backends: Backends, scope: str, sandbox_id: str, after: int | None, follow: bool
+    database: Database,
+    session: ReplicaSession,
+    scope: str,
+    sandbox_id: str,
+    after: int | None,
+    follow: bool,
 ) -> AsyncGenerator[Event, None]:
-    async with backends.database.connection() as connection:
+    async with database.connection() as connection:
         kept = await events.kept(connection)
     cursor = kept.newest if after is None and follow else after or kept.pruned
     if cursor > kept.newest:
@@ -23,8 +29,8 @@ async def read_events(
         )
     end = kept.newest
     while True:
-        change = backends.presence.next_change()
-        async with backends.database.connection() as connection:
+        change = session.next_change()
+        async with database.connection() as connection:
             if follow:
                 end = (await events.kept(connection)).newest
             batch = []
@@ -42,6 +48,6 @@ async def read_events(
             cursor = batch[-1].sequence
         elif follow:
             cursor = end
-            await backends.presence.wait(change)
+            await session.wait(change)
         else:
             return

@@ -3,73 +3,52 @@
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.scheduler.v1 import fleet_pb2 as pb
-from caisson_scheduler.controllers.drain import set_draining
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.controllers.shutdown import quiesce
-from caisson_scheduler.controllers.workers import Roster
+from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import leases, links, token_holders
-from caisson_scheduler.model.drift import WAITS_FOR_DISK
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.lifecycle import Lifecycle
+from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.model import waking
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.records import Sandbox
-from caisson_scheduler.model.states import Action, State
+from caisson_scheduler.model.states import State
 from caisson_scheduler.model.timers import LEAST_TIMEOUT_ON_WAKE
-from caisson_scheduler.operations.begin import Call, Transitions
-from caisson_scheduler.operations.deps import Backends
-from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.operations.resume import Resume
 from caisson_scheduler.rpc.builds import locate_upload
-
-
-def _takes_commands(sandbox: Sandbox) -> bool:
-    """Whether it runs, and will run on in the same VM. A snapshot only delays the guest."""
-    operation = sandbox.operation
-    return sandbox.state is State.RUNNING and (
-        operation is None or operation.action in (Action.UPDATE, Action.SNAPSHOT, Action.FORK)
-    )
-
-
-def _check_wakes(sandbox: Sandbox) -> None:
-    asleep = sandbox.state in (State.PAUSED, State.SUSPENDED) and not sandbox.wake_after_start
-    if asleep and sandbox.timers.manual_wake:
-        raise CaissonError(
-            Reason.WRONG_STATE,
-            f"Sandbox {sandbox.id} is {sandbox.state}, and is set not to wake by itself. "
-            "Resume it first.",
-        )
 
 
 class FleetServicer:
     def __init__(
         self,
         backends: Backends,
-        operations: Operations,
-        moves: Transitions,
+        runner: OperationRunner,
+        lifecycle: Lifecycle,
         reconciler: Reconciler,
-        roster: Roster,
+        registry: WorkerRegistry,
     ) -> None:
         self._backends = backends
-        self._operations = operations
-        self._moves = moves
+        self._runner = runner
+        self._lifecycle = lifecycle
         self._reconciler = reconciler
-        self._roster = roster
+        self._registry = registry
 
     async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatResponse:
-        return await self._roster.hear(request)
+        return await self._registry.heartbeat(request)
 
     async def Leave(self, request: pb.LeaveRequest) -> pb.LeaveResponse:
-        await self._roster.check_holder(request.worker_id)
-        worker = await set_draining(self._backends, request.worker_id, "leave")
+        await self._registry.check_certificate(request.worker_id)
+        worker = await self._registry.set_draining(request.worker_id, "leave")
         return pb.LeaveResponse(sandboxes=worker.sandboxes)
 
     async def LocateSandbox(self, request: pb.LocateSandboxRequest) -> pb.LocateSandboxResponse:
         scope = current_caller().scope
-        sandbox = await self._operations.settled(request.sandbox_id, scope, _takes_commands)
+        sandbox = await self._runner.settled(request.sandbox_id, scope, waking.takes_commands)
         if sandbox.state is not State.RUNNING:
-            if sandbox.state_reason != WAITS_FOR_DISK:
-                _check_wakes(sandbox)
-            reason = "it was woken by a call"
-            wake = Call(Action.RESUME, scope, reason=reason, least_timeout=LEAST_TIMEOUT_ON_WAKE)
+            waking.check_wakes(sandbox)
+            wake = Resume(reason="it was woken by a call", least_timeout=LEAST_TIMEOUT_ON_WAKE)
             try:
-                sandbox = (await self._moves.perform(sandbox.id, wake)).sandbox
+                sandbox = (await self._lifecycle.perform(sandbox.id, wake, scope)).sandbox
             except CaissonError as error:
                 # Its worker still takes the calls that free space, and refuses the others.
                 if error.reason != Reason.DISK_FULL or sandbox.state is not State.PAUSED:
@@ -100,13 +79,13 @@ class FleetServicer:
         return pb.TickLeasesResponse()
 
     async def NoteLink(self, request: pb.NoteLinkRequest) -> pb.NoteLinkResponse:
-        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
         async with self._backends.database.connection() as connection:
             await links.note(connection, sandbox.id, request.link)
         return pb.NoteLinkResponse()
 
     async def FindLinks(self, request: pb.FindLinksRequest) -> pb.FindLinksResponse:
-        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
         page = Page.asked(request.page_size, request.page_token)
         async with self._backends.database.connection() as connection:
             if request.link_id:
@@ -117,7 +96,7 @@ class FleetServicer:
         return pb.FindLinksResponse(links=shown, next_page_token=token)
 
     async def EndLink(self, request: pb.EndLinkRequest) -> pb.EndLinkResponse:
-        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
         async with self._backends.database.connection() as connection:
             link = await links.revoke(connection, sandbox.id, request.link_id)
         if not link:
@@ -129,5 +108,5 @@ class FleetServicer:
         return pb.EndLinkResponse(link=link)
 
     async def Quiesce(self, request: pb.QuiesceRequest) -> pb.QuiesceResponse:
-        work = quiesce(self._backends, self._moves, self._reconciler)
+        work = quiesce(self._backends, self._lifecycle, self._reconciler)
         return pb.QuiesceResponse(failures=await self._backends.tasks.finish(work))

@@ -3,20 +3,27 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from datetime import UTC
-from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_scheduler.db import idempotency, leases, sandboxes
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.lifecycle import Lifecycle, Outcome
+from caisson_scheduler.engine.operation import Operation
+from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.records import public_state
-from caisson_scheduler.model.states import Action, State
-from caisson_scheduler.operations import calls
-from caisson_scheduler.operations.begin import Call, Detail, Outcome, Transitions
-from caisson_scheduler.operations.creation import Creation
-from caisson_scheduler.operations.deps import Backends
-from caisson_scheduler.operations.runner import Operations
+from caisson_scheduler.model.states import State
+from caisson_scheduler.operations.cold_resume import ColdResume
+from caisson_scheduler.operations.create import Creator
+from caisson_scheduler.operations.delete import Delete
+from caisson_scheduler.operations.fork import Fork
+from caisson_scheduler.operations.pause import Pause
+from caisson_scheduler.operations.resume import Resume
+from caisson_scheduler.operations.rollback import Rollback
+from caisson_scheduler.operations.suspend import Suspend
+from caisson_scheduler.operations.update import Update
 from caisson_scheduler.rpc.event_stream import read_events
 
 _Mutation = (
@@ -41,31 +48,24 @@ def _label_filters(texts: Sequence[str]) -> list[str]:
 
 class SandboxServicer:
     def __init__(
-        self, backends: Backends, operations: Operations, creation: Creation, moves: Transitions
+        self, backends: Backends, runner: OperationRunner, creator: Creator, lifecycle: Lifecycle
     ) -> None:
         self._backends = backends
-        self._operations = operations
-        self._creation = creation
-        self._moves = moves
+        self._runner = runner
+        self._creator = creator
+        self._lifecycle = lifecycle
 
-    async def _perform(
-        self,
-        request: _Mutation,
-        action: Action,
-        detail: Detail | None = None,
-        disks_only: bool = False,
-    ) -> Outcome:
+    async def _perform(self, asked: _Mutation, draft: Operation) -> Outcome:
         scope = current_caller().scope
-        keyed = idempotency.identify(scope, request.idempotency_key, request)
-        call = Call(action, scope, keyed, detail=detail, disks_only=disks_only)
-        return await self._moves.perform(request.sandbox_id, call)
+        key = idempotency.identify(scope, asked.idempotency_key, asked)
+        return await self._lifecycle.perform(asked.sandbox_id, draft, scope, key)
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest) -> pb.CreateSandboxResponse:
-        sandbox = await self._creation.create(request, current_caller().scope)
+        sandbox = await self._creator.create(request, current_caller().scope)
         return pb.CreateSandboxResponse(sandbox=sandbox.to_proto())
 
     async def GetSandbox(self, request: pb.GetSandboxRequest) -> pb.GetSandboxResponse:
-        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
         return pb.GetSandboxResponse(sandbox=sandbox.to_proto())
 
     async def ListSandboxes(self, request: pb.ListSandboxesRequest) -> pb.ListSandboxesResponse:
@@ -76,18 +76,20 @@ class SandboxServicer:
             if (public_state(state) in request.states if request.states else state != State.DELETED)
         ]
         since = request.created_since.ToDatetime(UTC)
-        only = sandboxes.Filter(states, _label_filters(request.labels), request.template, since)
+        only = sandboxes.SandboxFilter(
+            states, _label_filters(request.labels), request.template, since
+        )
         async with self._backends.database.connection() as connection:
             found = await sandboxes.page(connection, current_caller().scope, only, page)
         shown, token = page.cut(found, [sandbox.to_proto() for sandbox in found])
         return pb.ListSandboxesResponse(sandboxes=shown, next_page_token=token)
 
     async def UpdateSandbox(self, request: pb.UpdateSandboxRequest) -> pb.UpdateSandboxResponse:
-        outcome = await self._perform(request, Action.UPDATE, partial(calls.update, request))
+        outcome = await self._perform(request, Update(asked=request))
         return pb.UpdateSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def RenewLease(self, request: pb.RenewLeaseRequest) -> pb.RenewLeaseResponse:
-        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
         if sandbox.state is State.DELETED:
             why = f": {sandbox.state_reason}" * bool(sandbox.state_reason)
             raise CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox.id} was deleted{why}.")
@@ -96,31 +98,31 @@ class SandboxServicer:
         return pb.RenewLeaseResponse()
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest) -> pb.DeleteSandboxResponse:
-        outcome = await self._perform(request, Action.DELETE, partial(calls.delete, request))
+        delete = Delete(discards_volume_changes=request.discard_volume_changes)
+        outcome = await self._perform(request, delete)
         return pb.DeleteSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def PauseSandbox(self, request: pb.PauseSandboxRequest) -> pb.PauseSandboxResponse:
-        outcome = await self._perform(request, Action.PAUSE)
+        outcome = await self._perform(request, Pause())
         return pb.PauseSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def SuspendSandbox(self, request: pb.SuspendSandboxRequest) -> pb.SuspendSandboxResponse:
-        outcome = await self._perform(request, Action.SUSPEND, disks_only=request.disks_only)
+        outcome = await self._perform(request, Suspend(disks_only=request.disks_only))
         return pb.SuspendSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def ResumeSandbox(self, request: pb.ResumeSandboxRequest) -> pb.ResumeSandboxResponse:
-        action = Action.COLD_RESUME if request.cold else Action.RESUME
-        outcome = await self._perform(request, action)
+        outcome = await self._perform(request, ColdResume() if request.cold else Resume())
         return pb.ResumeSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def RollbackSandbox(
         self, request: pb.RollbackSandboxRequest
     ) -> pb.RollbackSandboxResponse:
-        detail = partial(calls.rollback, request, current_caller().scope)
-        outcome = await self._perform(request, Action.ROLLBACK, detail)
+        draft = Rollback(snapshot=request.snapshot, scope=current_caller().scope, cold=request.cold)
+        outcome = await self._perform(request, draft)
         return pb.RollbackSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest) -> pb.ForkSandboxResponse:
-        outcome = await self._perform(request, Action.FORK, partial(calls.fork, request))
+        outcome = await self._perform(request, Fork(asked=request))
         async with self._backends.database.connection() as connection:
             forks = await sandboxes.get_many(connection, outcome.result_ids)
         return pb.ForkSandboxResponse(sandboxes=[fork.to_proto() for fork in forks])
@@ -128,8 +130,8 @@ class SandboxServicer:
     async def GetSandboxMetrics(
         self, request: pb.GetSandboxMetricsRequest
     ) -> pb.GetSandboxMetricsResponse:
-        sandbox = await self._operations.visible(request.sandbox_id, current_caller().scope)
-        samples = await self._backends.machines.usage(sandbox) if sandbox.worker_id else []
+        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
+        samples = await self._backends.vmm.usage(sandbox) if sandbox.worker_id else []
         return pb.GetSandboxMetricsResponse(samples=samples)
 
     async def WatchEvents(
@@ -137,9 +139,10 @@ class SandboxServicer:
     ) -> AsyncIterator[pb.WatchEventsResponse]:
         scope = current_caller().scope
         if request.sandbox_id:
-            await self._operations.visible(request.sandbox_id, scope)
+            await self._runner.visible(request.sandbox_id, scope)
         after = request.after if request.HasField("after") else None
-        events = read_events(self._backends, scope, request.sandbox_id, after, request.follow)
+        database, session = self._backends.database, self._backends.session
+        events = read_events(database, session, scope, request.sandbox_id, after, request.follow)
         async with aclosing(events):
             async for event in events:
                 yield pb.WatchEventsResponse(event=event)

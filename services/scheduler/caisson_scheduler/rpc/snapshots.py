@@ -1,28 +1,30 @@
 """SnapshotService."""
 
-from functools import partial
-
+from caisson_lib.database import Database
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import snapshot_pb2 as pb
 from caisson_scheduler.db import idempotency, snapshots
+from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.model.ids import is_name
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.states import Action
-from caisson_scheduler.operations import calls
-from caisson_scheduler.operations.begin import Call, Transitions
-from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.operations.snapshot import TakeSnapshot
 
 
 class SnapshotServicer:
-    def __init__(self, backends: Backends, moves: Transitions) -> None:
-        self._database = backends.database
-        self._moves = moves
+    def __init__(self, database: Database, lifecycle: Lifecycle) -> None:
+        self._database = database
+        self._lifecycle = lifecycle
 
     async def CreateSnapshot(self, request: pb.CreateSnapshotRequest) -> pb.CreateSnapshotResponse:
         scope = current_caller().scope
-        keyed = idempotency.identify(scope, request.idempotency_key, request)
-        call = Call(Action.SNAPSHOT, scope, keyed, detail=partial(calls.snapshot, request))
-        outcome = await self._moves.perform(request.sandbox_id, call)
+        key = idempotency.identify(scope, request.idempotency_key, request)
+        draft = TakeSnapshot(
+            snapshot_name=request.name,
+            moves_name=request.move_name,
+            temporary=request.temporary,
+            disks_only=request.disks_only,
+        )
+        outcome = await self._lifecycle.perform(request.sandbox_id, draft, scope, key)
         async with self._database.connection() as connection:
             snapshot = await snapshots.require(connection, outcome.result_ids[0], scope)
         return pb.CreateSnapshotResponse(snapshot=snapshot.to_proto())

@@ -8,10 +8,10 @@ from caisson_lib.database import Connection
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import template_pb2 as pb
 from caisson_scheduler.db import templates, workers
-from caisson_scheduler.model.shape import requested_size
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.model.shape import requested_shape
 from caisson_scheduler.model.template_names import checked_tags, split_tag
-from caisson_scheduler.operations import templates as catalogue
-from caisson_scheduler.operations.deps import Backends
+from caisson_scheduler.operations import catalog
 
 
 class TemplateServicer:
@@ -20,33 +20,33 @@ class TemplateServicer:
         self._database = backends.database
 
     async def ListTemplates(self, request: pb.ListTemplatesRequest) -> pb.ListTemplatesResponse:
-        known = await catalogue.known_workers(self._backends)
+        known = await catalog.known_workers(self._backends)
         async with self._database.connection() as connection:
             built = await templates.all_visible(connection, current_caller().scope)
-            await catalogue.described(connection, known, built)
-        every = [*catalogue.built_in(known).values(), *built]
+            await catalog.described(connection, known, built)
+        every = [*catalog.built_in(known).values(), *built]
         return pb.ListTemplatesResponse(templates=sorted(every, key=lambda each: each.name))
 
     async def GetTemplate(self, request: pb.GetTemplateRequest) -> pb.GetTemplateResponse:
-        known = await catalogue.known_workers(self._backends)
-        if template := catalogue.built_in(known).get(request.name.strip()):
+        known = await catalog.known_workers(self._backends)
+        if template := catalog.built_in(known).get(request.name.strip()):
             return pb.GetTemplateResponse(template=template)
         name, tag = split_tag(request.name)
         async with self._database.connection() as connection:
             template = await templates.require(connection, name, current_caller().scope)
             if tag is not None:
                 await templates.version(connection, template, tag)
-            await catalogue.described(connection, known, [template])
+            await catalog.described(connection, known, [template])
         return pb.GetTemplateResponse(template=template)
 
     async def PrepareTemplate(
         self, request: pb.PrepareTemplateRequest
     ) -> AsyncIterator[pb.PrepareTemplateResponse]:
-        name = request.name.strip() or catalogue.DEFAULT_TEMPLATE
+        name = request.name.strip() or catalog.DEFAULT_TEMPLATE
         scope = current_caller().scope
-        key, usual = await catalogue.resolve(self._backends, name, scope)
-        size = requested_size(request.shape, usual)
-        async with aclosing(catalogue.prepare(self._backends, key, size, scope)) as lines:
+        key, usual = await catalog.resolve(self._backends, name, scope)
+        shape = requested_shape(request.shape, usual)
+        async with aclosing(catalog.prepare(self._backends, key, shape, scope)) as lines:
             async for line in lines:
                 yield pb.PrepareTemplateResponse(progress=line)
 
@@ -71,7 +71,7 @@ class TemplateServicer:
 
 
 async def _own(connection: Connection, name: str) -> pb.Template:
-    if name.strip() in catalogue.built_in(await workers.load(connection)):
+    if name.strip() in catalog.built_in(await workers.load(connection)):
         raise CaissonError(
             Reason.INVALID_ARGUMENT, f"{name!r} is built in, so it cannot be deleted or tagged."
         )

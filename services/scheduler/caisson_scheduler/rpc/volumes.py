@@ -1,22 +1,22 @@
 """VolumeService."""
 
+from caisson_lib.database import Database
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import volume_pb2 as pb
 from caisson_scheduler.db import idempotency, volumes
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.operations.deps import Backends
 from caisson_scheduler.operations.volumes import Volumes
 
 
 class VolumeServicer:
-    def __init__(self, backends: Backends, keeper: Volumes) -> None:
-        self._database = backends.database
-        self._volumes = keeper
+    def __init__(self, database: Database, operations: Volumes) -> None:
+        self._database = database
+        self._volumes = operations
 
     async def CreateVolume(self, request: pb.CreateVolumeRequest) -> pb.CreateVolumeResponse:
         scope = current_caller().scope
-        keyed = idempotency.identify(scope, request.idempotency_key, request)
-        volume = await self._volumes.create(scope, request.name, request.size_mib, keyed)
+        key = idempotency.identify(scope, request.idempotency_key, request)
+        volume = await self._volumes.create(scope, request.name, request.size_mib, key)
         return pb.CreateVolumeResponse(volume=volume.to_proto())
 
     async def GetVolume(self, request: pb.GetVolumeRequest) -> pb.GetVolumeResponse:

@@ -1,0 +1,1 @@
+"""What all verbs share: recording an operation, and driving it to its end through failures."""

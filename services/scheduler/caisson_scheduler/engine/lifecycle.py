@@ -1,0 +1,95 @@
+"""Begins an operation on a sandbox that exists: checks its state, prepares, places and records."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from caisson_scheduler.clients.retry import retry_until_worker_online
+from caisson_scheduler.db import RacedError, idempotency, objects, sandboxes
+from caisson_scheduler.db.idempotency import IdempotencyKey
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.operation import ObjectOperation, Operation, OperationContext
+from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.model.drift import WAITS_FOR_DISK
+from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.states import Verb, decide
+from caisson_scheduler.placement import reservation
+from caisson_scheduler.placement.failover import Failover
+
+
+class Outcome(NamedTuple):
+    sandbox: Sandbox
+    # The snapshot or the forks that were made.
+    result_ids: list[str]
+
+
+class Lifecycle:
+    def __init__(self, backends: Backends, runner: OperationRunner) -> None:
+        self._backends = backends
+        self._runner = runner
+
+    async def perform(
+        self, sandbox_id: str, draft: Operation, scope: str = "", key: IdempotencyKey | None = None
+    ) -> Outcome:
+        """Waits for any operation under way first. A sandbox outside `scope` looks absent."""
+
+        async def attempt() -> Outcome:
+            while True:
+                sandbox = await self._runner.settled(sandbox_id, scope)
+                if (earlier := await self._runner.replay(key)) is not None:
+                    return Outcome(await self._runner.visible(sandbox_id, scope), earlier)
+                with suppress(RacedError):
+                    return await self._apply(sandbox, draft, key)
+
+        return await retry_until_worker_online(self._backends.settings.patience_seconds, attempt)
+
+    async def perform_if_unchanged(self, sandbox_id: str, version: int, draft: Operation) -> None:
+        """Does what was decided on at `version`, unless something has happened since."""
+        sandbox = await self._runner.read(sandbox_id)
+        if sandbox and sandbox.version == version and sandbox.operation is None:
+            with suppress(RacedError):
+                await self._apply(sandbox, draft, None)
+
+    async def _apply(
+        self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None
+    ) -> Outcome:
+        transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
+        if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
+            async with self._backends.database.connection() as connection:
+                await sandboxes.stay_paused(connection, sandbox)
+            sandbox = replace(sandbox, state_reason="")
+        if transition.noop:
+            if key or sandbox.wake_after_start:
+                async with self._backends.database.transaction() as connection:
+                    await idempotency.note(connection, key, new_id(), sandbox.id, [])
+                    if not draft.reason:
+                        await sandboxes.stay_suspended(connection, sandbox.id, "")
+            return Outcome(sandbox, [])
+        failover = Failover(self._backends.worker_cache)
+        while True:
+            with failover.attempt():
+                attempt = self._record_and_drive(sandbox, draft, key, failover)
+                return await self._backends.tasks.finish(attempt)
+            # The failed attempt raised the version, and left the sandbox as it was.
+            undone = await self._runner.read(sandbox.id)
+            if not undone or (undone.version, undone.state) != (sandbox.version + 1, sandbox.state):
+                raise RacedError
+            sandbox = undone
+
+    async def _record_and_drive(
+        self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None, failover: Failover
+    ) -> Outcome:
+        backends, operation = self._backends, replace(draft, id=new_id())
+        context = OperationContext(backends, sandbox, operation)
+        with self._runner.driving(operation.id):
+            async with backends.database.transaction() as connection:
+                result_ids = await operation.prepare(context, connection)
+                await idempotency.note(connection, key, operation.id, sandbox.id, result_ids)
+                placements = await operation.place(context, connection, failover)
+                sandbox = replace(context.sandbox, operation=operation.dump())
+                sandbox = await sandboxes.begin(connection, sandbox, backends.session.replica_id)
+                if isinstance(operation, ObjectOperation) and operation.object_id:
+                    await objects.hold(connection, sandbox.id, operation.object_id)
+            await reservation.destroy_evicted(backends.vmm, placements)
+            return Outcome(await self._runner.drive(sandbox, operation), result_ids)

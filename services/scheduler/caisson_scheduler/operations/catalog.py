@@ -1,0 +1,124 @@
+"""Templates: the built-in ones, as workers report them, and those that users have built."""
+
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.database import Connection
+from caisson_lib.model.scopes import tenant_of
+from caisson_proto.api.v1.template_pb2 import Template
+from caisson_scheduler.clients.retry import retry_until_worker_online
+from caisson_scheduler.db import templates
+from caisson_scheduler.db.templates import TemplateVersion
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.model.placement import NoWorkerError, PlacementRequest, Worker, candidates
+from caisson_scheduler.model.shape import Shape, default_shape
+from caisson_scheduler.model.template_names import BUILT, split_tag
+from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
+
+DEFAULT_TEMPLATE = "base"
+
+
+async def known_workers(backends: Backends) -> list[Worker]:
+    """Waits until one is online."""
+
+    async def attempt() -> list[Worker]:
+        async with backends.database.connection() as connection:
+            known = await backends.worker_cache.exact(connection)
+        if not any(worker.online for worker in known):
+            raise NoWorkerError
+        return sorted(
+            known,
+            key=lambda worker: (not worker.online, not worker.responsive, bool(worker.problem)),
+        )
+
+    return await retry_until_worker_online(backends.settings.patience_seconds, attempt)
+
+
+def built_in(known: Sequence[Worker]) -> dict[str, Template]:
+    return _merged(offer for worker in known for offer in worker.report.templates)
+
+
+async def described(
+    connection: Connection, known: Sequence[Worker], built: Sequence[Template]
+) -> Sequence[Template]:
+    """Fills in the tags of built templates, and the shapes that their default tag is ready in."""
+    keys = await templates.add_tags(connection, built)
+    offers = _merged(offer for worker in known for offer in worker.report.built_templates)
+    for template in built:
+        if offer := offers.get(keys.get(template.id, "")):
+            template.prepared_shapes.extend(offer.prepared_shapes)
+    return built
+
+
+def _merged(offers: Iterable[Template]) -> dict[str, Template]:
+    merged: dict[str, Template] = {}
+    for offer in offers:
+        blank = Template(name=offer.name, description=offer.description)
+        shapes = merged.setdefault(offer.name, blank).prepared_shapes
+        shapes.extend([shape for shape in offer.prepared_shapes if shape not in shapes])
+    return merged
+
+
+async def built_version(
+    backends: Backends, text: str, visible: str, scope: str
+) -> TemplateVersion | None:
+    """The build that a user means, unless it is a built-in template, a snapshot or nothing."""
+    name, tag = split_tag(text)
+    if name.startswith(BUILT):
+        raise templates.not_found(text)
+    async with backends.database.connection() as connection:
+        template = await templates.find(connection, name, visible, scope)
+        if not template:
+            return None
+        # One that is older than a built-in template of its name is still there as `name:default`.
+        if tag is None and any(
+            each.offers(name) for each in await backends.worker_cache.recent(connection)
+        ):
+            return None
+        return await templates.version(connection, template, tag)
+
+
+async def resolve(backends: Backends, text: str, scope: str) -> tuple[str, Shape]:
+    """What workers call a template, and its default size."""
+    if version := await built_version(backends, text, scope, scope):
+        return version.key, version.shape
+    if text.strip() not in built_in(await known_workers(backends)):
+        raise templates.not_found(text)
+    return text.strip(), default_shape(backends.settings)
+
+
+async def prepare(
+    backends: Backends, template: str, shape: Shape, scope: str
+) -> AsyncGenerator[str, None]:
+    """Prepares a template on the worker that a create would choose, giving lines of progress.
+
+    Other workers follow in the background, once it is in use.
+    """
+    failover = Failover(backends.worker_cache)
+
+    async def choose() -> Worker:
+        request = failover.steer(PlacementRequest(shape, template), scope)
+        async with backends.database.connection() as connection:
+            able = candidates(await backends.worker_cache.exact(connection), request)
+        return max(able, key=lambda worker: (worker.fits(shape), worker.rank(request)))
+
+    while True:
+        with failover.attempt():
+            worker = await retry_until_worker_online(backends.settings.patience_seconds, choose)
+            address = worker.report.address
+            await connect_first(backends.vmm, backends.worker_cache, worker.id, address)
+            progress = backends.vmm.prepare(address, template, shape, tenant_of(scope))
+            with starting_on(worker.id, backends.worker_cache):
+                async with aclosing(progress) as lines:
+                    async for line in lines:
+                        yield line
+            return
+
+
+def not_ready(template: str, shape: Shape) -> CaissonError:
+    return CaissonError(
+        Reason.TEMPLATE_NOT_READY,
+        f"Template {template!r} has yet to be prepared for {shape}. "
+        "Call PrepareTemplate, or create without require_prepared.",
+    )

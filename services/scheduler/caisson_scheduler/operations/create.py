@@ -1,0 +1,353 @@
+"""Create: resolves the template, claims a warm VM or places a new one, and starts it.
+
+`Creator` records the sandbox on a worker, and `Create.run` then gives it a grant and a VM.
+A sandbox whose caller was never answered is removed, not finished.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.failpoints import failpoint
+from caisson_lib.database import Connection
+from caisson_lib.model import environment
+from caisson_lib.model.scopes import requested_scope, tenant_of
+from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
+from caisson_proto.vault.v1.grant_pb2 import Grant
+from caisson_scheduler.clients.retry import StartError, is_outage, wait_for_a_worker
+from caisson_scheduler.db import (
+    RacedError,
+    idempotency,
+    objects,
+    quotas,
+    restore_points,
+    sandboxes,
+    snapshots,
+    volumes,
+)
+from caisson_scheduler.db.idempotency import IdempotencyKey
+from caisson_scheduler.db.restore_points import RestorePoint
+from caisson_scheduler.db.timers import bounds
+from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.engine.operation import Operation, OperationContext
+from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.model import lifetimes, mounts
+from caisson_scheduler.model.ids import is_name, new_id
+from caisson_scheduler.model.ingress import Ingress
+from caisson_scheduler.model.mounts import Mount
+from caisson_scheduler.model.placement import (
+    NoWorkerError,
+    PlacementRequest,
+    Worker,
+    unknown_template,
+)
+from caisson_scheduler.model.pool_sizing import PoolKey
+from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.shape import default_shape, requested_shape
+from caisson_scheduler.model.states import Verb
+from caisson_scheduler.model.timers import Timers
+from caisson_scheduler.operations import catalog
+from caisson_scheduler.placement import reservation
+from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
+from caisson_scheduler.placement.pool_demand import PoolDemand
+from caisson_scheduler.placement.worker_cache import WorkerCache
+
+_UNUSABLE_BASE = "The template was prepared, but no VM started from it. See the vmm's log."
+
+
+class _WarmVmUnusableError(CaissonError):
+    """The create can be tried again without the pool."""
+
+
+class _UnpreparedError(CaissonError):
+    """Only the worker can say that it has no base: its last heartbeat may be out of date."""
+
+    def __init__(self, worker: Worker, cause: CaissonError) -> None:
+        super().__init__(cause.reason, cause.message)
+        self.worker = worker
+
+
+@dataclass(frozen=True)
+class _Plan:
+    asked: CreateSandboxRequest
+    # The caller's.
+    scope: str
+    key: IdempotencyKey | None
+    # Each attempt gives these two new ids, so that what a failed one left is never taken for it.
+    draft: Sandbox
+    operation: "Create"
+
+    @property
+    def pool(self) -> PoolKey:
+        return PoolKey(self.operation.template_key or self.draft.template, self.draft.shape)
+
+
+class Creator:
+    def __init__(self, backends: Backends, runner: OperationRunner, demand: PoolDemand) -> None:
+        self._backends = backends
+        self._runner = runner
+        self._demand = demand
+
+    async def create(
+        self, asked: CreateSandboxRequest, scope: str, *, bounded: bool = True
+    ) -> Sandbox:
+        """Its scope's lifetimes apply if it is `bounded`."""
+        plan, sandbox = await self._plan(asked, scope, bounded), None
+        poolable = self._backends.settings.pool_size and not (
+            asked.skip_pool or asked.volumes or asked.cold
+        )
+        # A built-in template's name is its pool's too, which saves the usual create a lookup.
+        if poolable and is_name(plan.draft.template):
+            sandbox = await self._backends.tasks.finish(self._claim(plan))
+        if not sandbox:
+            plan = await self._resolve(plan)
+            if poolable and plan.operation.template_key:
+                sandbox = await self._backends.tasks.finish(self._claim(plan))
+        sandbox = sandbox or await self._place_with_retries(plan)
+        if poolable and not sandbox.object_id:
+            self._demand.add(PoolKey(plan.pool.template, sandbox.shape), sandbox.scope)
+        return sandbox
+
+    async def _plan(self, asked: CreateSandboxRequest, scope: str, bounded: bool) -> _Plan:
+        settings, own_scope = self._backends.settings, requested_scope(asked.scope, scope)
+        timers = Timers(idle_suspend_seconds=settings.default_idle_suspend_seconds)
+        if bounded:
+            async with self._backends.database.connection() as connection:
+                limits = await bounds(connection, own_scope)
+            timers = lifetimes.at_creation(timers, asked.timers, limits)
+        else:
+            timers = timers.changed_by(asked.timers)
+        environment.check(asked.env, "the sandbox")
+        draft = Sandbox(
+            id="",
+            scope=own_scope,
+            template=asked.template.strip() or catalog.DEFAULT_TEMPLATE,
+            shape=requested_shape(asked.shape, default_shape(settings)),
+            labels=asked.labels,
+            env=asked.env,
+            policy=asked.policy,
+            secrets=_secret_names(asked.secrets),
+            grant=Grant(scope=own_scope),
+            # The vault also knows whether a scope other than the caller's exists.
+            in_vault=bool(asked.policy.ByteSize() or asked.secrets or own_scope != scope),
+            timers=timers,
+            lease_seconds=asked.lease_seconds,
+            ingress=Ingress().changed_by(asked.ingress),
+        )
+        key = idempotency.identify(scope, asked.idempotency_key, asked)
+        operation = Create(cold=asked.cold)
+        return _Plan(asked, scope, key, draft, operation)
+
+    async def _resolve(self, plan: _Plan) -> _Plan:
+        """Fixes the build that the template stands for, if it is a built one."""
+        draft = plan.draft
+        built = await catalog.built_version(self._backends, draft.template, plan.scope, draft.scope)
+        if not built:
+            return plan
+        draft = replace(draft, shape=requested_shape(plan.asked.shape, built.shape))
+        return replace(plan, draft=draft, operation=replace(plan.operation, template_key=built.key))
+
+    async def _claim(self, plan: _Plan) -> Sandbox | None:
+        operation, owner = replace(plan.operation, id=new_id()), self._backends.session.replica_id
+        draft, template = replace(plan.draft, operation=operation.dump()), plan.pool.template
+        with self._runner.driving(operation.id), suppress(_WarmVmUnusableError):
+            async with self._backends.database.connection() as connection:
+                sandbox = await sandboxes.claim_warm(connection, draft, template, owner, plan.key)
+            return sandbox and await self._runner.drive(sandbox, operation)
+        return None
+
+    async def _place_with_retries(self, plan: _Plan) -> Sandbox:
+        failover = Failover(self._backends.worker_cache)
+        retry_timeout = self._backends.settings.patience_seconds
+        deadline = time.monotonic() + retry_timeout
+        prepared: list[str] = []
+        while True:
+            with failover.attempt():  # Goes round again if another worker may do better.
+                if earlier := await self._runner.replay(plan.key):
+                    return await self._runner.visible(earlier[0], plan.scope)
+                try:
+                    attempt = self._place(plan, failover, prefer=prepared[-1] if prepared else "")
+                    return await self._backends.tasks.finish(attempt)
+                except RacedError:
+                    continue
+                except NoWorkerError:
+                    await wait_for_a_worker(deadline)
+                    continue
+                except _UnpreparedError as error:
+                    if error.worker.id in prepared:
+                        # It has dropped the base again, as it does one that will not restore.
+                        failed = CaissonError(Reason.TEMPLATE_BUILD_FAILED, _UNUSABLE_BASE)
+                        raise StartError(error.worker.id, failed) from None
+                    prepared.append(error.worker.id)
+                    await self._prepare_base(plan, error.worker)
+            deadline = time.monotonic() + retry_timeout
+
+    async def _place(self, plan: _Plan, failover: Failover, prefer: str) -> Sandbox:
+        """One attempt: reserves capacity on a worker, records the sandbox there and starts it."""
+        backends, sandbox_id, operation_id = self._backends, new_id(), new_id()
+        with self._runner.driving(operation_id):
+            async with backends.database.transaction() as connection:
+                await idempotency.note(connection, plan.key, operation_id, sandbox_id, [sandbox_id])
+                # Looked up in the transaction that holds them, since either may be deleted.
+                plan = await _with_snapshot(connection, backends.worker_cache, plan)
+                plan = await _with_volumes(connection, plan)
+                operation = replace(plan.operation, id=operation_id)
+                draft = replace(plan.draft, id=sandbox_id, operation=operation.dump())
+                request = PlacementRequest(draft.shape, plan.pool.template, prefer=prefer)
+                if operation.object_id:
+                    request = await reservation.request_to_restore(
+                        connection, draft, operation.object_id, operation.cold
+                    )
+                elif backends.cluster.enabled:
+                    # So that other workers prepare the template, even if no pool is asked for.
+                    self._demand.add(plan.pool, draft.scope, creates=0)
+                (placement,) = await failover.reserve(connection, request, draft.scope)
+                worker, owner = placement.worker, backends.session.replica_id
+                sandbox = await sandboxes.insert(connection, draft, worker.id, owner)
+                await volumes.attach(connection, sandbox.id, sandbox.mounts)
+                if operation.object_id:
+                    await objects.hold(connection, sandbox.id, operation.object_id)
+            await reservation.destroy_evicted(backends.vmm, [placement])
+            try:
+                return await self._runner.drive(sandbox, operation)
+            except CaissonError as error:
+                unprepared = error.reason == Reason.TEMPLATE_NOT_READY
+                raise (_UnpreparedError(worker, error) if unprepared else error) from None
+
+    async def _prepare_base(self, plan: _Plan, worker: Worker) -> None:
+        backends, draft, address = self._backends, plan.draft, worker.report.address
+        if plan.asked.require_prepared:
+            raise catalog.not_ready(draft.template, draft.shape)
+        async with backends.database.connection() as connection:
+            await quotas.check_sandbox(connection, draft.scope, draft.shape)
+        await connect_first(backends.vmm, backends.worker_cache, worker.id, address)
+        with starting_on(worker.id, backends.worker_cache):
+            await backends.vmm.prepare_quietly(address, *plan.pool, tenant_of(draft.scope))
+
+
+def _secret_names(names: Sequence[str]) -> tuple[str, ...]:
+    if any("\0" in name for name in names):
+        raise CaissonError(Reason.INVALID_ARGUMENT, "A secret's name cannot hold a NUL character.")
+    return tuple(dict.fromkeys(names))
+
+
+async def _with_snapshot(connection: Connection, cache: WorkerCache, plan: _Plan) -> _Plan:
+    """A name that is no template's may be a snapshot's, which gives no policy and no secret."""
+    draft, snapshot = plan.draft, None
+    if not plan.operation.template_key:
+        known = await cache.recent(connection)
+        if not any(worker.offers(draft.template) for worker in known):
+            snapshot = await snapshots.find(connection, draft.template, plan.scope, [draft.scope])
+            if known and not snapshot:
+                raise unknown_template(known, draft.template)
+    if not snapshot:
+        if plan.asked.cold:
+            raise CaissonError(
+                Reason.INVALID_ARGUMENT,
+                f"Only a snapshot can be started cold, and {draft.template!r} is not one.",
+            )
+        return plan
+    if requested_shape(plan.asked.shape, snapshot.shape) != snapshot.shape:
+        raise CaissonError(
+            Reason.INVALID_ARGUMENT,
+            f"Snapshot {draft.template!r} has {snapshot.shape}, and runs in no other shape. "
+            "Leave the shape out.",
+        )
+    env = {**snapshot.env, **draft.env}
+    # An earlier release may have let the snapshot have more, and it must still start.
+    if draft.env:
+        environment.check(env, "the snapshot and the call")
+    draft = replace(draft, shape=snapshot.shape, env=env, mounts=snapshot.mounts)
+    operation = replace(
+        plan.operation, object_id=snapshot.object_id, placeholders=snapshot.placeholders
+    )
+    return replace(plan, draft=draft, operation=operation)
+
+
+async def _with_volumes(connection: Connection, plan: _Plan) -> _Plan:
+    """Adds the volumes asked for to the snapshot's, and locks them all until they are attached."""
+    draft, asked = plan.draft, plan.asked.volumes
+    if not (draft.mounts or asked):
+        return plan
+    named = [await volumes.require(connection, m.volume, plan.scope, [draft.scope]) for m in asked]
+    ids = [*(volume.id for volume in named), *(mount.volume_id for mount in draft.mounts)]
+    locked = await volumes.lock(connection, ids, plan.scope)
+    if any(volume.id not in locked for volume in named):
+        raise RacedError
+    held, extra = mounts.combine(
+        [mounts.of_snapshot(mount, locked.get(mount.volume_id)) for mount in draft.mounts],
+        [mounts.new_mount(m, locked[volume.id]) for m, volume in zip(asked, named, strict=True)],
+        plan.asked.cold,
+    )
+    mounts.check_layout((*held, *extra))
+    for mount in extra:
+        mounts.check_attachable(mount, locked[mount.volume_id])
+    operation = replace(plan.operation, extra_mounts=extra)
+    return replace(plan, draft=replace(draft, mounts=(*held, *extra)), operation=operation)
+
+
+@dataclass(kw_only=True)
+class Create(Operation):
+    verb = Verb.CREATE
+    needs_caller = True
+    # What workers call its template, if that is a built one.
+    template_key: str = ""
+    # Its snapshot's object, the placeholders in that memory, and the volumes that it lacks.
+    object_id: str = ""
+    placeholders: Mapping[str, str] = field(default_factory=dict)
+    extra_mounts: tuple[Mount, ...] = ()
+    # Boot from the snapshot's disks, whatever else it holds.
+    cold: bool = False
+
+    async def run(self, context: OperationContext) -> Sandbox:
+        await failpoint("scheduler.create.begun")
+        await self.start(context, self.object_id)
+        if not self.object_id:
+            return await context.succeed(context.sandbox)
+        async with context.backends.database.transaction() as connection:
+            await sandboxes.lock(connection, [context.sandbox])
+            return await self.finish(context, connection)
+
+    async def start(self, context: OperationContext, object_id: str) -> None:
+        """Gives a new sandbox its grant and its VM."""
+        vmm, cache = context.backends.vmm, context.backends.worker_cache
+        sandbox = await context.backends.vault.issue_grant(context.sandbox, self.placeholders)
+        await failpoint("scheduler.create.granted")
+        if sandbox.from_pool:
+            try:
+                await vmm.bind(sandbox)
+            except CaissonError as error:
+                if is_outage(error):
+                    raise
+                raise _WarmVmUnusableError(error.reason, error.message) from None
+        else:
+            await connect_first(vmm, cache, sandbox.worker_id or "", sandbox.address)
+            resolved = replace(sandbox, template=self.template_key or sandbox.template)
+            with starting_on(sandbox.worker_id or "", cache):
+                await vmm.start(resolved, object_id, self.extra_mounts, self.cold)
+        await failpoint("scheduler.create.started")
+        context.sandbox = replace(sandbox, object_id=object_id or None)
+
+    async def finish(
+        self, context: OperationContext, connection: Connection, detail: str = ""
+    ) -> Sandbox:
+        """Ends the creation of a sandbox that was started from a snapshot or forked."""
+        sandbox = context.sandbox
+        held = tuple(mount for mount in sandbox.mounts if mount not in self.extra_mounts)
+        point = RestorePoint(sandbox.object_id or "", held, self.placeholders, self.cold)
+        await restore_points.insert(connection, sandbox.id, point)
+        notes = [f"it has a private copy of {m.volume!r}" for m in sandbox.mounts if m.private_copy]
+        detail = "; ".join(filter(None, (detail, *notes)))
+        return await context.succeed_in(connection, sandbox, detail)
+
+    async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
+        # Without its record the VM is an orphan, which the reconciler destroys when it can.
+        with suppress(CaissonError):
+            await context.backends.vmm.destroy(context.sandbox)
+        await context.backends.vault.revoke_grant(context.sandbox)
+        async with context.backends.database.transaction() as connection:
+            await idempotency.forget(connection, self.id)
+            await sandboxes.discard(connection, context.sandbox.id)
+        return error

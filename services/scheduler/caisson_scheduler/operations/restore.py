@@ -1,0 +1,90 @@
+"""What a resume, a cold resume and a rollback share: giving a sandbox a new VM.
+
+A worker keeps the old VM and its disks until the new one runs, so a failure loses nothing.
+"""
+
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.failpoints import failpoint
+from caisson_lib.database import Connection
+from caisson_scheduler.clients.retry import ignoring_refusal
+from caisson_scheduler.db import volumes, workers
+from caisson_scheduler.engine.operation import ObjectOperation, OperationContext
+from caisson_scheduler.model import mounts
+from caisson_scheduler.model.placement import Placement, PlacementRequest
+from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.states import RESIDENT, State, Verb
+from caisson_scheduler.placement import reservation
+from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
+
+
+@dataclass(kw_only=True)
+class Restore(ObjectOperation):
+    # The epoch of the VM that it starts, and where the sandbox was before it was placed.
+    epoch: int = 0
+    previous_worker_id: str | None = None
+
+    async def prepare(self, context: OperationContext, connection: Connection) -> list[str]:
+        sandbox = context.sandbox
+        # No two VMs of a sandbox share an epoch, even if one of them failed to start.
+        self.epoch, self.previous_worker_id = sandbox.version + 1, sandbox.worker_id
+        if sandbox.state is State.SUSPENDED and not self.object_id:
+            self.object_id = sandbox.object_id or ""
+        return []
+
+    async def place(
+        self, context: OperationContext, connection: Connection, failover: Failover
+    ) -> list[Placement]:
+        if context.sandbox.state in RESIDENT:
+            return []
+        request = await self._placement_request(connection, context.sandbox)
+        placements = await failover.reserve(connection, request, context.sandbox.scope)
+        context.sandbox = reservation.placed(context.sandbox, placements[0].worker)
+        return placements
+
+    @abstractmethod
+    async def _placement_request(
+        self, connection: Connection, sandbox: Sandbox
+    ) -> PlacementRequest: ...
+
+    async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
+        context.sandbox = replace(context.sandbox, worker_id=self.previous_worker_id)
+        with ignoring_refusal("grant"):
+            await context.backends.vault.issue_grant(context.sandbox)
+        await self._note_rewind(context)  # The new VM may have replaced the old one all the same.
+        return await context.fail(error, epoch=self.epoch)
+
+    async def _note_rewind(self, context: OperationContext) -> None:
+        """Once the old VM takes no more writes, and before a save that is queued can end."""
+        if self.verb is Verb.ROLLBACK and mounts.written(context.sandbox.mounts):
+            async with context.backends.database.connection() as connection:
+                await volumes.note_rewind(connection, context.sandbox.mounts)
+
+    @asynccontextmanager
+    async def _starting(
+        self, context: OperationContext, placeholders: Mapping[str, str] | None = None
+    ) -> AsyncIterator[Sandbox]:
+        """Gives the sandbox with its new grant and epoch. The block asks the worker for its VM."""
+        backends = context.backends
+        sandbox = await backends.vault.issue_grant(context.sandbox, placeholders)
+        await failpoint("scheduler.restore.granted")
+        # A sandbox that has a VM is rolled back where it is.
+        worker_id, movable = sandbox.worker_id or "", sandbox.state not in RESIDENT
+        # The epoch is the version at which it began: at a later one, another may have asked.
+        if movable and sandbox.version == self.epoch and not context.asked_to_start:
+            await connect_first(backends.vmm, backends.worker_cache, worker_id, sandbox.address)
+        context.asked_to_start = True
+        with starting_on(worker_id, backends.worker_cache, movable):
+            yield replace(sandbox, epoch=self.epoch)
+        await failpoint("scheduler.restore.started")
+
+    async def _on_previous_worker(self, context: OperationContext) -> Sandbox:
+        """The sandbox with the address that it had, for calls about its old VM."""
+        async with context.backends.database.connection() as connection:
+            found = await workers.load(connection, [self.previous_worker_id or ""])
+        address = next((worker.report.address for worker in found if not worker.lost), "")
+        return replace(context.sandbox, address=address)
