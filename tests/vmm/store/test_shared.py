@@ -9,6 +9,7 @@ import pytest
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.builds import cache as build_cache
+from caisson_vmm.model import eviction
 from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.model.pages import SEGMENT
 from caisson_vmm.store.cache import ChunkCache
@@ -143,6 +144,6 @@ def test_the_build_cache_keeps_what_any_worker_used_last(worker, bucket, tmp_pat
     first.touch("cache-gone")
     time.sleep(1.1)  # The bucket dates by whole seconds.
     assert build_cache.find(second, "cache-used")
-    monkeypatch.setattr(build_cache, "_SPARED_SECONDS", -60)
+    monkeypatch.setattr(eviction, "_SPARED_SECONDS", -60)
     assert build_cache.expire(first, VmmSettings.model_construct(build_cache_mib=1))
     assert keys(bucket, "objects", "used") == ["objects/cache-used", "used/cache-used"]
