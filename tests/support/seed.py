@@ -22,8 +22,8 @@ from caisson_lib.base.home import Home
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone, share
-from caisson_vmm.snapshots.save import CONTENT
 from caisson_vmm.store.local import LocalObjects
+from caisson_vmm.store.manifests import CONTENT
 from tests.support.postgres import Postgres
 
 _CHECKOUT = Path(__file__).parents[2]

@@ -2,6 +2,7 @@
 
 import io
 import secrets
+import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -33,6 +34,8 @@ def workers(seaweedfs, table):
         for seeded in (True, False):
             installation = Installation(settings, env=seaweedfs.env, seeded=seeded)
             stack.enter_context(installation)
+            # The seed brings a local store, which a worker with a bucket must never make.
+            shutil.rmtree(installation.home.path / "store", ignore_errors=True)
             pair.append(stack.enter_context(Worker(installation)))
         yield pair
 
