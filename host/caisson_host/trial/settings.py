@@ -54,4 +54,5 @@ def untried(user: Settings) -> list[str]:
 def _toml(value: object) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_toml(key)} = {_toml(value[key])}" for key in value) + "}"
-    return json.dumps(value, ensure_ascii=False)
+    # DEL is the one character that JSON leaves bare and TOML does not.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

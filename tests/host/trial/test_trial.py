@@ -3,7 +3,7 @@ import time
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from caisson_host.model.findings import Finding
@@ -53,6 +53,7 @@ def test_the_trial_takes_how_vms_run_and_no_state_or_peer():
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))
+@example("a\x7f")
 def test_any_data_directory_keeps_its_image_cache(name):
     user = parse_settings(Home(Path("/data", name)), "", {})
     assert derived(user).image_cache == user.image_cache
