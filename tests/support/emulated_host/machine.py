@@ -54,6 +54,8 @@ echo b > /proc/sysrq-trigger
 _MODPROBE = '#!/bin/sh\nexec /usr/sbin/chroot /template /usr/sbin/modprobe "$@"\n'
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 reboot=t no_timer_check nowatchdog cryptomgr.notests audit=0"
+    # QEMU translates a program anew at each new address, which triples the cost of a short one.
+    " norandmaps"
 )
 
 
