@@ -33,7 +33,7 @@ from caisson_scheduler.controllers.timers import TimerController
 from caisson_scheduler.controllers.warm_pools import WarmPools
 from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import MIGRATIONS, SCHEMA
-from caisson_scheduler.db.session import open_session
+from caisson_scheduler.db.replicas import open_session
 from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner

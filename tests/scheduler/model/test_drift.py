@@ -62,7 +62,7 @@ def test_an_orphan_is_a_vm_with_no_record(records, warm_ids, vms):
 @given(st.sampled_from(State), timers, seconds)
 def test_a_timer_never_fires_early_or_when_off_and_stays_due(state, timers, idle):
     if due := idle_action(state, timers, idle):
-        assert 0 < due.after_seconds == getattr(timers, f"idle_{due.verb}_seconds") <= idle
+        assert 0 < due.min_idle_seconds == getattr(timers, f"idle_{due.verb}_seconds") <= idle
         assert TABLE[state][due.verb].to is not state
         assert idle_action(state, timers, idle + 1)
 
@@ -70,6 +70,7 @@ def test_a_timer_never_fires_early_or_when_off_and_stays_due(state, timers, idle
 def test_suspending_wins_over_pausing():
     both = Timers(idle_pause_seconds=2, idle_suspend_seconds=4)
     due = [idle_action(State.RUNNING, both, idle) for idle in (1.9, 2, 4)]
+    due = [each and (each.verb, each.min_idle_seconds) for each in due]
     assert due == [None, (Verb.PAUSE, 2), (Verb.SUSPEND, 4)]
 
 

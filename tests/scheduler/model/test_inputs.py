@@ -39,7 +39,7 @@ def test_pages_show_each_record_once_and_fit_a_message(sizes, page_size):
     while True:
         page = Page.asked(page_size, token)
         found = [record for record in records if record.position < page.before][: page.limit]
-        shown, token = page.cut(found, found)
+        shown, token = page.cut([(record.position, record) for record in found])
         assert len(shown) <= 1 or sum(record.ByteSize() for record in shown) <= MAX_PAGE_BYTES
         seen += shown
         if not token:

@@ -28,7 +28,7 @@ def test_no_history_renews_a_revoked_incarnation_or_admits_a_removed_certificate
             revoked.add(state.incarnation)
             state = replace(state, lease_revoked=True, lost=state.lost or step == "lose")
             if step == "remove":
-                removed.add(state.cert_generation)
+                removed.add(state.generation)
                 state = replace(state, removed=True)
             continue
         generation, incarnation = step
@@ -39,7 +39,7 @@ def test_no_history_renews_a_revoked_incarnation_or_admits_a_removed_certificate
                 continue
             assert incarnation not in revoked and generation not in removed
             # Two hosts never hold one name's lease at once.
-            assert generation == state.cert_generation or state.lost
+            assert generation == state.generation or state.lost
             state = LeaseState(generation, incarnation, False, False, False)
 
 

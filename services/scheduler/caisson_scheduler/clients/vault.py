@@ -5,11 +5,7 @@ from dataclasses import replace
 
 import grpc
 
-from caisson_proto.vault.v1.grant_pb2 import (
-    IssueGrantRequest,
-    RecordQuotaRequest,
-    RevokeGrantRequest,
-)
+from caisson_proto.vault.v1 import grant_pb2 as pb
 from caisson_proto.vault.v1.grant_pb2_grpc import GrantServiceStub
 from caisson_proto.vault.v1.membership_pb2 import DismissRequest
 from caisson_proto.vault.v1.membership_pb2_grpc import MembershipServiceStub
@@ -27,7 +23,7 @@ class VaultClient:
         """Records the sandbox's policy and worker, and returns it with its grant."""
         if not sandbox.in_vault:
             return sandbox
-        request = IssueGrantRequest(
+        request = pb.IssueGrantRequest(
             sandbox_id=sandbox.id,
             scope=sandbox.scope,
             worker_id=sandbox.worker_id or "",
@@ -40,10 +36,10 @@ class VaultClient:
 
     async def revoke_grant(self, sandbox: Sandbox) -> None:
         if sandbox.in_vault:
-            await self._stub.RevokeGrant(RevokeGrantRequest(sandbox_id=sandbox.id))
+            await self._stub.RevokeGrant(pb.RevokeGrantRequest(sandbox_id=sandbox.id))
 
     async def record_quota(self, scope: str, detail: str) -> None:
-        await self._stub.RecordQuota(RecordQuotaRequest(scope=scope, detail=detail))
+        await self._stub.RecordQuota(pb.RecordQuotaRequest(scope=scope, detail=detail))
 
     async def dismiss(self, worker_id: str) -> int:
         """Ends a worker's membership. Returns its certificate's generation, or zero if none."""

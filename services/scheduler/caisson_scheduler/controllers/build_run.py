@@ -90,5 +90,4 @@ class BuildRun:
 
     async def _record(self, lines: list[BuildLogLine]) -> None:
         self.step = lines[-1].step
-        async with self.backends.database.connection() as connection:
-            await builds.append(connection, self.build.id, lines)
+        await self.backends.query(builds.append, self.build.id, lines)

@@ -24,7 +24,6 @@ _INTERRUPTED = "A service stopped during the build. Build again; finished steps 
 class BuildController:
     def __init__(self, backends: Backends, creator: Creator, lifecycle: Lifecycle) -> None:
         self._backends = backends
-        self._database = backends.database
         self._creator = creator
         self._lifecycle = lifecycle
         self._supervised: set[str] = set()
@@ -37,7 +36,7 @@ class BuildController:
         self._supervised.add(build.id)
         begun = False
         try:
-            async with self._database.transaction() as connection:
+            async with self._backends.database.transaction() as connection:
                 owner = self._backends.session.replica_id
                 ours = await builds.begin(connection, build.id, run.object_id, owner)
             begun = ours
@@ -49,7 +48,7 @@ class BuildController:
 
     async def fail_orphaned(self) -> None:
         """Ends the builds that no live scheduler supervises."""
-        async with self._database.connection() as connection:
+        async with self._backends.database.connection() as connection:
             await templates.drop_outdated_pools(connection)
             found = await builds.own_or_orphaned(connection, self._backends.session.replica_id)
         for build_id in found:
@@ -69,9 +68,8 @@ class BuildController:
         try:
             async with asyncio.timeout(seconds):
                 while not (await asyncio.wait([work], timeout=_POLL_SECONDS))[0]:
-                    async with self._database.connection() as connection:
-                        if not await builds.is_building(connection, run.build.id):
-                            return ""
+                    if not await self._backends.query(builds.is_building, run.build.id):
+                        return ""
             work.result()
         except TimeoutError:
             return f"It took over {seconds} s, which is `build_timeout_seconds` under [scheduler]."
@@ -85,8 +83,6 @@ class BuildController:
         return ""
 
     async def _close(self, build_id: str, error: str, step: str = "") -> None:
-        async with self._database.connection() as connection:
-            await builds.fail(connection, build_id, error, step)
-        await delete_sandbox(self._database, self._lifecycle, build_id)
-        async with self._database.connection() as connection:
-            await builds.disown(connection, build_id)
+        await self._backends.query(builds.fail, build_id, error, step)
+        await delete_sandbox(self._backends.database, self._lifecycle, build_id)
+        await self._backends.query(builds.disown, build_id)

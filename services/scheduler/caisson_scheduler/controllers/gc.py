@@ -15,8 +15,7 @@ _LATE_WRITE_SECONDS = 60
 
 
 async def collect(backends: Backends) -> None:
-    async with backends.database.connection() as connection:
-        await snapshots.delete_ended(connection)
+    await backends.query(snapshots.delete_ended)
     while True:
         async with backends.database.transaction() as connection:
             examined = await objects.mark_garbage(connection, _BATCH)
@@ -29,15 +28,13 @@ async def collect(backends: Backends) -> None:
 
 async def _remove(backends: Backends, ids: list[str]) -> bool:
     try:
-        async with backends.database.connection() as connection:
-            address = await backends.worker_cache.any_address(connection)
+        address = await backends.query(backends.worker_cache.any_address)
     except NoWorkerError:
         return False
     await failpoint("scheduler.gc.marked")
     await backends.vmm.delete_objects(address, ids)
     await failpoint("scheduler.gc.removed")
-    async with backends.database.connection() as connection:
-        await objects.forget_garbage(connection, ids)
+    await backends.query(objects.forget_garbage, ids)
     if backends.cluster.enabled:
         backends.tasks.spawn(_remove_again(backends, ids))
     return True
@@ -46,8 +43,7 @@ async def _remove(backends: Backends, ids: list[str]) -> bool:
 async def _remove_again(backends: Backends, ids: list[str]) -> None:
     """A bucket may carry out a write after its writer gave up on it, and so after the removal."""
     await asyncio.sleep(_LATE_WRITE_SECONDS)
-    async with backends.database.connection() as connection:
-        address = await backends.worker_cache.any_address(connection)
+    address = await backends.query(backends.worker_cache.any_address)
     await backends.vmm.delete_objects(address, ids)
 
 

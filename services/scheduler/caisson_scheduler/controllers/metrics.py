@@ -6,7 +6,7 @@ from prometheus_client import Metric
 
 from caisson_lib.database import Database
 from caisson_lib.observability.metrics import gauge, gauges
-from caisson_scheduler.db import counts, workers
+from caisson_scheduler.db import sandboxes, workers
 from caisson_scheduler.model.states import State
 
 
@@ -23,8 +23,8 @@ class OperationAges:
 
 async def read_gauges(database: Database, ages: OperationAges) -> list[Metric]:
     async with database.connection() as connection:
-        found = await counts.sandboxes_by_state(connection)
-        under_way = await counts.operation_ids(connection)
+        found = await sandboxes.count_by_state(connection)
+        under_way = await sandboxes.operation_ids(connection)
         known = await workers.load(connection)
     states = {state.value: found.get(state, 0) for state in State if state != State.DELETED}
     online = [worker for worker in known if worker.online]

@@ -16,8 +16,8 @@ from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.operation import Operation
 from caisson_scheduler.engine.runner import OperationRunner
-from caisson_scheduler.model import drain, drift
-from caisson_scheduler.model.placement import Worker
+from caisson_scheduler.model import drift
+from caisson_scheduler.model.placement import Worker, movable
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.operations.pause import IdleOperation
 from caisson_scheduler.operations.repair import Lose
@@ -41,10 +41,9 @@ class Reconciler:
         self._next_wake = 0.0
         # Repairs must not queue behind work that stores or starts whole VMs.
         self._repairs = WorkQueue(backends.tasks, _MANY, _SHORT_BACKOFF_SECONDS)
-        self._heavy = WorkQueue(backends.tasks, backends.settings.parallel_machines)
-        self._moving = WorkQueue(
-            backends.tasks, backends.settings.parallel_machines, _SHORT_BACKOFF_SECONDS
-        )
+        at_once = backends.settings.parallel_machines
+        self._heavy = WorkQueue(backends.tasks, at_once)
+        self._moving = WorkQueue(backends.tasks, at_once, _SHORT_BACKOFF_SECONDS)
 
     async def reconcile(self) -> None:
         backends = self._backends
@@ -54,16 +53,14 @@ class Reconciler:
             known = await backends.worker_cache.recent(connection)
             own = await own_shard(connection, known, backends.session.replica_id)
             on_lost_workers = await sandboxes.on_lost_workers(connection)
-        for sandbox_id, operation_id in busy:
+        for sandbox_id, operation_id in busy.items():
             if not self._runner.is_driving(operation_id):
                 self._repairs.start(operation_id, partial(self._finish, sandbox_id), "taken over")
         online = [worker for worker in own if worker.online]
         for index, worker in enumerate(online):
             # Spread out, so that calls never queue behind a hundred workers' listings.
             delay = backends.settings.reconcile_seconds * _SPREAD * index / len(online)
-            self._repairs.start(
-                worker.report.address, partial(self._reconcile_after, delay, worker)
-            )
+            self._repairs.start(worker.report.address, partial(self._reconcile_in, delay, worker))
             if worker.draining:
                 self._repairs.start(("drain", worker.id), partial(self._drain, worker))
         for sandbox_id, version, worker_id in on_lost_workers:
@@ -99,9 +96,8 @@ class Reconciler:
                 self._next_wake = time.monotonic() + _SHORT_BACKOFF_SECONDS
                 return
             when = "after its worker was drained" if clustered else "when Caisson started"
-            async with self._backends.database.connection() as connection:
-                reason = f"it could not be resumed {when}: {error.message}"
-                await sandboxes.stay_suspended(connection, sandbox_id, reason)
+            reason = f"it could not be resumed {when}: {error.message}"
+            await self._backends.query(sandboxes.stay_suspended, sandbox_id, reason)
 
     async def _drain(self, worker: Worker) -> None:
         async with self._backends.database.connection() as connection:
@@ -110,19 +106,17 @@ class Reconciler:
         draft = Suspend(reason=f"its worker, {worker.id}, was drained", wake_after_start=True)
         # A few at a time, so that the next are chosen in the knowledge of where these went.
         few = self._backends.settings.parallel_machines
-        for sandbox in drain.movable(worker, its, known)[:few]:
+        for sandbox in movable(worker, its, known)[:few]:
             work = partial(self._lifecycle.perform_if_unchanged, sandbox.id, sandbox.version, draft)
             self._moving.start(sandbox.id, work)
 
-    async def _reconcile_after(self, seconds: float, worker: Worker) -> None:
+    async def _reconcile_in(self, seconds: float, worker: Worker) -> None:
         await asyncio.sleep(seconds)
         await self.reconcile_worker(worker)
 
     async def reconcile_worker(self, worker: Worker) -> None:
         """`worker` must have been read before this call, like the records. See `drift`."""
-        database, address = self._backends.database, worker.report.address
-        async with database.connection() as connection:
-            records = await sandboxes.vm_records(connection, worker.id)
+        records = await self._backends.query(sandboxes.vm_records, worker.id)
         vms = await self._list_vms(worker)
         for repair in drift.repairs(records, vms):
             draft = VERBS[repair.verb](reason=repair.reason)
@@ -133,14 +127,14 @@ class Reconciler:
         dead = [warm.id for warm in worker.warm if warm.ready and warm.id not in alive]
         if not dead and not drift.orphans(records, [warm.id for warm in worker.warm], vms):
             return
-        async with database.connection() as connection:
+        async with self._backends.database.connection() as connection:
             await pools.remove(connection, dead)
             # In this order, so that a VM which is claimed between the two reads is in one.
             warm_ids = await pools.ids_on(connection, worker.id)
             records = await sandboxes.vm_records(connection, worker.id)
         orphans = drift.orphans(records, warm_ids, vms)
         results = await asyncio.gather(
-            *(self._destroy(address, orphan) for orphan in orphans), return_exceptions=True
+            *(self._destroy(worker, orphan) for orphan in orphans), return_exceptions=True
         )
         for result in results:
             if result is not None:
@@ -158,9 +152,8 @@ class Reconciler:
 
     async def _note_unreachable(self, worker: Worker, unreachable: bool) -> None:
         if unreachable != worker.unreachable:
-            async with self._backends.database.connection() as connection:
-                await workers.set_unreachable(connection, worker.id, unreachable)
+            await self._backends.query(workers.set_unreachable, worker.id, unreachable)
 
-    async def _destroy(self, address: str, orphan: MachineRef) -> None:
+    async def _destroy(self, worker: Worker, orphan: MachineRef) -> None:
         log.info("destroying an orphaned VM", extra={"id": orphan.sandbox_id})
-        await self._backends.vmm.destroy_unowned(address, orphan)
+        await self._backends.vmm.destroy_unowned(worker.report.address, orphan)

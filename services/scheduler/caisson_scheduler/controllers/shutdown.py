@@ -31,8 +31,7 @@ async def quiesce(
         await workers.set_quiesced(connection, True)
         await pools.remove_all(connection)
     # No sandbox can get a VM from here on, so this list is complete.
-    async with backends.database.connection() as connection:
-        ids = await sandboxes.with_vms(connection)
+    ids = await backends.query(sandboxes.with_vms)
     failures: dict[str, str] = {}
     slots = asyncio.Semaphore(backends.settings.parallel_machines)
 
@@ -45,8 +44,7 @@ async def quiesce(
                 failures[sandbox_id] = error.message
 
     await asyncio.gather(*map(suspend, ids))
-    async with backends.database.connection() as connection:
-        online = [worker for worker in await workers.load(connection) if worker.online]
+    online = [worker for worker in await backends.query(workers.load) if worker.online]
     for worker in online:
         with ignoring_refusal("reconcile"):
             await reconciler.reconcile_worker(worker)

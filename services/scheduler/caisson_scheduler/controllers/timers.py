@@ -24,8 +24,7 @@ class TimerController:
         self._live_replicas: list[int] = []
 
     async def find_replicas(self) -> None:
-        async with self._backends.database.connection() as connection:
-            self._live_replicas = await replicas.live(connection)
+        self._live_replicas = await self._backends.query(replicas.live)
 
     async def expire(self) -> None:
         """Acts on the timers that have expired, and sleeps until the next one or the next round."""
@@ -47,7 +46,7 @@ class TimerController:
                 if each.seconds_left > 0:
                     pause = min(pause, each.seconds_left)
                     continue
-                verb, reason, disks_only = each.expiry
+                verb, reason, disks_only, _ = each.due
                 suspend = Suspend(reason=reason, disks_only=disks_only)
                 draft = suspend if verb is Verb.SUSPEND else Delete(reason=reason)
                 work = partial(self._lifecycle.perform_if_unchanged, each.id, each.version, draft)

@@ -15,18 +15,10 @@ from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.db import pools, workers
 from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.model import pool_sizing
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.placement import WarmVm, Worker
-from caisson_scheduler.model.pool_sizing import (
-    Pool,
-    PoolKey,
-    allocate,
-    choose,
-    next_fill,
-    surplus,
-    target,
-    to_prepare,
-)
+from caisson_scheduler.model.pool_sizing import Pool, PoolKey
 from caisson_scheduler.placement.pool_demand import PoolDemand
 from caisson_scheduler.placement.worker_cache import own_shard
 
@@ -66,7 +58,7 @@ class WarmPools:
         serving = sum(worker.serving for worker in known)
         least, most = settings.pool_size, settings.pool_size and settings.pool_max_size
         return {
-            key: Pool(tenant, target(demand, serving, least, most))
+            key: Pool(tenant, pool_sizing.target(demand, serving, least, most))
             for key, (tenant, demand) in kept.items()
         }
 
@@ -93,11 +85,8 @@ class WarmPools:
             unfinished = not all(warm.ready for warm in worker.warm)
             if unfinished or any(self._plan(worker, wanted)):
                 self._jobs.start(worker.id, partial(self._refill, worker.id))
-            missing = [
-                key
-                for key in to_prepare(worker, proven)
-                if (worker.id, key) not in self._failed_bases
-            ]
+            missing = pool_sizing.to_prepare(worker, proven)
+            missing = [key for key in missing if (worker.id, key) not in self._failed_bases]
             if missing and (worker.can_add_base or worker.id not in self._evicting):
                 work = partial(self._prepare, worker, missing[0], wanted[missing[0]].tenant)
                 self._preparing.start(worker.id, work)
@@ -106,16 +95,16 @@ class WarmPools:
         settings = self._backends.settings
         async with connection.transaction():
             uses = await pools.lock_uses(connection, settings.pool_idle_seconds, settings.max_pools)
-            await pools.keep_only(connection, choose(uses, settings.max_pools))
+            await pools.keep_only(connection, pool_sizing.choose(uses, settings.max_pools))
         self._next_choice = time.monotonic() + _CHOICE_SECONDS
 
     def _plan(
         self, worker: Worker, wanted: dict[PoolKey, Pool]
     ) -> tuple[list[WarmVm], PoolKey | None]:
         """The warm VMs to drop, and the pool to add to."""
-        allocated = allocate(worker, wanted)
-        backing_off = [key for key in wanted if (worker.id, key) in self._failed_starts]
-        return surplus(worker, allocated), next_fill(worker, allocated, backing_off)
+        targets = pool_sizing.allocate(worker, wanted)
+        failed = [key for key in wanted if (worker.id, key) in self._failed_starts]
+        return pool_sizing.surplus(worker, targets), pool_sizing.next_fill(worker, targets, failed)
 
     async def _prepare(self, worker: Worker, key: PoolKey, tenant: str) -> None:
         if not worker.can_add_base:
@@ -167,13 +156,12 @@ class WarmPools:
         return worker, key, wanted[key].tenant
 
     async def _start(self, vm_id: str, worker: Worker, key: PoolKey, tenant: str) -> None:
-        vmm, database = self._backends.vmm, self._backends.database
+        vmm, query = self._backends.vmm, self._backends.query
         await failpoint("scheduler.refill.begun")
         try:
             await vmm.start_warm(worker.report.address, vm_id, *key, tenant)
         except CaissonError as error:
-            async with database.connection() as connection:
-                await pools.remove(connection, [vm_id])
+            await query(pools.remove, [vm_id])
             if is_outage(error):
                 raise
             log.warning(
@@ -182,7 +170,5 @@ class WarmPools:
             self._failed_starts.add((worker.id, key))
             return
         await failpoint("scheduler.refill.started")
-        async with database.connection() as connection:
-            kept = await pools.mark_ready(connection, vm_id)
-        if not kept:
+        if not await query(pools.mark_ready, vm_id):
             await vmm.destroy_unowned(worker.report.address, warm_ref(vm_id))

@@ -44,34 +44,31 @@ class WorkerRegistry:
         report.ClearField("memory_kills")
         answer = await self._renew(report)
         for kill in () if answer.next_life else kills:
-            async with self._database.connection() as connection:
-                await events.note_memory_kills(connection, report.worker_id, kill)
+            await self._backends.query(events.note_memory_kills, report.worker_id, kill)
         return answer
 
     async def _renew(self, report: HeartbeatRequest) -> HeartbeatResponse:
-        lease, cert_generation = self._backends.settings.worker_timeout_seconds, 0
+        lease, generation = self._backends.settings.worker_timeout_seconds, 0
         if peer := PEER.get():
-            cert_generation = peer.identity.generation
+            generation = peer.identity.generation
             _set_remote_address(report, peer.host)
-        async with self._database.connection() as connection:
-            if await workers.renew_lease(connection, report, cert_generation, lease):
-                return HeartbeatResponse(lease_seconds=lease)
+        if await self._backends.query(workers.renew_lease, report, generation, lease):
+            return HeartbeatResponse(lease_seconds=lease)
         async with self._database.transaction() as connection:
             held = await workers.lock_lease(connection, report.worker_id)
             if incarnation := worker_lease.check_heartbeat(
-                held, report.worker_id, cert_generation, report.life
+                held, report.worker_id, generation, report.life
             ):
                 return HeartbeatResponse(next_life=incarnation)
-            await workers.grant_lease(connection, report, cert_generation, lease)
+            await workers.grant_lease(connection, report, generation, lease)
         log.info("a worker has registered", extra={"worker": report.worker_id})
         return HeartbeatResponse(lease_seconds=lease)
 
     async def check_certificate(self, name: str) -> None:
         """A host that was removed must not act for the one that has taken its name."""
         if peer := PEER.get():
-            async with self._database.connection() as connection:
-                held = await workers.lock_lease(connection, name)
-            if held and peer.identity.generation < held.cert_generation:
+            held = await self._backends.query(workers.lock_lease, name)
+            if held and peer.identity.generation < held.generation:
                 raise worker_lease.was_removed(name)
 
     async def expire_workers(self) -> None:
@@ -92,9 +89,8 @@ class WorkerRegistry:
             await self._backends.vmm.fence(address, worker.id, worker.report.life)
         elif not worker_lease.may_go_unfenced(worker, known, self._backends.settings):
             return
-        async with self._database.connection() as connection:
-            seconds = worker_lease.seconds_to_lapse(self._backends.settings)
-            await workers.set_fenced(connection, worker, seconds)
+        seconds = worker_lease.seconds_to_lapse(self._backends.settings)
+        await self._backends.query(workers.set_fenced, worker, seconds)
 
     async def set_draining(self, name: str, draining: str) -> Worker:
         """The reconciler then suspends each of its sandboxes, and resumes it elsewhere."""
@@ -125,11 +121,10 @@ class WorkerRegistry:
                     f"{name}`, or give them up with --force.",
                 )
             await workers.mark_removed(connection, name, empty=not count)
-        cert_generation = await self._dismiss(name)
-        if not (held or cert_generation):
+        generation = await self._dismiss(name)
+        if not (held or generation):
             raise _no_such_worker(name)
-        async with self._database.connection() as connection:
-            await workers.refuse_up_to(connection, name, cert_generation)
+        await self._backends.query(workers.refuse_up_to, name, generation)
 
     async def prune_lost(self) -> None:
         """Its certificate has expired, so it loses nothing but a name that another may need."""

@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import asyncpg
 
@@ -16,10 +15,6 @@ from caisson_scheduler.model.timestamps import timestamp
 
 _SELECT = "SELECT b.*, name, scope FROM builds b JOIN templates t ON t.id = template_id"
 _LINES_AT_ONCE = 200
-
-
-class _Position(NamedTuple):
-    position: int
 
 
 def _parse(row: asyncpg.Record) -> Build:
@@ -68,7 +63,7 @@ async def page(
         ORDER BY position DESC LIMIT $4""",
         *(wanted.before, scope, template_id, wanted.limit),
     )
-    return wanted.cut([_Position(row["position"]) for row in rows], [_parse(row) for row in rows])
+    return wanted.cut([(row["position"], _parse(row)) for row in rows])
 
 
 async def begin(connection: Connection, build_id: str, object_id: str, owner: int) -> bool:

@@ -1,7 +1,6 @@
 """The records of links to sandboxes' ports."""
 
 from datetime import UTC
-from typing import NamedTuple
 
 import asyncpg
 
@@ -12,11 +11,6 @@ from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.timestamps import timestamp
 
 MAX_PER_SANDBOX = 10_000
-
-
-class Found(NamedTuple):
-    position: int
-    link: Link
 
 
 def _parse(row: asyncpg.Record) -> Link:
@@ -60,10 +54,10 @@ async def get(connection: Connection, sandbox_id: str, link_id: str) -> Link | N
     return _parse(row) if row else None
 
 
-async def page(connection: Connection, sandbox_id: str, wanted: Page) -> list[Found]:
+async def page(connection: Connection, sandbox_id: str, wanted: Page) -> list[tuple[int, Link]]:
     rows = await connection.fetch(
         """SELECT * FROM links WHERE sandbox_id = $1 AND position < $2 AND expire_time > now()
         ORDER BY position DESC LIMIT $3""",
         *(sandbox_id, wanted.before, wanted.limit),
     )
-    return [Found(row["position"], _parse(row)) for row in rows]
+    return [(row["position"], _parse(row)) for row in rows]

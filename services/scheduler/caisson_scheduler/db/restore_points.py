@@ -18,10 +18,8 @@ class RestorePoint(NamedTuple):
 
 
 async def insert(connection: Connection, sandbox_id: str, point: RestorePoint) -> None:
-    mounts, placeholders = (
-        MOUNTS.dump_json(point.mounts).decode(),
-        json.dumps(dict(point.placeholders)),
-    )
+    mounts = MOUNTS.dump_json(point.mounts).decode()
+    placeholders = json.dumps(dict(point.placeholders))
     query = "INSERT INTO starts VALUES ($1, $2, $3, $4, $5)"
     await connection.execute(query, sandbox_id, point.object_id, mounts, placeholders, point.cold)
 
@@ -40,7 +38,6 @@ async def latest(connection: Connection, sandbox: Sandbox) -> RestorePoint | Non
     start = await first(connection, sandbox)
     if not sandbox.object_id or (start and start.object_id == sandbox.object_id):
         return start
-    mounts = await connection.fetchval(
-        "SELECT mounts FROM objects WHERE id = $1", sandbox.object_id
-    )
+    query = "SELECT mounts FROM objects WHERE id = $1"
+    mounts = await connection.fetchval(query, sandbox.object_id)
     return RestorePoint(sandbox.object_id, MOUNTS.validate_json(mounts), {})

@@ -57,11 +57,6 @@ _INSERT = """
     RETURNING *"""
 
 
-class Busy(NamedTuple):
-    id: str
-    operation_id: str
-
-
 class SandboxFilter(NamedTuple):
     states: Sequence[State]
     # Each is `key=value`.
@@ -331,14 +326,14 @@ async def vm_records(connection: Connection, worker_id: str) -> list[VmRecord]:
     ]
 
 
-async def busy(connection: Connection, owner: int) -> list[Busy]:
-    """Operations that are `owner`'s or a dead scheduler's."""
+async def busy(connection: Connection, owner: int) -> dict[str, str]:
+    """The ids of the operations that are `owner`'s or a dead scheduler's, by their sandboxes'."""
     rows = await connection.fetch(
         """SELECT id, operation ->> 'id' FROM sandboxes
         WHERE owner IS NOT NULL AND (owner = $1 OR has_died(owner)) ORDER BY position""",
         owner,
     )
-    return [Busy(*row) for row in rows]
+    return {row[0]: row[1] for row in rows}
 
 
 async def to_wake(connection: Connection) -> dict[str, int]:
@@ -407,3 +402,13 @@ async def prune(connection: Connection, seconds: float, limit: int) -> int:
         limit,
     )
     return len(rows)
+
+
+async def count_by_state(connection: Connection) -> dict[str, int]:
+    query = "SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY state"
+    return {row["state"]: row["count"] for row in await connection.fetch(query)}
+
+
+async def operation_ids(connection: Connection) -> list[str]:
+    query = "SELECT operation ->> 'id' FROM sandboxes WHERE owner IS NOT NULL"
+    return [row[0] for row in await connection.fetch(query)]

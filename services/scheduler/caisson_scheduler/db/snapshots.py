@@ -7,31 +7,25 @@ import asyncpg
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
-from caisson_scheduler.db import NAMED
+from caisson_scheduler.db import lookup
 from caisson_scheduler.db.sandboxes import MOUNTS
-from caisson_scheduler.model.ids import choose, is_name
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.records import Sandbox, Snapshot
 from caisson_scheduler.model.shape import Shape
 
+_PLAIN_FIELDS = ("id", "name", "scope", "sandbox_id", "template", "stored_bytes", "position")
 _SELECT = "SELECT s.*, o.stored_bytes FROM snapshots s JOIN objects o ON o.id = s.image_id"
 
 
 def _parse(row: asyncpg.Record) -> Snapshot:
     return Snapshot(
-        id=row["id"],
-        name=row["name"],
-        scope=row["scope"],
-        sandbox_id=row["sandbox_id"],
-        template=row["template"],
+        **{name: row[name] for name in _PLAIN_FIELDS},
         shape=Shape(row["cpus"], row["memory_mib"], row["disk_mib"]),
         env=json.loads(row["env"]),
         placeholders=json.loads(row["placeholders"]),
         mounts=MOUNTS.validate_json(row["mounts"]),
         object_id=row["image_id"],
-        stored_bytes=row["stored_bytes"],
         create_time=row["create_time"],
-        position=row["position"],
     )
 
 
@@ -77,18 +71,8 @@ async def insert(
 async def find(
     connection: Connection, name: str, visible: str, nearest: Sequence[str] = ()
 ) -> Snapshot | None:
-    """Looks up an id at or below the scope `visible`, or a name as `NAMED` says."""
-    if not is_name(name):
-        return None
-    scopes = [*nearest, visible]
-    rows = await connection.fetch(
-        f"""{_SELECT} WHERE in_scope(scope, $2) AND (s.id = $1 OR {NAMED})
-        ORDER BY s.id = $1 DESC, array_position($3, scope) LIMIT 2""",
-        name,
-        visible,
-        scopes,
-    )
-    return choose("snapshot", name, [_parse(row) for row in rows], scopes)
+    row = await lookup.find(connection, "snapshot", _SELECT, name, visible, nearest)
+    return _parse(row) if row else None
 
 
 async def require(

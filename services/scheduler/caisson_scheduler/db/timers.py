@@ -8,7 +8,7 @@ from typing import NamedTuple
 from caisson_lib.database import Connection
 from caisson_scheduler.model.lifetimes import Bounds, inherited
 from caisson_scheduler.model.states import State
-from caisson_scheduler.model.timers import Expiry, Timers, expiry_action
+from caisson_scheduler.model.timers import Due, Timers, expiry_action
 
 # After this long any scheduler acts on a timer, in case the one whose it is has hung.
 _OVERDUE_SECONDS = 10
@@ -29,7 +29,7 @@ class Expiring(NamedTuple):
     worker_id: str | None
     stores_volumes: bool
     seconds_left: float
-    expiry: Expiry
+    due: Due
 
 
 @lru_cache(1024)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
-from caisson_scheduler.db import NAMED, RacedError
-from caisson_scheduler.model.ids import choose, is_name
+from caisson_scheduler.db import RacedError, lookup
 from caisson_scheduler.model.mounts import Mount, Volume, written
 from caisson_scheduler.model.paging import Page
 
@@ -45,18 +44,8 @@ async def insert(
 async def require(
     connection: Connection, name: str, visible: str, nearest: Sequence[str] = ()
 ) -> Volume:
-    """Looks up an id at or below the scope `visible`, or a name as `NAMED` says."""
-    scopes = [*nearest, visible]
-    if is_name(name):
-        rows = await connection.fetch(
-            f"""{_SELECT} WHERE in_scope(scope, $2) AND (id = $1 OR {NAMED})
-            ORDER BY id = $1 DESC, array_position($3, scope) LIMIT 2""",
-            name,
-            visible,
-            scopes,
-        )
-        if volume := choose("volume", name, [Volume(**row) for row in rows], scopes):
-            return volume
+    if row := await lookup.find(connection, "volume", _SELECT, name, visible, nearest):
+        return Volume(**row)
     raise CaissonError(
         Reason.NOT_FOUND,
         f"There is no volume {name[:128]!r}. Make one with `caisson volume create`.",

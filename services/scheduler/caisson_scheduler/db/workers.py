@@ -1,6 +1,7 @@
 """Workers with their load, and the switch that stops new work.
 
-The column `life` is a worker's incarnation, and `condemned` says that its lease is revoked.
+The column `life` is a worker's incarnation, `generation` is its certificate's, and `condemned` says
+that its lease is revoked.
 """
 
 import json
@@ -24,25 +25,21 @@ _HEARTBEAT = f"""
         THEN '' ELSE w.draining END"""
 
 
-def _heartbeat_values(
-    report: HeartbeatRequest, cert_generation: int, timeout: float
-) -> tuple[object, ...]:
+def _values(report: HeartbeatRequest, generation: int, timeout: float) -> tuple[object, ...]:
     return (
         *(report.worker_id, report.address, report.driver, report.emulated),
-        *(report.SerializeToString(), timeout, cert_generation, report.life),
+        *(report.SerializeToString(), timeout, generation, report.life),
         *(report.start_id, report.platform, not report.problem),
     )
 
 
 async def renew_lease(
-    connection: Connection, report: HeartbeatRequest, cert_generation: int, timeout: float
+    connection: Connection, report: HeartbeatRequest, generation: int, timeout: float
 ) -> bool:
     """The usual heartbeat, in one statement. False if it needs `check_heartbeat`."""
     query = f"""UPDATE workers w SET {_HEARTBEAT}
         WHERE id = $1 AND generation = $7 AND life = $8 AND NOT condemned RETURNING true"""
-    return bool(
-        await connection.fetchval(query, *_heartbeat_values(report, cert_generation, timeout))
-    )
+    return bool(await connection.fetchval(query, *_values(report, generation, timeout)))
 
 
 async def lock_lease(connection: Connection, worker_id: str) -> LeaseState | None:
@@ -55,7 +52,7 @@ async def lock_lease(connection: Connection, worker_id: str) -> LeaseState | Non
 
 
 async def grant_lease(
-    connection: Connection, report: HeartbeatRequest, cert_generation: int, timeout: float
+    connection: Connection, report: HeartbeatRequest, generation: int, timeout: float
 ) -> None:
     await connection.execute(
         f"""INSERT INTO workers AS w (id, address, driver, emulated, report, heartbeat_time,
@@ -63,7 +60,7 @@ async def grant_lease(
         VALUES ($1, $2, $3, $4, $5, now(), now() + make_interval(secs => $6), $7, $8, $9, $10, $11)
         ON CONFLICT (id) DO UPDATE SET {_HEARTBEAT},
             generation = $7, life = $8, condemned = false, lost_time = NULL, removed = false""",
-        *_heartbeat_values(report, cert_generation, timeout),
+        *_values(report, generation, timeout),
     )
 
 
@@ -157,7 +154,7 @@ async def mark_removed(connection: Connection, worker_id: str, empty: bool) -> N
     )
 
 
-async def refuse_up_to(connection: Connection, worker_id: str, cert_generation: int) -> None:
+async def refuse_up_to(connection: Connection, worker_id: str, generation: int) -> None:
     """For a worker that joined, and was removed before its first heartbeat."""
     await connection.execute(
         """INSERT INTO workers AS w (id, address, driver, emulated, report, heartbeat_time,
@@ -165,7 +162,7 @@ async def refuse_up_to(connection: Connection, worker_id: str, cert_generation: 
         VALUES ($1, '', '', false, '', now(), now(), $2, true, now(), true)
         ON CONFLICT (id) DO UPDATE SET generation = $2 WHERE w.removed AND w.generation < $2""",
         worker_id,
-        cert_generation,
+        generation,
     )
 
 

@@ -56,8 +56,7 @@ class Lifecycle:
     ) -> Outcome:
         transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
         if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
-            async with self._backends.database.connection() as connection:
-                await sandboxes.stay_paused(connection, sandbox)
+            await self._backends.query(sandboxes.stay_paused, sandbox)
             sandbox = replace(sandbox, state_reason="")
         if transition.noop:
             if key or sandbox.wake_after_start:

@@ -49,8 +49,7 @@ class OperationRunner:
     async def read(self, sandbox_id: str) -> Sandbox | None:
         if not is_name(sandbox_id):
             return None
-        async with self._backends.database.connection() as connection:
-            return await sandboxes.get(connection, sandbox_id)
+        return await self._backends.query(sandboxes.get, sandbox_id)
 
     async def visible(self, sandbox_id: str, scope: str) -> Sandbox:
         sandbox = await self.read(sandbox_id)
@@ -76,19 +75,15 @@ class OperationRunner:
         """The ids that an earlier call with this key returned, if there was one and it worked."""
         while key:
             change = self._backends.session.next_change()
-            earlier = await self._earlier(key)
+            earlier = await self._backends.query(idempotency.find, key)
             if earlier is None:
                 break
             sandbox = await self.read(earlier.sandbox_id)
             if sandbox and sandbox.operation and sandbox.operation.id == earlier.operation_id:
                 await self._wait_or_take_over(sandbox, change)
-            elif await self._earlier(key) == earlier:
+            elif await self._backends.query(idempotency.find, key) == earlier:
                 return earlier.result_ids
         return None
-
-    async def _earlier(self, key: IdempotencyKey) -> idempotency.Earlier | None:
-        async with self._backends.database.connection() as connection:
-            return await idempotency.find(connection, key)
 
     async def _wait_or_take_over(self, sandbox: Sandbox, change: asyncio.Event) -> None:
         if sandbox.operation and not self.is_driving(sandbox.operation.id):
@@ -103,10 +98,8 @@ class OperationRunner:
         if operation is None or self.is_driving(operation.id):
             return False
         with self.driving(operation.id):
-            async with self._backends.database.connection() as connection:
-                adopted = await sandboxes.adopt(
-                    connection, sandbox, self._backends.session.replica_id
-                )
+            owner = self._backends.session.replica_id
+            adopted = await self._backends.query(sandboxes.adopt, sandbox, owner)
             if adopted is None or adopted.operation is None:
                 return False
             fields = {"sandbox_id": sandbox.id, "action": operation.verb}
@@ -137,26 +130,22 @@ class OperationRunner:
         context = OperationContext(self._backends, sandbox, operation)
         return await self._drive(context, self._backends.settings.patience_seconds, orphaned=False)
 
-    async def _drive(
-        self, context: OperationContext, retry_timeout: float, orphaned: bool
-    ) -> Sandbox:
+    async def _drive(self, context: OperationContext, seconds: float, orphaned: bool) -> Sandbox:
         sandbox, verb = context.sandbox, context.operation.verb
         with Step("claim" if verb is Verb.CREATE and sandbox.from_pool else verb, sandbox.id):
             failure = CaissonError(Reason.UNAVAILABLE, _INTERRUPTED)
             with suppress(RacedError):  # Another scheduler has taken over.
                 if not (orphaned and context.operation.needs_caller):
                     try:
-                        return await self._retry(context, retry_timeout, lambda op: op.run(context))
+                        return await self._retry(context, seconds, lambda op: op.run(context))
                     except CaissonError as error:
                         if is_outage(error) and not context.operation.needs_caller:
                             raise
                         failure = error
                     if ended := await self._reread(context):
                         return ended
-                retry_timeout = 0 if is_outage(failure) and not orphaned else retry_timeout
-                undone = await self._retry(
-                    context, retry_timeout, lambda op: op.undo(context, failure)
-                )
+                seconds = 0 if is_outage(failure) and not orphaned else seconds
+                undone = await self._retry(context, seconds, lambda op: op.undo(context, failure))
                 failure = undone if isinstance(undone, CaissonError) else failure
             raise failure
 

@@ -80,8 +80,7 @@ def repairs(records: Sequence[VmRecord], vms: Sequence[MachineStatus]) -> list[R
         elif due := idle_action(
             record.state, record.timers, min(status.idle_seconds, record.awake_seconds)
         ):
-            reason = f"it was idle for {due.after_seconds} s"
-            needed.append(Repair(record, due.verb, reason, due.after_seconds))
+            needed.append(Repair(record, due.verb, due.reason, due.min_idle_seconds))
     return needed
 
 

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+from typing import Self, TypeVar
+
+from google.protobuf.message import Message
 
 from caisson_lib.base.errors import CaissonError, Reason
 
@@ -11,17 +13,7 @@ DEFAULT_PAGE_SIZE = 100
 # gRPC clients refuse a message of over 4 MiB unless told otherwise.
 MAX_PAGE_BYTES = 3 << 20
 
-
-class Positioned(Protocol):
-    @property
-    def position(self) -> int: ...
-
-
-class Sized(Protocol):
-    def ByteSize(self) -> int: ...
-
-
-M = TypeVar("M", bound=Sized)
+M = TypeVar("M", bound=Message)
 
 
 @dataclass(frozen=True)
@@ -42,14 +34,16 @@ class Page:
         """One more than is shown, to tell whether there is another page."""
         return self.size + 1
 
-    def cut(self, records: Sequence[Positioned], messages: Sequence[M]) -> tuple[Sequence[M], str]:
+    def cut(self, found: Sequence[tuple[int, M]]) -> tuple[list[M], str]:
+        """Takes each message with its position. Gives those to show, and the next token."""
         shown = total = 0
-        for message in messages[: self.size]:
+        for _, message in found[: self.size]:
             total += message.ByteSize()
             if shown and total > MAX_PAGE_BYTES:
                 break
             shown += 1
-        return messages[:shown], str(records[shown - 1].position) if shown < len(records) else ""
+        token = str(found[shown - 1][0]) if shown < len(found) else ""
+        return [message for _, message in found[:shown]], token
 
 
 def check_token(token: str, pattern: str) -> None:

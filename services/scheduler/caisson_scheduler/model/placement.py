@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model import platforms
+from caisson_lib.model.labels import BUILD_LABEL
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
+from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.states import State
 from caisson_scheduler.model.template_names import BUILT
 
 # Three missed heartbeats.
@@ -280,14 +283,31 @@ def _full(workers: Sequence[Worker], shape: Shape, count: int, fitted: int) -> C
     )
 
 
-def shard_of(
-    known: Sequence[Worker], live_replicas: Sequence[int], replica_id: int
-) -> list[Worker]:
+def shard_of(known: Sequence[Worker], live: Sequence[int], replica_id: int) -> list[Worker]:
     """The workers that one scheduler reconciles. An overlap, as replicas change, does no harm."""
-    if replica_id not in live_replicas:
+    if replica_id not in live:
         return list(known)
-    return [
-        w
-        for w in known
-        if live_replicas[zlib.crc32(w.id.encode()) % len(live_replicas)] == replica_id
-    ]
+    return [w for w in known if live[zlib.crc32(w.id.encode()) % len(live)] == replica_id]
+
+
+def movable(worker: Worker, its: Sequence[Sandbox], known: Sequence[Worker]) -> list[Sandbox]:
+    """What a drain suspends. A build cannot be moved, and is left to finish.
+
+    One that runs goes only if it fits elsewhere, unless its worker is about to stop.
+    """
+    source = worker.report.platform
+    alike = {w.id: w for w in known if platforms.can_resume(source, w.report.platform)}
+    chosen = []
+    for sandbox in its:
+        if sandbox.state not in (State.RUNNING, State.PAUSED) or BUILD_LABEL in sandbox.labels:
+            continue
+        if sandbox.state is State.RUNNING and worker.draining != "leave":
+            request = PlacementRequest(sandbox.shape, healthy_only=True)
+            try:
+                (placement,) = place(list(alike.values()), request)
+            except CaissonError:
+                continue
+            alike[placement.worker.id] = placement.worker.holding(sandbox.shape)
+        if sandbox.operation is None:
+            chosen.append(sandbox)
+    return chosen

@@ -76,30 +76,28 @@ def retimed(
     return changed, afresh if restarts else deadline
 
 
-class Expiry(NamedTuple):
+class Due(NamedTuple):
     verb: Verb
     reason: str
     disks_only: bool = False
+    min_idle_seconds: int = 0
 
 
-def expiry_action(state: State, timers: Timers, at_deadline: bool) -> Expiry:
+def expiry_action(state: State, timers: Timers, at_deadline: bool) -> Due:
     if not at_deadline:
-        return Expiry(Verb.DELETE, "its lifetime was over")
+        return Due(Verb.DELETE, "its lifetime was over")
     if state is State.SUSPENDED:
-        return Expiry(Verb.DELETE, "it was suspended for longer than its retention")
+        return Due(Verb.DELETE, "it was suspended for longer than its retention")
     verb = Verb.SUSPEND if timers.on_timeout and state in RESIDENT else Verb.DELETE
     disks_only = timers.on_timeout == sandbox_pb2.TIMEOUT_ACTION_SUSPEND_DISKS
-    return Expiry(verb, "its timeout was reached", disks_only)
-
-
-class Due(NamedTuple):
-    verb: Verb
-    after_seconds: int
+    return Due(verb, "its timeout was reached", disks_only)
 
 
 def idle_action(state: State, timers: Timers, idle_seconds: float) -> Due | None:
     if state in (State.RUNNING, State.PAUSED) and 0 < timers.idle_suspend_seconds <= idle_seconds:
-        return Due(Verb.SUSPEND, timers.idle_suspend_seconds)
-    if state is State.RUNNING and 0 < timers.idle_pause_seconds <= idle_seconds:
-        return Due(Verb.PAUSE, timers.idle_pause_seconds)
-    return None
+        verb, seconds = Verb.SUSPEND, timers.idle_suspend_seconds
+    elif state is State.RUNNING and 0 < timers.idle_pause_seconds <= idle_seconds:
+        verb, seconds = Verb.PAUSE, timers.idle_pause_seconds
+    else:
+        return None
+    return Due(verb, f"it was idle for {seconds} s", min_idle_seconds=seconds)

@@ -19,7 +19,8 @@ _MARGIN_SHARE = 0.05
 
 @dataclass(frozen=True)
 class LeaseState:
-    cert_generation: int
+    # Its certificate's. It rises each time that a host joins under the worker's name.
+    generation: int
     incarnation: int
     lease_revoked: bool
     lost: bool
@@ -33,17 +34,13 @@ def was_removed(name: str) -> CaissonError:
     )
 
 
-def check_heartbeat(
-    held: LeaseState | None, name: str, cert_generation: int, incarnation: int
-) -> int:
+def check_heartbeat(held: LeaseState | None, name: str, generation: int, incarnation: int) -> int:
     """Zero if the heartbeat is accepted, and otherwise the worker's next incarnation."""
     if held is None:
         return 0
-    if cert_generation < held.cert_generation or (
-        cert_generation == held.cert_generation and held.removed
-    ):
+    if generation < held.generation or (generation == held.generation and held.removed):
         raise was_removed(name)
-    if cert_generation > held.cert_generation:
+    if generation > held.generation:
         # A single host's record becomes a worker's at once. Its VMs ended with `caisson down`.
         if not held.incarnation:
             return 0

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 
-from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_lib.model.scopes import tenant_of
 from caisson_proto.api.v1.template_pb2 import Template
@@ -23,14 +22,10 @@ async def known_workers(backends: Backends) -> list[Worker]:
     """Waits until one is online."""
 
     async def attempt() -> list[Worker]:
-        async with backends.database.connection() as connection:
-            known = await backends.worker_cache.exact(connection)
+        known = await backends.query(backends.worker_cache.exact)
         if not any(worker.online for worker in known):
             raise NoWorkerError
-        return sorted(
-            known,
-            key=lambda worker: (not worker.online, not worker.responsive, bool(worker.problem)),
-        )
+        return sorted(known, key=lambda w: (not w.online, not w.responsive, bool(w.problem)))
 
     return await retry_until_worker_online(backends.settings.patience_seconds, attempt)
 
@@ -39,16 +34,15 @@ def built_in(known: Sequence[Worker]) -> dict[str, Template]:
     return _merged(offer for worker in known for offer in worker.report.templates)
 
 
-async def described(
+async def describe(
     connection: Connection, known: Sequence[Worker], built: Sequence[Template]
-) -> Sequence[Template]:
+) -> None:
     """Fills in the tags of built templates, and the shapes that their default tag is ready in."""
     keys = await templates.add_tags(connection, built)
     offers = _merged(offer for worker in known for offer in worker.report.built_templates)
     for template in built:
         if offer := offers.get(keys.get(template.id, "")):
             template.prepared_shapes.extend(offer.prepared_shapes)
-    return built
 
 
 def _merged(offers: Iterable[Template]) -> dict[str, Template]:
@@ -80,7 +74,7 @@ async def built_version(
 
 
 async def resolve(backends: Backends, text: str, scope: str) -> tuple[str, Shape]:
-    """What workers call a template, and its default size."""
+    """What workers call a template, and its default shape."""
     if version := await built_version(backends, text, scope, scope):
         return version.key, version.shape
     if text.strip() not in built_in(await known_workers(backends)):
@@ -99,8 +93,7 @@ async def prepare(
 
     async def choose() -> Worker:
         request = failover.steer(PlacementRequest(shape, template), scope)
-        async with backends.database.connection() as connection:
-            able = candidates(await backends.worker_cache.exact(connection), request)
+        able = candidates(await backends.query(backends.worker_cache.exact), request)
         return max(able, key=lambda worker: (worker.fits(shape), worker.rank(request)))
 
     while True:
@@ -114,11 +107,3 @@ async def prepare(
                     async for line in lines:
                         yield line
             return
-
-
-def not_ready(template: str, shape: Shape) -> CaissonError:
-    return CaissonError(
-        Reason.TEMPLATE_NOT_READY,
-        f"Template {template!r} has yet to be prepared for {shape}. "
-        "Call PrepareTemplate, or create without require_prepared.",
-    )

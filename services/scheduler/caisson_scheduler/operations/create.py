@@ -113,12 +113,8 @@ class Creator:
     async def _plan(self, asked: CreateSandboxRequest, scope: str, bounded: bool) -> _Plan:
         settings, own_scope = self._backends.settings, requested_scope(asked.scope, scope)
         timers = Timers(idle_suspend_seconds=settings.default_idle_suspend_seconds)
-        if bounded:
-            async with self._backends.database.connection() as connection:
-                limits = await bounds(connection, own_scope)
-            timers = lifetimes.at_creation(timers, asked.timers, limits)
-        else:
-            timers = timers.changed_by(asked.timers)
+        limits = await self._backends.query(bounds, own_scope) if bounded else lifetimes.Bounds()
+        timers = lifetimes.at_creation(timers, asked.timers, limits)
         environment.check(asked.env, "the sandbox")
         draft = Sandbox(
             id="",
@@ -150,11 +146,11 @@ class Creator:
         return replace(plan, draft=draft, operation=replace(plan.operation, template_key=built.key))
 
     async def _claim(self, plan: _Plan) -> Sandbox | None:
-        operation, owner = replace(plan.operation, id=new_id()), self._backends.session.replica_id
-        draft, template = replace(plan.draft, operation=operation.dump()), plan.pool.template
+        backends, template = self._backends, plan.pool.template
+        operation, owner = replace(plan.operation, id=new_id()), backends.session.replica_id
+        draft = replace(plan.draft, operation=operation.dump())
         with self._runner.driving(operation.id), suppress(_WarmVmUnusableError):
-            async with self._backends.database.connection() as connection:
-                sandbox = await sandboxes.claim_warm(connection, draft, template, owner, plan.key)
+            sandbox = await backends.query(sandboxes.claim_warm, draft, template, owner, plan.key)
             return sandbox and await self._runner.drive(sandbox, operation)
         return None
 
@@ -197,7 +193,7 @@ class Creator:
                 draft = replace(plan.draft, id=sandbox_id, operation=operation.dump())
                 request = PlacementRequest(draft.shape, plan.pool.template, prefer=prefer)
                 if operation.object_id:
-                    request = await reservation.request_to_restore(
+                    request = await reservation.to_restore(
                         connection, draft, operation.object_id, operation.cold
                     )
                 elif backends.cluster.enabled:
@@ -219,9 +215,12 @@ class Creator:
     async def _prepare_base(self, plan: _Plan, worker: Worker) -> None:
         backends, draft, address = self._backends, plan.draft, worker.report.address
         if plan.asked.require_prepared:
-            raise catalog.not_ready(draft.template, draft.shape)
-        async with backends.database.connection() as connection:
-            await quotas.check_sandbox(connection, draft.scope, draft.shape)
+            raise CaissonError(
+                Reason.TEMPLATE_NOT_READY,
+                f"Template {draft.template!r} has yet to be prepared for {draft.shape}. "
+                "Call PrepareTemplate, or create without require_prepared.",
+            )
+        await backends.query(quotas.check_sandbox, draft.scope, draft.shape)
         await connect_first(backends.vmm, backends.worker_cache, worker.id, address)
         with starting_on(worker.id, backends.worker_cache):
             await backends.vmm.prepare_quietly(address, *plan.pool, tenant_of(draft.scope))

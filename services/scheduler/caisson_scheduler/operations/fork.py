@@ -45,7 +45,7 @@ class Fork(Capture):
         # Locks volumes before the fleet and the fleet before sandboxes, as a create does.
         ids = [mount.volume_id for mount in parent.mounts]
         locked = await volumes.lock(connection, ids, "") if ids else {}
-        request = await reservation.request_to_restore(connection, parent, self.object_id)
+        request = await reservation.to_restore(connection, parent, self.object_id)
         placements = await failover.reserve(connection, request, parent.scope, len(self.fork_ids))
         # Each asks the vault for what its parent has, under today's ceilings.
         draft = replace(
@@ -93,8 +93,7 @@ class Fork(Capture):
         return Create(id=self.id, placeholders=dict(parent.grant.placeholders))
 
     async def _forks(self, context: OperationContext) -> list[OperationContext]:
-        async with context.backends.database.connection() as connection:
-            found = await sandboxes.get_many(connection, self.fork_ids)
+        found = await context.backends.query(sandboxes.get_many, self.fork_ids)
         forks = [fork for fork in found if fork.operation and fork.operation.id == self.id]
         return [OperationContext(context.backends, f, self._create(context.sandbox)) for f in forks]
 

@@ -3,7 +3,6 @@
 A worker keeps the old VM and its disks until the new one runs, so a failure loses nothing.
 """
 
-from abc import abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
 from caisson_scheduler.clients.retry import ignoring_refusal
 from caisson_scheduler.db import volumes, workers
-from caisson_scheduler.engine.operation import ObjectOperation, OperationContext
+from caisson_scheduler.engine.operation import Argument, ObjectOperation, OperationContext
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.placement import Placement, PlacementRequest
 from caisson_scheduler.model.records import Sandbox
@@ -27,6 +26,9 @@ class Restore(ObjectOperation):
     # The epoch of the VM that it starts, and where the sandbox was before it was placed.
     epoch: int = 0
     previous_worker_id: str | None = None
+    # Boot from the object's disks, whatever else it holds.
+    cold: bool = False
+    healthy_only: Argument[bool] = False
 
     async def prepare(self, context: OperationContext, connection: Connection) -> list[str]:
         sandbox = context.sandbox
@@ -41,15 +43,14 @@ class Restore(ObjectOperation):
     ) -> list[Placement]:
         if context.sandbox.state in RESIDENT:
             return []
-        request = await self._placement_request(connection, context.sandbox)
+        request = await self._request(connection, context.sandbox)
         placements = await failover.reserve(connection, request, context.sandbox.scope)
         context.sandbox = reservation.placed(context.sandbox, placements[0].worker)
         return placements
 
-    @abstractmethod
-    async def _placement_request(
-        self, connection: Connection, sandbox: Sandbox
-    ) -> PlacementRequest: ...
+    async def _request(self, connection: Connection, sandbox: Sandbox) -> PlacementRequest:
+        request = await reservation.to_restore(connection, sandbox, self.object_id, self.cold)
+        return replace(request, healthy_only=self.healthy_only)
 
     async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
         context.sandbox = replace(context.sandbox, worker_id=self.previous_worker_id)
@@ -61,8 +62,7 @@ class Restore(ObjectOperation):
     async def _note_rewind(self, context: OperationContext) -> None:
         """Once the old VM takes no more writes, and before a save that is queued can end."""
         if self.verb is Verb.ROLLBACK and mounts.written(context.sandbox.mounts):
-            async with context.backends.database.connection() as connection:
-                await volumes.note_rewind(connection, context.sandbox.mounts)
+            await context.backends.query(volumes.note_rewind, context.sandbox.mounts)
 
     @asynccontextmanager
     async def _starting(
@@ -84,7 +84,6 @@ class Restore(ObjectOperation):
 
     async def _on_previous_worker(self, context: OperationContext) -> Sandbox:
         """The sandbox with the address that it had, for calls about its old VM."""
-        async with context.backends.database.connection() as connection:
-            found = await workers.load(connection, [self.previous_worker_id or ""])
+        found = await context.backends.query(workers.load, [self.previous_worker_id or ""])
         address = next((worker.report.address for worker in found if not worker.lost), "")
         return replace(context.sandbox, address=address)

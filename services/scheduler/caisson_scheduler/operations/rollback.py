@@ -11,12 +11,10 @@ from caisson_scheduler.db.restore_points import RestorePoint
 from caisson_scheduler.engine.operation import Argument, OperationContext
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.mounts import Mount
-from caisson_scheduler.model.placement import PlacementRequest
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import State, Verb
 from caisson_scheduler.operations.restore import Restore
 from caisson_scheduler.operations.save_volume import record_revisions
-from caisson_scheduler.placement import reservation
 
 
 @dataclass(kw_only=True)
@@ -25,7 +23,6 @@ class Rollback(Restore):
     # A snapshot's name or id, and the caller's scope, in which that is looked up.
     snapshot: Argument[str] = ""
     scope: Argument[str] = ""
-    cold: bool = False
     snapshot_id: str = ""
     placeholders: Mapping[str, str] = field(default_factory=dict)
     # The volumes that stay as they are, and the revisions in which they are stored for the new VM.
@@ -62,11 +59,6 @@ class Rollback(Restore):
             Reason.NOT_FOUND,
             f"Sandbox {sandbox.id} has no snapshot to go back to. Name one, or take one first.",
         )
-
-    async def _placement_request(
-        self, connection: Connection, sandbox: Sandbox
-    ) -> PlacementRequest:
-        return await reservation.request_to_restore(connection, sandbox, self.object_id, self.cold)
 
     async def run(self, context: OperationContext) -> Sandbox:
         await failpoint("scheduler.restore.begun")

@@ -2,13 +2,12 @@
 
 from caisson_scheduler.engine.operation import Operation
 from caisson_scheduler.model.states import Verb
-from caisson_scheduler.operations.cold_resume import ColdResume
 from caisson_scheduler.operations.create import Create
 from caisson_scheduler.operations.delete import Delete
 from caisson_scheduler.operations.fork import Fork
 from caisson_scheduler.operations.pause import Pause
 from caisson_scheduler.operations.repair import Align, Lose
-from caisson_scheduler.operations.resume import Resume
+from caisson_scheduler.operations.resume import ColdResume, Resume
 from caisson_scheduler.operations.rollback import Rollback
 from caisson_scheduler.operations.save_volume import SaveVolume
 from caisson_scheduler.operations.snapshot import TakeSnapshot

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
@@ -22,7 +23,6 @@ class Volumes:
     def __init__(self, backends: Backends, runner: OperationRunner, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._backends = backends
-        self._database = backends.database
         self._runner = runner
 
     async def create(
@@ -32,7 +32,7 @@ class Volumes:
             work = self._make(scope, name, size_mib or DEFAULT_SIZE_MIB, key)
             if made := await self._backends.tasks.finish(work):
                 break
-        return await self._read(scope, made[0])
+        return await self._backends.query(volumes.require, made[0], scope)
 
     async def _make(
         self, scope: str, name: str, size_mib: int, key: IdempotencyKey | None
@@ -40,8 +40,9 @@ class Volumes:
         """Returns the volume's id, or nothing if another call came first."""
         volume_id, revision_id = new_id(), new_id()
         retry_timeout = self._backends.settings.patience_seconds
-        address = await retry_until_worker_online(retry_timeout, self._any_worker)
-        async with self._database.connection() as connection:
+        any_worker = partial(self._backends.query, self._backends.worker_cache.any_address)
+        address = await retry_until_worker_online(retry_timeout, any_worker)
+        async with self._backends.database.connection() as connection:
             await volumes.check_name_free(connection, scope, name)
             await quotas.check_storage(connection, scope, size_mib)
             await objects.start_writing(connection, revision_id, self._backends.session.replica_id)
@@ -49,35 +50,27 @@ class Volumes:
             await failpoint("scheduler.volume.named")
             await self._backends.vmm.format_volume(address, revision_id, size_mib)
             await failpoint("scheduler.volume.formatted")
-            async with self._database.transaction() as connection:
+            async with self._backends.database.transaction() as connection:
                 await idempotency.note(connection, key, volume_id, "", [volume_id])
                 await volumes.insert(connection, volume_id, scope, name, size_mib, revision_id)
         except RacedError:
             return []
         finally:
             try:
-                await self._stop_writing(revision_id)
+                await self._backends.query(objects.stop_writing, revision_id)
             except CaissonError:
                 self._backends.tasks.spawn(self._stop_writing_later(revision_id))
         return [volume_id]
-
-    async def _stop_writing(self, revision_id: str) -> None:
-        async with self._database.connection() as connection:
-            await objects.stop_writing(connection, revision_id)
 
     async def _stop_writing_later(self, revision_id: str) -> None:
         """Outlasts an outage of the database, or an unused revision would be kept for a day."""
         while True:
             await asyncio.sleep(self._backends.settings.reconcile_seconds)
             with suppress(CaissonError):
-                return await self._stop_writing(revision_id)
-
-    async def _any_worker(self) -> str:
-        async with self._database.connection() as connection:
-            return await self._backends.worker_cache.any_address(connection)
+                return await self._backends.query(objects.stop_writing, revision_id)
 
     async def save(self, scope: str, name: str) -> None:
-        volume = await self._read(scope, name)
+        volume = await self._backends.query(volumes.require, name, scope)
         if not volume.writer_id:
             return
         try:
@@ -86,18 +79,15 @@ class Volumes:
             if error.reason != Reason.SANDBOX_NOT_FOUND:
                 raise
             # A writer that has been deleted since was saved then.
-            if (await self._read(scope, volume.id)).writer_id == volume.writer_id:
+            current = await self._backends.query(volumes.require, volume.id, scope)
+            if current.writer_id == volume.writer_id:
                 raise CaissonError(
                     Reason.WRONG_STATE,
                     f"Volume {volume.name!r} is written by a sandbox outside this key's scope.",
                 ) from None
 
-    async def _read(self, scope: str, name: str) -> Volume:
-        async with self._database.connection() as connection:
-            return await volumes.require(connection, name, scope)
-
     async def delete(self, scope: str, name: str) -> None:
-        async with self._database.transaction() as connection:
+        async with self._backends.database.transaction() as connection:
             found = await volumes.require(connection, name, scope)
             volume = (await volumes.lock(connection, [found.id], scope)).get(found.id)
             if volume and (user := volume.writer_id or next(iter(volume.reader_ids), "")):

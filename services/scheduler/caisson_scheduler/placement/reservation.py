@@ -9,13 +9,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_scheduler.clients.vmm import VmmClient, warm_ref
 from caisson_scheduler.db import RacedError, objects, pools, workers
-from caisson_scheduler.model.placement import (
-    Placement,
-    PlacementRequest,
-    Worker,
-    place,
-    shortlist,
-)
+from caisson_scheduler.model.placement import Placement, PlacementRequest, Worker, place, shortlist
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.placement.worker_cache import FEW, WorkerCache
 
@@ -50,7 +44,7 @@ async def reserve(
     return placements
 
 
-async def request_to_restore(
+async def to_restore(
     connection: Connection, sandbox: Sandbox, object_id: str, cold: bool = False
 ) -> PlacementRequest:
     """For VMs that start from a stored object, or from one that the sandbox has yet to store."""

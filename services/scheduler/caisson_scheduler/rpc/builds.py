@@ -28,8 +28,7 @@ class BuildServicer:
         self._runner = runner
 
     async def _read(self, build_id: str) -> pb.Build:
-        async with self._database.connection() as connection:
-            return await builds.require(connection, build_id, current_caller().scope)
+        return await self._backends.query(builds.require, build_id, current_caller().scope)
 
     async def CreateBuild(self, request: pb.CreateBuildRequest) -> pb.CreateBuildResponse:
         scope = requested_scope(request.scope, current_caller().scope)
@@ -71,8 +70,7 @@ class BuildServicer:
         while True:
             # In this order, so that no line can come after the end has been seen.
             build = await self._read(request.build_id)
-            async with self._database.connection() as connection:
-                lines = await builds.lines(connection, build.id, offset)
+            lines = await self._backends.query(builds.lines, build.id, offset)
             if lines:
                 offset += len(lines)
                 yield pb.ReadBuildLogResponse(lines=lines)
@@ -83,8 +81,7 @@ class BuildServicer:
 
     async def CancelBuild(self, request: pb.CancelBuildRequest) -> pb.CancelBuildResponse:
         build = await self._read(request.build_id)
-        async with self._database.connection() as connection:
-            await builds.fail(connection, build.id, "It was cancelled.")
+        await self._backends.query(builds.fail, build.id, "It was cancelled.")
         return pb.CancelBuildResponse(build=await self._read(build.id))
 
     async def FindUpload(self, request: pb.FindUploadRequest) -> pb.FindUploadResponse:
@@ -99,7 +96,6 @@ class BuildServicer:
 
 
 async def locate_upload(backends: Backends, name: str) -> LocateUploadResponse:
-    async with backends.database.connection() as connection:
-        template = await templates.require_own(connection, name, current_caller().scope)
+    template = await backends.query(templates.require_own, name, current_caller().scope)
     online = [each.report.address for each in await catalog.known_workers(backends) if each.online]
     return LocateUploadResponse(addresses=online, scope=template.scope)

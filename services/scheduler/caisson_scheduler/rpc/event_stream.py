@@ -6,7 +6,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Database
 from caisson_proto.api.v1.sandbox_pb2 import Event
 from caisson_scheduler.db import events
-from caisson_scheduler.db.session import ReplicaSession
+from caisson_scheduler.db.replicas import ReplicaSession
 
 _BATCH = 500
 

@@ -59,8 +59,7 @@ class FleetServicer:
         return await locate_upload(self._backends, request.template)
 
     async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:
-        async with self._backends.database.connection() as connection:
-            pairs = await token_holders.live(connection, request.limit)
+        pairs = await self._backends.query(token_holders.live, request.limit)
         return pb.ListSandboxIdsResponse(
             sandbox_ids=[pair[0] for pair in pairs], key_ids=[pair[1] for pair in pairs]
         )
@@ -74,14 +73,12 @@ class FleetServicer:
         return pb.NoteTokenHolderResponse()
 
     async def TickLeases(self, request: pb.TickLeasesRequest) -> pb.TickLeasesResponse:
-        async with self._backends.database.connection() as connection:
-            await leases.tick(connection)
+        await self._backends.query(leases.tick)
         return pb.TickLeasesResponse()
 
     async def NoteLink(self, request: pb.NoteLinkRequest) -> pb.NoteLinkResponse:
         sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
-        async with self._backends.database.connection() as connection:
-            await links.note(connection, sandbox.id, request.link)
+        await self._backends.query(links.note, sandbox.id, request.link)
         return pb.NoteLinkResponse()
 
     async def FindLinks(self, request: pb.FindLinksRequest) -> pb.FindLinksResponse:
@@ -92,13 +89,12 @@ class FleetServicer:
                 link = await links.get(connection, sandbox.id, request.link_id)
                 return pb.FindLinksResponse(links=[link] if link else [])
             found = await links.page(connection, sandbox.id, page)
-        shown, token = page.cut(found, [each.link for each in found])
+        shown, token = page.cut(found)
         return pb.FindLinksResponse(links=shown, next_page_token=token)
 
     async def EndLink(self, request: pb.EndLinkRequest) -> pb.EndLinkResponse:
         sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
-        async with self._backends.database.connection() as connection:
-            link = await links.revoke(connection, sandbox.id, request.link_id)
+        link = await self._backends.query(links.revoke, sandbox.id, request.link_id)
         if not link:
             raise CaissonError(
                 Reason.NOT_FOUND,

@@ -8,6 +8,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_scheduler.db import idempotency, leases, sandboxes
+from caisson_scheduler.db.sandboxes import SandboxFilter
 from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle, Outcome
 from caisson_scheduler.engine.operation import Operation
@@ -15,12 +16,11 @@ from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.records import public_state
 from caisson_scheduler.model.states import State
-from caisson_scheduler.operations.cold_resume import ColdResume
 from caisson_scheduler.operations.create import Creator
 from caisson_scheduler.operations.delete import Delete
 from caisson_scheduler.operations.fork import Fork
 from caisson_scheduler.operations.pause import Pause
-from caisson_scheduler.operations.resume import Resume
+from caisson_scheduler.operations.resume import ColdResume, Resume
 from caisson_scheduler.operations.rollback import Rollback
 from caisson_scheduler.operations.suspend import Suspend
 from caisson_scheduler.operations.update import Update
@@ -76,12 +76,9 @@ class SandboxServicer:
             if (public_state(state) in request.states if request.states else state != State.DELETED)
         ]
         since = request.created_since.ToDatetime(UTC)
-        only = sandboxes.SandboxFilter(
-            states, _label_filters(request.labels), request.template, since
-        )
-        async with self._backends.database.connection() as connection:
-            found = await sandboxes.page(connection, current_caller().scope, only, page)
-        shown, token = page.cut(found, [sandbox.to_proto() for sandbox in found])
+        only = SandboxFilter(states, _label_filters(request.labels), request.template, since)
+        found = await self._backends.query(sandboxes.page, current_caller().scope, only, page)
+        shown, token = page.cut([(each.position, each.to_proto()) for each in found])
         return pb.ListSandboxesResponse(sandboxes=shown, next_page_token=token)
 
     async def UpdateSandbox(self, request: pb.UpdateSandboxRequest) -> pb.UpdateSandboxResponse:
@@ -93,8 +90,7 @@ class SandboxServicer:
         if sandbox.state is State.DELETED:
             why = f": {sandbox.state_reason}" * bool(sandbox.state_reason)
             raise CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox.id} was deleted{why}.")
-        async with self._backends.database.connection() as connection:
-            await leases.renew(connection, sandbox.id, request.seconds)
+        await self._backends.query(leases.renew, sandbox.id, request.seconds)
         return pb.RenewLeaseResponse()
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest) -> pb.DeleteSandboxResponse:
@@ -123,8 +119,7 @@ class SandboxServicer:
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest) -> pb.ForkSandboxResponse:
         outcome = await self._perform(request, Fork(asked=request))
-        async with self._backends.database.connection() as connection:
-            forks = await sandboxes.get_many(connection, outcome.result_ids)
+        forks = await self._backends.query(sandboxes.get_many, outcome.result_ids)
         return pb.ForkSandboxResponse(sandboxes=[fork.to_proto() for fork in forks])
 
     async def GetSandboxMetrics(

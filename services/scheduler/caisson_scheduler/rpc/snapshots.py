@@ -35,7 +35,7 @@ class SnapshotServicer:
             return pb.ListSnapshotsResponse()
         async with self._database.connection() as connection:
             found = await snapshots.page(connection, scope, request.sandbox_id, request.name, page)
-        shown, token = page.cut(found, [snapshot.to_proto() for snapshot in found])
+        shown, token = page.cut([(each.position, each.to_proto()) for each in found])
         return pb.ListSnapshotsResponse(snapshots=shown, next_page_token=token)
 
     async def DeleteSnapshot(self, request: pb.DeleteSnapshotRequest) -> pb.DeleteSnapshotResponse:

@@ -23,7 +23,7 @@ class TemplateServicer:
         known = await catalog.known_workers(self._backends)
         async with self._database.connection() as connection:
             built = await templates.all_visible(connection, current_caller().scope)
-            await catalog.described(connection, known, built)
+            await catalog.describe(connection, known, built)
         every = [*catalog.built_in(known).values(), *built]
         return pb.ListTemplatesResponse(templates=sorted(every, key=lambda each: each.name))
 
@@ -36,7 +36,7 @@ class TemplateServicer:
             template = await templates.require(connection, name, current_caller().scope)
             if tag is not None:
                 await templates.version(connection, template, tag)
-            await catalog.described(connection, known, [template])
+            await catalog.describe(connection, known, [template])
         return pb.GetTemplateResponse(template=template)
 
     async def PrepareTemplate(

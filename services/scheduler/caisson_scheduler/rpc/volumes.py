@@ -28,7 +28,7 @@ class VolumeServicer:
         page = Page.asked(request.page_size, request.page_token)
         async with self._database.connection() as connection:
             found = await volumes.page(connection, current_caller().scope, page)
-        shown, token = page.cut(found, [volume.to_proto() for volume in found])
+        shown, token = page.cut([(each.position, each.to_proto()) for each in found])
         return pb.ListVolumesResponse(volumes=shown, next_page_token=token)
 
     async def SaveVolume(self, request: pb.SaveVolumeRequest) -> pb.SaveVolumeResponse:
