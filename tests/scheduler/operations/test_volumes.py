@@ -6,7 +6,7 @@ import pytest
 
 from caisson_lib.base.errors import Reason
 from caisson_lib.database import open_database
-from caisson_scheduler.db import MIGRATIONS, SCHEMA
+from caisson_scheduler.db import MIGRATIONS, SCHEMA, volumes
 from tests.scheduler.cluster import eventually, refused
 from tests.scheduler.stand_ins import LOST, Machine
 
@@ -115,6 +115,24 @@ async def test_a_key_makes_one_volume(scheduler):
     assert others == [first] * 2
     with refused(Reason.ALREADY_EXISTS):
         await scheduler.call("CreateVolume", name="work")
+
+
+async def test_a_repeat_that_the_first_call_overtakes_gets_the_same_volume(scheduler, monkeypatch):
+    check = volumes.check_name_free
+    waiting, overtaken = asyncio.Event(), asyncio.Event()
+
+    async def late_check(*args):
+        if not waiting.is_set():
+            waiting.set()
+            await overtaken.wait()
+        await check(*args)
+
+    monkeypatch.setattr(volumes, "check_name_free", late_check)
+    late = asyncio.create_task(scheduler.call("CreateVolume", name="work", idempotency_key="k"))
+    await waiting.wait()
+    first = await scheduler.call("CreateVolume", name="work", idempotency_key="k")
+    overtaken.set()
+    assert await late == first
 
 
 async def test_copies_of_a_writer_have_private_copies(cluster, scheduler, worker, writer):

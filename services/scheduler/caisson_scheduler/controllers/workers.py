@@ -37,7 +37,6 @@ def _set_remote_address(report: HeartbeatRequest, host: str) -> None:
 class WorkerRegistry:
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
-        self._database = backends.database
 
     async def heartbeat(self, report: HeartbeatRequest) -> HeartbeatResponse:
         kills = list(report.memory_kills)
@@ -54,7 +53,7 @@ class WorkerRegistry:
             _set_remote_address(report, peer.host)
         if await self._backends.query(workers.renew_lease, report, generation, lease):
             return HeartbeatResponse(lease_seconds=lease)
-        async with self._database.transaction() as connection:
+        async with self._backends.database.transaction() as connection:
             held = await workers.lock_lease(connection, report.worker_id)
             if incarnation := worker_lease.check_heartbeat(
                 held, report.worker_id, generation, report.life
@@ -73,7 +72,7 @@ class WorkerRegistry:
 
     async def expire_workers(self) -> None:
         settings = self._backends.settings
-        async with self._database.connection() as connection:
+        async with self._backends.database.connection() as connection:
             known = await self._backends.worker_cache.recent(connection)
             for worker in worker_lease.overdue(known, settings):
                 if await workers.revoke_lease(connection, worker):
@@ -94,7 +93,7 @@ class WorkerRegistry:
 
     async def set_draining(self, name: str, draining: str) -> Worker:
         """The reconciler then suspends each of its sandboxes, and resumes it elsewhere."""
-        async with self._database.transaction() as connection:
+        async with self._backends.database.transaction() as connection:
             await workers.lock_placement(connection)
             if not await workers.set_draining(connection, name, draining):
                 raise _no_such_worker(name)
@@ -109,7 +108,7 @@ class WorkerRegistry:
             raise CaissonError(
                 Reason.WRONG_STATE, "This installation is one machine. Use `caisson down`."
             )
-        async with self._database.transaction() as connection:
+        async with self._backends.database.transaction() as connection:
             await workers.lock_placement(connection)
             await pools.remove_on(connection, name)
             held = await workers.lock_lease(connection, name)
@@ -128,7 +127,7 @@ class WorkerRegistry:
 
     async def prune_lost(self) -> None:
         """Its certificate has expired, so it loses nothing but a name that another may need."""
-        async with self._database.connection() as connection:
+        async with self._backends.database.connection() as connection:
             departed = [
                 worker.id
                 for worker in await self._backends.worker_cache.exact(connection)

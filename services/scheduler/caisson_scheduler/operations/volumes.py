@@ -43,8 +43,13 @@ class Volumes:
         any_worker = partial(self._backends.query, self._backends.worker_cache.any_address)
         address = await retry_until_worker_online(retry_timeout, any_worker)
         async with self._backends.database.connection() as connection:
-            await volumes.check_name_free(connection, scope, name)
-            await quotas.check_storage(connection, scope, size_mib)
+            try:
+                await volumes.check_name_free(connection, scope, name)
+                await quotas.check_storage(connection, scope, size_mib)
+            except CaissonError:
+                if key and await idempotency.find(connection, key):
+                    return []
+                raise
             await objects.start_writing(connection, revision_id, self._backends.session.replica_id)
         try:
             await failpoint("scheduler.volume.named")

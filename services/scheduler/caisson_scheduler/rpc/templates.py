@@ -17,11 +17,10 @@ from caisson_scheduler.operations import catalog
 class TemplateServicer:
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
-        self._database = backends.database
 
     async def ListTemplates(self, request: pb.ListTemplatesRequest) -> pb.ListTemplatesResponse:
         known = await catalog.known_workers(self._backends)
-        async with self._database.connection() as connection:
+        async with self._backends.database.connection() as connection:
             built = await templates.all_visible(connection, current_caller().scope)
             await catalog.describe(connection, known, built)
         every = [*catalog.built_in(known).values(), *built]
@@ -32,7 +31,7 @@ class TemplateServicer:
         if template := catalog.built_in(known).get(request.name.strip()):
             return pb.GetTemplateResponse(template=template)
         name, tag = split_tag(request.name)
-        async with self._database.connection() as connection:
+        async with self._backends.database.connection() as connection:
             template = await templates.require(connection, name, current_caller().scope)
             if tag is not None:
                 await templates.version(connection, template, tag)
@@ -51,13 +50,13 @@ class TemplateServicer:
                 yield pb.PrepareTemplateResponse(progress=line)
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest) -> pb.DeleteTemplateResponse:
-        async with self._database.transaction() as connection:
+        async with self._backends.database.transaction() as connection:
             await templates.delete(connection, (await _own(connection, request.name)).id)
         return pb.DeleteTemplateResponse()
 
     async def TagTemplate(self, request: pb.TagTemplateRequest) -> pb.TagTemplateResponse:
         (name, tag), tags = split_tag(request.name), checked_tags(request.tags)
-        async with self._database.transaction() as connection:
+        async with self._backends.database.transaction() as connection:
             template = await _own(connection, name)
             version = await templates.version(connection, template, tag)
             await templates.tag(connection, template.id, version.build_id, tags)
@@ -65,7 +64,7 @@ class TemplateServicer:
 
     async def UntagTemplate(self, request: pb.UntagTemplateRequest) -> pb.UntagTemplateResponse:
         tags = checked_tags(request.tags)
-        async with self._database.transaction() as connection:
+        async with self._backends.database.transaction() as connection:
             await templates.untag(connection, (await _own(connection, request.name)).id, tags)
         return pb.UntagTemplateResponse()
 
