@@ -2,7 +2,7 @@
 
     python tools/protos.py          format the protos and rewrite the stubs
     python tools/protos.py check    buf format, buf lint, buf breaking, and stale stubs
-    python tools/protos.py release  hold all later protos to these
+    python tools/protos.py release  hold all later protos to these; then empty RENAMED
 
 `buf/validate/validate.proto` comes from the installed protovalidate, so that neither needs a
 schema registry.
@@ -25,6 +25,19 @@ STUBS = ROOT / "lib/caisson_proto"
 # An image, so that the check needs no history. Each release passes it, so the last one is enough.
 RELEASED = ROOT / "protos/released.binpb"
 VALIDATE = "buf/validate/validate.proto"
+# Messages and fields that have a new name since the release, which `buf breaking` would refuse.
+# Only internal packages may: they are sent and stored in binary, which holds numbers, not names.
+RENAMED = {
+    "caisson.scheduler.v1": {"life": "incarnation", "next_life": "next_incarnation"},
+    "caisson.vmm.v1": {
+        "Blueprint": "MachineSpec",
+        "Layer": "StoredFile",
+        "Window": "Segment",
+        "blueprint": "spec",
+        "life": "incarnation",
+        "windows": "segments",
+    },
+}
 
 
 def run(*argv: str | Path) -> None:
@@ -112,11 +125,33 @@ def write(scratch: Path) -> None:
             path.unlink()
 
 
+def released_under_new_names(scratch: Path) -> Path:
+    def rename(message: descriptor_pb2.DescriptorProto, names: dict[str, str]) -> None:
+        message.name = names.get(message.name, message.name)
+        for field in message.field:
+            if field.name in names:
+                field.name = names[field.name]
+                field.json_name = re.sub(r"_(.)", lambda m: m[1].upper(), field.name)
+            package, _, name = field.type_name.rpartition(".")
+            if new := RENAMED.get(package[1:], {}).get(name):
+                field.type_name = f"{package}.{new}"
+        for nested in message.nested_type:
+            rename(nested, names)
+
+    image = descriptor_pb2.FileDescriptorSet.FromString(RELEASED.read_bytes())
+    for file in image.file:
+        for message in file.message_type:
+            rename(message, RENAMED.get(file.package, {}))
+    path = scratch / "released.binpb"
+    path.write_bytes(image.SerializeToString())
+    return path
+
+
 def check(scratch: Path) -> None:
     run("buf", "format", "--diff", "--exit-code")
     image = build_image(ROOT / "protos", scratch / "image.binpb")
     run("buf", "lint", image, "--path", "caisson")
-    run("buf", "breaking", image, "--against", RELEASED)
+    run("buf", "breaking", image, "--against", released_under_new_names(scratch))
     if paths := stale(generate(scratch)):
         names = ", ".join(str(path.relative_to(ROOT)) for path in paths)
         sys.exit(f"Stale stubs: {names}. Run `python tools/protos.py`.")

@@ -96,7 +96,7 @@ def _report(settings: Settings) -> HeartbeatRequest:
         platform=DRIVER,
         capacity=_CAPACITY,
         templates=[Template(name="base", prepared_shapes=[shape])],
-        life=1,
+        incarnation=1,
         start_id=secrets.token_hex(8),
     )
 
@@ -116,7 +116,7 @@ async def _worker(settings: Settings, first_beat: float) -> AsyncIterator[None]:
         async def beat() -> None:
             # Each keeps to a moment of its own, as machines that started apart would.
             await asyncio.sleep((first_beat - time.monotonic()) % _BEAT_SECONDS)
-            if (await fleet.Heartbeat(report, timeout=5)).next_life:
+            if (await fleet.Heartbeat(report, timeout=5)).next_incarnation:
                 raise CaissonError(Reason.WRONG_STATE, f"{report.worker_id} was given up.")
 
         async with Tasks() as tasks:

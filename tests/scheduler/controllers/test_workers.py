@@ -48,7 +48,7 @@ class Fleet:
         PEER.set(Peer(Identity(Kind.WORKER, name, generation), "127.0.0.1"))
         port = self.backends.cluster.worker_port
         return await self.registry.heartbeat(
-            HeartbeatRequest(worker_id=name, life=incarnation, port=port)
+            HeartbeatRequest(worker_id=name, incarnation=incarnation, port=port)
         )
 
     async def leave(self, generation):
@@ -107,7 +107,7 @@ async def test_the_only_worker_is_removed_without_a_fence_and_returns_without_it
 
     await fleet.sql("UPDATE workers SET lost_time = now()")
     answer = await fleet.heartbeat(generation=2)
-    assert (answer.lease_seconds, answer.next_life) == (0, 6)
+    assert (answer.lease_seconds, answer.next_incarnation) == (0, 6)
     assert (await fleet.heartbeat(generation=2, incarnation=6)).lease_seconds
 
     with refused(Reason.PERMISSION_DENIED, "was removed"):

@@ -44,7 +44,7 @@ def test_no_history_renews_a_revoked_incarnation_or_admits_a_removed_certificate
 
 
 def test_a_worker_expires_only_while_another_has_long_been_online():
-    silent = replace(reporting(worker("a", online=False), life=1), silent_seconds=121)
+    silent = replace(reporting(worker("a", online=False), incarnation=1), silent_seconds=121)
     witness = replace(worker("b"), online_seconds=31)
     assert overdue([silent, witness], SETTINGS) == [silent]
     assert overdue([replace(silent, silent_seconds=119), witness], SETTINGS) == []

@@ -106,7 +106,7 @@ def test_a_certificate_opens_only_the_calls_of_its_kind(cluster):
         ("one", "vault", gateway_pb2.GetAuthorityRequest()),
         (None, "vault", authentication_pb2.IssueRootKeyRequest()),
         (None, "scheduler", fleet_pb2.QuiesceRequest()),
-        (None, "scheduler", fleet_pb2.HeartbeatRequest(worker_id="two", life=1, port=1)),
+        (None, "scheduler", fleet_pb2.HeartbeatRequest(worker_id="two", incarnation=1, port=1)),
     ]:
         for name, credentials in (everyone | {"token": token}).items():
             if name == allowed:
@@ -143,14 +143,14 @@ def test_a_token_admits_once_and_a_removed_worker_is_shut_out(cluster):
         join(revoked, "four", new_key())
 
     renewal = membership_pb2.RenewRequest(worker_id="three")
-    beat = fleet_pb2.HeartbeatRequest(worker_id="three", life=1, port=1)
+    beat = fleet_pb2.HeartbeatRequest(worker_id="three", incarnation=1, port=1)
     ask(third, "vault", renewal)
     ask(third, "scheduler", beat)
     cluster.cli("worker", "rm", "three")
     assert cluster.worker_record("three") is None
     successor = join(fresh, "three", new_key())
     ask(successor, "vault", renewal)
-    later = fleet_pb2.HeartbeatRequest(worker_id="three", life=2, port=1)
+    later = fleet_pb2.HeartbeatRequest(worker_id="three", incarnation=2, port=1)
     assert ask(successor, "scheduler", later).lease_seconds
     for place, request in (("vault", renewal), ("scheduler", beat)):
         assert "was removed" in refusal(third, place, request).message

@@ -34,7 +34,7 @@ class HeartbeatRequest(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
     BUILT_TEMPLATES_FIELD_NUMBER: _builtins.int
-    LIFE_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
     START_ID_FIELD_NUMBER: _builtins.int
     PLATFORM_FIELD_NUMBER: _builtins.int
     CACHED_SNAPSHOTS_FIELD_NUMBER: _builtins.int
@@ -50,9 +50,9 @@ class HeartbeatRequest(_message.Message):
     driver: _builtins.str
     driver_reason: _builtins.str
     emulated: _builtins.bool
-    life: _builtins.int
+    incarnation: _builtins.int
     """Rises each time that the worker has ended all its VMs because it was given up.
-    Zero on a single machine, which is never given up.
+    Zero on a single host, which is never given up.
     """
     start_id: _builtins.str
     """Differs at each start of the vmm."""
@@ -97,7 +97,7 @@ class HeartbeatRequest(_message.Message):
         capacity: _worker_pb2.Capacity | None = ...,
         templates: _abc.Iterable[_template_pb2.Template] | None = ...,
         built_templates: _abc.Iterable[_template_pb2.Template] | None = ...,
-        life: _builtins.int = ...,
+        incarnation: _builtins.int = ...,
         start_id: _builtins.str = ...,
         platform: _builtins.str = ...,
         cached_snapshots: _abc.Iterable[_builtins.str] | None = ...,
@@ -110,7 +110,7 @@ class HeartbeatRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "life", b"life", "max_bases", b"max_bases", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "incarnation", b"incarnation", "max_bases", b"max_bases", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -150,20 +150,22 @@ class HeartbeatResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
-    NEXT_LIFE_FIELD_NUMBER: _builtins.int
+    NEXT_INCARNATION_FIELD_NUMBER: _builtins.int
     lease_seconds: _builtins.float
     """How long, from when the heartbeat was sent, the worker's VMs may run without another."""
-    next_life: _builtins.int
-    """If set, the worker was given up. It must end its VMs, and come back with at least this life."""
+    next_incarnation: _builtins.int
+    """If set, the worker was given up. It must end its VMs, and come back as this incarnation
+    or a later one.
+    """
     def __init__(
         self,
         *,
         lease_seconds: _builtins.float = ...,
-        next_life: _builtins.int = ...,
+        next_incarnation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_seconds", b"lease_seconds", "next_life", b"next_life"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_seconds", b"lease_seconds", "next_incarnation", b"next_incarnation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -207,4 +207,6 @@ class VmmClient:
         await self._at(address).DeleteObjects(request, timeout=_LONG)
 
     async def fence(self, address: str, name: str, incarnation: int) -> None:
-        await self._at(address).FenceWorker(pb.FenceWorkerRequest(name=name, life=incarnation))
+        await self._at(address).FenceWorker(
+            pb.FenceWorkerRequest(name=name, incarnation=incarnation)
+        )

@@ -27,7 +27,7 @@ def _no_such_worker(name: str) -> CaissonError:
 def _set_remote_address(report: HeartbeatRequest, host: str) -> None:
     """A worker names no socket and no other worker, whatever address it gives."""
     try:
-        if not 0 < report.life < 2**63 - 1 or report.ByteSize() > _MAX_REPORT_BYTES:
+        if not 0 < report.incarnation < 2**63 - 1 or report.ByteSize() > _MAX_REPORT_BYTES:
             raise ValueError("its incarnation or its size is out of range")
         report.address = worker_address(report.worker_id, report.address or host, report.port)
     except ValueError as error:
@@ -42,7 +42,7 @@ class WorkerRegistry:
         kills = list(report.memory_kills)
         report.ClearField("memory_kills")
         answer = await self._renew(report)
-        for kill in () if answer.next_life else kills:
+        for kill in () if answer.next_incarnation else kills:
             await self._backends.query(events.note_memory_kills, report.worker_id, kill)
         return answer
 
@@ -56,9 +56,9 @@ class WorkerRegistry:
         async with self._backends.database.transaction() as connection:
             held = await workers.lock_lease(connection, report.worker_id)
             if incarnation := worker_lease.check_heartbeat(
-                held, report.worker_id, generation, report.life
+                held, report.worker_id, generation, report.incarnation
             ):
-                return HeartbeatResponse(next_life=incarnation)
+                return HeartbeatResponse(next_incarnation=incarnation)
             await workers.grant_lease(connection, report, generation, lease)
         log.info("a worker has registered", extra={"worker": report.worker_id})
         return HeartbeatResponse(lease_seconds=lease)
@@ -85,7 +85,7 @@ class WorkerRegistry:
     async def _fence(self, worker: Worker, known: list[Worker]) -> None:
         if writers := [each for each in known if each.responsive]:
             address = random.choice(writers).report.address
-            await self._backends.vmm.fence(address, worker.id, worker.report.life)
+            await self._backends.vmm.fence(address, worker.id, worker.report.incarnation)
         elif not worker_lease.may_go_unfenced(worker, known, self._backends.settings):
             return
         seconds = worker_lease.seconds_to_lapse(self._backends.settings)

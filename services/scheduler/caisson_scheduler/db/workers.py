@@ -28,7 +28,7 @@ _HEARTBEAT = f"""
 def _values(report: HeartbeatRequest, generation: int, timeout: float) -> tuple[object, ...]:
     return (
         *(report.worker_id, report.address, report.driver, report.emulated),
-        *(report.SerializeToString(), timeout, generation, report.life),
+        *(report.SerializeToString(), timeout, generation, report.incarnation),
         *(report.start_id, report.platform, not report.problem),
     )
 
@@ -138,7 +138,7 @@ async def set_fenced(connection: Connection, worker: Worker, seconds_to_lapse: f
         """UPDATE workers SET lost_time = now() + make_interval(secs => $3)
         WHERE id = $1 AND life = $2 AND condemned AND lost_time IS NULL""",
         worker.id,
-        worker.report.life,
+        worker.report.incarnation,
         seconds_to_lapse,
     )
 

@@ -69,7 +69,7 @@ def overdue(known: Sequence[Worker], settings: SchedulerSettings) -> list[Worker
     return [
         worker
         for worker in known
-        if worker.report.life
+        if worker.report.incarnation
         and not (worker.lease_revoked or worker.online)
         and worker.silent_seconds >= settings.worker_lost_seconds
     ]

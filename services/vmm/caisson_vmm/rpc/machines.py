@@ -137,7 +137,7 @@ class MachineServicer:
         return pb.DeleteObjectsResponse()
 
     async def FenceWorker(self, request: pb.FenceWorkerRequest) -> pb.FenceWorkerResponse:
-        await asyncio.to_thread(self.fences.put, fence_key(request.name, request.life), b"")
+        await asyncio.to_thread(self.fences.put, fence_key(request.name, request.incarnation), b"")
         return pb.FenceWorkerResponse()
 
     @contextmanager

@@ -70,10 +70,10 @@ class HeartbeatSender:
         report.memory_kills.extend(self._oom_reports.collect(present))
         answer = await self.fleet.Heartbeat(report, timeout=_ANSWER_SECONDS)
         self._oom_reports.sent()
-        if self.lease and answer.next_life:
-            await self.lease.end_incarnation(report.life, answer.next_life)
+        if self.lease and answer.next_incarnation:
+            await self.lease.end_incarnation(report.incarnation, answer.next_incarnation)
         elif self.lease:
-            await self.lease.renew(report.life, asked_at, answer.lease_seconds)
+            await self.lease.renew(report.incarnation, asked_at, answer.lease_seconds)
 
     def _report(self) -> HeartbeatRequest:
         settings = self.settings
@@ -95,5 +95,5 @@ class HeartbeatSender:
         report.MergeFrom(capacity_report(settings.vmm, cpus, memory_mib, self.driver.overhead_mib))
         if self.lease:
             report.address, report.port = settings.cluster.advertise, settings.cluster.worker_port
-            report.life = self.lease.incarnation
+            report.incarnation = self.lease.incarnation
         return report
