@@ -132,9 +132,9 @@ def released_under_new_names(scratch: Path) -> Path:
             if field.name in names:
                 field.name = names[field.name]
                 field.json_name = re.sub(r"_(.)", lambda m: m[1].upper(), field.name)
-            package, _, name = field.type_name.rpartition(".")
-            if new := RENAMED.get(package[1:], {}).get(name):
-                field.type_name = f"{package}.{new}"
+            if typed := re.fullmatch(r"\.(.+\.v1)\.(\w+)(.*)", field.type_name):
+                package, name, inner = typed.groups()
+                field.type_name = f".{package}.{RENAMED.get(package, {}).get(name, name)}{inner}"
         for nested in message.nested_type:
             rename(nested, names)
 
