@@ -60,10 +60,10 @@ install_packages "${packages[@]}"
 /usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
     fail "Caisson needs Python 3.11 or later, as in Debian 12 and Ubuntu 24.04."
 
-# The machine's own trust store, which is where a company's proxy has its certificate.
+# The host's own trust store, which is where a company's proxy has its certificate.
 export SSL_CERT_FILE=${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}
 export PIP_CERT=${PIP_CERT:-$SSL_CERT_FILE}
-# A copy of its own, since one that the machine has may be too old for the lock file.
+# A copy of its own, since one that the host has may be too old for the lock file.
 if [[ ! -x .tools/bin/uv ]]; then
     echo "Installing uv into .tools"
     /usr/bin/python3 -m venv .tools

@@ -34,6 +34,7 @@ RENAMED = {
         "Layer": "StoredFile",
         "Window": "Segment",
         "blueprint": "spec",
+        "hold": "leave_paused",
         "life": "incarnation",
         "windows": "segments",
     },

@@ -17,7 +17,7 @@ settings:
     url: s3://caisson
     endpoint: http://seaweedfs:8333
   vmm:
-    # Every node would otherwise offer the whole machine's.
+    # Every node would otherwise offer the whole host's.
     memory_mib: 2048
 
 # Kind has no metrics server.

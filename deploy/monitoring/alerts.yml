@@ -157,4 +157,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.component }} at {{ $labels.instance }} runs {{ $value | humanizeDuration }} late.
-          description: Each service uses one core. Add a replica, or take load off its machine.
+          description: Each service uses one core. Add a replica, or take load off its host.

@@ -1,4 +1,4 @@
-# Scrapes an installation on this machine that has `port = 9470` under [metrics].
+# Scrapes an installation on this host that has `port = 9470` under [metrics].
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

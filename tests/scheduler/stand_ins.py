@@ -201,14 +201,14 @@ class Worker(Scripted):
             self._save_volumes(machine, request.volume_revisions)
             kind = Salvaged if machine.state == LOST else tuple
             self.objects[request.snapshot_id] = kind((machine.contents, dict(machine.volumes)))
-        if request.hold and machine.state != LOST:
+        if request.leave_paused and machine.state != LOST:
             machine.state = PAUSED
         return pb.SnapshotMachineResponse(stored_bytes=1234)
 
     def _SaveVolumes(self, request):
         machine = self._exact(request.machine, lost_too=True)
         self._save_volumes(machine, request.volume_revisions)
-        if request.hold and machine.state != LOST:
+        if request.leave_paused and machine.state != LOST:
             machine.state = PAUSED
         return pb.SaveVolumesResponse(unflushed=machine.state == LOST)
 

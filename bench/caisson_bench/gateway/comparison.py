@@ -1,6 +1,6 @@
 """One run: the same load through Caisson, through mitmdump and straight to the origin.
 
-The routes take turns, and each figure is the median of its rounds, so that a machine whose speed
+The routes take turns, and each figure is the median of its rounds, so that a host whose speed
 drifts favours none of them.
 """
 

@@ -137,7 +137,7 @@ class Cluster:
         return f"unix:{self._runtime / Home(self.folder / 'scheduler').id}/scheduler.sock"
 
     def _environment(self, member: str) -> dict[str, str]:
-        # A proxy has no route from here, and the settings of this machine's own are not wanted.
+        # A proxy has no route from here, and the settings of this host's own are not wanted.
         inherited = {
             name: text
             for name, text in os.environ.items()

@@ -1,6 +1,6 @@
 """One run: the same creates on an empty fleet, a full one, and a full one with a long history.
 
-The three are copies of one cluster. They take turns, and only one runs at a time, so that a machine
+The three are copies of one cluster. They take turns, and only one runs at a time, so that a host
 whose speed drifts favours none of them.
 """
 

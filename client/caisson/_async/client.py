@@ -35,7 +35,7 @@ class AsyncClient:
         retry_for: How long to go on retrying while the server cannot be reached, or asks for a
             pause because of an API rate.
         ca_cert: The file of a private certificate authority. By default CAISSON_CA_CERT.
-        allow_http: Sends the key to another machine without TLS, as CAISSON_ALLOW_HTTP=1 does.
+        allow_http: Sends the key to another host without TLS, as CAISSON_ALLOW_HTTP=1 does.
     """
 
     def __init__(

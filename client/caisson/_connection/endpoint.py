@@ -30,7 +30,7 @@ class Endpoint:
 
     @cached_property
     def is_local(self) -> bool:
-        """Whether calls stay on this machine. No name but localhost can be relied on for that."""
+        """Whether calls stay on this host. No name but localhost can be relied on for that."""
         host = urlsplit(self.url).hostname or ""
         try:
             address = ipaddress.ip_address(host)

@@ -29,7 +29,7 @@ FILTER_BOUND = Spent(30, 5, float("inf"))
 SLEEP_SECONDS = 2
 
 
-class Activity(NamedTuple):
+class ProcessActivity(NamedTuple):
     """What the command's remaining processes are doing."""
 
     busy: bool = False
@@ -37,7 +37,9 @@ class Activity(NamedTuple):
     cpu_seconds: float = 0
 
 
-def should_wait(activity: Activity, in_all: Spent, since_filter: Spent, slept: float) -> bool:
+def should_wait(
+    activity: ProcessActivity, in_all: Spent, since_filter: Spent, slept: float
+) -> bool:
     if not (activity.busy or (activity.has_filter and slept < SLEEP_SECONDS)):
         return False
     return in_all.is_within(FILTER_BOUND) and since_filter.is_within(JOB_BOUND)

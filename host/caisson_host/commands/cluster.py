@@ -1,4 +1,4 @@
-"""`caisson cluster`: what is done on a cluster's own machines, and needs no API key."""
+"""`caisson cluster`: what is done on a cluster's own hosts, and needs no API key."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from caisson_host.commands.installation import config_option, on_server
 
 @click.group()
 def cluster() -> None:
-    """Set up a cluster of machines. See docs/operating/cluster.md."""
+    """Set up a cluster of hosts. See docs/operating/cluster.md."""
 
 
 @cluster.command()

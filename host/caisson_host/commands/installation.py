@@ -1,4 +1,4 @@
-"""The commands that run an installation on this machine.
+"""The commands that run an installation on this host.
 
 The plain client loads this module too, on any system, so server code is imported only when used.
 """
@@ -72,7 +72,7 @@ def on_server(config: Path | None = None, root: bool = True) -> Iterator[None]:
 @click.option("--systemd", is_flag=True, help="Run as the main process of caisson.service.")
 @config_option
 def up(detach: bool, port: int | None, systemd: bool, config: Path | None) -> None:
-    """Start Caisson on this machine."""
+    """Start Caisson on this host."""
     with on_server(config):
         from caisson_host.installation.launch import Launch
         from caisson_host.lifecycle.start import start
@@ -143,7 +143,7 @@ def serve(service: str, config: Path | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @config_option
 def doctor(trial: bool, as_json: bool, config: Path | None) -> None:
-    """Check this machine, and name the fix for each problem.
+    """Check this host, and name the fix for each problem.
 
     The trial takes a sandbox through a command, a file, the gateway, suspend, resume and fork. It
     uses an installation of its own, and keeps only the images that it had to build.
@@ -182,7 +182,7 @@ def _trial(as_json: bool, config: Path | None) -> None:
 def env() -> None:
     """Print the variables that clients need: eval "$(sudo caisson env)".
 
-    On a machine with no installation, E2B's variables follow CAISSON_URL and CAISSON_API_KEY.
+    On a host with no installation, E2B's variables follow CAISSON_URL and CAISSON_API_KEY.
     """
     from caisson_host.installation.client_variables import client_variables
 

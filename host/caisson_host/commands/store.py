@@ -1,4 +1,4 @@
-"""`caisson store`: what is done to the store on the machine that has it."""
+"""`caisson store`: what is done to the store on the host that has it."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ def store() -> None:
 @store.command()
 @config_option
 def copy(config: Path | None) -> None:
-    """Copy this machine's own store into the bucket at store.url. It can be run again."""
+    """Copy this host's own store into the bucket at store.url. It can be run again."""
     with on_server(config):
         from caisson_host.services.store import copy_to_bucket
         from caisson_lib.settings import load_settings

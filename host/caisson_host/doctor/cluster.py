@@ -22,7 +22,7 @@ from caisson_lib.base.errors import CaissonError
 from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.cluster.lease import LeaseFile
-from caisson_lib.rpc.channels import Tls
+from caisson_lib.rpc.channels import ChannelTls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_lib.settings import Settings, SettingsError
@@ -56,7 +56,7 @@ def _worker(settings: Settings) -> Iterator[Finding]:
         try:
             check_can_join(settings, choose_driver(settings.vmm).emulated)
         except SystemExit as refusal:
-            yield Finding("cluster", "failed", "this machine cannot be a worker", str(refusal))
+            yield Finding("cluster", "failed", "this host cannot be a worker", str(refusal))
     if settings.store.url:
         yield from store_findings(settings)
     yield from (_service(settings, name) for name in ("netgw", "vmm"))
@@ -104,7 +104,7 @@ def _peers(settings: Settings, held: Credentials) -> Iterator[Finding]:
 
 
 async def _answers(target: str, kind: Kind, held: Credentials) -> bool:
-    tls = Tls(lambda: held, Identity(kind).host_name, replicated=True)
+    tls = ChannelTls(lambda: held, Identity(kind).host_name, replicated=True)
     async with dial(target, kind, tls) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)
         try:

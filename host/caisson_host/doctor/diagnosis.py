@@ -1,4 +1,4 @@
-"""`caisson doctor`: the settings, the machine and, if it runs, the installation."""
+"""`caisson doctor`: the settings, the host and, if it runs, the installation."""
 
 import os
 import time

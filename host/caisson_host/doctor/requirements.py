@@ -1,4 +1,4 @@
-"""What a machine needs to run Caisson. `caisson doctor` lists it, and `caisson up` checks it."""
+"""What a host needs to run Caisson. `caisson doctor` lists it, and `caisson up` checks it."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ from caisson_lib.settings import Settings, SettingsError
 
 EMULATION_WARNING = (
     "VMs run under software emulation, which is slow and is not a supported security boundary. "
-    "Use a machine with KVM for untrusted code."
+    "Use a host with KVM for untrusted code."
 )
 # Each program, and the Debian or Ubuntu package that has it.
 _PROGRAMS = {
@@ -38,7 +38,7 @@ def _program(name: str, package: str) -> Finding:
 
 def _kernel() -> Iterator[Finding]:
     machine = f"{platform.system()} {platform.machine()}"
-    fix = "Run the services on such a machine, and point CAISSON_URL at it."
+    fix = "Run the services on such a host, and point CAISSON_URL at it."
     yield check("system", machine == "Linux x86_64", machine, "is not Linux x86_64", fix)
     is_root = os.geteuid() == 0
     yield check("user", is_root, "root", "is not root", "Run it with sudo.")
@@ -86,7 +86,7 @@ def _namespace_problem() -> str:
 def _namespaces() -> Finding:
     problem = _namespace_problem()
     fix = (
-        "Run Caisson on the machine itself, or in a privileged container. If AppArmor confines "
+        "Run Caisson on the host itself, or in a privileged container. If AppArmor confines "
         "`unshare` (see `aa-status`), disable its profile unshare-userns-restrict."
     )
     found = "can be made, and mounted in"

@@ -51,7 +51,7 @@ def certificate_finding(leaf: x509.Certificate, now: datetime) -> Finding:
         return Finding("tls", "failed", f"the certificate expired on {ends:%F}", renew)
     if now < begins:
         problem = f"the certificate is not valid until {begins:%F %R} UTC"
-        return Finding("tls", "failed", problem, "Check this machine's clock.")
+        return Finding("tls", "failed", problem, "Check this host's clock.")
     if ends - now < (ends - begins) * _OVERDUE_SHARE:
         return Finding("tls", "warning", f"the certificate expires on {ends:%F}", renew)
     if not (names := names_in(leaf)):
@@ -61,7 +61,7 @@ def certificate_finding(leaf: x509.Certificate, now: datetime) -> Finding:
 
 
 def _handshake(client: ClientFile) -> Finding:
-    """As this machine's clients do it."""
+    """As this host's clients do it."""
     url, problem = urlsplit(client.url), ""
     name = client.server_name or url.hostname
     try:

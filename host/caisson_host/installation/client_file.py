@@ -1,4 +1,4 @@
-"""client.json, which tells this machine's SDK and CLI where the api is, and with what key."""
+"""client.json, which tells this host's SDK and CLI where the api is, and with what key."""
 
 import json
 from dataclasses import asdict, dataclass

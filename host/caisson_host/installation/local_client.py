@@ -1,4 +1,4 @@
-"""Works out how this machine's clients reach the api, and what they verify."""
+"""Works out how this host's clients reach the api, and what they verify."""
 
 from ipaddress import ip_address
 

@@ -69,7 +69,7 @@ def accepts_connections(home: Home) -> bool:
 
 
 def _take_ownership(folder: Path, account: pwd.struct_passwd) -> None:
-    """Also covers data restored from a machine on which the account had another uid."""
+    """Also covers data restored from a host on which the account had another uid."""
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != account.pw_uid:
         for path in (*folder.rglob("*"), folder):

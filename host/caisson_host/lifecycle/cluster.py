@@ -46,7 +46,7 @@ def _wait_for_vault(home: Home) -> None:
 def leave_cluster(timeout: float) -> None:
     settings = load_settings()
     if not settings.cluster.enabled:
-        raise click.ClickException("This installation is one machine. Use `caisson down`.")
+        raise click.ClickException("This installation is one host. Use `caisson down`.")
     if problem := asyncio.run(_leave(settings, time.monotonic() + timeout)):
         raise click.ClickException(problem)
 

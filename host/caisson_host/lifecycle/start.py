@@ -184,7 +184,7 @@ def _wait(home: Home, service: str, probe: Callable[[], T | None]) -> T:
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             say(f"Still waiting for {service}. {last_line(home, service)}")
             reported = time.monotonic()
-        # On a slow machine the probes would take the processor from what they wait for.
+        # On a slow host the probes would take the processor from what they wait for.
         time.sleep(min(max(0.1, (time.monotonic() - began) / 20), 3))
     return result
 

@@ -1,4 +1,4 @@
-"""Which names a certificate is good for, and by which this machine's clients know it. No I/O."""
+"""Which names a certificate is good for, and by which this host's clients know it. No I/O."""
 
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address

@@ -20,7 +20,7 @@ from caisson_vmm.store.transfer import copy_all
 def store_findings(settings: Settings) -> Iterator[Finding]:
     url, folder = settings.store.url, local_folder(settings.home)
     if not url:
-        yield Finding("store", "ok", f"{folder}, for this machine alone")
+        yield Finding("store", "ok", f"{folder}, for this host alone")
         return
     try:
         problem = check_bucket(open_bucket(settings))

@@ -1,4 +1,4 @@
-"""What a bug report needs to say about the machine."""
+"""What a bug report needs to say about the host."""
 
 import os
 import platform

@@ -64,7 +64,7 @@ def _refusal(error: Exception) -> str | None:
         if error.verify_code in _WRONG_NAME:
             fix = "Use a name that it has, or sslmode=verify-ca if its authority serves it alone"
         elif error.verify_code in _OUT_OF_DATE:
-            fix = "Renew it, or check this machine's clock"
+            fix = "Renew it, or check this host's clock"
         else:
             fix = "Add sslrootcert=FILE to database_url, with its authority's certificate"
         return f"has a certificate that is refused: {error.verify_message.rstrip('.')}. {fix}."

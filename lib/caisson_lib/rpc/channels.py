@@ -32,7 +32,7 @@ _REPLICATED = {"grpc.lb_policy_name": "round_robin", "grpc.enable_retries": 1}
 
 
 @dataclass(frozen=True)
-class Tls:
+class ChannelTls:
     credentials: Callable[[], Credentials]
     # What the peer's certificate must name, whatever its address.
     host_name: str
@@ -96,7 +96,7 @@ class CountedChannel:
 class RenewingChannel:
     """Opens a new channel when the certificate changes, and lets the old one drain."""
 
-    def __init__(self, address: str, tls: Tls | None, tasks: Tasks) -> None:
+    def __init__(self, address: str, tls: ChannelTls | None, tasks: Tasks) -> None:
         self._address = address
         self._tls = tls
         self._tasks = tasks

@@ -20,7 +20,7 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.observability.traceparent import HEADER
 from caisson_lib.observability.tracing import current_span_context
 from caisson_lib.rpc.caller import CALLER, METADATA_KEY
-from caisson_lib.rpc.channels import CountedChannel, RenewingChannel, Tls
+from caisson_lib.rpc.channels import ChannelTls, CountedChannel, RenewingChannel
 
 T = TypeVar("T")
 
@@ -135,7 +135,9 @@ def channel_over(current: Callable[[], CountedChannel], peer: str) -> grpc.aio.C
 
 
 @asynccontextmanager
-async def dial(address: str, peer: str, tls: Tls | None = None) -> AsyncIterator[grpc.aio.Channel]:
+async def dial(
+    address: str, peer: str, tls: ChannelTls | None = None
+) -> AsyncIterator[grpc.aio.Channel]:
     """A channel for generated stubs. `peer` names the service in errors."""
     async with Tasks() as tasks:
         renewing = RenewingChannel(address, tls, tasks)

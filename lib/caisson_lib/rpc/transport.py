@@ -10,7 +10,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.cluster.credentials import CredentialFolder
 from caisson_lib.cluster.identity import Identity, Kind
-from caisson_lib.rpc.channels import Tls
+from caisson_lib.rpc.channels import ChannelTls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.mtls_server import MtlsListener, PeerCheck
 from caisson_lib.rpc.serve import serve
@@ -55,15 +55,15 @@ class Transport:
         """To the scheduler or the vault. Calls take turns among the replicas that answer."""
         if self.folder is None:
             return dial(self.settings.home.socket(service), service)
-        tls = Tls(self.folder.current, Identity(Kind(service)).host_name, replicated=True)
+        tls = ChannelTls(self.folder.current, Identity(Kind(service)).host_name, replicated=True)
         return dial(self.settings.cluster.target(service), service, tls)
 
-    def route_to_worker(self, address: str) -> tuple[str, str, Tls | None]:
+    def route_to_worker(self, address: str) -> tuple[str, str, ChannelTls | None]:
         """The arguments of `dial`."""
         if self.folder is None or address.startswith("unix:"):
             return address, "vmm", None
         name, _, target = address.partition("@")
-        tls = Tls(self.folder.current, Identity(Kind.WORKER, name).host_name)
+        tls = ChannelTls(self.folder.current, Identity(Kind.WORKER, name).host_name)
         return target, f"vmm (worker {name})", tls
 
     def serve(

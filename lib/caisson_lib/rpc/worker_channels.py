@@ -5,7 +5,7 @@ from typing import Self
 import grpc
 
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.rpc.channels import CountedChannel, RenewingChannel, Tls
+from caisson_lib.rpc.channels import ChannelTls, CountedChannel, RenewingChannel
 from caisson_lib.rpc.dial import channel_over
 from caisson_lib.rpc.transport import Transport
 
@@ -41,7 +41,7 @@ class WorkerChannels:
         for renewing in [self._open.pop(address) for address in unused]:
             await renewing.close()
 
-    def _current(self, address: str, target: str, tls: Tls | None) -> CountedChannel:
+    def _current(self, address: str, target: str, tls: ChannelTls | None) -> CountedChannel:
         if address not in self._open:
             self._open[address] = RenewingChannel(target, tls, self._tasks)
         self._used.add(address)

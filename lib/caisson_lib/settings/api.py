@@ -28,7 +28,7 @@ class ApiSettings(Section):
     # PEM files. With them, both ports speak TLS and nothing else.
     tls_cert: Path | None = None
     tls_key: Path | None = None
-    # The private authority that signed `tls_cert`, for this machine's clients to trust.
+    # The private authority that signed `tls_cert`, for this host's clients to trust.
     tls_ca: Path | None = None
     # Says that a proxy ends TLS, and that the network from it to the api is trusted.
     behind_tls_proxy: bool = False

@@ -1,4 +1,4 @@
-"""The `[cluster]` table. Without it, an installation is one machine."""
+"""The `[cluster]` table. Without it, an installation is one host."""
 
 import re
 from contextlib import suppress
@@ -39,7 +39,7 @@ class ClusterSettings(Section):
     tls_dir: Path | None = None
     # Read by a worker that has no valid certificate.
     join_token_file: Path | None = None
-    # For a machine whose name a later one may get. The worker's is this and a random ending.
+    # For a host whose name a later one may get. The worker's is this and a random ending.
     worker_prefix: str = ""
     host: IPvAnyAddress = IPv4Address("0.0.0.0")
     scheduler_port: int = Field(default=8472, ge=1, le=65535)

@@ -37,7 +37,7 @@ from caisson_vmm.snapshots.start import Starter
 from caisson_vmm.store.gc.loop import GcLoop
 from caisson_vmm.store.open import open_bucket, open_objects
 from caisson_vmm.worker.disk_pressure import WATCH_SECONDS, DiskGuard
-from caisson_vmm.worker.health import Health, end_trial, trial_start
+from caisson_vmm.worker.health import Health, end_test_vm, start_test_vm
 from caisson_vmm.worker.heartbeat import HeartbeatSender
 from caisson_vmm.worker.join import Enrolment, check_can_join
 from caisson_vmm.worker.lease import WorkerLease
@@ -94,8 +94,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         snapshot_cache = SnapshotCache(scratch, objects, image_holders)
         gc = GcLoop(objects, images_in_use)
         starter = Starter(driver, machines, bases, snapshot_cache, objects.keep_free)
-        trial = partial(trial_start, settings, bases, starter, machines)
-        health = Health(settings, networks, trial)
+        test_vm = partial(start_test_vm, settings, bases, starter, machines)
+        health = Health(settings, networks, test_vm)
         snapshots = SnapshotWriter(objects, scratch)
         servicer = MachineServicer(machines, bases, starter, snapshots, gc, fences, health, tasks)
         deps = BuildDeps(settings, images, objects, machines, networks, scratch)
@@ -119,7 +119,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         guard = DiskGuard(machines, tasks, scratch, settings.vmm)
         stack.callback(guard.close)
         await enter(transport.serve(servicers))
-        tasks.spawn(end_trial(machines))
+        tasks.spawn(end_test_vm(machines))
         tasks.every(1, health.check_disk)
         tasks.every(1, health.check_netgw)
         tasks.every(1, health.check_starts)

@@ -1,12 +1,14 @@
 import pytest
 
 from caisson_api.model import links
-from caisson_api.model.port_target import Target
+from caisson_api.model.port_target import PortTarget
 from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_proto.api.v1.port_pb2 import RevokeLinkRequest
 from caisson_proto.scheduler.v1.fleet_pb2 import EndLinkResponse, NoteLinkResponse
 
-TOKEN = derive(bytes(32), Purpose.LINK, Claim(links.subject(Target("box", 80), 2**32, "n"), "acme"))
+TOKEN = derive(
+    bytes(32), Purpose.LINK, Claim(links.subject(PortTarget("box", 80), 2**32, "n"), "acme")
+)
 LINK_ID = links.id_of(TOKEN)
 
 

@@ -1,10 +1,16 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_guest.model.command_end import JOB_BOUND, SLEEP_SECONDS, Activity, Spent, should_wait
+from caisson_guest.model.command_end import (
+    JOB_BOUND,
+    SLEEP_SECONDS,
+    ProcessActivity,
+    Spent,
+    should_wait,
+)
 
 
-@given(st.builds(Activity, st.booleans(), st.booleans()), st.integers(0, 2))
+@given(st.builds(ProcessActivity, st.booleans(), st.booleans()), st.integers(0, 2))
 def test_no_background_job_holds_a_command_past_its_bound(activity, index):
     spent = Spent(*(most * (at == index) for at, most in enumerate(JOB_BOUND)))
     assert not should_wait(activity, spent, spent, 0)

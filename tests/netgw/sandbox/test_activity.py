@@ -15,7 +15,7 @@ def test_only_an_awaited_answer_stops_the_idle_time(since_use, silence, requests
 
 def test_a_silent_websocket_is_no_request(monkeypatch):
     monkeypatch.setattr(activity, "REPLY_TIMEOUT_SECONDS", 0)
-    meter = activity.Activity()
+    meter = activity.NetworkActivity()
     with meter.request():
         with meter.tunnel(upgraded=True):
             assert meter.idle_seconds > 0

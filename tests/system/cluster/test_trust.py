@@ -13,7 +13,7 @@ from caisson_lib.cluster.credentials import Credentials
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.cluster.join_token import decode_token
 from caisson_lib.rpc.caller import CALLER
-from caisson_lib.rpc.channels import Tls
+from caisson_lib.rpc.channels import ChannelTls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_proto.api.v1 import process_pb2, sandbox_pb2
@@ -45,7 +45,7 @@ def ask(credentials, place, request, timeout=60):
 
     async def call():
         CALLER.set(Caller(role=ROLE_ADMIN))
-        tls = credentials and Tls(lambda: credentials, identity.host_name)
+        tls = credentials and ChannelTls(lambda: credentials, identity.host_name)
         async with dial(address, place, tls) as channel:
             return await channel.unary_unary(
                 f"/{method.containing_service.full_name}/{method.name}",
@@ -131,7 +131,7 @@ def test_no_port_answers_without_a_certificate_of_the_cluster(cluster):
 def test_a_token_admits_once_and_a_removed_worker_is_shut_out(cluster):
     workers, key = cluster.client.workers, new_key()
     token = workers.create_token().token
-    with pytest.raises(CaissonError, match="Another machine has joined as one"):
+    with pytest.raises(CaissonError, match="Another host has joined as one"):
         join(token, "one", key)
     third = join(token, "three", key)
     assert join(token, "three", key).info.identity == third.info.identity

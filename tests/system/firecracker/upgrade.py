@@ -46,7 +46,7 @@ def test_an_upgrade_strands_no_memory(installation):
             subprocess.run(["cp", "-rlfT", STORED_IMAGES, worker.home.path / "store"], check=True)
         with worker.machine(shape=LARGE) as ref:
             written = worker.run(ref, f"{FILL}; {SUM}").stdout
-            snapshot = worker.snapshot(ref, hold=True)
+            snapshot = worker.snapshot(ref, leave_paused=True)
         as_the_first_release_wrote_it(worker.home.path / "store/v1/objects" / snapshot)
 
         boot_from(installation, "")
@@ -60,4 +60,4 @@ def test_an_upgrade_strands_no_memory(installation):
                 platform = layout.read_record(worker.folder(ref)).spec.platform
                 assert (platform.version, platform.kernel) == (OLD.version, host_kernel())
                 written = worker.run(ref, f"{FILL}; {SUM}").stdout
-                snapshot = worker.snapshot(ref, hold=True)
+                snapshot = worker.snapshot(ref, leave_paused=True)

@@ -14,7 +14,7 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.cluster.certificates import ClusterAuthority, new_key, public_key_of
 from caisson_lib.cluster.credentials import CredentialFolder, Credentials
 from caisson_lib.cluster.identity import Identity, Kind
-from caisson_lib.rpc.channels import Tls
+from caisson_lib.rpc.channels import ChannelTls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.mtls_server import MtlsListener
 from caisson_lib.rpc.serve import serve
@@ -113,7 +113,7 @@ async def test_a_worker_is_checked_at_every_message(tmp_path, monkeypatch, offen
     mtls = MtlsListener(address, CredentialFolder(tmp_path), check_peer)
     async with (
         serve(f"unix:{tmp_path}/s", {service: SimpleNamespace(**methods)}, mtls=mtls),
-        sender_to(address, Tls(lambda: worker, Identity(Kind.VAULT).host_name)) as sender,
+        sender_to(address, ChannelTls(lambda: worker, Identity(Kind.VAULT).host_name)) as sender,
     ):
         await sender.deliver(batch())
         await sender.deliver(batch())

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_lib.base.errors import CaissonError
-from caisson_vault.model.limits import Bound, Meter, Rate, normalise_rate, parse_rate, spend
+from caisson_vault.model.limits import AppliedLimit, Meter, Rate, normalise_rate, parse_rate, spend
 
 rates = st.builds(Rate, st.integers(1, 5), st.sampled_from([1, 60, 90]))
 moments = st.lists(st.integers(0, 400).map(lambda n: n * n / 4096), max_size=80).map(accumulate)
@@ -34,7 +34,7 @@ def test_a_rate_reads_back(rate):
 
 @given(rates, moments)
 def test_no_period_holds_more_than_the_rate_and_refusals_are_earned(rate, times):
-    bound, meter, passed = Bound("", rate, None), Meter(), []
+    bound, meter, passed = AppliedLimit("", rate, None), Meter(), []
     for now in times:
         excess = spend([(bound, meter)], now)
         if excess is None:
@@ -48,7 +48,7 @@ def test_no_period_holds_more_than_the_rate_and_refusals_are_earned(rate, times)
 
 
 def test_a_meter_stays_small_at_any_rate():
-    bound, meter = Bound("", Rate(10**9, 60), None), Meter()
+    bound, meter = AppliedLimit("", Rate(10**9, 60), None), Meter()
     for tick in range(20_000):
         assert spend([(bound, meter)], tick / 100) is None
     assert len(meter.times) <= 61
@@ -56,11 +56,11 @@ def test_a_meter_stays_small_at_any_rate():
 
 def test_a_lowered_rate_waits_for_enough_uses_to_age():
     meter = Meter(3, [0.0, 10.0, 20.0], [1, 1, 1])
-    assert meter.excess(Bound("", Rate(2, 60), None), 30).retry_after == 40
+    assert meter.excess(AppliedLimit("", Rate(2, 60), None), 30).retry_after == 40
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=4))
 def test_the_smallest_budget_binds_and_a_refused_use_costs_no_other(budgets):
-    meters = [(Bound("", None, budget), Meter()) for budget in budgets]
+    meters = [(AppliedLimit("", None, budget), Meter()) for budget in budgets]
     assert [spend(meters, 0) for _ in range(8)].count(None) == min(budgets)
     assert {meter.uses for _, meter in meters} == {min(budgets)}

@@ -164,7 +164,7 @@ def test_snapshots_of_snapshots_keep_memory_and_disk(worker):
         worker.snapshot(ref)
         # What changed before the first snapshot must be in the second as well.
         worker.run(ref, f"echo two >> ~/disk; {FILL}")
-        second = worker.snapshot(ref, hold=True)
+        second = worker.snapshot(ref, leave_paused=True)
         assert worker.status(ref).state == pb.MACHINE_STATE_PAUSED
     with worker.machine(snapshot_id=second) as ref, worker.machine(snapshot_id=second) as twin:
         assert worker.run(ref, RANDOM).stdout != worker.run(twin, RANDOM).stdout
@@ -182,7 +182,7 @@ def test_a_volume_and_a_cold_start_keep_files(worker):
     worker.call("FormatVolume", revision_id="empty", size_mib=64)
     with worker.machine(volumes=[{"path": "/data", "revision_id": "empty"}]) as ref:
         worker.run(ref, "echo v > /data/v; echo d > ~/d; echo m > /dev/shm/m")
-        snapshot = worker.snapshot(ref, hold=True, volume_revisions={"/data": "written"})
+        snapshot = worker.snapshot(ref, leave_paused=True, volume_revisions={"/data": "written"})
     with worker.machine(snapshot_id=snapshot, cold=True) as ref:
         assert worker.run(ref, "cat /data/v ~/d /dev/shm/m", check=False).stdout == "v\nd\n"
         worker.run(ref, "echo again > /dev/shm/m")

@@ -255,7 +255,7 @@ async def test_an_idle_timer_does_not_stop_a_machine_that_was_lately_used(worker
     with refused(Reason.WRONG_STATE):
         await worker.call("PauseMachine", machine=ref, min_idle_seconds=A_DAY)
     with refused(Reason.WRONG_STATE):
-        await worker.snapshot(ref, hold=True, min_idle_seconds=A_DAY)
+        await worker.snapshot(ref, leave_paused=True, min_idle_seconds=A_DAY)
     assert await worker.state(ref) == RUNNING
 
 
@@ -278,7 +278,7 @@ async def test_a_snapshot_leaves_a_paused_machine_paused(worker, ref):
 @full_workers
 async def test_a_suspend_holds_the_machine_and_a_resume_has_its_memory(worker, guests, ref):
     guests.write(ref, "kept")
-    snapshot_id = await worker.snapshot(ref, hold=True)
+    snapshot_id = await worker.snapshot(ref, leave_paused=True)
     assert await worker.state(ref) == PAUSED
     await worker.call("DestroyMachine", machine=ref)
     await worker.start(newer(ref), snapshot_id=snapshot_id)
@@ -290,7 +290,7 @@ async def test_a_repeated_snapshot_keeps_what_the_first_stored(worker, guests, r
     guests.write(ref, "first")
     snapshot_id = await worker.snapshot(ref)
     guests.write(ref, "second")
-    await worker.snapshot(ref, snapshot_id=snapshot_id, hold=True)
+    await worker.snapshot(ref, snapshot_id=snapshot_id, leave_paused=True)
     assert await worker.state(ref) == PAUSED
     assert guests.read(await worker.start(snapshot_id=snapshot_id)) == "first"
 
@@ -313,7 +313,9 @@ async def test_a_repeated_save_stores_the_volume_as_it_is_now(worker, guests, wr
     revisions = {VOLUME: new_id()}
     await worker.call("SaveVolumes", machine=writer, volume_revisions=revisions)
     guests.write(writer, "second", VOLUME)
-    saved = await worker.call("SaveVolumes", machine=writer, volume_revisions=revisions, hold=True)
+    saved = await worker.call(
+        "SaveVolumes", machine=writer, volume_revisions=revisions, leave_paused=True
+    )
     assert not saved.unflushed and await worker.state(writer) == PAUSED
     assert guests.read(await worker.start(volumes=mounting(revisions[VOLUME])), VOLUME) == "second"
 
@@ -385,7 +387,7 @@ async def test_a_lost_machine_refuses_the_calls_that_need_its_vm(worker, lost):
 
 @full_workers
 async def test_a_lost_machine_is_salvaged_under_a_later_epoch_but_without_memory(worker, lost):
-    snapshot_id = await worker.snapshot(newer(lost), salvage=True, hold=True)
+    snapshot_id = await worker.snapshot(newer(lost), salvage=True, leave_paused=True)
     assert await worker.state(lost) == LOST
     with refused(Reason.SNAPSHOT_INCOMPATIBLE):
         await worker.start(snapshot_id=snapshot_id)

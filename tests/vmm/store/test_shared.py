@@ -74,27 +74,27 @@ def test_damage_in_the_cache_is_repaired_and_in_the_bucket_is_refused(worker, bu
     assert key[-64:] not in [path.name for path in cached_files(other)]
 
 
-@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("defer_upload", [False, True])
 def test_a_chunk_that_rotted_in_the_bucket_is_replaced_by_the_next_writer(
-    worker, bucket, tmp_path, offline
+    worker, bucket, tmp_path, defer_upload
 ):
     store, files = worker(), noise(tmp_path / "in", 1)
     store.put("old", files)
     key = keys(bucket, "chunks")[0]
     bucket.put(key, flip(bucket.get(key)))
-    with closing(store.writer(offline)) as writer:
+    with closing(store.writer(defer_upload)) as writer:
         writer.add("new", files)
         writer.commit()
     for name in ("old", "new"):
         assert read_back(worker(), name, tmp_path / "out") == (tmp_path / "in").read_bytes()
 
 
-@pytest.mark.parametrize("offline", [False, True])
-def test_an_object_may_be_larger_than_the_cache(worker, bucket, tmp_path, offline):
+@pytest.mark.parametrize("defer_upload", [False, True])
+def test_an_object_may_be_larger_than_the_cache(worker, bucket, tmp_path, defer_upload):
     store = worker(cache_bytes=3 * SEGMENT)
-    with closing(store.writer(offline)) as writer:
+    with closing(store.writer(defer_upload)) as writer:
         writer.add("a", noise(tmp_path / "in", 1, 6 * SEGMENT))
-        assert not store.exists("a") and len(keys(bucket, "chunks")) == (0 if offline else 6)
+        assert not store.exists("a") and len(keys(bucket, "chunks")) == (0 if defer_upload else 6)
         writer.commit()
     for reader in (store, worker(cache_bytes=0)):
         assert read_back(reader, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()

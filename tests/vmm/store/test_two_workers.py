@@ -60,7 +60,7 @@ def test_a_sandbox_suspended_on_one_worker_resumes_on_the_other_and_comes_back(w
     first, second = workers
     with first.machine() as ref:
         first.run(ref, "echo memory >/dev/shm/m; echo disk >~/d; setsid sleep 999 >~/log 2>&1 &")
-        snapshot = first.snapshot(ref, hold=True)
+        snapshot = first.snapshot(ref, leave_paused=True)
     with second.machine(snapshot_id=snapshot) as ref:
         script = "cat /dev/shm/m ~/d; grep -lx sleep /proc/[0-9]*/comm | wc -l"
         assert second.run(ref, script).stdout.split() == ["memory", "disk", "1"]
@@ -132,7 +132,7 @@ def test_a_store_that_is_away_refuses_and_stops_nothing(workers, seaweedfs):
     rollback = MachineRef(sandbox_id=ref.sandbox_id, epoch=2)
     with ThreadPoolExecutor() as threads, ExitStack() as outage:
         with first.installation.failpoint("vmm.snapshot.captured") as point:
-            suspending = threads.submit(refusal, first.snapshot, ref, hold=True)
+            suspending = threads.submit(refusal, first.snapshot, ref, leave_paused=True)
             point.wait()
             outage.enter_context(seaweedfs.stopped())
         refusals = [
@@ -154,7 +154,7 @@ def test_a_store_that_is_away_refuses_and_stops_nothing(workers, seaweedfs):
         # Whether an earlier call stored the volumes of a VM that is gone is not yet known.
         unknown = refusal(first.call, "DestroyMachine", machine=new, volume_revisions=written)
         assert unknown == Reason.UNAVAILABLE
-    snapshot = first.snapshot(ref, hold=True)
+    snapshot = first.snapshot(ref, leave_paused=True)
     first.call("DestroyMachine", machine=ref)
     with second.machine(snapshot_id=snapshot) as ref:
         assert second.run(ref, "cat /v/f").stdout == "safe\n"

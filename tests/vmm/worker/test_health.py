@@ -30,8 +30,8 @@ class Host:
     def __init__(self, folder, reserve_mib=0):
         settings = Settings(home=Home(folder), vmm={"disk_reserve_mib": reserve_mib})
         machines_folder(settings.home).mkdir(parents=True)
-        self.ListNetworks, self.trial = Step(), Step()
-        self.health = checks.Health(settings, self, self.trial)
+        self.ListNetworks, self.test_vm = Step(), Step()
+        self.health = checks.Health(settings, self, self.test_vm)
 
     def fail(self, reason, times):
         for _ in range(times):
@@ -49,13 +49,13 @@ def host(tmp_path):
     return Host(tmp_path)
 
 
-async def test_a_full_disk_is_named_and_needs_no_trial(tmp_path, monkeypatch):
+async def test_a_full_disk_is_named_and_needs_no_test_vm(tmp_path, monkeypatch):
     host = Host(tmp_path, reserve_mib=1 << 40)
     host.fail(Reason.DISK_FULL, 5)
     assert "vmm.disk_reserve_mib" in await host.problem()
     monkeypatch.setattr(checks.shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 61))
     assert not await host.problem()
-    assert not host.trial.calls
+    assert not host.test_vm.calls
 
 
 async def test_netgw_and_the_vmm_are_named_until_they_are_there(host):
@@ -68,26 +68,26 @@ async def test_netgw_and_the_vmm_are_named_until_they_are_there(host):
     assert not await host.problem()
 
 
-async def test_a_tenants_failures_cost_a_healthy_worker_one_trial(host):
+async def test_a_tenants_failures_cost_a_healthy_worker_one_test_vm(host):
     host.fail(Reason.SNAPSHOT_CORRUPT, 5)
     host.fail(Reason.GUEST_FAULT, 1)
-    assert not await host.problem() and not host.trial.calls
+    assert not await host.problem() and not host.test_vm.calls
     for _ in range(3):
         host.fail(Reason.TEMPLATE_BUILD_FAILED, 5)
         assert not await host.problem()
-    assert host.trial.calls == 1
+    assert host.test_vm.calls == 1
 
 
-async def test_a_failed_trial_is_repeated_until_one_passes(host, monkeypatch):
+async def test_a_failed_test_vm_is_repeated_until_one_passes(host, monkeypatch):
     monkeypatch.setattr(checks, "_TRIAL_PAUSE_SECONDS", 0)
-    host.trial.error = OSError("KVM is gone")
+    host.test_vm.error = OSError("KVM is gone")
     host.fail(Reason.INTERNAL, 2)
     for _ in range(2):
-        assert await host.problem() == "A trial VM did not start: KVM is gone."
+        assert await host.problem() == "A test VM did not start: KVM is gone."
         host.health.forget_failures()
-    host.trial.error = None
+    host.test_vm.error = None
     assert not await host.problem() and not await host.problem()
-    assert host.trial.calls == 3
+    assert host.test_vm.calls == 3
 
 
 def filled(report, sizes):

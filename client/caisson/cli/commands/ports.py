@@ -26,7 +26,7 @@ _port = click.argument("port", type=click.IntRange(1, 65535))
 )
 @click.option("--bind", default="127.0.0.1", metavar="ADDRESS", help="Listen on this address.")
 def forward(sandbox_id: str, port: int, local_port: int | None, bind: str) -> None:
-    """Carry TCP from this machine to a sandbox's port, until interrupted.
+    """Carry TCP from this host to a sandbox's port, until interrupted.
 
     Prints the local address. Whoever can reach that needs no key.
     """

@@ -15,7 +15,7 @@ _FILE = click.Path(exists=True, dir_okay=False)
 
 @click.group()
 def template() -> None:
-    """Build, list and delete the images that sandboxes start from."""
+    """Build, list and delete the templates that sandboxes start from."""
 
 
 def _shape(shape: Shape) -> str:
@@ -32,7 +32,7 @@ def _description(each: Template) -> str:
 @click.argument("context", required=False, type=click.Path(exists=True, file_okay=False))
 @click.option("-f", "--file", "dockerfile", type=_FILE, help="A Dockerfile by another name.")
 @options.build_args
-@click.option("--image", metavar="IMAGE", help="Start from an image in a registry.")
+@click.option("--image", metavar="IMAGE", help="Start from an OCI image in a registry.")
 @click.option("--archive", type=_FILE, help="Start from an OCI or `docker save` archive.")
 @click.option("--from", "template", metavar="TEMPLATE", help="Start from another template.")
 @click.option("--username", metavar="NAME", help="Log in to the registry; the password is stdin.")
@@ -49,7 +49,7 @@ def _description(each: Template) -> str:
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
 @click.option("-d", "--detach", is_flag=True, help="Do not wait for it.")
 def build(username: str | None, detach: bool, scope: str | None, **asked: Any) -> None:
-    """Build a template from the Dockerfile in CONTEXT, or from an image."""
+    """Build a template from the Dockerfile in CONTEXT, or from an OCI image."""
     login = None
     if username is not None:
         password = getpass.getpass() if sys.stdin.isatty() else sys.stdin.read().rstrip("\r\n")

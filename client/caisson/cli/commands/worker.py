@@ -11,7 +11,7 @@ from caisson.records import Worker
 
 @click.group()
 def worker() -> None:
-    """Manage the machines that run sandboxes."""
+    """Manage the hosts that run sandboxes."""
 
 
 def _state(each: Worker) -> str:
@@ -55,7 +55,7 @@ def ls(as_json: bool) -> None:
 @click.option("--revoke-earlier", is_flag=True, help="End every earlier token.")
 @output.json_option
 def token(uses: int, expires_in: float, revoke_earlier: bool, as_json: bool) -> None:
-    """Print a token with which a machine joins the cluster."""
+    """Print a token with which a host joins the cluster."""
     made = Client.default().workers.create_token(
         uses=uses, expires_in=expires_in, revoke_earlier=revoke_earlier
     )
@@ -101,6 +101,6 @@ def undrain(name: str) -> None:
 def rm(name: str, force: bool) -> None:
     """Take a worker out of the cluster, and free its name.
 
-    With --force, stop the machine first: if it is the only worker, nothing else stops its VMs.
+    With --force, stop the host first: if it is the only worker, nothing else stops its VMs.
     """
     Client.default().workers.remove(name, force=force)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from caisson_guest.model.command_end import Activity, Spent, should_wait
+from caisson_guest.model.command_end import ProcessActivity, Spent, should_wait
 from caisson_guest.services.processes.pipes import Outputs
 from caisson_guest.system import linux, timeouts
 
@@ -46,7 +46,7 @@ async def wait_for_output(
     return False
 
 
-def _activity(cgroup: Path, stdin: str) -> Activity:
+def _activity(cgroup: Path, stdin: str) -> ProcessActivity:
     try:
         before = _cpu_seconds(cgroup)
         tasks = _read(f"{cgroup}/cgroup.threads").split()
@@ -56,10 +56,10 @@ def _activity(cgroup: Path, stdin: str) -> Activity:
         after = _cpu_seconds(cgroup)
     except OSError:
         # Root has removed the cgroup.
-        return Activity()
+        return ProcessActivity()
     # Work can pass from a task not yet looked at to one that has been, but not without the CPU.
     busy = busy or after != before
-    return Activity(busy, has_filter, after)
+    return ProcessActivity(busy, has_filter, after)
 
 
 def _cpu_seconds(cgroup: Path) -> float:

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class JoinServiceStub:
-    """Lets machines into a cluster. Needs a key of the root scope.
+    """Lets hosts into a cluster. Needs a key of the root scope.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class JoinServiceStub:
 
 
 class JoinServiceServicer:
-    """Lets machines into a cluster. Needs a key of the root scope.
+    """Lets hosts into a cluster. Needs a key of the root scope.
     """
 
     def CreateJoinToken(self, request, context):
@@ -70,7 +70,7 @@ def add_JoinServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class JoinService:
-    """Lets machines into a cluster. Needs a key of the root scope.
+    """Lets hosts into a cluster. Needs a key of the root scope.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class JoinServiceStub:
-    """Lets machines into a cluster. Needs a key of the root scope."""
+    """Lets hosts into a cluster. Needs a key of the root scope."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,14 +38,14 @@ class JoinServiceStub:
 
 @_typing.type_check_only
 class JoinServiceAsyncStub(JoinServiceStub):
-    """Lets machines into a cluster. Needs a key of the root scope."""
+    """Lets hosts into a cluster. Needs a key of the root scope."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateJoinToken: _aio.UnaryUnaryMultiCallable[_join_pb2.CreateJoinTokenRequest, _join_pb2.CreateJoinTokenResponse]  # type: ignore[assignment]
     """Makes a token with which a new worker gets its certificate. It is shown only here."""
 
 class JoinServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Lets machines into a cluster. Needs a key of the root scope."""
+    """Lets hosts into a cluster. Needs a key of the root scope."""
 
     @_abc_1.abstractmethod
     def CreateJoinToken(

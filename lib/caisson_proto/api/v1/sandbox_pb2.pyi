@@ -73,7 +73,7 @@ Global___TimeoutAction: _TypeAlias = TimeoutAction  # noqa: Y015
 
 @_typing.final
 class Shape(_message.Message):
-    """A machine's size. Zero stands for the default."""
+    """A VM's size. Zero stands for the default."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

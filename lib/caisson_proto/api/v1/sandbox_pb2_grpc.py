@@ -171,7 +171,8 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RollbackSandbox(self, request, context):
-        """Replaces the sandbox's memory and disk with a snapshot's. Its id and rights stay.
+        """Replaces the sandbox's memory and disk with a snapshot's. It keeps its id, policy
+        and secrets.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -54,7 +54,9 @@ class SandboxServiceStub:
     ResumeSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.ResumeSandboxResponse]
     """Brings a paused or suspended sandbox back to running."""
     RollbackSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.RollbackSandboxRequest, _sandbox_pb2.RollbackSandboxResponse]
-    """Replaces the sandbox's memory and disk with a snapshot's. Its id and rights stay."""
+    """Replaces the sandbox's memory and disk with a snapshot's. It keeps its id, policy
+    and secrets.
+    """
     ForkSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]
     """Makes independent copies, memory and processes included. All of them start, or none."""
     GetSandboxMetrics: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]
@@ -88,7 +90,9 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     ResumeSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.ResumeSandboxResponse]  # type: ignore[assignment]
     """Brings a paused or suspended sandbox back to running."""
     RollbackSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.RollbackSandboxRequest, _sandbox_pb2.RollbackSandboxResponse]  # type: ignore[assignment]
-    """Replaces the sandbox's memory and disk with a snapshot's. Its id and rights stay."""
+    """Replaces the sandbox's memory and disk with a snapshot's. It keeps its id, policy
+    and secrets.
+    """
     ForkSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]  # type: ignore[assignment]
     """Makes independent copies, memory and processes included. All of them start, or none."""
     GetSandboxMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]  # type: ignore[assignment]
@@ -179,7 +183,9 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.RollbackSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.RollbackSandboxResponse, _abc.Awaitable[_sandbox_pb2.RollbackSandboxResponse]]:
-        """Replaces the sandbox's memory and disk with a snapshot's. Its id and rights stay."""
+        """Replaces the sandbox's memory and disk with a snapshot's. It keeps its id, policy
+        and secrets.
+        """
 
     @_abc_1.abstractmethod
     def ForkSandbox(

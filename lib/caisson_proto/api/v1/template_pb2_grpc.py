@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TemplateServiceStub:
-    """The images that sandboxes start from.
+    """The templates that sandboxes start from.
     """
 
     def __init__(self, channel):
@@ -68,7 +68,7 @@ class TemplateServiceStub:
 
 
 class TemplateServiceServicer:
-    """The images that sandboxes start from.
+    """The templates that sandboxes start from.
     """
 
     def ListTemplates(self, request, context):
@@ -155,7 +155,7 @@ def add_TemplateServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TemplateService:
-    """The images that sandboxes start from.
+    """The templates that sandboxes start from.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TemplateServiceStub:
-    """The images that sandboxes start from."""
+    """The templates that sandboxes start from."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -48,7 +48,7 @@ class TemplateServiceStub:
 
 @_typing.type_check_only
 class TemplateServiceAsyncStub(TemplateServiceStub):
-    """The images that sandboxes start from."""
+    """The templates that sandboxes start from."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListTemplates: _aio.UnaryUnaryMultiCallable[_template_pb2.ListTemplatesRequest, _template_pb2.ListTemplatesResponse]  # type: ignore[assignment]
@@ -65,7 +65,7 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     """Removes tags. A build that has none left can no longer be used, and its space is freed."""
 
 class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The images that sandboxes start from."""
+    """The templates that sandboxes start from."""
 
     @_abc_1.abstractmethod
     def ListTemplates(

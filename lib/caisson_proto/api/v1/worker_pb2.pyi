@@ -117,7 +117,7 @@ class Worker(_message.Message):
     lost: _builtins.bool
     """It was silent for too long, and its sandboxes are lost. It may come back, without them."""
     used_cpus: _builtins.int
-    """The sum over its sandboxes, which may pass the machine's."""
+    """The sum over its sandboxes, which may pass the host's."""
     platform: _builtins.str
     """The VMM, its version, the CPU and the host's kernel. A running sandbox moves only to the same
     VMM and CPU, and never to an older version or kernel.

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerServiceStub:
-    """The machines that run sandboxes. Only keys of the root scope may call it.
+    """The hosts that run sandboxes. Only keys of the root scope may call it.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class WorkerServiceStub:
 
 
 class WorkerServiceServicer:
-    """The machines that run sandboxes. Only keys of the root scope may call it.
+    """The hosts that run sandboxes. Only keys of the root scope may call it.
     """
 
     def ListWorkers(self, request, context):
@@ -121,7 +121,7 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService:
-    """The machines that run sandboxes. Only keys of the root scope may call it.
+    """The hosts that run sandboxes. Only keys of the root scope may call it.
     """
 
     @staticmethod

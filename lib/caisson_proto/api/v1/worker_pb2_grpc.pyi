@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerServiceStub:
-    """The machines that run sandboxes. Only keys of the root scope may call it."""
+    """The hosts that run sandboxes. Only keys of the root scope may call it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -44,7 +44,7 @@ class WorkerServiceStub:
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
-    """The machines that run sandboxes. Only keys of the root scope may call it."""
+    """The hosts that run sandboxes. Only keys of the root scope may call it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListWorkers: _aio.UnaryUnaryMultiCallable[_worker_pb2.ListWorkersRequest, _worker_pb2.ListWorkersResponse]  # type: ignore[assignment]
@@ -57,7 +57,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Takes a worker out of the cluster: its certificate stops working, and its name is free."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The machines that run sandboxes. Only keys of the root scope may call it."""
+    """The hosts that run sandboxes. Only keys of the root scope may call it."""
 
     @_abc_1.abstractmethod
     def ListWorkers(

@@ -440,14 +440,14 @@ class SnapshotMachineRequest(_message.Message):
 
     MACHINE_FIELD_NUMBER: _builtins.int
     SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
-    HOLD_FIELD_NUMBER: _builtins.int
+    LEAVE_PAUSED_FIELD_NUMBER: _builtins.int
     VOLUME_REVISIONS_FIELD_NUMBER: _builtins.int
     MIN_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
     SALVAGE_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Names the store object. If it exists already, it is left as it is."""
-    hold: _builtins.bool
+    leave_paused: _builtins.bool
     """Leave the machine paused, so that nothing happens between the snapshot and its destruction."""
     min_idle_seconds: _builtins.float
     """WRONG_STATE if the machine was active more lately than this."""
@@ -465,7 +465,7 @@ class SnapshotMachineRequest(_message.Message):
         *,
         machine: Global___MachineRef | None = ...,
         snapshot_id: _builtins.str = ...,
-        hold: _builtins.bool = ...,
+        leave_paused: _builtins.bool = ...,
         volume_revisions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         min_idle_seconds: _builtins.float = ...,
         disks_only: _builtins.bool = ...,
@@ -473,7 +473,7 @@ class SnapshotMachineRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "hold", b"hold", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "salvage", b"salvage", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "leave_paused", b"leave_paused", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "salvage", b"salvage", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -524,8 +524,8 @@ class SaveVolumesRequest(_message.Message):
 
     MACHINE_FIELD_NUMBER: _builtins.int
     VOLUME_REVISIONS_FIELD_NUMBER: _builtins.int
-    HOLD_FIELD_NUMBER: _builtins.int
-    hold: _builtins.bool
+    LEAVE_PAUSED_FIELD_NUMBER: _builtins.int
+    leave_paused: _builtins.bool
     """Leave the machine paused."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
@@ -538,11 +538,11 @@ class SaveVolumesRequest(_message.Message):
         *,
         machine: Global___MachineRef | None = ...,
         volume_revisions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        hold: _builtins.bool = ...,
+        leave_paused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold", "machine", b"machine", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leave_paused", b"leave_paused", "machine", b"machine", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

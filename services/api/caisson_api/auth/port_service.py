@@ -13,7 +13,7 @@ from caisson_api.clients.cache import Cache, Caches
 from caisson_api.clients.channels import FleetStub
 from caisson_api.model import links
 from caisson_api.model.links import LinkToken
-from caisson_api.model.port_target import RESERVED_PORTS, Target
+from caisson_api.model.port_target import RESERVED_PORTS, PortTarget
 from caisson_api.model.tokens import Purpose
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.rpc.caller import current_caller
@@ -45,7 +45,7 @@ class PortService:
                 Reason.INVALID_ARGUMENT,
                 f"Port {request.port} is kept for E2B's clients. Use another, or a tunnel.",
             )
-        target = Target((await self._ingress.live_sandbox(request.sandbox_id)).id, request.port)
+        target = PortTarget((await self._ingress.live_sandbox(request.sandbox_id)).id, request.port)
         url = f"{self._base.scheme}://{target.label}.{self._base.netloc}"
         token = await self._tokens.mint(Purpose.TRAFFIC, target.sandbox_id)
         response = pb.GetPortAccessResponse(url=url, token=token)

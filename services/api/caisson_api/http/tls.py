@@ -30,7 +30,7 @@ class _Renewable(ssl.SSLContext):
         return self.newest.wrap_bio(*arguments, **options)
 
 
-class Tls:
+class ServerTls:
     def __init__(self, settings: ApiSettings, pair: KeyPair) -> None:
         self._settings = settings
         self._files: tuple[bytes, bytes] | None = None
@@ -66,12 +66,12 @@ class Tls:
 
 
 @asynccontextmanager
-async def reloading_tls(settings: ApiSettings) -> AsyncIterator[Tls | None]:
+async def reloading_tls(settings: ApiSettings) -> AsyncIterator[ServerTls | None]:
     try:
         pair = key_pair_to_serve(settings)
     except SettingsError as error:
         raise SystemExit(str(error)) from None
-    tls = Tls(settings, pair) if pair else None
+    tls = ServerTls(settings, pair) if pair else None
     async with Tasks() as tasks:
         if tls:
             tasks.every(POLL_SECONDS, lambda: asyncio.to_thread(tls.reload))

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from caisson_api.model.port_target import Target
+from caisson_api.model.port_target import PortTarget
 from caisson_api.model.tokens import Purpose, claim_of
 
 PARAMETER = "caisson_link"
@@ -19,11 +19,11 @@ COOKIE_NAMES = ("caisson_link", "__Host-caisson_link")
 class LinkToken(NamedTuple):
     id: str
     key_id: str
-    target: Target
+    target: PortTarget
     expiry: int
 
 
-def subject(target: Target, expiry: int, nonce: str) -> str:
+def subject(target: PortTarget, expiry: int, nonce: str) -> str:
     """The nonce tells apart links that are made in the same second."""
     return f"{nonce}.{target.label}-{expiry}"
 
@@ -37,10 +37,10 @@ def genuine_token(key: bytes, presented: str) -> LinkToken | None:
         return None
     # Links of earlier releases have no nonce.
     port, sandbox_id, expiry = claim.subject.rpartition(".")[2].split("-")
-    return LinkToken(id_of(presented), claim.key_id, Target(sandbox_id, int(port)), int(expiry))
+    return LinkToken(id_of(presented), claim.key_id, PortTarget(sandbox_id, int(port)), int(expiry))
 
 
-def valid_token(key: bytes, target: Target, presented: str, now: float) -> LinkToken | None:
+def valid_token(key: bytes, target: PortTarget, presented: str, now: float) -> LinkToken | None:
     """None unless it is genuine, for this port and in time."""
     found = genuine_token(key, presented)
     return found if found and found.target.label == target.label and found.expiry > now else None

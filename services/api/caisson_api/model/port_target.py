@@ -17,7 +17,7 @@ _ROUTING_HEADERS = (
 RESERVED_PORTS = (49983, 49999)
 
 
-class Target(NamedTuple):
+class PortTarget(NamedTuple):
     sandbox_id: str
     port: int
     # It has an origin of its own. Otherwise it came by the routing headers, on the api's.
@@ -28,7 +28,7 @@ class Target(NamedTuple):
         return f"{self.port}-{self.sandbox_id}"
 
 
-def target_of(headers: Mapping[str, str], domain: str) -> Target | None:
+def target_of(headers: Mapping[str, str], domain: str) -> PortTarget | None:
     """A host name wins over the headers, so that nothing else is ever served under it."""
     label, _, parent = headers.get("host", "").lower().partition(":")[0].partition(".")
     if parent.removesuffix(".") == domain and (named := _LABEL.fullmatch(label)):
@@ -39,7 +39,7 @@ def target_of(headers: Mapping[str, str], domain: str) -> Target | None:
     return None
 
 
-def _target(sandbox_id: str, port: str, by_name: bool) -> Target | None:
+def _target(sandbox_id: str, port: str, by_name: bool) -> PortTarget | None:
     if not re.fullmatch(_PORT, port) or int(port) > 65535:
         raise CaissonError(Reason.INVALID_ARGUMENT, "A sandbox's port is from 1 to 65535.")
     if int(port) in RESERVED_PORTS:
@@ -48,4 +48,4 @@ def _target(sandbox_id: str, port: str, by_name: bool) -> Target | None:
         raise CaissonError(
             Reason.INVALID_ARGUMENT, "Send the sandbox's id as Caisson-Sandbox-Id, beside its port."
         )
-    return Target(sandbox_id, int(port), by_name)
+    return PortTarget(sandbox_id, int(port), by_name)

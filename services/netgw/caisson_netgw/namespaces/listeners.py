@@ -45,7 +45,7 @@ class Listeners:
             streams = stack.enter_context(socket.socket())
             streams.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             streams.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
-            # A host may default to BBR, whose pacing only costs time on a link within one machine.
+            # A host may default to BBR, whose pacing only costs time on a link within one host.
             streams.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
             streams.bind((GATEWAY_ADDRESS, STREAM_PORT))
             streams.listen(256)

@@ -19,7 +19,7 @@ from caisson_netgw.proxy import tunnel
 from caisson_netgw.proxy.http_server import serve_http
 from caisson_netgw.proxy.route import Route
 from caisson_netgw.proxy.session import HttpSession
-from caisson_netgw.sandbox.state import Sandbox
+from caisson_netgw.sandbox.state import SandboxState
 from caisson_proto.api.v1 import audit_pb2
 
 _WEB_PORTS = (80, 443)
@@ -30,7 +30,9 @@ _GREETING_DELAY = 0.05
 
 
 class GuestConnection:
-    def __init__(self, sandbox: Sandbox, stream: Stream, address: IPv4Address, port: int) -> None:
+    def __init__(
+        self, sandbox: SandboxState, stream: Stream, address: IPv4Address, port: int
+    ) -> None:
         self._sandbox = sandbox
         self._stream = stream
         self._address = address

@@ -10,7 +10,7 @@ from caisson_netgw.io.stream import Stream
 from caisson_netgw.namespaces.listeners import IP_PKTINFO
 from caisson_netgw.policy.refusal import Refusal, blocked
 from caisson_netgw.protocols.dns import MAX_QUERY, DnsQuery
-from caisson_netgw.sandbox.state import Sandbox
+from caisson_netgw.sandbox.state import SandboxState
 from caisson_proto.api.v1 import audit_pb2
 
 _PKTINFO_SIZE = 12
@@ -18,7 +18,7 @@ _IDLE_SECONDS = 30
 
 
 class DnsServer:
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: SandboxState) -> None:
         self._sandbox = sandbox
         self._last = ("", 0, 0.0)
 

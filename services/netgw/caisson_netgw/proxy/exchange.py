@@ -28,7 +28,7 @@ class GuestGone(ConnectionError):
     """The guest broke off its own request."""
 
 
-class Exchange:
+class ProxiedRequest:
     def __init__(self, session: HttpSession, guest: GuestSide, request: HttpRequest) -> None:
         self._session = session
         self._sandbox = session.sandbox

@@ -20,7 +20,7 @@ from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.proxy.sandbox_server import SandboxServer
 from caisson_netgw.sandbox.name_cache import NameCache
-from caisson_netgw.sandbox.state import Sandbox, SandboxDeps
+from caisson_netgw.sandbox.state import SandboxDeps, SandboxState
 from caisson_netgw.upstream.dialer import Dialer
 from caisson_netgw.vault_client import VaultClient
 from caisson_netgw.vault_client.audit import AuditQueue
@@ -40,11 +40,11 @@ _LAST_FLUSH_SECONDS = 2
 class Gateway:
     def __init__(self, deps: SandboxDeps) -> None:
         self._deps = deps
-        self._sandboxes: dict[Sandbox, SandboxServer] = {}
+        self._sandboxes: dict[SandboxState, SandboxServer] = {}
         self._cut_off = False
 
     def open_server(self, sandbox_id: str, listeners: Listeners) -> SandboxServer:
-        sandbox = Sandbox(sandbox_id, self._deps)
+        sandbox = SandboxState(sandbox_id, self._deps)
         server = SandboxServer(sandbox, listeners, lambda: self._sandboxes.pop(sandbox, None))
         self._sandboxes[sandbox] = server
         if self._cut_off:

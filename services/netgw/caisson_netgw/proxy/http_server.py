@@ -14,7 +14,7 @@ from caisson_netgw.protocols.http1 import Http1Guest, NoResponse
 from caisson_netgw.protocols.http2 import Http2Connection, Http2Guest, StreamReset
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.proxy import replies
-from caisson_netgw.proxy.exchange import Exchange
+from caisson_netgw.proxy.exchange import ProxiedRequest
 from caisson_netgw.proxy.session import HttpSession
 
 _IDLE_SECONDS = 600
@@ -45,7 +45,7 @@ async def _serve_http1(session: HttpSession, stream: Stream) -> None:
                 await _refuse_unreadable(session, guest, error)
                 return
             if request:
-                await Exchange(session, guest, request).run()
+                await ProxiedRequest(session, guest, request).run()
 
 
 @contextmanager
@@ -135,7 +135,7 @@ async def _serve_stream(
         except BadMessage as error:
             await _refuse_unreadable(session, guest, error)
         else:
-            await Exchange(session, guest, request).run()
+            await ProxiedRequest(session, guest, request).run()
     except StreamReset as reset:
         return reset.code or ErrorCodes.INTERNAL_ERROR
     except OSError:

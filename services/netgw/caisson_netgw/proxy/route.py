@@ -5,7 +5,7 @@ from caisson_lib.policy.hosts import Address
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import limited
-from caisson_netgw.sandbox.state import Sandbox
+from caisson_netgw.sandbox.state import SandboxState
 from caisson_netgw.upstream.dialer import Dialled
 from caisson_netgw.upstream.proxy import ForwardedOrigin
 
@@ -14,7 +14,7 @@ _SOCKETS_PER_CONNECTION = 3
 
 
 class Route:
-    def __init__(self, sandbox: Sandbox, host: Host, port: int) -> None:
+    def __init__(self, sandbox: SandboxState, host: Host, port: int) -> None:
         self.host = host
         self.port = port
         self._sandbox = sandbox

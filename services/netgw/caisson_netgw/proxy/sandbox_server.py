@@ -15,7 +15,7 @@ from caisson_netgw.namespaces.refused_packets import refused_packets
 from caisson_netgw.policy.refusal import Refusal, limited
 from caisson_netgw.proxy.connection import GuestConnection
 from caisson_netgw.proxy.dns_server import DnsServer
-from caisson_netgw.sandbox.state import Sandbox
+from caisson_netgw.sandbox.state import SandboxState
 from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.vault.v1.grant_pb2 import Grant
 
@@ -26,7 +26,7 @@ _THROTTLE_SECONDS = 0.05
 
 class SandboxServer:
     def __init__(
-        self, sandbox: Sandbox, listeners: Listeners, on_close: Callable[[], object]
+        self, sandbox: SandboxState, listeners: Listeners, on_close: Callable[[], object]
     ) -> None:
         self._sandbox = sandbox
         self._on_close = on_close

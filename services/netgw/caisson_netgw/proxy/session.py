@@ -11,7 +11,7 @@ from caisson_netgw.protocols.http import HttpRequest
 from caisson_netgw.protocols.http1 import Http1Origin
 from caisson_netgw.proxy.origin_pool import OriginPool
 from caisson_netgw.proxy.route import Route
-from caisson_netgw.sandbox.state import Sandbox
+from caisson_netgw.sandbox.state import SandboxState
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 
 
@@ -25,7 +25,7 @@ class HostPolicy(NamedTuple):
 
 class HttpSession:
     def __init__(
-        self, sandbox: Sandbox, record: AuditRecord, server_name: Host | None, *, http2: bool
+        self, sandbox: SandboxState, record: AuditRecord, server_name: Host | None, *, http2: bool
     ) -> None:
         """With no server name it is plain HTTP, and the first request names the host."""
         self.sandbox = sandbox

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 
 from caisson_netgw.io.stream import Stream
-from caisson_netgw.sandbox.activity import Activity
+from caisson_netgw.sandbox.activity import NetworkActivity
 from caisson_netgw.secrets.redact.filters import BodyFilter, through
 
 
 async def join(
-    guest: Stream, upstream: Stream, activity: Activity, inbound: Sequence[BodyFilter] = ()
+    guest: Stream, upstream: Stream, activity: NetworkActivity, inbound: Sequence[BodyFilter] = ()
 ) -> None:
     """Runs until both directions have ended, or one has failed."""
 

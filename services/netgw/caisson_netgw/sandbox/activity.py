@@ -13,7 +13,7 @@ def idle_seconds(since_use: float, since_tunnelled: float, requests: int, tunnel
     return min(since_use, since_tunnelled)
 
 
-class Activity:
+class NetworkActivity:
     def __init__(self) -> None:
         self._requests = 0
         self._tunnels = 0

@@ -13,7 +13,7 @@ from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.io.token_bucket import TokenBucket
 from caisson_netgw.policy.effective import EffectivePolicy, Secret
 from caisson_netgw.policy.refusal import Refusal
-from caisson_netgw.sandbox.activity import Activity
+from caisson_netgw.sandbox.activity import NetworkActivity
 from caisson_netgw.sandbox.fake_ip import FakeIps
 from caisson_netgw.sandbox.name_cache import NameCache
 from caisson_netgw.secrets.redact.matcher import SecretMatcher
@@ -42,14 +42,14 @@ class SandboxDeps:
     names: NameCache
 
 
-class Sandbox:
+class SandboxState:
     def __init__(self, sandbox_id: str, deps: SandboxDeps) -> None:
         self.id = sandbox_id
         self.deps = deps
         self.watcher = PolicyWatcher(deps.vault, sandbox_id, self._apply)
         self.policy = self.watcher.policy
         self.share = FairShare()
-        self.activity = Activity()
+        self.activity = NetworkActivity()
         self.audit = SandboxAudit(deps.audit_queue, sandbox_id)
         self.matcher = SecretMatcher()
         # By their hosts, which can echo a value after it has been revoked or bound elsewhere.

@@ -41,6 +41,6 @@ class VaultClient:
     async def record_quota(self, scope: str, detail: str) -> None:
         await self._stub.RecordQuota(pb.RecordQuotaRequest(scope=scope, detail=detail))
 
-    async def dismiss(self, worker_id: str) -> int:
+    async def revoke_certificate(self, worker_id: str) -> int:
         """Ends a worker's membership. Returns its certificate's generation, or zero if none."""
         return (await self._members.Dismiss(DismissRequest(worker_id=worker_id))).generation

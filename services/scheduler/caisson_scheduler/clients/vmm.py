@@ -147,7 +147,7 @@ class VmmClient:
         sandbox: Sandbox,
         object_id: str,
         *,
-        hold: bool,
+        leave_paused: bool,
         revisions: Mapping[str, str] | None = None,
         min_idle_seconds: int = 0,
         disks_only: bool = False,
@@ -156,7 +156,7 @@ class VmmClient:
         request = pb.SnapshotMachineRequest(
             machine=_ref(sandbox),
             snapshot_id=object_id,
-            hold=hold,
+            leave_paused=leave_paused,
             volume_revisions=revisions,
             min_idle_seconds=min_idle_seconds,
             disks_only=disks_only,
@@ -167,11 +167,11 @@ class VmmClient:
         return response.stored_bytes
 
     async def save_volumes(
-        self, sandbox: Sandbox, revisions: Mapping[str, str], hold: bool
+        self, sandbox: Sandbox, revisions: Mapping[str, str], leave_paused: bool
     ) -> bool:
         """Says whether the guest flushed them."""
         request = pb.SaveVolumesRequest(
-            machine=_ref(sandbox), volume_revisions=revisions, hold=hold
+            machine=_ref(sandbox), volume_revisions=revisions, leave_paused=leave_paused
         )
         return not (await self._at(sandbox.address).SaveVolumes(request, timeout=_LONG)).unflushed
 

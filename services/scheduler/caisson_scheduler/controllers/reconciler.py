@@ -20,7 +20,7 @@ from caisson_scheduler.model import drift
 from caisson_scheduler.model.placement import Worker, movable
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.operations.pause import IdleOperation
-from caisson_scheduler.operations.repair import Lose
+from caisson_scheduler.operations.repair import MarkLost
 from caisson_scheduler.operations.resume import Resume
 from caisson_scheduler.operations.suspend import Suspend
 from caisson_scheduler.operations.verbs import VERBS
@@ -64,7 +64,9 @@ class Reconciler:
             if worker.draining:
                 self._repairs.start(("drain", worker.id), partial(self._drain, worker))
         for sandbox_id, version, worker_id in on_lost_workers:
-            self._start(worker_id, sandbox_id, version, Lose(reason=f"worker {worker_id} is lost"))
+            self._start(
+                worker_id, sandbox_id, version, MarkLost(reason=f"worker {worker_id} is lost")
+            )
         # Shuffled, so that those which fit nowhere hold up no others.
         for sandbox_id, version in random.sample(list(to_wake.items()), len(to_wake)):
             if online:

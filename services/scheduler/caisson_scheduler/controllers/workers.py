@@ -106,7 +106,7 @@ class WorkerRegistry:
         """Can be repeated, and must be if it fails."""
         if not self._backends.cluster.enabled:
             raise CaissonError(
-                Reason.WRONG_STATE, "This installation is one machine. Use `caisson down`."
+                Reason.WRONG_STATE, "This installation is one host. Use `caisson down`."
             )
         async with self._backends.database.transaction() as connection:
             await workers.lock_placement(connection)
@@ -120,7 +120,7 @@ class WorkerRegistry:
                     f"{name}`, or give them up with --force.",
                 )
             await workers.mark_removed(connection, name, empty=not count)
-        generation = await self._dismiss(name)
+        generation = await self._revoke_certificate(name)
         if not (held or generation):
             raise _no_such_worker(name)
         await self._backends.query(workers.refuse_up_to, name, generation)
@@ -137,8 +137,8 @@ class WorkerRegistry:
             ]
         for name in departed:
             # First, since a worker that is removed here is never looked at again.
-            await self._dismiss(name)
+            await self._revoke_certificate(name)
             await self.remove(name, force=False)
 
-    async def _dismiss(self, name: str) -> int:
-        return await self._backends.vault.dismiss(name) if NAME.fullmatch(name) else 0
+    async def _revoke_certificate(self, name: str) -> int:
+        return await self._backends.vault.revoke_certificate(name) if NAME.fullmatch(name) else 0

@@ -18,7 +18,7 @@ class IdempotencyKey(NamedTuple):
     fingerprint: bytes
 
 
-class Earlier(NamedTuple):
+class PriorCall(NamedTuple):
     operation_id: str
     sandbox_id: str
     result_ids: list[str]
@@ -33,7 +33,7 @@ def identify(scope: str, key: str, message: Message) -> IdempotencyKey | None:
     )
 
 
-async def find(connection: Connection, key: IdempotencyKey) -> Earlier | None:
+async def find(connection: Connection, key: IdempotencyKey) -> PriorCall | None:
     row = await connection.fetchrow("SELECT * FROM requests WHERE key = $1", key.digest)
     if row is None:
         return None
@@ -42,7 +42,7 @@ async def find(connection: Connection, key: IdempotencyKey) -> Earlier | None:
             Reason.INVALID_ARGUMENT,
             "This idempotency key was used for a different request. Use a new key for each.",
         )
-    return Earlier(row["operation_id"], row["sandbox_id"], row["result_ids"])
+    return PriorCall(row["operation_id"], row["sandbox_id"], row["result_ids"])
 
 
 async def note(

@@ -18,7 +18,7 @@ from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover
 
 
-class Outcome(NamedTuple):
+class OperationResult(NamedTuple):
     sandbox: Sandbox
     # The snapshot or the forks that were made.
     result_ids: list[str]
@@ -31,14 +31,14 @@ class Lifecycle:
 
     async def perform(
         self, sandbox_id: str, draft: Operation, scope: str = "", key: IdempotencyKey | None = None
-    ) -> Outcome:
+    ) -> OperationResult:
         """Waits for any operation under way first. A sandbox outside `scope` looks absent."""
 
-        async def attempt() -> Outcome:
+        async def attempt() -> OperationResult:
             while True:
                 sandbox = await self._runner.settled(sandbox_id, scope)
                 if (earlier := await self._runner.replay(key)) is not None:
-                    return Outcome(await self._runner.visible(sandbox_id, scope), earlier)
+                    return OperationResult(await self._runner.visible(sandbox_id, scope), earlier)
                 with suppress(RacedError):
                     return await self._apply(sandbox, draft, key)
 
@@ -53,7 +53,7 @@ class Lifecycle:
 
     async def _apply(
         self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None
-    ) -> Outcome:
+    ) -> OperationResult:
         transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
         if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
             await self._backends.query(sandboxes.stay_paused, sandbox)
@@ -64,7 +64,7 @@ class Lifecycle:
                     await idempotency.note(connection, key, new_id(), sandbox.id, [])
                     if not draft.reason:
                         await sandboxes.stay_suspended(connection, sandbox.id, "")
-            return Outcome(sandbox, [])
+            return OperationResult(sandbox, [])
         failover = Failover(self._backends.worker_cache)
         while True:
             with failover.attempt():
@@ -78,7 +78,7 @@ class Lifecycle:
 
     async def _record_and_drive(
         self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None, failover: Failover
-    ) -> Outcome:
+    ) -> OperationResult:
         backends, operation = self._backends, replace(draft, id=new_id())
         context = OperationContext(backends, sandbox, operation)
         with self._runner.driving(operation.id):
@@ -91,4 +91,4 @@ class Lifecycle:
                 if isinstance(operation, ObjectOperation) and operation.object_id:
                     await objects.hold(connection, sandbox.id, operation.object_id)
             await reservation.destroy_evicted(backends.vmm, placements)
-            return Outcome(await self._runner.drive(sandbox, operation), result_ids)
+            return OperationResult(await self._runner.drive(sandbox, operation), result_ids)

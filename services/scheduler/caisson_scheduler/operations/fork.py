@@ -19,13 +19,13 @@ from caisson_scheduler.model.placement import Placement
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.operations.create import Create
-from caisson_scheduler.operations.snapshot import Capture
+from caisson_scheduler.operations.snapshot import CaptureOperation
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover
 
 
 @dataclass(kw_only=True)
-class Fork(Capture):
+class Fork(CaptureOperation):
     verb = Verb.FORK
     needs_caller = True
     asked: Argument[ForkSandboxRequest] = field(default_factory=ForkSandboxRequest)

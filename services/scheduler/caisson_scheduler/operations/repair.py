@@ -1,4 +1,4 @@
-"""The reconciler's own verbs. Lose records that a VM is gone; align pauses or unpauses one."""
+"""The reconciler's own verbs. They record that a VM is gone, or pause or unpause one."""
 
 from caisson_lib.base.errors import CaissonError
 from caisson_scheduler.engine.operation import Operation, OperationContext
@@ -6,14 +6,14 @@ from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import Verb
 
 
-class Lose(Operation):
+class MarkLost(Operation):
     verb = Verb.LOSE
 
     async def run(self, context: OperationContext) -> Sandbox:
         return await context.succeed(context.sandbox)
 
 
-class Align(Operation):
+class SyncPauseState(Operation):
     verb = Verb.ALIGN
 
     async def run(self, context: OperationContext) -> Sandbox:

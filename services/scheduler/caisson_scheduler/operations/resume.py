@@ -76,7 +76,7 @@ class ColdResume(Restore):
         await context.name_objects([self.object_id])
         before = await self._on_previous_worker(context)
         try:
-            await context.backends.vmm.snapshot(before, self.object_id, hold=True)
+            await context.backends.vmm.snapshot(before, self.object_id, leave_paused=True)
         except CaissonError as error:
             if error.reason == Reason.NOT_RESIDENT:
                 raise disks_gone(before.id, worker_lost=not before.address) from None

@@ -85,7 +85,9 @@ class Rollback(Restore):
         await context.name_objects(self.revisions.values())
         before = await self._on_previous_worker(context)
         try:
-            flushed = await context.backends.vmm.save_volumes(before, self.revisions, hold=True)
+            flushed = await context.backends.vmm.save_volumes(
+                before, self.revisions, leave_paused=True
+            )
         except CaissonError as error:
             if error.reason != Reason.NOT_RESIDENT or context.sandbox.state is not State.LOST:
                 raise

@@ -34,7 +34,7 @@ class SaveVolume(Operation):
             self.revisions = {path: new_id() for path in self.revisions}
             await context.name_objects(self.revisions.values())
             if not await context.backends.vmm.save_volumes(
-                context.sandbox, self.revisions, hold=False
+                context.sandbox, self.revisions, leave_paused=False
             ):
                 raise CaissonError(
                     Reason.GUEST_FAULT,

@@ -12,7 +12,7 @@ from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import State, Verb
 
 
-class Capture(ObjectOperation):
+class CaptureOperation(ObjectOperation):
     """What a snapshot and a fork share."""
 
     async def _capture(self, context: OperationContext, disks_only: bool = False) -> None:
@@ -23,7 +23,7 @@ class Capture(ObjectOperation):
             await context.name_objects([self.object_id])
         await failpoint("scheduler.capture.named")
         stored_bytes = await context.backends.vmm.snapshot(
-            context.sandbox, self.object_id, hold=False, disks_only=disks_only
+            context.sandbox, self.object_id, leave_paused=False, disks_only=disks_only
         )
         await failpoint("scheduler.capture.stored")
         self.stored = True
@@ -36,7 +36,7 @@ class Capture(ObjectOperation):
 
 
 @dataclass(kw_only=True)
-class TakeSnapshot(Capture):
+class TakeSnapshot(CaptureOperation):
     verb = Verb.SNAPSHOT
     snapshot_id: str = ""
     snapshot_name: str = ""

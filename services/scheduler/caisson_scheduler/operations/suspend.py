@@ -53,7 +53,7 @@ class Suspend(IdleOperation, ObjectOperation):
         stored_bytes = await context.backends.vmm.snapshot(
             context.sandbox,
             self.object_id,
-            hold=True,
+            leave_paused=True,
             revisions=self.revisions,
             min_idle_seconds=self.min_idle_seconds,
             disks_only=self.disks_only,

@@ -10,7 +10,7 @@ from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_scheduler.db import idempotency, leases, sandboxes
 from caisson_scheduler.db.sandboxes import SandboxFilter
 from caisson_scheduler.engine.backends import Backends
-from caisson_scheduler.engine.lifecycle import Lifecycle, Outcome
+from caisson_scheduler.engine.lifecycle import Lifecycle, OperationResult
 from caisson_scheduler.engine.operation import Operation
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.paging import Page
@@ -55,7 +55,7 @@ class SandboxServicer:
         self._creator = creator
         self._lifecycle = lifecycle
 
-    async def _perform(self, asked: _Mutation, draft: Operation) -> Outcome:
+    async def _perform(self, asked: _Mutation, draft: Operation) -> OperationResult:
         scope = current_caller().scope
         key = idempotency.identify(scope, asked.idempotency_key, asked)
         return await self._lifecycle.perform(asked.sandbox_id, draft, scope, key)

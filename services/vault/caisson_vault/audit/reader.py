@@ -23,7 +23,7 @@ from caisson_vault.model.paging import DEFAULT_PAGE_SIZE, MAX_PAGE_BYTES, make_t
 
 _PAGE = 500
 _FOLLOW_SECONDS = 0.2
-# Short enough for a call's deadline on a slow machine.
+# Short enough for a call's deadline on a slow host.
 MAX_VERIFIED = 50_000
 MAX_SEARCHED = 20_000
 

@@ -4,7 +4,7 @@ from caisson_lib.database import Database
 from caisson_lib.model.scopes import lineage
 from caisson_proto.vault.v1.authentication_pb2 import SpendCallsResponse
 from caisson_vault.db import call_meters
-from caisson_vault.model.limits import Bound, parse_rate, spend
+from caisson_vault.model.limits import AppliedLimit, parse_rate, spend
 
 
 async def spend_calls(database: Database, scope: str, count: int) -> SpendCallsResponse:
@@ -13,7 +13,7 @@ async def spend_calls(database: Database, scope: str, count: int) -> SpendCallsR
         locked = await call_meters.lock(connection, lineage(scope))
         now = max((each.time for each in locked), default=0)
         meters = [
-            (Bound(f"of scope {each.scope or '/'}", parse_rate(each.rate), None), each.meter)
+            (AppliedLimit(f"of scope {each.scope or '/'}", parse_rate(each.rate), None), each.meter)
             for each in locked
         ]
         while answer.granted < count:

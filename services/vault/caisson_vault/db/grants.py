@@ -17,7 +17,7 @@ _HELD = """
 """
 
 
-class Pin(NamedTuple):
+class GrantedSecret(NamedTuple):
     """Which secret a name stood for when it was granted, and what the guest sees of it."""
 
     secret_scope: str
@@ -28,7 +28,7 @@ class StoredGrant(NamedTuple):
     scope: str
     worker_id: str
     policy: Policy
-    pins: dict[str, Pin]
+    pins: dict[str, GrantedSecret]
 
 
 class SecretGrant(NamedTuple):
@@ -60,7 +60,9 @@ async def get(connection: Connection, sandbox_id: str) -> StoredGrant | None:
     )
     if not rows:
         return None
-    pins = {r["name"]: Pin(r["secret_scope"], r["placeholder"]) for r in rows if r["name"]}
+    pins = {
+        r["name"]: GrantedSecret(r["secret_scope"], r["placeholder"]) for r in rows if r["name"]
+    }
     first = rows[0]
     return StoredGrant(first["scope"], first["worker_id"], Policy.FromString(first["policy"]), pins)
 

@@ -5,7 +5,7 @@ from caisson_lib.model.scopes import lineage, within
 from caisson_vault.db import grants, scopes
 from caisson_vault.db.grants import SecretGrant
 from caisson_vault.db.scopes import StoredLimit
-from caisson_vault.model.limits import Bound, Meter, parse_rate
+from caisson_vault.model.limits import AppliedLimit, Meter, parse_rate
 from caisson_vault.model.usage_limiter import MeterKey, SandboxLimits, SecretLimits, UsageLimiter
 
 
@@ -29,8 +29,8 @@ async def load_usage(connection: Connection, limiter: UsageLimiter, sandbox_ids:
             limiter.sandboxes[sandbox_id] = SandboxLimits(scope, worker_id, {})
 
 
-def _charges(granted: SecretGrant, limits: list[StoredLimit]) -> dict[MeterKey, Bound]:
-    own = Bound(f"for the secret {granted.name}", parse_rate(granted.rate), granted.budget)
+def _charges(granted: SecretGrant, limits: list[StoredLimit]) -> dict[MeterKey, AppliedLimit]:
+    own = AppliedLimit(f"for the secret {granted.name}", parse_rate(granted.rate), granted.budget)
     charges = {(granted.secret_id, ""): own}
     for limit in limits:
         if within(granted.scope, limit.scope) and limit.secret in ("", granted.name):
@@ -39,5 +39,5 @@ def _charges(granted: SecretGrant, limits: list[StoredLimit]) -> dict[MeterKey, 
                 f"{'each sandbox of ' * limit.per_sandbox}scope {limit.scope or '/'}"
             )
             key = (limit.id, granted.sandbox_id if limit.per_sandbox else "")
-            charges[key] = Bound(owner, parse_rate(limit.rate), limit.budget)
+            charges[key] = AppliedLimit(owner, parse_rate(limit.rate), limit.budget)
     return charges

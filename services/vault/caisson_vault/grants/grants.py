@@ -16,7 +16,7 @@ from caisson_proto.vault.v1.grant_pb2 import Grant, IssueGrantRequest
 from caisson_vault.audit.transaction import AuditedDatabase
 from caisson_vault.crypto.keyring import Keyring
 from caisson_vault.db import grants, notifications, scopes, secrets
-from caisson_vault.db.grants import Pin, StoredGrant
+from caisson_vault.db.grants import GrantedSecret, StoredGrant
 from caisson_vault.grants import header_sets
 from caisson_vault.model.audit_details import summarise_policy
 from caisson_vault.model.secrets import is_credential, is_member, parse_name
@@ -72,7 +72,9 @@ class Grants:
             pins = {name: pin for name, pin in (old.pins if old else {}).items() if name in names}
             new_names = [name for name in names if name not in pins]
             for secret in await _nearest_secrets(connection, scope, new_names):
-                pins[secret.name] = Pin(secret.scope, f"caisson_placeholder_{token_hex(16)}")
+                pins[secret.name] = GrantedSecret(
+                    secret.scope, f"caisson_placeholder_{token_hex(16)}"
+                )
             for name, placeholder in request.inherited_placeholders.items():
                 if name in pins and _PLACEHOLDER.fullmatch(placeholder):
                     pins[name] = pins[name]._replace(placeholder=placeholder)

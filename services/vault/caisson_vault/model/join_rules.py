@@ -33,8 +33,8 @@ def decide_join(
     if held and not held.dismissed and held.public_key != public_key:
         raise CaissonError(
             Reason.ALREADY_EXISTS,
-            f"Another machine has joined as {name}. Set another vmm.worker_id, or, if that "
-            f"machine is gone, run `caisson worker rm {name}`.",
+            f"Another host has joined as {name}. Set another vmm.worker_id, or, if that "
+            f"host is gone, run `caisson worker rm {name}`.",
         )
     return joined
 

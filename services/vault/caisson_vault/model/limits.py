@@ -86,7 +86,7 @@ def merge_limits(present: Iterable[Limit], changes: Iterable[Limit]) -> list[Lim
     return list(merged.values())
 
 
-class Bound(NamedTuple):
+class AppliedLimit(NamedTuple):
     """A secret's own limit, or one of a scope's. `owner` says which, for people."""
 
     owner: str
@@ -94,7 +94,7 @@ class Bound(NamedTuple):
     budget: int | None
 
 
-class Excess(NamedTuple):
+class LimitViolation(NamedTuple):
     rule: str
     retry_after: int
 
@@ -111,9 +111,9 @@ class Meter:
     times: list[float] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
 
-    def excess(self, bound: Bound, now: float) -> Excess | None:
+    def excess(self, bound: AppliedLimit, now: float) -> LimitViolation | None:
         if bound.budget is not None and self.uses >= bound.budget:
-            return Excess(f"budget of {bound.budget} {bound.owner}", BUDGET_RETRY_SECONDS)
+            return LimitViolation(f"budget of {bound.budget} {bound.owner}", BUDGET_RETRY_SECONDS)
         if bound.rate is None:
             return None
         while self.times and self.times[0] + bound.rate.seconds <= now:
@@ -125,9 +125,9 @@ class Meter:
         while (over := over - self.counts[index]) >= 0:
             index += 1
         wait = math.ceil(self.times[index] + bound.rate.seconds - now)
-        return Excess(f"rate of {bound.rate} {bound.owner}", max(wait, 1))
+        return LimitViolation(f"rate of {bound.rate} {bound.owner}", max(wait, 1))
 
-    def count(self, bound: Bound, now: float) -> None:
+    def count(self, bound: AppliedLimit, now: float) -> None:
         self.uses += 1
         if bound.rate is None:
             return
@@ -141,7 +141,7 @@ class Meter:
             self.counts.append(1)
 
 
-def spend(meters: Sequence[tuple[Bound, Meter]], now: float) -> Excess | None:
+def spend(meters: Sequence[tuple[AppliedLimit, Meter]], now: float) -> LimitViolation | None:
     """Counts one use on every meter, or on none, and then gives the limit with the longest wait."""
     worst = None
     for bound, meter in meters:

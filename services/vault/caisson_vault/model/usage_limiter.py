@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from caisson_proto.api.v1 import audit_pb2 as audit
 from caisson_proto.vault.v1 import gateway_pb2 as gateway
-from caisson_vault.model.limits import Bound, Meter, spend
+from caisson_vault.model.limits import AppliedLimit, Meter, spend
 
 # The id of a secret or limit, and the sandbox if that counts each on its own.
 MeterKey = tuple[int, str]
@@ -29,7 +29,7 @@ class SecretLimits(NamedTuple):
     """A granted secret, with every limit that its use by one sandbox counts against."""
 
     revision: int
-    charges: dict[MeterKey, Bound]
+    charges: dict[MeterKey, AppliedLimit]
 
 
 class SandboxLimits(NamedTuple):
@@ -71,7 +71,7 @@ class UsageLimiter:
         secrets = sandbox.secrets if sandbox and sandbox.worker_id == record.worker_id else {}
         if sandbox:
             record.scope = sandbox.scope
-        charges: dict[MeterKey, Bound] = {}
+        charges: dict[MeterKey, AppliedLimit] = {}
         for name, revision in zip(record.secrets, use.revisions, strict=True):
             secret = secrets.get(name)
             if secret is None:

@@ -101,7 +101,7 @@ class MembershipServicer:
         if self._authority is None:
             raise CaissonError(
                 Reason.WRONG_STATE,
-                "This installation is one machine, which no worker can join. "
+                "This installation is one host, which no worker can join. "
                 "See docs/operating/cluster.md.",
             )
         return self._authority

@@ -59,7 +59,10 @@ class BuildVm:
     @asynccontextmanager
     async def disk(self) -> AsyncIterator[Path]:
         """The disk, flushed and still."""
-        async with self._machines.locked(self._ref) as machine, machine.control.stopped(hold=False):
+        async with (
+            self._machines.locked(self._ref) as machine,
+            machine.control.stopped(leave_paused=False),
+        ):
             yield machine.folder / layout.VOLUMES[0]
 
     async def run_job(

@@ -54,7 +54,7 @@ class GuestCall:
         return min(self.since, asked_at) + BRIEF_SECONDS
 
 
-class Activity:
+class CallActivity:
     def __init__(self) -> None:
         self._calls: set[GuestCall] = set()
         self._used_at = self._measured_at = time.monotonic()

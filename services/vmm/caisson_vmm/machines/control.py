@@ -16,7 +16,7 @@ from caisson_proto.guest.v1 import agent_pb2
 from caisson_proto.vmm.v1 import machine_pb2
 from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.machines import reclaim
-from caisson_vmm.machines.activity import Activity
+from caisson_vmm.machines.activity import CallActivity
 from caisson_vmm.machines.process import VmmProcess
 from caisson_vmm.model.disk_policy import Watermarks
 from caisson_vmm.model.errors import disk_full, waiting_for_disk
@@ -40,7 +40,7 @@ _EXIT_SECONDS = 0.2
 
 class RunControl:
     def __init__(
-        self, process: VmmProcess, agent: AgentClient, activity: Activity, settings: VmmSettings
+        self, process: VmmProcess, agent: AgentClient, activity: CallActivity, settings: VmmSettings
     ) -> None:
         self.paused = (process.jail.folder / _PAUSED_MARKER).exists()
         self.waits_for_disk = (process.jail.folder / _WAITING_MARKER).exists()
@@ -76,7 +76,7 @@ class RunControl:
         return self.waits_for_disk and self.cpus_run and (not self.stopping or self._lacks_space())
 
     async def pause(self) -> None:
-        async with self.stopped(hold=True, save=False):
+        async with self.stopped(leave_paused=True, save=False):
             pass
 
     async def unpause(self) -> None:
@@ -87,15 +87,15 @@ class RunControl:
         await self._unpause()
 
     @asynccontextmanager
-    async def stopped(self, hold: bool, save: bool = True) -> AsyncIterator[None]:
+    async def stopped(self, leave_paused: bool, save: bool = True) -> AsyncIterator[None]:
         """Stops the CPUs for the block. If the block fails, the machine is as it was before.
 
-        With `hold` the machine is paused from the start: it takes no new call, and stays stopped
-        afterwards, also if this vmm dies. With `save` the block stores it.
+        With `leave_paused` the machine is paused from the start: it takes no new call, and stays
+        stopped afterwards, also if this vmm dies. With `save` the block stores it.
         """
         was_paused, was_running = self.paused, self.state != PAUSED
         try:
-            if hold and not was_paused:
+            if leave_paused and not was_paused:
                 if self.activity.in_use:
                     self.activity.touch()
                 self.paused = True
@@ -106,7 +106,7 @@ class RunControl:
             await self._stop_cpus()
             if save and self.waits_for_disk and not self.flushed:
                 raise disk_full(f"save sandbox {self.process.id}")
-            if hold:
+            if leave_paused:
                 (self._jail.folder / _PAUSED_MARKER).touch()
             yield
         except Exception:

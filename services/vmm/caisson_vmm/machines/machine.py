@@ -16,7 +16,7 @@ from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
 from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.host import layout
-from caisson_vmm.machines.activity import Activity
+from caisson_vmm.machines.activity import CallActivity
 from caisson_vmm.machines.control import RunControl
 from caisson_vmm.machines.monitor import GuestMonitor
 from caisson_vmm.machines.process import VmmProcess
@@ -37,7 +37,7 @@ class Machine:
         self.process = VmmProcess(folder, record, driver, settings.boot_timeout_seconds)
         self.jail = self.process.jail
         self.agent = AgentClient(self.jail.socket, settings.guest_timeout_seconds)
-        self.activity = Activity()
+        self.activity = CallActivity()
         self.control = RunControl(self.process, self.agent, self.activity, settings)
         self.monitor = GuestMonitor(self.control)
         self._settings = settings

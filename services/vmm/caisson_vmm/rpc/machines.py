@@ -88,7 +88,7 @@ class MachineServicer:
         async def save() -> bool:
             async with self.machines.locked(request.machine, even_lost=True) as machine:
                 revisions = request.volume_revisions
-                return await self.snapshots.save_volumes(machine, revisions, request.hold)
+                return await self.snapshots.save_volumes(machine, revisions, request.leave_paused)
 
         with storage_errors(f"save the volumes of sandbox {request.machine.sandbox_id}"):
             return pb.SaveVolumesResponse(unflushed=not await self.tasks.finish(save()))

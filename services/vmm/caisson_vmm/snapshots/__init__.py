@@ -1,1 +1,1 @@
-"""Saves machines to the store, and starts them from a base or a snapshot."""
+"""Saves machines to the store, and starts them. Their garbage is collected in `store/gc/`."""

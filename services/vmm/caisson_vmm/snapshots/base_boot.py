@@ -70,7 +70,7 @@ async def _boot(
             cause = str(cause).rstrip(".") + exit_reason.quoted(machine.jail.read_log())
             raise BuildError(f"The template did not boot: {cause}.") from None
         await start_and_await(machine.agent, source.spec, 2 * timeout)
-        async with machine.control.stopped(hold=True):
+        async with machine.control.stopped(leave_paused=True):
             await asyncio.to_thread(_write, machine.folder, source.folder, *await machine.capture())
 
 

@@ -31,7 +31,7 @@ class SnapshotWriter:
         # This also finds a store that is away, before the VM is stopped.
         if await asyncio.to_thread(self._objects.exists, request.snapshot_id):
             manifest = await asyncio.to_thread(self._objects.manifest, request.snapshot_id)
-            if request.hold and machine.state != LOST:
+            if request.leave_paused and machine.state != LOST:
                 await machine.control.pause()
             return manifest.stored_bytes
         # Done once for each base, and while the VM still runs.
@@ -40,7 +40,9 @@ class SnapshotWriter:
             machine.require_idle(request.min_idle_seconds)
         elif not request.salvage:
             raise machine.process.lost_error()
-        async with self._stopped_writer(machine, request.hold or lost, snapshot=True) as writer:
+        async with self._stopped_writer(
+            machine, request.leave_paused or lost, snapshot=True
+        ) as writer:
             await failpoint("vmm.snapshot.stopped")
             if lost or request.disks_only:
                 return await asyncio.to_thread(_add, writer, machine, request, {})
@@ -52,12 +54,12 @@ class SnapshotWriter:
                 return await asyncio.to_thread(_add, writer, machine, request, live)
 
     async def save_volumes(
-        self, machine: Machine, revisions: Mapping[str, str], hold: bool = True
+        self, machine: Machine, revisions: Mapping[str, str], leave_paused: bool = True
     ) -> bool:
         """Stores volumes as they are now. Says whether the guest had flushed them."""
         # Finds a store that is away, before the VM is stopped.
         await self.are_stored(revisions.values())
-        async with self._stopped_writer(machine, hold) as writer:
+        async with self._stopped_writer(machine, leave_paused) as writer:
             flushed = machine.state != LOST and machine.control.flushed
             await asyncio.to_thread(_add_volumes, writer, machine, revisions)
         return flushed
@@ -81,17 +83,17 @@ class SnapshotWriter:
 
     @asynccontextmanager
     async def _stopped_writer(
-        self, machine: Machine, hold: bool, snapshot: bool = False
+        self, machine: Machine, leave_paused: bool, snapshot: bool = False
     ) -> AsyncIterator[ObjectWriter]:
         """Stops the VM, unless it is lost, and commits what the block adds."""
         async with AsyncExitStack() as stop:
             if machine.state != LOST:
-                await stop.enter_async_context(machine.control.stopped(hold=hold))
+                await stop.enter_async_context(machine.control.stopped(leave_paused=leave_paused))
             # A VM that is to run on waits only for this worker's disk, and not for the bucket.
-            writer = await asyncio.to_thread(self._objects.writer, not hold)
+            writer = await asyncio.to_thread(self._objects.writer, not leave_paused)
             try:
                 yield writer
-                if not hold:
+                if not leave_paused:
                     await stop.aclose()
                 if snapshot:  # Again, now that the writer keeps them from being collected.
                     await asyncio.to_thread(self._put_images, machine)

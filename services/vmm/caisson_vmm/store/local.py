@@ -37,7 +37,7 @@ class LocalObjects(Objects):
     def ids(self) -> list[str]:
         return [entry.key.removeprefix(f"{OBJECTS}/") for entry in self._bucket.list(OBJECTS)]
 
-    def writer(self, offline: bool = False) -> ObjectWriter:
+    def writer(self, defer_upload: bool = False) -> ObjectWriter:
         return _LocalWriter(self)
 
     def publish(self, object_id: str, manifest: Manifest) -> None:

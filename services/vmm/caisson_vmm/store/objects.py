@@ -156,8 +156,8 @@ class Objects(ABC):
         return self._bucket.stat(object_key(image_id))
 
     @abstractmethod
-    def writer(self, offline: bool = False) -> ObjectWriter:
-        """With `offline`, only `commit` waits for anything beyond this host's disk."""
+    def writer(self, defer_upload: bool = False) -> ObjectWriter:
+        """With `defer_upload`, only `commit` waits for anything beyond this host's disk."""
 
     @abstractmethod
     def publish(self, object_id: str, manifest: Manifest) -> None:

@@ -66,8 +66,8 @@ class SharedObjects(Objects):
     def trim_cache(self) -> None:
         self.cache.trim()
 
-    def writer(self, offline: bool = False) -> ObjectWriter:
-        return _SharedWriter(self, offline)
+    def writer(self, defer_upload: bool = False) -> ObjectWriter:
+        return _SharedWriter(self, defer_upload)
 
     def send(self, digest: bytes, frame: bytes) -> None:
         """Ensures that the bucket has a chunk under its own key, and that it is intact."""
@@ -159,10 +159,10 @@ class SharedObjects(Objects):
 
 
 class _SharedWriter(ObjectWriter):
-    def __init__(self, objects: SharedObjects, offline: bool) -> None:
+    def __init__(self, objects: SharedObjects, defer_upload: bool) -> None:
         super().__init__()
         self._objects = objects
-        self._offline = offline
+        self._defer_upload = defer_upload
         self._budget = DiskBudget(objects.cache.root, objects.keep_free)
         self._began = objects.clock()
         self._sent: set[bytes] = set()
@@ -174,7 +174,7 @@ class _SharedWriter(ObjectWriter):
 
     def _put_chunk(self, data: bytes) -> tuple[bytes, int]:
         digest, frame = hashlib.sha256(data).digest(), pack(data)
-        if self._offline:
+        if self._defer_upload:
             self._pinned.append(digest)
             self._objects.cache.pin(digest, frame, self._budget)
         elif digest not in self._sent:

@@ -11,26 +11,26 @@ from caisson_vmm.store.parallel import in_parallel
 from caisson_vmm.store.shared import SharedObjects
 
 
-class Outcome(NamedTuple):
+class CopyResult(NamedTuple):
     object_id: str
     copied: bool = False
     damage: str = ""
 
 
-def copy_all(source: LocalObjects, target: SharedObjects) -> Iterator[Outcome]:
+def copy_all(source: LocalObjects, target: SharedObjects) -> Iterator[CopyResult]:
     """Leaves the source as it is, and any object that the bucket has, so it can be run again."""
     with source.in_use():
         # Images first, since a snapshot cannot be published without its own.
         for name in sorted(source.ids(), key=lambda name: not name.startswith(IMAGE_PREFIX)):
             if target.exists(name):
-                yield Outcome(name)
+                yield CopyResult(name)
                 continue
             try:
                 _copy(source, target, name)
             except CorruptError as error:
-                yield Outcome(name, damage=str(error))
+                yield CopyResult(name, damage=str(error))
             else:
-                yield Outcome(name, copied=True)
+                yield CopyResult(name, copied=True)
 
 
 def _copy(source: LocalObjects, target: SharedObjects, object_id: str) -> None:

@@ -196,7 +196,7 @@ class DiskGuard:
             tracking.misses = 0 if await machine.control.free_space(found) else tracking.misses + 1
             if tracking.misses > (0 if self._free() < self._watermarks.ample else _MAX_MISSES):
                 tracking.misses = 0
-                async with machine.control.stopped(hold=False, save=False):
+                async with machine.control.stopped(leave_paused=False, save=False):
                     pass
 
     async def _reclaim_paused(self, machine: Machine) -> None:

@@ -1,7 +1,7 @@
 """Why this worker cannot start VMs, if it cannot. The heartbeat tells the scheduler.
 
 A start can fail for its template's or snapshot's sake, so failures alone prove nothing. They lead
-to a trial start of the built-in template, and only a trial that fails is a problem.
+to a test start of the built-in template, and only a test that fails is a problem.
 """
 
 import logging
@@ -25,9 +25,9 @@ from caisson_vmm.snapshots.start import Starter
 log = logging.getLogger(__name__)
 
 _TEMPLATE = "base"
-_TRIAL = MachineRef(sandbox_id=BASE_PREFIX + "trial")
-_FAILURES_BEFORE_TRIAL = 2
-_TRIAL_PAUSE_SECONDS = 15
+_TEST_VM = MachineRef(sandbox_id=BASE_PREFIX + "test-vm")
+_FAILURES_BEFORE_TEST_VM = 2
+_TEST_VM_PAUSE_SECONDS = 15
 _NETGW_SECONDS = 4
 _MAX_CAUSE_LENGTH = 400
 # Any other reason is the request's, or has a check of its own.
@@ -40,7 +40,7 @@ _SUSPECT = (
 )
 
 
-async def trial_start(
+async def start_test_vm(
     settings: Settings, bases: Bases, starter: Starter, machines: MachineManager
 ) -> None:
     """In the default shape, whose base is most likely there."""
@@ -52,15 +52,15 @@ async def trial_start(
     )
     async for _ in bases.prepare(_TEMPLATE, shape):
         pass
-    await end_trial(machines)
-    await starter.start(StartMachineRequest(machine=_TRIAL, template=_TEMPLATE, shape=shape))
-    await end_trial(machines)
+    await end_test_vm(machines)
+    await starter.start(StartMachineRequest(machine=_TEST_VM, template=_TEMPLATE, shape=shape))
+    await end_test_vm(machines)
 
 
-async def end_trial(machines: MachineManager) -> None:
+async def end_test_vm(machines: MachineManager) -> None:
     """Also for one that the last vmm left: no scheduler sees it."""
-    async with machines.lock(_TRIAL.sandbox_id):
-        if machine := machines.find(_TRIAL.sandbox_id):
+    async with machines.lock(_TEST_VM.sandbox_id):
+        if machine := machines.find(_TEST_VM.sandbox_id):
             await machines.destroy(machine)
 
 
@@ -68,10 +68,10 @@ async def end_trial(machines: MachineManager) -> None:
 class Health:
     settings: Settings
     networks: Networks
-    trial: Callable[[], Awaitable[object]]
+    test_vm: Callable[[], Awaitable[object]]
     _problems: dict[str, str] = field(default_factory=dict)
     _failures: int = 0
-    _next_trial: float = 0
+    _next_test: float = 0
 
     @property
     def problem(self) -> str:
@@ -87,8 +87,8 @@ class Health:
             raise
 
     def forget_failures(self) -> None:
-        """Unless a trial has failed. That stands until one passes, even if a resume works."""
-        if "trial" not in self._problems:
+        """Unless a test VM has failed. That stands until one passes, even if a resume works."""
+        if "test-vm" not in self._problems:
             self._failures = 0
 
     async def check_netgw(self) -> None:
@@ -106,11 +106,11 @@ class Health:
 
     async def check_starts(self) -> None:
         await self.check_disk()
-        if self._problems.keys() - {"trial"}:
+        if self._problems.keys() - {"test-vm"}:
             self.forget_failures()  # Their cause is known.
-        elif self._failures >= _FAILURES_BEFORE_TRIAL and time.monotonic() >= self._next_trial:
-            await self._check("trial", "A trial VM did not start", self.trial())
-            self._next_trial = time.monotonic() + _TRIAL_PAUSE_SECONDS
+        elif self._failures >= _FAILURES_BEFORE_TEST_VM and time.monotonic() >= self._next_test:
+            await self._check("test-vm", "A test VM did not start", self.test_vm())
+            self._next_test = time.monotonic() + _TEST_VM_PAUSE_SECONDS
             self.forget_failures()
 
     async def _check(self, check: str, summary: str, work: Awaitable[object]) -> None:

@@ -13,7 +13,7 @@ from caisson_lib.cluster.certificates import new_key, public_key_of
 from caisson_lib.cluster.credentials import KEY, Credentials
 from caisson_lib.cluster.identity import NAME, Identity, Kind
 from caisson_lib.cluster.join_token import decode_token
-from caisson_lib.rpc.channels import Tls
+from caisson_lib.rpc.channels import ChannelTls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import worker_folder
 from caisson_lib.settings import Settings
@@ -90,7 +90,7 @@ class Enrolment:
             return None
 
     def _dial_vault(self, shown: Credentials) -> AbstractAsyncContextManager[grpc.aio.Channel]:
-        tls = Tls(lambda: shown, _VAULT, replicated=True)
+        tls = ChannelTls(lambda: shown, _VAULT, replicated=True)
         return dial(self._settings.cluster.target("vault"), "vault", tls)
 
     async def _renew(self, held: Credentials) -> None:

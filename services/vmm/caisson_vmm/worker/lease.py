@@ -41,10 +41,10 @@ class WorkerLease:
         self._ending = asyncio.Lock()
         if self._path.exists():
             saved = json.loads(self._path.read_bytes())
-            self.incarnation, self._lease_seconds = (
-                int(saved["life"]),
-                float(saved["lease_seconds"]),
-            )
+            if saved["version"] > _FORMAT_VERSION:
+                raise SystemExit(f"{self._path} is from a newer release. Upgrade Caisson.")
+            self.incarnation = int(saved["life"])
+            self._lease_seconds = float(saved["lease_seconds"])
         else:
             self._save(time.time_ns(), 0)
 

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from caisson_api.frontends.ports import headers
 from caisson_api.model import links
-from caisson_api.model.port_target import Target, target_of
+from caisson_api.model.port_target import PortTarget, target_of
 from caisson_api.model.tokens import Claim, Purpose, derive
 from caisson_lib.base.errors import CaissonError
 
 KEY, DOMAIN = b"k" * 32, "ports.test"
-NAMED, ROUTED = Target("box", 8000), Target("box", 8000, by_name=False)
+NAMED, ROUTED = PortTarget("box", 8000), PortTarget("box", 8000, by_name=False)
 API_KEY = b"caisson_" + b"a" * 64
 
 
@@ -19,7 +19,7 @@ API_KEY = b"caisson_" + b"a" * 64
 def test_a_ports_host_name_always_means_that_port(sandbox_id, port, shouted):
     host = f"{port}-{sandbox_id}.{DOMAIN}.:443"
     asked = {"host": host.upper() if shouted else host, "caisson-sandbox-port": "1"}
-    assert target_of(asked, DOMAIN) == Target(sandbox_id, port)
+    assert target_of(asked, DOMAIN) == PortTarget(sandbox_id, port)
 
 
 @pytest.mark.parametrize("host", [DOMAIN, f"8000-box.{DOMAIN}.evil", f"a.8000-box.{DOMAIN}", ""])
@@ -38,7 +38,7 @@ def test_a_link_opens_one_port_for_a_time(forgery):
     genuine = derive(KEY, Purpose.LINK, Claim(links.subject(NAMED, 1000, "n"), "key_1"))
     assert links.valid_token(KEY, NAMED, genuine, 400)[1:] == ("key_1", NAMED, 1000)
     assert not links.valid_token(KEY, NAMED, genuine, 1000)
-    assert not links.valid_token(KEY, Target("box", 8001), genuine, 400)
+    assert not links.valid_token(KEY, PortTarget("box", 8001), genuine, 400)
     assert not links.valid_token(KEY, NAMED, genuine.replace("-1000~", "-9000~"), 400)
     assert not links.valid_token(KEY, NAMED, genuine.replace("key_1", "key_2"), 400)
     assert not links.valid_token(KEY, NAMED, f"{forgery}-1000~{forgery}_{forgery}", 400)

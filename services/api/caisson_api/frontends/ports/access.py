@@ -11,7 +11,7 @@ from caisson_api.auth.ingress_cache import IngressCache
 from caisson_api.auth.port_service import PortService
 from caisson_api.auth.tokens import Tokens
 from caisson_api.model import links
-from caisson_api.model.port_target import Target
+from caisson_api.model.port_target import PortTarget
 from caisson_api.model.tokens import Purpose, claim_of
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import sandbox_pb2
@@ -27,7 +27,7 @@ class PortAccess:
     ports: PortService
     scheme: str
 
-    async def admit(self, request: Request, target: Target) -> sandbox_pb2.Ingress:
+    async def admit(self, request: Request, target: PortTarget) -> sandbox_pb2.Ingress:
         """Decides without waking the sandbox, and makes its token's bearer the current caller."""
         self.authenticator.admit_anonymous(target.sandbox_id)
         ingress = await self.ingress_cache.ingress(target.sandbox_id)
@@ -43,7 +43,7 @@ class PortAccess:
             "E2B-Traffic-Access-Token, or open a link from `caisson url`.",
         )
 
-    async def seconds_left(self, target: Target, presented: str) -> int:
+    async def seconds_left(self, target: PortTarget, presented: str) -> int:
         """Zero unless a link's token is valid, and neither it nor its key has been revoked."""
         now = int(time.time())
         found = links.valid_token(await self.tokens.key(), target, presented, now)
@@ -51,7 +51,7 @@ class PortAccess:
             return 0
         return 0 if await self.ports.is_revoked(found) else found.expiry - now
 
-    async def _has_token(self, headers: Mapping[str, str], target: Target) -> bool:
+    async def _has_token(self, headers: Mapping[str, str], target: PortTarget) -> bool:
         key = await self.tokens.key()
         for name in _TOKEN_HEADERS:
             claim = claim_of(key, Purpose.TRAFFIC, headers.get(name, ""))
@@ -59,7 +59,7 @@ class PortAccess:
                 return await self._admit_bearer(claim.key_id, target)
         return False
 
-    async def _admit_bearer(self, key_id: str, target: Target) -> bool:
+    async def _admit_bearer(self, key_id: str, target: PortTarget) -> bool:
         """Traffic to a port is no API call, so it counts against no rate."""
         try:
             await self.authenticator.admit_token(key_id, target.sandbox_id, counted=False)

@@ -12,7 +12,7 @@ from caisson_api.frontends.ports.access import PortAccess
 from caisson_api.http.exchange import Exchange
 from caisson_api.model import links
 from caisson_api.model.http_status import http_status
-from caisson_api.model.port_target import Target, target_of
+from caisson_api.model.port_target import PortTarget, target_of
 from caisson_api.routing.router import Router
 from caisson_api.routing.tunnel import open_tunnel
 from caisson_lib.base.errors import CaissonError, Reason
@@ -43,7 +43,7 @@ class PortProxy:
         async with exchange.serving("ingress", "port", partial(_refuse, exchange)):
             return await self._serve(exchange, target)
 
-    async def _serve(self, exchange: Exchange, target: Target) -> None:
+    async def _serve(self, exchange: Exchange, target: PortTarget) -> None:
         request, scope = exchange.request, exchange.request.scope
         presented, rest = links.split_query(scope["query_string"].decode("latin-1"))
         if presented is not None:
@@ -60,7 +60,7 @@ class PortProxy:
         async with open_tunnel(self.router, target.sandbox_id, target.port) as tunnel:
             return await proxy.forward(tunnel, target, head, exchange)
 
-    async def _enter(self, target: Target, presented: str, path: str, query: str) -> Response:
+    async def _enter(self, target: PortTarget, presented: str, path: str, query: str) -> Response:
         """Moves a link's token from the URL to a cookie, before the guest is asked for anything."""
         seconds = await self.access.seconds_left(target, presented) if target.by_name else 0
         if not seconds:

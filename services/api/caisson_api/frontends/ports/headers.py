@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from caisson_api.model.links import COOKIE_NAMES
-from caisson_api.model.port_target import Target
+from caisson_api.model.port_target import PortTarget
 from caisson_lib.base.errors import CaissonError, Reason
 
 Field = tuple[bytes, bytes]
@@ -35,7 +35,7 @@ INERT = [
 
 
 def for_guest(
-    fields: Sequence[Field], target: Target, host_header: str, scheme: str
+    fields: Sequence[Field], target: PortTarget, host_header: str, scheme: str
 ) -> list[Field]:
     """Names are in lower case, as ASGI gives them."""
     asked = next((value for name, value in fields if name == b"host"), b"")
@@ -55,7 +55,7 @@ def for_guest(
     return kept
 
 
-def for_client(status: int, fields: Sequence[Field], target: Target) -> list[Field]:
+def for_client(status: int, fields: Sequence[Field], target: PortTarget) -> list[Field]:
     """Takes a head that h11 has parsed, and refuses what it tolerates."""
     names = {name for name, _ in fields}
     if status > 599:

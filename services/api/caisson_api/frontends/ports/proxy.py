@@ -11,7 +11,7 @@ from caisson_api.frontends.ports.headers import Field
 from caisson_api.frontends.ports.reply import Reply
 from caisson_api.http.exchange import Exchange
 from caisson_api.http.upgrade import can_upgrade, upgrade
-from caisson_api.model.port_target import Target
+from caisson_api.model.port_target import PortTarget
 from caisson_api.routing.tunnel import Tunnel
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import concurrently
@@ -30,7 +30,9 @@ def request_head(scope: Scope, fields: list[Field]) -> h11.Request:
         raise CaissonError(Reason.INVALID_ARGUMENT, "The request is not valid HTTP/1.1.") from None
 
 
-async def forward(tunnel: Tunnel, target: Target, head: h11.Request, exchange: Exchange) -> None:
+async def forward(
+    tunnel: Tunnel, target: PortTarget, head: h11.Request, exchange: Exchange
+) -> None:
     connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=headers.MAX_HEAD_BYTES)
     reply = Reply(connection, tunnel.read)
 

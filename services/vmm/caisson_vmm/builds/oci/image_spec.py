@@ -23,7 +23,7 @@ _MAX_NESTING = 4
 M = TypeVar("M", bound=BaseModel)
 
 
-class Platform(BaseModel):
+class OciPlatform(BaseModel):
     os: str = Field(default="linux", max_length=64)
     architecture: str = Field(default="amd64", max_length=64)
 
@@ -34,7 +34,7 @@ class Platform(BaseModel):
 class Descriptor(BaseModel):
     digest: str = Field(pattern=f"^(?:{DIGEST})$")
     size: int = Field(ge=0)
-    platform: Platform = Platform()
+    platform: OciPlatform = OciPlatform()
 
 
 class _Manifest(BaseModel):
@@ -51,7 +51,7 @@ class Defaults(BaseModel):
     workdir: str | None = Field(None, alias="WorkingDir", max_length=4096)
 
 
-class _Config(Platform):
+class _Config(OciPlatform):
     config: Defaults | None = None
 
 
@@ -102,21 +102,21 @@ async def read_image(blobs: Blobs, document: bytes) -> OciImage:
         raise BuildError("That is not an image with layers in the OCI or Docker v2 format.")
     async with blobs.open(_small(manifest.config)) as file:
         config = parse(_Config, file.read(MAX_DOCUMENT_BYTES), "The image's configuration")
-    if str(config) != str(Platform()):
+    if str(config) != str(OciPlatform()):
         raise _other_platforms([config])
     return OciImage(manifest.layers, config.config or Defaults.model_validate({}))
 
 
 def _ours(manifests: Sequence[Descriptor]) -> Descriptor:
     for descriptor in manifests:
-        if descriptor.platform == Platform():
+        if descriptor.platform == OciPlatform():
             return descriptor
     raise _other_platforms([descriptor.platform for descriptor in manifests])
 
 
-def _other_platforms(platforms: Sequence[Platform]) -> BuildError:
+def _other_platforms(platforms: Sequence[OciPlatform]) -> BuildError:
     offered = ", ".join(sorted({ascii(str(platform)) for platform in platforms})[:8])
-    return BuildError(f"The image is for {offered}. Use one that is built for {Platform()}.")
+    return BuildError(f"The image is for {offered}. Use one that is built for {OciPlatform()}.")
 
 
 def _small(descriptor: Descriptor) -> Descriptor:
