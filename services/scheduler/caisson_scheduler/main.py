@@ -90,8 +90,9 @@ async def running(settings: Settings) -> AsyncIterator[Backends]:
         backends.tasks.every(pause, partial(gc.collect, backends))
         backends.tasks.every(_PRUNE_SECONDS, partial(gc.prune, backends))
         backends.tasks.every(0, pools.reconcile)
-        backends.tasks.every(pause, registry.expire_workers)
-        backends.tasks.every(_PRUNE_SECONDS, registry.prune_lost)
+        if settings.cluster.enabled:
+            backends.tasks.every(pause, registry.expire_workers)
+            backends.tasks.every(_PRUNE_SECONDS, registry.prune_lost)
 
         creator = Creator(backends, runner, demand)
         builds = BuildController(backends, creator, lifecycle)

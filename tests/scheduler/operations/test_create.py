@@ -1,8 +1,11 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.operations import catalog
 from tests.scheduler.cluster import eventually, refused
 from tests.scheduler.stand_ins import DEFAULT_SHAPE, LOST
 
@@ -84,6 +87,19 @@ async def test_an_unprepared_template_is_prepared(scheduler, worker):
     assert list(worker.machines) == await scheduler.listed() == [box.id]
     # No heartbeat has told of it yet.
     await scheduler.create(template="data", require_prepared=True)
+
+
+async def test_a_template_that_is_rebuilt_during_a_create_starts_as_its_new_build(
+    scheduler, worker, monkeypatch
+):
+    async def built_version(*_):
+        key = "@new" if worker.preparations else "@old"
+        return SimpleNamespace(key=key, shape=Shape(1, 512, 4096))
+
+    monkeypatch.setattr(catalog, "built_version", built_version)
+    worker.prepared |= {"@old": [], "@new": [DEFAULT_SHAPE]}
+    await scheduler.create(template="mine")
+    assert [start.template for start in worker.starts] == ["@old", "@new"]
 
 
 async def test_two_schedulers_never_overfill_a_worker(cluster, worker):

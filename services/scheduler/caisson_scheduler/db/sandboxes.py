@@ -257,6 +257,13 @@ async def lock(connection: Connection, sandboxes: Sequence[Sandbox]) -> None:
         raise RacedError
 
 
+async def lock_unchanged(connection: Connection, sandbox: Sandbox) -> None:
+    """Makes sure, until the transaction ends, that no operation has begun since it was read."""
+    query = "SELECT true FROM sandboxes WHERE id = $1 AND turn = $2 FOR NO KEY UPDATE"
+    if not await connection.fetchval(query, sandbox.id, sandbox.version):
+        raise RacedError
+
+
 async def adopt(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox | None:
     """Takes over an operation of a dead scheduler's, or one that `owner` has stopped driving."""
     row = await connection.fetchrow(

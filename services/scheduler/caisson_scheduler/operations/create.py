@@ -140,10 +140,10 @@ class Creator:
         """Fixes the build that the template stands for, if it is a built one."""
         draft = plan.draft
         built = await catalog.built_version(self._backends, draft.template, plan.scope, draft.scope)
-        if not built:
-            return plan
-        draft = replace(draft, shape=requested_shape(plan.asked.shape, built.shape))
-        return replace(plan, draft=draft, operation=replace(plan.operation, template_key=built.key))
+        shape = built.shape if built else default_shape(self._backends.settings)
+        draft = replace(draft, shape=requested_shape(plan.asked.shape, shape))
+        operation = replace(plan.operation, template_key=built.key if built else "")
+        return replace(plan, draft=draft, operation=operation)
 
     async def _claim(self, plan: _Plan) -> Sandbox | None:
         backends, template = self._backends, plan.pool.template
@@ -159,10 +159,14 @@ class Creator:
         retry_timeout = self._backends.settings.patience_seconds
         deadline = time.monotonic() + retry_timeout
         prepared: list[str] = []
+        is_retry = False
         while True:
             with failover.attempt():  # Goes round again if another worker may do better.
                 if earlier := await self._runner.replay(plan.key):
                     return await self._runner.visible(earlier[0], plan.scope)
+                if is_retry:  # The template may have been rebuilt meanwhile.
+                    plan = await self._resolve(plan)
+                is_retry = True
                 try:
                     attempt = self._place(plan, failover, prefer=prepared[-1] if prepared else "")
                     return await self._backends.tasks.finish(attempt)

@@ -47,6 +47,8 @@ class Fork(CaptureOperation):
         locked = await volumes.lock(connection, ids, "") if ids else {}
         request = await reservation.to_restore(connection, parent, self.object_id)
         placements = await failover.reserve(connection, request, parent.scope, len(self.fork_ids))
+        # Or its volumes' revisions may be gone, along with the parent.
+        await sandboxes.lock_unchanged(connection, parent)
         # Each asks the vault for what its parent has, under today's ceilings.
         draft = replace(
             parent,
