@@ -79,7 +79,7 @@ async def test_a_tenants_failures_cost_a_healthy_worker_one_test_vm(host):
 
 
 async def test_a_failed_test_vm_is_repeated_until_one_passes(host, monkeypatch):
-    monkeypatch.setattr(checks, "_TRIAL_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(checks, "_TEST_VM_PAUSE_SECONDS", 0)
     host.test_vm.error = OSError("KVM is gone")
     host.fail(Reason.INTERNAL, 2)
     for _ in range(2):

@@ -89,11 +89,11 @@ class HeartbeatSender:
             start_id=self._start_id,
             platform=self._platform,
             problem=self.health.problem,
-            cached_snapshots=self.cached_snapshots()[:_MAX_CACHED],
         )
         cpus, memory_mib = len(os.sched_getaffinity(0)), memory_for_vms() >> 20
         report.MergeFrom(capacity_report(settings.vmm, cpus, memory_mib, self.driver.overhead_mib))
         if self.lease:
             report.address, report.port = settings.cluster.advertise, settings.cluster.worker_port
             report.incarnation = self.lease.incarnation
+            report.cached_snapshots.extend(self.cached_snapshots()[:_MAX_CACHED])
         return report
