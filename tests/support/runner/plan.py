@@ -21,6 +21,7 @@ _CHECKS = {
 _LONGEST_FIRST = (
     *("system-e2e-vm", "guest-vm", "system-e2b-vm", "system-security-vm", "vmm-vm"),
     *("system-cluster-vm", "system-agents-vm", "system-console-vm"),
+    *("system-upgrade-vm", "system-templates-vm", "system-trial-vm"),
 )
 # Without these, a test that needs root and does not say so fails.
 _UNPRIVILEGED = ["setpriv", "--bounding-set=-sys_admin,-net_admin,-setuid,-setgid"]
@@ -32,7 +33,7 @@ class Part:
     argv: list
     # It runs VMs from the image cache, so it waits for the part `images`.
     vms: bool = False
-    # It runs so many VMs that it waits until no other part has any left to run.
+    # Beside another part with VMs, one of the two would starve. So it waits for all before it.
     crowded: bool = False
 
 
@@ -52,7 +53,7 @@ def plan(tests, paths, quick, full):
         first.append(Part("firecracker", _module("emulated_host"), vms=True))
     if any(part.vms for part in suites):
         first.append(Part("images", _module("build_images")))
-    # The last of the others to start, so that it uses the core that `lifecycle` leaves idle.
+    # Last, so that it is there to use a core while the last suites with VMs end.
     if plain := sorted({file for file, needs in tests if not needs}):
         unmarked = _pytest(f"not ({' or '.join(NEEDS)})", plain)
         suites.append(Part("unit", [*_UNPRIVILEGED, *unmarked]))
