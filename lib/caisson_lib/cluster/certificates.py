@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from caisson_lib.base.pki import private_pem
 from caisson_lib.cluster.identity import Identity, Kind
 
 _AUTHORITY_LIFETIME = timedelta(days=20 * 365)
@@ -26,9 +27,7 @@ class CertificateInfo:
 
 
 def new_key() -> bytes:
-    return ec.generate_private_key(ec.SECP256R1()).private_bytes(
-        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    return private_pem(ec.generate_private_key(ec.SECP256R1()))
 
 
 def public_key_of(key: bytes) -> bytes:

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from OpenSSL import SSL
 
+from caisson_lib.base import pki
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy import Host
 from caisson_netgw.io.tls import guest_context
@@ -77,24 +78,12 @@ class _Issuer:
         if len(host.text) <= _MAX_COMMON_NAME:
             subject.append(x509.NameAttribute(NameOID.COMMON_NAME, host.text))
         name = x509.DNSName(host.text) if host.address is None else x509.IPAddress(host.address)
-        issuer_id = self.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)
+        issuer = self.certificate.subject, self._key.public_key()
+        start, end = datetime.now(UTC) - timedelta(days=1), self.certificate.not_valid_after_utc
         leaf = (
-            x509.CertificateBuilder()
-            .subject_name(x509.Name(subject))
-            .issuer_name(self.certificate.subject)
-            .public_key(public)
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(datetime.now(UTC) - timedelta(days=1))
-            .not_valid_after(self.certificate.not_valid_after_utc)
+            pki.unsigned((x509.Name(subject), public), issuer, start, end)
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.KeyUsage(True, *[False] * 8), critical=True)  # Signatures only.
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(issuer_id.value),
-                critical=False,
-            )
             .sign(self._key, hashes.SHA256())
         )
         return guest_context(self._leaf_key, [leaf, self.certificate])

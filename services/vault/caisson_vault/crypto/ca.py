@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from caisson_lib.base import pki
 from caisson_lib.base.errors import CaissonError, Reason
 
 # Suspended guests hold the root for as long as they are kept.
@@ -21,12 +22,9 @@ _PEM = serialization.Encoding.PEM
 def new_ca() -> bytes:
     """A private key and its certificate, in PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
-    name = _name(f"Caisson root {secrets.token_hex(4)}")
-    builder = _authority(name, key.public_key(), name, key.public_key(), ROOT_LIFETIME, depth=1)
-    private = key.private_bytes(
-        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return private + builder.sign(key, hashes.SHA256()).public_bytes(_PEM)
+    root = _name(f"Caisson root {secrets.token_hex(4)}"), key.public_key()
+    certificate = _authority(root, root, ROOT_LIFETIME, depth=1).sign(key, hashes.SHA256())
+    return pki.private_pem(key) + certificate.public_bytes(_PEM)
 
 
 class CertificateAuthority:
@@ -50,7 +48,7 @@ class CertificateAuthority:
         )
         issuer = self._root.subject, self._key.public_key()
         return (
-            _authority(name, key, *issuer, INTERMEDIATE_LIFETIME, depth=0)
+            _authority((name, key), issuer, INTERMEDIATE_LIFETIME, depth=0)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .sign(self._key, hashes.SHA256())
         )
@@ -66,38 +64,7 @@ def _name(common_name: str) -> x509.Name:
 
 
 def _authority(
-    subject: x509.Name,
-    key: ec.EllipticCurvePublicKey,
-    issuer: x509.Name,
-    issuer_key: ec.EllipticCurvePublicKey,
-    lifetime: timedelta,
-    *,
-    depth: int,
+    subject: pki.Party, issuer: pki.Party, lifetime: timedelta, *, depth: int
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
-    usage = x509.KeyUsage(
-        digital_signature=True,
-        key_cert_sign=True,
-        crl_sign=True,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    return (
-        x509.CertificateBuilder()
-        .subject_name(subject)
-        .public_key(key)
-        .issuer_name(issuer)
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - _CLOCK_SLACK)
-        .not_valid_after(now + lifetime)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=depth), critical=True)
-        .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key), critical=False
-        )
-    )
+    return pki.unsigned(subject, issuer, now - _CLOCK_SLACK, now + lifetime, depth=depth)
