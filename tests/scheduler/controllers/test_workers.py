@@ -22,7 +22,7 @@ class Members(Scripted):
         super().__init__()
         self.dismissed = set()
 
-    async def dismiss(self, name):
+    async def revoke_certificate(self, name):
         return await self.Dismiss(name)
 
     def _Dismiss(self, name):
