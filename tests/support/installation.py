@@ -87,7 +87,8 @@ class Installation:
     folder to put the home in. `start=False` leaves the first `up` to the test.
 
     It starts from the seed that installations share, and has the template `base` prepared in its
-    default shape. With `seeded=False` or `start=False` it starts from nothing, as a user's does.
+    default shape. With `seeded=False` or `start=False` it starts from nothing, and its guests
+    have ASLR, as a user's does.
     """
 
     def __init__(
@@ -113,6 +114,8 @@ class Installation:
             # An emulated boot shares the processor with other suites.
             "vmm": {"cache_dir": CACHE, "boot_timeout_seconds": PATIENCE},
         }
+        if start and seeded:
+            self.configure({"vmm": {"aslr_in_emulation": False}})
         # Pools of a steady size, so that a test can count VMs.
         self.configure({"scheduler": {"pool_max_size": 0}})
         self.configure(settings or {})

@@ -10,6 +10,8 @@ from caisson_lib.settings.section import Section
 
 class VmmSettings(Section):
     driver: Literal["auto", "firecracker", "qemu"] = "auto"
+    # Under emulation, a program at a new address is translated anew, so ASLR slows every command.
+    aslr_in_emulation: bool = True
     worker_id: str = Field(default="local", pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")
     # Zero takes the host's own figure.
     cpus: int = Field(default=0, ge=0)

@@ -68,7 +68,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     fences = open_bucket(settings, _FENCE_SECONDS)
     images = Images(settings.image_cache, settings.vmm, Downloads.of(settings.netgw))
     driver: Driver
-    driver = Firecracker(images) if choice.driver == "firecracker" else Qemu(choice.emulated)
+    aslr = settings.vmm.aslr_in_emulation
+    driver = Firecracker(images) if choice.driver == "firecracker" else Qemu(choice.emulated, aslr)
     scratch = emptied(unpacked_folder(home))
 
     async with AsyncExitStack() as stack:

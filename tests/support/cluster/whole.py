@@ -129,6 +129,7 @@ class Cluster:
         tables = {
             "cluster": _REPLICAS | {"join_token_file": "token", "allow_emulation": True},
             "vmm": {
+                "aslr_in_emulation": False,
                 "worker_id": name,
                 "memory_mib": 2048,
                 "cache_dir": CACHE,

@@ -41,7 +41,11 @@ _VALUES = {
             "worker_timeout_seconds": 10,
             "worker_lost_seconds": 15,
         },
-        "vmm": {"cache_dir": "/images", "boot_timeout_seconds": PATIENCE},
+        "vmm": {
+            "cache_dir": "/images",
+            "boot_timeout_seconds": PATIENCE,
+            "aslr_in_emulation": False,
+        },
     },
     "worker": {
         "extraVolumes": [{"name": "images", "hostPath": {"path": _NODE_CACHE, "type": ""}}],

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_vmm.drivers.detect import kvm_problem
 from caisson_vmm.drivers.qemu import PROGRAM
 from caisson_vmm.store import manifests
 from tests.support.installation import Installation, wait_for
@@ -99,3 +100,16 @@ def test_a_base_that_no_longer_restores_is_dropped(worker, fail_restores):
     assert refusal(worker.start).reason == Reason.TEMPLATE_NOT_READY
     wait_for(lambda: not base.exists(), "its files to go")
     assert refusal(worker.start).reason == Reason.TEMPLATE_NOT_READY
+
+
+def test_guests_have_aslr_until_a_setting_makes_their_base_anew(worker):
+    def layouts():
+        worker.prepare()
+        with worker.machine() as ref:
+            return len({worker.run(ref, "grep stack /proc/self/maps").stdout for _ in range(3)})
+
+    assert layouts() > 1
+    worker.installation.configure({"vmm": {"aslr_in_emulation": False}})
+    worker.installation.kill("vmm")
+    worker.installation.wait_ready("vmm")
+    assert (layouts() == 1) == bool(kvm_problem())

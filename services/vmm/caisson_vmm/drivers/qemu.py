@@ -98,9 +98,9 @@ def jail_arguments(uid: int, version: tuple[int, int]) -> list[str]:
 
 
 class Qemu:
-    def __init__(self, emulated: bool) -> None:
+    def __init__(self, emulated: bool, aslr: bool = True) -> None:
         self.overhead_mib = 384 if emulated else 192
-        self._emulated = emulated
+        self._emulated, self._aslr = emulated, aslr
         self._program = ""
         self.version = (0, 0)
 
@@ -127,7 +127,7 @@ class Qemu:
         # With no keyboard controller, a triple fault is how a guest resets, which ends the VM.
         arguments = f"{KERNEL_ARGUMENTS} reboot=t"
         if self._emulated:
-            arguments += f" {emulation_arguments()}"
+            arguments += f" {emulation_arguments()}" + ("" if self._aslr else " norandmaps")
         source = ["-kernel", layout.KERNEL, "-initrd", layout.INITRD, "-append", arguments]
         # With no announcements, a restored QEMU crashes when a guest that took this feature resets
         # its network device, as at a shutdown. A restore still offers it, for guests that have it.

@@ -74,10 +74,13 @@ def _by_name(template: str, images: ImageSet) -> dict[str, Image]:
     return own if templates.is_built(template) else own | {layout.TEMPLATE: images.template}
 
 
-def _setup_digest(template: str, images: ImageSet, trust: GetTrustResponse) -> str:
+def _setup_digest(
+    template: str, images: ImageSet, trust: GetTrustResponse, settings: Settings
+) -> str:
     parts = [KERNEL_ARGUMENTS, *(image.digest for image in _by_name(template, images).values())]
     setup = " ".join(parts).encode() + trust.SerializeToString(deterministic=True)
     setup += startup_of(_built_in(template)).SerializeToString(deterministic=True)
+    setup += b"" if settings.vmm.aslr_in_emulation else b"norandmaps"
     return hashlib.sha256(setup).hexdigest()
 
 
@@ -198,7 +201,7 @@ class Bases:
         for key, (_, record) in list(self._ready.items()):
             images = cached[_built_in(record.template)]
             current = images and record.setup_digest == _setup_digest(
-                record.template, images, trust
+                record.template, images, trust, self.settings
             )
             if not current or record.spec.platform != platform:
                 self._drop(key)
@@ -233,7 +236,7 @@ class Bases:
                     template=template,
                     tenant=tenant,
                     spec=spec,
-                    setup_digest=_setup_digest(template, images, trust),
+                    setup_digest=_setup_digest(template, images, trust, self.settings),
                 )
                 path = source.folder / layout.RECORD
                 await asyncio.to_thread(write_atomically, path, record.SerializeToString())
