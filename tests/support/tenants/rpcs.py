@@ -142,7 +142,7 @@ CASES = {
     # Draining the only worker would starve the other cases. The cluster tests do these for real.
     "DrainWorker": [NO_WORKER],
     "UndrainWorker": [ROOT_ONLY._replace(fields=lambda _: {"id": "local"})],
-    "RemoveWorker": [NO_WORKER._replace(lacks="is one machine")],
+    "RemoveWorker": [NO_WORKER._replace(lacks="is one host")],
     "SetQuota": [Case(lambda o: {"scope": o.new_scope(), "clear": True}, denied=True)],
     "GetUsage": [scoped()],
     "ListUsage": [scoped(), listing(lambda o: o.new_scope())],
