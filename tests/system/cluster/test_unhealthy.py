@@ -40,7 +40,7 @@ def test_a_worker_without_netgw_is_passed_over_until_it_is_back(cluster):
     assert Sandbox.create(client=cluster.client).info.worker_id == "one"
 
 
-def test_a_worker_whose_starts_fail_finds_out_by_a_trial(cluster):
+def test_a_worker_whose_starts_fail_finds_out_by_a_test_vm(cluster):
     create_on(cluster, "one").delete()
     folder = machines_folder(cluster.workers["one"].home)
     folder.rmdir()
