@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import dns.rcode
 import pytest
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from caisson_proto.api.v1 import audit_pb2 as audit
 from tests.support.gateway import receive, remainder
@@ -123,17 +123,17 @@ def test_a_small_compressed_body_with_no_value_is_untouched(rig, guest):
 
 
 @pytest.mark.parametrize("path", ["/echo", "/echo?pieces"])
-def test_websocket_messages_are_redacted(guest, path):
+async def test_websocket_messages_are_redacted(guest, path):
     box = guest("socket.test", secret="socket.test")
     sock = box.connect("socket.test", 443)
     context = ssl.create_default_context(cafile=box.rig.root)
     headers = {"Authorization": box.placeholder}
-    with connect(
+    async with connect(
         f"wss://socket.test{path}", sock=sock, ssl=context, additional_headers=headers
     ) as ws:
-        assert ws.recv() == box.placeholder
-        ws.send(b"x" * 600_000 + box.value.encode())
-        assert ws.recv() == b"x" * 600_000 + box.placeholder.encode()
+        assert await ws.recv() == box.placeholder
+        await ws.send(b"x" * 600_000 + box.value.encode())
+        assert await ws.recv() == b"x" * 600_000 + box.placeholder.encode()
 
 
 def test_a_budget_is_exact_and_a_rate_says_when_to_retry(rig, guest):

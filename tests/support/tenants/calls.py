@@ -6,7 +6,7 @@ from typing import NamedTuple
 import grpc
 from google.protobuf.json_format import MessageToJson, ParseDict
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
+from websockets.sync.client import connect  # noqa: TID251 (without TLS)
 
 from caisson._model import rest as sdk_rest
 from caisson_api.model.rpcs import RPCS

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from websockets.sync.client import connect
+from websockets.sync.client import connect  # noqa: TID251 (without TLS)
 
 from caisson import Sandbox
 from tests.support.installation import PATIENCE, wait_for

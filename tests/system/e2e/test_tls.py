@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from caisson import AsyncSandbox, Client, Sandbox, errors
 from caisson_bench.harness.namespaces import new_namespace
@@ -192,17 +192,17 @@ def test_a_link_opens_a_port_under_its_own_name(box, site, front):
         assert link.hostname in log and link.query not in log
 
 
-def test_a_websocket_reaches_a_port_and_ends_cleanly(box, site, front, installation):
+async def test_a_websocket_reaches_a_port_and_ends_cleanly(box, site, front, installation):
     access = box.ports.access(WEB)
-    with connect(
+    async with connect(
         access.url.replace("http", "ws", 1),
         sock=socket.create_connection(("127.0.0.1", front.port)),
         ssl=trusting(site),
         additional_headers={"Caisson-Port-Token": access.token},
         open_timeout=PATIENCE,
     ) as talk:
-        talk.send("hello")
-        assert list(talk) == ["hello"]
+        await talk.send("hello")
+        assert [message async for message in talk] == ["hello"]
     assert "call failed" not in installation.log("api")
 
 

@@ -61,6 +61,8 @@ def outage(stage):
             wait_for(lambda: "CaissonServiceMissing" in alerts(), "the alert", 60)
             during = alerts()
         wait_for(lambda: "CaissonServiceMissing" not in alerts(), "the alert to end", 60)
+        # Each service is scraped at its own moment.
+        becomes(stage, 'caisson_calls_total{component="api", outcome="unavailable"} > bool 0', 1)
     return before, during
 
 

@@ -216,15 +216,16 @@ except grpc.RpcError as error:
 
 def test_websocket(box, internet):
     program = """
-import os
-from websockets.sync.client import connect
-headers = {"Authorization": "Bearer " + os.environ["KEY"]}
-with connect("wss://socket.test/", additional_headers=headers, open_timeout=None) as socket:
-    for message in ("text", os.urandom(300_000), ["in ", "pieces"]):
-        socket.send(message)
-        print(socket.recv() in (message, "in pieces"))
-    print(socket.ping().wait(60))
-print(socket.close_code)"""
+import asyncio, os
+from websockets.asyncio.client import connect
+async def talk(headers):
+    async with connect("wss://socket.test/", additional_headers=headers, open_timeout=None) as ws:
+        for message in ("text", os.urandom(300_000), ["in ", "pieces"]):
+            await ws.send(message)
+            print(await ws.recv() in (message, "in pieces"))
+        print(await asyncio.wait_for(await ws.ping(), 60) >= 0)
+    print(ws.close_code)
+asyncio.run(talk({"Authorization": "Bearer " + os.environ["KEY"]}))"""
     assert python(box, program).split() == ["True"] * 4 + ["1000"]
     assert internet.ledger.saw(f"Bearer {VALUE}", at=addresses.WEBSOCKET)
 

@@ -8,6 +8,7 @@ import pytest
 
 from caisson_lib.base.errors import Reason
 from caisson_lib.database import open_database
+from caisson_proto.api.v1.audit_pb2 import AuditRecord
 from caisson_vault import db, main
 from tests.support.vault import VALUE, refused, request_record
 
@@ -50,8 +51,10 @@ async def test_secrets_keep_their_reach_and_scopes_their_use(upgraded):
 
 
 async def test_no_bound_removes_a_record_from_before_the_upgrade(upgraded):
-    stored = await upgraded.records()
-    assert len(stored) == len(STORED["tables"]["audit"])
+    # Not all that the log has by now: the vault records its erasing of an unused secret.
+    stored = [
+        AuditRecord.FromString(bytes.fromhex(row["body"][2:])) for row in STORED["tables"]["audit"]
+    ]
     await upgraded.log(*[request_record(scope="with-key")] * 50)
     await upgraded.trimmed(lambda records: len(records) < len(stored) + 15)
     assert (await upgraded.records())[: len(stored)] == stored
