@@ -83,14 +83,14 @@ class Scheduler:
             database_url=self._cluster.url,
             scheduler=_QUICK | settings,
         )
-        self.backends = await self._process.enter_async_context(running(settings))
+        self.runner = await self._process.enter_async_context(running(settings))
         address = self._home.socket("scheduler")
         self._channel = await self._process.enter_async_context(dial(address, "scheduler"))
         await self.heartbeat()
 
     async def stop(self):
         """Work under way ends where it is, as in a crash."""
-        await self.backends.tasks.__aexit__()
+        await self.runner.tasks.__aexit__()
         await self._process.aclose()
 
     async def restart(self, **settings):

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import asyncpg
@@ -21,6 +21,8 @@ from caisson_lib.observability.readiness import ready_while
 from caisson_lib.settings import Settings
 
 log = logging.getLogger(__name__)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
@@ -57,6 +59,13 @@ class Database:
         with self._translated():
             async with self._pool.acquire(timeout=30) as connection:
                 yield connection
+
+    async def query(
+        self, sql: Callable[Concatenate[Connection, P], Awaitable[T]], *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """Calls a function of a service's `db` on a connection, outside any transaction."""
+        async with self.connection() as connection:
+            return await sql(connection, *args, **kw)
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Connection]:

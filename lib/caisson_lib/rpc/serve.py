@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
+from types import ModuleType
 from typing import Any
 
 import grpc
@@ -148,6 +149,12 @@ def _handler(
         request_deserializer=GetMessageClass(method.input_type).FromString,
         response_serializer=GetMessageClass(method.output_type).SerializeToString,
     )
+
+
+def service_of(file: ModuleType) -> ServiceDescriptor:
+    services: list[ServiceDescriptor] = list(file.DESCRIPTOR.services_by_name.values())
+    (service,) = services
+    return service
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.rpc.serve import serve
+from caisson_lib.rpc.serve import serve, service_of
 from caisson_lib.settings import Settings
 from caisson_netgw.namespaces.registry import open_registry
 from caisson_netgw.proxy.gateway import open_gateway
@@ -14,14 +14,13 @@ from caisson_proto.netgw.v1 import network_pb2
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[None]:
-    service = network_pb2.DESCRIPTOR.services_by_name["NetworkService"]
     async with (
         open_gateway(settings) as gateway,
         Tasks() as tasks,
         open_registry(settings, tasks, gateway.open_server) as registry,
         serve(
             settings.home.socket("netgw"),
-            {service: NetworkServicer(registry, tasks, gateway)},
+            {service_of(network_pb2): NetworkServicer(registry, tasks, gateway)},
         ),
     ):
         yield

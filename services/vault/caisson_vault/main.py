@@ -4,11 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from google.protobuf.descriptor import ServiceDescriptor
-
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import database_url, open_database
+from caisson_lib.rpc.serve import service_of
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, join_pb2, key_pb2, scope_pb2, secret_pb2
@@ -85,10 +84,6 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             grant_pb2: internal.GrantServicer(grants, db),
             gateway_pb2: internal.GatewayServicer(ca, db, grants, changes, writer),
         }
-        servicers: dict[ServiceDescriptor, object] = {
-            service: servicer
-            for file, servicer in by_file.items()
-            for service in file.DESCRIPTOR.services_by_name.values()
-        }
+        servicers = {service_of(file): servicer for file, servicer in by_file.items()}
         await stack.enter_async_context(transport.serve(servicers, members.vet))
         yield

@@ -10,6 +10,7 @@ from functools import partial
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.observability.metrics import reporting
 from caisson_lib.rpc.dial import dial
+from caisson_lib.rpc.serve import service_of
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings, SettingsError
 from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
@@ -101,11 +102,10 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         servicer = MachineServicer(machines, bases, starter, snapshots, gc, fences, health, tasks)
         deps = BuildDeps(settings, images, objects, machines, networks, scratch)
         builder = BuilderServicer(deps, gc)
-        in_guest = (process_pb2, file_pb2, tunnel_pb2, code_pb2)
-        proxied = [each for file in in_guest for each in file.DESCRIPTOR.services_by_name.values()]
+        proxied = map(service_of, (process_pb2, file_pb2, tunnel_pb2, code_pb2))
         servicers = {
-            machine_pb2.DESCRIPTOR.services_by_name["MachineService"]: servicer,
-            builder_pb2.DESCRIPTOR.services_by_name["BuilderService"]: builder,
+            service_of(machine_pb2): servicer,
+            service_of(builder_pb2): builder,
             **{service: GuestProxy(service, machines, clustered) for service in proxied},
         }
         lease = WorkerLease(settings, machines, fences) if clustered else None

@@ -33,7 +33,7 @@ async def test_old_history_goes_and_a_reader_is_told_of_the_gap(cluster, schedul
     await cluster.sql("UPDATE events SET time = time - interval '31 days'")
     await cluster.sql("UPDATE sandboxes SET update_time = update_time - interval '31 days'")
     await scheduler.do("Pause", live)
-    await gc.prune(scheduler.backends)
+    await gc.prune(scheduler.runner.database, scheduler.runner.settings)
     for after in (0, 3):
         assert [event.kind for event in await scheduler.events(after=after)] == ["paused"]
     with refused(Reason.NOT_FOUND, "no longer kept"):
@@ -58,7 +58,7 @@ async def test_ended_sandboxes_are_not_read(cluster, scheduler):
     await cluster.sql("ANALYZE sandboxes")
     rows_read = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
         WHERE relid = 'sandboxes'::regclass"""
-    async with scheduler.backends.database.transaction() as connection:
+    async with scheduler.runner.database.transaction() as connection:
         before = await connection.fetchval(rows_read)
         # PostgreSQL may turn to a generic plan after five runs.
         for _ in range(7):
@@ -81,6 +81,7 @@ async def test_a_temporary_snapshot_ends_with_its_sandbox(scheduler):
     await scheduler.snapshot(ending, temporary=True)
     kept = [await scheduler.snapshot(ending), await scheduler.snapshot(living, temporary=True)]
     await scheduler.do("Delete", ending)
-    await gc.collect(scheduler.backends)
+    own = scheduler.runner
+    await gc.GarbageCollector(own.database, own.vmm, own.worker_cache, own.tasks, False).collect()
     left = (await scheduler.call("ListSnapshots")).snapshots
     assert {each.id for each in left} == {each.id for each in kept}

@@ -67,7 +67,7 @@ async def test_replicas_share_the_timers(cluster, worker):
     await fall(cluster, boxes)
     await eventually(gates[-1].reached.is_set)
     owners = await cluster.sql("SELECT DISTINCT abs(hashtext(id) % 2), owner FROM sandboxes")
-    numbers = [each.backends.session.replica_id for each in both]
+    numbers = [each.runner.session.replica_id for each in both]
     assert sorted(map(tuple, owners)) == list(enumerate(numbers))
 
 

@@ -1,6 +1,5 @@
 """Removing workers. The registry is called directly, as the peer that a certificate would name."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -33,27 +32,28 @@ class Members(Scripted):
 class Fleet:
     def __init__(self, cluster, scheduler):
         self.sql, self.members, self.fences = cluster.sql, Members(), []
-        self.backends = replace(
-            scheduler.backends,
+        self.registry = WorkerRegistry(
+            settings=scheduler.runner.settings,
             cluster=ClusterSettings(**loopback_cluster()),
-            vault=self.members,
+            database=scheduler.runner.database,
             vmm=SimpleNamespace(fence=self._fence),
+            vault=self.members,
+            worker_cache=scheduler.runner.worker_cache,
         )
-        self.registry = WorkerRegistry(self.backends)
 
     async def _fence(self, address, name, incarnation):
         self.fences.append((name, incarnation))
 
     async def heartbeat(self, name="one", generation=1, incarnation=5):
         PEER.set(Peer(Identity(Kind.WORKER, name, generation), "127.0.0.1"))
-        port = self.backends.cluster.worker_port
+        port = self.registry.cluster.worker_port
         return await self.registry.heartbeat(
             HeartbeatRequest(worker_id=name, incarnation=incarnation, port=port)
         )
 
     async def leave(self, generation):
         PEER.set(Peer(Identity(Kind.WORKER, "one", generation), "127.0.0.1"))
-        servicer = FleetServicer(self.backends, None, None, None, self.registry)
+        servicer = FleetServicer(None, None, None, self.registry, None, None, None, None)
         await servicer.Leave(LeaveRequest(worker_id="one"))
 
     async def silence(self, name, seconds):
@@ -68,7 +68,7 @@ class Fleet:
 async def fleet(cluster, scheduler):
     """Worker `one` has a sandbox. No reconciler is left to meddle."""
     await scheduler.create()
-    await scheduler.backends.tasks.__aexit__()
+    await scheduler.runner.tasks.__aexit__()
     fleet = Fleet(cluster, scheduler)
     assert (await fleet.heartbeat()).lease_seconds
     return fleet
@@ -92,7 +92,7 @@ async def test_a_forced_removal_is_fenced_and_waited_out_before_the_name_is_free
     await fleet.registry.expire_workers()
     assert fleet.fences == [("one", 5)]
     lapse = await fleet.value("lost_time - now()")
-    assert lapse.total_seconds() > fleet.backends.settings.worker_timeout_seconds
+    assert lapse.total_seconds() > fleet.registry.settings.worker_timeout_seconds
     with refused(Reason.UNAVAILABLE, "yet to be declared lost"):
         await fleet.heartbeat(generation=2, incarnation=9)
 
@@ -118,7 +118,7 @@ async def test_the_only_worker_is_removed_without_a_fence_and_returns_without_it
 
 
 async def test_an_empty_worker_that_is_long_lost_is_pruned_even_if_the_vault_was_away(fleet):
-    lifetime = fleet.backends.cluster.certificate_seconds
+    lifetime = fleet.registry.cluster.certificate_seconds
     for name in ("departed", "recent", "unfenced"):
         await fleet.heartbeat(name)
     for name in ("one", "departed", "unfenced"):

@@ -32,7 +32,7 @@ async def test_a_hold_spares_objects_until_its_command_ends(cluster, scheduler, 
     hold = await command("hold", "sh", "-c", "echo begun; cat; exit 3")
     await hold.stdout.readline()
     await scheduler.call("DeleteVolume", name="work")
-    async with scheduler.backends.database.transaction() as connection:
+    async with scheduler.runner.database.transaction() as connection:
         assert await objects.mark_garbage(connection, 10) == 0
     assert len(await cluster.sql("SELECT * FROM objects")) == len(worker.objects) == 1
     assert await outcome(hold) == (3, "")

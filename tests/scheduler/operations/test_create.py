@@ -96,7 +96,7 @@ async def test_a_template_that_is_rebuilt_during_a_create_starts_as_its_new_buil
         key = "@new" if worker.preparations else "@old"
         return SimpleNamespace(key=key, shape=Shape(1, 512, 4096))
 
-    monkeypatch.setattr(catalog, "built_version", built_version)
+    monkeypatch.setattr(catalog.Catalog, "built_version", built_version)
     worker.prepared |= {"@old": [], "@new": [DEFAULT_SHAPE]}
     await scheduler.create(template="mine")
     assert [start.template for start in worker.starts] == ["@old", "@new"]

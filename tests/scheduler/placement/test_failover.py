@@ -181,7 +181,7 @@ async def test_a_worker_that_cannot_be_dialled_is_unhealthy(cluster, worker, two
 
     await eventually(lambda: problem_is(f"The scheduler cannot reach it at {worker.address}."))
     assert {(await scheduler.create()).worker_id for _ in range(3)} == {"two"}
-    assert not scheduler.backends.worker_cache.failed_lately(("", "base"))
+    assert not scheduler.runner.worker_cache.failed_lately(("", "base"))
     worker.address = real
     await eventually(lambda: problem_is(""))
     assert (await scheduler.create()).worker_id == "one"

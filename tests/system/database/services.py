@@ -25,15 +25,15 @@ class Services:
         self.schedulers, self.vaults = schedulers, vaults
 
     async def living(self):
-        async with self.schedulers[0].backends.database.connection() as connection:
+        async with self.schedulers[0].runner.database.connection() as connection:
             return await replicas.live(connection)
 
     async def hold_their_locks(self):
-        return await self.living() == [each.backends.session.replica_id for each in self.schedulers]
+        return await self.living() == [each.runner.session.replica_id for each in self.schedulers]
 
     async def hear_each_other(self, name):
         """By notifications, which nothing else stands in for here."""
-        change = self.schedulers[-1].backends.session.next_change()
+        change = self.schedulers[-1].runner.session.next_change()
         await self.schedulers[0].create()
         await eventually(change.is_set)
         async with self.vaults[-1].WatchRights(worker_id="w1") as stream:

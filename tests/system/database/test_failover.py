@@ -85,7 +85,7 @@ async def test_with_several_hosts_the_services_follow_a_crash(old, new, tmp_path
 async def test_they_leave_a_primary_that_stays_up_read_only(old, new, dns, tmp_path):
     dns["db.test"] = old.address
     async with running_services(MOVING, tmp_path) as services:
-        database = services.schedulers[0].backends.database
+        database = services.schedulers[0].runner.database
         assert await is_up(database) and probe() == 204
         await asyncio.to_thread(old.configure, default_transaction_read_only="on")
         await asyncio.to_thread(new.promote)

@@ -8,14 +8,14 @@ from caisson_lib.database import Database
 from caisson_lib.model.labels import BUILD_LABEL
 from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, StartBuildRequest
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, Timers
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import builds, sandboxes, templates
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State
 from caisson_scheduler.model.template_names import BUILT
-from caisson_scheduler.operations import catalog
+from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.create import Creator
 from caisson_scheduler.operations.delete import Delete
 
@@ -26,47 +26,49 @@ async def delete_sandbox(database: Database, lifecycle: Lifecycle, build_id: str
     """It is found by its label, which it has from the moment that it exists."""
     live = [state for state in State if state is not State.DELETED]
     only = sandboxes.SandboxFilter(live, [f"{BUILD_LABEL}={build_id}"])
-    async with database.connection() as connection:
-        found = await sandboxes.page(connection, "", only, Page.asked(0, ""))
+    found = await database.query(sandboxes.page, "", only, Page.asked(0, ""))
     for sandbox in found:
         await lifecycle.perform(sandbox.id, Delete(reason="its build was over"))
 
 
 @dataclass
 class BuildRun:
-    backends: Backends
+    database: Database
+    vmm: VmmClient
+    catalog: Catalog
     creator: Creator
     lifecycle: Lifecycle
     build: Build
     asked: StartBuildRequest
     object_id: str
+    timeout_seconds: int
     # The label of the step that it has reached.
     step: str = "base"
 
     async def perform(self) -> None:
-        backends, build, shape = self.backends, self.build, Shape.of(self.build.shape)
+        build, shape = self.build, Shape.of(self.build.shape)
         recipe = self.asked.recipe
         if recipe.HasField("template"):
-            recipe.template, _ = await catalog.resolve(backends, recipe.template, build.scope)
+            recipe.template, _ = await self.catalog.resolve(recipe.template, build.scope)
         await self._prepare(_BUILDER, shape)
         # Asked for from the root, so that the vault checks that the scope exists.
         sandbox = await self.creator.create(self._sandbox_request(), "", bounded=False)
         await self._log(f"Building in sandbox {sandbox.id}")
-        async with aclosing(backends.vmm.build(sandbox, recipe, self.object_id)) as batches:
+        async with aclosing(self.vmm.build(sandbox, recipe, self.object_id)) as batches:
             async for lines in batches:
                 await self._record(list(lines))
         await failpoint("scheduler.build.stored")
-        await delete_sandbox(backends.database, self.lifecycle, build.id)
+        await delete_sandbox(self.database, self.lifecycle, build.id)
         # A template that does not boot, or never gets ready, takes no tag from one that does.
         await self._prepare(BUILT + self.object_id, shape)
-        async with backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             await templates.lock(connection, build.template_id)
             if await builds.succeed(connection, build.id):
                 await templates.tag(connection, build.template_id, build.id, list(build.tags))
 
     def _sandbox_request(self) -> CreateSandboxRequest:
         # The lifetime ends it even if its build's record goes while no scheduler runs.
-        lifetime = self.backends.settings.build_timeout_seconds + 60
+        lifetime = self.timeout_seconds + 60
         return CreateSandboxRequest(
             template=_BUILDER,
             scope=self.build.scope,
@@ -79,7 +81,7 @@ class BuildRun:
         )
 
     async def _prepare(self, key: str, shape: Shape) -> None:
-        async with aclosing(catalog.prepare(self.backends, key, shape, self.build.scope)) as lines:
+        async with aclosing(self.catalog.prepare(key, shape, self.build.scope)) as lines:
             async for line in lines:
                 await self._log(line)
 
@@ -90,4 +92,4 @@ class BuildRun:
 
     async def _record(self, lines: list[BuildLogLine]) -> None:
         self.step = lines[-1].step
-        await self.backends.query(builds.append, self.build.id, lines)
+        await self.database.query(builds.append, self.build.id, lines)

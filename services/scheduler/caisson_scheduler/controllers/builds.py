@@ -5,52 +5,64 @@ the next attempt quick.
 """
 
 import asyncio
+from dataclasses import dataclass
 
 from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Database
 from caisson_lib.rpc.serve import unexpected
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.api.v1.build_pb2 import Build, StartBuildRequest
 from caisson_scheduler.clients.retry import is_outage
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.build_run import BuildRun, delete_sandbox
 from caisson_scheduler.db import builds, templates
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.create import Creator
 
 _POLL_SECONDS = 1
 _INTERRUPTED = "A service stopped during the build. Build again; finished steps are in the cache."
 
 
+@dataclass
 class BuildController:
-    def __init__(self, backends: Backends, creator: Creator, lifecycle: Lifecycle) -> None:
-        self._backends = backends
-        self._creator = creator
-        self._lifecycle = lifecycle
+    catalog: Catalog
+    creator: Creator
+    lifecycle: Lifecycle
+    settings: SchedulerSettings
+    database: Database
+    vmm: VmmClient
+    tasks: Tasks
+    replica_id: int
+
+    def __post_init__(self) -> None:
         self._supervised: set[str] = set()
 
     async def start(self, build: Build, asked: StartBuildRequest) -> None:
         """Returns once the build is recorded as begun, by this call or by another."""
         if build.id in self._supervised:
             return
-        run = BuildRun(self._backends, self._creator, self._lifecycle, build, asked, new_id())
+        parts = self.database, self.vmm, self.catalog, self.creator, self.lifecycle
+        run = BuildRun(*parts, build, asked, new_id(), self.settings.build_timeout_seconds)
         self._supervised.add(build.id)
         begun = False
         try:
-            async with self._backends.database.transaction() as connection:
-                owner = self._backends.session.replica_id
-                ours = await builds.begin(connection, build.id, run.object_id, owner)
+            async with self.database.transaction() as connection:
+                ours = await builds.begin(connection, build.id, run.object_id, self.replica_id)
             begun = ours
         finally:
             if begun:
-                self._backends.tasks.spawn(self._supervise(run))
+                self.tasks.spawn(self._supervise(run))
             else:
                 self._supervised.discard(build.id)
 
     async def fail_orphaned(self) -> None:
         """Ends the builds that no live scheduler supervises."""
-        async with self._backends.database.connection() as connection:
+        async with self.database.connection() as connection:
             await templates.drop_outdated_pools(connection)
-            found = await builds.own_or_orphaned(connection, self._backends.session.replica_id)
+            found = await builds.own_or_orphaned(connection, self.replica_id)
         for build_id in found:
             if build_id not in self._supervised:
                 await self._close(build_id, _INTERRUPTED)
@@ -63,12 +75,12 @@ class BuildController:
 
     async def _outcome(self, run: BuildRun) -> str:
         """What to record, if the build is still on record as under way."""
-        seconds = self._backends.settings.build_timeout_seconds
+        seconds = run.timeout_seconds
         work = asyncio.create_task(run.perform())
         try:
             async with asyncio.timeout(seconds):
                 while not (await asyncio.wait([work], timeout=_POLL_SECONDS))[0]:
-                    if not await self._backends.query(builds.is_building, run.build.id):
+                    if not await self.database.query(builds.is_building, run.build.id):
                         return ""
             work.result()
         except TimeoutError:
@@ -83,6 +95,6 @@ class BuildController:
         return ""
 
     async def _close(self, build_id: str, error: str, step: str = "") -> None:
-        await self._backends.query(builds.fail, build_id, error, step)
-        await delete_sandbox(self._backends.database, self._lifecycle, build_id)
-        await self._backends.query(builds.disown, build_id)
+        await self.database.query(builds.fail, build_id, error, step)
+        await delete_sandbox(self.database, self.lifecycle, build_id)
+        await self.database.query(builds.disown, build_id)

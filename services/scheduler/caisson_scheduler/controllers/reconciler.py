@@ -5,14 +5,18 @@ import logging
 import random
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Database
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef, MachineStatus
 from caisson_scheduler.clients.retry import is_outage
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.db import pools, sandboxes, workers
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.operation import Operation
 from caisson_scheduler.engine.runner import OperationRunner
@@ -24,7 +28,7 @@ from caisson_scheduler.operations.repair import MarkLost
 from caisson_scheduler.operations.resume import Resume
 from caisson_scheduler.operations.suspend import Suspend
 from caisson_scheduler.operations.verbs import VERBS
-from caisson_scheduler.placement.worker_cache import own_shard
+from caisson_scheduler.placement.worker_cache import WorkerCache, own_shard
 
 log = logging.getLogger(__name__)
 
@@ -33,33 +37,40 @@ _SHORT_BACKOFF_SECONDS = 5
 _SPREAD = 0.8
 
 
+@dataclass
 class Reconciler:
-    def __init__(self, backends: Backends, runner: OperationRunner, lifecycle: Lifecycle) -> None:
-        self._backends = backends
-        self._runner = runner
-        self._lifecycle = lifecycle
+    runner: OperationRunner
+    lifecycle: Lifecycle
+    settings: SchedulerSettings
+    database: Database
+    vmm: VmmClient
+    worker_cache: WorkerCache
+    tasks: Tasks
+    replica_id: int
+    clustered: bool
+
+    def __post_init__(self) -> None:
         self._next_wake = 0.0
         # Repairs must not queue behind work that stores or starts whole VMs.
-        self._repairs = WorkQueue(backends.tasks, _MANY, _SHORT_BACKOFF_SECONDS)
-        at_once = backends.settings.parallel_machines
-        self._heavy = WorkQueue(backends.tasks, at_once)
-        self._moving = WorkQueue(backends.tasks, at_once, _SHORT_BACKOFF_SECONDS)
+        self._repairs = WorkQueue(self.tasks, _MANY, _SHORT_BACKOFF_SECONDS)
+        at_once = self.settings.parallel_machines
+        self._heavy = WorkQueue(self.tasks, at_once)
+        self._moving = WorkQueue(self.tasks, at_once, _SHORT_BACKOFF_SECONDS)
 
     async def reconcile(self) -> None:
-        backends = self._backends
-        async with backends.database.connection() as connection:
-            busy = await sandboxes.busy(connection, backends.session.replica_id)
+        async with self.database.connection() as connection:
+            busy = await sandboxes.busy(connection, self.replica_id)
             to_wake = await sandboxes.to_wake(connection)
-            known = await backends.worker_cache.recent(connection)
-            own = await own_shard(connection, known, backends.session.replica_id)
+            known = await self.worker_cache.recent(connection)
+            own = await own_shard(connection, known, self.replica_id)
             on_lost_workers = await sandboxes.on_lost_workers(connection)
         for sandbox_id, operation_id in busy.items():
-            if not self._runner.is_driving(operation_id):
+            if not self.runner.is_driving(operation_id):
                 self._repairs.start(operation_id, partial(self._finish, sandbox_id), "taken over")
         online = [worker for worker in own if worker.online]
         for index, worker in enumerate(online):
             # Spread out, so that calls never queue behind a hundred workers' listings.
-            delay = backends.settings.reconcile_seconds * _SPREAD * index / len(online)
+            delay = self.settings.reconcile_seconds * _SPREAD * index / len(online)
             self._repairs.start(worker.report.address, partial(self._reconcile_in, delay, worker))
             if worker.draining:
                 self._repairs.start(("drain", worker.id), partial(self._drain, worker))
@@ -74,42 +85,41 @@ class Reconciler:
 
     def _start(self, worker_id: str, sandbox_id: str, version: int, draft: Operation) -> None:
         jobs = self._heavy if draft.verb is Verb.SUSPEND else self._repairs
-        work = partial(self._lifecycle.perform_if_unchanged, sandbox_id, version, draft)
+        work = partial(self.lifecycle.perform_if_unchanged, sandbox_id, version, draft)
         jobs.start((sandbox_id, draft.verb), work, worker_id)
 
     async def _finish(self, sandbox_id: str) -> None:
-        if sandbox := await self._runner.read(sandbox_id):
-            await self._runner.take_over(sandbox, retry_timeout=0)
+        if sandbox := await self.runner.read(sandbox_id):
+            await self.runner.take_over(sandbox, retry_timeout=0)
 
     async def _wake(self, sandbox_id: str, version: int) -> None:
         if time.monotonic() < self._next_wake:
             return
-        clustered = self._backends.cluster.enabled
-        draft = Resume(healthy_only=clustered)
+        draft = Resume(healthy_only=self.clustered)
         try:
-            await self._lifecycle.perform_if_unchanged(sandbox_id, version, draft)
+            await self.lifecycle.perform_if_unchanged(sandbox_id, version, draft)
         except CaissonError as error:
             if error.reason in (Reason.UNAVAILABLE, Reason.DEADLINE_EXCEEDED):
                 raise
             # The store may come back, and another worker may join.
             if error.reason == Reason.STORE_UNAVAILABLE or (
-                clustered and error.reason == Reason.NO_CAPACITY
+                self.clustered and error.reason == Reason.NO_CAPACITY
             ):
                 self._next_wake = time.monotonic() + _SHORT_BACKOFF_SECONDS
                 return
-            when = "after its worker was drained" if clustered else "when Caisson started"
+            when = "after its worker was drained" if self.clustered else "when Caisson started"
             reason = f"it could not be resumed {when}: {error.message}"
-            await self._backends.query(sandboxes.stay_suspended, sandbox_id, reason)
+            await self.database.query(sandboxes.stay_suspended, sandbox_id, reason)
 
     async def _drain(self, worker: Worker) -> None:
-        async with self._backends.database.connection() as connection:
+        async with self.database.connection() as connection:
             its = await sandboxes.on_worker(connection, worker.id)
-            known = await self._backends.worker_cache.recent(connection)
+            known = await self.worker_cache.recent(connection)
         draft = Suspend(reason=f"its worker, {worker.id}, was drained", wake_after_start=True)
         # A few at a time, so that the next are chosen in the knowledge of where these went.
-        few = self._backends.settings.parallel_machines
+        few = self.settings.parallel_machines
         for sandbox in movable(worker, its, known)[:few]:
-            work = partial(self._lifecycle.perform_if_unchanged, sandbox.id, sandbox.version, draft)
+            work = partial(self.lifecycle.perform_if_unchanged, sandbox.id, sandbox.version, draft)
             self._moving.start(sandbox.id, work)
 
     async def _reconcile_in(self, seconds: float, worker: Worker) -> None:
@@ -118,7 +128,7 @@ class Reconciler:
 
     async def reconcile_worker(self, worker: Worker) -> None:
         """`worker` must have been read before this call, like the records. See `drift`."""
-        records = await self._backends.query(sandboxes.vm_records, worker.id)
+        records = await self.database.query(sandboxes.vm_records, worker.id)
         vms = await self._list_vms(worker)
         for repair in drift.repairs(records, vms):
             draft = VERBS[repair.verb](reason=repair.reason)
@@ -129,7 +139,7 @@ class Reconciler:
         dead = [warm.id for warm in worker.warm if warm.ready and warm.id not in alive]
         if not dead and not drift.orphans(records, [warm.id for warm in worker.warm], vms):
             return
-        async with self._backends.database.connection() as connection:
+        async with self.database.connection() as connection:
             await pools.remove(connection, dead)
             # In this order, so that a VM which is claimed between the two reads is in one.
             warm_ids = await pools.ids_on(connection, worker.id)
@@ -145,7 +155,7 @@ class Reconciler:
     async def _list_vms(self, worker: Worker) -> Sequence[MachineStatus]:
         """Also notes whether it can be reached. One failure will do: a call waits to connect."""
         try:
-            vms = await self._backends.vmm.list_vms(worker.report.address)
+            vms = await self.vmm.list_vms(worker.report.address)
         except CaissonError as error:
             await self._note_unreachable(worker, is_outage(error))
             raise
@@ -154,8 +164,8 @@ class Reconciler:
 
     async def _note_unreachable(self, worker: Worker, unreachable: bool) -> None:
         if unreachable != worker.unreachable:
-            await self._backends.query(workers.set_unreachable, worker.id, unreachable)
+            await self.database.query(workers.set_unreachable, worker.id, unreachable)
 
     async def _destroy(self, worker: Worker, orphan: MachineRef) -> None:
         log.info("destroying an orphaned VM", extra={"id": orphan.sandbox_id})
-        await self._backends.vmm.destroy_unowned(worker.report.address, orphan)
+        await self.vmm.destroy_unowned(worker.report.address, orphan)

@@ -7,7 +7,6 @@ from caisson_lib.database import Database
 from caisson_scheduler.clients.retry import ignoring_refusal
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.db import pools, sandboxes, workers
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.operations.suspend import Suspend
 
@@ -24,16 +23,16 @@ async def reopen(database: Database, clustered: bool) -> None:
 
 
 async def quiesce(
-    backends: Backends, lifecycle: Lifecycle, reconciler: Reconciler
+    database: Database, lifecycle: Lifecycle, reconciler: Reconciler, at_once: int
 ) -> dict[str, str]:
     """Returns the cause for each sandbox that could not be suspended."""
-    async with backends.database.transaction() as connection:
+    async with database.transaction() as connection:
         await workers.set_quiesced(connection, True)
         await pools.remove_all(connection)
     # No sandbox can get a VM from here on, so this list is complete.
-    ids = await backends.query(sandboxes.with_vms)
+    ids = await database.query(sandboxes.with_vms)
     failures: dict[str, str] = {}
-    slots = asyncio.Semaphore(backends.settings.parallel_machines)
+    slots = asyncio.Semaphore(at_once)
 
     async def suspend(sandbox_id: str) -> None:
         try:
@@ -44,7 +43,7 @@ async def quiesce(
                 failures[sandbox_id] = error.message
 
     await asyncio.gather(*map(suspend, ids))
-    online = [worker for worker in await backends.query(workers.load) if worker.online]
+    online = [worker for worker in await database.query(workers.load) if worker.online]
     for worker in online:
         with ignoring_refusal("reconcile"):
             await reconciler.reconcile_worker(worker)

@@ -4,23 +4,25 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.failpoints import failpoint
-from caisson_lib.database import Connection
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Connection, Database
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_scheduler.clients.retry import Backoff, is_outage
-from caisson_scheduler.clients.vmm import warm_ref
+from caisson_scheduler.clients.vmm import VmmClient, warm_ref
 from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.db import pools, workers
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model import pool_sizing
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.placement import WarmVm, Worker
 from caisson_scheduler.model.pool_sizing import Pool, PoolKey
 from caisson_scheduler.placement.pool_demand import PoolDemand
-from caisson_scheduler.placement.worker_cache import own_shard
+from caisson_scheduler.placement.worker_cache import WorkerCache, own_shard
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +38,22 @@ _FAILED_BASE_SECONDS = 60
 _EVICTION_SECONDS = 300
 
 
+@dataclass
 class WarmPools:
-    def __init__(self, backends: Backends, runner: OperationRunner, demand: PoolDemand) -> None:
-        self._backends = backends
-        self._runner = runner
-        self._jobs = WorkQueue(backends.tasks, _WORKERS_AT_ONCE, _BACKOFF_SECONDS)
-        self._demand = demand
+    runner: OperationRunner
+    demand: PoolDemand
+    settings: SchedulerSettings
+    database: Database
+    vmm: VmmClient
+    worker_cache: WorkerCache
+    tasks: Tasks
+    replica_id: int
+    clustered: bool
+
+    def __post_init__(self) -> None:
+        self._jobs = WorkQueue(self.tasks, _WORKERS_AT_ONCE, _BACKOFF_SECONDS)
         self._next_choice = 0.0
-        self._preparing = WorkQueue(backends.tasks, backends.settings.parallel_machines, 0)
+        self._preparing = WorkQueue(self.tasks, self.settings.parallel_machines, 0)
         self._evicting = Backoff[str](_EVICTION_SECONDS)
         # By worker and pool, so that a template which fails holds up no other.
         self._failed_starts = Backoff[tuple[str, PoolKey]](_BACKOFF_SECONDS)
@@ -51,8 +61,8 @@ class WarmPools:
 
     async def wanted(self, connection: Connection, known: list[Worker]) -> dict[PoolKey, Pool]:
         """How many warm VMs each worker should have, of each kind."""
-        settings = self._backends.settings
-        if not (settings.pool_size or self._backends.cluster.enabled):
+        settings = self.settings
+        if not (settings.pool_size or self.clustered):
             return {}
         kept = await pools.kept(connection, settings.pool_idle_seconds)
         serving = sum(worker.serving for worker in known)
@@ -64,22 +74,21 @@ class WarmPools:
 
     async def reconcile(self) -> None:
         """Waits for a create or for the next round, and starts work on each pool that needs it."""
-        settings = self._backends.settings
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._demand.changed.wait(), settings.reconcile_seconds)
+            await asyncio.wait_for(self.demand.changed.wait(), self.settings.reconcile_seconds)
             await asyncio.sleep(_QUIET_SECONDS)
-        self._demand.changed.clear()
-        async with self._backends.database.connection() as connection:
-            used = list(self._demand.creates)
+        self.demand.changed.clear()
+        async with self.database.connection() as connection:
+            used = list(self.demand.creates)
             for key, tenant in used:
-                creates = self._demand.creates.pop((key, tenant))
+                creates = self.demand.creates.pop((key, tenant))
                 await pools.note_use(connection, key, tenant, creates)
-            known = await self._backends.worker_cache.recent(connection)
+            known = await self.worker_cache.recent(connection)
             wanted = await self.wanted(connection, known)
             if time.monotonic() > self._next_choice or any(key not in wanted for key, _ in used):
                 await self._choose(connection)
                 wanted = await self.wanted(connection, known)
-            own = await own_shard(connection, known, self._backends.session.replica_id)
+            own = await own_shard(connection, known, self.replica_id)
         proven = [key for key in wanted if any(worker.has_prepared(*key) for worker in known)]
         for worker in own:
             unfinished = not all(warm.ready for warm in worker.warm)
@@ -92,7 +101,7 @@ class WarmPools:
                 self._preparing.start(worker.id, work)
 
     async def _choose(self, connection: Connection) -> None:
-        settings = self._backends.settings
+        settings = self.settings
         async with connection.transaction():
             uses = await pools.lock_uses(connection, settings.pool_idle_seconds, settings.max_pools)
             await pools.keep_only(connection, pool_sizing.choose(uses, settings.max_pools))
@@ -110,7 +119,7 @@ class WarmPools:
         if not worker.can_add_base:
             self._evicting.add(worker.id)
         try:
-            await self._backends.vmm.prepare_quietly(worker.report.address, *key, tenant)
+            await self.vmm.prepare_quietly(worker.report.address, *key, tenant)
         except CaissonError as error:
             if not is_outage(error):
                 self._failed_bases.add((worker.id, key))
@@ -118,7 +127,7 @@ class WarmPools:
 
     async def _refill(self, worker_id: str) -> None:
         # In a cluster, this scheduler's calls say nothing of how busy one worker is.
-        wait = 0 if self._backends.cluster.enabled else _LONGEST_WAIT_SECONDS
+        wait = 0 if self.clustered else _LONGEST_WAIT_SECONDS
         deadline = time.monotonic() + wait
         while True:
             await self._wait_until_quiet(deadline)
@@ -130,20 +139,19 @@ class WarmPools:
 
     async def _wait_until_quiet(self, deadline: float) -> None:
         while time.monotonic() < deadline:
-            left = _QUIET_SECONDS - self._runner.quiet_seconds
+            left = _QUIET_SECONDS - self.runner.quiet_seconds
             if left <= 0:
                 return
             await asyncio.sleep(left)
 
     async def _reserve(self, worker_id: str, vm_id: str) -> tuple[Worker, PoolKey, str] | None:
         """Drops the records of VMs that are not wanted, and adds one for the next that is."""
-        owner = self._backends.session.replica_id
-        async with self._backends.database.transaction() as connection:
-            known = await self._backends.worker_cache.recent(connection)
+        async with self.database.transaction() as connection:
+            known = await self.worker_cache.recent(connection)
             wanted = await self.wanted(connection, known)
             if not await workers.lock_placement(connection):
                 return None
-            await pools.remove_unfinished(connection, worker_id, owner)
+            await pools.remove_unfinished(connection, worker_id, self.replica_id)
             if not (found := await workers.load(connection, [worker_id])):
                 return None
             (worker,) = found
@@ -152,11 +160,11 @@ class WarmPools:
                 await pools.remove(connection, [warm.id for warm in unwanted])
             if key is None:
                 return None
-            await pools.add(connection, vm_id, worker_id, key, owner)
+            await pools.add(connection, vm_id, worker_id, key, self.replica_id)
         return worker, key, wanted[key].tenant
 
     async def _start(self, vm_id: str, worker: Worker, key: PoolKey, tenant: str) -> None:
-        vmm, query = self._backends.vmm, self._backends.query
+        vmm, query = self.vmm, self.database.query
         await failpoint("scheduler.refill.begun")
         try:
             await vmm.start_warm(worker.report.address, vm_id, *key, tenant)

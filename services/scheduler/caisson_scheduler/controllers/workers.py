@@ -2,16 +2,22 @@
 
 import logging
 import random
+from dataclasses import dataclass
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.cluster.identity import NAME
+from caisson_lib.database import Database
 from caisson_lib.rpc.mtls_server import PEER
 from caisson_lib.rpc.transport import worker_address
+from caisson_lib.settings.cluster import ClusterSettings
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest, HeartbeatResponse
+from caisson_scheduler.clients.vault import VaultClient
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import events, pools, sandboxes, workers
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model import worker_lease
 from caisson_scheduler.model.placement import Worker
+from caisson_scheduler.placement.worker_cache import WorkerCache
 
 log = logging.getLogger(__name__)
 
@@ -34,26 +40,31 @@ def _set_remote_address(report: HeartbeatRequest, host: str) -> None:
         raise CaissonError(Reason.INVALID_ARGUMENT, f"Bad heartbeat: {error}.") from None
 
 
+@dataclass
 class WorkerRegistry:
-    def __init__(self, backends: Backends) -> None:
-        self._backends = backends
+    settings: SchedulerSettings
+    cluster: ClusterSettings
+    database: Database
+    vmm: VmmClient
+    vault: VaultClient
+    worker_cache: WorkerCache
 
     async def heartbeat(self, report: HeartbeatRequest) -> HeartbeatResponse:
         kills = list(report.memory_kills)
         report.ClearField("memory_kills")
         answer = await self._renew(report)
         for kill in () if answer.next_incarnation else kills:
-            await self._backends.query(events.note_memory_kills, report.worker_id, kill)
+            await self.database.query(events.note_memory_kills, report.worker_id, kill)
         return answer
 
     async def _renew(self, report: HeartbeatRequest) -> HeartbeatResponse:
-        lease, generation = self._backends.settings.worker_timeout_seconds, 0
+        lease, generation = self.settings.worker_timeout_seconds, 0
         if peer := PEER.get():
             generation = peer.identity.generation
             _set_remote_address(report, peer.host)
-        if await self._backends.query(workers.renew_lease, report, generation, lease):
+        if await self.database.query(workers.renew_lease, report, generation, lease):
             return HeartbeatResponse(lease_seconds=lease)
-        async with self._backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             held = await workers.lock_lease(connection, report.worker_id)
             if incarnation := worker_lease.check_heartbeat(
                 held, report.worker_id, generation, report.incarnation
@@ -66,15 +77,14 @@ class WorkerRegistry:
     async def check_certificate(self, name: str) -> None:
         """A host that was removed must not act for the one that has taken its name."""
         if peer := PEER.get():
-            held = await self._backends.query(workers.lock_lease, name)
+            held = await self.database.query(workers.lock_lease, name)
             if held and peer.identity.generation < held.generation:
                 raise worker_lease.was_removed(name)
 
     async def expire_workers(self) -> None:
-        settings = self._backends.settings
-        async with self._backends.database.connection() as connection:
-            known = await self._backends.worker_cache.recent(connection)
-            for worker in worker_lease.overdue(known, settings):
+        async with self.database.connection() as connection:
+            known = await self.worker_cache.recent(connection)
+            for worker in worker_lease.overdue(known, self.settings):
                 if await workers.revoke_lease(connection, worker):
                     log.warning("revoking a silent worker's lease", extra={"worker": worker.id})
                     await pools.remove_on(connection, worker.id)
@@ -85,15 +95,15 @@ class WorkerRegistry:
     async def _fence(self, worker: Worker, known: list[Worker]) -> None:
         if writers := [each for each in known if each.responsive]:
             address = random.choice(writers).report.address
-            await self._backends.vmm.fence(address, worker.id, worker.report.incarnation)
-        elif not worker_lease.may_go_unfenced(worker, known, self._backends.settings):
+            await self.vmm.fence(address, worker.id, worker.report.incarnation)
+        elif not worker_lease.may_go_unfenced(worker, known, self.settings):
             return
-        seconds = worker_lease.seconds_to_lapse(self._backends.settings)
-        await self._backends.query(workers.set_fenced, worker, seconds)
+        seconds = worker_lease.seconds_to_lapse(self.settings)
+        await self.database.query(workers.set_fenced, worker, seconds)
 
     async def set_draining(self, name: str, draining: str) -> Worker:
         """The reconciler then suspends each of its sandboxes, and resumes it elsewhere."""
-        async with self._backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             await workers.lock_placement(connection)
             if not await workers.set_draining(connection, name, draining):
                 raise _no_such_worker(name)
@@ -104,11 +114,11 @@ class WorkerRegistry:
 
     async def remove(self, name: str, force: bool) -> None:
         """Can be repeated, and must be if it fails."""
-        if not self._backends.cluster.enabled:
+        if not self.cluster.enabled:
             raise CaissonError(
                 Reason.WRONG_STATE, "This installation is one host. Use `caisson down`."
             )
-        async with self._backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             await workers.lock_placement(connection)
             await pools.remove_on(connection, name)
             held = await workers.lock_lease(connection, name)
@@ -123,16 +133,16 @@ class WorkerRegistry:
         generation = await self._revoke_certificate(name)
         if not (held or generation):
             raise _no_such_worker(name)
-        await self._backends.query(workers.refuse_up_to, name, generation)
+        await self.database.query(workers.refuse_up_to, name, generation)
 
     async def prune_lost(self) -> None:
         """Its certificate has expired, so it loses nothing but a name that another may need."""
-        async with self._backends.database.connection() as connection:
+        async with self.database.connection() as connection:
             departed = [
                 worker.id
-                for worker in await self._backends.worker_cache.exact(connection)
+                for worker in await self.worker_cache.exact(connection)
                 if worker.lost
-                and worker.silent_seconds > self._backends.cluster.certificate_seconds
+                and worker.silent_seconds > self.cluster.certificate_seconds
                 and not await sandboxes.on_worker(connection, worker.id)
             ]
         for name in departed:
@@ -141,4 +151,4 @@ class WorkerRegistry:
             await self.remove(name, force=False)
 
     async def _revoke_certificate(self, name: str) -> int:
-        return await self._backends.vault.revoke_certificate(name) if NAME.fullmatch(name) else 0
+        return await self.vault.revoke_certificate(name) if NAME.fullmatch(name) else 0

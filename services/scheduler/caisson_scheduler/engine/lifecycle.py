@@ -1,14 +1,16 @@
 """Begins an operation on a sandbox that exists: checks its state, prepares, places and records."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Database
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_scheduler.clients.retry import retry_until_worker_online
 from caisson_scheduler.db import RacedError, idempotency, objects, sandboxes
 from caisson_scheduler.db.idempotency import IdempotencyKey
-from caisson_scheduler.engine.backends import Backends
-from caisson_scheduler.engine.operation import ObjectOperation, Operation, OperationContext
+from caisson_scheduler.engine.operation import ObjectOperation, Operation
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.drift import WAITS_FOR_DISK
 from caisson_scheduler.model.ids import new_id
@@ -16,6 +18,7 @@ from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import Verb, decide
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover
+from caisson_scheduler.placement.worker_cache import WorkerCache
 
 
 class OperationResult(NamedTuple):
@@ -24,10 +27,13 @@ class OperationResult(NamedTuple):
     result_ids: list[str]
 
 
+@dataclass
 class Lifecycle:
-    def __init__(self, backends: Backends, runner: OperationRunner) -> None:
-        self._backends = backends
-        self._runner = runner
+    runner: OperationRunner
+    settings: SchedulerSettings
+    database: Database
+    worker_cache: WorkerCache
+    tasks: Tasks
 
     async def perform(
         self, sandbox_id: str, draft: Operation, scope: str = "", key: IdempotencyKey | None = None
@@ -36,17 +42,17 @@ class Lifecycle:
 
         async def attempt() -> OperationResult:
             while True:
-                sandbox = await self._runner.settled(sandbox_id, scope)
-                if (earlier := await self._runner.replay(key)) is not None:
-                    return OperationResult(await self._runner.visible(sandbox_id, scope), earlier)
+                sandbox = await self.runner.settled(sandbox_id, scope)
+                if (earlier := await self.runner.replay(key)) is not None:
+                    return OperationResult(await self.runner.visible(sandbox_id, scope), earlier)
                 with suppress(RacedError):
                     return await self._apply(sandbox, draft, key)
 
-        return await retry_until_worker_online(self._backends.settings.patience_seconds, attempt)
+        return await retry_until_worker_online(self.settings.patience_seconds, attempt)
 
     async def perform_if_unchanged(self, sandbox_id: str, version: int, draft: Operation) -> None:
         """Does what was decided on at `version`, unless something has happened since."""
-        sandbox = await self._runner.read(sandbox_id)
+        sandbox = await self.runner.read(sandbox_id)
         if sandbox and sandbox.version == version and sandbox.operation is None:
             with suppress(RacedError):
                 await self._apply(sandbox, draft, None)
@@ -56,22 +62,22 @@ class Lifecycle:
     ) -> OperationResult:
         transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
         if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
-            await self._backends.query(sandboxes.stay_paused, sandbox)
+            await self.database.query(sandboxes.stay_paused, sandbox)
             sandbox = replace(sandbox, state_reason="")
         if transition.noop:
             if key or sandbox.wake_after_start:
-                async with self._backends.database.transaction() as connection:
+                async with self.database.transaction() as connection:
                     await idempotency.note(connection, key, new_id(), sandbox.id, [])
                     if not draft.reason:
                         await sandboxes.stay_suspended(connection, sandbox.id, "")
             return OperationResult(sandbox, [])
-        failover = Failover(self._backends.worker_cache)
+        failover = Failover(self.worker_cache)
         while True:
             with failover.attempt():
                 attempt = self._record_and_drive(sandbox, draft, key, failover)
-                return await self._backends.tasks.finish(attempt)
+                return await self.tasks.finish(attempt)
             # The failed attempt raised the version, and left the sandbox as it was.
-            undone = await self._runner.read(sandbox.id)
+            undone = await self.runner.read(sandbox.id)
             if not undone or (undone.version, undone.state) != (sandbox.version + 1, sandbox.state):
                 raise RacedError
             sandbox = undone
@@ -79,16 +85,16 @@ class Lifecycle:
     async def _record_and_drive(
         self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None, failover: Failover
     ) -> OperationResult:
-        backends, operation = self._backends, replace(draft, id=new_id())
-        context = OperationContext(backends, sandbox, operation)
-        with self._runner.driving(operation.id):
-            async with backends.database.transaction() as connection:
+        operation = replace(draft, id=new_id())
+        context = self.runner.context(sandbox, operation)
+        with self.runner.driving(operation.id):
+            async with self.database.transaction() as connection:
                 result_ids = await operation.prepare(context, connection)
                 await idempotency.note(connection, key, operation.id, sandbox.id, result_ids)
                 placements = await operation.place(context, connection, failover)
                 sandbox = replace(context.sandbox, operation=operation.dump())
-                sandbox = await sandboxes.begin(connection, sandbox, backends.session.replica_id)
+                sandbox = await sandboxes.begin(connection, sandbox, context.replica_id)
                 if isinstance(operation, ObjectOperation) and operation.object_id:
                     await objects.hold(connection, sandbox.id, operation.object_id)
-            await reservation.destroy_evicted(backends.vmm, placements)
-            return OperationResult(await self._runner.drive(sandbox, operation), result_ids)
+            await reservation.destroy_evicted(context.vmm, placements)
+            return OperationResult(await self.runner.drive(sandbox, operation), result_ids)

@@ -15,16 +15,18 @@ from typing import Annotated, ClassVar, Self, TypeVar
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.database import Connection
+from caisson_lib.database import Connection, Database
 from caisson_scheduler.clients.retry import ignoring_refusal
+from caisson_scheduler.clients.vault import VaultClient
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import idempotency, objects, sandboxes
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model import drift
 from caisson_scheduler.model.placement import Placement
 from caisson_scheduler.model.records import Sandbox, StoredOperation
 from caisson_scheduler.model.states import RESIDENT, TABLE, State, Verb, lost
 from caisson_scheduler.model.timers import restarts_deadline
 from caisson_scheduler.placement.failover import Failover
+from caisson_scheduler.placement.worker_cache import WorkerCache
 
 T = TypeVar("T")
 # A field that only `prepare` and `place` read, and so is not stored.
@@ -85,7 +87,13 @@ class ObjectOperation(Operation):
 
 @dataclass
 class OperationContext:
-    backends: Backends
+    database: Database
+    vmm: VmmClient
+    vault: VaultClient
+    worker_cache: WorkerCache
+    replica_id: int
+    # How many VMs it may start at once.
+    parallel_machines: int
     # As last read or written.
     sandbox: Sandbox
     operation: Operation
@@ -96,7 +104,7 @@ class OperationContext:
     async def advance(self, sandbox: Sandbox | None = None) -> AsyncIterator[Connection]:
         """Stores the record as it now is, in one transaction with the block's own writes."""
         sandbox = replace(sandbox or self.sandbox, operation=self.operation.dump())
-        async with self.backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             sandbox = await sandboxes.advance(connection, sandbox)
             yield connection
         self.sandbox = sandbox
@@ -107,8 +115,7 @@ class OperationContext:
             await objects.hold_new(connection, self.sandbox.id, list(ids))
 
     async def succeed(self, outcome: Sandbox, detail: str = "", least_timeout: int = 0) -> Sandbox:
-        async with self.backends.database.connection() as connection:
-            return await self.succeed_in(connection, outcome, detail, least_timeout)
+        return await self.database.query(self.succeed_in, outcome, detail, least_timeout)
 
     async def succeed_in(
         self, connection: Connection, outcome: Sandbox, detail: str = "", least_timeout: int = 0
@@ -135,7 +142,7 @@ class OperationContext:
         if outcome.state is State.LOST:
             # The new VM may have taken the old one's place after all. This epoch covers either.
             outcome = replace(outcome, epoch=max(outcome.epoch, epoch))
-        async with self.backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             await idempotency.forget(connection, self.operation.id)
             await sandboxes.end(connection, outcome, event, detail)
         return error
@@ -143,9 +150,9 @@ class OperationContext:
     async def _loss(self) -> str:
         """Why the VM is gone, if it is. If not, puts it back in the sandbox's state."""
         with ignoring_refusal("align"):
-            status = await self.backends.vmm.status(self.sandbox)
+            status = await self.vmm.status(self.sandbox)
             if status is None or drift.has_ended(status):
                 return drift.loss_reason(status)
             if drift.contradicts(status, self.sandbox.state):
-                await self.backends.vmm.align(self.sandbox)
+                await self.vmm.align(self.sandbox)
         return ""

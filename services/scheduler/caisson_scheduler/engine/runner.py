@@ -10,19 +10,26 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Database
 from caisson_lib.model.scopes import within
 from caisson_lib.observability.instrument import Step, expect_steps
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_scheduler.clients.retry import RETRY_SECONDS, is_outage
+from caisson_scheduler.clients.vault import VaultClient
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import RacedError, idempotency, sandboxes
 from caisson_scheduler.db.idempotency import IdempotencyKey
-from caisson_scheduler.engine.backends import Backends
+from caisson_scheduler.db.replicas import ReplicaSession
 from caisson_scheduler.engine.operation import Operation, OperationContext
 from caisson_scheduler.model.ids import is_name
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import Verb
+from caisson_scheduler.placement.worker_cache import WorkerCache
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,10 +37,18 @@ T = TypeVar("T")
 _INTERRUPTED = "The call was interrupted by a restart of the scheduler. Try again."
 
 
+@dataclass
 class OperationRunner:
-    def __init__(self, backends: Backends, verbs: Mapping[Verb, type[Operation]]) -> None:
-        self._backends = backends
-        self._verbs = verbs
+    verbs: Mapping[Verb, type[Operation]]
+    settings: SchedulerSettings
+    database: Database
+    session: ReplicaSession
+    vmm: VmmClient
+    vault: VaultClient
+    worker_cache: WorkerCache
+    tasks: Tasks
+
+    def __post_init__(self) -> None:
         # Ids of the operations that a task of this process is driving, or is about to record.
         self._driving: set[str] = set()
         self._last_end = 0.0
@@ -46,10 +61,15 @@ class OperationRunner:
     def is_driving(self, operation_id: str) -> bool:
         return operation_id in self._driving
 
+    def context(self, sandbox: Sandbox, operation: Operation) -> OperationContext:
+        clients = self.database, self.vmm, self.vault, self.worker_cache
+        at_once = self.settings.parallel_machines
+        return OperationContext(*clients, self.session.replica_id, at_once, sandbox, operation)
+
     async def read(self, sandbox_id: str) -> Sandbox | None:
         if not is_name(sandbox_id):
             return None
-        return await self._backends.query(sandboxes.get, sandbox_id)
+        return await self.database.query(sandboxes.get, sandbox_id)
 
     async def visible(self, sandbox_id: str, scope: str) -> Sandbox:
         sandbox = await self.read(sandbox_id)
@@ -65,7 +85,7 @@ class OperationRunner:
     ) -> Sandbox:
         """The sandbox, once it has no operation or only one that the caller need not wait for."""
         while True:
-            change = self._backends.session.next_change()
+            change = self.session.next_change()
             sandbox = await self.visible(sandbox_id, scope)
             if sandbox.operation is None or enough(sandbox):
                 return sandbox
@@ -74,23 +94,23 @@ class OperationRunner:
     async def replay(self, key: IdempotencyKey | None) -> list[str] | None:
         """The ids that an earlier call with this key returned, if there was one and it worked."""
         while key:
-            change = self._backends.session.next_change()
-            earlier = await self._backends.query(idempotency.find, key)
+            change = self.session.next_change()
+            earlier = await self.database.query(idempotency.find, key)
             if earlier is None:
                 break
             sandbox = await self.read(earlier.sandbox_id)
             if sandbox and sandbox.operation and sandbox.operation.id == earlier.operation_id:
                 await self._wait_or_take_over(sandbox, change)
-            elif await self._backends.query(idempotency.find, key) == earlier:
+            elif await self.database.query(idempotency.find, key) == earlier:
                 return earlier.result_ids
         return None
 
     async def _wait_or_take_over(self, sandbox: Sandbox, change: asyncio.Event) -> None:
         if sandbox.operation and not self.is_driving(sandbox.operation.id):
-            adoption = self.take_over(sandbox, self._backends.settings.patience_seconds)
-            if await asyncio.shield(self._backends.tasks.spawn(adoption)):
+            adoption = self.take_over(sandbox, self.settings.patience_seconds)
+            if await asyncio.shield(self.tasks.spawn(adoption)):
                 return
-        await self._backends.session.wait(change)
+        await self.session.wait(change)
 
     async def take_over(self, sandbox: Sandbox, retry_timeout: float) -> bool:
         """Ends an operation that no one drives. False if someone does."""
@@ -98,14 +118,14 @@ class OperationRunner:
         if operation is None or self.is_driving(operation.id):
             return False
         with self.driving(operation.id):
-            owner = self._backends.session.replica_id
-            adopted = await self._backends.query(sandboxes.adopt, sandbox, owner)
+            owner = self.session.replica_id
+            adopted = await self.database.query(sandboxes.adopt, sandbox, owner)
             if adopted is None or adopted.operation is None:
                 return False
             fields = {"sandbox_id": sandbox.id, "action": operation.verb}
             log.info("taking over an operation", extra=fields)
-            record = self._verbs[operation.verb].load(adopted.operation)
-            context = OperationContext(self._backends, adopted, record)
+            record = self.verbs[operation.verb].load(adopted.operation)
+            context = self.context(adopted, record)
             try:
                 await self._drive(context, retry_timeout, orphaned=True)
             except CaissonError as error:
@@ -127,8 +147,8 @@ class OperationRunner:
 
     async def drive(self, sandbox: Sandbox, operation: Operation) -> Sandbox:
         """Runs an operation that the caller has just recorded, or undoes it and raises."""
-        context = OperationContext(self._backends, sandbox, operation)
-        return await self._drive(context, self._backends.settings.patience_seconds, orphaned=False)
+        context = self.context(sandbox, operation)
+        return await self._drive(context, self.settings.patience_seconds, orphaned=False)
 
     async def _drive(self, context: OperationContext, seconds: float, orphaned: bool) -> Sandbox:
         sandbox, verb = context.sandbox, context.operation.verb

@@ -2,32 +2,23 @@
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 
-from caisson_lib.database import Connection
+from caisson_lib.database import Connection, Database
 from caisson_lib.model.scopes import tenant_of
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_scheduler.clients.retry import retry_until_worker_online
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import templates
 from caisson_scheduler.db.templates import TemplateVersion
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model.placement import NoWorkerError, PlacementRequest, Worker, candidates
 from caisson_scheduler.model.shape import Shape, default_shape
 from caisson_scheduler.model.template_names import BUILT, split_tag
 from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
+from caisson_scheduler.placement.worker_cache import WorkerCache
 
 DEFAULT_TEMPLATE = "base"
-
-
-async def known_workers(backends: Backends) -> list[Worker]:
-    """Waits until one is online."""
-
-    async def attempt() -> list[Worker]:
-        known = await backends.query(backends.worker_cache.exact)
-        if not any(worker.online for worker in known):
-            raise NoWorkerError
-        return sorted(known, key=lambda w: (not w.online, not w.responsive, bool(w.problem)))
-
-    return await retry_until_worker_online(backends.settings.patience_seconds, attempt)
 
 
 def built_in(known: Sequence[Worker]) -> dict[str, Template]:
@@ -54,56 +45,68 @@ def _merged(offers: Iterable[Template]) -> dict[str, Template]:
     return merged
 
 
-async def built_version(
-    backends: Backends, text: str, visible: str, scope: str
-) -> TemplateVersion | None:
-    """The build that a user means, unless it is a built-in template, a snapshot or nothing."""
-    name, tag = split_tag(text)
-    if name.startswith(BUILT):
-        raise templates.not_found(text)
-    async with backends.database.connection() as connection:
-        template = await templates.find(connection, name, visible, scope)
-        if not template:
-            return None
-        # One that is older than a built-in template of its name is still there as `name:default`.
-        if tag is None and any(
-            each.offers(name) for each in await backends.worker_cache.recent(connection)
-        ):
-            return None
-        return await templates.version(connection, template, tag)
+@dataclass
+class Catalog:
+    settings: SchedulerSettings
+    database: Database
+    vmm: VmmClient
+    worker_cache: WorkerCache
 
+    async def known_workers(self) -> list[Worker]:
+        """Waits until one is online."""
 
-async def resolve(backends: Backends, text: str, scope: str) -> tuple[str, Shape]:
-    """What workers call a template, and its default shape."""
-    if version := await built_version(backends, text, scope, scope):
-        return version.key, version.shape
-    if text.strip() not in built_in(await known_workers(backends)):
-        raise templates.not_found(text)
-    return text.strip(), default_shape(backends.settings)
+        async def attempt() -> list[Worker]:
+            known = await self.database.query(self.worker_cache.exact)
+            if not any(worker.online for worker in known):
+                raise NoWorkerError
+            return sorted(known, key=lambda w: (not w.online, not w.responsive, bool(w.problem)))
 
+        return await retry_until_worker_online(self.settings.patience_seconds, attempt)
 
-async def prepare(
-    backends: Backends, template: str, shape: Shape, scope: str
-) -> AsyncGenerator[str, None]:
-    """Prepares a template on the worker that a create would choose, giving lines of progress.
+    async def built_version(self, text: str, visible: str, scope: str) -> TemplateVersion | None:
+        """The build that a user means, unless it is a built-in template, a snapshot or nothing."""
+        name, tag = split_tag(text)
+        if name.startswith(BUILT):
+            raise templates.not_found(text)
+        async with self.database.connection() as connection:
+            template = await templates.find(connection, name, visible, scope)
+            if not template:
+                return None
+            # One that is older than a built-in template of its name is still `name:default`.
+            if tag is None and any(
+                each.offers(name) for each in await self.worker_cache.recent(connection)
+            ):
+                return None
+            return await templates.version(connection, template, tag)
 
-    Other workers follow in the background, once it is in use.
-    """
-    failover = Failover(backends.worker_cache)
+    async def resolve(self, text: str, scope: str) -> tuple[str, Shape]:
+        """What workers call a template, and its default shape."""
+        if version := await self.built_version(text, scope, scope):
+            return version.key, version.shape
+        if text.strip() not in built_in(await self.known_workers()):
+            raise templates.not_found(text)
+        return text.strip(), default_shape(self.settings)
 
-    async def choose() -> Worker:
-        request = failover.steer(PlacementRequest(shape, template), scope)
-        able = candidates(await backends.query(backends.worker_cache.exact), request)
-        return max(able, key=lambda worker: (worker.fits(shape), worker.rank(request)))
+    async def prepare(self, template: str, shape: Shape, scope: str) -> AsyncGenerator[str, None]:
+        """Prepares a template on the worker that a create would choose, and yields its progress.
 
-    while True:
-        with failover.attempt():
-            worker = await retry_until_worker_online(backends.settings.patience_seconds, choose)
-            address = worker.report.address
-            await connect_first(backends.vmm, backends.worker_cache, worker.id, address)
-            progress = backends.vmm.prepare(address, template, shape, tenant_of(scope))
-            with starting_on(worker.id, backends.worker_cache):
-                async with aclosing(progress) as lines:
-                    async for line in lines:
-                        yield line
-            return
+        Other workers follow in the background, once it is in use.
+        """
+        failover = Failover(self.worker_cache)
+
+        async def choose() -> Worker:
+            request = failover.steer(PlacementRequest(shape, template), scope)
+            able = candidates(await self.database.query(self.worker_cache.exact), request)
+            return max(able, key=lambda worker: (worker.fits(shape), worker.rank(request)))
+
+        while True:
+            with failover.attempt():
+                worker = await retry_until_worker_online(self.settings.patience_seconds, choose)
+                address = worker.report.address
+                await connect_first(self.vmm, self.worker_cache, worker.id, address)
+                progress = self.vmm.prepare(address, template, shape, tenant_of(scope))
+                with starting_on(worker.id, self.worker_cache):
+                    async with aclosing(progress) as lines:
+                        async for line in lines:
+                            yield line
+                return

@@ -11,12 +11,15 @@ from dataclasses import dataclass, field, replace
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
-from caisson_lib.database import Connection
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Connection, Database
 from caisson_lib.model import environment
 from caisson_lib.model.scopes import requested_scope, tenant_of
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
 from caisson_proto.vault.v1.grant_pb2 import Grant
 from caisson_scheduler.clients.retry import StartError, is_outage, wait_for_a_worker
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import (
     RacedError,
     idempotency,
@@ -30,7 +33,6 @@ from caisson_scheduler.db import (
 from caisson_scheduler.db.idempotency import IdempotencyKey
 from caisson_scheduler.db.restore_points import RestorePoint
 from caisson_scheduler.db.timers import bounds
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.operation import Operation, OperationContext
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model import lifetimes, mounts
@@ -48,7 +50,7 @@ from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.shape import default_shape, requested_shape
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.model.timers import Timers
-from caisson_scheduler.operations import catalog
+from caisson_scheduler.operations.catalog import DEFAULT_TEMPLATE, Catalog
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
 from caisson_scheduler.placement.pool_demand import PoolDemand
@@ -84,42 +86,47 @@ class _Plan:
         return PoolKey(self.operation.template_key or self.draft.template, self.draft.shape)
 
 
+@dataclass
 class Creator:
-    def __init__(self, backends: Backends, runner: OperationRunner, demand: PoolDemand) -> None:
-        self._backends = backends
-        self._runner = runner
-        self._demand = demand
+    runner: OperationRunner
+    catalog: Catalog
+    demand: PoolDemand
+    settings: SchedulerSettings
+    database: Database
+    vmm: VmmClient
+    worker_cache: WorkerCache
+    tasks: Tasks
+    replica_id: int
+    clustered: bool
 
     async def create(
         self, asked: CreateSandboxRequest, scope: str, *, bounded: bool = True
     ) -> Sandbox:
         """Its scope's lifetimes apply if it is `bounded`."""
         plan, sandbox = await self._plan(asked, scope, bounded), None
-        poolable = self._backends.settings.pool_size and not (
-            asked.skip_pool or asked.volumes or asked.cold
-        )
+        poolable = self.settings.pool_size and not (asked.skip_pool or asked.volumes or asked.cold)
         # A built-in template's name is its pool's too, which saves the usual create a lookup.
         if poolable and is_name(plan.draft.template):
-            sandbox = await self._backends.tasks.finish(self._claim(plan))
+            sandbox = await self.tasks.finish(self._claim(plan))
         if not sandbox:
             plan = await self._resolve(plan)
             if poolable and plan.operation.template_key:
-                sandbox = await self._backends.tasks.finish(self._claim(plan))
+                sandbox = await self.tasks.finish(self._claim(plan))
         sandbox = sandbox or await self._place_with_retries(plan)
         if poolable and not sandbox.object_id:
-            self._demand.add(PoolKey(plan.pool.template, sandbox.shape), sandbox.scope)
+            self.demand.add(PoolKey(plan.pool.template, sandbox.shape), sandbox.scope)
         return sandbox
 
     async def _plan(self, asked: CreateSandboxRequest, scope: str, bounded: bool) -> _Plan:
-        settings, own_scope = self._backends.settings, requested_scope(asked.scope, scope)
+        settings, own_scope = self.settings, requested_scope(asked.scope, scope)
         timers = Timers(idle_suspend_seconds=settings.default_idle_suspend_seconds)
-        limits = await self._backends.query(bounds, own_scope) if bounded else lifetimes.Bounds()
+        limits = await self.database.query(bounds, own_scope) if bounded else lifetimes.Bounds()
         timers = lifetimes.at_creation(timers, asked.timers, limits)
         environment.check(asked.env, "the sandbox")
         draft = Sandbox(
             id="",
             scope=own_scope,
-            template=asked.template.strip() or catalog.DEFAULT_TEMPLATE,
+            template=asked.template.strip() or DEFAULT_TEMPLATE,
             shape=requested_shape(asked.shape, default_shape(settings)),
             labels=asked.labels,
             env=asked.env,
@@ -139,37 +146,39 @@ class Creator:
     async def _resolve(self, plan: _Plan) -> _Plan:
         """Fixes the build that the template stands for, if it is a built one."""
         draft = plan.draft
-        built = await catalog.built_version(self._backends, draft.template, plan.scope, draft.scope)
-        shape = built.shape if built else default_shape(self._backends.settings)
+        built = await self.catalog.built_version(draft.template, plan.scope, draft.scope)
+        shape = built.shape if built else default_shape(self.settings)
         draft = replace(draft, shape=requested_shape(plan.asked.shape, shape))
         operation = replace(plan.operation, template_key=built.key if built else "")
         return replace(plan, draft=draft, operation=operation)
 
     async def _claim(self, plan: _Plan) -> Sandbox | None:
-        backends, template = self._backends, plan.pool.template
-        operation, owner = replace(plan.operation, id=new_id()), backends.session.replica_id
+        template, owner = plan.pool.template, self.replica_id
+        operation = replace(plan.operation, id=new_id())
         draft = replace(plan.draft, operation=operation.dump())
-        with self._runner.driving(operation.id), suppress(_WarmVmUnusableError):
-            sandbox = await backends.query(sandboxes.claim_warm, draft, template, owner, plan.key)
-            return sandbox and await self._runner.drive(sandbox, operation)
+        with self.runner.driving(operation.id), suppress(_WarmVmUnusableError):
+            sandbox = await self.database.query(
+                sandboxes.claim_warm, draft, template, owner, plan.key
+            )
+            return sandbox and await self.runner.drive(sandbox, operation)
         return None
 
     async def _place_with_retries(self, plan: _Plan) -> Sandbox:
-        failover = Failover(self._backends.worker_cache)
-        retry_timeout = self._backends.settings.patience_seconds
+        failover = Failover(self.worker_cache)
+        retry_timeout = self.settings.patience_seconds
         deadline = time.monotonic() + retry_timeout
         prepared: list[str] = []
         is_retry = False
         while True:
             with failover.attempt():  # Goes round again if another worker may do better.
-                if earlier := await self._runner.replay(plan.key):
-                    return await self._runner.visible(earlier[0], plan.scope)
+                if earlier := await self.runner.replay(plan.key):
+                    return await self.runner.visible(earlier[0], plan.scope)
                 if is_retry:  # The template may have been rebuilt meanwhile.
                     plan = await self._resolve(plan)
                 is_retry = True
                 try:
                     attempt = self._place(plan, failover, prefer=prepared[-1] if prepared else "")
-                    return await self._backends.tasks.finish(attempt)
+                    return await self.tasks.finish(attempt)
                 except RacedError:
                     continue
                 except NoWorkerError:
@@ -186,12 +195,12 @@ class Creator:
 
     async def _place(self, plan: _Plan, failover: Failover, prefer: str) -> Sandbox:
         """One attempt: reserves capacity on a worker, records the sandbox there and starts it."""
-        backends, sandbox_id, operation_id = self._backends, new_id(), new_id()
-        with self._runner.driving(operation_id):
-            async with backends.database.transaction() as connection:
+        sandbox_id, operation_id = new_id(), new_id()
+        with self.runner.driving(operation_id):
+            async with self.database.transaction() as connection:
                 await idempotency.note(connection, plan.key, operation_id, sandbox_id, [sandbox_id])
                 # Looked up in the transaction that holds them, since either may be deleted.
-                plan = await _with_snapshot(connection, backends.worker_cache, plan)
+                plan = await _with_snapshot(connection, self.worker_cache, plan)
                 plan = await _with_volumes(connection, plan)
                 operation = replace(plan.operation, id=operation_id)
                 draft = replace(plan.draft, id=sandbox_id, operation=operation.dump())
@@ -200,34 +209,34 @@ class Creator:
                     request = await reservation.to_restore(
                         connection, draft, operation.object_id, operation.cold
                     )
-                elif backends.cluster.enabled:
+                elif self.clustered:
                     # So that other workers prepare the template, even if no pool is asked for.
-                    self._demand.add(plan.pool, draft.scope, creates=0)
+                    self.demand.add(plan.pool, draft.scope, creates=0)
                 (placement,) = await failover.reserve(connection, request, draft.scope)
-                worker, owner = placement.worker, backends.session.replica_id
-                sandbox = await sandboxes.insert(connection, draft, worker.id, owner)
+                worker = placement.worker
+                sandbox = await sandboxes.insert(connection, draft, worker.id, self.replica_id)
                 await volumes.attach(connection, sandbox.id, sandbox.mounts)
                 if operation.object_id:
                     await objects.hold(connection, sandbox.id, operation.object_id)
-            await reservation.destroy_evicted(backends.vmm, [placement])
+            await reservation.destroy_evicted(self.vmm, [placement])
             try:
-                return await self._runner.drive(sandbox, operation)
+                return await self.runner.drive(sandbox, operation)
             except CaissonError as error:
                 unprepared = error.reason == Reason.TEMPLATE_NOT_READY
                 raise (_UnpreparedError(worker, error) if unprepared else error) from None
 
     async def _prepare_base(self, plan: _Plan, worker: Worker) -> None:
-        backends, draft, address = self._backends, plan.draft, worker.report.address
+        draft, address = plan.draft, worker.report.address
         if plan.asked.require_prepared:
             raise CaissonError(
                 Reason.TEMPLATE_NOT_READY,
                 f"Template {draft.template!r} has yet to be prepared for {draft.shape}. "
                 "Call PrepareTemplate, or create without require_prepared.",
             )
-        await backends.query(quotas.check_sandbox, draft.scope, draft.shape)
-        await connect_first(backends.vmm, backends.worker_cache, worker.id, address)
-        with starting_on(worker.id, backends.worker_cache):
-            await backends.vmm.prepare_quietly(address, *plan.pool, tenant_of(draft.scope))
+        await self.database.query(quotas.check_sandbox, draft.scope, draft.shape)
+        await connect_first(self.vmm, self.worker_cache, worker.id, address)
+        with starting_on(worker.id, self.worker_cache):
+            await self.vmm.prepare_quietly(address, *plan.pool, tenant_of(draft.scope))
 
 
 def _secret_names(names: Sequence[str]) -> tuple[str, ...]:
@@ -309,14 +318,14 @@ class Create(Operation):
         await self.start(context, self.object_id)
         if not self.object_id:
             return await context.succeed(context.sandbox)
-        async with context.backends.database.transaction() as connection:
+        async with context.database.transaction() as connection:
             await sandboxes.lock(connection, [context.sandbox])
             return await self.finish(context, connection)
 
     async def start(self, context: OperationContext, object_id: str) -> None:
         """Gives a new sandbox its grant and its VM."""
-        vmm, cache = context.backends.vmm, context.backends.worker_cache
-        sandbox = await context.backends.vault.issue_grant(context.sandbox, self.placeholders)
+        vmm, cache = context.vmm, context.worker_cache
+        sandbox = await context.vault.issue_grant(context.sandbox, self.placeholders)
         await failpoint("scheduler.create.granted")
         if sandbox.from_pool:
             try:
@@ -348,9 +357,9 @@ class Create(Operation):
     async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
         # Without its record the VM is an orphan, which the reconciler destroys when it can.
         with suppress(CaissonError):
-            await context.backends.vmm.destroy(context.sandbox)
-        await context.backends.vault.revoke_grant(context.sandbox)
-        async with context.backends.database.transaction() as connection:
+            await context.vmm.destroy(context.sandbox)
+        await context.vault.revoke_grant(context.sandbox)
+        async with context.database.transaction() as connection:
             await idempotency.forget(connection, self.id)
             await sandboxes.discard(connection, context.sandbox.id)
         return error

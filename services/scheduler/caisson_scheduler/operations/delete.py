@@ -35,22 +35,22 @@ class Delete(Operation):
 
     async def run(self, context: OperationContext) -> Sandbox:
         await failpoint("scheduler.delete.begun")
-        sandbox, backends = context.sandbox, context.backends
+        sandbox = context.sandbox
         final, detail, writes = sandbox.mounts, "", mounts.written(sandbox.mounts)
         if sandbox.worker_id and writes and not self.discards_volume_changes:
             final, detail = await self._save_and_destroy(context)
         elif sandbox.worker_id:
             detail = _DISCARDED if writes else ""
             with ignoring_refusal("destroy"):
-                await backends.vmm.destroy(sandbox)
+                await context.vmm.destroy(sandbox)
         await failpoint("scheduler.delete.destroyed")
         with ignoring_refusal("revoke"):
-            await backends.vault.revoke_grant(sandbox)
+            await context.vault.revoke_grant(sandbox)
         await failpoint("scheduler.delete.revoked")
         outcome = replace(sandbox, worker_id=None, object_id=None)
         if not final:
             return await context.succeed(outcome)
-        async with backends.database.transaction() as connection:
+        async with context.database.transaction() as connection:
             await sandboxes.lock(connection, [sandbox])
             await volumes.set_revisions(connection, final)
             if sandbox.worker_id and final == sandbox.mounts:  # Nothing was stored.
@@ -65,7 +65,7 @@ class Delete(Operation):
             await context.name_objects(self.revisions.values())
         await failpoint("scheduler.delete.named")
         try:
-            done = await context.backends.vmm.destroy(context.sandbox, self.revisions)
+            done = await context.vmm.destroy(context.sandbox, self.revisions)
         except CaissonError as error:
             if error.reason == Reason.DISK_FULL:
                 raise CaissonError(error.reason, f"{error.message} {_WAY_OUT}") from None

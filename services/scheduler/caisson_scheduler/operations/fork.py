@@ -39,7 +39,7 @@ class Fork(CaptureOperation):
     async def place(
         self, context: OperationContext, connection: Connection, failover: Failover
     ) -> list[Placement]:
-        parent, owner = context.sandbox, context.backends.session.replica_id
+        parent, owner = context.sandbox, context.replica_id
         limits = await bounds(connection, parent.scope)
         timers = lifetimes.at_creation(parent.timers, self.asked.timers, limits)
         # Locks volumes before the fleet and the fleet before sandboxes, as a create does.
@@ -75,7 +75,7 @@ class Fork(CaptureOperation):
         create = self._create(parent)
         await _for_each(context, forks, lambda fork: create.start(fork, self.object_id))
         await failpoint("scheduler.fork.started")
-        async with context.backends.database.transaction() as connection:
+        async with context.database.transaction() as connection:
             await sandboxes.lock(connection, [parent, *(fork.sandbox for fork in forks)])
             for fork in forks:
                 await create.finish(fork, connection, f"forked from {parent.id}")
@@ -95,9 +95,9 @@ class Fork(CaptureOperation):
         return Create(id=self.id, placeholders=dict(parent.grant.placeholders))
 
     async def _forks(self, context: OperationContext) -> list[OperationContext]:
-        found = await context.backends.query(sandboxes.get_many, self.fork_ids)
+        found = await context.database.query(sandboxes.get_many, self.fork_ids)
         forks = [fork for fork in found if fork.operation and fork.operation.id == self.id]
-        return [OperationContext(context.backends, f, self._create(context.sandbox)) for f in forks]
+        return [replace(context, sandbox=f, operation=self._create(context.sandbox)) for f in forks]
 
 
 async def _for_each(
@@ -115,7 +115,7 @@ async def _for_each(
         finally:
             waiting.clear()
 
-    tasks = (work() for _ in range(context.backends.settings.parallel_machines))
+    tasks = (work() for _ in range(context.parallel_machines))
     for result in await asyncio.gather(*tasks, return_exceptions=True):
         if result is not None:
             raise result

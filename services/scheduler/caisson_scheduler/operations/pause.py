@@ -24,6 +24,6 @@ class Pause(IdleOperation):
 
     async def run(self, context: OperationContext) -> Sandbox:
         await failpoint("scheduler.pause.begun")
-        await context.backends.vmm.pause(context.sandbox, self.min_idle_seconds)
+        await context.vmm.pause(context.sandbox, self.min_idle_seconds)
         await failpoint("scheduler.pause.paused")
         return await context.succeed(context.sandbox)

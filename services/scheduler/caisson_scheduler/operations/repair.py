@@ -17,7 +17,7 @@ class SyncPauseState(Operation):
     verb = Verb.ALIGN
 
     async def run(self, context: OperationContext) -> Sandbox:
-        await context.backends.vmm.align(context.sandbox)
+        await context.vmm.align(context.sandbox)
         return await context.succeed(context.sandbox)
 
     async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:

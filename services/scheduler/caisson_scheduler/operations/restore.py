@@ -55,35 +55,34 @@ class Restore(ObjectOperation):
     async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
         context.sandbox = replace(context.sandbox, worker_id=self.previous_worker_id)
         with ignoring_refusal("grant"):
-            await context.backends.vault.issue_grant(context.sandbox)
+            await context.vault.issue_grant(context.sandbox)
         await self._note_rewind(context)  # The new VM may have replaced the old one all the same.
         return await context.fail(error, epoch=self.epoch)
 
     async def _note_rewind(self, context: OperationContext) -> None:
         """Once the old VM takes no more writes, and before a save that is queued can end."""
         if self.verb is Verb.ROLLBACK and mounts.written(context.sandbox.mounts):
-            await context.backends.query(volumes.note_rewind, context.sandbox.mounts)
+            await context.database.query(volumes.note_rewind, context.sandbox.mounts)
 
     @asynccontextmanager
     async def _starting(
         self, context: OperationContext, placeholders: Mapping[str, str] | None = None
     ) -> AsyncIterator[Sandbox]:
         """Gives the sandbox with its new grant and epoch. The block asks the worker for its VM."""
-        backends = context.backends
-        sandbox = await backends.vault.issue_grant(context.sandbox, placeholders)
+        sandbox = await context.vault.issue_grant(context.sandbox, placeholders)
         await failpoint("scheduler.restore.granted")
         # A sandbox that has a VM is rolled back where it is.
         worker_id, movable = sandbox.worker_id or "", sandbox.state not in RESIDENT
         # The epoch is the version at which it began: at a later one, another may have asked.
         if movable and sandbox.version == self.epoch and not context.asked_to_start:
-            await connect_first(backends.vmm, backends.worker_cache, worker_id, sandbox.address)
+            await connect_first(context.vmm, context.worker_cache, worker_id, sandbox.address)
         context.asked_to_start = True
-        with starting_on(worker_id, backends.worker_cache, movable):
+        with starting_on(worker_id, context.worker_cache, movable):
             yield replace(sandbox, epoch=self.epoch)
         await failpoint("scheduler.restore.started")
 
     async def _on_previous_worker(self, context: OperationContext) -> Sandbox:
         """The sandbox with the address that it had, for calls about its old VM."""
-        found = await context.backends.query(workers.load, [self.previous_worker_id or ""])
+        found = await context.database.query(workers.load, [self.previous_worker_id or ""])
         address = next((worker.report.address for worker in found if not worker.lost), "")
         return replace(context.sandbox, address=address)

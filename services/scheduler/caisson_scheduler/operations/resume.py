@@ -27,12 +27,12 @@ class Resume(Restore):
     async def run(self, context: OperationContext) -> Sandbox:
         if context.sandbox.state is State.PAUSED:
             await failpoint("scheduler.unpause.begun")
-            await context.backends.vmm.unpause(context.sandbox)
+            await context.vmm.unpause(context.sandbox)
             await failpoint("scheduler.unpause.unpaused")
             return await context.succeed(context.sandbox)
         await failpoint("scheduler.restore.begun")
         async with self._starting(context) as sandbox:
-            await context.backends.vmm.start(sandbox, self.object_id)
+            await context.vmm.start(sandbox, self.object_id)
         return await context.succeed(sandbox, least_timeout=self.least_timeout)
 
     async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
@@ -64,9 +64,9 @@ class ColdResume(Restore):
             await self._copy_disks(context)
         async with self._starting(context) as sandbox:
             if in_place:
-                await context.backends.vmm.boot_own_disks(sandbox)
+                await context.vmm.boot_own_disks(sandbox)
             else:
-                await context.backends.vmm.start(sandbox, self.object_id, cold=True)
+                await context.vmm.start(sandbox, self.object_id, cold=True)
         # Its own `object_id` stays, so that it can still go back to its last suspension.
         return await context.succeed(sandbox)
 
@@ -76,7 +76,7 @@ class ColdResume(Restore):
         await context.name_objects([self.object_id])
         before = await self._on_previous_worker(context)
         try:
-            await context.backends.vmm.snapshot(before, self.object_id, leave_paused=True)
+            await context.vmm.snapshot(before, self.object_id, leave_paused=True)
         except CaissonError as error:
             if error.reason == Reason.NOT_RESIDENT:
                 raise disks_gone(before.id, worker_lost=not before.address) from None

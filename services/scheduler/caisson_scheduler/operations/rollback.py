@@ -65,9 +65,7 @@ class Rollback(Restore):
         if not self.stored:
             await self._save_kept_volumes(context)
         async with self._starting(context, self.placeholders) as sandbox:
-            await context.backends.vmm.start(
-                sandbox, self.object_id, self._kept(sandbox), self.cold
-            )
+            await context.vmm.start(sandbox, self.object_id, self._kept(sandbox), self.cold)
         await self._note_rewind(context)
         outcome = replace(sandbox, object_id=self.object_id)
         return await context.succeed(outcome, self._detail(sandbox))
@@ -85,9 +83,7 @@ class Rollback(Restore):
         await context.name_objects(self.revisions.values())
         before = await self._on_previous_worker(context)
         try:
-            flushed = await context.backends.vmm.save_volumes(
-                before, self.revisions, leave_paused=True
-            )
+            flushed = await context.vmm.save_volumes(before, self.revisions, leave_paused=True)
         except CaissonError as error:
             if error.reason != Reason.NOT_RESIDENT or context.sandbox.state is not State.LOST:
                 raise

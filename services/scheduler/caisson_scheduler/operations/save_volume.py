@@ -33,7 +33,7 @@ class SaveVolume(Operation):
             # New ids at each attempt: the VM may have run on since an earlier one stored something.
             self.revisions = {path: new_id() for path in self.revisions}
             await context.name_objects(self.revisions.values())
-            if not await context.backends.vmm.save_volumes(
+            if not await context.vmm.save_volumes(
                 context.sandbox, self.revisions, leave_paused=False
             ):
                 raise CaissonError(

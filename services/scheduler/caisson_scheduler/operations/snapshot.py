@@ -22,7 +22,7 @@ class CaptureOperation(ObjectOperation):
             self.object_id = new_id()
             await context.name_objects([self.object_id])
         await failpoint("scheduler.capture.named")
-        stored_bytes = await context.backends.vmm.snapshot(
+        stored_bytes = await context.vmm.snapshot(
             context.sandbox, self.object_id, leave_paused=False, disks_only=disks_only
         )
         await failpoint("scheduler.capture.stored")
@@ -71,7 +71,7 @@ class TakeSnapshot(CaptureOperation):
         await self._capture(context, self.disks_only)
         await failpoint("scheduler.snapshot.captured")
         sandbox, name = context.sandbox, self.snapshot_name
-        async with context.backends.database.transaction() as connection:
+        async with context.database.transaction() as connection:
             await sandboxes.lock(connection, [sandbox])
             if self.moves_name:
                 await snapshots.release_name(connection, sandbox.scope, name)

@@ -36,11 +36,11 @@ class Suspend(IdleOperation, ObjectOperation):
         # From here the stored object is the sandbox, and there is no way back.
         await failpoint("scheduler.suspend.recorded")
         with ignoring_refusal("destroy"):
-            await context.backends.vmm.destroy(context.sandbox)
+            await context.vmm.destroy(context.sandbox)
         await failpoint("scheduler.suspend.destroyed")
         outcome = replace(context.sandbox, worker_id=None, wake_after_start=self.wake_after_start)
         with ignoring_refusal("grant"):
-            await context.backends.vault.issue_grant(outcome)
+            await context.vault.issue_grant(outcome)
         return await context.succeed(outcome)
 
     async def _store(self, context: OperationContext) -> None:
@@ -50,7 +50,7 @@ class Suspend(IdleOperation, ObjectOperation):
         self.revisions = mounts.new_revisions(mounts.written(context.sandbox.mounts))
         await context.name_objects([*self.revisions.values(), self.object_id])
         await failpoint("scheduler.suspend.named")
-        stored_bytes = await context.backends.vmm.snapshot(
+        stored_bytes = await context.vmm.snapshot(
             context.sandbox,
             self.object_id,
             leave_paused=True,

@@ -53,17 +53,17 @@ class Update(Operation):
         )
         if self.policy is not None:
             outcome = replace(outcome, policy=Policy.FromString(bytes.fromhex(self.policy)))
-            outcome = await context.backends.vault.issue_grant(outcome)
+            outcome = await context.vault.issue_grant(outcome)
             await failpoint("scheduler.update.granted")
             if outcome.state in RESIDENT:
-                await context.backends.vmm.bind(outcome)
+                await context.vmm.bind(outcome)
             await failpoint("scheduler.update.bound")
         return await context.succeed(outcome)
 
     async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
         with ignoring_refusal("grant"):
-            await context.backends.vault.issue_grant(context.sandbox)
+            await context.vault.issue_grant(context.sandbox)
         if context.sandbox.state in RESIDENT:
             with ignoring_refusal("bind"):
-                await context.backends.vmm.bind(context.sandbox)
+                await context.vmm.bind(context.sandbox)
         return await context.fail(error)

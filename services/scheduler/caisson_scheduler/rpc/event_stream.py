@@ -19,8 +19,7 @@ async def read_events(
     after: int | None,
     follow: bool,
 ) -> AsyncGenerator[Event, None]:
-    async with database.connection() as connection:
-        kept = await events.kept(connection)
+    kept = await database.query(events.kept)
     cursor = kept.newest if after is None and follow else after or kept.pruned
     if cursor > kept.newest:
         raise CaissonError(

@@ -1,54 +1,55 @@
 """FleetService."""
 
+from dataclasses import dataclass
+
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Database
 from caisson_lib.rpc.caller import current_caller
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.scheduler.v1 import fleet_pb2 as pb
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.controllers.shutdown import quiesce
 from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import leases, links, token_holders
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model import waking
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.states import State
 from caisson_scheduler.model.timers import LEAST_TIMEOUT_ON_WAKE
+from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.resume import Resume
 from caisson_scheduler.rpc.builds import locate_upload
 
 
+@dataclass
 class FleetServicer:
-    def __init__(
-        self,
-        backends: Backends,
-        runner: OperationRunner,
-        lifecycle: Lifecycle,
-        reconciler: Reconciler,
-        registry: WorkerRegistry,
-    ) -> None:
-        self._backends = backends
-        self._runner = runner
-        self._lifecycle = lifecycle
-        self._reconciler = reconciler
-        self._registry = registry
+    runner: OperationRunner
+    lifecycle: Lifecycle
+    reconciler: Reconciler
+    registry: WorkerRegistry
+    catalog: Catalog
+    settings: SchedulerSettings
+    database: Database
+    tasks: Tasks
 
     async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatResponse:
-        return await self._registry.heartbeat(request)
+        return await self.registry.heartbeat(request)
 
     async def Leave(self, request: pb.LeaveRequest) -> pb.LeaveResponse:
-        await self._registry.check_certificate(request.worker_id)
-        worker = await self._registry.set_draining(request.worker_id, "leave")
+        await self.registry.check_certificate(request.worker_id)
+        worker = await self.registry.set_draining(request.worker_id, "leave")
         return pb.LeaveResponse(sandboxes=worker.sandboxes)
 
     async def LocateSandbox(self, request: pb.LocateSandboxRequest) -> pb.LocateSandboxResponse:
         scope = current_caller().scope
-        sandbox = await self._runner.settled(request.sandbox_id, scope, waking.takes_commands)
+        sandbox = await self.runner.settled(request.sandbox_id, scope, waking.takes_commands)
         if sandbox.state is not State.RUNNING:
             waking.check_wakes(sandbox)
             wake = Resume(reason="it was woken by a call", least_timeout=LEAST_TIMEOUT_ON_WAKE)
             try:
-                sandbox = (await self._lifecycle.perform(sandbox.id, wake, scope)).sandbox
+                sandbox = (await self.lifecycle.perform(sandbox.id, wake, scope)).sandbox
             except CaissonError as error:
                 # Its worker still takes the calls that free space, and refuses the others.
                 if error.reason != Reason.DISK_FULL or sandbox.state is not State.PAUSED:
@@ -56,10 +57,10 @@ class FleetServicer:
         return pb.LocateSandboxResponse(address=sandbox.address, scope=sandbox.scope)
 
     async def LocateUpload(self, request: pb.LocateUploadRequest) -> pb.LocateUploadResponse:
-        return await locate_upload(self._backends, request.template)
+        return await locate_upload(self.database, self.catalog, request.template)
 
     async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:
-        pairs = await self._backends.query(token_holders.live, request.limit)
+        pairs = await self.database.query(token_holders.live, request.limit)
         return pb.ListSandboxIdsResponse(
             sandbox_ids=[pair[0] for pair in pairs], key_ids=[pair[1] for pair in pairs]
         )
@@ -68,23 +69,23 @@ class FleetServicer:
         self, request: pb.NoteTokenHolderRequest
     ) -> pb.NoteTokenHolderResponse:
         caller = current_caller()
-        async with self._backends.database.connection() as connection:
+        async with self.database.connection() as connection:
             await token_holders.note(connection, request.sandbox_id, caller.scope, caller.key_id)
         return pb.NoteTokenHolderResponse()
 
     async def TickLeases(self, request: pb.TickLeasesRequest) -> pb.TickLeasesResponse:
-        await self._backends.query(leases.tick)
+        await self.database.query(leases.tick)
         return pb.TickLeasesResponse()
 
     async def NoteLink(self, request: pb.NoteLinkRequest) -> pb.NoteLinkResponse:
-        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
-        await self._backends.query(links.note, sandbox.id, request.link)
+        sandbox = await self.runner.visible(request.sandbox_id, current_caller().scope)
+        await self.database.query(links.note, sandbox.id, request.link)
         return pb.NoteLinkResponse()
 
     async def FindLinks(self, request: pb.FindLinksRequest) -> pb.FindLinksResponse:
-        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self.runner.visible(request.sandbox_id, current_caller().scope)
         page = Page.asked(request.page_size, request.page_token)
-        async with self._backends.database.connection() as connection:
+        async with self.database.connection() as connection:
             if request.link_id:
                 link = await links.get(connection, sandbox.id, request.link_id)
                 return pb.FindLinksResponse(links=[link] if link else [])
@@ -93,8 +94,8 @@ class FleetServicer:
         return pb.FindLinksResponse(links=shown, next_page_token=token)
 
     async def EndLink(self, request: pb.EndLinkRequest) -> pb.EndLinkResponse:
-        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
-        link = await self._backends.query(links.revoke, sandbox.id, request.link_id)
+        sandbox = await self.runner.visible(request.sandbox_id, current_caller().scope)
+        link = await self.database.query(links.revoke, sandbox.id, request.link_id)
         if not link:
             raise CaissonError(
                 Reason.NOT_FOUND,
@@ -104,5 +105,7 @@ class FleetServicer:
         return pb.EndLinkResponse(link=link)
 
     async def Quiesce(self, request: pb.QuiesceRequest) -> pb.QuiesceResponse:
-        work = quiesce(self._backends, self._lifecycle, self._reconciler)
-        return pb.QuiesceResponse(failures=await self._backends.tasks.finish(work))
+        work = quiesce(
+            self.database, self.lifecycle, self.reconciler, self.settings.parallel_machines
+        )
+        return pb.QuiesceResponse(failures=await self.tasks.finish(work))

@@ -27,8 +27,7 @@ class QuotaServicer:
         scope = governed_scope(request.scope, current_caller().scope)
         # First, so that no change goes unrecorded. Holding the row meanwhile would stall creates.
         await self._vault.record_quota(scope, _summary(request))
-        async with self._database.connection() as connection:
-            quota = await quotas.set_quota(connection, scope, request.quota, request.clear)
+        quota = await self._database.query(quotas.set_quota, scope, request.quota, request.clear)
         return pb.SetQuotaResponse(quota=quota)
 
     async def GetUsage(self, request: pb.GetUsageRequest) -> pb.GetUsageResponse:

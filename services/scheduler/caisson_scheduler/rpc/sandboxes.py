@@ -2,14 +2,17 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from datetime import UTC
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.database import Database
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import sandbox_pb2 as pb
+from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import idempotency, leases, sandboxes
+from caisson_scheduler.db.replicas import ReplicaSession
 from caisson_scheduler.db.sandboxes import SandboxFilter
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.engine.lifecycle import Lifecycle, OperationResult
 from caisson_scheduler.engine.operation import Operation
 from caisson_scheduler.engine.runner import OperationRunner
@@ -46,26 +49,26 @@ def _label_filters(texts: Sequence[str]) -> list[str]:
     return list(texts)
 
 
+@dataclass
 class SandboxServicer:
-    def __init__(
-        self, backends: Backends, runner: OperationRunner, creator: Creator, lifecycle: Lifecycle
-    ) -> None:
-        self._backends = backends
-        self._runner = runner
-        self._creator = creator
-        self._lifecycle = lifecycle
+    runner: OperationRunner
+    creator: Creator
+    lifecycle: Lifecycle
+    database: Database
+    session: ReplicaSession
+    vmm: VmmClient
 
     async def _perform(self, asked: _Mutation, draft: Operation) -> OperationResult:
         scope = current_caller().scope
         key = idempotency.identify(scope, asked.idempotency_key, asked)
-        return await self._lifecycle.perform(asked.sandbox_id, draft, scope, key)
+        return await self.lifecycle.perform(asked.sandbox_id, draft, scope, key)
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest) -> pb.CreateSandboxResponse:
-        sandbox = await self._creator.create(request, current_caller().scope)
+        sandbox = await self.creator.create(request, current_caller().scope)
         return pb.CreateSandboxResponse(sandbox=sandbox.to_proto())
 
     async def GetSandbox(self, request: pb.GetSandboxRequest) -> pb.GetSandboxResponse:
-        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self.runner.visible(request.sandbox_id, current_caller().scope)
         return pb.GetSandboxResponse(sandbox=sandbox.to_proto())
 
     async def ListSandboxes(self, request: pb.ListSandboxesRequest) -> pb.ListSandboxesResponse:
@@ -77,7 +80,7 @@ class SandboxServicer:
         ]
         since = request.created_since.ToDatetime(UTC)
         only = SandboxFilter(states, _label_filters(request.labels), request.template, since)
-        found = await self._backends.query(sandboxes.page, current_caller().scope, only, page)
+        found = await self.database.query(sandboxes.page, current_caller().scope, only, page)
         shown, token = page.cut([(each.position, each.to_proto()) for each in found])
         return pb.ListSandboxesResponse(sandboxes=shown, next_page_token=token)
 
@@ -86,11 +89,11 @@ class SandboxServicer:
         return pb.UpdateSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def RenewLease(self, request: pb.RenewLeaseRequest) -> pb.RenewLeaseResponse:
-        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
+        sandbox = await self.runner.visible(request.sandbox_id, current_caller().scope)
         if sandbox.state is State.DELETED:
             why = f": {sandbox.state_reason}" * bool(sandbox.state_reason)
             raise CaissonError(Reason.SANDBOX_NOT_FOUND, f"Sandbox {sandbox.id} was deleted{why}.")
-        await self._backends.query(leases.renew, sandbox.id, request.seconds)
+        await self.database.query(leases.renew, sandbox.id, request.seconds)
         return pb.RenewLeaseResponse()
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest) -> pb.DeleteSandboxResponse:
@@ -119,14 +122,14 @@ class SandboxServicer:
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest) -> pb.ForkSandboxResponse:
         outcome = await self._perform(request, Fork(asked=request))
-        forks = await self._backends.query(sandboxes.get_many, outcome.result_ids)
+        forks = await self.database.query(sandboxes.get_many, outcome.result_ids)
         return pb.ForkSandboxResponse(sandboxes=[fork.to_proto() for fork in forks])
 
     async def GetSandboxMetrics(
         self, request: pb.GetSandboxMetricsRequest
     ) -> pb.GetSandboxMetricsResponse:
-        sandbox = await self._runner.visible(request.sandbox_id, current_caller().scope)
-        samples = await self._backends.vmm.usage(sandbox) if sandbox.worker_id else []
+        sandbox = await self.runner.visible(request.sandbox_id, current_caller().scope)
+        samples = await self.vmm.usage(sandbox) if sandbox.worker_id else []
         return pb.GetSandboxMetricsResponse(samples=samples)
 
     async def WatchEvents(
@@ -134,9 +137,9 @@ class SandboxServicer:
     ) -> AsyncIterator[pb.WatchEventsResponse]:
         scope = current_caller().scope
         if request.sandbox_id:
-            await self._runner.visible(request.sandbox_id, scope)
+            await self.runner.visible(request.sandbox_id, scope)
         after = request.after if request.HasField("after") else None
-        database, session = self._backends.database, self._backends.session
+        database, session = self.database, self.session
         events = read_events(database, session, scope, request.sandbox_id, after, request.follow)
         async with aclosing(events):
             async for event in events:

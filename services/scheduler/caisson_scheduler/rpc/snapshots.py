@@ -25,8 +25,7 @@ class SnapshotServicer:
             disks_only=request.disks_only,
         )
         outcome = await self._lifecycle.perform(request.sandbox_id, draft, scope, key)
-        async with self._database.connection() as connection:
-            snapshot = await snapshots.require(connection, outcome.result_ids[0], scope)
+        snapshot = await self._database.query(snapshots.require, outcome.result_ids[0], scope)
         return pb.CreateSnapshotResponse(snapshot=snapshot.to_proto())
 
     async def ListSnapshots(self, request: pb.ListSnapshotsRequest) -> pb.ListSnapshotsResponse:

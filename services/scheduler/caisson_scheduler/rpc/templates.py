@@ -2,61 +2,62 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import dataclass
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.database import Connection
+from caisson_lib.database import Connection, Database
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import template_pb2 as pb
 from caisson_scheduler.db import templates, workers
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model.shape import requested_shape
 from caisson_scheduler.model.template_names import checked_tags, split_tag
-from caisson_scheduler.operations import catalog
+from caisson_scheduler.operations.catalog import DEFAULT_TEMPLATE, Catalog, built_in, describe
 
 
+@dataclass
 class TemplateServicer:
-    def __init__(self, backends: Backends) -> None:
-        self._backends = backends
+    catalog: Catalog
+    database: Database
 
     async def ListTemplates(self, request: pb.ListTemplatesRequest) -> pb.ListTemplatesResponse:
-        known = await catalog.known_workers(self._backends)
-        async with self._backends.database.connection() as connection:
+        known = await self.catalog.known_workers()
+        async with self.database.connection() as connection:
             built = await templates.all_visible(connection, current_caller().scope)
-            await catalog.describe(connection, known, built)
-        every = [*catalog.built_in(known).values(), *built]
+            await describe(connection, known, built)
+        every = [*built_in(known).values(), *built]
         return pb.ListTemplatesResponse(templates=sorted(every, key=lambda each: each.name))
 
     async def GetTemplate(self, request: pb.GetTemplateRequest) -> pb.GetTemplateResponse:
-        known = await catalog.known_workers(self._backends)
-        if template := catalog.built_in(known).get(request.name.strip()):
+        known = await self.catalog.known_workers()
+        if template := built_in(known).get(request.name.strip()):
             return pb.GetTemplateResponse(template=template)
         name, tag = split_tag(request.name)
-        async with self._backends.database.connection() as connection:
+        async with self.database.connection() as connection:
             template = await templates.require(connection, name, current_caller().scope)
             if tag is not None:
                 await templates.version(connection, template, tag)
-            await catalog.describe(connection, known, [template])
+            await describe(connection, known, [template])
         return pb.GetTemplateResponse(template=template)
 
     async def PrepareTemplate(
         self, request: pb.PrepareTemplateRequest
     ) -> AsyncIterator[pb.PrepareTemplateResponse]:
-        name = request.name.strip() or catalog.DEFAULT_TEMPLATE
+        name = request.name.strip() or DEFAULT_TEMPLATE
         scope = current_caller().scope
-        key, usual = await catalog.resolve(self._backends, name, scope)
+        key, usual = await self.catalog.resolve(name, scope)
         shape = requested_shape(request.shape, usual)
-        async with aclosing(catalog.prepare(self._backends, key, shape, scope)) as lines:
+        async with aclosing(self.catalog.prepare(key, shape, scope)) as lines:
             async for line in lines:
                 yield pb.PrepareTemplateResponse(progress=line)
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest) -> pb.DeleteTemplateResponse:
-        async with self._backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             await templates.delete(connection, (await _own(connection, request.name)).id)
         return pb.DeleteTemplateResponse()
 
     async def TagTemplate(self, request: pb.TagTemplateRequest) -> pb.TagTemplateResponse:
         (name, tag), tags = split_tag(request.name), checked_tags(request.tags)
-        async with self._backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             template = await _own(connection, name)
             version = await templates.version(connection, template, tag)
             await templates.tag(connection, template.id, version.build_id, tags)
@@ -64,13 +65,13 @@ class TemplateServicer:
 
     async def UntagTemplate(self, request: pb.UntagTemplateRequest) -> pb.UntagTemplateResponse:
         tags = checked_tags(request.tags)
-        async with self._backends.database.transaction() as connection:
+        async with self.database.transaction() as connection:
             await templates.untag(connection, (await _own(connection, request.name)).id, tags)
         return pb.UntagTemplateResponse()
 
 
 async def _own(connection: Connection, name: str) -> pb.Template:
-    if name.strip() in catalog.built_in(await workers.load(connection)):
+    if name.strip() in built_in(await workers.load(connection)):
         raise CaissonError(
             Reason.INVALID_ARGUMENT, f"{name!r} is built in, so it cannot be deleted or tagged."
         )

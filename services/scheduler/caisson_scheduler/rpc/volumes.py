@@ -20,14 +20,12 @@ class VolumeServicer:
         return pb.CreateVolumeResponse(volume=volume.to_proto())
 
     async def GetVolume(self, request: pb.GetVolumeRequest) -> pb.GetVolumeResponse:
-        async with self._database.connection() as connection:
-            volume = await volumes.require(connection, request.name, current_caller().scope)
+        volume = await self._database.query(volumes.require, request.name, current_caller().scope)
         return pb.GetVolumeResponse(volume=volume.to_proto())
 
     async def ListVolumes(self, request: pb.ListVolumesRequest) -> pb.ListVolumesResponse:
         page = Page.asked(request.page_size, request.page_token)
-        async with self._database.connection() as connection:
-            found = await volumes.page(connection, current_caller().scope, page)
+        found = await self._database.query(volumes.page, current_caller().scope, page)
         shown, token = page.cut([(each.position, each.to_proto()) for each in found])
         return pb.ListVolumesResponse(volumes=shown, next_page_token=token)
 

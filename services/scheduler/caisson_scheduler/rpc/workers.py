@@ -1,27 +1,32 @@
 """WorkerService."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+from caisson_lib.base.tasks import Tasks
+from caisson_lib.database import Database
 from caisson_proto.api.v1 import worker_pb2 as pb
 from caisson_scheduler.controllers.warm_pools import WarmPools
 from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import templates
-from caisson_scheduler.engine.backends import Backends
 from caisson_scheduler.model.placement import Worker
 from caisson_scheduler.model.pool_sizing import Pool, PoolKey, allocate, members
 from caisson_scheduler.model.timestamps import timestamp
+from caisson_scheduler.placement.worker_cache import WorkerCache
 
 
+@dataclass
 class WorkerServicer:
-    def __init__(self, backends: Backends, pools: WarmPools, registry: WorkerRegistry) -> None:
-        self._backends = backends
-        self._pools = pools
-        self._registry = registry
+    pools: WarmPools
+    registry: WorkerRegistry
+    database: Database
+    worker_cache: WorkerCache
+    tasks: Tasks
 
     async def ListWorkers(self, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
-        async with self._backends.database.connection() as connection:
-            known = await self._backends.worker_cache.exact(connection)
-            wanted = await self._pools.wanted(connection, known)
+        async with self.database.connection() as connection:
+            known = await self.worker_cache.exact(connection)
+            wanted = await self.pools.wanted(connection, known)
             shown = [self._shown(worker, wanted) for worker in known]
             pools = [pool for worker in shown for pool in worker.pools]
             names = await templates.names_by_key(connection, [pool.template for pool in pools])
@@ -30,15 +35,15 @@ class WorkerServicer:
         return pb.ListWorkersResponse(workers=shown)
 
     async def DrainWorker(self, request: pb.DrainWorkerRequest) -> pb.DrainWorkerResponse:
-        worker = await self._registry.set_draining(request.id, "drain")
+        worker = await self.registry.set_draining(request.id, "drain")
         return pb.DrainWorkerResponse(worker=self._shown(worker, {}))
 
     async def UndrainWorker(self, request: pb.UndrainWorkerRequest) -> pb.UndrainWorkerResponse:
-        worker = await self._registry.set_draining(request.id, "")
+        worker = await self.registry.set_draining(request.id, "")
         return pb.UndrainWorkerResponse(worker=self._shown(worker, {}))
 
     async def RemoveWorker(self, request: pb.RemoveWorkerRequest) -> pb.RemoveWorkerResponse:
-        await self._backends.tasks.finish(self._registry.remove(request.id, request.force))
+        await self.tasks.finish(self.registry.remove(request.id, request.force))
         return pb.RemoveWorkerResponse()
 
     def _shown(self, worker: Worker, wanted: Mapping[PoolKey, Pool]) -> pb.Worker:

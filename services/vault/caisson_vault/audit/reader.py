@@ -66,8 +66,7 @@ class AuditReader:
         size, weight = request.page_size or DEFAULT_PAGE_SIZE, 0
         before = read_number(request.page_token)
         if before is None:
-            async with self._database.connection() as connection:
-                page.cursor = await audit.newest(connection)
+            page.cursor = await self._database.query(audit.newest)
             before = page.cursor + 1
         for _ in range(MAX_SEARCHED // _PAGE):
             async with self._database.connection() as connection:

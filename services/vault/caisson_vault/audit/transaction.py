@@ -42,10 +42,10 @@ class Transaction:
 
 
 class AuditedDatabase:
-    """Read through `connection`, and change through `transaction`."""
+    """Read through `connection` or `query`, and change through `transaction`."""
 
     def __init__(self, database: Database, log: AuditLog) -> None:
-        self.connection = database.connection
+        self.connection, self.query = database.connection, database.query
         self.log = log
         self._database = database
 

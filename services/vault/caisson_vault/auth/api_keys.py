@@ -92,8 +92,7 @@ class ApiKeys:
     ) -> key_pb2.ListKeysResponse:
         scope = requested_scope(request.scope, caller.scope)
         size = request.page_size or DEFAULT_PAGE_SIZE
-        async with self._db.connection() as connection:
-            found = await keys.page(connection, scope, read_token(request.page_token), size + 1)
+        found = await self._db.query(keys.page, scope, read_token(request.page_token), size + 1)
         listed, token = cut_page(found, size, lambda key: key.id, key_pb2.Key.ByteSize)
         return key_pb2.ListKeysResponse(keys=listed, next_page_token=token)
 

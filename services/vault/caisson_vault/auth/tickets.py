@@ -37,8 +37,7 @@ async def issue_ticket(database: Database, key_id: str, key: str) -> str:
 
 async def redeem_ticket(database: Database, ticket: str) -> str:
     """Gives the key."""
-    async with database.connection() as connection:
-        sealed = await tickets.take(connection, _derive(ticket, b"find"))
+    sealed = await database.query(tickets.take, _derive(ticket, b"find"))
     if sealed is None:
         raise CaissonError(
             Reason.UNAUTHENTICATED,

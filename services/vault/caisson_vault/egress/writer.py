@@ -83,8 +83,7 @@ class EgressWriter:
         return response
 
     async def forget_old_spools(self) -> None:
-        async with self._database.connection() as connection:
-            await spools.forget_old(connection)
+        await self._database.query(spools.forget_old)
 
     async def run(self) -> None:
         while True:

@@ -40,6 +40,5 @@ class PolicyTools:
             for record in page.records:
                 traffic.add(record)
             scope = page.records[-1].scope
-        async with self._database.connection() as connection:
-            ceilings = await scopes.ceilings(connection, lineage(scope))
+        ceilings = await self._database.query(scopes.ceilings, lineage(scope))
         return traffic.suggest(ceilings, hosts_only=request.hosts_only)

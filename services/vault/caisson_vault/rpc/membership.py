@@ -93,8 +93,7 @@ class MembershipServicer:
         return pb.DismissResponse(generation=held.generation if held else 0)
 
     async def _member(self, identity: Identity) -> Membership:
-        async with self._db.connection() as connection:
-            held = await members.get(connection, identity.name)
+        held = await self._db.query(members.get, identity.name)
         return require_member(held, identity.name, identity.generation)
 
     def _signer(self) -> ClusterAuthority:

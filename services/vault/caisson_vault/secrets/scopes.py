@@ -73,16 +73,14 @@ class Scopes:
 
     async def get(self, caller: Caller, text: str) -> Scope:
         path = requested_scope(text, caller.scope)
-        async with self._db.connection() as connection:
-            return await scopes.get(connection, path) or Scope(path=path)
+        return await self._db.query(scopes.get, path) or Scope(path=path)
 
     async def page(
         self, caller: Caller, request: scope_pb2.ListScopesRequest
     ) -> scope_pb2.ListScopesResponse:
         path = requested_scope(request.scope, caller.scope)
         size = request.page_size or DEFAULT_PAGE_SIZE
-        async with self._db.connection() as connection:
-            found = await scopes.page(connection, path, read_token(request.page_token), size + 1)
+        found = await self._db.query(scopes.page, path, read_token(request.page_token), size + 1)
         listed, token = cut_page(found, size, lambda scope: scope.path, Scope.ByteSize)
         return scope_pb2.ListScopesResponse(scopes=listed, next_page_token=token)
 

@@ -108,8 +108,7 @@ class Secrets:
         # Only ones that the key cannot change: whoever empties a scope by its list must not
         # revoke its parent's secrets too.
         above = lineage(scope)[1:] if scope == caller.scope else []
-        async with self._db.connection() as connection:
-            found = await secrets.page(connection, scope, above, (last_scope, last_name), size + 1)
+        found = await self._db.query(secrets.page, scope, above, (last_scope, last_name), size + 1)
         found = [shown_to(secret, caller) for secret in found]
         listed, token = cut_page(found, size, lambda s: f"{s.scope}:{s.name}", Secret.ByteSize)
         return secret_pb2.ListSecretsResponse(secrets=listed, next_page_token=token)
