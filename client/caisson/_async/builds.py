@@ -49,7 +49,5 @@ class AsyncBuilds(AsyncResource):
     async def list(self, template: str = "", *, limit: int | None = None) -> list[Build]:
         """Newest first."""
         request = pb.ListBuildsRequest(template=template)
-        found = await self._transport.collect(
-            request, pb.ListBuildsResponse, lambda page: page.builds, limit
-        )
+        found = await self._transport.collect(request, pb.ListBuildsResponse, limit)
         return [to_record(Build, build) for build in found]

@@ -47,7 +47,5 @@ class AsyncKeys(AsyncResource):
     async def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Key]:
         """The keys at or below a scope, newest first."""
         request = pb.ListKeysRequest(scope=arguments.scope(scope))
-        found = await self._transport.collect(
-            request, pb.ListKeysResponse, lambda page: page.keys, limit
-        )
+        found = await self._transport.collect(request, pb.ListKeysResponse, limit)
         return [to_record(Key, key) for key in found]

@@ -46,9 +46,7 @@ class AsyncPorts:
     async def links(self) -> list[Link]:
         """The links that have not expired, newest first."""
         request = pb.ListLinksRequest(sandbox_id=self._id)
-        found = await self._transport.collect(
-            request, pb.ListLinksResponse, lambda page: page.links
-        )
+        found = await self._transport.collect(request, pb.ListLinksResponse)
         return [to_record(Link, each) for each in found]
 
     async def revoke(self, link: str | Link) -> Link:

@@ -88,7 +88,5 @@ class AsyncQuotas(AsyncResource):
             since=arguments.moment(since),
             until=arguments.moment(until),
         )
-        found = await self._transport.collect(
-            request, pb.ListUsageResponse, lambda page: page.usages, limit
-        )
+        found = await self._transport.collect(request, pb.ListUsageResponse, limit)
         return [to_record(ScopeUsage, each) for each in found]

@@ -353,9 +353,7 @@ class AsyncSandbox:
         request = pb.ListSandboxesRequest(
             states=arguments.states(states), labels=arguments.label_filters(labels)
         )
-        records = await client._transport.collect(
-            request, pb.ListSandboxesResponse, lambda page: page.sandboxes, limit
-        )
+        records = await client._transport.collect(request, pb.ListSandboxesResponse, limit)
         return [cls(client, record) for record in records]
 
 

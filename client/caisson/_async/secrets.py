@@ -89,7 +89,5 @@ class AsyncSecrets(AsyncResource):
     async def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Secret]:
         """The secrets at or below a scope, by scope and name, and those that the key inherits."""
         request = pb.ListSecretsRequest(scope=arguments.scope(scope))
-        found = await self._transport.collect(
-            request, pb.ListSecretsResponse, lambda page: page.secrets, limit
-        )
+        found = await self._transport.collect(request, pb.ListSecretsResponse, limit)
         return [to_record(Secret, secret) for secret in found]

@@ -18,7 +18,5 @@ class AsyncSnapshots(AsyncResource):
     ) -> list[Snapshot]:
         """All snapshots, or one sandbox's, newest first."""
         request = pb.ListSnapshotsRequest(sandbox_id=sandbox_id or "")
-        snapshots = await self._transport.collect(
-            request, pb.ListSnapshotsResponse, lambda page: page.snapshots, limit
-        )
+        snapshots = await self._transport.collect(request, pb.ListSnapshotsResponse, limit)
         return [to_record(Snapshot, snapshot) for snapshot in snapshots]

@@ -6,7 +6,7 @@ import secrets
 import socket
 import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Hashable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Hashable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -91,20 +91,17 @@ class AsyncTransport:
             request.page_token = page.next_page_token
 
     async def collect(
-        self,
-        request: Any,
-        reply_type: type[Reply],
-        items_of: Callable[[Reply], Iterable[T]],
-        limit: int | None = None,
-    ) -> list[T]:
-        """The items of every page, or the first `limit` of them."""
+        self, request: Any, reply_type: type[Reply], limit: int | None = None
+    ) -> list[Any]:
+        """What every page has in its one repeated field, or the first `limit` of those."""
         if limit is not None and limit < 1:
             raise errors.InvalidArgumentError(f"limit must be above zero, not {limit}.")
         request.page_size = min(limit or _MAX_PAGE, _MAX_PAGE)
-        items: list[T] = []
+        (field,) = (each.name for each in reply_type.DESCRIPTOR.fields if each.is_repeated)
+        items: list[Any] = []
         async with aclosing(self.pages(request, reply_type)) as pages:
             async for page in pages:
-                items += items_of(page)
+                items += getattr(page, field)
                 if limit and len(items) >= limit:
                     break
         return items[:limit]

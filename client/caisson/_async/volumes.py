@@ -31,6 +31,6 @@ class AsyncVolumes(AsyncResource):
     async def list(self, *, limit: int | None = None) -> list[Volume]:
         """Volumes, newest first."""
         volumes = await self._transport.collect(
-            pb.ListVolumesRequest(), pb.ListVolumesResponse, lambda page: page.volumes, limit
+            pb.ListVolumesRequest(), pb.ListVolumesResponse, limit
         )
         return [to_record(Volume, volume) for volume in volumes]

@@ -48,7 +48,5 @@ class Builds(Resource):
     def list(self, template: str = "", *, limit: int | None = None) -> list[Build]:
         """Newest first."""
         request = pb.ListBuildsRequest(template=template)
-        found = self._transport.collect(
-            request, pb.ListBuildsResponse, lambda page: page.builds, limit
-        )
+        found = self._transport.collect(request, pb.ListBuildsResponse, limit)
         return [to_record(Build, build) for build in found]

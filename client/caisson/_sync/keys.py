@@ -48,5 +48,5 @@ class Keys(Resource):
     def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Key]:
         """The keys at or below a scope, newest first."""
         request = pb.ListKeysRequest(scope=arguments.scope(scope))
-        found = self._transport.collect(request, pb.ListKeysResponse, lambda page: page.keys, limit)
+        found = self._transport.collect(request, pb.ListKeysResponse, limit)
         return [to_record(Key, key) for key in found]

@@ -47,7 +47,7 @@ class Ports:
     def links(self) -> list[Link]:
         """The links that have not expired, newest first."""
         request = pb.ListLinksRequest(sandbox_id=self._id)
-        found = self._transport.collect(request, pb.ListLinksResponse, lambda page: page.links)
+        found = self._transport.collect(request, pb.ListLinksResponse)
         return [to_record(Link, each) for each in found]
 
     def revoke(self, link: str | Link) -> Link:

@@ -89,7 +89,5 @@ class Quotas(Resource):
             since=arguments.moment(since),
             until=arguments.moment(until),
         )
-        found = self._transport.collect(
-            request, pb.ListUsageResponse, lambda page: page.usages, limit
-        )
+        found = self._transport.collect(request, pb.ListUsageResponse, limit)
         return [to_record(ScopeUsage, each) for each in found]

@@ -351,9 +351,7 @@ class Sandbox:
         request = pb.ListSandboxesRequest(
             states=arguments.states(states), labels=arguments.label_filters(labels)
         )
-        records = client._transport.collect(
-            request, pb.ListSandboxesResponse, lambda page: page.sandboxes, limit
-        )
+        records = client._transport.collect(request, pb.ListSandboxesResponse, limit)
         return [cls(client, record) for record in records]
 
 

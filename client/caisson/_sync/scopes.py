@@ -66,7 +66,5 @@ class Scopes(Resource):
     def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Scope]:
         """The scopes that have been created or set, at or below one, by path."""
         request = pb.ListScopesRequest(scope=arguments.scope(scope))
-        found = self._transport.collect(
-            request, pb.ListScopesResponse, lambda page: page.scopes, limit
-        )
+        found = self._transport.collect(request, pb.ListScopesResponse, limit)
         return [to_record(Scope, each) for each in found]

@@ -90,7 +90,5 @@ class Secrets(Resource):
     def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Secret]:
         """The secrets at or below a scope, by scope and name, and those that the key inherits."""
         request = pb.ListSecretsRequest(scope=arguments.scope(scope))
-        found = self._transport.collect(
-            request, pb.ListSecretsResponse, lambda page: page.secrets, limit
-        )
+        found = self._transport.collect(request, pb.ListSecretsResponse, limit)
         return [to_record(Secret, secret) for secret in found]

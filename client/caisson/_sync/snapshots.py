@@ -17,7 +17,5 @@ class Snapshots(Resource):
     def list(self, sandbox_id: str | None = None, *, limit: int | None = None) -> list[Snapshot]:
         """All snapshots, or one sandbox's, newest first."""
         request = pb.ListSnapshotsRequest(sandbox_id=sandbox_id or "")
-        snapshots = self._transport.collect(
-            request, pb.ListSnapshotsResponse, lambda page: page.snapshots, limit
-        )
+        snapshots = self._transport.collect(request, pb.ListSnapshotsResponse, limit)
         return [to_record(Snapshot, snapshot) for snapshot in snapshots]

@@ -31,7 +31,5 @@ class Volumes(Resource):
 
     def list(self, *, limit: int | None = None) -> list[Volume]:
         """Volumes, newest first."""
-        volumes = self._transport.collect(
-            pb.ListVolumesRequest(), pb.ListVolumesResponse, lambda page: page.volumes, limit
-        )
+        volumes = self._transport.collect(pb.ListVolumesRequest(), pb.ListVolumesResponse, limit)
         return [to_record(Volume, volume) for volume in volumes]
