@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, aclosing, suppress
 from typing import Self
 
 from caisson import errors
 from caisson._async import runtime
 from caisson._async.client import AsyncClient
-from caisson._async.code import AsyncContexts
+from caisson._async.code import AsyncContexts, context_id
 from caisson._async.files import AsyncFiles
 from caisson._async.ports import AsyncPorts
 from caisson._async.processes import AsyncProcesses, OnOutput
 from caisson._inputs import arguments
 from caisson._inputs.arguments import Command, LocalPath, Rules
 from caisson._model.capture import DEFAULT_MAX_OUTPUT
+from caisson._model.cell import Cell
 from caisson._model.convert import to_record
 from caisson._model.units import Duration, Size, seconds
 from caisson._sync import lease_renewal
 from caisson.records import Event, Result, SandboxInfo, Snapshot, State, Volume
 from caisson.records.code import CodeContext, Display, Execution
+from caisson_proto.api.v1 import code_pb2, snapshot_pb2
 from caisson_proto.api.v1 import sandbox_pb2 as pb
-from caisson_proto.api.v1 import snapshot_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
 
 _CLEAN_UP_SECONDS = 30
@@ -237,9 +238,25 @@ class AsyncSandbox:
             on_stdout, on_stderr, on_result: Take each piece of output when it comes.
             max_output: How much to keep of the end of each stream, and of the results.
         """
-        return await self.contexts._run(
-            code, context, language, env, timeout, on_stdout, on_stderr, on_result, max_output
+        if not isinstance(code, str):
+            raise errors.InvalidArgumentError(f"code must be text, not {type(code).__name__}.")
+        request = code_pb2.RunCodeRequest(
+            sandbox_id=self.id,
+            code=code,
+            context_id=context_id(context or ""),
+            language=language or "",
+            env=arguments.strings("env", env),
+            timeout_ms=math.ceil(seconds(timeout or 0) * 1000),
         )
+        cell = Cell(max_output)
+        async with aclosing(self._transport.stream(request, code_pb2.RunCodeResponse)) as events:
+            async for event in events:
+                if (result := cell.add(event)) and on_result:
+                    await runtime.notify(on_result, result)
+                for text, callback in ((event.stdout, on_stdout), (event.stderr, on_stderr)):
+                    if text and callback:
+                        await runtime.notify(callback, text)
+        return cell.execution()
 
     def _take(self, record: pb.Sandbox) -> None:
         self.info = to_record(SandboxInfo, record)

@@ -1,19 +1,9 @@
 # Generated from _async/code.py by tools/sync_sdk.py. Do not edit.
 """A sandbox's Jupyter kernels."""
 
-import math
-from collections.abc import Callable, Mapping
-from contextlib import closing
-
-from caisson import errors
-from caisson._inputs import arguments
-from caisson._model.cell import Cell
 from caisson._model.convert import to_record
-from caisson._model.units import Duration, seconds
-from caisson._sync import runtime
-from caisson._sync.processes import OnOutput
 from caisson._sync.transport import Transport
-from caisson.records.code import CodeContext, Display, Execution
+from caisson.records.code import CodeContext
 from caisson_proto.api.v1 import code_pb2 as pb
 
 
@@ -33,11 +23,11 @@ class Contexts:
 
     def restart(self, context: str | CodeContext = "python") -> None:
         """Ends its cell and forgets its variables."""
-        request = pb.RestartContextRequest(sandbox_id=self._id, context_id=_id_of(context))
+        request = pb.RestartContextRequest(sandbox_id=self._id, context_id=context_id(context))
         self._transport.call(request, pb.RestartContextResponse)
 
     def delete(self, context: str | CodeContext) -> None:
-        request = pb.DeleteContextRequest(sandbox_id=self._id, context_id=_id_of(context))
+        request = pb.DeleteContextRequest(sandbox_id=self._id, context_id=context_id(context))
         self._transport.call(request, pb.DeleteContextResponse)
 
     def list(self) -> list[CodeContext]:
@@ -45,38 +35,6 @@ class Contexts:
         reply = self._transport.call(request, pb.ListContextsResponse)
         return [to_record(CodeContext, each) for each in reply.contexts]
 
-    def _run(
-        self,
-        code: str,
-        context: str | CodeContext | None,
-        language: str | None,
-        env: Mapping[str, str] | None,
-        timeout: Duration | None,
-        on_stdout: OnOutput | None,
-        on_stderr: OnOutput | None,
-        on_result: Callable[[Display], object] | None,
-        max_output: int,
-    ) -> Execution:
-        if not isinstance(code, str):
-            raise errors.InvalidArgumentError(f"code must be text, not {type(code).__name__}.")
-        request = pb.RunCodeRequest(
-            sandbox_id=self._id,
-            code=code,
-            context_id=_id_of(context or ""),
-            language=language or "",
-            env=arguments.strings("env", env),
-            timeout_ms=math.ceil(seconds(timeout or 0) * 1000),
-        )
-        cell = Cell(max_output)
-        with closing(self._transport.stream(request, pb.RunCodeResponse)) as events:
-            for event in events:
-                if (result := cell.add(event)) and on_result:
-                    runtime.notify(on_result, result)
-                for text, callback in ((event.stdout, on_stdout), (event.stderr, on_stderr)):
-                    if text and callback:
-                        runtime.notify(callback, text)
-        return cell.execution()
 
-
-def _id_of(context: str | CodeContext) -> str:
+def context_id(context: str | CodeContext) -> str:
     return context.id if isinstance(context, CodeContext) else context
