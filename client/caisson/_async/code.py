@@ -1,17 +1,13 @@
 """A sandbox's Jupyter kernels."""
 
-from caisson._async.transport import AsyncTransport
+from caisson._async.transport import AsyncSandboxResource
 from caisson._model.convert import to_record
 from caisson.records.code import CodeContext
 from caisson_proto.api.v1 import code_pb2 as pb
 
 
-class AsyncContexts:
+class AsyncContexts(AsyncSandboxResource):
     """`box.contexts`. Each is a kernel with variables of its own, for `box.run_code`."""
-
-    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
-        self._transport = transport
-        self._id = sandbox_id
 
     async def create(self, *, language: str | None = None, cwd: str | None = None) -> CodeContext:
         request = pb.CreateContextRequest(

@@ -8,7 +8,7 @@ from pathlib import Path
 from caisson import errors
 from caisson._async import runtime
 from caisson._async.sources import chunks_of
-from caisson._async.transport import AsyncTransport
+from caisson._async.transport import AsyncSandboxResource
 from caisson._inputs import arguments
 from caisson._inputs.arguments import LocalPath
 from caisson._model.convert import to_record
@@ -22,12 +22,8 @@ _DEFAULT_MAX_READ = 1 << 30
 _MAX_LISTED = 2_000_000
 
 
-class AsyncFiles:
+class AsyncFiles(AsyncSandboxResource):
     """`box.files`. Each call acts as `user`, by default `user`, at whose home paths start."""
-
-    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
-        self._transport = transport
-        self._sandbox_id = sandbox_id
 
     async def read(self, path: str, *, user: str = "", max_size: int = _DEFAULT_MAX_READ) -> bytes:
         """A file's bytes. Past `max_size`, raises `LimitExceededError`."""
@@ -58,7 +54,7 @@ class AsyncFiles:
 
     def stream(self, path: str, *, user: str = "") -> AsyncGenerator[bytes, None]:
         """Yields a file's bytes, in constant memory."""
-        request = pb.ReadFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.ReadFileRequest(sandbox_id=self._id, path=path, user=user)
         return self._transport.download(request)
 
     async def write(
@@ -80,7 +76,7 @@ class AsyncFiles:
     ) -> FileInfo:
         if mode is not None:
             arguments.whole_number("mode", mode, 0, 0o7777)
-        request = pb.WriteFileRequest(sandbox_id=self._sandbox_id, path=path, user=user, mode=mode)
+        request = pb.WriteFileRequest(sandbox_id=self._id, path=path, user=user, mode=mode)
         reply = await self._transport.call(
             request, pb.WriteFileResponse, body=lambda: chunks_of(source()), repeatable=repeatable
         )
@@ -103,7 +99,7 @@ class AsyncFiles:
                     return await write(status.st_mode & 0o777, user, True)
             return await write(None, user, regular)
         skipped: dict[str, str] = {}
-        request = pb.WriteFolderRequest(sandbox_id=self._sandbox_id, path=destination, user=user)
+        request = pb.WriteFolderRequest(sandbox_id=self._id, path=destination, user=user)
         reply = await self._transport.call(
             request, pb.WriteFolderResponse, body=lambda: chunks_of(pack_folder(local, skipped))
         )
@@ -125,7 +121,7 @@ class AsyncFiles:
         Nothing is written outside `destination`, and nothing there changes until all has arrived.
         With `check`, raises `IncompleteCopyError`, once the rest is copied, if an entry cannot be.
         """
-        request = pb.StatFileRequest(sandbox_id=self._sandbox_id, path=source, user=user)
+        request = pb.StatFileRequest(sandbox_id=self._id, path=source, user=user)
         info = (await self._transport.call(request, pb.StatFileResponse)).info
         end = info.link_end if info.HasField("link_end") else info
         mode = None if end.type == pb.FILE_TYPE_FOLDER else end.mode
@@ -141,7 +137,7 @@ class AsyncFiles:
     ) -> Download:
         """Fetches a file that has this `mode`, or with none, a folder."""
         request_type = pb.ReadFolderRequest if mode is None else pb.ReadFileRequest
-        request = request_type(sandbox_id=self._sandbox_id, path=source, user=user)
+        request = request_type(sandbox_id=self._id, path=source, user=user)
         extractor = (
             FolderExtractor(destination) if mode is None else FileExtractor(destination, mode)
         )
@@ -161,7 +157,7 @@ class AsyncFiles:
 
     async def stat(self, path: str, *, user: str = "") -> FileInfo:
         """Describes a path, without following a final symbolic link."""
-        request = pb.StatFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.StatFileRequest(sandbox_id=self._id, path=path, user=user)
         return to_record(FileInfo, (await self._transport.call(request, pb.StatFileResponse)).info)
 
     async def exists(self, path: str, *, user: str = "") -> bool:
@@ -173,19 +169,19 @@ class AsyncFiles:
 
     async def mkdir(self, path: str, *, user: str = "") -> FileInfo:
         """Makes a folder and its parents. One that exists already is fine."""
-        request = pb.MakeFolderRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.MakeFolderRequest(sandbox_id=self._id, path=path, user=user)
         reply = await self._transport.call(request, pb.MakeFolderResponse, repeatable=True)
         return to_record(FileInfo, reply.info)
 
     async def move(self, source: str, destination: str, *, user: str = "") -> FileInfo:
         request = pb.MoveFileRequest(
-            sandbox_id=self._sandbox_id, path=source, destination=destination, user=user
+            sandbox_id=self._id, path=source, destination=destination, user=user
         )
         return to_record(FileInfo, (await self._transport.call(request, pb.MoveFileResponse)).info)
 
     async def remove(self, path: str, *, user: str = "") -> None:
         """Removes a file, or a folder with all that is in it."""
-        request = pb.RemoveFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.RemoveFileRequest(sandbox_id=self._id, path=path, user=user)
         await self._transport.call(request, pb.RemoveFileResponse)
 
     @asynccontextmanager
@@ -197,7 +193,7 @@ class AsyncFiles:
         An `overflow` event says that some were missed, as when the server restarted.
         """
         request = pb.WatchFilesRequest(
-            sandbox_id=self._sandbox_id, path=path, user=user, recursive=recursive
+            sandbox_id=self._id, path=path, user=user, recursive=recursive
         )
 
         async def changes() -> AsyncGenerator[FileEvent, None]:
@@ -214,9 +210,7 @@ class AsyncFiles:
     async def list(self, path: str = ".", *, depth: int = 1, user: str = "") -> list[FileInfo]:
         """A folder's entries, `depth` levels down, depth first and by name."""
         depth = arguments.whole_number("depth", depth, 1, 2**32 - 1)
-        request = pb.ListFilesRequest(
-            sandbox_id=self._sandbox_id, path=path, user=user, depth=depth
-        )
+        request = pb.ListFilesRequest(sandbox_id=self._id, path=path, user=user, depth=depth)
 
         async def attempt() -> list[FileInfo]:
             entries: list[FileInfo] = []

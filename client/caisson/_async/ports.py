@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from caisson._async import runtime
-from caisson._async.transport import AsyncTransport
+from caisson._async.transport import AsyncSandboxResource
 from caisson._connection import tls
 from caisson._inputs import arguments
 from caisson._model.convert import to_record
@@ -21,12 +21,8 @@ from caisson_proto.api.v1 import port_pb2 as pb
 log = logging.getLogger("caisson")
 
 
-class AsyncPorts:
+class AsyncPorts(AsyncSandboxResource):
     """`box.ports`. A server may listen on the sandbox's loopback. Traffic wakes the sandbox."""
-
-    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
-        self._transport = transport
-        self._id = sandbox_id
 
     async def access(self, port: int, *, link_lifetime: Duration = "1h") -> PortAccess:
         """The URL of a web server, its token, and a new link that opens it in a browser."""

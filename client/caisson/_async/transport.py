@@ -276,6 +276,14 @@ class AsyncResource:
         self._transport = transport
 
 
+class AsyncSandboxResource:
+    """A group of calls on one sandbox, such as `box.files`."""
+
+    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
+        self._transport = transport
+        self._id = sandbox_id
+
+
 def _error_of(response: httpx.Response, body: bytes) -> errors.CaissonError:
     return rest.decode_error(response.status_code, body, response.headers.get("X-Trace-Id", ""))
 

@@ -2,17 +2,13 @@
 """A sandbox's Jupyter kernels."""
 
 from caisson._model.convert import to_record
-from caisson._sync.transport import Transport
+from caisson._sync.transport import SandboxResource
 from caisson.records.code import CodeContext
 from caisson_proto.api.v1 import code_pb2 as pb
 
 
-class Contexts:
+class Contexts(SandboxResource):
     """`box.contexts`. Each is a kernel with variables of its own, for `box.run_code`."""
-
-    def __init__(self, transport: Transport, sandbox_id: str) -> None:
-        self._transport = transport
-        self._id = sandbox_id
 
     def create(self, *, language: str | None = None, cwd: str | None = None) -> CodeContext:
         request = pb.CreateContextRequest(

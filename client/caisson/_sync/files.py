@@ -12,7 +12,7 @@ from caisson._inputs.arguments import LocalPath
 from caisson._model.convert import to_record
 from caisson._sync import runtime
 from caisson._sync.sources import chunks_of
-from caisson._sync.transport import Transport
+from caisson._sync.transport import SandboxResource
 from caisson._transfer import links
 from caisson._transfer.extract import FileExtractor, FolderExtractor
 from caisson._transfer.pack import pack_folder, read_file
@@ -23,12 +23,8 @@ _DEFAULT_MAX_READ = 1 << 30
 _MAX_LISTED = 2_000_000
 
 
-class Files:
+class Files(SandboxResource):
     """`box.files`. Each call acts as `user`, by default `user`, at whose home paths start."""
-
-    def __init__(self, transport: Transport, sandbox_id: str) -> None:
-        self._transport = transport
-        self._sandbox_id = sandbox_id
 
     def read(self, path: str, *, user: str = "", max_size: int = _DEFAULT_MAX_READ) -> bytes:
         """A file's bytes. Past `max_size`, raises `LimitExceededError`."""
@@ -59,7 +55,7 @@ class Files:
 
     def stream(self, path: str, *, user: str = "") -> Generator[bytes, None]:
         """Yields a file's bytes, in constant memory."""
-        request = pb.ReadFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.ReadFileRequest(sandbox_id=self._id, path=path, user=user)
         return self._transport.download(request)
 
     def write(
@@ -81,7 +77,7 @@ class Files:
     ) -> FileInfo:
         if mode is not None:
             arguments.whole_number("mode", mode, 0, 0o7777)
-        request = pb.WriteFileRequest(sandbox_id=self._sandbox_id, path=path, user=user, mode=mode)
+        request = pb.WriteFileRequest(sandbox_id=self._id, path=path, user=user, mode=mode)
         reply = self._transport.call(
             request, pb.WriteFileResponse, body=lambda: chunks_of(source()), repeatable=repeatable
         )
@@ -104,7 +100,7 @@ class Files:
                     return write(status.st_mode & 0o777, user, True)
             return write(None, user, regular)
         skipped: dict[str, str] = {}
-        request = pb.WriteFolderRequest(sandbox_id=self._sandbox_id, path=destination, user=user)
+        request = pb.WriteFolderRequest(sandbox_id=self._id, path=destination, user=user)
         reply = self._transport.call(
             request, pb.WriteFolderResponse, body=lambda: chunks_of(pack_folder(local, skipped))
         )
@@ -126,7 +122,7 @@ class Files:
         Nothing is written outside `destination`, and nothing there changes until all has arrived.
         With `check`, raises `IncompleteCopyError`, once the rest is copied, if an entry cannot be.
         """
-        request = pb.StatFileRequest(sandbox_id=self._sandbox_id, path=source, user=user)
+        request = pb.StatFileRequest(sandbox_id=self._id, path=source, user=user)
         info = (self._transport.call(request, pb.StatFileResponse)).info
         end = info.link_end if info.HasField("link_end") else info
         mode = None if end.type == pb.FILE_TYPE_FOLDER else end.mode
@@ -142,7 +138,7 @@ class Files:
     ) -> Download:
         """Fetches a file that has this `mode`, or with none, a folder."""
         request_type = pb.ReadFolderRequest if mode is None else pb.ReadFileRequest
-        request = request_type(sandbox_id=self._sandbox_id, path=source, user=user)
+        request = request_type(sandbox_id=self._id, path=source, user=user)
         extractor = (
             FolderExtractor(destination) if mode is None else FileExtractor(destination, mode)
         )
@@ -162,7 +158,7 @@ class Files:
 
     def stat(self, path: str, *, user: str = "") -> FileInfo:
         """Describes a path, without following a final symbolic link."""
-        request = pb.StatFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.StatFileRequest(sandbox_id=self._id, path=path, user=user)
         return to_record(FileInfo, (self._transport.call(request, pb.StatFileResponse)).info)
 
     def exists(self, path: str, *, user: str = "") -> bool:
@@ -174,19 +170,19 @@ class Files:
 
     def mkdir(self, path: str, *, user: str = "") -> FileInfo:
         """Makes a folder and its parents. One that exists already is fine."""
-        request = pb.MakeFolderRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.MakeFolderRequest(sandbox_id=self._id, path=path, user=user)
         reply = self._transport.call(request, pb.MakeFolderResponse, repeatable=True)
         return to_record(FileInfo, reply.info)
 
     def move(self, source: str, destination: str, *, user: str = "") -> FileInfo:
         request = pb.MoveFileRequest(
-            sandbox_id=self._sandbox_id, path=source, destination=destination, user=user
+            sandbox_id=self._id, path=source, destination=destination, user=user
         )
         return to_record(FileInfo, (self._transport.call(request, pb.MoveFileResponse)).info)
 
     def remove(self, path: str, *, user: str = "") -> None:
         """Removes a file, or a folder with all that is in it."""
-        request = pb.RemoveFileRequest(sandbox_id=self._sandbox_id, path=path, user=user)
+        request = pb.RemoveFileRequest(sandbox_id=self._id, path=path, user=user)
         self._transport.call(request, pb.RemoveFileResponse)
 
     @contextmanager
@@ -198,7 +194,7 @@ class Files:
         An `overflow` event says that some were missed, as when the server restarted.
         """
         request = pb.WatchFilesRequest(
-            sandbox_id=self._sandbox_id, path=path, user=user, recursive=recursive
+            sandbox_id=self._id, path=path, user=user, recursive=recursive
         )
 
         def changes() -> Generator[FileEvent, None]:
@@ -215,9 +211,7 @@ class Files:
     def list(self, path: str = ".", *, depth: int = 1, user: str = "") -> list[FileInfo]:
         """A folder's entries, `depth` levels down, depth first and by name."""
         depth = arguments.whole_number("depth", depth, 1, 2**32 - 1)
-        request = pb.ListFilesRequest(
-            sandbox_id=self._sandbox_id, path=path, user=user, depth=depth
-        )
+        request = pb.ListFilesRequest(sandbox_id=self._id, path=path, user=user, depth=depth)
 
         def attempt() -> list[FileInfo]:
             entries: list[FileInfo] = []

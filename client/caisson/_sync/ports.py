@@ -14,7 +14,7 @@ from caisson._inputs import arguments
 from caisson._model.convert import to_record
 from caisson._model.units import Duration, seconds
 from caisson._sync import runtime
-from caisson._sync.transport import Transport
+from caisson._sync.transport import SandboxResource
 from caisson.errors import CaissonError
 from caisson.records import Link, PortAccess
 from caisson_proto.api.v1 import port_pb2 as pb
@@ -22,12 +22,8 @@ from caisson_proto.api.v1 import port_pb2 as pb
 log = logging.getLogger("caisson")
 
 
-class Ports:
+class Ports(SandboxResource):
     """`box.ports`. A server may listen on the sandbox's loopback. Traffic wakes the sandbox."""
-
-    def __init__(self, transport: Transport, sandbox_id: str) -> None:
-        self._transport = transport
-        self._id = sandbox_id
 
     def access(self, port: int, *, link_lifetime: Duration = "1h") -> PortAccess:
         """The URL of a web server, its token, and a new link that opens it in a browser."""

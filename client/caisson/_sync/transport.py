@@ -275,6 +275,14 @@ class Resource:
         self._transport = transport
 
 
+class SandboxResource:
+    """A group of calls on one sandbox, such as `box.files`."""
+
+    def __init__(self, transport: Transport, sandbox_id: str) -> None:
+        self._transport = transport
+        self._id = sandbox_id
+
+
 def _error_of(response: httpx.Response, body: bytes) -> errors.CaissonError:
     return rest.decode_error(response.status_code, body, response.headers.get("X-Trace-Id", ""))
 
