@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import unquote
 
 import grpc
@@ -12,9 +12,10 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.cluster.certificates import read_certificate
-from caisson_lib.cluster.credentials import CredentialFolder
+from caisson_lib.cluster.credentials import CredentialFolder, Credentials
 from caisson_lib.cluster.identity import Identity, Kind
 from caisson_lib.cluster.permissions import may_call
+from caisson_lib.settings.key_pair import KeyPair
 
 PeerCheck = Callable[[Identity], Awaitable[None]]
 _SETTLE_SECONDS = 0.2
@@ -31,19 +32,6 @@ class Peer:
 PEER: ContextVar[Peer | None] = ContextVar("peer", default=None)
 
 
-class _ServerCredentials(Protocol):
-    @property
-    def key(self) -> bytes: ...
-    @property
-    def certificate(self) -> bytes: ...
-    @property
-    def authority(self) -> bytes | None: ...
-
-
-class _Source(Protocol):
-    def current(self) -> _ServerCredentials: ...
-
-
 class CertificateReloader:
     """Gives gRPC a certificate only when it is new.
 
@@ -51,13 +39,13 @@ class CertificateReloader:
     to begin a handshake with that, and the process crashes (github.com/grpc/grpc/issues/36693).
     """
 
-    def __init__(self, source: _Source) -> None:
-        self._source = source
-        self._given = source.current()
+    def __init__(self, current: Callable[[], Credentials | KeyPair]) -> None:
+        self._current = current
+        self._given = current()
         self.first = self._configuration()
 
     def fetch(self) -> Any:
-        if (current := self._source.current()) == self._given:
+        if (current := self._current()) == self._given:
             return None
         self._given = current
         # gRPC accepts no connection meanwhile, so those just accepted can begin their handshakes.
@@ -79,7 +67,7 @@ class MtlsListener:
     replicated: bool = False
 
     def credentials(self) -> grpc.ServerCredentials:
-        reloader = CertificateReloader(self.folder)
+        reloader = CertificateReloader(self.folder.current)
         return grpc.dynamic_ssl_server_credentials(
             reloader.first, reloader.fetch, require_client_authentication=True
         )

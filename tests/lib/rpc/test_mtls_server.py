@@ -7,7 +7,7 @@ from caisson_lib.rpc.mtls_server import CertificateReloader
 
 def test_grpc_is_given_a_certificate_once_for_each_renewal(tmp_path):
     write_cluster_keys(tmp_path, days=1, add_root_key=False)
-    reloader = CertificateReloader(CredentialFolder(tmp_path / "vault"))
+    reloader = CertificateReloader(CredentialFolder(tmp_path / "vault").current)
     assert reloader.fetch() is None
     write_cluster_keys(tmp_path, days=2, add_root_key=False)
     time.sleep(1)  # The folder is read once a second.

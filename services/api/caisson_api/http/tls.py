@@ -38,11 +38,8 @@ class ServerTls:
         self.context = _Renewable(ssl.PROTOCOL_TLS_SERVER)
         self._use(pair)
 
-    def current(self) -> KeyPair:
-        return self._pair
-
     def grpc_credentials(self) -> grpc.ServerCredentials:
-        reloader = CertificateReloader(self)
+        reloader = CertificateReloader(lambda: self._pair)
         return grpc.dynamic_ssl_server_credentials(reloader.first, reloader.fetch)
 
     def reload(self) -> None:
