@@ -5,7 +5,7 @@ layer any deny rule wins, and then any allow rule is enough. An open policy allo
 does not deny, and its allow rules are exceptions to its deny rules.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import NamedTuple
 
@@ -167,10 +167,6 @@ class _Layer:
         return Decision(False, "", reason)
 
 
-def _unless_excepted(refusal: Decision, exception: Decision) -> Decision:
-    return exception if exception.allowed else refusal
-
-
 class Egress:
     """A sandbox's policy under its ceilings, which are pairs of scope and policy. Immutable."""
 
@@ -186,33 +182,28 @@ class Egress:
         """Whether DNS answers for it: whether some connection to it may be allowed."""
         if host.address is not None:
             return Decision(False, "", f"{host} is an address, not a name.")
-        own = self._own.name(host)
-        if not own.allowed and self._exceptions:
-            own = _unless_excepted(own, self._exceptions.name(host))
-        for ceiling in self._ceilings if own.allowed else ():
-            if not (decision := ceiling.name(host)).allowed:
-                return decision
-        return own
+        return self._ask(lambda layer: layer.name(host))[0]
 
     def connection(self, host: Host, port: int) -> Decision:
-        own = self._own.connection(host, port)
-        if not own.allowed and self._exceptions:
-            own = _unless_excepted(own, self._exceptions.connection(host, port))
-        for ceiling in self._ceilings if own.allowed else ():
-            if not (decision := ceiling.connection(host, port)).allowed:
-                return decision
-            if decision.handling is Handling.INSPECT:
-                own = own._replace(handling=Handling.INSPECT)
-        return own
+        decision, *above = self._ask(lambda layer: layer.connection(host, port))
+        if any(each.handling is Handling.INSPECT for each in above):
+            return decision._replace(handling=Handling.INSPECT)
+        return decision
 
     def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
-        own = self._own.request(host, port, tls, method, target)
-        if not own.allowed and self._exceptions:
-            own = _unless_excepted(own, self._exceptions.request(host, port, tls, method, target))
+        return self._ask(lambda layer: layer.request(host, port, tls, method, target))[0]
+
+    def _ask(self, question: Callable[[_Layer], Decision]) -> list[Decision]:
+        """The first refusal alone, or else the policy's own decision and then each ceiling's."""
+        own = question(self._own)
+        if not own.allowed and self._exceptions and (lifted := question(self._exceptions)).allowed:
+            own = lifted
+        decisions = [own]
         for ceiling in self._ceilings if own.allowed else ():
-            if not (decision := ceiling.request(host, port, tls, method, target)).allowed:
-                return decision
-        return own
+            if not (decision := question(ceiling)).allowed:
+                return [decision]
+            decisions.append(decision)
+        return decisions
 
     def resolved(self, address: Address, port: int, name: Host | None = None) -> Decision:
         """Holds the address that an allowed name led to against the deny rules."""
