@@ -11,7 +11,6 @@ from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, BuildState
 from caisson_scheduler.model.ids import is_name
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.shape import Shape
-from caisson_scheduler.model.timestamps import timestamp
 
 _SELECT = "SELECT b.*, name, scope FROM builds b JOIN templates t ON t.id = template_id"
 _LINES_AT_ONCE = 200
@@ -28,8 +27,8 @@ def _parse(row: asyncpg.Record) -> Build:
         shape=Shape(row["cpus"], row["memory_mib"], row["disk_mib"]).to_proto(),
         error=row["error"],
         failed_step=row["failed_step"],
-        create_time=timestamp(row["create_time"]),
-        end_time=row["end_time"] and timestamp(row["end_time"]),
+        create_time=row["create_time"],
+        end_time=row["end_time"],
     )
 
 

@@ -8,14 +8,13 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.port_pb2 import Link
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.timestamps import timestamp
 
 MAX_PER_SANDBOX = 10_000
 
 
 def _parse(row: asyncpg.Record) -> Link:
     fields = {name: row[name] for name in ("id", "port", "key_id", "revoked")}
-    return Link(**fields, expire_time=timestamp(row["expire_time"]))
+    return Link(**fields, expire_time=row["expire_time"])
 
 
 async def note(connection: Connection, sandbox_id: str, link: Link) -> None:

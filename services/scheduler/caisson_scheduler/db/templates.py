@@ -12,7 +12,6 @@ from caisson_proto.api.v1.template_pb2 import Template, TemplateTag
 from caisson_scheduler.model.ids import is_name, new_id
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.template_names import BUILT, DEFAULT_TAG
-from caisson_scheduler.model.timestamps import timestamp
 
 MAX_PER_SCOPE = 1000
 MAX_TAGS = 256
@@ -37,7 +36,7 @@ def _parse(row: asyncpg.Record) -> Template:
         name=row["name"],
         scope=row["scope"],
         shared=row["shared"],
-        create_time=timestamp(row["create_time"]),
+        create_time=row["create_time"],
     )
 
 
@@ -124,7 +123,7 @@ async def add_tags(connection: Connection, templates: Sequence[Template]) -> dic
             name=row["name"],
             build_id=row["build_id"],
             shape=Shape(row["cpus"], row["memory_mib"], row["disk_mib"]).to_proto(),
-            update_time=timestamp(row["update_time"]),
+            update_time=row["update_time"],
         )
         by_id[row["template_id"]].tags.append(tag)
     return {r["template_id"]: BUILT + r["object_id"] for r in rows if r["name"] == DEFAULT_TAG}

@@ -48,9 +48,8 @@ class AuditReader:
         if follow:
             yield ReadAuditResponse(cursor=after)
         while True:
-            async with self._database.connection() as connection:
-                # Records commit in order, so none can turn up later at or below this one.
-                newest = await audit.newest(connection)
+            # Records commit in order, so none can turn up later at or below this one.
+            newest = await self._database.query(audit.newest)
             while after < newest:
                 async with self._database.connection() as connection:
                     page = await audit.bodies(connection, scope, sandbox_id, after, newest, _PAGE)
@@ -69,10 +68,9 @@ class AuditReader:
             page.cursor = await self._database.query(audit.newest)
             before = page.cursor + 1
         for _ in range(MAX_SEARCHED // _PAGE):
-            async with self._database.connection() as connection:
-                rows = await audit.backwards(
-                    connection, scope, request.sandbox_id, request.after, before, _PAGE
-                )
+            rows = await self._database.query(
+                audit.backwards, scope, request.sandbox_id, request.after, before, _PAGE
+            )
             for sequence, body in rows:
                 if body is not None:
                     record = _parse(sequence, body)

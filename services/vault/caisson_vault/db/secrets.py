@@ -147,9 +147,7 @@ async def reset_uses(connection: Connection, scope: str, name: str) -> None:
     )
 
 
-async def delete(connection: Connection, scope: str, name: str) -> bool:
+async def delete(connection: Connection, scope: str, name: str) -> None:
     await reset_uses(connection, scope, name)
-    query = "DELETE FROM secrets WHERE scope = $1 AND name = $2 RETURNING 1"
-    found = await connection.fetch(query, scope, name)
+    await connection.execute("DELETE FROM secrets WHERE scope = $1 AND name = $2", scope, name)
     await connection.execute("DELETE FROM envelopes WHERE label = $1", label_of(scope, name))
-    return bool(found)
