@@ -96,7 +96,7 @@ class Cluster:
     def running(self) -> Iterator[Running]:
         pids, started = {"PostgreSQL": self.site.postgres_pid}, time.time()
         with ExitStack() as stack:
-            stack.callback(self._remove_runtime)
+            stack.callback(shutil.rmtree, self._runtime, ignore_errors=True)
             for service, port in _PORTS.items():
                 ready = partial(listens, self.site.namespace, "127.0.0.1", port)
                 pids[service] = stack.enter_context(
@@ -129,9 +129,6 @@ class Cluster:
     @property
     def _runtime(self) -> Path:
         return Home(self.folder).runtime
-
-    def _remove_runtime(self) -> None:
-        shutil.rmtree(self._runtime, ignore_errors=True)
 
     def scheduler_socket(self) -> str:
         return f"unix:{self._runtime / Home(self.folder / 'scheduler').id}/scheduler.sock"
