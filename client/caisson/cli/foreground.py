@@ -19,6 +19,7 @@ from caisson.cli.signals import Interrupted, Signals, in_background
 # As `timeout`, `env` and `docker run` have them.
 TIMED_OUT, CAISSON_FAILED, NO_SUCH_PROGRAM = 124, 125, 127
 _SIGHUP = 1
+_RESIZING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,12 @@ def _start(box: Sandbox, job: Job, reads_stdin: bool) -> Process:
 
 
 def _resize(process: Process) -> None:
-    in_background(lambda: process.resize(*terminal.size()))
+    def send() -> None:
+        # One at a time, or an earlier size could arrive last.
+        with _RESIZING:
+            process.resize(*terminal.size())
+
+    in_background(send)
 
 
 def _stdin() -> Iterator[bytes]:

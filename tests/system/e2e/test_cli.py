@@ -135,8 +135,11 @@ def test_shell_on_a_terminal(installation, box):
     ) as child:
         converse(b"", b"$ ")
         converse(b"stty size\r", b"31 101")
+        # Not at the prompt: readline reads the size and writes it back, and can undo a resize.
+        resized = b"until [ $(stty size | cut -c1) = 4 ]; do sleep 0.2; done"
+        converse(b"echo $((6*7))go; " + resized + b"; stty size\r", b"42go")
         resize(41, 121)
-        converse(b"until [ $(stty size | cut -c1) = 4 ]; do sleep 1; done; stty size\r", b"41 121")
+        converse(b"", b"41 121")
         converse(b"sh -c 'echo $((6*7))zz; exec sleep 600'\r", b"42zz")
         converse(b"\x03", b"$ ")
         converse(b"exit $?\r", b"logout")
