@@ -11,6 +11,6 @@ SIZE = scale.Size(workers=2, live=50, ended=20_000, rounds=1, samples=2, burst=8
 @only_full
 @pytest.mark.postgres
 def test_only_a_search_of_ended_sandboxes_reads_them_all():
-    values = {figure.name: figure.value for figure in scale.measure(SIZE, print)}
+    values = {figure.name: figure.value for figure in scale.measure(SIZE)}
     assert values["Most rows read by a search of ended sandboxes"] >= SIZE.ended
     assert values["Most rows read by any other statement"] < SIZE.ended / 10

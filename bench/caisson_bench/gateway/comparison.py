@@ -7,12 +7,13 @@ drifts favours none of them.
 import secrets
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+from caisson.cli.output import note
 from caisson_bench.gateway import mitm, origin
 from caisson_bench.gateway.load import Route, drive
 from caisson_bench.gateway.product import Gateway, running_gateway
@@ -44,11 +45,11 @@ _LOADS = (
 )
 
 
-def measure(progress: Callable[[str], None]) -> list[Figure]:
+def measure() -> list[Figure]:
     settings = load_settings()
-    mitmdump = mitm.find_or_install(settings.home.state("bench"), progress)
+    mitmdump = mitm.find_or_install(settings.home.state("bench"))
     secret = secrets.token_hex(20)
-    progress("Starting an origin, mitmdump, netgw, the vault and PostgreSQL")
+    note("Starting an origin, mitmdump, netgw, the vault and PostgreSQL")
     with ExitStack() as stack:
         # Not in /tmp, which may be memory: the audit log's commits are to reach a disk.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
@@ -64,12 +65,12 @@ def measure(progress: Callable[[str], None]) -> list[Figure]:
             "direct": Route(worker, origin.ADDRESS, 443, authority.root.read_text(), secret),
         }
         # First, while netgw has no freed memory in which to hide them.
-        progress("Memory of idle sandboxes")
+        note("Memory of idle sandboxes")
         drive(caisson, connections=1, seconds=0)
         idle = _idle_memory(gateway)
         figures = []
         for load in _LOADS:
-            progress(load.name)
+            note(load.name)
             figures += _compare(load, gateway, caisson, baselines)
         return [*figures, idle]
 

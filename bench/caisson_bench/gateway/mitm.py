@@ -5,10 +5,11 @@ import secrets
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from caisson.cli.output import note
 from caisson_bench.gateway import origin
 from caisson_bench.gateway.load import Route
 from caisson_bench.harness.namespaces import Namespace
@@ -17,14 +18,14 @@ from caisson_bench.harness.processes import listens, serving
 _PORT = 8443
 
 
-def find_or_install(cache: Path, progress: Callable[[str], None]) -> Path:
+def find_or_install(cache: Path) -> Path:
     """mitmproxy pins libraries that Caisson also uses, so it gets an environment of its own."""
     if found := shutil.which("mitmdump"):
         return Path(found)
     environment = cache / "mitmproxy"
     installed = environment / "installed"
     if not installed.exists():
-        progress(f"Installing mitmproxy in {environment}")
+        note(f"Installing mitmproxy in {environment}")
         for step in (
             [sys.executable, "-m", "venv", "--clear", str(environment)],
             [str(environment / "bin/pip"), "install", "--quiet", "mitmproxy>=11"],

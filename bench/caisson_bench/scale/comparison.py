@@ -5,10 +5,11 @@ whose speed drifts favours none of them.
 """
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+from caisson.cli.output import note
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.sampling import percentile
 from caisson_bench.scale import history, plans
@@ -20,19 +21,19 @@ from caisson_bench.scale.size import Size
 _AT_MOST = 1.5
 
 
-def measure(size: Size, progress: Callable[[str], None]) -> list[Figure]:
+def measure(size: Size) -> list[Figure]:
     # Not in /tmp, which may be memory: commits are to reach a disk.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, new_site(Path(folder)) as site:
-        empty, live, ended = prepare(site, size, progress)
+        empty, live, ended = prepare(site, size)
         before, after = history.stored_bytes(live), history.stored_bytes(ended)
         readings = {cluster: Readings() for cluster in (empty, live, ended)}
         for number in range(size.rounds):
             for cluster, into in readings.items():
-                progress(f"scale: round {number + 1} of {size.rounds}, {cluster.name}")
+                note(f"scale: round {number + 1} of {size.rounds}, {cluster.name}")
                 with cluster.running() as running:
                     take_round(cluster, running, size, into)
                     _check_running(cluster, 0 if cluster is empty else size.live)
-        progress("scale: explaining every statement")
+        note("scale: explaining every statement")
         most_read = max(plans.rows_read(ended).values())
         searched = max(plans.rows_searched(ended).values())
     full = f"{size.live:,} live"
@@ -50,16 +51,16 @@ def measure(size: Size, progress: Callable[[str], None]) -> list[Figure]:
     ]
 
 
-def prepare(site: Site, size: Size, progress: Callable[[str], None]) -> tuple[Cluster, ...]:
-    progress(f"scale: {size.workers} simulated workers join a private cluster")
+def prepare(site: Site, size: Size) -> tuple[Cluster, ...]:
+    note(f"scale: {size.workers} simulated workers join a private cluster")
     empty = Cluster.new(site, "empty", size.workers)
     with empty.running() as running:
         running.api.delete(running.api.create(REQUESTS[GRANTED]))
-    progress(f"scale: creating {size.live:,} sandboxes")
+    note(f"scale: creating {size.live:,} sandboxes")
     live = empty.copy("live")
     with live.running() as running:
         at_once(running.api.create, [REQUESTS[GRANTED]] * size.live)
-    progress(f"scale: recording {size.ended:,} ended sandboxes")
+    note(f"scale: recording {size.ended:,} ended sandboxes")
     ended = live.copy("ended")
     history.add_ended(ended, size.ended)
     # Now, so that no cluster's round pays for another's.

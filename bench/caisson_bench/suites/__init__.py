@@ -3,7 +3,6 @@
 import os
 
 from caisson import Client
-from caisson.cli.output import note
 from caisson_bench import gateway, scale
 from caisson_bench.harness.figures import Figure
 from caisson_bench.suites import (
@@ -34,14 +33,14 @@ _ON_THE_WORKER = {
 
 def run(suite: str, samples: int | None) -> list[Figure]:
     if suite == "gateway":
-        return gateway.measure(note)
+        return gateway.measure()
     if suite == "scale":
-        return scale.measure(scale.Size(samples=samples or scale.Size.samples), note)
+        return scale.measure(scale.Size(samples=samples or scale.Size.samples))
     if suite == "telemetry":
-        return telemetry.measure(samples or 20, note)
+        return telemetry.measure(samples or 20)
     if not os.environ.get("CAISSON_URL"):
         ensure_running()
     if suite == "startup":
-        return startup.measure(Client.default(), samples or 20, note)
+        return startup.measure(Client.default(), samples or 20)
     measure, usual = _ON_THE_WORKER[suite]
-    return measure(Client.default(), load_settings(), samples or usual, note)
+    return measure(Client.default(), load_settings(), samples or usual)

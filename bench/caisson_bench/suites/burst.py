@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from statistics import median
 
 from caisson import AsyncClient, AsyncSandbox, Client, Sandbox
+from caisson.cli.output import note
 from caisson_bench.harness.bare import Bare
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.sampling import settle
@@ -16,17 +16,15 @@ _COUNT = 50
 _MEMORY_MIB = 192
 
 
-def measure(
-    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
-) -> list[Figure]:
-    with Sandbox.create(memory=_MEMORY_MIB, client=client, on_progress=progress) as first:
+def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
+    with Sandbox.create(memory=_MEMORY_MIB, client=client, on_progress=note) as first:
         bare = Bare(settings, first.info)
     times, restores, pooled, failures = [], [], [], 0
     for sample in range(samples):
-        progress(f"burst: sample {sample + 1} of {samples}")
+        note(f"burst: sample {sample + 1} of {samples}")
         settle(client)
         restores.append(bare.restore_ms(_COUNT))
-        taken, warm, failed = asyncio.run(_create_all(progress))
+        taken, warm, failed = asyncio.run(_create_all())
         times.append(taken)
         pooled.append(warm)
         failures += failed
@@ -38,7 +36,7 @@ def measure(
     ]
 
 
-async def _create_all(progress: Callable[[str], None]) -> tuple[float, int, int]:
+async def _create_all() -> tuple[float, int, int]:
     """Milliseconds until the last had answered, how many were warm, and how many failed."""
     # Without retries, which would hide a failure.
     async with AsyncClient(retry_for=0) as client:
@@ -49,5 +47,5 @@ async def _create_all(progress: Callable[[str], None]) -> tuple[float, int, int]
         boxes = [each for each in results if isinstance(each, AsyncSandbox)]
         await asyncio.gather(*(box.delete() for box in boxes))
     for problem in {str(each) for each in results if isinstance(each, BaseException)}:
-        progress(f"burst: a create failed: {problem}")
+        note(f"burst: a create failed: {problem}")
     return taken, sum(box.info.from_pool for box in boxes), _COUNT - len(boxes)

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from functools import partial
 from statistics import median
 
 from caisson import Client, Sandbox
+from caisson.cli.output import note
 from caisson_bench.harness.bare import Bare
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.sampling import settle, timed
@@ -18,26 +18,18 @@ _WARMING_RUNS = 10
 _RUNS_PER_SAMPLE = 5
 
 
-def measure(
-    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
-) -> list[Figure]:
-    with Sandbox.create(client=client, on_progress=progress) as old:
+def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
+    with Sandbox.create(client=client, on_progress=note) as old:
         figures = [
-            _first_command(client, old, name, argv, samples, progress)
-            for name, argv in _COMMANDS.items()
+            _first_command(client, old, name, argv, samples) for name, argv in _COMMANDS.items()
         ]
-        progress("commands: through the API, and straight to the agent")
+        note("commands: through the API, and straight to the agent")
         settle(client)
         return [*figures, asyncio.run(_round_trip(old, Bare(settings, old.info), samples))]
 
 
 def _first_command(
-    client: Client,
-    old: Sandbox,
-    name: str,
-    argv: list[str],
-    samples: int,
-    progress: Callable[[str], None],
+    client: Client, old: Sandbox, name: str, argv: list[str], samples: int
 ) -> Figure:
     def create_and_run() -> Sandbox:
         box = Sandbox.create(client=client)
@@ -48,7 +40,7 @@ def _first_command(
         old.run(argv, check=True)
     firsts, laters = [], []
     for sample in range(samples):
-        progress(f"commands: {name}, sample {sample + 1} of {samples}")
+        note(f"commands: {name}, sample {sample + 1} of {samples}")
         settle(client)
         laters.append(timed(partial(old.run, argv, check=True))[0])
         settle(client)

@@ -1,9 +1,9 @@
 """Create, through the SDK and REST, with and without a warm pool."""
 
-from collections.abc import Callable
 from functools import partial
 
 from caisson import Client, Sandbox
+from caisson.cli.output import note
 from caisson_bench.harness.bare import Bare
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.sampling import percentile, settle, timed
@@ -11,15 +11,13 @@ from caisson_lib.settings import Settings
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
 
 
-def measure(
-    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
-) -> list[Figure]:
-    with Sandbox.create(client=client, on_progress=progress) as first:
+def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
+    with Sandbox.create(client=client, on_progress=note) as first:
         bare = Bare(settings, first.info)
     restores: list[float] = []
     times: dict[bool, list[float]] = {True: [], False: []}
     for sample in range(samples):
-        progress(f"create: sample {sample + 1} of {samples}")
+        note(f"create: sample {sample + 1} of {samples}")
         settle(client)
         restores.append(bare.restore_ms())
         for skip_pool in (True, False):
@@ -37,7 +35,7 @@ def measure(
 
     empty = figure("create with an empty pool, p50", False, 50, 1.5)
     if not times[True]:
-        progress("create: pools are off (scheduler.pool_size), so they were not measured")
+        note("create: pools are off (scheduler.pool_size), so they were not measured")
         return [empty]
     return [
         figure("create from the pool, p50", True, 50, 0.15),

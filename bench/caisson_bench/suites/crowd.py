@@ -1,9 +1,9 @@
 """Create on a worker that holds many sandboxes, against the same worker without them."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from caisson import Client, Sandbox
+from caisson.cli.output import note
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.sampling import percentile, settle, timed
 from caisson_lib.settings import Settings
@@ -13,10 +13,8 @@ _MOST = 300
 _MEMORY_MIB = 192
 
 
-def measure(
-    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
-) -> list[Figure]:
-    with Sandbox.create(memory=_MEMORY_MIB, client=client, on_progress=progress) as first:
+def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
+    with Sandbox.create(memory=_MEMORY_MIB, client=client, on_progress=note) as first:
         worker = next(each for each in client.workers.list() if each.id == first.info.worker_id)
     # A quarter of the room, since a VMM may count twice as much as so small a guest.
     fitting = (worker.capacity.memory_mib - worker.used_memory_mib) // 4 // _MEMORY_MIB
@@ -29,7 +27,7 @@ def measure(
     def p50() -> float:
         times = []
         for sample in range(samples):
-            progress(f"crowd: sample {sample + 1} of {samples}")
+            note(f"crowd: sample {sample + 1} of {samples}")
             settle(client)
             taken, box = timed(create)
             box.delete()
@@ -38,7 +36,7 @@ def measure(
 
     alone = p50()
     with ExitStack() as others:
-        progress(f"crowd: starting {count} sandboxes")
+        note(f"crowd: starting {count} sandboxes")
         for _ in range(count):
             # Paused, so that what is measured is their number and not their use of the CPU.
             others.enter_context(create()).pause()

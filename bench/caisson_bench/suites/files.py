@@ -4,11 +4,11 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Callable
 from functools import partial
 from statistics import median
 
 from caisson import Client, Sandbox
+from caisson.cli.output import note
 from caisson_bench.harness.bare import Bare, BareVm
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.sampling import settle, timed
@@ -33,12 +33,10 @@ while True:
 """
 
 
-def measure(
-    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
-) -> list[Figure]:
-    with Sandbox.create(client=client, on_progress=progress) as box:
+def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
+    with Sandbox.create(client=client, on_progress=note) as box:
         settle(client)
-        rounds = asyncio.run(_rounds(box, Bare(settings, box.info), samples, progress))
+        rounds = asyncio.run(_rounds(box, Bare(settings, box.info), samples))
     up, down, plain_up, plain_down = (_BYTES / 1e3 / median(ms) for ms in zip(*rounds, strict=True))
     return [
         Figure(name, value, "MB/s", "plain TCP", plain, at_least=0.7, emulated=box.info.emulated)
@@ -46,15 +44,13 @@ def measure(
     ]
 
 
-async def _rounds(
-    box: Sandbox, bare: Bare, samples: int, progress: Callable[[str], None]
-) -> list[list[float]]:
+async def _rounds(box: Sandbox, bare: Bare, samples: int) -> list[list[float]]:
     content, rounds = os.urandom(_BYTES), []
     async with bare.running() as vm:
         await vm.run(["python3", "-c", _SERVER], detach=True)
         # The first round faults in the guests' memory, and is not counted.
         for sample in range(samples + 1):
-            progress(f"files: sample {sample} of {samples}" if sample else "files: warming up")
+            note(f"files: sample {sample} of {samples}" if sample else "files: warming up")
             up, _ = timed(partial(box.files.write, _PATH, content))
             down, count = timed(lambda: sum(map(len, box.files.stream(_PATH))))
             box.files.remove(_PATH)

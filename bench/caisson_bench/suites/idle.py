@@ -1,10 +1,10 @@
 """The memory of a sandbox that has done nothing yet."""
 
 import asyncio
-from collections.abc import Callable
 from statistics import median
 
 from caisson import Client, Sandbox
+from caisson.cli.output import note
 from caisson_bench.harness.bare import Bare
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.memory import anonymous_bytes, machine_folder, pid_in
@@ -14,9 +14,7 @@ from caisson_lib.settings import Settings
 _IDLE_SECONDS = 5
 
 
-def measure(
-    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
-) -> list[Figure]:
+def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
     async def both(box: Sandbox) -> list[int]:
         async with Bare(settings, box.info).prepared() as vm:
             await vm.restore()
@@ -25,10 +23,10 @@ def measure(
             ours = anonymous_bytes(folder, pid_in(folder))
             return [sum(ours), ours[0], *anonymous_bytes(vm.jail.folder, vm.pid)]
 
-    Sandbox.create(client=client, on_progress=progress).delete()
+    Sandbox.create(client=client, on_progress=note).delete()
     found = []
     for sample in range(samples):
-        progress(f"idle: sample {sample + 1} of {samples}")
+        note(f"idle: sample {sample + 1} of {samples}")
         settle(client)
         with Sandbox.create(client=client) as box:
             found.append(asyncio.run(both(box)))

@@ -5,11 +5,12 @@ import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import median
 
 from caisson import Client
+from caisson.cli.output import note
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.sampling import timed
 
@@ -35,8 +36,8 @@ assert response.status == 200, response.status
 """
 
 
-def measure(client: Client, samples: int, progress: Callable[[str], None]) -> list[Figure]:
-    progress(f"startup: {samples} samples")
+def measure(client: Client, samples: int) -> list[Figure]:
+    note(f"startup: {samples} samples")
     endpoint = client._transport.endpoint
     with tempfile.TemporaryDirectory() as bytecode:
         # Both sides start from compiled modules, as after an install, whatever this shell says.

@@ -1,12 +1,13 @@
 """Suspend, resume and fork, of sandboxes that have each touched 100 MB of memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import median
 
 from caisson import Client, Sandbox
+from caisson.cli.output import note
 from caisson_bench.harness.bare import Bare
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.memory import anonymous_bytes, machine_folder, pid_in
@@ -22,8 +23,8 @@ _MB = 1e6
 
 
 @contextmanager
-def _touched(client: Client, memory: int, progress: Callable[[str], None]) -> Iterator[Sandbox]:
-    with Sandbox.create(memory=memory, client=client, on_progress=progress) as box:
+def _touched(client: Client, memory: int) -> Iterator[Sandbox]:
+    with Sandbox.create(memory=memory, client=client, on_progress=note) as box:
         # The first snapshot from a base also stores its template, which is no part of the cycle.
         client.snapshots.delete(box.snapshot())
         box.run(_TOUCH, check=True)
@@ -46,14 +47,12 @@ def _fork_memory(settings: Settings, forks: list[Sandbox]) -> tuple[float, float
     return (shared + written + own) / _MB, (sum(f.st_blocks * 512 for f in files) + own) / _MB
 
 
-def measure(
-    client: Client, settings: Settings, samples: int, progress: Callable[[str], None]
-) -> list[Figure]:
+def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
     found: dict[str, list[float]] = defaultdict(list)
     for sample in range(samples):
-        progress(f"state: sample {sample + 1} of {samples}")
+        note(f"state: sample {sample + 1} of {samples}")
         for memory in (LARGE, SMALL):
-            with _touched(client, memory, progress) as box:
+            with _touched(client, memory) as box:
                 suspend, _ = timed(box.suspend)
                 stored = box.snapshot()
                 client.snapshots.delete(stored)
@@ -67,7 +66,7 @@ def measure(
             settle(client)
             found["bare"].append(bare.restore_ms())
         for count in (1, FORKS):
-            with _touched(client, SMALL, progress) as box, ExitStack() as stack:
+            with _touched(client, SMALL) as box, ExitStack() as stack:
                 taken, forks = timed(partial(box.fork, count))
                 found[f"fork {count}"].append(taken)
                 for fork in forks:

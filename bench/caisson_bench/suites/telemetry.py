@@ -12,6 +12,7 @@ import grpc
 import uvloop
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from caisson.cli.output import note
 from caisson_bench.harness.figures import Figure
 from caisson_lib.observability.instrument import INTERNAL, ServedCall
 from caisson_lib.observability.trace_export import Exporter
@@ -36,8 +37,8 @@ class _Empty:
         return answer
 
 
-def measure(samples: int, progress: Callable[[str], None]) -> list[Figure]:
-    progress(f"telemetry: {samples} samples of {_CALLS} calls")
+def measure(samples: int) -> list[Figure]:
+    note(f"telemetry: {samples} samples of {_CALLS} calls")
     with tempfile.TemporaryDirectory() as folder:
         rounds = uvloop.run(_rounds(f"unix:{folder}/socket", samples))
     call, off, on = map(median, zip(*rounds, strict=True))
