@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -44,8 +45,7 @@ async def _serve(ctx: E2bContext, route: E2bRoute) -> None:
         try:
             if route.keyed:
                 await ctx.authenticator.admit_key(ctx.request.headers)
-            if response := await route.handler(ctx):
-                await ctx.exchange.respond(response)
+            await ctx.exchange.respond(await route.handler(ctx) or Response(status_code=204))
         except E2bError as error:
             call.outcome = f"http_{error.status}"
             await fail(error)

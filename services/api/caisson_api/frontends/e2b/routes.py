@@ -78,6 +78,7 @@ class E2bContext:
 
 
 # It returns a response, streams one through the exchange, or raises `E2bError` or `CaissonError`.
+# If it does none of these, the reply is 204.
 Handler = Callable[[E2bContext], Awaitable[Response | None]]
 
 

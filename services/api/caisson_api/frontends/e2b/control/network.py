@@ -5,7 +5,6 @@ from ipaddress import IPv4Network, collapse_addresses, ip_network
 from typing import Any
 
 from pydantic import Field
-from starlette.responses import Response
 
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
@@ -122,8 +121,7 @@ def view(sandbox: pb.Sandbox) -> dict[str, Any]:
 
 
 @routes.on("PUT", "/sandboxes/{sandbox_id}/network")
-async def update(ctx: E2bContext) -> Response:
+async def update(ctx: E2bContext) -> None:
     asked, sandbox = await ctx.body(Update), await views.named_sandbox(ctx)
     policy = await stored_policy(ctx, asked, asked.allow_internet_access, sandbox.scope)
     await ctx.router.unary(pb.UpdateSandboxRequest(sandbox_id=sandbox.id, policy=policy))
-    return Response(status_code=204)

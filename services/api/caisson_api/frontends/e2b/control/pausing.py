@@ -37,7 +37,7 @@ async def _require_healthy(ctx: E2bContext, sandbox: pb.Sandbox) -> None:
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/pause")
-async def pause(ctx: E2bContext) -> Response:
+async def pause(ctx: E2bContext) -> None:
     asked, sandbox = await ctx.body(Pause), await views.named_sandbox(ctx)
     if sandbox.state == pb.SANDBOX_STATE_SUSPENDED:
         raise E2bError(409, f"Sandbox {sandbox.id} is already paused.")
@@ -49,7 +49,6 @@ async def pause(ctx: E2bContext) -> Response:
     await ctx.router.unary(
         pb.SuspendSandboxRequest(sandbox_id=sandbox.id, disks_only=not asked.memory)
     )
-    return Response(status_code=204)
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/connect", "/v2/sandboxes/{sandbox_id}/connect")

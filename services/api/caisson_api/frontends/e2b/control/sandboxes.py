@@ -114,10 +114,9 @@ async def info(ctx: E2bContext) -> Response:
 
 
 @routes.on("DELETE", "/sandboxes/{sandbox_id}")
-async def kill(ctx: E2bContext) -> Response:
+async def kill(ctx: E2bContext) -> None:
     sandbox_id = ctx.param("sandbox_id")
     before = (await ctx.router.unary(pb.GetSandboxRequest(sandbox_id=sandbox_id))).sandbox
     if before.state == pb.SANDBOX_STATE_DELETED:
         raise E2bError(404, f"Sandbox {sandbox_id} was not found.")
     await ctx.router.unary(pb.DeleteSandboxRequest(sandbox_id=sandbox_id))
-    return Response(status_code=204)

@@ -3,7 +3,6 @@
 from typing import Annotated
 
 from pydantic import Field
-from starlette.responses import Response
 
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
@@ -38,13 +37,11 @@ async def retime(ctx: E2bContext, timers: pb.Timers, extend_only: bool = False) 
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/timeout")
-async def set_timeout(ctx: E2bContext) -> Response:
+async def set_timeout(ctx: E2bContext) -> None:
     views.existing(await retime(ctx, timeout((await ctx.body(SetTimeout)).timeout)))
-    return Response(status_code=204)
 
 
 @routes.on("PUT", "/sandboxes/{sandbox_id}/paused-retention")
-async def set_retention(ctx: E2bContext) -> Response:
+async def set_retention(ctx: E2bContext) -> None:
     seconds = (await ctx.body(SetRetention)).pausedRetentionSeconds
     views.existing(await retime(ctx, pb.Timers(retention_seconds=seconds or 0)))
-    return Response(status_code=204)

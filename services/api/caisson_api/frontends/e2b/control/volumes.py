@@ -47,6 +47,5 @@ async def list_volumes(ctx: E2bContext) -> Response:
 
 
 @routes.on("DELETE", "/volumes/{volume_id}")
-async def delete(ctx: E2bContext) -> Response:
+async def delete(ctx: E2bContext) -> None:
     await ctx.router.unary(pb.DeleteVolumeRequest(name=ctx.param("volume_id")))
-    return Response(status_code=204)

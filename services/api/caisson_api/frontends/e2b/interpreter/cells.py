@@ -92,18 +92,16 @@ async def list_contexts(ctx: E2bContext) -> Response:
 
 
 @routes.on("POST", "/contexts/{id}/restart", keyed=False)
-async def restart_context(ctx: E2bContext) -> Response:
+async def restart_context(ctx: E2bContext) -> None:
     async with _admitted(ctx) as sandbox:
         await ctx.router.unary(
             pb.RestartContextRequest(sandbox_id=sandbox.id, context_id=ctx.param("id"))
         )
-    return Response(status_code=204)
 
 
 @routes.on("DELETE", "/contexts/{id}", keyed=False)
-async def delete_context(ctx: E2bContext) -> Response:
+async def delete_context(ctx: E2bContext) -> None:
     async with _admitted(ctx) as sandbox:
         await ctx.router.unary(
             pb.DeleteContextRequest(sandbox_id=sandbox.id, context_id=ctx.param("id"))
         )
-    return Response(status_code=204)

@@ -75,10 +75,9 @@ async def tag(ctx: E2bContext) -> Response:
 
 
 @routes.on("DELETE", "/templates/tags")
-async def untag(ctx: E2bContext) -> Response:
+async def untag(ctx: E2bContext) -> None:
     asked = await ctx.body(Untag)
     await ctx.router.unary(pb.UntagTemplateRequest(name=asked.name, tags=asked.tags))
-    return Response(status_code=204)
 
 
 @routes.on("GET", "/templates/aliases/{name}", "/v2/templates/{name}")
@@ -105,7 +104,7 @@ async def list_templates(ctx: E2bContext) -> Response:
 
 
 @routes.on("DELETE", "/templates/{name}")
-async def delete(ctx: E2bContext) -> Response:
+async def delete(ctx: E2bContext) -> None:
     """To E2B a snapshot is a template too."""
     try:
         await ctx.router.unary(pb.DeleteTemplateRequest(name=ctx.param("name")))
@@ -113,4 +112,3 @@ async def delete(ctx: E2bContext) -> Response:
         if error.reason != Reason.TEMPLATE_NOT_FOUND:
             raise
         await ctx.router.unary(DeleteSnapshotRequest(snapshot=ctx.param("name")))
-    return Response(status_code=204)

@@ -97,13 +97,12 @@ async def change(ctx: E2bContext) -> Response:
 
 
 @routes.on("DELETE", f"{_BASE}/path", keyed=False)
-async def remove(ctx: E2bContext) -> Response:
+async def remove(ctx: E2bContext) -> None:
     path = ctx.query(Path).path
     if not posixpath.normpath(f"/{path}").strip("/"):
         raise E2bError(400, "The volume's root cannot be removed. Destroy the volume instead.")
     async with await _admit(ctx, writing=True) as mount:
         await ctx.router.unary(pb.RemoveFileRequest(**mount.at(path)))
-    return Response(status_code=204)
 
 
 @routes.on("GET", f"{_BASE}/dir", keyed=False)
