@@ -25,7 +25,6 @@ from caisson_vault.db import MIGRATIONS, SCHEMA
 from caisson_vault.egress.writer import EgressWriter
 from caisson_vault.grants.grants import Grants
 from caisson_vault.grants.header_sets import erase_unused
-from caisson_vault.grants.policy_tools import PolicyTools
 from caisson_vault.grants.watch import ChangeFeed
 from caisson_vault.rpc import internal, public
 from caisson_vault.rpc.membership import MembershipServicer
@@ -77,7 +76,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             scope_pb2: public.ScopeServicer(scopes),
             secret_pb2: public.SecretServicer(secrets, db, keyring, tasks),
             audit_pb2: public.AuditServicer(reader),
-            advice_pb2: public.PolicyServicer(PolicyTools(database, reader)),
+            advice_pb2: public.PolicyServicer(database, reader),
             authentication_pb2: internal.AuthenticationServicer(keys, scopes, database, token_key),
             join_pb2: members,
             membership_pb2: members,

@@ -5,15 +5,20 @@ from dataclasses import dataclass
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import Tasks
-from caisson_lib.model.scopes import requested_scope
+from caisson_lib.database import Database
+from caisson_lib.model.scopes import lineage, requested_scope
+from caisson_lib.policy import normalise_policy
+from caisson_lib.policy.explain import explain
+from caisson_lib.policy.suggest import Traffic
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, key_pb2, scope_pb2, secret_pb2
 from caisson_vault.audit.reader import AuditReader
 from caisson_vault.audit.transaction import AuditedDatabase
 from caisson_vault.auth.api_keys import ApiKeys
 from caisson_vault.crypto.keyring import Keyring
+from caisson_vault.db import scopes, secrets
 from caisson_vault.grants import header_sets
-from caisson_vault.grants.policy_tools import PolicyTools
+from caisson_vault.model.secrets import parse_name
 from caisson_vault.secrets.root_key_rotation import rotate_root_key
 from caisson_vault.secrets.scopes import Scopes
 from caisson_vault.secrets.secrets import Secrets
@@ -142,16 +147,34 @@ class AuditServicer:
 
 @dataclass
 class PolicyServicer:
-    tools: PolicyTools
+    """Explains and suggests policies, with the same decisions that the gateway makes."""
+
+    database: Database
+    reader: AuditReader
 
     async def ExplainPolicy(
         self, request: advice_pb2.ExplainPolicyRequest
     ) -> advice_pb2.ExplainPolicyResponse:
-        return await self.tools.explain(current_caller(), request)
+        scope = requested_scope(request.scope, current_caller().scope)
+        policy = normalise_policy(request.policy)
+        async with self.database.connection() as connection:
+            ceilings = await scopes.ceilings(connection, lineage(scope))
+            names = list(map(parse_name, request.secrets))
+            members = await header_sets.members(connection, scope, policy.header_set)
+            found = await secrets.nearest(connection, scope, [*names, *members])
+        bindings = {name: found[name].binding if name in found else None for name in names}
+        headers = [found[name].binding for name in members if name in found]
+        return explain(request.url, request.method, policy, ceilings, bindings, headers)
 
     async def SuggestPolicy(
         self, request: advice_pb2.SuggestPolicyRequest
     ) -> advice_pb2.SuggestPolicyResponse:
         if not request.sandbox_id:
             raise CaissonError(Reason.INVALID_ARGUMENT, "Name the sandbox whose traffic to allow.")
-        return await self.tools.suggest(current_caller(), request)
+        traffic, scope = Traffic(), current_caller().scope
+        async for page in self.reader.read(scope, request.sandbox_id):
+            for record in page.records:
+                traffic.add(record)
+            scope = page.records[-1].scope
+        ceilings = await self.database.query(scopes.ceilings, lineage(scope))
+        return traffic.suggest(ceilings, hosts_only=request.hosts_only)
