@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
-from weakref import WeakValueDictionary
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
+from caisson_lib.base.locks import Locks
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
 from caisson_netgw.namespaces.listeners import Listeners
@@ -50,10 +50,10 @@ class NetworkRegistry:
         self._records = records
         self._pool = pool
         self._open_server = open_server
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks = Locks()
 
     async def create(self, sandbox_id: str, grant: Grant | None, tap_owner: int) -> Network:
-        async with self._lock(sandbox_id):
+        async with self._locks.of(sandbox_id):
             old = self.networks.get(sandbox_id)
             if old and old.namespace.process and not is_alive(old.namespace.process):
                 await self._remove(sandbox_id, old.namespace)
@@ -84,7 +84,7 @@ class NetworkRegistry:
 
     async def hand_over(self, sandbox_id: str, pid: int) -> None:
         """The mount stays if the process is out of sight, as in another pid namespace."""
-        async with self._lock(sandbox_id):
+        async with self._locks.of(sandbox_id):
             network = self._find(sandbox_id)
             if process := identify(pid, network.namespace.pin):
                 handed_over = replace(network.namespace, process=process)
@@ -97,7 +97,7 @@ class NetworkRegistry:
         if sandbox_id == new_id:
             return
         first, second = sorted((sandbox_id, new_id))
-        async with self._lock(first), self._lock(second):
+        async with self._locks.of(first), self._locks.of(second):
             if sandbox_id not in self.networks:
                 return
             if other := self.networks.get(new_id):
@@ -109,9 +109,6 @@ class NetworkRegistry:
             moved.bind(Grant() if closed else old.grant)
             moved.grant = old.grant
 
-    def _lock(self, sandbox_id: str) -> asyncio.Lock:
-        return self._locks.setdefault(sandbox_id, asyncio.Lock())
-
     def _find(self, sandbox_id: str) -> Network:
         network = self.networks.get(sandbox_id)
         if not network:
@@ -121,7 +118,7 @@ class NetworkRegistry:
         return network
 
     async def delete(self, sandbox_id: str) -> None:
-        async with self._lock(sandbox_id):
+        async with self._locks.of(sandbox_id):
             if network := self.networks.get(sandbox_id):
                 await self._remove(sandbox_id, network.namespace)
 

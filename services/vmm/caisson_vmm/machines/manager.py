@@ -11,6 +11,7 @@ from pathlib import Path
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.files import sync_path
+from caisson_lib.base.locks import Locks
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
 from caisson_proto.netgw.v1 import network_pb2
@@ -20,7 +21,6 @@ from caisson_vmm.drivers.base import Driver
 from caisson_vmm.host import layout
 from caisson_vmm.host.delegation import parent_cgroups
 from caisson_vmm.host.jail import fresh_uid
-from caisson_vmm.host.locks import Locks
 from caisson_vmm.machines import replacement
 from caisson_vmm.machines.control import LOST, RUNNING, STARTING
 from caisson_vmm.machines.machine import Machine

@@ -15,11 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.locks import Locks
 from caisson_lib.model.platforms import incompatibility, version_for
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest, Platform
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.host import layout
-from caisson_vmm.host.locks import Locks
 from caisson_vmm.host.sparse import has_reflinks
 from caisson_vmm.machines.boot_source import BootSource, share_image
 from caisson_vmm.store.manifests import CONTENT

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
+from caisson_lib.base.locks import Locks
 from caisson_proto.vmm.v1.machine_pb2 import SnapshotMachineRequest
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.host import layout
-from caisson_vmm.host.locks import Locks
 from caisson_vmm.images.disks import format_disk
 from caisson_vmm.machines.control import LOST
 from caisson_vmm.machines.machine import Machine
