@@ -69,8 +69,9 @@ class FleetServicer:
         self, request: pb.NoteTokenHolderRequest
     ) -> pb.NoteTokenHolderResponse:
         caller = current_caller()
-        async with self.database.connection() as connection:
-            await token_holders.note(connection, request.sandbox_id, caller.scope, caller.key_id)
+        await self.database.query(
+            token_holders.note, request.sandbox_id, caller.scope, caller.key_id
+        )
         return pb.NoteTokenHolderResponse()
 
     async def TickLeases(self, request: pb.TickLeasesRequest) -> pb.TickLeasesResponse:

@@ -32,8 +32,9 @@ class SnapshotServicer:
         page, scope = Page.asked(request.page_size, request.page_token), current_caller().scope
         if any(text and not is_name(text) for text in (request.sandbox_id, request.name)):
             return pb.ListSnapshotsResponse()
-        async with self._database.connection() as connection:
-            found = await snapshots.page(connection, scope, request.sandbox_id, request.name, page)
+        found = await self._database.query(
+            snapshots.page, scope, request.sandbox_id, request.name, page
+        )
         shown, token = page.cut([(each.position, each.to_proto()) for each in found])
         return pb.ListSnapshotsResponse(snapshots=shown, next_page_token=token)
 

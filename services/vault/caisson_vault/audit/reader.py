@@ -43,16 +43,17 @@ class AuditReader:
         follow: bool = False,
     ) -> AsyncIterator[ReadAuditResponse]:
         if last is not None:
-            async with self._database.connection() as connection:
-                after = max(after, await audit.before_last(connection, scope, sandbox_id, last))
+            before = await self._database.query(audit.before_last, scope, sandbox_id, last)
+            after = max(after, before)
         if follow:
             yield ReadAuditResponse(cursor=after)
         while True:
             # Records commit in order, so none can turn up later at or below this one.
             newest = await self._database.query(audit.newest)
             while after < newest:
-                async with self._database.connection() as connection:
-                    page = await audit.bodies(connection, scope, sandbox_id, after, newest, _PAGE)
+                page = await self._database.query(
+                    audit.bodies, scope, sandbox_id, after, newest, _PAGE
+                )
                 after = page[-1][0] if len(page) == _PAGE else newest
                 if page:
                     yield ReadAuditResponse(records=[_parse(*row) for row in page], cursor=after)
