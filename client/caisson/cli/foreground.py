@@ -69,6 +69,7 @@ def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
             if reads_stdin:
                 if job.tty and os.isatty(0):
                     stack.enter_context(terminal.raw_mode(lambda: _resize(process)))
+                    _resize(process)  # The window may have changed while the command started.
                 threading.Thread(target=_feed, args=(process, input_failures), daemon=True).start()
             show_output(process)
     except BaseException as error:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from caisson._signal_wakeup import prompt_handlers
 from caisson.errors import CaissonError
 
 # These have the same numbers on Linux, macOS and, where it has them, Windows.
@@ -49,7 +50,8 @@ class Signals:
             if signal.getsignal(number) != signal.SIG_IGN
         }
         try:
-            yield
+            with prompt_handlers():
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)

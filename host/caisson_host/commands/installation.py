@@ -18,6 +18,7 @@ from types import FrameType
 
 import click
 
+from caisson._signal_wakeup import prompt_handlers
 from caisson_host.installation import processes
 from caisson_lib.base.home import Home
 
@@ -108,9 +109,10 @@ def _stay_in_foreground(home: Home, supervisor: "subprocess.Popen[bytes]") -> No
     from caisson_host.lifecycle.stop import stop
 
     try:
-        say("Press Ctrl-C to suspend the sandboxes and stop.")
-        if supervisor.wait():
-            raise click.ClickException("The supervisor was killed. Run `caisson up` again.")
+        with prompt_handlers():
+            say("Press Ctrl-C to suspend the sandboxes and stop.")
+            if supervisor.wait():
+                raise click.ClickException("The supervisor was killed. Run `caisson up` again.")
     except KeyboardInterrupt:
         stop(home, force=False)
 

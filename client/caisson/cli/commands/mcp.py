@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from caisson._signal_wakeup import prompt_handlers
 from caisson.cli import options, output
 
 _DEFAULTS = {"template": "code-interpreter-v1", "idle_suspend": "15m"}
@@ -46,6 +47,6 @@ def mcp(max_sandboxes: int, max_output: int, max_wait: float, **creation: Any) -
             "`pip install '.[mcp]'` in a clone."
         ) from None
     creation |= {name: value for name, value in _DEFAULTS.items() if creation[name] is None}
-    asyncio.run(
-        serve(creation | {"on_progress": output.note}, max_sandboxes, max_output, max_wait or None)
-    )
+    creation["on_progress"] = output.note
+    with prompt_handlers():
+        asyncio.run(serve(creation, max_sandboxes, max_output, max_wait or None))
