@@ -1,4 +1,7 @@
-from caisson_lib.service.process import run_service
-from caisson_vmm.main import running
+from caisson_lib.base.startup import frozen_imports
+
+with frozen_imports():
+    from caisson_lib.service.process import run_service
+    from caisson_vmm.main import running
 
 run_service("vmm", running)
