@@ -155,7 +155,8 @@ def _qemu(kernel, initrd, template):
     options = [
         ("-machine", "q35,sata=off,smbus=off"),
         ("-accel", "tcg,tb-size=1024"),
-        ("-cpu", "max,la57=off"),
+        # With ERMS, memory is copied by `rep movsb`, which QEMU does a byte at a time.
+        ("-cpu", "max,la57=off,erms=off,avx2=off"),
         ("-m", "6G"),
         ("-display", "none"),
         ("-kernel", kernel),
