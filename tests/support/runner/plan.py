@@ -19,9 +19,9 @@ _CHECKS = {
 }
 # So that no long one is left to run alone at the end. Those not named here follow them.
 _LONGEST_FIRST = (
-    *("system-e2e-vm", "guest-vm", "system-e2b-vm", "system-security-vm", "vmm-vm"),
-    *("system-cluster-vm", "system-agents-vm", "system-console-vm"),
-    *("system-upgrade-vm", "system-templates-vm", "system-trial-vm"),
+    *("system-e2e-vm", "system-e2b-vm", "system-security-vm", "guest-vm", "vmm-vm"),
+    *("system-console-vm", "system-cluster-vm", "system-templates-vm", "system-deploy-vm"),
+    *("system-agents-vm", "system-trial-vm", "system-upgrade-vm"),
 )
 # Without these, a test that needs root and does not say so fails.
 _UNPRIVILEGED = ["setpriv", "--bounding-set=-sys_admin,-net_admin,-setuid,-setgid"]
@@ -33,7 +33,7 @@ class Part:
     argv: list
     # It runs VMs from the image cache, so it waits for the part `images`.
     vms: bool = False
-    # Beside another part with VMs, one of the two would starve. So it waits for all before it.
+    # Beside another part with VMs, one of the two would starve.
     crowded: bool = False
 
 
@@ -50,7 +50,8 @@ def plan(tests, paths, quick, full):
         suites.append(Part("system-e2e-vm", _pytest("not slow", [BASIC_END_TO_END]), vms=True))
     first, last = [], []
     if not quick and _reaches(paths, emulated_host.FILES):
-        first.append(Part("firecracker", _module("emulated_host"), vms=True))
+        # To this machine it is one process, and it builds the one image that it needs.
+        first.append(Part("firecracker", _module("emulated_host")))
     if any(part.vms for part in suites):
         first.append(Part("images", _module("build_images")))
     # Last, so that it is there to use a core while the last suites with VMs end.
@@ -66,12 +67,12 @@ def next_part(waiting, running):
     """The first of those waiting that may start beside those running, if any."""
     if len(running) >= LANES:
         return None
+    # Sandboxes would starve the build.
     building = any(part.name == "images" for part in (*waiting, *running))
     for index, part in enumerate(waiting):
         if part.crowded and any(other.vms for other in (*waiting[:index], *running)):
             continue
-        # Sandboxes would starve the build. The emulated host builds the one image that it needs.
-        if part.vms and building and part.name != "firecracker":
+        if part.vms and (building or any(other.crowded for other in running)):
             continue
         return part
     return None
@@ -96,7 +97,8 @@ def _suites(tests, quick):
 def _rank(part):
     known = part.name in _LONGEST_FIRST
     place = _LONGEST_FIRST.index(part.name) if known else len(_LONGEST_FIRST)
-    return part.crowded, place, not part.vms
+    # A crowded one runs while there are still parts without VMs to use the other core.
+    return not part.crowded, place, not part.vms
 
 
 def _reaches(paths, files):

@@ -37,11 +37,11 @@ def test_a_file_whose_tests_nothing_would_run_is_found(tmp_path):
     assert left_out([tmp_path], {tmp_path / "test_found.py"}) == [tmp_path / "misnamed.py"]
 
 
-def test_vms_wait_for_the_images_and_a_crowd_waits_for_other_vms():
+def test_vms_wait_for_the_images_and_a_crowd_runs_beside_no_other_vms():
     images, plain, some = Part("images", []), Part("plain", []), Part("some", [], vms=True)
     crowd = Part("crowd", [], vms=True, crowded=True)
     assert next_part([some, crowd, plain], [images]) is plain
-    assert next_part([crowd], [some]) is None
+    assert next_part([crowd], [some]) is None and next_part([some], [crowd]) is None
     assert next_part([crowd], [plain]) is crowd
 
 
