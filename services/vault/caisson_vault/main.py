@@ -63,7 +63,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         if days := settings.vault.audit_retention_days:
             tasks.every(3600, partial(expire_records, db, days))
         if bound := settings.vault.max_audit_records:
-            tasks.every(COMPACT_SECONDS, AuditCompactor(db, bound).compact)
+            compactor = AuditCompactor(db, bound)
+            await compactor.begin()
+            tasks.every(COMPACT_SECONDS, compactor.compact)
         changes, writer = ChangeFeed(database), EgressWriter(database, log)
         tasks.every(0.25, changes.listen)
         tasks.every(3600, writer.forget_old_spools)

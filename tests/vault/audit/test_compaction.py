@@ -8,6 +8,7 @@ from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
 from caisson_vault import main
 from caisson_vault.audit import reader
+from caisson_vault.audit.compaction import AuditCompactor
 from tests.support.vault import HOST, refused, request_record
 
 DENIED = audit_pb2.AUDIT_OUTCOME_DENIED
@@ -58,6 +59,20 @@ async def test_a_flood_removes_only_its_own_records_and_every_use_stays_counted(
         assert {r.host for r in records if r.secrets and r.count} == {HOST}
         assert (await vault.VerifyAudit()).intact and (await other.VerifyAudit()).intact
         assert len(await replicas.sql("SELECT FROM audit_gaps")) < 20
+
+
+async def test_a_flood_before_the_first_pass_is_trimmed(replicas, monkeypatch):
+    logged, compact = asyncio.Event(), AuditCompactor.compact
+
+    async def late(self):
+        await logged.wait()
+        await compact(self)
+
+    monkeypatch.setattr(AuditCompactor, "compact", late)
+    async with replicas.start(max_audit_records=100) as vault:
+        await vault.log(*[request_record()] * 300)
+        logged.set()
+        await vault.trimmed(lambda records: len(in_detail(records, "box")) <= 100)
 
 
 async def test_without_the_bound_a_flood_stays(replicas):

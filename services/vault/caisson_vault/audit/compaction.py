@@ -41,15 +41,19 @@ class AuditCompactor:
     def __init__(self, db: AuditedDatabase, bound: int) -> None:
         self._db = db
         self._bound = bound
-        self._seen: int | None = None
+        self._seen = 0
         # About what each group holds. It saves listing those that have room.
         self._sizes: dict[Group, int] = {}
+
+    async def begin(self) -> None:
+        """Call it before the vault serves: only records from then on draw a pass to their group."""
+        async with self._db.connection() as connection:
+            self._seen = await newest(connection)
 
     async def compact(self) -> None:
         async with self._db.connection() as connection:
             up_to = await newest(connection)
-            after = up_to if self._seen is None else self._seen
-            arrived = await audit_groups.arrivals(connection, after, up_to)
+            arrived = await audit_groups.arrivals(connection, self._seen, up_to)
         self._seen = up_to
         for group, count in arrived.items():
             self._sizes[group] = self._sizes.get(group, self._bound) + count
