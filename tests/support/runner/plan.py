@@ -60,12 +60,13 @@ def plan(tests, paths, quick, full):
         suites.append(Part("unit", [*_UNPRIVILEGED, *unmarked]))
     if not quick and _reaches(paths, systemd_host.FILES) and (full or paths != [Path("tests")]):
         last.append(Part("systemd", _module("systemd_host"), vms=True, crowded=True))
-    return [*first, *checks, *suites, *last]
+    return [*checks, *first, *suites, *last]
 
 
 def next_part(waiting, running):
     """The first of those waiting that may start beside those running, if any."""
-    if len(running) >= LANES:
+    # The build takes two, since most of the run waits for it.
+    if len(running) + any(part.name == "images" for part in running) >= LANES:
         return None
     # Sandboxes would starve the build.
     building = any(part.name == "images" for part in (*waiting, *running))

@@ -41,6 +41,7 @@ def test_vms_wait_for_the_images_and_a_crowd_runs_beside_no_other_vms():
     images, plain, some = Part("images", []), Part("plain", []), Part("some", [], vms=True)
     crowd = Part("crowd", [], vms=True, crowded=True)
     assert next_part([some, crowd, plain], [images]) is plain
+    assert next_part([plain], [images, plain]) is None
     assert next_part([crowd], [some]) is None and next_part([some], [crowd]) is None
     assert next_part([crowd], [plain]) is crowd
 
