@@ -50,9 +50,10 @@ def exit_with(work: Callable[[Signals], int]) -> NoReturn:
 
 def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
     reads_stdin = not job.no_stdin and sys.stdin is not None and terminal.in_foreground()
+    size = terminal.size()
     signals.hold()
     try:
-        process = _start(box, job, reads_stdin)
+        process = _start(box, job, reads_stdin, size)
     except errors.PathNotFoundError as error:
         output.report(error)
         return NO_SUCH_PROGRAM
@@ -69,7 +70,8 @@ def run_in_foreground(box: Sandbox, job: Job, signals: Signals) -> int:
             if reads_stdin:
                 if job.tty and os.isatty(0):
                     stack.enter_context(terminal.raw_mode(lambda: _resize(process)))
-                    _resize(process)  # The window may have changed while the command started.
+                    if terminal.size() != size:  # It changed while the command started.
+                        _resize(process)
                 threading.Thread(target=_feed, args=(process, input_failures), daemon=True).start()
             show_output(process)
     except BaseException as error:
@@ -107,7 +109,7 @@ def exit_code(process: Process) -> int:
     return process.exit.code if 0 <= process.exit.code <= 255 else 255
 
 
-def _start(box: Sandbox, job: Job, reads_stdin: bool) -> Process:
+def _start(box: Sandbox, job: Job, reads_stdin: bool, size: os.terminal_size) -> Process:
     processes = box.processes._attached()
     if not job.tty:
         return processes.start(
@@ -118,11 +120,10 @@ def _start(box: Sandbox, job: Job, reads_stdin: bool) -> Process:
             timeout=job.timeout,
             open_stdin=reads_stdin,
         )
-    columns, rows = terminal.size()
     process = processes.start_terminal(
         job.argv,
-        columns=columns,
-        rows=rows,
+        columns=size.columns,
+        rows=size.lines,
         env=job.env,
         cwd=job.cwd,
         user=job.user,

@@ -1,11 +1,13 @@
 """This process's own terminal, while a command in a sandbox has the use of it."""
 
+import errno
 import os
 import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 
 def size() -> os.terminal_size:
@@ -47,5 +49,12 @@ else:
             yield
         finally:
             signal.signal(signal.SIGWINCH, previous)
-            with suppress(termios.error):
-                termios.tcsetattr(0, termios.TCSADRAIN, settings)
+            _restore(settings)
+
+    def _restore(settings: list[Any]) -> None:
+        try:
+            termios.tcsetattr(0, termios.TCSADRAIN, settings)
+        except termios.error as error:
+            # Python repeats most calls that a signal interrupts, but not this one.
+            if error.args[0] == errno.EINTR:
+                _restore(settings)
