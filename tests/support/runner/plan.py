@@ -35,6 +35,8 @@ class Part:
     vms: bool = False
     # Beside another part with VMs, one of the two would starve.
     crowded: bool = False
+    # The name of a part that must end first.
+    after: str = ""
 
 
 def suite_of(file):
@@ -50,7 +52,7 @@ def plan(tests, paths, quick, full):
         suites.append(Part("system-e2e-vm", _pytest("not slow", [BASIC_END_TO_END]), vms=True))
     first, last = [], []
     if not quick and _reaches(paths, emulated_host.FILES):
-        # To this machine it is one process, and it builds the one image that it needs.
+        # It builds the one image that it needs, and its VMs have KVM or a core of their own.
         first.append(Part("firecracker", _module("emulated_host")))
     if any(part.vms for part in suites):
         first.append(Part("images", _module("build_images")))
@@ -59,7 +61,8 @@ def plan(tests, paths, quick, full):
         unmarked = _pytest(f"not ({' or '.join(NEEDS)})", plain)
         suites.append(Part("unit", [*_UNPRIVILEGED, *unmarked]))
     if not quick and _reaches(paths, systemd_host.FILES) and (full or paths != [Path("tests")]):
-        last.append(Part("systemd", _module("systemd_host"), vms=True, crowded=True))
+        host = _module("systemd_host")
+        last.append(Part("systemd", host, vms=True, crowded=True, after="firecracker"))
     return [*checks, *first, *suites, *last]
 
 
@@ -68,14 +71,15 @@ def next_part(waiting, running):
     # The build takes two, since most of the run waits for it.
     if len(running) + any(part.name == "images" for part in running) >= LANES:
         return None
-    # Sandboxes would starve the build.
-    building = any(part.name == "images" for part in (*waiting, *running))
+    unfinished = {part.name for part in (*waiting, *running)}
     for index, part in enumerate(waiting):
         if part.crowded and any(other.vms for other in (*waiting[:index], *running)):
             continue
-        if part.vms and (building or any(other.crowded for other in running)):
+        # Sandboxes would starve the build.
+        if part.vms and ("images" in unfinished or any(other.crowded for other in running)):
             continue
-        return part
+        if part.after not in unfinished:
+            return part
     return None
 
 

@@ -46,6 +46,12 @@ def test_vms_wait_for_the_images_and_a_crowd_runs_beside_no_other_vms():
     assert next_part([crowd], [plain]) is crowd
 
 
+def test_the_two_emulated_hosts_take_turns():
+    paths = [Path("tests/system/firecracker"), Path("tests/system/systemd")]
+    first, second = plan([], paths, quick=False, full=False)[-2:]
+    assert next_part([second], [first]) is None and next_part([second], []) is second
+
+
 @pytest.mark.parametrize(("part", "need"), [(Postgres, "postgres"), (Installation, "vm")])
 def test_a_part_fails_a_test_that_lacks_its_marker(part, need):
     with pytest.raises(pytest.fail.Exception, match=f"pytest.mark.{need}"):
