@@ -139,6 +139,7 @@ class Recipe(_message.Message):
     TEMPLATE_FIELD_NUMBER: _builtins.int
     ARCHIVE_FIELD_NUMBER: _builtins.int
     LOGIN_FIELD_NUMBER: _builtins.int
+    LOGINS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     START_COMMAND_FIELD_NUMBER: _builtins.int
     READY_COMMAND_FIELD_NUMBER: _builtins.int
@@ -157,7 +158,11 @@ class Recipe(_message.Message):
     """Take nothing from the cache."""
     @_builtins.property
     def login(self) -> Global___RegistryLogin:
-        """For `image`. It is used for this build alone, and never stored."""
+        """For the registry of `image`. It is used for this build alone, and never stored."""
+
+    @_builtins.property
+    def logins(self) -> _containers.RepeatedCompositeFieldContainer[Global___RegistryLogin]:
+        """Likewise, each for the registry that it names."""
 
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___BuildStep]: ...
@@ -168,6 +173,7 @@ class Recipe(_message.Message):
         template: _builtins.str = ...,
         archive: _builtins.str = ...,
         login: Global___RegistryLogin | None = ...,
+        logins: _abc.Iterable[Global___RegistryLogin] | None = ...,
         steps: _abc.Iterable[Global___BuildStep] | None = ...,
         start_command: _builtins.str = ...,
         ready_command: _builtins.str = ...,
@@ -175,7 +181,7 @@ class Recipe(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "image", b"image", "login", b"login", "source", b"source", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "image", b"image", "login", b"login", "no_cache", b"no_cache", "ready_command", b"ready_command", "source", b"source", "start_command", b"start_command", "steps", b"steps", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "image", b"image", "login", b"login", "logins", b"logins", "no_cache", b"no_cache", "ready_command", b"ready_command", "source", b"source", "start_command", b"start_command", "steps", b"steps", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["image", "template", "archive"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
@@ -189,17 +195,21 @@ class RegistryLogin(_message.Message):
 
     USERNAME_FIELD_NUMBER: _builtins.int
     PASSWORD_FIELD_NUMBER: _builtins.int
+    REGISTRY_FIELD_NUMBER: _builtins.int
     username: _builtins.str
     password: _builtins.str
+    registry: _builtins.str
+    """`HOST` or `HOST:PORT`. Docker Hub is `docker.io`."""
     def __init__(
         self,
         *,
         username: _builtins.str = ...,
         password: _builtins.str = ...,
+        registry: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["password", b"password", "username", b"username"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["password", b"password", "registry", b"registry", "username", b"username"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
