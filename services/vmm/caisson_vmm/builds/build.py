@@ -24,8 +24,8 @@ from caisson_vmm.builds import cache
 from caisson_vmm.builds.build_vm import BuildVm
 from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.builds.oci.archive import OciArchive
-from caisson_vmm.builds.oci.http_client import connection_pool
 from caisson_vmm.builds.oci.image_spec import Blobs, Defaults, OciImage
+from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import parse_reference
 from caisson_vmm.builds.oci.registry import Registry
 from caisson_vmm.builds.scratch import Scratch, too_large, unpacked
@@ -110,9 +110,13 @@ class Build:
             if recipe.HasField("image"):
                 reference = parse_reference(recipe.image)
                 self._log.say(f"FROM {reference}")
-                pool = await enter(connection_pool(settings.netgw, self._deps.resolve))
-                mirrors = settings.vmm.registry_mirrors
-                source = Registry(pool, reference, recipe.login, mirrors, scratch)
+                logins = list(recipe.logins)
+                if recipe.login.ByteSize():
+                    recipe.login.registry = reference.registry
+                    logins.append(recipe.login)
+                resolve, scope, say = self._deps.resolve, self._request.scope, self._log.say
+                pulls = Pulls.open(settings, resolve, self._objects, scratch, scope, logins, say)
+                source = (await enter(pulls)).registry(reference)
                 origin = f"{reference.registry}/{reference.repository}"
             else:
                 self._log.say("FROM an archive")

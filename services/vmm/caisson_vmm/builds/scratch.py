@@ -42,10 +42,13 @@ class Scratch:
             async for chunk in chunks:
                 if file.tell() + len(chunk) > self.limit:
                     raise too_large(what, self.limit)
-                require_space(self.folder, len(chunk) + self.reserve)
-                await asyncio.to_thread(file.write, chunk)
+                await self.append(file, chunk)
             file.seek(0)
             yield file
+
+    async def append(self, file: IO[bytes], chunk: bytes) -> None:
+        require_space(self.folder, len(chunk) + self.reserve)
+        await asyncio.to_thread(file.write, chunk)
 
 
 async def unpacked(file: IO[bytes]) -> AsyncGenerator[bytes, None]:

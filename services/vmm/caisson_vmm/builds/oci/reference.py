@@ -6,6 +6,7 @@ from typing import NamedTuple
 from caisson_lib.base.errors import CaissonError, Reason
 
 DOCKER_HUB = "docker.io"
+DOCKER_HUB_HOST = "registry-1.docker.io"
 DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = re.compile(r"(?:[a-z0-9.-]+|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
@@ -30,6 +31,12 @@ class Reference(NamedTuple):
         return ":" in self.version
 
 
+def registry_named(host: str) -> str:
+    """Docker Hub has three names."""
+    host = host.lower()
+    return DOCKER_HUB if host in ("index.docker.io", DOCKER_HUB_HOST) else host
+
+
 def parse_reference(text: str) -> Reference:
     registry, slash, rest = text.strip().partition("/")
     registry = registry.lower()
@@ -42,7 +49,7 @@ def parse_reference(text: str) -> Reference:
             "That is not an image's name. Write [REGISTRY/]NAME[:TAG][@DIGEST], with the name in "
             "lower case, and with no https:// or password, such as python:3.13.",
         )
-    registry = DOCKER_HUB if registry == "index.docker.io" else registry
+    registry = registry_named(registry)
     repository = match["repository"]
     if registry == DOCKER_HUB and "/" not in repository:
         repository = f"library/{repository}"

@@ -5,10 +5,12 @@ A registry's own words are never quoted: they could echo the login.
 
 import asyncio
 import base64
+import hashlib
 import io
 import re
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import IO
 from urllib.request import parse_http_list, parse_keqv_list
 
@@ -18,8 +20,8 @@ from pydantic import BaseModel, Field
 
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
 from caisson_vmm.builds.oci import image_spec
-from caisson_vmm.builds.oci.reference import DOCKER_HUB, Reference
-from caisson_vmm.builds.scratch import Scratch
+from caisson_vmm.builds.oci.downloads import Downloads
+from caisson_vmm.builds.oci.reference import DIGEST, DOCKER_HUB, DOCKER_HUB_HOST, Reference
 from caisson_vmm.model.errors import BuildError
 
 _MAX_REDIRECTS = 5
@@ -47,49 +49,68 @@ class Registry:
         reference: Reference,
         login: RegistryLogin,
         mirrors: Mapping[str, str],
-        scratch: Scratch,
+        downloads: Downloads,
     ) -> None:
         self._pool = pool
         self._reference = reference
-        self._scratch = scratch
+        self._downloads = downloads
         self._basic = ""
         host = reference.registry
-        if login.ByteSize():
+        if login.username or login.password:
             pair = f"{login.username}:{login.password}".encode()
             self._basic = f"Basic {base64.b64encode(pair).decode()}"
         else:  # A login is for its own registry alone.
             host = mirrors.get(host, host)
-        self._host = "registry-1.docker.io" if host == DOCKER_HUB else host
+        self._host = DOCKER_HUB_HOST if host == DOCKER_HUB else host
         self._authorization = ""
 
-    async def image(self) -> image_spec.OciImage:
-        return await image_spec.read_image(self, await self._manifest(self._reference.version))
-
-    async def manifest(self, descriptor: image_spec.Descriptor) -> bytes:
-        return await self._manifest(descriptor.digest)
-
-    @asynccontextmanager
-    async def open(self, descriptor: image_spec.Descriptor) -> AsyncIterator[IO[bytes]]:
-        async with AsyncExitStack() as stack:
-            async with self._fetch(f"blobs/{descriptor.digest}") as response:
-                body = _bounded(response, descriptor.size)
-                file = await stack.enter_async_context(self._scratch.holding(body, "A layer"))
-            await asyncio.to_thread(image_spec.check_digest, file, descriptor.digest)
-            yield file
-
-    async def _manifest(self, version: str) -> bytes:
+    async def digest(self) -> str:
+        """Of what the reference names now. Docker Hub does not count a HEAD as a pull."""
+        version = self._reference.version
+        async with self._fetch(f"manifests/{version}", "HEAD") as response:
+            named = _header(response, "docker-content-digest")
+        if self._reference.pinned:
+            return version
+        if re.fullmatch(DIGEST, named):
+            return named
         async with self._fetch(f"manifests/{version}") as response:
+            return f"sha256:{hashlib.sha256(await _document(response)).hexdigest()}"
+
+    async def document(self, digest: str) -> bytes:
+        """The exact bytes of any manifest or index of the repository."""
+        if not re.fullmatch(DIGEST, digest):
+            raise BuildError("That is not a digest. Write sha256: and 64 hexadecimal digits.")
+        async with self._fetch(f"manifests/{digest}") as response:
             document = await _document(response)
-        if ":" in version:
-            image_spec.check_digest(io.BytesIO(document), version)
+        image_spec.check_digest(io.BytesIO(document), digest)
         return document
 
+    async def image(self) -> image_spec.OciImage:
+        return await image_spec.read_image(self, await self.document(await self.digest()))
+
+    async def manifest(self, descriptor: image_spec.Descriptor) -> bytes:
+        return await self.document(descriptor.digest)
+
+    def prefetch(self, descriptors: Iterable[image_spec.Descriptor]) -> None:
+        for each in descriptors:
+            self._downloads.start((self, each.digest), each.size, partial(self._fill, each))
+
+    def open(self, descriptor: image_spec.Descriptor) -> AbstractAsyncContextManager[IO[bytes]]:
+        fill = partial(self._fill, descriptor)
+        return self._downloads.open((self, descriptor.digest), descriptor.size, fill)
+
+    async def _fill(self, descriptor: image_spec.Descriptor, file: IO[bytes]) -> None:
+        async with self._fetch(f"blobs/{descriptor.digest}") as response:
+            async for chunk in _bounded(response, descriptor.size):
+                await self._downloads.scratch.append(file, chunk)
+        await asyncio.to_thread(image_spec.check_digest, file, descriptor.digest)
+
     @asynccontextmanager
-    async def _fetch(self, path: str) -> AsyncIterator[httpcore.Response]:
+    async def _fetch(self, path: str, method: str = "GET") -> AsyncIterator[httpcore.Response]:
         url = f"https://{self._host}/v2/{self._reference.repository}/{path}"
         # A token can run out during a long pull, so any request may need a new one.
         for last in (False, True):
-            async with self._get(url, self._authorization) as (response, direct):
+            async with self._get(url, self._authorization, method=method) as (response, direct):
                 if response.status == 200:
                     yield response
                     return
@@ -112,7 +133,11 @@ class Registry:
 
     @asynccontextmanager
     async def _get(
-        self, address: str, authorization: str, query: Mapping[str, str] | None = None
+        self,
+        address: str,
+        authorization: str,
+        query: Mapping[str, str] | None = None,
+        method: str = "GET",
     ) -> AsyncIterator[tuple[httpcore.Response, bool]]:
         """Follows redirects. Also says whether the answer is from the host that was asked."""
         try:
@@ -134,7 +159,7 @@ class Registry:
                     scheme="https", host=url.raw_host, port=url.port, target=url.raw_path
                 )
                 async with self._pool.stream(
-                    "GET", target, headers=list(headers.items()), extensions=_TIMEOUTS
+                    method, target, headers=list(headers.items()), extensions=_TIMEOUTS
                 ) as response:
                     if response.status not in _REDIRECTS:
                         yield response, direct
