@@ -2,13 +2,12 @@
 
 import asyncio
 import gc
-import resource
 import signal
 import socket
 import sys
 from pathlib import Path
 
-from caisson_guest.boot import mounts, network
+from caisson_guest.boot import devices, limits, mounts, network
 from caisson_guest.model import sizing
 from caisson_guest.services import agent, code
 from caisson_guest.services.processes import login
@@ -34,6 +33,7 @@ def boot() -> None:
     _finish_importing()
     interpreter = code.read_interpreter()
     mounts.enter_root()
+    devices.prepare()
     code.install_interpreter(interpreter)
     for name, value in _SYSCTLS.items():
         Path("/proc/sys", name).write_text(str(value))
@@ -42,6 +42,7 @@ def boot() -> None:
     socket.sethostname(_FIRST_HOSTNAME)
     after_restore.record_hostname(_FIRST_HOSTNAME)
     login.install()
+    limits.apply()
     _prepare_process()
     listener = socket.create_server((str(link.interface.ip), link.port))
     memory = sizing.divide(linux.meminfo()[b"MemAvailable:"])
@@ -59,10 +60,8 @@ def _finish_importing() -> None:
 def _prepare_process() -> None:
     # The kernel drops any signal to init that has no handler, whoever sends it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (65536, 524288))
-    resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     linux.keep_freed_memory(4 * sizing.MIB)
     # A collection writes to every object, which would unshare the pages that clones have in common.
     gc.freeze()
-    # There is no swap, so only the mapped files could be evicted.
+    # So that a command that fills the memory cannot have the agent's code evicted.
     linux.lock_mapped_pages()

@@ -3,6 +3,8 @@
 import os
 from contextlib import suppress
 
+from caisson_guest.boot import disk_folder
+from caisson_guest.model import paths
 from caisson_guest.services import free_space
 from caisson_guest.system import linux
 from caisson_guest.system.linux import MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
@@ -10,6 +12,7 @@ from caisson_guest.system.linux import MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUI
 _TEMPLATE_DRIVE = "vdb"
 _WRITABLE_DRIVE = "vdc"
 _STAGE = "/mnt"
+_DISK_FOLDER = "disk/folder"
 _PLAIN = MS_NOSUID | MS_NODEV | MS_NOEXEC
 _SYSTEM_MOUNTS = (
     ("/proc", "proc", _PLAIN, ""),
@@ -18,6 +21,7 @@ _SYSTEM_MOUNTS = (
     ("/sys/fs/cgroup", "cgroup2", _PLAIN, "favordynmods"),
     ("/dev", "devtmpfs", MS_NOSUID, "mode=755"),
     ("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
+    ("/dev/mqueue", "mqueue", _PLAIN, ""),
     # Together these stay below the commands' memory limit, as killing a process does not free them.
     ("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777,size=40%"),
     ("/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755,size=10%"),
@@ -32,8 +36,10 @@ _DEVICE_LINKS = {
 
 def enter_root() -> None:
     os.umask(0o022)
+    root = _assemble()
+    kept = _clone_kept_mounts()
     # A pivot, since the kernel refuses user namespaces to a process under chroot.
-    linux.pivot_root(_assemble())
+    linux.pivot_root(root)
     for path, kind, flags, options in _SYSTEM_MOUNTS:
         _mount(kind, path, kind, flags, options)
     for path, target in _DEVICE_LINKS.items():
@@ -43,10 +49,25 @@ def enter_root() -> None:
         with suppress(OSError):
             os.mkdir(path)
             os.chmod(path, 0o1777)
+    for path, clone in kept.items():
+        # A used disk may have no room for the mount point, and must boot all the same.
+        with suppress(OSError):
+            os.makedirs(path, exist_ok=True)
+        with suppress(OSError):
+            linux.attach_mount(clone, path)
+
+
+def _clone_kept_mounts() -> dict[str, int]:
+    """What stays in reach of the agent's disk and the writable one, by its path in the sandbox."""
+    modules = f"/lib/modules/{os.uname().release}"
+    sources = {paths.AGENT: "/", modules: modules}
+    if disk_folder.prepare(f"{_STAGE}/{_DISK_FOLDER}", f"{_STAGE}/template{paths.DISK}"):
+        sources[paths.DISK] = f"{_STAGE}/{_DISK_FOLDER}"
+    return {path: linux.clone_mount(source) for path, source in sources.items()}
 
 
 def _assemble() -> str:
-    """The layout of the writable disk is a stored format: `upper` and `work` must stay."""
+    """The writable disk's layout is a stored format: `upper`, `work` and `folder` must stay."""
     linux.mount("tmpfs", _STAGE, "tmpfs")
     os.chdir(_STAGE)
     _mount("devtmpfs", "dev", "devtmpfs")

@@ -24,6 +24,11 @@ _SYS_SETRESGID = 119
 _SYS_CAPGET = 125
 _SYS_CAPSET = 126
 _SYS_PIVOT_ROOT = 155
+_SYS_OPEN_TREE = 428
+_SYS_MOVE_MOUNT = 429
+_AT_FDCWD = -100
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_F_EMPTY_PATH = 4
 _CLONE_FS = 0x200
 _CAPABILITY_VERSION = 0x20080522
 # CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER and CAP_FSETID.
@@ -45,6 +50,21 @@ def _checked(result: int) -> int:
 def mount(source: str, target: str, kind: str, flags: int = 0, options: str = "") -> None:
     names = map(os.fsencode, (source, target, kind))
     _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()))
+
+
+def clone_mount(path: str) -> int:
+    """A bind mount of a folder that is attached nowhere yet, and so outlasts a change of root."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
+    return _checked(_libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags))
+
+
+def attach_mount(clone: int, path: str) -> None:
+    """Takes what `clone_mount` gave, and closes it."""
+    try:
+        target = _AT_FDCWD, os.fsencode(os.path.realpath(path))
+        _checked(_libc.syscall(_SYS_MOVE_MOUNT, clone, b"", *target, _MOVE_MOUNT_F_EMPTY_PATH))
+    finally:
+        os.close(clone)
 
 
 def pivot_root(new_root: str) -> None:

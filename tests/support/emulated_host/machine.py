@@ -24,7 +24,7 @@ _MODULES = ("virtio_blk", "ext4", "kvm_amd", "tun")
 _INITRD = """\
 busybox mount -t devtmpfs dev /dev
 busybox mount -t ext4 -o noatime,nobarrier /dev/vda /root
-busybox mount -t ext4 -o ro /dev/vdb /root/template
+busybox mount -t ext4 -o ro /dev/vdb /root/agent
 busybox mount --move /dev /root/dev
 exec busybox switch_root /root /init
 """
@@ -50,8 +50,8 @@ env {environment} {command} < /dev/null >&3 2>&1 3>&-
 echo $? > /dev/vport*p2
 echo b > /proc/sysrq-trigger
 """
-# The template has this kernel's modules, and a modprobe to load them.
-_MODPROBE = '#!/bin/sh\nexec /usr/sbin/chroot /template /usr/sbin/modprobe "$@"\n'
+# The agent's disk has this kernel's modules, and a modprobe to load them.
+_MODPROBE = '#!/bin/sh\nexec /usr/sbin/chroot /agent /usr/sbin/modprobe "$@"\n'
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 reboot=t no_timer_check nowatchdog cryptomgr.notests audit=0"
     # QEMU translates a program anew at each new address, which triples the cost of a short one.
@@ -70,7 +70,7 @@ def run(command, cache, patience, extra=()):
         print("Copying the emulated host's files", flush=True)
         _make_disk(folder, command, cache, [*cached, *extra], vars(images).values())
         print("Starting the emulated host", flush=True)
-        qemu = _qemu(images.kernel.path, initrd.path, images.template.path)
+        qemu = _qemu(images.kernel.path, initrd.path, images.agent.path)
         # At the end of its input QEMU would close the output's port, and writers would block.
         with subprocess.Popen(
             qemu, bufsize=0, cwd=folder, stdin=subprocess.PIPE, preexec_fn=_claim_a_core
@@ -151,7 +151,7 @@ def _make_disk(folder, command, cache, cached, images):
         subprocess.run(mke2fs, check=True, stdout=subprocess.DEVNULL)
 
 
-def _qemu(kernel, initrd, template):
+def _qemu(kernel, initrd, agent):
     options = [
         ("-machine", "q35,sata=off,smbus=off"),
         ("-accel", "tcg,tb-size=1024"),
@@ -164,7 +164,7 @@ def _qemu(kernel, initrd, template):
         ("-append", f"{_KERNEL_ARGUMENTS} {emulation_arguments()}"),
         ("-serial", "file:console"),
         ("-drive", "file=disk,format=raw,if=virtio,cache=unsafe"),
-        ("-drive", f"file={str(template).replace(',', ',,')},format=raw,if=virtio,readonly=on"),
+        ("-drive", f"file={str(agent).replace(',', ',,')},format=raw,if=virtio,readonly=on"),
         ("-device", "virtio-serial-pci"),
         ("-chardev", "stdio,id=output,signal=off"),
         ("-device", "virtserialport,chardev=output,nr=1"),

@@ -52,7 +52,7 @@ def fill(tree, cache, images):
     for name in _TOP_LINKS:
         (tree / "usr" / name).mkdir(parents=True)
         (tree / name).symlink_to(f"usr/{name}")
-    for name in ("dev", "etc", "proc", "root", "run", "sys", "template", "tmp", "var/tmp"):
+    for name in ("agent", "dev", "etc", "proc", "root", "run", "sys", "tmp", "var/tmp"):
         (tree / name).mkdir(parents=True)
     for name in ("tmp", "var/tmp"):
         (tree / name).chmod(0o1777)

@@ -223,7 +223,7 @@ def test_no_key_or_a_wrong_one(installation, monkeypatch):
 
 def test_a_bad_template_and_an_impossible_size(installation):
     with pytest.raises(
-        errors.TemplateNotFoundError, match="base, browser, code-interpreter-v1, data"
+        errors.TemplateNotFoundError, match="base, browser, code-interpreter-v1, data, dev"
     ):
         Sandbox.create("no-such-template")
     with pytest.raises(errors.ImpossibleSizeError, match="largest"):

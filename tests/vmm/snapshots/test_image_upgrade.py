@@ -39,9 +39,10 @@ async def replaced(upgrade, folder, kernel="image-new"):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "names"), [("image-new", {"agent", "initrd"}), ("image-old", {"agent"})]
+    ("kernel", "names"),
+    [("image-new", {"agent", "initrd"}), ("image-old", {"agent", "initrd", "kernel"})],
 )
-async def test_an_initrd_goes_only_with_its_kernel(tmp_path, current, kernel, names):
+async def test_modules_always_go_with_their_kernel(tmp_path, current, kernel, names):
     upgrade = ImageUpgrade(images(built=current), lambda: None)
     assert await replaced(upgrade, tmp_path / "first", kernel) == names
     assert upgrade.give_up(OSError())

@@ -1,5 +1,7 @@
 """The agent's disk: a Python of its own, so that the agent asks nothing of a template.
 
+It also has the kernel's modules and the programs that load them, so that any template gets those.
+
 The runtime is a recipe apart, which makes a change to the agent quick to build.
 """
 
@@ -13,9 +15,11 @@ from pathlib import Path
 
 import caisson_guest
 import caisson_proto
+from caisson_guest.model import paths
 from caisson_vmm.images.cache import Image, Recipe
 from caisson_vmm.images.debian import SUITE, Debian
 from caisson_vmm.images.disks import pack_disk
+from caisson_vmm.images.kernel import unpack_modules
 from caisson_vmm.images.programs import Progress, run
 
 _PYTHON = "python3.13"
@@ -23,10 +27,20 @@ _PACKAGES = (
     *(f"{_PYTHON}-minimal", f"lib{_PYTHON}-minimal", f"lib{_PYTHON}-stdlib"),
     *("libc6", "libexpat1", "libffi8", "libgcc-s1", "libssl3t64", "libstdc++6", "libuuid1"),
     *("libbz2-1.0", "liblzma5", "libzstd1", "zlib1g"),
+    *("busybox-static", "kmod", "libkmod2"),
+    *("coreutils", "libacl1", "libattr1", "libpcre2-8-0", "libselinux1"),
 )
+_PROGRAMS = (_PYTHON, "busybox", "cp", "kmod")
 _UNUSED = ("usr/share", "usr/lib/x86_64-linux-gnu/gconv", f"usr/lib/{_PYTHON}/pydoc_data")
 _MOUNT_POINTS = ("dev", "mnt", "proc", "run", "sys", "tmp")
 _LIBRARY = f"usr/lib/{_PYTHON}"
+# The kernel runs this under the sandbox's root, which may have no shell and another C library.
+_LOAD_MODULE = f"""\
+#!{paths.AGENT}/usr/bin/busybox sh
+libraries={paths.AGENT}/usr/lib/x86_64-linux-gnu
+exec $libraries/ld-linux-x86-64.so.2 --library-path $libraries --argv0 modprobe \\
+    {paths.AGENT}/usr/bin/kmod --dirname {paths.AGENT} "$@"
+"""
 
 
 def runtime_recipe(debian: Debian) -> Recipe:
@@ -36,6 +50,11 @@ def runtime_recipe(debian: Debian) -> Recipe:
     def arrange(tree: Path) -> None:
         for name in _UNUSED:
             shutil.rmtree(tree / name, ignore_errors=True)
+        for program in (tree / "usr/bin").iterdir():
+            if program.name not in _PROGRAMS:
+                program.unlink()
+        (tree / paths.LOAD_MODULE).write_text(_LOAD_MODULE)
+        (tree / paths.LOAD_MODULE).chmod(0o755)
         for name in _MOUNT_POINTS:
             (tree / name).mkdir()
         for name in ("bin", "lib", "lib64"):
@@ -53,21 +72,33 @@ def runtime_recipe(debian: Debian) -> Recipe:
         await run("tar", "-cf", work / "runtime.tar", "-C", tree, ".")
         return work / "runtime.tar"
 
-    inputs = [1, SUITE, _PACKAGES, _UNUSED, _MOUNT_POINTS, protobuf.version]
+    inputs = [
+        1,
+        SUITE,
+        _PACKAGES,
+        _PROGRAMS,
+        _LOAD_MODULE,
+        _UNUSED,
+        _MOUNT_POINTS,
+        protobuf.version,
+    ]
     return Recipe("agent-runtime", "the agent's Python", inputs, make)
 
 
-def agent_recipe(runtime: Image, sources: Mapping[str, bytes]) -> Recipe:
+def agent_recipe(runtime: Image, kernel_package: Image, sources: Mapping[str, bytes]) -> Recipe:
     async def make(work: Path, _: Progress) -> Path:
         tree = work / "tree"
         tree.mkdir()
         await run("tar", "-xf", runtime.path, "-C", tree)
+        modules = await unpack_modules(kernel_package, tree)
+        await run("chroot", tree, "/usr/sbin/depmod", modules.name)
         await asyncio.to_thread(_add_to_library, tree, sources)
         await _compile(tree, sorted({Path(name).parts[0] for name in sources}))
         return await pack_disk(tree, work / "agent")
 
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in sources.items()}
-    return Recipe("agent", "the agent's disk", [1, runtime.digest, digests], make)
+    inputs = [1, runtime.digest, kernel_package.digest, digests]
+    return Recipe("agent", "the agent's disk", inputs, make)
 
 
 def agent_sources(

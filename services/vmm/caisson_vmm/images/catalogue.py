@@ -78,9 +78,9 @@ class Images:
         package = yield package_recipe(self._debian)
         kernel = yield kernel_recipe(package)
         initrd = yield initrd_recipe(self._debian, package)
-        disk = yield template_recipe(template, self._debian, package)
+        disk = yield template_recipe(template, self._debian)
         runtime = yield self._runtime
-        agent = yield agent_recipe(runtime, self._agent_sources)
+        agent = yield agent_recipe(runtime, package, self._agent_sources)
         yield ImageSet(kernel, initrd, agent, disk)
 
     @cached_property

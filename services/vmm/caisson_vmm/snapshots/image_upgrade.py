@@ -1,6 +1,6 @@
-"""Gives a VM that is booted from stored disks this release's agent and initrd.
+"""Gives a VM that is booted from stored disks this release's kernel, initrd and agent.
 
-It keeps its kernel, since its template has the modules of no other.
+They go together, since the initrd and the agent's disk hold that kernel's modules.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from caisson_vmm.store.manifests import IMAGE_PREFIX
 
 log = logging.getLogger(__name__)
 
-# Every template's set has the same agent and initrd.
+# Every template's set has the same three.
 _TEMPLATE = "base"
 _BUILD_SECONDS = 120
 
@@ -36,9 +36,11 @@ class ImageUpgrade:
         current = None if self._given_up else await self._current()
         if not current:
             return
-        wanted = {layout.AGENT: current.agent}
-        if spec.images[layout.KERNEL] == IMAGE_PREFIX + current.kernel.digest:
-            wanted[layout.INITRD] = current.initrd
+        wanted = {
+            layout.KERNEL: current.kernel,
+            layout.INITRD: current.initrd,
+            layout.AGENT: current.agent,
+        }
         for name, image in wanted.items():
             if spec.images[name] != IMAGE_PREFIX + image.digest:
                 spec.images[name], self._paths[name] = IMAGE_PREFIX + image.digest, image.path

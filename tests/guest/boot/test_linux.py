@@ -1,0 +1,46 @@
+"""A guest is ordinary Linux: its modules, devices, disk folder and limits."""
+
+import pytest
+
+from caisson_guest.model.paths import AGENT, DISK
+
+
+def test_the_agents_disk_is_there_to_read(guest):
+    assert guest.sh(f"{AGENT}/usr/bin/busybox echo hello") == "hello"
+    assert b"Read-only" in guest.run(f"touch {AGENT}/new", user="root").stderr
+
+
+def test_the_disk_folder_holds_what_overlayfs_cannot(fresh):
+    assert fresh.sh(f"stat -c %a {DISK}; touch {DISK}/mine") == "1777"
+    overlay = "mkdir l u w m; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none m"
+    swap = "fallocate -l 16M swap && chmod 600 swap && mkswap swap && swapon swap"
+    for script in (overlay, swap):
+        assert fresh.run(script, user="root", cwd="/root").exit.code
+        fresh.sh(script, user="root", cwd=DISK)
+    assert fresh.number("/proc/meminfo", "SwapTotal") > 16000
+
+
+@pytest.mark.parametrize(
+    ("module", "script"),
+    [
+        ("veth", "ip link add one type veth peer two"),
+        ("tun", "ip tuntap add mode tun"),
+        ("loop", "truncate -s 1M /root/image && losetup --find /root/image"),
+        ("binfmt_misc", "mount -t binfmt_misc none /proc/sys/fs/binfmt_misc"),
+        ("dummy", "modprobe dummy"),
+    ],
+)
+def test_a_module_loads_when_it_is_needed(guest, module, script):
+    assert guest.run(["grep", f"^{module} ", "/proc/modules"]).exit.code == 1
+    guest.sh(f"{script} && grep '^{module} ' /proc/modules", user="root")
+
+
+def test_devices_have_debians_modes(guest):
+    listing = guest.sh("cd /dev; stat -c '%n %a %G' fuse net/tun loop-control ptmx mqueue")
+    assert listing.splitlines() == [
+        "fuse 666 root",
+        "net/tun 666 root",
+        "loop-control 660 disk",
+        "ptmx 666 tty",
+        "mqueue 1777 root",
+    ]
