@@ -118,6 +118,11 @@ class AsyncTemplates(AsyncResource):
         """Deletes a template with all its tags. Its sandboxes and snapshots go on."""
         await self._transport.call(pb.DeleteTemplateRequest(name=name), pb.DeleteTemplateResponse)
 
+    async def share(self, name: str, shared: bool = True) -> None:
+        """Lets the scopes below use a template, or stops them."""
+        request = pb.ShareTemplateRequest(name=name, shared=shared)
+        await self._transport.call(request, pb.ShareTemplateResponse, repeatable=True)
+
     async def tag(self, name: str, tags: Iterable[str]) -> None:
         """Moves tags to the build that `name` or `name:tag` stands for."""
         request = pb.TagTemplateRequest(name=name, tags=arguments.several(tags))

@@ -119,6 +119,11 @@ class Templates(Resource):
         """Deletes a template with all its tags. Its sandboxes and snapshots go on."""
         self._transport.call(pb.DeleteTemplateRequest(name=name), pb.DeleteTemplateResponse)
 
+    def share(self, name: str, shared: bool = True) -> None:
+        """Lets the scopes below use a template, or stops them."""
+        request = pb.ShareTemplateRequest(name=name, shared=shared)
+        self._transport.call(request, pb.ShareTemplateResponse, repeatable=True)
+
     def tag(self, name: str, tags: Iterable[str]) -> None:
         """Moves tags to the build that `name` or `name:tag` stands for."""
         request = pb.TagTemplateRequest(name=name, tags=arguments.several(tags))

@@ -127,6 +127,7 @@ CASES = {
         Case(lambda o: {"name": o.build["template"]}),
     ],
     "DeleteTemplate": [Case(lambda o: {"name": o.new_build()["template_id"]})],
+    "ShareTemplate": [Case(lambda o: {"name": o.template, "shared": True})],
     "TagTemplate": [Case(lambda o: {"name": o.template, "tags": [o.name()]})],
     "UntagTemplate": [Case(lambda o: {"name": o.template, "tags": [o.new_tag()]})],
     "CreateBuild": [scoped(lambda o: {"template": o.name()})],

@@ -28,7 +28,7 @@ from caisson_proto.api.v1 import sandbox_pb2 as caisson_dot_api_dot_v1_dot_sandb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63\x61isson/api/v1/template.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x01\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12.\n\x0fprepared_shapes\x18\x03 \x03(\x0b\x32\x15.caisson.api.v1.Shape\x12\n\n\x02id\x18\x04 \x01(\t\x12\r\n\x05scope\x18\x05 \x01(\t\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12)\n\x04tags\x18\x07 \x03(\x0b\x32\x1b.caisson.api.v1.TemplateTag\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x84\x01\n\x0bTemplateTag\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x02 \x01(\t\x12$\n\x05shape\x18\x03 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x16\n\x14ListTemplatesRequest\"D\n\x15ListTemplatesResponse\x12+\n\ttemplates\x18\x01 \x03(\x0b\x32\x18.caisson.api.v1.Template\"V\n\x16PrepareTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\"+\n\x17PrepareTemplateResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\",\n\x12GetTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\"A\n\x13GetTemplateResponse\x12*\n\x08template\x18\x01 \x01(\x0b\x32\x18.caisson.api.v1.Template\"/\n\x15\x44\x65leteTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\"\x18\n\x16\x44\x65leteTemplateResponse\"F\n\x12TagTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\x12\x18\n\x04tags\x18\x02 \x03(\tB\n\xbaH\x07\x92\x01\x04\x08\x01\x10 \"\'\n\x13TagTemplateResponse\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\"H\n\x14UntagTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\x12\x18\n\x04tags\x18\x02 \x03(\tB\n\xbaH\x07\x92\x01\x04\x08\x01\x10 \"\x17\n\x15UntagTemplateResponse2\xab\x06\n\x0fTemplateService\x12x\n\rListTemplates\x12$.caisson.api.v1.ListTemplatesRequest\x1a%.caisson.api.v1.ListTemplatesResponse\"\x1a\xc2\xf3\x18\x16\n\x03GET\x12\r/v1/templates\x18\x01\x12\x90\x01\n\x0fPrepareTemplate\x12&.caisson.api.v1.PrepareTemplateRequest\x1a\'.caisson.api.v1.PrepareTemplateResponse\"*\xc2\xf3\x18&\n\x04POST\x12\x1c/v1/templates/{name}/prepare\x18\x02\x30\x01\x12y\n\x0bGetTemplate\x12\".caisson.api.v1.GetTemplateRequest\x1a#.caisson.api.v1.GetTemplateResponse\"!\xc2\xf3\x18\x1d\n\x03GET\x12\x14/v1/templates/{name}\x18\x01\x12\x85\x01\n\x0e\x44\x65leteTemplate\x12%.caisson.api.v1.DeleteTemplateRequest\x1a&.caisson.api.v1.DeleteTemplateResponse\"$\xc2\xf3\x18 \n\x06\x44\x45LETE\x12\x14/v1/templates/{name}\x18\x02\x12~\n\x0bTagTemplate\x12\".caisson.api.v1.TagTemplateRequest\x1a#.caisson.api.v1.TagTemplateResponse\"&\xc2\xf3\x18\"\n\x03PUT\x12\x19/v1/templates/{name}/tags\x18\x02\x12\x87\x01\n\rUntagTemplate\x12$.caisson.api.v1.UntagTemplateRequest\x1a%.caisson.api.v1.UntagTemplateResponse\")\xc2\xf3\x18%\n\x06\x44\x45LETE\x12\x19/v1/templates/{name}/tags\x18\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63\x61isson/api/v1/template.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x01\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12.\n\x0fprepared_shapes\x18\x03 \x03(\x0b\x32\x15.caisson.api.v1.Shape\x12\n\n\x02id\x18\x04 \x01(\t\x12\r\n\x05scope\x18\x05 \x01(\t\x12\x0e\n\x06shared\x18\x06 \x01(\x08\x12)\n\x04tags\x18\x07 \x03(\x0b\x32\x1b.caisson.api.v1.TemplateTag\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x84\x01\n\x0bTemplateTag\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x02 \x01(\t\x12$\n\x05shape\x18\x03 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x16\n\x14ListTemplatesRequest\"D\n\x15ListTemplatesResponse\x12+\n\ttemplates\x18\x01 \x03(\x0b\x32\x18.caisson.api.v1.Template\"V\n\x16PrepareTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\"+\n\x17PrepareTemplateResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\",\n\x12GetTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\"A\n\x13GetTemplateResponse\x12*\n\x08template\x18\x01 \x01(\x0b\x32\x18.caisson.api.v1.Template\"/\n\x15\x44\x65leteTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\"\x18\n\x16\x44\x65leteTemplateResponse\">\n\x14ShareTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\x12\x0e\n\x06shared\x18\x02 \x01(\x08\"\x17\n\x15ShareTemplateResponse\"F\n\x12TagTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\x12\x18\n\x04tags\x18\x02 \x03(\tB\n\xbaH\x07\x92\x01\x04\x08\x01\x10 \"\'\n\x13TagTemplateResponse\x12\x10\n\x08\x62uild_id\x18\x01 \x01(\t\"H\n\x14UntagTemplateRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x81\x02\x12\x18\n\x04tags\x18\x02 \x03(\tB\n\xbaH\x07\x92\x01\x04\x08\x01\x10 \"\x17\n\x15UntagTemplateResponse2\xb4\x07\n\x0fTemplateService\x12x\n\rListTemplates\x12$.caisson.api.v1.ListTemplatesRequest\x1a%.caisson.api.v1.ListTemplatesResponse\"\x1a\xc2\xf3\x18\x16\n\x03GET\x12\r/v1/templates\x18\x01\x12\x90\x01\n\x0fPrepareTemplate\x12&.caisson.api.v1.PrepareTemplateRequest\x1a\'.caisson.api.v1.PrepareTemplateResponse\"*\xc2\xf3\x18&\n\x04POST\x12\x1c/v1/templates/{name}/prepare\x18\x02\x30\x01\x12y\n\x0bGetTemplate\x12\".caisson.api.v1.GetTemplateRequest\x1a#.caisson.api.v1.GetTemplateResponse\"!\xc2\xf3\x18\x1d\n\x03GET\x12\x14/v1/templates/{name}\x18\x01\x12\x85\x01\n\x0e\x44\x65leteTemplate\x12%.caisson.api.v1.DeleteTemplateRequest\x1a&.caisson.api.v1.DeleteTemplateResponse\"$\xc2\xf3\x18 \n\x06\x44\x45LETE\x12\x14/v1/templates/{name}\x18\x02\x12\x86\x01\n\rShareTemplate\x12$.caisson.api.v1.ShareTemplateRequest\x1a%.caisson.api.v1.ShareTemplateResponse\"(\xc2\xf3\x18$\n\x04POST\x12\x1a/v1/templates/{name}/share\x18\x02\x12~\n\x0bTagTemplate\x12\".caisson.api.v1.TagTemplateRequest\x1a#.caisson.api.v1.TagTemplateResponse\"&\xc2\xf3\x18\"\n\x03PUT\x12\x19/v1/templates/{name}/tags\x18\x02\x12\x87\x01\n\rUntagTemplate\x12$.caisson.api.v1.UntagTemplateRequest\x1a%.caisson.api.v1.UntagTemplateResponse\")\xc2\xf3\x18%\n\x06\x44\x45LETE\x12\x19/v1/templates/{name}/tags\x18\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,6 +41,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETTEMPLATEREQUEST'].fields_by_name['name']._serialized_options = b'\272H\005r\003\030\201\002'
   _globals['_DELETETEMPLATEREQUEST'].fields_by_name['name']._loaded_options = None
   _globals['_DELETETEMPLATEREQUEST'].fields_by_name['name']._serialized_options = b'\272H\005r\003\030\201\002'
+  _globals['_SHARETEMPLATEREQUEST'].fields_by_name['name']._loaded_options = None
+  _globals['_SHARETEMPLATEREQUEST'].fields_by_name['name']._serialized_options = b'\272H\005r\003\030\201\002'
   _globals['_TAGTEMPLATEREQUEST'].fields_by_name['name']._loaded_options = None
   _globals['_TAGTEMPLATEREQUEST'].fields_by_name['name']._serialized_options = b'\272H\005r\003\030\201\002'
   _globals['_TAGTEMPLATEREQUEST'].fields_by_name['tags']._loaded_options = None
@@ -57,6 +59,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TEMPLATESERVICE'].methods_by_name['GetTemplate']._serialized_options = b'\302\363\030\035\n\003GET\022\024/v1/templates/{name}\030\001'
   _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._serialized_options = b'\302\363\030 \n\006DELETE\022\024/v1/templates/{name}\030\002'
+  _globals['_TEMPLATESERVICE'].methods_by_name['ShareTemplate']._loaded_options = None
+  _globals['_TEMPLATESERVICE'].methods_by_name['ShareTemplate']._serialized_options = b'\302\363\030$\n\004POST\022\032/v1/templates/{name}/share\030\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['TagTemplate']._loaded_options = None
   _globals['_TEMPLATESERVICE'].methods_by_name['TagTemplate']._serialized_options = b'\302\363\030\"\n\003PUT\022\031/v1/templates/{name}/tags\030\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['UntagTemplate']._loaded_options = None
@@ -81,14 +85,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELETETEMPLATEREQUEST']._serialized_end=922
   _globals['_DELETETEMPLATERESPONSE']._serialized_start=924
   _globals['_DELETETEMPLATERESPONSE']._serialized_end=948
-  _globals['_TAGTEMPLATEREQUEST']._serialized_start=950
-  _globals['_TAGTEMPLATEREQUEST']._serialized_end=1020
-  _globals['_TAGTEMPLATERESPONSE']._serialized_start=1022
-  _globals['_TAGTEMPLATERESPONSE']._serialized_end=1061
-  _globals['_UNTAGTEMPLATEREQUEST']._serialized_start=1063
-  _globals['_UNTAGTEMPLATEREQUEST']._serialized_end=1135
-  _globals['_UNTAGTEMPLATERESPONSE']._serialized_start=1137
-  _globals['_UNTAGTEMPLATERESPONSE']._serialized_end=1160
-  _globals['_TEMPLATESERVICE']._serialized_start=1163
-  _globals['_TEMPLATESERVICE']._serialized_end=1974
+  _globals['_SHARETEMPLATEREQUEST']._serialized_start=950
+  _globals['_SHARETEMPLATEREQUEST']._serialized_end=1012
+  _globals['_SHARETEMPLATERESPONSE']._serialized_start=1014
+  _globals['_SHARETEMPLATERESPONSE']._serialized_end=1037
+  _globals['_TAGTEMPLATEREQUEST']._serialized_start=1039
+  _globals['_TAGTEMPLATEREQUEST']._serialized_end=1109
+  _globals['_TAGTEMPLATERESPONSE']._serialized_start=1111
+  _globals['_TAGTEMPLATERESPONSE']._serialized_end=1150
+  _globals['_UNTAGTEMPLATEREQUEST']._serialized_start=1152
+  _globals['_UNTAGTEMPLATEREQUEST']._serialized_end=1224
+  _globals['_UNTAGTEMPLATERESPONSE']._serialized_start=1226
+  _globals['_UNTAGTEMPLATERESPONSE']._serialized_end=1249
+  _globals['_TEMPLATESERVICE']._serialized_start=1252
+  _globals['_TEMPLATESERVICE']._serialized_end=2200
 # @@protoc_insertion_point(module_scope)

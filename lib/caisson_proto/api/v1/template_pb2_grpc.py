@@ -55,6 +55,11 @@ class TemplateServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateResponse.FromString,
                 _registered_method=True)
+        self.ShareTemplate = channel.unary_unary(
+                '/caisson.api.v1.TemplateService/ShareTemplate',
+                request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.ShareTemplateRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.ShareTemplateResponse.FromString,
+                _registered_method=True)
         self.TagTemplate = channel.unary_unary(
                 '/caisson.api.v1.TemplateService/TagTemplate',
                 request_serializer=caisson_dot_api_dot_v1_dot_template__pb2.TagTemplateRequest.SerializeToString,
@@ -99,6 +104,13 @@ class TemplateServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ShareTemplate(self, request, context):
+        """Lets the scopes below use a template, or stops them. Their sandboxes and snapshots go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def TagTemplate(self, request, context):
         """Moves tags to the build that `name` stands for, making those that are new.
         """
@@ -135,6 +147,11 @@ def add_TemplateServiceServicer_to_server(servicer, server):
                     servicer.DeleteTemplate,
                     request_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateResponse.SerializeToString,
+            ),
+            'ShareTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShareTemplate,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_template__pb2.ShareTemplateRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_template__pb2.ShareTemplateResponse.SerializeToString,
             ),
             'TagTemplate': grpc.unary_unary_rpc_method_handler(
                     servicer.TagTemplate,
@@ -256,6 +273,33 @@ class TemplateService:
             '/caisson.api.v1.TemplateService/DeleteTemplate',
             caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_template__pb2.DeleteTemplateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShareTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.TemplateService/ShareTemplate',
+            caisson_dot_api_dot_v1_dot_template__pb2.ShareTemplateRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_template__pb2.ShareTemplateResponse.FromString,
             options,
             channel_credentials,
             insecure,

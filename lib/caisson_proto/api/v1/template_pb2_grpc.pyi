@@ -41,6 +41,8 @@ class TemplateServiceStub:
     """Returns one template."""
     DeleteTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.DeleteTemplateRequest, _template_pb2.DeleteTemplateResponse]
     """Deletes a template with its builds. Its sandboxes and snapshots go on."""
+    ShareTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.ShareTemplateRequest, _template_pb2.ShareTemplateResponse]
+    """Lets the scopes below use a template, or stops them. Their sandboxes and snapshots go on."""
     TagTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.TagTemplateRequest, _template_pb2.TagTemplateResponse]
     """Moves tags to the build that `name` stands for, making those that are new."""
     UntagTemplate: _grpc.UnaryUnaryMultiCallable[_template_pb2.UntagTemplateRequest, _template_pb2.UntagTemplateResponse]
@@ -59,6 +61,8 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     """Returns one template."""
     DeleteTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.DeleteTemplateRequest, _template_pb2.DeleteTemplateResponse]  # type: ignore[assignment]
     """Deletes a template with its builds. Its sandboxes and snapshots go on."""
+    ShareTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.ShareTemplateRequest, _template_pb2.ShareTemplateResponse]  # type: ignore[assignment]
+    """Lets the scopes below use a template, or stops them. Their sandboxes and snapshots go on."""
     TagTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.TagTemplateRequest, _template_pb2.TagTemplateResponse]  # type: ignore[assignment]
     """Moves tags to the build that `name` stands for, making those that are new."""
     UntagTemplate: _aio.UnaryUnaryMultiCallable[_template_pb2.UntagTemplateRequest, _template_pb2.UntagTemplateResponse]  # type: ignore[assignment]
@@ -98,6 +102,14 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_template_pb2.DeleteTemplateResponse, _abc.Awaitable[_template_pb2.DeleteTemplateResponse]]:
         """Deletes a template with its builds. Its sandboxes and snapshots go on."""
+
+    @_abc_1.abstractmethod
+    def ShareTemplate(
+        self,
+        request: _template_pb2.ShareTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_template_pb2.ShareTemplateResponse, _abc.Awaitable[_template_pb2.ShareTemplateResponse]]:
+        """Lets the scopes below use a template, or stops them. Their sandboxes and snapshots go on."""
 
     @_abc_1.abstractmethod
     def TagTemplate(

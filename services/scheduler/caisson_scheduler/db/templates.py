@@ -182,6 +182,10 @@ async def untag(connection: Connection, template_id: str, tags: Sequence[str]) -
     await _release_untagged(connection, template_id)
 
 
+async def share(connection: Connection, template_id: str, shared: bool) -> None:
+    await connection.execute("UPDATE templates SET shared = $2 WHERE id = $1", template_id, shared)
+
+
 async def delete(connection: Connection, template_id: str) -> None:
     await connection.execute("DELETE FROM templates WHERE id = $1", template_id)
 

@@ -55,6 +55,12 @@ class TemplateServicer:
             await templates.delete(connection, (await _own(connection, request.name)).id)
         return pb.DeleteTemplateResponse()
 
+    async def ShareTemplate(self, request: pb.ShareTemplateRequest) -> pb.ShareTemplateResponse:
+        async with self.database.transaction() as connection:
+            template = await _own(connection, request.name)
+            await templates.share(connection, template.id, request.shared)
+        return pb.ShareTemplateResponse()
+
     async def TagTemplate(self, request: pb.TagTemplateRequest) -> pb.TagTemplateResponse:
         (name, tag), tags = split_tag(request.name), checked_tags(request.tags)
         async with self.database.transaction() as connection:
@@ -73,6 +79,6 @@ class TemplateServicer:
 async def _own(connection: Connection, name: str) -> pb.Template:
     if name.strip() in built_in(await workers.load(connection)):
         raise CaissonError(
-            Reason.INVALID_ARGUMENT, f"{name!r} is built in, so it cannot be deleted or tagged."
+            Reason.INVALID_ARGUMENT, f"{name!r} is built in, so it cannot be deleted or changed."
         )
     return await templates.require_own(connection, name, current_caller().scope)
