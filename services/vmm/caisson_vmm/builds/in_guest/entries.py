@@ -1,5 +1,6 @@
 """Entries of a tar stream, and the files that they become."""
 
+import io
 import os
 import shutil
 import tarfile
@@ -14,6 +15,9 @@ _BUFFER_BYTES = 1 << 16
 
 @contextmanager
 def reading(stream: BinaryIO) -> Iterator[tarfile.TarFile]:
+    # Go reads no bytes at all as an archive with no entries, and some images have such a layer.
+    if isinstance(stream, io.BufferedReader) and not stream.peek(1):
+        stream = io.BytesIO(bytes(tarfile.BLOCKSIZE))
     try:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=_BUFFER_BYTES) as archive:
             yield archive
