@@ -6,11 +6,12 @@ from pathlib import Path
 
 from caisson_host.trial.origin import ADDRESS, ALLOWED, FORBIDDEN
 from caisson_lib.settings import Settings
+from caisson_lib.settings.vmm import VmmSettings
 
 # Those that say how VMs run. Nothing that names state or a peer is taken: a second scheduler on the
 # user's database or bucket would take what it found there for garbage.
 _TAKEN = {
-    "vmm": True,
+    "vmm": set(VmmSettings.model_fields) - {"registry_mirror_logins"},
     "scheduler": {"default_cpus", "default_memory_mib", "default_disk_mib"},
     "netgw": {"stand_in_range", "max_connections_per_sandbox"},
 }
@@ -18,7 +19,7 @@ _TAKEN = {
 
 def trial_settings(user: Settings, origin_root: Path) -> str:
     """The text of the settings file."""
-    tables = user.model_dump(mode="json", include=_TAKEN, exclude_defaults=True)  # type: ignore[arg-type]
+    tables = user.model_dump(mode="json", include=_TAKEN, exclude_defaults=True)
     own: dict[str, dict[str, object]] = {
         "api": {"port": 0, "grpc_port": 0},
         "scheduler": {"pool_size": 0},

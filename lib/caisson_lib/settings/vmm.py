@@ -1,11 +1,16 @@
 """The `[vmm]` table."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
 from caisson_lib.settings.section import Section
+
+_MIRROR = re.compile(
+    r"(?:[A-Za-z0-9.-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]{1,5})?(?:/[a-z0-9][\w.-]*)*", re.ASCII
+)
 
 
 class VmmSettings(Section):
@@ -27,18 +32,41 @@ class VmmSettings(Section):
     firecracker_dir: Path | None = None
     debian_mirror: str = "http://deb.debian.org/debian"
     debian_security_mirror: str = "http://deb.debian.org/debian-security"
-    # For pulls without a login: the registry to ask in place of another, as HOST or HOST:PORT.
-    registry_mirrors: dict[str, Annotated[str, Field(pattern=r"^[A-Za-z0-9.:\[\]-]+$")]] = Field(
-        default_factory=dict
-    )
+    # By registry: the mirror to ask first, as HOST[:PORT][/PATH].
+    registry_mirrors: dict[str, str] = Field(default_factory=dict)
+    # By registry: its mirror's USER:PASSWORD, or the path of a file that holds that.
+    registry_mirror_logins: dict[str, SecretStr] = Field(default_factory=dict)
     # The sparse disk of a built template. It also bounds an upload, and an unpacked OCI image.
     template_disk_mib: int = Field(default=16384, ge=64, le=1 << 20)
-    # Uploads and the results of steps are kept until unused for this long, or past this size.
+    # Uploads, layers and steps' results are kept until unused for this long, or past this size.
     build_cache_days: float = Field(default=14, gt=0)
     build_cache_mib: int = Field(default=32768, ge=0)
     # How long a guest may take over a boot, and over any other answer that the vmm needs.
     boot_timeout_seconds: float = Field(default=180, gt=0)
     guest_timeout_seconds: float = Field(default=60, gt=0)
+
+    @field_validator("registry_mirrors")
+    @classmethod
+    def _check_mirrors(cls, mirrors: dict[str, str]) -> dict[str, str]:
+        mirrors = {
+            name: each.removeprefix("https://").rstrip("/") for name, each in mirrors.items()
+        }
+        if not all(map(_MIRROR.fullmatch, mirrors.values())):
+            raise ValueError(
+                "write each as HOST[:PORT][/PATH], and put a login in vmm.registry_mirror_logins"
+            )
+        return mirrors
+
+    @field_validator("registry_mirror_logins")
+    @classmethod
+    def _check_mirror_logins(
+        cls, logins: dict[str, SecretStr], info: ValidationInfo
+    ) -> dict[str, SecretStr]:
+        if not logins.keys() <= info.data.get("registry_mirrors", logins).keys():
+            raise ValueError("give each the same key as its mirror has in vmm.registry_mirrors")
+        if not all(re.match("/|[^:]+:.", each.get_secret_value()) for each in logins.values()):
+            raise ValueError("write each as USER:PASSWORD, or as the absolute path of a file")
+        return logins
 
     @property
     def keep_free_bytes(self) -> int:

@@ -28,6 +28,7 @@ driver = "qemu"
 firecracker_dir = "programs"
 disk_reserve_mib = 100
 registry_mirrors = {"docker.io" = "mirror.test"}
+registry_mirror_logins = {"docker.io" = "me:hunter2"}
 """
 
 
@@ -40,7 +41,11 @@ def test_the_trial_takes_how_vms_run_and_no_state_or_peer():
     user = parse_settings(USER, WORKER, {})
     own, default = derived(user), parse_settings(USER, "", {})
     assert own.vmm == user.vmm.model_copy(
-        update={"cache_dir": Path("/data/cache"), "disk_reserve_mib": 200}
+        update={
+            "cache_dir": Path("/data/cache"),
+            "disk_reserve_mib": 200,
+            "registry_mirror_logins": {},
+        }
     )
     assert own.vmm.keep_free_bytes == user.vmm.disk_reserve_mib << 20
     assert own.scheduler.default_memory_mib == 1024

@@ -14,11 +14,10 @@ import pytest
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_netgw.upstream.resolver import PUBLIC_NAME
 from caisson_proto.api.v1 import audit_pb2 as audit
-from caisson_proto.api.v1.build_pb2 import RegistryLogin
+from caisson_vmm.builds.oci.endpoint import Endpoint
 from caisson_vmm.builds.oci.http_client import connection_pool
 from caisson_vmm.builds.oci.reference import Reference
-from caisson_vmm.builds.oci.registry import Registry
-from caisson_vmm.builds.scratch import Scratch
+from caisson_vmm.builds.oci.repository import Repository
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.model.errors import BuildError
 from tests.support import squid as proxies
@@ -196,7 +195,7 @@ def test_a_guest_cannot_steer_the_proxy(rig, behind, guest):
     assert ledger.marked("/steered")[-1].address == addresses.FORBIDDEN
 
 
-def test_a_proxy_that_allows_by_domain_and_wants_a_login(rig, squid, behind, guest, tmp_path):
+def test_a_proxy_that_allows_by_domain_and_wants_a_login(rig, squid, behind, guest):
     proxy = behind(proxies.BY_DOMAIN, proxies.PASSWORD)
     box, ledger = guest("api.test", "rival.test", secret="api.test"), rig.internet.ledger
     bearer = f"Authorization: Bearer {box.placeholder}"
@@ -209,11 +208,13 @@ def test_a_proxy_that_allows_by_domain_and_wants_a_login(rig, squid, behind, gue
 
     for reply in (https(box, "rival.test"), http(box, "rival.test")):
         assert reply.startswith("HTTP/1.1 502 ") and "proxy answered 403 for rival.test" in reply
-    reference, scratch = Reference("rival.test", "app", "latest"), Scratch(tmp_path, 0, 0)
+    reference = Reference("rival.test", "app", "latest")
+
+    def resolve(pool):
+        return Repository("app", [Endpoint(pool, "rival.test", "app")], print).resolve(reference)
+
     with pytest.raises(BuildError, match=r"proxy answered 403 for rival\.test:443"):
-        pulling(
-            rig, proxy, lambda to: Registry(to, reference, RegistryLogin(), {}, scratch).image()
-        )
+        pulling(rig, proxy, resolve)
 
 
 def test_the_workers_own_downloads_use_the_proxy(rig, squid, monkeypatch):

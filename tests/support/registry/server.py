@@ -26,12 +26,16 @@ HOST = "registry.test"
 ADDRESS = f"{HOST}:5000"
 TOKEN_PORT = 5001
 LOGIN = ("builder", "open-sesame-4711")
+# Basic authentication takes this one too, and the token service does not.
+OTHER_LOGIN = ("operator", LOGIN[1])
+IDENTITY_TOKEN = "refresh-me-0815"
 _BCRYPT = "$2b$04$OGsdW4tnibNrbAOtML2Csen6q2RPKwIkhGsUefuK3uekzYBfScg2S"
 BASIC = "Basic " + base64.b64encode(":".join(LOGIN).encode()).decode()
 
 
 class _Server(ThreadingTCPServer):
     allow_reuse_address = True
+    daemon_threads = True
 
 
 def program():
@@ -69,10 +73,21 @@ def https_server(namespace, certificate, port, respond):
             self.end_headers()
             self.wfile.write(body)
 
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with handling(namespace, certificate, port, Handler):
+        yield
+
+
+@contextmanager
+def handling(namespace, certificate, port, handler):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate)
     with namespace.entered():
-        server = _Server(("", port), Handler)
+        server = _Server(("", port), handler)
     server.socket = context.wrap_socket(server.socket, server_side=True)
     with server:
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
@@ -83,12 +98,14 @@ def https_server(namespace, certificate, port, respond):
 
 
 class Registry:
-    def __init__(self, namespace, http, certificate, tokens, log):
+    def __init__(self, namespace, http, certificate, tokens, log, token_requests):
         self._namespace = namespace
         self._http = http
         self._certificate = certificate
         self._tokens = tokens
         self.log = log
+        # The login, or else None, that each request to the token service came with.
+        self.token_requests = token_requests
 
     def push(self, name, *images):
         """Several images get an index. Gives the reference."""
@@ -114,17 +131,23 @@ class Registry:
         return f"{ADDRESS}/{name}"
 
 
-def _token_service(certificate):
+def _token_service(certificate, requests):
     """Anyone may pull from `public/`."""
 
     def respond(request):
         query = parse_qs(urlsplit(request.path).query)
+        login, known, field = request.headers["authorization"], (None, BASIC), "token"
+        if request.command == "POST":
+            query = parse_qs(request.rfile.read(int(request.headers["content-length"])).decode())
+            if query["grant_type"] != ["refresh_token"] or "client_id" not in query:
+                return 400, {}, b""
+            login, known, field = query["refresh_token"][0], (IDENTITY_TOKEN,), "access_token"
+        requests.append(login)
         _, repository, _ = query["scope"][0].split(":")
-        login = request.headers["authorization"]
-        if login not in (None, BASIC) or query["service"] != [HOST]:
+        if login not in known or query["service"] != [HOST]:
             return 401, {}, b""
         actions = ["pull"] if login or repository.startswith("public/") else []
-        return 200, {}, json.dumps({"token": token(certificate, repository, actions)}).encode()
+        return 200, {}, json.dumps({field: token(certificate, repository, actions)}).encode()
 
     return respond
 
@@ -135,13 +158,14 @@ def registry(namespace, authority, tokens=False, names=()):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="caisson-registry-")))
         certificate = authority.issue([HOST, *names])
-        (folder / "logins").write_text(f"{LOGIN[0]}:{_BCRYPT}\n")
+        (folder / "logins").write_text(f"{LOGIN[0]}:{_BCRYPT}\n{OTHER_LOGIN[0]}:{_BCRYPT}\n")
+        token_requests = []
         auth = {"htpasswd": {"realm": "test", "path": folder / "logins"}}
         if tokens:
             realm = f"https://{HOST}:{TOKEN_PORT}/token"
             trust = {"service": HOST, "issuer": HOST, "rootcertbundle": authority.root}
             auth = {"token": {"realm": realm, **trust}}
-            service = _token_service(certificate)
+            service = _token_service(certificate, token_requests)
             stack.enter_context(https_server(namespace, certificate, TOKEN_PORT, service))
         tls = {"certificate": certificate, "key": certificate}
         config = {
@@ -161,4 +185,6 @@ def registry(namespace, authority, tokens=False, names=()):
         http = httpx.Client(
             base_url="https://127.0.0.1:5000", verify=context, trust_env=False, timeout=120
         )
-        yield Registry(namespace, stack.enter_context(http), certificate, tokens, log)
+        yield Registry(
+            namespace, stack.enter_context(http), certificate, tokens, log, token_requests
+        )

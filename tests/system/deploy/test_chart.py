@@ -194,6 +194,7 @@ def test_a_control_services_setting_replaces_no_worker(kube):
         ("image.repository=", "repository"),
         ("settings.store.url=", "store/url"),
         ("settings.database_url=postgres://db", "database_url"),
+        ("settings.vmm.registry_mirror_logins.localhost=me:secret", "registry_mirror_logins"),
         ("settings.vmm.worker_id=same", "worker_id"),
         ("secrets.tls=", "settings.api.behind_tls_proxy=true"),
         ("settings.api.tls_cert=/mine.crt", "tls_cert"),

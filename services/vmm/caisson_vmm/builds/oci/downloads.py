@@ -29,7 +29,7 @@ class Downloads:
     def __init__(self, scratch: Scratch) -> None:
         self.scratch = scratch
         self._held: dict[Hashable, _Download] = {}
-        # What is wanted now does not queue behind what may be wanted later.
+        # A blob that was not fetched ahead, such as a configuration, waits for no layer that was.
         self._ahead, self._wanted = asyncio.Semaphore(AT_ONCE), asyncio.Semaphore(AT_ONCE)
 
     def start(self, key: Hashable, size: int, fill: Fill) -> None:

@@ -35,6 +35,16 @@ class Descriptor(BaseModel):
     digest: str = Field(pattern=f"^(?:{DIGEST})$")
     size: int = Field(ge=0)
     platform: OciPlatform = OciPlatform()
+    media_type: str = Field(default="", alias="mediaType")
+
+    @property
+    def is_layer(self) -> bool:
+        return not self.media_type.endswith("+json")
+
+    @property
+    def title(self) -> str:
+        """With as much of the digest as Docker shows."""
+        return f"{'Layer' if self.is_layer else 'Configuration'} {self.digest[:19]}"
 
 
 class _Manifest(BaseModel):
@@ -78,16 +88,20 @@ def parse(model: type[M], document: bytes, what: str) -> M:
         raise BuildError(f"{what} is malformed, at {place}: {first['msg']}.") from None
 
 
-def check_digest(file: IO[bytes], digest: str) -> None:
+def has_digest(file: IO[bytes], digest: str) -> bool:
     """Blocks, and leaves the file at its start."""
     algorithm, _, expected = digest.partition(":")
     file.seek(0)
     hashed = hashlib.new(algorithm)
     while chunk := file.read(1 << 20):
         hashed.update(chunk)
-    if hashed.hexdigest() != expected:
-        raise BuildError(f"The image is damaged: {digest} does not have the content that it names.")
     file.seek(0)
+    return hashed.hexdigest() == expected
+
+
+def check_digest(file: IO[bytes], digest: str) -> None:
+    if not has_digest(file, digest):
+        raise BuildError(f"The image is damaged: {digest} does not have the content that it names.")
 
 
 async def read_image(blobs: Blobs, document: bytes) -> OciImage:

@@ -1,18 +1,34 @@
-"""All that one build pulls, over one pool of connections."""
+"""All that one build pulls: from where, and with whose login."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import httpcore
 
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
+from caisson_vmm.builds.oci.blob_cache import BlobCache
 from caisson_vmm.builds.oci.downloads import Downloads
+from caisson_vmm.builds.oci.endpoint import Endpoint
 from caisson_vmm.builds.oci.http_client import Resolve, connection_pool
-from caisson_vmm.builds.oci.reference import Reference, registry_named
+from caisson_vmm.builds.oci.reference import (
+    DOCKER_HUB,
+    DOCKER_HUB_HOST,
+    Reference,
+    parse_reference,
+    registry_named,
+)
 from caisson_vmm.builds.oci.registry import Registry
+from caisson_vmm.builds.oci.repository import Repository
 from caisson_vmm.builds.scratch import Scratch
 from caisson_vmm.store.objects import Objects
+
+log = logging.getLogger(__name__)
+
+# A registry decides how often a pull is retried.
+_MAX_LINES = 1000
 
 
 class Pulls:
@@ -20,13 +36,21 @@ class Pulls:
         self,
         settings: Settings,
         pool: httpcore.AsyncConnectionPool,
-        scratch: Scratch,
+        cache: BlobCache,
+        downloads: Downloads,
         logins: Iterable[RegistryLogin],
+        say: Callable[[str], None],
     ) -> None:
-        self._mirrors = settings.vmm.registry_mirrors
+        self._vmm = settings.vmm
         self._pool = pool
-        self._logins = {registry_named(login.registry): login for login in logins}
-        self._downloads = Downloads(scratch)
+        self._cache = cache
+        self._downloads = downloads
+        self._logins = {
+            registry_named(each.registry): each for each in logins if each.username or each.password
+        }
+        self._write = say
+        self._lines = 0
+        self._repositories: dict[str, Repository] = {}
         self._registries: dict[Reference, Registry] = {}
 
     @classmethod
@@ -41,18 +65,51 @@ class Pulls:
         logins: Iterable[RegistryLogin],
         say: Callable[[str], None],
     ) -> AsyncIterator["Pulls"]:
-        """Each login names its registry. `say` takes a line for the build's log."""
-        async with connection_pool(settings.netgw, resolve) as pool:
-            pulls = cls(settings, pool, scratch, logins)
-            try:
-                yield pulls
-            finally:
-                await pulls._downloads.close()
+        """Each login names its registry, and the last wins. `say` takes a line for the log."""
+        async with AsyncExitStack() as stack:
+            cache = await stack.enter_async_context(BlobCache.open(objects, scope, scratch.folder))
+            pool = await stack.enter_async_context(connection_pool(settings.netgw, resolve))
+            downloads = Downloads(scratch)
+            stack.push_async_callback(downloads.close)
+            yield cls(settings, pool, cache, downloads, logins, say)
 
     def registry(self, reference: Reference) -> Registry:
+        # Whoever made it, no `..` in it may lead a mirror's login out of the mirror's path.
+        reference = parse_reference(str(reference))
+        name = f"{reference.registry}/{reference.repository}"
+        if name not in self._repositories:
+            self._repositories[name] = Repository(name, [*self._endpoints(reference)], self._say)
         if reference not in self._registries:
-            login = self._logins.get(reference.registry, RegistryLogin())
             self._registries[reference] = Registry(
-                self._pool, reference, login, self._mirrors, self._downloads
+                reference, self._repositories[name], self._cache, self._downloads, self._say
             )
         return self._registries[reference]
+
+    def _endpoints(self, reference: Reference) -> Iterator[Endpoint]:
+        """Neither is given the other's login."""
+        registry, repository = reference.registry, reference.repository
+        for name, mirror in self._vmm.registry_mirrors.items():
+            if registry_named(name) == registry:
+                host, _, path = f"{mirror}/{repository}".partition("/")
+                yield Endpoint(self._pool, host, path, self._mirror_login(name), registry)
+        host = DOCKER_HUB_HOST if registry == DOCKER_HUB else registry
+        yield Endpoint(self._pool, host, repository, self._logins.get(registry))
+
+    def _mirror_login(self, registry: str) -> RegistryLogin | None:
+        if not (secret := self._vmm.registry_mirror_logins.get(registry)):
+            return None
+        text = secret.get_secret_value()
+        if text.startswith("/"):
+            try:
+                text = Path(text).read_text(errors="replace").strip()
+            except OSError as error:
+                extra = {"registry": registry, "error": error.strerror}
+                log.error("cannot read a file in vmm.registry_mirror_logins", extra=extra)
+                return None
+        username, _, password = text.partition(":")
+        return RegistryLogin(username=username, password=password)
+
+    def _say(self, line: str) -> None:
+        self._lines += 1
+        if self._lines <= _MAX_LINES:
+            self._write(line)
