@@ -9,7 +9,7 @@ from pathlib import Path
 
 from caisson_guest.boot import devices, limits, mounts, network
 from caisson_guest.model import sizing
-from caisson_guest.services import agent, code
+from caisson_guest.services import agent, code, trust
 from caisson_guest.services.processes import login
 from caisson_guest.system import after_restore, linux
 
@@ -42,6 +42,7 @@ def boot() -> None:
     socket.sethostname(_FIRST_HOSTNAME)
     after_restore.record_hostname(_FIRST_HOSTNAME)
     login.install()
+    trust.install_runc_wrapper()
     limits.apply()
     _prepare_process()
     listener = socket.create_server((str(link.interface.ip), link.port))

@@ -9,7 +9,7 @@ from caisson_guest.model.sizing import Sizing
 from caisson_guest.rpc.calls import AsyncMethod, Call, Methods, SyncMethod
 from caisson_guest.rpc.server import Server
 from caisson_guest.rpc.threads import BlockingCall, in_thread
-from caisson_guest.services import free_space, tunnel, warmup
+from caisson_guest.services import free_space, trust, tunnel, warmup
 from caisson_guest.services.code import CodeService
 from caisson_guest.services.files import service as file_service
 from caisson_guest.services.processes.cgroups import Cgroups
@@ -55,6 +55,7 @@ class AgentService:
             f"{_SERVICE}.Prime": AsyncMethod(pb.PrimeRequest, self._warm_up),
             f"{_SERVICE}.Sync": in_thread(pb.SyncRequest, _sync),
             f"{_SERVICE}.MountVolume": in_thread(pb.MountVolumeRequest, volumes.mount),
+            f"{_SERVICE}.AddTrust": in_thread(pb.AddTrustRequest, trust.add),
         }
 
     def _ping(self, request: pb.PingRequest) -> pb.PingResponse:

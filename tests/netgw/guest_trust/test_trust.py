@@ -1,49 +1,31 @@
-"""GetTrust's files, read by the tools that they are for."""
+"""What GetTrust gives, read by the tools that it is for."""
 
 import ssl
 import subprocess
 
-import pytest
-
 from tests.support.gateway import receive
 
 
-@pytest.fixture
-def root(rig, tmp_path):
-    for file in rig.netgw.GetTrust().files:
-        path = tmp_path / file.path.lstrip("/")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(file.content)
-    return tmp_path
-
-
-def run(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def test_the_answer_is_stable_and_its_variables_name_its_files(rig):
+def test_the_answer_is_stable(rig):
     first, second = (rig.netgw.GetTrust() for _ in range(2))
     assert first.SerializeToString(deterministic=True) == second.SerializeToString(
         deterministic=True
     )
-    assert set(first.env.values()) <= {file.path for file in first.files}
+    assert first.trust.public_roots_pem.count(b"BEGIN CERTIFICATE") > 100
 
 
-def test_openssl_finds_the_root_by_its_hash(guest, root):
-    context = ssl.create_default_context(capath=root / "etc/ssl/certs")
+def test_openssl_finds_the_root_by_its_hash(rig, guest, tmp_path):
+    trust = rig.netgw.GetTrust().trust
+    (tmp_path / f"{trust.subject_hash}.0").write_bytes(trust.root_pem)
+    context = ssl.create_default_context(capath=tmp_path)
     connection = guest("api.test").connect("api.test", 443)
     with context.wrap_socket(connection, server_hostname="api.test") as secure:
         secure.sendall(b"GET / HTTP/1.1\r\nHost: api.test\r\n\r\n")
         assert receive(secure, 12) == b"HTTP/1.1 200"
 
 
-@pytest.mark.parametrize("home", ["root", "home/user"])
-def test_nss_trusts_the_root_to_certify_servers(root, home):
-    database = f"sql:{root / home}/.pki/nssdb"
-    assert "is valid" in run("certutil", "-V", "-u", "L", "-n", "Caisson", "-d", database)
-
-
-def test_java_reads_the_store(rig, root):
-    store = root / "etc/ssl/certs/java/cacerts"
-    listed = run("keytool", "-list", "-rfc", "-keystore", store, "-storepass", "changeit")
-    assert "".join(rig.root.read_text().split()) in "".join(listed.split())
+def test_nss_trusts_the_root_to_certify_servers(rig, tmp_path):
+    for name, content in rig.netgw.GetTrust().trust.nss_database.items():
+        (tmp_path / name).write_bytes(content)
+    verify = ["certutil", "-V", "-u", "L", "-n", "Caisson", "-d", f"sql:{tmp_path}"]
+    assert "is valid" in subprocess.run(verify, capture_output=True, text=True).stdout

@@ -40,7 +40,7 @@ class Product:
         return Namespace(Path(path))
 
     def guest_trust(self):
-        return self._ask_netgw("GetTrust", network_pb2.GetTrustRequest())
+        return self._ask_netgw("GetTrust", network_pb2.GetTrustRequest()).trust
 
     def audit(self, box):
         return list(self.client.audit.records(box.id))

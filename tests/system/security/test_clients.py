@@ -4,12 +4,12 @@ import hashlib
 import json
 import re
 import secrets
+import shlex
 import time
 from pathlib import Path
 
 import pytest
 
-from caisson_proto.netgw.v1.network_pb2 import GetTrustResponse
 from tests.support.size import only_full, size
 from tests.support.testbed import addresses, git, streams, tools
 from tests.support.testbed.as_guest import run_as_guest
@@ -282,18 +282,17 @@ def test_large_bodies_take_no_memory(box, product, internet, marker, flag):
     assert peak() - before < mebibytes / 3
 
 
-def _on_the_host(product, box, *command):
+def _on_the_host(product, box, script):
     """Its output with a guest's trust, having shown that it fails with only the host's."""
     namespace = product.namespace_of(box)
-    untrusting = run_as_guest(namespace, GetTrustResponse(), *command)
-    result = run_as_guest(namespace, product.guest_trust(), *command)
+    untrusting = run_as_guest(namespace, None, script)
+    result = run_as_guest(namespace, product.guest_trust(), script)
     assert result.returncode == 0, result.stderr
-    return result.stdout.decode(), (untrusting.stdout + untrusting.stderr).decode()
+    return result.stdout, untrusting.stdout + untrusting.stderr
 
 
-def test_java(product, box, tmp_path):
-    source = tmp_path / "Fetch.java"
-    source.write_text("""
+def test_java(product, box):
+    source = shlex.quote("""
         import java.net.URI;
         import java.net.http.*;
 
@@ -304,7 +303,8 @@ def test_java(product, box, tmp_path):
                 System.out.print(HttpClient.newHttpClient().send(request, text).body());
             }
         }""")
-    output, without_trust = _on_the_host(product, box, "java", source)
+    script = f"echo {source} > /Fetch.java; java /Fetch.java"
+    output, without_trust = _on_the_host(product, box, script)
     assert output == "hello from api.test"
     assert "SSLHandshakeException" in without_trust
 
@@ -313,7 +313,7 @@ def test_chromium(product, box):
     # None of these concerns trust or proxies. As root it cannot use its own sandbox.
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
     page = ["--virtual-time-budget=30000", "--dump-dom", "https://api.test/scripted"]
-    output, without_trust = _on_the_host(product, box, "chromium", *flags, *page)
+    output, without_trust = _on_the_host(product, box, shlex.join(["chromium", *flags, *page]))
     assert "hello from api.test" in output
     assert "ERR_CERT_AUTHORITY_INVALID" in without_trust
 

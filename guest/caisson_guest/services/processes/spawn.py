@@ -18,6 +18,7 @@ from caisson_guest.model.errors import AgentError
 from caisson_guest.services.processes import groups, login
 from caisson_guest.system import accounts
 from caisson_guest.system.accounts import Account
+from caisson_guest.trust import variables
 from caisson_proto.api.v1 import process_pb2
 
 _BASH = "/bin/bash"
@@ -100,7 +101,7 @@ def environment(command: process_pb2.Command, account: Account) -> dict[str, str
     }
     if command.HasField("terminal"):
         env["TERM"] = "xterm-256color"
-    env.update(command.env)
+    env.update(variables.merged(variables.installed(), command.env))
     return env | login.variables_for(env, command.env)
 
 

@@ -81,6 +81,11 @@ class AgentServiceStub:
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.SerializeToString,
                 response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.FromString,
                 _registered_method=True)
+        self.AddTrust = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/AddTrust',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -151,6 +156,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddTrust(self, request, context):
+        """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -198,6 +210,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ZeroFreedMemory,
                     request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.FromString,
                     response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.SerializeToString,
+            ),
+            'AddTrust': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddTrust,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -445,6 +462,33 @@ class AgentService:
             '/caisson.guest.v1.AgentService/ZeroFreedMemory',
             caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.SerializeToString,
             caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddTrust(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/AddTrust',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -61,6 +61,8 @@ class AgentServiceStub:
     """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
     ZeroFreedMemory: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]
     """Overwrites the memory that has been freed, so that a snapshot does not store it."""
+    AddTrust: _grpc.UnaryUnaryMultiCallable[_agent_pb2.AddTrustRequest, _agent_pb2.AddTrustResponse]
+    """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -89,6 +91,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
     ZeroFreedMemory: _aio.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]  # type: ignore[assignment]
     """Overwrites the memory that has been freed, so that a snapshot does not store it."""
+    AddTrust: _aio.UnaryUnaryMultiCallable[_agent_pb2.AddTrustRequest, _agent_pb2.AddTrustResponse]  # type: ignore[assignment]
+    """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the vmm asks of the agent for its own ends. The agent also serves the public ProcessService
@@ -167,5 +171,13 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.ZeroFreedMemoryResponse, _abc.Awaitable[_agent_pb2.ZeroFreedMemoryResponse]]:
         """Overwrites the memory that has been freed, so that a snapshot does not store it."""
+
+    @_abc_1.abstractmethod
+    def AddTrust(
+        self,
+        request: _agent_pb2.AddTrustRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.AddTrustResponse, _abc.Awaitable[_agent_pb2.AddTrustResponse]]:
+        """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from caisson_proto.buf.validate import validate_pb2 as buf_dot_validate_dot_validate__pb2
+from caisson_proto.guest.v1 import agent_pb2 as caisson_dot_guest_dot_v1_dot_agent__pb2
 from caisson_proto.vault.v1 import grant_pb2 as caisson_dot_vault_dot_v1_dot_grant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63\x61isson/netgw/v1/network.proto\x12\x10\x63\x61isson.netgw.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"\x8f\x01\n\x14\x43reateNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12\x11\n\ttap_owner\x18\x03 \x01(\r\"/\n\x15\x43reateNetworkResponse\x12\x16\n\x0enamespace_path\x18\x01 \x01(\t\"z\n\x12\x42indNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\"\x15\n\x13\x42indNetworkResponse\"c\n\x16HandOverNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12\x0b\n\x03pid\x18\x02 \x01(\r\"\x19\n\x17HandOverNetworkResponse\"\x9c\x01\n\x12MoveNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12\x38\n\x06new_id\x18\x02 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"\x15\n\x13MoveNetworkResponse\"T\n\x14\x44\x65leteNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\"\x17\n\x15\x44\x65leteNetworkResponse\"\x15\n\x13ListNetworksRequest\"C\n\x14ListNetworksResponse\x12+\n\x08networks\x18\x01 \x03(\x0b\x32\x19.caisson.netgw.v1.Network\"K\n\x07Network\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x02 \x01(\x01\x12\x16\n\x0enamespace_path\x18\x03 \x01(\t\"\x11\n\x0fGetTrustRequest\"\xa4\x01\n\x10GetTrustResponse\x12*\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x1b.caisson.netgw.v1.TrustFile\x12\x38\n\x03\x65nv\x18\x02 \x03(\x0b\x32+.caisson.netgw.v1.GetTrustResponse.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\tTrustFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x0c\n\x04mode\x18\x03 \x01(\r\x12\r\n\x05owner\x18\x04 \x01(\t\x12\x0e\n\x06\x61ppend\x18\x05 \x01(\x08\"5\n\x12ResolveHostRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x11\n\tfor_proxy\x18\x02 \x01(\x08\"(\n\x13ResolveHostResponse\x12\x11\n\taddresses\x18\x01 \x03(\t2\x82\x06\n\x0eNetworkService\x12`\n\rCreateNetwork\x12&.caisson.netgw.v1.CreateNetworkRequest\x1a\'.caisson.netgw.v1.CreateNetworkResponse\x12Z\n\x0b\x42indNetwork\x12$.caisson.netgw.v1.BindNetworkRequest\x1a%.caisson.netgw.v1.BindNetworkResponse\x12\x66\n\x0fHandOverNetwork\x12(.caisson.netgw.v1.HandOverNetworkRequest\x1a).caisson.netgw.v1.HandOverNetworkResponse\x12Z\n\x0bMoveNetwork\x12$.caisson.netgw.v1.MoveNetworkRequest\x1a%.caisson.netgw.v1.MoveNetworkResponse\x12`\n\rDeleteNetwork\x12&.caisson.netgw.v1.DeleteNetworkRequest\x1a\'.caisson.netgw.v1.DeleteNetworkResponse\x12]\n\x0cListNetworks\x12%.caisson.netgw.v1.ListNetworksRequest\x1a&.caisson.netgw.v1.ListNetworksResponse\x12Q\n\x08GetTrust\x12!.caisson.netgw.v1.GetTrustRequest\x1a\".caisson.netgw.v1.GetTrustResponse\x12Z\n\x0bResolveHost\x12$.caisson.netgw.v1.ResolveHostRequest\x1a%.caisson.netgw.v1.ResolveHostResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63\x61isson/netgw/v1/network.proto\x12\x10\x63\x61isson.netgw.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1c\x63\x61isson/guest/v1/agent.proto\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"\x8f\x01\n\x14\x43reateNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12\x11\n\ttap_owner\x18\x03 \x01(\r\"/\n\x15\x43reateNetworkResponse\x12\x16\n\x0enamespace_path\x18\x01 \x01(\t\"z\n\x12\x42indNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\"\x15\n\x13\x42indNetworkResponse\"c\n\x16HandOverNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12\x0b\n\x03pid\x18\x02 \x01(\r\"\x19\n\x17HandOverNetworkResponse\"\x9c\x01\n\x12MoveNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12\x38\n\x06new_id\x18\x02 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\x12\x0e\n\x06\x63losed\x18\x03 \x01(\x08\"\x15\n\x13MoveNetworkResponse\"T\n\x14\x44\x65leteNetworkRequest\x12<\n\nsandbox_id\x18\x01 \x01(\tB(\xbaH%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$\"\x17\n\x15\x44\x65leteNetworkResponse\"\x15\n\x13ListNetworksRequest\"C\n\x14ListNetworksResponse\x12+\n\x08networks\x18\x01 \x03(\x0b\x32\x19.caisson.netgw.v1.Network\"K\n\x07Network\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x02 \x01(\x01\x12\x16\n\x0enamespace_path\x18\x03 \x01(\t\"\x11\n\x0fGetTrustRequest\"\xd4\x01\n\x10GetTrustResponse\x12.\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x1b.caisson.netgw.v1.TrustFileB\x02\x18\x01\x12<\n\x03\x65nv\x18\x02 \x03(\x0b\x32+.caisson.netgw.v1.GetTrustResponse.EnvEntryB\x02\x18\x01\x12&\n\x05trust\x18\x03 \x01(\x0b\x32\x17.caisson.guest.v1.Trust\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\tTrustFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x0c\n\x04mode\x18\x03 \x01(\r\x12\r\n\x05owner\x18\x04 \x01(\t\x12\x0e\n\x06\x61ppend\x18\x05 \x01(\x08\"5\n\x12ResolveHostRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x11\n\tfor_proxy\x18\x02 \x01(\x08\"(\n\x13ResolveHostResponse\x12\x11\n\taddresses\x18\x01 \x03(\t2\x82\x06\n\x0eNetworkService\x12`\n\rCreateNetwork\x12&.caisson.netgw.v1.CreateNetworkRequest\x1a\'.caisson.netgw.v1.CreateNetworkResponse\x12Z\n\x0b\x42indNetwork\x12$.caisson.netgw.v1.BindNetworkRequest\x1a%.caisson.netgw.v1.BindNetworkResponse\x12\x66\n\x0fHandOverNetwork\x12(.caisson.netgw.v1.HandOverNetworkRequest\x1a).caisson.netgw.v1.HandOverNetworkResponse\x12Z\n\x0bMoveNetwork\x12$.caisson.netgw.v1.MoveNetworkRequest\x1a%.caisson.netgw.v1.MoveNetworkResponse\x12`\n\rDeleteNetwork\x12&.caisson.netgw.v1.DeleteNetworkRequest\x1a\'.caisson.netgw.v1.DeleteNetworkResponse\x12]\n\x0cListNetworks\x12%.caisson.netgw.v1.ListNetworksRequest\x1a&.caisson.netgw.v1.ListNetworksResponse\x12Q\n\x08GetTrust\x12!.caisson.netgw.v1.GetTrustRequest\x1a\".caisson.netgw.v1.GetTrustResponse\x12Z\n\x0bResolveHost\x12$.caisson.netgw.v1.ResolveHostRequest\x1a%.caisson.netgw.v1.ResolveHostResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,44 +48,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELETENETWORKREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H%r#2!^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$'
   _globals['_GETTRUSTRESPONSE_ENVENTRY']._loaded_options = None
   _globals['_GETTRUSTRESPONSE_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_CREATENETWORKREQUEST']._serialized_start=112
-  _globals['_CREATENETWORKREQUEST']._serialized_end=255
-  _globals['_CREATENETWORKRESPONSE']._serialized_start=257
-  _globals['_CREATENETWORKRESPONSE']._serialized_end=304
-  _globals['_BINDNETWORKREQUEST']._serialized_start=306
-  _globals['_BINDNETWORKREQUEST']._serialized_end=428
-  _globals['_BINDNETWORKRESPONSE']._serialized_start=430
-  _globals['_BINDNETWORKRESPONSE']._serialized_end=451
-  _globals['_HANDOVERNETWORKREQUEST']._serialized_start=453
-  _globals['_HANDOVERNETWORKREQUEST']._serialized_end=552
-  _globals['_HANDOVERNETWORKRESPONSE']._serialized_start=554
-  _globals['_HANDOVERNETWORKRESPONSE']._serialized_end=579
-  _globals['_MOVENETWORKREQUEST']._serialized_start=582
-  _globals['_MOVENETWORKREQUEST']._serialized_end=738
-  _globals['_MOVENETWORKRESPONSE']._serialized_start=740
-  _globals['_MOVENETWORKRESPONSE']._serialized_end=761
-  _globals['_DELETENETWORKREQUEST']._serialized_start=763
-  _globals['_DELETENETWORKREQUEST']._serialized_end=847
-  _globals['_DELETENETWORKRESPONSE']._serialized_start=849
-  _globals['_DELETENETWORKRESPONSE']._serialized_end=872
-  _globals['_LISTNETWORKSREQUEST']._serialized_start=874
-  _globals['_LISTNETWORKSREQUEST']._serialized_end=895
-  _globals['_LISTNETWORKSRESPONSE']._serialized_start=897
-  _globals['_LISTNETWORKSRESPONSE']._serialized_end=964
-  _globals['_NETWORK']._serialized_start=966
-  _globals['_NETWORK']._serialized_end=1041
-  _globals['_GETTRUSTREQUEST']._serialized_start=1043
-  _globals['_GETTRUSTREQUEST']._serialized_end=1060
-  _globals['_GETTRUSTRESPONSE']._serialized_start=1063
-  _globals['_GETTRUSTRESPONSE']._serialized_end=1227
-  _globals['_GETTRUSTRESPONSE_ENVENTRY']._serialized_start=1185
-  _globals['_GETTRUSTRESPONSE_ENVENTRY']._serialized_end=1227
-  _globals['_TRUSTFILE']._serialized_start=1229
-  _globals['_TRUSTFILE']._serialized_end=1316
-  _globals['_RESOLVEHOSTREQUEST']._serialized_start=1318
-  _globals['_RESOLVEHOSTREQUEST']._serialized_end=1371
-  _globals['_RESOLVEHOSTRESPONSE']._serialized_start=1373
-  _globals['_RESOLVEHOSTRESPONSE']._serialized_end=1413
-  _globals['_NETWORKSERVICE']._serialized_start=1416
-  _globals['_NETWORKSERVICE']._serialized_end=2186
+  _globals['_GETTRUSTRESPONSE'].fields_by_name['files']._loaded_options = None
+  _globals['_GETTRUSTRESPONSE'].fields_by_name['files']._serialized_options = b'\030\001'
+  _globals['_GETTRUSTRESPONSE'].fields_by_name['env']._loaded_options = None
+  _globals['_GETTRUSTRESPONSE'].fields_by_name['env']._serialized_options = b'\030\001'
+  _globals['_CREATENETWORKREQUEST']._serialized_start=142
+  _globals['_CREATENETWORKREQUEST']._serialized_end=285
+  _globals['_CREATENETWORKRESPONSE']._serialized_start=287
+  _globals['_CREATENETWORKRESPONSE']._serialized_end=334
+  _globals['_BINDNETWORKREQUEST']._serialized_start=336
+  _globals['_BINDNETWORKREQUEST']._serialized_end=458
+  _globals['_BINDNETWORKRESPONSE']._serialized_start=460
+  _globals['_BINDNETWORKRESPONSE']._serialized_end=481
+  _globals['_HANDOVERNETWORKREQUEST']._serialized_start=483
+  _globals['_HANDOVERNETWORKREQUEST']._serialized_end=582
+  _globals['_HANDOVERNETWORKRESPONSE']._serialized_start=584
+  _globals['_HANDOVERNETWORKRESPONSE']._serialized_end=609
+  _globals['_MOVENETWORKREQUEST']._serialized_start=612
+  _globals['_MOVENETWORKREQUEST']._serialized_end=768
+  _globals['_MOVENETWORKRESPONSE']._serialized_start=770
+  _globals['_MOVENETWORKRESPONSE']._serialized_end=791
+  _globals['_DELETENETWORKREQUEST']._serialized_start=793
+  _globals['_DELETENETWORKREQUEST']._serialized_end=877
+  _globals['_DELETENETWORKRESPONSE']._serialized_start=879
+  _globals['_DELETENETWORKRESPONSE']._serialized_end=902
+  _globals['_LISTNETWORKSREQUEST']._serialized_start=904
+  _globals['_LISTNETWORKSREQUEST']._serialized_end=925
+  _globals['_LISTNETWORKSRESPONSE']._serialized_start=927
+  _globals['_LISTNETWORKSRESPONSE']._serialized_end=994
+  _globals['_NETWORK']._serialized_start=996
+  _globals['_NETWORK']._serialized_end=1071
+  _globals['_GETTRUSTREQUEST']._serialized_start=1073
+  _globals['_GETTRUSTREQUEST']._serialized_end=1090
+  _globals['_GETTRUSTRESPONSE']._serialized_start=1093
+  _globals['_GETTRUSTRESPONSE']._serialized_end=1305
+  _globals['_GETTRUSTRESPONSE_ENVENTRY']._serialized_start=1263
+  _globals['_GETTRUSTRESPONSE_ENVENTRY']._serialized_end=1305
+  _globals['_TRUSTFILE']._serialized_start=1307
+  _globals['_TRUSTFILE']._serialized_end=1394
+  _globals['_RESOLVEHOSTREQUEST']._serialized_start=1396
+  _globals['_RESOLVEHOSTREQUEST']._serialized_end=1449
+  _globals['_RESOLVEHOSTRESPONSE']._serialized_start=1451
+  _globals['_RESOLVEHOSTRESPONSE']._serialized_end=1491
+  _globals['_NETWORKSERVICE']._serialized_start=1494
+  _globals['_NETWORKSERVICE']._serialized_end=2264
 # @@protoc_insertion_point(module_scope)

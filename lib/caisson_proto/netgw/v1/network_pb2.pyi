@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from caisson_proto.guest.v1 import agent_pb2 as _agent_pb2
 from caisson_proto.vault.v1 import grant_pb2 as _grant_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
@@ -16,6 +17,11 @@ if sys.version_info >= (3, 11):
     from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -321,23 +327,27 @@ class GetTrustResponse(_message.Message):
 
     FILES_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
+    TRUST_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrustFile]:
-        """Written into the guest before its base snapshot is taken."""
-
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrustFile]: ...
     @_builtins.property
-    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Set for every command."""
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def trust(self) -> _agent_pb2.Trust:
+        """Given to the guest before its base snapshot is taken."""
 
     def __init__(
         self,
         *,
         files: _abc.Iterable[Global___TrustFile] | None = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        trust: _agent_pb2.Trust | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["trust", b"trust"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "files", b"files"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "files", b"files", "trust", b"trust"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,1 +1,1 @@
-"""The files and variables that make a guest trust the gateway."""
+"""The gateway's root in the forms that a guest needs. Its agent adds them to the template's."""

@@ -86,7 +86,7 @@ class Gateway:
 
     async def trust(self) -> GetTrustResponse:
         authority = await self._deps.vault.stub.GetAuthority(GetAuthorityRequest())
-        return await asyncio.to_thread(trust_for, authority.root_pem)
+        return GetTrustResponse(trust=await asyncio.to_thread(trust_for, authority.root_pem))
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import json
 
+from caisson_guest import containers
 from caisson_guest.model import paths
 from caisson_proto.api.v1.process_pb2 import Command
 from caisson_proto.vmm.v1.storage_pb2 import Startup
@@ -48,6 +49,8 @@ cat > /etc/containerd/config.toml <<'END'
 cat > {_START_PATH} <<'END'
 {_START}END
 chmod 755 {_START_PATH}
+# dockerd and containerd find this before Debian's runc, and containers then trust the gateway.
+ln -s {containers.PROGRAM} /usr/local/sbin/runc
 """
 STARTUP = Startup(
     start=Command(argv=[_START_PATH], user="root"),

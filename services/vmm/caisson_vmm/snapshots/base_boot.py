@@ -2,17 +2,16 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.files import sync_path
-from caisson_proto.netgw.v1.network_pb2 import TrustFile
+from caisson_proto.guest.v1.agent_pb2 import AddTrustRequest, Trust
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef
 from caisson_vmm.agent.start_command import start_and_await
-from caisson_vmm.agent.trust import install_trust
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone
 from caisson_vmm.images.disks import format_disk
@@ -26,7 +25,7 @@ from caisson_vmm.store.manifests import IMAGE_PREFIX
 
 
 async def boot_base(
-    machines: MachineManager, source: BootSource, trust: Iterable[TrustFile], timeout: float
+    machines: MachineManager, source: BootSource, trust: Trust, timeout: float
 ) -> None:
     """Takes a source that holds only images, and adds its disk, memory and state."""
     await format_disk(source.folder / layout.DISK, source.spec.shape.disk_mib)
@@ -55,14 +54,12 @@ async def _temporary(machines: MachineManager, source: BootSource) -> AsyncItera
         await machines.destroy(machine)
 
 
-async def _boot(
-    machines: MachineManager, source: BootSource, trust: Iterable[TrustFile], timeout: float
-) -> None:
+async def _boot(machines: MachineManager, source: BootSource, trust: Trust, timeout: float) -> None:
     async with _temporary(machines, source) as machine:
         await machine.launch(cold=True)
         try:
             async with asyncio.timeout(timeout):
-                await install_trust(await machine.agent.channel(), trust)
+                await machine.agent.call(AddTrustRequest(trust=trust, env=source.spec.env), timeout)
                 # What a first command reads is then in the memory that every sandbox shares.
                 await machine.agent.warm_up(for_base=True)
         except (CaissonError, TimeoutError) as error:

@@ -215,7 +215,7 @@ class Bases:
                 raise BuildError(f"{error}.") from None
             images = await self.images.build(_built_in(template), progress)
             trust = await self.networks.GetTrust(GetTrustRequest())
-            spec = MachineSpec(shape=shape, platform=platform, env=trust.env)
+            spec = MachineSpec(shape=shape, platform=platform)
             source = BootSource(self._folder / secrets.token_hex(8), spec)
             source.folder.mkdir()
             try:
@@ -230,7 +230,7 @@ class Bases:
                 async with self._boots:
                     progress(f"Booting {title} with {shape.cpus} CPU, {shape.memory_mib} MiB")
                     timeout = self.settings.vmm.boot_timeout_seconds
-                    await boot_base(self.machines, source, trust.files, timeout)
+                    await boot_base(self.machines, source, trust.trust, timeout)
                 record = BaseRecord(
                     format_version=layout.FORMAT_VERSION,
                     template=template,

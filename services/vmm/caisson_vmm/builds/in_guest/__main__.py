@@ -9,8 +9,11 @@ from pathlib import Path
 
 from . import FAILED, PREFIX, StepError, accounts, command, copying, layers
 
-_AUTHORITY = Path("/usr/local/share/ca-certificates/caisson.crt")
-_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
+# The agent's modules, compiled for this same Python.
+sys.path.append(f"/run/caisson/agent/usr/lib/python3.{sys.version_info.minor}")
+
+from caisson_guest.trust import Trust, adding, variables
+
 _NETWORK = (Path("/etc/resolv.conf"), Path("/etc/hosts"))
 _ACTIONS: dict[str, Callable[..., None]] = {
     "layer": lambda: layers.apply(sys.stdin.buffer),
@@ -23,31 +26,30 @@ _ACTIONS: dict[str, Callable[..., None]] = {
 }
 
 
-def _connect(files: dict[Path, bytes]) -> None:
-    """Lets a command use the gateway, as every sandbox can."""
-    for path, content in files.items():
+def _connect(network: dict[Path, bytes], trust: Trust, env: dict[str, str]) -> dict[str, str]:
+    """Lets a command use the gateway, as every sandbox can. Gives its variables."""
+    for path, content in network.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         path.write_bytes(content)
-    _BUNDLE.parent.mkdir(parents=True, exist_ok=True)
-    with _BUNDLE.open("ab+") as bundle:
-        bundle.seek(0)
-        if files[_AUTHORITY] not in bundle.read():
-            bundle.write(b"\n" + files[_AUTHORITY])
+    # Ours is for the tree outside, which may differ in having a JDK.
+    os.environ.pop(variables.JAVA, None)
+    return variables.merged(adding.add(trust, env), env)
 
 
 def main(root: str) -> None:
     job = json.loads(sys.stdin.buffer.readline())
     action = job.pop("action")
-    outside = {path: path.read_bytes() for path in (_AUTHORITY, *_NETWORK) if action == "run"}
+    network = {path: path.read_bytes() for path in _NETWORK if action == "run"}
+    trust = adding.installed() if action == "run" else None
     # From here on an import would find the image's files.
     sys.meta_path.clear()
     os.chroot(root)
     os.chdir("/")
     os.umask(0o022)
     try:
-        if outside:
-            _connect(outside)
+        if trust:
+            job["env"] = _connect(network, trust, job["env"])
         _ACTIONS[action](**job)
     except (StepError, OSError) as error:
         print(f"\n{PREFIX}{error}", file=sys.stderr)
