@@ -33,7 +33,7 @@ def main() -> NoReturn:
                 _prepare_container(asked)
             elif asked.command == "exec" and asked.process:
                 _prepare_process(asked)
-        except (OSError, ValueError, LookupError) as error:
+        except (OSError, ValueError, LookupError, TypeError) as error:
             print(f"caisson: This container will not trust the gateway: {error}", file=sys.stderr)
             if asked.command != "exec":
                 with suppress(OSError):

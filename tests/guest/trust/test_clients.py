@@ -10,6 +10,7 @@ from caisson_guest.trust import JAVA_STORE, adding, variables
 from caisson_guest.trust.tree import inside
 from tests.support.conda import conda_bin
 from tests.support.host_copy import host_copy
+from tests.support.size import only_full
 
 pytestmark = pytest.mark.root
 
@@ -104,6 +105,7 @@ def test_a_jdk_that_is_unpacked_later(own_jdk, image, add, java):
     assert reached == {"gateway", "public"} and f"{JAVA_STORE} -Dmine=1" in said
 
 
+@only_full
 @pytest.mark.parametrize("kind", ["JKS", "PKCS12"])
 def test_a_store_that_the_image_names_and_has_a_password_for(image, add, java, kind):
     store = f"-keystore /store -storetype {kind} -storepass secret"

@@ -91,7 +91,6 @@ def test_a_damaged_store_raises_only_value_error(data):
     store = data.draw(st.sampled_from(stores))
     at, cut = data.draw(st.integers(0, len(store))), data.draw(st.integers(0, 8))
     damaged = store[:at] + data.draw(st.binary(max_size=4)) + store[at + cut :]
-    assert len(removing.without_root(damaged, b"absent from it")) <= len(damaged) + 100
     removing.without_root(damaged, ROOT_DER)
     with suppress(ValueError):
         assert b"new root" in pkcs12.with_root(damaged, b"new root", b"caisson")

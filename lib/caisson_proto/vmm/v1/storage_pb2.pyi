@@ -212,7 +212,7 @@ class MachineSpec(_message.Message):
 
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The template's variables, and those that go with the trust files in the guest."""
+        """The template's variables. In a spec from 0.1.0, also the gateway's, which the agent now sets."""
 
     @_builtins.property
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[_machine_pb2.AttachedVolume]:
@@ -315,7 +315,7 @@ class BaseRecord(_message.Message):
     format_version: _builtins.int
     template: _builtins.str
     setup_digest: _builtins.str
-    """Identifies the trust files and the kernel arguments that it was booted with."""
+    """Identifies the gateway's root and the kernel arguments that it was booted with."""
     tenant: _builtins.str
     """The tenant that it was made for."""
     @_builtins.property
