@@ -29,6 +29,7 @@ class Internet:
     web: Web
     pages: Pages
     git: GitServer
+    repositories: Repositories
 
     @property
     def netgw_settings(self):
@@ -96,4 +97,4 @@ def small_internet():
         with worker.entered():
             for address in ("127.0.0.1", "::1", addresses.WORKER):
                 listening.tcp(address, addresses.WORKER_PORT, web.plain)
-        yield Internet(worker, hosts, ledger, resolver, web, pages, git)
+        yield Internet(worker, hosts, ledger, resolver, web, pages, git, repositories)

@@ -20,6 +20,9 @@ class Repositories:
         self._files |= _apt(folder)
         self.sites = {url.partition("/")[0] for url in self._files}
 
+    def publish(self, url, body):
+        self._files[url.partition("//")[2]] = ("application/octet-stream", body)
+
     def __call__(self, request):
         if not (found := self._files.get(request.site + request.path)):
             return Response(status=404)

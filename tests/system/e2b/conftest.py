@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.e2b_clients.environments import install_all
 from tests.support.e2b_clients.running import Interpreter, PythonClient, run_javascript
+from tests.support.registry import server
+from tests.support.testbed import addresses
 from tests.support.testbed.product import product_on_small_internet
 
 CLIENTS = ("old-sync", "old-async", "new-sync", "new-async")
@@ -25,7 +27,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session")
 def product(needs_vm):
     install_all()
-    with product_on_small_internet() as shared:
+    with product_on_small_internet(("base", "dev")) as shared:
         yield shared
 
 
@@ -59,6 +61,15 @@ def client(request, interpreters, installation):
 @pytest.fixture
 def javascript(installation):
     return partial(run_javascript, installation)
+
+
+@pytest.fixture(scope="session")
+def registry(product):
+    """It hands out tokens, as Docker Hub does."""
+    internet = product.internet
+    internet.resolver.point(server.HOST, [addresses.API])
+    with server.registry(internet.hosts, internet.web.authority, tokens=True) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

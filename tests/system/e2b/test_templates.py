@@ -4,16 +4,11 @@ import pytest
 
 from tests.support.registry import images, server
 from tests.support.size import only_full
-from tests.support.testbed import addresses
 
 
 @pytest.fixture(scope="module")
-def image(product):
-    """Its registry hands out tokens, as Docker Hub does."""
-    internet, layer = product.internet, images.glibc_layer()
-    internet.resolver.point(server.HOST, [addresses.API])
-    with server.registry(internet.hosts, internet.web.authority, tokens=True) as registry:
-        yield registry.push("team/small:1", images.Image([layer]))
+def image(registry):
+    return registry.push("team/small:1", images.Image([images.glibc_layer()]))
 
 
 @pytest.mark.clients("new-sync")
@@ -33,7 +28,9 @@ def test_a_template_is_built_cached_tagged_and_deleted(client, image, tmp_path):
             .set_start_cmd("httpd -f -p 8080 -h www", "wget -qO- http://127.0.0.1:8080/")
         )
         assert not await e2b.Template.exists("site")
-        built = await e2b.Template.build(recipe, "site", memory_mb=256)
+        log = []
+        built = await e2b.Template.build(recipe, "site", memory_mb=256, on_build_logs=log.append)
+        assert any("The image has no apt-get" in entry.message for entry in log)
         async with await e2b.Sandbox.create("site") as box:
             facts = "echo $GREETING $(cat who /who fetched) $(ls www); wget -qO- 127.0.0.1:8080"
             said = (await box.commands.run(facts)).stdout

@@ -65,7 +65,7 @@ def test_a_word_is_a_host_and_a_name_cannot_be_denied():
 
 def steps(*given_steps):
     asked = parse_json(Start, json.dumps({"steps": given_steps}).encode())
-    return recipe_of(asked, inherits_user=True).steps
+    return recipe_of(asked, provisioned=True).steps
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_large_document_is_passed_on_without_being_parsed(monkeypatch):
 
 def test_a_variable_keeps_its_backslashes():
     step = Step(type="ENV", args=("PATTERN", r"\d+\.\w $HOME \$HOME"))
-    (made,) = recipe_of(Start(steps=[step]), inherits_user=True).steps
+    (made,) = recipe_of(Start(steps=[step]), provisioned=True).steps
     assert expand(made.env.variables["PATTERN"], {"HOME": "/h"}) == r"\d+\.\w /h $HOME"
 
 

@@ -6,14 +6,16 @@ from typing import Any, Literal
 
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
 from caisson_api.frontends.e2b.routes import Fields
+from caisson_api.frontends.e2b.templates.packages import INSTALL_MISSING
 from caisson_proto.api.v1 import build_pb2 as pb
 
 _DEFAULT_IMAGE = "e2bdev/base"
 _GLOB = re.compile(r"[*?\[{]")
 # E2B's steps are written for bash, which not every image has. The second `-c` is only `$0`.
 _SHELL = ("/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c "$1"', "-c")
-# Where E2B's steps start, whatever the image says.
-_AT_HOME = (
+# What E2B does to any image. Its steps then start at home, whatever the image says.
+_PROVISION = (
+    INSTALL_MISSING,
     pb.BuildStep(label="base", user=pb.UserStep(name="user", create=True)),
     pb.BuildStep(label="base", workdir=""),
 )
@@ -38,10 +40,10 @@ class Start(Fields):
     readyCmd: str = ""
 
 
-def recipe_of(asked: Start, inherits_user: bool) -> pb.Recipe:
+def recipe_of(asked: Start, provisioned: bool) -> pb.Recipe:
     steps = [_step(step, number) for number, step in enumerate(asked.steps, 1)]
     recipe = pb.Recipe(
-        steps=[*(() if inherits_user else _AT_HOME), *steps],
+        steps=[*(() if provisioned else _PROVISION), *steps],
         login=_login(asked.fromImageRegistry),
         start_command=asked.startCmd,
         ready_command=asked.readyCmd,
