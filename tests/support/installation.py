@@ -87,8 +87,8 @@ class Installation:
     folder to put the home in. `start=False` leaves the first `up` to the test.
 
     It starts from the seed that installations share, and has the template `base` prepared in its
-    default shape. With `seeded=False` or `start=False` it starts from nothing, and its guests
-    have ASLR, as a user's does.
+    default shape, which is E2B's default too. With `seeded=False` or `start=False` it starts from
+    nothing, and its guests have ASLR, as a user's does.
     """
 
     def __init__(
@@ -116,6 +116,7 @@ class Installation:
         }
         if start and seeded:
             self.configure({"vmm": {"aslr_in_emulation": False}})
+            self.configure({"api": {"e2b_default_template": "base"}})
         # Pools of a steady size, so that a test can count VMs.
         self.configure({"scheduler": {"pool_max_size": 0}})
         self.configure(settings or {})

@@ -37,6 +37,8 @@ class ApiSettings(Section):
     ingress_url: str = ""
     # Whether a sandbox from E2B's SDKs that does not choose has public ports, as it would on E2B.
     e2b_public_ports: bool = False
+    # The template that `base` stands for in E2B's protocol. E2B's own has Node and a compiler.
+    e2b_default_template: str = Field(default="dev", pattern=r"^\S+$")
     # How old an answer of the vault or scheduler may be, and still serve while that one is away.
     stale_seconds: float = Field(default=120, ge=0, le=3600)
 

@@ -101,7 +101,11 @@ class Cluster:
         tables = {
             "database_url": self.database.url,
             "cluster": _REPLICAS | {"certificate_seconds": 360},
-            "api": {"host": CONTROL[name], "behind_tls_proxy": True},
+            "api": {
+                "host": CONTROL[name],
+                "behind_tls_proxy": True,
+                "e2b_default_template": "base",
+            },
             "scheduler": {
                 "pool_size": 0,
                 "reconcile_seconds": 1,

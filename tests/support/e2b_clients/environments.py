@@ -13,7 +13,7 @@ from tests.support.installation import CACHE
 
 _HERE = Path(__file__).parent
 _NODE_MAJOR = 22
-_NPM_PACKAGES = ["e2b@2.62.1", "@e2b/code-interpreter@2.9.1"]
+_NPM_PACKAGES = ["e2b@2.62.1", "@e2b/code-interpreter@2.9.1", "@e2b/cli@2.19.0"]
 PYTHON_CLIENTS = ("old", "new")
 
 
@@ -51,7 +51,7 @@ def node():
 
 
 def npm_project():
-    """A folder whose node_modules has the SDKs."""
+    """A folder whose node_modules has the SDKs and the command line."""
 
     def fill(folder):
         folder.mkdir()

@@ -139,10 +139,28 @@ def run_javascript(installation, source, env=None, **values):
     ]
     argv = [environments.node(), "--input-type=module"]
     options = {"cwd": environments.npm_project(), "stderr": subprocess.PIPE, "text": True}
-    with _launch(installation, argv, env, **options) as process:
+    ended = _finish(
+        _launch(installation, argv, env, **options), "".join(head) + textwrap.dedent(source)
+    )
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+def run_command_line(installation, folder, *arguments, input="", env=None, check=True):
+    """Runs `e2b` with `folder` as its home too, so that it finds nobody's login."""
+    argv = [environments.node(), environments.npm_project() / "node_modules/.bin/e2b", *arguments]
+    # Apart from `e2b auth`, the check for updates is all that it sends elsewhere.
+    env = {"HOME": str(folder), "NO_UPDATE_NOTIFIER": "1", **(env or {})}
+    options = {"cwd": folder, "stderr": subprocess.PIPE, "text": True}
+    ended = _finish(_launch(installation, argv, env, **options), input)
+    assert not check or ended.returncode == 0, ended.stdout + ended.stderr
+    return ended
+
+
+def _finish(process, input):
+    with process:
         try:
-            out, errors = process.communicate("".join(head) + textwrap.dedent(source), PATIENCE)
+            out, errors = process.communicate(input, PATIENCE)
         finally:
             process.kill()
-    assert process.returncode == 0, errors
-    return out
+    return subprocess.CompletedProcess(process.args, process.returncode, out, errors)

@@ -101,6 +101,16 @@ CASES = {
     "DELETE /sandboxes/{sandbox_id}": [at(lambda o: o.new_sandbox())],
     "GET /sandboxes/{sandbox_id}": [at(box)],
     "GET /v2/sandboxes": [listing(box)],
+    "GET /sandboxes": [listing(box)],
+    "GET /sandboxes/metrics": [
+        Route(lambda o: ({"params": {"sandbox_ids": o.box}},), absence='"sandboxes":{}')
+    ],
+    "GET /sandboxes/{sandbox_id}/logs": [at(box)],
+    "GET /v2/sandboxes/{sandbox_id}/logs": [at(box)],
+    "POST /sandboxes/{sandbox_id}/refreshes": [at(box)],
+    "POST /sandboxes/{sandbox_id}/resume": [
+        at(lambda o: o.sleeper_after("ResumeSandbox", "PauseSandbox"), {"timeout": 3600})
+    ],
     "POST /sandboxes/{sandbox_id}/timeout": [at(box, {"timeout": 3600})],
     "PUT /sandboxes/{sandbox_id}/paused-retention": [at(box, {"pausedRetentionSeconds": 86400})],
     "POST /sandboxes/{sandbox_id}/pause": [at(awake)],
@@ -122,6 +132,10 @@ CASES = {
     "GET /v2/templates/{name}": [at(template)],
     "GET /templates/{name}/tags": [at(template)],
     "GET /v2/templates": [listing(template)],
+    "GET /templates": [listing(template)],
+    "GET /templates/{template_id}": [at(template)],
+    "PATCH /templates/{name}": [at(template, {"public": True})],
+    "PATCH /v2/templates/{name}": [at(template, {"public": False})],
     "DELETE /templates/{name}": [
         at(lambda o: o.new_build()["template_id"]),
         at(lambda o: o.new_snapshot()),
@@ -135,12 +149,18 @@ CASES = {
         Route(lambda o: of_build(o.new_build(), {"fromTemplate": "base"}))
     ],
     "GET /templates/{template_id}/builds/{build_id}/status": [Route(lambda o: of_build(o.build))],
+    "GET /templates/{template_id}/builds/{build_id}/logs": [Route(lambda o: of_build(o.build))],
     "GET /templates/{template_id}/builds": [at(template)],
     "GET /templates/{template_id}/files/{name}": [Route(lambda o: (o.template, "abc", {}))],
     "PUT /templates/{template_id}/files/{name}": [
         Route(lambda o: (o.template, "abc", {}), token="upload")
     ],
     "GET /health": [inside(lambda _: {})],
+    "GET /metrics": [inside(lambda _: {})],
+    "GET /envs": [inside(lambda _: {})],
+    "POST /files/compose": [
+        unary(lambda o: {"source_paths": [o.new_file()], "destination": f"/tmp/{o.name()}"})
+    ],
     "GET /files": [inside(lambda o: {"params": {"path": o.file}})],
     "POST /files": [inside(lambda o: {"files": {"file": (o.name(), b"data")}})],
     "POST /process.Process/Start": [streamed(lambda _: {"process": {"cmd": "true"}})],

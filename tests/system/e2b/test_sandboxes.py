@@ -111,8 +111,8 @@ def test_what_is_not_supported_is_refused_by_name(http, body, named):
 
 
 def test_a_route_that_is_not_served_says_so(http, sandbox_id):
-    refusal = http.get(f"/sandboxes/{sandbox_id}/logs")
-    assert refusal.status_code == 400 and "/logs" in refusal.json()["message"]
+    refusal = http.get("/secrets")
+    assert refusal.status_code == 400 and "/secrets" in refusal.json()["message"]
     resized = http.post(f"/v2/sandboxes/{sandbox_id}/connect", json={"memoryMB": 1024})
     assert resized.status_code == 400 and "memoryMB" in resized.json()["message"]
 

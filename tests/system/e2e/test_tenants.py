@@ -155,11 +155,12 @@ def bad_tokens(tenants):
 def test_an_e2b_route_gives_a_stranger_nothing(owner, strangers, bad_tokens, name, case):
     request = case.request(owner)
     credential = e2b_routes.token_of(owner, case.token) if case.token else owner.key
-    expected = {"401", "unauthenticated"} if case.token else {"" if case.filtered else "404"}
+    answered = case.filtered or case.absence
+    expected = {"401", "unauthenticated"} if case.token else {"" if answered else "404"}
     before = owner.holdings()
     for wrong in bad_tokens[case.token] if case.token else [each.key for each in strangers]:
         answer = e2b_routes.send(owner, name, case, request, wrong)
-        assert answer.error in expected, answer.text
+        assert answer.error in expected and case.absence in answer.text, answer.text
         # A revoked key's own id is named to the bearer of its token.
         assert not shown(owner, answer, (request, wrong))
     assert owner.holdings() == before

@@ -30,7 +30,8 @@ def require_role(caller: Caller, rpc: Rpc) -> None:
 
 def authorize(caller: Caller, rpc: Rpc, request: Any) -> None:
     require_role(caller, rpc)
-    if caller.sandbox_id and not (_is_inside(rpc) and request.sandbox_id == caller.sandbox_id):
+    takes_token = _is_inside(rpc) or rpc.method.name == "GetSandboxMetrics"
+    if caller.sandbox_id and not (takes_token and request.sandbox_id == caller.sandbox_id):
         raise CaissonError(
             Reason.PERMISSION_DENIED,
             "A sandbox's token works only inside that sandbox. This call needs an API key.",

@@ -5,6 +5,7 @@ from ipaddress import IPv4Address, ip_network
 from types import SimpleNamespace
 
 import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from caisson_api.frontends.e2b.control.listing import Query
 from caisson_api.frontends.e2b.control.network import Network, ingress_of, policy_of
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.interpreter import lines
+from caisson_api.frontends.e2b.log_pages import Entry, LogQuery
 from caisson_api.frontends.e2b.routes import parse_json
 from caisson_api.frontends.e2b.templates.recipes import Start, Step, recipe_of
 from caisson_guest.interpreter.events import events_of
@@ -145,3 +147,18 @@ def test_the_operator_decides_whether_ports_are_public_unless_the_sandbox_says(
     assert ingress_of(call, Network()).public is unless_said
     for said in (False, True):
         assert ingress_of(call, Network(allowPublicTraffic=said)).public is said
+
+
+@given(st.lists(st.integers(0, 5)), st.integers(0, 5), st.integers(0, 3))
+def test_a_log_is_read_from_a_cursor_in_either_direction(times, cursor, limit):
+    entries = [Entry(Timestamp(seconds=time), "info", str(time), {}) for time in sorted(times)]
+
+    def read(**query):
+        chosen = LogQuery(cursor=cursor * 1000, limit=limit, **query).select(entries)
+        return [entry.time.seconds for entry in chosen]
+
+    assert read() == sorted(time for time in times if time >= cursor)[:limit]
+    earlier = sorted((time for time in times if time <= cursor), reverse=True)
+    assert read(direction="backward", level="info") == earlier[:limit]
+    assert read(search=str(cursor)) == [time for time in times if time == cursor][:limit]
+    assert read(level="warn") == []

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from caisson_api.frontends.e2b.control import (
     listing,
+    logs,
     metrics,
     network,
     pausing,
@@ -17,7 +18,14 @@ from caisson_api.frontends.e2b.control import (
     timers,
     volumes,
 )
-from caisson_api.frontends.e2b.envd import filesystem, health, processes, transfers, watches
+from caisson_api.frontends.e2b.envd import (
+    compose,
+    filesystem,
+    processes,
+    status,
+    transfers,
+    watches,
+)
 from caisson_api.frontends.e2b.errors import E2bError, error_response, unsupported
 from caisson_api.frontends.e2b.interpreter import cells
 from caisson_api.frontends.e2b.routes import E2bContext, E2bRoute
@@ -27,8 +35,8 @@ from caisson_api.http.exchange import Exchange
 from caisson_lib.base.errors import CaissonError
 
 _MODULES: tuple[Any, ...] = (
-    *(sandboxes, listing, timers, pausing, metrics, network, snapshots, volumes),
-    *(health, transfers, processes.service, filesystem.service, watches.service),
+    *(metrics, sandboxes, listing, timers, pausing, logs, network, snapshots, volumes),
+    *(status, transfers, compose, processes.service, filesystem.service, watches.service),
     *(cells, catalogue, builds, uploads, contents),
 )
 # The first that matches wins.

@@ -1,13 +1,14 @@
 """Lists of sandboxes."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import parse_qsl, unquote
 
 from pydantic import AwareDatetime, Field
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from caisson_api.frontends.e2b.control import views
+from caisson_api.frontends.e2b.default_template import native_name
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_lib.model.labels import OWN_LABELS
@@ -24,8 +25,11 @@ class Paging(Fields):
     nextToken: str = ""
 
 
-class Query(Paging):
+class Matching(Fields):
     metadata: str = ""
+
+
+class Query(Paging, Matching):
     state: str = ""
     order: Literal["asc", "desc"] = "desc"
     startedAfter: AwareDatetime | None = Field(default=None, ge=_EARLIEST, le=_LATEST)
@@ -38,6 +42,11 @@ def label_filters(metadata: str) -> list[str]:
     return [f"{unquote(key)}={unquote(value)}" for key, value in pairs]
 
 
+def _shown(ctx: E2bContext, found: pb.ListSandboxesResponse) -> list[dict[str, Any]]:
+    users = (each for each in found.sandboxes if OWN_LABELS.isdisjoint(each.labels))
+    return [views.summary(ctx, each) for each in users]
+
+
 @routes.on("GET", "/v2/sandboxes")
 async def list_sandboxes(ctx: E2bContext) -> Response:
     asked = ctx.query(Query)
@@ -47,7 +56,7 @@ async def list_sandboxes(ctx: E2bContext) -> Response:
     request = pb.ListSandboxesRequest(
         states=[state for state, name in views.STATES.items() if name in names or not names],
         labels=label_filters(asked.metadata),
-        template=asked.template,
+        template=native_name(asked.template, ctx.settings),
         oldest_first=asked.order == "asc",
         page_size=asked.limit,
         page_token=asked.nextToken,
@@ -55,5 +64,21 @@ async def list_sandboxes(ctx: E2bContext) -> Response:
     if asked.startedAfter:
         request.created_since.FromDatetime(asked.startedAfter)
     found = await ctx.router.unary(request)
-    shown = [views.summary(each) for each in found.sandboxes if OWN_LABELS.isdisjoint(each.labels)]
-    return views.page(shown, found.next_page_token)
+    return views.page(_shown(ctx, found), found.next_page_token)
+
+
+@routes.on("GET", "/sandboxes")
+async def list_running(ctx: E2bContext) -> Response:
+    """The older route, which has no pages."""
+    request = pb.ListSandboxesRequest(
+        states=[pb.SANDBOX_STATE_RUNNING],
+        labels=label_filters(ctx.query(Matching).metadata),
+        page_size=1000,
+    )
+    shown = []
+    while True:
+        found = await ctx.router.unary(request)
+        shown += _shown(ctx, found)
+        if not found.next_page_token:
+            return JSONResponse(shown)
+        request.page_token = found.next_page_token

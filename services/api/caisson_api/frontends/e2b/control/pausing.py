@@ -3,7 +3,13 @@
 from starlette.responses import JSONResponse, Response
 
 from caisson_api.frontends.e2b.control import views
-from caisson_api.frontends.e2b.control.timers import DEFAULT_TIMEOUT, Seconds, retime, timeout
+from caisson_api.frontends.e2b.control.timers import (
+    DEFAULT_TIMEOUT,
+    SHORT_TIMEOUT,
+    Seconds,
+    retime,
+    timeout,
+)
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_lib.base.errors import CaissonError, Reason
@@ -23,6 +29,12 @@ class Connect(Fields):
     memory: bool = True
     cpuCount: int | None = None
     memoryMB: int | None = None
+
+
+class Resume(Fields):
+    timeout: Seconds = SHORT_TIMEOUT
+    memory: bool = True
+    autoPause: bool | None = None
 
 
 async def _require_healthy(ctx: E2bContext, sandbox: pb.Sandbox) -> None:
@@ -63,6 +75,23 @@ async def connect(ctx: E2bContext) -> Response:
     sandbox = await retime(ctx, timeout(asked.timeout), extend_only=True)
     if sandbox.state == pb.SANDBOX_STATE_RUNNING:
         return JSONResponse(await views.handle(ctx, sandbox))
-    cold = not asked.memory and sandbox.state != pb.SANDBOX_STATE_PAUSED
+    return await _wake(ctx, sandbox, asked.memory)
+
+
+@routes.on("POST", "/sandboxes/{sandbox_id}/resume")
+async def resume(ctx: E2bContext) -> Response:
+    """The older route, which refuses a running sandbox and can shorten the timeout."""
+    asked, sandbox = await ctx.body(Resume), await views.named_sandbox(ctx)
+    if sandbox.state == pb.SANDBOX_STATE_RUNNING:
+        raise E2bError(409, f"Sandbox {sandbox.id} is already running.")
+    timers = timeout(asked.timeout)
+    if asked.autoPause not in (None, bool(sandbox.timers.on_timeout)):
+        pauses = asked.autoPause
+        timers.on_timeout = pb.TIMEOUT_ACTION_SUSPEND if pauses else pb.TIMEOUT_ACTION_UNSPECIFIED
+    return await _wake(ctx, await retime(ctx, timers), asked.memory)
+
+
+async def _wake(ctx: E2bContext, sandbox: pb.Sandbox, memory: bool) -> Response:
+    cold = not memory and sandbox.state != pb.SANDBOX_STATE_PAUSED
     resumed = await ctx.router.unary(pb.ResumeSandboxRequest(sandbox_id=sandbox.id, cold=cold))
     return JSONResponse(await views.handle(ctx, resumed.sandbox), 201)

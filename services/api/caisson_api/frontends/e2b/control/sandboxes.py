@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from caisson_api.frontends.e2b.control import views
 from caisson_api.frontends.e2b.control.network import Network, ingress_of, stored_policy, view
 from caisson_api.frontends.e2b.control.timers import DEFAULT_TIMEOUT, Retention, Seconds, timeout
+from caisson_api.frontends.e2b.default_template import BASE, native_name
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_proto.api.v1 import sandbox_pb2 as pb
@@ -71,7 +72,7 @@ async def create(ctx: E2bContext) -> Response:
     if asked.iam and any(asked.iam.values()):
         raise unsupported("the option iam", "Store a credential as a secret instead.")
     request = pb.CreateSandboxRequest(
-        template=asked.templateID,
+        template=native_name(asked.templateID.strip() or BASE, ctx.settings),
         shape=pb.Shape(cpus=asked.cpuCount, memory_mib=asked.memoryMB),
         env=asked.envVars,
         labels=asked.metadata,
@@ -81,7 +82,10 @@ async def create(ctx: E2bContext) -> Response:
         volumes=[pb.VolumeMount(volume=each.name, path=each.path) for each in asked.volumeMounts],
         idempotency_key=ctx.request.headers.get("idempotency-key", ""),
     )
-    return JSONResponse(await views.handle(ctx, (await ctx.router.unary(request)).sandbox), 201)
+    # A template's first use outlasts the SDKs' wait, and nobody would know of the sandbox.
+    async with ctx.exchange.while_connected():
+        created = await ctx.router.unary(request)
+    return JSONResponse(await views.handle(ctx, created.sandbox), 201)
 
 
 @routes.on("POST", "/sandboxes/{sandbox_id}/fork")
@@ -110,7 +114,7 @@ async def info(ctx: E2bContext) -> Response:
         "onTimeout": "pause" if sandbox.timers.on_timeout else "kill",
         "autoResume": not sandbox.timers.manual_wake,
     }
-    return JSONResponse(views.summary(sandbox) | view(sandbox) | {"lifecycle": lifecycle})
+    return JSONResponse(views.summary(ctx, sandbox) | view(sandbox) | {"lifecycle": lifecycle})
 
 
 @routes.on("DELETE", "/sandboxes/{sandbox_id}")

@@ -9,6 +9,8 @@ from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 
 DEFAULT_TIMEOUT = 300
+# The default of the routes that the SDKs no longer call, and the least that a refresh gives.
+SHORT_TIMEOUT = 15
 Seconds = Annotated[int, Field(ge=0, lt=2**32)]
 Retention = Annotated[int | None, Field(ge=1, lt=2**32)]
 
@@ -17,6 +19,10 @@ routes = Routes()
 
 class SetTimeout(Fields):
     timeout: Seconds
+
+
+class Refresh(Fields):
+    duration: Seconds = SHORT_TIMEOUT
 
 
 class SetRetention(Fields):
@@ -39,6 +45,12 @@ async def retime(ctx: E2bContext, timers: pb.Timers, extend_only: bool = False) 
 @routes.on("POST", "/sandboxes/{sandbox_id}/timeout")
 async def set_timeout(ctx: E2bContext) -> None:
     views.existing(await retime(ctx, timeout((await ctx.body(SetTimeout)).timeout)))
+
+
+@routes.on("POST", "/sandboxes/{sandbox_id}/refreshes")
+async def refresh(ctx: E2bContext) -> None:
+    seconds = max((await ctx.body(Refresh)).duration, SHORT_TIMEOUT)
+    views.existing(await retime(ctx, timeout(seconds), extend_only=True))
 
 
 @routes.on("PUT", "/sandboxes/{sandbox_id}/paused-retention")

@@ -6,6 +6,7 @@ from typing import Any
 from google.protobuf.timestamp_pb2 import Timestamp
 from starlette.responses import JSONResponse, Response
 
+from caisson_api.frontends.e2b.default_template import e2b_name
 from caisson_api.frontends.e2b.errors import E2bError
 from caisson_api.frontends.e2b.routes import E2bContext
 from caisson_api.model.tokens import Purpose
@@ -38,11 +39,11 @@ def moment(time: Timestamp) -> datetime:
     return time.ToDatetime(UTC)
 
 
-def _identity(sandbox: pb.Sandbox) -> dict[str, Any]:
+def _identity(ctx: E2bContext, sandbox: pb.Sandbox) -> dict[str, Any]:
     return {
         "sandboxID": sandbox.id,
-        "templateID": sandbox.template,
-        "alias": sandbox.template_name,
+        "templateID": e2b_name(sandbox.template, ctx.settings),
+        "alias": e2b_name(sandbox.template_name, ctx.settings),
         "clientID": "caisson",
         "envdVersion": ENVD_VERSION,
     }
@@ -50,7 +51,7 @@ def _identity(sandbox: pb.Sandbox) -> dict[str, Any]:
 
 async def handle(ctx: E2bContext, sandbox: pb.Sandbox) -> dict[str, Any]:
     """All that a client needs to work in the sandbox."""
-    return _identity(sandbox) | {
+    return _identity(ctx, sandbox) | {
         "domain": ctx.settings.ingress.netloc,
         "envdAccessToken": await ctx.signed_urls.mint(sandbox.id),
         "trafficAccessToken": await ctx.tokens.mint(Purpose.TRAFFIC, sandbox.id),
@@ -65,10 +66,10 @@ def _end(sandbox: pb.Sandbox) -> datetime:
     return min(end, moment(sandbox.deadline)) if sandbox.HasField("deadline") else end
 
 
-def summary(sandbox: pb.Sandbox) -> dict[str, Any]:
+def summary(ctx: E2bContext, sandbox: pb.Sandbox) -> dict[str, Any]:
     ends = [getattr(sandbox, name) for name in ("deadline", "end_time") if sandbox.HasField(name)]
     retained = sandbox.state == pb.SANDBOX_STATE_SUSPENDED and ends
-    return _identity(sandbox) | {
+    return _identity(ctx, sandbox) | {
         "state": STATES[sandbox.state],
         "startedAt": sandbox.create_time.ToJsonString(),
         "endAt": _end(sandbox).isoformat(),
@@ -86,5 +87,5 @@ def summary(sandbox: pb.Sandbox) -> dict[str, Any]:
     }
 
 
-def page(items: list[dict[str, Any]], next_token: str) -> Response:
-    return JSONResponse(items, headers={"x-next-token": next_token} if next_token else None)
+def page(body: object, next_token: str) -> Response:
+    return JSONResponse(body, headers={"x-next-token": next_token} if next_token else None)

@@ -1,4 +1,4 @@
-"""Finding, tagging and deleting templates."""
+"""Finding, tagging, publishing and deleting templates."""
 
 from typing import Any
 
@@ -27,7 +27,16 @@ class Untag(Fields):
     tags: tuple[str, ...]
 
 
-def _view(template: pb.Template) -> dict[str, Any]:
+class Update(Fields):
+    public: bool | None = None
+
+
+class Team(Fields):
+    # E2B's command line sends it if one is configured. Here the key alone decides.
+    teamID: str = ""
+
+
+def view(template: pb.Template) -> dict[str, Any]:
     times = [template.create_time, *(tag.update_time for tag in template.tags)]
     default = next((tag for tag in template.tags if tag.name == "default"), None)
     newest = max(template.tags, key=lambda tag: views.moment(tag.update_time), default=None)
@@ -55,7 +64,7 @@ def _view(template: pb.Template) -> dict[str, Any]:
         "aliases": [template.name],
         "templateID": template.id or template.name,
         "names": [template.name],
-        "public": not template.id,
+        "public": template.shared or not template.id,
         "createdAt": template.create_time.ToJsonString(),
         "updatedAt": max(times, key=views.moment).ToJsonString(),
     }
@@ -82,7 +91,7 @@ async def untag(ctx: E2bContext) -> None:
 
 @routes.on("GET", "/templates/aliases/{name}", "/v2/templates/{name}")
 async def describe(ctx: E2bContext) -> Response:
-    return JSONResponse(_view(await _named(ctx)))
+    return JSONResponse(view(await _named(ctx)))
 
 
 @routes.on("GET", "/templates/{name}/tags")
@@ -100,7 +109,25 @@ async def list_templates(ctx: E2bContext) -> Response:
     asked, every = ctx.query(Paging), (await ctx.router.unary(pb.ListTemplatesRequest())).templates
     rest = sorted((each for each in every if each.id > asked.nextToken), key=lambda each: each.id)
     shown = rest[: asked.limit]
-    return views.page([*map(_view, shown)], shown[-1].id if len(rest) > len(shown) else "")
+    return views.page([*map(view, shown)], shown[-1].id if len(rest) > len(shown) else "")
+
+
+@routes.on("GET", "/templates")
+async def list_all(ctx: E2bContext) -> Response:
+    """The older route, which has no pages."""
+    ctx.query(Team)
+    every = (await ctx.router.unary(pb.ListTemplatesRequest())).templates
+    return JSONResponse([view(each) for each in every if each.id])
+
+
+@routes.on("PATCH", "/templates/{name}", "/v2/templates/{name}")
+async def publish(ctx: E2bContext) -> Response:
+    """The widest public that a tenant may reach is the scopes below its own."""
+    asked, template = await ctx.body(Update), await _named(ctx)
+    if asked.public is not None:
+        name = template.id or template.name
+        await ctx.router.unary(pb.ShareTemplateRequest(name=name, shared=asked.public))
+    return JSONResponse({"names": [template.name]})
 
 
 @routes.on("DELETE", "/templates/{name}")
