@@ -35,10 +35,13 @@ class AsyncTemplates(AsyncResource):
         *,
         dockerfile: arguments.LocalPath | None = None,
         build_args: Mapping[str, str] | None = None,
+        target: str = "",
         image: str | None = None,
         archive: arguments.LocalPath | None = None,
         template: str | None = None,
+        snapshot: str | None = None,
         login: tuple[str, str] | None = None,
+        logins: Mapping[str, tuple[str, str]] | None = None,
         start: str | None = None,
         ready: str | None = None,
         tags: Iterable[str] = (),
@@ -57,18 +60,28 @@ class AsyncTemplates(AsyncResource):
     ) -> Build:
         """Builds `name` or `name:tag` from the Dockerfile in `context`, or from another source.
 
-        `login` is a registry's user name and password. `start` and `ready` are shell commands.
-        The steps reach only what `allow` and `policy` name. See docs/using/templates.md.
+        `login` is a user name and password for the first image's registry, and `logins` has them
+        by registry. `start` and `ready` are shell commands, and an empty one turns a Dockerfile's
+        off. The steps reach only what `allow` and `policy` name. See docs/using/templates.md.
         """
         from caisson._dockerfile.sources import read_sources
 
         build_args = arguments.strings("build_args", build_args)
+        named = {"image": image, "template": template, "snapshot": snapshot}
         recipe, uploads = await runtime.blocking(
-            partial(read_sources, context, dockerfile, build_args, image, archive, template)
+            partial(read_sources, context, dockerfile, archive, **named)
         )
+        if recipe.HasField("dockerfile"):
+            recipe.dockerfile.arguments.update(build_args)
+            recipe.dockerfile.target = target
+            recipe.dockerfile.ignore_command = start is not None
+            recipe.dockerfile.ignore_healthcheck = ready is not None
+        elif build_args or target:
+            raise InvalidArgumentError("Build arguments and a target need a Dockerfile.")
         recipe.no_cache = no_cache
-        recipe.start_command = recipe.start_command if start is None else start
-        recipe.ready_command = recipe.ready_command if ready is None else ready
+        recipe.start_command, recipe.ready_command = start or "", ready or ""
+        for registry, (username, password) in (logins or {}).items():
+            recipe.logins.add(registry=registry, username=username, password=password)
         if login:
             recipe.login.username, recipe.login.password = login
         starting = build_pb2.StartBuildRequest(

@@ -6,11 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from caisson._transfer.links import refuse_marked
-from caisson.errors import InvalidArgumentError
-
 # Each file's name in an upload, and where it is.
-Entries = list[tuple[str, Path]]
+Entries = Iterator[tuple[str, Path]]
 
 
 def _parts(pattern: str) -> list[str]:
@@ -47,56 +44,25 @@ class Ignored:
             for line in lines
             if line and not line.startswith("#")
         ]
-        self.has_exceptions = not all(ignores for ignores, _ in self._rules)
 
     def __contains__(self, path: Sequence[str]) -> bool:
         """The last rule that covers it decides."""
         return next((each for each, rule in reversed(self._rules) if covers(rule, path)), False)
 
+    def may_keep(self, folder: Sequence[str]) -> bool:
+        """Whether an exception could match below a folder. Others may not even be readable."""
+        return any(
+            "**" in rule[: len(folder) + 1] or all(map(_fits, folder, rule))
+            for ignores, rule in self._rules
+            if not ignores
+        )
 
-class BuildContext:
-    def __init__(self, root: Path) -> None:
-        refuse_marked(root / ".dockerignore")
-        self._root = root.resolve()
-        rules = self._root / ".dockerignore"
-        self._ignored = Ignored(rules.read_text("utf-8", "replace") if rules.is_file() else "")
 
-    def select(self, patterns: Sequence[str]) -> tuple[Entries, str]:
-        """What a COPY of these sources lays down, and its name if that is one file."""
-        entries: Entries = []
-        matches = [match for pattern in patterns for match in self._matches(pattern)]
-        for name, path in matches:
-            entries += self._below(path, "") if path.is_dir() else [(name, path)]
-        lone = len(matches) == 1 and not matches[0][1].is_dir()
-        return entries, matches[0][0] if lone else ""
-
-    def _matches(self, pattern: str) -> Entries:
-        paths = [self._root]
-        for part in _parts(pattern):
-            inside = (each for path in paths if path.is_dir() for each in sorted(path.iterdir()))
-            paths = [each for each in inside if each.name == part or _fits(each.name, part)]
-        # A link that a source names is followed, but never out of the folder or to what it ignores.
-        found = [
-            (path.name, real)
-            for path in paths
-            if (real := path.resolve()).is_relative_to(self._root) and real.exists()
-            if not self._is_ignored(real) or (real.is_dir() and any(self._below(real, "")))
-        ]
-        if not found:
-            raise InvalidArgumentError(
-                f"{pattern!r} matches nothing in {self._root}. A source must be inside that "
-                "folder, and not in its .dockerignore."
-            )
-        return found
-
-    def _below(self, folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
-        for path in sorted(folder.iterdir()):
-            ignored = self._is_ignored(path)
-            if not ignored:
-                yield prefix + path.name, path
-            descend = not ignored or self._ignored.has_exceptions
-            if descend and path.is_dir() and not path.is_symlink():
-                yield from self._below(path, f"{prefix}{path.name}/")
-
-    def _is_ignored(self, path: Path) -> bool:
-        return path.relative_to(self._root).parts in self._ignored
+def entries(folder: Path, ignored: Ignored, above: tuple[str, ...] = ()) -> Entries:
+    """Links are listed, and never followed."""
+    for path in sorted(folder.iterdir()):
+        parts = (*above, path.name)
+        if not (left_out := parts in ignored):
+            yield "/".join(parts), path
+        if path.is_dir() and not path.is_symlink() and (not left_out or ignored.may_keep(parts)):
+            yield from entries(path, ignored, parts)

@@ -20,6 +20,7 @@ _CALLERS = {
     "caisson.vmm.v1": Kind.SCHEDULER,
     "caisson.scheduler.v1.FleetService.Heartbeat": Kind.WORKER,
     "caisson.scheduler.v1.FleetService.Leave": Kind.WORKER,
+    "caisson.scheduler.v1.FleetService.ResolveTemplate": Kind.WORKER,
     "caisson.vault.v1.GatewayService": Kind.WORKER,
     "caisson.vault.v1.MembershipService.Renew": Kind.WORKER,
     "caisson.vault.v1.MembershipService.Join": Kind.JOIN,

@@ -32,6 +32,9 @@ class SchedulerSettings(Section):
     worker_lost_seconds: float = Field(default=120, gt=0)
     # How long a call waits for a service that is restarting before it answers UNAVAILABLE.
     patience_seconds: float = Field(default=20, ge=0)
+    # What a build's steps get, where the worker and the scope's quota have room.
+    build_cpus: int = Field(default=2, ge=1)
+    build_memory_mib: int = Field(default=4096, ge=LEAST_MEMORY_MIB)
     build_timeout_seconds: int = Field(default=3600, ge=1, le=7 * 24 * 3600)
     # How long events, and the records of deleted sandboxes, are kept.
     history_days: float = Field(default=30, gt=0, le=36500)

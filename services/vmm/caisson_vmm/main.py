@@ -17,7 +17,7 @@ from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vmm.v1 import builder_pb2, machine_pb2
-from caisson_vmm.builds.build import BuildDeps
+from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.drivers.detect import choose_driver
 from caisson_vmm.drivers.firecracker.driver import Firecracker
@@ -100,7 +100,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         health = Health(settings, networks, test_vm)
         snapshots = SnapshotWriter(objects, scratch)
         servicer = MachineServicer(machines, bases, starter, snapshots, gc, fences, health, tasks)
-        deps = BuildDeps(settings, images, objects, machines, networks, scratch)
+        resolve = fleet.ResolveTemplate
+        deps = BuildDeps(settings, images, objects, machines, networks, resolve, scratch)
         builder = BuilderServicer(deps, gc)
         proxied = map(service_of, (process_pb2, file_pb2, tunnel_pb2, code_pb2))
         servicers = {

@@ -7,6 +7,9 @@ import io
 import json
 import tarfile
 from dataclasses import dataclass, field
+from functools import cache
+
+import zstandard
 
 from caisson_lib.settings import load_settings
 from caisson_vmm.images.cache import Cache, Recipe
@@ -88,6 +91,13 @@ def digest(blob):
     return f"sha256:{hashlib.sha256(blob).hexdigest()}"
 
 
+@cache
+def _diff_id(layer):
+    if layer.startswith(zstandard.FRAME_HEADER):
+        return digest(zstandard.decompress(layer))
+    return digest(gzip.decompress(layer) if layer.startswith(b"\x1f\x8b") else layer)
+
+
 def descriptor(blob, media_type, **fields):
     return {"mediaType": media_type, "digest": digest(blob), "size": len(blob), **fields}
 
@@ -109,7 +119,10 @@ class Image:
 
     @property
     def config(self):
-        return json.dumps({**self.platform, "config": self.defaults}).encode()
+        rootfs = {"type": "layers", "diff_ids": [_diff_id(layer) for layer in self.layers]}
+        history = [{"created_by": "test"}] * len(self.layers)
+        fields = {"config": self.defaults, "rootfs": rootfs, "history": history}
+        return json.dumps(self.platform | fields).encode()
 
     @property
     def manifest(self):

@@ -9,7 +9,7 @@ from tests.support.testbed.product import product_on_small_internet
 
 @pytest.fixture(scope="package")
 def product(needs_vm):
-    with product_on_small_internet() as shared:
+    with product_on_small_internet(("base", "docker")) as shared:
         yield shared
 
 
@@ -42,3 +42,8 @@ def glibc():
 @pytest.fixture(scope="package")
 def musl():
     return images.musl_layer()
+
+
+@pytest.fixture(scope="package")
+def tiny(registry, musl):
+    return registry.push("tiny:latest", images.Image([musl]))

@@ -27,14 +27,26 @@ def _description(each: Template) -> str:
     return each.description or f"{each.id} in scope {each.scope or '/'}{shared}"
 
 
+def _docker_logins(asked: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    from caisson._dockerfile import sources
+    from caisson._inputs.docker_logins import docker_logins
+
+    texts = [asked["image"] or "", *dict(asked["build_args"] or {}).values()]
+    if path := sources.locate(asked["context"], asked["dockerfile"]):
+        texts.append(sources.read(path).decode(errors="replace"))
+    return {each.registry: (each.username, each.password) for each in docker_logins(texts)}
+
+
 @template.command()
 @click.argument("name")
 @click.argument("context", required=False, type=click.Path(exists=True, file_okay=False))
 @click.option("-f", "--file", "dockerfile", type=_FILE, help="A Dockerfile by another name.")
 @options.build_args
+@click.option("--target", metavar="STAGE", default="", help="Build this stage, not the last.")
 @click.option("--image", metavar="IMAGE", help="Start from an OCI image in a registry.")
 @click.option("--archive", type=_FILE, help="Start from an OCI or `docker save` archive.")
 @click.option("--from", "template", metavar="TEMPLATE", help="Start from another template.")
+@click.option("--snapshot", metavar="SNAPSHOT", help="Start from a snapshot's files.")
 @click.option("--username", metavar="NAME", help="Log in to the registry; the password is stdin.")
 @click.option("--start", metavar="COMMAND", help="Have this running in each new sandbox.")
 @click.option("--ready", metavar="COMMAND", help="Succeeds once the template is ready for use.")
@@ -49,13 +61,14 @@ def _description(each: Template) -> str:
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
 @click.option("-d", "--detach", is_flag=True, help="Do not wait for it.")
 def build(username: str | None, detach: bool, scope: str | None, **asked: Any) -> None:
-    """Build a template from the Dockerfile in CONTEXT, or from an OCI image."""
+    """Build a template from the Dockerfile in CONTEXT, an OCI image or a snapshot."""
     login = None
     if username is not None:
         password = getpass.getpass() if sys.stdin.isatty() else sys.stdin.read().rstrip("\r\n")
         login = username, password
     built = Client.default().templates.build(
         login=login,
+        logins=_docker_logins(asked),
         scope=scope or "",
         wait=not detach,
         on_log=lambda line: output.note(str(line)),

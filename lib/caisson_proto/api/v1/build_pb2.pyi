@@ -110,7 +110,9 @@ class BuildLogLine(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     step: _builtins.str
-    """A step's label, or `base` before the first step, or `finalize` after the last."""
+    """A step's label, or `base` before the first step, or `finalize` after the last. A Dockerfile's
+    lines all have `dockerfile`.
+    """
     text: _builtins.str
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp: ...
@@ -138,6 +140,8 @@ class Recipe(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     ARCHIVE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    DOCKERFILE_FIELD_NUMBER: _builtins.int
     LOGIN_FIELD_NUMBER: _builtins.int
     LOGINS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
@@ -150,6 +154,8 @@ class Recipe(_message.Message):
     """Another template."""
     archive: _builtins.str
     """The name of an upload that holds an OCI archive, or what `docker save` writes."""
+    snapshot: _builtins.str
+    """A snapshot's name or id. The template gets its files, without its volumes and processes."""
     start_command: _builtins.str
     """A shell command that is already running in each new sandbox."""
     ready_command: _builtins.str
@@ -157,8 +163,14 @@ class Recipe(_message.Message):
     no_cache: _builtins.bool
     """Take nothing from the cache."""
     @_builtins.property
+    def dockerfile(self) -> Global___Dockerfile:
+        """It is built before any of the steps."""
+
+    @_builtins.property
     def login(self) -> Global___RegistryLogin:
-        """For the registry of `image`. It is used for this build alone, and never stored."""
+        """For the registry of `image`, or of the first FROM. It is used for this build alone, and never
+        stored.
+        """
 
     @_builtins.property
     def logins(self) -> _containers.RepeatedCompositeFieldContainer[Global___RegistryLogin]:
@@ -172,6 +184,8 @@ class Recipe(_message.Message):
         image: _builtins.str = ...,
         template: _builtins.str = ...,
         archive: _builtins.str = ...,
+        snapshot: _builtins.str = ...,
+        dockerfile: Global___Dockerfile | None = ...,
         login: Global___RegistryLogin | None = ...,
         logins: _abc.Iterable[Global___RegistryLogin] | None = ...,
         steps: _abc.Iterable[Global___BuildStep] | None = ...,
@@ -179,15 +193,82 @@ class Recipe(_message.Message):
         ready_command: _builtins.str = ...,
         no_cache: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "image", b"image", "login", b"login", "source", b"source", "template", b"template"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "dockerfile", b"dockerfile", "image", b"image", "login", b"login", "snapshot", b"snapshot", "source", b"source", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "image", b"image", "login", b"login", "logins", b"logins", "no_cache", b"no_cache", "ready_command", b"ready_command", "source", b"source", "start_command", b"start_command", "steps", b"steps", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "dockerfile", b"dockerfile", "image", b"image", "login", b"login", "logins", b"logins", "no_cache", b"no_cache", "ready_command", b"ready_command", "snapshot", b"snapshot", "source", b"source", "start_command", b"start_command", "steps", b"steps", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["image", "template", "archive"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["image", "template", "archive", "snapshot"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___Recipe: _TypeAlias = Recipe  # noqa: Y015
+
+@_typing.final
+class Dockerfile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ArgumentsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CONTENT_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    IGNORE_RULES_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    IGNORE_COMMAND_FIELD_NUMBER: _builtins.int
+    IGNORE_HEALTHCHECK_FIELD_NUMBER: _builtins.int
+    content: _builtins.bytes
+    context: _builtins.str
+    """The name of the upload that COPY reads from. Empty means no files."""
+    ignore_rules: _builtins.bytes
+    """The content of `Dockerfile.dockerignore`, which takes the place of the context's `.dockerignore`."""
+    target: _builtins.str
+    """The stage to build. The default is the last."""
+    ignore_command: _builtins.bool
+    """Take no start command from CMD and ENTRYPOINT."""
+    ignore_healthcheck: _builtins.bool
+    """Take no readiness check from HEALTHCHECK."""
+    @_builtins.property
+    def arguments(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values for ARG."""
+
+    def __init__(
+        self,
+        *,
+        content: _builtins.bytes = ...,
+        context: _builtins.str = ...,
+        ignore_rules: _builtins.bytes | None = ...,
+        arguments: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        target: _builtins.str = ...,
+        ignore_command: _builtins.bool = ...,
+        ignore_healthcheck: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ignore_rules", b"_ignore_rules", "ignore_rules", b"ignore_rules"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ignore_rules", b"_ignore_rules", "arguments", b"arguments", "content", b"content", "context", b"context", "ignore_command", b"ignore_command", "ignore_healthcheck", b"ignore_healthcheck", "ignore_rules", b"ignore_rules", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ignore_rules: _TypeAlias = _typing.Literal["ignore_rules"]  # noqa: Y015
+    _WhichOneofArgType__ignore_rules: _TypeAlias = _typing.Literal["_ignore_rules", b"_ignore_rules"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ignore_rules) -> _WhichOneofReturnType__ignore_rules | None: ...
+
+Global___Dockerfile: _TypeAlias = Dockerfile  # noqa: Y015
 
 @_typing.final
 class RegistryLogin(_message.Message):
@@ -417,7 +498,7 @@ class CreateBuildRequest(_message.Message):
 
     @_builtins.property
     def shape(self) -> _sandbox_pb2.Shape:
-        """Of the sandbox that runs the steps, and the default for the template's sandboxes."""
+        """The default for the template's sandboxes. The build itself gets more, where there is room."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ from caisson_proto.api.v1 import worker_pb2 as caisson_dot_api_dot_v1_dot_worker
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n caisson/scheduler/v1/fleet.proto\x12\x14\x63\x61isson.scheduler.v1\x1a\x19\x63\x61isson/api/v1/port.proto\x1a\x1d\x63\x61isson/api/v1/template.proto\x1a\x1b\x63\x61isson/api/v1/worker.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x03\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06\x64river\x18\x03 \x01(\t\x12\x15\n\rdriver_reason\x18\x04 \x01(\t\x12\x10\n\x08\x65mulated\x18\x05 \x01(\x08\x12*\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x18.caisson.api.v1.Capacity\x12+\n\ttemplates\x18\x07 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x31\n\x0f\x62uilt_templates\x18\x08 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x13\n\x0bincarnation\x18\t \x01(\x04\x12\x10\n\x08start_id\x18\n \x01(\t\x12\x10\n\x08platform\x18\x0b \x01(\t\x12\x18\n\x10\x63\x61\x63hed_snapshots\x18\x0c \x03(\t\x12\x0c\n\x04port\x18\r \x01(\r\x12\x11\n\tmax_bases\x18\x0e \x01(\r\x12\x0f\n\x07problem\x18\x0f \x01(\t\x12\x18\n\x10memory_limit_mib\x18\x10 \x01(\r\x12\x14\n\x0coverhead_mib\x18\x11 \x01(\r\x12<\n\x0cmemory_kills\x18\x32 \x03(\x0b\x32&.caisson.scheduler.v1.MemoryKillReport\"_\n\x10MemoryKillReport\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"D\n\x11HeartbeatResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\x12\x18\n\x10next_incarnation\x18\x02 \x01(\x04\"!\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\"\n\rLeaveResponse\x12\x11\n\tsandboxes\x18\x01 \x01(\r\"*\n\x14LocateSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"7\n\x15LocateSandboxResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"\'\n\x13LocateUploadRequest\x12\x10\n\x08template\x18\x01 \x01(\t\"8\n\x14LocateUploadResponse\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"&\n\x15ListSandboxIdsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\">\n\x16ListSandboxIdsResponse\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\x12\x0f\n\x07key_ids\x18\x02 \x03(\t\",\n\x16NoteTokenHolderRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x19\n\x17NoteTokenHolderResponse\"\x10\n\x0eQuiesceRequest\"\x89\x01\n\x0fQuiesceResponse\x12\x45\n\x08\x66\x61ilures\x18\x01 \x03(\x0b\x32\x33.caisson.scheduler.v1.QuiesceResponse.FailuresEntry\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x13\n\x11TickLeasesRequest\"\x14\n\x12TickLeasesResponse\"I\n\x0fNoteLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\"\n\x04link\x18\x02 \x01(\x0b\x32\x14.caisson.api.v1.Link\"\x12\n\x10NoteLinkResponse\"^\n\x10\x46indLinksRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"Q\n\x11\x46indLinksResponse\x12#\n\x05links\x18\x01 \x03(\x0b\x32\x14.caisson.api.v1.Link\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"5\n\x0e\x45ndLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\"5\n\x0f\x45ndLinkResponse\x12\"\n\x04link\x18\x01 \x01(\x0b\x32\x14.caisson.api.v1.Link2\xb6\x08\n\x0c\x46leetService\x12\\\n\tHeartbeat\x12&.caisson.scheduler.v1.HeartbeatRequest\x1a\'.caisson.scheduler.v1.HeartbeatResponse\x12h\n\rLocateSandbox\x12*.caisson.scheduler.v1.LocateSandboxRequest\x1a+.caisson.scheduler.v1.LocateSandboxResponse\x12\x65\n\x0cLocateUpload\x12).caisson.scheduler.v1.LocateUploadRequest\x1a*.caisson.scheduler.v1.LocateUploadResponse\x12k\n\x0eListSandboxIds\x12+.caisson.scheduler.v1.ListSandboxIdsRequest\x1a,.caisson.scheduler.v1.ListSandboxIdsResponse\x12n\n\x0fNoteTokenHolder\x12,.caisson.scheduler.v1.NoteTokenHolderRequest\x1a-.caisson.scheduler.v1.NoteTokenHolderResponse\x12_\n\nTickLeases\x12\'.caisson.scheduler.v1.TickLeasesRequest\x1a(.caisson.scheduler.v1.TickLeasesResponse\x12Y\n\x08NoteLink\x12%.caisson.scheduler.v1.NoteLinkRequest\x1a&.caisson.scheduler.v1.NoteLinkResponse\x12\\\n\tFindLinks\x12&.caisson.scheduler.v1.FindLinksRequest\x1a\'.caisson.scheduler.v1.FindLinksResponse\x12V\n\x07\x45ndLink\x12$.caisson.scheduler.v1.EndLinkRequest\x1a%.caisson.scheduler.v1.EndLinkResponse\x12V\n\x07Quiesce\x12$.caisson.scheduler.v1.QuiesceRequest\x1a%.caisson.scheduler.v1.QuiesceResponse\x12P\n\x05Leave\x12\".caisson.scheduler.v1.LeaveRequest\x1a#.caisson.scheduler.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n caisson/scheduler/v1/fleet.proto\x12\x14\x63\x61isson.scheduler.v1\x1a\x19\x63\x61isson/api/v1/port.proto\x1a\x1d\x63\x61isson/api/v1/template.proto\x1a\x1b\x63\x61isson/api/v1/worker.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x03\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06\x64river\x18\x03 \x01(\t\x12\x15\n\rdriver_reason\x18\x04 \x01(\t\x12\x10\n\x08\x65mulated\x18\x05 \x01(\x08\x12*\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x18.caisson.api.v1.Capacity\x12+\n\ttemplates\x18\x07 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x31\n\x0f\x62uilt_templates\x18\x08 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x13\n\x0bincarnation\x18\t \x01(\x04\x12\x10\n\x08start_id\x18\n \x01(\t\x12\x10\n\x08platform\x18\x0b \x01(\t\x12\x18\n\x10\x63\x61\x63hed_snapshots\x18\x0c \x03(\t\x12\x0c\n\x04port\x18\r \x01(\r\x12\x11\n\tmax_bases\x18\x0e \x01(\r\x12\x0f\n\x07problem\x18\x0f \x01(\t\x12\x18\n\x10memory_limit_mib\x18\x10 \x01(\r\x12\x14\n\x0coverhead_mib\x18\x11 \x01(\r\x12<\n\x0cmemory_kills\x18\x32 \x03(\x0b\x32&.caisson.scheduler.v1.MemoryKillReport\"_\n\x10MemoryKillReport\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"D\n\x11HeartbeatResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\x12\x18\n\x10next_incarnation\x18\x02 \x01(\x04\"!\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\"\n\rLeaveResponse\x12\x11\n\tsandboxes\x18\x01 \x01(\r\"*\n\x14LocateSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"7\n\x15LocateSandboxResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"\'\n\x13LocateUploadRequest\x12\x10\n\x08template\x18\x01 \x01(\t\"8\n\x14LocateUploadResponse\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"=\n\x16ResolveTemplateRequest\x12\x11\n\tobject_id\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\"+\n\x17ResolveTemplateResponse\x12\x10\n\x08template\x18\x01 \x01(\t\"&\n\x15ListSandboxIdsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\">\n\x16ListSandboxIdsResponse\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\x12\x0f\n\x07key_ids\x18\x02 \x03(\t\",\n\x16NoteTokenHolderRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x19\n\x17NoteTokenHolderResponse\"\x10\n\x0eQuiesceRequest\"\x89\x01\n\x0fQuiesceResponse\x12\x45\n\x08\x66\x61ilures\x18\x01 \x03(\x0b\x32\x33.caisson.scheduler.v1.QuiesceResponse.FailuresEntry\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x13\n\x11TickLeasesRequest\"\x14\n\x12TickLeasesResponse\"I\n\x0fNoteLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\"\n\x04link\x18\x02 \x01(\x0b\x32\x14.caisson.api.v1.Link\"\x12\n\x10NoteLinkResponse\"^\n\x10\x46indLinksRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"Q\n\x11\x46indLinksResponse\x12#\n\x05links\x18\x01 \x03(\x0b\x32\x14.caisson.api.v1.Link\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"5\n\x0e\x45ndLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\"5\n\x0f\x45ndLinkResponse\x12\"\n\x04link\x18\x01 \x01(\x0b\x32\x14.caisson.api.v1.Link2\xa6\t\n\x0c\x46leetService\x12\\\n\tHeartbeat\x12&.caisson.scheduler.v1.HeartbeatRequest\x1a\'.caisson.scheduler.v1.HeartbeatResponse\x12h\n\rLocateSandbox\x12*.caisson.scheduler.v1.LocateSandboxRequest\x1a+.caisson.scheduler.v1.LocateSandboxResponse\x12\x65\n\x0cLocateUpload\x12).caisson.scheduler.v1.LocateUploadRequest\x1a*.caisson.scheduler.v1.LocateUploadResponse\x12n\n\x0fResolveTemplate\x12,.caisson.scheduler.v1.ResolveTemplateRequest\x1a-.caisson.scheduler.v1.ResolveTemplateResponse\x12k\n\x0eListSandboxIds\x12+.caisson.scheduler.v1.ListSandboxIdsRequest\x1a,.caisson.scheduler.v1.ListSandboxIdsResponse\x12n\n\x0fNoteTokenHolder\x12,.caisson.scheduler.v1.NoteTokenHolderRequest\x1a-.caisson.scheduler.v1.NoteTokenHolderResponse\x12_\n\nTickLeases\x12\'.caisson.scheduler.v1.TickLeasesRequest\x1a(.caisson.scheduler.v1.TickLeasesResponse\x12Y\n\x08NoteLink\x12%.caisson.scheduler.v1.NoteLinkRequest\x1a&.caisson.scheduler.v1.NoteLinkResponse\x12\\\n\tFindLinks\x12&.caisson.scheduler.v1.FindLinksRequest\x1a\'.caisson.scheduler.v1.FindLinksResponse\x12V\n\x07\x45ndLink\x12$.caisson.scheduler.v1.EndLinkRequest\x1a%.caisson.scheduler.v1.EndLinkResponse\x12V\n\x07Quiesce\x12$.caisson.scheduler.v1.QuiesceRequest\x1a%.caisson.scheduler.v1.QuiesceResponse\x12P\n\x05Leave\x12\".caisson.scheduler.v1.LeaveRequest\x1a#.caisson.scheduler.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,36 +55,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOCATEUPLOADREQUEST']._serialized_end=1053
   _globals['_LOCATEUPLOADRESPONSE']._serialized_start=1055
   _globals['_LOCATEUPLOADRESPONSE']._serialized_end=1111
-  _globals['_LISTSANDBOXIDSREQUEST']._serialized_start=1113
-  _globals['_LISTSANDBOXIDSREQUEST']._serialized_end=1151
-  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_start=1153
-  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_end=1215
-  _globals['_NOTETOKENHOLDERREQUEST']._serialized_start=1217
-  _globals['_NOTETOKENHOLDERREQUEST']._serialized_end=1261
-  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_start=1263
-  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_end=1288
-  _globals['_QUIESCEREQUEST']._serialized_start=1290
-  _globals['_QUIESCEREQUEST']._serialized_end=1306
-  _globals['_QUIESCERESPONSE']._serialized_start=1309
-  _globals['_QUIESCERESPONSE']._serialized_end=1446
-  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_start=1399
-  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_end=1446
-  _globals['_TICKLEASESREQUEST']._serialized_start=1448
-  _globals['_TICKLEASESREQUEST']._serialized_end=1467
-  _globals['_TICKLEASESRESPONSE']._serialized_start=1469
-  _globals['_TICKLEASESRESPONSE']._serialized_end=1489
-  _globals['_NOTELINKREQUEST']._serialized_start=1491
-  _globals['_NOTELINKREQUEST']._serialized_end=1564
-  _globals['_NOTELINKRESPONSE']._serialized_start=1566
-  _globals['_NOTELINKRESPONSE']._serialized_end=1584
-  _globals['_FINDLINKSREQUEST']._serialized_start=1586
-  _globals['_FINDLINKSREQUEST']._serialized_end=1680
-  _globals['_FINDLINKSRESPONSE']._serialized_start=1682
-  _globals['_FINDLINKSRESPONSE']._serialized_end=1763
-  _globals['_ENDLINKREQUEST']._serialized_start=1765
-  _globals['_ENDLINKREQUEST']._serialized_end=1818
-  _globals['_ENDLINKRESPONSE']._serialized_start=1820
-  _globals['_ENDLINKRESPONSE']._serialized_end=1873
-  _globals['_FLEETSERVICE']._serialized_start=1876
-  _globals['_FLEETSERVICE']._serialized_end=2954
+  _globals['_RESOLVETEMPLATEREQUEST']._serialized_start=1113
+  _globals['_RESOLVETEMPLATEREQUEST']._serialized_end=1174
+  _globals['_RESOLVETEMPLATERESPONSE']._serialized_start=1176
+  _globals['_RESOLVETEMPLATERESPONSE']._serialized_end=1219
+  _globals['_LISTSANDBOXIDSREQUEST']._serialized_start=1221
+  _globals['_LISTSANDBOXIDSREQUEST']._serialized_end=1259
+  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_start=1261
+  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_end=1323
+  _globals['_NOTETOKENHOLDERREQUEST']._serialized_start=1325
+  _globals['_NOTETOKENHOLDERREQUEST']._serialized_end=1369
+  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_start=1371
+  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_end=1396
+  _globals['_QUIESCEREQUEST']._serialized_start=1398
+  _globals['_QUIESCEREQUEST']._serialized_end=1414
+  _globals['_QUIESCERESPONSE']._serialized_start=1417
+  _globals['_QUIESCERESPONSE']._serialized_end=1554
+  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_start=1507
+  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_end=1554
+  _globals['_TICKLEASESREQUEST']._serialized_start=1556
+  _globals['_TICKLEASESREQUEST']._serialized_end=1575
+  _globals['_TICKLEASESRESPONSE']._serialized_start=1577
+  _globals['_TICKLEASESRESPONSE']._serialized_end=1597
+  _globals['_NOTELINKREQUEST']._serialized_start=1599
+  _globals['_NOTELINKREQUEST']._serialized_end=1672
+  _globals['_NOTELINKRESPONSE']._serialized_start=1674
+  _globals['_NOTELINKRESPONSE']._serialized_end=1692
+  _globals['_FINDLINKSREQUEST']._serialized_start=1694
+  _globals['_FINDLINKSREQUEST']._serialized_end=1788
+  _globals['_FINDLINKSRESPONSE']._serialized_start=1790
+  _globals['_FINDLINKSRESPONSE']._serialized_end=1871
+  _globals['_ENDLINKREQUEST']._serialized_start=1873
+  _globals['_ENDLINKREQUEST']._serialized_end=1926
+  _globals['_ENDLINKRESPONSE']._serialized_start=1928
+  _globals['_ENDLINKRESPONSE']._serialized_end=1981
+  _globals['_FLEETSERVICE']._serialized_start=1984
+  _globals['_FLEETSERVICE']._serialized_end=3174
 # @@protoc_insertion_point(module_scope)

@@ -300,6 +300,50 @@ class LocateUploadResponse(_message.Message):
 Global___LocateUploadResponse: _TypeAlias = LocateUploadResponse  # noqa: Y015
 
 @_typing.final
+class ResolveTemplateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OBJECT_ID_FIELD_NUMBER: _builtins.int
+    TEMPLATE_FIELD_NUMBER: _builtins.int
+    object_id: _builtins.str
+    """That of a build under way, whose scope decides which templates there are."""
+    template: _builtins.str
+    """`name` or `name:tag`."""
+    def __init__(
+        self,
+        *,
+        object_id: _builtins.str = ...,
+        template: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["object_id", b"object_id", "template", b"template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResolveTemplateRequest: _TypeAlias = ResolveTemplateRequest  # noqa: Y015
+
+@_typing.final
+class ResolveTemplateResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEMPLATE_FIELD_NUMBER: _builtins.int
+    template: _builtins.str
+    """As in StartMachineRequest."""
+    def __init__(
+        self,
+        *,
+        template: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["template", b"template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResolveTemplateResponse: _TypeAlias = ResolveTemplateResponse  # noqa: Y015
+
+@_typing.final
 class ListSandboxIdsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

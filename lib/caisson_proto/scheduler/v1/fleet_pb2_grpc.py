@@ -51,6 +51,11 @@ class FleetServiceStub:
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadRequest.SerializeToString,
                 response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadResponse.FromString,
                 _registered_method=True)
+        self.ResolveTemplate = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/ResolveTemplate',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateResponse.FromString,
+                _registered_method=True)
         self.ListSandboxIds = channel.unary_unary(
                 '/caisson.scheduler.v1.FleetService/ListSandboxIds',
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.SerializeToString,
@@ -114,6 +119,13 @@ class FleetServiceServicer:
 
     def LocateUpload(self, request, context):
         """Says where the api should send an upload for a template that the caller may build.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResolveTemplate(self, request, context):
+        """Finds a template that a Dockerfile names. Called by the vmm that runs the build.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -194,6 +206,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.LocateUpload,
                     request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadRequest.FromString,
                     response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadResponse.SerializeToString,
+            ),
+            'ResolveTemplate': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResolveTemplate,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateResponse.SerializeToString,
             ),
             'ListSandboxIds': grpc.unary_unary_rpc_method_handler(
                     servicer.ListSandboxIds,
@@ -319,6 +336,33 @@ class FleetService:
             '/caisson.scheduler.v1.FleetService/LocateUpload',
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadRequest.SerializeToString,
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.LocateUploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResolveTemplate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/ResolveTemplate',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateResponse.FromString,
             options,
             channel_credentials,
             insecure,

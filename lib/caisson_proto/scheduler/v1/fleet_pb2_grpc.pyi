@@ -41,6 +41,8 @@ class FleetServiceStub:
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
     LocateUpload: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.LocateUploadRequest, _fleet_pb2.LocateUploadResponse]
     """Says where the api should send an upload for a template that the caller may build."""
+    ResolveTemplate: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.ResolveTemplateRequest, _fleet_pb2.ResolveTemplateResponse]
+    """Finds a template that a Dockerfile names. Called by the vmm that runs the build."""
     ListSandboxIds: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]
@@ -75,6 +77,8 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """Finds the worker of a sandbox that the caller may use, waking the sandbox if it sleeps."""
     LocateUpload: _aio.UnaryUnaryMultiCallable[_fleet_pb2.LocateUploadRequest, _fleet_pb2.LocateUploadResponse]  # type: ignore[assignment]
     """Says where the api should send an upload for a template that the caller may build."""
+    ResolveTemplate: _aio.UnaryUnaryMultiCallable[_fleet_pb2.ResolveTemplateRequest, _fleet_pb2.ResolveTemplateResponse]  # type: ignore[assignment]
+    """Finds a template that a Dockerfile names. Called by the vmm that runs the build."""
     ListSandboxIds: _aio.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]  # type: ignore[assignment]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _aio.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]  # type: ignore[assignment]
@@ -124,6 +128,14 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fleet_pb2.LocateUploadResponse, _abc.Awaitable[_fleet_pb2.LocateUploadResponse]]:
         """Says where the api should send an upload for a template that the caller may build."""
+
+    @_abc_1.abstractmethod
+    def ResolveTemplate(
+        self,
+        request: _fleet_pb2.ResolveTemplateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.ResolveTemplateResponse, _abc.Awaitable[_fleet_pb2.ResolveTemplateResponse]]:
+        """Finds a template that a Dockerfile names. Called by the vmm that runs the build."""
 
     @_abc_1.abstractmethod
     def ListSandboxIds(

@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import build_pb2 as caisson_dot_api_dot_v1_dot_build__
 from caisson_proto.vmm.v1 import machine_pb2 as caisson_dot_vmm_dot_v1_dot_machine__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/builder.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/build.proto\x1a\x1c\x63\x61isson/vmm/v1/machine.proto\"\xb1\x01\n\x0fRunBuildRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\r\n\x05scope\x18\x02 \x01(\t\x12.\n\x06recipe\x18\x03 \x01(\x0b\x32\x16.caisson.api.v1.RecipeB\x06\xbaH\x03\xc8\x01\x01\x12*\n\tobject_id\x18\x04 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\"?\n\x10RunBuildResponse\x12+\n\x05lines\x18\x01 \x03(\x0b\x32\x1c.caisson.api.v1.BuildLogLine\"/\n\x10HasUploadRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"$\n\x11HasUploadResponse\x12\x0f\n\x07present\x18\x01 \x01(\x08\"M\n\x12StoreUploadRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04last\x18\x04 \x01(\x08\"\x15\n\x13StoreUploadResponse2\x8d\x02\n\x0e\x42uilderService\x12O\n\x08RunBuild\x12\x1f.caisson.vmm.v1.RunBuildRequest\x1a .caisson.vmm.v1.RunBuildResponse0\x01\x12P\n\tHasUpload\x12 .caisson.vmm.v1.HasUploadRequest\x1a!.caisson.vmm.v1.HasUploadResponse\x12X\n\x0bStoreUpload\x12\".caisson.vmm.v1.StoreUploadRequest\x1a#.caisson.vmm.v1.StoreUploadResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/builder.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/build.proto\x1a\x1c\x63\x61isson/vmm/v1/machine.proto\"\xc6\x01\n\x0fRunBuildRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\r\n\x05scope\x18\x02 \x01(\t\x12.\n\x06recipe\x18\x03 \x01(\x0b\x32\x16.caisson.api.v1.RecipeB\x06\xbaH\x03\xc8\x01\x01\x12*\n\tobject_id\x18\x04 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x13\n\x0btemplate_id\x18\x05 \x01(\t\"?\n\x10RunBuildResponse\x12+\n\x05lines\x18\x01 \x03(\x0b\x32\x1c.caisson.api.v1.BuildLogLine\"/\n\x10HasUploadRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"$\n\x11HasUploadResponse\x12\x0f\n\x07present\x18\x01 \x01(\x08\"M\n\x12StoreUploadRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04last\x18\x04 \x01(\x08\"\x15\n\x13StoreUploadResponse2\x8d\x02\n\x0e\x42uilderService\x12O\n\x08RunBuild\x12\x1f.caisson.vmm.v1.RunBuildRequest\x1a .caisson.vmm.v1.RunBuildResponse0\x01\x12P\n\tHasUpload\x12 .caisson.vmm.v1.HasUploadRequest\x1a!.caisson.vmm.v1.HasUploadResponse\x12X\n\x0bStoreUpload\x12\".caisson.vmm.v1.StoreUploadRequest\x1a#.caisson.vmm.v1.StoreUploadResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,17 +41,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNBUILDREQUEST'].fields_by_name['object_id']._loaded_options = None
   _globals['_RUNBUILDREQUEST'].fields_by_name['object_id']._serialized_options = b'\272H\024r\0222\020^[a-z0-9]{1,40}$'
   _globals['_RUNBUILDREQUEST']._serialized_start=136
-  _globals['_RUNBUILDREQUEST']._serialized_end=313
-  _globals['_RUNBUILDRESPONSE']._serialized_start=315
-  _globals['_RUNBUILDRESPONSE']._serialized_end=378
-  _globals['_HASUPLOADREQUEST']._serialized_start=380
-  _globals['_HASUPLOADREQUEST']._serialized_end=427
-  _globals['_HASUPLOADRESPONSE']._serialized_start=429
-  _globals['_HASUPLOADRESPONSE']._serialized_end=465
-  _globals['_STOREUPLOADREQUEST']._serialized_start=467
-  _globals['_STOREUPLOADREQUEST']._serialized_end=544
-  _globals['_STOREUPLOADRESPONSE']._serialized_start=546
-  _globals['_STOREUPLOADRESPONSE']._serialized_end=567
-  _globals['_BUILDERSERVICE']._serialized_start=570
-  _globals['_BUILDERSERVICE']._serialized_end=839
+  _globals['_RUNBUILDREQUEST']._serialized_end=334
+  _globals['_RUNBUILDRESPONSE']._serialized_start=336
+  _globals['_RUNBUILDRESPONSE']._serialized_end=399
+  _globals['_HASUPLOADREQUEST']._serialized_start=401
+  _globals['_HASUPLOADREQUEST']._serialized_end=448
+  _globals['_HASUPLOADRESPONSE']._serialized_start=450
+  _globals['_HASUPLOADRESPONSE']._serialized_end=486
+  _globals['_STOREUPLOADREQUEST']._serialized_start=488
+  _globals['_STOREUPLOADREQUEST']._serialized_end=565
+  _globals['_STOREUPLOADRESPONSE']._serialized_start=567
+  _globals['_STOREUPLOADRESPONSE']._serialized_end=588
+  _globals['_BUILDERSERVICE']._serialized_start=591
+  _globals['_BUILDERSERVICE']._serialized_end=860
 # @@protoc_insertion_point(module_scope)

@@ -28,15 +28,18 @@ class RunBuildRequest(_message.Message):
     SCOPE_FIELD_NUMBER: _builtins.int
     RECIPE_FIELD_NUMBER: _builtins.int
     OBJECT_ID_FIELD_NUMBER: _builtins.int
+    TEMPLATE_ID_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     """Whose uploads and cache it uses."""
     object_id: _builtins.str
     """Names the store object to write."""
+    template_id: _builtins.str
+    """The new template's id, which has a cache of BuildKit's to itself."""
     @_builtins.property
     def machine(self) -> _machine_pb2.MachineRef: ...
     @_builtins.property
     def recipe(self) -> _build_pb2.Recipe:
-        """A template in it is named as in StartMachineRequest."""
+        """A template in it is named as in StartMachineRequest, and a snapshot by its store object."""
 
     def __init__(
         self,
@@ -45,10 +48,11 @@ class RunBuildRequest(_message.Message):
         scope: _builtins.str = ...,
         recipe: _build_pb2.Recipe | None = ...,
         object_id: _builtins.str = ...,
+        template_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "object_id", b"object_id", "recipe", b"recipe", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "object_id", b"object_id", "recipe", b"recipe", "scope", b"scope", "template_id", b"template_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,8 +57,8 @@ class BuilderServiceServicer:
     """
 
     def RunBuild(self, request, context):
-        """Follows a recipe in a running sandbox of the template `base`, and stores the result.
-        The work ends with the call.
+        """Follows a recipe in a running sandbox, and stores the result. The work ends with the call.
+        The sandbox's template is `docker` for a Dockerfile, and otherwise `base`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

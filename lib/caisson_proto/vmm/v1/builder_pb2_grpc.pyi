@@ -34,8 +34,8 @@ class BuilderServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BuilderServiceAsyncStub: ...
     RunBuild: _grpc.UnaryStreamMultiCallable[_builder_pb2.RunBuildRequest, _builder_pb2.RunBuildResponse]
-    """Follows a recipe in a running sandbox of the template `base`, and stores the result.
-    The work ends with the call.
+    """Follows a recipe in a running sandbox, and stores the result. The work ends with the call.
+    The sandbox's template is `docker` for a Dockerfile, and otherwise `base`.
     """
     HasUpload: _grpc.UnaryUnaryMultiCallable[_builder_pb2.HasUploadRequest, _builder_pb2.HasUploadResponse]
     """Says whether a scope has an upload, which is then kept for a while longer."""
@@ -48,8 +48,8 @@ class BuilderServiceAsyncStub(BuilderServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     RunBuild: _aio.UnaryStreamMultiCallable[_builder_pb2.RunBuildRequest, _builder_pb2.RunBuildResponse]  # type: ignore[assignment]
-    """Follows a recipe in a running sandbox of the template `base`, and stores the result.
-    The work ends with the call.
+    """Follows a recipe in a running sandbox, and stores the result. The work ends with the call.
+    The sandbox's template is `docker` for a Dockerfile, and otherwise `base`.
     """
     HasUpload: _aio.UnaryUnaryMultiCallable[_builder_pb2.HasUploadRequest, _builder_pb2.HasUploadResponse]  # type: ignore[assignment]
     """Says whether a scope has an upload, which is then kept for a while longer."""
@@ -65,8 +65,8 @@ class BuilderServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _builder_pb2.RunBuildRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_builder_pb2.RunBuildResponse], _abc.AsyncIterator[_builder_pb2.RunBuildResponse]]:
-        """Follows a recipe in a running sandbox of the template `base`, and stores the result.
-        The work ends with the call.
+        """Follows a recipe in a running sandbox, and stores the result. The work ends with the call.
+        The sandbox's template is `docker` for a Dockerfile, and otherwise `base`.
         """
 
     @_abc_1.abstractmethod

@@ -273,12 +273,36 @@ class Manifest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SourcesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
+    BUILD_KEY_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     stored_bytes: _builtins.int
+    build_key: _builtins.str
+    """Of a template. Two with the same key have one scope, disk and spec, and can share a base."""
     @_builtins.property
     def files(self) -> _containers.MessageMap[_builtins.str, Global___StoredFile]:
         """By file name."""
@@ -287,6 +311,10 @@ class Manifest(_message.Message):
     def spec(self) -> Global___MachineSpec:
         """Of a snapshot or a template. It keeps the objects of its images alive."""
 
+    @_builtins.property
+    def sources(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Of a Dockerfile's cached result: each image and `template:NAME` that it used, and its digest."""
+
     def __init__(
         self,
         *,
@@ -294,10 +322,12 @@ class Manifest(_message.Message):
         files: _abc.Mapping[_builtins.str, Global___StoredFile] | None = ...,
         spec: Global___MachineSpec | None = ...,
         stored_bytes: _builtins.int = ...,
+        build_key: _builtins.str = ...,
+        sources: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "format_version", b"format_version", "spec", b"spec", "stored_bytes", b"stored_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_key", b"build_key", "files", b"files", "format_version", b"format_version", "sources", b"sources", "spec", b"spec", "stored_bytes", b"stored_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,12 +342,15 @@ class BaseRecord(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     SETUP_DIGEST_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    BUILD_KEY_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     template: _builtins.str
     setup_digest: _builtins.str
     """Identifies the gateway's root and the kernel arguments that it was booted with."""
     tenant: _builtins.str
     """The tenant that it was made for."""
+    build_key: _builtins.str
+    """As in its template's manifest."""
     @_builtins.property
     def spec(self) -> Global___MachineSpec: ...
     def __init__(
@@ -328,10 +361,11 @@ class BaseRecord(_message.Message):
         spec: Global___MachineSpec | None = ...,
         setup_digest: _builtins.str = ...,
         tenant: _builtins.str = ...,
+        build_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format_version", b"format_version", "setup_digest", b"setup_digest", "spec", b"spec", "template", b"template", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_key", b"build_key", "format_version", b"format_version", "setup_digest", b"setup_digest", "spec", b"spec", "template", b"template", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,10 +68,14 @@ class VmmClient:
             await self.list_vms(address)
 
     async def build(
-        self, sandbox: Sandbox, recipe: Recipe, object_id: str
+        self, sandbox: Sandbox, recipe: Recipe, object_id: str, template_id: str
     ) -> AsyncGenerator[Sequence[BuildLogLine], None]:
         request = RunBuildRequest(
-            machine=_ref(sandbox), scope=sandbox.scope, recipe=recipe, object_id=object_id
+            machine=_ref(sandbox),
+            scope=sandbox.scope,
+            recipe=recipe,
+            object_id=object_id,
+            template_id=template_id,
         )
         async with opened(self.builder(sandbox.address).RunBuild(request)) as responses:
             async for response in responses:

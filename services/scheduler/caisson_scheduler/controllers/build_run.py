@@ -2,16 +2,21 @@
 
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Database
 from caisson_lib.model.labels import BUILD_LABEL
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, StartBuildRequest
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, Timers
 from caisson_scheduler.clients.vmm import VmmClient
-from caisson_scheduler.db import builds, sandboxes, templates
+from caisson_scheduler.db import builds, sandboxes, snapshots, templates
 from caisson_scheduler.engine.lifecycle import Lifecycle
+from caisson_scheduler.model.build_shapes import build_shapes
 from caisson_scheduler.model.paging import Page
+from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State
 from caisson_scheduler.model.template_names import BUILT
@@ -19,7 +24,7 @@ from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.create import Creator
 from caisson_scheduler.operations.delete import Delete
 
-_BUILDER = "base"
+_NO_ROOM = (Reason.QUOTA_EXCEEDED, Reason.NO_CAPACITY, Reason.IMPOSSIBLE_SIZE)
 
 
 async def delete_sandbox(database: Database, lifecycle: Lifecycle, build_id: str) -> None:
@@ -41,7 +46,7 @@ class BuildRun:
     build: Build
     asked: StartBuildRequest
     object_id: str
-    timeout_seconds: int
+    settings: SchedulerSettings
     # The label of the step that it has reached.
     step: str = "base"
 
@@ -50,11 +55,13 @@ class BuildRun:
         recipe = self.asked.recipe
         if recipe.HasField("template"):
             recipe.template, _ = await self.catalog.resolve(recipe.template, build.scope)
-        await self._prepare(_BUILDER, shape)
-        # Asked for from the root, so that the vault checks that the scope exists.
-        sandbox = await self.creator.create(self._sandbox_request(), "", bounded=False)
-        await self._log(f"Building in sandbox {sandbox.id}")
-        async with aclosing(self.vmm.build(sandbox, recipe, self.object_id)) as batches:
+        if recipe.HasField("snapshot"):
+            snapshot = await self.database.query(snapshots.require, recipe.snapshot, build.scope)
+            recipe.snapshot = snapshot.object_id
+        sandbox = await self._largest_sandbox()
+        await self._log(f"Building in sandbox {sandbox.id}, with {sandbox.shape}")
+        batches = self.vmm.build(sandbox, recipe, self.object_id, build.template_id)
+        async with aclosing(batches):
             async for lines in batches:
                 await self._record(list(lines))
         await failpoint("scheduler.build.stored")
@@ -66,18 +73,49 @@ class BuildRun:
             if await builds.succeed(connection, build.id):
                 await templates.tag(connection, build.template_id, build.id, list(build.tags))
 
-    def _sandbox_request(self) -> CreateSandboxRequest:
+    async def _largest_sandbox(self) -> Sandbox:
+        recipe = self.asked.recipe
+        capacities = [each.report.capacity for each in await self.catalog.known_workers()]
+        runs_steps = bool(recipe.steps) or recipe.HasField("dockerfile")
+        *larger, least = build_shapes(
+            self.settings, Shape.of(self.build.shape), runs_steps, capacities
+        )
+        for shape in larger:
+            try:
+                return await self._sandbox(shape)
+            except CaissonError as error:
+                if error.reason not in _NO_ROOM:
+                    raise
+                await self._log(f"There is no room for a build with {shape}. {error.message}")
+        return await self._sandbox(least)
+
+    async def _sandbox(self, shape: Shape) -> Sandbox:
+        request = self._sandbox_request(shape)
+        # Asked for from the root, so that the vault checks that the scope exists.
+        create = partial(self.creator.create, request, "", bounded=False)
+        try:
+            return await create()
+        except CaissonError as error:
+            if error.reason != Reason.TEMPLATE_NOT_READY:
+                raise
+        # Only now that there is room for it, and here, so that the log shows the progress.
+        await self._prepare(request.template, shape)
+        request.require_prepared = False
+        return await create()
+
+    def _sandbox_request(self, shape: Shape) -> CreateSandboxRequest:
         # The lifetime ends it even if its build's record goes while no scheduler runs.
-        lifetime = self.timeout_seconds + 60
+        lifetime = self.settings.build_timeout_seconds + 60
         return CreateSandboxRequest(
-            template=_BUILDER,
+            template="docker" if self.asked.recipe.HasField("dockerfile") else "base",
             scope=self.build.scope,
-            shape=self.build.shape,
+            shape=shape.to_proto(),
             labels={BUILD_LABEL: self.build.id},
             policy=self.asked.policy,
             secrets=self.asked.secrets,
             timers=Timers(idle_suspend_seconds=0, lifetime_seconds=lifetime),
             skip_pool=True,
+            require_prepared=True,
         )
 
     async def _prepare(self, key: str, shape: Shape) -> None:

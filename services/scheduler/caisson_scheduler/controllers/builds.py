@@ -23,7 +23,7 @@ from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.create import Creator
 
 _POLL_SECONDS = 1
-_INTERRUPTED = "A service stopped during the build. Build again; finished steps are in the cache."
+_INTERRUPTED = "A service stopped during the build. Build again."
 
 
 @dataclass
@@ -45,7 +45,7 @@ class BuildController:
         if build.id in self._supervised:
             return
         parts = self.database, self.vmm, self.catalog, self.creator, self.lifecycle
-        run = BuildRun(*parts, build, asked, new_id(), self.settings.build_timeout_seconds)
+        run = BuildRun(*parts, build, asked, new_id(), self.settings)
         self._supervised.add(build.id)
         begun = False
         try:
@@ -75,7 +75,7 @@ class BuildController:
 
     async def _outcome(self, run: BuildRun) -> str:
         """What to record, if the build is still on record as under way."""
-        seconds = run.timeout_seconds
+        seconds = self.settings.build_timeout_seconds
         work = asyncio.create_task(run.perform())
         try:
             async with asyncio.timeout(seconds):

@@ -83,6 +83,13 @@ async def is_building(connection: Connection, build_id: str) -> bool:
     return bool(await connection.fetchval(query, build_id))
 
 
+async def scope_of_running(connection: Connection, object_id: str) -> str:
+    query = f"{_SELECT} WHERE object_id = $1 AND state = 'building'"
+    if is_name(object_id) and (row := await connection.fetchrow(query, object_id)):
+        return str(row["scope"])
+    raise CaissonError(Reason.NOT_FOUND, "The build has ended.")
+
+
 async def succeed(connection: Connection, build_id: str) -> bool:
     """False if it was cancelled meanwhile. Hold its template's row."""
     return bool(

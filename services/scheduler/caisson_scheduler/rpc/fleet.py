@@ -11,7 +11,7 @@ from caisson_proto.scheduler.v1 import fleet_pb2 as pb
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.controllers.shutdown import quiesce
 from caisson_scheduler.controllers.workers import WorkerRegistry
-from caisson_scheduler.db import leases, links, token_holders
+from caisson_scheduler.db import builds, leases, links, token_holders
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model import waking
@@ -58,6 +58,13 @@ class FleetServicer:
 
     async def LocateUpload(self, request: pb.LocateUploadRequest) -> pb.LocateUploadResponse:
         return await locate_upload(self.database, self.catalog, request.template)
+
+    async def ResolveTemplate(
+        self, request: pb.ResolveTemplateRequest
+    ) -> pb.ResolveTemplateResponse:
+        scope = await self.database.query(builds.scope_of_running, request.object_id)
+        key, _ = await self.catalog.resolve(request.template, scope)
+        return pb.ResolveTemplateResponse(template=key)
 
     async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:
         pairs = await self.database.query(token_holders.live, request.limit)

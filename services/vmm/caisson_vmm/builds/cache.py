@@ -8,6 +8,8 @@ import json
 import time
 from contextlib import suppress
 
+from google.protobuf.message import Message
+
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.vmm.v1.storage_pb2 import StoredFile
 from caisson_vmm.model.errors import CorruptError
@@ -29,7 +31,7 @@ def upload_id(scope: str, name: str) -> str:
     return cache_id(scope, "upload", name)
 
 
-def content_digest(stored: StoredFile) -> str:
+def content_digest(stored: Message) -> str:
     return hashlib.sha256(stored.SerializeToString(deterministic=True)).hexdigest()
 
 

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from caisson._model.variables import ExpansionError, expand
 from caisson_lib.model.environment import MAX_VARIABLE_BYTES
 from caisson_proto.api.v1.build_pb2 import BuildStep, Recipe
 from caisson_proto.api.v1.process_pb2 import Command
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Startup
 from caisson_vmm.model.errors import BuildError
+from caisson_vmm.model.variables import ExpansionError, expand
 
 MAX_ENVIRONMENT_BYTES = 256 << 10
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class StepContext:
 
     def expand(self, text: str) -> str:
         try:
-            return expand(text, {"PATH": _PATH} | self.variables)
+            return expand(text, {"PATH": DEFAULT_PATH} | self.variables)
         except ExpansionError as error:
             raise BuildError(str(error)) from None
 
@@ -122,10 +122,11 @@ def spec_of(context: StepContext, recipe: Recipe, inherited: Startup) -> Machine
         return Command(argv=["/bin/sh", "-c", shell, text], user=user, cwd=context.workdir)
 
     spec = MachineSpec(env=context.env, user=user, workdir=context.workdir)
+    # Another template's check is for its own start command.
+    if inherited.ByteSize() and (not recipe.start_command or recipe.HasField("dockerfile")):
+        spec.startup.CopyFrom(inherited)
     if recipe.start_command:
         spec.startup.start.CopyFrom(command(recipe.start_command))
-    elif inherited.ByteSize():
-        spec.startup.CopyFrom(inherited)
     if recipe.ready_command:
         spec.startup.ready.CopyFrom(command(recipe.ready_command))
     return spec

@@ -8,7 +8,8 @@ from pathlib import Path
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1 import builder_pb2 as pb
 from caisson_vmm.builds import cache
-from caisson_vmm.builds.build import Build, BuildDeps
+from caisson_vmm.builds.build import Build
+from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.model.errors import storage_errors
 from caisson_vmm.store.delta import Delta

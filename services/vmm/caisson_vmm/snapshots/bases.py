@@ -84,6 +84,18 @@ def _setup_digest(
     return hashlib.sha256(setup).hexdigest()
 
 
+def _link_base(base: BootSource, copy: BootSource, record: BaseRecord) -> None:
+    """Blocks. No file of a base ever changes."""
+    copy.folder.mkdir()
+    try:
+        for name in {*base.spec.images, layout.MEMORY, layout.STATE, layout.DISK}:
+            share(base.folder / name, copy.folder / name)
+        write_atomically(copy.folder / layout.RECORD, record.SerializeToString())
+    except OSError:
+        shutil.rmtree(copy.folder)
+        raise
+
+
 @dataclass
 class Bases:
     settings: Settings
@@ -209,6 +221,10 @@ class Bases:
     async def _make(self, template: str, shape: Shape, tenant: str, progress: Progress) -> None:
         title = "the template" if templates.is_built(template) else template
         with storage_errors(f"prepare {title}"):
+            build_key = await asyncio.to_thread(templates.build_key, self.objects, template)
+            if await self._copy_equal(template, shape, build_key):
+                progress("The template is ready")
+                return
             try:
                 platform = await self.driver.prepare(progress)
             except DriverError as error:
@@ -235,6 +251,7 @@ class Bases:
                     format_version=layout.FORMAT_VERSION,
                     template=template,
                     tenant=tenant,
+                    build_key=build_key,
                     spec=spec,
                     setup_digest=_setup_digest(template, images, trust, self.settings),
                 )
@@ -245,6 +262,20 @@ class Bases:
                 raise
         self._keep(source, record)
         progress("The template is ready")
+
+    async def _copy_equal(self, template: str, shape: Shape, build_key: str) -> bool:
+        """Spares an unchanged build its boot, if the build before it still has a base."""
+        for other, theirs in self._ready.values():
+            if build_key and (theirs.build_key, theirs.spec.shape) == (build_key, shape):
+                record = BaseRecord()
+                record.CopyFrom(theirs)
+                record.template = template
+                source = BootSource(self._folder / secrets.token_hex(8), record.spec)
+                with self._pinned(other):
+                    await asyncio.to_thread(_link_base, other, source, record)
+                self._keep(source, record)
+                return True
+        return False
 
     def _add_built_disk(self, source: BootSource, template: str, others: list[BootSource]) -> None:
         """Blocks, and gives a base a built template's disk and defaults."""

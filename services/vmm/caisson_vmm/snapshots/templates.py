@@ -32,3 +32,8 @@ def stored_template(objects: Objects, template: str) -> Manifest:
     """Blocks. Its one file is the disk, and its spec has what sandboxes get besides."""
     require(objects, template)
     return objects.manifest(template[1:])
+
+
+def build_key(objects: Objects, template: str) -> str:
+    """Blocks. Templates that have the same one, unless it is empty, can share a base."""
+    return stored_template(objects, template).build_key if is_built(template) else ""

@@ -9,7 +9,6 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson._model.variables import expand
 from caisson_api.frontends.e2b.control.listing import Query
 from caisson_api.frontends.e2b.control.network import Network, ingress_of, policy_of
 from caisson_api.frontends.e2b.errors import E2bError
@@ -21,6 +20,7 @@ from caisson_guest.interpreter.events import events_of
 from caisson_lib.policy import Egress, normalise_policy, parse_host
 from caisson_lib.settings.api import ApiSettings
 from caisson_proto.api.v1.code_pb2 import RunCodeResponse
+from caisson_vmm.model.variables import expand
 from tests.support.policies import policy
 
 ADDRESSES = [IPv4Address(f"203.0.113.{last}") for last in (1, 2, 70, 200)]

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from caisson_vmm.builds.oci.reference import DIGEST
 from caisson_vmm.model.errors import BuildError
+from caisson_vmm.model.image_config import Defaults
 
 MAX_DOCUMENT_BYTES = 4 << 20
 MAX_LAYERS = 256
@@ -47,18 +48,12 @@ class Descriptor(BaseModel):
         return f"{'Layer' if self.is_layer else 'Configuration'} {self.digest[:19]}"
 
 
-class _Manifest(BaseModel):
+class OciManifest(BaseModel):
     """Or an index of manifests."""
 
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None
     layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
-
-
-class Defaults(BaseModel):
-    env: list[str] | None = Field(None, alias="Env")
-    user: str | None = Field(None, alias="User", max_length=256)
-    workdir: str | None = Field(None, alias="WorkingDir", max_length=4096)
 
 
 class _Config(OciPlatform):
@@ -106,12 +101,12 @@ def check_digest(file: IO[bytes], digest: str) -> None:
 
 async def read_image(blobs: Blobs, document: bytes) -> OciImage:
     """Starts from a manifest or an index, and takes the image for linux/amd64."""
-    manifest = parse(_Manifest, document, "The image's manifest")
+    manifest = parse(OciManifest, document, "The image's manifest")
     for _ in range(_MAX_NESTING):
         if not manifest.manifests:
             break
         document = await blobs.manifest(_small(_ours(manifest.manifests)))
-        manifest = parse(_Manifest, document, "The image's manifest")
+        manifest = parse(OciManifest, document, "The image's manifest")
     if not manifest.config or not manifest.layers:
         raise BuildError("That is not an image with layers in the OCI or Docker v2 format.")
     async with blobs.open(_small(manifest.config)) as file:

@@ -1,7 +1,4 @@
-r"""Variables in a build step: `$NAME`, `${NAME}`, `${NAME:-word}`, `${NAME:+word}`, and `\$`.
-
-The client writes them, and the vmm expands them with this same module.
-"""
+r"""Variables in a build step: `$NAME`, `${NAME}`, `${NAME:-word}`, `${NAME:+word}`, and `\$`."""
 
 import re
 from collections.abc import Mapping
@@ -20,11 +17,6 @@ _TOKEN = re.compile(
 
 class ExpansionError(ValueError):
     pass
-
-
-def literal(text: str) -> str:
-    """Spells text so that expanding it changes nothing."""
-    return re.sub(r"[\\$}]", r"\\\g<0>", text)
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:

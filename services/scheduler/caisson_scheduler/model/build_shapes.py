@@ -1,0 +1,31 @@
+"""How large a build's sandbox is."""
+
+from collections.abc import Sequence
+
+from caisson_lib.settings.scheduler import SchedulerSettings
+from caisson_proto.api.v1.worker_pb2 import Capacity
+from caisson_scheduler.model.shape import Shape, default_shape
+
+
+def build_shapes(
+    settings: SchedulerSettings, template: Shape, runs_steps: bool, workers: Sequence[Capacity]
+) -> list[Shape]:
+    """The shapes to try, largest first. The last is the template's own.
+
+    Each needs a base snapshot, so they vary as little as they can.
+    """
+    usual = default_shape(settings)
+    shapes = [usual]
+    if runs_steps:
+        cpus = min(settings.build_cpus, max(each.cpus for each in workers))
+        memory = settings.build_memory_mib
+        # A build leaves half of a small worker to its sandboxes.
+        while memory > usual.memory_mib and 2 * memory > max(each.memory_mib for each in workers):
+            memory //= 2
+        largest = usual._replace(
+            cpus=max(cpus, template.cpus), memory_mib=max(memory, template.memory_mib)
+        )
+        shapes, memory = [largest], largest.memory_mib
+        while (memory := memory // 2) > template.memory_mib:
+            shapes.append(usual._replace(cpus=template.cpus, memory_mib=memory))
+    return list(dict.fromkeys([*shapes, template]))

@@ -1,0 +1,53 @@
+"""What Buildx's plain progress says about a build. No I/O."""
+
+import re
+from collections import deque
+from collections.abc import Mapping
+
+_IMAGE = re.compile(r"#\d+ \[[^\]]*\] load metadata for (\S+)")
+_STEP = re.compile(r"(?:#\d+| >) \[[^\]]*\] (?:ONBUILD )?(RUN|ADD) ", re.IGNORECASE)
+_REMOTE = re.compile(r"://|\w@[\w.-]+:")
+_PLACE = re.compile(r"Dockerfile:(\d+)")
+_OUTPUT = re.compile(r"\d+\.\d+ (.*)")
+_ERROR = re.compile(r"ERROR: (?:failed to solve: )?(?:rpc error: code = \w+ desc = )?(.*)")
+_STATUS = re.compile(r'process ".*" did not complete successfully: exit code: (\d+)')
+_LEAST_HIDDEN = 8
+
+
+class Progress:
+    def __init__(self, arguments: Mapping[str, str]) -> None:
+        self._arguments = sorted(arguments.items(), key=lambda pair: -len(pair[1]))
+        self.images: list[str] = []
+        self.remote = False
+        self.line = 0
+        self._error = ""
+        # Buildx repeats the end of a failed step's output, without the step's number.
+        self._output: deque[str] = deque(maxlen=5)
+
+    def read(self, line: str) -> str:
+        """Gives the line as the log shows it."""
+        if match := _IMAGE.fullmatch(line):
+            self.images.append(match[1])
+        elif match := _STEP.match(line):
+            self.remote |= match[1].upper() == "ADD" and bool(_REMOTE.search(line))
+            return match[0] + self._hidden(line[match.end() :])
+        elif match := _PLACE.fullmatch(line):
+            self.line = int(match[1])
+        elif match := _OUTPUT.fullmatch(line):
+            self._output.append(match[1][:300])
+        elif match := _ERROR.match(line):
+            self._error = match[1]
+        return line
+
+    def failure(self) -> str:
+        if match := _STATUS.search(self._error):
+            ending = " Its output ends with:" if self._output else ""
+            return "\n".join([f"The command ended with status {match[1]}.{ending}", *self._output])
+        return self._error[:2000] or "BuildKit ended without saying why."
+
+    def _hidden(self, text: str) -> str:
+        """A step's title has its variables filled in, and people pass tokens that way."""
+        for name, value in self._arguments:
+            if len(value) >= _LEAST_HIDDEN:
+                text = text.replace(value, f"${{{name}}}")
+        return text

@@ -1,0 +1,132 @@
+"""A build's first disk, from an image, an archive, a template or a snapshot.
+
+Each gives the spec that comes with the disk.
+"""
+
+import asyncio
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest
+from caisson_vmm.builds import cache
+from caisson_vmm.builds.deps import BuildDeps
+from caisson_vmm.builds.disk import BuildDisk
+from caisson_vmm.builds.in_guest import SOURCES
+from caisson_vmm.builds.log import BuildLog
+from caisson_vmm.builds.oci.archive import OciArchive
+from caisson_vmm.builds.oci.image_spec import OciImage
+from caisson_vmm.builds.oci.pulls import Pulls
+from caisson_vmm.builds.oci.reference import parse_reference
+from caisson_vmm.builds.oci.registry import Registry
+from caisson_vmm.builds.scratch import too_large, unpacked
+from caisson_vmm.host import layout
+from caisson_vmm.host.sparse import clone
+from caisson_vmm.images.disks import grow_disk
+from caisson_vmm.images.templates import startup_of
+from caisson_vmm.model.errors import BuildError
+from caisson_vmm.snapshots.templates import is_built, stored_template
+from caisson_vmm.store.manifests import CONTENT
+
+
+@dataclass
+class Sources:
+    deps: BuildDeps
+    disk: BuildDisk
+    log: BuildLog
+
+    async def image(self, name: str, pulls: Pulls) -> MachineSpec:
+        reference = parse_reference(name)
+        self.log.say(f"FROM {reference}")
+        origin = f"{reference.registry}/{reference.repository}"
+        return await self._unpack(pulls.registry(reference), origin)
+
+    async def archive(self, name: str) -> MachineSpec:
+        self.log.say("FROM an archive")
+        upload = await self.disk.upload(name)
+        async with (
+            self.disk.opened(upload) as packed,
+            self.deps.scratch.holding(unpacked(packed), "The image's archive") as plain,
+        ):
+            archive = await asyncio.to_thread(OciArchive, plain)
+            return await self._unpack(archive, cache.content_digest(upload))
+
+    async def template(self, template: str) -> MachineSpec:
+        objects = self.deps.objects
+        if is_built(template):
+            self.log.say("FROM a template")
+
+            def take() -> Manifest:
+                with objects.in_use():
+                    manifest = stored_template(objects, template)
+                    self.disk.keep(manifest.files[CONTENT])
+                    return manifest
+
+            return (await asyncio.to_thread(take)).spec
+        self.log.say(f"FROM {template}")
+        image = (await self.deps.images.build(template, self.log.say)).template
+
+        async def grow(object_id: str) -> None:
+            # The host made this disk, so the host's tools may read it.
+            with tempfile.TemporaryDirectory(dir=self.deps.scratch.folder) as folder:
+                path = Path(folder, CONTENT)
+                await asyncio.to_thread(clone, image.path, path)
+                await grow_disk(path, self.disk.size_mib)
+                await asyncio.to_thread(self.disk.store, object_id, path)
+
+        await self.disk.reuse_or_make([self.disk.size_mib, image.digest], grow)
+        return MachineSpec(startup=startup_of(template))
+
+    async def snapshot(self, snapshot_id: str) -> MachineSpec:
+        self.log.say("FROM a snapshot")
+        objects, disk = self.deps.objects, self.disk
+        if not await asyncio.to_thread(objects.exists, snapshot_id):
+            raise BuildError("The snapshot has been deleted.")
+        saved = await asyncio.to_thread(objects.manifest, snapshot_id)
+
+        async def merge(object_id: str) -> None:
+            lower = await asyncio.to_thread(objects.manifest, saved.spec.images[layout.TEMPLATE])
+            await disk.vm.attach(
+                SOURCES[0], partial(disk.fill, lower.files[CONTENT]), read_only=True
+            )
+            # Writable, so that the journal of a VM that was lost can be replayed on this copy.
+            await disk.vm.attach(SOURCES[1], partial(disk.fill, saved.files[layout.DISK]))
+            await disk.begin_empty()
+            await disk.vm.run_tool("snapshot")
+            await disk.capture(object_id)
+
+        await disk.reuse_or_make([disk.size_mib, "snapshot", snapshot_id], merge)
+        spec = saved.spec
+        return MachineSpec(env=spec.env, user=spec.user, workdir=spec.workdir, startup=spec.startup)
+
+    async def _unpack(self, source: Registry | OciArchive, origin: str) -> MachineSpec:
+        # The origin is always asked, and is in the key, so the cache gives no image that the
+        # caller could not have pulled.
+        image = await source.image()
+        context = image.defaults.context()
+        inputs = [[layer.digest for layer in image.layers], context.user, context.workdir]
+
+        async def make(object_id: str) -> None:
+            await self._apply_layers(source, image)
+            job = {"action": "adapt", "user": context.user, "path": context.workdir}
+            await self.disk.vm.run_job(job)
+            await self.disk.capture(object_id)
+
+        await self.disk.reuse_or_make([self.disk.size_mib, origin, inputs], make)
+        return MachineSpec(env=context.env, user=context.user, workdir=context.workdir)
+
+    async def _apply_layers(self, source: Registry | OciArchive, image: OciImage) -> None:
+        remaining = self.deps.scratch.limit
+        if sum(layer.size for layer in image.layers) > remaining:
+            raise too_large("The image", remaining)
+        await self.disk.begin_empty()
+        for number, layer in enumerate(image.layers, 1):
+            if isinstance(source, Registry):
+                source.prefetch(image.layers[number - 1 :])
+            self.log.say(f"Layer {number} of {len(image.layers)}: {layer.size / 1e6:.1f} MB")
+            async with source.open(layer) as file:
+                try:
+                    remaining -= await self.disk.send({"action": "layer"}, file, remaining)
+                except BuildError as error:
+                    raise BuildError(f"{layer.title} cannot be unpacked. {error.message}") from None

@@ -1,0 +1,96 @@
+"""What Caisson itself reads in a Dockerfile, and in the image that comes of it."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from caisson_proto.api.v1.build_pb2 import Dockerfile, Recipe
+from caisson_proto.api.v1.process_pb2 import Command
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Startup
+from caisson_vmm.builds.build import logins_of
+from caisson_vmm.model.build_plan import DEFAULT_PATH
+from caisson_vmm.model.dockerfile import LATEST_FRONTEND, first_image, prepare
+from caisson_vmm.model.image_config import ImageConfig, config_of, spec_of_result
+
+PIECES = ["FROM ", "ARG ", "# syntax=", "#escape=`", "template:a:b", "\\", "\n", "\r\n", "${", "x"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.sampled_from(["", "other"]))
+def test_every_line_keeps_its_number(text, source):
+    assert prepare(text, {}, source).text.count("\n") == text.count("\n")
+    assert "\n" not in first_image(text, {})
+
+
+@given(st.sampled_from(["\n", "\r\n", " \n\n"]), st.sampled_from(["", "\ufeff"]), st.booleans())
+def test_how_it_was_saved_makes_no_difference(ending, start, lower):
+    lines = [
+        'ARG R="a.test" T=1',
+        "ARG I=$R/app",
+        "FROM --platform=$P \\",
+        "  ${I}:$T AS one",
+        "FROM b",
+    ]
+    lines = [line[:4].lower() + line[4:] if lower else line for line in lines]
+    assert first_image(start + ending.join(lines), {"T": "2"}) == "a.test/app:2"
+
+
+@pytest.mark.parametrize(
+    ("text", "frontends"),
+    [
+        ("FROM a", ["", LATEST_FRONTEND]),
+        (
+            "\ufeff# syntax = docker/dockerfile:1.7-labs\r\nFROM a",
+            ["", "docker/dockerfile:1.7-labs"],
+        ),
+        ("#check=skip=all\n#SYNTAX=own.test/frontend\nFROM a", ["own.test/frontend"]),
+        ("FROM a\n# syntax=own.test/frontend", ["", LATEST_FRONTEND]),
+        ("FROM a\nCOPY --chmod=0755 a b", ["", LATEST_FRONTEND]),
+        ("FROM a\ncopy --link \\\n --chmod=u+x a b", [LATEST_FRONTEND]),
+    ],
+)
+def test_a_frontend_is_pulled_only_if_the_built_in_one_will_not_do(text, frontends):
+    assert prepare(text, {}).frontends == frontends
+
+
+def test_the_escape_directive_outlives_the_others():
+    text = "# syntax=docker/dockerfile:1\n# check=skip=all\n# escape=`\nFROM a"
+    assert prepare(text, {}).text == "# escape=`\n#\n#\nFROM a"
+
+
+def test_a_templates_tag_gets_an_alias_only_where_an_image_is_named():
+    text = "FROM template:a:v1\nCOPY --from=template:a:v1 x y\nRUN echo template:a:v1\nFROM $B"
+    made = prepare(text, {"B": "template:b:v2"})
+    assert made.text == text.replace("template:a:v1", "template:_0", 2)
+    assert (made.arguments, made.aliases) == ({"B": "template:_1"}, {"_0": "a:v1", "_1": "b:v2"})
+
+
+@pytest.mark.parametrize(
+    ("text", "registries"),
+    [("FROM a.test/x\nFROM b.test/y", ["a.test"]), ("FROM template:x", []), ("FROM ${A#b}", [])],
+)
+def test_a_login_without_a_registry_is_for_the_first_image_alone(text, registries):
+    recipe = Recipe(dockerfile={"content": text.encode()}, login={"password": "secret"})
+    assert [each.registry for each in logins_of(recipe)] == registries
+
+
+def result(config, text="", templates=None, **options):
+    dockerfile = Dockerfile(content=text.encode(), **options)
+    return spec_of_result(ImageConfig.model_validate(config), dockerfile, templates or {})
+
+
+def test_a_base_images_health_check_is_for_its_own_command():
+    config = {"Entrypoint": ["enter"], "Cmd": ["serve"], "Healthcheck": {"Test": ["CMD", "ping"]}}
+    startup = result(config).startup
+    assert (startup.start.argv, startup.ready.argv) == (["enter", "serve"], ["ping"])
+    assert not result(config, "cmd sleep 1").startup.HasField("ready")
+    assert result(config, "CMD serve\nHEALTHCHECK CMD ping").startup.HasField("ready")
+    assert not result(config, ignore_command=True).HasField("startup")
+    assert not result(config, ignore_healthcheck=True).startup.HasField("ready")
+
+
+def test_a_template_comes_back_from_an_image_as_it_was():
+    parent = MachineSpec(env={"A": "b"}, startup=Startup(start=Command(argv=["serve"])))
+    config = config_of("parent", parent)
+    config |= {"Env": [*config["Env"], f"PATH={DEFAULT_PATH}"], "WorkingDir": "/"}
+    assert result(config, templates={"parent": parent}) == parent
+    assert result(config).user == "root"
