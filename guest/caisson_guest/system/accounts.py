@@ -41,10 +41,12 @@ class Account(NamedTuple):
 class Accounts:
     def __init__(self, passwd: str, group: str) -> None:
         self._group_names: dict[int, str] = {}
+        self._gids: dict[str, int] = {}
         memberships: dict[str, list[int]] = {}
         for name, _, gid, members in _records(group, 4):
             if _is_id(gid):
                 self._group_names.setdefault(int(gid), name)
+                self._gids.setdefault(name, int(gid))
                 for member in members.split(","):
                     memberships.setdefault(member, []).append(int(gid))
         self._by_name: dict[str, Account] = {}
@@ -58,15 +60,22 @@ class Accounts:
                 self._by_uid.setdefault(account.uid, account)
 
     def find(self, user: str) -> Account:
-        """Takes a name or a uid."""
-        user = user or DEFAULT_USER
+        """Takes a name or a uid. As in Docker, `:group` after it replaces all of its groups."""
+        user, _, group = (user or DEFAULT_USER).partition(":")
         account = self._by_name.get(user) or (_is_id(user) and self._by_uid.get(int(user)))
         if not account:
             raise AgentError(
                 errors.UNKNOWN_USER,
                 f"The sandbox has no user {user[:100]!r}. Name one from its /etc/passwd.",
             )
-        return account
+        if not group:
+            return account
+        if (gid := int(group) if _is_id(group) else self._gids.get(group)) is None:
+            raise AgentError(
+                errors.UNKNOWN_USER,
+                f"The sandbox has no group {group[:100]!r}. Name one from its /etc/group.",
+            )
+        return account._replace(gid=gid, groups=(gid,))
 
     def user_name(self, uid: int) -> str:
         return self._by_uid[uid].name if uid in self._by_uid else str(uid)

@@ -16,6 +16,13 @@ def test_an_account_is_found_by_default_name_or_uid():
         ACCOUNTS.find("7")
 
 
+def test_a_group_after_the_name_replaces_the_accounts_own():
+    assert ACCOUNTS.find("user:sudo")[1:4] == (1000, 27, (27,))
+    assert ACCOUNTS.find("1000:5")[1:4] == (1000, 5, (5,))
+    with pytest.raises(AgentError, match="no group 'staff'"):
+        ACCOUNTS.find("user:staff")
+
+
 @given(st.text("ro:t0123²,\n\0-"), st.text("ro:t0123²,\n\0-"))
 def test_root_is_found_whatever_the_files_hold(passwd, group):
     assert Accounts(passwd, group).find("0").uid == 0

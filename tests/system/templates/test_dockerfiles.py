@@ -50,7 +50,7 @@ copy --from=tools --chown=app --chmod=750 /tool /opt/tools/tool
 copy --from=tools /pages ./
 copy src/ absent* ./
 add bundle.tar /unpacked/
-user app
+user app:50
 healthcheck --interval=5s cmd wget -qO /dev/null http://127.0.0.1:8080/stamp
 cmd ["httpd", "-f", "-p", "8080"]
 
@@ -129,7 +129,7 @@ def test_a_dockerfile_on_a_private_image_is_built_cached_and_rebuilt(product, ap
     ]
     owners = old.run("stat -c %u:%a /opt/tools/tool deep/page /unpacked/inside").stdout
     assert owners.split() == ["1000:750", "0:644", "7:640"]
-    assert old.run("id -un", user="user").stdout == "user\n"
+    assert (old.run("id -G").stdout, old.run("id -un", user="user").stdout) == ("50\n", "user\n")
     served = "wget -qO- http://127.0.0.1:8080/stamp"
     stamp = old.run(served).stdout
     assert len(stamp) == 17

@@ -114,7 +114,7 @@ def _workdir(text: str, context: StepContext) -> PlannedStep:
 
 def spec_of(context: StepContext, recipe: Recipe, inherited: Startup) -> MachineSpec:
     """What sandboxes get from the template, besides its disk."""
-    user = context.user.partition(":")[0]
+    user = context.user
 
     def command(text: str) -> Command:
         # E2B's commands are written for bash, which not every image has.

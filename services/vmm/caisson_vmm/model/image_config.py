@@ -77,7 +77,7 @@ def spec_of_result(
     def command(argv: list[str]) -> Command:
         if any("\0" in word for word in argv):
             raise BuildError("The start command or the health check holds a NUL character.")
-        return Command(argv=argv, user=spec.user.partition(":")[0], cwd=spec.workdir)
+        return Command(argv=argv, user=spec.user, cwd=spec.workdir)
 
     if start and not dockerfile.ignore_command:
         startup.start.CopyFrom(command(start))
