@@ -67,7 +67,7 @@ class _Builder:
     def build(self) -> dict[str, object]:
         frontend = self._name_images()
         host.call("seal")
-        progress = self._buildx(frontend, f"--iidfile={_IMAGE_ID}")
+        progress = self._buildx(frontend, f"--iidfile={_IMAGE_ID}", logged=True)
         image = self._daemon.image(_IMAGE_ID.read_text())
         if image.platform != "linux/amd64":
             raise StepError(f"The result is for {image.platform}. Build it for linux/amd64.")
@@ -78,28 +78,37 @@ class _Builder:
 
     def _name_images(self) -> str:
         """Has the Dockerfile read, without running a step. Gives the frontend that accepts it."""
-        first = None
+        blamed, why = "", ""
         for frontend in self._job["frontends"]:
             try:
                 images = self._buildx(frontend, _OUTLINE).images
             except _BuildFailedError as error:
-                if first and not error.line:
-                    why = f"{first}\nIf that is newer syntax, it needs {frontend}. {error}"
-                    raise _BuildFailedError(why, first.line) from None
-                if first or self._relay.refusals or not error.line:
-                    raise
-                first = error
+                refused = self._relay.refusals
+                if why and any(name.removeprefix("docker.io/") in frontend for name in refused):
+                    why += f"\nIf that is newer syntax, it needs {frontend}. {error}"
+                else:
+                    blamed, why = frontend, str(error)
+                if refused:
+                    break
                 continue
             # BuildKit does not ask for a pinned image that it has, but the login must be checked.
             for name, _, digest in (image.partition("@") for image in images):
                 if digest:
                     self._relay.manifest(name, digest)
             return str(frontend)
-        assert first
-        raise first
+        raise _BuildFailedError(why, self._line_of_failure(blamed))
 
-    def _buildx(self, frontend: str, option: str) -> Progress:
-        job, only_reads = self._job, option == _OUTLINE
+    def _line_of_failure(self, frontend: str) -> int:
+        """An outline's error has no line. A build fails in the same place, and has one."""
+        host.call("seal")
+        try:
+            self._buildx(frontend, "--output=type=cacheonly")
+        except _BuildFailedError as error:
+            return error.line
+        return 0
+
+    def _buildx(self, frontend: str, option: str, logged: bool = False) -> Progress:
+        job = self._job
         arguments = job["arguments"] | ({"BUILDKIT_SYNTAX": frontend} if frontend else {})
         ids = {spelling: name for name in job["secrets"] for spelling in (name.lower(), name)}
         argv = [
@@ -111,7 +120,7 @@ class _Builder:
         ]
         env = os.environ | {
             "DOCKER_HOST": f"unix://{dockerd.SOCKET}",
-            "BUILDX_EXPERIMENTAL": str(int(only_reads)),
+            "BUILDX_EXPERIMENTAL": str(int(option == _OUTLINE)),
             "BUILDX_GIT_INFO": "0",
             "EXPERIMENTAL_BUILDKIT_SOURCE_POLICY": str(_POLICY),
         }
@@ -121,7 +130,7 @@ class _Builder:
             assert buildx.stderr
             for raw in buildx.stderr:
                 line = progress.read(relay.with_real_names(raw.decode(errors="replace").rstrip()))
-                if not only_reads:
+                if logged:
                     print(line, file=sys.stderr)
         if buildx.returncode:
             error = progress.failure()
