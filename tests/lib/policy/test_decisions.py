@@ -134,6 +134,21 @@ def test_registry_profiles_install_but_do_not_publish():
     assert not Egress(policy("*", deny=["npm"])).name(npm).allowed
 
 
+def test_the_docker_profile_pulls_but_does_not_push():
+    egress = Egress(policy("docker"))
+
+    def allowed(method, host, path):
+        return egress.request(parse_host(host), 443, True, method, path).allowed
+
+    for registry in ("registry-1.docker.io", "ghcr.io", "quay.io", "public.ecr.aws"):
+        assert allowed("HEAD", registry, "/v2/acme/app/manifests/1")
+        assert not allowed("PUT", registry, "/v2/acme/app/manifests/1")
+        assert not allowed("POST", registry, "/v2/acme/app/blobs/uploads/")
+    assert allowed("POST", "auth.docker.io", "/token")
+    assert allowed("GET", "cdn03.quay.io", "/layer")
+    assert not allowed("GET", "anyones.cloudfront.net", "/layer")
+
+
 def test_a_binding_covers_its_hosts_port_and_methods():
     binding = SecretBinding(Binding(hosts=["https://A.test/", "*.b.test:8443"], header="X-Key"))
     assert binding.to_proto() == Binding(hosts=["a.test", "*.b.test:8443"], header="X-Key: {}")
