@@ -5,11 +5,14 @@ learn that they are gone. This speaks sock_diag(7), as `ss --kill` does.
 """
 
 import os
+import re
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
+
+from caisson_guest.system import linux
 
 _NETLINK_SOCK_DIAG = 4
 _NLMSG_ERROR, _NLMSG_DONE, _SOCK_DIAG_BY_FAMILY, _SOCK_DESTROY = 2, 3, 20, 21
@@ -23,6 +26,10 @@ _SOCKET_ID = slice(4, 52)
 _ENDS = struct.Struct("!H2x16s16s")
 _MAPPED = bytes(10) + b"\xff\xff"
 _REPLY_BYTES = 32 * 1024
+# Where Docker, and Podman and CNI, keep their containers' network namespaces.
+_NAMESPACE_FOLDERS = ("/run/docker/netns", "/run/netns")
+# A line of conntrack's table has a connection's ends as they were sent, then as replies have them.
+_TRACKED = re.compile(r"ipv4 +2 tcp .*? src=(\S+) dst=(\S+) sport=(\d+) .*? dst=(\S+)")
 
 
 class Ends(NamedTuple):
@@ -43,11 +50,37 @@ def ends_of(family: int, socket_id: bytes) -> Ends | None:
 
 def abort_outbound(address: str, agent_port: int) -> None:
     """`address` is the guest's own on its link."""
+    _abort(lambda ends: ends.port != agent_port and _crosses_link(ends, address))
+    if not (namespaces := list(_container_namespaces())):
+        return
+    with open("/proc/net/nf_conntrack") as table:
+        outbound = masqueraded(table, address)
+    for namespace in namespaces if outbound else ():
+        with suppress(OSError), linux.thread_network(namespace):
+            _abort(outbound.__contains__)
+
+
+def masqueraded(conntrack: Iterable[str], address: str) -> set[Ends]:
+    """The connections that were given this address on their way out, as their owners see them."""
+    return {
+        Ends(int(found[3]), found[1], found[2])
+        for found in map(_TRACKED.match, conntrack)
+        if found and found[4] == address != found[1]
+    }
+
+
+def _container_namespaces() -> Iterator[str]:
+    for folder in _NAMESPACE_FOLDERS:
+        with suppress(OSError):
+            yield from (f"{folder}/{name}" for name in os.listdir(folder))
+
+
+def _abort(wanted: Callable[[Ends], bool]) -> None:
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
         for family in (socket.AF_INET, socket.AF_INET6):
             for found in list(_ask(kernel, _SOCK_DIAG_BY_FAMILY, _DUMP, family, b"")):
                 ends = ends_of(family, found[_SOCKET_ID])
-                if ends and ends.port != agent_port and _crosses_link(ends, address):
+                if ends and wanted(ends):
                     # It may have closed by itself.
                     with suppress(OSError):
                         list(_ask(kernel, _SOCK_DESTROY, _ACK, family, found[_SOCKET_ID]))

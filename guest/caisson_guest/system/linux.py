@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 MS_RDONLY = 0x1
@@ -11,6 +11,8 @@ MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_NOEXEC = 0x8
 MS_NOATIME = 0x400
+MS_REC = 0x4000
+MS_SHARED = 0x100000
 CAP_DAC_OVERRIDE = 1 << 1
 CAP_DAC_READ_SEARCH = 1 << 2
 CAP_SYS_PTRACE = 1 << 19
@@ -30,6 +32,7 @@ _AT_FDCWD = -100
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_F_EMPTY_PATH = 4
 _CLONE_FS = 0x200
+_CLONE_NEWNET = 0x40000000
 _CAPABILITY_VERSION = 0x20080522
 # CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER and CAP_FSETID.
 _FILE_CAPABILITIES = 0x1F
@@ -168,6 +171,19 @@ def confine_thread(root: str) -> None:
     _checked(_libc.unshare(_CLONE_FS))
     os.chroot(root)
     os.chdir("/")
+
+
+@contextmanager
+def thread_network(namespace: str) -> Iterator[None]:
+    """Moves this thread into a network namespace for the block. A socket stays where it is made."""
+    with ExitStack() as stack:
+        own = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        stack.callback(os.close, own)
+        other = os.open(namespace, os.O_RDONLY | os.O_NONBLOCK)
+        stack.callback(os.close, other)
+        _checked(_libc.setns(other, _CLONE_NEWNET))
+        stack.callback(_libc.setns, own, _CLONE_NEWNET)
+        yield
 
 
 def signalfd(number: int) -> int:
