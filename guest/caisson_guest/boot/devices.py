@@ -15,6 +15,7 @@ _ACCESS = {
     "vfio/vfio": (0o666, 0),
     "loop-control": (0o660, _DISK),
     "btrfs-control": (0o660, _DISK),
+    "vd?": (0o660, _DISK),
     "ptmx": (0o666, _TTY),
     "tty": (0o666, _TTY),
 }
@@ -23,10 +24,10 @@ _ACCESS = {
 def prepare() -> None:
     Path("/proc/sys/kernel/modprobe").write_text(f"{paths.AGENT}/{paths.LOAD_MODULE}")
     _make_static_nodes()
-    for name, (mode, group) in _ACCESS.items():
-        with suppress(FileNotFoundError):
-            os.chown(f"/dev/{name}", 0, group)
-            os.chmod(f"/dev/{name}", mode)
+    for pattern, (mode, group) in _ACCESS.items():
+        for path in Path("/dev").glob(pattern):
+            os.chown(path, 0, group)
+            path.chmod(mode)
 
 
 def _make_static_nodes() -> None:

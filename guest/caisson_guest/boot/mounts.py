@@ -26,11 +26,13 @@ _SYSTEM_MOUNTS = (
     ("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777,size=40%"),
     ("/run", "tmpfs", MS_NOSUID | MS_NODEV, "mode=755,size=10%"),
 )
-_DEVICE_LINKS = {
+_LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
+    # fusermount cannot unmount without it.
+    "/etc/mtab": "../proc/self/mounts",
 }
 
 
@@ -42,8 +44,8 @@ def enter_root() -> None:
     linux.pivot_root(root)
     for path, kind, flags, options in _SYSTEM_MOUNTS:
         _mount(kind, path, kind, flags, options)
-    for path, target in _DEVICE_LINKS.items():
-        with suppress(FileExistsError):
+    for path, target in _LINKS.items():
+        with suppress(OSError):
             os.symlink(target, path)
     for path in ("/tmp", "/run/lock"):
         with suppress(OSError):
@@ -55,6 +57,8 @@ def enter_root() -> None:
             os.makedirs(path, exist_ok=True)
         with suppress(OSError):
             linux.attach_mount(clone, path)
+    # As systemd leaves them, and as container runtimes expect.
+    linux.mount("none", "/", "none", linux.MS_SHARED | linux.MS_REC)
 
 
 def _clone_kept_mounts() -> dict[str, int]:
