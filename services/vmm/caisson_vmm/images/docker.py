@@ -10,6 +10,7 @@ from caisson_proto.vmm.v1.storage_pb2 import Startup
 PACKAGES = ("docker.io", "docker-cli", "docker-buildx", "docker-compose")
 
 _START_PATH = "/usr/local/sbin/start-docker"
+_EXPORT_PATH = "export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 _CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 _DAEMON = {
     "containerd": _CONTAINERD_SOCKET,
@@ -27,10 +28,14 @@ disabled_plugins = ["io.containerd.grpc.v1.cri"]
 _START = f"""\
 #!/bin/sh -e
 # Runs dockerd in the foreground, after containerd, for which dockerd itself waits too briefly.
-export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
+{_EXPORT_PATH}
+# As systemd's units have it: a container that runs out of memory must not end the daemons.
+echo -500 > /proc/self/oom_score_adj
+# Where `service docker` looks for the daemon.
+echo $$ > /run/docker-ssd.pid
 if ! pidof -q containerd; then
     rm -f {_CONTAINERD_SOCKET}
-    containerd &
+    containerd --log-level warn &
     until [ -S {_CONTAINERD_SOCKET} ]; do
         kill -0 $!
         sleep 0.2
@@ -51,6 +56,7 @@ cat > {_START_PATH} <<'END'
 chmod 755 {_START_PATH}
 # dockerd and containerd find this before Debian's runc, and containers then trust the gateway.
 ln -s {containers.PROGRAM} /usr/local/sbin/runc
+echo '{_EXPORT_PATH}' >> /etc/default/docker
 """
 STARTUP = Startup(
     start=Command(argv=[_START_PATH], user="root"),
