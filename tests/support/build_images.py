@@ -11,8 +11,15 @@ from tests.support.testbed.tools import guest_tools
 
 async def main():
     images = Images(CACHE, VmmSettings())
-    for template in TEMPLATES:
-        await images.build(template, print)
+    # The first leaves in the cache what the others share. Each build keeps about one core busy.
+    await images.build("base", print)
+    waiting = iter(TEMPLATES)
+
+    async def build_in_turn():
+        for template in waiting:
+            await images.build(template, print)
+
+    await asyncio.gather(build_in_turn(), build_in_turn())
 
 
 if __name__ == "__main__":
