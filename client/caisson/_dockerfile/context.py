@@ -1,6 +1,7 @@
 """The folder that COPY reads from, less what its .dockerignore names."""
 
 import fnmatch
+import glob
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 
 # Each file's name in an upload, and where it is.
 Entries = Iterator[tuple[str, Path]]
+_GO_ONLY = re.compile(r"\\(?P<escaped>.)|\[!(?P<set>[^]]+)\]|\[\^")
 
 
 def _parts(pattern: str) -> list[str]:
@@ -20,7 +22,14 @@ def _rule(pattern: str) -> list[str]:
 
 
 def _fits(name: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(name, pattern.replace("[^", "[!"))
+    """As in Go, a backslash escapes, `[^` negates, and `[!` does not."""
+    return fnmatch.fnmatchcase(name, _GO_ONLY.sub(_for_fnmatch, pattern))
+
+
+def _for_fnmatch(match: re.Match[str]) -> str:
+    if match["escaped"]:
+        return glob.escape(match["escaped"])
+    return f"[{match['set']}!]" if match["set"] else "[!"
 
 
 def covers(pattern: Sequence[str], path: Sequence[str]) -> bool:

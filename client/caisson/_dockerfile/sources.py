@@ -80,5 +80,15 @@ def _context(folder: Path, path: Path, dockerfile: Dockerfile) -> Content:
     elif (shared := folder / ".dockerignore").is_file():
         rules = read(shared)
     ignored = Ignored(rules.decode(errors="surrogateescape"))
-    # Without times, so that the same files always make the same upload.
-    return lambda: pack_entries(entries(folder, ignored), with_times=False)
+
+    def pack() -> Iterator[bytes]:
+        try:
+            # Without times, so that the same files always make the same upload.
+            yield from pack_entries(entries(folder, ignored), with_times=False)
+        except PermissionError as error:
+            raise InvalidArgumentError(
+                f"{error.filename} cannot be read, and a Dockerfile's whole folder is uploaded. "
+                "Name it in .dockerignore."
+            ) from None
+
+    return pack

@@ -76,7 +76,7 @@ class Templates(Resource):
             recipe.dockerfile.arguments.update(build_args)
             recipe.dockerfile.target = target
             recipe.dockerfile.ignore_command = start is not None
-            recipe.dockerfile.ignore_healthcheck = ready is not None
+            recipe.dockerfile.ignore_healthcheck = ready is not None or start == ""
         elif build_args or target:
             raise InvalidArgumentError("Build arguments and a target need a Dockerfile.")
         recipe.no_cache = no_cache

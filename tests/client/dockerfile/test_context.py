@@ -9,6 +9,7 @@ import pytest
 from caisson._dockerfile.context import Ignored
 from caisson._dockerfile.sources import read_sources
 from caisson._transfer import links
+from caisson.errors import InvalidArgumentError
 
 
 def uploaded(folder, files, dockerfile=None):
@@ -40,6 +41,30 @@ def test_an_ignored_folder_is_entered_only_for_an_exception():
     assert not Ignored("data\n!README").may_keep(["data"])
     assert Ignored("data\n!d*/keep").may_keep(["data"])
     assert Ignored("data\n!**/keep").may_keep(["data", "deep"])
+
+
+@pytest.mark.parametrize(
+    ("rule", "ignored", "kept"),
+    [
+        (r"secret\.key", "secret.key", "secret-key"),
+        (r"\#*\#", "#draft#", "draft"),
+        (r"\[id\].js", "[id].js", "i.js"),
+        ("[!a]*", "!b", "b"),
+        ("[^a]*", "b", "a"),
+    ],
+)
+def test_a_pattern_is_gos(rule, ignored, kept):
+    assert [ignored] in Ignored(rule) and [kept] not in Ignored(rule)
+
+
+def test_what_cannot_be_read_is_named_with_the_fix(tmp_path, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied", f"{path}/pgdata")
+
+    # Root can read anything.
+    monkeypatch.setattr(type(tmp_path), "iterdir", refuse)
+    with pytest.raises(InvalidArgumentError, match=r"pgdata cannot be read.*\.dockerignore"):
+        uploaded(tmp_path, {})
 
 
 @pytest.mark.parametrize("rule", ["**.key", "**/*.key", "d/**.key"])

@@ -9,7 +9,7 @@ import pytest
 from caisson import errors
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from tests.support.installation import wait_for
-from tests.support.registry.images import Image, entry, folder, tar
+from tests.support.registry.images import Image, digest, entry, folder, tar
 from tests.support.registry.server import ADDRESS, BASIC, LOGIN
 from tests.support.size import only_full
 from tests.system.templates.building import (
@@ -178,37 +178,31 @@ def test_a_step_on_a_template_uses_a_secret_unseen_and_fails_with_its_line(produ
     assert value not in said(lines) and product.internet.ledger.saw(f"Bearer {value}")
 
 
-def test_steps_stay_under_the_ceiling_pull_nothing_and_can_be_cancelled(
-    product, registry, tiny, tmp_path
-):
-    registry.push("unnamed:latest", Image([b"secret"]))
-    relay = f"http://127.0.0.1:49983/v2/{ADDRESS.replace(':', '/p')}"
-    ask = f"wget -qO /dev/null {relay}/$name/manifests/latest && echo $name was served"
-    step = f"for name in tiny unnamed; do {ask}; done; echo begun; sleep 999"
-    write(tmp_path, f"FROM {tiny}\nRUN {step}\n")
+def test_steps_stay_under_the_ceiling_and_can_be_cancelled(product, tiny, tmp_path):
+    write(tmp_path, f"FROM {tiny}\nRUN echo begun; sleep 999\n")
     with client_in(product, "capped", "--allow", "docs.test") as client:
         message, _ = failure(client, "slow", tmp_path, login=LOGIN, allow=["api.test"])
         assert "allows more than" in message
-        asked = registry.log.read_text().count("/v2/unnamed/manifests/latest")
         begun = client.templates.build("slow", tmp_path, login=LOGIN, allow="docs.test", wait=False)
         assert any(x.text.endswith(" begun") for x in client.builds.log(begun.id, follow=True))
         product.cli("template", "cancel", begun.id)
         followed = product.cli("template", "logs", begun.id, check=False)
     assert followed.returncode and "cancelled" in followed.stderr
-    assert "tiny was served" in followed.stdout and "unnamed was" not in followed.stdout
-    assert registry.log.read_text().count("/v2/unnamed/manifests/latest") == asked
     no_sandbox_is_left(product)
 
 
 @only_full
-def test_finished_steps_outlive_a_failure_unless_the_cache_is_off(product, tiny, tmp_path):
-    write(tmp_path, f"FROM {tiny}\nRUN echo one ran\nRUN exit 7\n")
+def test_finished_steps_outlive_a_failure_unless_the_cache_is_off(product, tiny, musl, tmp_path):
+    pinned = f"{tiny}@{digest(Image([musl]).manifest)}"
+    write(tmp_path, f"FROM {pinned}\nRUN echo one ran\nRUN exit 7\n")
 
     def ran(**options):
         _, lines = failure(product.client, "twice", tmp_path, login=LOGIN, **options)
         return any(line.text.endswith(" one ran") and "RUN" not in line.text for line in lines)
 
     assert [ran(), ran(), ran(no_cache=True)] == [True, False, True]
+    # BuildKit has all of the image, and could do without the registry.
+    assert "answered 401" in failure(product.client, "twice", tmp_path)[0]
 
 
 @only_full
@@ -217,7 +211,8 @@ def test_templates_hand_down_their_files_user_and_start_command(product, tiny, t
     build(client, "parent:v1", image=tiny, login=LOGIN, start="httpd -f -p 8080 -h /srv")
     write(
         tmp_path,
-        """FROM template:parent:v1
+        """ARG TAG=v1
+        FROM template:parent:$TAG
         COPY --from=template:base /etc/debian_version /srv/
         ADD http://api.test/ /srv/added
         """,

@@ -25,15 +25,15 @@ def test_a_failed_step_has_its_line_status_and_output_and_no_argument():
     progress = Progress({"TOKEN": "long-token-1", "OTHER": "short"})
     shown = "\n".join(map(progress.read, FAILED.splitlines()))
     assert "long-token" not in shown and shown.count("login ${TOKEN} short") == 2
-    assert (progress.line, progress.images) == (3, ["docker.io/library/debian:12"])
+    assert progress.line == 3 and progress.read("#5 [2/2] RUN\tLONG-TOKEN-1").endswith("${TOKEN}")
     assert progress.failure().endswith("status 7. Its output ends with:\nERROR: of the step's own")
 
 
-@given(st.sampled_from(["https://a.test/b", "git@a.test:b.git", "local"]))
-def test_only_an_add_from_elsewhere_is_remote(source):
+@given(st.sampled_from(["https://a.test/b", "git@a.test:b.git", "local"]), st.sampled_from(" \t"))
+def test_only_an_add_from_elsewhere_is_remote(source, gap):
     progress = Progress({})
     progress.read("#4 [2/3] RUN curl https://a.test/")
-    progress.read(f"#5 [one 3/3] ADD {source} /b")
+    progress.read(f"#5 [one 3/3] ADD{gap}{source} /b")
     assert progress.remote == (source != "local")
 
 

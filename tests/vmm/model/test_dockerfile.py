@@ -9,7 +9,7 @@ from caisson_proto.api.v1.process_pb2 import Command
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Startup
 from caisson_vmm.builds.build import logins_of
 from caisson_vmm.model.build_plan import DEFAULT_PATH
-from caisson_vmm.model.dockerfile import LATEST_FRONTEND, first_image, prepare
+from caisson_vmm.model.dockerfile import LATEST_FRONTEND, first_image, prepare, template_name
 from caisson_vmm.model.image_config import ImageConfig, config_of, spec_of_result
 
 PIECES = ["FROM ", "ARG ", "# syntax=", "#escape=`", "template:a:b", "\\", "\n", "\r\n", "${", "x"]
@@ -24,7 +24,8 @@ def test_every_line_keeps_its_number(text, source):
 @given(st.sampled_from(["\n", "\r\n", " \n\n"]), st.sampled_from(["", "\ufeff"]), st.booleans())
 def test_how_it_was_saved_makes_no_difference(ending, start, lower):
     lines = [
-        'ARG R="a.test" T=1',
+        "ARG T=1 \\",
+        '     R="a.test"',
         "ARG I=$R/app",
         "FROM --platform=$P \\",
         "  ${I}:$T AS one",
@@ -43,6 +44,8 @@ def test_how_it_was_saved_makes_no_difference(ending, start, lower):
             ["", "docker/dockerfile:1.7-labs"],
         ),
         ("#check=skip=all\n#SYNTAX=own.test/frontend\nFROM a", ["own.test/frontend"]),
+        ("# syntax=hub.test/docker/dockerfile:1.4\n", ["", "hub.test/docker/dockerfile:1.4"]),
+        ("# syntax=docker/dockerfile:1.11\n", ["docker/dockerfile:1.11", ""]),
         ("FROM a\n# syntax=own.test/frontend", ["", LATEST_FRONTEND]),
         ("FROM a\nCOPY --chmod=0755 a b", ["", LATEST_FRONTEND]),
         ("FROM a\ncopy --link \\\n --chmod=u+x a b", [LATEST_FRONTEND]),
@@ -57,11 +60,22 @@ def test_the_escape_directive_outlives_the_others():
     assert prepare(text, {}).text == "# escape=`\n#\n#\nFROM a"
 
 
-def test_a_templates_tag_gets_an_alias_only_where_an_image_is_named():
-    text = "FROM template:a:v1\nCOPY --from=template:a:v1 x y\nRUN echo template:a:v1\nFROM $B"
-    made = prepare(text, {"B": "template:b:v2"})
-    assert made.text == text.replace("template:a:v1", "template:_0", 2)
-    assert (made.arguments, made.aliases) == ({"B": "template:_1"}, {"_0": "a:v1", "_1": "b:v2"})
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ("FROM template:app:v1", {}),
+        ("FROM \\\n  template:app:v1", {}),
+        ("ARG V=1\nFROM template:${N:-app}:v$V", {}),
+        ("ARG B=app:v1\nFROM template:$B", {}),
+        ("ARG B\nFROM template:${B}", {"B": "app:v1"}),
+        ("ARG B\nFROM $B", {"B": "template:app:v1"}),
+    ],
+)
+def test_a_templates_tag_gets_through_as_part_of_an_images(text, arguments):
+    made = prepare(f"{text}\nRUN echo template:app:v1", arguments)
+    repository, tag = first_image(made.text, made.arguments).split(":")
+    assert (repository, template_name(tag)) == ("template", "app:v1")
+    assert made.text.endswith("RUN echo template:app:v1")
 
 
 @pytest.mark.parametrize(
@@ -94,3 +108,6 @@ def test_a_template_comes_back_from_an_image_as_it_was():
     config |= {"Env": [*config["Env"], f"PATH={DEFAULT_PATH}"], "WorkingDir": "/"}
     assert result(config, templates={"parent": parent}) == parent
     assert result(config).user == "root"
+    parent.startup.ready.argv.append("ping")
+    config["Healthcheck"] = {"Test": ["NONE"]}
+    assert not result(config, templates={"parent": parent}).startup.HasField("ready")

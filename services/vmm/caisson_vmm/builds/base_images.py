@@ -26,7 +26,7 @@ from caisson_vmm.builds.oci.reference import Reference, parse_reference
 from caisson_vmm.builds.scratch import too_large
 from caisson_vmm.images.programs import run
 from caisson_vmm.images.templates import startup_of
-from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE
+from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE, template_name
 from caisson_vmm.model.errors import BuildError
 from caisson_vmm.model.image_config import config_of
 from caisson_vmm.snapshots.templates import is_built, stored_template
@@ -50,14 +50,12 @@ class BaseImages:
         self,
         deps: BuildDeps,
         object_id: str,
-        aliases: Mapping[str, str],
         disk: BuildDisk,
         pulls: Pulls,
         log: BuildLog,
     ) -> None:
         self._deps = deps
         self._object_id = object_id
-        self._aliases = aliases
         self._disk = disk
         self._pulls = pulls
         self._log = log
@@ -159,15 +157,15 @@ class BaseImages:
                     digests += [each.digest for each in listed][: _MAX_MANIFESTS - len(digests)]
 
     async def _read(self, reference: Reference, digest: str) -> bytes:
+        if digest not in self._manifests and len(self._manifests) >= 2 * MAX_IMAGES:
+            raise BuildError("The Dockerfile's images have too many manifests. Use fewer images.")
         document = await self._pulls.registry(reference).document(digest)
         self._manifests[digest] = parse(OciManifest, document, "The image's manifest")
         return document
 
     async def _find_template(self, name: str) -> _Template:
         if name not in self._templates:
-            asked = ResolveTemplateRequest(
-                object_id=self._object_id, template=self._aliases.get(name, name)
-            )
+            asked = ResolveTemplateRequest(object_id=self._object_id, template=template_name(name))
             key = (await self._deps.resolve_template(asked)).template
             if is_built(key):
                 manifest = await asyncio.to_thread(stored_template, self._deps.objects, key)

@@ -77,10 +77,14 @@ class BuildVm:
     @asynccontextmanager
     async def drive(self, path: str) -> AsyncIterator[Path]:
         """The disk that is mounted there, flushed and still."""
+        # Here it may take as long as it needs, which the flush of a stop may not.
+        failed = await self._status("sync", "--file-system", path)
         async with (
             self._machines.locked(self._ref) as machine,
             machine.control.stopped(leave_paused=False),
         ):
+            if failed or not machine.control.flushed:
+                raise BuildError("The sandbox did not finish writing its disk. Build again.")
             yield machine.folder / layout.VOLUMES[self._slots[path]]
 
     async def secret_names(self) -> list[str]:

@@ -5,6 +5,7 @@ BuildKit's own state, as a disk that only sandboxes read.
 """
 
 import asyncio
+import tarfile
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -81,7 +82,7 @@ class DockerfileBuild:
             image = request.recipe.image
             first = str(parse_reference(image)) if source == "image" else TEMPLATE + SOURCE
         self._prepared = prepare(text_of(self._dockerfile), self._dockerfile.arguments, first)
-        self._images = BaseImages(deps, request.object_id, self._prepared.aliases, disk, pulls, log)
+        self._images = BaseImages(deps, request.object_id, disk, pulls, log)
         self._context: StoredFile | None = None
         self._outcome: _Outcome | None = None
 
@@ -201,7 +202,9 @@ class DockerfileBuild:
         match asked.ask:
             case "context":
                 yield header()
-                if self._context is not None:
+                if self._context is None:
+                    yield framed(bytes(tarfile.RECORDSIZE))
+                else:
                     left = limit = self._deps.scratch.limit
                     async with self._disk.opened(self._context) as file:
                         async for chunk in unpacked(file):

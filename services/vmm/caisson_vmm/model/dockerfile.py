@@ -17,25 +17,31 @@ LATEST_FRONTEND = "docker/dockerfile:1"
 
 _MAX_ARGUMENTS = 1024
 _FLAGS = re.IGNORECASE | re.MULTILINE
-# Between words. A continued line may be followed by blank lines and comments.
-_GAP = r"(?:[ \t]|[\\`][ \t\r]*+\n(?:[ \t\r]*+(?:#.*+)?\n)*+)++"
+# A continued line may be followed by blank lines and comments.
+_BREAK = r"[\\`][ \t\r]*+\n(?:[ \t\r]*+(?:#.*+)?\n)*+"
+_GAP = rf"(?:[ \t]|{_BREAK})++"
 _FROM = re.compile(rf"^[ \t]*FROM{_GAP}(?:--\S+{_GAP})*+(?P<image>[^\s\\]+)", _FLAGS)
 _ARG = re.compile(r"^[ \t]*ARG[ \t]+(.*)", _FLAGS)
 _DIRECTIVE = re.compile(r"#[ \t]*(syntax|escape|check)[ \t]*=(.*)", re.IGNORECASE)
-_OFFICIAL_FRONTEND = re.compile(r"(docker\.io/)?docker/dockerfile(-upstream)?([:@]|$)")
+# Docker's own, or a mirror's copy of it.
+_OFFICIAL_FRONTEND = re.compile(r"(?:^|/)docker/dockerfile(?:-upstream)?(?::1\.(\d{1,4})|[:@]|$)")
+_BUILT_IN_MINOR = 7
 # The built-in frontend takes any mode, and ignores one that is not in octal.
 _SYMBOLIC_MODE = re.compile(
     rf"^[ \t]*(?:COPY|ADD){_GAP}(?:--\S+{_GAP})*--chmod=(?![\"']?[0-7]+\b)", _FLAGS
 )
-_NAMES_IMAGE = re.compile(r"^[ \t]*(?:FROM|ARG)\b.*|from=\S+", _FLAGS)
-_TAGGED = re.compile(rf"(?<![\w./]){TEMPLATE}([\w.-]+:[\w.-]+)", re.ASCII)
+_NAMES_IMAGE = re.compile(rf"^[ \t]*(?:FROM|ARG)\b(?:{_BREAK}|.)*+|from=\S+", _FLAGS)
+# An image's name has one colon, so this stands for the second in `template:NAME:TAG`.
+_COLON = "_-_-_"
+_NAME = r"(?:[\w.-]|\$\{[^}\s]{0,200}\}|\$(?!\{))++"
+_TAGGED = re.compile(rf"(?<![\w./])({TEMPLATE}{_NAME}):", re.ASCII)
+_NAME_VARIABLE = re.compile(rf"{TEMPLATE}\$\{{?(\w+)", re.ASCII)
+_DEFAULT = re.compile(r"\b(\w++)(=[\"']?[\w.-]++):", re.ASCII)
 
 
 class Prepared(NamedTuple):
     text: str
     arguments: dict[str, str]
-    # Each `NAME:TAG` by the alias that stands for it, since an image's name has only one colon.
-    aliases: dict[str, str]
     # The frontends to try in turn. An empty one is BuildKit's own, which needs no registry.
     frontends: list[str]
 
@@ -44,20 +50,31 @@ def prepare(text: str, arguments: Mapping[str, str], first_from: str = "") -> Pr
     text, syntax = _without_syntax(text.removeprefix("\ufeff"))
     if first_from and (match := _FROM.search(text)):
         text = text[: match.start("image")] + first_from + text[match.end("image") :]
-    names: dict[str, str] = {}
+    names = set(_NAME_VARIABLE.findall(text))
 
-    def aliased(part: str) -> str:
-        return _TAGGED.sub(lambda m: TEMPLATE + names.setdefault(m[1], f"_{len(names)}"), part)
+    def with_one_colon(line: re.Match[str]) -> str:
+        part = _TAGGED.sub(rf"\1{_COLON}", line[0])
+        return _DEFAULT.sub(lambda m: m[1] + m[2] + _COLON if m[1] in names else m[0], part)
 
-    text = _NAMES_IMAGE.sub(lambda match: aliased(match[0]), text)
     given = {
-        name: aliased(value) if _TAGGED.fullmatch(value) else value
+        name: value.replace(":", _COLON) if name in names else value
         for name, value in arguments.items()
     }
-    built_in_will_do = not syntax or _OFFICIAL_FRONTEND.match(syntax)
-    frontends = [""] if built_in_will_do and not _SYMBOLIC_MODE.search(text) else []
-    aliases = {alias: name for name, alias in names.items()}
-    return Prepared(text, given, aliases, [*frontends, syntax or LATEST_FRONTEND])
+    given |= {n: _TAGGED.sub(rf"\1{_COLON}", v) for n, v in given.items() if _TAGGED.match(v)}
+    return Prepared(_NAMES_IMAGE.sub(with_one_colon, text), given, _frontends(text, syntax))
+
+
+def template_name(tag: str) -> str:
+    """Takes what follows `template:` in a prepared Dockerfile."""
+    return tag.replace(_COLON, ":")
+
+
+def _frontends(text: str, syntax: str) -> list[str]:
+    named = syntax or LATEST_FRONTEND
+    official = _OFFICIAL_FRONTEND.search(named)
+    if not official or _SYMBOLIC_MODE.search(text):
+        return [named]
+    return [named, ""] if int(official[1] or 0) > _BUILT_IN_MINOR else ["", named]
 
 
 def _without_syntax(text: str) -> tuple[str, str]:
@@ -71,7 +88,7 @@ def _without_syntax(text: str) -> tuple[str, str]:
 
 def first_image(text: str, arguments: Mapping[str, str]) -> str:
     """What the first FROM names, or nothing if only BuildKit can tell."""
-    if match := _FROM.search(text := text.removeprefix("\ufeff")):
+    if match := _FROM.search(text := re.sub(_BREAK, "", text.removeprefix("\ufeff"))):
         with suppress(ExpansionError):
             known: dict[str, str] = {}
             for word in " ".join(_ARG.findall(text, 0, match.start())).split()[:_MAX_ARGUMENTS]:

@@ -81,7 +81,7 @@ def spec_of_result(
 
     if start and not dockerfile.ignore_command:
         startup.start.CopyFrom(command(start))
-    if dockerfile.ignore_healthcheck:
+    if dockerfile.ignore_healthcheck or config.healthcheck == _Healthcheck(Test=["NONE"]):
         startup.ClearField("ready")
     elif (check := config.check()) and _check_fits(dockerfile):
         startup.ready.CopyFrom(command(check))

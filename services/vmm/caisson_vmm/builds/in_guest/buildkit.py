@@ -81,21 +81,18 @@ class _Builder:
         blamed, why = "", ""
         for frontend in self._job["frontends"]:
             try:
-                images = self._buildx(frontend, _OUTLINE).images
+                self._buildx(frontend, _OUTLINE)
+                return str(frontend)
             except _BuildFailedError as error:
                 refused = self._relay.refusals
-                if why and any(name.removeprefix("docker.io/") in frontend for name in refused):
+                absent = any(name.removeprefix("docker.io/") in frontend for name in refused)
+                if why and absent:
                     why += f"\nIf that is newer syntax, it needs {frontend}. {error}"
                 else:
                     blamed, why = frontend, str(error)
-                if refused:
+                # The next may do only if this one is not to be had, or is too old.
+                if not absent and (frontend or refused):
                     break
-                continue
-            # BuildKit does not ask for a pinned image that it has, but the login must be checked.
-            for name, _, digest in (image.partition("@") for image in images):
-                if digest:
-                    self._relay.manifest(name, digest)
-            return str(frontend)
         raise _BuildFailedError(why, self._line_of_failure(blamed))
 
     def _line_of_failure(self, frontend: str) -> int:

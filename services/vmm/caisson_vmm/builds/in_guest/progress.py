@@ -4,8 +4,7 @@ import re
 from collections import deque
 from collections.abc import Mapping
 
-_IMAGE = re.compile(r"#\d+ \[[^\]]*\] load metadata for (\S+)")
-_STEP = re.compile(r"(?:#\d+| >) \[[^\]]*\] (?:ONBUILD )?(RUN|ADD) ", re.IGNORECASE)
+_STEP = re.compile(r"(?:#\d+| >) \[[^\]]*\] (?:ONBUILD\s+)?(RUN|ADD)\s", re.IGNORECASE)
 _REMOTE = re.compile(r"://|\w@[\w.-]+:")
 _PLACE = re.compile(r"Dockerfile:(\d+)")
 _OUTPUT = re.compile(r"\d+\.\d+ (.*)")
@@ -17,7 +16,6 @@ _LEAST_HIDDEN = 8
 class Progress:
     def __init__(self, arguments: Mapping[str, str]) -> None:
         self._arguments = sorted(arguments.items(), key=lambda pair: -len(pair[1]))
-        self.images: list[str] = []
         self.remote = False
         self.line = 0
         self._error = ""
@@ -26,12 +24,10 @@ class Progress:
 
     def read(self, line: str) -> str:
         """Gives the line as the log shows it."""
-        if match := _IMAGE.fullmatch(line):
-            self.images.append(match[1])
-        elif match := _STEP.match(line):
+        if match := _STEP.match(line):
             self.remote |= match[1].upper() == "ADD" and bool(_REMOTE.search(line))
             return match[0] + self._hidden(line[match.end() :])
-        elif match := _PLACE.fullmatch(line):
+        if match := _PLACE.fullmatch(line):
             self.line = int(match[1])
         elif match := _OUTPUT.fullmatch(line):
             self._output.append(match[1][:300])
@@ -49,5 +45,6 @@ class Progress:
         """A step's title has its variables filled in, and people pass tokens that way."""
         for name, value in self._arguments:
             if len(value) >= _LEAST_HIDDEN:
-                text = text.replace(value, f"${{{name}}}")
+                # BuildKit puts a title in upper case as far as its first space.
+                text = f"${{{name}}}".join(re.split(re.escape(value), text, flags=re.IGNORECASE))
         return text

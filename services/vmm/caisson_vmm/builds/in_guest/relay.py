@@ -1,10 +1,12 @@
 """A registry on loopback, through which BuildKit gets every image from the host.
 
-A source policy turns each image's name into a path here: `HOST:PORT/NAME` is `HOST/pPORT/NAME`.
+A source policy turns each image's name into a path here: `HOST:PORT/NAME` is `HOST/pPORT/NAME`,
+under a secret folder.
 """
 
 import json
 import re
+import secrets
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +17,9 @@ from .template_images import TemplateImages
 
 _PORT = 49983
 _ADDRESS = f"127.0.0.1:{_PORT}"
+# Steps share the network, and could signal to a registry by what they have the host fetch. A new
+# path also has BuildKit ask for a pinned image that it holds, so that the login is checked.
+_TOKEN = secrets.token_hex(16)
 # Rules are applied until none matches, so this one leaves out hosts that start with 127.
 SOURCE_POLICY = {
     "rules": [
@@ -24,13 +29,13 @@ SOURCE_POLICY = {
                 "identifier": r"^docker-image://((?:[^1]|1[^2]|12[^7])[^/:]*):?(\d*)/(.*)$",
                 "match_type": "REGEX",
             },
-            "updates": {"identifier": f"docker-image://{_ADDRESS}/${{1}}/p${{2}}/${{3}}"},
+            "updates": {"identifier": f"docker-image://{_ADDRESS}/{_TOKEN}/${{1}}/p${{2}}/${{3}}"},
         }
     ]
 }
 _TEMPLATES = "docker.io/library/template"
-_PATH = re.compile(r"/v2/([^/]+)/p(\d*)/(.+)/(manifests|blobs)/([^/?]+)(?:\?.*)?")
-_RELAYED = re.compile(rf"(?:https?://)?{re.escape(_ADDRESS)}/(?:v2/)?([^/]+)/p(\d*)/")
+_PATH = re.compile(rf"/v2/{_TOKEN}/([^/]+)/p(\d*)/(.+)/(manifests|blobs)/([^/?]+)(?:\?.*)?")
+_RELAYED = re.compile(rf"(?:https?://)?{re.escape(_ADDRESS)}/(?:v2/)?{_TOKEN}/([^/]+)/p(\d*)/")
 _TLS_HANDSHAKE = b"\x16"
 
 

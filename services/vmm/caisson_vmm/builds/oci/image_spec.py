@@ -20,6 +20,7 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
+_MAX_PLATFORMS = 256
 _MAX_NESTING = 4
 M = TypeVar("M", bound=BaseModel)
 
@@ -36,7 +37,7 @@ class Descriptor(BaseModel):
     digest: str = Field(pattern=f"^(?:{DIGEST})$")
     size: int = Field(ge=0)
     platform: OciPlatform = OciPlatform()
-    media_type: str = Field(default="", alias="mediaType")
+    media_type: str = Field(default="", alias="mediaType", max_length=256)
 
     @property
     def is_layer(self) -> bool:
@@ -51,7 +52,7 @@ class Descriptor(BaseModel):
 class OciManifest(BaseModel):
     """Or an index of manifests."""
 
-    manifests: list[Descriptor] | None = None
+    manifests: list[Descriptor] | None = Field(None, max_length=_MAX_PLATFORMS)
     config: Descriptor | None = None
     layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
 
