@@ -353,8 +353,11 @@ class GetTrustResponse(_message.Message):
 
 Global___GetTrustResponse: _TypeAlias = GetTrustResponse  # noqa: Y015
 
+@_deprecated("""This message has been marked as deprecated using proto message options.""")
 @_typing.final
 class TrustFile(_message.Message):
+    """No longer sent."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     PATH_FIELD_NUMBER: _builtins.int
