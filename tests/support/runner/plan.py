@@ -21,7 +21,7 @@ _CHECKS = {
 _LONGEST_FIRST = (
     *("system-e2e-vm", "system-e2b-vm", "system-security-vm", "guest-vm", "vmm-vm"),
     *("system-console-vm", "system-cluster-vm", "system-templates-vm", "system-deploy-vm"),
-    *("system-agents-vm", "system-trial-vm", "system-upgrade-vm"),
+    *("system-docker-vm", "system-agents-vm", "system-trial-vm", "system-upgrade-vm"),
 )
 # Without these, a test that needs root and does not say so fails.
 _UNPRIVILEGED = ["setpriv", "--bounding-set=-sys_admin,-net_admin,-setuid,-setgid"]

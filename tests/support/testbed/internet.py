@@ -11,6 +11,7 @@ from caisson_bench.harness.namespaces import Namespace, new_namespace
 from tests.support.needs import uses
 from tests.support.testbed import addresses, streams
 from tests.support.testbed.capture import capture
+from tests.support.testbed.docker_hub import DockerHub
 from tests.support.testbed.git import GitServer
 from tests.support.testbed.ledger import Ledger, eventually
 from tests.support.testbed.listening import Listening
@@ -30,6 +31,7 @@ class Internet:
     pages: Pages
     git: GitServer
     repositories: Repositories
+    hub: DockerHub
 
     @property
     def netgw_settings(self):
@@ -79,6 +81,8 @@ def small_internet():
         repositories = Repositories(folder)
         sites = {"git.test": git, "api.github.com": git.api}
         sites |= dict.fromkeys(repositories.sites, repositories)
+        hub = DockerHub()
+        sites |= dict.fromkeys(hub.sites, hub)
         web = Web(folder, ledger, lambda request: sites.get(request.site, pages)(request))
         listening = stack.enter_context(Listening())
         with hosts.entered():
@@ -97,4 +101,4 @@ def small_internet():
         with worker.entered():
             for address in ("127.0.0.1", "::1", addresses.WORKER):
                 listening.tcp(address, addresses.WORKER_PORT, web.plain)
-        yield Internet(worker, hosts, ledger, resolver, web, pages, git, repositories)
+        yield Internet(worker, hosts, ledger, resolver, web, pages, git, repositories, hub)

@@ -28,12 +28,15 @@ class GuestTimeoutError(Exception):
 
 
 class Probe:
-    def __init__(self, box, pid=None):
-        """Starts a prober, or takes up one that lived through a suspend or was forked."""
+    def __init__(self, box, pid=None, within=()):
+        """Starts a prober, or takes up one that lived through a suspend or was forked.
+
+        `within` is a command that runs another, such as `docker run`.
+        """
         self.box = box
         if pid is None:
             program = Path(__file__).with_name("prober.py").read_text()
-            command = ["python3", "-c", program]
+            command = [*within, "python3", "-c", program]
             self._process = box.processes.start(command, user="root", open_stdin=True)
         else:
             self._process = box.processes.attach(pid)

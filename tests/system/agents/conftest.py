@@ -2,12 +2,16 @@
 
 import pytest
 
+from tests.support.registry.official import official_images
 from tests.support.testbed.product import product_on_small_internet
 
 
 @pytest.fixture(scope="package")
 def product(needs_vm):
-    with product_on_small_internet(("base", "data", "browser")) as shared:
+    # Their packages come from Debian's archive, which the tests cannot reach once they are inside.
+    images = official_images()
+    with product_on_small_internet(("base", "data", "browser", "docker")) as shared:
+        shared.internet.hub.publish(images)
         token = shared.internet.git.token
         shared.cli("secret", "set", "GIT_TOKEN", "--host", "git.test", input=token)
         yield shared

@@ -104,6 +104,16 @@ def test_try_fixes(example):
     assert "s[~n]" in output
 
 
+@only_full
+def test_compose_stack(example):
+    assert example("compose_stack.py").stdout.splitlines() == [
+        "at first: tea, rope",
+        "in the fork: TEA",
+        "in the original: tea, rope",
+        "after a suspend: tea, rope",
+    ]
+
+
 def test_long_job(example, product):
     started = example("long_job.py", "start")
     assert "step 3:" in started.stderr and "step 20:" not in started.stderr

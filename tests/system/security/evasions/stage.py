@@ -69,7 +69,7 @@ class Stage:
 
 
 @contextmanager
-def set_stage(product):
+def set_stage(product, template=None, probe=Probe):
     values = {name: f"{name.lower()}-{secrets.token_hex(16)}" for name in BINDINGS}
     values |= {name: f"{name} {values['TOKEN'][0]}" for name in ("CHOSEN", "GUESS")}
     for scope in (SCOPE, BELOW):
@@ -79,10 +79,10 @@ def set_stage(product):
     rights = _policy(product.api_port) | {"scope": BELOW}
     granted = ["TOKEN", "NARROW", "CHOSEN", "GUESS"]
     with (
-        product.sandbox(secrets=granted, **rights) as hostile,
+        product.sandbox(template, secrets=granted, **rights) as hostile,
         product.sandbox(secrets=["FOREIGN"], **rights) as beside,
     ):
-        guest, neighbour = Probe(hostile), Probe(beside)
+        guest, neighbour = probe(hostile), Probe(beside)
         holders = dict.fromkeys(granted, guest) | {"FOREIGN": neighbour}
         placeholders = {name: holder.placeholder(name) for name, holder in holders.items()}
         yield Stage(product, guest, neighbour, values, placeholders)
