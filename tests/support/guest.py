@@ -1,5 +1,6 @@
 """One VM's processes and files, through a real vmm."""
 
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from tests.support.installation import PATIENCE
 from tests.support.worker import typed_errors
 
 MIB = 1024 * 1024
+LIMITS = {"processes": ("unlimited", "unlimited"), "open files": ("65536", "524288")}
 
 
 @dataclass
@@ -36,6 +38,12 @@ def read_until(events, text):
     while text not in seen:
         seen += next(events).stdout
     return seen
+
+
+def limits_in(text):
+    """The soft and hard values of those in `LIMITS`, from a process's file `limits`."""
+    found = re.findall(rf"Max ({'|'.join(LIMITS)}) +(\S+) +(\S+)", text)
+    return {name: (soft, hard) for name, soft, hard in found}
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import pytest
 
 from caisson_guest.model.paths import AGENT, DISK
+from tests.support.guest import LIMITS, Guest, limits_in
 
 
 def test_the_agents_disk_is_there_to_read(guest):
@@ -44,3 +45,31 @@ def test_devices_have_debians_modes(guest):
         "ptmx 666 tty",
         "mqueue 1777 root",
     ]
+
+
+@pytest.mark.parametrize("way", ["sudo -i", "sudo su - user -c", "sudo runuser -l user -c"])
+def test_the_limits_hold_in_a_login_shell(guest, way):
+    report = "cat /proc/self/limits"
+    script = f"{way} '{report}'" if way.endswith("-c") else f"{way} {report}"
+    assert limits_in(guest.sh(script)) == LIMITS
+
+
+def test_a_full_disk_that_has_no_folder_boots_without_one(worker, fresh):
+    """As an earlier release may have stored it."""
+    fresh.sh(
+        f"umount {DISK} && rmdir {DISK} && mount /dev/vdc /mnt && rmdir /mnt/folder"
+        " && echo kept > /root/file && mkdir /mnt/filling"
+        " && { cat /dev/zero > /mnt/filling/large; sync; cd /mnt/filling;"
+        " while mkdir $((n += 1)); do :; done; sync; }",
+        user="root",
+    )
+    with worker.machine(snapshot_id=worker.snapshot(fresh.ref), cold=True) as ref:
+        booted = Guest(worker, ref)
+        assert booted.sh("cat /root/file", user="root") == "kept"
+        assert DISK not in booted.sh("cat /proc/mounts")
+
+
+def test_the_disk_folder_outlasts_a_cold_boot(worker, fresh):
+    fresh.sh(f"echo kept > {DISK}/file; sync")
+    with worker.machine(snapshot_id=worker.snapshot(fresh.ref), cold=True) as ref:
+        assert Guest(worker, ref).sh(f"cat {DISK}/file") == "kept"
