@@ -17,6 +17,7 @@ SUITES = (
     "burst",
     "crowd",
     "state",
+    "builds",
     "gateway",
     "startup",
     "telemetry",

@@ -6,6 +6,7 @@ from caisson import Client
 from caisson_bench import gateway, scale
 from caisson_bench.harness.figures import Figure
 from caisson_bench.suites import (
+    builds,
     burst,
     commands,
     create,
@@ -28,6 +29,7 @@ _ON_THE_WORKER = {
     "burst": (burst.measure, 1),
     "crowd": (crowd.measure, 20),
     "state": (state.measure, 5),
+    "builds": (builds.measure, 1),
 }
 
 
