@@ -76,10 +76,11 @@ def test_a_build_goes_on_under_a_ceiling_that_keeps_the_archive_out(client, imag
     key = http.post("/v1/keys", json={"scope": "capped"}).json()["token"].replace("caisson", "e2b")
 
     async def use(e2b, image, key):
-        recipe, log = e2b.Template().from_image(image).run_cmd("hash sudo || exit 7"), []
-        with pytest.raises(e2b.BuildException, match="status 7"):
-            await e2b.Template.build(recipe, "capped", api_key=key, on_build_logs=log.append)
-        said = "\n".join(each.message for each in log)
-        assert "Going on without: sudo curl" in said and "No package index" in said
+        for _ in range(2):  # The failure is not cached.
+            recipe, log = e2b.Template().from_image(image).run_cmd("hash sudo || exit 7"), []
+            with pytest.raises(e2b.BuildException, match="status 7"):
+                await e2b.Template.build(recipe, "capped", api_key=key, on_build_logs=log.append)
+            said = "\n".join(each.message for each in log)
+            assert "Going on without: sudo curl" in said and "No package index" in said
 
     client.run(use, image, key)

@@ -311,12 +311,15 @@ class BuildStep(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     NO_CACHE_FIELD_NUMBER: _builtins.int
+    MAY_FAIL_FIELD_NUMBER: _builtins.int
     workdir: _builtins.str
     """Expanded, and made if need be. Empty means the user's home."""
     label: _builtins.str
     """Names the step in the log and in errors. The default is its number, from 1."""
     no_cache: _builtins.bool
     """Take neither this step nor any later one from the cache."""
+    may_fail: _builtins.bool
+    """If it fails, go on as if it were not there. The next build tries it again."""
     @_builtins.property
     def run(self) -> Global___RunStep: ...
     @_builtins.property
@@ -335,10 +338,11 @@ class BuildStep(_message.Message):
         user: Global___UserStep | None = ...,
         label: _builtins.str = ...,
         no_cache: _builtins.bool = ...,
+        may_fail: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "copy", b"copy", "env", b"env", "run", b"run", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "copy", b"copy", "env", b"env", "label", b"label", "no_cache", b"no_cache", "run", b"run", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "copy", b"copy", "env", b"env", "label", b"label", "may_fail", b"may_fail", "no_cache", b"no_cache", "run", b"run", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["run", "copy", "env", "workdir", "user"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015

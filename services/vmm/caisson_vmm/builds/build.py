@@ -84,7 +84,13 @@ class Build:
         self._disk.use_cache &= not step.no_cache
         if planned.job:
             upload = await self._disk.upload(step.copy.upload) if step.HasField("copy") else None
-            await self._disk.run_job(planned.job, upload)
+            try:
+                await self._disk.run_job(planned.job, upload)
+            except BuildError:
+                if not step.may_fail:
+                    raise
+                self._disk.discard_changes()
+                return context
         return planned.after
 
     async def _publish(self, spec: MachineSpec) -> None:

@@ -80,6 +80,10 @@ class BuildDisk:
         inputs = [cache.content_digest(each) for each in (self.stored, upload or StoredFile())]
         await self.reuse_or_make([inputs, job], run)
 
+    def discard_changes(self) -> None:
+        """Those since the disk was last stored."""
+        self._in_vm = False
+
     async def send(self, job: Mapping[str, object], file: IO[bytes], limit: int) -> int:
         """Gives the tools an archive, and returns its size once unpacked."""
         sent = 0

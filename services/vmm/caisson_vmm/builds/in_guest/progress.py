@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 _STEP = re.compile(r"(?:#\d+| >) \[[^\]]*\] (?:ONBUILD\s+)?(RUN|ADD)\s", re.IGNORECASE)
 _REMOTE = re.compile(r"://|\w@[\w.-]+:")
+_UNPACKING = re.compile(r"#(\d+) extracting (\w+:\w{12})")
+_FAILED = re.compile(r"#(\d+) ERROR: failed to register layer")
 _PLACE = re.compile(r"Dockerfile:(\d+)")
 _OUTPUT = re.compile(r"\d+\.\d+ (.*)")
 _ERROR = re.compile(r"ERROR: (?:failed to solve: )?(?:rpc error: code = \w+ desc = )?(.*)")
@@ -19,6 +21,9 @@ class Progress:
         self.remote = False
         self.line = 0
         self._error = ""
+        # The layer that each image is at, and the one that could not be unpacked.
+        self._layers: dict[str, str] = {}
+        self._bad_layer: str | None = None
         # Buildx repeats the end of a failed step's output, without the step's number.
         self._output: deque[str] = deque(maxlen=5)
 
@@ -29,6 +34,10 @@ class Progress:
             return match[0] + self._hidden(line[match.end() :])
         if match := _PLACE.fullmatch(line):
             self.line = int(match[1])
+        elif match := _UNPACKING.match(line):
+            self._layers[match[1]] = match[2]
+        elif match := _FAILED.match(line):
+            self._bad_layer = self._layers.get(match[1])
         elif match := _OUTPUT.fullmatch(line):
             self._output.append(match[1][:300])
         elif match := _ERROR.match(line):
@@ -39,6 +48,8 @@ class Progress:
         if match := _STATUS.search(self._error):
             ending = " Its output ends with:" if self._output else ""
             return "\n".join([f"The command ended with status {match[1]}.{ending}", *self._output])
+        if self._bad_layer:
+            return f"Layer {self._bad_layer} cannot be unpacked: {self._error[:2000]}"
         return self._error[:2000] or "BuildKit ended without saying why."
 
     def _hidden(self, text: str) -> str:

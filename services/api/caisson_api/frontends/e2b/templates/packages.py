@@ -1,4 +1,4 @@
-"""The step that gives an image the programs that E2B adds to every image. No I/O.
+"""The steps that give an image the programs that E2B adds to every image. No I/O.
 
 E2B's list is in `phases/base/distro/distro.go` of e2b-dev/infra. Its daemons are left out, since
 nothing here starts them, but `pgrep` and `ssh` come with those on E2B, so they are listed.
@@ -33,15 +33,16 @@ PACKAGES = (
     Package("update-ca-certificates", "ca-certificates", "ca-certificates", ""),
 )
 _NEEDS = "\n".join(f"need {each.program} {each.deb} {each.apk} {each.rpm}" for each in PACKAGES)
-# It never fails, since most builds do not need what it could not install.
-_SCRIPT = f"""
-export PATH="$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-has() {{ command -v "$1" > /dev/null; }}
-
 # The image may have an account of this name already, and E2B lets that one use sudo too.
+_SUDO = """
+export PATH="$PATH:/usr/bin:/bin"
 mkdir -p /etc/sudoers.d
 printf '%s\\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
+"""
+_SCRIPT = f"""
+export PATH="$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+has() {{ command -v "$1" > /dev/null; }}
 
 family=
 if has apt-get; then
@@ -75,24 +76,26 @@ missing=
 go_without() {{
     echo "Going on without:$missing"
     echo "$1"
-    exit 0
+    exit "${{2:-0}}"
 }}
-again="Then build with skip_cache, since this step is cached."
 
 find_missing
 [ -n "$missing" ] || exit 0
 [ -n "$family" ] || go_without "The image has no apt-get, apk, dnf, microdnf or yum."
 echo "Installing:$missing"
-refresh || go_without "No package index came. Check the archive and the scope's ceiling. $again"
+refresh || go_without "No package index came. Check the archive and the scope's ceiling." 1
 # One package that the archive lacks would keep out all the others.
 add $missing || for package in $missing; do add "$package"; done
 find_missing
-[ -z "$missing" ] || go_without "They could not be installed. Mend the cause above. $again"
+[ -z "$missing" ] || go_without "They could not be installed. Mend that, and build with skip_cache."
 """
-# The log shows what follows a last `-c`, which here is only `$0`.
-INSTALL_MISSING = pb.BuildStep(
-    label="base",
-    run=pb.RunStep(
-        argv=["/bin/sh", "-c", _SCRIPT, "-c", "(the packages that E2B adds)"], user="root"
-    ),
-)
+
+
+def _step(script: str, title: str) -> pb.BuildStep:
+    # The log shows what follows a last `-c`, which here is only `$0`.
+    run = pb.RunStep(argv=["/bin/sh", "-c", script, "-c", title], user="root")
+    # Most builds can do without it. The image may have no shell, or the archive may be away.
+    return pb.BuildStep(label="base", run=run, may_fail=True)
+
+
+STEPS = (_step(_SCRIPT, "(the packages that E2B adds)"), _step(_SUDO, "(sudo for user)"))

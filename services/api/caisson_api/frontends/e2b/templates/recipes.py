@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from caisson_api.frontends.e2b.errors import E2bError, unsupported
 from caisson_api.frontends.e2b.routes import Fields
-from caisson_api.frontends.e2b.templates.packages import INSTALL_MISSING
+from caisson_api.frontends.e2b.templates import packages
 from caisson_proto.api.v1 import build_pb2 as pb
 
 _DEFAULT_IMAGE = "e2bdev/base"
@@ -15,7 +15,7 @@ _GLOB = re.compile(r"[*?\[{]")
 _SHELL = ("/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c "$1"', "-c")
 # What E2B does to any image. Its steps then start at home, whatever the image says.
 _PROVISION = (
-    INSTALL_MISSING,
+    *packages.STEPS,
     pb.BuildStep(label="base", user=pb.UserStep(name="user", create=True)),
     pb.BuildStep(label="base", workdir=""),
 )
