@@ -251,6 +251,7 @@ def test_an_image_with_no_shell_starts_its_command(product, tiny, tmp_path):
     [
         ("FROM {tiny}\n\nRUNN true", ["[line 3]", "unknown instruction: RUNN"]),
         ("FROM {tiny}\nCOPY absent /", ["[line 2]", '"/absent": not found']),
+        ("FROM {tiny}\nCOPY --chmod=u+x Dockerfile /", ["[line 2]", "Write the mode in octal"]),
         ("\nFROM template:absent", ["[line 2]", "no template 'absent'"]),
         ("\nFROM {tiny}-absent", ["[line 2]", "no such image"]),
         ("FROM {tiny}\nRUN tail /dev/zero", ["[line 2]", "ran out of its 512 MiB of memory"]),

@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,12 +30,34 @@ def test_a_failed_step_has_its_line_status_and_output_and_no_argument():
     assert progress.failure().endswith("status 7. Its output ends with:\nERROR: of the step's own")
 
 
+def test_an_error_leaves_out_how_the_frontend_was_chosen():
+    progress = Progress({})
+    progress.read("ERROR: failed with build-arg:BUILDKIT_SYNTAX = docker/dockerfile:1: a: typo")
+    assert progress.failure() == "a: typo"
+
+
 @given(st.sampled_from(["https://a.test/b", "git@a.test:b.git", "local"]), st.sampled_from(" \t"))
 def test_only_an_add_from_elsewhere_is_remote(source, gap):
     progress = Progress({})
     progress.read("#4 [2/3] RUN curl https://a.test/")
     progress.read(f"#5 [one 3/3] ADD{gap}{source} /b")
     assert progress.remote == (source != "local")
+
+
+@pytest.mark.parametrize(
+    ("step", "mode"),
+    [
+        ("COPY --link   --chmod=u+x a b", "u+x"),
+        ("ONBUILD ADD --chmod=a=r --chown=1 a b", "a=r"),
+        ("COPY --chmod=0755 a b", ""),
+        ("COPY --chmod= a b", ""),
+        ("RUN rsync --chmod=u+x a b", ""),
+    ],
+)
+def test_a_mode_that_is_not_in_octal_is_noticed(step, mode):
+    progress = Progress({})
+    progress.read(f"#5 [one 2/3] {step}")
+    assert progress.symbolic_mode == mode
 
 
 @given(st.lists(st.binary(max_size=20)))

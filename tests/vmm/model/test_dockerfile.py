@@ -48,11 +48,21 @@ def test_how_it_was_saved_makes_no_difference(ending, start, lower):
         ("# syntax=docker/dockerfile:1.11\n", ["docker/dockerfile:1.11", ""]),
         ("FROM a\n# syntax=own.test/frontend", ["", LATEST_FRONTEND]),
         ("FROM a\nCOPY --chmod=0755 a b", ["", LATEST_FRONTEND]),
-        ("FROM a\ncopy --link \\\n --chmod=u+x a b", [LATEST_FRONTEND]),
+        ("FROM a\nCOPY --chmod=u+x a b", ["", LATEST_FRONTEND]),
+        ("FROM a\ncopy --link \\\n --chmod=$MODE a b", [LATEST_FRONTEND]),
+        ("FROM a\nADD https://a.test/b.git#v1 https://a.test/c?d.git? .", ["", LATEST_FRONTEND]),
+        ('FROM a\nADD --link "https://a.test/b.git?ref=$V&keep-git-dir=1" .', [LATEST_FRONTEND]),
+        ("FROM a\nARG TARGETOS TARGETSTAGE", [LATEST_FRONTEND]),
     ],
 )
 def test_a_frontend_is_pulled_only_if_the_built_in_one_will_not_do(text, frontends):
     assert prepare(text, {}).frontends == frontends
+
+
+def test_only_the_arguments_that_the_first_image_needs_are_expanded():
+    arguments = "ARG R=a.test ARM=${TARGETPLATFORM#linux/amd64}\nARG I=$R/app T=${ARM:+arm}\n"
+    assert first_image(arguments + "FROM ${I}", {}) == "a.test/app"
+    assert first_image(arguments + "FROM $I:$T", {}) == ""
 
 
 def test_the_escape_directive_outlives_the_others():

@@ -22,14 +22,20 @@ _BREAK = r"[\\`][ \t\r]*+\n(?:[ \t\r]*+(?:#.*+)?\n)*+"
 _GAP = rf"(?:[ \t]|{_BREAK})++"
 _FROM = re.compile(rf"^[ \t]*FROM{_GAP}(?:--\S+{_GAP})*+(?P<image>[^\s\\]+)", _FLAGS)
 _ARG = re.compile(r"^[ \t]*ARG[ \t]+(.*)", _FLAGS)
+_VARIABLE = re.compile(r"\$\{?(\w+)", re.ASCII)
 _DIRECTIVE = re.compile(r"#[ \t]*(syntax|escape|check)[ \t]*=(.*)", re.IGNORECASE)
 # Docker's own, or a mirror's copy of it.
 _OFFICIAL_FRONTEND = re.compile(r"(?:^|/)docker/dockerfile(?:-upstream)?(?::1\.(\d{1,4})|[:@]|$)")
 _BUILT_IN_MINOR = 7
-# The built-in frontend takes any mode, and ignores one that is not in octal.
-_SYMBOLIC_MODE = re.compile(
-    rf"^[ \t]*(?:COPY|ADD){_GAP}(?:--\S+{_GAP})*--chmod=(?![\"']?[0-7]+\b)", _FLAGS
-)
+# Newer syntax that the built-in frontend takes, and then ignores.
+_MISREAD = [
+    re.compile(pattern, _FLAGS)
+    for pattern in (
+        rf"^[ \t]*(?:COPY|ADD){_GAP}(?:--\S+{_GAP})*--chmod=[\"'\d]*\$",
+        rf"^[ \t]*ADD{_GAP}(?:--\S+{_GAP})*+[^\s?]+\.git\?",
+        r"^[ \t]*ARG[ \t].*\bTARGETSTAGE\b",
+    )
+]
 _NAMES_IMAGE = re.compile(rf"^[ \t]*(?:FROM|ARG)\b(?:{_BREAK}|.)*+|from=\S+", _FLAGS)
 # An image's name has one colon, so this stands for the second in `template:NAME:TAG`.
 _COLON = "_-_-_"
@@ -72,7 +78,7 @@ def template_name(tag: str) -> str:
 def _frontends(text: str, syntax: str) -> list[str]:
     named = syntax or LATEST_FRONTEND
     official = _OFFICIAL_FRONTEND.search(named)
-    if not official or _SYMBOLIC_MODE.search(text):
+    if not official or any(each.search(text) for each in _MISREAD):
         return [named]
     return [named, ""] if int(official[1] or 0) > _BUILT_IN_MINOR else ["", named]
 
@@ -89,11 +95,17 @@ def _without_syntax(text: str) -> tuple[str, str]:
 def first_image(text: str, arguments: Mapping[str, str]) -> str:
     """What the first FROM names, or nothing if only BuildKit can tell."""
     if match := _FROM.search(text := re.sub(_BREAK, "", text.removeprefix("\ufeff"))):
+        words = " ".join(_ARG.findall(text, 0, match.start())).split()[:_MAX_ARGUMENTS]
+        declared = [_unquoted(word).partition("=") for word in words]
+        # The others may be written in a way that only BuildKit can expand.
+        needed = set(_VARIABLE.findall(match["image"]))
+        for name, _, default in reversed(declared):
+            needed.update(_VARIABLE.findall(default) if name in needed else ())
         with suppress(ExpansionError):
             known: dict[str, str] = {}
-            for word in " ".join(_ARG.findall(text, 0, match.start())).split()[:_MAX_ARGUMENTS]:
-                name, _, default = _unquoted(word).partition("=")
-                known[name] = arguments[name] if name in arguments else expand(default, known)
+            for name, _, default in declared:
+                if name in needed:
+                    known[name] = arguments[name] if name in arguments else expand(default, known)
             return expand(_unquoted(match["image"]), known)
     return ""
 

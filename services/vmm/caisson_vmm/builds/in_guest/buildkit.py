@@ -34,6 +34,13 @@ class _BuildFailedError(StepError):
         self.line = line
 
 
+def _not_octal(mode: str, text: str) -> _BuildFailedError:
+    flag = f"--chmod={mode[:100]}"
+    lines = (n for n, line in enumerate(text.split("\n"), 1) if flag in line.partition("#")[0])
+    why = f"{flag} is not supported. Write the mode in octal, as in --chmod=755, or RUN chmod."
+    return _BuildFailedError(why, next(lines, 0))
+
+
 def _write_inputs(job: dict[str, Any]) -> None:
     for folder in (_CONTEXT, _DOCKERFILE.parent):
         folder.mkdir(parents=True)
@@ -129,6 +136,9 @@ class _Builder:
                 line = progress.read(relay.with_real_names(raw.decode(errors="replace").rstrip()))
                 if logged:
                     print(line, file=sys.stderr)
+                if mode := progress.symbolic_mode:
+                    buildx.kill()
+                    raise _not_octal(mode, job["text"])
         if buildx.returncode:
             error = progress.failure()
             refused = (why for name, why in refusals.items() if name in error or _PULL in error)

@@ -5,12 +5,19 @@ from collections import deque
 from collections.abc import Mapping
 
 _STEP = re.compile(r"(?:#\d+| >) \[[^\]]*\] (?:ONBUILD\s+)?(RUN|ADD)\s", re.IGNORECASE)
+_SYMBOLIC_MODE = re.compile(
+    r"#\d+ \[[^\]]*\] (?:ONBUILD\s+)?(?:COPY|ADD)\s+(?:--\S+\s+)*--chmod=(?![0-7]+\s|[\"'$])(\S+)",
+    re.IGNORECASE,
+)
 _REMOTE = re.compile(r"://|\w@[\w.-]+:")
 _UNPACKING = re.compile(r"#(\d+) extracting (\w+:\w{12})")
 _FAILED = re.compile(r"#(\d+) ERROR: failed to register layer")
 _PLACE = re.compile(r"Dockerfile:(\d+)")
 _OUTPUT = re.compile(r"\d+\.\d+ (.*)")
-_ERROR = re.compile(r"ERROR: (?:failed to solve: )?(?:rpc error: code = \w+ desc = )?(.*)")
+_ERROR = re.compile(
+    r"ERROR: (?:failed to solve: )?(?:failed with build-arg:BUILDKIT_SYNTAX = \S+: )?"
+    r"(?:rpc error: code = \w+ desc = )?(.*)"
+)
 _STATUS = re.compile(r'process ".*" did not complete successfully: exit code: (\d+)')
 _LEAST_HIDDEN = 8
 
@@ -19,6 +26,8 @@ class Progress:
     def __init__(self, arguments: Mapping[str, str]) -> None:
         self._arguments = sorted(arguments.items(), key=lambda pair: -len(pair[1]))
         self.remote = False
+        # Of a `--chmod`. This BuildKit cannot apply one, and gives other modes without a word.
+        self.symbolic_mode = ""
         self.line = 0
         self._error = ""
         # The layer that each image is at, and the one that could not be unpacked.
@@ -29,6 +38,8 @@ class Progress:
 
     def read(self, line: str) -> str:
         """Gives the line as the log shows it."""
+        if match := _SYMBOLIC_MODE.match(line):
+            self.symbolic_mode = match[1]
         if match := _STEP.match(line):
             self.remote |= match[1].upper() == "ADD" and bool(_REMOTE.search(line))
             return match[0] + self._hidden(line[match.end() :])
