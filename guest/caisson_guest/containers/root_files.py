@@ -3,15 +3,27 @@
 import marshal
 import os
 from collections.abc import Mapping
+from functools import partial
 
 from caisson_guest.containers import layer
-from caisson_guest.trust import adding, removing
+from caisson_guest.trust import ROOT, adding, removing
 from caisson_guest.trust.tree import Editor, inside
 
 
-def lend(root: str, env: Mapping[str, str], journal: str, is_step: bool) -> Mapping[str, str]:
+def _may_make(command: str, is_step: bool, folder: str) -> bool:
+    """A folder must not be in the way of the command's own `mkdir`, or of a clone into a home."""
+    if ROOT.startswith(f"{folder}/") or folder.startswith(os.path.dirname(ROOT)):
+        return True
+    return folder not in command and not (
+        is_step and folder.endswith("/.pki") and not os.listdir(os.path.dirname(folder))
+    )
+
+
+def lend(
+    root: str, env: Mapping[str, str], command: str, journal: str, is_step: bool
+) -> Mapping[str, str]:
     """Gives the gateway's variables. If it fails, the journal still says what to take back."""
-    trust, editor = adding.installed(), Editor()
+    trust, editor = adding.installed(), Editor(partial(_may_make, command, is_step))
     upper = None
     if is_step:
         with open("/proc/self/mountinfo", errors="surrogateescape") as mounts:

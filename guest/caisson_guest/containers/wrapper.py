@@ -54,7 +54,8 @@ def _prepare_container(asked: Invocation) -> None:
     with _editing(os.path.join(asked.bundle, "config.json")) as config:
         root = os.path.realpath(os.path.join(asked.bundle, config["root"]["path"]))
         process = config["process"]
-        gateway = root_files.lend(root, _env_of(process), _journal(asked), asked.waits)
+        command = " ".join(process["args"])
+        gateway = root_files.lend(root, _env_of(process), command, _journal(asked), asked.waits)
         with open(_variables_file(asked), "w") as file:
             json.dump(gateway, file)
         _add_variables(process, gateway)

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 _MAX_FILE_BYTES = 16 << 20
@@ -80,7 +80,9 @@ def _adopt(path: str, mode: int) -> None:
 class Editor:
     """Makes the folders on the way. Every path that it records is free of links."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_make: Callable[[str], bool] = lambda _: True) -> None:
+        """A file fails with an OSError if it needs a folder that `may_make` refuses."""
+        self._may_make = may_make
         self.before: dict[str, State] = {}
         self.after: dict[str, State] = {}
         # Of each changed file and all folders above it: the mtime, or None for one that is new.
@@ -106,6 +108,8 @@ class Editor:
             return
         if folder != "/":
             self._enter(os.path.dirname(folder))
+        if not os.path.lexists(folder) and not self._may_make(folder):
+            raise FileNotFoundError(errno.ENOENT, "The folder is not to be made", folder)
         self._note_time(folder)
         if self.times[folder] is None:
             os.mkdir(folder)

@@ -146,7 +146,7 @@ def step(image, trust, tmp_path, monkeypatch):
 
     def step(script):
         journal = str(tmp_path / "journal")
-        env = root_files.lend(str(image.root), {}, journal, is_step=True)
+        env = root_files.lend(str(image.root), {}, script, journal, is_step=True)
         image.run(script, env)
         root_files.take_back(journal)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from caisson_guest.containers import root_files
 from caisson_guest.trust import BUNDLE, JAVA_STORE, adding, removing, variables
 from caisson_guest.trust.formats import jks, pem
 from caisson_guest.trust.tree import Editor, inside, state_of
@@ -183,3 +184,18 @@ def test_what_a_step_adds_to_a_store_stays(make, trust, sites):
         files = {path: state for path, (state, *_) in everything().items() if state is not None}
         assert files == {DEBIAN: sites["own"].pem, "/etc/environment": b"A=1\n"}
         assert pem.certificates(files[DEBIAN]) == [sites["own"].der]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_step_finds_no_folder_in_the_way_of_its_own(make, trust, tmp_path, monkeypatch, named):
+    monkeypatch.setattr(adding, "installed", lambda: trust)
+    make({"/etc/passwd": b"app:x:0:0::/home/app:/bin/sh\n"})
+    tree, journal = tmp_path / "tree", str(tmp_path / "journal")
+    (tree / "home/app").mkdir(parents=True)
+    folders = ["/etc/sudoers.d", "/etc/ssl", "/usr/local/share/ca-certificates"]
+    command = f"mkdir /etc/own {' '.join(folders) if named else ''}"
+    gateway = root_files.lend(str(tree), {}, command, journal, is_step=True)
+    assert [(tree / each[1:]).exists() for each in folders] == [not named] * 3
+    assert not list((tree / "home/app").iterdir())
+    with inside(tree):
+        assert trust.root_pem in Path(gateway["SSL_CERT_FILE"]).read_bytes()
