@@ -119,8 +119,10 @@ class Installation:
             self.configure({"api": {"e2b_default_template": "base"}})
         # Pools of a steady size, so that a test can count VMs.
         self.configure({"scheduler": {"pool_max_size": 0}})
-        # Builds in the default shape, which needs no base of its own.
-        self.configure({"scheduler": {"build_cpus": 1, "build_memory_mib": 512}})
+        # Builds in the default shape, which needs no base of its own. An earlier release, which a
+        # test may start instead, has no such settings.
+        if start:
+            self.configure({"scheduler": {"build_cpus": 1, "build_memory_mib": 512}})
         self.configure(settings or {})
 
     def __enter__(self):

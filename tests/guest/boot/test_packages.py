@@ -42,14 +42,15 @@ def test_the_user_mounts_fuse(fresh):
 def test_sshd_and_cron_start_as_services_and_keep_the_limits(fresh):
     install(fresh, "servers", SERVERS)
     fresh.sh("echo '* * * * * cat /proc/self/limits > new; mv new by-cron' | crontab -")
-    fresh.sh("sudo service ssh start && sudo service cron start")
+    # So that a session cannot have the limit by inheritance alone.
+    fresh.sh("ulimit -Sn 1024 && service ssh start && service cron start", user="root")
     fresh.sh("ssh-keygen -qN '' -f ~/.ssh/id_ed25519; cp .ssh/id_ed25519.pub .ssh/authorized_keys")
     ssh = "ssh -o StrictHostKeyChecking=no localhost cat /proc/self/limits"
     assert limits_in(fresh.sh(ssh)) == LIMITS
     assert limits_in(wait_for(lambda: fresh.sh("cat by-cron || true"), "cron")) == LIMITS
 
     fresh.sh("sudo rm /etc/security/limits.d/00-caisson.conf")
-    assert limits_in(fresh.sh(ssh)) != LIMITS
+    assert limits_in(fresh.sh(ssh))["open files"] == ("1024", "524288")
 
 
 @only_full

@@ -94,6 +94,12 @@ def test_a_snapshot_starts_with_its_memory_and_files(client, stored):
         assert copy.files.read_text("file") == "before the snapshot\n"
 
 
+def test_a_cold_boot_of_old_disks_gets_todays_modules_and_disk_folder(client):
+    with Sandbox.create("saved", client=client, cold=True) as booted:
+        assert booted.files.read_text("file") == "before the snapshot\n"
+        output(booted, "sudo ip link add one type bridge && mountpoint /var/lib/caisson/disk")
+
+
 def test_a_built_template_starts(client):
     with Sandbox.create("built", client=client) as built:
         assert output(built, "cat /file") == "built"
