@@ -53,6 +53,9 @@ def test_how_it_was_saved_makes_no_difference(ending, start, lower):
         ("FROM a\nADD https://a.test/b.git#v1 https://a.test/c?d.git? .", ["", LATEST_FRONTEND]),
         ('FROM a\nADD --link "https://a.test/b.git?ref=$V&keep-git-dir=1" .', [LATEST_FRONTEND]),
         ("FROM a\nARG TARGETOS TARGETSTAGE", [LATEST_FRONTEND]),
+        ("ARG A=${A:-x}\nARG B=$A\nARG A\nFROM a\nARG B=$B", ["", LATEST_FRONTEND]),
+        ("ARG A=1\nARG B=$A\nARG A=$B\nFROM $A", [LATEST_FRONTEND]),
+        ("# syntax=docker/dockerfile:1.4\nARG TARGETOS=${TARGETOS:-x}\nFROM a", [LATEST_FRONTEND]),
     ],
 )
 def test_a_frontend_is_pulled_only_if_the_built_in_one_will_not_do(text, frontends):
@@ -63,6 +66,11 @@ def test_only_the_arguments_that_the_first_image_needs_are_expanded():
     arguments = "ARG R=a.test ARM=${TARGETPLATFORM#linux/amd64}\nARG I=$R/app T=${ARM:+arm}\n"
     assert first_image(arguments + "FROM ${I}", {}) == "a.test/app"
     assert first_image(arguments + "FROM $I:$T", {}) == ""
+
+
+@pytest.mark.parametrize("comment", ["# escape=`", "# See `docker pull`", "  # RUN this \\"])
+def test_a_comment_does_not_hide_the_first_image(comment):
+    assert first_image(f"{comment}\nFROM a.test/x\nFROM b.test/y", {}) == "a.test/x"
 
 
 def test_the_escape_directive_outlives_the_others():

@@ -16,12 +16,16 @@ SOURCE = "_source"
 LATEST_FRONTEND = "docker/dockerfile:1"
 
 _MAX_ARGUMENTS = 1024
+_PLATFORM_ARGUMENTS = [
+    side + part for side in ("BUILD", "TARGET") for part in ("PLATFORM", "OS", "ARCH", "VARIANT")
+]
 _FLAGS = re.IGNORECASE | re.MULTILINE
 # A continued line may be followed by blank lines and comments.
 _BREAK = r"[\\`][ \t\r]*+\n(?:[ \t\r]*+(?:#.*+)?\n)*+"
 _GAP = rf"(?:[ \t]|{_BREAK})++"
 _FROM = re.compile(rf"^[ \t]*FROM{_GAP}(?:--\S+{_GAP})*+(?P<image>[^\s\\]+)", _FLAGS)
 _ARG = re.compile(r"^[ \t]*ARG[ \t]+(.*)", _FLAGS)
+_COMMENT = re.compile(r"^[ \t]*#.*", _FLAGS)
 _VARIABLE = re.compile(r"\$\{?(\w+)", re.ASCII)
 _DIRECTIVE = re.compile(r"#[ \t]*(syntax|escape|check)[ \t]*=(.*)", re.IGNORECASE)
 # Docker's own, or a mirror's copy of it.
@@ -78,6 +82,8 @@ def template_name(tag: str) -> str:
 def _frontends(text: str, syntax: str) -> list[str]:
     named = syntax or LATEST_FRONTEND
     official = _OFFICIAL_FRONTEND.search(named)
+    if official and _redefines_argument(text):
+        return [LATEST_FRONTEND if official[1] else named]
     if not official or any(each.search(text) for each in _MISREAD):
         return [named]
     return [named, ""] if int(official[1] or 0) > _BUILT_IN_MINOR else ["", named]
@@ -94,20 +100,39 @@ def _without_syntax(text: str) -> tuple[str, str]:
 
 def first_image(text: str, arguments: Mapping[str, str]) -> str:
     """What the first FROM names, or nothing if only BuildKit can tell."""
-    if match := _FROM.search(text := re.sub(_BREAK, "", text.removeprefix("\ufeff"))):
-        words = " ".join(_ARG.findall(text, 0, match.start())).split()[:_MAX_ARGUMENTS]
-        declared = [_unquoted(word).partition("=") for word in words]
-        # The others may be written in a way that only BuildKit can expand.
-        needed = set(_VARIABLE.findall(match["image"]))
-        for name, _, default in reversed(declared):
-            needed.update(_VARIABLE.findall(default) if name in needed else ())
-        with suppress(ExpansionError):
-            known: dict[str, str] = {}
-            for name, _, default in declared:
-                if name in needed:
-                    known[name] = arguments[name] if name in arguments else expand(default, known)
-            return expand(_unquoted(match["image"]), known)
+    declared, image = _head(text)
+    # The others may be written in a way that only BuildKit can expand.
+    needed = set(_VARIABLE.findall(image))
+    for name, default in reversed(declared):
+        needed.update(_VARIABLE.findall(default) if name in needed else ())
+    with suppress(ExpansionError):
+        known: dict[str, str] = {}
+        for name, default in declared:
+            if name in needed:
+                known[name] = arguments[name] if name in arguments else expand(default, known)
+        return expand(image, known)
     return ""
+
+
+def _redefines_argument(text: str) -> bool:
+    """As in `ARG A=${A:-x}` after `ARG A`. An old frontend's outline follows that for ever."""
+    known, used = set(_PLATFORM_ARGUMENTS), set[str]()
+    for name, default in _head(text)[0]:
+        used |= known.intersection(_VARIABLE.findall(default))
+        if default and name in used:
+            return True
+        known.add(name)
+    return False
+
+
+def _head(text: str) -> tuple[list[tuple[str, str]], str]:
+    """Each ARG before the first FROM with its default, and that FROM's image. None is expanded."""
+    # A comment is never continued, whatever it ends with.
+    text = re.sub(_BREAK, "", _COMMENT.sub("", text.removeprefix("\ufeff")))
+    if not (match := _FROM.search(text)):
+        return [], ""
+    words = " ".join(_ARG.findall(text, 0, match.start())).split()[:_MAX_ARGUMENTS]
+    return [_unquoted(word).partition("=")[::2] for word in words], _unquoted(match["image"])
 
 
 def _unquoted(word: str) -> str:
