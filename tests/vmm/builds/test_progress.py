@@ -33,7 +33,13 @@ def test_a_failed_step_has_its_line_status_and_output_and_no_argument():
 def test_an_error_leaves_out_how_the_frontend_was_chosen():
     progress = Progress({})
     progress.read("ERROR: failed with build-arg:BUILDKIT_SYNTAX = docker/dockerfile:1: a: typo")
-    assert progress.failure() == "a: typo"
+    assert progress.failure() == "a: typo" and not progress.lost_frontend
+
+
+def test_a_frontend_that_starts_too_late_is_told_from_a_bad_dockerfile():
+    progress = Progress({})
+    progress.read("ERROR: failed to solve: frontend grpc server closed unexpectedly")
+    assert progress.lost_frontend
 
 
 @given(st.sampled_from(["https://a.test/b", "git@a.test:b.git", "local"]), st.sampled_from(" \t"))

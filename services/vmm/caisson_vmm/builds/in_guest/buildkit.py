@@ -111,7 +111,9 @@ class _Builder:
             return error.line
         return 0
 
-    def _buildx(self, frontend: str, option: str, logged: bool = False) -> Progress:
+    def _buildx(
+        self, frontend: str, option: str, logged: bool = False, retries: int = 3
+    ) -> Progress:
         job = self._job
         arguments = job["arguments"] | ({"BUILDKIT_SYNTAX": frontend} if frontend else {})
         ids = {spelling: name for name in job["secrets"] for spelling in (name.lower(), name)}
@@ -139,6 +141,8 @@ class _Builder:
                 if mode := progress.symbolic_mode:
                     buildx.kill()
                     raise _not_octal(mode, job["text"])
+        if buildx.returncode and progress.lost_frontend and retries:
+            return self._buildx(frontend, option, logged, retries - 1)
         if buildx.returncode:
             error = progress.failure()
             refused = (why for name, why in refusals.items() if name in error or _PULL in error)

@@ -55,6 +55,11 @@ class Progress:
             self._error = match[1]
         return line
 
+    @property
+    def lost_frontend(self) -> bool:
+        """BuildKit gives a pulled frontend 10 s to start, which a busy worker may not manage."""
+        return self._error == "frontend grpc server closed unexpectedly"
+
     def failure(self) -> str:
         if match := _STATUS.search(self._error):
             ending = " Its output ends with:" if self._output else ""
