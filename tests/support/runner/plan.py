@@ -19,9 +19,9 @@ _CHECKS = {
 }
 # So that no long one is left to run alone at the end. Those not named here follow them.
 _LONGEST_FIRST = (
-    *("system-e2e-vm", "system-e2b-vm", "system-security-vm", "guest-vm", "vmm-vm"),
-    *("system-console-vm", "system-cluster-vm", "system-templates-vm", "system-deploy-vm"),
-    *("system-docker-vm", "system-agents-vm", "system-trial-vm", "system-upgrade-vm"),
+    *("system-e2e-vm", "system-e2b-vm", "system-templates-vm", "system-security-vm"),
+    *("system-docker-vm", "guest-vm", "vmm-vm", "system-console-vm", "system-cluster-vm"),
+    *("system-deploy-vm", "system-agents-vm", "system-trial-vm", "system-upgrade-vm"),
 )
 # Without these, a test that needs root and does not say so fails.
 _UNPRIVILEGED = ["setpriv", "--bounding-set=-sys_admin,-net_admin,-setuid,-setgid"]
