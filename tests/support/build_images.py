@@ -13,7 +13,8 @@ async def main():
     images = Images(CACHE, VmmSettings())
     # The first leaves in the cache what the others share. Each build keeps about one core busy.
     await images.build("base", print)
-    waiting = iter(TEMPLATES)
+    # This one has the disk of `data`, and would only wait for it.
+    waiting = iter(name for name in TEMPLATES if name != "code-interpreter-v1")
 
     async def build_in_turn():
         for template in waiting:

@@ -269,7 +269,7 @@ def test_a_bad_dockerfile_fails_with_its_line_and_cause(
 
 @only_full
 def test_a_build_has_memory_of_its_own_where_its_quota_has_room(product, tiny, tmp_path):
-    write(tmp_path, f"FROM {tiny}\nRUN head -c 600000000 /dev/zero | tail -n 1 | wc -c; exit 7\n")
+    write(tmp_path, f"FROM {tiny}\nRUN dd if=/dev/zero of=/dev/null bs=700M count=1 && exit 7\n")
     with product.without("scheduler"):
         product.installation.configure({"scheduler": {"build_memory_mib": 4096}})
     try:
@@ -279,4 +279,4 @@ def test_a_build_has_memory_of_its_own_where_its_quota_has_room(product, tiny, t
         with product.without("scheduler"):
             product.installation.configure({"scheduler": {"build_memory_mib": 512}})
     assert "no room for a build with 1 CPU, 4096 MiB" in said(lines)
-    assert "with 1 CPU, 2048 MiB" in said(lines) and message.endswith("\n600000000")
+    assert "with 1 CPU, 2048 MiB" in said(lines) and "status 7" in message

@@ -12,7 +12,7 @@ from tests.support.registry.server import HOST
 
 
 def images_of(worker, pulls):
-    return BaseImages(SimpleNamespace(scratch=worker.scratch), "", {}, None, pulls, None)
+    return BaseImages(SimpleNamespace(scratch=worker.scratch), "", None, pulls, None)
 
 
 @pytest.mark.parametrize("sealed", [True, False])
