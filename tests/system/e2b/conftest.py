@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.e2b_clients.environments import install_all
 from tests.support.e2b_clients.running import Interpreter, PythonClient, run_javascript
-from tests.support.registry import server
+from tests.support.registry import images, server
 from tests.support.testbed import addresses
 from tests.support.testbed.product import product_on_small_internet
 
@@ -61,6 +61,12 @@ def client(request, interpreters, installation):
 @pytest.fixture
 def javascript(installation):
     return partial(run_javascript, installation)
+
+
+@pytest.fixture(scope="session")
+def glibc(needs_download):
+    """Made before any test enters the namespace, from which Debian's archive is out of reach."""
+    return images.glibc_layer()
 
 
 @pytest.fixture(scope="session")

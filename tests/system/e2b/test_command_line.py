@@ -42,8 +42,8 @@ def test_a_sandbox_from_create_to_kill(e2b):
     assert moves == ["created", "suspended", "resumed", "deleted"]
 
 
-def test_a_template_from_create_to_delete(e2b, registry, http, tmp_path):
-    image = registry.push("public/small:1", images.Image([images.glibc_layer()]))
+def test_a_template_from_create_to_delete(e2b, registry, glibc, http, tmp_path):
+    image = registry.push("public/small:1", images.Image([glibc]))
     (tmp_path / "e2b.Dockerfile").write_text(f"FROM {image}\nRUN echo made by $(id -un)\n")
     http.post("/v1/scopes/create", json={"scope": "audience"}).raise_for_status()
     key = http.post("/v1/keys", json={"scope": "audience"}).json()["token"]

@@ -7,8 +7,8 @@ from tests.support.size import only_full
 
 
 @pytest.fixture(scope="module")
-def image(registry):
-    return registry.push("team/small:1", images.Image([images.glibc_layer()]))
+def image(registry, glibc):
+    return registry.push("team/small:1", images.Image([glibc]))
 
 
 @pytest.mark.clients("new-sync")
