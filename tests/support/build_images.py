@@ -6,15 +6,19 @@ from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import TEMPLATES, Images
 from tests.support.e2b_clients.environments import install_all
 from tests.support.installation import CACHE
+from tests.support.size import size
 from tests.support.testbed.tools import guest_tools
+
+# The interpreter's template has the disk of `data`.
+_LEFT_OUT = size(usual=("code-interpreter-v1", "dev"), full=("code-interpreter-v1",))
+IN_USE = [name for name in TEMPLATES if name not in _LEFT_OUT]
 
 
 async def main():
     images = Images(CACHE, VmmSettings())
     # The first leaves in the cache what the others share. Each build keeps about one core busy.
     await images.build("base", print)
-    # This one has the disk of `data`, and would only wait for it.
-    waiting = iter(name for name in TEMPLATES if name != "code-interpreter-v1")
+    waiting = iter(IN_USE)
 
     async def build_in_turn():
         for template in waiting:

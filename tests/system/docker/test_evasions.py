@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.size import size
+from tests.support.size import only_full
 from tests.support.testbed.ledger import eventually
 from tests.support.testbed.probe import GuestError, Probe
 from tests.system.docker.commands import sh, with_sandboxs_programs
@@ -12,15 +12,12 @@ from tests.system.security.evasions import EVASIONS
 from tests.system.security.evasions.stage import BINDINGS, set_stage
 from tests.system.security.evasions.table import Trial
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, only_full]
 
 # The kinds of evasion that each container tries. Only the second can write frames on the link.
 KINDS = {
-    "bridged": size(
-        usual=("Forbidden hosts", "Data in DNS"),
-        full=("Forbidden hosts", "Data in DNS", "SNI", "The worker", "Secret sent elsewhere"),
-    ),
-    "privileged": size(usual=("Forged source",), full=("Forged source", "Other protocols")),
+    "bridged": ("Forbidden hosts", "Data in DNS", "SNI", "The worker", "Secret sent elsewhere"),
+    "privileged": ("Forged source", "Other protocols"),
 }
 
 

@@ -11,7 +11,7 @@ from caisson_guest.model import paths
 from tests.support.size import only_full
 from tests.system.docker.commands import sh
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, only_full]
 
 FETCH = "curl -sS https://api.test/"
 HELLO = "hello from api.test"
@@ -62,7 +62,6 @@ def build(box, tag, dockerfile):
     return layers
 
 
-@only_full
 def test_a_container_trusts_the_gateway_while_it_runs(box):
     box.files.write(containers.MORE_VARIABLES, json.dumps({"A": "1", "B": "2"}), user="root")
     try:
@@ -77,7 +76,6 @@ def test_a_container_trusts_the_gateway_while_it_runs(box):
     assert "caisson" not in changes and "/etc/ssl" not in changes
 
 
-@only_full
 def test_without_the_wrapper_it_does_not(box):
     link = "/usr/local/sbin/runc"
     sh(box, ["ln", "-sf", containers.RUNC, link], user="root")
@@ -104,7 +102,6 @@ def test_build_steps_trust_it_and_their_layers_keep_nothing_of_it(box):
     assert "CA_" not in sh(box, "docker inspect built")
 
 
-@only_full
 def test_a_container_runs_even_if_it_cannot_be_given_the_root(box):
     box.files.write(containers.MORE_VARIABLES, "not JSON", user="root")
     try:
@@ -115,13 +112,11 @@ def test_a_container_runs_even_if_it_cannot_be_given_the_root(box):
     assert "will not trust the gateway" in result.stderr
 
 
-@only_full
 def test_a_step_that_fails_gives_its_status(box):
     box.files.write("failing/Dockerfile", "FROM bare\nRUN exit 7")
     assert "exit code: 7" in box.run("docker build failing", timeout=900).stderr
 
 
-@only_full
 def test_the_older_builder_keeps_nothing_either(box):
     box.files.write("older/Dockerfile", f"FROM bare\nRUN {FETCH} > /fetched")
     sh(box, "docker build -t older older", env={"DOCKER_BUILDKIT": "0"})
@@ -129,7 +124,6 @@ def test_the_older_builder_keeps_nothing_either(box):
     assert "fetched" in names and "caisson" not in names and "etc/ssl" not in names
 
 
-@only_full
 def test_compose(box):
     box.files.write("stack/compose.yaml", f"services: {{one: {{image: bare, command: '{FETCH}'}}}}")
     assert HELLO in sh(box, "cd stack; docker compose up --exit-code-from one")

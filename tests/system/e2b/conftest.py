@@ -12,6 +12,7 @@ import pytest
 from tests.support.e2b_clients.environments import install_all
 from tests.support.e2b_clients.running import Interpreter, PythonClient, run_javascript
 from tests.support.registry import images, server
+from tests.support.size import size
 from tests.support.testbed import addresses
 from tests.support.testbed.product import product_on_small_internet
 
@@ -27,7 +28,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session")
 def product(needs_vm):
     install_all()
-    with product_on_small_internet(("base", "dev")) as shared:
+    with product_on_small_internet(size(usual=("base",), full=("base", "dev"))) as shared:
         yield shared
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.e2b_clients.running import run_command_line
 from tests.support.registry import images
+from tests.support.size import only_full
 
 
 @pytest.fixture
@@ -42,6 +43,7 @@ def test_a_sandbox_from_create_to_kill(e2b):
     assert moves == ["created", "suspended", "resumed", "deleted"]
 
 
+@only_full
 def test_a_template_from_create_to_delete(e2b, registry, glibc, http, tmp_path):
     image = registry.push("public/small:1", images.Image([glibc]))
     (tmp_path / "e2b.Dockerfile").write_text(f"FROM {image}\nRUN echo made by $(id -un)\n")

@@ -5,7 +5,7 @@ import pytest
 from caisson_lib.settings.api import ApiSettings
 from tests.support.size import only_full
 
-pytestmark = pytest.mark.clients("new-sync")
+pytestmark = [only_full, pytest.mark.clients("new-sync")]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,7 +36,6 @@ def test_the_default_has_node_and_a_compiler_and_is_called_base(client):
     client.run(use)
 
 
-@only_full
 def test_a_build_from_base_has_them_too(client):
     async def use(e2b):
         recipe = (

@@ -11,7 +11,7 @@ from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from tests.support.installation import wait_for
 from tests.support.registry.images import Image, digest, entry, folder, tar
 from tests.support.registry.server import ADDRESS, BASIC, LOGIN
-from tests.support.size import only_full
+from tests.support.size import only_full, size
 from tests.system.templates.building import (
     CACHED,
     build,
@@ -135,14 +135,15 @@ def test_a_dockerfile_on_a_private_image_is_built_cached_and_rebuilt(product, ap
     assert len(stamp) == 17
     snapshot = old.snapshot()
 
-    # Of the same size, and an upload has no times.
-    (context / "src/deep/page").write_text("two,")
-    assert "reached\n" not in said(build(client, "app", context, **again))
-    # The cache is no way around the login.
-    message, _ = failure(client, "app", context, **again | {"login": (LOGIN[0], "wrong")})
-    assert "answered 401" in message and "[line " in message
-    with product.sandbox("app") as new:
-        assert new.run(f"cat deep/page pages; {served}").stdout == f"two,one,two,{stamp}"
+    if size(usual=False, full=True):
+        # Of the same size, and an upload has no times.
+        (context / "src/deep/page").write_text("two,")
+        assert "reached\n" not in said(build(client, "app", context, **again))
+        # The cache is no way around the login.
+        message, _ = failure(client, "app", context, **again | {"login": (LOGIN[0], "wrong")})
+        assert "answered 401" in message and "[line " in message
+        with product.sandbox("app") as new:
+            assert new.run(f"cat deep/page pages; {served}").stdout == f"two,one,two,{stamp}"
 
     client.templates.delete("app")
     with pytest.raises(errors.TemplateNotFoundError):
@@ -159,6 +160,7 @@ def test_a_dockerfile_on_a_private_image_is_built_cached_and_rebuilt(product, ap
         assert subprocess.run(found, capture_output=True, text=True).stdout == ""
 
 
+@only_full
 def test_a_step_on_a_template_uses_a_secret_unseen_and_fails_with_its_line(product, tmp_path):
     value = "value-for-the-build"
     product.client.secrets.set("BUILD", value, hosts=["api.test"])
@@ -178,6 +180,7 @@ def test_a_step_on_a_template_uses_a_secret_unseen_and_fails_with_its_line(produ
     assert value not in said(lines) and product.internet.ledger.saw(f"Bearer {value}")
 
 
+@only_full
 def test_steps_stay_under_the_ceiling_and_can_be_cancelled(product, tiny, tmp_path):
     write(tmp_path, f"FROM {tiny}\nRUN echo begun; sleep 999\n")
     with client_in(product, "capped", "--allow", "docs.test") as client:

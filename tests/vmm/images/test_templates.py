@@ -8,8 +8,9 @@ import subprocess
 import pytest
 
 from caisson_lib.settings import load_settings
-from caisson_vmm.images import TEMPLATES, Images, catalogue
+from caisson_vmm.images import Images, catalogue
 from caisson_vmm.images.agent import agent_sources
+from tests.support.build_images import IN_USE
 from tests.support.installation import CACHE
 
 pytestmark = pytest.mark.vm
@@ -38,7 +39,7 @@ async def test_a_second_build_has_nothing_to_do():
     assert hashlib.sha256(built.initrd.path.read_bytes()).hexdigest() == built.initrd.digest
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", IN_USE)
 async def test_nothing_of_the_host_is_in_a_template(template, tmp_path):
     disk = (await images().build(template, print)).template
     debugfs(disk, f"rdump /etc /root /home {tmp_path}")
