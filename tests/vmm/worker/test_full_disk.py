@@ -59,6 +59,10 @@ def a_hog_is_paused_and_goes_on_once_it_is_cleaned_up(caisson, folder, hog, neig
     filler = fill(folder, leave_mib=256 + 70)
     writer = hog.processes.start("exec dd if=/dev/zero of=/data/big bs=1M oflag=direct")
     await_state(hog, "paused")
+    # It stops just under the reserve, and btrfs's figure for free space wavers by more than that.
+    with filler.open("r+b") as file:
+        os.posix_fallocate(file.fileno(), filler.stat().st_size, 16 * MIB)
+    await_state(hog, "paused")
     assert "disk is nearly full" in hog.info.state_reason
     for call in (hog.resume, lambda: hog.run("true")):
         with pytest.raises(errors.DiskFullError, match="goes on when there is room"):
