@@ -4,6 +4,7 @@ import pytest
 
 from caisson_guest.model.paths import AGENT, DISK
 from tests.support.guest import LIMITS, Guest, limits_in
+from tests.support.size import only_full
 
 
 def test_the_agents_disk_is_there_to_read(guest):
@@ -55,6 +56,7 @@ def test_the_limits_hold_in_a_login_shell(guest, way):
     assert limits_in(guest.sh(f"ulimit -Sn 1024; {script}")) == LIMITS
 
 
+@only_full
 def test_a_full_disk_that_has_no_folder_boots_without_one(worker, fresh):
     """As an earlier release may have stored it."""
     fresh.sh(

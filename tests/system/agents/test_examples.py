@@ -73,6 +73,7 @@ def test_every_example_is_indexed_and_tested():
     assert set(re.findall(r'example\("(\w+\.py)"', Path(__file__).read_text())) == names
 
 
+@only_full
 def test_analyse_csv(example, tmp_path):
     output = example("analyse_csv.py").stdout
     rows = [line.split(",") for line in (EXAMPLES / "sales.csv").read_text().splitlines()]

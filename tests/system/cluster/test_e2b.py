@@ -5,6 +5,7 @@ import sys
 
 from tests.support.e2b_clients.environments import python_packages
 from tests.support.installation import PATIENCE
+from tests.support.size import only_full
 
 # Before a test enters the cluster's network, which has no way out.
 PACKAGES = python_packages("new")
@@ -23,6 +24,7 @@ box.kill()
 """
 
 
+@only_full
 def test_a_sandbox_of_one_replica_is_resumed_and_read_through_the_other(cluster):
     script = f'{cluster.cli("env").stdout}exec "$@"'
     program = [sys.executable, "-S", "-P", "-c", PROGRAM, cluster.urls[1]]

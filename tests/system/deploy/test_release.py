@@ -27,7 +27,7 @@ from tests.support.installation import CACHE, wait_for
 from tests.support.size import only_full
 from tests.system.deploy.release import ADDRESSES, NAMESPACE, OUTSIDE, ROOT, Release
 
-pytestmark = pytest.mark.vm
+pytestmark = [pytest.mark.vm, only_full]
 
 RCLONE = "rclone=1.73.3"
 # Holds the backup up between its dump and its first copy.
@@ -225,7 +225,6 @@ class Operator:
         assert backup.returncode == 0
 
 
-@only_full
 def test_a_backup_taken_in_use_restores_to_its_moment(release, box):
     client, operator = release.client, Operator(release)
     client.secrets.set("TOKEN", "value-of-the-token", hosts=["example.com"])

@@ -8,7 +8,7 @@ from tests.support.testbed import addresses
 from tests.support.testbed.probe import GuestError, GuestSocket, Probe
 from tests.system.docker.commands import sh, with_sandboxs_programs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, only_full]
 
 ALLOWED = ["docker", "api.test", f"tcp://db.test:{addresses.DATABASE_PORT}"]
 
@@ -42,7 +42,6 @@ def test_a_sandbox_with_only_dockerd_at_work_is_idle(box):
         box.set_timers(idle_pause="off")
 
 
-@only_full
 def test_the_profile_lets_nothing_be_pushed(box, product):
     def arrived():
         requests = product.internet.ledger.marked("/v2/thief/loot/blobs/uploads")
@@ -58,14 +57,12 @@ def test_the_profile_lets_nothing_be_pushed(box, product):
     assert arrived()
 
 
-@only_full
 def test_a_container_that_fills_the_memory_ends_alone(box):
     daemon = sh(box, "pidof dockerd containerd")
     assert box.run("docker run --rm busybox:musl tail /dev/zero").exit_code == 137
     assert sh(box, "pidof dockerd containerd") == daemon
 
 
-@only_full
 def test_a_container_learns_that_a_suspend_ended_its_connection(box):
     probe = Probe(box, within=with_sandboxs_programs())
     outbound = probe.tcp("db.test", addresses.DATABASE_PORT).handle
@@ -84,7 +81,6 @@ def test_a_container_learns_that_a_suspend_ended_its_connection(box):
     sh(box, "docker rm -f $(docker ps -q)")
 
 
-@only_full
 def test_dockerd_restarts_as_a_service_and_after_a_cold_boot(box):
     def lists_the_image():
         return "busybox" in box.run("docker images").stdout

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.installation import NAMES, wait_for
-from tests.support.size import size
+from tests.support.size import only_full, size
 from tests.system.lifecycle.host import mark, marks
 
 SANDBOXES = size(usual=30, full=100)
@@ -26,6 +26,7 @@ def pooled(host):
     restart_with(0)
 
 
+@only_full
 @pytest.mark.slow
 def test_many_lives_amid_kills_leave_nothing_and_spare_the_running(host, pooled):
     installation, chance = host.installation, random.Random(2)

@@ -10,6 +10,7 @@ from caisson_vmm.drivers.detect import kvm_problem
 from caisson_vmm.drivers.qemu import PROGRAM
 from caisson_vmm.store import manifests
 from tests.support.installation import Installation, wait_for
+from tests.support.size import only_full
 from tests.support.worker import Worker
 
 pytestmark = pytest.mark.vm
@@ -102,6 +103,7 @@ def test_a_base_that_no_longer_restores_is_dropped(worker, fail_restores):
     assert refusal(worker.start).reason == Reason.TEMPLATE_NOT_READY
 
 
+@only_full
 def test_guests_have_aslr_until_a_setting_makes_their_base_anew(worker):
     def layouts():
         worker.prepare()
