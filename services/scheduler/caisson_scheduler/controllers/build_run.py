@@ -75,10 +75,10 @@ class BuildRun:
 
     async def _largest_sandbox(self) -> Sandbox:
         recipe = self.asked.recipe
-        capacities = [each.report.capacity for each in await self.catalog.known_workers()]
+        workers = [each.report for each in await self.catalog.known_workers()]
         runs_steps = bool(recipe.steps) or recipe.HasField("dockerfile")
         *larger, least = build_shapes(
-            self.settings, Shape.of(self.build.shape), runs_steps, capacities
+            self.settings, Shape.of(self.build.shape), runs_steps, workers
         )
         for shape in larger:
             try:
