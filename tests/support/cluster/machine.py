@@ -13,6 +13,7 @@ from caisson_host.installation import health
 from caisson_lib.base.home import Home
 from caisson_lib.settings import parse_settings
 from caisson_vmm.host.layout import machines_folder
+from caisson_vmm.machines.manager import BASE_PREFIX
 from tests.support.installation import CAISSON, ROUTINE, as_toml, wait_for
 from tests.support.needs import uses
 
@@ -94,7 +95,10 @@ class Machine:
             yield from list(odd.values())[-most:]
 
     def sandbox_ids(self):
-        """Those that have files here."""
+        """Those that have files here. A worker may boot a base of its own accord at any time."""
+        return {name for name in self._machine_ids() if not name.startswith(BASE_PREFIX)}
+
+    def _machine_ids(self):
         return {folder.name for folder in machines_folder(self.home).iterdir()}
 
     def vm_state(self, sandbox_id):
@@ -115,4 +119,4 @@ class Machine:
             for name in names
             if self.home.id in name
         )
-        return [*self.sandbox_ids(), *networks, *cgroups]
+        return [*self._machine_ids(), *networks, *cgroups]

@@ -43,6 +43,7 @@ def test_a_worker_without_netgw_is_passed_over_until_it_is_back(cluster):
 def test_a_worker_whose_starts_fail_finds_out_by_a_test_vm(cluster):
     create_on(cluster, "one").delete()
     folder = machines_folder(cluster.workers["one"].home)
+    wait_for(lambda: not any(folder.iterdir()), "every base to be made", 120)
     folder.rmdir()
     folder.touch()
     try:
