@@ -10,8 +10,7 @@ from tests.support.size import size
 from tests.support.testbed.tools import guest_tools
 
 # The interpreter's template has the disk of `data`.
-_LEFT_OUT = size(usual=("code-interpreter-v1", "dev"), full=("code-interpreter-v1",))
-IN_USE = [name for name in TEMPLATES if name not in _LEFT_OUT]
+IN_USE = size(usual=["base", "docker"], full=sorted(TEMPLATES.keys() - {"code-interpreter-v1"}))
 
 
 async def main():

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.registry.official import official_images
+from tests.support.size import size
 from tests.support.testbed.product import product_on_small_internet
 
 
@@ -10,7 +11,8 @@ from tests.support.testbed.product import product_on_small_internet
 def product(needs_vm):
     # Their packages come from Debian's archive, which the tests cannot reach once they are inside.
     images = official_images()
-    with product_on_small_internet(("base", "data", "browser", "docker")) as shared:
+    templates = size(usual=("base",), full=("base", "data", "browser", "docker"))
+    with product_on_small_internet(templates) as shared:
         shared.internet.hub.publish(images)
         token = shared.internet.git.token
         shared.cli("secret", "set", "GIT_TOKEN", "--host", "git.test", input=token)

@@ -7,6 +7,9 @@ import pytest
 from caisson import Sandbox, errors
 from tests.support.e2b_clients.running import scenario
 from tests.support.installation import wait_for
+from tests.support.size import only_full
+
+pytestmark = only_full
 
 TEMPLATE = "code-interpreter-v1"
 CHART = """

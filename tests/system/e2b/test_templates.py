@@ -70,6 +70,7 @@ def test_a_failed_step_is_reported_with_its_log(client, image, tmp_path):
     client.run(use, image, server.LOGIN, str(tmp_path))
 
 
+@only_full
 def test_javascript_builds(javascript, image):
     javascript(
         """

@@ -6,8 +6,10 @@ import tarfile
 from caisson_guest.model.paths import DISK
 from tests.support.registry.images import Image, entry, folder, tar
 from tests.support.registry.server import LOGIN
+from tests.support.size import only_full
 
 
+@only_full
 def test_it_loads_modules_and_starts_with_the_images_disk_folder(product, registry, musl):
     stored = tar(
         folder(f"{DISK[1:]}/data", uid=999),

@@ -142,6 +142,7 @@ def test_a_musl_archive_belongs_to_its_scope_and_outlives_crashes(product, musl,
         assert canary.read_text() == "host"
 
 
+@only_full
 def test_a_shared_template_serves_the_scopes_below_from_a_pool(product):
     installation = product.installation
     with installation.killed("scheduler"):

@@ -3,6 +3,7 @@
 from caisson_proto.api.v1 import build_pb2
 from tests.support.registry.images import Image, entry, link, tar
 from tests.support.registry.server import LOGIN
+from tests.support.size import only_full
 
 BUNDLE = "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem"
 FACTS = """
@@ -21,6 +22,7 @@ WANTED = """\
 """
 
 
+@only_full
 def test_an_image_of_red_hats_family(product, registry, musl):
     own = product.internet.web.authority.root.read_bytes()
     links = (

@@ -12,6 +12,7 @@ from caisson_vmm.images import Images, catalogue
 from caisson_vmm.images.agent import agent_sources
 from tests.support.build_images import IN_USE
 from tests.support.installation import CACHE
+from tests.support.size import only_full
 
 pytestmark = pytest.mark.vm
 
@@ -59,6 +60,7 @@ async def test_nothing_of_the_host_is_in_a_template(template, tmp_path):
     assert not [path for path in files if os.fsencode(CACHE) in path.read_bytes()]
 
 
+@only_full
 async def test_the_data_template_has_its_caches_ready():
     disk = (await images().build("data", print)).template
     for home in ("/root", "/home/user"):

@@ -123,6 +123,7 @@ def test_uploads_the_build_cache_and_templates_are_shared(workers):
         assert second.run(ref, "cat /opt/note").stdout == "uploaded"
 
 
+@only_full
 def test_a_store_that_is_away_refuses_and_stops_nothing(workers, seaweedfs):
     first, second = workers
     volume, written = new_volume(first), {"/v": new_id()}

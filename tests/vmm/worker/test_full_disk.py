@@ -12,7 +12,7 @@ from caisson import Client, Sandbox, errors
 from caisson_vmm.host import layout
 from tests.support.filesystem import fill, on_filesystem
 from tests.support.installation import Installation, wait_for
-from tests.support.size import size
+from tests.support.size import only_full
 from tests.vmm.host.test_sparse import is_shared
 
 pytestmark = pytest.mark.vm
@@ -138,7 +138,8 @@ def no_write_fails_when_someone_else_fills_the_disk(caisson, folder, writer, oth
     other.resume()
 
 
-@pytest.mark.parametrize("kind", size(usual=["btrfs"], full=["btrfs", "ext4"]))
+@only_full
+@pytest.mark.parametrize("kind", ["btrfs", "ext4"])
 def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
     def check(folder):
         # The database is on the same disk, as it is by default.
