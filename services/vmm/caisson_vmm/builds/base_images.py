@@ -160,7 +160,8 @@ class BaseImages:
         if digest not in self._manifests and len(self._manifests) >= 2 * MAX_IMAGES:
             raise BuildError("The Dockerfile's images have too many manifests. Use fewer images.")
         document = await self._pulls.registry(reference).document(digest)
-        self._manifests[digest] = parse(OciManifest, document, "The image's manifest")
+        if digest not in self._manifests:
+            self._manifests[digest] = parse(OciManifest, document, "The image's manifest")
         return document
 
     async def _find_template(self, name: str) -> _Template:

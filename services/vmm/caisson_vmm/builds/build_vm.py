@@ -225,5 +225,4 @@ async def _feed(
 def _failure(code: int, last_lines: list[str]) -> str:
     if code == in_guest.FAILED and last_lines and last_lines[-1].startswith(in_guest.PREFIX):
         return last_lines[-1].removeprefix(in_guest.PREFIX)
-    ending = " Its output ends with:" if last_lines else ""
-    return "\n".join([f"The command ended with status {code}.{ending}", *last_lines[-5:]])
+    return in_guest.command_failure(code, last_lines[-5:])

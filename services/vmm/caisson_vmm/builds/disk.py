@@ -20,7 +20,6 @@ from caisson_vmm.builds.build_vm import BuildVm
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.in_guest import TEMPLATE
 from caisson_vmm.builds.log import BuildLog
-from caisson_vmm.builds.scratch import too_large, unpacked
 from caisson_vmm.images.disks import format_disk
 from caisson_vmm.model.errors import BuildError
 from caisson_vmm.store.delta import Delta
@@ -71,7 +70,7 @@ class BuildDisk:
                 await self.vm.attach(TEMPLATE, partial(self.fill, self.stored))
             if upload:
                 async with self.opened(upload) as file:
-                    await self.send(job, file, self._deps.scratch.limit)
+                    await self.send(job, file)
             else:
                 await self.vm.run_job(job)
             await failpoint("vmm.build.performed")
@@ -84,20 +83,19 @@ class BuildDisk:
         """Those since the disk was last stored."""
         self._in_vm = False
 
-    async def send(self, job: Mapping[str, object], file: IO[bytes], limit: int) -> int:
+    async def send(self, job: Mapping[str, object], file: IO[bytes], used: int = 0) -> int:
         """Gives the tools an archive, and returns its size once unpacked."""
         sent = 0
+        chunks = self._deps.scratch.unpacked(file, "What the archives unpack to", used)
 
-        async def bounded() -> AsyncIterator[bytes]:
+        async def counted() -> AsyncIterator[bytes]:
             nonlocal sent
-            async with aclosing(unpacked(file)) as chunks:
+            async with aclosing(chunks):
                 async for chunk in chunks:
                     sent += len(chunk)
-                    if sent > limit:
-                        raise too_large("What the archives unpack to", self._deps.scratch.limit)
                     yield chunk
 
-        await self.vm.run_job(job, bounded())
+        await self.vm.run_job(job, counted())
         return sent
 
     async def capture(self, object_id: str = "") -> None:

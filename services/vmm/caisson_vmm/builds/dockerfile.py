@@ -27,7 +27,6 @@ from caisson_vmm.builds.log import BuildLog, printable
 from caisson_vmm.builds.oci.image_spec import parse
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import parse_reference
-from caisson_vmm.builds.scratch import too_large, unpacked
 from caisson_vmm.images.disks import format_disk
 from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE, prepare
 from caisson_vmm.model.errors import BuildError, CorruptError
@@ -205,11 +204,9 @@ class DockerfileBuild:
                 if self._context is None:
                     yield framed(bytes(tarfile.RECORDSIZE))
                 else:
-                    left = limit = self._deps.scratch.limit
+                    scratch = self._deps.scratch
                     async with self._disk.opened(self._context) as file:
-                        async for chunk in unpacked(file):
-                            if (left := left - len(chunk)) < 0:
-                                raise too_large("The Dockerfile's folder", limit)
+                        async for chunk in scratch.unpacked(file, "The Dockerfile's folder"):
                             yield framed(chunk)
             case "manifest":
                 digest, document = await self._images.manifest(asked.name, asked.digest)

@@ -5,7 +5,7 @@ import gzip
 import tempfile
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -46,13 +46,22 @@ class Scratch:
             file.seek(0)
             yield file
 
+    async def unpacked(
+        self, file: IO[bytes], what: str, used: int = 0
+    ) -> AsyncGenerator[bytes, None]:
+        """A file's content, after any gzip or zstd. With `used` bytes, it must fit the limit."""
+        async with aclosing(_unpacked(file)) as chunks:
+            async for chunk in chunks:
+                if (used := used + len(chunk)) > self.limit:
+                    raise too_large(what, self.limit)
+                yield chunk
+
     async def append(self, file: IO[bytes], chunk: bytes) -> None:
         require_space(self.folder, len(chunk) + self.reserve)
         await asyncio.to_thread(file.write, chunk)
 
 
-async def unpacked(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
-    """A file's content in bounded chunks, after any gzip or zstd."""
+async def _unpacked(file: IO[bytes]) -> AsyncGenerator[bytes, None]:
     magic = file.read(4)
     file.seek(0)
     read = file.read

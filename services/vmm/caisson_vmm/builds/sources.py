@@ -20,7 +20,7 @@ from caisson_vmm.builds.oci.image_spec import OciImage
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import parse_reference
 from caisson_vmm.builds.oci.registry import Registry
-from caisson_vmm.builds.scratch import too_large, unpacked
+from caisson_vmm.builds.scratch import too_large
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone
 from caisson_vmm.images.disks import grow_disk
@@ -45,9 +45,10 @@ class Sources:
     async def archive(self, name: str) -> MachineSpec:
         self.log.say("FROM an archive")
         upload = await self.disk.upload(name)
+        scratch, what = self.deps.scratch, "The image's archive"
         async with (
             self.disk.opened(upload) as packed,
-            self.deps.scratch.holding(unpacked(packed), "The image's archive") as plain,
+            scratch.holding(scratch.unpacked(packed, what), what) as plain,
         ):
             archive = await asyncio.to_thread(OciArchive, plain)
             return await self._unpack(archive, cache.content_digest(upload))
@@ -117,9 +118,9 @@ class Sources:
         return MachineSpec(env=context.env, user=context.user, workdir=context.workdir)
 
     async def _apply_layers(self, source: Registry | OciArchive, image: OciImage) -> None:
-        remaining = self.deps.scratch.limit
-        if sum(layer.size for layer in image.layers) > remaining:
-            raise too_large("The image", remaining)
+        used, limit = 0, self.deps.scratch.limit
+        if sum(layer.size for layer in image.layers) > limit:
+            raise too_large("The image", limit)
         await self.disk.begin_empty()
         for number, layer in enumerate(image.layers, 1):
             if isinstance(source, Registry):
@@ -127,6 +128,6 @@ class Sources:
             self.log.say(f"Layer {number} of {len(image.layers)}: {layer.size / 1e6:.1f} MB")
             async with source.open(layer) as file:
                 try:
-                    remaining -= await self.disk.send({"action": "layer"}, file, remaining)
+                    used += await self.disk.send({"action": "layer"}, file, used)
                 except BuildError as error:
                     raise BuildError(f"{layer.title} cannot be unpacked. {error.message}") from None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from . import FAILED, PREFIX, StepError, accounts, command, copying, layers
+from . import accounts, command, copying, exiting_on_error, layers
 
 # The agent's modules, compiled for this same Python.
 sys.path.append(f"/run/caisson/agent/usr/lib/python3.{sys.version_info.minor}")
@@ -47,13 +47,10 @@ def main(root: str) -> None:
     os.chroot(root)
     os.chdir("/")
     os.umask(0o022)
-    try:
+    with exiting_on_error():
         if trust:
             job["env"] = _connect(network, trust, job["env"])
         _ACTIONS[action](**job)
-    except (StepError, OSError) as error:
-        print(f"\n{PREFIX}{error}", file=sys.stderr)
-        sys.exit(FAILED)
     # The sender must not be cut off while it writes an archive's padding.
     with suppress(OSError):
         while sys.stdin.buffer.read(1 << 16):

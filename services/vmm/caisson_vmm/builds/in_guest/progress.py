@@ -4,6 +4,8 @@ import re
 from collections import deque
 from collections.abc import Mapping
 
+from . import command_failure
+
 _STEP = re.compile(r"(?:#\d+| >) \[[^\]]*\] (?:ONBUILD\s+)?(RUN|ADD)\s", re.IGNORECASE)
 _SYMBOLIC_MODE = re.compile(
     r"#\d+ \[[^\]]*\] (?:ONBUILD\s+)?(?:COPY|ADD)\s+(?:--\S+\s+)*--chmod=(?![0-7]+\s|[\"'$])(\S+)",
@@ -62,8 +64,7 @@ class Progress:
 
     def failure(self) -> str:
         if match := _STATUS.search(self._error):
-            ending = " Its output ends with:" if self._output else ""
-            return "\n".join([f"The command ended with status {match[1]}.{ending}", *self._output])
+            return command_failure(match[1], self._output)
         if self._bad_layer:
             return f"Layer {self._bad_layer} cannot be unpacked: {self._error[:2000]}"
         return self._error[:2000] or "BuildKit ended without saying why."

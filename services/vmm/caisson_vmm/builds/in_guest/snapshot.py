@@ -2,9 +2,8 @@
 
 import os
 import shutil
-import sys
 
-from . import FAILED, PREFIX, SOURCES, TEMPLATE, StepError, overlay
+from . import SOURCES, TEMPLATE, exiting_on_error, overlay
 
 _LOWER, _WRITABLE = SOURCES
 # The writable disk's layout is the agent's, as is the place of its folder.
@@ -21,8 +20,5 @@ def main() -> None:
         overlay.copy(_FOLDER, target)
 
 
-try:
+with exiting_on_error():
     main()
-except (StepError, OSError) as error:
-    print(f"\n{PREFIX}{error}", file=sys.stderr)
-    sys.exit(FAILED)
