@@ -150,6 +150,7 @@ class MachineStatus(_message.Message):
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
     WAITS_FOR_DISK_FIELD_NUMBER: _builtins.int
+    WAITS_FOR_STORE_FIELD_NUMBER: _builtins.int
     state: Global___MachineState.ValueType
     lost_reason: _builtins.str
     idle_seconds: _builtins.float
@@ -158,6 +159,8 @@ class MachineStatus(_message.Message):
     """A call is under way that cannot finish while the machine is paused."""
     waits_for_disk: _builtins.bool
     """It is paused, and cannot be unpaused, until the worker's disk has space."""
+    waits_for_store: _builtins.str
+    """Why its guest waits for a page that the store has not given, for people. Empty if it does not."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     def __init__(
@@ -169,10 +172,11 @@ class MachineStatus(_message.Message):
         idle_seconds: _builtins.float = ...,
         awaited: _builtins.bool = ...,
         waits_for_disk: _builtins.bool = ...,
+        waits_for_store: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "idle_seconds", b"idle_seconds", "lost_reason", b"lost_reason", "machine", b"machine", "state", b"state", "waits_for_disk", b"waits_for_disk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "idle_seconds", b"idle_seconds", "lost_reason", b"lost_reason", "machine", b"machine", "state", b"state", "waits_for_disk", b"waits_for_disk", "waits_for_store", b"waits_for_store"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,6 +449,7 @@ class SnapshotMachineRequest(_message.Message):
     MIN_IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
     SALVAGE_FIELD_NUMBER: _builtins.int
+    ONLY_IF_CHANGED_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Names the store object. If it exists already, it is left as it is."""
     leave_paused: _builtins.bool
@@ -454,6 +459,10 @@ class SnapshotMachineRequest(_message.Message):
     disks_only: _builtins.bool
     salvage: _builtins.bool
     """Store the disks of a VM that has ended. Without this, such a VM is SANDBOX_LOST."""
+    only_if_changed: _builtins.bool
+    """Store nothing, and do not stop the VM, if it has neither been in use nor written to a disk
+    since it was last saved or restored.
+    """
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     @_builtins.property
@@ -470,10 +479,11 @@ class SnapshotMachineRequest(_message.Message):
         min_idle_seconds: _builtins.float = ...,
         disks_only: _builtins.bool = ...,
         salvage: _builtins.bool = ...,
+        only_if_changed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "leave_paused", b"leave_paused", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "salvage", b"salvage", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "leave_paused", b"leave_paused", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "only_if_changed", b"only_if_changed", "salvage", b"salvage", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -484,15 +494,28 @@ class SnapshotMachineResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STORED_BYTES_FIELD_NUMBER: _builtins.int
+    UNCHANGED_FIELD_NUMBER: _builtins.int
+    ADDED_BYTES_FIELD_NUMBER: _builtins.int
+    STOPPED_SECONDS_FIELD_NUMBER: _builtins.int
     stored_bytes: _builtins.int
+    """Of all its chunks, also those that it shares with other snapshots."""
+    unchanged: _builtins.bool
+    """With `only_if_changed`: nothing was stored."""
+    added_bytes: _builtins.int
+    """Of the chunks that this call added."""
+    stopped_seconds: _builtins.float
+    """How long the guest's commands were stopped."""
     def __init__(
         self,
         *,
         stored_bytes: _builtins.int = ...,
+        unchanged: _builtins.bool = ...,
+        added_bytes: _builtins.int = ...,
+        stopped_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stored_bytes", b"stored_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_bytes", b"added_bytes", "stopped_seconds", b"stopped_seconds", "stored_bytes", b"stored_bytes", "unchanged", b"unchanged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
