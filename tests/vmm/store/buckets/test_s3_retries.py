@@ -9,8 +9,11 @@ import pytest
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
+from caisson_vmm.store.buckets import s3
 from caisson_vmm.store.buckets.check import check_bucket
 from caisson_vmm.store.open import open_bucket
+from caisson_vmm.store.parallel import in_parallel
+from tests.support.size import only_full
 
 TIMEOUT = 0.5
 # More than the client's own retries.
@@ -136,3 +139,25 @@ def test_deletes_need_no_bulk_delete(relay, opened):
     assert check_bucket(bucket) == ""
     relay.faults += ["no key"]
     bucket.delete("a/never")
+
+
+@only_full
+def test_a_listing_is_fetched_as_it_is_read_and_begins_again_if_it_breaks_off(
+    seaweedfs, table, relay, opened, monkeypatch
+):
+    keys = [f"a/{number:04}" for number in range(1001)]
+    direct = seaweedfs.bucket(table)
+    in_parallel(lambda key: direct.put(key, b""), keys)
+    listing = opened(10).list("a")
+    seen = [next(listing).key]
+    assert relay.requests == ["GET"]
+    relay.faults += ["throttle"] * THROTTLES
+    seen += [entry.key for entry in listing]
+    assert not relay.faults and sorted(set(seen)) == keys
+
+    monkeypatch.setattr(s3, "_LIST_RESTARTS", 0)
+    listing = opened(10).list("a")
+    next(listing)
+    relay.faults += ["throttle"] * THROTTLES
+    with pytest.raises(CaissonError, match="breaking off"):
+        list(listing)

@@ -48,4 +48,7 @@ class Bucket(Protocol):
     def delete_all(self, keys: Sequence[str]) -> None: ...
 
     def list(self, folder: str) -> Iterator[Entry]:
-        """Everything under `folder/`, at any depth and in no set order."""
+        """Everything under `folder/`, at any depth and in no set order.
+
+        It is read as it is asked for. After a retry, a key may be given again.
+        """

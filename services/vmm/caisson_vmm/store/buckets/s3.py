@@ -31,6 +31,8 @@ DOCTOR_HINT = "; `caisson doctor` on a worker checks it."
 _REFUSED = "refused this worker's credentials. Check the AWS_ variables and their rights"
 _THROTTLED = re.compile(r"status code: (429|503)|<Code>SlowDown<")
 _SLOW = re.compile(r"kind: Timeout|status code: (408|504)|<Code>RequestTimeout<")
+_PAGE = 1000
+_LIST_RESTARTS = 4
 
 
 def configuration(settings: StoreSettings, environment: Mapping[str, str]) -> "S3Config":
@@ -78,6 +80,10 @@ def should_retry(error: str, failing: float, quiet: float) -> bool:
     if _THROTTLED.search(error):
         return quiet < 2 and failing < 5
     return bool(_SLOW.search(error)) and quiet < 1 / 2 and failing < 5
+
+
+def _unavailable(problem: str) -> CaissonError:
+    return CaissonError(Reason.STORE_UNAVAILABLE, f"The store {problem}{DOCTOR_HINT}")
 
 
 def _entry(meta: "ObjectMeta") -> Entry:
@@ -142,12 +148,26 @@ class S3Bucket(Bucket):
         in_parallel(self.delete, keys)
 
     def list(self, folder: str) -> Iterator[Entry]:
-        def whole() -> Sequence[Entry]:
-            # A retry begins again, since not every service lists in an order to resume by.
-            pages = self._store.list(folder, chunk_size=1000)
-            return [_entry(meta) for page in pages for meta in page]
+        pages: Iterator[Sequence[ObjectMeta]] | None = None
+        restarts, begun = 0, False
 
-        yield from self._request(whole) or ()
+        def next_page() -> "Sequence[ObjectMeta]":
+            nonlocal pages, restarts, begun
+            if restarts > _LIST_RESTARTS:
+                FAILED.inc()
+                raise _unavailable("keeps breaking off a listing. Try again")
+            pages = pages or iter(self._store.list(folder, chunk_size=_PAGE))
+            try:
+                page = next(pages, ())
+            except (BaseError, OSError):
+                # A retry begins again, since not every service lists in an order to resume by.
+                pages, restarts, begun = None, restarts + begun, False
+                raise
+            begun = True
+            return page
+
+        while page := self._request(next_page):
+            yield from map(_entry, page)
 
     def _request(self, send: Callable[[], T], *, may_be_absent: bool = False) -> T | None:
         first_failure = None
@@ -172,10 +192,7 @@ class S3Bucket(Bucket):
                 ):
                     FAILED.inc()
                     refused = isinstance(error, PermissionDeniedError | UnauthenticatedError)
-                    raise CaissonError(
-                        Reason.STORE_UNAVAILABLE,
-                        f"The store {_REFUSED if refused else diagnosis(text)}{DOCTOR_HINT}",
-                    ) from None
+                    raise _unavailable(_REFUSED if refused else diagnosis(text)) from None
             time.sleep(random.uniform(timeout / 20, timeout / 5))
         self._last_answer = time.monotonic()
         ANSWERED.inc()
