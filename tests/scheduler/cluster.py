@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import (
 )
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.scheduler.v1 import fleet_pb2
-from caisson_proto.vault.v1 import grant_pb2
+from caisson_proto.vault.v1 import data_key_pb2, grant_pb2
 from caisson_proto.vmm.v1 import machine_pb2
 from caisson_scheduler.main import running
 from tests.scheduler.stand_ins import Vault, Worker
@@ -162,9 +162,9 @@ class Cluster:
         self.worker, self.vault = Worker(f"unix:{self._folder}/vmm.sock"), Vault()
         self.workers = [self.worker]
         grants = grant_pb2.DESCRIPTOR.services_by_name["GrantService"]
-        await self._stack.enter_async_context(
-            serve(self.worker.address, {_MACHINES: self.worker, grants: self.vault})
-        )
+        keys = data_key_pb2.DESCRIPTOR.services_by_name["DataKeyService"]
+        servicers = {_MACHINES: self.worker, grants: self.vault, keys: self.vault}
+        await self._stack.enter_async_context(serve(self.worker.address, servicers))
         return self
 
     async def __aexit__(self, *_):

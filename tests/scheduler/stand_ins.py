@@ -5,6 +5,7 @@ holds the worker to the same rules as the real vmm.
 """
 
 import asyncio
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_proto.api.v1.worker_pb2 import Capacity
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
-from caisson_proto.vault.v1 import grant_pb2
+from caisson_proto.vault.v1 import data_key_pb2, grant_pb2
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 
 RUNNING, PAUSED, LOST = pb.MACHINE_STATE_RUNNING, pb.MACHINE_STATE_PAUSED, pb.MACHINE_STATE_LOST
@@ -86,6 +87,7 @@ class Worker(Scripted):
         super().__init__()
         self.address, self.name = address, name
         self.problem = self.platform = ""
+        self.encrypts = True
         # Why each start of a template or a snapshot is refused. `None` stands for all.
         self.refusals = {}
         self.starts, self.preparations = [], []
@@ -99,6 +101,7 @@ class Worker(Scripted):
             worker_id=self.name,
             problem=self.problem,
             platform=self.platform,
+            encrypts=self.encrypts,
             address=self.address,
             driver="qemu",
             max_bases=32,
@@ -254,6 +257,7 @@ class Vault(Scripted):
     def __init__(self):
         super().__init__()
         self.grants = {}
+        self.keys = {}
 
     def _IssueGrant(self, request):
         self.grants[request.sandbox_id] = request
@@ -272,3 +276,16 @@ class Vault(Scripted):
 
     def _RecordQuota(self, request):
         return grant_pb2.RecordQuotaResponse()
+
+    def _MakeDataKey(self, request):
+        self.keys.setdefault((request.tenant, request.key_id), os.urandom(32))
+        return data_key_pb2.MakeDataKeyResponse()
+
+    def _GetDataKey(self, request):
+        if secret := self.keys.get((request.tenant, request.key_id)):
+            return data_key_pb2.GetDataKeyResponse(secret=secret)
+        raise CaissonError(Reason.NOT_FOUND, "There is no such key.")
+
+    def _DestroyDataKeys(self, request):
+        self.keys = {k: v for k, v in self.keys.items() if not k[1].startswith(request.owner)}
+        return data_key_pb2.DestroyDataKeysResponse()

@@ -12,6 +12,7 @@ from caisson_proto.api.v1 import file_pb2_grpc, process_pb2, process_pb2_grpc
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1 import machine_pb2, machine_pb2_grpc
 from tests.support.installation import PATIENCE
+from tests.support.keys import stand_in_key_service
 
 SHAPE = Shape(cpus=1, memory_mib=256, disk_mib=512)
 # The settings of an installation that is to be used as a `Worker`.
@@ -49,6 +50,7 @@ class Worker:
         with ExitStack() as stack:
             stack.enter_context(self.installation.failpoint("supervisor.start.scheduler"))
             self.installation.kill("scheduler")
+            self.keys = stack.enter_context(stand_in_key_service(self.home))
             # As the api dials it. gRPC's own window grows past the output that a small VM retains.
             channel = grpc.insecure_channel(self.home.socket("vmm"), FLOW_CONTROL)
             stack.enter_context(channel)

@@ -35,6 +35,8 @@ from caisson_scheduler.db import MIGRATIONS, SCHEMA
 from caisson_scheduler.db.replicas import open_session
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.keys.issuer import KeyIssuer
+from caisson_scheduler.keys.tenant_keys import TenantKeys
 from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.create import Creator
 from caisson_scheduler.operations.verbs import VERBS
@@ -65,6 +67,8 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         tasks, cache, demand = await enter(Tasks()), WorkerCache(), PoolDemand()
         own, clustered, me = settings.scheduler, settings.cluster.enabled, session.replica_id
 
+        keys = TenantKeys(database, vault)
+        issuer = KeyIssuer(database, keys)
         runner = OperationRunner(VERBS, own, database, session, vmm, vault, cache, tasks)
         lifecycle = Lifecycle(runner, own, database, cache, tasks)
         catalog = Catalog(own, database, vmm, cache)
@@ -99,7 +103,7 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
             template_pb2: TemplateServicer(catalog, database),
             worker_pb2: WorkerServicer(pools, registry, database, cache, tasks),
             fleet_pb2: FleetServicer(
-                runner, lifecycle, reconciler, registry, catalog, own, database, tasks
+                runner, lifecycle, reconciler, registry, catalog, issuer, own, database, tasks
             ),
         }
         await enter(transport.serve({service_of(file): one for file, one in servicers.items()}))

@@ -11,7 +11,13 @@ from caisson_lib.rpc.serve import service_of
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import advice_pb2, audit_pb2, join_pb2, key_pb2, scope_pb2, secret_pb2
-from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2, membership_pb2
+from caisson_proto.vault.v1 import (
+    authentication_pb2,
+    data_key_pb2,
+    gateway_pb2,
+    grant_pb2,
+    membership_pb2,
+)
 from caisson_vault.audit.checkpoint import Checkpoint
 from caisson_vault.audit.compaction import AuditCompactor
 from caisson_vault.audit.log import AuditLog
@@ -28,6 +34,7 @@ from caisson_vault.grants.header_sets import erase_unused
 from caisson_vault.grants.watch import ChangeFeed
 from caisson_vault.rpc import internal, public
 from caisson_vault.rpc.membership import MembershipServicer
+from caisson_vault.secrets.data_keys import DataKeys
 from caisson_vault.secrets.root_key_rotation import finish_rotation
 from caisson_vault.secrets.scopes import Scopes
 from caisson_vault.secrets.secrets import Secrets
@@ -82,6 +89,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             authentication_pb2: internal.AuthenticationServicer(keys, scopes, database, token_key),
             join_pb2: members,
             membership_pb2: members,
+            data_key_pb2: internal.DataKeyServicer(DataKeys(db, keyring)),
             grant_pb2: internal.GrantServicer(grants, db),
             gateway_pb2: internal.GatewayServicer(ca, db, grants, changes, writer),
         }

@@ -22,73 +22,94 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from caisson_proto.buf.validate import validate_pb2 as buf_dot_validate_dot_validate__pb2
 from caisson_proto.api.v1 import port_pb2 as caisson_dot_api_dot_v1_dot_port__pb2
 from caisson_proto.api.v1 import template_pb2 as caisson_dot_api_dot_v1_dot_template__pb2
 from caisson_proto.api.v1 import worker_pb2 as caisson_dot_api_dot_v1_dot_worker__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n caisson/scheduler/v1/fleet.proto\x12\x14\x63\x61isson.scheduler.v1\x1a\x19\x63\x61isson/api/v1/port.proto\x1a\x1d\x63\x61isson/api/v1/template.proto\x1a\x1b\x63\x61isson/api/v1/worker.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xee\x03\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06\x64river\x18\x03 \x01(\t\x12\x15\n\rdriver_reason\x18\x04 \x01(\t\x12\x10\n\x08\x65mulated\x18\x05 \x01(\x08\x12*\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x18.caisson.api.v1.Capacity\x12+\n\ttemplates\x18\x07 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x31\n\x0f\x62uilt_templates\x18\x08 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x13\n\x0bincarnation\x18\t \x01(\x04\x12\x10\n\x08start_id\x18\n \x01(\t\x12\x10\n\x08platform\x18\x0b \x01(\t\x12\x18\n\x10\x63\x61\x63hed_snapshots\x18\x0c \x03(\t\x12\x0c\n\x04port\x18\r \x01(\r\x12\x11\n\tmax_bases\x18\x0e \x01(\r\x12\x0f\n\x07problem\x18\x0f \x01(\t\x12\x18\n\x10memory_limit_mib\x18\x10 \x01(\r\x12\x14\n\x0coverhead_mib\x18\x11 \x01(\r\x12<\n\x0cmemory_kills\x18\x32 \x03(\x0b\x32&.caisson.scheduler.v1.MemoryKillReport\"_\n\x10MemoryKillReport\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"D\n\x11HeartbeatResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\x12\x18\n\x10next_incarnation\x18\x02 \x01(\x04\"!\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\"\n\rLeaveResponse\x12\x11\n\tsandboxes\x18\x01 \x01(\r\"*\n\x14LocateSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"7\n\x15LocateSandboxResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"\'\n\x13LocateUploadRequest\x12\x10\n\x08template\x18\x01 \x01(\t\"8\n\x14LocateUploadResponse\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"=\n\x16ResolveTemplateRequest\x12\x11\n\tobject_id\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\"+\n\x17ResolveTemplateResponse\x12\x10\n\x08template\x18\x01 \x01(\t\"&\n\x15ListSandboxIdsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\">\n\x16ListSandboxIdsResponse\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\x12\x0f\n\x07key_ids\x18\x02 \x03(\t\",\n\x16NoteTokenHolderRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x19\n\x17NoteTokenHolderResponse\"\x10\n\x0eQuiesceRequest\"\x89\x01\n\x0fQuiesceResponse\x12\x45\n\x08\x66\x61ilures\x18\x01 \x03(\x0b\x32\x33.caisson.scheduler.v1.QuiesceResponse.FailuresEntry\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x13\n\x11TickLeasesRequest\"\x14\n\x12TickLeasesResponse\"I\n\x0fNoteLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\"\n\x04link\x18\x02 \x01(\x0b\x32\x14.caisson.api.v1.Link\"\x12\n\x10NoteLinkResponse\"^\n\x10\x46indLinksRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"Q\n\x11\x46indLinksResponse\x12#\n\x05links\x18\x01 \x03(\x0b\x32\x14.caisson.api.v1.Link\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"5\n\x0e\x45ndLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\"5\n\x0f\x45ndLinkResponse\x12\"\n\x04link\x18\x01 \x01(\x0b\x32\x14.caisson.api.v1.Link2\xa6\t\n\x0c\x46leetService\x12\\\n\tHeartbeat\x12&.caisson.scheduler.v1.HeartbeatRequest\x1a\'.caisson.scheduler.v1.HeartbeatResponse\x12h\n\rLocateSandbox\x12*.caisson.scheduler.v1.LocateSandboxRequest\x1a+.caisson.scheduler.v1.LocateSandboxResponse\x12\x65\n\x0cLocateUpload\x12).caisson.scheduler.v1.LocateUploadRequest\x1a*.caisson.scheduler.v1.LocateUploadResponse\x12n\n\x0fResolveTemplate\x12,.caisson.scheduler.v1.ResolveTemplateRequest\x1a-.caisson.scheduler.v1.ResolveTemplateResponse\x12k\n\x0eListSandboxIds\x12+.caisson.scheduler.v1.ListSandboxIdsRequest\x1a,.caisson.scheduler.v1.ListSandboxIdsResponse\x12n\n\x0fNoteTokenHolder\x12,.caisson.scheduler.v1.NoteTokenHolderRequest\x1a-.caisson.scheduler.v1.NoteTokenHolderResponse\x12_\n\nTickLeases\x12\'.caisson.scheduler.v1.TickLeasesRequest\x1a(.caisson.scheduler.v1.TickLeasesResponse\x12Y\n\x08NoteLink\x12%.caisson.scheduler.v1.NoteLinkRequest\x1a&.caisson.scheduler.v1.NoteLinkResponse\x12\\\n\tFindLinks\x12&.caisson.scheduler.v1.FindLinksRequest\x1a\'.caisson.scheduler.v1.FindLinksResponse\x12V\n\x07\x45ndLink\x12$.caisson.scheduler.v1.EndLinkRequest\x1a%.caisson.scheduler.v1.EndLinkResponse\x12V\n\x07Quiesce\x12$.caisson.scheduler.v1.QuiesceRequest\x1a%.caisson.scheduler.v1.QuiesceResponse\x12P\n\x05Leave\x12\".caisson.scheduler.v1.LeaveRequest\x1a#.caisson.scheduler.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n caisson/scheduler/v1/fleet.proto\x12\x14\x63\x61isson.scheduler.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x19\x63\x61isson/api/v1/port.proto\x1a\x1d\x63\x61isson/api/v1/template.proto\x1a\x1b\x63\x61isson/api/v1/worker.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x04\n\x10HeartbeatRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06\x64river\x18\x03 \x01(\t\x12\x15\n\rdriver_reason\x18\x04 \x01(\t\x12\x10\n\x08\x65mulated\x18\x05 \x01(\x08\x12*\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x18.caisson.api.v1.Capacity\x12+\n\ttemplates\x18\x07 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x31\n\x0f\x62uilt_templates\x18\x08 \x03(\x0b\x32\x18.caisson.api.v1.Template\x12\x13\n\x0bincarnation\x18\t \x01(\x04\x12\x10\n\x08start_id\x18\n \x01(\t\x12\x10\n\x08platform\x18\x0b \x01(\t\x12\x18\n\x10\x63\x61\x63hed_snapshots\x18\x0c \x03(\t\x12\x0c\n\x04port\x18\r \x01(\r\x12\x11\n\tmax_bases\x18\x0e \x01(\r\x12\x0f\n\x07problem\x18\x0f \x01(\t\x12\x18\n\x10memory_limit_mib\x18\x10 \x01(\r\x12\x14\n\x0coverhead_mib\x18\x11 \x01(\r\x12\x10\n\x08\x65ncrypts\x18\x1e \x01(\x08\x12<\n\x0cmemory_kills\x18\x32 \x03(\x0b\x32&.caisson.scheduler.v1.MemoryKillReport\"_\n\x10MemoryKillReport\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"D\n\x11HeartbeatResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\x12\x18\n\x10next_incarnation\x18\x02 \x01(\x04\"!\n\x0cLeaveRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\"\"\n\rLeaveResponse\x12\x11\n\tsandboxes\x18\x01 \x01(\r\"*\n\x14LocateSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"7\n\x15LocateSandboxResponse\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"\'\n\x13LocateUploadRequest\x12\x10\n\x08template\x18\x01 \x01(\t\"8\n\x14LocateUploadResponse\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\r\n\x05scope\x18\x02 \x01(\t\"=\n\x16ResolveTemplateRequest\x12\x11\n\tobject_id\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\"+\n\x17ResolveTemplateResponse\x12\x10\n\x08template\x18\x01 \x01(\t\"\xbd\x01\n\x12GetStoreKeyRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x19\n\x06key_id\x18\x02 \x01(\x0c\x42\x07\xbaH\x04z\x02h\x0cH\x00\x12&\n\tobject_id\x18\x03 \x01(\tB\x11\xbaH\x0er\x0c\x32\n^[^\\x00]*$H\x00\x12-\n\x0b\x62uild_scope\x18\x04 \x01(\tB\x16\xbaH\x13r\x11\x32\x0f^[a-z0-9._/-]*$H\x00\x12\x10\n\x06shared\x18\x05 \x01(\x08H\x00\x42\x10\n\x07purpose\x12\x05\xbaH\x02\x08\x01\":\n\x13GetStoreKeyResponse\x12\x0e\n\x06key_id\x18\x01 \x01(\x0c\x12\x13\n\x06secret\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01\"9\n\x11MayBePlainRequest\x12$\n\tobject_id\x18\x01 \x01(\tB\x11\xbaH\x0er\x0c\x32\n^[^\\x00]*$\"#\n\x12MayBePlainResponse\x12\r\n\x05plain\x18\x01 \x01(\x08\"&\n\x15ListSandboxIdsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\">\n\x16ListSandboxIdsResponse\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\x12\x0f\n\x07key_ids\x18\x02 \x03(\t\",\n\x16NoteTokenHolderRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x19\n\x17NoteTokenHolderResponse\"\x10\n\x0eQuiesceRequest\"\x89\x01\n\x0fQuiesceResponse\x12\x45\n\x08\x66\x61ilures\x18\x01 \x03(\x0b\x32\x33.caisson.scheduler.v1.QuiesceResponse.FailuresEntry\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x13\n\x11TickLeasesRequest\"\x14\n\x12TickLeasesResponse\"I\n\x0fNoteLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\"\n\x04link\x18\x02 \x01(\x0b\x32\x14.caisson.api.v1.Link\"\x12\n\x10NoteLinkResponse\"^\n\x10\x46indLinksRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\"Q\n\x11\x46indLinksResponse\x12#\n\x05links\x18\x01 \x03(\x0b\x32\x14.caisson.api.v1.Link\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"5\n\x0e\x45ndLinkRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0f\n\x07link_id\x18\x02 \x01(\t\"5\n\x0f\x45ndLinkResponse\x12\"\n\x04link\x18\x01 \x01(\x0b\x32\x14.caisson.api.v1.Link2\xeb\n\n\x0c\x46leetService\x12\\\n\tHeartbeat\x12&.caisson.scheduler.v1.HeartbeatRequest\x1a\'.caisson.scheduler.v1.HeartbeatResponse\x12h\n\rLocateSandbox\x12*.caisson.scheduler.v1.LocateSandboxRequest\x1a+.caisson.scheduler.v1.LocateSandboxResponse\x12\x65\n\x0cLocateUpload\x12).caisson.scheduler.v1.LocateUploadRequest\x1a*.caisson.scheduler.v1.LocateUploadResponse\x12n\n\x0fResolveTemplate\x12,.caisson.scheduler.v1.ResolveTemplateRequest\x1a-.caisson.scheduler.v1.ResolveTemplateResponse\x12\x62\n\x0bGetStoreKey\x12(.caisson.scheduler.v1.GetStoreKeyRequest\x1a).caisson.scheduler.v1.GetStoreKeyResponse\x12_\n\nMayBePlain\x12\'.caisson.scheduler.v1.MayBePlainRequest\x1a(.caisson.scheduler.v1.MayBePlainResponse\x12k\n\x0eListSandboxIds\x12+.caisson.scheduler.v1.ListSandboxIdsRequest\x1a,.caisson.scheduler.v1.ListSandboxIdsResponse\x12n\n\x0fNoteTokenHolder\x12,.caisson.scheduler.v1.NoteTokenHolderRequest\x1a-.caisson.scheduler.v1.NoteTokenHolderResponse\x12_\n\nTickLeases\x12\'.caisson.scheduler.v1.TickLeasesRequest\x1a(.caisson.scheduler.v1.TickLeasesResponse\x12Y\n\x08NoteLink\x12%.caisson.scheduler.v1.NoteLinkRequest\x1a&.caisson.scheduler.v1.NoteLinkResponse\x12\\\n\tFindLinks\x12&.caisson.scheduler.v1.FindLinksRequest\x1a\'.caisson.scheduler.v1.FindLinksResponse\x12V\n\x07\x45ndLink\x12$.caisson.scheduler.v1.EndLinkRequest\x1a%.caisson.scheduler.v1.EndLinkResponse\x12V\n\x07Quiesce\x12$.caisson.scheduler.v1.QuiesceRequest\x1a%.caisson.scheduler.v1.QuiesceResponse\x12P\n\x05Leave\x12\".caisson.scheduler.v1.LeaveRequest\x1a#.caisson.scheduler.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'caisson_proto.scheduler.v1.fleet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_GETSTOREKEYREQUEST'].oneofs_by_name['purpose']._loaded_options = None
+  _globals['_GETSTOREKEYREQUEST'].oneofs_by_name['purpose']._serialized_options = b'\272H\002\010\001'
+  _globals['_GETSTOREKEYREQUEST'].fields_by_name['key_id']._loaded_options = None
+  _globals['_GETSTOREKEYREQUEST'].fields_by_name['key_id']._serialized_options = b'\272H\004z\002h\014'
+  _globals['_GETSTOREKEYREQUEST'].fields_by_name['object_id']._loaded_options = None
+  _globals['_GETSTOREKEYREQUEST'].fields_by_name['object_id']._serialized_options = b'\272H\016r\0142\n^[^\\x00]*$'
+  _globals['_GETSTOREKEYREQUEST'].fields_by_name['build_scope']._loaded_options = None
+  _globals['_GETSTOREKEYREQUEST'].fields_by_name['build_scope']._serialized_options = b'\272H\023r\0212\017^[a-z0-9._/-]*$'
+  _globals['_GETSTOREKEYRESPONSE'].fields_by_name['secret']._loaded_options = None
+  _globals['_GETSTOREKEYRESPONSE'].fields_by_name['secret']._serialized_options = b'\200\001\001'
+  _globals['_MAYBEPLAINREQUEST'].fields_by_name['object_id']._loaded_options = None
+  _globals['_MAYBEPLAINREQUEST'].fields_by_name['object_id']._serialized_options = b'\272H\016r\0142\n^[^\\x00]*$'
   _globals['_QUIESCERESPONSE_FAILURESENTRY']._loaded_options = None
   _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_options = b'8\001'
-  _globals['_HEARTBEATREQUEST']._serialized_start=179
-  _globals['_HEARTBEATREQUEST']._serialized_end=673
-  _globals['_MEMORYKILLREPORT']._serialized_start=675
-  _globals['_MEMORYKILLREPORT']._serialized_end=770
-  _globals['_HEARTBEATRESPONSE']._serialized_start=772
-  _globals['_HEARTBEATRESPONSE']._serialized_end=840
-  _globals['_LEAVEREQUEST']._serialized_start=842
-  _globals['_LEAVEREQUEST']._serialized_end=875
-  _globals['_LEAVERESPONSE']._serialized_start=877
-  _globals['_LEAVERESPONSE']._serialized_end=911
-  _globals['_LOCATESANDBOXREQUEST']._serialized_start=913
-  _globals['_LOCATESANDBOXREQUEST']._serialized_end=955
-  _globals['_LOCATESANDBOXRESPONSE']._serialized_start=957
-  _globals['_LOCATESANDBOXRESPONSE']._serialized_end=1012
-  _globals['_LOCATEUPLOADREQUEST']._serialized_start=1014
-  _globals['_LOCATEUPLOADREQUEST']._serialized_end=1053
-  _globals['_LOCATEUPLOADRESPONSE']._serialized_start=1055
-  _globals['_LOCATEUPLOADRESPONSE']._serialized_end=1111
-  _globals['_RESOLVETEMPLATEREQUEST']._serialized_start=1113
-  _globals['_RESOLVETEMPLATEREQUEST']._serialized_end=1174
-  _globals['_RESOLVETEMPLATERESPONSE']._serialized_start=1176
-  _globals['_RESOLVETEMPLATERESPONSE']._serialized_end=1219
-  _globals['_LISTSANDBOXIDSREQUEST']._serialized_start=1221
-  _globals['_LISTSANDBOXIDSREQUEST']._serialized_end=1259
-  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_start=1261
-  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_end=1323
-  _globals['_NOTETOKENHOLDERREQUEST']._serialized_start=1325
-  _globals['_NOTETOKENHOLDERREQUEST']._serialized_end=1369
-  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_start=1371
-  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_end=1396
-  _globals['_QUIESCEREQUEST']._serialized_start=1398
-  _globals['_QUIESCEREQUEST']._serialized_end=1414
-  _globals['_QUIESCERESPONSE']._serialized_start=1417
-  _globals['_QUIESCERESPONSE']._serialized_end=1554
-  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_start=1507
-  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_end=1554
-  _globals['_TICKLEASESREQUEST']._serialized_start=1556
-  _globals['_TICKLEASESREQUEST']._serialized_end=1575
-  _globals['_TICKLEASESRESPONSE']._serialized_start=1577
-  _globals['_TICKLEASESRESPONSE']._serialized_end=1597
-  _globals['_NOTELINKREQUEST']._serialized_start=1599
-  _globals['_NOTELINKREQUEST']._serialized_end=1672
-  _globals['_NOTELINKRESPONSE']._serialized_start=1674
-  _globals['_NOTELINKRESPONSE']._serialized_end=1692
-  _globals['_FINDLINKSREQUEST']._serialized_start=1694
-  _globals['_FINDLINKSREQUEST']._serialized_end=1788
-  _globals['_FINDLINKSRESPONSE']._serialized_start=1790
-  _globals['_FINDLINKSRESPONSE']._serialized_end=1871
-  _globals['_ENDLINKREQUEST']._serialized_start=1873
-  _globals['_ENDLINKREQUEST']._serialized_end=1926
-  _globals['_ENDLINKRESPONSE']._serialized_start=1928
-  _globals['_ENDLINKRESPONSE']._serialized_end=1981
-  _globals['_FLEETSERVICE']._serialized_start=1984
-  _globals['_FLEETSERVICE']._serialized_end=3174
+  _globals['_HEARTBEATREQUEST']._serialized_start=208
+  _globals['_HEARTBEATREQUEST']._serialized_end=720
+  _globals['_MEMORYKILLREPORT']._serialized_start=722
+  _globals['_MEMORYKILLREPORT']._serialized_end=817
+  _globals['_HEARTBEATRESPONSE']._serialized_start=819
+  _globals['_HEARTBEATRESPONSE']._serialized_end=887
+  _globals['_LEAVEREQUEST']._serialized_start=889
+  _globals['_LEAVEREQUEST']._serialized_end=922
+  _globals['_LEAVERESPONSE']._serialized_start=924
+  _globals['_LEAVERESPONSE']._serialized_end=958
+  _globals['_LOCATESANDBOXREQUEST']._serialized_start=960
+  _globals['_LOCATESANDBOXREQUEST']._serialized_end=1002
+  _globals['_LOCATESANDBOXRESPONSE']._serialized_start=1004
+  _globals['_LOCATESANDBOXRESPONSE']._serialized_end=1059
+  _globals['_LOCATEUPLOADREQUEST']._serialized_start=1061
+  _globals['_LOCATEUPLOADREQUEST']._serialized_end=1100
+  _globals['_LOCATEUPLOADRESPONSE']._serialized_start=1102
+  _globals['_LOCATEUPLOADRESPONSE']._serialized_end=1158
+  _globals['_RESOLVETEMPLATEREQUEST']._serialized_start=1160
+  _globals['_RESOLVETEMPLATEREQUEST']._serialized_end=1221
+  _globals['_RESOLVETEMPLATERESPONSE']._serialized_start=1223
+  _globals['_RESOLVETEMPLATERESPONSE']._serialized_end=1266
+  _globals['_GETSTOREKEYREQUEST']._serialized_start=1269
+  _globals['_GETSTOREKEYREQUEST']._serialized_end=1458
+  _globals['_GETSTOREKEYRESPONSE']._serialized_start=1460
+  _globals['_GETSTOREKEYRESPONSE']._serialized_end=1518
+  _globals['_MAYBEPLAINREQUEST']._serialized_start=1520
+  _globals['_MAYBEPLAINREQUEST']._serialized_end=1577
+  _globals['_MAYBEPLAINRESPONSE']._serialized_start=1579
+  _globals['_MAYBEPLAINRESPONSE']._serialized_end=1614
+  _globals['_LISTSANDBOXIDSREQUEST']._serialized_start=1616
+  _globals['_LISTSANDBOXIDSREQUEST']._serialized_end=1654
+  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_start=1656
+  _globals['_LISTSANDBOXIDSRESPONSE']._serialized_end=1718
+  _globals['_NOTETOKENHOLDERREQUEST']._serialized_start=1720
+  _globals['_NOTETOKENHOLDERREQUEST']._serialized_end=1764
+  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_start=1766
+  _globals['_NOTETOKENHOLDERRESPONSE']._serialized_end=1791
+  _globals['_QUIESCEREQUEST']._serialized_start=1793
+  _globals['_QUIESCEREQUEST']._serialized_end=1809
+  _globals['_QUIESCERESPONSE']._serialized_start=1812
+  _globals['_QUIESCERESPONSE']._serialized_end=1949
+  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_start=1902
+  _globals['_QUIESCERESPONSE_FAILURESENTRY']._serialized_end=1949
+  _globals['_TICKLEASESREQUEST']._serialized_start=1951
+  _globals['_TICKLEASESREQUEST']._serialized_end=1970
+  _globals['_TICKLEASESRESPONSE']._serialized_start=1972
+  _globals['_TICKLEASESRESPONSE']._serialized_end=1992
+  _globals['_NOTELINKREQUEST']._serialized_start=1994
+  _globals['_NOTELINKREQUEST']._serialized_end=2067
+  _globals['_NOTELINKRESPONSE']._serialized_start=2069
+  _globals['_NOTELINKRESPONSE']._serialized_end=2087
+  _globals['_FINDLINKSREQUEST']._serialized_start=2089
+  _globals['_FINDLINKSREQUEST']._serialized_end=2183
+  _globals['_FINDLINKSRESPONSE']._serialized_start=2185
+  _globals['_FINDLINKSRESPONSE']._serialized_end=2266
+  _globals['_ENDLINKREQUEST']._serialized_start=2268
+  _globals['_ENDLINKREQUEST']._serialized_end=2321
+  _globals['_ENDLINKRESPONSE']._serialized_start=2323
+  _globals['_ENDLINKRESPONSE']._serialized_end=2376
+  _globals['_FLEETSERVICE']._serialized_start=2379
+  _globals['_FLEETSERVICE']._serialized_end=3766
 # @@protoc_insertion_point(module_scope)

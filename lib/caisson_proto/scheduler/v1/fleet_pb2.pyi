@@ -43,6 +43,7 @@ class HeartbeatRequest(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     MEMORY_LIMIT_MIB_FIELD_NUMBER: _builtins.int
     OVERHEAD_MIB_FIELD_NUMBER: _builtins.int
+    ENCRYPTS_FIELD_NUMBER: _builtins.int
     MEMORY_KILLS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     address: _builtins.str
@@ -68,6 +69,8 @@ class HeartbeatRequest(_message.Message):
     """If set, its guests' memory and `overhead_mib` for each of them must also stay within this."""
     overhead_mib: _builtins.int
     """What each VMM may use beyond its guest's memory."""
+    encrypts: _builtins.bool
+    """It encrypts all that it stores. A worker of an earlier release does not."""
     @_builtins.property
     def capacity(self) -> _worker_pb2.Capacity: ...
     @_builtins.property
@@ -106,11 +109,12 @@ class HeartbeatRequest(_message.Message):
         problem: _builtins.str = ...,
         memory_limit_mib: _builtins.int = ...,
         overhead_mib: _builtins.int = ...,
+        encrypts: _builtins.bool = ...,
         memory_kills: _abc.Iterable[Global___MemoryKillReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "incarnation", b"incarnation", "max_bases", b"max_bases", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "encrypts", b"encrypts", "incarnation", b"incarnation", "max_bases", b"max_bases", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -342,6 +346,103 @@ class ResolveTemplateResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResolveTemplateResponse: _TypeAlias = ResolveTemplateResponse  # noqa: Y015
+
+@_typing.final
+class GetStoreKeyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    OBJECT_ID_FIELD_NUMBER: _builtins.int
+    BUILD_SCOPE_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    key_id: _builtins.bytes
+    """To read."""
+    object_id: _builtins.str
+    """To write an object that the scheduler has named."""
+    build_scope: _builtins.str
+    """To write this scope's templates, uploads and build cache."""
+    shared: _builtins.bool
+    """To write what all tenants may read."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        key_id: _builtins.bytes = ...,
+        object_id: _builtins.str = ...,
+        build_scope: _builtins.str = ...,
+        shared: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["build_scope", b"build_scope", "key_id", b"key_id", "object_id", b"object_id", "purpose", b"purpose", "shared", b"shared"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_scope", b"build_scope", "key_id", b"key_id", "object_id", b"object_id", "purpose", b"purpose", "shared", b"shared", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_purpose: _TypeAlias = _typing.Literal["key_id", "object_id", "build_scope", "shared"]  # noqa: Y015
+    _WhichOneofArgType_purpose: _TypeAlias = _typing.Literal["purpose", b"purpose"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_purpose) -> _WhichOneofReturnType_purpose | None: ...
+
+Global___GetStoreKeyRequest: _TypeAlias = GetStoreKeyRequest  # noqa: Y015
+
+@_typing.final
+class GetStoreKeyResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    key_id: _builtins.bytes
+    secret: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        key_id: _builtins.bytes = ...,
+        secret: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_id", b"key_id", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStoreKeyResponse: _TypeAlias = GetStoreKeyResponse  # noqa: Y015
+
+@_typing.final
+class MayBePlainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OBJECT_ID_FIELD_NUMBER: _builtins.int
+    object_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        object_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["object_id", b"object_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MayBePlainRequest: _TypeAlias = MayBePlainRequest  # noqa: Y015
+
+@_typing.final
+class MayBePlainResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAIN_FIELD_NUMBER: _builtins.int
+    plain: _builtins.bool
+    def __init__(
+        self,
+        *,
+        plain: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["plain", b"plain"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MayBePlainResponse: _TypeAlias = MayBePlainResponse  # noqa: Y015
 
 @_typing.final
 class ListSandboxIdsRequest(_message.Message):

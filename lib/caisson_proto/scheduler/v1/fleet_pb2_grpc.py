@@ -56,6 +56,16 @@ class FleetServiceStub:
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateRequest.SerializeToString,
                 response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateResponse.FromString,
                 _registered_method=True)
+        self.GetStoreKey = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/GetStoreKey',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.GetStoreKeyRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.GetStoreKeyResponse.FromString,
+                _registered_method=True)
+        self.MayBePlain = channel.unary_unary(
+                '/caisson.scheduler.v1.FleetService/MayBePlain',
+                request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.MayBePlainRequest.SerializeToString,
+                response_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.MayBePlainResponse.FromString,
+                _registered_method=True)
         self.ListSandboxIds = channel.unary_unary(
                 '/caisson.scheduler.v1.FleetService/ListSandboxIds',
                 request_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ListSandboxIdsRequest.SerializeToString,
@@ -126,6 +136,21 @@ class FleetServiceServicer:
 
     def ResolveTemplate(self, request, context):
         """Finds a template that a Dockerfile names. Called by the vmm that runs the build.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStoreKey(self, request, context):
+        """Gives a worker a key of the store's, if it has work that needs it. Fails with PERMISSION_DENIED
+        if it has none, and with NOT_FOUND for a key that was erased or never made.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MayBePlain(self, request, context):
+        """Says whether an earlier release wrote an object, which has not been rewritten since.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -211,6 +236,16 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.ResolveTemplate,
                     request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateRequest.FromString,
                     response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateResponse.SerializeToString,
+            ),
+            'GetStoreKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStoreKey,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.GetStoreKeyRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.GetStoreKeyResponse.SerializeToString,
+            ),
+            'MayBePlain': grpc.unary_unary_rpc_method_handler(
+                    servicer.MayBePlain,
+                    request_deserializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.MayBePlainRequest.FromString,
+                    response_serializer=caisson_dot_scheduler_dot_v1_dot_fleet__pb2.MayBePlainResponse.SerializeToString,
             ),
             'ListSandboxIds': grpc.unary_unary_rpc_method_handler(
                     servicer.ListSandboxIds,
@@ -363,6 +398,60 @@ class FleetService:
             '/caisson.scheduler.v1.FleetService/ResolveTemplate',
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateRequest.SerializeToString,
             caisson_dot_scheduler_dot_v1_dot_fleet__pb2.ResolveTemplateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStoreKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/GetStoreKey',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.GetStoreKeyRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.GetStoreKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MayBePlain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.scheduler.v1.FleetService/MayBePlain',
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.MayBePlainRequest.SerializeToString,
+            caisson_dot_scheduler_dot_v1_dot_fleet__pb2.MayBePlainResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,12 @@ class FleetServiceStub:
     """Says where the api should send an upload for a template that the caller may build."""
     ResolveTemplate: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.ResolveTemplateRequest, _fleet_pb2.ResolveTemplateResponse]
     """Finds a template that a Dockerfile names. Called by the vmm that runs the build."""
+    GetStoreKey: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.GetStoreKeyRequest, _fleet_pb2.GetStoreKeyResponse]
+    """Gives a worker a key of the store's, if it has work that needs it. Fails with PERMISSION_DENIED
+    if it has none, and with NOT_FOUND for a key that was erased or never made.
+    """
+    MayBePlain: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.MayBePlainRequest, _fleet_pb2.MayBePlainResponse]
+    """Says whether an earlier release wrote an object, which has not been rewritten since."""
     ListSandboxIds: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _grpc.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]
@@ -79,6 +85,12 @@ class FleetServiceAsyncStub(FleetServiceStub):
     """Says where the api should send an upload for a template that the caller may build."""
     ResolveTemplate: _aio.UnaryUnaryMultiCallable[_fleet_pb2.ResolveTemplateRequest, _fleet_pb2.ResolveTemplateResponse]  # type: ignore[assignment]
     """Finds a template that a Dockerfile names. Called by the vmm that runs the build."""
+    GetStoreKey: _aio.UnaryUnaryMultiCallable[_fleet_pb2.GetStoreKeyRequest, _fleet_pb2.GetStoreKeyResponse]  # type: ignore[assignment]
+    """Gives a worker a key of the store's, if it has work that needs it. Fails with PERMISSION_DENIED
+    if it has none, and with NOT_FOUND for a key that was erased or never made.
+    """
+    MayBePlain: _aio.UnaryUnaryMultiCallable[_fleet_pb2.MayBePlainRequest, _fleet_pb2.MayBePlainResponse]  # type: ignore[assignment]
+    """Says whether an earlier release wrote an object, which has not been rewritten since."""
     ListSandboxIds: _aio.UnaryUnaryMultiCallable[_fleet_pb2.ListSandboxIdsRequest, _fleet_pb2.ListSandboxIdsResponse]  # type: ignore[assignment]
     """Names the sandboxes of every scope, so that the api can tell whose token signed a URL."""
     NoteTokenHolder: _aio.UnaryUnaryMultiCallable[_fleet_pb2.NoteTokenHolderRequest, _fleet_pb2.NoteTokenHolderResponse]  # type: ignore[assignment]
@@ -136,6 +148,24 @@ class FleetServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fleet_pb2.ResolveTemplateResponse, _abc.Awaitable[_fleet_pb2.ResolveTemplateResponse]]:
         """Finds a template that a Dockerfile names. Called by the vmm that runs the build."""
+
+    @_abc_1.abstractmethod
+    def GetStoreKey(
+        self,
+        request: _fleet_pb2.GetStoreKeyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.GetStoreKeyResponse, _abc.Awaitable[_fleet_pb2.GetStoreKeyResponse]]:
+        """Gives a worker a key of the store's, if it has work that needs it. Fails with PERMISSION_DENIED
+        if it has none, and with NOT_FOUND for a key that was erased or never made.
+        """
+
+    @_abc_1.abstractmethod
+    def MayBePlain(
+        self,
+        request: _fleet_pb2.MayBePlainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fleet_pb2.MayBePlainResponse, _abc.Awaitable[_fleet_pb2.MayBePlainResponse]]:
+        """Says whether an earlier release wrote an object, which has not been rewritten since."""
 
     @_abc_1.abstractmethod
     def ListSandboxIds(

@@ -1,11 +1,13 @@
-"""Calls to the vault. A sandbox with no policy and no secret never needs it."""
+"""Calls to the vault. A sandbox with no policy and no secret needs no grant."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import grpc
 
+from caisson_proto.vault.v1 import data_key_pb2
 from caisson_proto.vault.v1 import grant_pb2 as pb
+from caisson_proto.vault.v1.data_key_pb2_grpc import DataKeyServiceStub
 from caisson_proto.vault.v1.grant_pb2_grpc import GrantServiceStub
 from caisson_proto.vault.v1.membership_pb2 import DismissRequest
 from caisson_proto.vault.v1.membership_pb2_grpc import MembershipServiceStub
@@ -15,6 +17,7 @@ from caisson_scheduler.model.records import Sandbox
 class VaultClient:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._stub = GrantServiceStub(channel)
+        self._keys = DataKeyServiceStub(channel)
         self._members = MembershipServiceStub(channel)
 
     async def issue_grant(
@@ -44,3 +47,14 @@ class VaultClient:
     async def revoke_certificate(self, worker_id: str) -> int:
         """Ends a worker's membership. Returns its certificate's generation, or zero if none."""
         return (await self._members.Dismiss(DismissRequest(worker_id=worker_id))).generation
+
+    async def make_key(self, tenant: str, key_id: bytes) -> None:
+        await self._keys.MakeDataKey(data_key_pb2.MakeDataKeyRequest(tenant=tenant, key_id=key_id))
+
+    async def get_key(self, tenant: str, key_id: bytes) -> bytes:
+        request = data_key_pb2.GetDataKeyRequest(tenant=tenant, key_id=key_id)
+        return (await self._keys.GetDataKey(request)).secret
+
+    async def destroy_keys(self, tenant: str, owner: bytes) -> None:
+        request = data_key_pb2.DestroyDataKeysRequest(tenant=tenant, owner=owner)
+        await self._keys.DestroyDataKeys(request)

@@ -12,9 +12,11 @@ from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, StartBuildRequest
 from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest, Timers
 from caisson_scheduler.clients.vmm import VmmClient
-from caisson_scheduler.db import builds, sandboxes, snapshots, templates
+from caisson_scheduler.db import builds, object_keys, sandboxes, snapshots, templates
 from caisson_scheduler.engine.lifecycle import Lifecycle
+from caisson_scheduler.keys.loans import lending_for_template
 from caisson_scheduler.model.build_shapes import build_shapes
+from caisson_scheduler.model.key_rules import builds_tenant
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.shape import Shape
@@ -60,8 +62,14 @@ class BuildRun:
             recipe.snapshot = snapshot.object_id
         sandbox = await self._largest_sandbox()
         await self._log(f"Building in sandbox {sandbox.id}, with {sandbox.shape}")
+        async with self.database.transaction() as connection:
+            tenant = builds_tenant(build.scope)
+            await object_keys.assign(connection, self.object_id, tenant, sandbox.address)
+            source = recipe.snapshot or recipe.template.removeprefix(BUILT)
+            await object_keys.note_source(connection, self.object_id, source)
         batches = self.vmm.build(sandbox, recipe, self.object_id, build.template_id)
-        async with aclosing(batches):
+        loan = lending_for_template(self.database, sandbox.address, BUILT + self.object_id)
+        async with loan, aclosing(batches):
             async for lines in batches:
                 await self._record(list(lines))
         await failpoint("scheduler.build.stored")

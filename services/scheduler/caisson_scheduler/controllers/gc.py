@@ -11,7 +11,16 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import Database
 from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_scheduler.clients.vmm import VmmClient
-from caisson_scheduler.db import builds, events, idempotency, objects, pools, sandboxes, snapshots
+from caisson_scheduler.db import (
+    builds,
+    events,
+    idempotency,
+    key_loans,
+    objects,
+    pools,
+    sandboxes,
+    snapshots,
+)
 from caisson_scheduler.model.placement import NoWorkerError
 from caisson_scheduler.placement.worker_cache import WorkerCache
 
@@ -62,6 +71,7 @@ async def prune(database: Database, settings: SchedulerSettings) -> None:
     seconds = settings.history_days * 24 * 3600
     async with database.connection() as connection:
         await idempotency.prune(connection)
+        await key_loans.prune(connection)
         await builds.prune(connection, seconds)
         await pools.prune(connection, settings.pool_idle_seconds)
         for prune_some in (events.prune, sandboxes.prune):

@@ -17,6 +17,7 @@ from caisson_scheduler.clients.vmm import VmmClient, warm_ref
 from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.db import pools, workers
 from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.keys.loans import lending_for_template
 from caisson_scheduler.model import pool_sizing
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.placement import WarmVm, Worker
@@ -119,7 +120,8 @@ class WarmPools:
         if not worker.can_add_base:
             self._evicting.add(worker.id)
         try:
-            await self.vmm.prepare_quietly(worker.report.address, *key, tenant)
+            async with lending_for_template(self.database, worker.report.address, key.template):
+                await self.vmm.prepare_quietly(worker.report.address, *key, tenant)
         except CaissonError as error:
             if not is_outage(error):
                 self._failed_bases.add((worker.id, key))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import asyncpg
 
 from caisson_lib.database import Connection
-from caisson_scheduler.db import RacedError
+from caisson_scheduler.db import RacedError, object_keys
 from caisson_scheduler.db.sandboxes import MOUNTS
 from caisson_scheduler.model.mounts import Mount
 
@@ -28,6 +28,7 @@ async def hold_new(connection: Connection, sandbox_id: str, ids: Sequence[str]) 
         sandbox_id,
         ids,
     )
+    await object_keys.assign_to_sandbox(connection, sandbox_id, ids)
 
 
 async def hold(connection: Connection, sandbox_id: str, object_id: str) -> None:

@@ -17,6 +17,7 @@ LOST = "coalesce(w.lost_time <= now(), false)"
 
 _HEARTBEAT = f"""
     address = $2, driver = $3, emulated = $4, report = $5, start_id = $9, healthy = $11,
+    encrypts = $12,
     platform = coalesce(nullif($10, ''), w.platform),
     heartbeat_time = now(), online_until = now() + make_interval(secs => $6),
     online_since = CASE WHEN w.heartbeat_time < now() - interval '{RESPONSIVE_SECONDS} s'
@@ -29,7 +30,7 @@ def _values(report: HeartbeatRequest, generation: int, timeout: float) -> tuple[
     return (
         *(report.worker_id, report.address, report.driver, report.emulated),
         *(report.SerializeToString(), timeout, generation, report.incarnation),
-        *(report.start_id, report.platform, not report.problem),
+        *(report.start_id, report.platform, not report.problem, report.encrypts),
     )
 
 
@@ -56,8 +57,9 @@ async def grant_lease(
 ) -> None:
     await connection.execute(
         f"""INSERT INTO workers AS w (id, address, driver, emulated, report, heartbeat_time,
-            online_until, generation, life, start_id, platform, healthy)
-        VALUES ($1, $2, $3, $4, $5, now(), now() + make_interval(secs => $6), $7, $8, $9, $10, $11)
+            online_until, generation, life, start_id, platform, healthy, encrypts)
+        VALUES ($1, $2, $3, $4, $5, now(), now() + make_interval(secs => $6), $7, $8, $9, $10, $11,
+            $12)
         ON CONFLICT (id) DO UPDATE SET {_HEARTBEAT},
             generation = $7, life = $8, condemned = false, lost_time = NULL, removed = false""",
         *_values(report, generation, timeout),

@@ -12,6 +12,7 @@ from caisson_scheduler.clients.retry import retry_until_worker_online
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import templates
 from caisson_scheduler.db.templates import TemplateVersion
+from caisson_scheduler.keys.loans import lending_for_template
 from caisson_scheduler.model.placement import NoWorkerError, PlacementRequest, Worker, candidates
 from caisson_scheduler.model.shape import Shape, default_shape
 from caisson_scheduler.model.template_names import BUILT, split_tag
@@ -106,7 +107,10 @@ class Catalog:
                 await connect_first(self.vmm, self.worker_cache, worker.id, address)
                 progress = self.vmm.prepare(address, template, shape, tenant_of(scope))
                 with starting_on(worker.id, self.worker_cache):
-                    async with aclosing(progress) as lines:
+                    async with (
+                        lending_for_template(self.database, address, template),
+                        aclosing(progress) as lines,
+                    ):
                         async for line in lines:
                             yield line
                 return

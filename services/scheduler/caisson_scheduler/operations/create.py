@@ -35,6 +35,7 @@ from caisson_scheduler.db.restore_points import RestorePoint
 from caisson_scheduler.db.timers import bounds
 from caisson_scheduler.engine.operation import Operation, OperationContext
 from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.keys.loans import lending_for_template
 from caisson_scheduler.model import lifetimes, mounts
 from caisson_scheduler.model.ids import is_name, new_id
 from caisson_scheduler.model.ingress import Ingress
@@ -236,7 +237,8 @@ class Creator:
         await self.database.query(quotas.check_sandbox, draft.scope, draft.shape)
         await connect_first(self.vmm, self.worker_cache, worker.id, address)
         with starting_on(worker.id, self.worker_cache):
-            await self.vmm.prepare_quietly(address, *plan.pool, tenant_of(draft.scope))
+            async with lending_for_template(self.database, address, plan.pool.template):
+                await self.vmm.prepare_quietly(address, *plan.pool, tenant_of(draft.scope))
 
 
 def _secret_names(names: Sequence[str]) -> tuple[str, ...]:

@@ -9,13 +9,15 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import Database
+from caisson_lib.model.scopes import tenant_of
 from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_scheduler.clients.retry import retry_until_worker_online
 from caisson_scheduler.clients.vmm import VmmClient
-from caisson_scheduler.db import RacedError, idempotency, objects, quotas, volumes
+from caisson_scheduler.db import RacedError, idempotency, object_keys, objects, quotas, volumes
 from caisson_scheduler.db.idempotency import IdempotencyKey
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.keys.loans import lending
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.mounts import Volume
 from caisson_scheduler.operations.save_volume import SaveVolume
@@ -61,9 +63,11 @@ class Volumes:
                     return []
                 raise
             await objects.start_writing(connection, revision_id, self.replica_id)
+            await object_keys.assign(connection, revision_id, tenant_of(scope), address)
         try:
             await failpoint("scheduler.volume.named")
-            await self.vmm.format_volume(address, revision_id, size_mib)
+            async with lending(self.database, address, [tenant_of(scope)]):
+                await self.vmm.format_volume(address, revision_id, size_mib)
             await failpoint("scheduler.volume.formatted")
             async with self.database.transaction() as connection:
                 await idempotency.note(connection, key, volume_id, "", [volume_id])

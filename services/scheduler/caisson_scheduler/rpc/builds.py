@@ -15,7 +15,9 @@ from caisson_proto.scheduler.v1.fleet_pb2 import LocateUploadResponse
 from caisson_proto.vmm.v1.builder_pb2 import HasUploadRequest
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.builds import BuildController
-from caisson_scheduler.db import builds, snapshots, templates
+from caisson_scheduler.db import builds, key_loans, snapshots, templates
+from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.model.key_rules import builds_tenant
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.placement import PlacementRequest, candidates
 from caisson_scheduler.model.shape import default_shape, requested_shape
@@ -23,6 +25,9 @@ from caisson_scheduler.model.template_names import name_and_tags
 from caisson_scheduler.operations.catalog import Catalog
 
 _POLL_SECONDS = 0.2
+# The api tries them in turn, and does not say when it is done. Each is lent the key meanwhile.
+_UPLOAD_WORKERS = 3
+_UPLOAD_SECONDS = 3600
 
 
 @dataclass
@@ -105,4 +110,9 @@ class BuildServicer:
 async def locate_upload(database: Database, catalog: Catalog, name: str) -> LocateUploadResponse:
     template = await database.query(templates.require_own, name, current_caller().scope)
     online = [each.report.address for each in await catalog.known_workers() if each.online]
-    return LocateUploadResponse(addresses=online, scope=template.scope)
+    chosen = online[:_UPLOAD_WORKERS]
+    for address in chosen:
+        await database.query(
+            key_loans.lend, new_id(), address, [builds_tenant(template.scope)], _UPLOAD_SECONDS
+        )
+    return LocateUploadResponse(addresses=chosen, scope=template.scope)

@@ -11,12 +11,14 @@ from caisson_proto.scheduler.v1 import fleet_pb2 as pb
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.controllers.shutdown import quiesce
 from caisson_scheduler.controllers.workers import WorkerRegistry
-from caisson_scheduler.db import builds, leases, links, token_holders
+from caisson_scheduler.db import builds, leases, links, object_keys, token_holders
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
+from caisson_scheduler.keys.issuer import KeyIssuer
 from caisson_scheduler.model import waking
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.states import State
+from caisson_scheduler.model.template_names import BUILT
 from caisson_scheduler.model.timers import LEAST_TIMEOUT_ON_WAKE
 from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.resume import Resume
@@ -30,6 +32,7 @@ class FleetServicer:
     reconciler: Reconciler
     registry: WorkerRegistry
     catalog: Catalog
+    key_issuer: KeyIssuer
     settings: SchedulerSettings
     database: Database
     tasks: Tasks
@@ -64,7 +67,18 @@ class FleetServicer:
     ) -> pb.ResolveTemplateResponse:
         scope = await self.database.query(builds.scope_of_running, request.object_id)
         key, _ = await self.catalog.resolve(request.template, scope)
+        await self.database.query(
+            object_keys.note_source, request.object_id, key.removeprefix(BUILT)
+        )
         return pb.ResolveTemplateResponse(template=key)
+
+    async def GetStoreKey(self, request: pb.GetStoreKeyRequest) -> pb.GetStoreKeyResponse:
+        key = await self.key_issuer.issue(request)
+        return pb.GetStoreKeyResponse(key_id=key.id, secret=key.secret)
+
+    async def MayBePlain(self, request: pb.MayBePlainRequest) -> pb.MayBePlainResponse:
+        plain = await self.database.query(object_keys.is_plain, request.object_id)
+        return pb.MayBePlainResponse(plain=plain)
 
     async def ListSandboxIds(self, request: pb.ListSandboxIdsRequest) -> pb.ListSandboxIdsResponse:
         pairs = await self.database.query(token_holders.live, request.limit)

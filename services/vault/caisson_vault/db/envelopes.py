@@ -30,3 +30,8 @@ async def put(connection: Connection, envelopes: Iterable[Envelope]) -> None:
         """,
         envelopes,
     )
+
+
+async def delete_all(connection: Connection, prefix: str) -> int:
+    query = "DELETE FROM envelopes WHERE starts_with(label, $1) RETURNING 1"
+    return len(await connection.fetch(query, prefix))

@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from caisson_lib.database import Database
 from caisson_proto.vault.v1 import authentication_pb2 as authentication
+from caisson_proto.vault.v1 import data_key_pb2 as data_key
 from caisson_proto.vault.v1 import gateway_pb2 as gateway
 from caisson_proto.vault.v1 import grant_pb2 as grant
 from caisson_vault.audit.transaction import AuditedDatabase
@@ -17,6 +18,7 @@ from caisson_vault.crypto.ca import CertificateAuthority
 from caisson_vault.egress.writer import EgressWriter
 from caisson_vault.grants.grants import Grants
 from caisson_vault.grants.watch import ChangeFeed
+from caisson_vault.secrets.data_keys import DataKeys
 from caisson_vault.secrets.scopes import Scopes
 
 
@@ -87,6 +89,28 @@ class GrantServicer:
         async with self.db.transaction() as tx:
             tx.record("quota.set", request.scope, request.scope or "/", request.detail)
         return grant.RecordQuotaResponse()
+
+
+@dataclass
+class DataKeyServicer:
+    keys: DataKeys
+
+    async def MakeDataKey(
+        self, request: data_key.MakeDataKeyRequest
+    ) -> data_key.MakeDataKeyResponse:
+        await self.keys.make(request.tenant, request.key_id)
+        return data_key.MakeDataKeyResponse()
+
+    async def GetDataKey(self, request: data_key.GetDataKeyRequest) -> data_key.GetDataKeyResponse:
+        return data_key.GetDataKeyResponse(
+            secret=await self.keys.get(request.tenant, request.key_id)
+        )
+
+    async def DestroyDataKeys(
+        self, request: data_key.DestroyDataKeysRequest
+    ) -> data_key.DestroyDataKeysResponse:
+        await self.keys.destroy(request.tenant, request.owner)
+        return data_key.DestroyDataKeysResponse()
 
 
 @dataclass

@@ -89,6 +89,7 @@ class HeartbeatSender:
             start_id=self._start_id,
             platform=self._platform,
             problem=self.health.problem,
+            encrypts=True,
         )
         cpus, memory_mib = len(os.sched_getaffinity(0)), memory_for_vms() >> 20
         report.MergeFrom(capacity_report(settings.vmm, cpus, memory_mib, self.driver.overhead_mib))

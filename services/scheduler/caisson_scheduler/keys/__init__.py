@@ -1,0 +1,1 @@
+"""Tenants' data keys: which is current, and which worker may have it."""
