@@ -10,10 +10,10 @@ from caisson_lib.base.errors import CaissonError
 from caisson_lib.settings import Settings, SettingsError
 from caisson_vmm.store.buckets.base import LAYOUT
 from caisson_vmm.store.buckets.check import check_bucket
+from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.buckets.s3 import DOCTOR_HINT
-from caisson_vmm.store.local import LocalObjects
 from caisson_vmm.store.manifests import OBJECTS
-from caisson_vmm.store.open import local_folder, open_bucket, open_shared
+from caisson_vmm.store.open import local_folder, open_bucket
 from caisson_vmm.store.transfer import copy_all
 
 
@@ -49,7 +49,7 @@ def copy_to_bucket(settings: Settings) -> None:
         )
     copied = present = damaged = 0
     try:
-        for each in copy_all(LocalObjects(folder), open_shared(settings)):
+        for each in copy_all(FolderBucket(folder / LAYOUT), open_bucket(settings)):
             if each.damage:
                 damaged += 1
                 click.echo(f"Left out {each.object_id}: {each.damage}", err=True)

@@ -41,6 +41,7 @@ from caisson_vmm.worker.disk_pressure import WATCH_SECONDS, DiskGuard
 from caisson_vmm.worker.health import Health, end_test_vm, start_test_vm
 from caisson_vmm.worker.heartbeat import HeartbeatSender
 from caisson_vmm.worker.join import Enrolment, check_can_join
+from caisson_vmm.worker.keys import WorkerKeys
 from caisson_vmm.worker.lease import WorkerLease
 from caisson_vmm.worker.metrics import collect_metrics
 from caisson_vmm.worker.pit_threads import PitThreads
@@ -56,7 +57,7 @@ _FENCE_SECONDS = 3
 async def running(settings: Settings) -> AsyncIterator[None]:
     try:
         choice = choose_driver(settings.vmm)
-        objects = open_objects(settings)
+        fences = open_bucket(settings, _FENCE_SECONDS)
     except SettingsError as error:
         raise SystemExit(str(error)) from None
     log.info("driver chosen", extra=vars(choice))
@@ -66,7 +67,6 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     if clustered:
         check_can_join(settings, choice.emulated)
         await enrolment.begin()
-    fences = open_bucket(settings, _FENCE_SECONDS)
     images = Images(settings.image_cache, settings.vmm, Downloads.of(settings.netgw))
     driver: Driver
     aslr = settings.vmm.aslr_in_emulation
@@ -77,6 +77,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         enter = stack.enter_async_context
         networks = NetworkServiceStub(await enter(dial(home.socket("netgw"), "netgw")))
         fleet = FleetServiceStub(await enter(transport.dial("scheduler")))
+        keys = WorkerKeys(fleet, settings)
+        objects = open_objects(settings, keys)
         tasks = Tasks()
         machines = MachineManager(settings, driver, networks, tasks)
         stack.callback(machines.release)
@@ -111,7 +113,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         }
         lease = WorkerLease(settings, machines, fences) if clustered else None
         heartbeats = HeartbeatSender(
-            fleet, settings, choice, driver, bases, health, objects.cached, lease
+            fleet, settings, choice, driver, bases, health, objects.cache.complete_objects, lease
         )
         if lease:
             tasks.every(0.25, lease.enforce)
@@ -132,8 +134,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, PitThreads(machines).step)
         tasks.every(1, snapshot_cache.drop_unused)
         tasks.every(1, gc.step)
-        tasks.every(1, partial(asyncio.to_thread, objects.trim_cache))
+        tasks.every(1, partial(asyncio.to_thread, objects.cache.trim))
         tasks.every(3, machines.remove_orphan_networks)
+        tasks.every(5, keys.forget_idle)
         tasks.every(5, bases.drop_outdated)
         tasks.every(30 if settings.store.url else 2, bases.drop_deleted)
         tasks.every(600, builder.expire_cache)

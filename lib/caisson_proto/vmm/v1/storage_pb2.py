@@ -27,13 +27,15 @@ from caisson_proto.api.v1 import sandbox_pb2 as caisson_dot_api_dot_v1_dot_sandb
 from caisson_proto.vmm.v1 import machine_pb2 as caisson_dot_vmm_dot_v1_dot_machine__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/storage.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1c\x63\x61isson/api/v1/process.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vmm/v1/machine.proto\"H\n\x08Platform\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03\x63pu\x18\x03 \x01(\t\x12\x0e\n\x06kernel\x18\x04 \x01(\t\"7\n\x07Segment\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"E\n\nStoredFile\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12)\n\x08segments\x18\x02 \x03(\x0b\x32\x17.caisson.vmm.v1.Segment\"Y\n\x07Startup\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x17.caisson.api.v1.Command\x12&\n\x05ready\x18\x02 \x01(\x0b\x32\x17.caisson.api.v1.Command\"\xde\x03\n\x0bMachineSpec\x12$\n\x05shape\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12*\n\x08platform\x18\x02 \x01(\x0b\x32\x18.caisson.vmm.v1.Platform\x12\x37\n\x06images\x18\x03 \x03(\x0b\x32\'.caisson.vmm.v1.MachineSpec.ImagesEntry\x12\x31\n\x03\x65nv\x18\x04 \x03(\x0b\x32$.caisson.vmm.v1.MachineSpec.EnvEntry\x12/\n\x07volumes\x18\x05 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolume\x12(\n\x07\x63hanged\x18\x06 \x03(\x0b\x32\x17.caisson.vmm.v1.Segment\x12(\n\x07startup\x18\x07 \x01(\x0b\x32\x17.caisson.vmm.v1.Startup\x12\x12\n\ndisks_only\x18\x08 \x01(\x08\x12\x0c\n\x04user\x18\t \x01(\t\x12\x0f\n\x07workdir\x18\n \x01(\t\x1a-\n\x0bImagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xdc\x02\n\x08Manifest\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x32\n\x05\x66iles\x18\x02 \x03(\x0b\x32#.caisson.vmm.v1.Manifest.FilesEntry\x12)\n\x04spec\x18\x03 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x14\n\x0cstored_bytes\x18\x04 \x01(\x04\x12\x11\n\tbuild_key\x18\x05 \x01(\t\x12\x36\n\x07sources\x18\x06 \x03(\x0b\x32%.caisson.vmm.v1.Manifest.SourcesEntry\x1aH\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.caisson.vmm.v1.StoredFile:\x02\x38\x01\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9a\x01\n\nBaseRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x10\n\x08template\x18\x02 \x01(\t\x12)\n\x04spec\x18\x03 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x14\n\x0csetup_digest\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12\x11\n\tbuild_key\x18\x06 \x01(\t\"\xd8\x02\n\rMachineRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12+\n\x07machine\x18\x02 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x03 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x04 \x01(\t\x12)\n\x04spec\x18\x05 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x33\n\x03\x65nv\x18\x06 \x03(\x0b\x32&.caisson.vmm.v1.MachineRecord.EnvEntry\x12\x0b\n\x03uid\x18\x07 \x01(\r\x12\x0f\n\x07\x63groups\x18\x08 \x03(\t\x12\x16\n\x0enamespace_path\x18\t \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/storage.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1c\x63\x61isson/api/v1/process.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vmm/v1/machine.proto\"H\n\x08Platform\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0b\n\x03\x63pu\x18\x03 \x01(\t\x12\x0e\n\x06kernel\x18\x04 \x01(\t\"\x89\x01\n\x07Segment\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\x0c\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\r\n\x05\x66irst\x18\x04 \x01(\r\x12\x10\n\x08replaced\x18\x05 \x01(\x0c\x12\x13\n\x0b\x63hunk_pages\x18\x06 \x01(\r\x12\x1a\n\x12\x63hunk_stored_bytes\x18\x07 \x01(\r\"E\n\nStoredFile\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12)\n\x08segments\x18\x02 \x03(\x0b\x32\x17.caisson.vmm.v1.Segment\"\xab\x01\n\nWorkingSet\x12\x34\n\x05\x66iles\x18\x01 \x03(\x0b\x32%.caisson.vmm.v1.WorkingSet.FilesEntry\x1a\x18\n\x04\x46ile\x12\x10\n\x08segments\x18\x01 \x03(\r\x1aM\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.caisson.vmm.v1.WorkingSet.File:\x02\x38\x01\"Y\n\x07Startup\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x17.caisson.api.v1.Command\x12&\n\x05ready\x18\x02 \x01(\x0b\x32\x17.caisson.api.v1.Command\"\xf7\x03\n\x0bMachineSpec\x12$\n\x05shape\x18\x01 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12*\n\x08platform\x18\x02 \x01(\x0b\x32\x18.caisson.vmm.v1.Platform\x12\x37\n\x06images\x18\x03 \x03(\x0b\x32\'.caisson.vmm.v1.MachineSpec.ImagesEntry\x12\x31\n\x03\x65nv\x18\x04 \x03(\x0b\x32$.caisson.vmm.v1.MachineSpec.EnvEntry\x12/\n\x07volumes\x18\x05 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolume\x12(\n\x07\x63hanged\x18\x06 \x03(\x0b\x32\x17.caisson.vmm.v1.Segment\x12(\n\x07startup\x18\x07 \x01(\x0b\x32\x17.caisson.vmm.v1.Startup\x12\x12\n\ndisks_only\x18\x08 \x01(\x08\x12\x0c\n\x04user\x18\t \x01(\t\x12\x0f\n\x07workdir\x18\n \x01(\t\x12\x17\n\x0fshared_template\x18\x0b \x01(\x08\x1a-\n\x0bImagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x95\x04\n\x08Manifest\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x32\n\x05\x66iles\x18\x02 \x03(\x0b\x32#.caisson.vmm.v1.Manifest.FilesEntry\x12)\n\x04spec\x18\x03 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x14\n\x0cstored_bytes\x18\x04 \x01(\x04\x12\x11\n\tbuild_key\x18\x05 \x01(\t\x12\x36\n\x07sources\x18\x06 \x03(\x0b\x32%.caisson.vmm.v1.Manifest.SourcesEntry\x12\x41\n\rimage_objects\x18\x07 \x03(\x0b\x32*.caisson.vmm.v1.Manifest.ImageObjectsEntry\x12/\n\x0bworking_set\x18\x08 \x01(\x0b\x32\x1a.caisson.vmm.v1.WorkingSet\x12\x0e\n\x06key_id\x18\t \x01(\x0c\x1aH\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.caisson.vmm.v1.StoredFile:\x02\x38\x01\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11ImageObjectsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\nReferences\x12\x0e\n\x06\x63hunks\x18\x01 \x03(\x0c\x12\x0e\n\x06images\x18\x02 \x03(\t\x12\x13\n\x0b\x63hunk_bytes\x18\x03 \x03(\r\"Z\n\x0eSealedManifest\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x12\n\nreferences\x18\x10 \x01(\x0c\x12\x0e\n\x06key_id\x18\x11 \x01(\x0c\x12\x0c\n\x04\x62ody\x18\x12 \x01(\x0c\"\x9a\x01\n\nBaseRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x10\n\x08template\x18\x02 \x01(\t\x12)\n\x04spec\x18\x03 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x14\n\x0csetup_digest\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12\x11\n\tbuild_key\x18\x06 \x01(\t\"\xd8\x02\n\rMachineRecord\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12+\n\x07machine\x18\x02 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x03 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x04 \x01(\t\x12)\n\x04spec\x18\x05 \x01(\x0b\x32\x1b.caisson.vmm.v1.MachineSpec\x12\x33\n\x03\x65nv\x18\x06 \x03(\x0b\x32&.caisson.vmm.v1.MachineRecord.EnvEntry\x12\x0b\n\x03uid\x18\x07 \x01(\r\x12\x0f\n\x07\x63groups\x18\x08 \x03(\t\x12\x16\n\x0enamespace_path\x18\t \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'caisson_proto.vmm.v1.storage_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_WORKINGSET_FILESENTRY']._loaded_options = None
+  _globals['_WORKINGSET_FILESENTRY']._serialized_options = b'8\001'
   _globals['_MACHINESPEC_IMAGESENTRY']._loaded_options = None
   _globals['_MACHINESPEC_IMAGESENTRY']._serialized_options = b'8\001'
   _globals['_MACHINESPEC_ENVENTRY']._loaded_options = None
@@ -42,32 +44,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MANIFEST_FILESENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST_SOURCESENTRY']._loaded_options = None
   _globals['_MANIFEST_SOURCESENTRY']._serialized_options = b'8\001'
+  _globals['_MANIFEST_IMAGEOBJECTSENTRY']._loaded_options = None
+  _globals['_MANIFEST_IMAGEOBJECTSENTRY']._serialized_options = b'8\001'
   _globals['_MACHINERECORD_ENVENTRY']._loaded_options = None
   _globals['_MACHINERECORD_ENVENTRY']._serialized_options = b'8\001'
   _globals['_PLATFORM']._serialized_start=138
   _globals['_PLATFORM']._serialized_end=210
-  _globals['_SEGMENT']._serialized_start=212
-  _globals['_SEGMENT']._serialized_end=267
-  _globals['_STOREDFILE']._serialized_start=269
-  _globals['_STOREDFILE']._serialized_end=338
-  _globals['_STARTUP']._serialized_start=340
-  _globals['_STARTUP']._serialized_end=429
-  _globals['_MACHINESPEC']._serialized_start=432
-  _globals['_MACHINESPEC']._serialized_end=910
-  _globals['_MACHINESPEC_IMAGESENTRY']._serialized_start=821
-  _globals['_MACHINESPEC_IMAGESENTRY']._serialized_end=866
-  _globals['_MACHINESPEC_ENVENTRY']._serialized_start=868
-  _globals['_MACHINESPEC_ENVENTRY']._serialized_end=910
-  _globals['_MANIFEST']._serialized_start=913
-  _globals['_MANIFEST']._serialized_end=1261
-  _globals['_MANIFEST_FILESENTRY']._serialized_start=1141
-  _globals['_MANIFEST_FILESENTRY']._serialized_end=1213
-  _globals['_MANIFEST_SOURCESENTRY']._serialized_start=1215
-  _globals['_MANIFEST_SOURCESENTRY']._serialized_end=1261
-  _globals['_BASERECORD']._serialized_start=1264
-  _globals['_BASERECORD']._serialized_end=1418
-  _globals['_MACHINERECORD']._serialized_start=1421
-  _globals['_MACHINERECORD']._serialized_end=1765
-  _globals['_MACHINERECORD_ENVENTRY']._serialized_start=868
-  _globals['_MACHINERECORD_ENVENTRY']._serialized_end=910
+  _globals['_SEGMENT']._serialized_start=213
+  _globals['_SEGMENT']._serialized_end=350
+  _globals['_STOREDFILE']._serialized_start=352
+  _globals['_STOREDFILE']._serialized_end=421
+  _globals['_WORKINGSET']._serialized_start=424
+  _globals['_WORKINGSET']._serialized_end=595
+  _globals['_WORKINGSET_FILE']._serialized_start=492
+  _globals['_WORKINGSET_FILE']._serialized_end=516
+  _globals['_WORKINGSET_FILESENTRY']._serialized_start=518
+  _globals['_WORKINGSET_FILESENTRY']._serialized_end=595
+  _globals['_STARTUP']._serialized_start=597
+  _globals['_STARTUP']._serialized_end=686
+  _globals['_MACHINESPEC']._serialized_start=689
+  _globals['_MACHINESPEC']._serialized_end=1192
+  _globals['_MACHINESPEC_IMAGESENTRY']._serialized_start=1103
+  _globals['_MACHINESPEC_IMAGESENTRY']._serialized_end=1148
+  _globals['_MACHINESPEC_ENVENTRY']._serialized_start=1150
+  _globals['_MACHINESPEC_ENVENTRY']._serialized_end=1192
+  _globals['_MANIFEST']._serialized_start=1195
+  _globals['_MANIFEST']._serialized_end=1728
+  _globals['_MANIFEST_FILESENTRY']._serialized_start=1555
+  _globals['_MANIFEST_FILESENTRY']._serialized_end=1627
+  _globals['_MANIFEST_SOURCESENTRY']._serialized_start=1629
+  _globals['_MANIFEST_SOURCESENTRY']._serialized_end=1675
+  _globals['_MANIFEST_IMAGEOBJECTSENTRY']._serialized_start=1677
+  _globals['_MANIFEST_IMAGEOBJECTSENTRY']._serialized_end=1728
+  _globals['_REFERENCES']._serialized_start=1730
+  _globals['_REFERENCES']._serialized_end=1795
+  _globals['_SEALEDMANIFEST']._serialized_start=1797
+  _globals['_SEALEDMANIFEST']._serialized_end=1887
+  _globals['_BASERECORD']._serialized_start=1890
+  _globals['_BASERECORD']._serialized_end=2044
+  _globals['_MACHINERECORD']._serialized_start=2047
+  _globals['_MACHINERECORD']._serialized_end=2391
+  _globals['_MACHINERECORD_ENVENTRY']._serialized_start=1150
+  _globals['_MACHINERECORD_ENVENTRY']._serialized_end=1192
 # @@protoc_insertion_point(module_scope)

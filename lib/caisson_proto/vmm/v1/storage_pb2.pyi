@@ -59,28 +59,43 @@ Global___Platform: _TypeAlias = Platform  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
-    """One 2 MiB stretch of a file, and which of its 512 pages are meant."""
+    """A piece of a file: the pages of one 2 MiB segment that one chunk holds."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     INDEX_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    FIRST_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
+    CHUNK_PAGES_FIELD_NUMBER: _builtins.int
+    CHUNK_STORED_BYTES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     pages: _builtins.bytes
-    """A little-endian bit set."""
+    """A little-endian bit set. The chunk has these pages one after the other."""
     digest: _builtins.bytes
-    """SHA-256 of those pages, joined. It names their chunk."""
+    """The chunk's name. In version 1, the SHA-256 of its content."""
+    first: _builtins.int
+    """How many of the chunk's pages come before them."""
+    replaced: _builtins.bytes
+    """Those of `pages` that a later save has changed, and that are no longer meant."""
+    chunk_pages: _builtins.int
+    """Of the whole chunk. Version 1 has neither, since there a chunk is one piece."""
+    chunk_stored_bytes: _builtins.int
     def __init__(
         self,
         *,
         index: _builtins.int = ...,
         pages: _builtins.bytes = ...,
         digest: _builtins.bytes = ...,
+        first: _builtins.int = ...,
+        replaced: _builtins.bytes = ...,
+        chunk_pages: _builtins.int = ...,
+        chunk_stored_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "index", b"index", "pages", b"pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_pages", b"chunk_pages", "chunk_stored_bytes", b"chunk_stored_bytes", "digest", b"digest", "first", b"first", "index", b"index", "pages", b"pages", "replaced", b"replaced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -88,7 +103,7 @@ Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
 @_typing.final
 class StoredFile(_message.Message):
-    """Pages to lay over a file. Those left out are zero, or the base's where there is one."""
+    """Pieces that do not overlap. Pages left out are zero, or the base's where there is one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -110,6 +125,69 @@ class StoredFile(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StoredFile: _TypeAlias = StoredFile  # noqa: Y015
+
+@_typing.final
+class WorkingSet(_message.Message):
+    """The segments that a start read, in the order that it first did."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class File(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SEGMENTS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def segments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            segments: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["segments", b"segments"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class FilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___WorkingSet.File: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___WorkingSet.File | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.MessageMap[_builtins.str, Global___WorkingSet.File]:
+        """By file name."""
+
+    def __init__(
+        self,
+        *,
+        files: _abc.Mapping[_builtins.str, Global___WorkingSet.File] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkingSet: _TypeAlias = WorkingSet  # noqa: Y015
 
 @_typing.final
 class Startup(_message.Message):
@@ -197,11 +275,14 @@ class MachineSpec(_message.Message):
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     WORKDIR_FIELD_NUMBER: _builtins.int
+    SHARED_TEMPLATE_FIELD_NUMBER: _builtins.int
     disks_only: _builtins.bool
     """A snapshot that was meant to have no memory, and so is booted without being asked."""
     user: _builtins.str
     """The template's defaults for commands."""
     workdir: _builtins.str
+    shared_template: _builtins.bool
+    """It comes from a built template that all tenants may use."""
     @_builtins.property
     def shape(self) -> _sandbox_pb2.Shape: ...
     @_builtins.property
@@ -220,7 +301,7 @@ class MachineSpec(_message.Message):
 
     @_builtins.property
     def changed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
-        """Where its `memory` file differs from `base-memory`."""
+        """Where its `memory` differs from `base-memory`, if an earlier release unpacked that file."""
 
     @_builtins.property
     def startup(self) -> Global___Startup: ...
@@ -237,10 +318,11 @@ class MachineSpec(_message.Message):
         disks_only: _builtins.bool = ...,
         user: _builtins.str = ...,
         workdir: _builtins.str = ...,
+        shared_template: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["platform", b"platform", "shape", b"shape", "startup", b"startup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "disks_only", b"disks_only", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "startup", b"startup", "user", b"user", "volumes", b"volumes", "workdir", b"workdir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "disks_only", b"disks_only", "env", b"env", "images", b"images", "platform", b"platform", "shape", b"shape", "shared_template", b"shared_template", "startup", b"startup", "user", b"user", "volumes", b"volumes", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -293,27 +375,60 @@ class Manifest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ImageObjectsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
     BUILD_KEY_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
+    IMAGE_OBJECTS_FIELD_NUMBER: _builtins.int
+    WORKING_SET_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     stored_bytes: _builtins.int
     build_key: _builtins.str
     """Of a template. Two with the same key have one scope, disk and spec, and can share a base."""
+    key_id: _builtins.bytes
+    """Of the key that it was read with. It is stored in the SealedManifest."""
     @_builtins.property
     def files(self) -> _containers.MessageMap[_builtins.str, Global___StoredFile]:
         """By file name."""
 
     @_builtins.property
     def spec(self) -> Global___MachineSpec:
-        """Of a snapshot or a template. It keeps the objects of its images alive."""
+        """Of a snapshot or a template."""
 
     @_builtins.property
     def sources(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Of a Dockerfile's cached result: each image and `template:NAME` that it used, and its digest."""
+
+    @_builtins.property
+    def image_objects(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The object of each of the spec's images, which this keeps alive. Version 1 has the spec's ids."""
+
+    @_builtins.property
+    def working_set(self) -> Global___WorkingSet:
+        """Of a snapshot: that of its VM's own start."""
 
     def __init__(
         self,
@@ -324,14 +439,81 @@ class Manifest(_message.Message):
         stored_bytes: _builtins.int = ...,
         build_key: _builtins.str = ...,
         sources: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        image_objects: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        working_set: Global___WorkingSet | None = ...,
+        key_id: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "working_set", b"working_set"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_key", b"build_key", "files", b"files", "format_version", b"format_version", "sources", b"sources", "spec", b"spec", "stored_bytes", b"stored_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_key", b"build_key", "files", b"files", "format_version", b"format_version", "image_objects", b"image_objects", "key_id", b"key_id", "sources", b"sources", "spec", b"spec", "stored_bytes", b"stored_bytes", "working_set", b"working_set"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
+
+@_typing.final
+class References(_message.Message):
+    """What an object keeps alive."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    CHUNK_BYTES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def chunk_bytes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The stored size of each chunk, which a listing shows too. A pin has none."""
+
+    def __init__(
+        self,
+        *,
+        chunks: _abc.Iterable[_builtins.bytes] | None = ...,
+        images: _abc.Iterable[_builtins.str] | None = ...,
+        chunk_bytes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_bytes", b"chunk_bytes", "chunks", b"chunks", "images", b"images"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___References: _TypeAlias = References  # noqa: Y015
+
+@_typing.final
+class SealedManifest(_message.Message):
+    """A manifest as version 2 stores it. Version 1 reads it as a Manifest that is too new."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_VERSION_FIELD_NUMBER: _builtins.int
+    REFERENCES_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    BODY_FIELD_NUMBER: _builtins.int
+    format_version: _builtins.int
+    references: _builtins.bytes
+    """References, in the clear, so that garbage is collected without keys."""
+    key_id: _builtins.bytes
+    body: _builtins.bytes
+    """A Manifest, compressed and encrypted. A pin has none."""
+    def __init__(
+        self,
+        *,
+        format_version: _builtins.int = ...,
+        references: _builtins.bytes = ...,
+        key_id: _builtins.bytes = ...,
+        body: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "format_version", b"format_version", "key_id", b"key_id", "references", b"references"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SealedManifest: _TypeAlias = SealedManifest  # noqa: Y015
 
 @_typing.final
 class BaseRecord(_message.Message):

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
-from functools import partial
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.database import Database
@@ -21,7 +20,9 @@ async def lending(
 ) -> AsyncIterator[None]:
     """Until the block ends: these tenants' keys, and all that reading the object takes."""
     loan_id = new_id()
-    lend = partial(database.query, key_loans.lend, loan_id, address, tenants, _SECONDS, object_id)
+
+    async def lend() -> None:
+        await database.query(key_loans.lend, loan_id, address, tenants, _SECONDS, object_id)
 
     async def renew() -> None:
         while True:

@@ -98,4 +98,5 @@ class Build:
         manifest = Manifest(files={CONTENT: self._disk.stored}, spec=spec)
         if not request.recipe.no_cache:
             manifest.build_key = cache.cache_id(request.scope, cache.content_digest(manifest))
-        await asyncio.to_thread(self._deps.objects.publish, request.object_id, manifest)
+        objects = self._deps.objects
+        await asyncio.to_thread(cache.publish, objects, request.scope, request.object_id, manifest)

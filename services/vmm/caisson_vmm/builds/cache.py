@@ -7,14 +7,16 @@ import hashlib
 import json
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from google.protobuf.message import Message
 
 from caisson_lib.settings.vmm import VmmSettings
-from caisson_proto.vmm.v1.storage_pb2 import StoredFile
+from caisson_proto.vmm.v1.storage_pb2 import Manifest, StoredFile
 from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.model.eviction import CacheEntry, expired_entries
-from caisson_vmm.store.manifests import CONTENT, chunks_of
+from caisson_vmm.store.delta import Delta
+from caisson_vmm.store.manifests import CONTENT
 from caisson_vmm.store.objects import Objects
 
 _PREFIX = "cache-"
@@ -35,6 +37,17 @@ def content_digest(stored: Message) -> str:
     return hashlib.sha256(stored.SerializeToString(deterministic=True)).hexdigest()
 
 
+def put(objects: Objects, scope: str, object_id: str, path: Path) -> StoredFile:
+    """Blocks, and stores a file."""
+    files = {CONTENT: Delta.of_file(path)}
+    return objects.put(object_id, files, objects.keys.for_builds(scope)).files[CONTENT]
+
+
+def publish(objects: Objects, scope: str, object_id: str, manifest: Manifest) -> Manifest:
+    """Blocks. The manifest's files are stored already."""
+    return objects.publish(object_id, manifest, objects.keys.for_builds(scope))
+
+
 def find(objects: Objects, object_id: str) -> StoredFile | None:
     """Blocks. One that is damaged counts as absent, and so is made again."""
     with suppress(CorruptError):
@@ -50,7 +63,8 @@ def expire(objects: Objects, settings: VmmSettings) -> bool:
     for object_id, used in objects.last_used(_PREFIX).items():
         chunks = {}
         with suppress(CorruptError):
-            chunks = chunks_of(objects.manifest(object_id))
+            needs = objects.references(object_id)
+            chunks = dict(zip(needs.chunks, needs.chunk_bytes, strict=False))
         entries.append(CacheEntry(object_id, time.time() - used, chunks))
     max_age = settings.build_cache_days * 86400
     dropped = expired_entries(entries, max_age, settings.build_cache_mib << 20)

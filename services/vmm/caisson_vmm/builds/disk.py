@@ -22,7 +22,6 @@ from caisson_vmm.builds.in_guest import TEMPLATE
 from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.images.disks import format_disk
 from caisson_vmm.model.errors import BuildError
-from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.manifests import CONTENT
 
 CACHED = "Taken from the cache"
@@ -106,12 +105,12 @@ class BuildDisk:
     def store(self, object_id: str, path: Path) -> None:
         """Blocks."""
         with self._objects.in_use():
-            self.keep(self._objects.put(object_id, {CONTENT: Delta.of_file(path)}).files[CONTENT])
+            self.keep(cache.put(self._objects, self._scope, object_id, path))
 
     def keep(self, disk: StoredFile) -> None:
         """Blocks."""
-        self._objects.publish(self._pin, Manifest(files={CONTENT: disk}))
-        self.stored, self._in_vm = disk, False
+        kept = cache.publish(self._objects, self._scope, self._pin, Manifest(files={CONTENT: disk}))
+        self.stored, self._in_vm = kept.files[CONTENT], False
 
     async def fill(self, stored: StoredFile, target: Path) -> None:
         await asyncio.to_thread(self._objects.fill, stored, target)

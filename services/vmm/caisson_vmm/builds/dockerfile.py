@@ -31,7 +31,6 @@ from caisson_vmm.images.disks import format_disk
 from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE, prepare
 from caisson_vmm.model.errors import BuildError, CorruptError
 from caisson_vmm.model.image_config import ImageConfig, spec_of_result
-from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.manifests import CONTENT
 
 _CHUNK_BYTES = 512 << 10
@@ -107,7 +106,9 @@ class DockerfileBuild:
         if not remote:
             result = Manifest(files={CONTENT: self._disk.stored}, spec=spec)
             result.sources.update(self._images.digests)
-            await asyncio.to_thread(self._objects.publish, object_id, result)
+            await asyncio.to_thread(
+                cache.publish, self._objects, self._request.scope, object_id, result
+            )
         return spec
 
     async def _reuse(self, object_id: str) -> MachineSpec | None:
@@ -160,7 +161,9 @@ class DockerfileBuild:
             raise BuildError("The sandbox did not say how the build ended.")
         if outcome.clean:
             async with vm.drive(STATE) as path:
-                await asyncio.to_thread(self._objects.put, state_id, {CONTENT: Delta.of_file(path)})
+                await asyncio.to_thread(
+                    cache.put, self._objects, self._request.scope, state_id, path
+                )
         else:  # It may be the cause.
             await asyncio.to_thread(self._objects.delete, state_id)
         if not outcome.config:

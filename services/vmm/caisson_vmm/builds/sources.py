@@ -87,10 +87,8 @@ class Sources:
         saved = await asyncio.to_thread(objects.manifest, snapshot_id)
 
         async def merge(object_id: str) -> None:
-            lower = await asyncio.to_thread(objects.manifest, saved.spec.images[layout.TEMPLATE])
-            await disk.vm.attach(
-                SOURCES[0], partial(disk.fill, lower.files[CONTENT]), read_only=True
-            )
+            lower = await asyncio.to_thread(objects.image, saved, layout.TEMPLATE)
+            await disk.vm.attach(SOURCES[0], partial(disk.fill, lower), read_only=True)
             # Writable, so that the journal of a VM that was lost can be replayed on this copy.
             await disk.vm.attach(SOURCES[1], partial(disk.fill, saved.files[layout.DISK]))
             await disk.begin_empty()

@@ -42,6 +42,10 @@ def unpacked_folder(home: Home) -> Path:
     return home.state("vmm") / "unpacked"
 
 
+def cache_folder(home: Home) -> Path:
+    return home.state("vmm") / "cache"
+
+
 def emptied(folder: Path) -> Path:
     """The folder itself stays, since a full disk may have no space for a new one."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -39,6 +39,13 @@ def punch(descriptor: int, start: int, length: int) -> None:
         raise OSError(number, os.strerror(number))
 
 
+def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        offset, rest = offset + written, rest[written:]
+
+
 def make_empty(path: Path, size: int) -> None:
     with open(path, "xb") as file:
         file.truncate(size)
@@ -77,7 +84,7 @@ def clone(source: Path, target: Path, keep_free: int = 0) -> None:
 def share(source: Path, target: Path) -> None:
     """Gives an immutable file a second name, which keeps it alive and shares its page cache."""
     try:
-        os.link(source, target)
+        os.link(source, target, follow_symlinks=False)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise

@@ -21,9 +21,9 @@ from caisson_vmm.machines.control import RunControl
 from caisson_vmm.machines.monitor import GuestMonitor
 from caisson_vmm.machines.process import VmmProcess
 from caisson_vmm.model.errors import LaunchError
-from caisson_vmm.model.pages import bits_of
 from caisson_vmm.model.resources import writing_seconds
 from caisson_vmm.store.delta import Delta, Patch
+from caisson_vmm.store.pieces import pages_of
 
 log = logging.getLogger(__name__)
 
@@ -96,10 +96,10 @@ class Machine:
         spec = self.record.spec
         save = self.process.driver.save(self.jail, spec.shape, self._settings.keep_free_bytes)
         saved = await self.process.request(save, writing_seconds(spec.shape))
-        inherited = {segment.index: bits_of(segment) for segment in spec.changed}
+        inherited = pages_of(spec.changed)
         patches = [Patch(self.folder / layout.MEMORY, inherited), *saved.changed]
         base = self.folder / layout.BASE_MEMORY if layout.BASE_MEMORY in spec.images else None
-        return saved.state, Delta(spec.shape.memory_mib << 20, patches, base)
+        return saved.state, Delta(spec.shape.memory_mib << 20, patches, base or {})
 
     async def remove(self, why: CaissonError) -> None:
         """Ends the VM, failing the calls under way with `why`, and removes its files."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from caisson_proto.vmm.v1.storage_pb2 import Segment
-
 PAGE = 4096
 SEGMENT_PAGES = 512
 SEGMENT = PAGE * SEGMENT_PAGES
 
 Pages = dict[int, int]
+
+_DIGITS = b"0" + b"1" * 255
 
 
 def pages_in(ranges: Iterable[tuple[int, int]]) -> Pages:
@@ -33,7 +33,7 @@ def spans(bits: int) -> Iterator[tuple[int, int]]:
         bits &= bits + lowest
 
 
-def differing(bits: int, content: bytearray, base: bytes) -> int:
+def differing(bits: int, content: bytearray | memoryview, base: bytes) -> int:
     """Those of the pages in which a segment is not the same as its base."""
     view = memoryview(content)
     for start, end in spans(bits):
@@ -43,9 +43,38 @@ def differing(bits: int, content: bytearray, base: bytes) -> int:
     return bits
 
 
-def to_segment(index: int, bits: int, digest: bytes) -> Segment:
-    return Segment(index=index, pages=bits.to_bytes(SEGMENT_PAGES // 8, "little"), digest=digest)
+def union(*sets: Pages) -> Pages:
+    joined: Pages = {}
+    for pages in sets:
+        for index, bits in pages.items():
+            joined[index] = joined.get(index, 0) | bits
+    return joined
 
 
-def bits_of(segment: Segment) -> int:
-    return int.from_bytes(segment.pages, "little")
+def common(one: Pages, other: Pages) -> Pages:
+    return {index: both for index, bits in one.items() if (both := bits & other.get(index, 0))}
+
+
+def without(one: Pages, other: Pages) -> Pages:
+    return {index: rest for index, bits in one.items() if (rest := bits & ~other.get(index, 0))}
+
+
+def byte_count(pages: Pages) -> int:
+    return sum(bits.bit_count() for bits in pages.values()) * PAGE
+
+
+def ranges_of(pages: Pages) -> Iterator[tuple[int, int]]:
+    """The (start, end) in bytes of each run of pages within a segment, in order."""
+    for index in sorted(pages):
+        for start, end in spans(pages[index]):
+            yield index * SEGMENT + start, index * SEGMENT + end
+
+
+def pages_marked(marks: bytes, first: int) -> Pages:
+    """From a byte for each page, 0 or 1, that begins with the page `first`."""
+    pages: Pages = {}
+    marks = bytes(first % SEGMENT_PAGES) + marks
+    for index, start in enumerate(range(0, len(marks), SEGMENT_PAGES), first // SEGMENT_PAGES):
+        if marks.find(1, start, start + SEGMENT_PAGES) >= 0:
+            pages[index] = int(marks[start : start + SEGMENT_PAGES].translate(_DIGITS)[::-1], 2)
+    return pages

@@ -12,9 +12,7 @@ from caisson_vmm.builds.build import Build
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.model.errors import storage_errors
-from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.gc.loop import GcLoop
-from caisson_vmm.store.manifests import CONTENT
 
 
 @dataclass
@@ -63,8 +61,8 @@ class BuilderServicer:
         with storage_errors("keep the upload"):
             async with self.deps.scratch.holding(content(), "The upload") as file:
                 object_id = cache.upload_id(first.scope, first.name)
-                files = {CONTENT: Delta.of_file(Path(file.name))}
-                await asyncio.to_thread(self.deps.objects.put, object_id, files)
+                objects, path = self.deps.objects, Path(file.name)
+                await asyncio.to_thread(cache.put, objects, first.scope, object_id, path)
         return pb.StoreUploadResponse()
 
     async def expire_cache(self) -> None:

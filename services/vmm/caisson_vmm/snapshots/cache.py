@@ -20,7 +20,7 @@ from caisson_lib.model.platforms import incompatibility, version_for
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest, Platform
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.host import layout
-from caisson_vmm.host.sparse import has_reflinks
+from caisson_vmm.host.sparse import clone, has_reflinks
 from caisson_vmm.machines.boot_source import BootSource, share_image
 from caisson_vmm.store.manifests import CONTENT
 from caisson_vmm.store.objects import Objects
@@ -127,14 +127,17 @@ class SnapshotCache:
             with self._objects.in_use():
                 for name, image_id in spec.images.items():
                     if not share_image(holders, image_id, folder / name):
-                        self._unpack_content(image_id, folder / name)
+                        self._objects.unpack(self._objects.image(manifest, name), folder / name)
                         (folder / name).chmod(0o444)
                 if self._shares_disks:
                     self._unpack_disks(manifest, folder)
                 for name, stored in manifest.files.items():
                     if name not in layout.WRITABLE and not cold:
-                        under = base if name == layout.MEMORY else None
-                        self._objects.unpack(stored, folder / name, under)
+                        if base and name == layout.MEMORY:
+                            clone(base, folder / name, self._objects.keep_free)
+                            self._objects.fill(stored, folder / name)
+                        else:
+                            self._objects.unpack(stored, folder / name)
                         (folder / name).chmod(0o444)
         except BaseException:
             shutil.rmtree(folder)

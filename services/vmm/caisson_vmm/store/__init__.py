@@ -1,1 +1,1 @@
-"""The snapshot store: files as compressed, content-addressed chunks of pages."""
+"""The store: files as compressed, encrypted chunks of pages."""

@@ -1,4 +1,7 @@
-"""A worker's copies of a bucket's chunks. Any may be lost or damaged, so readers check them."""
+"""A worker's plain copies of chunks, each checked before it was written here.
+
+The pager reads them by name. They are not synced, so their folder must not outlive the host's boot.
+"""
 
 import re
 import shutil
@@ -12,11 +15,9 @@ from typing import NamedTuple
 
 from caisson_lib.base.files import write_atomically
 from caisson_vmm.host.disk_budget import DiskBudget
-from caisson_vmm.model.errors import CorruptError
-from caisson_vmm.store.chunks import CHUNKS, chunk_key, read_frame
 
 # So that what users delete leaves every worker too.
-MAX_IDLE_SECONDS = 24 * 3600
+MAX_IDLE_SECONDS = 3600
 MAX_OBJECTS = 256
 
 
@@ -29,81 +30,96 @@ class ChunkCache:
     def __init__(self, root: Path, max_bytes: int, wants_free: int = 0) -> None:
         """It shrinks while the disk has less than `wants_free` bytes left."""
         self.root = root
+        self.wants_free = wants_free
         self._max_bytes = max_bytes
-        self._wants_free = wants_free
         self._lock = threading.Lock()
-        # Both have the least recently used first.
-        self._cached: OrderedDict[bytes, _Cached] = OrderedDict()
+        # Of the chunks that are not held, and of objects: the least recently used first.
+        self._idle: OrderedDict[bytes, _Cached] = OrderedDict()
         self._objects: OrderedDict[str, frozenset[bytes]] = OrderedDict()
-        self._pins: Counter[bytes] = Counter()
-        self._bytes = 0
-        (root / CHUNKS).mkdir(parents=True, exist_ok=True)
-        found = {path: path.stat() for path in root.glob(f"{CHUNKS}/*/*")}
+        self._idle_bytes = 0
+        self._sizes: dict[bytes, int] = {}
+        self._holds: Counter[bytes] = Counter()
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        found = {path: path.stat() for path in root.iterdir()}
         for path, status in sorted(found.items(), key=lambda item: item[1].st_mtime):
-            if re.fullmatch("[0-9a-f]{64}", path.name):
-                self._record(bytes.fromhex(path.name), _Cached(status.st_size, status.st_mtime))
+            if re.fullmatch("([0-9a-f]{2})+", path.name):
+                self._record(bytes.fromhex(path.name), status.st_size, status.st_mtime)
             else:
                 path.unlink()
-        self.trim()
 
-    def frame(self, digest: bytes) -> memoryview:
-        """Unchecked, and valid until this thread's next call. Raises CorruptError for a miss."""
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._sizes
+
+    def get(self, name: bytes) -> bytes | None:
         with self._lock:
-            if not (cached := self._cached.get(digest)):
-                raise CorruptError(f"chunk {digest.hex()} is not cached")
-            self._record(digest, _Cached(cached.size, time.time()))
-        return read_frame(self.root, digest)
+            if name not in self._sizes:
+                return None
+            self._record(name, self._sizes[name], time.time())
+        with suppress(FileNotFoundError):
+            return (self.root / name.hex()).read_bytes()
+        return None
 
-    def offer(self, digest: bytes, frame: bytes) -> None:
-        """Keeps a chunk that the bucket has too, if there is space."""
+    def put(self, name: bytes, content: bytes, budget: DiskBudget) -> None:
+        path = self.root / name.hex()
+        if not path.exists():
+            budget.spend(len(content))
+            write_atomically(path, content, durable=False)
+        with self._lock:
+            if path.exists():
+                self._record(name, len(content), time.time())
+
+    def offer(self, name: bytes, content: bytes) -> None:
+        """Keeps a chunk that the store has too, if there is space."""
+        if self._idle_bytes + len(content) > self._max_bytes:
+            self.trim()
         with suppress(OSError):
-            budget = DiskBudget(self.root, self._wants_free)
-            try:
-                self.pin(digest, frame, budget)
-            finally:
-                self.unpin([digest])
+            self.put(name, content, DiskBudget(self.root, self.wants_free))
 
-    def pin(self, digest: bytes, frame: bytes, budget: DiskBudget) -> None:
-        """Keeps a chunk whatever the bound. Call `unpin` once for each call, even a failed one."""
+    def hold(self, names: Iterable[bytes]) -> None:
+        """Keeps these, once they are here, whatever the bound."""
         with self._lock:
-            self._pins[digest] += 1
-        budget.spend(len(frame))
-        path = self.root / chunk_key(digest)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, frame, durable=False)
-        with self._lock:
-            self._record(digest, _Cached(len(frame), time.time()))
+            for name in names:
+                self._holds[name] += 1
+                self._leave_idle(name)
 
-    def unpin(self, digests: Iterable[bytes]) -> None:
+    def release(self, names: Iterable[bytes]) -> None:
         with self._lock:
-            for digest in digests:
-                self._pins[digest] -= 1
-                if not self._pins[digest]:
-                    del self._pins[digest]
-        self.trim()
+            for name in names:
+                self._holds[name] -= 1
+                if not self._holds[name]:
+                    del self._holds[name]
+                    if name in self._sizes:
+                        self._record(name, self._sizes[name], time.time())
 
-    def trim(self) -> None:
-        shortage = self._wants_free - shutil.disk_usage(self.root).free
+    def idle(self) -> list[bytes]:
         with self._lock:
-            excess = max(self._bytes - self._max_bytes, shortage)
-            oldest = time.time() - MAX_IDLE_SECONDS
-            dropped = []
-            for digest, cached in self._cached.items():
-                if excess <= 0 and cached.used >= oldest:
-                    break
-                if digest not in self._pins:
-                    dropped.append(digest)
-                    excess -= cached.size
-        for digest in dropped:
+            return list(self._idle)
+
+    def drop(self, names: Iterable[bytes]) -> None:
+        """But for those that are held."""
+        for name in names:
             # One at a time, so that nobody waits for all of them.
             with self._lock:
-                if digest in self._cached and digest not in self._pins:
-                    self._bytes -= self._cached.pop(digest).size
-                    (self.root / chunk_key(digest)).unlink(missing_ok=True)
+                if self._leave_idle(name):
+                    del self._sizes[name]
+                    (self.root / name.hex()).unlink(missing_ok=True)
 
-    def note(self, object_id: str, digests: Iterable[bytes]) -> None:
+    def trim(self) -> None:
+        shortage = self.wants_free - shutil.disk_usage(self.root).free
         with self._lock:
-            self._objects[object_id] = frozenset(digests)
+            excess = max(self._idle_bytes - self._max_bytes, shortage)
+            oldest = time.time() - MAX_IDLE_SECONDS
+            dropped = []
+            for name, cached in self._idle.items():
+                if excess <= 0 and cached.used >= oldest:
+                    break
+                dropped.append(name)
+                excess -= cached.size
+        self.drop(dropped)
+
+    def note(self, object_id: str, names: Iterable[bytes]) -> None:
+        with self._lock:
+            self._objects[object_id] = frozenset(names)
             self._objects.move_to_end(object_id)
             if len(self._objects) > MAX_OBJECTS:
                 self._objects.popitem(last=False)
@@ -115,9 +131,17 @@ class ChunkCache:
     def complete_objects(self) -> list[str]:
         """Those of the noted objects that lack no chunk, the latest first."""
         with self._lock:
-            cached = self._cached.keys()
+            cached = self._sizes.keys()
             return [name for name, needs in reversed(self._objects.items()) if needs <= cached]
 
-    def _record(self, digest: bytes, cached: _Cached) -> None:
-        self._bytes += cached.size - self._cached.pop(digest, _Cached(0, 0)).size
-        self._cached[digest] = cached
+    def _record(self, name: bytes, size: int, used: float) -> None:
+        self._sizes[name] = size
+        self._leave_idle(name)
+        if name not in self._holds:
+            self._idle[name] = _Cached(size, used)
+            self._idle_bytes += size
+
+    def _leave_idle(self, name: bytes) -> bool:
+        if cached := self._idle.pop(name, None):
+            self._idle_bytes -= cached.size
+        return cached is not None

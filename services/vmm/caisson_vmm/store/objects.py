@@ -1,167 +1,272 @@
 """Named objects, each a manifest of files. Methods block, and are safe in any thread.
 
     objects/ID            a manifest
-    chunks/XX/SHA256      one segment's pages
+    chunks/XX/NAME        up to 2 MiB of pages
+    hints/ID              the working set of the last start from a snapshot
 
 An object exists once its manifest does, and that is written after its chunks are durable.
 """
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 
-from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest, Segment, StoredFile
+from caisson_lib.cluster.lease import uptime
+from caisson_proto.vmm.v1.storage_pb2 import (
+    MachineSpec,
+    Manifest,
+    References,
+    Segment,
+    StoredFile,
+    WorkingSet,
+)
 from caisson_vmm.host.disk_budget import DiskBudget
-from caisson_vmm.host.sparse import clone, make_empty
+from caisson_vmm.host.sparse import make_empty, write_all
 from caisson_vmm.model.errors import CorruptError
-from caisson_vmm.model.pages import PAGE, bits_of, to_segment
+from caisson_vmm.model.pages import SEGMENT
+from caisson_vmm.store import chunks
 from caisson_vmm.store.buckets.base import Bucket, Entry
-from caisson_vmm.store.delta import Delta, write_pages
-from caisson_vmm.store.manifests import decode, object_key
+from caisson_vmm.store.cache import ChunkCache
+from caisson_vmm.store.chunks import chunk_key
+from caisson_vmm.store.cipher import decrypt, encrypt
+from caisson_vmm.store.delta import Delta
+from caisson_vmm.store.keys import KEY_ID_BYTES, Key, Keys
+from caisson_vmm.store.manifests import (
+    CONTENT,
+    PLAIN_VERSION,
+    chunks_of,
+    decode,
+    encode_pin,
+    image_object,
+    object_key,
+    references,
+)
 from caisson_vmm.store.parallel import in_parallel
+from caisson_vmm.store.pieces import chunk_size, extents
+from caisson_vmm.store.writer import ObjectWriter
 
-# More than most hosts can spare in cores, because much of a writer's time is spent waiting.
-_WRITERS = 8
+HINTS = "hints"
 IMAGE_CHECK_SECONDS = 24 * 3600
-
-
-class ObjectWriter(ABC):
-    """Objects on their way into the store. None exists before `commit`. Close it in any case."""
-
-    def __init__(self) -> None:
-        self._manifests: dict[str, Manifest] = {}
-
-    def add(
-        self, object_id: str, files: Mapping[str, Delta], spec: MachineSpec | None = None
-    ) -> Manifest:
-        """Once this returns, the files may change."""
-        manifest = Manifest(spec=spec)
-
-        def put_segment(item: tuple[str, int]) -> tuple[str, Segment, int] | None:
-            name, index = item
-            bits, joined = files[name].read(index)
-            if not bits:
-                return None
-            digest, size = self._put_chunk(joined)
-            return name, to_segment(index, bits, digest), size
-
-        for name, delta in files.items():
-            manifest.files[name].size = delta.size
-        segments = [(name, index) for name, delta in files.items() for index in delta.segments()]
-        sizes = {}
-        for name, segment, size in filter(None, in_parallel(put_segment, segments, _WRITERS)):
-            manifest.files[name].segments.append(segment)
-            sizes[segment.digest] = size
-        manifest.stored_bytes = sum(sizes.values())
-        self._manifests[object_id] = manifest
-        return manifest
-
-    def commit(self) -> None:
-        """Makes each object durable, in the order of `add`, in place of any that has its id."""
-        for object_id, manifest in self._manifests.items():
-            self._publish(object_id, manifest)
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    @abstractmethod
-    def _put_chunk(self, data: bytes) -> tuple[bytes, int]:
-        """Gives its digest and its stored size."""
-
-    @abstractmethod
-    def _publish(self, object_id: str, manifest: Manifest) -> None: ...
+_READERS = 8
 
 
 class Objects(ABC):
     # How often to call `collect_garbage` unasked, where others make garbage too.
     gc_seconds: float | None = None
 
-    def __init__(self, bucket: Bucket, keep_free: int, readers: int) -> None:
+    def __init__(
+        self,
+        bucket: Bucket,
+        keys: Keys,
+        cache: ChunkCache,
+        keep_free: int,
+        clock: Callable[[], float] = uptime,
+    ) -> None:
         """Storing or unpacking fails with ENOSPC rather than leave less than `keep_free` bytes."""
+        self.keys = keys
+        self.cache = cache
         self.keep_free = keep_free
+        self.clock = clock
         self._bucket = bucket
-        self._readers = readers
-        self._images_checked: dict[str, float] = {}
+        # For each image that this process has put: its objects, and when it last checked each.
+        self._images: dict[str, dict[str, float]] = {}
 
     def exists(self, object_id: str) -> bool:
         return self._bucket.exists(object_key(object_id))
 
     def manifest(self, object_id: str) -> Manifest:
-        return decode(object_id, self._bucket.get(object_key(object_id)))
+        manifest = decode(object_id, self._bucket.get(object_key(object_id)), self.keys)
+        self.note(object_id, manifest)
+        return manifest
+
+    def references(self, object_id: str) -> References:
+        """It needs no key."""
+        return references(object_id, self._bucket.get(object_key(object_id)))
+
+    def image(self, snapshot: Manifest, name: str) -> StoredFile:
+        """One of the images that a snapshot names."""
+        object_id, plain = snapshot.image_objects[name], snapshot.format_version == PLAIN_VERSION
+        return decode(object_id, self._get(object_key(object_id)), self.keys, plain).files[CONTENT]
+
+    def writer(self, cached: bool = False) -> ObjectWriter:
+        """With `cached`, this worker keeps the chunks, to start from."""
+        return ObjectWriter(self, cached)
 
     def put(
-        self, object_id: str, files: Mapping[str, Delta], spec: MachineSpec | None = None
+        self,
+        object_id: str,
+        files: Mapping[str, Delta],
+        key: Key,
+        spec: MachineSpec | None = None,
     ) -> Manifest:
         """Stores an object durably, in place of any that has its id."""
         with closing(self.writer()) as writer:
-            manifest = writer.add(object_id, files, spec)
+            stored = {name: writer.put_file(delta, key) for name, delta in files.items()}
+            writer.add(object_id, manifest := Manifest(files=stored, spec=spec), key)
             writer.commit()
         return manifest
 
-    def put_image(self, image_id: str, name: str, path: Path) -> None:
-        """Stores a file as an image unless that is there. Once a day, repairs one that is."""
-        if not (stored := self._stored_image(image_id)):
-            self.put(image_id, {name: Delta.of_file(path)})
-            return
-        checked = max(stored.modified, self._images_checked.get(image_id, 0))
-        if time.time() - checked < IMAGE_CHECK_SECONDS:
-            return
-        with closing(self.writer()) as writer:
-            ours = theirs = writer.add(image_id, {name: Delta.of_file(path)})
-            with suppress(CorruptError):
-                theirs = self.manifest(image_id)
-            # If they differ, it may be our copy that is damaged.
-            if ours.files == theirs.files:
-                writer.commit()
-        self._images_checked[image_id] = time.time()
+    def publish(self, object_id: str, manifest: Manifest, key: Key) -> Manifest:
+        """Names chunks that are stored already, and that another object or `in_use` is keeping.
 
-    def unpack(self, stored: StoredFile, target: Path, base: Path | None = None) -> None:
+        Those that are plain, or another tenant's, are stored again under this key.
+        """
+        with closing(self.writer()) as writer:
+            writer.add(object_id, manifest, key)
+            writer.commit()
+        return manifest
+
+    def put_image(self, image_id: str, source: Path | StoredFile, key: Key) -> str:
+        """Stores an image unless it is there, and gives its object. Once a day, repairs it."""
+        object_id = image_object(key, image_id)
+        checks = self._images.setdefault(image_id, {})
+        checks.setdefault(object_id, 0)
+        stored = self._stored_image(object_id)
+        if isinstance(source, StoredFile):
+            if not stored:
+                self.publish(object_id, Manifest(files={CONTENT: source}), key)
+        elif not stored:
+            self.put(object_id, {CONTENT: Delta.of_file(source)}, key)
+        elif time.time() - max(stored.modified, checks[object_id]) >= IMAGE_CHECK_SECONDS:
+            with closing(self.writer()) as writer:
+                file = writer.put_file(Delta.of_file(source), key)
+                ours = theirs = Manifest(files={CONTENT: file})
+                with suppress(CorruptError):
+                    theirs = self.manifest(object_id)
+                # If they differ, it may be our copy that is damaged.
+                if chunks_of(ours) == chunks_of(theirs):
+                    writer.add(object_id, ours, key)
+                    writer.commit()
+            checks[object_id] = time.time()
+        return object_id
+
+    def image_objects(self, image_ids: Collection[str]) -> set[str]:
+        """What this process has stored those images as. It forgets all others."""
+        for image_id in self._images.keys() - set(image_ids):
+            del self._images[image_id]
+        return {name for image_id in image_ids for name in [*self._images.get(image_id, ())]}
+
+    def unpack(self, stored: StoredFile, target: Path) -> None:
         """Writes out a file, checking every chunk. After a failure the target must not be used."""
-        if base:
-            clone(base, target, self.keep_free)
-        else:
-            make_empty(target, stored.size)
+        make_empty(target, stored.size)
         self.fill(stored, target)
 
     def fill(self, stored: StoredFile, target: Path) -> None:
         """Like `unpack`, but lays the pages over a file that exists."""
         budget = DiskBudget(target.parent, self.keep_free)
+        by_chunk: dict[bytes, list[Segment]] = {}
+        for piece in stored.segments:
+            by_chunk.setdefault(piece.digest, []).append(piece)
         with self.in_use(), open(target, "r+b", 0) as file:
 
-            def unpack_segment(segment: Segment) -> None:
-                bits = bits_of(segment)
-                joined = self._chunk(segment.digest, bits.bit_count() * PAGE)
-                budget.spend(len(joined))
-                write_pages(file.fileno(), segment.index, bits, joined)
+            def unpack_chunk(pieces: list[Segment]) -> None:
+                chunk = memoryview(self.read_chunk(pieces[0].digest, chunk_size(pieces[0])))
+                for piece in pieces:
+                    runs = list(extents(piece))
+                    budget.spend(sum(end - start for start, end, _ in runs))
+                    for start, end, at in runs:
+                        offset = piece.index * SEGMENT + start
+                        write_all(file.fileno(), chunk[at : at + end - start], offset)
 
-            in_parallel(unpack_segment, stored.segments, self._readers)
+            in_parallel(unpack_chunk, by_chunk.values(), _READERS)
             file.truncate(stored.size)
 
     def delete(self, *object_ids: str) -> None:
-        self._bucket.delete_all([*map(object_key, object_ids)])
+        hints = [f"{HINTS}/{name}" for name in object_ids if name.isalnum()]
+        self._bucket.delete_all([*map(object_key, object_ids), *hints])
+        for name in object_ids:
+            self.cache.forget(name)
 
-    def cached(self) -> list[str]:
-        """Snapshots, volume revisions and templates whose own chunks are all in the local cache.
-
-        The latest used come first. It waits for no disk and no network.
-        """
-        return []
-
-    def trim_cache(self) -> None:
+    def working_set(self, object_id: str) -> WorkingSet | None:
+        """It is only a hint, so a damaged one counts as absent."""
+        name = f"{HINTS}/{object_id}"
+        if len(stored := self._bucket.get(name) or b"") > KEY_ID_BYTES:
+            with suppress(CorruptError):
+                key = self.keys.by_id(stored[:KEY_ID_BYTES])
+                return WorkingSet.FromString(decrypt(key, name, stored[KEY_ID_BYTES:]))
         return None
 
-    def _stored_image(self, image_id: str) -> Entry | None:
-        return self._bucket.stat(object_key(image_id))
+    def put_working_set(self, object_id: str, working_set: WorkingSet, key: Key) -> None:
+        name = f"{HINTS}/{object_id}"
+        if self.exists(object_id):
+            self._bucket.put(name, key.id + encrypt(key, name, working_set.SerializeToString()))
+
+    def read_chunk(self, name: bytes, size: int) -> bytes:
+        cached = self.cache.get(name)
+        return cached if cached and len(cached) == size else self.fetch_chunk(name, size)
+
+    def fetch_chunk(self, name: bytes, size: int) -> bytes:
+        """A chunk's checked content, from the store itself."""
+        if (stored := self._get(chunk_key(name))) is None:
+            raise chunks.missing(name)
+        return chunks.unseal(self.keys, name, stored, size)
+
+    def send(self, key: Key, name: bytes, content: bytes, budget: DiskBudget) -> tuple[int, int]:
+        """Gives the chunk's stored size, and how much of that was added."""
+        # A chunk that is damaged is written again, not passed on to one more snapshot.
+        if (stored := self._stored_chunk(name)) is not None:
+            with suppress(CorruptError):
+                chunks.unseal(self.keys, name, stored, len(content))
+                return len(stored), 0
+        self._put_chunk(name, stored := chunks.seal(key, name, content), budget)
+        return len(stored), len(stored)
+
+    def pin(self, pin_id: str, names: Collection[bytes]) -> None:
+        """Keeps chunks that an object, or `in_use`, is keeping now."""
+        self.put_manifest(pin_id, encode_pin(names), References(chunks=names), trusted=set(names))
+
+    def note(self, object_id: str, manifest: Manifest) -> None:
+        # Only the scheduler's ids are of use to it.
+        if object_id.isalnum():
+            self.cache.note(object_id, chunks_of(manifest))
+
+    def _ensure_chunk(self, name: bytes) -> None:
+        """Stores a chunk again, from the trash or this worker's copy, unless it is in its place."""
+        if self._bucket.exists(chunk_key(name)):
+            return
+        stored = self._get(chunk_key(name))
+        if stored is None and chunks.owner_of(name) and (content := self.cache.get(name)):
+            key = self.keys.by_id(name[:KEY_ID_BYTES])
+            if chunks.name_for(key, content) == name:
+                stored = chunks.seal(key, name, content)
+        if stored is None:
+            raise chunks.missing(name)
+        self._bucket.put(chunk_key(name), stored)
+
+    def _get(self, key: str) -> bytes | None:
+        """A chunk or an image, wherever the collector has it."""
+        return self._bucket.get(key)
+
+    def _stored_chunk(self, name: bytes) -> bytes | None:
+        return self._bucket.get(chunk_key(name))
+
+    def _put_chunk(self, name: bytes, stored: bytes, budget: DiskBudget) -> None:
+        self._bucket.put(chunk_key(name), stored)
+
+    def _stored_image(self, object_id: str) -> Entry | None:
+        return self._bucket.stat(object_key(object_id))
 
     @abstractmethod
-    def writer(self, defer_upload: bool = False) -> ObjectWriter:
-        """With `defer_upload`, only `commit` waits for anything beyond this host's disk."""
+    def put_manifest(
+        self,
+        object_id: str,
+        stored: bytes,
+        needs: References,
+        *,
+        sent: Container[bytes] = (),
+        since: float | None = None,
+        trusted: Container[bytes] = (),
+    ) -> None:
+        """Writes a manifest, once all that it needs is there.
+
+        `sent` are chunks that were stored, none of them before `since`. A pin keeps the `trusted`.
+        """
 
     @abstractmethod
-    def publish(self, object_id: str, manifest: Manifest) -> None:
-        """Names chunks that are stored already, and that another object or `in_use` is keeping."""
+    def release(self, *pin_ids: str) -> None:
+        """Ends pins."""
 
     @abstractmethod
     def in_use(self) -> AbstractContextManager[object]:
@@ -177,7 +282,3 @@ class Objects(ABC):
     @abstractmethod
     def collect_garbage(self, images_in_use: Collection[str]) -> bool:
         """Removes the images and chunks that nothing needs. False if some were still in use."""
-
-    @abstractmethod
-    def _chunk(self, digest: bytes, size: int) -> memoryview:
-        """A chunk's checked content, valid until this thread's next call."""

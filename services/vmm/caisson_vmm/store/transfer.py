@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from caisson_vmm.model.errors import CorruptError
-from caisson_vmm.store.chunks import checked, read_frame
-from caisson_vmm.store.local import LocalObjects
-from caisson_vmm.store.manifests import IMAGE_PREFIX, chunks_of
+from caisson_vmm.store.buckets.base import Bucket
+from caisson_vmm.store.chunks import chunk_key, missing
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, object_key, references
 from caisson_vmm.store.parallel import in_parallel
-from caisson_vmm.store.shared import SharedObjects
 
 
 class CopyResult(NamedTuple):
@@ -17,30 +16,29 @@ class CopyResult(NamedTuple):
     damage: str = ""
 
 
-def copy_all(source: LocalObjects, target: SharedObjects) -> Iterator[CopyResult]:
+def copy_all(source: Bucket, target: Bucket) -> Iterator[CopyResult]:
     """Leaves the source as it is, and any object that the bucket has, so it can be run again."""
-    with source.in_use():
-        # Images first, since a snapshot cannot be published without its own.
-        for name in sorted(source.ids(), key=lambda name: not name.startswith(IMAGE_PREFIX)):
-            if target.exists(name):
-                yield CopyResult(name)
-                continue
-            try:
-                _copy(source, target, name)
-            except CorruptError as error:
-                yield CopyResult(name, damage=str(error))
-            else:
-                yield CopyResult(name, copied=True)
+    ids = [entry.key.removeprefix(f"{OBJECTS}/") for entry in source.list(OBJECTS)]
+    # Images first, since a snapshot cannot be used without its own.
+    for name in sorted(ids, key=lambda name: not name.startswith(IMAGE_PREFIX)):
+        if target.exists(object_key(name)):
+            yield CopyResult(name)
+            continue
+        try:
+            _copy(source, target, name)
+        except CorruptError as error:
+            yield CopyResult(name, damage=str(error))
+        else:
+            yield CopyResult(name, copied=True)
 
 
-def _copy(source: LocalObjects, target: SharedObjects, object_id: str) -> None:
-    manifest, began = source.manifest(object_id), target.clock()
-    sizes = chunks_of(manifest)
+def _copy(source: Bucket, target: Bucket, object_id: str) -> None:
+    def send(name: bytes) -> None:
+        if (chunk := source.get(chunk_key(name))) is None:
+            raise missing(name)
+        if target.get(chunk_key(name)) != chunk:
+            target.put(chunk_key(name), chunk)
 
-    def send(digest: bytes) -> None:
-        frame = read_frame(source.root, digest)
-        checked(frame, digest, sizes[digest])
-        target.send(digest, bytes(frame))
-
-    in_parallel(send, sizes)
-    target.publish_sent(object_id, manifest, sizes, began)
+    stored = source.get(object_key(object_id)) or b""
+    in_parallel(send, references(object_id, stored).chunks)
+    target.put(object_key(object_id), stored)

@@ -17,8 +17,6 @@ from caisson_lib.base.tasks import Tasks
 from caisson_vmm.builds import cache
 from caisson_vmm.builds.oci.image_spec import has_digest
 from caisson_vmm.model.errors import CorruptError
-from caisson_vmm.store.delta import Delta
-from caisson_vmm.store.manifests import CONTENT
 from caisson_vmm.store.objects import Objects
 
 # None of these fails a pull, which can do without the cache.
@@ -74,13 +72,10 @@ class BlobCache:
         object_id = self._id(registry, digest)
         path = self._folder / object_id
 
-        def put() -> None:
-            self._objects.put(object_id, {CONTENT: Delta.of_file(path)})
-
         async def store() -> None:
             try:
                 async with self._turn:
-                    await asyncio.to_thread(put)
+                    await asyncio.to_thread(cache.put, self._objects, self._scope, object_id, path)
             finally:
                 path.unlink()
                 del self._storing[object_id]

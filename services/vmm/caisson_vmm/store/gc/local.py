@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from caisson_proto.vmm.v1.storage_pb2 import Manifest
+from caisson_proto.vmm.v1.storage_pb2 import References
 from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.chunks import CHUNKS
-from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, object_key
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, object_key, references
 
 
-def needs_of(manifest: Manifest) -> set[str]:
-    return {*manifest.spec.images.values(), *(digest.hex() for digest in chunks_of(manifest))}
+def needs_of(needs: References) -> set[str]:
+    return {*needs.images, *(name.hex() for name in needs.chunks)}
 
 
 class Pin:
@@ -85,7 +85,7 @@ class LocalCollector:
             elif unused_image and removed(path):
                 continue
             elif (stored := self._bucket.get(object_key(path.name))) is not None:
-                needed |= needs_of(decode(path.name, stored))
+                needed |= needs_of(references(path.name, stored))
         for path in self._bucket.root.glob(f"{CHUNKS}/*/*"):
             if path.name not in needed:
                 removed(path)

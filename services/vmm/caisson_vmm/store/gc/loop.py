@@ -29,6 +29,7 @@ class GcLoop:
         if not self._wanted or started < self._not_before:
             return
         self._wanted, self._ran_at = False, started
-        if not await asyncio.to_thread(self._objects.collect_garbage, self._images_in_use()):
+        images = self._objects.image_objects(self._images_in_use())
+        if not await asyncio.to_thread(self._objects.collect_garbage, images):
             self._wanted = True
         self._not_before = started + (time.monotonic() - started) / _DUTY

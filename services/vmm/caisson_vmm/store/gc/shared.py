@@ -19,7 +19,7 @@ from caisson_lib.cluster.lease import uptime
 from caisson_vmm.store.buckets.base import Bucket, Entry
 from caisson_vmm.store.chunks import CHUNKS, chunk_key
 from caisson_vmm.store.gc.trash import TrashEntry, fetch, list_trash
-from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, chunks_of, decode, object_key
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, PIN_PREFIX, object_key, references
 from caisson_vmm.store.parallel import in_parallel
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ PERIOD_SHARE = 1 / 4
 _CLOCK = "sweeps/clock"
 _LATEST = "sweeps/latest"
 _IMAGES = object_key(IMAGE_PREFIX)
+_PINS = object_key(PIN_PREFIX)
 _BATCH = 256
 
 
@@ -74,6 +75,12 @@ class SharedCollector:
                 # The store's clock counts whole seconds, and this must not be behind it.
                 self._move_to_trash(keys, math.ceil(now.modified + 1 + self.clock() - asked))
 
+    def release(self, keys: Sequence[str]) -> None:
+        """Moves pins to the trash, where they keep their chunks for one more grace period."""
+        self.bucket.put(_CLOCK, b"")
+        if now := self.bucket.stat(_CLOCK):
+            self._move_to_trash(keys, math.ceil(now.modified + 1))
+
     def _mark(self) -> tuple[list[Entry], set[str]]:
         """The manifests, and the keys that they need. An image in the trash keeps its chunks."""
         # The trash is listed before and after, so an image that moves either way is seen.
@@ -87,14 +94,13 @@ class SharedCollector:
         return objects, needed
 
     def _needs(self, key: str) -> list[str]:
-        stored = fetch(self.bucket, key) if key.startswith(_IMAGES) else self.bucket.get(key)
+        stored = (
+            fetch(self.bucket, key) if key.startswith((_IMAGES, _PINS)) else self.bucket.get(key)
+        )
         if stored is None:
             return []
-        manifest = decode(key.removeprefix(f"{OBJECTS}/"), stored)
-        return [
-            *map(object_key, manifest.spec.images.values()),
-            *map(chunk_key, chunks_of(manifest)),
-        ]
+        needs = references(key.removeprefix(f"{OBJECTS}/"), stored)
+        return [*map(object_key, needs.images), *map(chunk_key, needs.chunks)]
 
     def _empty_trash(self, trash: Sequence[TrashEntry], needed: Container[str]) -> None:
         for batch in _batches(trash):
