@@ -1,9 +1,11 @@
 """The store's keys, for tests that run no scheduler."""
 
 import hashlib
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 
@@ -14,10 +16,12 @@ from caisson_proto.scheduler.v1 import fleet_pb2
 from caisson_proto.vault.v1.data_key_pb2 import GetDataKeyRequest
 from caisson_proto.vault.v1.data_key_pb2_grpc import DataKeyServiceStub
 from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.keys import KEY_ID_BYTES, OWNER_BYTES, SHARED, Key
+from caisson_vmm.store.local import LocalObjects
 
 # Beyond any that a real vault makes, so that the two never give one id different secrets.
-_STAND_IN_VERSION = 1 << 20
+STAND_IN_VERSION = 1 << 20
 
 
 def owner_of(tenant):
@@ -67,28 +71,39 @@ class FixedKeys:
         return Key(wanted, hashlib.sha256(b"a test's key" + wanted).digest())
 
 
+def key_from_vault(home, wanted):
+    """A version of the shared key, or of the root scope's."""
+    tenant = SHARED_TENANT if wanted.startswith(SHARED) else ""
+    request = GetDataKeyRequest(tenant=tenant, key_id=wanted)
+    try:
+        with grpc.insecure_channel(home.socket("vault")) as channel:
+            return Key(wanted, DataKeyServiceStub(channel).GetDataKey(request).secret)
+    except grpc.RpcError as error:
+        raise CorruptError(error.details()) from None
+
+
+def put_images(store, images, key):
+    """Stores files, by their images' ids, in a local store's folder."""
+    with tempfile.TemporaryDirectory() as cache:
+        objects = LocalObjects(store, FixedKeys(), ChunkCache(Path(cache), 0))
+        objects.keys.by_id = {key.id: key}.get
+        for image_id, path in images.items():
+            objects.put_image(image_id, path, key)
+
+
 @contextmanager
 def stand_in_key_service(home):
     """Serves the `FixedKeys` that it gives on the scheduler's socket, to any worker.
 
     It asks the vault for those of the shared key and the root scope that the real scheduler made.
     """
-    keys = FixedKeys(version=_STAND_IN_VERSION)
-
-    def from_vault(wanted):
-        tenant = SHARED_TENANT if wanted.startswith(SHARED) else ""
-        request = GetDataKeyRequest(tenant=tenant, key_id=wanted)
-        try:
-            with grpc.insecure_channel(home.socket("vault")) as channel:
-                return Key(wanted, DataKeyServiceStub(channel).GetDataKey(request).secret)
-        except grpc.RpcError as error:
-            raise CorruptError(error.details()) from None
+    keys = FixedKeys(version=STAND_IN_VERSION)
 
     def get_key(request):
         purpose = request.WhichOneof("purpose")
         if purpose == "key_id":
-            is_real = split_key_id(request.key_id)[1] < _STAND_IN_VERSION
-            key = (from_vault if is_real else keys.by_id)(request.key_id)
+            is_real = split_key_id(request.key_id)[1] < STAND_IN_VERSION
+            key = key_from_vault(home, request.key_id) if is_real else keys.by_id(request.key_id)
         elif purpose == "object_id":
             key = keys.for_object(request.object_id)
         else:

@@ -2,7 +2,7 @@
 
 A base holds the installation's certificate authority, so installations can share bases only if
 they share that. The seed therefore has a vault's keys and database as its first start leaves them,
-the bases that were booted under them, and a store with those bases' images.
+the bases that were booted under them, and a store with those bases' images under the shared key.
 """
 
 import fcntl
@@ -19,11 +19,13 @@ from pathlib import Path
 
 from caisson_host.installation import health, postgres
 from caisson_lib.base.home import Home
+from caisson_lib.model.key_ids import SHARED_OWNER, SHARED_TENANT, key_id
+from caisson_proto.vault.v1.data_key_pb2 import MakeDataKeyRequest
+from caisson_proto.vault.v1.data_key_pb2_grpc import DataKeyServiceStub
 from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone, share
-from caisson_vmm.store.local import LocalObjects
-from caisson_vmm.store.manifests import CONTENT
+from tests.support.keys import key_from_vault, put_images
 from tests.support.postgres import Postgres
 
 _CHECKOUT = Path(__file__).parents[2]
@@ -33,6 +35,7 @@ _SOURCES = (
     *("host/caisson_host/installation/postgres.py", "tests/support/seed.py"),
 )
 _UNUSED_SECONDS = 3600
+_SHARED_KEY = key_id(SHARED_OWNER, 1)
 
 
 class Seed:
@@ -59,10 +62,9 @@ class Seed:
             kept = self._bases(shape)
             if (kept / base.name).exists():
                 return
-            objects = LocalObjects(self._folder / "store")
             record = BaseRecord.FromString((base / layout.RECORD).read_bytes())
-            for name, image_id in record.spec.images.items():
-                objects.put_image(image_id, CONTENT, base / name)
+            images = {image_id: base / name for name, image_id in record.spec.images.items()}
+            put_images(self._folder / "store", images, key_from_vault(home, _SHARED_KEY))
             shutil.rmtree(kept, ignore_errors=True)
             _copy_base(base, kept / ".draft")
             (kept / ".draft").rename(kept / base.name)
@@ -105,6 +107,9 @@ def _start_a_vault(target):
                 while not health.is_serving(server.home, "vault"):
                     assert vault.poll() is None, "The vault did not start."
                     time.sleep(0.2)
+                with health.connect(server.home, "vault") as channel:
+                    request = MakeDataKeyRequest(tenant=SHARED_TENANT, key_id=_SHARED_KEY)
+                    DataKeyServiceStub(channel).MakeDataKey(request)
             finally:
                 vault.terminate()
         server.process.send_signal(signal.SIGINT)

@@ -53,7 +53,7 @@ class Fleet:
 
     async def leave(self, generation):
         PEER.set(Peer(Identity(Kind.WORKER, "one", generation), "127.0.0.1"))
-        servicer = FleetServicer(None, None, None, self.registry, None, None, None, None)
+        servicer = FleetServicer(None, None, None, self.registry, None, None, None, None, None)
         await servicer.Leave(LeaveRequest(worker_id="one"))
 
     async def silence(self, name, seconds):

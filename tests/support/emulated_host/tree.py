@@ -15,11 +15,10 @@ from pathlib import Path
 from caisson_host.installation import postgres
 from caisson_vmm.images.cache import LAYOUT
 from caisson_vmm.images.firecracker import RELEASES
-from caisson_vmm.store.delta import Delta
-from caisson_vmm.store.local import LocalObjects
-from caisson_vmm.store.manifests import CONTENT, IMAGE_PREFIX
+from caisson_vmm.store.manifests import IMAGE_PREFIX
 from tests.support.emulated_host.binaries import firecracker_programs, programs_of_1_12
 from tests.support.emulated_host.packages import installed_files
+from tests.support.keys import STAND_IN_VERSION, FixedKeys, put_images
 from tests.support.postgres import Postgres
 
 CHECKOUT = Path(__file__).resolve().parents[3]
@@ -71,9 +70,9 @@ def fill(tree, cache, images):
 
 def store_images(tree, images):
     """Adds what a first snapshot would spend minutes putting in the store."""
-    objects = LocalObjects(tree / STORED_IMAGES.relative_to("/"))
-    for image in images:
-        objects.put(IMAGE_PREFIX + image.digest, {CONTENT: Delta.of_file(image.path)})
+    paths = {IMAGE_PREFIX + image.digest: image.path for image in images}
+    key = FixedKeys(version=STAND_IN_VERSION).shared()
+    put_images(tree / STORED_IMAGES.relative_to("/"), paths, key)
 
 
 def _copy(tree, paths, *options):
