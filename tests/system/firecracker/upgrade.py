@@ -24,11 +24,11 @@ FILL = "head -c 8M /dev/urandom >> /dev/shm/memory"
 SUM = "sha256sum /dev/shm/memory"
 
 
-def as_the_first_release_wrote_it(path):
-    manifest = manifests.decode(path.name, path.read_bytes())
+def as_the_first_release_wrote_it(path, keys):
+    manifest = manifests.decode(path.name, path.read_bytes(), keys)
     manifest.spec.platform.version = "1.12"
     manifest.spec.platform.ClearField("kernel")
-    path.write_bytes(manifests.encode(manifest))
+    path.write_bytes(manifests.encode(path.name, manifest, keys.for_object(path.name)))
 
 
 def boot_from(installation, folder):
@@ -47,7 +47,7 @@ def test_an_upgrade_strands_no_memory(installation):
         with worker.machine(shape=LARGE) as ref:
             written = worker.run(ref, f"{FILL}; {SUM}").stdout
             snapshot = worker.snapshot(ref, leave_paused=True)
-        as_the_first_release_wrote_it(worker.home.path / "store/v1/objects" / snapshot)
+        as_the_first_release_wrote_it(worker.home.path / "store/v1/objects" / snapshot, worker.keys)
 
         boot_from(installation, "")
         # Saved again, it is still that version's.

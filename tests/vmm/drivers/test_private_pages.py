@@ -29,7 +29,7 @@ def test_written_pages_are_found_in_every_region_even_if_they_are_zeros(tmp_path
             region, at = (low, page) if page < split else (high, page - split)
             region[at * PAGE : (at + 1) * PAGE] = content
         patches = changed_pages(os.getpid(), path)
-        bits, joined = Delta(PAGES * PAGE, patches, path).read(0)
+        _, bits, joined = Delta(PAGES * PAGE, patches, path).read(0)
     assert bits == sum(patch.pages.get(0, 0) for patch in patches)
     assert bits == sum(1 << page for page in written)
     assert joined == b"".join(written[page] for page in sorted(written))

@@ -3,7 +3,8 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_vmm.model.pages import PAGE, SEGMENT, bits_of, pages_in, spans, to_segment
+from caisson_vmm.model.pages import PAGE, SEGMENT, pages_in, spans
+from caisson_vmm.store.pieces import bits_of, pieces_of
 
 offsets = st.integers(0, 3 * SEGMENT)
 ranges = st.lists(st.tuples(offsets, offsets).filter(lambda r: r[0] < r[1]), max_size=8)
@@ -24,4 +25,4 @@ def test_spans_cover_exactly_the_touched_pages_in_the_fewest_runs(ranges):
 
 @given(st.integers(0, 2**512 - 1))
 def test_a_segment_keeps_its_pages(bits):
-    assert bits_of(to_segment(7, bits, b"")) == bits
+    assert bits_of(*pieces_of(b"", [(7, bits)])) == bits

@@ -84,10 +84,12 @@ def test_a_snapshot_that_fails_under_another_kernel_is_incompatible(worker, fail
     assert refusal(worker.start, snapshot_id=snapshot).reason == Reason.INTERNAL
 
     objects = worker.home.path / "store/v1/objects"
-    manifest = manifests.decode(snapshot, (objects / snapshot).read_bytes())
+    manifest = manifests.decode(snapshot, (objects / snapshot).read_bytes(), worker.keys)
     assert os.uname().release.startswith(f"{manifest.spec.platform.kernel}.")
     manifest.spec.platform.kernel = "5.10"
-    (objects / "older").write_bytes(manifests.encode(manifest))
+    (objects / "older").write_bytes(
+        manifests.encode("older", manifest, worker.keys.for_object("older"))
+    )
     fail_restores(2)
     error = refusal(worker.start, snapshot_id="older")
     assert error.reason == Reason.SNAPSHOT_INCOMPATIBLE and "--cold" in error.message

@@ -4,13 +4,12 @@ import json
 
 import pytest
 
-from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import chunk_key
-from caisson_vmm.store.local import LocalObjects
 from caisson_vmm.store.shared import SharedObjects
 from tests.support.installation import Installation
-from tests.support.stored import flip, noise, read_back
+from tests.support.keys import FixedKeys
+from tests.support.stored import KEY, flip, local_store, noise, put_snapshot, read_back
 
 pytestmark = pytest.mark.vm
 
@@ -41,16 +40,18 @@ def test_doctor_tries_the_bucket_and_names_what_is_wrong(host, seaweedfs):
 
 
 def test_a_hosts_store_is_copied_whole_or_its_damage_is_named(host, seaweedfs, tmp_path):
-    local = LocalObjects(host.home.path / "store")
-    local.put("image-a", noise(tmp_path / "image-a", 1))
-    local.put("a", noise(tmp_path / "a", 2), MachineSpec(images={"kernel": "image-a"}))
-    digest = local.put("b", noise(tmp_path / "b", 3)).files["f"].segments[0].digest
+    local = local_store(host.home.path / "store")
+    local.put("image-a", noise(tmp_path / "image-a", 1), KEY)
+    put_snapshot(local, "a", noise(tmp_path / "a", 2), "image-a")
+    digest = local.put("b", noise(tmp_path / "b", 3), KEY).files["f"].segments[0].digest
     chunk = local.root / chunk_key(digest)
     chunk.write_bytes(flip(sound := chunk.read_bytes()))
     assert "Set store.url" in host.cli("store", "copy", check=False).stderr
 
     host.configure({"store": (table := seaweedfs.settings())})
-    shared = SharedObjects(seaweedfs.bucket(table), ChunkCache(tmp_path / "cache", 0), 3600)
+    shared = SharedObjects(
+        seaweedfs.bucket(table), FixedKeys(), ChunkCache(tmp_path / "cache", 0), 3600
+    )
     assert "caisson store copy" in findings(host)["local store"]["fix"]
     first = host.cli("store", "copy", check=False)
     assert first.returncode == 1 and f"Left out b: chunk {digest.hex()}" in first.stderr

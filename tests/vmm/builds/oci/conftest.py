@@ -17,10 +17,10 @@ from caisson_vmm.builds.oci import retries
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import parse_reference
 from caisson_vmm.builds.scratch import Scratch
-from caisson_vmm.store.local import LocalObjects
 from tests.support.registry import server
 from tests.support.registry.images import Image
 from tests.support.registry.proxy import proxy
+from tests.support.stored import local_store
 
 # The first registry wants a token, and the second Basic authentication.
 FIRST = (server.HOST, "registry-1.docker.io", "storage.test")
@@ -49,7 +49,7 @@ class Worker:
 
     def __init__(self, servers, folder):
         self.first, self.second, self.proxy = servers.first, servers.second, servers.proxy
-        self.objects = LocalObjects(folder / "store")
+        self.objects = local_store(folder / "store")
         self.scratch = Scratch(folder / "scratch", 1 << 30, 0)
         self.scratch.folder.mkdir()
         self.vmm = {}

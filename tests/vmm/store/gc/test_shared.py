@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
 from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.model.pages import PAGE
-from caisson_vmm.store import objects, shared
+from caisson_vmm.store import objects, shared, writer
 from caisson_vmm.store.buckets.base import Bucket, Entry
 from caisson_vmm.store.buckets.check import check_bucket
 from caisson_vmm.store.cache import ChunkCache
@@ -20,7 +19,8 @@ from caisson_vmm.store.gc import shared as shared_gc
 from caisson_vmm.store.gc.trash import TrashEntry
 from caisson_vmm.store.manifests import chunks_of
 from caisson_vmm.store.shared import SharedObjects
-from tests.support.stored import flip, noise
+from tests.support.keys import FixedKeys
+from tests.support.stored import KEY, flip, noise, put_snapshot
 
 GRACE = 100
 SEEDS = range(40)
@@ -101,14 +101,16 @@ class Turns(Bucket):
 
 @pytest.fixture(autouse=True)
 def one_request_at_a_time(monkeypatch):
-    for module in (objects, shared, shared_gc):
+    for module in (objects, shared, shared_gc, writer):
         monkeypatch.setattr(module, "in_parallel", lambda work, items, *_: [*map(work, items)])
 
 
 def simulate(folder, seed):
     """Gives what acknowledged objects were found to lack, and the bucket."""
     bucket, lost = Turns(seed), []
-    store = SharedObjects(bucket, ChunkCache(folder, 0), GRACE, clock=lambda: bucket.now)
+    store = SharedObjects(
+        bucket, FixedKeys(), ChunkCache(folder / "cache", 0), GRACE, clock=lambda: bucket.now
+    )
     files = [noise(folder / str(number), number, PAGE) for number in range(5)]
     choose, writers = bucket.random.randrange, [0, 1]
 
@@ -116,11 +118,11 @@ def simulate(folder, seed):
         present = {
             (TrashEntry.parse(key) or TrashEntry(key, key, 0)).original for key in bucket.data
         }
-        images = [f"objects/{name}" for name in manifests[0].spec.images.values()]
+        images = [f"objects/{name}" for name in manifests[0].image_objects.values()]
         chunks = [chunk_key(digest) for each in manifests for digest in chunks_of(each)]
         return {*images, *chunks} - present
 
-    images = [store.put(f"image-{number}", files[number]) for number in range(2)]
+    images = [store.put(f"image-{number}", files[number], KEY) for number in range(2)]
 
     def write():
         for _ in range(8):
@@ -129,9 +131,8 @@ def simulate(folder, seed):
             # A writer that stalls for longer than the grace may fail, and has promised nothing.
             with suppress(CorruptError):
                 if not store.exists(f"image-{image}"):
-                    store.put(f"image-{image}", files[image])
-                spec = MachineSpec(images={"kernel": f"image-{image}"})
-                manifest = store.put(name, files[choose(5)], spec)
+                    store.put(f"image-{image}", files[image], KEY)
+                manifest = put_snapshot(store, name, files[choose(5)], f"image-{image}")
                 bucket.wait(choose(3 * GRACE))
                 lost.extend(lacks(manifest, images[image]))
             store.delete(name)
@@ -171,13 +172,15 @@ def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path):
 )
 def test_each_guard_is_needed(tmp_path, monkeypatch, guard):
     monkeypatch.setattr(*guard)
-    assert any(simulate(tmp_path, seed)[0] for seed in SEEDS)
+    assert any(simulate(tmp_path, seed)[0] for seed in range(400))
 
 
 def test_a_damaged_manifest_stops_the_collection(tmp_path):
     bucket = Turns()
-    store = SharedObjects(bucket, ChunkCache(tmp_path, 0), GRACE, clock=lambda: bucket.now)
-    store.put("a", noise(tmp_path / "a", 1))
+    store = SharedObjects(
+        bucket, FixedKeys(), ChunkCache(tmp_path / "cache", 0), GRACE, clock=lambda: bucket.now
+    )
+    store.put("a", noise(tmp_path / "a", 1), KEY)
     bucket.put("objects/a", flip(bucket.get("objects/a")))
     chunks = list(bucket.list("chunks"))
     bucket.now += 2 * GRACE
