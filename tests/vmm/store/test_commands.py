@@ -9,7 +9,7 @@ from caisson_vmm.store.chunks import chunk_key
 from caisson_vmm.store.shared import SharedObjects
 from tests.support.installation import Installation
 from tests.support.keys import FixedKeys
-from tests.support.stored import KEY, flip, local_store, noise, put_snapshot, read_back
+from tests.support.stored import KEY, local_store, noise, put_snapshot, read_back
 
 pytestmark = pytest.mark.vm
 
@@ -45,7 +45,7 @@ def test_a_hosts_store_is_copied_whole_or_its_damage_is_named(host, seaweedfs, t
     put_snapshot(local, "a", noise(tmp_path / "a", 2), "image-a")
     digest = local.put("b", noise(tmp_path / "b", 3), KEY).files["f"].segments[0].digest
     chunk = local.root / chunk_key(digest)
-    chunk.write_bytes(flip(sound := chunk.read_bytes()))
+    chunk.write_bytes((sound := chunk.read_bytes())[:-1])
     assert "Set store.url" in host.cli("store", "copy", check=False).stderr
 
     host.configure({"store": (table := seaweedfs.settings())})

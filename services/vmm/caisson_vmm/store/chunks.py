@@ -47,14 +47,18 @@ def unseal(keys: Keys, name: bytes, stored: bytes, size: int) -> bytes:
     if owner_of(name) is not None:
         key = keys.by_id(name[:KEY_ID_BYTES])
         return _decompressed(name, decrypt(key, f"chunk {name.hex()}", stored), size)
+    return unseal_plain(name, stored, size)
+
+
+def unseal_plain(name: bytes, stored: bytes, size: int | None = None) -> bytes:
     if hashlib.sha256(content := _decompressed(name, stored, size)).digest() != name:
         raise CorruptError(f"chunk {name.hex()} fails its checksum")
     return content
 
 
-def _decompressed(name: bytes, frame: bytes, size: int) -> bytes:
+def _decompressed(name: bytes, frame: bytes, size: int | None) -> bytes:
     try:
-        if zstandard.frame_content_size(frame) == size <= SEGMENT:
+        if 0 <= (found := zstandard.frame_content_size(frame)) <= SEGMENT and size in (None, found):
             return zstandard.ZstdDecompressor().decompress(frame)
     except zstandard.ZstdError:
         raise CorruptError(f"chunk {name.hex()} cannot be decompressed") from None

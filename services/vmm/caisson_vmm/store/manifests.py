@@ -75,6 +75,10 @@ def decode(object_id: str, stored: bytes | None, keys: Keys, plain: bool = False
     return Manifest.FromString(zstandard.ZstdDecompressor().decompress(packed))
 
 
+def is_plain(object_id: str, stored: bytes | None) -> bool:
+    return _outer(object_id, stored).format_version < FORMAT_VERSION
+
+
 def references(object_id: str, stored: bytes | None) -> References:
     """Of either version. It needs no key, and so cannot tell a forgery."""
     sealed = _outer(object_id, stored)
