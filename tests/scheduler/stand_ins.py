@@ -76,6 +76,10 @@ class Machine:
     # What the guest holds, and each volume's contents by path.
     contents: str = ""
     volumes: dict = field(default_factory=dict)
+    # Both, as they were when it was last saved or restored.
+    saved: tuple | None = None
+    lost_reason: str = "the guest crashed"
+    waits_for_store: str = ""
 
 
 class Salvaged(tuple):
@@ -173,6 +177,7 @@ class Worker(Scripted):
             if isinstance(snapshot, Salvaged) and not request.cold:
                 raise CaissonError(Reason.SNAPSHOT_INCOMPATIBLE, "It holds only disks.")
             machine.contents, machine.volumes = snapshot[0], dict(snapshot[1])
+            machine.saved = None if request.cold else snapshot
         elif request.shape not in self._shapes(request.template):
             raise CaissonError(Reason.TEMPLATE_NOT_READY, "It has no base.")
         for volume in request.volumes:
@@ -201,9 +206,12 @@ class Worker(Scripted):
         if not stored:
             if machine.state != LOST:
                 self._require_idle(machine, request.min_idle_seconds)
+            if request.only_if_changed and machine.saved == (machine.contents, machine.volumes):
+                return pb.SnapshotMachineResponse(unchanged=True)
             self._save_volumes(machine, request.volume_revisions)
             kind = Salvaged if machine.state == LOST else tuple
-            self.objects[request.snapshot_id] = kind((machine.contents, dict(machine.volumes)))
+            machine.saved = kind((machine.contents, dict(machine.volumes)))
+            self.objects[request.snapshot_id] = machine.saved
         if request.leave_paused and machine.state != LOST:
             machine.state = PAUSED
         return pb.SnapshotMachineResponse(stored_bytes=1234)
@@ -229,7 +237,8 @@ class Worker(Scripted):
                 pb.MachineStatus(
                     machine=pb.MachineRef(sandbox_id=name, epoch=machine.epoch),
                     state=machine.state,
-                    lost_reason="the guest crashed" if machine.state == LOST else "",
+                    lost_reason=machine.lost_reason if machine.state == LOST else "",
+                    waits_for_store=machine.waits_for_store,
                     idle_seconds=machine.idle_seconds,
                 )
                 for name, machine in self.machines.items()

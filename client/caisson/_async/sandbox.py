@@ -99,6 +99,7 @@ class AsyncSandbox:
         idle_pause: Duration | None = None,
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
+        checkpoint_every: Duration | None = None,
         lease: Duration | None = None,
         public: bool = False,
         scope: str | None = None,
@@ -117,6 +118,8 @@ class AsyncSandbox:
             secrets: Names of secrets. The guest gets only a placeholder for each.
             volumes: A volume's name for each path, with ":ro" after it to share it read-only.
             idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
+            checkpoint_every: How often to store what it comes back from if its VM is lost. By
+                default 10 minutes. Zero is off.
             lease: Deletes it this long after its creation or its last renewal by a `with` block.
                 By default it has none until the block begins, and then 15 minutes. Zero is off.
             public: Let anyone who knows the address reach its ports, with no token.
@@ -133,7 +136,7 @@ class AsyncSandbox:
             labels=arguments.strings("labels", labels),
             policy=arguments.policy(policy, allow, deny),
             secrets=arguments.several(secrets),
-            timers=arguments.timers(idle_pause, idle_suspend, lifetime),
+            timers=arguments.timers(idle_pause, idle_suspend, lifetime, checkpoint_every),
             lease_seconds=math.ceil(seconds(lease or 0)),
             volumes=arguments.mounts(volumes),
             ingress=pb.Ingress(public=True) if public else None,
@@ -291,13 +294,19 @@ class AsyncSandbox:
         request = pb.ResumeSandboxRequest(sandbox_id=self.id, cold=cold)
         self._take((await self._transport.call(request, pb.ResumeSandboxResponse)).sandbox)
 
-    async def snapshot(self, name: str | None = None, *, temporary: bool = False) -> Snapshot:
+    async def snapshot(
+        self, name: str | None = None, *, temporary: bool = False, lifetime: Duration | None = None
+    ) -> Snapshot:
         """Keeps its memory and disk, to roll back to or to use as a template.
 
-        A `temporary` snapshot is deleted with the sandbox. Any other outlives it.
+        A `temporary` snapshot is deleted with the sandbox. Any other outlives it. One with a
+        `lifetime`, such as "7d", is deleted when it is that old.
         """
         request = snapshot_pb2.CreateSnapshotRequest(
-            sandbox_id=self.id, name=name or "", temporary=temporary
+            sandbox_id=self.id,
+            name=name or "",
+            temporary=temporary,
+            lifetime_seconds=math.ceil(seconds(lifetime or 0)),
         )
         reply = await self._transport.call(request, snapshot_pb2.CreateSnapshotResponse)
         return to_record(Snapshot, reply.snapshot)
@@ -338,9 +347,13 @@ class AsyncSandbox:
         idle_pause: Duration | None = None,
         idle_suspend: Duration | None = None,
         lifetime: Duration | None = None,
+        checkpoint_every: Duration | None = None,
     ) -> None:
-        """Changes the timers that are given. Each counts from now, and zero is off."""
-        timers = arguments.timers(idle_pause, idle_suspend, lifetime)
+        """Changes the timers that are given. Each counts from now, and zero is off.
+
+        `checkpoint_every` counts from the last checkpoint, which turning it off deletes.
+        """
+        timers = arguments.timers(idle_pause, idle_suspend, lifetime, checkpoint_every)
         request = pb.UpdateSandboxRequest(sandbox_id=self.id, timers=timers)
         self._take((await self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
 

@@ -57,14 +57,20 @@ def shape(cpus: int | None, memory: Size | None, disk: Size | None) -> sandbox_p
 
 
 def timers(
-    idle_pause: Duration | None, idle_suspend: Duration | None, lifetime: Duration | None
+    idle_pause: Duration | None,
+    idle_suspend: Duration | None,
+    lifetime: Duration | None,
+    checkpoint_every: Duration | None,
 ) -> sandbox_pb2.Timers:
-    pause, suspend, life = (
+    pause, suspend, life, checkpoint = (
         None if duration is None else math.ceil(seconds(duration))
-        for duration in (idle_pause, idle_suspend, lifetime)
+        for duration in (idle_pause, idle_suspend, lifetime, checkpoint_every)
     )
     return sandbox_pb2.Timers(
-        idle_pause_seconds=pause, idle_suspend_seconds=suspend, lifetime_seconds=life
+        idle_pause_seconds=pause,
+        idle_suspend_seconds=suspend,
+        lifetime_seconds=life,
+        checkpoint_seconds=checkpoint,
     )
 
 

@@ -117,6 +117,9 @@ timers = _together(
     click.option("--idle-pause", type=DURATION, help="Pause when idle this long, or `off`."),
     click.option("--idle-suspend", type=DURATION, help="Suspend when idle this long (6h)."),
     click.option("--lifetime", type=DURATION, help="Delete this long from now, or `off`."),
+    click.option(
+        "--checkpoint-every", type=DURATION, help="Save it this often, for after a crash (10m)."
+    ),
 )
 cold = click.option(
     "--cold", is_flag=True, help="Boot from the stored disk alone: files stay, processes end."

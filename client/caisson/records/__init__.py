@@ -26,6 +26,7 @@ class Timers:
     idle_pause_seconds: int
     idle_suspend_seconds: int
     lifetime_seconds: int
+    checkpoint_seconds: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,10 @@ class SandboxInfo:
     scope: str
     state: State
     state_reason: str
+    recovering: bool
+    """It is lost, and is about to come back from its checkpoint."""
+    waits_for_store: bool
+    """Its guest waits for data from the snapshot store. `state_reason` says why."""
     template: str
     template_name: str
     """`template`, with an id replaced by its name."""
@@ -93,6 +98,8 @@ class SandboxInfo:
     """The VM runs under software emulation, which is not a supported security boundary."""
     parent_id: str
     last_snapshot_id: str
+    checkpoint_time: datetime | None
+    """Its checkpoint has all that it did before this."""
     from_pool: bool
     create_time: datetime
     update_time: datetime
@@ -119,6 +126,10 @@ class Snapshot:
     shape: Shape
     stored_bytes: int
     create_time: datetime
+    end_time: datetime | None
+    """When it expires."""
+    salvaged: bool
+    """It holds the disks of a lost VM, which a recovery replaced. It always starts cold."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,7 @@ def _lost(home: Home) -> list[str]:
         alive = _alive(home)
         gone = [s for s in sandboxes if s.state == pb.SANDBOX_STATE_LOST or s.id not in alive]
         if all(s.state == pb.SANDBOX_STATE_LOST for s in gone) or time.monotonic() > deadline:
-            return [sandbox.id for sandbox in gone]
+            return [sandbox.id for sandbox in gone if not sandbox.recovering]
         time.sleep(0.3)
 
 

@@ -14,6 +14,12 @@ class SchedulerSettings(Section):
     default_disk_mib: int = Field(default=4096, ge=LEAST_DISK_MIB)
     # Zero turns the timer off for sandboxes that do not set their own.
     default_idle_suspend_seconds: int = Field(default=6 * 3600, ge=0, lt=2**32)
+    # Likewise for checkpoints. A sandbox that is younger than this has none.
+    default_checkpoint_seconds: int = Field(default=600, ge=0, lt=2**32)
+    # How many checkpoints each worker takes at once.
+    parallel_checkpoints: int = Field(default=2, ge=1, le=256)
+    # How often a sandbox comes back by itself while its losses are less than an hour apart.
+    max_recoveries: int = Field(default=3, ge=0, lt=2**31)
     # Warm VMs on each worker, for each template and shape lately used. Zero turns pools off.
     pool_size: int = Field(default=2, ge=0, le=1024)
     # A pool grows towards this while its template is in demand.

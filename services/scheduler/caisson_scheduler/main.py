@@ -24,6 +24,7 @@ from caisson_proto.scheduler.v1 import fleet_pb2
 from caisson_scheduler.clients.vault import VaultClient
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.builds import BuildController
+from caisson_scheduler.controllers.checkpoints import CheckpointController
 from caisson_scheduler.controllers.gc import GarbageCollector, prune
 from caisson_scheduler.controllers.metrics import OperationAges, read_gauges
 from caisson_scheduler.controllers.reconciler import Reconciler
@@ -86,6 +87,7 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         tasks.every(pause, reconciler.reconcile)
         tasks.every(pause, timers.find_replicas)
         tasks.every(0, timers.expire)
+        tasks.every(pause, CheckpointController(own, database, vmm, cache, tasks, me).start_due)
         tasks.every(pause, GarbageCollector(database, vmm, cache, tasks, clustered).collect)
         tasks.every(_PRUNE_SECONDS, partial(prune, database, own))
         tasks.every(0, pools.reconcile)

@@ -61,6 +61,16 @@ async def test_a_call_follows_a_sandbox_that_moved(api):
     assert (api.one.calls["StatFile"], api.two.calls["StatFile"]) == (1, 2)
 
 
+async def test_a_call_to_a_lost_vm_is_not_repeated_and_the_next_asks_the_scheduler(api):
+    async def lost(request):
+        raise CaissonError(Reason.SANDBOX_LOST, "Its VM ended.")
+
+    api.whereabouts.append("two")
+    api.one.script["StatFile"], api.two.script["StatFile"] = lost, stat
+    assert (await api.http.get(STAT)).json()["reason"] == "ERROR_REASON_SANDBOX_LOST"
+    assert (await api.http.get(STAT)).is_success
+
+
 async def test_a_sandbox_is_looked_for_again_if_its_worker_is_out_of_reach(api, monkeypatch):
     monkeypatch.setattr(channels, "CONNECT_SECONDS", 0.2)
     api.whereabouts[:] = ["gone", "two"]

@@ -55,6 +55,15 @@ def test_the_shortcut_asks_and_shows_what_the_sdk_would(server, monkeypatch, arg
     assert first.headers["Authorization"] == second.headers["Authorization"]
 
 
+def test_a_wait_for_the_store_and_a_recovery_show_in_the_state(server, monkeypatch):
+    waiting = {"state": "SANDBOX_STATE_RUNNING", "waits_for_store": True, "state_reason": "why"}
+    recovering = {"state": "SANDBOX_STATE_LOST", "recovering": True}
+    server.on(ROUTE, page(server, RECORD | waiting, RECORD | recovering))
+    quick = ls().stdout
+    monkeypatch.setattr(fast_path, "get", lambda _: None)
+    assert "running (why)" in quick and "lost (recovering)" in quick and quick == ls().stdout
+
+
 def test_every_page_is_listed(server):
     first, second = page(server, RECORD, then="2"), page(server, RECORD | {"id": "box2"})
     server.on(ROUTE, lambda handler: (second if "page_token" in handler.path else first)(handler))

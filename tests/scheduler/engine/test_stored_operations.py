@@ -37,6 +37,8 @@ KEYS = {
     "update": {"policy": "", "timers": TIMERS, "ingress": [True, "app"]}
     | {"deadline": "2031-01-01T00:00:00Z", "lifetime_start": "2030-01-01T00:00:00Z"},
     "delete": {"discards_volume_changes": True, **REVISIONS},
+    "recover": {"paused": True, "work_lost": "w", "salvage_object_id": "o", "salvage_id": "s"}
+    | {"extra_mounts": [MOUNT], "cold": True, **RESTORE},
     "lose": {},
     "align": {},
 }

@@ -148,6 +148,14 @@ def test_a_cached_snapshot_draws_a_sandbox_until_its_worker_is_much_busier():
     assert chosen([replace(cached, used_cpus=12), worker("b")], object_id="image") == "b"
 
 
+def test_a_resume_goes_to_the_worker_that_has_its_files_if_that_can_take_it():
+    busy, asked = replace(worker("a", used=2048), used_cpus=12), {"prefer": "a", "has_files": True}
+    assert chosen([busy, worker("b")], prefer="a", template="") == "b"
+    assert chosen([busy, worker("b")], template="", **asked) == "a"
+    for unfit in ({"draining": "drain"}, {"silent_seconds": 10}, {"used_memory_mib": 1 << 20}):
+        assert chosen([replace(busy, **unfit), worker("b")], template="", **asked) == "b"
+
+
 def test_a_worker_that_has_missed_heartbeats_or_drains_is_passed_over():
     busy = worker("b", used=3000)
     assert chosen([replace(worker("a"), silent_seconds=10), busy]) == "b"

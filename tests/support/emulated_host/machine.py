@@ -132,6 +132,7 @@ def _make_disk(folder, command, cache, cached, images):
         "PYTHONUNBUFFERED": "1",
         "CAISSON_VMM_CACHE_DIR": cache,
         "CAISSON_VMM_FIRECRACKER_DIR": FIRECRACKER,
+        **{name: value for name, value in os.environ.items() if name.startswith("TESTS_LEDGER_")},
     }
     init = _INIT.format(
         checkout=shlex.quote(str(CHECKOUT)),

@@ -10,6 +10,10 @@ SETTINGS = {
         "default_disk_mib": 256,
         "pool_size": 0,
         "reconcile_seconds": 0.5,
+        # A checkpoint that no test asked for would stop at a failpoint, or undo a loss.
+        "default_checkpoint_seconds": 0,
+        "parallel_checkpoints": 8,
+        "max_recoveries": 1_000_000,
     },
     # Sandboxes here touch little of their memory, so the worker can promise more than it has.
     "vmm": {"memory_mib": 32768},

@@ -4,6 +4,7 @@ import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from caisson import Client, Sandbox
 from tests.support.installation import wait_for
@@ -31,6 +32,12 @@ def marks(box, paths=MARK_FILES):
 
 def reaches(box, state):
     wait_for(lambda: box.refresh().state == state, f"{box.id} to be {state}")
+
+
+def checkpointed(box):
+    """Waits until its checkpoint has all that it has done so far."""
+    now = datetime.now(UTC)
+    wait_for(lambda: (box.refresh().checkpoint_time or now) > now, f"a checkpoint of {box.id}")
 
 
 def kinds(box):

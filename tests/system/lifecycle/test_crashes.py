@@ -21,6 +21,7 @@ from tests.support.installation import NAMES, wait_for
 from tests.support.size import size
 from tests.system.lifecycle.host import (
     MARK_FILES,
+    checkpointed,
     each,
     emptied_afterwards,
     kinds,
@@ -42,6 +43,8 @@ VMM_SNAPSHOT = steps("vmm.snapshot", "stopped captured stored")
 CAPTURE = steps("scheduler.capture", "named stored")
 REPLACE = steps("vmm.start", "fallback_kept replaced")
 RESTORE = steps("scheduler.restore", "begun granted started")
+CHECKPOINT = steps("scheduler.checkpoint", "named stored")
+RECOVER = steps("scheduler.recover", "begun named stored salvaged")
 
 
 class Transition:
@@ -165,7 +168,7 @@ class Rollback(Transition):
         assert marks(self.box) == {self.written if rolled_back else self.later}, self
 
 
-class Recover(WithVolume):
+class ColdResume(WithVolume):
     steps = size(usual=(), full=(*REPLACE, "vmm.start.launched"))  # Each is a whole boot or two.
 
     def prepare(self):
@@ -180,6 +183,59 @@ class Recover(WithVolume):
     def check_contents(self, worked):
         found = marks(self.box, MARK_FILES[:1]), marks(self.box, DATA)
         assert found == ({self.written}, {self.in_volume}), self
+
+
+class Recover(WithVolume):
+    """No call asks for it, so it must happen whatever is killed."""
+
+    steps = size(
+        usual=(), full=(*RECOVER, "vmm.snapshot.stored", "scheduler.restore.started", *REPLACE)
+    )
+
+    def prepare(self):
+        super().prepare()
+        self.box.set_timers(checkpoint_every=1)
+        self.keep_checkpoint()
+        # It waits for a checkpoint under way, which would stop at another call's step.
+        self.box.snapshot(temporary=True)
+        mark(self.box)
+
+    def keep_checkpoint(self):
+        checkpointed(self.box)
+        self.box.set_timers(checkpoint_every="1d")
+        self.recoveries = kinds(self.box).count("recovered")
+
+    def call(self, _, box):
+        os.kill(self.host.vm_pid(box), signal.SIGKILL)
+        self.comes_back(box)
+
+    def comes_back(self, box):
+        wait_for(lambda: kinds(box).count("recovered") > self.recoveries, self)
+
+    def check(self, worked):
+        self.comes_back(self.box)
+        assert (marks(self.box), marks(self.box, DATA)) == ({self.written}, {self.in_volume}), self
+        (event,) = [e for e in self.box.events() if e.kind == "recovered"][self.recoveries :]
+        kept = [each for each in self.host.client.snapshots.list(self.box.id) if each.salvaged]
+        assert len(kept) == 1 and kept[0].id in event.detail, self
+
+
+class Checkpoint(Recover):
+    steps = size(usual=(), full=(*CHECKPOINT, *VMM_SNAPSHOT))
+
+    def prepare(self):
+        WithVolume.prepare(self)
+        self.earlier_events = len(kinds(self.box))
+
+    def call(self, _, box):
+        box.set_timers(checkpoint_every=1)
+        checkpointed(box)
+
+    def check(self, worked):
+        self.keep_checkpoint()
+        assert "lost" not in kinds(self.box)[self.earlier_events :], self
+        os.kill(self.host.vm_pid(self.box), signal.SIGKILL)
+        super().check(worked)
 
 
 class Save(WithVolume):
@@ -277,8 +333,8 @@ class MakeVolume(Transition):
 
 
 TRANSITIONS = [
-    *(Create, Pause, Unpause, Suspend, Resume, Rollback, Recover, Save),
-    *(Snapshot, Fork, Update, Delete, MakeVolume),
+    *(Create, Pause, Unpause, Suspend, Resume, Rollback, ColdResume, Save),
+    *(Snapshot, Fork, Update, Delete, MakeVolume, Recover, Checkpoint),
 ]
 VICTIMS = size(usual=[NAMES], full=[(name,) for name in NAMES])
 # Steps of background work, which test_churn.py and the tests of builds kill at.
@@ -345,5 +401,6 @@ def test_a_kill_at_any_step_leaves_each_sandbox_whole(host, cases, victims):
 def test_every_step_of_the_scheduler_is_killed_at():
     sources = Path(caisson_scheduler.__file__).parent.rglob("*.py")
     named = {name for path in sources for name in re.findall(r'point\("(.+)"', path.read_text())}
-    covered = {*BACKGROUND, *(step for kind in TRANSITIONS for step in kind.steps)}
+    covered = {step for kind in TRANSITIONS for step in kind.steps}
+    covered |= {*BACKGROUND, *size(usual=(*CHECKPOINT, *RECOVER), full=())}
     assert named == {step for step in covered if step.startswith("scheduler.")}

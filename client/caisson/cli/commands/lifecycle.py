@@ -43,9 +43,12 @@ def resume(ids: tuple[str, ...], cold: bool, lost: bool) -> None:
 
 def _recover_all() -> None:
     """Prints the id of each that runs again."""
-    boxes = Sandbox.list(states=["lost"])
-    if not boxes:
+    lost = Sandbox.list(states=["lost"])
+    boxes = [box for box in lost if not box.info.recovering]
+    if not lost:
         output.note("No sandbox is lost.")
+    elif len(boxes) < len(lost):
+        output.note(f"Leaving out {len(lost) - len(boxes)} that Caisson is recovering by itself.")
     pool = ThreadPoolExecutor(_BOOTS_AT_ONCE)
     boots = {box.id: pool.submit(box.resume, cold=True) for box in reversed(boxes)}
 

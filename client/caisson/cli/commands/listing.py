@@ -11,6 +11,7 @@ from caisson.cli import fast_path, options, output
 STATES = ("starting", "running", "paused", "suspended", "lost", "deleted")
 _STATE_PREFIX = "SANDBOX_STATE_"
 _MAX_PAGE = 1000
+_MAX_REASON = 80
 
 
 class _Row(NamedTuple):
@@ -47,7 +48,12 @@ def ls(
     if rows is None:
         rows = [
             _row(
-                r.id, r.state, r.template_name or r.template, vars(r.shape), r.create_time, r.labels
+                r.id,
+                _state(r.state, vars(r)),
+                r.template_name or r.template,
+                vars(r.shape),
+                r.create_time,
+                r.labels,
             )
             for r in _records(states, labels)
         ]
@@ -78,7 +84,7 @@ def _rows_by_fast_path(states: tuple[str, ...], labels: dict[str, str]) -> list[
         return [
             _row(
                 each["id"],
-                each["state"].removeprefix(_STATE_PREFIX).lower(),
+                _state(each["state"].removeprefix(_STATE_PREFIX).lower(), each),
                 each["template_name"],
                 each["shape"],
                 datetime.fromisoformat(each["create_time"]),
@@ -88,6 +94,13 @@ def _rows_by_fast_path(states: tuple[str, ...], labels: dict[str, str]) -> list[
         ]
     except (LookupError, TypeError, ValueError, AttributeError):
         return None
+
+
+def _state(state: str, sandbox: dict[str, Any]) -> str:
+    """With what would be a surprise, given the state alone."""
+    if sandbox.get("waits_for_store"):
+        return f"{state} ({sandbox['state_reason'][:_MAX_REASON].rstrip('.')})"
+    return state + " (recovering)" * bool(sandbox.get("recovering"))
 
 
 def _row(

@@ -61,6 +61,8 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         "lifetime": _timer(info.timers.lifetime_seconds),
         "ends": output.time_text(info.end_time) if info.end_time else "",
         "lease": _timer(info.lease_seconds),
+        "checkpoint every": _timer(info.timers.checkpoint_seconds),
+        "last checkpoint": output.time_text(info.checkpoint_time) if info.checkpoint_time else "",
         "worker": info.worker_id,
         "driver": info.driver + emulated,
         "forked from": info.parent_id,

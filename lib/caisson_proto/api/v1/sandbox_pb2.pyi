@@ -33,7 +33,9 @@ class _SandboxStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SandboxS
     SANDBOX_STATE_PAUSED: _SandboxState.ValueType  # 3
     SANDBOX_STATE_SUSPENDED: _SandboxState.ValueType  # 4
     SANDBOX_STATE_LOST: _SandboxState.ValueType  # 5
-    """Its VM or worker is gone; `state_reason` says why. It can be rolled back or deleted."""
+    """Its VM or worker is gone; `state_reason` says why. Unless it is `recovering`, it stays so
+    until it is resumed cold, rolled back or deleted.
+    """
     SANDBOX_STATE_DELETED: _SandboxState.ValueType  # 6
 
 class SandboxState(_SandboxState, metaclass=_SandboxStateEnumTypeWrapper):
@@ -45,7 +47,9 @@ SANDBOX_STATE_RUNNING: SandboxState.ValueType  # 2
 SANDBOX_STATE_PAUSED: SandboxState.ValueType  # 3
 SANDBOX_STATE_SUSPENDED: SandboxState.ValueType  # 4
 SANDBOX_STATE_LOST: SandboxState.ValueType  # 5
-"""Its VM or worker is gone; `state_reason` says why. It can be rolled back or deleted."""
+"""Its VM or worker is gone; `state_reason` says why. Unless it is `recovering`, it stays so
+until it is resumed cold, rolled back or deleted.
+"""
 SANDBOX_STATE_DELETED: SandboxState.ValueType  # 6
 Global___SandboxState: _TypeAlias = SandboxState  # noqa: Y015
 
@@ -112,6 +116,7 @@ class Timers(_message.Message):
     ON_TIMEOUT_FIELD_NUMBER: _builtins.int
     RETENTION_SECONDS_FIELD_NUMBER: _builtins.int
     MANUAL_WAKE_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_SECONDS_FIELD_NUMBER: _builtins.int
     idle_pause_seconds: _builtins.int
     """Off by default."""
     idle_suspend_seconds: _builtins.int
@@ -127,6 +132,10 @@ class Timers(_message.Message):
     """Counted from each suspend, or from when it is set; the sandbox is then deleted. Off by default."""
     manual_wake: _builtins.bool
     """Calls to a paused or suspended sandbox fail with WRONG_STATE rather than wake it."""
+    checkpoint_seconds: _builtins.int
+    """How often a checkpoint is taken, from which the sandbox comes back by itself if its VM is lost.
+    The first is taken when the sandbox is this old. Ten minutes by default.
+    """
     def __init__(
         self,
         *,
@@ -137,11 +146,14 @@ class Timers(_message.Message):
         on_timeout: Global___TimeoutAction.ValueType | None = ...,
         retention_seconds: _builtins.int | None = ...,
         manual_wake: _builtins.bool | None = ...,
+        checkpoint_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "_manual_wake", b"_manual_wake", "_on_timeout", b"_on_timeout", "_retention_seconds", b"_retention_seconds", "_timeout_seconds", b"_timeout_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds", "manual_wake", b"manual_wake", "on_timeout", b"on_timeout", "retention_seconds", b"retention_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "_manual_wake", b"_manual_wake", "_on_timeout", b"_on_timeout", "_retention_seconds", b"_retention_seconds", "_timeout_seconds", b"_timeout_seconds", "checkpoint_seconds", b"checkpoint_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds", "manual_wake", b"manual_wake", "on_timeout", b"on_timeout", "retention_seconds", b"retention_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "_manual_wake", b"_manual_wake", "_on_timeout", b"_on_timeout", "_retention_seconds", b"_retention_seconds", "_timeout_seconds", b"_timeout_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds", "manual_wake", b"manual_wake", "on_timeout", b"on_timeout", "retention_seconds", b"retention_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds", "_idle_pause_seconds", b"_idle_pause_seconds", "_idle_suspend_seconds", b"_idle_suspend_seconds", "_lifetime_seconds", b"_lifetime_seconds", "_manual_wake", b"_manual_wake", "_on_timeout", b"_on_timeout", "_retention_seconds", b"_retention_seconds", "_timeout_seconds", b"_timeout_seconds", "checkpoint_seconds", b"checkpoint_seconds", "idle_pause_seconds", b"idle_pause_seconds", "idle_suspend_seconds", b"idle_suspend_seconds", "lifetime_seconds", b"lifetime_seconds", "manual_wake", b"manual_wake", "on_timeout", b"on_timeout", "retention_seconds", b"retention_seconds", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__checkpoint_seconds: _TypeAlias = _typing.Literal["checkpoint_seconds"]  # noqa: Y015
+    _WhichOneofArgType__checkpoint_seconds: _TypeAlias = _typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds"]  # noqa: Y015
     _WhichOneofReturnType__idle_pause_seconds: _TypeAlias = _typing.Literal["idle_pause_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_pause_seconds: _TypeAlias = _typing.Literal["_idle_pause_seconds", b"_idle_pause_seconds"]  # noqa: Y015
     _WhichOneofReturnType__idle_suspend_seconds: _TypeAlias = _typing.Literal["idle_suspend_seconds"]  # noqa: Y015
@@ -156,6 +168,8 @@ class Timers(_message.Message):
     _WhichOneofArgType__retention_seconds: _TypeAlias = _typing.Literal["_retention_seconds", b"_retention_seconds"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__checkpoint_seconds) -> _WhichOneofReturnType__checkpoint_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_pause_seconds) -> _WhichOneofReturnType__idle_pause_seconds | None: ...
     @_typing.overload
@@ -283,6 +297,9 @@ class Sandbox(_message.Message):
     DEADLINE_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_TIME_FIELD_NUMBER: _builtins.int
+    RECOVERING_FIELD_NUMBER: _builtins.int
+    WAITS_FOR_STORE_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
     TEMPLATE_NAME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
@@ -305,6 +322,10 @@ class Sandbox(_message.Message):
     """It was claimed from a warm pool."""
     lease_seconds: _builtins.int
     """How long it lasts after each renewal of its lease. Zero if it has none."""
+    recovering: _builtins.bool
+    """It is lost, and is about to come back from its checkpoint."""
+    waits_for_store: _builtins.bool
+    """It is running, but its guest waits for data from the snapshot store. `state_reason` says why."""
     template_name: _builtins.str
     """`template` for people: an id is replaced by its name, while that template or snapshot exists."""
     @_builtins.property
@@ -334,6 +355,10 @@ class Sandbox(_message.Message):
         """When its lifetime is over. Absent if it has none."""
 
     @_builtins.property
+    def checkpoint_time(self) -> _timestamp_pb2.Timestamp:
+        """Its checkpoint has all that it did before this. Absent if it has none."""
+
+    @_builtins.property
     def ingress(self) -> Global___Ingress: ...
     def __init__(
         self,
@@ -360,12 +385,15 @@ class Sandbox(_message.Message):
         deadline: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
         lease_seconds: _builtins.int = ...,
+        checkpoint_time: _timestamp_pb2.Timestamp | None = ...,
+        recovering: _builtins.bool = ...,
+        waits_for_store: _builtins.bool = ...,
         ingress: Global___Ingress | None = ...,
         template_name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "end_time", b"end_time", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint_time", b"checkpoint_time", "create_time", b"create_time", "deadline", b"deadline", "end_time", b"end_time", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "driver", b"driver", "emulated", b"emulated", "end_time", b"end_time", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "lease_seconds", b"lease_seconds", "parent_id", b"parent_id", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "template_name", b"template_name", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_time", b"checkpoint_time", "create_time", b"create_time", "deadline", b"deadline", "driver", b"driver", "emulated", b"emulated", "end_time", b"end_time", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "lease_seconds", b"lease_seconds", "parent_id", b"parent_id", "policy", b"policy", "recovering", b"recovering", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "template_name", b"template_name", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "waits_for_store", b"waits_for_store", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

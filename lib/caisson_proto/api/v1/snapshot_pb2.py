@@ -28,7 +28,7 @@ from caisson_proto.api.v1 import sandbox_pb2 as caisson_dot_api_dot_v1_dot_sandb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63\x61isson/api/v1/snapshot.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc6\x01\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\x12\x10\n\x08template\x18\x05 \x01(\t\x12$\n\x05shape\x18\x06 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xc4\x01\n\x15\x43reateSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12:\n\x04name\x18\x02 \x01(\tB,\xbaH)r\'2%^([A-Za-z0-9][A-Za-z0-9._-]{0,127})?$\x12!\n\x0fidempotency_key\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x12\n\ndisks_only\x18\x04 \x01(\x08\x12\x11\n\tmove_name\x18\x05 \x01(\x08\x12\x11\n\ttemporary\x18\x06 \x01(\x08\"D\n\x16\x43reateSnapshotResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.caisson.api.v1.Snapshot\"i\n\x14ListSnapshotsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1b\n\tpage_size\x18\x02 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"]\n\x15ListSnapshotsResponse\x12+\n\tsnapshots\x18\x01 \x03(\x0b\x32\x18.caisson.api.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\")\n\x15\x44\x65leteSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse2\xad\x03\n\x0fSnapshotService\x12\x93\x01\n\x0e\x43reateSnapshot\x12%.caisson.api.v1.CreateSnapshotRequest\x1a&.caisson.api.v1.CreateSnapshotResponse\"2\xc2\xf3\x18.\n\x04POST\x12$/v1/sandboxes/{sandbox_id}/snapshots\x18\x02\x12x\n\rListSnapshots\x12$.caisson.api.v1.ListSnapshotsRequest\x1a%.caisson.api.v1.ListSnapshotsResponse\"\x1a\xc2\xf3\x18\x16\n\x03GET\x12\r/v1/snapshots\x18\x01\x12\x89\x01\n\x0e\x44\x65leteSnapshot\x12%.caisson.api.v1.DeleteSnapshotRequest\x1a&.caisson.api.v1.DeleteSnapshotResponse\"(\xc2\xf3\x18$\n\x06\x44\x45LETE\x12\x18/v1/snapshots/{snapshot}\x18\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x63\x61isson/api/v1/snapshot.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x02\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\x12\x12\n\nsandbox_id\x18\x04 \x01(\t\x12\x10\n\x08template\x18\x05 \x01(\t\x12$\n\x05shape\x18\x06 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08salvaged\x18\n \x01(\x08\"\xde\x01\n\x15\x43reateSnapshotRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12:\n\x04name\x18\x02 \x01(\tB,\xbaH)r\'2%^([A-Za-z0-9][A-Za-z0-9._-]{0,127})?$\x12!\n\x0fidempotency_key\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x12\n\ndisks_only\x18\x04 \x01(\x08\x12\x11\n\tmove_name\x18\x05 \x01(\x08\x12\x11\n\ttemporary\x18\x06 \x01(\x08\x12\x18\n\x10lifetime_seconds\x18\x07 \x01(\r\"D\n\x16\x43reateSnapshotResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.caisson.api.v1.Snapshot\"i\n\x14ListSnapshotsRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x1b\n\tpage_size\x18\x02 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"]\n\x15ListSnapshotsResponse\x12+\n\tsnapshots\x18\x01 \x03(\x0b\x32\x18.caisson.api.v1.Snapshot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\")\n\x15\x44\x65leteSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteSnapshotResponse2\xad\x03\n\x0fSnapshotService\x12\x93\x01\n\x0e\x43reateSnapshot\x12%.caisson.api.v1.CreateSnapshotRequest\x1a&.caisson.api.v1.CreateSnapshotResponse\"2\xc2\xf3\x18.\n\x04POST\x12$/v1/sandboxes/{sandbox_id}/snapshots\x18\x02\x12x\n\rListSnapshots\x12$.caisson.api.v1.ListSnapshotsRequest\x1a%.caisson.api.v1.ListSnapshotsResponse\"\x1a\xc2\xf3\x18\x16\n\x03GET\x12\r/v1/snapshots\x18\x01\x12\x89\x01\n\x0e\x44\x65leteSnapshot\x12%.caisson.api.v1.DeleteSnapshotRequest\x1a&.caisson.api.v1.DeleteSnapshotResponse\"(\xc2\xf3\x18$\n\x06\x44\x45LETE\x12\x18/v1/snapshots/{snapshot}\x18\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,19 +48,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SNAPSHOTSERVICE'].methods_by_name['DeleteSnapshot']._loaded_options = None
   _globals['_SNAPSHOTSERVICE'].methods_by_name['DeleteSnapshot']._serialized_options = b'\302\363\030$\n\006DELETE\022\030/v1/snapshots/{snapshot}\030\002'
   _globals['_SNAPSHOT']._serialized_start=170
-  _globals['_SNAPSHOT']._serialized_end=368
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=371
-  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=567
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=569
-  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=637
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=639
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=744
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=746
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=839
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=841
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=882
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=884
-  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=908
-  _globals['_SNAPSHOTSERVICE']._serialized_start=911
-  _globals['_SNAPSHOTSERVICE']._serialized_end=1340
+  _globals['_SNAPSHOT']._serialized_end=432
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_start=435
+  _globals['_CREATESNAPSHOTREQUEST']._serialized_end=657
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_start=659
+  _globals['_CREATESNAPSHOTRESPONSE']._serialized_end=727
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=729
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=834
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=836
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=929
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=931
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=972
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_start=974
+  _globals['_DELETESNAPSHOTRESPONSE']._serialized_end=998
+  _globals['_SNAPSHOTSERVICE']._serialized_start=1001
+  _globals['_SNAPSHOTSERVICE']._serialized_end=1430
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,8 @@ class Snapshot(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    SALVAGED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     scope: _builtins.str
@@ -40,10 +42,16 @@ class Snapshot(_message.Message):
     template: _builtins.str
     stored_bytes: _builtins.int
     """Compressed bytes that are its own rather than its template's."""
+    salvaged: _builtins.bool
+    """It holds the disks of a lost VM, which a recovery replaced. It always starts cold."""
     @_builtins.property
     def shape(self) -> _sandbox_pb2.Shape: ...
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """When it expires, and is deleted. Absent if it never does."""
+
     def __init__(
         self,
         *,
@@ -55,10 +63,12 @@ class Snapshot(_message.Message):
         shape: _sandbox_pb2.Shape | None = ...,
         stored_bytes: _builtins.int = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        salvaged: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "id", b"id", "name", b"name", "sandbox_id", b"sandbox_id", "scope", b"scope", "shape", b"shape", "stored_bytes", b"stored_bytes", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "id", b"id", "name", b"name", "salvaged", b"salvaged", "sandbox_id", b"sandbox_id", "scope", b"scope", "shape", b"shape", "stored_bytes", b"stored_bytes", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -74,6 +84,7 @@ class CreateSnapshotRequest(_message.Message):
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
     MOVE_NAME_FIELD_NUMBER: _builtins.int
     TEMPORARY_FIELD_NUMBER: _builtins.int
+    LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     name: _builtins.str
     """Optional, and unique within a scope."""
@@ -84,6 +95,8 @@ class CreateSnapshotRequest(_message.Message):
     """Take the name from the snapshot that has it, which keeps its id."""
     temporary: _builtins.bool
     """Delete the snapshot soon after its sandbox is deleted, by a call or by a timer."""
+    lifetime_seconds: _builtins.int
+    """Delete the snapshot this long after it is taken. Zero is never."""
     def __init__(
         self,
         *,
@@ -93,10 +106,11 @@ class CreateSnapshotRequest(_message.Message):
         disks_only: _builtins.bool = ...,
         move_name: _builtins.bool = ...,
         temporary: _builtins.bool = ...,
+        lifetime_seconds: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "idempotency_key", b"idempotency_key", "move_name", b"move_name", "name", b"name", "sandbox_id", b"sandbox_id", "temporary", b"temporary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "idempotency_key", b"idempotency_key", "lifetime_seconds", b"lifetime_seconds", "move_name", b"move_name", "name", b"name", "sandbox_id", b"sandbox_id", "temporary", b"temporary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

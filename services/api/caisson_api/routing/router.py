@@ -144,10 +144,11 @@ class Router:
         self, rpc: Rpc, request: Any, error: CaissonError, pauses: Iterator[float]
     ) -> None:
         """Returns if the call should be made again, and raises its error if no pause is left."""
-        if rpc.backend != "vmm" or error.reason != Reason.NOT_RESIDENT:
+        if rpc.backend != "vmm" or error.reason not in (Reason.NOT_RESIDENT, Reason.SANDBOX_LOST):
             raise error
         self.locations.forget(request.sandbox_id)
-        if (pause := next(pauses, None)) is None:
+        # A lost VM may have begun the call. The next one asks the scheduler, and awaits a recovery.
+        if error.reason == Reason.SANDBOX_LOST or (pause := next(pauses, None)) is None:
             raise error
         await asyncio.sleep(pause)
 

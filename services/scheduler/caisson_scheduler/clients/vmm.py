@@ -166,9 +166,21 @@ class VmmClient:
             disks_only=disks_only,
             salvage=sandbox.state is State.LOST,
         )
+        return (await self._snapshot(sandbox, request)).stored_bytes
+
+    async def checkpoint(
+        self, sandbox: Sandbox, object_id: str, only_if_changed: bool
+    ) -> pb.SnapshotMachineResponse:
+        request = pb.SnapshotMachineRequest(
+            machine=_ref(sandbox), snapshot_id=object_id, only_if_changed=only_if_changed
+        )
+        return await self._snapshot(sandbox, request)
+
+    async def _snapshot(
+        self, sandbox: Sandbox, request: pb.SnapshotMachineRequest
+    ) -> pb.SnapshotMachineResponse:
         timeout = _LONG + sandbox.shape.memory_mib * _SECONDS_PER_MIB
-        response = await self._at(sandbox.address).SnapshotMachine(request, timeout=timeout)
-        return response.stored_bytes
+        return await self._at(sandbox.address).SnapshotMachine(request, timeout=timeout)
 
     async def save_volumes(
         self, sandbox: Sandbox, revisions: Mapping[str, str], leave_paused: bool

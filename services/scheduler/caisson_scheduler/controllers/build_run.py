@@ -121,7 +121,7 @@ class BuildRun:
             labels={BUILD_LABEL: self.build.id},
             policy=self.asked.policy,
             secrets=self.asked.secrets,
-            timers=Timers(idle_suspend_seconds=0, lifetime_seconds=lifetime),
+            timers=Timers(idle_suspend_seconds=0, checkpoint_seconds=0, lifetime_seconds=lifetime),
             skip_pool=True,
             require_prepared=True,
         )

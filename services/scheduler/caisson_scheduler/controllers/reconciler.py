@@ -1,10 +1,11 @@
-"""Closes the difference between records and workers, and acts on idle timers."""
+"""Closes the difference between records and workers, recovers, and acts on idle timers."""
 
 import asyncio
 import logging
 import random
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +17,7 @@ from caisson_proto.vmm.v1.machine_pb2 import MachineRef, MachineStatus
 from caisson_scheduler.clients.retry import is_outage
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.work_queue import WorkQueue
-from caisson_scheduler.db import pools, sandboxes, workers
+from caisson_scheduler.db import RacedError, checkpoints, events, pools, sandboxes, workers
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.operation import Operation
 from caisson_scheduler.engine.runner import OperationRunner
@@ -24,6 +25,7 @@ from caisson_scheduler.model import drift
 from caisson_scheduler.model.placement import Worker, movable
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.operations.pause import IdleOperation
+from caisson_scheduler.operations.recover import Recover, note_failure
 from caisson_scheduler.operations.repair import MarkLost
 from caisson_scheduler.operations.resume import Resume
 from caisson_scheduler.operations.suspend import Suspend
@@ -64,6 +66,7 @@ class Reconciler:
             known = await self.worker_cache.recent(connection)
             own = await own_shard(connection, known, self.replica_id)
             on_lost_workers = await sandboxes.on_lost_workers(connection)
+            to_recover = await checkpoints.to_recover(connection)
         for sandbox_id, operation_id in busy.items():
             if not self.runner.is_driving(operation_id):
                 self._repairs.start(operation_id, partial(self._finish, sandbox_id), "taken over")
@@ -78,6 +81,8 @@ class Reconciler:
             self._start(
                 worker_id, sandbox_id, version, MarkLost(reason=f"worker {worker_id} is lost")
             )
+        for sandbox_id, version, worker_id in to_recover if online else ():
+            self._start_recovery(worker_id, sandbox_id, version)
         # Shuffled, so that those which fit nowhere hold up no others.
         for sandbox_id, version in random.sample(list(to_wake.items()), len(to_wake)):
             if online:
@@ -86,7 +91,27 @@ class Reconciler:
     def _start(self, worker_id: str, sandbox_id: str, version: int, draft: Operation) -> None:
         jobs = self._heavy if draft.verb is Verb.SUSPEND else self._repairs
         work = partial(self.lifecycle.perform_if_unchanged, sandbox_id, version, draft)
+        if draft.verb is Verb.LOSE:
+            work = partial(self._lose, worker_id, sandbox_id, version, draft)
         jobs.start((sandbox_id, draft.verb), work, worker_id)
+
+    async def _lose(self, worker_id: str, sandbox_id: str, version: int, draft: Operation) -> None:
+        await self.lifecycle.perform_if_unchanged(sandbox_id, version, draft)
+        sandbox = await self.runner.read(sandbox_id)
+        if sandbox and sandbox.recovering:
+            self._start_recovery(worker_id, sandbox_id, sandbox.version)
+
+    def _start_recovery(self, worker_id: str, sandbox_id: str, version: int) -> None:
+        self._moving.start(sandbox_id, partial(self._recover, sandbox_id, version), worker_id)
+
+    async def _recover(self, sandbox_id: str, version: int) -> None:
+        try:
+            await self.lifecycle.perform_if_unchanged(sandbox_id, version, Recover())
+        except CaissonError as error:
+            with suppress(RacedError):
+                async with self.database.transaction() as connection:
+                    if sandbox := await sandboxes.get(connection, sandbox_id):
+                        await note_failure(connection, sandbox, error)
 
     async def _finish(self, sandbox_id: str) -> None:
         if sandbox := await self.runner.read(sandbox_id):
@@ -135,6 +160,8 @@ class Reconciler:
             if isinstance(draft, IdleOperation):
                 draft.min_idle_seconds = repair.min_idle_seconds
             self._start(worker.id, repair.record.id, repair.record.version, draft)
+        for record, reason in drift.store_waits(records, vms):
+            await self._note_store_wait(record, reason)
         alive = {status.machine.sandbox_id for status in vms if not drift.has_ended(status)}
         dead = [warm.id for warm in worker.warm if warm.ready and warm.id not in alive]
         if not dead and not drift.orphans(records, [warm.id for warm in worker.warm], vms):
@@ -151,6 +178,14 @@ class Reconciler:
         for result in results:
             if result is not None:
                 raise result
+
+    async def _note_store_wait(self, record: drift.VmRecord, reason: str) -> None:
+        kind = "store_wait_began" if reason else "store_wait_ended"
+        with suppress(RacedError):
+            async with self.database.transaction() as connection:
+                await sandboxes.explain(connection, record, reason)
+                await sandboxes.restart_idle_time(connection, record.id)
+                await events.note(connection, record.id, kind, reason)
 
     async def _list_vms(self, worker: Worker) -> Sequence[MachineStatus]:
         """Also notes whether it can be reached. One failure will do: a call waits to connect."""

@@ -48,6 +48,12 @@ async def between(
     ]
 
 
+async def note(connection: Connection, sandbox_id: str, kind: str, detail: str) -> None:
+    """For what happens outside any operation."""
+    query = "SELECT announce(id, scope, $2, state, $3) FROM sandboxes WHERE id = $1"
+    await connection.execute(query, sandbox_id, kind, detail.replace("\0", ""))
+
+
 async def note_memory_kills(connection: Connection, worker_id: str, kill: MemoryKillReport) -> None:
     """A repeat of a report has the same words, and is left out."""
     what = "a process was" if kill.count == 1 else f"{kill.count} processes were"

@@ -16,19 +16,22 @@ from caisson_scheduler.model.mounts import Mount
 _BACKUP_LOCK = "hashtext('backup')"
 
 
-async def hold_new(connection: Connection, sandbox_id: str, ids: Sequence[str]) -> None:
-    """Records objects that a sandbox's operation is about to write."""
+async def name(connection: Connection, sandbox_id: str, ids: Sequence[str]) -> None:
+    """Records objects that a sandbox is about to write. Refer to them in the same transaction."""
     await connection.execute(
-        """WITH new AS (
-            INSERT INTO objects (id, platform) SELECT unnest($2::text[]), coalesce((
-                SELECT platform FROM workers w JOIN sandboxes s ON s.worker_id = w.id
-                WHERE s.id = $1), '')
-            RETURNING id)
-        INSERT INTO holds SELECT $1, id FROM new""",
+        """INSERT INTO objects (id, platform) SELECT unnest($2::text[]), coalesce((
+            SELECT platform FROM workers w JOIN sandboxes s ON s.worker_id = w.id
+            WHERE s.id = $1), '')""",
         sandbox_id,
         ids,
     )
     await object_keys.assign_to_sandbox(connection, sandbox_id, ids)
+
+
+async def hold_new(connection: Connection, sandbox_id: str, ids: Sequence[str]) -> None:
+    """Records objects that a sandbox's operation is about to write."""
+    await name(connection, sandbox_id, ids)
+    await connection.execute("INSERT INTO holds SELECT $1, unnest($2::text[])", sandbox_id, ids)
 
 
 async def hold(connection: Connection, sandbox_id: str, object_id: str) -> None:
@@ -97,6 +100,8 @@ async def mark_garbage(connection: Connection, limit: int) -> int:
                     AND NOT EXISTS (SELECT FROM volumes WHERE revision_id = o.id)
                     AND NOT EXISTS (SELECT FROM attachments WHERE revision_id = o.id)
                     AND NOT EXISTS (SELECT FROM starts WHERE image_id = o.id)
+                    AND NOT EXISTS (SELECT FROM checkpoints WHERE image_id = o.id)
+                    AND NOT EXISTS (SELECT FROM checkpoint_attempts WHERE object_id = o.id)
                 RETURNING id)
             INSERT INTO garbage SELECT id FROM gone""",
             ids,

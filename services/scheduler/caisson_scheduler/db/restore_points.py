@@ -34,7 +34,9 @@ async def first(connection: Connection, sandbox: Sandbox) -> RestorePoint | None
 
 
 async def latest(connection: Connection, sandbox: Sandbox) -> RestorePoint | None:
-    """The suspension, fork or snapshot that it last started from."""
+    """Its checkpoint, or else the suspension, fork or snapshot that it last started from."""
+    if checkpoint := sandbox.checkpoint:
+        return RestorePoint(checkpoint.object_id, checkpoint.mounts, {}, checkpoint.cold)
     start = await first(connection, sandbox)
     if not sandbox.object_id or (start and start.object_id == sandbox.object_id):
         return start

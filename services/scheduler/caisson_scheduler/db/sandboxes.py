@@ -15,6 +15,7 @@ from caisson_scheduler.db import RacedError
 from caisson_scheduler.db.idempotency import IdempotencyKey
 from caisson_scheduler.db.timers import parse_timers
 from caisson_scheduler.db.workers import LOST
+from caisson_scheduler.model.checkpoints import Checkpoint
 from caisson_scheduler.model.drift import VmRecord
 from caisson_scheduler.model.ingress import Ingress
 from caisson_scheduler.model.mounts import Mount
@@ -26,17 +27,22 @@ from caisson_scheduler.model.states import State, Verb
 from caisson_scheduler.model.timestamps import EPOCH
 
 MOUNTS = TypeAdapter(tuple[Mount, ...])
+_CHECKPOINT = TypeAdapter(Checkpoint)
 # Those that a column of the same name holds as they are.
 _PLAIN_FIELDS = (
     *("id", "scope", "template", "in_vault", "parent_id", "from_pool", "state_reason", "worker_id"),
     *("last_worker_id", "driver", "emulated", "epoch", "wake_after_start", "deadline", "position"),
-    *("lifetime_start", "lease_seconds", "create_time", "update_time"),
+    *("lifetime_start", "lease_seconds", "checkpoint_seconds", "create_time", "update_time"),
 )
 
 _COLUMNS = f"""s.*,
     (SELECT address FROM workers w WHERE id = s.worker_id AND NOT {LOST}) AS address,
-    (SELECT id FROM snapshots WHERE sandbox_id = s.id ORDER BY position DESC LIMIT 1)
-        AS last_snapshot_id,
+    (SELECT id FROM snapshots WHERE sandbox_id = s.id AND NOT salvaged
+        ORDER BY position DESC LIMIT 1) AS last_snapshot_id,
+    -- A statement does not see what its own `forget_checkpoint` deletes.
+    (SELECT to_jsonb(c) || jsonb_build_object('object_id', c.image_id) FROM checkpoints c
+        WHERE sandbox_id = s.id AND c.image_id IS NOT NULL AND s.checkpoint_seconds > 0
+            AND s.worker_id IS NOT NULL AND (c.epoch = s.epoch OR s.state = 'lost')) AS checkpoint,
     coalesce(
         (SELECT name || substr(s.template, length(id) + 1) FROM templates
             WHERE id = split_part(s.template, ':', 1)
@@ -49,10 +55,11 @@ _INSERT = """
     INSERT INTO sandboxes (
         id, worker_id, last_worker_id, driver, emulated, from_pool, state,
         template, cpus, memory_mib, disk_mib, scope, labels, env, secrets, parent_id, policy,
-        rights, in_vault, timers, mounts, operation, owner, ingress, lease_seconds, lease_end)
+        rights, in_vault, timers, mounts, operation, owner, ingress, lease_seconds, lease_end,
+        checkpoint_seconds)
     SELECT spot.id, w.id, w.id, w.driver, w.emulated, spot.from_pool, 'starting',
         $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-        $18, lease_now() + nullif($18::bigint, 0)
+        $18, lease_now() + nullif($18::bigint, 0), $19
     FROM spot JOIN workers w ON w.id = spot.worker_id
     RETURNING *"""
 
@@ -96,6 +103,7 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         address=row["address"] or "",
         last_snapshot_id=row["last_snapshot_id"] or "",
         template_name=row["template_name"] or "",
+        checkpoint=_CHECKPOINT.validate_json(row["checkpoint"]) if row["checkpoint"] else None,
     )
 
 
@@ -129,12 +137,13 @@ def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
         owner,
         json.dumps(draft.ingress._asdict()),
         draft.lease_seconds,
+        draft.checkpoint_seconds,
     )
 
 
 async def insert(connection: Connection, draft: Sandbox, worker_id: str, owner: int) -> Sandbox:
     row = await connection.fetchrow(
-        f"""WITH spot AS (SELECT $19::text AS id, $20::text AS worker_id, false AS from_pool),
+        f"""WITH spot AS (SELECT $20::text AS id, $21::text AS worker_id, false AS from_pool),
             s AS ({_INSERT})
         SELECT {_COLUMNS} FROM s""",
         *_new_values(draft, owner),
@@ -153,7 +162,7 @@ async def claim_warm(
             f"""WITH spot AS (
                     DELETE FROM warm_machines WHERE id = (
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
-                        WHERE (template, cpus, memory_mib, disk_mib) = ($21, $2, $3, $4)
+                        WHERE (template, cpus, memory_mib, disk_mib) = ($22, $2, $3, $4)
                             AND filler IS NULL AND healthy AND NOT unreachable
                             AND online_until > now() AND (life = 0
                                 OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')
@@ -162,8 +171,8 @@ async def claim_warm(
                 s AS ({_INSERT}),
                 noted AS (
                     INSERT INTO requests (key, fingerprint, operation_id, sandbox_id, result_ids)
-                    SELECT $19, $20, operation ->> 'id', id, ARRAY[id] FROM s
-                    WHERE $19::bytea IS NOT NULL)
+                    SELECT $20, $21, operation ->> 'id', id, ARRAY[id] FROM s
+                    WHERE $20::bytea IS NOT NULL)
             SELECT {_COLUMNS} FROM s""",
             *_new_values(draft, owner),
             *(key or (None, None)),
@@ -180,7 +189,7 @@ _SAVE = """
         state = $9, state_reason = $10, worker_id = $11,
         last_worker_id = coalesce($11, last_worker_id), driver = $12, emulated = $13, epoch = $14,
         image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18,
-        deadline = $19, lifetime_start = $20, {also}
+        deadline = $19, lifetime_start = $20, checkpoint_seconds = $21, {also}
     WHERE id = $1 AND turn = $2 AND owner IS {owner} RETURNING *"""
 
 
@@ -202,6 +211,7 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
         json.dumps(sandbox.ingress._asdict()),
         sandbox.deadline,
         sandbox.lifetime_start,
+        sandbox.checkpoint_seconds,
     )
 
 
@@ -211,7 +221,7 @@ def _storable(text: str) -> str:
 
 async def begin(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox:
     """Records `sandbox.operation`, if nothing has happened since the sandbox was read."""
-    update = _SAVE.format(also="owner = $21, turn = turn + 1", owner="NULL")
+    update = _SAVE.format(also="owner = $22, turn = turn + 1", owner="NULL")
     query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
     return _written(await connection.fetchrow(query, *_saved_values(sandbox), owner))
 
@@ -238,7 +248,7 @@ async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str)
     row = await connection.fetchrow(
         f"""WITH s AS ({update}),
             released AS (DELETE FROM holds WHERE sandbox_id = (SELECT id FROM s))
-        SELECT {_COLUMNS}, announce(s.id, s.scope, $21, s.state, $22) FROM s""",
+        SELECT {_COLUMNS}, announce(s.id, s.scope, $22, s.state, $23) FROM s""",
         *_saved_values(sandbox),
         event,
         _storable(detail),
@@ -363,13 +373,18 @@ async def stay_suspended(connection: Connection, sandbox_id: str, reason: str) -
     )
 
 
-async def stay_paused(connection: Connection, sandbox: Sandbox) -> None:
-    """Drops the reason for which it would have been resumed."""
+async def restart_idle_time(connection: Connection, sandbox_id: str) -> None:
+    await connection.execute("UPDATE sandboxes SET wake_time = now() WHERE id = $1", sandbox_id)
+
+
+async def explain(connection: Connection, sandbox: Sandbox | VmRecord, reason: str) -> None:
+    """Replaces its `state_reason`, if nothing has happened since it was read."""
     changed = await connection.fetchval(
-        """UPDATE sandboxes SET state_reason = '', turn = turn + 1
+        """UPDATE sandboxes SET state_reason = $3, turn = turn + 1
         WHERE id = $1 AND turn = $2 AND owner IS NULL RETURNING true""",
         sandbox.id,
         sandbox.version,
+        _storable(reason),
     )
     if not changed:
         raise RacedError

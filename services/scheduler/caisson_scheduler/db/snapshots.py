@@ -9,6 +9,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_scheduler.db import lookup
 from caisson_scheduler.db.sandboxes import MOUNTS
+from caisson_scheduler.model.checkpoints import SALVAGE_SECONDS, SALVAGES_KEPT
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.records import Sandbox, Snapshot
 from caisson_scheduler.model.shape import Shape
@@ -26,6 +27,8 @@ def _parse(row: asyncpg.Record) -> Snapshot:
         mounts=MOUNTS.validate_json(row["mounts"]),
         object_id=row["image_id"],
         create_time=row["create_time"],
+        end_time=row["end_time"],
+        salvaged=row["salvaged"],
     )
 
 
@@ -48,13 +51,21 @@ async def release_name(connection: Connection, scope: str, name: str) -> None:
 
 
 async def insert(
-    connection: Connection, sandbox: Sandbox, id: str, name: str, object_id: str, temporary: bool
+    connection: Connection,
+    sandbox: Sandbox,
+    id: str,
+    name: str,
+    object_id: str,
+    temporary: bool,
+    lifetime_seconds: int,
+    salvaged: bool = False,
 ) -> None:
     try:
         await connection.execute(
             """INSERT INTO snapshots (id, name, image_id, placeholders, ends_with_sandbox,
+                end_time, salvaged,
                 scope, sandbox_id, template, cpus, memory_mib, disk_mib, env, mounts)
-            SELECT $2, $3, $4, $5, $6,
+            SELECT $2, $3, $4, $5, $6, now() + nullif($7::bigint, 0) * interval '1 s', $8,
                 scope, id, template, cpus, memory_mib, disk_mib, env, mounts
             FROM sandboxes WHERE id = $1""",
             sandbox.id,
@@ -63,9 +74,23 @@ async def insert(
             object_id,
             json.dumps(dict(sandbox.grant.placeholders)),
             temporary,
+            lifetime_seconds,
+            salvaged,
         )
     except asyncpg.UniqueViolationError:
         raise _taken(name) from None
+
+
+async def insert_salvage(connection: Connection, sandbox: Sandbox, id: str, object_id: str) -> None:
+    """Records a lost VM's disks, in place of the oldest such if the sandbox has too many."""
+    await insert(connection, sandbox, id, "", object_id, True, SALVAGE_SECONDS, salvaged=True)
+    await connection.execute(
+        """DELETE FROM snapshots WHERE id IN (
+            SELECT id FROM snapshots WHERE sandbox_id = $1 AND salvaged
+            ORDER BY position DESC OFFSET $2)""",
+        sandbox.id,
+        SALVAGES_KEPT,
+    )
 
 
 async def find(
@@ -107,7 +132,8 @@ async def delete(connection: Connection, snapshot_id: str) -> None:
 
 
 async def delete_ended(connection: Connection) -> None:
-    """Deletes the temporary snapshots whose sandboxes are gone."""
+    """Deletes the snapshots that have expired, and the temporary ones whose sandboxes are gone."""
+    await connection.execute("DELETE FROM snapshots WHERE end_time <= now()")
     await connection.execute(
         """DELETE FROM snapshots s WHERE ends_with_sandbox AND NOT EXISTS (
             SELECT FROM sandboxes WHERE id = s.sandbox_id AND state <> 'deleted')"""

@@ -62,7 +62,8 @@ class Lifecycle:
     ) -> OperationResult:
         transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
         if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
-            await self.database.query(sandboxes.stay_paused, sandbox)
+            # Without the reason, it is not resumed when there is room.
+            await self.database.query(sandboxes.explain, sandbox, "")
             sandbox = replace(sandbox, state_reason="")
         if transition.noop:
             if key or sandbox.wake_after_start:

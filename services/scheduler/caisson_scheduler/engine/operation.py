@@ -16,14 +16,16 @@ from pydantic import ConfigDict, Field, TypeAdapter
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.database import Connection, Database
+from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_scheduler.clients.retry import ignoring_refusal
 from caisson_scheduler.clients.vault import VaultClient
 from caisson_scheduler.clients.vmm import VmmClient
-from caisson_scheduler.db import idempotency, objects, sandboxes
+from caisson_scheduler.db import checkpoints, idempotency, objects, sandboxes
 from caisson_scheduler.model import drift
+from caisson_scheduler.model.checkpoints import on_loss
 from caisson_scheduler.model.placement import Placement
 from caisson_scheduler.model.records import Sandbox, StoredOperation
-from caisson_scheduler.model.states import RESIDENT, TABLE, State, Verb, lost
+from caisson_scheduler.model.states import RESIDENT, TABLE, State, Transition, Verb, lost
 from caisson_scheduler.model.timers import restarts_deadline
 from caisson_scheduler.placement.failover import Failover
 from caisson_scheduler.placement.worker_cache import WorkerCache
@@ -55,6 +57,9 @@ class Operation(ABC):
     ) -> list[Placement]:
         """Reserves capacity for its VMs. Like `prepare`, in the transaction that records it."""
         return []
+
+    def transition(self, before: State) -> Transition:
+        return TABLE[before][self.verb]
 
     @abstractmethod
     async def run(self, context: "OperationContext") -> Sandbox:
@@ -92,8 +97,7 @@ class OperationContext:
     vault: VaultClient
     worker_cache: WorkerCache
     replica_id: int
-    # How many VMs it may start at once.
-    parallel_machines: int
+    settings: SchedulerSettings
     # As last read or written.
     sandbox: Sandbox
     operation: Operation
@@ -113,6 +117,8 @@ class OperationContext:
         """Records the ids of objects before they are written, so that none is ever untracked."""
         async with self.advance() as connection:
             await objects.hold_new(connection, self.sandbox.id, list(ids))
+            if self.sandbox.checkpoint_seconds:
+                await checkpoints.note_other_save(connection, self.sandbox.id)
 
     async def succeed(self, outcome: Sandbox, detail: str = "", least_timeout: int = 0) -> Sandbox:
         return await self.database.query(self.succeed_in, outcome, detail, least_timeout)
@@ -121,11 +127,12 @@ class OperationContext:
         self, connection: Connection, outcome: Sandbox, detail: str = "", least_timeout: int = 0
     ) -> Sandbox:
         before, reason = self.sandbox.state, self.operation.reason
-        after, event, _ = TABLE[before][self.operation.verb]
+        after, event, _ = self.operation.transition(before)
         if after is not before or outcome.epoch != self.sandbox.epoch:
             wake = outcome.wake_after_start and after is State.SUSPENDED
             outcome = replace(outcome, state=after, state_reason=reason, wake_after_start=wake)
-        if restarts_deadline(before, after):
+        # A crash gives a sandbox no more time.
+        if restarts_deadline(before, after) and self.operation.verb is not Verb.RECOVER:
             deadline = outcome.timers.deadline(after, datetime.now(UTC), least_timeout)
             outcome = replace(outcome, deadline=None if outcome.wake_after_start else deadline)
         detail = "; ".join(filter(None, (reason, detail)))
@@ -134,18 +141,31 @@ class OperationContext:
     async def fail(self, error: CaissonError, quiet: bool = False, epoch: int = 0) -> CaissonError:
         """Ends with the sandbox as it was, or lost if its VM is gone. `epoch` is its new VM's."""
         outcome = replace(self.sandbox, operation=None)
-        event, detail = "" if quiet else f"{self.operation.verb}_failed", error.message
-        if outcome.state in RESIDENT and (detail_of_loss := await self._loss()):
-            event, detail = "lost", detail_of_loss
-            outcome = replace(outcome, state=State.LOST, state_reason=detail)
-            error = lost(outcome.id, detail)
-        if outcome.state is State.LOST:
+        cause = await self._loss() if outcome.state in RESIDENT else ""
+        if cause or outcome.state is State.LOST:
             # The new VM may have taken the old one's place after all. This epoch covers either.
             outcome = replace(outcome, epoch=max(outcome.epoch, epoch))
         async with self.database.transaction() as connection:
             await idempotency.forget(connection, self.operation.id)
-            await sandboxes.end(connection, outcome, event, detail)
+            if cause:
+                return lost(outcome.id, (await self.lose(connection, outcome, cause)).state_reason)
+            event = "" if quiet else f"{self.operation.verb}_failed"
+            await sandboxes.end(connection, outcome, event, error.message)
         return error
+
+    async def lose(self, connection: Connection, outcome: Sandbox, cause: str) -> Sandbox:
+        """Ends with the sandbox lost, and settles whether it comes back. Needs a transaction."""
+        await sandboxes.lock(connection, [outcome])
+        # Read again, since its first checkpoint may have ended during the operation.
+        current = await sandboxes.get(connection, outcome.id)
+        if current and current.checkpoint:
+            most = self.settings.max_recoveries
+            verdict = on_loss(current.checkpoint, cause, datetime.now(UTC), most)
+            paused = outcome.state is State.PAUSED and outcome.state_reason != drift.WAITS_FOR_DISK
+            await checkpoints.note_loss(connection, outcome.id, verdict, paused)
+            cause = verdict.state_reason
+        outcome = replace(outcome, state=State.LOST, state_reason=cause, operation=None)
+        return await sandboxes.end(connection, outcome, "lost", cause)
 
     async def _loss(self) -> str:
         """Why the VM is gone, if it is. If not, puts it back in the sandbox's state."""

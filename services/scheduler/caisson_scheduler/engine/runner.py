@@ -63,8 +63,8 @@ class OperationRunner:
 
     def context(self, sandbox: Sandbox, operation: Operation) -> OperationContext:
         clients = self.database, self.vmm, self.vault, self.worker_cache
-        at_once = self.settings.parallel_machines
-        return OperationContext(*clients, self.session.replica_id, at_once, sandbox, operation)
+        replica_id = self.session.replica_id
+        return OperationContext(*clients, replica_id, self.settings, sandbox, operation)
 
     async def read(self, sandbox_id: str) -> Sandbox | None:
         if not is_name(sandbox_id):

@@ -15,6 +15,9 @@ from caisson_scheduler.model.timers import Timers, idle_action
 
 # The `state_reason` of a sandbox that is resumed as soon as its worker has room.
 WAITS_FOR_DISK = "its worker's disk is nearly full; it goes on when there is room"
+# How that of a running sandbox begins while its guest waits for data.
+WAITS_FOR_STORE = "it waits for the snapshot store: "
+_MAX_CAUSE_CHARS = 400
 
 _CONTRARY = {
     State.RUNNING: machine_pb2.MACHINE_STATE_PAUSED,
@@ -35,6 +38,10 @@ class VmRecord:
     # Time since it was last started or woken, which counts as use.
     awake_seconds: float
     state_reason: str = ""
+
+    @property
+    def waits_for_store(self) -> bool:
+        return self.state_reason.startswith(WAITS_FOR_STORE)
 
 
 @dataclass(frozen=True)
@@ -77,11 +84,29 @@ def repairs(records: Sequence[VmRecord], vms: Sequence[MachineStatus]) -> list[R
             needed.append(Repair(record, Verb.ALIGN))
         elif record.state is State.PAUSED and status.awaited and not record.timers.manual_wake:
             needed.append(Repair(record, Verb.RESUME, "it was woken by a call"))
+        elif record.state is State.RUNNING and (status.waits_for_store or record.waits_for_store):
+            continue  # It is not idle, however little it does.
         elif due := idle_action(
             record.state, record.timers, min(status.idle_seconds, record.awake_seconds)
         ):
             needed.append(Repair(record, due.verb, due.reason, due.min_idle_seconds))
     return needed
+
+
+def store_waits(
+    records: Sequence[VmRecord], vms: Sequence[MachineStatus]
+) -> list[tuple[VmRecord, str]]:
+    """The running sandboxes that have begun or ceased to wait, each with its new `state_reason`."""
+    found = {(status.machine.sandbox_id, status.machine.epoch): status for status in vms}
+    changed = []
+    for record in records:
+        status = found.get((record.id, record.epoch))
+        if record.busy or record.state is not State.RUNNING or not status or has_ended(status):
+            continue
+        cause = status.waits_for_store[:_MAX_CAUSE_CHARS]
+        if bool(cause) != record.waits_for_store:
+            changed.append((record, cause and WAITS_FOR_STORE + cause))
+    return changed
 
 
 def orphans(

@@ -25,7 +25,8 @@ _LOCALITY_SCORE = 0.75
 _EVICTION_SCORE = -0.25
 _SHUFFLE_SCORE = 0.1
 
-# Whether a worker answers, is not to be avoided, and has the template prepared; then its score.
+# Whether a worker answers, is not to be avoided, and has the template prepared or the sandbox's
+# files; then its score.
 Rank = tuple[bool, bool, bool, float]
 
 
@@ -42,6 +43,8 @@ class PlacementRequest:
     prefer: str = ""
     # That worker has its disks, and takes it if it fits, even while drained or unhealthy.
     holds_disks: bool = False
+    # That worker has just suspended it, and resumes it from its own files, however busy it is.
+    has_files: bool = False
     # Workers where such a start has failed lately come last. Those where this one has are out.
     avoid: frozenset[str] = frozenset()
     exclude: frozenset[str] = frozenset()
@@ -96,6 +99,11 @@ class Worker:
     def serving(self) -> bool:
         return self.online and not self.draining and not self.problem
 
+    @property
+    def takes_checkpoints(self) -> bool:
+        """One that still writes version 1 of the store stops a guest to scan its whole disk."""
+        return self.responsive and not self.unreachable and self.report.encrypts
+
     @cached_property
     def _prepared(self) -> frozenset[tuple[str, Shape]]:
         return frozenset(
@@ -117,7 +125,8 @@ class Worker:
         evicts = not self.fits(request.shape, self.warm)
         score = self._headroom + _LOCALITY_SCORE * local + _EVICTION_SCORE * evicts
         prepared = self.has_prepared(request.template, request.shape)
-        return self.responsive, self.id not in request.avoid, prepared, score
+        ready = prepared or (request.has_files and self.id == request.prefer)
+        return self.responsive, self.id not in request.avoid, ready, score
 
     @property
     def id(self) -> str:

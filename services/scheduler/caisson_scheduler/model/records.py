@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.vault.v1.grant_pb2 import Grant
+from caisson_scheduler.model.checkpoints import Checkpoint
+from caisson_scheduler.model.drift import WAITS_FOR_STORE
 from caisson_scheduler.model.ingress import Ingress
 from caisson_scheduler.model.mounts import Mount
 from caisson_scheduler.model.shape import Shape
@@ -60,6 +62,7 @@ class Sandbox:
     # When its lifetime was set, if not at its creation.
     lifetime_start: datetime | None = None
     lease_seconds: int = 0
+    checkpoint_seconds: int = 0
     operation: StoredOperation | None = None
     # Rises when an operation begins or changes hands. A write with an older one does nothing.
     version: int = 1
@@ -70,10 +73,20 @@ class Sandbox:
     address: str = ""
     last_snapshot_id: str = ""
     template_name: str = ""
+    checkpoint: Checkpoint | None = None
 
     @property
     def end_time(self) -> datetime | None:
         return self.timers.end(self.lifetime_start or self.create_time)
+
+    @property
+    def recovering(self) -> bool:
+        return bool(self.state is State.LOST and self.checkpoint and self.checkpoint.recovering)
+
+    def is_checkpointed(self, now: datetime) -> bool:
+        """Whether what it stores, or starts from, becomes its checkpoint."""
+        old_enough = now - self.create_time >= timedelta(seconds=self.checkpoint_seconds)
+        return self.checkpoint_seconds > 0 and (old_enough or self.checkpoint is not None)
 
     def to_proto(self) -> sandbox_pb2.Sandbox:
         return sandbox_pb2.Sandbox(
@@ -87,7 +100,7 @@ class Sandbox:
             labels=self.labels,
             policy=self.grant.policy,
             secrets=self.secrets,
-            timers=self.timers.to_proto(),
+            timers=self.timers.to_proto(self.checkpoint_seconds),
             ingress=self.ingress.to_proto(),
             volumes=[mount.to_proto() for mount in self.mounts],
             worker_id=self.worker_id or "",
@@ -101,6 +114,9 @@ class Sandbox:
             deadline=timestamp(self.deadline) if self.deadline else None,
             end_time=timestamp(self.end_time) if self.end_time else None,
             lease_seconds=self.lease_seconds,
+            checkpoint_time=timestamp(self.checkpoint.time) if self.checkpoint else None,
+            recovering=self.recovering,
+            waits_for_store=self.state_reason.startswith(WAITS_FOR_STORE),
         )
 
 
@@ -118,6 +134,8 @@ class Snapshot:
     object_id: str
     stored_bytes: int
     create_time: datetime
+    end_time: datetime | None
+    salvaged: bool
     position: int
 
     def to_proto(self) -> snapshot_pb2.Snapshot:
@@ -130,4 +148,6 @@ class Snapshot:
             shape=self.shape.to_proto(),
             stored_bytes=self.stored_bytes,
             create_time=timestamp(self.create_time),
+            end_time=timestamp(self.end_time) if self.end_time else None,
+            salvaged=self.salvaged,
         )

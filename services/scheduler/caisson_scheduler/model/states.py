@@ -36,6 +36,8 @@ class Verb(StrEnum):
     # The reconciler's own: the VM is gone, or it is paused when it should run or the reverse.
     LOSE = auto()
     ALIGN = auto()
+    # Brings a lost sandbox back from its checkpoint.
+    RECOVER = auto()
 
 
 class Transition(NamedTuple):
@@ -61,6 +63,7 @@ TABLE: dict[State, dict[Verb, Transition]] = {
         Verb.DELETE: Transition(State.DELETED, "deleted"),
         Verb.LOSE: Transition(State.LOST, "lost"),
         Verb.ALIGN: Transition(State.RUNNING),
+        Verb.RECOVER: Transition(State.RUNNING, noop=True),
     },
     State.PAUSED: {
         Verb.PAUSE: Transition(State.PAUSED, noop=True),
@@ -74,6 +77,7 @@ TABLE: dict[State, dict[Verb, Transition]] = {
         Verb.DELETE: Transition(State.DELETED, "deleted"),
         Verb.LOSE: Transition(State.LOST, "lost"),
         Verb.ALIGN: Transition(State.PAUSED),
+        Verb.RECOVER: Transition(State.PAUSED, noop=True),
     },
     State.SUSPENDED: {
         Verb.SUSPEND: Transition(State.SUSPENDED, noop=True),
@@ -84,11 +88,13 @@ TABLE: dict[State, dict[Verb, Transition]] = {
         Verb.FORK: Transition(State.SUSPENDED, "forked"),
         Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
         Verb.UPDATE: Transition(State.SUSPENDED, "updated"),
+        Verb.RECOVER: Transition(State.SUSPENDED, noop=True),
         Verb.DELETE: Transition(State.DELETED, "deleted"),
     },
     State.LOST: {
         Verb.COLD_RESUME: Transition(State.RUNNING, "cold_resumed"),
         Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.RECOVER: Transition(State.RUNNING, "recovered"),
         Verb.UPDATE: Transition(State.LOST, "updated"),
         Verb.DELETE: Transition(State.DELETED, "deleted"),
     },

@@ -20,10 +20,11 @@ class Timers(NamedTuple):
     manual_wake: bool = False
 
     def changed_by(self, asked: sandbox_pb2.Timers) -> Self:
-        return self._replace(**{field.name: value for field, value in asked.ListFields()})
+        given = {field.name: value for field, value in asked.ListFields()}
+        return self._replace(**{name: given[name] for name in self._fields if name in given})
 
-    def to_proto(self) -> sandbox_pb2.Timers:
-        return sandbox_pb2.Timers(**self._asdict())
+    def to_proto(self, checkpoint_seconds: int) -> sandbox_pb2.Timers:
+        return sandbox_pb2.Timers(**self._asdict(), checkpoint_seconds=checkpoint_seconds)
 
     def deadline(self, state: State, now: datetime, least: int = 0) -> datetime | None:
         """For a sandbox that has just entered the state."""

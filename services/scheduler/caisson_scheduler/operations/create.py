@@ -36,7 +36,7 @@ from caisson_scheduler.db.timers import bounds
 from caisson_scheduler.engine.operation import Operation, OperationContext
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.keys.loans import lending_for_template
-from caisson_scheduler.model import lifetimes, mounts
+from caisson_scheduler.model import checkpoints, lifetimes, mounts
 from caisson_scheduler.model.ids import is_name, new_id
 from caisson_scheduler.model.ingress import Ingress
 from caisson_scheduler.model.mounts import Mount
@@ -138,6 +138,9 @@ class Creator:
             in_vault=bool(asked.policy.ByteSize() or asked.secrets or own_scope != scope),
             timers=timers,
             lease_seconds=asked.lease_seconds,
+            checkpoint_seconds=checkpoints.interval(
+                settings.default_checkpoint_seconds, asked.timers
+            ),
             ingress=Ingress().changed_by(asked.ingress),
         )
         key = idempotency.identify(scope, asked.idempotency_key, asked)
@@ -275,7 +278,10 @@ async def _with_snapshot(connection: Connection, cache: WorkerCache, plan: _Plan
         environment.check(env, "the snapshot and the call")
     draft = replace(draft, shape=snapshot.shape, env=env, mounts=snapshot.mounts)
     operation = replace(
-        plan.operation, object_id=snapshot.object_id, placeholders=snapshot.placeholders
+        plan.operation,
+        object_id=snapshot.object_id,
+        placeholders=snapshot.placeholders,
+        cold=plan.operation.cold or snapshot.salvaged,
     )
     return replace(plan, draft=draft, operation=operation)
 
@@ -293,7 +299,7 @@ async def _with_volumes(connection: Connection, plan: _Plan) -> _Plan:
     held, extra = mounts.combine(
         [mounts.of_snapshot(mount, locked.get(mount.volume_id)) for mount in draft.mounts],
         [mounts.new_mount(m, locked[volume.id]) for m, volume in zip(asked, named, strict=True)],
-        plan.asked.cold,
+        plan.operation.cold,
     )
     mounts.check_layout((*held, *extra))
     for mount in extra:

@@ -13,7 +13,7 @@ from caisson_scheduler.clients.retry import ignoring_refusal
 from caisson_scheduler.db import RacedError, sandboxes, volumes
 from caisson_scheduler.db.timers import bounds
 from caisson_scheduler.engine.operation import Argument, OperationContext
-from caisson_scheduler.model import lifetimes, mounts
+from caisson_scheduler.model import checkpoints, lifetimes, mounts
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.placement import Placement
 from caisson_scheduler.model.records import Sandbox
@@ -55,6 +55,7 @@ class Fork(CaptureOperation):
             parent_id=parent.id,
             timers=timers,
             lease_seconds=0,
+            checkpoint_seconds=checkpoints.interval(parent.checkpoint_seconds, self.asked.timers),
             ingress=parent.ingress.for_fork(self.asked.ingress),
             grant=Grant(scope=parent.scope),
             mounts=tuple(mounts.of_fork(m, locked.get(m.volume_id)) for m in parent.mounts),
@@ -115,7 +116,7 @@ async def _for_each(
         finally:
             waiting.clear()
 
-    tasks = (work() for _ in range(context.parallel_machines))
+    tasks = (work() for _ in range(context.settings.parallel_machines))
     for result in await asyncio.gather(*tasks, return_exceptions=True):
         if result is not None:
             raise result

@@ -10,7 +10,8 @@ class MarkLost(Operation):
     verb = Verb.LOSE
 
     async def run(self, context: OperationContext) -> Sandbox:
-        return await context.succeed(context.sandbox)
+        async with context.database.transaction() as connection:
+            return await context.lose(connection, context.sandbox, self.reason)
 
 
 class SyncPauseState(Operation):

@@ -1,19 +1,22 @@
-"""What a resume, a cold resume and a rollback share: giving a sandbox a new VM.
+"""What a resume, a cold resume, a rollback and a recovery share: giving a sandbox a new VM.
 
 A worker keeps the old VM and its disks until the new one runs, so a failure loses nothing.
 """
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import ClassVar
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
 from caisson_scheduler.clients.retry import ignoring_refusal
-from caisson_scheduler.db import volumes, workers
+from caisson_scheduler.db import checkpoints, sandboxes, volumes, workers
 from caisson_scheduler.engine.operation import Argument, ObjectOperation, OperationContext
 from caisson_scheduler.model import mounts
+from caisson_scheduler.model.mounts import Mount
 from caisson_scheduler.model.placement import Placement, PlacementRequest
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import RESIDENT, State, Verb
@@ -23,6 +26,7 @@ from caisson_scheduler.placement.failover import Failover, connect_first, starti
 
 @dataclass(kw_only=True)
 class Restore(ObjectOperation):
+    fails_quietly: ClassVar[bool] = False
     # The epoch of the VM that it starts, and where the sandbox was before it was placed.
     epoch: int = 0
     previous_worker_id: str | None = None
@@ -44,7 +48,12 @@ class Restore(ObjectOperation):
         if context.sandbox.state in RESIDENT:
             return []
         request = await self._request(connection, context.sandbox)
-        placements = await failover.reserve(connection, request, context.sandbox.scope)
+        try:
+            placements = await failover.reserve(connection, request, context.sandbox.scope)
+        except CaissonError:
+            # The last room may have gone to this very sandbox, for another caller.
+            await sandboxes.lock_unchanged(connection, context.sandbox)
+            raise
         context.sandbox = reservation.placed(context.sandbox, placements[0].worker)
         return placements
 
@@ -57,11 +66,29 @@ class Restore(ObjectOperation):
         with ignoring_refusal("grant"):
             await context.vault.issue_grant(context.sandbox)
         await self._note_rewind(context)  # The new VM may have replaced the old one all the same.
-        return await context.fail(error, epoch=self.epoch)
+        return await context.fail(error, self.fails_quietly, self.epoch)
+
+    async def _succeed(
+        self,
+        context: OperationContext,
+        outcome: Sandbox,
+        extra_mounts: Sequence[Mount] = (),
+        detail: str = "",
+        least_timeout: int = 0,
+    ) -> Sandbox:
+        """Ends with the object that the new VM has started from as its checkpoint."""
+        if not outcome.is_checkpointed(datetime.now(UTC)):
+            return await context.succeed(outcome, detail, least_timeout)
+        recovered = self.verb is Verb.RECOVER
+        async with context.database.transaction() as connection:
+            await checkpoints.start_from(
+                connection, outcome, self.object_id, extra_mounts, self.cold, recovered
+            )
+            return await context.succeed_in(connection, outcome, detail, least_timeout)
 
     async def _note_rewind(self, context: OperationContext) -> None:
         """Once the old VM takes no more writes, and before a save that is queued can end."""
-        if self.verb is Verb.ROLLBACK and mounts.written(context.sandbox.mounts):
+        if self.verb in (Verb.ROLLBACK, Verb.RECOVER) and mounts.written(context.sandbox.mounts):
             await context.database.query(volumes.note_rewind, context.sandbox.mounts)
 
     @asynccontextmanager

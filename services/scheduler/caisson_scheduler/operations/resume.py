@@ -1,6 +1,7 @@
 """Resume: unpauses or restores a sandbox. A cold resume boots its disks, even a lost one's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
@@ -13,6 +14,9 @@ from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import State, Verb, disks_gone
 from caisson_scheduler.operations.restore import Restore
 
+# How long a worker is taken to have the files of a sandbox that it has suspended.
+_FILES_KEPT = timedelta(minutes=10)
+
 
 @dataclass(kw_only=True)
 class Resume(Restore):
@@ -24,6 +28,10 @@ class Resume(Restore):
         paused = context.sandbox.state is State.PAUSED
         return [] if paused else await super().prepare(context, connection)
 
+    async def _request(self, connection: Connection, sandbox: Sandbox) -> PlacementRequest:
+        lately = datetime.now(UTC) - sandbox.update_time < _FILES_KEPT
+        return replace(await super()._request(connection, sandbox), has_files=lately)
+
     async def run(self, context: OperationContext) -> Sandbox:
         if context.sandbox.state is State.PAUSED:
             await failpoint("scheduler.unpause.begun")
@@ -33,7 +41,7 @@ class Resume(Restore):
         await failpoint("scheduler.restore.begun")
         async with self._starting(context) as sandbox:
             await context.vmm.start(sandbox, self.object_id)
-        return await context.succeed(sandbox, least_timeout=self.least_timeout)
+        return await self._succeed(context, sandbox, least_timeout=self.least_timeout)
 
     async def undo(self, context: OperationContext, error: CaissonError) -> CaissonError:
         paused = context.sandbox.state is State.PAUSED
@@ -68,7 +76,7 @@ class ColdResume(Restore):
             else:
                 await context.vmm.start(sandbox, self.object_id, cold=True)
         # Its own `object_id` stays, so that it can still go back to its last suspension.
-        return await context.succeed(sandbox)
+        return await (context.succeed(sandbox) if in_place else self._succeed(context, sandbox))
 
     async def _copy_disks(self, context: OperationContext) -> None:
         """Takes a lost sandbox's disks through the store, to a worker that can boot them."""

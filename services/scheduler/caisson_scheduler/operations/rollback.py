@@ -50,7 +50,7 @@ class Rollback(Restore):
                     "Create a new sandbox from the snapshot instead.",
                 )
             self.snapshot_id = found.id
-            return RestorePoint(found.object_id, found.mounts, found.placeholders)
+            return RestorePoint(found.object_id, found.mounts, found.placeholders, found.salvaged)
         # A lost sandbox's rollback is a recovery, so it gives up as little as it can.
         find = restore_points.latest if sandbox.state is State.LOST else restore_points.first
         if point := await find(connection, sandbox):
@@ -68,7 +68,7 @@ class Rollback(Restore):
             await context.vmm.start(sandbox, self.object_id, self._kept(sandbox), self.cold)
         await self._note_rewind(context)
         outcome = replace(sandbox, object_id=self.object_id)
-        return await context.succeed(outcome, self._detail(sandbox))
+        return await self._succeed(context, outcome, self._kept(sandbox), self._detail(sandbox))
 
     def _kept(self, sandbox: Sandbox) -> list[Mount]:
         paths = {mount.path for mount in self.extra_mounts}

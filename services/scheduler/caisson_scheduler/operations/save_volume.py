@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
-from caisson_scheduler.db import volumes
+from caisson_scheduler.db import checkpoints, volumes
 from caisson_scheduler.engine.operation import Argument, Operation, OperationContext
 from caisson_scheduler.model import mounts
+from caisson_scheduler.model.checkpoints import AFTER_SAVE_SECONDS
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import Verb
@@ -53,3 +54,4 @@ async def record_revisions(context: OperationContext, revisions: Mapping[str, st
     revised = mounts.revised(context.sandbox.mounts, revisions)
     async with context.advance(replace(context.sandbox, mounts=revised)) as connection:
         await volumes.set_revisions(connection, revised)
+        await checkpoints.hasten(connection, context.sandbox.id, AFTER_SAVE_SECONDS)

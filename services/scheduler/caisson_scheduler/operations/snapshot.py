@@ -1,11 +1,20 @@
 """Snapshot: stores a copy of a sandbox, and leaves it in the state that it was in."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
-from caisson_scheduler.db import objects, quotas, sandboxes, snapshots, templates, workers
+from caisson_scheduler.db import (
+    checkpoints,
+    objects,
+    quotas,
+    sandboxes,
+    snapshots,
+    templates,
+    workers,
+)
 from caisson_scheduler.engine.operation import ObjectOperation, OperationContext
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.records import Sandbox
@@ -29,6 +38,8 @@ class CaptureOperation(ObjectOperation):
         self.stored = True
         async with context.advance() as connection:
             await objects.describe(connection, self.object_id, stored_bytes, context.sandbox.mounts)
+            if not disks_only and context.sandbox.is_checkpointed(datetime.now(UTC)):
+                await checkpoints.adopt(connection, context.sandbox, self.object_id)
 
     def _reuse_suspension(self, sandbox: Sandbox) -> None:
         if sandbox.state is State.SUSPENDED:
@@ -42,6 +53,7 @@ class TakeSnapshot(CaptureOperation):
     snapshot_name: str = ""
     moves_name: bool = False
     temporary: bool = False
+    lifetime_seconds: int = 0
     disks_only: bool = False
 
     async def prepare(self, context: OperationContext, connection: Connection) -> list[str]:
@@ -76,6 +88,12 @@ class TakeSnapshot(CaptureOperation):
             if self.moves_name:
                 await snapshots.release_name(connection, sandbox.scope, name)
             await snapshots.insert(
-                connection, sandbox, self.snapshot_id, name, self.object_id, self.temporary
+                connection,
+                sandbox,
+                self.snapshot_id,
+                name,
+                self.object_id,
+                self.temporary,
+                self.lifetime_seconds,
             )
             return await context.succeed_in(connection, sandbox, self.snapshot_id)

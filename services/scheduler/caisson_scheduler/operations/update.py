@@ -28,6 +28,7 @@ class Update(Operation):
     deadline: datetime | None = None
     lifetime_start: datetime | None = None
     ingress: Ingress | None = None
+    checkpoint_seconds: int | None = None
 
     async def prepare(self, context: OperationContext, connection: Connection) -> list[str]:
         asked, sandbox, now = self.asked, context.sandbox, datetime.now(UTC)
@@ -37,6 +38,8 @@ class Update(Operation):
         self.timers, self.deadline = retimed(
             sandbox.timers, sandbox.deadline, sandbox.state, asked, now
         )
+        if asked.timers.HasField("checkpoint_seconds"):
+            self.checkpoint_seconds = asked.timers.checkpoint_seconds
         limits = await bounds(connection, sandbox.scope)
         if (lifetime := lifetimes.in_update(sandbox, asked, limits, now)) is not None:
             self.timers, self.lifetime_start = self.timers._replace(lifetime_seconds=lifetime), now
@@ -51,6 +54,8 @@ class Update(Operation):
             lifetime_start=self.lifetime_start or context.sandbox.lifetime_start,
             ingress=self.ingress or context.sandbox.ingress,
         )
+        if self.checkpoint_seconds is not None:
+            outcome = replace(outcome, checkpoint_seconds=self.checkpoint_seconds)
         if self.policy is not None:
             outcome = replace(outcome, policy=Policy.FromString(bytes.fromhex(self.policy)))
             outcome = await context.vault.issue_grant(outcome)

@@ -21,6 +21,7 @@ from caisson_scheduler.model.states import State
 from caisson_scheduler.model.template_names import BUILT
 from caisson_scheduler.model.timers import LEAST_TIMEOUT_ON_WAKE
 from caisson_scheduler.operations.catalog import Catalog
+from caisson_scheduler.operations.recover import Recover
 from caisson_scheduler.operations.resume import Resume
 from caisson_scheduler.rpc.builds import locate_upload
 
@@ -48,6 +49,8 @@ class FleetServicer:
     async def LocateSandbox(self, request: pb.LocateSandboxRequest) -> pb.LocateSandboxResponse:
         scope = current_caller().scope
         sandbox = await self.runner.settled(request.sandbox_id, scope, waking.takes_commands)
+        if sandbox.recovering:  # One that is wanted does not wait for its turn.
+            sandbox = (await self.lifecycle.perform(sandbox.id, Recover(), scope)).sandbox
         if sandbox.state is not State.RUNNING:
             waking.check_wakes(sandbox)
             wake = Resume(reason="it was woken by a call", least_timeout=LEAST_TIMEOUT_ON_WAKE)

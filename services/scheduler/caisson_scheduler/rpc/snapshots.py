@@ -22,6 +22,7 @@ class SnapshotServicer:
             snapshot_name=request.name,
             moves_name=request.move_name,
             temporary=request.temporary,
+            lifetime_seconds=request.lifetime_seconds,
             disks_only=request.disks_only,
         )
         outcome = await self._lifecycle.perform(request.sandbox_id, draft, scope, key)

@@ -2,6 +2,8 @@
 
 import re
 
+from caisson_lib.model import guest_exits
+
 _QUOTED_LINES = 8
 _QUOTED_CHARS = 600
 _STAMP = r"\[ *\d+\.\d+\] "
@@ -20,9 +22,9 @@ def has_shut_down(console: str) -> bool:
 def why_ended(console: str) -> str:
     """On one line, to stand in a sentence."""
     if has_shut_down(console):
-        cause = "its guest powered off"
+        cause = guest_exits.POWERED_OFF
     elif _REBOOT.search(_end(console)):
-        cause = "its guest rebooted"
+        cause = guest_exits.REBOOTED
     elif panics := _PANIC.findall(console):
         cause = f"its guest's kernel panicked ({panics[-1]})"
     else:

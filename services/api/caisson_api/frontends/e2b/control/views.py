@@ -24,6 +24,8 @@ _NEVER = timedelta(days=36500)
 
 
 def existing(sandbox: pb.Sandbox) -> pb.Sandbox:
+    if sandbox.recovering:  # A 404 would tell the SDKs that it is gone for good.
+        sandbox.state = pb.SANDBOX_STATE_RUNNING
     if sandbox.state not in STATES:
         why = f": {sandbox.state_reason}" if sandbox.state_reason else ""
         raise E2bError(404, f"Sandbox {sandbox.id} was not found{why}.")

@@ -165,6 +165,7 @@ async def _start_helper(router: Router, volume: Volume, writable: bool) -> _Help
         scope=volume.scope,
         labels={VOLUME_HELPER_LABEL: volume.id},
         lease_seconds=_LEASE_SECONDS,
+        timers=pb.Timers(checkpoint_seconds=0),
         volumes=[pb.VolumeMount(volume=volume.id, path=_MOUNT, read_only=not writable)],
     )
     try:

@@ -10,12 +10,13 @@ import { h, tags } from "../ui/tags.mjs";
 
 const { div, li, ol, span } = tags;
 const MOST_EVENTS = 50;
-const TROUBLES = ["lost", "out_of_memory"];
+const TROUBLES = ["lost", "out_of_memory", "checkpoint_failed", "recover_failed", "store_wait_began"];
 const TIMERS = [
   ["idle_pause_seconds", "Pauses after % idle"],
   ["idle_suspend_seconds", "Suspends after % idle"],
   ["timeout_seconds", "Times out after %"],
   ["retention_seconds", "Kept % once suspended"],
+  ["checkpoint_seconds", "Checkpoints every %"],
 ];
 
 export const OverviewTab = ({ sandbox }) => [
@@ -64,6 +65,7 @@ function details(sandbox) {
     ["Volumes", chips(mounts)],
     ["Labels", chips(labelsOf(sandbox))],
     ["Timers", set.map(([name, text]) => text.replace("%", format.span(timers[name]))).join(". ")],
+    ["Last checkpoint", when(sandbox.checkpoint_time)],
     ["Deadline", when(sandbox.deadline)],
     ["Lifetime ends", when(sandbox.end_time)],
     ["Lease", lease_seconds > 0 && `Ends ${format.span(lease_seconds)} after its client has gone`],

@@ -151,6 +151,8 @@ function snapshotRow({ snapshot, parent: { sandbox } }) {
         { class: "aside" },
         `${format.bytes(snapshot.stored_bytes)}, taken `,
         when(snapshot.create_time),
+        snapshot.salvaged && " from a lost VM's disks",
+        snapshot.end_time && [", ends ", when(snapshot.end_time)],
       ),
     ),
     may("use") &&

@@ -13,7 +13,7 @@ const { table, th, thead, time, tr } = tags;
 
 const TONES = Object.entries({
   good: ["running", "allowed", "online", "active", "ready"],
-  warn: ["paused", "limited", "failed", "draining", "emulated"],
+  warn: ["paused", "limited", "failed", "draining", "emulated", "waiting", "recovering"],
   bad: ["lost", "denied", "blocked", "offline", "unhealthy", "spent", "build failed"],
   info: ["starting", "suspended", "building"],
 });
@@ -21,7 +21,11 @@ const toneOf = (word) => TONES.find(([, words]) => words.includes(word))?.[0] ??
 
 export const badge = (word, title) => span({ class: `badge ${toneOf(word)}`, title }, word);
 
-export const stateBadge = ({ state, state_reason }) => badge(format.choice(state), state_reason);
+export const stateBadge = ({ state, state_reason, waits_for_store, recovering }) =>
+  badge(
+    waits_for_store ? "waiting" : recovering ? "recovering" : format.choice(state),
+    state_reason,
+  );
 
 export const mono = (text) => span({ class: "mono" }, text);
 
