@@ -22,6 +22,7 @@ from caisson_proto.api.v1 import (
     sandbox_pb2,
     snapshot_pb2,
     template_pb2,
+    tenant_pb2,
     volume_pb2,
     worker_pb2,
 )
@@ -40,7 +41,7 @@ _QUICK = {
 }
 _MACHINES = machine_pb2.DESCRIPTOR.services_by_name["MachineService"]
 _FILES = (sandbox_pb2, snapshot_pb2, template_pb2, volume_pb2, worker_pb2, fleet_pb2)
-_FILES += (build_pb2, quota_pb2)
+_FILES += (build_pb2, quota_pb2, tenant_pb2)
 _METHODS = {
     method.name: method
     for file in _FILES

@@ -295,6 +295,6 @@ class Vault(Scripted):
             return data_key_pb2.GetDataKeyResponse(secret=secret)
         raise CaissonError(Reason.NOT_FOUND, "There is no such key.")
 
-    def _DestroyDataKeys(self, request):
-        self.keys = {k: v for k, v in self.keys.items() if not k[1].startswith(request.owner)}
-        return data_key_pb2.DestroyDataKeysResponse()
+    def _EraseTenant(self, request):
+        self.keys = {k: v for k, v in self.keys.items() if k[1][:8] != request.owner}
+        return data_key_pb2.EraseTenantResponse()

@@ -29,7 +29,7 @@ _METHODS = {
     method.name: method
     for name in (
         *(f"api.v1.{name}" for name in ("Key", "Scope", "Secret", "Audit", "Policy")),
-        *(f"vault.v1.{name}" for name in ("Authentication", "Grant", "Gateway")),
+        *(f"vault.v1.{name}" for name in ("Authentication", "Grant", "Gateway", "DataKey")),
     )
     for method in descriptor_pool.Default().FindServiceByName(f"caisson.{name}Service").methods
 }

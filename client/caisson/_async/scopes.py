@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from caisson._async.transport import AsyncResource
 from caisson._inputs import arguments
 from caisson._model.convert import to_record
+from caisson.errors import InvalidArgumentError
 from caisson.records.vault import Limit, Scope
 from caisson_proto.api.v1 import scope_pb2 as pb
+from caisson_proto.api.v1 import tenant_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
 
 
@@ -61,6 +63,30 @@ class AsyncScopes(AsyncResource):
         """Removes a scope's ceiling, limits and API rate. Its quota, keys and sandboxes stay."""
         request = pb.DeleteScopeRequest(scope=arguments.scope(path))
         await self._transport.call(request, pb.DeleteScopeResponse)
+
+    async def rotate_data_key(self, tenant: str | None = None, *, shared: bool = False) -> int:
+        """Makes a new version of a data key for what is written next, and gives its number.
+
+        Args:
+            tenant: A top-level scope, or `/` for the root scope's own key.
+            shared: Rotates the key of the built-in images and the root scope's templates instead.
+        """
+        if shared == (tenant is not None):
+            raise InvalidArgumentError("Name a tenant, or else pass shared=True.")
+        request = tenant_pb2.RotateDataKeyRequest(shared=True)
+        if not shared:
+            request.scope = arguments.scope(tenant)
+        return (await self._transport.call(request, tenant_pb2.RotateDataKeyResponse)).version
+
+    async def erase(self, tenant: str, *, confirm: str) -> None:
+        """Deletes all that a top-level scope has, revokes its API keys and destroys its data key.
+
+        This cannot be undone, so `confirm` must repeat the tenant's name.
+        """
+        request = tenant_pb2.EraseTenantRequest(scope=arguments.scope(tenant), confirm=confirm)
+        await self._transport.call(
+            request, tenant_pb2.EraseTenantResponse, repeatable=True, no_timeout=True
+        )
 
     async def list(self, *, scope: str | None = None, limit: int | None = None) -> list[Scope]:
         """The scopes that have been created or set, at or below one, by path."""

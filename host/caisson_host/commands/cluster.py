@@ -26,7 +26,7 @@ def init(folder: Path, days: int, add_root_key: bool) -> None:
     click.echo(
         f"{'Made' if made else 'Renewed'} {folder}, good for {days} days. Give api, scheduler and "
         "vault each its own folder, as cluster.tls_dir. Keep a copy of the vault's: without it, "
-        "secrets cannot be read.",
+        "nothing that is stored can be read.",
         err=True,
     )
 

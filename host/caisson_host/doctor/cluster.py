@@ -16,6 +16,7 @@ from caisson_host.doctor.requirements import requirements
 from caisson_host.doctor.tls import tls_findings
 from caisson_host.installation import health
 from caisson_host.model.findings import Finding, check
+from caisson_host.services.root_key import root_key_finding
 from caisson_host.services.store import store_findings
 from caisson_host.services.vmm import check_can_join, choose_driver
 from caisson_lib.base.errors import CaissonError
@@ -39,6 +40,8 @@ def cluster_findings(settings: Settings) -> Iterator[Finding]:
             yield from _peers(settings, held)
             if held.info.identity.kind is Kind.API:
                 yield from tls_findings(settings.api)
+            if held.info.identity.kind is Kind.VAULT:
+                yield root_key_finding(settings)
         if url := settings.database_url.get_secret_value():
             yield database_finding(url)
     elif cluster.join_token_file or os.path.exists(worker_folder(settings)):

@@ -15,6 +15,7 @@ from caisson_host.installation.control import ready_mark
 from caisson_host.installation.launch import Launch
 from caisson_host.installation.log_files import log_path
 from caisson_host.model.findings import Finding, check
+from caisson_host.services.root_key import root_key_finding
 from caisson_host.services.store import store_findings
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings, SettingsError, load_settings
@@ -40,6 +41,7 @@ def diagnose() -> Iterator[Finding]:
         yield database_finding(url)
     if os.geteuid() == 0:
         yield from store_findings(settings)
+        yield root_key_finding(settings)
         serving = launch and health.is_serving(home, "api")
         yield from tls_findings(settings.api, ClientFile.read(home) if serving else None)
     if launch:

@@ -23,6 +23,7 @@ from caisson_host.installation.launch import Launch
 from caisson_host.installation.local_client import local_client
 from caisson_host.installation.log_files import last_line, log_path, open_log
 from caisson_host.installation.supervisor import failures_path
+from caisson_host.services.root_key import require_root_key
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings, SettingsError
 from caisson_lib.settings.api import authority
@@ -87,6 +88,7 @@ def start(launch: Launch, insist: bool = False) -> subprocess.Popen[bytes] | Non
 def _launch(launch: Launch) -> subprocess.Popen[bytes]:
     home, settings = launch.home, launch.settings
     pair = checked_key_pair(settings.api)
+    require_root_key(settings)
     # A killed supervisor leaves its services running. They go; the VMs stay, to be adopted.
     processes.stop_services(home)
     ready_mark(home).unlink(missing_ok=True)

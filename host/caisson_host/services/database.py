@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import asyncpg
 import click
 
+from caisson_host.services.root_key import NO_COPY, needed_keys
 from caisson_lib.database import open_database
 from caisson_lib.database.failures import FAILURES, CannotConnectError
 from caisson_lib.database.primary import DedicatedConnection, Primary, ping
@@ -57,4 +58,6 @@ async def run_holding_objects(settings: Settings, command: Sequence[str]) -> int
                 "The connection to the database broke, and the hold with it, so this backup may "
                 "lack objects. Take it again."
             ) from None
+    if None in (await needed_keys(settings) or {}).values():
+        click.echo(f"Warning: the root key {NO_COPY}. Run `caisson root-key check FILE`.", err=True)
     return status if status >= 0 else 128 - status

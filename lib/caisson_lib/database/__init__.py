@@ -36,8 +36,8 @@ _RETRY_SECONDS = 0.5
 _DIRECT = 16, 300
 # Each client holds one of a pooler's connections even while idle, and PgBouncer's default is 20.
 _POOLED = 8, 1
-# The SQLSTATE with which a trigger refuses a write. Its message is written for the caller.
-_OVER_QUOTA = "QU001"
+# The SQLSTATEs with which a trigger refuses a write. Its message is written for the caller.
+_REFUSALS = {"QU001": Reason.QUOTA_EXCEEDED, "WS001": Reason.WRONG_STATE}
 
 
 def database_url(settings: Settings) -> str:
@@ -118,9 +118,9 @@ class Database:
                 self._primary.disconnect()
                 raise
             except asyncpg.PostgresError as error:
-                if getattr(error, "sqlstate", "") != _OVER_QUOTA:
+                if not (reason := _REFUSALS.get(getattr(error, "sqlstate", ""))):
                     raise
-                raise CaissonError(Reason.QUOTA_EXCEEDED, error.args[0]) from None
+                raise CaissonError(reason, error.args[0]) from None
 
 
 async def _no_reset(connection: object) -> None:

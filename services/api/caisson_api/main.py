@@ -36,7 +36,7 @@ from caisson_lib.rpc.transport import Transport
 from caisson_lib.rpc.worker_channels import WorkerChannels
 from caisson_lib.settings import Settings
 from caisson_lib.settings.api import authority
-from caisson_proto.api.v1 import build_pb2, key_pb2, port_pb2, sandbox_pb2, scope_pb2
+from caisson_proto.api.v1 import build_pb2, key_pb2, port_pb2, sandbox_pb2, scope_pb2, tenant_pb2
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 from caisson_proto.vault.v1.authentication_pb2_grpc import AuthenticationServiceStub
 
@@ -84,6 +84,7 @@ async def assembled(settings: Settings) -> AsyncIterator[Api]:
                 key_pb2.RevokeKeyRequest: keys.after_revoke,
                 scope_pb2.SetScopeRequest: keys.after_scope_change,
                 scope_pb2.DeleteScopeRequest: keys.after_scope_change,
+                tenant_pb2.EraseTenantRequest: keys.after_scope_change,
                 sandbox_pb2.UpdateSandboxRequest: ingress.after_update,
                 sandbox_pb2.DeleteSandboxRequest: ingress.invalidate,
                 sandbox_pb2.GetSandboxRequest: ingress.after_get,

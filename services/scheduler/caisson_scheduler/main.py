@@ -17,6 +17,7 @@ from caisson_proto.api.v1 import (
     sandbox_pb2,
     snapshot_pb2,
     template_pb2,
+    tenant_pb2,
     volume_pb2,
     worker_pb2,
 )
@@ -25,8 +26,10 @@ from caisson_scheduler.clients.vault import VaultClient
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.builds import BuildController
 from caisson_scheduler.controllers.checkpoints import CheckpointController
+from caisson_scheduler.controllers.erasure import Eraser
 from caisson_scheduler.controllers.gc import GarbageCollector, prune
 from caisson_scheduler.controllers.metrics import OperationAges, read_gauges
+from caisson_scheduler.controllers.plain_records import encrypt_plain_records
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.controllers.shutdown import reopen
 from caisson_scheduler.controllers.timers import TimerController
@@ -37,6 +40,7 @@ from caisson_scheduler.db.replicas import open_session
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.keys.issuer import KeyIssuer
+from caisson_scheduler.keys.record_cipher import RecordCipher
 from caisson_scheduler.keys.tenant_keys import TenantKeys
 from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.create import Creator
@@ -50,10 +54,12 @@ from caisson_scheduler.rpc.quotas import QuotaServicer
 from caisson_scheduler.rpc.sandboxes import SandboxServicer
 from caisson_scheduler.rpc.snapshots import SnapshotServicer
 from caisson_scheduler.rpc.templates import TemplateServicer
+from caisson_scheduler.rpc.tenants import TenantServicer
 from caisson_scheduler.rpc.volumes import VolumeServicer
 from caisson_scheduler.rpc.workers import WorkerServicer
 
 _PRUNE_SECONDS = 600
+_KEYS_SECONDS = 10
 
 
 @asynccontextmanager
@@ -63,23 +69,27 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         enter = stack.enter_async_context
         database = await enter(open_database(url, SCHEMA, MIGRATIONS))
         session = await enter(open_session(database))
-        vmm = VmmClient(await enter(WorkerChannels(transport)))
         vault = VaultClient(await enter(transport.dial("vault")))
+        keys = TenantKeys(database, vault)
+        cipher = RecordCipher(keys)
+        vmm = VmmClient(await enter(WorkerChannels(transport)), cipher.open_env)
         tasks, cache, demand = await enter(Tasks()), WorkerCache(), PoolDemand()
         own, clustered, me = settings.scheduler, settings.cluster.enabled, session.replica_id
 
-        keys = TenantKeys(database, vault)
         issuer = KeyIssuer(database, keys)
         runner = OperationRunner(VERBS, own, database, session, vmm, vault, cache, tasks)
         lifecycle = Lifecycle(runner, own, database, cache, tasks)
         catalog = Catalog(own, database, vmm, cache)
-        creator = Creator(runner, catalog, demand, own, database, vmm, cache, tasks, me, clustered)
+        creator = Creator(
+            runner, catalog, cipher, demand, own, database, vmm, cache, tasks, me, clustered
+        )
         volumes = Volumes(runner, lifecycle, own, database, vmm, cache, tasks, me)
         pools = WarmPools(runner, demand, own, database, vmm, cache, tasks, me, clustered)
         reconciler = Reconciler(runner, lifecycle, own, database, vmm, cache, tasks, me, clustered)
         registry = WorkerRegistry(own, settings.cluster, database, vmm, vault, cache)
         timers = TimerController(lifecycle, own, database, tasks, me)
-        builds = BuildController(catalog, creator, lifecycle, own, database, vmm, tasks, me)
+        builds = BuildController(catalog, creator, lifecycle, cipher, own, database, vmm, tasks, me)
+        eraser = Eraser(lifecycle, keys, database, vault, tasks, me)
         await reopen(database, clustered)
         stack.enter_context(reporting(partial(read_gauges, database, OperationAges())))
 
@@ -92,17 +102,21 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         tasks.every(_PRUNE_SECONDS, partial(prune, database, own))
         tasks.every(0, pools.reconcile)
         tasks.every(pause, builds.fail_orphaned)
+        tasks.every(pause, eraser.finish_interrupted)
+        tasks.every(_KEYS_SECONDS, keys.forget_erased)
+        tasks.every(_KEYS_SECONDS, partial(encrypt_plain_records, database, cipher))
         if clustered:
             tasks.every(pause, registry.expire_workers)
             tasks.every(_PRUNE_SECONDS, registry.prune_lost)
 
         servicers = {
-            build_pb2: BuildServicer(builds, catalog, own, database, vmm, tasks),
+            build_pb2: BuildServicer(builds, catalog, cipher, own, database, vmm, tasks),
             quota_pb2: QuotaServicer(database, vault),
             sandbox_pb2: SandboxServicer(runner, creator, lifecycle, database, session, vmm),
             snapshot_pb2: SnapshotServicer(database, lifecycle),
             volume_pb2: VolumeServicer(database, volumes),
             template_pb2: TemplateServicer(catalog, database),
+            tenant_pb2: TenantServicer(keys, eraser),
             worker_pb2: WorkerServicer(pools, registry, database, cache, tasks),
             fleet_pb2: FleetServicer(
                 runner, lifecycle, reconciler, registry, catalog, issuer, own, database, tasks

@@ -26,7 +26,7 @@ from caisson_vault.audit.retention import expire_records
 from caisson_vault.audit.transaction import AuditedDatabase
 from caisson_vault.auth.api_keys import ApiKeys
 from caisson_vault.crypto.keyring import Keyring
-from caisson_vault.crypto.root_key_file import ROOT_KEYS
+from caisson_vault.crypto.root_key_file import root_key_path
 from caisson_vault.db import MIGRATIONS, SCHEMA
 from caisson_vault.egress.writer import EgressWriter
 from caisson_vault.grants.grants import Grants
@@ -47,11 +47,8 @@ COMPACT_SECONDS = 5.0
 async def running(settings: Settings) -> AsyncIterator[None]:
     transport, state = Transport(settings, "vault"), settings.home.state("vault")
     state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    shared_file = settings.vault.root_key_file
-    keyring = Keyring(
-        shared_file or (settings.cluster.tls_dir or state) / ROOT_KEYS,
-        is_a_copy=settings.cluster.enabled and not shared_file,
-    )
+    is_a_copy = settings.cluster.enabled and not settings.vault.root_key_file
+    keyring = Keyring(root_key_path(settings), is_a_copy)
     async with AsyncExitStack() as stack:
         database = await stack.enter_async_context(
             open_database(database_url(settings), SCHEMA, MIGRATIONS)

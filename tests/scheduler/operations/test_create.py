@@ -30,6 +30,9 @@ async def pooled(cluster):
 
 
 async def test_a_sandbox_is_created_and_deleted_without_the_vault(scheduler, worker, vault):
+    # Only the first use of a tenant's key needs it.
+    await scheduler.do("Delete", await scheduler.create(env={"A": "a"}))
+    vault.calls.clear()
     box = await scheduler.create(env={"A": "b"}, labels={"team": "x"})
     assert (box.template, box.shape, box.worker_id) == ("base", DEFAULT_SHAPE, "one")
     assert box.timers.idle_suspend_seconds == 6 * 3600

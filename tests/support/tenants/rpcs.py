@@ -4,6 +4,8 @@ import base64
 from collections.abc import Callable
 from typing import NamedTuple
 
+from caisson_lib.model.scopes import tenant_of
+
 
 class Case(NamedTuple):
     """By default it names a record, which must look absent to a stranger."""
@@ -198,6 +200,10 @@ CASES = {
         scoped(lambda _: {"headers": [{"host": "a.test", "name": "x-key", "value": "a-value"}]})
     ],
     "RotateRootKey": [ROOT_ONLY],
+    "RotateDataKey": [ROOT_ONLY._replace(fields=lambda o: {"scope": tenant_of(o.scope)})],
+    "EraseTenant": [
+        ROOT_ONLY._replace(fields=lambda o: {"scope": tenant_of(o.scope)}, lacks="confirm it")
+    ],
     "ReadAudit": [scoped(), Case(with_traffic, filtered=True), listing(lambda o: o.secret)],
     "SearchAudit": [scoped(), Case(with_traffic, filtered=True), listing(lambda o: o.secret)],
     # It answers with a count alone, and has a test of its own.

@@ -1,5 +1,6 @@
 """`scope`."""
 
+import sys
 from dataclasses import astuple
 
 import click
@@ -191,3 +192,35 @@ def _remove(path: str) -> None:
     except NotFoundError:
         if not has_quota:
             raise
+
+
+@scope.command("rotate-data-key")
+@click.argument("tenant", required=False)
+@click.option("--shared", is_flag=True, help="The key of built-in images and the root's templates.")
+def rotate_data_key(tenant: str | None, shared: bool) -> None:
+    """Encrypt a tenant's new state under a new key, and print that key's version."""
+    if shared == (tenant is not None):
+        raise click.UsageError("Name a tenant, or / for the root scope, or else give --shared.")
+    path = None if tenant is None else options.named_scope(tenant)
+    output.print_line(str(Client.default().scopes.rotate_data_key(path, shared=shared)))
+    output.note("Back up the database again. Earlier backups lack the new key.")
+
+
+@scope.command()
+@click.argument("tenant")
+@click.option("--confirm", metavar="TENANT", help="The tenant's name again, in place of a prompt.")
+def erase(tenant: str, confirm: str | None) -> None:
+    """Delete all that a tenant has, and destroy its data key. This cannot be undone."""
+    client, path = Client.default(), options.named_scope(tenant)
+    if confirm is None:
+        if not sys.stdin.isatty():
+            raise click.UsageError("Erasing cannot be undone. Repeat the name with --confirm.")
+        usage = client.quotas.usage(path)
+        output.note(
+            f"This deletes every sandbox, snapshot, volume, template and secret of {usage.scope} "
+            f"(sandboxes: {usage.held.sandboxes}, storage: {usage.held.storage_mib} MiB), revokes "
+            "its API keys and destroys its data key. It cannot be undone."
+        )
+        confirm = click.prompt("Type the tenant's name to go on", err=True)
+    client.scopes.erase(path, confirm=confirm)
+    output.note("Erased. Backups of the database from before now still hold its key.")

@@ -158,6 +158,6 @@ secret.add_command(revoke, "rm")
 
 @secret.command("rotate-root-key")
 def rotate_root_key() -> None:
-    """Replace the key that all values are encrypted under, and print its id."""
+    """Replace the key that all values and data keys are encrypted under, and print its id."""
     output.print_line(Client.default().secrets.rotate_root_key().root_key_id)
-    output.note("Back up the root key file again. Earlier database backups need the earlier file.")
+    output.note("Run `caisson root-key save` again. Earlier backups need the earlier copy.")

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.buf.validate import validate_pb2 as buf_dot_validate_dot_validate__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63\x61isson/vault/v1/data_key.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x62uf/validate/validate.proto\"=\n\x12MakeDataKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x17\n\x06key_id\x18\x02 \x01(\x0c\x42\x07\xbaH\x04z\x02h\x0c\"\x15\n\x13MakeDataKeyResponse\"<\n\x11GetDataKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x17\n\x06key_id\x18\x02 \x01(\x0c\x42\x07\xbaH\x04z\x02h\x0c\")\n\x12GetDataKeyResponse\x12\x13\n\x06secret\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01\"@\n\x16\x44\x65stroyDataKeysRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x16\n\x05owner\x18\x02 \x01(\x0c\x42\x07\xbaH\x04z\x02h\x08\"\x19\n\x17\x44\x65stroyDataKeysResponse2\xad\x02\n\x0e\x44\x61taKeyService\x12Z\n\x0bMakeDataKey\x12$.caisson.vault.v1.MakeDataKeyRequest\x1a%.caisson.vault.v1.MakeDataKeyResponse\x12W\n\nGetDataKey\x12#.caisson.vault.v1.GetDataKeyRequest\x1a$.caisson.vault.v1.GetDataKeyResponse\x12\x66\n\x0f\x44\x65stroyDataKeys\x12(.caisson.vault.v1.DestroyDataKeysRequest\x1a).caisson.vault.v1.DestroyDataKeysResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x63\x61isson/vault/v1/data_key.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x62uf/validate/validate.proto\"=\n\x12MakeDataKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x17\n\x06key_id\x18\x02 \x01(\x0c\x42\x07\xbaH\x04z\x02h\x0c\"\x15\n\x13MakeDataKeyResponse\"<\n\x11GetDataKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x17\n\x06key_id\x18\x02 \x01(\x0c\x42\x07\xbaH\x04z\x02h\x0c\")\n\x12GetDataKeyResponse\x12\x13\n\x06secret\x18\x01 \x01(\x0c\x42\x03\x80\x01\x01\"E\n\x12\x45raseTenantRequest\x12\x17\n\x06tenant\x18\x01 \x01(\tB\x07\xbaH\x04r\x02\x10\x01\x12\x16\n\x05owner\x18\x02 \x01(\x0c\x42\x07\xbaH\x04z\x02\x18\x08\"\x15\n\x13\x45raseTenantResponse2\xa1\x02\n\x0e\x44\x61taKeyService\x12Z\n\x0bMakeDataKey\x12$.caisson.vault.v1.MakeDataKeyRequest\x1a%.caisson.vault.v1.MakeDataKeyResponse\x12W\n\nGetDataKey\x12#.caisson.vault.v1.GetDataKeyRequest\x1a$.caisson.vault.v1.GetDataKeyResponse\x12Z\n\x0b\x45raseTenant\x12$.caisson.vault.v1.EraseTenantRequest\x1a%.caisson.vault.v1.EraseTenantResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,8 +38,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETDATAKEYREQUEST'].fields_by_name['key_id']._serialized_options = b'\272H\004z\002h\014'
   _globals['_GETDATAKEYRESPONSE'].fields_by_name['secret']._loaded_options = None
   _globals['_GETDATAKEYRESPONSE'].fields_by_name['secret']._serialized_options = b'\200\001\001'
-  _globals['_DESTROYDATAKEYSREQUEST'].fields_by_name['owner']._loaded_options = None
-  _globals['_DESTROYDATAKEYSREQUEST'].fields_by_name['owner']._serialized_options = b'\272H\004z\002h\010'
+  _globals['_ERASETENANTREQUEST'].fields_by_name['tenant']._loaded_options = None
+  _globals['_ERASETENANTREQUEST'].fields_by_name['tenant']._serialized_options = b'\272H\004r\002\020\001'
+  _globals['_ERASETENANTREQUEST'].fields_by_name['owner']._loaded_options = None
+  _globals['_ERASETENANTREQUEST'].fields_by_name['owner']._serialized_options = b'\272H\004z\002\030\010'
   _globals['_MAKEDATAKEYREQUEST']._serialized_start=82
   _globals['_MAKEDATAKEYREQUEST']._serialized_end=143
   _globals['_MAKEDATAKEYRESPONSE']._serialized_start=145
@@ -48,10 +50,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETDATAKEYREQUEST']._serialized_end=228
   _globals['_GETDATAKEYRESPONSE']._serialized_start=230
   _globals['_GETDATAKEYRESPONSE']._serialized_end=271
-  _globals['_DESTROYDATAKEYSREQUEST']._serialized_start=273
-  _globals['_DESTROYDATAKEYSREQUEST']._serialized_end=337
-  _globals['_DESTROYDATAKEYSRESPONSE']._serialized_start=339
-  _globals['_DESTROYDATAKEYSRESPONSE']._serialized_end=364
-  _globals['_DATAKEYSERVICE']._serialized_start=367
-  _globals['_DATAKEYSERVICE']._serialized_end=668
+  _globals['_ERASETENANTREQUEST']._serialized_start=273
+  _globals['_ERASETENANTREQUEST']._serialized_end=342
+  _globals['_ERASETENANTRESPONSE']._serialized_start=344
+  _globals['_ERASETENANTRESPONSE']._serialized_end=365
+  _globals['_DATAKEYSERVICE']._serialized_start=368
+  _globals['_DATAKEYSERVICE']._serialized_end=657
 # @@protoc_insertion_point(module_scope)

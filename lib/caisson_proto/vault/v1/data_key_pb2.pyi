@@ -97,13 +97,14 @@ class GetDataKeyResponse(_message.Message):
 Global___GetDataKeyResponse: _TypeAlias = GetDataKeyResponse  # noqa: Y015
 
 @_typing.final
-class DestroyDataKeysRequest(_message.Message):
+class EraseTenantRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TENANT_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     owner: _builtins.bytes
+    """The tag in its keys' ids. Empty if it never had a key."""
     def __init__(
         self,
         *,
@@ -116,10 +117,10 @@ class DestroyDataKeysRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DestroyDataKeysRequest: _TypeAlias = DestroyDataKeysRequest  # noqa: Y015
+Global___EraseTenantRequest: _TypeAlias = EraseTenantRequest  # noqa: Y015
 
 @_typing.final
-class DestroyDataKeysResponse(_message.Message):
+class EraseTenantResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -131,4 +132,4 @@ class DestroyDataKeysResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DestroyDataKeysResponse: _TypeAlias = DestroyDataKeysResponse  # noqa: Y015
+Global___EraseTenantResponse: _TypeAlias = EraseTenantResponse  # noqa: Y015

@@ -46,10 +46,10 @@ class DataKeyServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.GetDataKeyRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.GetDataKeyResponse.FromString,
                 _registered_method=True)
-        self.DestroyDataKeys = channel.unary_unary(
-                '/caisson.vault.v1.DataKeyService/DestroyDataKeys',
-                request_serializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.DestroyDataKeysRequest.SerializeToString,
-                response_deserializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.DestroyDataKeysResponse.FromString,
+        self.EraseTenant = channel.unary_unary(
+                '/caisson.vault.v1.DataKeyService/EraseTenant',
+                request_serializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.EraseTenantRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.EraseTenantResponse.FromString,
                 _registered_method=True)
 
 
@@ -72,8 +72,9 @@ class DataKeyServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def DestroyDataKeys(self, request, context):
-        """Destroys every version of an owner's key. Succeeds if there is none.
+    def EraseTenant(self, request, context):
+        """Destroys every version of a tenant's key, deletes its secrets and revokes its API keys, all at
+        once. A repeat succeeds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,10 +93,10 @@ def add_DataKeyServiceServicer_to_server(servicer, server):
                     request_deserializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.GetDataKeyRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.GetDataKeyResponse.SerializeToString,
             ),
-            'DestroyDataKeys': grpc.unary_unary_rpc_method_handler(
-                    servicer.DestroyDataKeys,
-                    request_deserializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.DestroyDataKeysRequest.FromString,
-                    response_serializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.DestroyDataKeysResponse.SerializeToString,
+            'EraseTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.EraseTenant,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.EraseTenantRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_data__key__pb2.EraseTenantResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -165,7 +166,7 @@ class DataKeyService:
             _registered_method=True)
 
     @staticmethod
-    def DestroyDataKeys(request,
+    def EraseTenant(request,
             target,
             options=(),
             channel_credentials=None,
@@ -178,9 +179,9 @@ class DataKeyService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/caisson.vault.v1.DataKeyService/DestroyDataKeys',
-            caisson_dot_vault_dot_v1_dot_data__key__pb2.DestroyDataKeysRequest.SerializeToString,
-            caisson_dot_vault_dot_v1_dot_data__key__pb2.DestroyDataKeysResponse.FromString,
+            '/caisson.vault.v1.DataKeyService/EraseTenant',
+            caisson_dot_vault_dot_v1_dot_data__key__pb2.EraseTenantRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_data__key__pb2.EraseTenantResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,8 +39,10 @@ class DataKeyServiceStub:
     """Makes a random key with this id, unless there is one."""
     GetDataKey: _grpc.UnaryUnaryMultiCallable[_data_key_pb2.GetDataKeyRequest, _data_key_pb2.GetDataKeyResponse]
     """Fails with NOT_FOUND if there is no such key."""
-    DestroyDataKeys: _grpc.UnaryUnaryMultiCallable[_data_key_pb2.DestroyDataKeysRequest, _data_key_pb2.DestroyDataKeysResponse]
-    """Destroys every version of an owner's key. Succeeds if there is none."""
+    EraseTenant: _grpc.UnaryUnaryMultiCallable[_data_key_pb2.EraseTenantRequest, _data_key_pb2.EraseTenantResponse]
+    """Destroys every version of a tenant's key, deletes its secrets and revokes its API keys, all at
+    once. A repeat succeeds.
+    """
 
 @_typing.type_check_only
 class DataKeyServiceAsyncStub(DataKeyServiceStub):
@@ -53,8 +55,10 @@ class DataKeyServiceAsyncStub(DataKeyServiceStub):
     """Makes a random key with this id, unless there is one."""
     GetDataKey: _aio.UnaryUnaryMultiCallable[_data_key_pb2.GetDataKeyRequest, _data_key_pb2.GetDataKeyResponse]  # type: ignore[assignment]
     """Fails with NOT_FOUND if there is no such key."""
-    DestroyDataKeys: _aio.UnaryUnaryMultiCallable[_data_key_pb2.DestroyDataKeysRequest, _data_key_pb2.DestroyDataKeysResponse]  # type: ignore[assignment]
-    """Destroys every version of an owner's key. Succeeds if there is none."""
+    EraseTenant: _aio.UnaryUnaryMultiCallable[_data_key_pb2.EraseTenantRequest, _data_key_pb2.EraseTenantResponse]  # type: ignore[assignment]
+    """Destroys every version of a tenant's key, deletes its secrets and revokes its API keys, all at
+    once. A repeat succeeds.
+    """
 
 class DataKeyServiceServicer(metaclass=_abc_1.ABCMeta):
     """Keeps tenants' data keys, wrapped by the root key. Called by the scheduler, which knows whose
@@ -78,11 +82,13 @@ class DataKeyServiceServicer(metaclass=_abc_1.ABCMeta):
         """Fails with NOT_FOUND if there is no such key."""
 
     @_abc_1.abstractmethod
-    def DestroyDataKeys(
+    def EraseTenant(
         self,
-        request: _data_key_pb2.DestroyDataKeysRequest,
+        request: _data_key_pb2.EraseTenantRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_data_key_pb2.DestroyDataKeysResponse, _abc.Awaitable[_data_key_pb2.DestroyDataKeysResponse]]:
-        """Destroys every version of an owner's key. Succeeds if there is none."""
+    ) -> _typing.Union[_data_key_pb2.EraseTenantResponse, _abc.Awaitable[_data_key_pb2.EraseTenantResponse]]:
+        """Destroys every version of a tenant's key, deletes its secrets and revokes its API keys, all at
+        once. A repeat succeeds.
+        """
 
 def add_DataKeyServiceServicer_to_server(servicer: DataKeyServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

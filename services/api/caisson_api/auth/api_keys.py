@@ -81,7 +81,7 @@ class ApiKeys:
             self._callers.drop(lambda c: within(c.scope, scope) and c.key_id != admin.key_id)
 
     def after_scope_change(self, *_: object) -> None:
-        """A caller says whether an API rate applies to it."""
+        """A caller says whether an API rate applies to it, and an erasure revokes keys."""
         scope = current_caller().scope
         self._callers.expire(lambda caller: within(caller.scope, scope))
 

@@ -7,8 +7,12 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE, Role
 
-# All tenants share the workers, whose load and pools would tell one about the others.
-_ROOT_SERVICES = ("WorkerService",)
+# All tenants share the workers, whose load and pools would tell one about the others. Tenants'
+# data keys are the operator's to manage.
+_ROOT_SERVICES = (
+    "WorkerService",
+    "TenantService",
+)
 # The role from which a call counts against no rate. A rate that is used up must neither keep an
 # admin from revoking a leaked key, nor end the sandboxes of clients that are alive.
 RATE_EXEMPT_FROM = {"ListKeys": ROLE_ADMIN, "RevokeKey": ROLE_ADMIN, "RenewLease": ROLE_USE}

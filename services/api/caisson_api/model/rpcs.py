@@ -11,7 +11,16 @@ from google.protobuf.message_factory import GetMessageClass
 from caisson_proto.api.v1 import route_pb2
 
 _FILES = {
-    "scheduler": ("sandbox", "snapshot", "volume", "template", "build", "worker", "quota"),
+    "scheduler": (
+        "sandbox",
+        "snapshot",
+        "volume",
+        "template",
+        "build",
+        "worker",
+        "quota",
+        "tenant",
+    ),
     "vmm": ("process", "file", "tunnel", "code"),
     "api": ("port",),
     "vault": ("key", "scope", "secret", "audit", "advice", "join"),

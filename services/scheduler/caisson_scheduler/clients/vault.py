@@ -55,6 +55,5 @@ class VaultClient:
         request = data_key_pb2.GetDataKeyRequest(tenant=tenant, key_id=key_id)
         return (await self._keys.GetDataKey(request)).secret
 
-    async def destroy_keys(self, tenant: str, owner: bytes) -> None:
-        request = data_key_pb2.DestroyDataKeysRequest(tenant=tenant, owner=owner)
-        await self._keys.DestroyDataKeys(request)
+    async def erase_tenant(self, tenant: str, owner: bytes) -> None:
+        await self._keys.EraseTenant(data_key_pb2.EraseTenantRequest(tenant=tenant, owner=owner))

@@ -1,6 +1,6 @@
 """Calls to workers. A lost worker has no address, and is taken to have no VM."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceStub
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
 from caisson_scheduler.model.mounts import Mount
-from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.records import Sandbox, StoredEnv
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State, disks_gone
 
@@ -35,10 +35,6 @@ def _ref(sandbox: Sandbox) -> pb.MachineRef:
     return pb.MachineRef(sandbox_id=sandbox.id, epoch=sandbox.epoch)
 
 
-def _binding(sandbox: Sandbox) -> pb.Binding:
-    return pb.Binding(env=sandbox.env, grant=sandbox.grant)
-
-
 def warm_ref(vm_id: str) -> pb.MachineRef:
     return pb.MachineRef(sandbox_id=vm_id, epoch=1)
 
@@ -49,8 +45,16 @@ class WorkerLostError(CaissonError):
 
 
 class VmmClient:
-    def __init__(self, channels: WorkerChannels) -> None:
+    def __init__(
+        self,
+        channels: WorkerChannels,
+        open_env: Callable[[str, StoredEnv], Awaitable[Mapping[str, str]]],
+    ) -> None:
         self._channels = channels
+        self._open_env = open_env
+
+    async def _binding(self, sandbox: Sandbox) -> pb.Binding:
+        return pb.Binding(env=await self._open_env(sandbox.scope, sandbox.env), grant=sandbox.grant)
 
     def _channel(self, address: str) -> grpc.aio.Channel:
         if not address:
@@ -112,7 +116,7 @@ class VmmClient:
             shape=sandbox.shape.to_proto(),
             cold=cold,
             tenant=tenant_of(sandbox.scope),
-            binding=_binding(sandbox),
+            binding=await self._binding(sandbox),
             volumes=[
                 pb.AttachedVolume(path=m.path, read_only=m.read_only, revision_id=m.revision_id)
                 for m in mounts
@@ -124,7 +128,7 @@ class VmmClient:
 
     async def boot_own_disks(self, sandbox: Sandbox) -> None:
         request = pb.StartMachineRequest(
-            machine=_ref(sandbox), own_disks=True, binding=_binding(sandbox)
+            machine=_ref(sandbox), own_disks=True, binding=await self._binding(sandbox)
         )
         try:
             await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
@@ -132,7 +136,7 @@ class VmmClient:
             raise (disks_gone(sandbox.id) if error.reason == Reason.NOT_FOUND else error) from None
 
     async def bind(self, sandbox: Sandbox) -> None:
-        request = pb.BindMachineRequest(machine=_ref(sandbox), binding=_binding(sandbox))
+        request = pb.BindMachineRequest(machine=_ref(sandbox), binding=await self._binding(sandbox))
         await self._at(sandbox.address).BindMachine(request, timeout=_LONG)
 
     async def pause(self, sandbox: Sandbox, min_idle_seconds: int = 0) -> None:

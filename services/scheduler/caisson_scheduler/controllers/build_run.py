@@ -15,6 +15,7 @@ from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import builds, object_keys, sandboxes, snapshots, templates
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.keys.loans import lending_for_template
+from caisson_scheduler.keys.record_cipher import RecordCipher
 from caisson_scheduler.model.build_shapes import build_shapes
 from caisson_scheduler.model.key_rules import builds_tenant
 from caisson_scheduler.model.paging import Page
@@ -45,6 +46,7 @@ class BuildRun:
     catalog: Catalog
     creator: Creator
     lifecycle: Lifecycle
+    cipher: RecordCipher
     build: Build
     asked: StartBuildRequest
     object_id: str
@@ -72,6 +74,7 @@ class BuildRun:
         async with loan, aclosing(batches):
             async for lines in batches:
                 await self._record(list(lines))
+        await self.database.query(object_keys.forget_sources, self.object_id)
         await failpoint("scheduler.build.stored")
         await delete_sandbox(self.database, self.lifecycle, build.id)
         # A template that does not boot, or never gets ready, takes no tag from one that does.
@@ -138,4 +141,6 @@ class BuildRun:
 
     async def _record(self, lines: list[BuildLogLine]) -> None:
         self.step = lines[-1].step
-        await self.database.query(builds.append, self.build.id, lines)
+        plain = (line.SerializeToString() for line in lines)
+        sealed = await self.cipher.seal_lines(self.build.scope, self.build.id, plain)
+        await self.database.query(builds.append, self.build.id, sealed)

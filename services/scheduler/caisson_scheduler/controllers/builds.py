@@ -18,6 +18,7 @@ from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.build_run import BuildRun, delete_sandbox
 from caisson_scheduler.db import builds, templates
 from caisson_scheduler.engine.lifecycle import Lifecycle
+from caisson_scheduler.keys.record_cipher import RecordCipher
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.create import Creator
@@ -31,6 +32,7 @@ class BuildController:
     catalog: Catalog
     creator: Creator
     lifecycle: Lifecycle
+    cipher: RecordCipher
     settings: SchedulerSettings
     database: Database
     vmm: VmmClient
@@ -44,7 +46,7 @@ class BuildController:
         """Returns once the build is recorded as begun, by this call or by another."""
         if build.id in self._supervised:
             return
-        parts = self.database, self.vmm, self.catalog, self.creator, self.lifecycle
+        parts = self.database, self.vmm, self.catalog, self.creator, self.lifecycle, self.cipher
         run = BuildRun(*parts, build, asked, new_id(), self.settings)
         self._supervised.add(build.id)
         begun = False

@@ -7,7 +7,7 @@ import asyncpg
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
-from caisson_proto.api.v1.build_pb2 import Build, BuildLogLine, BuildState
+from caisson_proto.api.v1.build_pb2 import Build, BuildState
 from caisson_scheduler.model.ids import is_name
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.shape import Shape
@@ -124,7 +124,7 @@ async def disown(connection: Connection, build_id: str) -> None:
     await connection.execute("UPDATE builds SET owner = NULL WHERE id = $1", build_id)
 
 
-async def append(connection: Connection, build_id: str, lines: Sequence[BuildLogLine]) -> None:
+async def append(connection: Connection, build_id: str, lines: Sequence[bytes]) -> None:
     """A build has one writer. Lines for one that has ended, or is gone, are dropped."""
     await connection.execute(
         """WITH b AS (SELECT id FROM builds WHERE id = $1 AND end_time IS NULL FOR SHARE)
@@ -132,17 +132,17 @@ async def append(connection: Connection, build_id: str, lines: Sequence[BuildLog
             SELECT coalesce(max(number), -1) FROM build_lines WHERE build_id = $1), line
         FROM b, unnest($2::bytea[]) WITH ORDINALITY AS new (line, place)""",
         build_id,
-        [line.SerializeToString() for line in lines],
+        lines,
     )
 
 
-async def lines(connection: Connection, build_id: str, offset: int) -> list[BuildLogLine]:
+async def lines(connection: Connection, build_id: str, offset: int) -> list[bytes]:
     rows = await connection.fetch(
         """SELECT line FROM build_lines WHERE build_id = $1 AND number >= $2::bigint
         ORDER BY number LIMIT $3""",
         *(build_id, offset, _LINES_AT_ONCE),
     )
-    return [BuildLogLine.FromString(row["line"]) for row in rows]
+    return [row["line"] for row in rows]
 
 
 async def prune(connection: Connection, seconds: float) -> None:

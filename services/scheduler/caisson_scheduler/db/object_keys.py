@@ -53,6 +53,11 @@ async def note_source(connection: Connection, object_id: str, source_id: str) ->
     )
 
 
+async def forget_sources(connection: Connection, object_id: str) -> None:
+    """A template that is stored names only its own key's chunks, and the shared key's."""
+    await connection.execute("UPDATE objects SET key_tenants = '{}' WHERE id = $1", object_id)
+
+
 async def tenant(connection: Connection, object_id: str) -> str | None:
     query = "SELECT coalesce(tenant, tenant_by_use(id)) FROM objects WHERE id = $1"
     found: str | None = await connection.fetchval(query, object_id)

@@ -130,7 +130,7 @@ def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
         *draft.shape,
         draft.scope,
         json.dumps(dict(draft.labels)),
-        json.dumps(dict(draft.env)),
+        json.dumps(draft.env),
         list(draft.secrets),
         draft.parent_id,
         *_changing_values(draft),

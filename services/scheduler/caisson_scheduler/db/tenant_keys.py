@@ -1,5 +1,6 @@
 """Which data key is whose, and its newest version. The keys themselves are the vault's."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from caisson_lib.database import Connection
@@ -15,12 +16,12 @@ class KeyRecord(NamedTuple):
 
 
 async def of_tenant(connection: Connection, tenant: str) -> KeyRecord | None:
-    row = await connection.fetchrow(f"{_SELECT} WHERE tenant = $1 AND NOT erased", tenant)
+    row = await connection.fetchrow(f"{_SELECT} WHERE tenant = $1", tenant)
     return KeyRecord(*row) if row else None
 
 
 async def of_owner(connection: Connection, owner: bytes) -> KeyRecord | None:
-    row = await connection.fetchrow(f"{_SELECT} WHERE owner = $1 AND NOT erased", owner)
+    row = await connection.fetchrow(f"{_SELECT} WHERE owner = $1", owner)
     return KeyRecord(*row) if row else None
 
 
@@ -33,3 +34,8 @@ async def insert(connection: Connection, tenant: str, owner: bytes) -> None:
 async def raise_version(connection: Connection, owner: bytes, version: int) -> None:
     query = "UPDATE tenant_keys SET version = greatest(version, $2) WHERE owner = $1"
     await connection.execute(query, owner, version)
+
+
+async def absent(connection: Connection, owners: Collection[bytes]) -> set[bytes]:
+    query = "SELECT unnest($1::bytea[]) EXCEPT SELECT owner FROM tenant_keys"
+    return {row[0] for row in await connection.fetch(query, list(owners))}

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Database
-from caisson_lib.model.key_ids import SHARED_TENANT, split_key_id
+from caisson_lib.model.key_ids import SHARED_TENANT
 from caisson_lib.rpc.mtls_server import PEER
 from caisson_proto.scheduler.v1.fleet_pb2 import GetStoreKeyRequest
-from caisson_scheduler.db import key_loans, object_keys, tenant_keys
-from caisson_scheduler.keys.tenant_keys import DataKey, TenantKeys
+from caisson_scheduler.db import key_loans, object_keys
+from caisson_scheduler.keys.tenant_keys import TenantKeys
 from caisson_scheduler.model import worker_lease
 from caisson_scheduler.model.key_rules import builds_tenant
+from caisson_scheduler.model.sealing import DataKey
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +25,9 @@ class KeyIssuer:
     async def issue(self, request: GetStoreKeyRequest) -> DataKey:
         """The server has checked that `worker_id` is the name in the caller's certificate."""
         if request.HasField("key_id"):
-            owner, version = split_key_id(request.key_id)
-            record = await self.database.query(tenant_keys.of_owner, owner)
-            if not record or not 0 < version <= record.version:
-                raise CaissonError(
-                    Reason.NOT_FOUND, f"Key {request.key_id.hex()} was erased, or never made."
-                )
+            record = await self.keys.describe(request.key_id)
             await self._check(request.worker_id, record.tenant)
-            return await self.keys.fetch(record._replace(version=version))
+            return await self.keys.fetch(record)
         tenant = await self._tenant_to_write(request)
         await self._check(request.worker_id, tenant)
         return await self.keys.current(tenant)

@@ -17,6 +17,9 @@ from caisson_scheduler.model.states import State, Verb
 from caisson_scheduler.model.timers import Timers
 from caisson_scheduler.model.timestamps import EPOCH, timestamp
 
+# Sealed, by `keys.record_cipher`. One that is empty, or from an earlier release, is plain.
+StoredEnv = str | dict[str, str]
+
 
 def public_state(state: State) -> sandbox_pb2.SandboxState.ValueType:
     return sandbox_pb2.SandboxState.Value(f"SANDBOX_STATE_{state.name}")
@@ -36,7 +39,7 @@ class Sandbox:
     template: str
     shape: Shape
     labels: Mapping[str, str]
-    env: Mapping[str, str]
+    env: StoredEnv
     policy: Policy
     secrets: tuple[str, ...]
     grant: Grant
@@ -128,7 +131,7 @@ class Snapshot:
     sandbox_id: str
     template: str
     shape: Shape
-    env: Mapping[str, str]
+    env: StoredEnv
     placeholders: Mapping[str, str]
     mounts: tuple[Mount, ...]
     object_id: str

@@ -36,6 +36,7 @@ from caisson_scheduler.db.timers import bounds
 from caisson_scheduler.engine.operation import Operation, OperationContext
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.keys.loans import lending_for_template
+from caisson_scheduler.keys.record_cipher import RecordCipher
 from caisson_scheduler.model import checkpoints, lifetimes, mounts
 from caisson_scheduler.model.ids import is_name, new_id
 from caisson_scheduler.model.ingress import Ingress
@@ -47,7 +48,7 @@ from caisson_scheduler.model.placement import (
     unknown_template,
 )
 from caisson_scheduler.model.pool_sizing import PoolKey
-from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.records import Sandbox, Snapshot
 from caisson_scheduler.model.shape import default_shape, requested_shape
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.model.timers import Timers
@@ -81,6 +82,8 @@ class _Plan:
     # Each attempt gives these two new ids, so that what a failed one left is never taken for it.
     draft: Sandbox
     operation: "Create"
+    # The snapshot whose variables the draft has.
+    snapshot_id: str = ""
 
     @property
     def pool(self) -> PoolKey:
@@ -91,6 +94,7 @@ class _Plan:
 class Creator:
     runner: OperationRunner
     catalog: Catalog
+    cipher: RecordCipher
     demand: PoolDemand
     settings: SchedulerSettings
     database: Database
@@ -130,7 +134,7 @@ class Creator:
             template=asked.template.strip() or DEFAULT_TEMPLATE,
             shape=requested_shape(asked.shape, default_shape(settings)),
             labels=asked.labels,
-            env=asked.env,
+            env=await self.cipher.seal_env(own_scope, asked.env),
             policy=asked.policy,
             secrets=_secret_names(asked.secrets),
             grant=Grant(scope=own_scope),
@@ -156,6 +160,19 @@ class Creator:
         operation = replace(plan.operation, template_key=built.key if built else "")
         return replace(plan, draft=draft, operation=operation)
 
+    async def _with_env(self, plan: _Plan) -> _Plan:
+        """Adds its snapshot's variables. That may need the vault, so it is no transaction."""
+        snapshot = await self.database.query(_find_snapshot, self.worker_cache, plan)
+        if (snapshot_id := snapshot.id if snapshot else "") == plan.snapshot_id:
+            return plan
+        kept = await self.cipher.open_env(snapshot.scope, snapshot.env) if snapshot else {}
+        env = {**kept, **plan.asked.env}
+        # An earlier release may have let the snapshot have more, and it must still start.
+        if plan.asked.env:
+            environment.check(env, "the snapshot and the call")
+        draft = replace(plan.draft, env=await self.cipher.seal_env(plan.draft.scope, env))
+        return replace(plan, draft=draft, snapshot_id=snapshot_id)
+
     async def _claim(self, plan: _Plan) -> Sandbox | None:
         template, owner = plan.pool.template, self.replica_id
         operation = replace(plan.operation, id=new_id())
@@ -180,6 +197,7 @@ class Creator:
                 if is_retry:  # The template may have been rebuilt meanwhile.
                     plan = await self._resolve(plan)
                 is_retry = True
+                plan = await self._with_env(plan)
                 try:
                     attempt = self._place(plan, failover, prefer=prepared[-1] if prepared else "")
                     return await self.tasks.finish(attempt)
@@ -250,15 +268,27 @@ def _secret_names(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+async def _find_snapshot(
+    connection: Connection, cache: WorkerCache, plan: _Plan
+) -> Snapshot | None:
+    """A name that is no template's may be a snapshot's."""
+    draft = plan.draft
+    if plan.operation.template_key:
+        return None
+    known = await cache.recent(connection)
+    if any(worker.offers(draft.template) for worker in known):
+        return None
+    snapshot = await snapshots.find(connection, draft.template, plan.scope, [draft.scope])
+    if known and not snapshot:
+        raise unknown_template(known, draft.template)
+    return snapshot
+
+
 async def _with_snapshot(connection: Connection, cache: WorkerCache, plan: _Plan) -> _Plan:
-    """A name that is no template's may be a snapshot's, which gives no policy and no secret."""
-    draft, snapshot = plan.draft, None
-    if not plan.operation.template_key:
-        known = await cache.recent(connection)
-        if not any(worker.offers(draft.template) for worker in known):
-            snapshot = await snapshots.find(connection, draft.template, plan.scope, [draft.scope])
-            if known and not snapshot:
-                raise unknown_template(known, draft.template)
+    """A snapshot gives no policy and no secret."""
+    draft, snapshot = plan.draft, await _find_snapshot(connection, cache, plan)
+    if (snapshot.id if snapshot else "") != plan.snapshot_id:
+        raise RacedError
     if not snapshot:
         if plan.asked.cold:
             raise CaissonError(
@@ -272,11 +302,7 @@ async def _with_snapshot(connection: Connection, cache: WorkerCache, plan: _Plan
             f"Snapshot {draft.template!r} has {snapshot.shape}, and runs in no other shape. "
             "Leave the shape out.",
         )
-    env = {**snapshot.env, **draft.env}
-    # An earlier release may have let the snapshot have more, and it must still start.
-    if draft.env:
-        environment.check(env, "the snapshot and the call")
-    draft = replace(draft, shape=snapshot.shape, env=env, mounts=snapshot.mounts)
+    draft = replace(draft, shape=snapshot.shape, mounts=snapshot.mounts)
     operation = replace(
         plan.operation,
         object_id=snapshot.object_id,

@@ -16,6 +16,7 @@ from caisson_proto.vmm.v1.builder_pb2 import HasUploadRequest
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.builds import BuildController
 from caisson_scheduler.db import builds, key_loans, snapshots, templates
+from caisson_scheduler.keys.record_cipher import RecordCipher
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.key_rules import builds_tenant
 from caisson_scheduler.model.paging import Page
@@ -34,6 +35,7 @@ _UPLOAD_SECONDS = 3600
 class BuildServicer:
     controller: BuildController
     catalog: Catalog
+    cipher: RecordCipher
     settings: SchedulerSettings
     database: Database
     vmm: VmmClient
@@ -82,8 +84,8 @@ class BuildServicer:
         while True:
             # In this order, so that no line can come after the end has been seen.
             build = await self._read(request.build_id)
-            lines = await self.database.query(builds.lines, build.id, offset)
-            if lines:
+            if stored := await self.database.query(builds.lines, build.id, offset):
+                lines = [await self.cipher.open_line(build.id, line) for line in stored]
                 offset += len(lines)
                 yield pb.ReadBuildLogResponse(lines=lines)
             elif request.follow and not build.HasField("end_time"):

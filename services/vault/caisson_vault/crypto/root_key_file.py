@@ -5,10 +5,16 @@ from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.files import write_atomically
+from caisson_lib.settings import Settings
 from caisson_vault.model.envelopes import RootKey
 
 ROOT_KEYS = "root-keys.json"
 _VERSION = 1
+
+
+def root_key_path(settings: Settings) -> Path:
+    folder = settings.cluster.tls_dir or settings.home.state("vault")
+    return settings.vault.root_key_file or folder / ROOT_KEYS
 
 
 def read_root_keys(path: Path) -> list[RootKey]:
@@ -20,8 +26,8 @@ def read_root_keys(path: Path) -> list[RootKey]:
     except OSError as error:
         raise CaissonError(
             Reason.INTERNAL,
-            f"Cannot read the root key in {path}: {error.strerror}. The database cannot be "
-            "decrypted without it. Restore it from a backup, or set root_key_file under [vault].",
+            f"Cannot read the root key in {path}: {error.strerror}. Nothing that is stored "
+            "opens without it. Restore it from a backup, or set root_key_file under [vault].",
         ) from None
     except (ValueError, KeyError, TypeError):
         pass

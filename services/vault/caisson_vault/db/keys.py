@@ -97,3 +97,9 @@ async def revoke_issued(connection: Connection, key_id: str, except_id: str) -> 
         *(key_id, except_id),
     )
     return list(map(_key, rows))
+
+
+async def revoke_all(connection: Connection, tenant: str) -> int:
+    query = f"""UPDATE keys SET revoked_at = now()
+        WHERE {subtree_sql("scope", "$1")} AND revoked_at IS NULL RETURNING 1"""
+    return len(await connection.fetch(query, tenant))

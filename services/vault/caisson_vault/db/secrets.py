@@ -151,3 +151,13 @@ async def delete(connection: Connection, scope: str, name: str) -> None:
     await reset_uses(connection, scope, name)
     await connection.execute("DELETE FROM secrets WHERE scope = $1 AND name = $2", scope, name)
     await connection.execute("DELETE FROM envelopes WHERE label = $1", label_of(scope, name))
+
+
+async def delete_all(connection: Connection, tenant: str) -> int:
+    rows = await connection.fetch(
+        f"DELETE FROM secrets WHERE {subtree_sql('scope', '$1')} RETURNING id, scope, name", tenant
+    )
+    await connection.execute("DELETE FROM meters WHERE owner = ANY($1)", [r["id"] for r in rows])
+    labels = [label_of(row["scope"], row["name"]) for row in rows]
+    await connection.execute("DELETE FROM envelopes WHERE label = ANY($1)", labels)
+    return len(rows)

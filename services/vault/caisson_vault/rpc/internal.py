@@ -106,11 +106,11 @@ class DataKeyServicer:
             secret=await self.keys.get(request.tenant, request.key_id)
         )
 
-    async def DestroyDataKeys(
-        self, request: data_key.DestroyDataKeysRequest
-    ) -> data_key.DestroyDataKeysResponse:
-        await self.keys.destroy(request.tenant, request.owner)
-        return data_key.DestroyDataKeysResponse()
+    async def EraseTenant(
+        self, request: data_key.EraseTenantRequest
+    ) -> data_key.EraseTenantResponse:
+        await self.keys.erase_tenant(request.tenant, request.owner)
+        return data_key.EraseTenantResponse()
 
 
 @dataclass

@@ -6,7 +6,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.key_ids import SHARED_TENANT, split_key_id
 from caisson_vault.audit.transaction import AuditedDatabase
 from caisson_vault.crypto.keyring import Keyring
-from caisson_vault.db import envelopes
+from caisson_vault.db import envelopes, keys, notifications, secrets
 
 
 def _prefix(owner: bytes) -> str:
@@ -36,9 +36,16 @@ class DataKeys:
     async def get(self, tenant: str, key_id: bytes) -> bytes:
         if envelope := await self._db.query(envelopes.get, _label(key_id)):
             return await self._keyring.open(envelope, tenant.encode())
-        raise CaissonError(Reason.NOT_FOUND, f"The vault has no key {key_id.hex()}.")
+        raise CaissonError(
+            Reason.NOT_FOUND,
+            f"The vault has no key {key_id.hex()}. Restore both schemas from the same backup.",
+        )
 
-    async def destroy(self, tenant: str, owner: bytes) -> None:
+    async def erase_tenant(self, tenant: str, owner: bytes) -> None:
         async with self._db.transaction() as tx:
-            if count := await envelopes.delete_all(tx.connection, _prefix(owner)):
-                tx.record("data_key.destroy", tenant, tenant, f"{count} versions")
+            versions = await envelopes.delete_all(tx.connection, _prefix(owner))
+            values = await secrets.delete_all(tx.connection, tenant)
+            revoked = await keys.revoke_all(tx.connection, tenant)
+            await notifications.scope_changed(tx.connection, tenant)
+            detail = f"data key versions {versions}, secrets {values}, API keys {revoked}"
+            tx.record("tenant.erase", tenant, tenant, detail)

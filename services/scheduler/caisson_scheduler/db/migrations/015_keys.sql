@@ -1,11 +1,9 @@
 -- Tenants' data keys, which the vault holds. The tenant '*' stands for the key that all share.
 CREATE TABLE tenant_keys (
     owner bytea PRIMARY KEY, -- the tag in its keys' ids
-    tenant text NOT NULL,
-    version bigint NOT NULL DEFAULT 0, -- the newest that the vault has made
-    erased boolean NOT NULL DEFAULT false -- the row goes once the vault has destroyed them
+    tenant text NOT NULL UNIQUE,
+    version bigint NOT NULL DEFAULT 0 -- the newest that the vault has made
 );
-CREATE UNIQUE INDEX ON tenant_keys (tenant) WHERE NOT erased;
 
 -- Work that has no sandbox.
 CREATE TABLE key_loans (
@@ -28,6 +26,12 @@ CREATE INDEX objects_plain ON objects (id) WHERE plain;
 
 -- Whose keys its VM may need: its own tenant's, and those of all that it was started from.
 ALTER TABLE sandboxes ADD key_tenants text[] NOT NULL DEFAULT '{}';
+
+-- An encrypted `env` is a JSON string. A replica of an earlier release fails on it, where with a
+-- column of its own it would start the VM without its variables.
+CREATE INDEX sandboxes_plain_env ON sandboxes (id) WHERE jsonb_typeof(env) = 'object' AND env <> '{}';
+CREATE INDEX snapshots_plain_env ON snapshots (id) WHERE jsonb_typeof(env) = 'object' AND env <> '{}';
+CREATE INDEX build_lines_plain ON build_lines (build_id) WHERE substr(line, 1, 1) <> '\x01';
 
 CREATE FUNCTION tenant_of(scope text) RETURNS text LANGUAGE sql IMMUTABLE
 AS $$ SELECT split_part(scope, '/', 1) $$;
@@ -108,6 +112,33 @@ BEGIN
 END $$;
 CREATE TRIGGER add_key_tenants AFTER INSERT ON holds
     FOR EACH ROW EXECUTE FUNCTION add_key_tenants();
+
+CREATE TABLE erasures (
+    tenant text PRIMARY KEY,
+    owner integer NOT NULL -- the scheduler that drives it
+);
+
+CREATE FUNCTION refuse_erased() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    tenants text[] := ARRAY[tenant_of(NEW.scope)];
+    erased text;
+BEGIN
+    IF TG_TABLE_NAME = 'sandboxes' THEN
+        tenants := NEW.key_tenants;
+    END IF;
+    PERFORM pg_advisory_xact_lock_shared(hashtext('erasures'));
+    SELECT tenant INTO erased FROM erasures WHERE tenant = ANY(tenants);
+    IF FOUND THEN
+        RAISE USING ERRCODE = 'WS001', MESSAGE = format('Tenant %s is being erased.', erased);
+    END IF;
+    RETURN NEW;
+END $$;
+-- Triggers fire in the order of their names, so this comes after `name_key_tenants`.
+CREATE TRIGGER refuse_erased BEFORE INSERT OR UPDATE OF key_tenants ON sandboxes
+    FOR EACH ROW EXECUTE FUNCTION refuse_erased();
+CREATE TRIGGER refuse_erased BEFORE INSERT ON volumes FOR EACH ROW EXECUTE FUNCTION refuse_erased();
+CREATE TRIGGER refuse_erased BEFORE INSERT ON templates
+    FOR EACH ROW EXECUTE FUNCTION refuse_erased();
 
 -- A later migration in this transaction could not alter a table with triggers pending.
 SET CONSTRAINTS ALL IMMEDIATE;
