@@ -18,6 +18,7 @@ from caisson_scheduler.model.placement import (
     shortlist,
 )
 from caisson_scheduler.model.pool_sizing import (
+    RARE_COUNT,
     Pool,
     PoolKey,
     PoolUse,
@@ -240,6 +241,16 @@ def test_each_tenant_gets_its_share_of_pools_whatever_others_ask(asked, limit):
     for tenant in tenants:
         own = [use for use in uses if use.tenant == tenant]
         assert choose(own, limit // len(tenants)).keys() <= kept.keys()
+
+
+def test_a_tenant_with_many_templates_of_few_uses_has_no_pool_for_those():
+    def use(tenant, template, popularity):
+        return PoolUse(tenant, PoolKey(template, SHAPES[0]), popularity, True)
+
+    tasks = [use("a", f"@task{number}", 3) for number in range(RARE_COUNT + 1)]
+    others = [use("a", "base", 1), use("a", "@busy", 20), use("b", "@quiet", 1)]
+    assert choose([*tasks, *others], 99).keys() == {each.key for each in others}
+    assert len(choose([*tasks[1:], *others], 99)) == RARE_COUNT + len(others)
 
 
 @given(

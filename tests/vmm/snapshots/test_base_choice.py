@@ -14,7 +14,14 @@ from caisson_proto.vmm.v1.storage_pb2 import BaseRecord
 from caisson_vmm.host import layout
 from caisson_vmm.machines.boot_source import BootSource
 from caisson_vmm.model.errors import LaunchError
-from caisson_vmm.model.eviction import bases_to_keep
+from caisson_vmm.model.eviction import (
+    RARE_BYTES,
+    RARE_COUNT,
+    RARE_IDLE_SECONDS,
+    RARE_USES,
+    RareBases,
+    bases_to_keep,
+)
 from caisson_vmm.snapshots.bases import MAX_BASES, Bases
 
 uses = st.lists(st.tuples(st.sampled_from("abcd"), st.integers(0, 30)), unique=True, max_size=40)
@@ -27,6 +34,36 @@ def test_a_tenant_within_its_share_loses_no_base(limit, uses):
     had, has = Counter(tenant for tenant, _ in uses), Counter(tenant for tenant, _ in kept)
     assert all(has[tenant] >= min(count, limit // len(had)) for tenant, count in had.items())
     assert kept[-1:] == uses[-1:]
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from("ab"), st.integers(1, 12), st.integers(0, 400)), max_size=40
+    ),
+    st.integers(1, RARE_BYTES),
+)
+def test_only_the_idle_rare_bases_of_a_tenant_with_many_are_dropped(bases, size):
+    rare = RareBases()
+    for base, (tenant, count, idle) in enumerate(bases):
+        rare.note(base, tenant, -idle, count)
+    dropped = rare.to_drop(dict.fromkeys(range(len(bases)), size), 0)
+    for tenant in "ab":
+        own = {
+            n: idle for n, (t, count, idle) in enumerate(bases) if t == tenant and count < RARE_USES
+        }
+        idle = sorted(seconds for seconds in own.values() if seconds > RARE_IDLE_SECONDS)
+        expected = idle[RARE_BYTES // size :] if len(own) > RARE_COUNT else []
+        assert sorted(own[base] for base in dropped if bases[base][0] == tenant) == expected
+
+
+def test_a_base_that_is_made_again_and_again_gets_to_stay():
+    rare, kept = RareBases(), []
+    for other in range(RARE_COUNT):
+        rare.note(other, "a", 0)
+    for now in range(0, 1000 * RARE_USES, 1000):
+        rare.note("wanted", "a", now)
+        kept.append(not rare.to_drop({"wanted": 2 * RARE_BYTES}, now + 999))
+    assert kept == [False] * (RARE_USES - 1) + [True]
 
 
 def add(bases, tenant, memory_mib):

@@ -104,7 +104,8 @@ class WarmPools:
     async def _choose(self, connection: Connection) -> None:
         settings = self.settings
         async with connection.transaction():
-            uses = await pools.lock_uses(connection, settings.pool_idle_seconds, settings.max_pools)
+            each = settings.max_pools + pool_sizing.RARE_COUNT
+            uses = await pools.lock_uses(connection, settings.pool_idle_seconds, each)
             await pools.keep_only(connection, pool_sizing.choose(uses, settings.max_pools))
         self._next_choice = time.monotonic() + _CHOICE_SECONDS
 

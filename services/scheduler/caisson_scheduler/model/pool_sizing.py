@@ -16,6 +16,10 @@ POPULARITY_SECONDS = 3600
 _HORIZON_SECONDS = 10
 # A pool is replaced only by one that is this much more popular, or equals would take turns.
 _KEPT_WEIGHT = 2
+# A tenant with more than this many built templates of less popularity gets no pool for those. It
+# runs each a few times, as an evaluation does, and the pools would only keep their bases on disk.
+RARE_COUNT = 8
+_RARE_POPULARITY = 10
 
 
 class PoolKey(NamedTuple):
@@ -38,6 +42,9 @@ class Pool(NamedTuple):
 
 def choose(uses: Sequence[PoolUse], limit: int) -> dict[PoolKey, str]:
     """The pools to keep, and for whom: each tenant's most used, then each one's next, in turn."""
+    rare = {x for x in uses if x.key.template.startswith(BUILT) and x.popularity < _RARE_POPULARITY}
+    counts = Counter(use.tenant for use in rare)
+    uses = [use for use in uses if use not in rare or counts[use.tenant] <= RARE_COUNT]
     weights = {use: use.popularity * (_KEPT_WEIGHT if use.kept else 1) for use in uses}
     totals = defaultdict[PoolKey, float](float)
     places: dict[PoolUse, int] = {}

@@ -10,6 +10,7 @@ import hashlib
 import logging
 import secrets
 import shutil
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -39,7 +40,7 @@ from caisson_vmm.machines.boot_source import BootSource, share_image
 from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.machines.networks import Networks
 from caisson_vmm.model.errors import BuildError, LaunchError, storage_errors
-from caisson_vmm.model.eviction import bases_to_keep
+from caisson_vmm.model.eviction import RARE_USES, RareBases, bases_to_keep
 from caisson_vmm.snapshots import templates
 from caisson_vmm.snapshots.base_boot import boot_base
 from caisson_vmm.snapshots.job import Job
@@ -111,6 +112,7 @@ class Bases:
         self._ready: dict[_Key, tuple[BootSource, BaseRecord]] = {}
         # Which tenant has used which base, least recent first.
         self._uses: dict[tuple[str, _Key], None] = {}
+        self._rare = RareBases[_Key]()
         # Those whose last restore gave a guest that did not answer.
         self._silent: set[_Key] = set()
         self._pins: Counter[Path] = Counter()
@@ -148,6 +150,7 @@ class Bases:
             raise _not_ready(template)
         source = self._ready[key][0]
         self._note_use(tenant, key)
+        self._count_use(tenant, key)
         try:
             with self._pinned(source):
                 yield source
@@ -189,7 +192,8 @@ class Bases:
             # The store may be away, so `drop_deleted` is left to ask about built templates.
             known = templates.is_built(record.template) or record.template in TEMPLATES
             if known and record.format_version == layout.FORMAT_VERSION:
-                self._keep(BootSource(folder, record.spec), record)
+                # How often it was used is not known, so it is not taken for rare.
+                self._keep(BootSource(folder, record.spec), record, RARE_USES)
             else:
                 shutil.rmtree(folder)
 
@@ -198,6 +202,18 @@ class Bases:
             if not await asyncio.to_thread(templates.exists, self.objects, template):
                 for key in [key for key in self._ready if key[0] == template]:
                     self._drop(key)
+                    self._rare.forget(key)
+
+    async def drop_rare(self) -> None:
+        in_use = {each.record.spec.images.get(layout.BASE_MEMORY) for each in self.machines}
+        sizes = {}
+        for key, (source, record) in self._ready.items():
+            if source.spec.images[layout.BASE_MEMORY] in in_use:
+                self._count_use(record.tenant, key, 0)
+            own = (source.folder / name for name in (layout.MEMORY, layout.STATE, layout.DISK))
+            sizes[key] = sum(path.stat().st_blocks * 512 for path in own)
+        for key in self._rare.to_drop(sizes, time.monotonic()):
+            self._drop(key)
 
     async def drop_outdated(self) -> None:
         """Checks, once, the bases that an earlier vmm made."""
@@ -289,12 +305,13 @@ class Bases:
                 self.objects.unpack(disk, target)
                 target.chmod(0o444)
 
-    def _keep(self, source: BootSource, record: BaseRecord) -> None:
+    def _keep(self, source: BootSource, record: BaseRecord, uses: int = 1) -> None:
         key = _key(record.template, record.spec.shape)
         if key in self._ready:
             self._drop(key)
         self._ready[key] = source, record
         self._note_use(record.tenant, key)
+        self._count_use(record.tenant, key, uses)
         self._uses = dict.fromkeys(bases_to_keep(MAX_BASES, list(self._uses)))
         for unwanted in self._ready.keys() - {key for _, key in self._uses}:
             self._drop(unwanted)
@@ -303,6 +320,10 @@ class Bases:
     def _note_use(self, tenant: str, key: _Key) -> None:
         self._uses.pop((tenant, key), None)
         self._uses[tenant, key] = None
+
+    def _count_use(self, tenant: str, key: _Key, uses: int = 1) -> None:
+        if templates.is_built(key[0]):
+            self._rare.note(key, tenant, time.monotonic(), uses)
 
     def _drop(self, key: _Key) -> None:
         source, _ = self._ready.pop(key)
