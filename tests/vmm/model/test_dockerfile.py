@@ -9,7 +9,13 @@ from caisson_proto.api.v1.process_pb2 import Command
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Startup
 from caisson_vmm.builds.build import logins_of
 from caisson_vmm.model.build_plan import DEFAULT_PATH
-from caisson_vmm.model.dockerfile import LATEST_FRONTEND, first_image, prepare, template_name
+from caisson_vmm.model.dockerfile import (
+    LATEST_FRONTEND,
+    base_image,
+    first_image,
+    prepare,
+    template_name,
+)
 from caisson_vmm.model.image_config import ImageConfig, config_of, spec_of_result
 
 PIECES = ["FROM ", "ARG ", "# syntax=", "#escape=`", "template:a:b", "\\", "\n", "\r\n", "${", "x"]
@@ -18,7 +24,25 @@ PIECES = ["FROM ", "ARG ", "# syntax=", "#escape=`", "template:a:b", "\\", "\n",
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.sampled_from(["", "other"]))
 def test_every_line_keeps_its_number(text, source):
     assert prepare(text, {}, source).text.count("\n") == text.count("\n")
-    assert "\n" not in first_image(text, {})
+    assert "\n" not in first_image(text, {}) + base_image(text, {}, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "image"),
+    [
+        ("FROM a AS tools\nFROM b\nCOPY --from=tools / /", "", "b"),
+        ("FROM a AS One\nFROM one as two\nFROM b", "TWO", "a"),
+        ("ARG V=1\nFROM --platform=$BUILDPLATFORM \\\n  a:$V AS a\r\nFROM a\r\n", "", "a:1"),
+        ("FROM a\nRUN <<-'SQL' psql\nSELECT 1\nFROM users\n\tSQL\nRUN echo $((1<<n))", "", "a"),
+        ("FROM a\nCOPY <<A <<B /\nB\nA\nFROM c\nB\nFROM b", "", "b"),
+        ("FROM --platform=linux/arm64 a AS other\nFROM a", "", ""),
+        ("FROM a\nFROM scratch", "", ""),
+        ("FROM a\nFROM ${A#b}", "", ""),
+        ("FROM a", "absent", ""),
+    ],
+)
+def test_the_base_is_the_image_that_the_target_descends_from(text, target, image):
+    assert base_image(text, {}, target) == image
 
 
 @given(st.sampled_from(["\n", "\r\n", " \n\n"]), st.sampled_from(["", "\ufeff"]), st.booleans())

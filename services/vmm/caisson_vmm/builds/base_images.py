@@ -3,9 +3,12 @@
 The host pulls, so the sandbox holds no login and needs no rule for a registry. That would be a way
 round the build's policy, if a step could name an image. So BuildKit first names them all, before
 any step runs, and after `seal` the host fetches only what those images list.
+
+The one that the result is built on is the build's disk from the start, and BuildKit reads it there.
 """
 
 import asyncio
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -15,15 +18,17 @@ from typing import IO
 
 from caisson_proto.scheduler.v1.fleet_pb2 import ResolveTemplateRequest
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest
-from caisson_vmm.builds import cache
+from caisson_vmm.builds import cache, in_guest
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.disk import BuildDisk
-from caisson_vmm.builds.in_guest import SOURCES
+from caisson_vmm.builds.in_guest import BASE_IMAGE, SOURCES
+from caisson_vmm.builds.layer_disks import LayerDisks
 from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.builds.oci.image_spec import Descriptor, OciManifest, OciPlatform, parse
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import Reference, parse_reference
 from caisson_vmm.builds.scratch import too_large
+from caisson_vmm.builds.sources import Sources
 from caisson_vmm.images.programs import run
 from caisson_vmm.images.templates import startup_of
 from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE, template_name
@@ -43,6 +48,8 @@ class _Template:
     # Of its disk alone.
     digest: str
     fill: Callable[[Path], Awaitable[object]]
+    # Makes it the build's disk.
+    take: Callable[[], Awaitable[object]]
 
 
 class BaseImages:
@@ -61,6 +68,8 @@ class BaseImages:
         self._log = log
         self._sealed = False
         self._mounts = 0
+        # What the guest is told of the template or image that is on the build's disk, by name.
+        self._on_disk: dict[str, dict[str, object]] = {}
         # What each name stands for. It stays so for the whole build.
         self._digests: dict[str, str] = {}
         self._templates: dict[str, _Template] = {}
@@ -77,6 +86,29 @@ class BaseImages:
 
     def set_source(self, manifest: Manifest) -> None:
         self._templates[SOURCE] = self._stored(manifest)
+
+    async def begin_with(self, name: str) -> Reference | None:
+        """Mounts an image or `template:NAME` as the build's disk. Gives an image's full name."""
+        disk, reference = self._disk, None
+        if name.startswith(TEMPLATE):
+            await self.digest(name)
+            found = self._templates[name := name.removeprefix(TEMPLATE)]
+            await found.take()
+            if disk.stored.size < disk.size_mib << 20:
+                raise BuildError("The template's disk is smaller than a new one.")
+            digest, config = found.digest, config_of(name, found.spec)
+        else:
+            reference, name = parse_reference(name), BASE_IMAGE
+            await self.digest(str(reference))
+            self._log.say(f"FROM {reference}")
+            image = await (registry := self._pulls.registry(reference)).image()
+            await LayerDisks(disk, registry, image.layers, self._log).apply()
+            # Not the disk's own, so that BuildKit's cache outlasts the disk.
+            layers = " ".join(layer.digest for layer in image.layers)
+            digest, config = hashlib.sha256(layers.encode()).hexdigest(), dict(image.config)
+        await disk.mount()
+        self._on_disk[name] = {"path": in_guest.TEMPLATE, "disk": digest, "config": config}
+        return reference
 
     def seal(self) -> None:
         self._sealed = True
@@ -112,6 +144,8 @@ class BaseImages:
             yield descriptor.size, file
 
     async def mount_template(self, name: str) -> dict[str, object]:
+        if name in self._on_disk:
+            return self._on_disk[name]
         await self.digest(TEMPLATE + name)
         if self._mounts == len(SOURCES):
             raise BuildError(
@@ -174,13 +208,18 @@ class BaseImages:
             else:
                 image = (await self._deps.images.build(key, self._log.say)).template
                 copy = partial(run, "cp", "--sparse=always", image.path)
+                take = partial(Sources(self._deps, self._disk, self._log).built_in, image)
                 spec = MachineSpec(startup=startup_of(key))
-                self._templates[name] = _Template(spec, image.digest, copy)
+                self._templates[name] = _Template(spec, image.digest, copy, take)
         return self._templates[name]
 
     def _stored(self, manifest: Manifest) -> _Template:
         disk = manifest.files[CONTENT]
-        return _Template(manifest.spec, cache.content_digest(disk), partial(self._disk.fill, disk))
+        fill, take = (
+            partial(self._disk.fill, disk),
+            partial(asyncio.to_thread, self._disk.keep, disk),
+        )
+        return _Template(manifest.spec, cache.content_digest(disk), fill, take)
 
 
 def _is_foreign(descriptor: Descriptor) -> bool:

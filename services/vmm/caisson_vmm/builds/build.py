@@ -7,7 +7,7 @@ from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1.build_pb2 import BuildStep, Recipe, RegistryLogin
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest
-from caisson_vmm.builds import cache
+from caisson_vmm.builds.cache import BuildCache, content_digest
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.disk import BuildDisk
 from caisson_vmm.builds.dockerfile import DockerfileBuild, text_of
@@ -33,11 +33,14 @@ def logins_of(recipe: Recipe) -> list[RegistryLogin]:
 
 
 class Build:
-    def __init__(self, deps: BuildDeps, request: RunBuildRequest, log: BuildLog) -> None:
+    def __init__(
+        self, deps: BuildDeps, cache: BuildCache, request: RunBuildRequest, log: BuildLog
+    ) -> None:
         self._deps = deps
+        self._cache = cache
         self._request = request
         self._log = log
-        self._disk = BuildDisk(deps, request, log)
+        self._disk = BuildDisk(deps, cache, request, log)
 
     async def run(self) -> None:
         recipe = self._request.recipe
@@ -51,7 +54,7 @@ class Build:
             if recipe.HasField("dockerfile") or not (recipe.template or recipe.snapshot):
                 await self._disk.run_job({"action": "default-user"})
             self._log.say("Storing the template")
-            await self._publish(spec_of(context, recipe, first.startup))
+            await asyncio.to_thread(self._publish, spec_of(context, recipe, first.startup))
         finally:
             await self._disk.close()
 
@@ -59,8 +62,7 @@ class Build:
         deps, request, recipe = self._deps, self._request, self._request.recipe
         sources = Sources(deps, self._disk, self._log)
         async with Pulls.open(
-            *(deps.settings, deps.resolve, deps.objects, deps.scratch),
-            *(request.scope, logins_of(recipe), self._log.say),
+            deps.settings, deps.resolve, self._cache, deps.scratch, logins_of(recipe), self._log.say
         ) as pulls:
             spec = None
             match recipe.WhichOneof("source"):
@@ -93,10 +95,13 @@ class Build:
                 return context
         return planned.after
 
-    async def _publish(self, spec: MachineSpec) -> None:
-        request = self._request
+    def _publish(self, spec: MachineSpec) -> None:
+        recipe, cache = self._request.recipe, self._cache
+        spec.shared_template = cache.is_shared
         manifest = Manifest(files={CONTENT: self._disk.stored}, spec=spec)
-        if not request.recipe.no_cache:
-            manifest.build_key = cache.cache_id(request.scope, cache.content_digest(manifest))
-        objects = self._deps.objects
-        await asyncio.to_thread(cache.publish, objects, request.scope, request.object_id, manifest)
+        if not recipe.no_cache:
+            manifest.build_key = cache.id(content_digest(manifest))
+        cache.publish(self._request.object_id, manifest)
+        copied = (step.copy.upload for step in recipe.steps)
+        for name in filter(None, {recipe.archive, recipe.dockerfile.context, *copied}):
+            cache.spend_upload(name)

@@ -1,9 +1,10 @@
 """What builds use of the vmm."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from caisson_lib.base.locks import Locks
 from caisson_lib.settings import Settings
 from caisson_proto.netgw.v1.network_pb2 import ResolveHostRequest
 from caisson_proto.scheduler.v1.fleet_pb2 import ResolveTemplateRequest, ResolveTemplateResponse
@@ -23,6 +24,8 @@ class BuildDeps:
     networks: Networks
     resolve_template: Callable[[ResolveTemplateRequest], Awaitable[ResolveTemplateResponse]]
     folder: Path
+    # By id in the build cache.
+    publishing: Locks = field(default_factory=Locks)
 
     @property
     def scratch(self) -> Scratch:

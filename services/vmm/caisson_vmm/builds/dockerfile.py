@@ -19,16 +19,18 @@ from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest, StoredFile
 from caisson_vmm.builds import cache
 from caisson_vmm.builds.base_images import BaseImages
+from caisson_vmm.builds.buildkit_state import BuildKitState
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.disk import CACHED, BuildDisk
+from caisson_vmm.builds.drive_changes import DriveChanges
 from caisson_vmm.builds.in_guest import STATE
 from caisson_vmm.builds.in_guest.frames import END, framed, header
 from caisson_vmm.builds.log import BuildLog, printable
 from caisson_vmm.builds.oci.image_spec import parse
 from caisson_vmm.builds.oci.pulls import Pulls
-from caisson_vmm.builds.oci.reference import parse_reference
+from caisson_vmm.builds.oci.reference import Reference, parse_reference
 from caisson_vmm.images.disks import format_disk
-from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE, prepare
+from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE, base_image, prepare
 from caisson_vmm.model.errors import BuildError, CorruptError
 from caisson_vmm.model.image_config import ImageConfig, spec_of_result
 from caisson_vmm.store.manifests import CONTENT
@@ -92,8 +94,8 @@ class DockerfileBuild:
         if self._dockerfile.context:
             self._context = await self._disk.upload(self._dockerfile.context)
         inputs = map(cache.content_digest, (self._dockerfile, self._context or StoredFile()))
-        object_id = cache.cache_id(
-            self._request.scope, "dockerfile", self._disk.size_mib, self._prepared.text, *inputs
+        object_id = self._disk.cache.id(
+            "dockerfile", self._disk.size_mib, self._prepared.text, *inputs
         )
         if self._disk.use_cache and (cached := await self._reuse(object_id)) is not None:
             self._log.say(CACHED)
@@ -106,9 +108,7 @@ class DockerfileBuild:
         if not remote:
             result = Manifest(files={CONTENT: self._disk.stored}, spec=spec)
             result.sources.update(self._images.digests)
-            await asyncio.to_thread(
-                cache.publish, self._objects, self._request.scope, object_id, result
-            )
+            await asyncio.to_thread(self._disk.cache.publish, object_id, result)
         return spec
 
     async def _reuse(self, object_id: str) -> MachineSpec | None:
@@ -132,18 +132,30 @@ class DockerfileBuild:
             return result.spec
         return None
 
+    async def _begin_disk(self) -> Reference | None:
+        """With what the result seems to be built on. The guest empties it if that proves wrong."""
+        prepared = self._prepared
+        if name := base_image(prepared.text, prepared.arguments, self._dockerfile.target):
+            try:
+                return await self._images.begin_with(name)
+            except CaissonError as error:
+                # If it matters, BuildKit meets it again, and can say on which line.
+                self._log.say(f"Beginning with an empty disk. {error.message}")
+        await self._disk.begin_empty()
+        return None
+
     async def _build(self) -> tuple[ImageConfig, bool]:
         disk, vm = self._disk, self._disk.vm
+        base = await self._begin_disk()
         self._log.say("Starting BuildKit")
-        state_id = cache.cache_id(self._request.scope, "buildkit", self._request.template_id)
+        state = BuildKitState(disk.cache, self._request.template_id)
         if disk.use_cache:
             with suppress(CorruptError):
-                if state := await asyncio.to_thread(cache.find, self._objects, state_id):
-                    await vm.attach(STATE, partial(disk.fill, state))
+                if found := await asyncio.to_thread(state.find):
+                    await vm.attach(STATE, partial(disk.fill, found))
         if not vm.has(STATE):
             # For the layers, packed and not, the context, and what earlier builds left.
             await vm.attach(STATE, partial(format_disk, size_mib=4 * disk.size_mib, journal=False))
-        await disk.begin_empty()
         rules = self._dockerfile.ignore_rules.decode(errors="surrogateescape")
         job = {
             "text": self._prepared.text,
@@ -153,6 +165,7 @@ class DockerfileBuild:
             "ignore_rules": rules if self._dockerfile.HasField("ignore_rules") else None,
             "secrets": await vm.secret_names(),
             "keep_bytes": disk.size_mib << 20,
+            "base": base and [f"{base.registry}/{base.repository}", base.version],
         }
         stdout = asyncio.StreamReader(limit=4 << 20)
         async with aclosing(self._answers(stdout)) as answers:
@@ -161,11 +174,9 @@ class DockerfileBuild:
             raise BuildError("The sandbox did not say how the build ended.")
         if outcome.clean:
             async with vm.drive(STATE) as path:
-                await asyncio.to_thread(
-                    cache.put, self._objects, self._request.scope, state_id, path
-                )
+                await asyncio.to_thread(lambda: state.store(DriveChanges(path).delta()))
         else:  # It may be the cause.
-            await asyncio.to_thread(self._objects.delete, state_id)
+            await asyncio.to_thread(state.delete)
         if not outcome.config:
             raise await self._failure(outcome)
         return outcome.config, outcome.remote

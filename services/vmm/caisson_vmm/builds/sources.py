@@ -13,16 +13,17 @@ from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest
 from caisson_vmm.builds import cache
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.disk import BuildDisk
+from caisson_vmm.builds.drive_changes import DriveChanges
 from caisson_vmm.builds.in_guest import SOURCES
+from caisson_vmm.builds.layer_disks import LayerDisks
 from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.builds.oci.archive import OciArchive
-from caisson_vmm.builds.oci.image_spec import OciImage
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import parse_reference
 from caisson_vmm.builds.oci.registry import Registry
-from caisson_vmm.builds.scratch import too_large
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone
+from caisson_vmm.images.cache import Image
 from caisson_vmm.images.disks import grow_disk
 from caisson_vmm.images.templates import startup_of
 from caisson_vmm.model.errors import BuildError
@@ -66,18 +67,22 @@ class Sources:
 
             return (await asyncio.to_thread(take)).spec
         self.log.say(f"FROM {template}")
-        image = (await self.deps.images.build(template, self.log.say)).template
+        await self.built_in((await self.deps.images.build(template, self.log.say)).template)
+        return MachineSpec(startup=startup_of(template))
 
-        async def grow(object_id: str) -> None:
+    async def built_in(self, image: Image) -> None:
+        async def grow() -> None:
             # The host made this disk, so the host's tools may read it.
             with tempfile.TemporaryDirectory(dir=self.deps.scratch.folder) as folder:
                 path = Path(folder, CONTENT)
                 await asyncio.to_thread(clone, image.path, path)
                 await grow_disk(path, self.disk.size_mib)
-                await asyncio.to_thread(self.disk.store, object_id, path)
+                await asyncio.to_thread(self.disk.store, DriveChanges(path))
 
-        await self.disk.reuse_or_make([self.disk.size_mib, image.digest], grow)
-        return MachineSpec(startup=startup_of(template))
+        inputs, fresh = [self.disk.size_mib, image.digest], not self.disk.use_cache
+        if fresh or not await self.disk.reuse(inputs):
+            await grow()
+            await self.disk.offer(inputs, replace=fresh)
 
     async def snapshot(self, snapshot_id: str) -> MachineSpec:
         self.log.say("FROM a snapshot")
@@ -86,14 +91,14 @@ class Sources:
             raise BuildError("The snapshot has been deleted.")
         saved = await asyncio.to_thread(objects.manifest, snapshot_id)
 
-        async def merge(object_id: str) -> None:
+        async def merge() -> None:
             lower = await asyncio.to_thread(objects.image, saved, layout.TEMPLATE)
             await disk.vm.attach(SOURCES[0], partial(disk.fill, lower), read_only=True)
             # Writable, so that the journal of a VM that was lost can be replayed on this copy.
             await disk.vm.attach(SOURCES[1], partial(disk.fill, saved.files[layout.DISK]))
             await disk.begin_empty()
             await disk.vm.run_tool("snapshot")
-            await disk.capture(object_id)
+            await disk.capture()
 
         await disk.reuse_or_make([disk.size_mib, "snapshot", snapshot_id], merge)
         spec = saved.spec
@@ -106,26 +111,10 @@ class Sources:
         context = image.defaults.context()
         inputs = [[layer.digest for layer in image.layers], context.user, context.workdir]
 
-        async def make(object_id: str) -> None:
-            await self._apply_layers(source, image)
+        async def make() -> None:
+            await LayerDisks(self.disk, source, image.layers, self.log).apply()
             job = {"action": "adapt", "user": context.user, "path": context.workdir}
-            await self.disk.vm.run_job(job)
-            await self.disk.capture(object_id)
+            await self.disk.run_job(job)
 
         await self.disk.reuse_or_make([self.disk.size_mib, origin, inputs], make)
         return MachineSpec(env=context.env, user=context.user, workdir=context.workdir)
-
-    async def _apply_layers(self, source: Registry | OciArchive, image: OciImage) -> None:
-        used, limit = 0, self.deps.scratch.limit
-        if sum(layer.size for layer in image.layers) > limit:
-            raise too_large("The image", limit)
-        await self.disk.begin_empty()
-        for number, layer in enumerate(image.layers, 1):
-            if isinstance(source, Registry):
-                source.prefetch(image.layers[number - 1 :])
-            self.log.say(f"Layer {number} of {len(image.layers)}: {layer.size / 1e6:.1f} MB")
-            async with source.open(layer) as file:
-                try:
-                    used += await self.disk.send({"action": "layer"}, file, used)
-                except BuildError as error:
-                    raise BuildError(f"{layer.title} cannot be unpacked. {error.message}") from None

@@ -16,6 +16,9 @@ SOURCE = "_source"
 LATEST_FRONTEND = "docker/dockerfile:1"
 
 _MAX_ARGUMENTS = 1024
+_MAX_STAGES = 64
+_PLATFORM = "linux/amd64"
+_OURS = (_PLATFORM, "linux/x86_64", "amd64")
 _PLATFORM_ARGUMENTS = [
     side + part for side in ("BUILD", "TARGET") for part in ("PLATFORM", "OS", "ARCH", "VARIANT")
 ]
@@ -24,6 +27,12 @@ _FLAGS = re.IGNORECASE | re.MULTILINE
 _BREAK = r"[\\`][ \t\r]*+\n(?:[ \t\r]*+(?:#.*+)?\n)*+"
 _GAP = rf"(?:[ \t]|{_BREAK})++"
 _FROM = re.compile(rf"^[ \t]*FROM{_GAP}(?:--\S+{_GAP})*+(?P<image>[^\s\\]+)", _FLAGS)
+_STAGE = re.compile(
+    r"\s*+FROM\s++(?:--platform=(?P<platform>\S++)\s++)?(?P<image>\S++)"
+    r"(?:\s++AS\s++(?P<name>\S++))?\s*+",
+    re.IGNORECASE,
+)
+_HERE_DOCUMENT = re.compile(r"(?<!\S)\d?<<-?[\"']?([A-Za-z_][\w.-]*+)")
 _ARG = re.compile(r"^[ \t]*ARG[ \t]+(.*)", _FLAGS)
 _COMMENT = re.compile(r"^[ \t]*#.*", _FLAGS)
 _VARIABLE = re.compile(r"\$\{?(\w+)", re.ASCII)
@@ -101,8 +110,34 @@ def _without_syntax(text: str) -> tuple[str, str]:
 def first_image(text: str, arguments: Mapping[str, str]) -> str:
     """What the first FROM names, or nothing if only BuildKit can tell."""
     declared, image = _head(text)
+    return _expanded(image, declared, arguments)
+
+
+def base_image(text: str, arguments: Mapping[str, str], target: str) -> str:
+    """The image that the target's stages begin with. It is a guess, and empty if there is none."""
+    declared = [("BUILDPLATFORM", _PLATFORM), ("TARGETPLATFORM", _PLATFORM), *_head(text)[0]]
+    bases: dict[str, str] = {}
+    image, delimiters, stages = "", list[str](), 0
+    for line in _joined(text).splitlines():
+        if delimiters:
+            delimiters = delimiters[line.strip() == delimiters[0] :]
+        elif stage := _STAGE.fullmatch(_unquoted(line)):
+            # The name would stand for the same disk on every platform.
+            if _expanded(stage["platform"] or _PLATFORM, declared, arguments) not in _OURS:
+                return ""
+            image = _expanded(stage["image"], declared, arguments)
+            image = bases[(stage["name"] or "").lower()] = image and bases.get(image, image)
+            if (stages := stages + 1) > _MAX_STAGES:
+                return ""
+        else:
+            delimiters = _HERE_DOCUMENT.findall(line)[:_MAX_STAGES]
+    image = bases.get(target.lower(), "") if target else image
+    return "" if image == "scratch" else image
+
+
+def _expanded(word: str, declared: list[tuple[str, str]], arguments: Mapping[str, str]) -> str:
     # The others may be written in a way that only BuildKit can expand.
-    needed = set(_VARIABLE.findall(image))
+    needed = set(_VARIABLE.findall(word))
     for name, default in reversed(declared):
         needed.update(_VARIABLE.findall(default) if name in needed else ())
     with suppress(ExpansionError):
@@ -110,7 +145,7 @@ def first_image(text: str, arguments: Mapping[str, str]) -> str:
         for name, default in declared:
             if name in needed:
                 known[name] = arguments[name] if name in arguments else expand(default, known)
-        return expand(image, known)
+        return expand(word, known)
     return ""
 
 
@@ -127,12 +162,16 @@ def _redefines_argument(text: str) -> bool:
 
 def _head(text: str) -> tuple[list[tuple[str, str]], str]:
     """Each ARG before the first FROM with its default, and that FROM's image. None is expanded."""
-    # A comment is never continued, whatever it ends with.
-    text = re.sub(_BREAK, "", _COMMENT.sub("", text.removeprefix("\ufeff")))
+    text = _joined(text)
     if not (match := _FROM.search(text)):
         return [], ""
     words = " ".join(_ARG.findall(text, 0, match.start())).split()[:_MAX_ARGUMENTS]
     return [_unquoted(word).partition("=")[::2] for word in words], _unquoted(match["image"])
+
+
+def _joined(text: str) -> str:
+    # A comment is never continued, whatever it ends with.
+    return re.sub(_BREAK, "", _COMMENT.sub("", text.removeprefix("\ufeff")))
 
 
 def _unquoted(word: str) -> str:

@@ -9,9 +9,11 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1 import builder_pb2 as pb
 from caisson_vmm.builds import cache
 from caisson_vmm.builds.build import Build
+from caisson_vmm.builds.cache import BuildCache
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.log import BuildLog
 from caisson_vmm.model.errors import storage_errors
+from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.gc.loop import GcLoop
 
 
@@ -22,7 +24,8 @@ class BuilderServicer:
 
     async def RunBuild(self, request: pb.RunBuildRequest) -> AsyncIterator[pb.RunBuildResponse]:
         log = BuildLog()
-        work = asyncio.create_task(Build(self.deps, request, log).run())
+        scope = await asyncio.to_thread(BuildCache, self.deps.objects, request.scope)
+        work = asyncio.create_task(Build(self.deps, scope, request, log).run())
         work.add_done_callback(lambda _: log.news.set())
         try:
             while True:
@@ -40,9 +43,9 @@ class BuilderServicer:
             self.gc.request()
 
     async def HasUpload(self, request: pb.HasUploadRequest) -> pb.HasUploadResponse:
-        object_id = cache.upload_id(request.scope, request.name)
-        found = await asyncio.to_thread(cache.find, self.deps.objects, object_id)
-        return pb.HasUploadResponse(present=found is not None)
+        scope = await asyncio.to_thread(BuildCache, self.deps.objects, request.scope)
+        present = await asyncio.to_thread(scope.claim_upload, request.name)
+        return pb.HasUploadResponse(present=present)
 
     async def StoreUpload(
         self, requests: AsyncIterator[pb.StoreUploadRequest]
@@ -58,11 +61,14 @@ class BuilderServicer:
                 request = await anext(requests, None)
             raise CaissonError(Reason.INVALID_ARGUMENT, "The upload was cut short. Send it again.")
 
+        def store(path: Path) -> None:
+            scope = BuildCache(self.deps.objects, first.scope)
+            scope.put(scope.upload_id(first.name), Delta.of_file(path))
+            scope.claim_upload(first.name)
+
         with storage_errors("keep the upload"):
             async with self.deps.scratch.holding(content(), "The upload") as file:
-                object_id = cache.upload_id(first.scope, first.name)
-                objects, path = self.deps.objects, Path(file.name)
-                await asyncio.to_thread(cache.put, objects, first.scope, object_id, path)
+                await asyncio.to_thread(store, Path(file.name))
         return pb.StoreUploadResponse()
 
     async def expire_cache(self) -> None:

@@ -13,6 +13,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
+from caisson_vmm.builds.cache import BuildCache
 from caisson_vmm.builds.oci import retries
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import parse_reference
@@ -74,8 +75,8 @@ class Worker:
             RegistryLogin(registry=registry, username=username, password=password)
             for registry, (username, password) in (logins or {}).items()
         ]
-        say = self.lines.append
-        return Pulls.open(settings, resolve, self.objects, self.scratch, scope, given, say)
+        cache = BuildCache(self.objects, scope)
+        return Pulls.open(settings, resolve, cache, self.scratch, given, self.lines.append)
 
     async def pull(self, name, logins=None, scope="team"):
         """One build's pull. Gives the layers."""

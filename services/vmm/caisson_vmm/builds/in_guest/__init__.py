@@ -13,6 +13,8 @@ from contextlib import contextmanager
 # Where the build's drives are mounted: the new disk, BuildKit's state, and the disks that are read.
 TEMPLATE, STATE = "/mnt/template", "/mnt/state"
 SOURCES = ("/mnt/source0", "/mnt/source1")
+# Stands for the image that is on the new disk at the start. No template's name starts so.
+BASE_IMAGE = "_base"
 FAILED = 125
 PREFIX = "caisson: "
 

@@ -47,7 +47,6 @@ def _write_inputs(job: dict[str, Any]) -> None:
     _DOCKERFILE.write_bytes(os.fsencode(job["text"]))
     if (rules := job["ignore_rules"]) is not None:
         _DOCKERFILE.with_suffix(".dockerignore").write_bytes(os.fsencode(rules) + b"\n")
-    _POLICY.write_text(json.dumps(relay.SOURCE_POLICY))
     _STEP_VARIABLES.write_text(json.dumps({name: os.environ[name] for name in job["secrets"]}))
     unpack = ["tar", "--extract", "--ignore-zeros", "--no-same-owner", "--same-permissions"]
     with (
@@ -66,10 +65,11 @@ def _write_inputs(job: dict[str, Any]) -> None:
 
 
 class _Builder:
-    def __init__(self, job: dict[str, Any], daemon: dockerd.Dockerd) -> None:
+    def __init__(self, job: dict[str, Any], daemon: dockerd.Dockerd, disks: TemplateImages) -> None:
         self._job = job
         self._daemon = daemon
-        self._relay = relay.Relay(TemplateImages(daemon))
+        self._relay = relay.Relay(disks, job["base"])
+        _POLICY.write_text(json.dumps(self._relay.source_policy()))
 
     def build(self) -> dict[str, object]:
         frontend = self._name_images()
@@ -78,9 +78,8 @@ class _Builder:
         image = self._daemon.image(_IMAGE_ID.read_text())
         if image.platform != "linux/amd64":
             raise StepError(f"The result is for {image.platform}. Build it for linux/amd64.")
-        if image.folders:
-            print("Writing the disk", file=sys.stderr)
-            overlay.flatten(image.folders)
+        print("Writing the disk", file=sys.stderr)
+        overlay.flatten(image.folders)
         return {"config": image.config, "remote": progress.remote}
 
     def _name_images(self) -> str:
@@ -152,17 +151,20 @@ class _Builder:
 
 def main() -> None:
     job = json.loads(sys.stdin.buffer.readline())
+    overlay.keep_layers_whole()
     daemon = dockerd.Dockerd(job["keep_bytes"])
+    disks = TemplateImages(daemon)
     try:
         _write_inputs(job)
         daemon.wait_ready()
-        outcome = _Builder(job, daemon).build()
+        outcome = _Builder(job, daemon, disks).build()
     except (StepError, OSError) as error:
         outcome = {"error": str(error), "line": getattr(error, "line", 0)}
     # BuildKit's cache holds the layers that it needs.
     with suppress(StepError, OSError):
         daemon.call("POST", "/images/prune")
     clean = daemon.stop()
+    disks.close()
     shutil.rmtree(_WORK, ignore_errors=True)
     host.tell("end", clean=clean, **outcome)
 

@@ -1,6 +1,7 @@
 """Applies an OCI image's layer, as the specification describes."""
 
 import os
+import stat
 import tarfile
 from contextlib import suppress
 from typing import BinaryIO
@@ -17,6 +18,8 @@ _KEPT_ATTRIBUTES = ("user.", "security.capability", "system.posix_acl_")
 def apply(stream: BinaryIO) -> None:
     # A whiteout hides only what lower layers made, wherever it stands in its own.
     own: set[str] = set()
+    # The agent gives an empty drive to the default user.
+    os.chown("/", 0, 0)
     folders: list[tuple[str, float]] = []
     with entries.reading(stream) as archive:
         for member in entries.members(archive):
@@ -24,7 +27,7 @@ def apply(stream: BinaryIO) -> None:
             parent, name = os.path.split(path)
             if name and not name.startswith(_WHITEOUT):
                 os.makedirs(parent, exist_ok=True)
-                if entries.write(archive, member, path, entries.rooted):
+                if entries.write(archive, member, path, entries.rooted) or _device(member, path):
                     _describe(path, member)
                     _claim(path, own)
                     folders += [(path, member.mtime)] if member.isdir() else []
@@ -35,6 +38,15 @@ def apply(stream: BinaryIO) -> None:
     for path, modified in folders:
         with suppress(OSError):
             os.utime(path, (modified, modified), follow_symlinks=False)
+
+
+def _device(member: tarfile.TarInfo, path: str) -> bool:
+    """Makes one, but for 0:0, which is a whiteout to the overlayfs that a sandbox lays over it."""
+    if not (member.ischr() or member.isblk()) or not (member.devmajor or member.devminor):
+        return False
+    kind = stat.S_IFCHR if member.ischr() else stat.S_IFBLK
+    os.mknod(path, kind, os.makedev(member.devmajor, member.devminor))
+    return True
 
 
 def _claim(path: str, own: set[str]) -> None:

@@ -8,11 +8,11 @@ import json
 import re
 import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from . import StepError, host
+from . import BASE_IMAGE, StepError, host
 from .template_images import TemplateImages
 
 _PORT = 49983
@@ -21,34 +21,50 @@ _ADDRESS = f"127.0.0.1:{_PORT}"
 # path also has BuildKit ask for a pinned image that it holds, so that the login is checked.
 _TOKEN = secrets.token_hex(16)
 # Rules are applied until none matches, so this one leaves out hosts that start with 127.
-SOURCE_POLICY = {
-    "rules": [
-        {
-            "action": "CONVERT",
-            "selector": {
-                "identifier": r"^docker-image://((?:[^1]|1[^2]|12[^7])[^/:]*):?(\d*)/(.*)$",
-                "match_type": "REGEX",
-            },
-            "updates": {"identifier": f"docker-image://{_ADDRESS}/{_TOKEN}/${{1}}/p${{2}}/${{3}}"},
-        }
-    ]
-}
+_TO_RELAY = (
+    r"^docker-image://((?:[^1]|1[^2]|12[^7])[^/:]*):?(\d*)/(.*)$",
+    f"docker-image://{_ADDRESS}/{_TOKEN}/${{1}}/p${{2}}/${{3}}",
+)
 _TEMPLATES = "docker.io/library/template"
 _PATH = re.compile(rf"/v2/{_TOKEN}/([^/]+)/p(\d*)/(.+)/(manifests|blobs)/([^/?]+)(?:\?.*)?")
 _RELAYED = re.compile(rf"(?:https?://)?{re.escape(_ADDRESS)}/(?:v2/)?{_TOKEN}/([^/]+)/p(\d*)/")
+_MAX_TAG = 128
 _TLS_HANDSHAKE = b"\x16"
 
 
 class Relay(ThreadingHTTPServer):
-    def __init__(self, templates: TemplateImages) -> None:
+    def __init__(self, templates: TemplateImages, base: Sequence[str] | None = None) -> None:
+        """`base` is the repository, and the tag or digest, of the image on the new disk."""
         super().__init__(("127.0.0.1", _PORT), _Handler)
         self.templates = templates
         # Why the host refused each repository. BuildKit hears only that it did.
         self.refusals: dict[str, str] = {}
+        self._rules = [_TO_RELAY]
+        self._base = None
+        if base:
+            repository, version = base
+            # What stands for the image has another digest, so it must be asked for by a tag.
+            self._base = repository, version.replace(":", "-")[:_MAX_TAG]
+            if ":" in version:
+                pinned = f"^docker-image://{re.escape(repository)}(:[^@/]*)?@{version}$"
+                self._rules.insert(0, (pinned, "docker-image://" + ":".join(self._base)))
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
+    def source_policy(self) -> dict[str, object]:
+        rules = [
+            {
+                "action": "CONVERT",
+                "selector": {"identifier": pattern, "match_type": "REGEX"},
+                "updates": {"identifier": replacement},
+            }
+            for pattern, replacement in self._rules
+        ]
+        return {"rules": rules}
+
     def manifest(self, repository: str, version: str) -> tuple[str, bytes]:
-        if repository == _TEMPLATES:
+        if (repository, version) == self._base:
+            return self.templates.manifest(BASE_IMAGE)
+        if repository == _TEMPLATES or self.templates.has(version):
             return self.templates.manifest(version)
         by_digest = {"name": repository, "digest": version}
         asked = by_digest if ":" in version else {"name": f"{repository}:{version}"}
@@ -89,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
             if match[4] == "manifests":
                 digest, document = self.server.manifest(repository, version)
                 self._send(digest, len(document), [document], _media_type(document))
-            elif repository == _TEMPLATES:
+            elif repository == _TEMPLATES or self.server.templates.has(version):
                 self._send(version, len(blob := self.server.templates.blob(version)), [blob])
             else:
                 with host.answer("blob", name=repository, digest=version) as (header, body):

@@ -1,4 +1,4 @@
-"""Templates as images of one layer.
+"""Templates, and the image on the new disk, as images of one layer.
 
 To pack, hash and unpack a whole disk would take longer than most builds. So the layer holds only
 the disk's digest, which keeps BuildKit's cache right, and the disk is mounted over it.
@@ -9,8 +9,9 @@ import io
 import json
 import tarfile
 import threading
+from contextlib import suppress
 
-from . import StepError, host, overlay
+from . import TEMPLATE, StepError, host, overlay
 from .dockerd import Dockerd
 
 _TYPE = "application/vnd.oci.image"
@@ -22,6 +23,15 @@ class TemplateImages:
         self._lock = threading.Lock()
         self._blobs: dict[str, bytes] = {}
         self._manifests: dict[str, str] = {}
+        self._mounts: list[str] = []
+
+    def close(self) -> None:
+        for folder in self._mounts:
+            with suppress(StepError):
+                overlay.unbind(folder)
+
+    def has(self, digest: str) -> bool:
+        return digest in self._blobs
 
     def manifest(self, version: str) -> tuple[str, bytes]:
         """By its digest or by the template's name."""
@@ -43,7 +53,11 @@ class TemplateImages:
         image_id = self._dockerd.call("POST", "/images/create?fromSrc=-", layer.getvalue())[
             "status"
         ]
-        overlay.bind(template["path"], self._dockerd.image(image_id).folders[0])
+        folder = self._dockerd.image(image_id).folders[0]
+        # Two names may be for one disk, and the new disk must stay the one that is seen.
+        if folder not in self._mounts or template["path"] == TEMPLATE:
+            overlay.bind(template["path"], folder)
+            self._mounts.append(folder)
         stub = self._add("layer.v1.tar", layer.getvalue())
         config = {
             "architecture": "amd64",

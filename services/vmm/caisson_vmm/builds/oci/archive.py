@@ -75,6 +75,11 @@ class OciArchive:
         async with self.open(descriptor) as file:
             return file.read(image_spec.MAX_DOCUMENT_BYTES)
 
+    async def offers(self, descriptor: image_spec.Descriptor) -> bool:
+        """Raises unless the archive holds the blob."""
+        async with self.open(descriptor):
+            return True
+
     @asynccontextmanager
     async def open(self, descriptor: image_spec.Descriptor) -> AsyncIterator[IO[bytes]]:
         name = f"blobs/{descriptor.digest.replace(':', '/')}"

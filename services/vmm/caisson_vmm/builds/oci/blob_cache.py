@@ -14,19 +14,19 @@ from typing import IO
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
-from caisson_vmm.builds import cache
+from caisson_vmm.builds.cache import BuildCache, find
 from caisson_vmm.builds.oci.image_spec import has_digest
 from caisson_vmm.model.errors import CorruptError
-from caisson_vmm.store.objects import Objects
+from caisson_vmm.store.delta import Delta
 
 # None of these fails a pull, which can do without the cache.
 _STORE_ERRORS = (CorruptError, CaissonError, OSError)
 
 
 class BlobCache:
-    def __init__(self, objects: Objects, scope: str, folder: Path, tasks: Tasks) -> None:
-        self._objects = objects
-        self._scope = scope
+    def __init__(self, cache: BuildCache, folder: Path, tasks: Tasks) -> None:
+        self._objects = cache.objects
+        self._cache = cache
         self._folder = folder
         self._tasks = tasks
         self._storing: dict[str, asyncio.Task[None]] = {}
@@ -34,11 +34,11 @@ class BlobCache:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, objects: Objects, scope: str, parent: Path) -> AsyncIterator["BlobCache"]:
+    async def open(cls, cache: BuildCache, parent: Path) -> AsyncIterator["BlobCache"]:
         """Ends once all is stored, even after a failure, unless it is cancelled."""
         with tempfile.TemporaryDirectory(dir=parent) as folder:
             async with Tasks() as tasks:
-                blobs = cls(objects, scope, Path(folder), tasks)
+                blobs = cls(cache, Path(folder), tasks)
                 try:
                     yield blobs
                 except Exception:
@@ -59,7 +59,7 @@ class BlobCache:
         if storing := self._storing.get(object_id):
             await asyncio.wait([storing])
         with suppress(*_STORE_ERRORS):
-            stored = await asyncio.to_thread(cache.find, self._objects, object_id)
+            stored = await asyncio.to_thread(find, self._objects, object_id)
             if stored is not None and stored.size in sizes and await allowed():
                 await asyncio.to_thread(self._objects.fill, stored, Path(file.name))
                 if await asyncio.to_thread(has_digest, file, digest):
@@ -75,7 +75,7 @@ class BlobCache:
         async def store() -> None:
             try:
                 async with self._turn:
-                    await asyncio.to_thread(cache.put, self._objects, self._scope, object_id, path)
+                    await asyncio.to_thread(lambda: self._cache.put(object_id, Delta.of_file(path)))
             finally:
                 path.unlink()
                 del self._storing[object_id]
@@ -90,4 +90,4 @@ class BlobCache:
             await asyncio.wait(list(self._storing.values()))
 
     def _id(self, registry: str, digest: str) -> str:
-        return cache.cache_id(self._scope, "blob", registry, digest)
+        return self._cache.id("blob", registry, digest)

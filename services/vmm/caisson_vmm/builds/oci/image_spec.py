@@ -1,7 +1,7 @@
 """An OCI image, wherever its blobs come from. All that it says is hostile."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import IO, Protocol, TypeVar
@@ -61,10 +61,16 @@ class _Config(OciPlatform):
     config: Defaults | None = None
 
 
+class _WholeConfig(BaseModel):
+    config: dict[str, object] | None = None
+
+
 @dataclass(frozen=True)
 class OciImage:
     layers: Sequence[Descriptor]
     defaults: Defaults
+    # All that `defaults` is read from, for BuildKit.
+    config: Mapping[str, object]
 
 
 class Blobs(Protocol):
@@ -111,10 +117,12 @@ async def read_image(blobs: Blobs, document: bytes) -> OciImage:
     if not manifest.config or not manifest.layers:
         raise BuildError("That is not an image with layers in the OCI or Docker v2 format.")
     async with blobs.open(_small(manifest.config)) as file:
-        config = parse(_Config, file.read(MAX_DOCUMENT_BYTES), "The image's configuration")
+        document = file.read(MAX_DOCUMENT_BYTES)
+    config = parse(_Config, document, "The image's configuration")
+    whole = parse(_WholeConfig, document, "The image's configuration").config or {}
     if str(config) != str(OciPlatform()):
         raise _other_platforms([config])
-    return OciImage(manifest.layers, config.config or Defaults.model_validate({}))
+    return OciImage(manifest.layers, config.config or Defaults.model_validate({}), whole)
 
 
 def _ours(manifests: Sequence[Descriptor]) -> Descriptor:

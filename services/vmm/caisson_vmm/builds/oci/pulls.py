@@ -9,6 +9,7 @@ import httpcore
 
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
+from caisson_vmm.builds.cache import BuildCache
 from caisson_vmm.builds.oci.blob_cache import BlobCache
 from caisson_vmm.builds.oci.downloads import Downloads
 from caisson_vmm.builds.oci.endpoint import Endpoint
@@ -23,7 +24,6 @@ from caisson_vmm.builds.oci.reference import (
 from caisson_vmm.builds.oci.registry import Registry
 from caisson_vmm.builds.oci.repository import Repository
 from caisson_vmm.builds.scratch import Scratch
-from caisson_vmm.store.objects import Objects
 
 log = logging.getLogger(__name__)
 
@@ -59,15 +59,14 @@ class Pulls:
         cls,
         settings: Settings,
         resolve: Resolve,
-        objects: Objects,
+        build_cache: BuildCache,
         scratch: Scratch,
-        scope: str,
         logins: Iterable[RegistryLogin],
         say: Callable[[str], None],
     ) -> AsyncIterator["Pulls"]:
         """Each login names its registry, and the last wins. `say` takes a line for the log."""
         async with AsyncExitStack() as stack:
-            cache = await stack.enter_async_context(BlobCache.open(objects, scope, scratch.folder))
+            cache = await stack.enter_async_context(BlobCache.open(build_cache, scratch.folder))
             pool = await stack.enter_async_context(connection_pool(settings.netgw, resolve))
             downloads = Downloads(scratch)
             stack.push_async_callback(downloads.close)

@@ -25,6 +25,7 @@ class Registry:
         downloads: Downloads,
         say: Callable[[str], None],
     ) -> None:
+        self.host = reference.registry
         self._reference = reference
         self._repository = repository
         self._cache = cache
@@ -68,23 +69,31 @@ class Registry:
     async def manifest(self, descriptor: Descriptor) -> bytes:
         return await self.document(descriptor.digest)
 
-    def prefetch(self, descriptors: Iterable[Descriptor]) -> None:
-        for each in descriptors:
-            self._downloads.start(self._key(each), each.size, partial(self._fill, each))
+    async def offers(self, descriptor: Descriptor) -> bool:
+        """Whether this build could pull the blob."""
+        return await self._repository.offers(f"blobs/{descriptor.digest}")
 
-    def open(self, descriptor: Descriptor) -> AbstractAsyncContextManager[IO[bytes]]:
-        fill = partial(self._fill, descriptor)
+    def prefetch(self, descriptors: Iterable[Descriptor], keep: bool = True) -> None:
+        for each in descriptors:
+            self._downloads.start(self._key(each), each.size, partial(self._fill, each, keep))
+
+    def open(
+        self, descriptor: Descriptor, keep: bool = True
+    ) -> AbstractAsyncContextManager[IO[bytes]]:
+        """With `keep`, a blob that is downloaded goes into the cache."""
+        fill = partial(self._fill, descriptor, keep)
         return self._downloads.open(self._key(descriptor), descriptor.size, fill)
 
     def _key(self, descriptor: Descriptor) -> tuple[Repository, str, int]:
         return self._repository, descriptor.digest, descriptor.size
 
-    async def _fill(self, descriptor: Descriptor, file: IO[bytes]) -> None:
+    async def _fill(self, descriptor: Descriptor, keep: bool, file: IO[bytes]) -> None:
         registry, digest, size = self._reference.registry, descriptor.digest, descriptor.size
-        allowed = partial(self._repository.offers, f"blobs/{digest}")
+        allowed = partial(self.offers, descriptor)
         if not await self._cache.read(registry, digest, range(size, size + 1), file, allowed):
             await self._repository.download(descriptor, file, self._downloads.scratch)
-            self._cache.keep(registry, digest, file)
+            if keep:
+                self._cache.keep(registry, digest, file)
         elif descriptor.is_layer:
             self._say(f"{descriptor.title} was pulled before")
 
