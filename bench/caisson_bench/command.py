@@ -1,13 +1,16 @@
 """`caisson bench`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import TypeVar
 
 import click
 
 from caisson.cli.output import json_option, note, print_json, print_table
 from caisson_bench.harness.figures import Figure
+
+_F = TypeVar("_F", bound=Callable[..., None])
 
 SUITES = (
     "create",
@@ -18,11 +21,18 @@ SUITES = (
     "crowd",
     "state",
     "builds",
+    "templates",
     "gateway",
     "startup",
     "telemetry",
     "scale",
 )
+
+
+def _size(name: str, default: int, what: str, least: int = 1) -> Callable[[_F], _F]:
+    text = f"For `templates`: {what}."
+    kind = click.IntRange(least, 10_000)
+    return click.option(name, type=kind, default=default, show_default=True, help=text)
 
 
 @click.command()
@@ -32,8 +42,12 @@ SUITES = (
     type=click.IntRange(1, 1000),
     help="How many to take of each figure, in place of each suite's own number.",
 )
+@_size("--templates", 50, "how many to build")
+@_size("--dockerfiles", 10, "how many of them from a Dockerfile", least=0)
+@_size("--image-mb", 500, "the size of their common image")
+@_size("--added-mb", 5, "how much each adds")
 @json_option
-def bench(suites: Sequence[str], samples: int | None, as_json: bool) -> None:
+def bench(suites: Sequence[str], samples: int | None, as_json: bool, **template_sizes: int) -> None:
     """Measure this installation, each figure beside a baseline from the same run.
 
     Run it as root on an otherwise quiet worker. With no suite named, all are run. `scale` sets up
@@ -53,7 +67,7 @@ def bench(suites: Sequence[str], samples: int | None, as_json: bool) -> None:
     figures: list[Figure] = []
     try:
         for suite in dict.fromkeys(suites or SUITES):
-            figures += run(suite, samples)
+            figures += run(suite, samples, **template_sizes)
     except (RuntimeError, SettingsError) as error:
         raise click.ClickException(str(error)) from None
     finally:

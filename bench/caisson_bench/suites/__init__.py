@@ -16,6 +16,7 @@ from caisson_bench.suites import (
     startup,
     state,
     telemetry,
+    templates,
 )
 from caisson_host.commands.installation import ensure_running
 from caisson_lib.settings import load_settings
@@ -33,7 +34,7 @@ _ON_THE_WORKER = {
 }
 
 
-def run(suite: str, samples: int | None) -> list[Figure]:
+def run(suite: str, samples: int | None, **template_sizes: int) -> list[Figure]:
     if suite == "gateway":
         return gateway.measure()
     if suite == "scale":
@@ -44,5 +45,9 @@ def run(suite: str, samples: int | None) -> list[Figure]:
         ensure_running()
     if suite == "startup":
         return startup.measure(Client.default(), samples or 20)
+    if suite == "templates":
+        return templates.measure(
+            Client.default(), load_settings(), templates.Size(**template_sizes)
+        )
     measure, usual = _ON_THE_WORKER[suite]
     return measure(Client.default(), load_settings(), samples or usual)
