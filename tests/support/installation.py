@@ -26,6 +26,8 @@ from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.netgw.v1.record_pb2 import NetworkRecord
 from caisson_proto.vmm.v1.machine_pb2 import PrepareBaseRequest
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
+from caisson_vmm.host.delegation import members
+from caisson_vmm.serving.process import cgroups_of
 from tests.support.needs import uses
 from tests.support.seed import Seed
 
@@ -35,7 +37,7 @@ PATIENCE = 300
 NAMES = (processes.POSTGRES, *processes.SERVICES)
 # Files that any installation has, whatever sandboxes came and went.
 _FURNITURE = re.compile(
-    r"(logs|postgres|vault|failpoints|cache|vmm/bases|vmm/cache)(/.*)?|client\.json|caisson\.toml"
+    r"(logs|postgres|vault|failpoints|cache|vmm/(bases|cache|pager|mount))(/.*)?|client\.json|caisson\.toml"
     r"|store/v1/(chunks/.*|objects/image-.*)|netgw/audit/.*"
     r"|[a-z]+\.(pid|sock|lock|failures)|launch\.json|ready"
 )
@@ -219,6 +221,10 @@ class Installation:
     def pid(self, name):
         return processes.find(self.home, name)
 
+    def pager_pids(self):
+        """The pager's and its holder's."""
+        return [pid for cgroup in cgroups_of(self.home)[:1] for pid in members(cgroup)]
+
     def kill(self, name):
         """kill -9, returning once it is dead. The supervisor starts it again."""
         pid = wait_for(lambda: self.pid(name), f"{name} to run")
@@ -305,6 +311,8 @@ class Installation:
                     continue
                 if int(parent) in (self.pid(processes.POSTGRES), os.getpid()):
                     continue
+                if services and int(folder.name) in self.pager_pids():
+                    continue
                 if (
                     self.home.id in (folder / "cgroup").read_text()
                     or self._is_postgres(folder)
@@ -324,8 +332,10 @@ class Installation:
         return data.exists() and (process / "cwd").samefile(data)
 
     def _cgroups(self):
+        own = f"caisson-{self.home.id}-pager" if self.pid(processes.SUPERVISOR) else ""
         for parent, names, _ in os.walk("/sys/fs/cgroup"):
-            yield from (f"cgroup {parent}/{name}" for name in names if self.home.id in name)
+            ours = (name for name in names if self.home.id in name and name != own)
+            yield from (f"cgroup {parent}/{name}" for name in ours)
 
     def _mounts(self):
         points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines())

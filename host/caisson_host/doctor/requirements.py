@@ -12,7 +12,13 @@ from pathlib import Path
 from caisson_host.installation import postgres
 from caisson_host.model.findings import Finding, check
 from caisson_host.services import netgw
-from caisson_host.services.vmm import KEYRING, choose_driver, starts_wait_for_rcu, try_cgroups
+from caisson_host.services.vmm import (
+    KEYRING,
+    choose_driver,
+    starts_wait_for_rcu,
+    try_cgroups,
+    try_fuse,
+)
 from caisson_lib.settings import Settings, SettingsError
 
 EMULATION_WARNING = (
@@ -52,6 +58,8 @@ def _kernel() -> Iterator[Finding]:
     yield _cgroups()
     if is_root and shutil.which("unshare") and shutil.which("mount"):
         yield _namespaces()
+    if is_root:
+        yield _fuse()
 
 
 def _cgroups() -> Finding:
@@ -91,6 +99,18 @@ def _namespaces() -> Finding:
     )
     found = "can be made, and mounted in"
     return check("namespaces", not problem, found, f"cannot be used: {problem}", fix)
+
+
+def _fuse() -> Finding:
+    try:
+        try_fuse()
+    except OSError as error:
+        fix = (
+            "Run `apt-get install fuse3` and `modprobe fuse`, on Linux 5.15 or later. "
+            "A container must be privileged."
+        )
+        return Finding("fuse", "failed", f"cannot serve a VM's files: {error}", fix)
+    return Finding("fuse", "ok", "can serve a VM's files")
 
 
 def _nftables() -> Finding:

@@ -5,7 +5,7 @@ import contextvars
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from caisson_lib.base.errors import CaissonError
 
@@ -78,6 +78,15 @@ async def concurrently(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]
             task.cancel()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+async def gather_all(*works: Awaitable[T]) -> list[T]:
+    """Raises the first failure only once all have ended, so that the caller can clean up."""
+    results = await asyncio.gather(*works, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return cast(list[T], results)
 
 
 def _report(error: BaseException, name: str) -> None:

@@ -26,11 +26,13 @@ from caisson_vmm.host.layout import emptied, unpacked_folder
 from caisson_vmm.images import Images
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.machines.boot_source import BootSource
-from caisson_vmm.machines.control import STARTING
+from caisson_vmm.machines.control import LOST, STARTING
 from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.rpc.builds import BuilderServicer
 from caisson_vmm.rpc.guest_proxy import GuestProxy
 from caisson_vmm.rpc.machines import MachineServicer
+from caisson_vmm.serving.files import File
+from caisson_vmm.serving.open import open_serving
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.cache import SnapshotCache
 from caisson_vmm.snapshots.save import SnapshotWriter
@@ -79,11 +81,12 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         fleet = FleetServiceStub(await enter(transport.dial("scheduler")))
         keys = WorkerKeys(fleet, settings)
         objects = open_objects(settings, keys)
-        tasks = Tasks()
-        machines = MachineManager(settings, driver, networks, tasks)
+        serving = await enter(open_serving(settings, objects, lambda: gc.request()))
+        files, tasks = serving.files, Tasks()
+        machines = MachineManager(settings, driver, networks, tasks, serving)
         stack.callback(machines.release)
         await enter(tasks)
-        bases = Bases(settings, images, driver, machines, networks, tasks, objects)
+        bases = Bases(settings, images, driver, machines, networks, tasks, objects, files)
         await machines.adopt()
         bases.load()
         stack.enter_context(reporting(partial(collect_metrics, settings, choice, machines)))
@@ -95,12 +98,20 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         def images_in_use() -> set[str]:
             return {i for holder in image_holders() for i in holder.spec.images.values()}
 
-        snapshot_cache = SnapshotCache(scratch, objects, image_holders)
+        def files_in_use() -> list[File]:
+            return [file for m in machines if m.state != LOST for file in m.files.values()]
+
+        async def collect_garbage() -> None:
+            # First, since pins expire while a worker is off.
+            await files.pins.renew()
+            await gc.step()
+
+        snapshot_cache = SnapshotCache(scratch, objects, serving, tasks, image_holders)
         gc = GcLoop(objects, images_in_use)
-        starter = Starter(driver, machines, bases, snapshot_cache, objects.keep_free)
+        starter = Starter(driver, machines, bases, snapshot_cache, files, objects.keep_free)
         test_vm = partial(start_test_vm, settings, bases, starter, machines)
         health = Health(settings, networks, test_vm)
-        snapshots = SnapshotWriter(objects, scratch)
+        snapshots = SnapshotWriter(objects, files.pins, scratch)
         servicer = MachineServicer(machines, bases, starter, snapshots, gc, fences, health, tasks)
         resolve = fleet.ResolveTemplate
         deps = BuildDeps(settings, images, objects, machines, networks, resolve, scratch)
@@ -133,7 +144,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(0.5, guard.step)
         tasks.every(1, PitThreads(machines).step)
         tasks.every(1, snapshot_cache.drop_unused)
-        tasks.every(1, gc.step)
+        tasks.every(1, collect_garbage)
+        tasks.every(0.5, partial(serving.fetcher.fetch_rest, files_in_use))
         tasks.every(1, partial(asyncio.to_thread, objects.cache.trim))
         tasks.every(3, machines.remove_orphan_networks)
         tasks.every(5, keys.forget_idle)

@@ -20,7 +20,7 @@ from caisson_vmm.images.kernel import package_recipe
 from tests.support.emulated_host.tree import CHECKOUT, FIRECRACKER, fill, store_images
 
 _NICENESS = -15
-_MODULES = ("virtio_blk", "ext4", "kvm_amd", "tun")
+_MODULES = ("virtio_blk", "ext4", "fuse", "kvm_amd", "tun")
 _INITRD = """\
 busybox mount -t devtmpfs dev /dev
 busybox mount -t ext4 -o noatime,nobarrier /dev/vda /root

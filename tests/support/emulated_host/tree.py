@@ -34,6 +34,7 @@ _SOURCES = ("bench", "client", "deploy", "guest", "host", "lib", "services", "te
 _PACKAGES = (
     *("bash", "coreutils", "dash", "e2fsprogs", "findutils", "grep", "iproute2", "libc-bin"),
     *("libstdc++6", "mount", "netbase", "nftables", "procps", "python3", "tar", "util-linux"),
+    "fuse3",
 )
 _UNUSED_PACKAGES = r"libllvm.*|libperl.*|locales.*|perl.*|systemd.*"
 _UNUSED_IN_VENV = (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from caisson_vmm.host.cgroup_probe import try_cgroups
-from caisson_vmm.host.spawn import spawn
+from caisson_vmm.host.spawn import FIRST_PASSED, spawn
 
 pytestmark = pytest.mark.root
 
@@ -22,9 +22,9 @@ def test_it_has_only_what_it_was_given(tmp_path, passed):
         reading, writing = os.pipe()
         stack.callback(os.close, reading)
         stack.callback(os.close, writing)
-        expected = {files[each].fileno(): files[each].name for each in passed}
+        expected = {number: files[each].name for number, each in enumerate(passed, FIRST_PASSED)}
         argv = ["/bin/sh", "-c", "echo; kill -STOP $$"]
-        pid = spawn(argv, tmp_path, writing, list(expected), [])
+        pid = spawn(argv, tmp_path, writing, [files[each].fileno() for each in passed], [])
         stack.callback(os.waitpid, pid, 0)
         stack.callback(os.kill, pid, signal.SIGKILL)
         assert os.read(reading, 100) == b"\n"

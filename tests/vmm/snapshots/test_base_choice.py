@@ -77,7 +77,7 @@ def add(bases, tenant, memory_mib):
 
 async def test_odd_sizes_evict_only_their_tenants_own_and_none_in_use(tmp_path):
     async with Tasks() as tasks:
-        bases = Bases(parse_settings(Home(tmp_path), "", {}), *[None] * 4, tasks, None)
+        bases = Bases(parse_settings(Home(tmp_path), "", {}), *[None] * 4, tasks, None, None)
         await bases.drop_outdated()
         usual, odd = add(bases, "quiet", 512), add(bases, "busy", 1000)
         async with bases.use("base", Shape(memory_mib=1000), "busy"):
@@ -102,7 +102,7 @@ async def test_a_base_is_dropped_for_silence_only_twice_in_a_row(tmp_path):
         return failure.value.reason
 
     async with Tasks() as tasks:
-        bases = Bases(parse_settings(Home(tmp_path), "", {}), *[None] * 4, tasks, None)
+        bases = Bases(parse_settings(Home(tmp_path), "", {}), *[None] * 4, tasks, None, None)
         await bases.drop_outdated()
         add(bases, "", 512)
         assert await silent_start() == Reason.GUEST_FAULT

@@ -460,8 +460,8 @@ class SnapshotMachineRequest(_message.Message):
     salvage: _builtins.bool
     """Store the disks of a VM that has ended. Without this, such a VM is SANDBOX_LOST."""
     only_if_changed: _builtins.bool
-    """Store nothing, and do not stop the VM, if it has neither been in use nor written to a disk
-    since it was last saved or restored.
+    """Store nothing, and do not stop the VM, if its last save had this flag too, and it has since
+    had no call, run no command's code and written to no disk.
     """
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...

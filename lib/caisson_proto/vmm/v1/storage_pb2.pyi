@@ -516,6 +516,48 @@ class SealedManifest(_message.Message):
 Global___SealedManifest: _TypeAlias = SealedManifest  # noqa: Y015
 
 @_typing.final
+class ServedFile(_message.Message):
+    """A file that the pager serves. See `host/served.py`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_VERSION_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    WRITABLE_FIELD_NUMBER: _builtins.int
+    HAS_DATA_FIELD_NUMBER: _builtins.int
+    PIN_FIELD_NUMBER: _builtins.int
+    format_version: _builtins.int
+    writable: _builtins.bool
+    has_data: _builtins.bool
+    """The pages that it has no piece for are in a plain file, and are not all zero."""
+    pin: _builtins.str
+    """The object that keeps the chunks of `content` in the store."""
+    @_builtins.property
+    def content(self) -> Global___StoredFile: ...
+    @_builtins.property
+    def base(self) -> Global___StoredFile:
+        """Of memory whose base is not on the worker: the base's pieces, less what `content` has."""
+
+    def __init__(
+        self,
+        *,
+        format_version: _builtins.int = ...,
+        content: Global___StoredFile | None = ...,
+        base: Global___StoredFile | None = ...,
+        writable: _builtins.bool = ...,
+        has_data: _builtins.bool = ...,
+        pin: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "content", b"content"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "content", b"content", "format_version", b"format_version", "has_data", b"has_data", "pin", b"pin", "writable", b"writable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServedFile: _TypeAlias = ServedFile  # noqa: Y015
+
+@_typing.final
 class BaseRecord(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

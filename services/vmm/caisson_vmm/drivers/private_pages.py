@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caisson_vmm.drivers.base import DriverError
+from caisson_vmm.host import served
 from caisson_vmm.model.pages import PAGE, pages_in
 from caisson_vmm.store.delta import Patch
 
@@ -38,11 +39,12 @@ def changed_pages(pid: int, file: Path) -> list[Patch]:
 
 def _mapped_regions(pid: int, file: Path) -> list[_Region]:
     """Together they cover the file once. Firecracker maps more than 3 GiB in two parts."""
-    status = file.stat()
+    status, file_id = served.backing(file).stat(), served.id_of(file)
+    number, ending = file_id or str(status.st_ino), f"/{file_id or file.name}"
     regions = []
     for line in Path(f"/proc/{pid}/maps").read_bytes().decode(errors="replace").splitlines():
         span, mode, offset, _, inode, *name = line.split(maxsplit=5)
-        if inode == str(status.st_ino) and mode == "rw-p" and name[0].endswith(f"/{file.name}"):
+        if inode == number and mode == "rw-p" and name[0].endswith(ending):
             low, high = (int(address, 16) for address in span.split("-"))
             start = int(offset, 16)
             regions.append(_Region(start, start + high - low, low - start))

@@ -22,9 +22,10 @@ from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm.drivers.base import DriverError, Saved, read_state, version_of
 from caisson_vmm.drivers.detect import host_cpu, host_cpu_name, host_kernel
 from caisson_vmm.drivers.private_pages import changed_pages
-from caisson_vmm.host import layout
+from caisson_vmm.host import layout, served
 from caisson_vmm.host.jail import Jail, short_path
 from caisson_vmm.host.sparse import clone
+from caisson_vmm.host.spawn import FIRST_PASSED
 from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
 from caisson_vmm.images.programs import Progress
 
@@ -144,7 +145,9 @@ class Qemu:
             await self._launch(jail, shape, ["-incoming", f"file:{layout.STATE}"])
             return
         with open(jail.folder / layout.STATE, "rb") as state:
-            await self._launch(jail, shape, ["-incoming", f"fd:{state.fileno()}"], [state.fileno()])
+            await self._launch(
+                jail, shape, ["-incoming", f"fd:{FIRST_PASSED + 1}"], [state.fileno()]
+            )
 
     async def pause(self, jail: Jail) -> None:
         async with _monitor(jail) as monitor:
@@ -176,7 +179,7 @@ class Qemu:
 
     async def grow_drive(self, jail: Jail, name: str) -> None:
         async with _monitor(jail) as monitor:
-            size = (jail.folder / name).stat().st_size
+            size = served.backing(jail.folder / name).stat().st_size
             await monitor.execute("block_resize", {"device": name, "size": size})
 
     async def _launch(
@@ -193,7 +196,7 @@ class Qemu:
                 *machine_arguments(shape, self._emulated, self.version),
                 *jail_arguments(jail.uid, self.version),
                 *("-name", f"caisson-{jail.folder.name}"),
-                *("-chardev", f"socket,id=qmp,fd={listener.fileno()},server=on,wait=off"),
+                *("-chardev", f"socket,id=qmp,fd={FIRST_PASSED},server=on,wait=off"),
                 *("-mon", "chardev=qmp,mode=control"),
                 *source,
             ]
@@ -206,6 +209,9 @@ class Qemu:
 
 def unshare(path: Path) -> None:
     """Replaces one of a file's names with a copy."""
+    if served.id_of(path):
+        served.give_own_inode(path)
+        return
     copy = path.with_suffix(".own")
     clone(path, copy)
     copy.replace(path)

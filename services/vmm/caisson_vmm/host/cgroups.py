@@ -60,14 +60,18 @@ def out_of_memory(cgroups: Sequence[Path]) -> bool:
     return False
 
 
+def kill_members(cgroup: Path) -> None:
+    for pid in members(cgroup):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
 async def remove_cgroups(cgroups: Sequence[Path]) -> None:
     """Kills what is in them first. A launcher that has yet to join then fails to, and exits."""
     deadline = time.monotonic() + 120
     for cgroup in cgroups:
         while cgroup.exists():
-            for pid in members(cgroup):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            kill_members(cgroup)
             try:
                 cgroup.rmdir()
             except OSError as error:

@@ -42,7 +42,16 @@ def short_path(path: Path) -> Iterator[str]:
 
 
 class Jail:
-    def __init__(self, folder: Path, uid: int, cgroups: Sequence[Path], namespace: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        uid: int,
+        cgroups: Sequence[Path],
+        namespace: str,
+        pager_device: int | None = None,
+    ) -> None:
+        # For a driver that must mount the served files in the process's root.
+        self.pager_device = pager_device
         self.folder = folder
         self.uid = uid
         self.cgroups = cgroups

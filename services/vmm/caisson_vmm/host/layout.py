@@ -31,7 +31,8 @@ WRITABLE = (DISK, *VOLUMES)
 DRIVES = (AGENT, TEMPLATE, *WRITABLE)
 
 RECORD = "record"
-FORMAT_VERSION = 1
+# From 2 on, a file may be one that the pager serves.
+FORMAT_VERSION = 2
 
 
 def machines_folder(home: Home) -> Path:

@@ -6,6 +6,7 @@ Python cannot ask for that (CLONE_INTO_CGROUP), but glibc's posix_spawn can, fro
 
 import ctypes
 import errno
+import fcntl
 import os
 import shlex
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from caisson_vmm.host.delegation import unified
 
 _libc = ctypes.CDLL(None)
 CAN_START_IN_CGROUP = hasattr(_libc, "posix_spawnattr_setcgroup_np")
+FIRST_PASSED = 3
 
 # From spawn.h.
 _SETSIGDEF, _SETSID, _SETCGROUP = 0x04, 0x80, 0x100
@@ -31,22 +33,30 @@ def spawn(
     output: int,
     pass_fds: Sequence[int],
     cgroups: Sequence[Path],
+    oom_score: int = 500,
 ) -> int:
-    """Gives the pid of a child that has a session of its own, no input and no environment."""
+    """Gives the pid of a child that has a session of its own, no input and no environment.
+
+    It has `pass_fds` in their order, from `FIRST_PASSED` on.
+    """
     if CAN_START_IN_CGROUP and cgroups and unified():
         try:
-            return _posix_spawn(_launcher(argv, []), folder, output, pass_fds, cgroups[0])
+            launcher = _launcher(argv, [], oom_score)
+            return _posix_spawn(launcher, folder, output, pass_fds, cgroups[0])
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-    return _posix_spawn(_launcher(argv, cgroups), folder, output, pass_fds, None)
+    return _posix_spawn(_launcher(argv, cgroups, oom_score), folder, output, pass_fds, None)
 
 
-def _launcher(argv: Sequence[str | Path], to_join: Sequence[Path]) -> list[str | Path]:
+def _launcher(
+    argv: Sequence[str | Path], to_join: Sequence[Path], oom_score: int
+) -> list[str | Path]:
     # Moving one thread spares v1 the wait.
     entrance = "cgroup.procs" if unified() else "tasks"
     steps = [f"echo 0 > {shlex.quote(str(cgroup / entrance))}" for cgroup in to_join]
-    steps += ["echo 500 > /proc/self/oom_score_adj", "ulimit -c 0", 'exec "$@"']
+    steps += [f"echo {oom_score} > /proc/self/oom_score_adj"] if oom_score else []
+    steps += ["ulimit -c 0", 'exec "$@"']
     return ["/bin/sh", "-c", " && ".join(steps), "caisson-jail", *argv]
 
 
@@ -70,7 +80,12 @@ def _posix_spawn(
         for source, target in ((output, 1), (output, 2)):
             _call("posix_spawn_file_actions_adddup2", actions, source, target)
         _call("posix_spawn_file_actions_addopen", actions, 0, b"/dev/null", os.O_RDONLY, 0)
-        _keep_only(actions, pass_fds)
+        end = FIRST_PASSED + len(pass_fds)
+        for target, own in enumerate(pass_fds, FIRST_PASSED):
+            # A copy, so that no move overwrites the source of a later one.
+            stack.callback(os.close, copy := fcntl.fcntl(own, fcntl.F_DUPFD_CLOEXEC, end))
+            _call("posix_spawn_file_actions_adddup2", actions, copy, target)
+        _call("posix_spawn_file_actions_addclosefrom_np", actions, end)
 
         _call("posix_spawnattr_init", attributes)
         stack.callback(_libc.posix_spawnattr_destroy, attributes)
@@ -88,15 +103,3 @@ def _posix_spawn(
         empty = (ctypes.c_char_p * 1)()
         _call("posix_spawn", ctypes.byref(pid), words[0], actions, attributes, words, empty)
     return pid.value
-
-
-def _keep_only(actions: object, descriptors: Sequence[int]) -> None:
-    """Closes all others above 2, in steps that do not depend on how many are open."""
-    moves = list(enumerate(sorted(set(descriptors)), start=3))
-    for low, own in moves:
-        _call("posix_spawn_file_actions_adddup2", actions, own, low)
-    _call("posix_spawn_file_actions_addclosefrom_np", actions, 3 + len(moves))
-    for low, own in reversed(moves):
-        if low != own:
-            _call("posix_spawn_file_actions_adddup2", actions, low, own)
-            _call("posix_spawn_file_actions_addclose", actions, low)

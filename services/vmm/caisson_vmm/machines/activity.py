@@ -56,6 +56,8 @@ class GuestCall:
 
 class CallActivity:
     def __init__(self) -> None:
+        # Since its last checkpoint.
+        self.may_have_changed = True
         self._calls: set[GuestCall] = set()
         self._used_at = self._measured_at = time.monotonic()
 
@@ -86,6 +88,7 @@ class CallActivity:
 
     def touch(self) -> None:
         self._used_at = time.monotonic()
+        self.may_have_changed = True
 
     def measure(self, working: bool) -> None:
         """Takes what the guest did since the last measure."""

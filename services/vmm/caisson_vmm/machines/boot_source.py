@@ -1,11 +1,12 @@
-"""A folder of files that machines start from: a base snapshot, or an unpacked one."""
+"""A folder of files that machines start from: a base snapshot, or a stored one."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, StoredFile
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import clone, make_empty, share
 
@@ -14,8 +15,8 @@ from caisson_vmm.host.sparse import clone, make_empty, share
 class BootSource:
     folder: Path
     spec: MachineSpec
-    # Disks that were unpacked for one machine alone, which takes them.
-    own_disks: Path | None = None
+    # A snapshot's drives, by name. A base has its disk in its folder.
+    drives: Mapping[str, StoredFile] = field(default_factory=dict)
     # Its memory was saved under another kernel than this host's.
     kernel_changed: bool = False
 
@@ -25,15 +26,15 @@ class BootSource:
         return not (self.folder / layout.STATE).exists()
 
     def copy_to(self, folder: Path, keep_free: int = 0) -> None:
-        """Gives a machine its files, which then stay whatever becomes of the source."""
+        """Gives a machine the files that it lacks, which stay whatever becomes of the source."""
         for name in [*self.spec.images, *([] if self.cold else [layout.MEMORY, layout.STATE])]:
             share(self.folder / name, folder / name)
         for name in layout.WRITABLE:
-            if self.own_disks and (self.own_disks / name).exists():
-                (self.own_disks / name).rename(folder / name)
-            elif (self.folder / name).exists():
+            if os.path.lexists(folder / name):
+                continue
+            if (self.folder / name).exists():
                 clone(self.folder / name, folder / name, keep_free)
-            elif not (folder / name).exists():
+            else:
                 make_empty(folder / name, layout.EMPTY_VOLUME_BYTES)
 
 

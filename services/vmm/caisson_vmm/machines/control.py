@@ -94,6 +94,8 @@ class RunControl:
         stopped afterwards, also if this vmm dies. With `save` the block stores it.
         """
         was_paused, was_running = self.paused, self.state != PAUSED
+        if was_running or save:
+            self.process.require_store()
         try:
             if leave_paused and not was_paused:
                 if self.activity.in_use:

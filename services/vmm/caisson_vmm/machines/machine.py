@@ -12,16 +12,21 @@ from caisson_lib.base.files import write_atomically
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_proto.guest.v1 import agent_pb2
 from caisson_proto.vmm.v1.machine_pb2 import MachineState
-from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
+from caisson_proto.vmm.v1.storage_pb2 import MachineRecord, StoredFile
 from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.drivers.base import Driver
-from caisson_vmm.host import layout
+from caisson_vmm.host import layout, served
+from caisson_vmm.host.jail import Jail
 from caisson_vmm.machines.activity import CallActivity
-from caisson_vmm.machines.control import RunControl
+from caisson_vmm.machines.control import STARTING, RunControl
 from caisson_vmm.machines.monitor import GuestMonitor
 from caisson_vmm.machines.process import VmmProcess
 from caisson_vmm.model.errors import LaunchError
+from caisson_vmm.model.pages import Pages
 from caisson_vmm.model.resources import writing_seconds
+from caisson_vmm.serving.fetcher import Wait
+from caisson_vmm.serving.files import File
+from caisson_vmm.serving.open import Serving
 from caisson_vmm.store.delta import Delta, Patch
 from caisson_vmm.store.pieces import pages_of
 
@@ -30,17 +35,27 @@ log = logging.getLogger(__name__)
 
 class Machine:
     def __init__(
-        self, folder: Path, record: MachineRecord, driver: Driver, settings: VmmSettings
+        self,
+        folder: Path,
+        record: MachineRecord,
+        driver: Driver,
+        settings: VmmSettings,
+        serving: Serving,
     ) -> None:
         self.id = record.machine.sandbox_id
         self.record = record
-        self.process = VmmProcess(folder, record, driver, settings.boot_timeout_seconds)
-        self.jail = self.process.jail
+        # Those of its files that the pager serves, by name.
+        self.files: dict[str, File] = {}
+        cgroups, device = [*map(Path, record.cgroups)], serving.pager.connection.device
+        self.jail = Jail(folder, record.uid, cgroups, record.namespace_path, device)
+        timeout = settings.boot_timeout_seconds
+        self.process = VmmProcess(self.jail, record, driver, timeout, self._store_wait)
         self.agent = AgentClient(self.jail.socket, settings.guest_timeout_seconds)
         self.activity = CallActivity()
         self.control = RunControl(self.process, self.agent, self.activity, settings)
         self.monitor = GuestMonitor(self.control)
         self._settings = settings
+        self._serving = serving
 
     @property
     def folder(self) -> Path:
@@ -82,7 +97,7 @@ class Machine:
                 slot=slot,
                 path=volume.path,
                 read_only=volume.read_only,
-                size_bytes=(self.folder / name).stat().st_size,
+                size_bytes=served.backing(self.folder / name).stat().st_size,
             )
         )
 
@@ -96,10 +111,15 @@ class Machine:
         spec = self.record.spec
         save = self.process.driver.save(self.jail, spec.shape, self._settings.keep_free_bytes)
         saved = await self.process.request(save, writing_seconds(spec.shape))
-        inherited = pages_of(spec.changed)
-        patches = [Patch(self.folder / layout.MEMORY, inherited), *saved.changed]
-        base = self.folder / layout.BASE_MEMORY if layout.BASE_MEMORY in spec.images else None
-        return saved.state, Delta(spec.shape.memory_mib << 20, patches, base or {})
+        patches = [Patch(self.folder / layout.MEMORY, pages_of(spec.changed)), *saved.changed]
+        base: Path | Pages = {}
+        if file := self.files.get(layout.BASE_MEMORY):
+            base = pages_of(file.record.content.segments)
+        elif layout.BASE_MEMORY in spec.images:
+            base = self.folder / layout.BASE_MEMORY
+        restored = self.files.get(layout.MEMORY)
+        parent = restored.record.content if restored else StoredFile()
+        return saved.state, Delta(spec.shape.memory_mib << 20, patches, base, parent)
 
     async def remove(self, why: CaissonError) -> None:
         """Ends the VM, failing the calls under way with `why`, and removes its files."""
@@ -110,9 +130,18 @@ class Machine:
         (self.folder / layout.RECORD).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
             await asyncio.to_thread(shutil.rmtree, self.folder)
+        await self._serving.files.remove_unused()
+
+    def _store_wait(self) -> Wait | None:
+        """The kernel asks once for a page that VMs share, so another's request may be the cause."""
+        for wait in self._serving.fetcher.waits() if not self.jail.ended.is_set() else ():
+            held_up = wait.uid == self.record.uid or self.state == STARTING
+            if wait.file in self.files.values() and (held_up or self.monitor.is_silent):
+                return wait
+        return None
 
 
-async def retry_launch(attempt: Callable[[], Awaitable[None]]) -> None:
+async def retry_launch(attempt: Callable[[], Awaitable[object]]) -> None:
     """Some of Ubuntu's 6.8 kernels now and then fail a VM's first run as out of memory."""
     try:
         await attempt()

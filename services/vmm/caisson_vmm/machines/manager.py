@@ -4,21 +4,21 @@ import asyncio
 import logging
 import shutil
 import signal
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
-from caisson_lib.base.files import sync_path
 from caisson_lib.base.locks import Locks
-from caisson_lib.base.tasks import Tasks
+from caisson_lib.base.tasks import Tasks, gather_all
 from caisson_lib.settings import Settings
 from caisson_proto.netgw.v1 import network_pb2
 from caisson_proto.vmm.v1.machine_pb2 import Binding, MachineRef, MachineStatus
 from caisson_proto.vmm.v1.storage_pb2 import MachineRecord, MachineSpec
 from caisson_vmm.drivers.base import Driver
-from caisson_vmm.host import layout
+from caisson_vmm.host import layout, served
 from caisson_vmm.host.delegation import parent_cgroups
 from caisson_vmm.host.jail import fresh_uid
 from caisson_vmm.machines import replacement
@@ -26,6 +26,7 @@ from caisson_vmm.machines.control import LOST, RUNNING, STARTING
 from caisson_vmm.machines.machine import Machine
 from caisson_vmm.machines.networks import Networks
 from caisson_vmm.model.errors import disk_full, not_resident
+from caisson_vmm.serving.open import Serving
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,9 @@ def _gone(sandbox_id: str) -> CaissonError:
 
 class MachineManager:
     def __init__(
-        self, settings: Settings, driver: Driver, networks: Networks, tasks: Tasks
+        self, settings: Settings, driver: Driver, networks: Networks, tasks: Tasks, serving: Serving
     ) -> None:
+        self._serving = serving
         self._settings = settings
         self._driver = driver
         self._networks = networks
@@ -51,6 +53,7 @@ class MachineManager:
         # Those whose successors are starting.
         self._fallbacks: set[Machine] = set()
         self._locks = Locks()
+        self._adopted = False
         self.frozen = False
 
     def __iter__(self) -> Iterator[Machine]:
@@ -92,14 +95,13 @@ class MachineManager:
         self,
         ref: MachineRef,
         spec: MachineSpec,
-        fill: Callable[[Path], None],
+        fill: Callable[[Path], Awaitable[None]],
         binding: Binding | None,
         new_disks: bool = True,
     ) -> AsyncIterator[Machine]:
         """A new machine with its files and network, for the block to launch. Hold its lock.
 
-        `fill` runs in a thread. If the block fails, nothing of the machine is left, and the
-        sandbox's earlier machine is as it was.
+        If the block fails, nothing of it is left, and the sandbox's earlier machine is as it was.
         """
         if new_disks:
             self.require_disk_space()
@@ -116,7 +118,7 @@ class MachineManager:
                 cgroups=[str(parent / name) for parent in self._parent_cgroups],
             )
             folder = self._folder / ref.sandbox_id
-            machine = Machine(folder, record, self._driver, self._settings.vmm)
+            machine = Machine(folder, record, self._driver, self._settings.vmm, self._serving)
             self._machines[machine.id] = machine
             try:
                 folder.mkdir(0o700)
@@ -125,16 +127,11 @@ class MachineManager:
                 request = network_pb2.CreateNetworkRequest(
                     sandbox_id=machine.id, grant=grant, tap_owner=record.uid
                 )
-                network, filled = await asyncio.gather(
-                    self._networks.CreateNetwork(request),
-                    asyncio.to_thread(fill, machine.folder),
-                    return_exceptions=True,
+                made: list[Any] = await gather_all(
+                    self._networks.CreateNetwork(request), fill(folder)
                 )
-                if isinstance(filled, BaseException):
-                    raise filled
-                if isinstance(network, BaseException):
-                    raise network
-                record.namespace_path = network.namespace_path
+                machine.files = self._serving.files.in_folder(folder)
+                record.namespace_path = made[0].namespace_path
                 await failpoint("vmm.start.prepared")
                 yield machine
                 await failpoint("vmm.start.launched")
@@ -144,7 +141,9 @@ class MachineManager:
                     record.state = RUNNING
                     machine.write_record()
                     if old:  # A power cut must find one of the two.
-                        await asyncio.to_thread(_sync, machine.folder, [layout.RECORD])
+                        await asyncio.to_thread(
+                            _sync, machine.folder, [*_drives(machine), layout.RECORD]
+                        )
                     self._tasks.spawn(self._sync_later(machine))
                     self._tasks.spawn(self._watch(machine))
                     await self._hand_over_network(machine)
@@ -202,12 +201,15 @@ class MachineManager:
             if not record:
                 shutil.rmtree(folder)
                 continue
-            machine = Machine(folder, record, self._driver, self._settings.vmm)
+            machine = Machine(folder, record, self._driver, self._settings.vmm, self._serving)
+            machine.files = self._serving.files.in_folder(folder)
             if record.state == STARTING or machine.id in self._machines:
                 await machine.remove(_gone(machine.id))
                 continue
             self._machines[machine.id] = machine
             if machine.jail.adopt():
+                if machine.files and self._serving.pager.is_new:
+                    machine.process.kill("the process that held its files' mount was killed")
                 # An older systemd can restart the unit only with the limits off.
                 try:
                     machine.process.limit()
@@ -217,9 +219,12 @@ class MachineManager:
                 replacement.reinstate(machine, self.frozen)
             self._tasks.spawn(self._watch(machine))
             self._tasks.spawn(self._recover(machine))
+        self._adopted = True
 
     def release(self) -> None:
         """Lets go of every VM, and leaves it running."""
+        ended = all(machine.jail.ended.is_set() for machine in (*self, *self._fallbacks))
+        self._serving.pager.may_stop = self._adopted and ended
         for machine in self:
             machine.agent.end(CaissonError(Reason.UNAVAILABLE, "The vmm is restarting. Try again."))
             machine.jail.release()
@@ -248,6 +253,7 @@ class MachineManager:
                 machine=machine.record.machine,
                 state=machine.state,
                 waits_for_disk=machine.control.waits_for_disk,
+                waits_for_store=wait.cause if (wait := machine.process.store_wait()) else "",
                 lost_reason=machine.process.lost_reason() if machine.state == LOST else "",
                 awaited=machine.activity.awaited,
                 idle_seconds=min(
@@ -285,7 +291,9 @@ class MachineManager:
         """After a power cut its disks are of use only with these. No start waits for them."""
         images = machine.record.spec.images.keys() - {layout.BASE_MEMORY}
         with suppress(FileNotFoundError):  # It has been removed since.
-            await asyncio.to_thread(_sync, machine.folder, [*images, layout.RECORD])
+            await asyncio.to_thread(
+                _sync, machine.folder, [*images, *_drives(machine), layout.RECORD]
+            )
 
     async def _hand_over_network(self, machine: Machine) -> None:
         request = network_pb2.HandOverNetworkRequest(sandbox_id=machine.id, pid=machine.jail.pid)
@@ -312,7 +320,11 @@ class MachineManager:
 
 def _sync(folder: Path, names: Iterable[str]) -> None:
     for path in (*(folder / name for name in names), folder, folder.parent):
-        sync_path(path)
+        served.sync(path)
+
+
+def _drives(machine: Machine) -> set[str]:
+    return machine.files.keys() & layout.WRITABLE
 
 
 def _environment(binding: Binding) -> dict[str, str]:

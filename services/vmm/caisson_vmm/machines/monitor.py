@@ -76,11 +76,14 @@ class GuestMonitor:
                 control.needs_refresh = False
             answer = await control.agent.ping()
             control.activity.measure(is_working(answer, process.record.spec.shape.cpus))
+            # An older agent cannot tell its commands' work from its own.
+            if answer.commands_cpu_permille or not answer.HasField("commands_cpu_permille"):
+                control.activity.may_have_changed = True
             self.oom_kills.note(answer.memory_kills)
             self.usage.note(answer)
         except CaissonError as error:
             stopped = stops != control.stops or control.stopping or process.removed
-            if control.state == RUNNING and not stopped:
+            if control.state == RUNNING and not stopped and not process.store_wait():
                 log.warning("guest fault", extra={"sandbox": process.id, "error": error.message})
                 control.activity.measure(working=False)
                 control.agent.disconnect(error)
@@ -102,7 +105,8 @@ class GuestMonitor:
             await self._control.agent.call(PingRequest(), self._control.brief_seconds)
         except CaissonError as error:
             stopped = stops != self._control.stops or self._control.stopping
-            if error.reason == Reason.GUEST_FAULT and not stopped:
+            waits = self._control.process.store_wait()
+            if error.reason == Reason.GUEST_FAULT and not stopped and not waits:
                 self._control.process.jail.kill()
             else:
                 self._console = ""  # Something else explains the silence, so ask again later.

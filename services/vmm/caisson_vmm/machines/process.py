@@ -2,33 +2,46 @@
 
 import asyncio
 import logging
+import math
 import shutil
-from collections.abc import Coroutine, Iterator
+import time
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_STARTING
 from caisson_proto.vmm.v1.storage_pb2 import MachineRecord
 from caisson_vmm.drivers.base import MAX_STATE_BYTES, Driver, DriverError
 from caisson_vmm.host.cgroups import create_cgroups, out_of_memory
 from caisson_vmm.host.jail import Jail
 from caisson_vmm.model import exit_reason
-from caisson_vmm.model.errors import LaunchError, disk_full
+from caisson_vmm.model.errors import LaunchError, disk_full, waiting_for_store
 from caisson_vmm.model.resources import limits_for
+from caisson_vmm.serving.fetcher import Wait
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LAUNCH_FAILURES = (Reason.SANDBOX_LOST, Reason.GUEST_FAULT, Reason.INTERNAL)
+_STORE_CHECK_SECONDS = 0.25
 
 
 class VmmProcess:
-    def __init__(self, folder: Path, record: MachineRecord, driver: Driver, timeout: float) -> None:
+    def __init__(
+        self,
+        jail: Jail,
+        record: MachineRecord,
+        driver: Driver,
+        timeout: float,
+        store_wait: Callable[[], Wait | None],
+    ) -> None:
+        """`store_wait` says whether the process is held up by a chunk that has not come."""
+        self.store_wait = store_wait
         self.id = record.machine.sandbox_id
         self.record = record
         self.driver = driver
-        self.jail = Jail(folder, record.uid, [*map(Path, record.cgroups)], record.namespace_path)
+        self.jail = jail
         self.removed = False
         self._timeout = timeout
         self._killed = False
@@ -42,6 +55,10 @@ class VmmProcess:
         self._killed = True
         self.record.lost_reason = self.record.lost_reason or reason
         self.jail.kill()
+
+    def require_store(self) -> None:
+        if wait := self.store_wait():
+            raise waiting_for_store(self.id, wait.cause)
 
     def lost_error(self) -> CaissonError:
         return CaissonError(
@@ -67,6 +84,7 @@ class VmmProcess:
         except CaissonError as error:
             if self._killed or error.reason not in _LAUNCH_FAILURES:
                 raise
+            self.require_store()
             if self.jail.ended.is_set():
                 raise LaunchError(Reason.INTERNAL, self.lost_reason()) from None
             cause = error.message.partition(". ")[0] + exit_reason.quoted(self.jail.read_log())
@@ -92,15 +110,25 @@ class VmmProcess:
             ) from None
 
     async def until_exit(self, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
-        """Awaits work, unless the VM ends first."""
+        """Awaits work, unless the VM ends first.
+
+        A VMM that waits for the store will still do what it was asked, so that time does not count.
+        """
         task, ended = asyncio.create_task(work), asyncio.create_task(self.jail.ended.wait())
         try:
-            await asyncio.wait([task, ended], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                return task.result()
-            if ended.done():
-                raise self.lost_error()
-            raise DriverError(f"no answer in {timeout:.0f} s")
+            limit, since = timeout or math.inf, time.monotonic()
+            while (left := since + limit - time.monotonic()) > 0:
+                seconds = min(left, _STORE_CHECK_SECONDS)
+                await asyncio.wait([task, ended], timeout=seconds, return_when="FIRST_COMPLETED")
+                if task.done():
+                    return task.result()
+                if ended.done():
+                    raise self.lost_error()
+                if wait := self.store_wait():
+                    if wait.failure and self.record.state == MACHINE_STATE_STARTING:
+                        raise wait.failure
+                    since = time.monotonic()
+            raise DriverError(f"no answer in {limit:.0f} s")
         finally:
             ended.cancel()
             if task.cancel():

@@ -21,7 +21,8 @@ from caisson_proto.guest.v1.agent_pb2 import ListFreeSpaceRequest, ListFreeSpace
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume
 from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.host import layout
-from caisson_vmm.host.sparse import data_ranges, punch
+from caisson_vmm.host.served import backing
+from caisson_vmm.serving.drives import discard, held_ranges
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def writable_drives(folder: Path, volumes: Sequence[AttachedVolume]) -> Drives:
 
 def is_written(drive: Path) -> bool:
     """Since it was last scanned."""
-    return int(drive.stat().st_mtime) not in _STAMPS
+    return int(backing(drive).stat().st_mtime) not in _STAMPS
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Reclaimable:
         return sum(end - start for start, end in self.ranges)
 
     def is_current(self) -> bool:
-        return self.drive.stat().st_mtime == self.stamp
+        return backing(self.drive).stat().st_mtime == self.stamp
 
 
 async def scan(agent: AgentClient, drives: Drives, limit: float, commit: bool) -> list[Reclaimable]:
@@ -102,8 +103,8 @@ async def scan(agent: AgentClient, drives: Drives, limit: float, commit: bool) -
 
 
 async def _unused(agent: AgentClient, drive: Path, request: ListFreeSpaceRequest) -> Reclaimable:
-    stamp, size = next(_stamps), drive.stat().st_size
-    os.utime(drive, (stamp, stamp))
+    stamp, size = next(_stamps), backing(drive).stat().st_size
+    os.utime(backing(drive), (stamp, stamp))
     free: list[Range] = []
     while len(free) < _MAX_EXTENTS:
         page = await agent.call(request)
@@ -115,8 +116,7 @@ async def _unused(agent: AgentClient, drive: Path, request: ListFreeSpaceRequest
 
 
 def _held(drive: Path, ranges: Sequence[Range]) -> list[Range]:
-    with open(drive, "rb", 0) as file:
-        return list(overlap(ranges, data_ranges(file.fileno())))
+    return list(overlap(ranges, held_ranges(drive)))
 
 
 def punch_holes(found: Sequence[Reclaimable], seconds: float) -> int:
@@ -124,13 +124,12 @@ def punch_holes(found: Sequence[Reclaimable], seconds: float) -> int:
     deadline, freed = time.monotonic() + seconds, 0
     for unused in filter(Reclaimable.is_current, found):
         try:
-            with open(unused.drive, "r+b", 0) as file:
-                for start, end in unused.ranges:
-                    for piece in range(start, end, _PIECE_BYTES):
-                        punch(file.fileno(), piece, length := min(_PIECE_BYTES, end - piece))
-                        freed += length
-                        if time.monotonic() > deadline:
-                            return freed
+            for start, end in unused.ranges:
+                for piece in range(start, end, _PIECE_BYTES):
+                    discard(unused.drive, piece, length := min(_PIECE_BYTES, end - piece))
+                    freed += length
+                    if time.monotonic() > deadline:
+                        return freed
         except OSError as error:
             log.warning("cannot free disk space", extra={"file": unused.drive, "error": error})
     return freed

@@ -48,6 +48,14 @@ def waiting_for_disk(sandbox_id: str) -> CaissonError:
     )
 
 
+def waiting_for_store(sandbox_id: str, cause: str) -> CaissonError:
+    return CaissonError(
+        Reason.STORE_UNAVAILABLE,
+        f"Sandbox {sandbox_id} waits for a part of its memory or disk, and goes on once the worker "
+        f"has fetched that. {cause}",
+    )
+
+
 @contextmanager
 def storage_errors(action: str) -> Iterator[None]:
     try:

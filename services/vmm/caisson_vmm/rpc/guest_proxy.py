@@ -159,6 +159,8 @@ class GuestProxy:
         except CaissonError as error:
             if error.reason == Reason.GUEST_FAULT and machine.state == LOST:
                 raise machine.process.lost_error() from None
+            if error.reason == Reason.GUEST_FAULT:
+                machine.process.require_store()
             if error.reason == Reason.UNAVAILABLE and machine.removed:
                 raise _suspend_error(call, error) from None
             raise

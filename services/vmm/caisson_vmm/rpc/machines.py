@@ -10,7 +10,7 @@ from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_vmm.machines.manager import MachineManager
-from caisson_vmm.model.errors import storage_errors
+from caisson_vmm.model.errors import CorruptError, storage_errors
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.save import SnapshotWriter
 from caisson_vmm.snapshots.start import Starter
@@ -73,7 +73,7 @@ class MachineServicer:
     async def SnapshotMachine(
         self, request: pb.SnapshotMachineRequest
     ) -> pb.SnapshotMachineResponse:
-        async def snapshot() -> int:
+        async def snapshot() -> pb.SnapshotMachineResponse:
             async with self.machines.locked(request.machine, even_lost=True) as machine:
                 try:
                     return await self.snapshots.take(machine, request)
@@ -82,7 +82,7 @@ class MachineServicer:
                     raise
 
         with storage_errors(f"save sandbox {request.machine.sandbox_id}"):
-            return pb.SnapshotMachineResponse(stored_bytes=await self.tasks.finish(snapshot()))
+            return await self.tasks.finish(snapshot())
 
     async def SaveVolumes(self, request: pb.SaveVolumesRequest) -> pb.SaveVolumesResponse:
         async def save() -> bool:
@@ -98,6 +98,12 @@ class MachineServicer:
         revisions = request.volume_revisions
 
         async def destroy() -> None:
+            # Whoever has its lock may be waiting with it, and its volumes are better had unflushed.
+            doomed = self.machines.current(request.machine)
+            wait = doomed.process.store_wait() if doomed else None
+            if doomed and wait and (not revisions or isinstance(wait.failure, CorruptError)):
+                doomed.process.kill("it was deleted while it waited for the store")
+                await doomed.jail.ended.wait()
             async with self.machines.lock(request.machine.sandbox_id):
                 if not (machine := self.machines.current(request.machine)):
                     response.volumes_stored = await self._stored_earlier(revisions.values())

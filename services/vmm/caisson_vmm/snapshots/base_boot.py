@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError
-from caisson_lib.base.files import sync_path
 from caisson_proto.guest.v1.agent_pb2 import AddTrustRequest, Trust
 from caisson_proto.vmm.v1.machine_pb2 import MachineRef
 from caisson_vmm.agent.start_command import start_and_await
-from caisson_vmm.host import layout
+from caisson_vmm.host import layout, served
 from caisson_vmm.host.sparse import clone
 from caisson_vmm.images.disks import format_disk
 from caisson_vmm.machines.boot_source import BootSource
@@ -46,9 +45,13 @@ async def boot_base(
 @asynccontextmanager
 async def _temporary(machines: MachineManager, source: BootSource) -> AsyncIterator[Machine]:
     ref = MachineRef(sandbox_id=BASE_PREFIX + secrets.token_hex(8))
+
+    async def fill(folder: Path) -> None:
+        await asyncio.to_thread(source.copy_to, folder)
+
     async with (
         machines.lock(ref.sandbox_id),
-        machines.starting(ref, source.spec, source.copy_to, None) as machine,
+        machines.starting(ref, source.spec, fill, None) as machine,
     ):
         yield machine
         await machines.destroy(machine)
@@ -87,4 +90,4 @@ def _write(machine: Path, base: Path, state: bytes, memory: Delta) -> None:
     for name in (layout.STATE, layout.MEMORY):
         (base / name).chmod(0o444)
     for path in base.iterdir():
-        sync_path(path)
+        served.sync(path)

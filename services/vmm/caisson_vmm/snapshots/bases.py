@@ -27,7 +27,7 @@ from caisson_lib.settings import Settings
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.api.v1.template_pb2 import Template
 from caisson_proto.netgw.v1.network_pb2 import GetTrustRequest, GetTrustResponse
-from caisson_proto.vmm.v1.storage_pb2 import BaseRecord, MachineSpec
+from caisson_proto.vmm.v1.storage_pb2 import BaseRecord, MachineSpec, ServedFile
 from caisson_vmm.drivers.base import Driver, DriverError
 from caisson_vmm.host import layout
 from caisson_vmm.host.sparse import share
@@ -41,6 +41,7 @@ from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.machines.networks import Networks
 from caisson_vmm.model.errors import BuildError, LaunchError, storage_errors
 from caisson_vmm.model.eviction import RARE_USES, RareBases, bases_to_keep
+from caisson_vmm.serving.files import ServedFiles
 from caisson_vmm.snapshots import templates
 from caisson_vmm.snapshots.base_boot import boot_base
 from caisson_vmm.snapshots.job import Job
@@ -106,6 +107,7 @@ class Bases:
     networks: Networks
     tasks: Tasks
     objects: Objects
+    files: ServedFiles
 
     def __post_init__(self) -> None:
         self._folder = self.settings.home.state("vmm") / "bases"
@@ -191,7 +193,7 @@ class Bases:
                 record = BaseRecord()
             # The store may be away, so `drop_deleted` is left to ask about built templates.
             known = templates.is_built(record.template) or record.template in TEMPLATES
-            if known and record.format_version == layout.FORMAT_VERSION:
+            if known and 0 < record.format_version <= layout.FORMAT_VERSION:
                 # How often it was used is not known, so it is not taken for rare.
                 self._keep(BootSource(folder, record.spec), record, RARE_USES)
             else:
@@ -252,7 +254,7 @@ class Bases:
             source.folder.mkdir()
             try:
                 if templates.is_built(template):
-                    await asyncio.to_thread(self._add_built_disk, source, template, list(self))
+                    await self._add_built_disk(source, template)
                 elif (startup := startup_of(template)).ByteSize():
                     spec.startup.CopyFrom(startup)
                 for name, image in _by_name(template, images).items():
@@ -293,17 +295,15 @@ class Bases:
                 return True
         return False
 
-    def _add_built_disk(self, source: BootSource, template: str, others: list[BootSource]) -> None:
-        """Blocks, and gives a base a built template's disk and defaults."""
+    async def _add_built_disk(self, source: BootSource, template: str) -> None:
+        """Gives a base a built template's disk and defaults."""
         with self.objects.in_use():
-            manifest = templates.stored_template(self.objects, template)
-            disk, target = manifest.files[CONTENT], source.folder / layout.TEMPLATE
+            manifest = await asyncio.to_thread(templates.stored_template, self.objects, template)
             source.spec.MergeFrom(manifest.spec)
             # Named after the object, so that no two scopes ever share the file's page cache.
             image_id = source.spec.images[layout.TEMPLATE] = IMAGE_PREFIX + template[1:]
-            if not share_image(others, image_id, target):
-                self.objects.unpack(disk, target)
-                target.chmod(0o444)
+            if not share_image(self, image_id, target := source.folder / layout.TEMPLATE):
+                await self.files.serve(target, ServedFile(content=manifest.files[CONTENT]))
 
     def _keep(self, source: BootSource, record: BaseRecord, uses: int = 1) -> None:
         key = _key(record.template, record.spec.shape)

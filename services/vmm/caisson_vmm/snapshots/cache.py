@@ -1,29 +1,36 @@
-"""Snapshots as files. Machines that start from the same one share its memory's pages.
-
-They share its disks too where there are reflinks. Elsewhere each gets its own from the store, since
-a copy to copy from would take as much space again.
-"""
+"""Snapshots as served files. Machines that start from the same one share its memory's pages."""
 
 import asyncio
 import secrets
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.locks import Locks
+from caisson_lib.base.tasks import Tasks, gather_all
 from caisson_lib.model.platforms import incompatibility, version_for
-from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest, Platform
+from caisson_proto.vmm.v1.storage_pb2 import (
+    MachineSpec,
+    Manifest,
+    Platform,
+    ServedFile,
+    StoredFile,
+    WorkingSet,
+)
 from caisson_vmm.drivers.base import Driver
-from caisson_vmm.host import layout
-from caisson_vmm.host.sparse import clone, has_reflinks
+from caisson_vmm.host import layout, served
 from caisson_vmm.machines.boot_source import BootSource, share_image
+from caisson_vmm.machines.machine import Machine
+from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.serving.open import Serving
+from caisson_vmm.snapshots import working_set
 from caisson_vmm.store.manifests import CONTENT
 from caisson_vmm.store.objects import Objects
+from caisson_vmm.store.pieces import overlaid, pages_of
 
 
 def incompatible(snapshot_id: str, why: str) -> CaissonError:
@@ -45,108 +52,161 @@ async def _prepare_resume(driver: Driver, snapshot_id: str, manifest: Manifest) 
     return await driver.prepare(lambda _: None, version_for(saved, here))
 
 
+@dataclass
+class _Opened:
+    snapshot_id: str
+    source: BootSource
+    key_id: bytes
+    # Only the first start's reads reach the pager, since later ones find the pages cached.
+    started: bool = False
+
+
 class SnapshotCache:
     def __init__(
-        self, folder: Path, objects: Objects, holders: Callable[[], Iterable[BootSource]]
+        self,
+        folder: Path,
+        objects: Objects,
+        serving: Serving,
+        tasks: Tasks,
+        holders: Callable[[], Iterable[BootSource]],
     ) -> None:
         """`holders` are folders that may have a snapshot's images already."""
         self._folder = folder
         self._objects = objects
+        self._files, self._fetcher = serving.files, serving.fetcher
+        self._tasks = tasks
         self._holders = holders
-        self._sources: dict[str, BootSource] = {}
+        self._opened: dict[str, _Opened] = {}
         self._users: Counter[str] = Counter()
         self._locks = Locks()
-        self._shares_disks = has_reflinks(folder)
 
     @asynccontextmanager
     async def open(self, snapshot_id: str, driver: Driver, cold: bool) -> AsyncIterator[BootSource]:
-        """A snapshot's files, every chunk of them checked."""
+        """It has begun to fetch what a start is likely to read."""
         key = f"{snapshot_id}-cold" if cold else snapshot_id
         self._users[key] += 1
         try:
             manifest = None
             async with self._locks.of(key):
-                if key not in self._sources:
-                    manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
-                    cold = cold or manifest.spec.disks_only
-                    if cold:
-                        platform = await driver.prepare(lambda _: None)
-                    else:
-                        platform = await _prepare_resume(driver, snapshot_id, manifest)
-                    saved_kernel = manifest.spec.platform.kernel
-                    changed = not cold and saved_kernel not in ("", platform.kernel)
-                    manifest.spec.platform.CopyFrom(platform)
-                    folder = self._folder / f"{key}-{secrets.token_hex(4)}"
-                    source = await asyncio.to_thread(
-                        self._unpack, manifest, folder, cold, list(self._holders())
+                if key not in self._opened:
+                    manifest, hint = await asyncio.gather(
+                        asyncio.to_thread(self._objects.manifest, snapshot_id),
+                        asyncio.to_thread(self._objects.working_set, snapshot_id),
                     )
-                    self._sources[key] = replace(source, kernel_changed=changed)
-            if self._shares_disks:
-                yield self._sources[key]
-                return
-            if manifest is None:
-                manifest = await asyncio.to_thread(self._objects.manifest, snapshot_id)
-            with tempfile.TemporaryDirectory(dir=self._folder) as own:
-                await asyncio.to_thread(self._unpack_disks, manifest, Path(own))
-                yield replace(self._sources[key], own_disks=Path(own))
+                    folder = self._folder / f"{key}-{secrets.token_hex(4)}"
+                    source = await self._open(snapshot_id, manifest, hint, folder, driver, cold)
+                    self._opened[key] = _Opened(snapshot_id, source, manifest.key_id)
+            # Read each time, since an upgrade of the store gives an object other chunks.
+            manifest = manifest or await asyncio.to_thread(self._objects.manifest, snapshot_id)
+            yield replace(self._opened[key].source, drives=_drives_of(manifest))
         finally:
             self._users -= Counter([key])
 
-    @asynccontextmanager
-    async def volumes(self, revisions: Mapping[int, str]) -> AsyncIterator[list[Path]]:
-        """The revision for each slot, as a file with its drive's name, for one machine to take."""
-        if not revisions:
-            yield []
-            return
-        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-            files = {Path(folder, layout.VOLUMES[slot]): name for slot, name in revisions.items()}
-            for path, revision_id in files.items():
-                await asyncio.to_thread(self._unpack_content, revision_id, path)
-            yield list(files)
+    async def volumes(self, revisions: Mapping[int, str]) -> dict[str, StoredFile]:
+        """The revision for each slot, by its drive's name."""
+        read = (asyncio.to_thread(self._objects.manifest, name) for name in revisions.values())
+        manifests = zip(revisions, await gather_all(*read), strict=True)
+        return {layout.VOLUMES[slot]: manifest.files[CONTENT] for slot, manifest in manifests}
+
+    def note_start(self, source: BootSource, machine: Machine) -> None:
+        for opened in self._opened.values():
+            if opened.source.folder == source.folder and not opened.started:
+                opened.started = True
+                if opened.key_id and not source.cold:
+                    self._tasks.spawn(self._put_working_set(opened, machine))
 
     async def drop_unused(self) -> None:
         """Keeps a snapshot's files only while a machine maps its memory."""
-        for key, source in list(self._sources.items()):
-            mapped = not source.cold and (source.folder / layout.MEMORY).stat().st_nlink > 1
+        for key, opened in list(self._opened.items()):
+            source = opened.source
+            # This folder and the served file's own have a name for it.
+            mapped = not source.cold and (source.folder / layout.MEMORY).lstat().st_nlink > 2
             if not mapped and not self._users[key]:
-                del self._sources[key]
+                del self._opened[key]
                 await asyncio.to_thread(shutil.rmtree, source.folder)
 
-    def _unpack(
-        self, manifest: Manifest, folder: Path, cold: bool, holders: list[BootSource]
+    async def _open(
+        self,
+        snapshot_id: str,
+        manifest: Manifest,
+        hint: WorkingSet | None,
+        folder: Path,
+        driver: Driver,
+        cold: bool,
     ) -> BootSource:
         spec = MachineSpec()
         spec.CopyFrom(manifest.spec)
-        if cold:
+        if cold := cold or spec.disks_only:
+            spec.platform.CopyFrom(await driver.prepare(lambda _: None))
             spec.images.pop(layout.BASE_MEMORY, None)
         else:
-            spec.changed.extend(manifest.files[layout.MEMORY].segments)
-        base = folder / layout.BASE_MEMORY if layout.BASE_MEMORY in spec.images else None
+            spec.platform.CopyFrom(await _prepare_resume(driver, snapshot_id, manifest))
         folder.mkdir()
         try:
-            with self._objects.in_use():
-                for name, image_id in spec.images.items():
-                    if not share_image(holders, image_id, folder / name):
-                        self._objects.unpack(self._objects.image(manifest, name), folder / name)
-                        (folder / name).chmod(0o444)
-                if self._shares_disks:
-                    self._unpack_disks(manifest, folder)
-                for name, stored in manifest.files.items():
-                    if name not in layout.WRITABLE and not cold:
-                        if base and name == layout.MEMORY:
-                            clone(base, folder / name, self._objects.keep_free)
-                            self._objects.fill(stored, folder / name)
-                        else:
-                            self._objects.unpack(stored, folder / name)
-                        (folder / name).chmod(0o444)
+            records = await self._images(manifest, spec, folder)
+            works = [self._files.serve(folder / name, each) for name, each in records.items()]
+            if not cold:
+                records[layout.MEMORY], base = self._memory(manifest, records, folder)
+                works.append(
+                    self._files.serve(folder / layout.MEMORY, records[layout.MEMORY], base)
+                )
+            records |= {name: file.record for name, file in self._files.in_folder(folder).items()}
+            records |= {name: ServedFile(content=d) for name, d in _drives_of(manifest).items()}
+            self._fetcher.prefetch(working_set.first_chunks(records, hint or manifest.working_set))
+            state = [] if cold else [asyncio.to_thread(self._unpack_state, manifest, folder)]
+            await gather_all(*state, *works)
         except BaseException:
             shutil.rmtree(folder)
             raise
-        return BootSource(folder, spec)
+        saved_kernel = manifest.spec.platform.kernel
+        changed = not cold and saved_kernel not in ("", spec.platform.kernel)
+        return BootSource(folder, spec, kernel_changed=changed)
 
-    def _unpack_disks(self, manifest: Manifest, folder: Path) -> None:
-        for name in manifest.files.keys() & layout.WRITABLE:
-            self._objects.unpack(manifest.files[name], folder / name)
+    async def _images(
+        self, manifest: Manifest, spec: MachineSpec, folder: Path
+    ) -> dict[str, ServedFile]:
+        """Links those that this worker has, and gives the records of the others."""
+        holders = list(self._holders())
+        names = [
+            n for n, image in spec.images.items() if not share_image(holders, image, folder / n)
+        ]
+        found = await gather_all(
+            *(asyncio.to_thread(self._objects.image, manifest, n) for n in names)
+        )
+        return {name: ServedFile(content=each) for name, each in zip(names, found, strict=True)}
 
-    def _unpack_content(self, object_id: str, target: Path) -> None:
-        self._objects.unpack(self._objects.manifest(object_id).files[CONTENT], target)
+    def _memory(
+        self, manifest: Manifest, images: Mapping[str, ServedFile], folder: Path
+    ) -> tuple[ServedFile, Path | None]:
+        """Its record, and its base's file if that is a plain one."""
+        content, path = manifest.files[layout.MEMORY], folder / layout.BASE_MEMORY
+        base = file.record if (file := self._files.at(path)) else images.get(layout.BASE_MEMORY)
+        if not base:
+            return ServedFile(content=content), path if path.exists() else None
+        rest = overlaid(content.size, base.content.segments, [], pages_of(content.segments))
+        return ServedFile(content=content, base=rest), None
+
+    def _unpack_state(self, manifest: Manifest, folder: Path) -> None:
+        self._objects.unpack(manifest.files[layout.STATE], folder / layout.STATE)
+        (folder / layout.STATE).chmod(0o444)
+
+    async def _put_working_set(self, opened: _Opened, machine: Machine) -> None:
+        latest = WorkingSet()
+        for _ in range(served.RECORDING_SECONDS * 4):
+            await asyncio.sleep(0.25)
+            found = working_set.recorded(machine.files)
+            if machine.jail.ended.is_set():
+                break
+            latest = found
+
+        def put() -> None:
+            key = self._objects.keys.by_id(opened.key_id)
+            self._objects.put_working_set(opened.snapshot_id, latest, key)
+
+        if latest.files:
+            with suppress(CaissonError, CorruptError, OSError):  # It is only a hint.
+                await asyncio.to_thread(put)
+
+
+def _drives_of(manifest: Manifest) -> dict[str, StoredFile]:
+    return {name: manifest.files[name] for name in manifest.files.keys() & layout.WRITABLE}

@@ -1,5 +1,6 @@
 """Starts a machine from a base or a snapshot, with its volumes."""
 
+import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,19 +9,22 @@ from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
+from caisson_lib.base.tasks import gather_all
 from caisson_lib.observability.instrument import Step
 from caisson_proto.vmm.v1.machine_pb2 import StartMachineRequest
-from caisson_proto.vmm.v1.storage_pb2 import MachineSpec
+from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, ServedFile
 from caisson_vmm.agent.start_command import start_command
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.host import layout
 from caisson_vmm.host.disk_budget import require_space
+from caisson_vmm.host.sparse import share
 from caisson_vmm.machines.boot_source import BootSource
 from caisson_vmm.machines.control import LOST
 from caisson_vmm.machines.machine import Machine, retry_launch
 from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.model.errors import LaunchError
 from caisson_vmm.model.volumes import with_volumes
+from caisson_vmm.serving.files import ServedFiles
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.cache import SnapshotCache, incompatible
 from caisson_vmm.snapshots.image_upgrade import ImageUpgrade
@@ -35,6 +39,7 @@ class Starter:
     machines: MachineManager
     bases: Bases
     cache: SnapshotCache
+    files: ServedFiles
     keep_free: int
 
     async def start(self, request: StartMachineRequest) -> None:
@@ -68,7 +73,8 @@ class Starter:
             nonlocal kernel_changed
             async with self.cache.open(request.snapshot_id, self.driver, request.cold) as source:
                 kernel_changed = source.kernel_changed
-                await self._from(source, request, upgrade)
+                machine = await self._from(source, request, upgrade)
+                self.cache.note_start(source, machine)
 
         try:
             await retry_launch(attempt)
@@ -96,17 +102,21 @@ class Starter:
 
         def link(folder: Path) -> None:
             for name in (*spec.images, *layout.WRITABLE):
-                (folder / name).hardlink_to(old.folder / name)
+                share(old.folder / name, folder / name)
             upgrade.link(folder)
 
         async with self.machines.starting(
-            request.machine, spec, link, request.binding, new_disks=False
+            request.machine,
+            spec,
+            lambda folder: asyncio.to_thread(link, folder),
+            request.binding,
+            new_disks=False,
         ) as machine:
             await _boot(machine)
 
     async def _from(
         self, source: BootSource, request: StartMachineRequest, upgrade: ImageUpgrade
-    ) -> None:
+    ) -> Machine:
         binding = request.binding if request.HasField("binding") else None
         spec = with_volumes(source.spec, request.volumes, source.cold)
         if source.cold:
@@ -118,19 +128,25 @@ class Starter:
             for slot, volume in enumerate(spec.volumes)
             if slot >= len(held) or (source.cold and volume.path in asked)
         }
-        async with self.cache.volumes(revisions) as volumes:
-            await failpoint("vmm.start.unpacked")
+        drives = {**source.drives, **await self.cache.volumes(revisions)}
+        await failpoint("vmm.start.unpacked")
 
-            def fill(folder: Path) -> None:
-                source.copy_to(folder, self.keep_free)
-                upgrade.link(folder)
-                for volume in volumes:
-                    volume.replace(folder / volume.name)
+        def link(folder: Path) -> None:
+            source.copy_to(folder, self.keep_free)
+            upgrade.link(folder)
 
-            async with self.machines.starting(request.machine, spec, fill, binding) as machine:
-                await (_boot(machine) if source.cold else _restore(machine, revisions))
-                if not binding:
-                    await machine.agent.warm_up()
+        async def fill(folder: Path) -> None:
+            if layout.DISK not in drives:
+                await self.files.copy_drive(source.folder / layout.DISK, folder / layout.DISK)
+            records = {name: ServedFile(content=d, writable=True) for name, d in drives.items()}
+            await gather_all(*(self.files.serve(folder / name, r) for name, r in records.items()))
+            await asyncio.to_thread(link, folder)
+
+        async with self.machines.starting(request.machine, spec, fill, binding) as machine:
+            await (_boot(machine) if source.cold else _restore(machine, revisions))
+            if not binding:
+                await machine.agent.warm_up()
+        return machine
 
 
 async def _restore(machine: Machine, new_slots: Iterable[int]) -> None:

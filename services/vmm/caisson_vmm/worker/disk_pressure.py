@@ -25,6 +25,7 @@ from caisson_vmm.machines.control import PAUSED, RUNNING
 from caisson_vmm.machines.machine import Machine
 from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.model.disk_policy import NOTABLE_BYTES, DiskUse, Watermarks, may_resume, must_pause
+from caisson_vmm.serving.drives import allocated_bytes, written_bytes
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +52,17 @@ class _Tracking:
 def _allocated(machine: Machine) -> int:
     """With its read-only volumes, which root in the guest can mount for writing."""
     with suppress(FileNotFoundError):
-        return sum((machine.folder / name).stat().st_blocks * 512 for name in layout.WRITABLE)
+        return sum(allocated_bytes(machine.folder / name) for name in layout.WRITABLE)
     return 0
 
 
 def _written(machine: Machine) -> int:
     with suppress(FileNotFoundError, ProcessLookupError):
         words = Path(f"/proc/{machine.jail.pid}/io").read_text().split()
-        return int(words[words.index("write_bytes:") + 1]) - machine.control.reclaimed_bytes
+        by_pager = sum(written_bytes(machine.folder / name) for name in layout.WRITABLE)
+        return (
+            int(words[words.index("write_bytes:") + 1]) + by_pager - machine.control.reclaimed_bytes
+        )
     return 0
 
 

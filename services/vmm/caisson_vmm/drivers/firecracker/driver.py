@@ -24,10 +24,11 @@ from caisson_vmm.drivers.base import DriverError, Saved, read_state, version_of
 from caisson_vmm.drivers.detect import host_cpu_name, host_kernel
 from caisson_vmm.drivers.firecracker.api import request
 from caisson_vmm.drivers.private_pages import changed_pages
-from caisson_vmm.host import layout
+from caisson_vmm.host import fuse, layout, served
 from caisson_vmm.host.disk_budget import require_space
 from caisson_vmm.host.jail import Jail, short_path
-from caisson_vmm.host.sparse import make_empty
+from caisson_vmm.host.sparse import make_empty, share
+from caisson_vmm.host.spawn import FIRST_PASSED
 from caisson_vmm.images.catalogue import Images
 from caisson_vmm.images.firecracker import PINNED
 from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
@@ -151,7 +152,7 @@ class Firecracker:
 
     async def save(self, jail: Jail, shape: Shape, keep_free: int) -> Saved:
         changes, memory = jail.folder / _CHANGES, jail.folder / layout.MEMORY
-        if memory.exists():
+        if os.path.lexists(memory):
             try:
                 state = await _snapshot(jail, "Diff", _anonymous_bytes(jail.pid) + keep_free)
             finally:
@@ -190,14 +191,16 @@ class Firecracker:
         name = re.sub("[^A-Za-z0-9]", "-", jail.folder.name)[:64]
         root = jail.folder / program.name / name / "root"
         _populate_root(jail, root, source)
-        jail.spawn(
-            [
-                programs / "jailer",
-                *("--id", name, "--exec-file", program, "--chroot-base-dir", jail.folder),
-                *("--uid", str(jail.uid), "--gid", str(jail.uid)),
-                *("--", "--api-sock", _API, "--level", "Error"),
-            ]
-        )
+        jailer: list[str | Path] = [
+            programs / "jailer",
+            *("--id", name, "--exec-file", program, "--chroot-base-dir", jail.folder),
+            *("--uid", str(jail.uid), "--gid", str(jail.uid)),
+            *("--", "--api-sock", _API, "--level", "Error"),
+        ]
+        if jail.pager_device is None:
+            jail.spawn(jailer)
+        else:
+            jail.spawn([*_mounting(root / served.MOUNT), *jailer], [jail.pager_device])
         await _wait_for_api(jail, root / _API)
         (jail.folder / _API).hardlink_to(root / _API)
 
@@ -209,9 +212,18 @@ def _populate_root(jail: Jail, root: Path, source: Iterable[str]) -> None:
         make_empty(jail.folder / name, 0)
     own = (*layout.WRITABLE, _CHANGES, _SAVED_STATE)
     for name in own:
-        os.chown(jail.folder / name, jail.uid, jail.uid)
+        os.chown(served.backing(jail.folder / name), jail.uid, jail.uid)
     for name in {*source, *layout.DRIVES, *own}:
-        (root / name).hardlink_to(jail.folder / name)
+        share(jail.folder / name, root / name)
+
+
+def _mounting(point: Path) -> list[str | Path]:
+    """A prefix for a command, which alone then has the served files there."""
+    point.mkdir()
+    options = ",".join(f"{key}={value}" for key, value in fuse.mount_options(FIRST_PASSED).items())
+    mount = f'mount --internal-only -t fuse -o {options},nosuid,nodev,noexec,noatime caisson "$0"'
+    script = f'{mount} && exec "$@" {FIRST_PASSED}<&-'
+    return ["unshare", "--mount", "--propagation", "slave", "sh", "-c", script, point]
 
 
 async def _wait_for_api(jail: Jail, socket: Path) -> None:
