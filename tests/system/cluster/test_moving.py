@@ -9,6 +9,7 @@ from caisson.errors import NoCapacityError, SandboxLostError
 from tests.support.installation import wait_for
 from tests.support.size import only_full
 from tests.system.cluster.probes import BEACON_RULE, create_on, listening_beacon
+from tests.system.lifecycle.host import checkpointed, kinds
 
 
 def test_a_drain_moves_processes_volumes_and_secrets_and_a_leave_waits_for_room(cluster):
@@ -129,3 +130,25 @@ def test_a_worker_that_reaches_only_the_store_runs_on_until_it_finds_its_fence(c
             one.namespace.ip(*(f"route del {route}" for route in blocked))
         wait_for(lambda: cluster.worker_record("one").online, "the worker to return")
         assert beacon.places == ["one", "two"]
+
+
+@only_full
+def test_a_lost_workers_sandbox_comes_back_elsewhere_and_never_runs_twice(cluster):
+    one = cluster.workers["one"]
+    cluster.client.volumes.create("kept", size=64)
+    box = create_on(cluster, "one", allow=[BEACON_RULE], volumes={"/data": "kept"})
+    with listening_beacon(cluster) as beacon:
+        beacon.light(box)
+        box.run("echo saved | tee f /data/f /dev/shm/f", check=True)
+        box.set_timers(checkpoint_every=2)
+        checkpointed(box)
+        with impatient_schedulers(cluster), cluster.cut_off(one):
+            wait_for(lambda: "recovered" in kinds(box), "the sandbox to come back")
+            assert one.vm_state(box.id) == "T"
+            beacon.wait_from("two")
+            assert box.run("cat f /data/f /dev/shm/f").stdout == "saved\n" * 3
+        wait_for(lambda: box.id not in one.sandbox_ids(), "the old VM to be removed")
+        beacon.wait_from("two")
+        assert beacon.places == ["one", "two"]
+    (event,) = [event for event in box.events() if event.kind == "recovered"]
+    assert "s of work was lost" in event.detail and "out of reach" in event.detail

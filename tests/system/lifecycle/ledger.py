@@ -10,6 +10,7 @@ import re
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -21,6 +22,7 @@ ROUNDS = int(os.environ.get("TESTS_LEDGER_ROUNDS", "5"))
 SEED = os.environ.get("TESTS_LEDGER_SEED", "1")
 PATIENCE = 900 + 120 * ROUNDS
 _INTERVAL_SECONDS = 2
+_SERVICES = (*NAMES, "pager")
 
 
 class Ledger:
@@ -87,17 +89,27 @@ class Rounds:
     def _kill(self, chance):
         """The VM, and in a third of the rounds some services: before it, or while it recovers."""
         pid = self.host.vm_pid(self.box)
-        victims = chance.sample(NAMES, chance.randint(1, len(NAMES))) * (chance.random() < 1 / 3)
+        victims = chance.sample(_SERVICES, chance.randint(1, len(_SERVICES)))
+        victims *= chance.random() < 1 / 3
         first = chance.randint(0, len(victims))
         for name in victims[:first]:
-            self.host.installation.kill(name)
+            self._kill_service(name)
         os.kill(pid, signal.SIGKILL)
         if victims:
             time.sleep(chance.uniform(0, 2))
             for name in victims[first:]:
-                self.host.installation.kill(name)
+                self._kill_service(name)
             self.host.installation.wait_ready()
         return victims
+
+    def _kill_service(self, name):
+        if name in NAMES:
+            self.host.installation.kill(name)
+            return
+        for pid in self.host.installation.pager_pids():
+            with suppress(FileNotFoundError, ProcessLookupError):  # A new vmm has replaced it.
+                if b"caisson_vmm.pager" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    os.kill(pid, signal.SIGKILL)
 
     def _recovery(self):
         for event in self.box.events(after=self._sequence):
