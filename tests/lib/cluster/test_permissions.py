@@ -28,6 +28,7 @@ def test_a_worker_and_a_token_may_call_only_these():
     assert open_to(Kind.WORKER) == {
         *("Heartbeat", "Leave", "Renew", "GetAuthority", "IssueIntermediate"),
         *("GetRights", "WatchRights", "RecordEgress", "StreamEgress", "ResolveTemplate"),
+        *("GetStoreKey", "MayBePlain"),
     }
 
 

@@ -20,7 +20,13 @@ from caisson_proto.api.v1 import process_pb2, sandbox_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN
 from caisson_proto.scheduler.v1 import fleet_pb2
-from caisson_proto.vault.v1 import authentication_pb2, gateway_pb2, grant_pb2, membership_pb2
+from caisson_proto.vault.v1 import (
+    authentication_pb2,
+    data_key_pb2,
+    gateway_pb2,
+    grant_pb2,
+    membership_pb2,
+)
 from caisson_proto.vmm.v1 import machine_pb2
 from tests.support.cluster.whole import CONTROL, WORKERS
 from tests.support.installation import wait_for
@@ -74,7 +80,7 @@ def join(token, name, key):
     return Credentials(held.authority, ask(held, "vault", request).certificate, key)
 
 
-def test_a_worker_reads_the_secrets_of_its_own_sandboxes_alone(cluster):
+def test_a_worker_reads_the_secrets_and_keys_of_its_own_sandboxes_alone(cluster):
     value = b"a value for the first worker"
     cluster.client.secrets.set("PLACED", value.decode(), hosts=["api.test"])
     box = create_on(cluster, "one", allow=["api.test"], secrets=["PLACED"])
@@ -88,8 +94,21 @@ def test_a_worker_reads_the_secrets_of_its_own_sandboxes_alone(cluster):
     assert refusal(two, "vault", rights("one")).reason == Reason.PERMISSION_DENIED
     taking = grant_pb2.IssueGrantRequest(sandbox_id=box.id, worker_id="two", secrets=["PLACED"])
     assert refusal(two, "vault", taking).reason == Reason.PERMISSION_DENIED
+    snapshot = box.snapshot()
+    stored = cluster.database.value(
+        f"SELECT image_id FROM scheduler.snapshots WHERE id = '{snapshot.id}'"
+    )
+
+    def key(claimed):
+        return fleet_pb2.GetStoreKeyRequest(worker_id=claimed, object_id=stored)
+
+    direct = data_key_pb2.GetDataKeyRequest(key_id=ask(one, "scheduler", key("one")).key_id)
+    assert ask(certificate_of(cluster, "scheduler"), "vault", direct).secret
+    for place, request in (("scheduler", key("two")), ("scheduler", key("one")), ("vault", direct)):
+        assert refusal(two, place, request).reason == Reason.PERMISSION_DENIED
     box.suspend()
     assert value not in ask(one, "vault", rights("one")).SerializeToString()
+    assert refusal(one, "scheduler", key("one")).reason == Reason.PERMISSION_DENIED
 
 
 def test_a_certificate_opens_only_the_calls_of_its_kind(cluster):
