@@ -21,6 +21,7 @@ from caisson_proto.api.v1 import (
     quota_pb2,
     sandbox_pb2,
     snapshot_pb2,
+    store_pb2,
     template_pb2,
     tenant_pb2,
     volume_pb2,
@@ -41,7 +42,7 @@ _QUICK = {
 }
 _MACHINES = machine_pb2.DESCRIPTOR.services_by_name["MachineService"]
 _FILES = (sandbox_pb2, snapshot_pb2, template_pb2, volume_pb2, worker_pb2, fleet_pb2)
-_FILES += (build_pb2, quota_pb2, tenant_pb2)
+_FILES += (build_pb2, quota_pb2, store_pb2, tenant_pb2)
 _METHODS = {
     method.name: method
     for file in _FILES
@@ -171,11 +172,13 @@ class Cluster:
     async def __aexit__(self, *_):
         await self._stack.aclose()
 
-    async def add_worker(self, name):
+    async def add_worker(self, name, more=None):
         """Call it before `scheduler`. All workers share one store."""
         worker = Worker(f"unix:{self._folder}/{name}.sock", name)
         worker.objects = self.worker.objects
-        await self._stack.enter_async_context(serve(worker.address, {_MACHINES: worker}))
+        await self._stack.enter_async_context(
+            serve(worker.address, {_MACHINES: worker, **(more or {})})
+        )
         self.workers.append(worker)
         return worker
 

@@ -38,7 +38,7 @@ NAMES = (processes.POSTGRES, *processes.SERVICES)
 # Files that any installation has, whatever sandboxes came and went.
 _FURNITURE = re.compile(
     r"(logs|postgres|vault|failpoints|cache|vmm/(bases|cache|pager|mount))(/.*)?|client\.json|caisson\.toml"
-    r"|store/v1/(chunks/.*|objects/image-.*)|netgw/audit/.*"
+    r"|store/v1/(chunks/.*|objects/image-.*)|store/v1/sweeps/.*|netgw/audit/.*"
     r"|[a-z]+\.(pid|sock|lock|failures)|launch\.json|ready"
 )
 ROUTINE = re.compile(r'"level": "info"| LOG: |waiting for the database|the database system is')

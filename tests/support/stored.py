@@ -16,6 +16,7 @@ from caisson_vmm.store.manifests import CONTENT, object_key
 from tests.support.keys import FixedKeys
 
 KEY = FixedKeys().for_object("")
+GRACE = 3600
 
 
 def local_store(folder, keys=None, keep_free=0):

@@ -14,6 +14,7 @@ from caisson._async.quotas import AsyncQuotas
 from caisson._async.scopes import AsyncScopes
 from caisson._async.secrets import AsyncSecrets
 from caisson._async.snapshots import AsyncSnapshots
+from caisson._async.store import AsyncStore
 from caisson._async.templates import AsyncTemplates
 from caisson._async.transport import AsyncTransport
 from caisson._async.volumes import AsyncVolumes
@@ -61,6 +62,7 @@ class AsyncClient:
         self.scopes = AsyncScopes(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.snapshots = AsyncSnapshots(self._transport)
+        self.store = AsyncStore(self._transport)
         self.templates = AsyncTemplates(self._transport)
         self.volumes = AsyncVolumes(self._transport)
         self.workers = AsyncWorkers(self._transport)

@@ -19,6 +19,7 @@ from caisson._sync.quotas import Quotas
 from caisson._sync.scopes import Scopes
 from caisson._sync.secrets import Secrets
 from caisson._sync.snapshots import Snapshots
+from caisson._sync.store import Store
 from caisson._sync.templates import Templates
 from caisson._sync.transport import Transport
 from caisson._sync.volumes import Volumes
@@ -62,6 +63,7 @@ class Client:
         self.scopes = Scopes(self._transport)
         self.secrets = Secrets(self._transport)
         self.snapshots = Snapshots(self._transport)
+        self.store = Store(self._transport)
         self.templates = Templates(self._transport)
         self.volumes = Volumes(self._transport)
         self.workers = Workers(self._transport)

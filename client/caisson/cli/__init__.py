@@ -61,7 +61,7 @@ SECTIONS = {
         "worker": (".worker:worker", "Manage the hosts that run sandboxes"),
         "cluster": ("caisson_host.commands.cluster:cluster", "Set up a cluster of hosts"),
         "console": (".console:console", "Open the web console, signed in"),
-        "store": ("caisson_host.commands.store:store", "Move the snapshot store into a bucket"),
+        "store": ("caisson_host.commands.store:store", "Verify, encrypt or move the store"),
         "root-key": ("caisson_host.commands.root_key:root_key", "Save the key that backups need"),
         "serve": (f"{_HOST}:serve", "Run one service"),
         "bench": ("caisson_bench.command:bench", "Measure Caisson against its baselines"),

@@ -45,6 +45,9 @@ class ScopeUsage:
     """The least of each limit, among its own and those above it, which other scopes share."""
     held: Holdings
     """Now, whatever the period."""
+    stored_bytes: int | None
+    """What a tenant, or for the root everything, took in the store at `stored_time`."""
+    stored_time: datetime | None
     consumed: Consumption
     since: datetime | None
     until: datetime

@@ -9,13 +9,13 @@ have a default deadline; streams have none. A stream is an async generator: clos
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import grpc
 
-from caisson_lib.base.errors import from_rpc_error
+from caisson_lib.base.errors import CaissonError, Reason, from_rpc_error
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.observability.traceparent import HEADER
 from caisson_lib.observability.tracing import current_span_context
@@ -23,6 +23,7 @@ from caisson_lib.rpc.caller import CALLER, METADATA_KEY
 from caisson_lib.rpc.channels import ChannelTls, CountedChannel, RenewingChannel
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 DEFAULT_DEADLINE = 60.0
 
@@ -161,3 +162,25 @@ async def connects(channel: grpc.aio.Channel, seconds: float) -> bool:
 def opened(stream: AsyncIterable[T]) -> AbstractAsyncContextManager[AsyncGenerator[T, None]]:
     """Cancels a server stream when the block ends."""
     return aclosing(cast(AsyncGenerator[T, None], stream))
+
+
+@asynccontextmanager
+async def in_turns(
+    method: Callable[[AsyncIterator[T]], AsyncIterable[U]],
+) -> AsyncIterator[Callable[[T], Awaitable[U]]]:
+    """One call of a method that streams both ways, and that answers each request in turn."""
+    waiting: asyncio.Queue[T] = asyncio.Queue()
+
+    async def requests() -> AsyncIterator[T]:
+        while True:
+            yield await waiting.get()
+
+    async with opened(method(requests())) as responses:
+
+        async def ask(request: T) -> U:
+            waiting.put_nowait(request)
+            async for response in responses:
+                return response
+            raise CaissonError(Reason.UNAVAILABLE, "A call ended early. Try again.")
+
+        yield ask

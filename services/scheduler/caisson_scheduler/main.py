@@ -16,6 +16,7 @@ from caisson_proto.api.v1 import (
     quota_pb2,
     sandbox_pb2,
     snapshot_pb2,
+    store_pb2,
     template_pb2,
     tenant_pb2,
     volume_pb2,
@@ -32,6 +33,8 @@ from caisson_scheduler.controllers.metrics import OperationAges, read_gauges
 from caisson_scheduler.controllers.plain_records import encrypt_plain_records
 from caisson_scheduler.controllers.reconciler import Reconciler
 from caisson_scheduler.controllers.shutdown import reopen
+from caisson_scheduler.controllers.store import StoreController
+from caisson_scheduler.controllers.stored_bytes import StoredBytes
 from caisson_scheduler.controllers.timers import TimerController
 from caisson_scheduler.controllers.warm_pools import WarmPools
 from caisson_scheduler.controllers.workers import WorkerRegistry
@@ -53,6 +56,7 @@ from caisson_scheduler.rpc.fleet import FleetServicer
 from caisson_scheduler.rpc.quotas import QuotaServicer
 from caisson_scheduler.rpc.sandboxes import SandboxServicer
 from caisson_scheduler.rpc.snapshots import SnapshotServicer
+from caisson_scheduler.rpc.store import StoreServicer
 from caisson_scheduler.rpc.templates import TemplateServicer
 from caisson_scheduler.rpc.tenants import TenantServicer
 from caisson_scheduler.rpc.volumes import VolumeServicer
@@ -111,9 +115,10 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
 
         servicers = {
             build_pb2: BuildServicer(builds, catalog, cipher, own, database, vmm, tasks),
-            quota_pb2: QuotaServicer(database, vault),
+            quota_pb2: QuotaServicer(database, vault, StoredBytes(database, vmm, cache)),
             sandbox_pb2: SandboxServicer(runner, creator, lifecycle, database, session, vmm),
             snapshot_pb2: SnapshotServicer(database, lifecycle),
+            store_pb2: StoreServicer(StoreController(database, vmm, cache)),
             volume_pb2: VolumeServicer(database, volumes),
             template_pb2: TemplateServicer(catalog, database),
             tenant_pb2: TenantServicer(keys, eraser),

@@ -16,7 +16,7 @@ from caisson_lib.settings import Settings, SettingsError
 from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
-from caisson_proto.vmm.v1 import builder_pb2, machine_pb2
+from caisson_proto.vmm.v1 import builder_pb2, machine_pb2, store_pb2
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.drivers.detect import choose_driver
@@ -31,6 +31,7 @@ from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.rpc.builds import BuilderServicer
 from caisson_vmm.rpc.guest_proxy import GuestProxy
 from caisson_vmm.rpc.machines import MachineServicer
+from caisson_vmm.rpc.objects import ObjectServicer
 from caisson_vmm.serving.files import File
 from caisson_vmm.serving.open import open_serving
 from caisson_vmm.snapshots.bases import Bases
@@ -120,6 +121,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         servicers = {
             service_of(machine_pb2): servicer,
             service_of(builder_pb2): builder,
+            service_of(store_pb2): ObjectServicer(objects, gc),
             **{service: GuestProxy(service, machines, clustered) for service in proxied},
         }
         lease = WorkerLease(settings, machines, fences) if clustered else None

@@ -146,6 +146,8 @@ CASES = {
     "DrainWorker": [NO_WORKER],
     "UndrainWorker": [ROOT_ONLY._replace(fields=lambda _: {"id": "local"})],
     "RemoveWorker": [NO_WORKER._replace(lacks="is one host")],
+    "VerifyStore": [ROOT_ONLY._replace(costly=True)],
+    "UpgradeStore": [ROOT_ONLY],
     "SetQuota": [Case(lambda o: {"scope": o.new_scope(), "clear": True}, denied=True)],
     "GetUsage": [scoped()],
     "ListUsage": [scoped(), listing(lambda o: o.new_scope())],

@@ -10,7 +10,7 @@ from tests.support.installation import wait_for
 from tests.support.tenants.calls import BY_NAME
 
 PORT = 8000
-_VOLATILE = ("consumed", "until")
+_VOLATILE = ("consumed", "until", "stored_bytes", "stored_time")
 _LISTS = [
     name
     for name, rpc in BY_NAME.items()

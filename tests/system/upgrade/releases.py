@@ -15,6 +15,8 @@ from tests.support.installation import CACHE
 RELEASES = {
     "0.1.0": "62a32b4407d865f7ae9bb9470ed23ae890682b50",
 }
+# The last commit that wrote version 1 of the store, with all that was added to it since 0.1.0.
+LAST_PLAIN = "ae9c0e2aedb0e65d526ffcade184ba36809a49d4"
 REPOSITORY = Path(__file__).parents[3]
 _BUILD_IMAGES = """
 import asyncio, pathlib, sys

@@ -1,4 +1,7 @@
-"""Today's code opens all that an earlier release stored in the same data directory."""
+"""Today's code opens all that an earlier release stored in the same data directory.
+
+It does so as that release left it, after a `store upgrade` that was killed, and after a whole one.
+"""
 
 import asyncio
 import json
@@ -13,9 +16,10 @@ from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import Images
 from tests.support.installation import CACHE, Installation, wait_for
 from tests.support.registry.images import Image, entry, glibc_layer, tar
+from tests.support.size import only_full
 from tests.support.testbed.internet import small_internet
 from tests.system.upgrade import store_everything
-from tests.system.upgrade.releases import RELEASES, Release
+from tests.system.upgrade.releases import LAST_PLAIN, RELEASES, Release
 from tests.system.upgrade.store_everything import ASK, REQUEST
 
 VALUE = secrets.token_hex(16)
@@ -37,11 +41,63 @@ def store_with(release, installation, archive):
     return SimpleNamespace(**json.loads(stored), api_key=installation.api_key)
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+def plain_chunks(installation):
+    return [
+        path for path in installation.home.path.glob("store/v1/chunks/*/*") if len(path.name) == 64
+    ]
+
+
+def advice(installation):
+    found = json.loads(installation.cli("doctor", "--json", check=False).stdout)
+    return next((each["fix"] for each in found if each["name"] == "store encryption"), "")
+
+
+def leave_as_it_is(installation):
+    pass
+
+
+def interrupt(installation):
+    """First with an object's chunks half written, and then with a manifest not yet marked."""
+    chunks = installation.home.path / "store/v1/chunks"
+    before = len([*chunks.glob("*/*")])
+    with subprocess.Popen(installation.argv("store", "upgrade"), env=installation.env) as first:
+        with installation.failpoint("vmm.upgrade.rewritten"):
+            wait_for(lambda: len([*chunks.glob("*/[!.]*")]) > before, "an encrypted chunk")
+            installation.kill("vmm")
+        assert first.wait() == 1
+    installation.wait_ready()
+    with subprocess.Popen(installation.argv("store", "upgrade"), env=installation.env) as second:
+        with installation.failpoint("scheduler.upgrade.rewritten") as point:
+            point.wait()
+            installation.kill("scheduler")
+        assert second.wait() == 1
+    installation.wait_ready()
+    assert "Damaged: 0" in installation.cli("store", "verify").stdout
+
+
+def encrypt(installation):
+    wait_for(lambda: "caisson store upgrade" in advice(installation), "doctor's advice")
+    assert plain_chunks(installation)
+    assert "Damaged: 0" in installation.cli("store", "upgrade").stdout
+    wait_for(lambda: not plain_chunks(installation), "the plain chunks to go")
+    wait_for(lambda: not advice(installation), "doctor to see it")
+    assert "Damaged: 0" in installation.cli("store", "verify").stdout
+
+
+CASES = [
+    *(pytest.param((commit, leave_as_it_is), id=name) for name, commit in RELEASES.items()),
+    pytest.param((RELEASES["0.1.0"], interrupt), id="interrupted", marks=only_full),
+    pytest.param((RELEASES["0.1.0"], encrypt), id="encrypted", marks=only_full),
+    pytest.param((LAST_PLAIN, encrypt), id="unreleased", marks=only_full),
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
 def upgraded(needs_vm, request, tmp_path_factory):
     # These come first, since the installation will have no way to Debian's archive.
     asyncio.run(Images(CACHE, VmmSettings()).build("base", print))
-    release = Release(RELEASES[request.param]).install()
+    commit, prepare = request.param
+    release = Release(commit).install()
     archive = tmp_path_factory.mktemp("upgrade") / "image.tar"
     archive.write_bytes(Image([glibc_layer(), tar(entry("file", b"built"))]).oci_archive())
 
@@ -50,8 +106,11 @@ def upgraded(needs_vm, request, tmp_path_factory):
         with Installation(settings, namespace=internet.worker.path, start=False) as installation:
             stored = store_with(release, installation, archive)
             installation.up()
+            prepare(installation)
             with Client(installation.url, stored.api_key) as client:
-                yield SimpleNamespace(internet=internet, client=client, stored=stored)
+                yield SimpleNamespace(
+                    installation=installation, internet=internet, client=client, stored=stored
+                )
 
 
 @pytest.fixture
@@ -120,3 +179,17 @@ def test_the_audit_chain_goes_on_from_the_old_records(client, stored):
     assert ["request", "api.test", "/before"] in [record[1:] for record in stored.audit]
     verified = client.audit.verify()
     assert verified.intact and verified.records > len(stored.audit)
+
+
+@only_full
+def test_the_store_is_encrypted_beside_a_sandbox_that_started_from_it(upgraded, client, stored):
+    with Sandbox.create("saved", client=client, volumes={"/data": "kept"}) as copy:
+        upgraded.installation.cli("store", "upgrade")
+        assert copy.files.read_text("/data/file") == "on the volume\n"
+        copy.suspend()
+        copy.resume()
+        assert output(copy, ASK.format("echo $held")) == stored.held
+    assert not client.store.verify().damage
+    for each in Sandbox.list(client=client):
+        each.delete()
+    wait_for(lambda: not plain_chunks(upgraded.installation), "the plain chunks to go")

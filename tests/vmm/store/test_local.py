@@ -109,7 +109,7 @@ def test_damage_is_detected_and_a_later_write_repairs_it(store, tmp_path, damage
     assert read_back(store, "a", tmp_path / "out") == (tmp_path / "in").read_bytes()
 
 
-def test_a_damaged_manifest_is_refused_and_stops_the_collection(store, tmp_path):
+def test_a_damaged_manifest_is_refused_and_keeps_its_chunks(store, tmp_path):
     store.put("a", noise(tmp_path / "in", 1), KEY)
     manifest, before = tmp_path / "v1/objects/a", chunks(tmp_path)
     manifest.write_bytes(flip(manifest.read_bytes()))

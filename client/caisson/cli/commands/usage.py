@@ -9,7 +9,7 @@ from caisson._sync.client import Client
 from caisson.cli import options, output, vault_options
 from caisson.records.usage import ScopeUsage
 
-_HEADERS = ["SCOPE", "SANDBOXES", "CPUS", "MEMORY", "STORAGE"]
+_HEADERS = ["SCOPE", "SANDBOXES", "CPUS", "MEMORY", "STORAGE", "STORED"]
 _HEADERS += ["CREATED", "CPU HOURS", "MEMORY GIB-HOURS", "STORAGE GIB-HOURS"]
 
 
@@ -35,7 +35,8 @@ def _row(found: ScopeUsage) -> list[object]:
     used = found.consumed
     seconds = (used.cpu_seconds, used.memory_mib_seconds / 1024, used.storage_mib_seconds / 1024)
     hours = (f"{each / 3600:.2f}" for each in seconds)
-    return [found.scope or "/", *holdings_text(found), used.sandboxes_created, *hours]
+    stored = "-" if found.stored_bytes is None else output.size_text(found.stored_bytes)
+    return [found.scope or "/", *holdings_text(found), stored, used.sandboxes_created, *hours]
 
 
 @click.command()
@@ -47,6 +48,7 @@ def usage(scope: str | None, since: datetime | None, until: datetime | None, as_
     """Show what scopes hold now against their quotas, and what they have used.
 
     Each line includes the scopes below it. Its quota is the least of its own and those above it.
+    STORAGE is what is reserved, and STORED what a tenant takes in the store.
     Times are rounded down to whole hours.
     """
     found = Client.default().quotas.list(scope=scope, since=since, until=until)

@@ -158,8 +158,14 @@ class ScopeUsage(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
     EFFECTIVE_QUOTA_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    STORED_TIME_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     """Such as `acme/research`. The root is empty."""
+    stored_bytes: _builtins.int
+    """What it takes in the store, compressed, with what its objects share counted once. The root's is
+    the whole store. Absent for a scope below a tenant, and until the store has been measured.
+    """
     @_builtins.property
     def quota(self) -> Global___Quota:
         """Its own. Those of the scopes above it apply as well."""
@@ -184,6 +190,10 @@ class ScopeUsage(_message.Message):
     def effective_quota(self) -> Global___Quota:
         """The least of each limit, among its own quota and those above it. Other scopes draw on those too."""
 
+    @_builtins.property
+    def stored_time(self) -> _timestamp_pb2.Timestamp:
+        """When that was measured."""
+
     def __init__(
         self,
         *,
@@ -194,12 +204,16 @@ class ScopeUsage(_message.Message):
         since: _timestamp_pb2.Timestamp | None = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
         effective_quota: Global___Quota | None = ...,
+        stored_bytes: _builtins.int | None = ...,
+        stored_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["consumed", b"consumed", "effective_quota", b"effective_quota", "held", b"held", "quota", b"quota", "since", b"since", "until", b"until"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "consumed", b"consumed", "effective_quota", b"effective_quota", "held", b"held", "quota", b"quota", "since", b"since", "stored_bytes", b"stored_bytes", "stored_time", b"stored_time", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consumed", b"consumed", "effective_quota", b"effective_quota", "held", b"held", "quota", b"quota", "scope", b"scope", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes", "consumed", b"consumed", "effective_quota", b"effective_quota", "held", b"held", "quota", b"quota", "scope", b"scope", "since", b"since", "stored_bytes", b"stored_bytes", "stored_time", b"stored_time", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__stored_bytes: _TypeAlias = _typing.Literal["stored_bytes"]  # noqa: Y015
+    _WhichOneofArgType__stored_bytes: _TypeAlias = _typing.Literal["_stored_bytes", b"_stored_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stored_bytes) -> _WhichOneofReturnType__stored_bytes | None: ...
 
 Global___ScopeUsage: _TypeAlias = ScopeUsage  # noqa: Y015
 

@@ -8,10 +8,11 @@ from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.route_pb2 import ROLE_ADMIN, ROLE_USE, Role
 
 # All tenants share the workers, whose load and pools would tell one about the others. Tenants'
-# data keys are the operator's to manage.
+# data keys, and the store, are the operator's to manage.
 _ROOT_SERVICES = (
     "WorkerService",
     "TenantService",
+    "StoreService",
 )
 # The role from which a call counts against no rate. A rate that is used up must neither keep an
 # admin from revoking a leaked key, nor end the sandboxes of clients that are alive.

@@ -20,6 +20,7 @@ _FILES = {
         "worker",
         "quota",
         "tenant",
+        "store",
     ),
     "vmm": ("process", "file", "tunnel", "code"),
     "api": ("port",),

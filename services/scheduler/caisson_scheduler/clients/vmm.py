@@ -16,6 +16,7 @@ from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_proto.vmm.v1.builder_pb2 import RunBuildRequest
 from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceStub
 from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceStub
+from caisson_proto.vmm.v1.store_pb2_grpc import ObjectServiceStub
 from caisson_scheduler.model.mounts import Mount
 from caisson_scheduler.model.records import Sandbox, StoredEnv
 from caisson_scheduler.model.shape import Shape
@@ -24,6 +25,7 @@ from caisson_scheduler.model.states import State, disks_gone
 if TYPE_CHECKING:
     from caisson_proto.vmm.v1.builder_pb2_grpc import BuilderServiceAsyncStub
     from caisson_proto.vmm.v1.machine_pb2_grpc import MachineServiceAsyncStub
+    from caisson_proto.vmm.v1.store_pb2_grpc import ObjectServiceAsyncStub
 
 # Workers bound their waits for guests. Moving a large VM's state rightly takes many minutes.
 _LONG = 3600.0
@@ -66,6 +68,9 @@ class VmmClient:
 
     def builder(self, address: str) -> "BuilderServiceAsyncStub":
         return BuilderServiceStub(self._channel(address))
+
+    def objects(self, address: str) -> "ObjectServiceAsyncStub":
+        return ObjectServiceStub(self._channel(address))
 
     async def connect(self, address: str) -> None:
         if not is_connected(self._channel(address)):

@@ -79,6 +79,25 @@ async def list_plain(connection: Connection, after: str, limit: int) -> list[Pla
     return [PlainObject(*row) for row in rows]
 
 
+async def count_plain(connection: Connection) -> int:
+    return int(await connection.fetchval("SELECT count(*) FROM objects WHERE plain"))
+
+
+async def not_known_plain(connection: Connection, ids: Sequence[str]) -> list[str]:
+    """Those that are neither marked as plain nor about to be deleted."""
+    rows = await connection.fetch(
+        """SELECT unnest($1::text[]) AS id EXCEPT SELECT id FROM objects WHERE plain
+        EXCEPT SELECT object_id FROM garbage ORDER BY id""",
+        ids,
+    )
+    return [row[0] for row in rows]
+
+
+async def tenants_to_read(connection: Connection, ids: Sequence[str]) -> dict[str, list[str]]:
+    query = "SELECT id, distinct_names(tenants_to_read(ARRAY[id])) FROM objects WHERE id = ANY($1)"
+    return {row[0]: row[1] for row in await connection.fetch(query, ids)}
+
+
 async def mark_encrypted(connection: Connection, rewritten: PlainObject) -> None:
     """From now on workers refuse a version 1 manifest under its id."""
     query = "UPDATE objects SET plain = false, tenant = $2 WHERE id = $1"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import asyncpg
 
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_scheduler.db import RacedError, object_keys
 from caisson_scheduler.db.sandboxes import MOUNTS
@@ -76,6 +77,15 @@ async def describe(
 async def pause_gc(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
     """No object becomes garbage until this session ends."""
     await connection.execute(f"SELECT pg_advisory_lock({_BACKUP_LOCK})")
+
+
+async def keep_for_rewrite(connection: Connection, object_id: str) -> bool:
+    """Until the transaction ends it stays, and no backup begins. False if it is gone."""
+    await connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+    if not await connection.fetchval(f"SELECT pg_try_advisory_xact_lock_shared({_BACKUP_LOCK})"):
+        raise CaissonError(Reason.WRONG_STATE, "A backup is being taken. Try again when it ends.")
+    query = "SELECT true FROM objects WHERE id = $1 FOR KEY SHARE"
+    return bool(await connection.fetchval(query, object_id))
 
 
 async def mark_garbage(connection: Connection, limit: int) -> int:

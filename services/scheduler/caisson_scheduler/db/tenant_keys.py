@@ -1,6 +1,6 @@
 """Which data key is whose, and its newest version. The keys themselves are the vault's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from caisson_lib.database import Connection
@@ -23,6 +23,16 @@ async def of_tenant(connection: Connection, tenant: str) -> KeyRecord | None:
 async def of_owner(connection: Connection, owner: bytes) -> KeyRecord | None:
     row = await connection.fetchrow(f"{_SELECT} WHERE owner = $1", owner)
     return KeyRecord(*row) if row else None
+
+
+async def owners(connection: Connection, tenants: Sequence[str]) -> dict[str, bytes]:
+    rows = await connection.fetch(f"{_SELECT} WHERE tenant = ANY($1)", tenants)
+    return {row["tenant"]: row["owner"] for row in rows}
+
+
+async def tenants_by_owner(connection: Connection, tags: Sequence[bytes]) -> dict[bytes, str]:
+    rows = await connection.fetch(f"{_SELECT} WHERE owner = ANY($1)", tags)
+    return {row["owner"]: row["tenant"] for row in rows}
 
 
 async def insert(connection: Connection, tenant: str, owner: bytes) -> None:

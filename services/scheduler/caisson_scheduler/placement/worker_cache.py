@@ -70,9 +70,16 @@ class WorkerCache:
 
     async def any_address(self, connection: Connection) -> str:
         """For work on the store, which all workers share."""
-        online = [worker for worker in await self.recent(connection) if worker.online]
-        if not online:
-            raise NoWorkerError
-        answering = [worker for worker in online if worker.responsive] or online
-        healthy = [worker for worker in answering if not worker.problem]
-        return random.choice(healthy or answering).report.address
+        return _any_address(await self.recent(connection))
+
+    async def any_current_address(self, connection: Connection) -> str:
+        """Likewise, but not of an earlier release, which cannot read what is encrypted."""
+        return _any_address([w for w in await self.recent(connection) if w.report.encrypts])
+
+
+def _any_address(known: list[Worker]) -> str:
+    if not (online := [worker for worker in known if worker.online]):
+        raise NoWorkerError
+    answering = [worker for worker in online if worker.responsive] or online
+    healthy = [worker for worker in answering if not worker.problem]
+    return random.choice(healthy or answering).report.address

@@ -11,6 +11,7 @@ from caisson_lib.model.scopes import governed_scope, requested_scope
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import quota_pb2 as pb
 from caisson_scheduler.clients.vault import VaultClient
+from caisson_scheduler.controllers.stored_bytes import StoredBytes
 from caisson_scheduler.db import quotas
 from caisson_scheduler.db.quotas import UsageRecord
 from caisson_scheduler.model import metering
@@ -19,9 +20,10 @@ from caisson_scheduler.model.timestamps import timestamp
 
 
 class QuotaServicer:
-    def __init__(self, database: Database, vault: VaultClient) -> None:
+    def __init__(self, database: Database, vault: VaultClient, stored: StoredBytes) -> None:
         self._database = database
         self._vault = vault
+        self._stored = stored
 
     async def SetQuota(self, request: pb.SetQuotaRequest) -> pb.SetQuotaResponse:
         scope = governed_scope(request.scope, current_caller().scope)
@@ -34,6 +36,7 @@ class QuotaServicer:
         scope = requested_scope(request.scope, current_caller().scope)
         async with self._database.connection() as connection:
             (usage,) = await _usages(connection, [await quotas.get(connection, scope)], request)
+        await self._stored.fill_in([usage])
         return pb.GetUsageResponse(usage=usage)
 
     async def ListUsage(self, request: pb.ListUsageRequest) -> pb.ListUsageResponse:
@@ -44,6 +47,7 @@ class QuotaServicer:
         async with self._database.connection() as connection:
             found = await quotas.page(connection, scope, request.page_token, size + 1)
             usages = await _usages(connection, found[:size], request)
+        await self._stored.fill_in(usages)
         token = found[size].scope if found[size:] else ""
         return pb.ListUsageResponse(usages=usages, next_page_token=token)
 

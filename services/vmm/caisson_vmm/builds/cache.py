@@ -66,6 +66,10 @@ class BuildCache:
         self.publish(self.upload_id(name) + _SPENT, Manifest())
 
 
+def is_entry(object_id: str) -> bool:
+    return object_id.startswith(_PREFIX)
+
+
 def content_digest(stored: Message) -> str:
     return hashlib.sha256(stored.SerializeToString(deterministic=True)).hexdigest()
 

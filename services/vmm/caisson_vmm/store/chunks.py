@@ -42,7 +42,7 @@ def seal(key: Key, name: bytes, content: bytes) -> bytes:
     return encrypt(key, f"chunk {name.hex()}", zstandard.ZstdCompressor(level=1).compress(content))
 
 
-def unseal(keys: Keys, name: bytes, stored: bytes, size: int) -> bytes:
+def unseal(keys: Keys, name: bytes, stored: bytes, size: int | None) -> bytes:
     """A chunk's content, checked."""
     if owner_of(name) is not None:
         key = keys.by_id(name[:KEY_ID_BYTES])

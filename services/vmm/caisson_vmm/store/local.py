@@ -14,7 +14,8 @@ from caisson_vmm.store.buckets.base import LAYOUT, Entry
 from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import CHUNKS, chunk_key
-from caisson_vmm.store.gc.local import LocalCollector, needs_of
+from caisson_vmm.store.gc.local import LocalCollector
+from caisson_vmm.store.gc.marks import needs_of
 from caisson_vmm.store.keys import Keys
 from caisson_vmm.store.manifests import OBJECTS, object_key
 from caisson_vmm.store.objects import Objects
@@ -29,7 +30,7 @@ class LocalObjects(Objects):
             (self.root / name).mkdir(parents=True, exist_ok=True)
         bucket = FolderBucket(self.root)
         super().__init__(bucket, keys, cache, keep_free)
-        self.gc = LocalCollector(bucket)
+        self.gc = LocalCollector(bucket, cache.root)
 
     def put_manifest(
         self,
@@ -46,6 +47,7 @@ class LocalObjects(Objects):
                 if name not in sent and name not in trusted:
                     self._ensure_chunk(name)
             self._bucket.put(object_key(object_id), stored)
+        self.report_is_stale = True
 
     def delete(self, *object_ids: str) -> None:
         with self._replacing(object_ids):
@@ -68,13 +70,13 @@ class LocalObjects(Objects):
                 times[path.name] = path.stat().st_mtime
         return times
 
-    def collect_garbage(self, images_in_use: Collection[str]) -> bool:
+    def collect_garbage(self, images_in_use: Collection[str], even_if_early: bool = False) -> bool:
+        self.report_is_stale = False
         try:
             complete = self.gc.run(images_in_use)
-        except (CorruptError, CaissonError) as error:
-            # An unreadable manifest may be repaired, and could need any chunk.
-            log.error("not collecting the store's garbage", extra={"error": str(error)})
-            return True
+        except OSError as error:
+            log.error("the store's garbage collection did not end", extra={"error": str(error)})
+            return False
         self.cache.drop(n for n in self.cache.idle() if not self._bucket.exists(chunk_key(n)))
         return complete
 

@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.storage_pb2 import Manifest, References, SealedManifest
 from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.store.chunks import owner_of
 from caisson_vmm.store.cipher import decrypt, encrypt, keyed_digest
-from caisson_vmm.store.keys import KEY_ID_BYTES, Key, Keys
+from caisson_vmm.store.keys import KEY_ID_BYTES, OWNER_BYTES, Key, Keys
 from caisson_vmm.store.pieces import chunks_in
 
 FORMAT_VERSION = 2
@@ -73,6 +74,12 @@ def decode(object_id: str, stored: bytes | None, keys: Keys, plain: bool = False
     key = keys.by_id(sealed.key_id)
     packed = decrypt(key, f"the manifest of {object_id}", sealed.body, sealed.references)
     return Manifest.FromString(zstandard.ZstdDecompressor().decompress(packed))
+
+
+def owners(object_id: str, stored: bytes | None) -> set[bytes]:
+    """The tags of the keys that it says it needs."""
+    named = {owner_of(name) for name in references(object_id, stored).chunks}
+    return {tag for tag in (*named, _outer(object_id, stored).key_id[:OWNER_BYTES]) if tag}
 
 
 def is_plain(object_id: str, stored: bytes | None) -> bool:

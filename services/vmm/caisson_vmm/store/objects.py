@@ -55,6 +55,8 @@ _READERS = 8
 class Objects(ABC):
     # How often to call `collect_garbage` unasked, where others make garbage too.
     gc_seconds: float | None = None
+    # Where nobody else writes: whether anything was stored since the last collection began.
+    report_is_stale = False
 
     def __init__(
         self,
@@ -73,11 +75,23 @@ class Objects(ABC):
         # For each image that this process has put: its objects, and when it last checked each.
         self._images: dict[str, dict[str, float]] = {}
 
+    @property
+    def bucket(self) -> Bucket:
+        """To read from. Every write goes through a method here."""
+        return self._bucket
+
     def exists(self, object_id: str) -> bool:
         return self._bucket.exists(object_key(object_id))
 
     def manifest(self, object_id: str) -> Manifest:
-        manifest = decode(object_id, self._bucket.get(object_key(object_id)), self.keys)
+        stored = self._bucket.get(object_key(object_id))
+        try:
+            manifest = decode(object_id, stored, self.keys)
+        except CorruptError:
+            # An upgrade may have replaced version 1 meanwhile, which is then refused.
+            if stored is None or (newer := self._bucket.get(object_key(object_id))) == stored:
+                raise
+            manifest = decode(object_id, newer, self.keys)
         self.note(object_id, manifest)
         return manifest
 
@@ -142,6 +156,10 @@ class Objects(ABC):
             checks[object_id] = time.time()
         return object_id
 
+    def keep_image(self, object_id: str) -> bool:
+        """Whether an image's object is there. If so, a writer that is open may name it."""
+        return self._stored_image(object_id) is not None
+
     def image_objects(self, image_ids: Collection[str]) -> set[str]:
         """What this process has stored those images as. It forgets all others."""
         for image_id in self._images.keys() - set(image_ids):
@@ -197,7 +215,7 @@ class Objects(ABC):
         cached = self.cache.get(name)
         return cached if cached and len(cached) == size else self.fetch_chunk(name, size)
 
-    def fetch_chunk(self, name: bytes, size: int) -> bytes:
+    def fetch_chunk(self, name: bytes, size: int | None) -> bytes:
         """A chunk's checked content, from the store itself."""
         if (stored := self._get(chunk_key(name))) is None:
             raise chunks.missing(name)
@@ -280,5 +298,5 @@ class Objects(ABC):
         """When each object with such an id was last written or touched."""
 
     @abstractmethod
-    def collect_garbage(self, images_in_use: Collection[str]) -> bool:
+    def collect_garbage(self, images_in_use: Collection[str], even_if_early: bool = False) -> bool:
         """Removes the images and chunks that nothing needs. False if some were still in use."""

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Collection, Container
 from contextlib import AbstractContextManager, nullcontext
 
-from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.base.errors import CaissonError
 from caisson_lib.cluster.lease import uptime
 from caisson_proto.vmm.v1.storage_pb2 import References
 from caisson_vmm.model.errors import CorruptError
@@ -39,7 +39,7 @@ class SharedObjects(Objects):
         super().__init__(bucket, keys, cache, keep_free, clock)
         # More often than a collection is due, so that one just missed is not a whole period late.
         self.gc_seconds = grace * PERIOD_SHARE / 4
-        self._collector = SharedCollector(bucket, grace, clock)
+        self._collector = SharedCollector(bucket, cache.root, grace, clock)
         self._publish_timeout = grace * WRITER_SHARE
 
     def delete(self, *object_ids: str) -> None:
@@ -86,13 +86,14 @@ class SharedObjects(Objects):
         self._bucket.delete_all([f"{_USED}/{name}" for name in touched.keys() - written.keys()])
         return {name: max(date, touched.get(name, 0)) for name, date in written.items()}
 
-    def collect_garbage(self, images_in_use: Collection[str]) -> bool:
+    def collect_garbage(self, images_in_use: Collection[str], even_if_early: bool = False) -> bool:
         try:
-            self._collector.run_if_due(images_in_use)
-        except (CorruptError, CaissonError) as error:
-            away = isinstance(error, CaissonError) and error.reason == Reason.STORE_UNAVAILABLE
-            level = logging.WARNING if away else logging.ERROR
-            log.log(level, "not collecting the store's garbage", extra={"error": str(error)})
+            self._collector.run(images_in_use, even_if_early)
+        except (CaissonError, OSError) as error:
+            level = logging.ERROR if isinstance(error, OSError) else logging.WARNING
+            log.log(
+                level, "the store's garbage collection did not end", extra={"error": str(error)}
+            )
         return True
 
     def _get(self, key: str) -> bytes | None:
@@ -110,5 +111,5 @@ class SharedObjects(Objects):
         in_parallel(ensure_image, images)
 
     def _dates(self, folder: str, prefix: str) -> dict[str, float]:
-        dates = {e.key.removeprefix(f"{folder}/"): e.modified for e in self._bucket.list(folder)}
-        return {name: date for name, date in dates.items() if name.startswith(prefix)}
+        found = (e for e in self._bucket.list(folder) if e.key.startswith(f"{folder}/{prefix}"))
+        return {entry.key.removeprefix(f"{folder}/"): entry.modified for entry in found}

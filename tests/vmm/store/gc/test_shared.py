@@ -15,6 +15,7 @@ from caisson_vmm.store.buckets.base import Bucket, Entry
 from caisson_vmm.store.buckets.check import check_bucket
 from caisson_vmm.store.cache import ChunkCache
 from caisson_vmm.store.chunks import chunk_key
+from caisson_vmm.store.gc import marks
 from caisson_vmm.store.gc import shared as shared_gc
 from caisson_vmm.store.gc.trash import TrashEntry
 from caisson_vmm.store.manifests import chunks_of
@@ -101,7 +102,7 @@ class Turns(Bucket):
 
 @pytest.fixture(autouse=True)
 def one_request_at_a_time(monkeypatch):
-    for module in (objects, shared, shared_gc, writer):
+    for module in (objects, shared, shared_gc, marks, writer):
         monkeypatch.setattr(module, "in_parallel", lambda work, items, *_: [*map(work, items)])
 
 
@@ -154,7 +155,7 @@ def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path):
     for seed in SEEDS:
         lost, bucket = simulate(tmp_path, seed)
         assert not lost, seed
-        assert bucket.data.keys() == {"sweeps/clock", "sweeps/latest"}, seed
+        assert bucket.data.keys() == {"sweeps/clock", "sweeps/latest", "sweeps/report"}, seed
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,7 @@ def test_each_guard_is_needed(tmp_path, monkeypatch, guard):
     assert any(simulate(tmp_path, seed)[0] for seed in range(400))
 
 
-def test_a_damaged_manifest_stops_the_collection(tmp_path):
+def test_a_damaged_manifest_keeps_its_chunks_until_it_is_deleted(tmp_path):
     bucket = Turns()
     store = SharedObjects(
         bucket, FixedKeys(), ChunkCache(tmp_path / "cache", 0), GRACE, clock=lambda: bucket.now

@@ -42,13 +42,13 @@ class FolderBucket(Bucket):
         for key in keys:
             (self.root / key).unlink(missing_ok=True)
 
-    def list(self, folder: str) -> Iterator[Entry]:
+    def list(self, folder: str, unfinished: bool = False) -> Iterator[Entry]:
         folder = folder.rstrip("/")
         with suppress(FileNotFoundError), os.scandir(self.root / folder) as found:
             for each in found:
                 key = f"{folder}/{each.name}"
                 if each.is_dir():
-                    yield from self.list(key)
+                    yield from self.list(key, unfinished)
                 # A name with a dot first is a write that has not finished.
-                elif not each.name.startswith(".") and (entry := self.stat(key)):
+                elif (unfinished or not each.name.startswith(".")) and (entry := self.stat(key)):
                     yield entry

@@ -5,18 +5,19 @@ pinned name is an object's id, or a chunk's digest in hex.
 """
 
 import threading
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from caisson_proto.vmm.v1.storage_pb2 import References
 from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.chunks import CHUNKS
-from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, object_key, references
+from caisson_vmm.store.disk_set import DiskSet
+from caisson_vmm.store.gc.marks import PIN_SECONDS, Marks, name_of, remove_orphan_hints
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, PIN_PREFIX
 
-
-def needs_of(needs: References) -> set[str]:
-    return {*needs.images, *(name.hex() for name in needs.chunks)}
+# VMs outlive a vmm that is away for long, and the next one must have time to rewrite their pins.
+_START_SECONDS = 3600
 
 
 class Pin:
@@ -25,8 +26,10 @@ class Pin:
 
 
 class LocalCollector:
-    def __init__(self, bucket: FolderBucket) -> None:
+    def __init__(self, bucket: FolderBucket, scratch: Path) -> None:
         self._bucket = bucket
+        self._scratch = scratch
+        self._started = time.monotonic()
         self._lock = threading.Lock()
         self._open: set[Pin] = set()
         # During a collection, every name that has been pinned since it began.
@@ -58,35 +61,50 @@ class LocalCollector:
             with self._lock:
                 self._spared = spared = {name for pin in self._open for name in pin.names}
             try:
-                return self._collect(set(images_in_use), spared)
+                with DiskSet(self._scratch) as needed, DiskSet(self._scratch) as images:
+                    needed.update(images_in_use)
+                    return self._collect(needed, images, spared)
             finally:
                 self._spared = None
 
-    def _collect(self, needed: set[str], spared: set[str]) -> bool:
-        complete = True
+    def _collect(self, needed: DiskSet, images: DiskSet, spared: set[str]) -> bool:
+        bucket, now, complete = self._bucket, time.time(), True
+        marks = Marks(bucket, needed, now)
+        pins_expire = time.monotonic() - self._started >= _START_SECONDS
 
-        def removed(path: Path) -> bool:
+        def removed(key: str) -> bool:
             nonlocal complete
+            name = name_of(key)
             # A write that has not finished is `.NAME.RANDOM`.
-            name = path.name[1:].rpartition(".")[0] if path.name.startswith(".") else path.name
+            name = name[1:].rpartition(".")[0] if name.startswith(".") else name
             with self._lock:
                 if name in spared:
                     complete = False
                     return False
-                path.unlink(missing_ok=True)
+                bucket.delete(key)
                 return True
 
+        def all_but_images() -> Iterator[str]:
+            for key, _, modified in bucket.list(OBJECTS, unfinished=True):
+                name = key.removeprefix(f"{OBJECTS}/")
+                expired = pins_expire and modified < now - PIN_SECONDS
+                if name.startswith("."):
+                    removed(key)
+                elif name.startswith(IMAGE_PREFIX):
+                    images.update([key])
+                elif not (name.startswith(PIN_PREFIX) and expired and removed(key)):
+                    yield name
+
+        def stays(key: str) -> bool:
+            image = bucket.stat(key)
+            return bool(image and marks.keeps_image(key, image.modified)) or not removed(key)
+
+        marks.mark(all_but_images(), bucket.get, threads=1)
         # Images come last, when it is known which of them snapshots need.
-        paths = (self._bucket.root / OBJECTS).iterdir()
-        for path in sorted(paths, key=lambda path: path.name.startswith(IMAGE_PREFIX)):
-            unused_image = path.name.startswith(IMAGE_PREFIX) and path.name not in needed
-            if path.name.startswith("."):
-                removed(path)
-            elif unused_image and removed(path):
-                continue
-            elif (stored := self._bucket.get(object_key(path.name))) is not None:
-                needed |= needs_of(references(path.name, stored))
-        for path in self._bucket.root.glob(f"{CHUNKS}/*/*"):
-            if path.name not in needed:
-                removed(path)
+        marks.mark(map(name_of, filter(stays, images)), bucket.get, threads=1)
+        for chunk in bucket.list(CHUNKS, unfinished=True):
+            if not marks.keeps_chunk(chunk) and not removed(chunk.key):
+                marks.count_plain(chunk.key, chunk.size)
+        remove_orphan_hints(bucket)
+        marks.publish()
         return complete

@@ -26,10 +26,14 @@ class GcLoop:
         if period := self._objects.gc_seconds:
             # Garbage in a bucket must wait in any case, so a request brings nothing forward.
             self._wanted = not self._ran_at or started - self._ran_at >= period
-        if not self._wanted or started < self._not_before:
-            return
-        self._wanted, self._ran_at = False, started
+        else:
+            self._wanted |= self._objects.report_is_stale
+        if self._wanted and started >= self._not_before:
+            await self.run()
+
+    async def run(self, even_if_early: bool = False) -> None:
+        self._wanted, self._ran_at = False, (started := time.monotonic())
         images = self._objects.image_objects(self._images_in_use())
-        if not await asyncio.to_thread(self._objects.collect_garbage, images):
+        if not await asyncio.to_thread(self._objects.collect_garbage, images, even_if_early):
             self._wanted = True
         self._not_before = started + (time.monotonic() - started) / _DUTY

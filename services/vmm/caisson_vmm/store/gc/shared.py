@@ -11,18 +11,19 @@ So whoever counted on that key has published before the later collection lists t
 """
 
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from pathlib import Path
 
 from caisson_lib.cluster.lease import uptime
-from caisson_vmm.store.buckets.base import Bucket, Entry
-from caisson_vmm.store.chunks import CHUNKS, chunk_key
+from caisson_vmm.store.buckets.base import Bucket
+from caisson_vmm.store.chunks import CHUNKS
+from caisson_vmm.store.disk_set import DiskSet, batches
+from caisson_vmm.store.gc.marks import PIN_SECONDS, Marks, name_of, object_ids, remove_orphan_hints
 from caisson_vmm.store.gc.trash import TrashEntry, fetch, list_trash
-from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, PIN_PREFIX, object_key, references
+from caisson_vmm.store.manifests import IMAGE_PREFIX, OBJECTS, PIN_PREFIX, object_key
 from caisson_vmm.store.parallel import in_parallel
 
-T = TypeVar("T")
 Clock = Callable[[], float]
 
 # Shares of the grace period.
@@ -37,43 +38,33 @@ _PINS = object_key(PIN_PREFIX)
 _BATCH = 256
 
 
-def unneeded(entries: Iterable[Entry], needed: Container[str], before: float) -> list[str]:
-    """Newer ones are mostly of writes under way, and are left alone."""
-    return [each.key for each in entries if each.key not in needed and each.modified < before]
-
-
-def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
-
-
 @dataclass
 class SharedCollector:
     bucket: Bucket
+    scratch: Path
     grace: float
     clock: Clock = uptime
 
-    def run_if_due(self, images_in_use: Collection[str]) -> None:
-        """Does nothing if any worker has begun a collection lately.
-
-        A manifest that cannot be read could need anything, so its error ends the collection.
-        """
+    def run(self, images_in_use: Collection[str], even_if_early: bool = False) -> None:
+        """Does nothing if any worker has begun a collection lately."""
         asked = self.clock()
         self.bucket.put(_CLOCK, b"")
         now, latest = self.bucket.stat(_CLOCK), self.bucket.stat(_LATEST)
-        if not now or (latest and 0 <= now.modified - latest.modified < self.grace * PERIOD_SHARE):
+        early = now and latest and 0 <= now.modified - latest.modified < self.grace * PERIOD_SHARE
+        if not now or (early and not even_if_early):
             return
         self.bucket.put(_LATEST, b"")
-        before = now.modified - self.grace
-        objects, needed = self._mark()
-        for folder in (CHUNKS, OBJECTS):
-            expired = [item for item in list_trash(self.bucket, folder) if item.made < before]
-            self._empty_trash(expired, needed)
-        needed.update(map(object_key, images_in_use))
-        images = (entry for entry in objects if entry.key.startswith(_IMAGES))
-        for entries in (images, self.bucket.list(CHUNKS)):
-            for keys in _batches(unneeded(entries, needed, before)):
+        with DiskSet(self.scratch) as needed:
+            marks = Marks(self.bucket, needed, now.modified)
+            self._mark(marks)
+            for folder in (CHUNKS, OBJECTS):
+                self._empty_trash(folder, marks, now.modified - self.grace)
+            needed.update(images_in_use)
+            for keys in batches(self._garbage(marks, now.modified), _BATCH):
                 # The store's clock counts whole seconds, and this must not be behind it.
                 self._move_to_trash(keys, math.ceil(now.modified + 1 + self.clock() - asked))
+            remove_orphan_hints(self.bucket)
+            marks.publish()
 
     def release(self, keys: Sequence[str]) -> None:
         """Moves pins to the trash, where they keep their chunks for one more grace period."""
@@ -81,32 +72,44 @@ class SharedCollector:
         if now := self.bucket.stat(_CLOCK):
             self._move_to_trash(keys, math.ceil(now.modified + 1))
 
-    def _mark(self) -> tuple[list[Entry], set[str]]:
-        """The manifests, and the keys that they need. An image in the trash keeps its chunks."""
-        # The trash is listed before and after, so an image that moves either way is seen.
-        trash = list_trash(self.bucket, OBJECTS)
-        objects = list(self.bucket.list(OBJECTS))
-        trash += list_trash(self.bucket, OBJECTS)
-        keys = {entry.key for entry in objects} | {item.original for item in trash}
-        needed: set[str] = set()
-        for batch in _batches(sorted(keys)):
-            needed.update(*in_parallel(self._needs, batch))
-        return objects, needed
+    def _mark(self, marks: Marks) -> None:
+        """An image or a pin in the trash keeps its chunks."""
 
-    def _needs(self, key: str) -> list[str]:
-        stored = (
-            fetch(self.bucket, key) if key.startswith((_IMAGES, _PINS)) else self.bucket.get(key)
-        )
-        if stored is None:
-            return []
-        needs = references(key.removeprefix(f"{OBJECTS}/"), stored)
-        return [*map(object_key, needs.images), *map(chunk_key, needs.chunks)]
+        def get(key: str) -> bytes | None:
+            may_move = key.startswith((_IMAGES, _PINS))
+            return fetch(self.bucket, key) if may_move else self.bucket.get(key)
 
-    def _empty_trash(self, trash: Sequence[TrashEntry], needed: Container[str]) -> None:
-        for batch in _batches(trash):
-            wanted = [item for item in batch if item.original in needed]
-            in_parallel(self._restore, wanted)
-            self.bucket.delete_all([item.key for item in batch])
+        with DiskSet(self.scratch) as ids:
+            # The trash is listed before and after, so an image that moves either way is seen.
+            ids.update(name_of(item.original) for item, _ in list_trash(self.bucket, OBJECTS))
+            ids.update(object_ids(self.bucket))
+            ids.update(name_of(item.original) for item, _ in list_trash(self.bucket, OBJECTS))
+            marks.mark(ids, get)
+
+    def _garbage(self, marks: Marks, now: float) -> Iterator[str]:
+        """What is newer than a grace period is mostly of writes under way, and is left alone."""
+        for key, _, modified in self.bucket.list(OBJECTS):
+            expired = key.startswith(_PINS) and modified < now - PIN_SECONDS
+            old_image = key.startswith(_IMAGES) and modified < now - self.grace
+            if expired or (old_image and not marks.keeps_image(key, modified)):
+                yield key
+        for chunk in self.bucket.list(CHUNKS):
+            if not marks.keeps_chunk(chunk):
+                marks.count_plain(chunk.key, chunk.size)
+                if chunk.modified < now - self.grace:
+                    yield chunk.key
+
+    def _empty_trash(self, folder: str, marks: Marks, before: float) -> None:
+        for batch in batches(list_trash(self.bucket, folder), _BATCH):
+            expired, gone = [item for item, _ in batch if item.made < before], []
+            in_parallel(self._restore, [i for i in expired if name_of(i.original) in marks.needed])
+            for item, size in batch:
+                # An entry is dated later than the chunk was, by up to a collection's length.
+                if item.made < before and not marks.holds(item.original, item.made - self.grace):
+                    gone.append(item.key)
+                else:
+                    marks.count_plain(item.original, size)
+            self.bucket.delete_all(gone)
 
     def _restore(self, item: TrashEntry) -> None:
         if not self.bucket.exists(item.original):

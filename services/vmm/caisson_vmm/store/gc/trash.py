@@ -9,6 +9,7 @@ Duplicacy's "two-step fossil collection", hence the prefix.
 import posixpath
 import re
 import secrets
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from caisson_vmm.store.buckets.base import Bucket
@@ -35,9 +36,11 @@ class TrashEntry(NamedTuple):
         return cls(key, name[1], int(name[2])) if name else None
 
 
-def list_trash(bucket: Bucket, folder: str) -> list[TrashEntry]:
-    found = (TrashEntry.parse(entry.key) for entry in bucket.list(f"{TRASH}/{folder}"))
-    return [item for item in found if item]
+def list_trash(bucket: Bucket, folder: str) -> Iterator[tuple[TrashEntry, int]]:
+    """Each with its size."""
+    for entry in bucket.list(f"{TRASH}/{folder}"):
+        if item := TrashEntry.parse(entry.key):
+            yield item, entry.size
 
 
 def fetch(bucket: Bucket, key: str) -> bytes | None:
@@ -46,7 +49,7 @@ def fetch(bucket: Bucket, key: str) -> bytes | None:
     for _ in range(2):
         if (data := bucket.get(key)) is not None:
             return data
-        for item in list_trash(bucket, posixpath.dirname(key)):
+        for item, _ in list_trash(bucket, posixpath.dirname(key)):
             if item.original == key and (data := bucket.get(item.key)) is not None:
                 return data
     return None

@@ -1,0 +1,75 @@
+"""Rewrites objects of version 1 as version 2. These functions block.
+
+The new manifest takes the place of the old in one write, once all that it names is stored. So an
+object is whole at every moment, and what an interrupted upgrade leaves behind is only garbage.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import compress
+
+from caisson_lib.base.errors import CaissonError
+from caisson_proto.vmm.v1.storage_pb2 import Manifest
+from caisson_vmm.host import layout
+from caisson_vmm.model.errors import CorruptError
+from caisson_vmm.store.buckets.base import Bucket
+from caisson_vmm.store.disk_set import batches
+from caisson_vmm.store.gc.marks import object_ids
+from caisson_vmm.store.manifests import (
+    CONTENT,
+    FORMAT_VERSION,
+    IMAGE_PREFIX,
+    PLAIN_VERSION,
+    image_object,
+    is_plain,
+    object_key,
+)
+from caisson_vmm.store.objects import Objects
+from caisson_vmm.store.parallel import in_parallel
+from caisson_vmm.store.verify import Verifier, problem_of
+
+# Version 1 does not say whether its other images are built in, so those stay with the tenant.
+_BUILT_IN = (layout.KERNEL, layout.INITRD, layout.AGENT)
+
+
+def upgrade(objects: Objects, verifier: Verifier, object_id: str) -> int:
+    """Gives the bytes that it added to the store."""
+    with closing(objects.writer()) as writer:
+        if (old := objects.manifest(object_id)).format_version != PLAIN_VERSION:
+            return 0
+        key, new = objects.keys.for_object(object_id), Manifest()
+        new.CopyFrom(old)
+        new.format_version = FORMAT_VERSION
+        for name, image_id in old.spec.images.items():
+            image_key = objects.keys.shared() if name in _BUILT_IN else key
+            new.image_objects[name] = image_object(image_key, image_id)
+            if not _has_image(objects, verifier, new, name):
+                image = Manifest(files={CONTENT: objects.image(old, name)})
+                writer.add(new.image_objects[name], image, image_key)
+        writer.add(object_id, new, key)
+        writer.commit()
+        return writer.added_bytes
+
+
+def plain_ids(bucket: Bucket) -> Iterator[str]:
+    """But for images, which go once no snapshot names them."""
+
+    def is_still_plain(object_id: str) -> bool:
+        try:
+            return is_plain(object_id, bucket.get(object_key(object_id)))
+        except (CorruptError, CaissonError) as error:
+            problem_of(error)
+            return False
+
+    for batch in batches((i for i in object_ids(bucket) if not i.startswith(IMAGE_PREFIX)), 256):
+        yield from compress(batch, in_parallel(is_still_plain, batch))
+
+
+def _has_image(objects: Objects, verifier: Verifier, manifest: Manifest, name: str) -> bool:
+    """A damaged one must not take the place of a plain one that is whole."""
+    if not objects.keep_image(manifest.image_objects[name]):
+        return False
+    with suppress(CorruptError):
+        verifier.check_image(manifest, name)
+        return True
+    return False
