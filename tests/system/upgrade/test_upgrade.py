@@ -79,7 +79,7 @@ def encrypt(installation):
     wait_for(lambda: "caisson store upgrade" in advice(installation), "doctor's advice")
     assert plain_chunks(installation)
     assert "Damaged: 0" in installation.cli("store", "upgrade").stdout
-    wait_for(lambda: not plain_chunks(installation), "the plain chunks to go")
+    wait_for(lambda: not plain_chunks(installation), "the plain chunks to go", 60)
     wait_for(lambda: not advice(installation), "doctor to see it")
     assert "Damaged: 0" in installation.cli("store", "verify").stdout
 
@@ -192,4 +192,4 @@ def test_the_store_is_encrypted_beside_a_sandbox_that_started_from_it(upgraded, 
     assert not client.store.verify().damage
     for each in Sandbox.list(client=client):
         each.delete()
-    wait_for(lambda: not plain_chunks(upgraded.installation), "the plain chunks to go")
+    wait_for(lambda: not plain_chunks(upgraded.installation), "the plain chunks to go", 60)

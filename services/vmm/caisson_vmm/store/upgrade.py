@@ -10,11 +10,11 @@ from itertools import compress
 
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
-from caisson_vmm.host import layout
 from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.store.buckets.base import Bucket
 from caisson_vmm.store.disk_set import batches
 from caisson_vmm.store.gc.marks import object_ids
+from caisson_vmm.store.images import is_shared
 from caisson_vmm.store.manifests import (
     CONTENT,
     FORMAT_VERSION,
@@ -28,9 +28,6 @@ from caisson_vmm.store.objects import Objects
 from caisson_vmm.store.parallel import in_parallel
 from caisson_vmm.store.verify import Verifier, problem_of
 
-# Version 1 does not say whether its other images are built in, so those stay with the tenant.
-_BUILT_IN = (layout.KERNEL, layout.INITRD, layout.AGENT)
-
 
 def upgrade(objects: Objects, verifier: Verifier, object_id: str) -> int:
     """Gives the bytes that it added to the store."""
@@ -41,7 +38,7 @@ def upgrade(objects: Objects, verifier: Verifier, object_id: str) -> int:
         new.CopyFrom(old)
         new.format_version = FORMAT_VERSION
         for name, image_id in old.spec.images.items():
-            image_key = objects.keys.shared() if name in _BUILT_IN else key
+            image_key = objects.keys.shared() if is_shared(old.spec, name) else key
             new.image_objects[name] = image_object(image_key, image_id)
             if not _has_image(objects, verifier, new, name):
                 image = Manifest(files={CONTENT: objects.image(old, name)})
