@@ -20,6 +20,8 @@ SUITES = (
     "burst",
     "crowd",
     "state",
+    "saves",
+    "fetching",
     "builds",
     "templates",
     "gateway",
@@ -52,6 +54,7 @@ def bench(suites: Sequence[str], samples: int | None, as_json: bool, **template_
 
     Run it as root on an otherwise quiet worker. With no suite named, all are run. `scale` sets up
     a private cluster with simulated workers, and takes ten minutes and 5 GB in /var/tmp.
+    `fetching` sets up a private installation, and takes 10 GB there.
     """
     try:
         from caisson_bench.suites import run

@@ -4,7 +4,10 @@ import re
 from pathlib import Path
 
 from caisson_lib.settings import Settings
-from caisson_vmm.host import layout
+from caisson_vmm.host import layout, served
+from caisson_vmm.model.pages import byte_count, union
+from caisson_vmm.store.delta import data_pages
+from caisson_vmm.store.pieces import pages_of
 
 
 def machine_folder(settings: Settings, sandbox_id: str) -> Path:
@@ -13,6 +16,15 @@ def machine_folder(settings: Settings, sandbox_id: str) -> Path:
 
 def pid_in(folder: Path) -> int:
     return int((folder / "pid").read_text())
+
+
+def content_bytes(file: Path) -> int:
+    """Without its holes."""
+    pages = data_pages(served.backing(file))
+    if folder := served.folder_of(file):
+        record = served.read_record(folder)
+        pages = union(pages, pages_of([*record.content.segments, *record.base.segments]))
+    return byte_count(pages)
 
 
 def anonymous_bytes(folder: Path, pid: int) -> tuple[int, int]:

@@ -11,8 +11,10 @@ from caisson_bench.suites import (
     commands,
     create,
     crowd,
+    fetching,
     files,
     idle,
+    saves,
     startup,
     state,
     telemetry,
@@ -30,6 +32,7 @@ _ON_THE_WORKER = {
     "burst": (burst.measure, 1),
     "crowd": (crowd.measure, 20),
     "state": (state.measure, 5),
+    "saves": (saves.measure, 5),
     "builds": (builds.measure, 1),
 }
 
@@ -39,6 +42,8 @@ def run(suite: str, samples: int | None, **template_sizes: int) -> list[Figure]:
         return gateway.measure()
     if suite == "scale":
         return scale.measure(scale.Size(samples=samples or scale.Size.samples))
+    if suite == "fetching":
+        return fetching.measure(load_settings(), samples or 3)
     if suite == "telemetry":
         return telemetry.measure(samples or 20)
     if not os.environ.get("CAISSON_URL"):

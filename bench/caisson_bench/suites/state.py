@@ -10,7 +10,7 @@ from caisson import Client, Sandbox
 from caisson.cli.output import note
 from caisson_bench.harness.bare import Bare
 from caisson_bench.harness.figures import Figure
-from caisson_bench.harness.memory import anonymous_bytes, machine_folder, pid_in
+from caisson_bench.harness.memory import anonymous_bytes, content_bytes, machine_folder, pid_in
 from caisson_bench.harness.sampling import settle, timed
 from caisson_lib.settings import Settings
 from caisson_vmm.host import layout
@@ -40,11 +40,11 @@ def _resume(box: Sandbox) -> None:
 def _fork_memory(settings: Settings, forks: list[Sandbox]) -> tuple[float, float]:
     """What the forks use, and what they would with the snapshot's pages copied for each."""
     machines = [machine_folder(settings, fork.id) for fork in forks]
-    files = [(machine / layout.MEMORY).stat() for machine in machines]
+    files = {(m / layout.MEMORY).stat().st_ino: content_bytes(m / layout.MEMORY) for m in machines}
     private = [anonymous_bytes(machine, pid_in(machine)) for machine in machines]
     written, own = map(sum, zip(*private, strict=True))
-    shared = sum({file.st_ino: file.st_blocks * 512 for file in files}.values())
-    return (shared + written + own) / _MB, (sum(f.st_blocks * 512 for f in files) + own) / _MB
+    copies = sum(files[(machine / layout.MEMORY).stat().st_ino] for machine in machines)
+    return (sum(files.values()) + written + own) / _MB, (copies + own) / _MB
 
 
 def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
@@ -82,7 +82,7 @@ def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
     rows = [
         ("suspend and resume at 4 GiB", f"cycle {LARGE}", "ms", small, f"cycle {SMALL}", 1.5),
         ("stored at 4 GiB", f"bytes {LARGE}", "MB", small, f"bytes {SMALL}", 1.5),
-        ("resume to first reply", f"resume {SMALL}", "ms", bare.name, "bare", 3),
+        ("resume to first reply", f"resume {SMALL}", "ms", bare.name, "bare", 1.3),
         ("ten forks", f"fork {FORKS}", "ms", "one fork", "fork 1", 4),
         ("memory of ten forks", "used", "MB", "ten full copies", "copied", 0.5),
     ]
