@@ -1,11 +1,14 @@
 """Two real vmms that have nothing in common but a bucket."""
 
 import io
+import os
 import secrets
 import shutil
+import signal
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import grpc
 import pytest
@@ -13,7 +16,9 @@ import pytest
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1 import builder_pb2, builder_pb2_grpc
 from caisson_proto.vmm.v1.machine_pb2 import MACHINE_STATE_RUNNING, MachineRef
-from tests.support.installation import PATIENCE, Installation
+from caisson_vmm.host import served
+from caisson_vmm.store.pieces import chunks_in
+from tests.support.installation import PATIENCE, Installation, wait_for
 from tests.support.size import only_full
 from tests.support.worker import WORKER_SETTINGS, Worker, typed_errors
 
@@ -159,6 +164,53 @@ def test_a_store_that_is_away_refuses_and_stops_nothing(workers, seaweedfs):
     first.call("DestroyMachine", machine=ref)
     with second.machine(snapshot_id=snapshot) as ref:
         assert second.run(ref, "cat /v/f").stdout == "safe\n"
+
+
+def missing_chunks(worker):
+    state = worker.home.state("vmm")
+    records = map(served.read_record, (state / served.SERVED).iterdir())
+    needed = chunks_in(*(file for each in records for file in (each.content, each.base)))
+    return {name.hex() for name in needed} - {path.name for path in state.glob("cache/*/*")}
+
+
+@only_full
+@pytest.mark.parametrize("folder", ["/var/tmp", "/dev/shm"], ids=["disk", "memory"])
+def test_a_guest_waits_for_a_missing_page_through_every_kill(workers, seaweedfs, folder):
+    first, second = workers
+    installation, check = second.installation, f"md5sum < {folder}/f"
+    uncached = f"sync; echo 3 > /proc/sys/vm/drop_caches; {check}"
+    with first.machine() as ref:
+        first.run(ref, f"for f in f unread; do head -c 30M /dev/urandom > {folder}/$f; done")
+        expected = first.run(ref, uncached, user="root").stdout
+        snapshot = first.snapshot(ref)
+    with ExitStack() as stack:
+        held_back = stack.enter_context(installation.failpoint("vmm.fetch.rest"))
+        ref = stack.enter_context(second.machine(snapshot_id=snapshot))
+        second.run(ref, "md5sum < /dev/null; sleep 0")
+        second.detach(ref, f"until [ -e /tmp/go ]; do sleep 1; done; {check} > /tmp/sum", 0)
+        # Only a pin keeps its chunks now.
+        first.call("DeleteObjects", object_ids=[snapshot])
+        second.run(ref, "(sleep 2; touch /tmp/go) >/dev/null 2>&1 &")
+        with seaweedfs.stopped():
+            wait_for(lambda: "does not answer" in second.status(ref).waits_for_store, "a wait")
+            assert refusal(second.call, "PauseMachine", machine=ref) == Reason.STORE_UNAVAILABLE
+            vm = second.pid(ref)
+            with installation.killed("vmm"), installation.killed("netgw"):
+                for pid in installation.pager_pids():
+                    if "pager" in Path(f"/proc/{pid}/cmdline").read_text():
+                        os.kill(pid, signal.SIGKILL)
+            wait_for(lambda: second.status(ref).waits_for_store, "the wait to be known again")
+        wait_for(lambda: not second.status(ref).waits_for_store, "the wait's end")
+        read = "until [ -s /tmp/sum ]; do sleep 1; done; cat /tmp/sum"
+        assert (second.run(ref, read).stdout, second.pid(ref)) == (expected, vm)
+
+        assert missing_chunks(second)
+        held_back.release()
+        wait_for(lambda: not missing_chunks(second), "the rest")
+        with seaweedfs.stopped():
+            script = f"cat {folder}/unread > /dev/null && {uncached}"
+            assert second.run(ref, script, user="root").stdout == expected
+        assert "I/O error" not in second.run(ref, "dmesg", user="root").stdout
 
 
 def test_a_sandbox_runs_on_while_its_snapshot_waits_for_the_bucket(workers, seaweedfs, table):

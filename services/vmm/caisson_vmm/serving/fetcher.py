@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_vmm.host import served
 from caisson_vmm.host.disk_budget import DiskBudget, require_space
@@ -101,6 +102,7 @@ class Fetcher:
             file: at for file, at in self._failed_at.items() if now - at < _BACKGROUND_RETRY_SECONDS
         }
         for file in {file for file in in_use() if not file.complete} - self._failed_at.keys():
+            await failpoint("vmm.fetch.rest")
             if failures := await self._complete(file):
                 self._failed_at[file] = time.monotonic()
                 log.warning("cannot fetch all of a VM's file", extra={"error": str(failures[0])})
