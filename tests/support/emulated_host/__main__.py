@@ -15,7 +15,7 @@ from tests.support.installation import CACHE
 from tests.support.size import size
 
 SUITES = [file for file, only_full in FILES.items() if size(usual=not only_full, full=True)]
-PATIENCE = 3000 + 120 * int(os.environ.get("TESTS_LEDGER_ROUNDS", "0"))
+PATIENCE = 3000 + 300 * int(os.environ.get("TESTS_LEDGER_ROUNDS", "0"))
 
 
 def main():

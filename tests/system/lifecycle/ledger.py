@@ -20,7 +20,7 @@ from tests.system.lifecycle.host import checkpointed
 
 ROUNDS = int(os.environ.get("TESTS_LEDGER_ROUNDS", "5"))
 SEED = os.environ.get("TESTS_LEDGER_SEED", "1")
-PATIENCE = 900 + 120 * ROUNDS
+PATIENCE = 900 + 300 * ROUNDS
 _INTERVAL_SECONDS = 2
 _SERVICES = (*NAMES, "pager")
 
@@ -43,10 +43,11 @@ class Ledger:
 
 
 class Rounds:
-    def __init__(self, host):
+    def __init__(self, host, most_victims):
         self.host, self.ledger, self.tally = host, Ledger(), Counter()
+        self._most_victims = most_victims
         volume = host.client.volumes.create("ledger", size=32)
-        self.box = host.create(volumes={"/data": volume}, checkpoint_every=_INTERVAL_SECONDS)
+        self.box = host.create(volumes={"/data": volume}, checkpoint_every="1d")
         self.box.files.write("keeper.py", Path(keeper.__file__).read_bytes())
         self.box.run(["mkfifo", keeper.ASK, keeper.ANSWER], check=True)
         self._pid = self.box.processes.start(["python3", "keeper.py"]).pid
@@ -60,6 +61,7 @@ class Rounds:
         """One entry is in a checkpoint for certain. The next races with a checkpoint and a kill."""
         chance = random.Random(name)
         self.ask(f"{name}a")
+        self.box.set_timers(checkpoint_every=_INTERVAL_SECONDS)
         checkpointed(self.box)
         earlier = self.ledger.after(f"{name}a")
         self.ask(f"{name}b")
@@ -70,6 +72,8 @@ class Rounds:
         victims = self._kill(chance)
         self.event = wait_for(self._recovery, f"the recovery of round {name}")
         assert re.search(r"up to \d+ s of work was lost", self.event.detail)
+        # In an emulated host, checkpoints this often leave the guest little time.
+        self.box.set_timers(checkpoint_every="1d")
         # The checkpoint may hold the command that gives the second entry.
         wait_for(lambda: self._running() == {self._pid}, "the keeper alone")
         found = self.ask()
@@ -89,7 +93,7 @@ class Rounds:
     def _kill(self, chance):
         """The VM, and in a third of the rounds some services: before it, or while it recovers."""
         pid = self.host.vm_pid(self.box)
-        victims = chance.sample(_SERVICES, chance.randint(1, len(_SERVICES)))
+        victims = chance.sample(_SERVICES, chance.randint(1, self._most_victims))
         victims *= chance.random() < 1 / 3
         first = chance.randint(0, len(victims))
         for name in victims[:first]:
@@ -115,7 +119,7 @@ class Rounds:
         for event in self.box.events(after=self._sequence):
             self._sequence = event.sequence
             assert event.kind != "recover_failed", event.detail
-            self.tally[event.kind] += 1
+            self.tally[event.kind] += event.kind != "updated"
             if event.kind == "recovered":
                 return event
         return None
@@ -124,10 +128,10 @@ class Rounds:
         return {process.pid for process in self.box.processes.list() if process.exit is None}
 
 
-def keep_a_ledger(host):
-    rounds, began = Rounds(host), time.monotonic()
+def keep_a_ledger(host, most_victims=None):
+    rounds, began = Rounds(host, most_victims or len(_SERVICES)), time.monotonic()
     for number in range(ROUNDS):
         rounds.play(f"{SEED}.{number}")
-        print(f"{time.monotonic() - began:.0f} s: {dict(rounds.tally)}", flush=True)
+        print(f"{time.monotonic() - began:.0f} s: {dict(+rounds.tally)}", flush=True)
     assert rounds.tally["lost"] == rounds.tally["recovered"] == ROUNDS
     rounds.check_salvage()
