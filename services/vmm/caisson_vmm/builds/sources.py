@@ -12,7 +12,7 @@ from pathlib import Path
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest
 from caisson_vmm.builds import cache
 from caisson_vmm.builds.deps import BuildDeps
-from caisson_vmm.builds.disk import BuildDisk
+from caisson_vmm.builds.disk import CACHED, BuildDisk
 from caisson_vmm.builds.drive_changes import DriveChanges
 from caisson_vmm.builds.in_guest import SOURCES
 from caisson_vmm.builds.layer_disks import LayerDisks
@@ -67,10 +67,13 @@ class Sources:
 
             return (await asyncio.to_thread(take)).spec
         self.log.say(f"FROM {template}")
-        await self.built_in((await self.deps.images.build(template, self.log.say)).template)
+        if await self.built_in((await self.deps.images.build(template, self.log.say)).template):
+            self.log.say(CACHED)
         return MachineSpec(startup=startup_of(template))
 
-    async def built_in(self, image: Image) -> None:
+    async def built_in(self, image: Image) -> bool:
+        """Says whether the cache had the disk."""
+
         async def grow() -> None:
             # The host made this disk, so the host's tools may read it.
             with tempfile.TemporaryDirectory(dir=self.deps.scratch.folder) as folder:
@@ -79,10 +82,12 @@ class Sources:
                 await grow_disk(path, self.disk.size_mib)
                 await asyncio.to_thread(self.disk.store, DriveChanges(path))
 
-        inputs, fresh = [self.disk.size_mib, image.digest], not self.disk.use_cache
-        if fresh or not await self.disk.reuse(inputs):
-            await grow()
-            await self.disk.offer(inputs, replace=fresh)
+        inputs, use_cache = [self.disk.size_mib, image.digest], self.disk.use_cache
+        if use_cache and await self.disk.reuse(inputs):
+            return True
+        await grow()
+        await self.disk.offer(inputs, replace=not use_cache)
+        return False
 
     async def snapshot(self, snapshot_id: str) -> MachineSpec:
         self.log.say("FROM a snapshot")
