@@ -9,6 +9,7 @@ from caisson_bench.suites.templates import build_with_steps
 from caisson_proto.api.v1.build_pb2 import Recipe, RegistryLogin
 from caisson_vmm.builds.cache import spent_uploads
 from caisson_vmm.store.keys import SHARED
+from caisson_vmm.store.manifests import PIN_PREFIX
 from tests.support.registry.images import Image, entry, tar
 from tests.support.registry.server import LOGIN
 from tests.support.size import only_full
@@ -43,8 +44,8 @@ def added(old, new):
 
 
 def lasting(objects):
-    listed = objects.last_used("")
-    return chunks(objects, *listed.keys() - spent_uploads(listed))
+    listed = {name for name in objects.last_used("") if not name.startswith(PIN_PREFIX)}
+    return chunks(objects, *listed - spent_uploads(listed))
 
 
 @pytest.mark.parametrize(
