@@ -73,6 +73,9 @@ class Failpoint:
     def reached(self):
         return self._reached.exists()
 
+    def arm(self):
+        self._armed.touch()
+
     def wait(self):
         wait_for(lambda: self.reached, f"failpoint {self._armed.name}")
 
@@ -256,8 +259,8 @@ class Installation:
     @contextmanager
     def failpoint(self, name):
         """Arms a failpoint. `wait()` returns once a service has stopped at it."""
-        (self._failpoints / name).touch()
         point = Failpoint(self._failpoints / name)
+        point.arm()
         try:
             yield point
         finally:

@@ -199,6 +199,7 @@ def test_a_guest_waits_for_a_missing_page_through_every_kill(workers, seaweedfs,
                 for pid in installation.pager_pids():
                     if "pager" in Path(f"/proc/{pid}/cmdline").read_text():
                         os.kill(pid, signal.SIGKILL)
+                held_back.arm()
             wait_for(lambda: second.status(ref).waits_for_store, "the wait to be known again")
         wait_for(lambda: not second.status(ref).waits_for_store, "the wait's end")
         read = "until [ -s /tmp/sum ]; do sleep 1; done; cat /tmp/sum"
