@@ -26,13 +26,12 @@ from caisson_vmm.host.layout import emptied, unpacked_folder
 from caisson_vmm.images import Images
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.machines.boot_source import BootSource
-from caisson_vmm.machines.control import LOST, STARTING
+from caisson_vmm.machines.control import STARTING
 from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.rpc.builds import BuilderServicer
 from caisson_vmm.rpc.guest_proxy import GuestProxy
 from caisson_vmm.rpc.machines import MachineServicer
 from caisson_vmm.rpc.objects import ObjectServicer
-from caisson_vmm.serving.files import File
 from caisson_vmm.serving.open import open_serving
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.cache import SnapshotCache
@@ -99,9 +98,6 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         def images_in_use() -> set[str]:
             return {i for holder in image_holders() for i in holder.spec.images.values()}
 
-        def files_in_use() -> list[File]:
-            return [file for m in machines if m.state != LOST for file in m.files.values()]
-
         async def collect_garbage() -> None:
             # First, since pins expire while a worker is off.
             await files.pins.renew()
@@ -147,7 +143,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, PitThreads(machines).step)
         tasks.every(1, snapshot_cache.drop_unused)
         tasks.every(1, collect_garbage)
-        tasks.every(0.5, partial(serving.fetcher.fetch_rest, files_in_use))
+        tasks.every(0.5, partial(serving.fetcher.fetch_rest, machines.files_in_use))
         tasks.every(1, partial(asyncio.to_thread, objects.cache.trim))
         tasks.every(3, machines.remove_orphan_networks)
         tasks.every(5, keys.forget_idle)

@@ -184,7 +184,7 @@ def test_a_vms_timer_thread_joins_it_and_ends_with_it(unit):
 BORN_THERE = """
 import os, pathlib, sys
 from caisson_vmm.host import spawn
-spawn._launcher = lambda argv, to_join: argv
+spawn._launcher = lambda argv, *_: argv
 cgroups = [pathlib.Path(sys.argv[1])]
 os.waitpid(spawn.spawn(["/bin/cat", "/proc/self/cgroup"], pathlib.Path("/"), 1, (), cgroups), 0)
 print(os.confstr("CS_GNU_LIBC_VERSION").split()[1])

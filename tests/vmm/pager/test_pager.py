@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,12 +15,13 @@ import pytest
 from caisson_vmm.host import served
 from caisson_vmm.host.sparse import punch
 from caisson_vmm.model.pages import PAGE, SEGMENT, byte_count
+from caisson_vmm.pager.waiting import MAX_WAITS
 from caisson_vmm.serving import drives
 from caisson_vmm.store.chunks import chunk_key
 from caisson_vmm.store.pieces import chunks_in
 from caisson_vmm.worker.cleanup import remove_all
 from tests.support.installation import wait_for
-from tests.support.size import size
+from tests.support.size import only_full, size
 from tests.support.stored import flip
 
 SIZE = 3 * SEGMENT + 5 * PAGE
@@ -49,8 +51,9 @@ def test_each_save_of_a_drive_has_what_the_drive_has(host):
             for _ in range(rng.choice([0, 3, 40])):
                 step(rng, file.fileno(), model)
             if number % 4 == 3:
-                start = rng.randrange(SIZE // PAGE - 100) * PAGE
-                drives.discard(path, start, 100 * PAGE)
+                start = rng.randrange(1, SIZE // PAGE - 101) * PAGE
+                # As from a file system with smaller blocks.
+                drives.discard(path, start - 1024, 100 * PAGE + 2048)
                 model[start : start + 100 * PAGE] = bytes(100 * PAGE)
             # As after a restart of the vmm, now and then.
             delta = drives.take_changes(path, parent if number % 7 else None, number % 2 == 0)
@@ -160,6 +163,47 @@ def test_a_reader_that_waits_can_be_killed_and_holds_up_no_other(host):
         for reader in readers:
             reader.kill()
     assert {reader.wait(30) for reader in readers} == {-9}
+
+
+FLOOD = f"""
+f = os.open(sys.argv[3], os.O_RDONLY, dir_fd=mount)
+for start in range(0, {SIZE}, {2 * PAGE}):
+    os.posix_fadvise(f, start, {PAGE}, os.POSIX_FADV_WILLNEED)
+sys.stdin.read()
+"""
+
+
+@only_full
+@pytest.mark.parametrize("uid", [1234, 0], ids=["a vmm", "the control, which has no limit"])
+def test_a_vmm_that_floods_the_pager_with_read_ahead_holds_few_of_its_threads(host, uid):
+    path, content, _ = host.serve(SIZE)
+    mount, host.keys.down = host.home.state("vmm") / served.MOUNT, True
+    script = AS_A_VMM.replace("1234", str(uid))
+    argv = [sys.executable, "-Sc", script, mount, FLOOD, served.id_of(path)]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE):
+        wait_for(lambda: len(host.serving.fetcher.waits()) >= MAX_WAITS, "the flood", 60)
+        if uid:
+            time.sleep(3)
+            assert len(host.serving.fetcher.waits()) == MAX_WAITS
+        else:
+            wait_for(lambda: len(host.serving.fetcher.waits()) > MAX_WAITS, "more", 60)
+        host.keys.down = False
+        # The pages that it was refused are read again for whoever needs them.
+        assert path.read_bytes() == content
+
+
+def test_there_is_no_room_for_a_file_that_would_not_fit_beside_what_others_have_yet_to_fetch(
+    host, monkeypatch
+):
+    new, other = (host.serving.files.at(host.serve(SIZE + n * PAGE)[0]) for n in range(2))
+    fetcher, room = host.serving.fetcher, host.objects.keep_free + sum(new.chunks.values())
+    monkeypatch.setattr(type(host.objects.cache), "room", room)
+    assert fetcher.has_room_for([new], [new])
+    assert not fetcher.has_room_for([new], [other])
+    host.call(fetcher.fetch_rest(lambda: [other]))
+    assert fetcher.has_room_for([new], [other])
+    monkeypatch.setattr(type(host.objects.cache), "room", 0)
+    assert fetcher.has_room_for([other], [new])
 
 
 def test_a_power_cut_keeps_what_was_flushed_and_puts_no_zeros_in_place_of_the_rest(host):

@@ -26,6 +26,7 @@ from caisson_vmm.machines.control import LOST, RUNNING, STARTING
 from caisson_vmm.machines.machine import Machine
 from caisson_vmm.machines.networks import Networks
 from caisson_vmm.model.errors import disk_full, not_resident
+from caisson_vmm.serving.files import File
 from caisson_vmm.serving.open import Serving
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,9 @@ class MachineManager:
                 raise machine.process.lost_error()
             yield machine
 
+    def files_in_use(self) -> list[File]:
+        return [file for each in self if each.state != LOST for file in each.files.values()]
+
     def require_disk_space(self) -> None:
         if shutil.disk_usage(self._folder).free < self._settings.vmm.disk_reserve_mib << 20:
             raise disk_full("start a sandbox")
@@ -131,6 +135,9 @@ class MachineManager:
                     self._networks.CreateNetwork(request), fill(folder)
                 )
                 machine.files = self._serving.files.in_folder(folder)
+                has_room_for = self._serving.fetcher.has_room_for
+                if new_disks and not has_room_for(machine.files.values(), self.files_in_use()):
+                    raise disk_full("start a sandbox")
                 record.namespace_path = made[0].namespace_path
                 await failpoint("vmm.start.prepared")
                 yield machine

@@ -4,6 +4,7 @@ A jailed VMM can reach the mount, so what comes here is hostile.
 """
 
 import errno
+import mmap
 import os
 import stat
 import sys
@@ -19,7 +20,7 @@ from caisson_vmm.model.pages import PAGE
 from caisson_vmm.pager import libfuse
 from caisson_vmm.pager.content import Content, Drive, ReadChunk
 from caisson_vmm.pager.journal import MAX_REQUEST_BYTES, MAX_SLOTS, Journal
-from caisson_vmm.pager.waiting import Requester
+from caisson_vmm.pager.waiting import Requester, WaitLimit
 
 _ROOT = 1
 # FALLOC_FL_PUNCH_HOLE and FALLOC_FL_KEEP_SIZE.
@@ -29,7 +30,8 @@ _UNCHANGING_SECONDS = 1e9
 
 class _Reply(threading.local):
     def __init__(self) -> None:
-        self.view = memoryview(bytearray(MAX_REQUEST_BYTES))
+        # It takes no memory until it is used, so a request that waits costs less.
+        self.view = memoryview(mmap.mmap(-1, MAX_REQUEST_BYTES, mmap.MAP_PRIVATE))
         self.address = libfuse.address_of(self.view)
 
 
@@ -72,6 +74,7 @@ class FileSystem:
         self._open: dict[int, Content] = {}
         self._opening = threading.Lock()
         self._reply = _Reply()
+        self._limit = WaitLimit()
 
     def handler_of(self, name: str) -> Callable[..., None]:
         operation = getattr(self, f"_on_{name}")
@@ -159,7 +162,7 @@ class FileSystem:
 
     def _reader(self, request: int, inode: int) -> ReadChunk:
         context = libfuse.context_of(request)
-        return Requester(self._cache, inode, context.uid, context.pid).read_chunk
+        return Requester(self._cache, self._limit, inode, context.uid, context.pid).read_chunk
 
     def _content(self, inode: int) -> Content:
         if content := self._open.get(inode):

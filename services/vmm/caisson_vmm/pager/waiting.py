@@ -4,13 +4,18 @@ import errno
 import os
 import signal
 import socket
+import threading
 import time
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from caisson_vmm.host import served
 
+# Of one VMM, whose own threads make far fewer. Each costs the pager a thread and a slot.
+MAX_WAITS = 256
 _POLL_SECONDS = 0.25
 # PF_EXITING and PF_KTHREAD.
 _EXITING_OR_KERNEL = 0x4 | 0x200000
@@ -27,17 +32,41 @@ def is_waiting(stat: bytes) -> bool:
     return not flags & _EXITING_OR_KERNEL and not pending >> signal.SIGKILL - 1 & 1
 
 
+class WaitLimit:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waits: Counter[int] = Counter()
+
+    @contextmanager
+    def wait_of(self, uid: int) -> Iterator[None]:
+        """A refusal harms no other VM: one that needs the same page asks for it again."""
+        with self._lock:
+            if uid and self._waits[uid] >= MAX_WAITS:
+                raise OSError(errno.EIO, "too many of its requests wait")
+            self._waits[uid] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waits -= Counter([uid])
+
+
 @dataclass
 class Requester:
     cache: str
+    limit: WaitLimit
     file_id: int
     uid: int
     pid: int
 
     def read_chunk(self, name: bytes, into: memoryview, offset: int) -> None:
-        while not self._read(name, into, offset):
-            self._ask_vmm(name)
-            if not self._is_cached(name):
+        if self._read(name, into, offset):
+            return
+        with self.limit.wait_of(self.uid):
+            while True:
+                self._ask_vmm(name)
+                if self._read(name, into, offset):
+                    return
                 self._check()
                 time.sleep(_POLL_SECONDS)
 
@@ -52,9 +81,6 @@ class Requester:
         finally:
             os.close(chunk)
         return True
-
-    def _is_cached(self, name: bytes) -> bool:
-        return os.path.exists(f"{self.cache}/{name.hex()}")
 
     def _ask_vmm(self, name: bytes) -> None:
         """It hangs up once it has the chunk. Until then it knows that the guest waits."""

@@ -10,6 +10,7 @@ from caisson_proto.vmm.v1.storage_pb2 import StoredFile
 from caisson_vmm.host import served
 from caisson_vmm.host.sparse import data_ranges, punch
 from caisson_vmm.model.pages import (
+    PAGE,
     Pages,
     byte_count,
     common,
@@ -53,12 +54,15 @@ def held_ranges(drive: Path) -> list[tuple[int, int]]:
 
 
 def discard(drive: Path, start: int, length: int) -> None:
-    """Only while nothing writes to the drive."""
+    """Of the whole pages in that range. Only while nothing writes to the drive."""
+    start, end = -(-start // PAGE) * PAGE, (start + length) // PAGE * PAGE
+    if start >= end:
+        return
     with open(served.backing(drive), "r+b", 0) as file:
-        punch(file.fileno(), start, length)
+        punch(file.fileno(), start, end - start)
     if folder := served.folder_of(drive):
         for name in (served.own_name(), served.CHANGED):
-            served.write_marks(folder / name, pages_in([(start, start + length)]), b"\1")
+            served.write_marks(folder / name, pages_in([(start, end)]), b"\1")
 
 
 def take_changes(drive: Path, parent: StoredFile | None, running: bool) -> Delta:

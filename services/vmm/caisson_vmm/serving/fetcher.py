@@ -80,6 +80,17 @@ class Fetcher:
         long_ago = time.monotonic() - _NOTABLE_SECONDS
         return [wait for wait in self._waits if wait.failure or wait.since < long_ago]
 
+    def has_room_for(self, new: Iterable[File], in_use: Iterable[File]) -> bool:
+        """Or else a guest could fill the disk by reading, and the disk guard would pause others."""
+        if not (missing := self._missing(new)):
+            return True
+        needed = sum((missing | self._missing(in_use)).values())
+        return needed + self._objects.keep_free <= self._cache.room
+
+    def _missing(self, files: Iterable[File]) -> dict[bytes, int]:
+        chunks = (item for file in set(files) if not file.complete for item in file.chunks.items())
+        return {name: size for name, size in chunks if name not in self._cache}
+
     def prefetch(self, chunks: Mapping[bytes, int]) -> None:
         """In this order. After a failure it leaves them to be asked for."""
         self._busy_at = time.monotonic()
@@ -110,7 +121,7 @@ class Fetcher:
                 file.complete = True
 
     async def _complete(self, file: File) -> Sequence[Exception]:
-        missing = iter([item for item in file.chunks.items() if item[0] not in self._cache])
+        missing = iter(self._missing([file]).items())
         failures: list[Exception] = []
 
         async def work() -> None:

@@ -50,6 +50,11 @@ class ChunkCache:
     def __contains__(self, name: bytes) -> bool:
         return name in self._sizes
 
+    @property
+    def room(self) -> int:
+        """The bytes that it could still take, if it evicted all that it may."""
+        return shutil.disk_usage(self.root).free + self._idle_bytes
+
     def get(self, name: bytes) -> bytes | None:
         with self._lock:
             if name not in self._sizes:
