@@ -22,6 +22,7 @@ SUITES = (
     "state",
     "saves",
     "fetching",
+    "pager",
     "builds",
     "templates",
     "gateway",

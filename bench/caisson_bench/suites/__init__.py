@@ -14,6 +14,7 @@ from caisson_bench.suites import (
     fetching,
     files,
     idle,
+    pager,
     saves,
     startup,
     state,
@@ -44,6 +45,8 @@ def run(suite: str, samples: int | None, **template_sizes: int) -> list[Figure]:
         return scale.measure(scale.Size(samples=samples or scale.Size.samples))
     if suite == "fetching":
         return fetching.measure(load_settings(), samples or 3)
+    if suite == "pager":
+        return pager.measure(samples or 5)
     if suite == "telemetry":
         return telemetry.measure(samples or 20)
     if not os.environ.get("CAISSON_URL"):

@@ -49,7 +49,7 @@ class Drive:
 
 
 @pytest.fixture(params=["new", "built in"])
-async def drive(request, tmp_path):
+async def drive(request, tmp_path, needs_root):
     if request.param == "new":
         await format_disk(tmp_path / "drive", 130, journal=False)
     else:

@@ -86,7 +86,8 @@ class Host:
         (source := self.home.path / secrets.token_hex(4)).write_bytes(content)
         object_id, stored = self.store(Delta.of_file(source))
         record = ServedFile(content=stored, writable=writable)
-        self.call(self.serving.files.serve(path := self.folder / object_id, record))
+        file = self.call(self.serving.files.serve(path := self.folder / object_id, record))
+        self.call(self.serving.files.pin([file]))
         # Only a first close waits for the pager. A new pager would make one, of our descriptors.
         path.open().close()
         return path, content, object_id

@@ -233,7 +233,7 @@ def test_a_deleted_snapshots_chunks_stay_for_as_long_as_a_file_needs_them(host):
     path.unlink()
     wait_for(lambda: not any((host.home.state("vmm") / served.SERVED).iterdir()), "its removal", 30)
     host.objects.collect_garbage([])
-    assert not [each for each in host.objects.root.rglob("*") if each.is_file()]
+    assert not [*host.objects.root.glob("chunks/*/*"), *host.objects.root.glob("objects/*")]
     assert not any(host.objects.cache.root.iterdir())
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from caisson_proto.vmm.v1.storage_pb2 import Manifest, ServedFile, StoredFile, WorkingSet
 from caisson_vmm.model.pages import PAGE, SEGMENT, SEGMENT_PAGES, pages_in, pages_marked, ranges_of
-from caisson_vmm.snapshots.working_set import first_chunks
+from caisson_vmm.snapshots.working_set import first_chunks, to_read_ahead
 from caisson_vmm.store.delta import Delta, PageHashes, Patch
 from caisson_vmm.store.pieces import MAX_PIECES, chunks_in, extents, overlaid, pieces_of
 from tests.support.stored import KEY, local_store, read_back
@@ -92,3 +92,11 @@ def test_a_working_set_is_fetched_in_order_and_in_place_of_a_guess():
     assert [*first_chunks(records, WorkingSet())] == [b"few", b"base"]
     read = {"memory": {"segments": [0, 9]}, "disk": {"segments": [7]}, "gone": {"segments": [0]}}
     assert [*first_chunks(records, WorkingSet(files=read))] == [b"disk", b"whole"]
+
+
+def test_only_what_needs_no_fetching_is_read_ahead():
+    pieces = [*pieces_of(b"here", [(1, 1), (2, 1), (3, 1), (9, 1)]), *pieces_of(b"away", [(2, 2)])]
+    memory = ServedFile(content=StoredFile(segments=pieces))
+    assert to_read_ahead(memory, WorkingSet(), {b"here", b"away"}) == [range(1, 4), range(9, 10)]
+    known = WorkingSet(files={"memory": {"segments": [4, 2, 3, 1]}})
+    assert to_read_ahead(memory, known, {b"here"}) == [range(1, 2), range(3, 5)]

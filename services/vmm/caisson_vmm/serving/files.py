@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,11 @@ from subprocess import DEVNULL
 from google.protobuf.message import DecodeError
 
 from caisson_lib.base.files import write_atomically
-from caisson_lib.base.tasks import Tasks
+from caisson_lib.base.tasks import Tasks, gather_all
 from caisson_proto.vmm.v1.storage_pb2 import ServedFile, StoredFile
 from caisson_vmm.host import served
 from caisson_vmm.host.sparse import clone, make_empty, share
+from caisson_vmm.model.pages import SEGMENT
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.store.pieces import chunks_in
 from caisson_vmm.store.pins import Pins
@@ -130,7 +131,7 @@ class ServedFiles:
     async def serve(self, target: Path, record: ServedFile, data: Path | None = None) -> File:
         """`data` is a plain file with the pages that the record has no piece for.
 
-        Something must keep the record's chunks in the store until this returns.
+        Something must keep the record's chunks in the store until `pin` has returned.
         """
         record.format_version, record.has_data = served.FORMAT_VERSION, bool(data)
         record.pin = self.pins.id_of(chunks_in(record.content))
@@ -146,13 +147,21 @@ class ServedFiles:
 
         await asyncio.to_thread(create)
         self._add(file)
-        await self.pins.write(record.pin)
         return file
+
+    async def pin(self, files: Iterable[File]) -> None:
+        await gather_all(*(self.pins.write(file.record.pin) for file in files))
 
     async def copy_drive(self, source: Path, target: Path) -> None:
         """Serves a copy of a plain file, so that its writes are marked."""
         content = StoredFile(size=source.stat().st_size)
         await self.serve(target, ServedFile(content=content, writable=True), source)
+
+    def read_ahead(self, path: Path, runs: Sequence[range]) -> None:
+        """Brings these segments into the page cache, in far fewer requests than faults would."""
+        dd = f'dd if="$0" of=/dev/null bs={SEGMENT}'
+        if script := "; ".join(f"{dd} skip={run.start} count={len(run)}" for run in runs):
+            self._tasks.spawn(self._run("/bin/sh", "-c", script, str(path)))
 
     async def remove_unused(self) -> None:
         """It waits for nothing but this host's disk."""
@@ -192,7 +201,11 @@ class ServedFiles:
     async def _drop_page_caches(self, file_ids: Iterable[str]) -> None:
         """The kernel keeps a file's pages until a lookup fails."""
         paths = [f"{served.MOUNT}/{file_id}" for file_id in file_ids]
+        await self._run("/bin/ls", "-d", *paths)
+
+    async def _run(self, *argv: str) -> None:
+        """The vmm itself never waits for the pager."""
         process = await asyncio.create_subprocess_exec(
-            "/bin/ls", "-d", *paths, cwd=self._root.parent, stdout=DEVNULL, stderr=DEVNULL
+            *argv, cwd=self._root.parent, stdout=DEVNULL, stderr=DEVNULL
         )
         await process.wait()

@@ -303,7 +303,8 @@ class Bases:
             # Named after the object, so that no two scopes ever share the file's page cache.
             image_id = source.spec.images[layout.TEMPLATE] = IMAGE_PREFIX + template[1:]
             if not share_image(self, image_id, target := source.folder / layout.TEMPLATE):
-                await self.files.serve(target, ServedFile(content=manifest.files[CONTENT]))
+                record = ServedFile(content=manifest.files[CONTENT])
+                await self.files.pin([await self.files.serve(target, record)])
 
     def _keep(self, source: BootSource, record: BaseRecord, uses: int = 1) -> None:
         key = _key(record.template, record.spec.shape)

@@ -152,12 +152,16 @@ class SnapshotCache:
                 )
             records |= {name: file.record for name, file in self._files.in_folder(folder).items()}
             records |= {name: ServedFile(content=d) for name, d in _drives_of(manifest).items()}
-            self._fetcher.prefetch(working_set.first_chunks(records, hint or manifest.working_set))
+            hint = hint or manifest.working_set
+            self._fetcher.prefetch(working_set.first_chunks(records, hint))
             state = [] if cold else [asyncio.to_thread(self._unpack_state, manifest, folder)]
             await gather_all(*state, *works)
         except BaseException:
             shutil.rmtree(folder)
             raise
+        if not cold:
+            runs = working_set.to_read_ahead(records[layout.MEMORY], hint, self._objects.cache)
+            self._files.read_ahead(folder / layout.MEMORY, runs)
         saved_kernel = manifest.spec.platform.kernel
         changed = not cold and saved_kernel not in ("", spec.platform.kernel)
         return BootSource(folder, spec, kernel_changed=changed)

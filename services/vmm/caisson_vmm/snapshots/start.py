@@ -143,7 +143,12 @@ class Starter:
             await asyncio.to_thread(link, folder)
 
         async with self.machines.starting(request.machine, spec, fill, binding) as machine:
-            await (_boot(machine) if source.cold else _restore(machine, revisions))
+            # A base's files are pinned already, and a start from one must not need the store.
+            new = machine.files.keys() if source.drives else drives.keys()
+            await gather_all(
+                self.files.pin(machine.files[name] for name in new),
+                _boot(machine) if source.cold else _restore(machine, revisions),
+            )
             if not binding:
                 await machine.agent.warm_up()
         return machine

@@ -47,7 +47,7 @@ class ChunkCache:
             else:
                 path.unlink()
 
-    def __contains__(self, name: bytes) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._sizes
 
     @property
