@@ -12,7 +12,7 @@ from caisson_guest.rpc.threads import BlockingCall, in_thread
 from caisson_guest.services import free_space, trust, tunnel, warmup
 from caisson_guest.services.code import CodeService
 from caisson_guest.services.files import service as file_service
-from caisson_guest.services.processes.cgroups import Cgroups
+from caisson_guest.services.processes.cgroups import Cgroups, cpu_microseconds
 from caisson_guest.services.processes.logs import LogPool
 from caisson_guest.services.processes.service import ProcessService
 from caisson_guest.services.processes.table import ProcessTable
@@ -50,6 +50,7 @@ class AgentService:
     def methods(self) -> Methods:
         return {
             f"{_SERVICE}.Ping": SyncMethod(pb.PingRequest, self._ping),
+            f"{_SERVICE}.ReadCpuTime": SyncMethod(pb.ReadCpuTimeRequest, _read_cpu_time),
             f"{_SERVICE}.Refresh": SyncMethod(pb.RefreshRequest, self._refresh),
             f"{_SERVICE}.Freeze": SyncMethod(pb.FreezeRequest, self._freeze),
             f"{_SERVICE}.Prime": AsyncMethod(pb.PrimeRequest, self._warm_up),
@@ -90,6 +91,10 @@ class AgentService:
     async def _warm_up(self, request: pb.PrimeRequest, call: Call) -> pb.PrimeResponse:
         await warmup.warm_up(self._table, BlockingCall(call), request.for_base)
         return pb.PrimeResponse()
+
+
+def _read_cpu_time(_: pb.ReadCpuTimeRequest) -> pb.ReadCpuTimeResponse:
+    return pb.ReadCpuTimeResponse(commands_microseconds=cpu_microseconds())
 
 
 def _sync(_: pb.SyncRequest) -> pb.SyncResponse:

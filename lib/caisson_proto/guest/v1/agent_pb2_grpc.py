@@ -86,6 +86,11 @@ class AgentServiceStub:
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustRequest.SerializeToString,
                 response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustResponse.FromString,
                 _registered_method=True)
+        self.ReadCpuTime = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/ReadCpuTime',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ReadCpuTimeRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ReadCpuTimeResponse.FromString,
+                _registered_method=True)
 
 
 class AgentServiceServicer:
@@ -163,6 +168,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadCpuTime(self, request, context):
+        """Gives the CPU time that commands have used. Unlike Ping, it resets no count.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -215,6 +227,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.AddTrust,
                     request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustRequest.FromString,
                     response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustResponse.SerializeToString,
+            ),
+            'ReadCpuTime': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadCpuTime,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ReadCpuTimeRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ReadCpuTimeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -489,6 +506,33 @@ class AgentService:
             '/caisson.guest.v1.AgentService/AddTrust',
             caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustRequest.SerializeToString,
             caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadCpuTime(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/ReadCpuTime',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.ReadCpuTimeRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.ReadCpuTimeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,6 +63,8 @@ class AgentServiceStub:
     """Overwrites the memory that has been freed, so that a snapshot does not store it."""
     AddTrust: _grpc.UnaryUnaryMultiCallable[_agent_pb2.AddTrustRequest, _agent_pb2.AddTrustResponse]
     """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
+    ReadCpuTime: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ReadCpuTimeRequest, _agent_pb2.ReadCpuTimeResponse]
+    """Gives the CPU time that commands have used. Unlike Ping, it resets no count."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -93,6 +95,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Overwrites the memory that has been freed, so that a snapshot does not store it."""
     AddTrust: _aio.UnaryUnaryMultiCallable[_agent_pb2.AddTrustRequest, _agent_pb2.AddTrustResponse]  # type: ignore[assignment]
     """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
+    ReadCpuTime: _aio.UnaryUnaryMultiCallable[_agent_pb2.ReadCpuTimeRequest, _agent_pb2.ReadCpuTimeResponse]  # type: ignore[assignment]
+    """Gives the CPU time that commands have used. Unlike Ping, it resets no count."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the vmm asks of the agent for its own ends. The agent also serves the public ProcessService
@@ -179,5 +183,13 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.AddTrustResponse, _abc.Awaitable[_agent_pb2.AddTrustResponse]]:
         """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
+
+    @_abc_1.abstractmethod
+    def ReadCpuTime(
+        self,
+        request: _agent_pb2.ReadCpuTimeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.ReadCpuTimeResponse, _abc.Awaitable[_agent_pb2.ReadCpuTimeResponse]]:
+        """Gives the CPU time that commands have used. Unlike Ping, it resets no count."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

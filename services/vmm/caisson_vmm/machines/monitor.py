@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import deque
+from contextlib import suppress
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1.sandbox_pb2 import Usage
-from caisson_proto.guest.v1.agent_pb2 import PingRequest, PingResponse
+from caisson_proto.guest.v1.agent_pb2 import PingRequest, PingResponse, ReadCpuTimeRequest
 from caisson_vmm.machines.control import RUNNING, RunControl
 from caisson_vmm.machines.oom_kills import OomKills
 from caisson_vmm.model import exit_reason
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 _SILENT_SECONDS = 2
 _SAMPLE_SECONDS = 5
 _MAX_SAMPLES = 720
+# In place of the CPU time of a paused guest, which cannot be asked.
+_WHILE_PAUSED = -1
 
 
 class UsageHistory:
@@ -55,6 +58,7 @@ class GuestMonitor:
         self._pinged_at = time.monotonic()
         self._pinging = False
         self._console = ""
+        self._cpu_time: int | None = None
 
     @property
     def is_silent(self) -> bool:
@@ -76,9 +80,6 @@ class GuestMonitor:
                 control.needs_refresh = False
             answer = await control.agent.ping()
             control.activity.measure(is_working(answer, process.record.spec.shape.cpus))
-            # An older agent cannot tell its commands' work from its own.
-            if answer.commands_cpu_permille or not answer.HasField("commands_cpu_permille"):
-                control.activity.may_have_changed = True
             self.oom_kills.note(answer.memory_kills)
             self.usage.note(answer)
         except CaissonError as error:
@@ -89,6 +90,20 @@ class GuestMonitor:
                 control.agent.disconnect(error)
         finally:
             self._pinging = False
+
+    async def check_for_work(self) -> None:
+        """Notes a change unless it is known that no command has run since the last check."""
+        control, cpu_time = self._control, None
+        if control.paused:
+            cpu_time = _WHILE_PAUSED
+        else:
+            # An older agent lacks the method.
+            with suppress(CaissonError):
+                answer = await control.agent.call(ReadCpuTimeRequest(), control.brief_seconds)
+                cpu_time = answer.commands_microseconds
+        if cpu_time is None or cpu_time != self._cpu_time:
+            control.activity.may_have_changed = True
+        self._cpu_time = cpu_time
 
     def may_have_shut_down(self) -> bool:
         """Reads the console, and says so once for each time that it ends like a shutdown."""

@@ -70,8 +70,10 @@ class SnapshotWriter:
             if request.leave_paused and machine.state != LOST:
                 await machine.control.pause()
             return SnapshotMachineResponse(stored_bytes=manifest.stored_bytes)
-        if request.only_if_changed and not await asyncio.to_thread(_has_changed, machine):
-            return SnapshotMachineResponse(unchanged=True)
+        if request.only_if_changed:
+            await machine.monitor.check_for_work()
+            if not await asyncio.to_thread(_has_changed, machine):
+                return SnapshotMachineResponse(unchanged=True)
         revisions = _by_drive(machine, request.volume_revisions)
         keys = await self._keys_for([request.snapshot_id, *revisions.values()])
         key = keys[request.snapshot_id]
