@@ -80,6 +80,7 @@ class Machine:
     saved: tuple | None = None
     lost_reason: str = "the guest crashed"
     waits_for_store: str = ""
+    hung: bool = False
 
 
 class Salvaged(tuple):
@@ -214,7 +215,7 @@ class Worker(Scripted):
             self.objects[request.snapshot_id] = machine.saved
         if request.leave_paused and machine.state != LOST:
             machine.state = PAUSED
-        return pb.SnapshotMachineResponse(stored_bytes=1234)
+        return pb.SnapshotMachineResponse(stored_bytes=1234, unanswered=machine.hung)
 
     def _SaveVolumes(self, request):
         machine = self._exact(request.machine, lost_too=True)

@@ -212,6 +212,17 @@ async def test_a_store_that_is_away_is_left_alone_and_makes_one_event(cluster, w
     await eventually(lambda: list(worker.objects.values()) == [("later", {})])
 
 
+async def test_a_hung_guest_keeps_the_checkpoint_that_it_had(rig, scheduler, worker):
+    box = await rig.saved()
+    rig.vm(box).contents, rig.vm(box).hung = "hung", True
+    await rig.make_due(box)
+    assert "did not answer" in (await rig.event(box, "checkpoint_failed")).detail
+    await eventually(lambda: list(worker.objects.values()) == [("saved", {})])
+    await scheduler.snapshot(box)
+    await rig.crash(box)
+    assert rig.vm(box).contents == "saved"
+
+
 async def test_a_lost_sandbox_comes_back_and_its_newer_disks_are_kept(rig, scheduler, cluster):
     box = await rig.saved(secrets=["KEY"], timers={"timeout_seconds": 9000})
     await cluster.sql("UPDATE checkpoints SET time = now() - interval '90 s'")

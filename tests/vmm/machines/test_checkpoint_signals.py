@@ -42,3 +42,13 @@ async def test_a_guest_is_unchanged_only_if_no_command_is_known_to_have_run(cont
     assert await changes("silent", "silent", 8) == [True, True, True]
     # Commands may have run between the last reading and the pause.
     assert await changes("paused", "paused") == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("freeze", "afterwards", "unanswered"),
+    [(None, None, False), (SILENCE, None, False), (None, SILENCE, True), (SILENCE, SILENCE, True)],
+)
+async def test_a_slow_sync_is_told_from_a_hung_guest(control, freeze, afterwards, unanswered):
+    control.agent.call.side_effect = [freeze, SILENCE, afterwards]
+    async with control.stopped(leave_paused=False):
+        assert (control.flushed, control.unanswered) == (False, unanswered)

@@ -34,3 +34,10 @@ def test_the_least_work_in_memory_is_a_change(worker):
         worker.call("PauseMachine", machine=ref)
         assert not checkpoint(worker, ref).unchanged
         wait_for(lambda: checkpoint(worker, ref).unchanged, "a skip of a paused sandbox")
+
+
+def test_a_hung_guest_is_reported(worker):
+    with worker.machine() as ref:
+        assert not checkpoint(worker, ref).unanswered
+        worker.detach(ref, "sleep 1; echo 1 | sudo tee /sys/fs/cgroup/agent/cgroup.freeze", 600)
+        wait_for(lambda: checkpoint(worker, ref).unanswered, "the hang")

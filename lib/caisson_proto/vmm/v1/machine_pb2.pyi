@@ -497,6 +497,7 @@ class SnapshotMachineResponse(_message.Message):
     UNCHANGED_FIELD_NUMBER: _builtins.int
     ADDED_BYTES_FIELD_NUMBER: _builtins.int
     STOPPED_SECONDS_FIELD_NUMBER: _builtins.int
+    UNANSWERED_FIELD_NUMBER: _builtins.int
     stored_bytes: _builtins.int
     """Of all its chunks, also those that it shares with other snapshots."""
     unchanged: _builtins.bool
@@ -505,6 +506,8 @@ class SnapshotMachineResponse(_message.Message):
     """Of the chunks that this call added."""
     stopped_seconds: _builtins.float
     """How long the guest's commands were stopped."""
+    unanswered: _builtins.bool
+    """The guest was silent when this call stopped it, so the stored memory may never run."""
     def __init__(
         self,
         *,
@@ -512,10 +515,11 @@ class SnapshotMachineResponse(_message.Message):
         unchanged: _builtins.bool = ...,
         added_bytes: _builtins.int = ...,
         stopped_seconds: _builtins.float = ...,
+        unanswered: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_bytes", b"added_bytes", "stopped_seconds", b"stopped_seconds", "stored_bytes", b"stored_bytes", "unchanged", b"unchanged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_bytes", b"added_bytes", "stopped_seconds", b"stopped_seconds", "stored_bytes", b"stored_bytes", "unanswered", b"unanswered", "unchanged", b"unchanged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

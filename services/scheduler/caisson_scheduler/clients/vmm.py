@@ -164,8 +164,7 @@ class VmmClient:
         revisions: Mapping[str, str] | None = None,
         min_idle_seconds: int = 0,
         disks_only: bool = False,
-    ) -> int:
-        """Returns the bytes stored."""
+    ) -> pb.SnapshotMachineResponse:
         request = pb.SnapshotMachineRequest(
             machine=_ref(sandbox),
             snapshot_id=object_id,
@@ -175,7 +174,7 @@ class VmmClient:
             disks_only=disks_only,
             salvage=sandbox.state is State.LOST,
         )
-        return (await self._snapshot(sandbox, request)).stored_bytes
+        return await self._snapshot(sandbox, request)
 
     async def checkpoint(
         self, sandbox: Sandbox, object_id: str, only_if_changed: bool

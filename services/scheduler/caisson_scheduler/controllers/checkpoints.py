@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _STORE_BACKOFF_SECONDS = 15
 # The VM has ended or moved, which has an event of its own.
 _VM_GONE = (Reason.NOT_RESIDENT, Reason.WRONG_STATE, Reason.SANDBOX_LOST, Reason.SANDBOX_NOT_FOUND)
+_UNANSWERED = "The guest did not answer, so any earlier checkpoint is kept until it does."
 
 
 @dataclass
@@ -70,6 +71,8 @@ class CheckpointController:
                 done = await self.vmm.checkpoint(
                     sandbox, attempt.object_id, attempt.only_if_changed
                 )
+                if done.unanswered:
+                    raise CaissonError(Reason.GUEST_FAULT, _UNANSWERED)
         except CaissonError as error:
             if error.reason == Reason.STORE_UNAVAILABLE:
                 self._cut_off.add(worker_id)

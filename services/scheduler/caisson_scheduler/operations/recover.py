@@ -67,7 +67,7 @@ class Recover(Restore):
             await context.name_objects([self.salvage_object_id])
         await failpoint("scheduler.recover.named")
         try:
-            size = await context.vmm.snapshot(before, self.salvage_object_id, leave_paused=True)
+            done = await context.vmm.snapshot(before, self.salvage_object_id, leave_paused=True)
         except CaissonError as error:
             if error.reason != Reason.NOT_RESIDENT:
                 raise
@@ -77,7 +77,9 @@ class Recover(Restore):
         self.stored = True
         async with context.advance() as connection:
             if self.salvage_id:
-                await objects.describe(connection, self.salvage_object_id, size, before.mounts)
+                await objects.describe(
+                    connection, self.salvage_object_id, done.stored_bytes, before.mounts
+                )
                 await snapshots.insert_salvage(
                     connection, before, self.salvage_id, self.salvage_object_id
                 )

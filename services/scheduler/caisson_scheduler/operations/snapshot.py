@@ -31,14 +31,17 @@ class CaptureOperation(ObjectOperation):
             self.object_id = new_id()
             await context.name_objects([self.object_id])
         await failpoint("scheduler.capture.named")
-        stored_bytes = await context.vmm.snapshot(
+        done = await context.vmm.snapshot(
             context.sandbox, self.object_id, leave_paused=False, disks_only=disks_only
         )
         await failpoint("scheduler.capture.stored")
         self.stored = True
         async with context.advance() as connection:
-            await objects.describe(connection, self.object_id, stored_bytes, context.sandbox.mounts)
-            if not disks_only and context.sandbox.is_checkpointed(datetime.now(UTC)):
+            await objects.describe(
+                connection, self.object_id, done.stored_bytes, context.sandbox.mounts
+            )
+            resumable = not (disks_only or done.unanswered)
+            if resumable and context.sandbox.is_checkpointed(datetime.now(UTC)):
                 await checkpoints.adopt(connection, context.sandbox, self.object_id)
 
     def _reuse_suspension(self, sandbox: Sandbox) -> None:

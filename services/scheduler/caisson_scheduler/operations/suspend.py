@@ -50,7 +50,7 @@ class Suspend(IdleOperation, ObjectOperation):
         self.revisions = mounts.new_revisions(mounts.written(context.sandbox.mounts))
         await context.name_objects([*self.revisions.values(), self.object_id])
         await failpoint("scheduler.suspend.named")
-        stored_bytes = await context.vmm.snapshot(
+        done = await context.vmm.snapshot(
             context.sandbox,
             self.object_id,
             leave_paused=True,
@@ -62,5 +62,5 @@ class Suspend(IdleOperation, ObjectOperation):
         self.stored, revised = True, mounts.revised(context.sandbox.mounts, self.revisions)
         sandbox = replace(context.sandbox, object_id=self.object_id, mounts=revised)
         async with context.advance(sandbox) as connection:
-            await objects.describe(connection, self.object_id, stored_bytes, revised)
+            await objects.describe(connection, self.object_id, done.stored_bytes, revised)
             await volumes.set_revisions(connection, revised)

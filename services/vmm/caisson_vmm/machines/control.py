@@ -49,6 +49,8 @@ class RunControl:
         self.reclaimed_bytes = 0
         # The guest wrote out its cache before its CPUs were last stopped.
         self.flushed = False
+        # It was silent when they were last stopped for a save.
+        self.unanswered = False
         # While the CPUs are stopped, and for a ping that spans a stop, silence is no fault.
         self.stopping = False
         self.stops = 0
@@ -211,6 +213,10 @@ class RunControl:
         # Without a save it waits less, since the guest's memory holds what it has not written.
         timeout = timeout if save else self.brief_seconds
         self.flushed = await self._tell(agent_pb2.SyncRequest(), timeout)
+        if save:
+            # One that is only slow to sync still answers, and a second Freeze changes nothing.
+            again = agent_pb2.FreezeRequest()
+            self.unanswered = not (self.flushed or await self._tell(again, self.brief_seconds))
         if not self.flushed:
             return
         if save:

@@ -121,6 +121,7 @@ class SnapshotWriter:
             stored_bytes=manifest.stored_bytes,
             added_bytes=writer.added_bytes,
             stopped_seconds=stopped_seconds,
+            unanswered=machine.control.unanswered,
         )
 
     async def save_volumes(
