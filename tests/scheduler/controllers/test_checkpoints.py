@@ -192,6 +192,21 @@ async def test_a_worker_takes_few_at_once_and_an_older_one_takes_none(rig, sched
     await gates[2].reached.wait()
 
 
+async def test_a_tenant_whose_checkpoints_are_slow_leaves_a_slot_to_another(rig, scheduler, worker):
+    slow = [await scheduler.create(scope=f"slow/{n}") for n in range(3)]
+    others = [await scheduler.create(scope="other") for _ in range(2)]
+    gates = [worker.gate("SnapshotMachine") for _ in range(5)]
+    for boxes in (slow, others):
+        for box in boxes:
+            await rig.make_due(box)
+        await gates[1].reached.wait()
+        await rig.rounds()
+    for gate in gates[1:3]:
+        gate.open()
+    await gates[3].reached.wait()
+    assert all(rig.vm(box).saved for box in others)
+
+
 async def test_a_store_that_is_away_is_left_alone_and_makes_one_event(cluster, worker, monkeypatch):
     monkeypatch.setattr(controller, "_STORE_BACKOFF_SECONDS", 0.3)
     rig = Rig(cluster, await cluster.scheduler(**QUICK))

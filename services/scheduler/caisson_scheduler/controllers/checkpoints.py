@@ -13,6 +13,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import Database
+from caisson_lib.model.scopes import tenant_of
 from caisson_lib.observability.instrument import Step, expect_steps
 from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_proto.vmm.v1.machine_pb2 import SnapshotMachineResponse
@@ -58,8 +59,10 @@ class CheckpointController:
                 if worker.takes_checkpoints and worker.id not in self._cut_off
             ]
             due = await checkpoints.due(connection, able)
-        for sandbox_id, worker_id in due:
-            self._jobs.start(sandbox_id, partial(self._take, sandbox_id, worker_id), worker_id)
+        for sandbox_id, worker_id, scope in due:
+            work = partial(self._take, sandbox_id, worker_id)
+            # A guest can make its checkpoint take minutes, so tenants share a worker's slots.
+            self._jobs.start(sandbox_id, work, worker_id, tenant_of(scope))
 
     async def _take(self, sandbox_id: str, worker_id: str) -> None:
         if worker_id in self._cut_off or not (begun := await self._begin(sandbox_id, worker_id)):

@@ -25,14 +25,14 @@ class Attempt(NamedTuple):
     failures: int
 
 
-async def due(connection: Connection, worker_ids: Sequence[str]) -> list[tuple[str, str]]:
-    """The id and worker of each sandbox that is due a checkpoint, the most overdue first."""
+async def due(connection: Connection, worker_ids: Sequence[str]) -> list[tuple[str, str, str]]:
+    """The id, worker and scope of each sandbox that is due a checkpoint, the most overdue first."""
     rows = await connection.fetch(
-        f"""SELECT s.id, s.worker_id FROM {_BOTH}
+        f"""SELECT s.id, s.worker_id, s.scope FROM {_BOTH}
         WHERE s.worker_id = ANY($1) AND {_DUE} ORDER BY {_DUE_TIME}""",
         *(worker_ids, WAITS_FOR_DISK, WAITS_FOR_STORE),
     )
-    return [(sandbox_id, worker_id) for sandbox_id, worker_id in rows]
+    return [(sandbox_id, worker_id, scope) for sandbox_id, worker_id, scope in rows]
 
 
 async def is_due(connection: Connection, sandbox_id: str) -> bool:
