@@ -337,6 +337,25 @@ async def test_disks_that_cannot_be_kept_are_not_replaced(rig, scheduler, worker
     assert rig.vm(box).contents == "newer"
 
 
+async def test_waits_use_up_none_of_a_recoverys_tries_and_each_loss_has_three(rig, worker):
+    async def is_back():
+        await rig.cluster.sql("UPDATE checkpoints SET due_time = now() WHERE recovering")
+        assert "recover_failed" not in await rig.scheduler.kinds(box)
+        return await rig.scheduler.state(box) == "running" and rig.vm(box).state != LOST
+
+    box = await rig.saved()
+    for _ in range(2):
+        for reason in (
+            Reason.STORE_UNAVAILABLE,
+            Reason.DISK_FULL,
+            Reason.INTERNAL,
+            Reason.INTERNAL,
+        ):
+            worker.fail("SnapshotMachine", reason)
+        rig.vm(box).state = LOST
+        await eventually(is_back)
+
+
 async def test_a_recovery_waits_for_room_and_a_call_hurries_it(rig, scheduler, worker):
     box = await rig.saved()
     worker.capacity.sandboxes = 0

@@ -152,7 +152,7 @@ async def note_loss(
 ) -> None:
     await connection.execute(
         """UPDATE checkpoints SET loss_time = now(), due_time = now(), failures = 0,
-            salvage_id = '', recovering = $2, losses = $3, paused = $4
+            faults = 0, salvage_id = '', recovering = $2, losses = $3, paused = $4
         WHERE sandbox_id = $1""",
         *(sandbox_id, verdict.recovers, verdict.losses, paused),
     )
@@ -161,6 +161,11 @@ async def note_loss(
 async def note_salvage(connection: Connection, sandbox_id: str, snapshot_id: str) -> None:
     query = "UPDATE checkpoints SET salvage_id = $2 WHERE sandbox_id = $1"
     await connection.execute(query, sandbox_id, snapshot_id)
+
+
+async def note_faults(connection: Connection, sandbox_id: str, faults: int) -> None:
+    query = "UPDATE checkpoints SET faults = $2 WHERE sandbox_id = $1"
+    await connection.execute(query, sandbox_id, faults)
 
 
 async def give_up(connection: Connection, sandbox_id: str) -> None:

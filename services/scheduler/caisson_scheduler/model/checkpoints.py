@@ -21,11 +21,12 @@ SALVAGES_KEPT = 3
 SALVAGE_SECONDS = 7 * 24 * 3600
 # A saved volume leaves the checkpoint's memory unusable, so the next is due this soon.
 AFTER_SAVE_SECONDS = 10
+# A recovery is given up after this many faults.
+MAX_FAULTS = 3
 
 _RECOVERING = "It is being recovered from its checkpoint"
 _FIRST_RETRY_SECONDS = 5
 _LAST_RETRY_SECONDS = 300
-_RECOVERY_TRIES = 3
 # These pass with no change to the sandbox, so a recovery waits for as long as they last.
 _SHORTAGES = (
     *(Reason.NO_CAPACITY, Reason.QUOTA_EXCEEDED, Reason.DISK_FULL),
@@ -46,6 +47,8 @@ class Checkpoint:
     loss_time: datetime | None = None
     # How many losses have followed one another closely.
     losses: int = 0
+    # The recoveries from the last loss that failed, other than for a shortage.
+    faults: int = 0
     recovering: bool = False
     # It was paused when it was lost.
     paused: bool = False
@@ -87,8 +90,8 @@ def retry_seconds(failures: int) -> int:
     return min(_FIRST_RETRY_SECONDS << min(failures, 16), _LAST_RETRY_SECONDS)
 
 
-def retries_recovery(error: CaissonError, failures: int) -> bool:
-    return error.reason in _SHORTAGES or failures + 1 < _RECOVERY_TRIES
+def faults_after(checkpoint: Checkpoint, error: CaissonError) -> int:
+    return checkpoint.faults + (error.reason not in _SHORTAGES)
 
 
 def volumes_in_recovery(

@@ -103,12 +103,14 @@ async def note_failure(connection: Connection, sandbox: Sandbox, error: CaissonE
     if not (checkpoint and checkpoint.recovering) or sandbox.operation:
         return
     await sandboxes.lock_unchanged(connection, sandbox)
-    if not rules.retries_recovery(error, checkpoint.failures):
+    faults = rules.faults_after(checkpoint, error)
+    if faults >= rules.MAX_FAULTS:
         await checkpoints.give_up(connection, sandbox.id)
         reason = rules.noted(sandbox.state_reason, f"Its recovery failed: {error.message}")
         await sandboxes.explain(connection, sandbox, reason)
         await events.note(connection, sandbox.id, "recover_failed", error.message)
         return
+    await checkpoints.note_faults(connection, sandbox.id, faults)
     wait = rules.retry_seconds(checkpoint.failures)
     await checkpoints.postpone(connection, sandbox.id, wait, counts=True)
     if not checkpoint.failures:

@@ -19,6 +19,7 @@ CREATE TABLE checkpoints (
     -- Of the last loss.
     loss_time timestamptz,
     losses integer NOT NULL DEFAULT 0,
+    faults integer NOT NULL DEFAULT 0, -- recoveries that failed, other than for a shortage
     recovering boolean NOT NULL DEFAULT false,
     paused boolean NOT NULL DEFAULT false,
     salvage_id text NOT NULL DEFAULT ''
