@@ -36,6 +36,7 @@ def test_the_least_work_in_memory_is_a_change(worker):
         wait_for(lambda: checkpoint(worker, ref).unchanged, "a skip of a paused sandbox")
 
 
+@pytest.mark.slow
 def test_a_hung_guest_is_reported(worker):
     with worker.machine() as ref:
         assert not checkpoint(worker, ref).unanswered
