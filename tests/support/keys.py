@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -80,6 +81,13 @@ def key_from_vault(home, wanted):
             return Key(wanted, DataKeyServiceStub(channel).GetDataKey(request).secret)
     except grpc.RpcError as error:
         raise CorruptError(error.details()) from None
+
+
+class VaultKeys:
+    """Enough of `Keys` to read what an installation has stored for its root scope."""
+
+    def __init__(self, home):
+        self.by_id = partial(key_from_vault, home)
 
 
 def put_images(store, images, key):

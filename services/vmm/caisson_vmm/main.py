@@ -81,15 +81,6 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         fleet = FleetServiceStub(await enter(transport.dial("scheduler")))
         keys = WorkerKeys(fleet, settings)
         objects = open_objects(settings, keys)
-        serving = await enter(open_serving(settings, objects, lambda: gc.request()))
-        files, tasks = serving.files, Tasks()
-        machines = MachineManager(settings, driver, networks, tasks, serving)
-        stack.callback(machines.release)
-        await enter(tasks)
-        bases = Bases(settings, images, driver, machines, networks, tasks, objects, files)
-        await machines.adopt()
-        bases.load()
-        stack.enter_context(reporting(partial(collect_metrics, settings, choice, machines)))
 
         def image_holders() -> list[BootSource]:
             started = (m for m in machines if m.state != STARTING)
@@ -98,13 +89,24 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         def images_in_use() -> set[str]:
             return {i for holder in image_holders() for i in holder.spec.images.values()}
 
+        gc = GcLoop(objects, images_in_use)
+        serving = await enter(open_serving(settings, objects, gc.request))
+        files, tasks = serving.files, Tasks()
+        machines: MachineManager = MachineManager(settings, driver, networks, tasks, serving)
+        stack.callback(machines.release)
+        snapshot_cache = SnapshotCache(scratch, objects, serving, tasks, image_holders)
+        stack.push_async_callback(snapshot_cache.drop_unused)
+        await enter(tasks)
+        bases: Bases = Bases(settings, images, driver, machines, networks, tasks, objects, files)
+        await machines.adopt()
+        bases.load()
+        stack.enter_context(reporting(partial(collect_metrics, settings, choice, machines)))
+
         async def collect_garbage() -> None:
             # First, since pins expire while a worker is off.
             await files.pins.renew()
             await gc.step()
 
-        snapshot_cache = SnapshotCache(scratch, objects, serving, tasks, image_holders)
-        gc = GcLoop(objects, images_in_use)
         starter = Starter(driver, machines, bases, snapshot_cache, files, objects.keep_free)
         test_vm = partial(start_test_vm, settings, bases, starter, machines)
         health = Health(settings, networks, test_vm)

@@ -1,7 +1,7 @@
 """Pausing, suspending and waking, by call and by timer."""
 
-import hashlib
 import os
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +11,13 @@ from pathlib import Path
 import pytest
 
 from caisson import Sandbox, errors
-from caisson_proto.vmm.v1.storage_pb2 import Manifest
+from caisson_vmm.store import manifests
+from caisson_vmm.store.chunks import chunk_key
+from caisson_vmm.store.pieces import chunks_in
 from tests.support.installation import wait_for
+from tests.support.keys import VaultKeys, key_from_vault
 from tests.support.size import size
+from tests.support.stored import flip
 from tests.system.lifecycle.host import MARK_FILES, each, kinds, mark, marks, reaches
 
 CYCLES = size(usual=4, full=20)
@@ -29,8 +33,8 @@ def next_line(process):
     return text
 
 
-def read_manifest(path):
-    return Manifest.FromString(path.read_bytes()[hashlib.sha256().digest_size :])
+def read_manifest(host, path):
+    return manifests.decode(path.name, path.read_bytes(), VaultKeys(host.installation.home))
 
 
 def test_cycles_of_sleep_keep_writes_processes_output_and_the_time(host):
@@ -128,22 +132,25 @@ def test_a_delete_during_a_suspend_comes_after_it(host):
     assert kinds(box) == ["created", "suspended", "deleted"]
 
 
-@pytest.mark.parametrize("file", ["memory", "disk"])
+@pytest.mark.parametrize("file", size(usual=["memory"], full=["memory", "state"]))
 def test_a_corrupt_chunk_is_never_booted(host, file):
     box = host.create()
     written = mark(box)
     box.suspend()
     (image,) = host.objects()
-    name = read_manifest(image).files[file].segments[-1].digest.hex()
-    chunk = host.store / "chunks" / name[:2] / name
-    good = chunk.read_bytes()
-    middle = len(good) // 2
-    chunk.write_bytes(good[:middle] + bytes([good[middle] ^ 1]) + good[middle + 1 :])
+    names = chunks_in(read_manifest(host, image).files[file])
+    good = {path: path.read_bytes() for path in (host.store / chunk_key(name) for name in names)}
+    for path, content in good.items():
+        path.write_bytes(flip(content))
+    # As on another worker, which has no copy of its own.
+    with host.installation.killed("vmm"):
+        shutil.rmtree(host.installation.home.state("vmm") / "cache")
     for call in (box.resume, lambda: box.run("true")):
         with pytest.raises(errors.SnapshotCorruptError):
             call()
     assert (box.refresh().state, host.machines()) == ("suspended", set())
-    chunk.write_bytes(good)
+    for path, content in good.items():
+        path.write_bytes(content)
     assert marks(box) == {written}
 
 
@@ -153,15 +160,15 @@ def test_an_incompatible_snapshot_is_refused_by_name_and_resumes_cold(host):
     box.suspend()
     box.snapshot("old")
     (image,) = host.objects()
-    manifest = read_manifest(image)
+    manifest = read_manifest(host, image)
     manifest.spec.platform.version = "0.1"
-    body = manifest.SerializeToString()
-    image.write_bytes(hashlib.sha256(body).digest() + body)
+    key = key_from_vault(host.installation.home, manifest.key_id)
+    image.write_bytes(stored := manifests.encode(image.name, manifest, key))
     for call in (box.resume, box.rollback, lambda: host.create("old")):
         with pytest.raises(errors.SnapshotIncompatibleError, match=r"version 0\.1.*--cold"):
             call()
     assert box.refresh().state == "suspended"
-    assert read_manifest(image) == manifest
+    assert image.read_bytes() == stored
 
     def has_files_only(box):
         on_disk, in_memory = MARK_FILES

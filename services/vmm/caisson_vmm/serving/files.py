@@ -89,6 +89,7 @@ class ServedFiles:
         self._released = released
         self._files: dict[str, File] = {}
         self._removed: list[File] = []
+        self._releasing = asyncio.Lock()
         self._root.mkdir(0o700, exist_ok=True)
 
     def get(self, file_id: str) -> File | None:
@@ -186,12 +187,11 @@ class ServedFiles:
             self._tasks.spawn(self._drop_page_caches(gone))
 
     async def release_pins(self) -> None:
-        while self._removed:
-            file = self._removed[0]
-            if await self.pins.release(file.record.pin):
-                self._released()
-            del self._removed[0]
-            await asyncio.to_thread(shutil.rmtree, file.folder)
+        async with self._releasing:
+            while self._removed:
+                if await self.pins.release(self._removed[0].record.pin):
+                    self._released()
+                await asyncio.to_thread(shutil.rmtree, self._removed.pop(0).folder)
 
     def _add(self, file: File) -> None:
         self._files[file.folder.name] = file

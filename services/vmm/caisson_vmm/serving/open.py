@@ -1,9 +1,11 @@
 """Starts the pager, and all that it needs of the vmm."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from typing import NamedTuple
 
+from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.settings import Settings
 from caisson_vmm.serving.fetcher import Fetcher
@@ -11,6 +13,8 @@ from caisson_vmm.serving.files import ServedFiles
 from caisson_vmm.serving.process import Pager
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.store.pins import Pins
+
+_CLEAN_UP_SECONDS = 3
 
 
 class Serving(NamedTuple):
@@ -40,8 +44,16 @@ async def open_serving(
         files = ServedFiles(state, objects, Pins(objects, settings.worker_id), tasks, released)
         files.load([*state.glob("machines/*"), *state.glob("bases/*")])
         fetcher = Fetcher(objects, files, tasks)
+        # The next vmm would do it too, but a worker may never start again.
+        stack.push_async_callback(_clean_up, files)
         with closing(await fetcher.listen(state)):
             tasks.spawn(pager.run())
             tasks.every(1, files.remove_unused)
             tasks.every(1, files.release_pins)
             yield Serving(pager, files, fetcher)
+
+
+async def _clean_up(files: ServedFiles) -> None:
+    await files.remove_unused()
+    with suppress(CaissonError, OSError):
+        await asyncio.wait_for(files.release_pins(), _CLEAN_UP_SECONDS)
