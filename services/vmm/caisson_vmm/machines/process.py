@@ -45,6 +45,7 @@ class VmmProcess:
         self.removed = False
         self._timeout = timeout
         self._killed = False
+        self._began = time.monotonic()
 
     def limit(self) -> None:
         shape = self.record.spec.shape
@@ -125,7 +126,9 @@ class VmmProcess:
                 if ended.done():
                     raise self.lost_error()
                 if wait := self.store_wait():
-                    if wait.failure and self.record.state == MACHINE_STATE_STARTING:
+                    starting = self.record.state == MACHINE_STATE_STARTING
+                    # The store may have been mended since an earlier start's request failed.
+                    if starting and wait.failure and wait.tried_at > self._began:
                         raise wait.failure
                     since = time.monotonic()
             raise DriverError(f"no answer in {limit:.0f} s")

@@ -40,6 +40,8 @@ class Wait:
     uid: int
     since: float = field(default_factory=time.monotonic)
     failure: Exception | None = None
+    # When the attempt that failed began.
+    tried_at: float = 0
 
     @property
     def cause(self) -> str:
@@ -150,12 +152,12 @@ class Fetcher:
         self._waits.add(wait)
         try:
             while not is_withdrawn():
-                self._busy_at = time.monotonic()
+                self._busy_at = began = time.monotonic()
                 failure = await self._fetch(name, wait.file.chunks[name])
                 if not failure:
                     self._busy_at = time.monotonic()
                     return
-                wait.failure = failure
+                wait.failure, wait.tried_at = failure, began
                 await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self._waits.remove(wait)
