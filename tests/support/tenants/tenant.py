@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 
@@ -57,7 +58,8 @@ class Tenant:
         steady = json.loads(
             json.dumps(found), object_hook=lambda d: {k: d[k] for k in d if k not in _VOLATILE}
         )
-        return steady, self.ask("ReadAudit", last=1)
+        # The cursor moves with every tenant's records.
+        return steady, re.sub(r'"cursor": "\d+"', "", self.ask("ReadAudit", last=1))
 
     def new_sandbox(self, **fields):
         labels, timers = {"of": self.word}, {"idle_pause_seconds": 0, "idle_suspend_seconds": 0}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from caisson_vmm.host import served
 from tests.support.testbed import git
 
 RUN = ("run", "--allow", "git.test", "--secret", "TOKEN")
@@ -80,7 +81,7 @@ def test_the_value_is_nowhere_in_the_guest(product, token):
         needles = forms | {placeholder}
         # Finding the placeholder shows that the search sees where the value would be.
         assert in_memory(int((machine / "pid").read_text()), needles) == {placeholder}
-        assert in_file(machine / "disk", needles) == {placeholder}
+        assert in_file(served.backing(machine / "disk"), needles) == {placeholder}
         assert token.encode() in in_memory(installation.pid("netgw"), needles)
         run.communicate(b"\n")
     assert run.returncode == 0
