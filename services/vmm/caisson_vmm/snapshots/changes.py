@@ -1,5 +1,6 @@
 """Stores a machine's files as changes to their last saves. Methods block."""
 
+import math
 import tempfile
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ class SavedFile:
     stored: StoredFile
     # The object that it is in.
     object_id: str = ""
+    # As that object's writer gave it.
+    seen_at: float = -math.inf
     # Of memory: the pages that were the VM's own, and what they held.
     pages: Pages = field(default_factory=dict)
     hashes: PageHashes | None = None
@@ -56,7 +59,6 @@ class Changes:
         If the VM is not to run on, its chunks are still looked for one by one: this may be the last
         chance to store a lost one again.
         """
-        trusted: list[StoredFile] = []
         found: dict[str, bool] = {"": False}
 
         def exists(object_id: str) -> bool:
@@ -65,15 +67,18 @@ class Changes:
             return found[object_id]
 
         for name in self._keys:
-            if last := self._files.get(name):
-                if exists(last.object_id) or exists(pins.id_of(chunks_in(last.stored))):
-                    trusted.append(last.stored)
-                    continue
+            last = self._files.get(name)
+            if last and not (exists(last.object_id) or exists(pins.id_of(chunks_in(last.stored)))):
                 del self._files[name]
-            if (file := self._machine.files.get(name)) and exists(file.record.pin):
-                trusted.append(file.record.content)
-        if self._runs_on:
-            self._writer.trust(chunks_in(*trusted))
+                last = None
+            if not self._runs_on:
+                continue
+            if (file := self._machine.files.get(name)) and file.record.pin:
+                if not exists(file.record.pin):
+                    continue  # The last save trusted that pin, and so has not seen its chunks.
+                self._writer.trust_pinned(chunks_in(file.record.content))
+            if last:
+                self._writer.trust_seen(chunks_in(last.stored), last.seen_at)
 
     def put_early(self) -> None:
         """Stores what it can of drives with many changes, so that the stop is short."""
@@ -109,7 +114,12 @@ class Changes:
 
     def note_committed(self, object_id: str, files: Mapping[str, StoredFile]) -> None:
         for name in files.keys() & self._files.keys():
-            self._saved[name] = replace(self._files[name], stored=files[name], object_id=object_id)
+            self._saved[name] = replace(
+                self._files[name],
+                stored=files[name],
+                object_id=object_id,
+                seen_at=self._writer.seen_at,
+            )
 
     def _put_drive(self, name: str, running: bool) -> None:
         parent = last.stored if (last := self._files.get(name)) else None

@@ -38,16 +38,17 @@ class LocalObjects(Objects):
         stored: bytes,
         needs: References,
         *,
-        sent: Container[bytes] = (),
+        seen: Container[bytes] = (),
         since: float | None = None,
-        trusted: Container[bytes] = (),
-    ) -> None:
+        pinned: Container[bytes] = (),
+    ) -> float:
         with self._replacing([object_id], needs_of(needs)):
             for name in needs.chunks:
-                if name not in sent and name not in trusted:
+                if name not in seen and name not in pinned:
                     self._ensure_chunk(name)
             self._bucket.put(object_key(object_id), stored)
         self.report_is_stale = True
+        return self.clock()
 
     def delete(self, *object_ids: str) -> None:
         with self._replacing(object_ids):

@@ -233,7 +233,7 @@ class Objects(ABC):
 
     def pin(self, pin_id: str, names: Collection[bytes]) -> None:
         """Keeps chunks that an object, or `in_use`, is keeping now."""
-        self.put_manifest(pin_id, encode_pin(names), References(chunks=names), trusted=set(names))
+        self.put_manifest(pin_id, encode_pin(names), References(chunks=names), pinned=set(names))
 
     def note(self, object_id: str, manifest: Manifest) -> None:
         # Only the scheduler's ids are of use to it.
@@ -273,13 +273,14 @@ class Objects(ABC):
         stored: bytes,
         needs: References,
         *,
-        sent: Container[bytes] = (),
+        seen: Container[bytes] = (),
         since: float | None = None,
-        trusted: Container[bytes] = (),
-    ) -> None:
+        pinned: Container[bytes] = (),
+    ) -> float:
         """Writes a manifest, once all that it needs is there.
 
-        `sent` are chunks that were stored, none of them before `since`. A pin keeps the `trusted`.
+        `seen` are chunks that were stored or found, none of them before `since`. It gives the time
+        since which all but the `pinned` have been.
         """
 
     @abstractmethod

@@ -55,13 +55,13 @@ class SharedObjects(Objects):
         stored: bytes,
         needs: References,
         *,
-        sent: Container[bytes] = (),
+        seen: Container[bytes] = (),
         since: float | None = None,
-        trusted: Container[bytes] = (),
-    ) -> None:
+        pinned: Container[bytes] = (),
+    ) -> float:
         since = self.clock() if since is None else since
-        names = [name for name in needs.chunks if name not in trusted]
-        self._ensure_stored([name for name in names if name not in sent], needs.images)
+        names = [name for name in needs.chunks if name not in pinned]
+        self._ensure_stored([name for name in names if name not in seen], needs.images)
         if self.clock() - since > self._publish_timeout:
             since = self.clock()
             self._ensure_stored(names, needs.images)
@@ -73,6 +73,7 @@ class SharedObjects(Objects):
             except CorruptError:
                 self.delete(object_id)
                 raise
+        return since
 
     def in_use(self) -> AbstractContextManager[None]:
         """The trash keeps a chunk for a grace period after its last object is deleted."""

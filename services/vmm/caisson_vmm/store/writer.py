@@ -1,6 +1,7 @@
 """Objects on their way into the store."""
 
 import logging
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -56,10 +57,10 @@ class Store(Protocol):
         stored: bytes,
         needs: References,
         *,
-        sent: Container[bytes],
+        seen: Container[bytes],
         since: float,
-        trusted: Container[bytes],
-    ) -> None: ...
+        pinned: Container[bytes],
+    ) -> float: ...
 
     def note(self, object_id: str, manifest: Manifest) -> None: ...
 
@@ -76,24 +77,32 @@ class ObjectWriter:
     def __init__(self, objects: Store, cached: bool) -> None:
         # Of the chunks that the store did not have.
         self.added_bytes = 0
+        # After `commit`: each chunk that no pin keeps has been seen in the store since then.
+        self.seen_at = math.inf
         self._objects = objects
         self._cached = cached
-        self._began = objects.clock()
+        self._since = objects.clock()
         self._budget = DiskBudget(objects.cache.root, objects.keep_free)
         self._manifests: dict[str, tuple[Manifest, Key]] = {}
         self._staged: dict[bytes, Key] = {}
         # The stored size of each, and how much of that was added.
         self._sent: dict[bytes, tuple[int, int]] = {}
-        self._trusted: set[bytes] = set()
+        self._seen: set[bytes] = set()
+        self._pinned: set[bytes] = set()
         self._exits = ExitStack()
         self._exits.enter_context(objects.in_use())
 
     def close(self) -> None:
         self._exits.close()
 
-    def trust(self, chunks: Iterable[bytes]) -> None:
-        """Says that a pin keeps these, so that nobody need look whether the store has them."""
-        self._trusted.update(chunks)
+    def trust_pinned(self, chunks: Iterable[bytes]) -> None:
+        """Says that a pin outlasts this writer, so nobody need look whether the store has them."""
+        self._pinned.update(chunks)
+
+    def trust_seen(self, chunks: Iterable[bytes], seen_at: float) -> None:
+        """For an object that exists, with its writer's `seen_at`. A bucket limits how old it is."""
+        self._seen.update(chunks)
+        self._since = min(self._since, seen_at)
 
     def put_file(self, delta: Delta, key: Key, defer_upload: bool = False) -> StoredFile:
         """Once this returns, the file may change.
@@ -120,14 +129,15 @@ class ObjectWriter:
                     piece.chunk_stored_bytes = self._sent[piece.digest][0]
             needs = references_of(manifest)
             manifest.stored_bytes = sum(needs.chunk_bytes)
-            self._objects.put_manifest(
+            seen_at = self._objects.put_manifest(
                 object_id,
                 encode(object_id, manifest, key),
                 needs,
-                sent=self._sent,
-                since=self._began,
-                trusted=self._trusted,
+                seen=self._sent.keys() | self._seen,
+                since=self._since,
+                pinned=self._pinned,
             )
+            self.seen_at = min(self.seen_at, seen_at)
             self._objects.note(object_id, manifest)
         self.added_bytes = sum(added for _, added in self._sent.values())
 

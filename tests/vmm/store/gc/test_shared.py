@@ -2,12 +2,13 @@
 
 import random
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from caisson_proto.vmm.v1.storage_pb2 import Manifest
 from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.model.pages import PAGE
 from caisson_vmm.store import objects, shared, writer
@@ -30,7 +31,8 @@ SEEDS = range(40)
 class Turns(Bucket):
     """A bucket with a clock. After each request, it is the turn of a worker that the seed picks."""
 
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, request_seconds=1, stall_rate=0.02):
+        self._request_seconds, self._stall_rate = request_seconds, stall_rate
         self.random = random.Random(seed)
         self.now = 0.0
         self.data = {}
@@ -89,8 +91,8 @@ class Turns(Bucket):
             turn.acquire()
 
     def _pass(self, result=None):
-        stalls = self.random.random() < 0.02
-        self.wait(self.random.random() * (5 * GRACE if stalls else 1))
+        stalls = self.random.random() < self._stall_rate
+        self.wait(self.random.random() * (5 * GRACE if stalls else self._request_seconds))
         return result
 
     def _wake_one(self):
@@ -106,14 +108,15 @@ def one_request_at_a_time(monkeypatch):
         monkeypatch.setattr(module, "in_parallel", lambda work, items, *_: [*map(work, items)])
 
 
-def simulate(folder, seed):
+def simulate(folder, seed, chain=False):
     """Gives what acknowledged objects were found to lack, and the bucket."""
-    bucket, lost = Turns(seed), []
+    # A collection misses a chain only while that is busy, so there stalls are rare.
+    bucket, lost = Turns(seed, 6, 0.002) if chain else Turns(seed), []
     store = SharedObjects(
         bucket, FixedKeys(), ChunkCache(folder / "cache", 0), GRACE, clock=lambda: bucket.now
     )
     files = [noise(folder / str(number), number, PAGE) for number in range(5)]
-    choose, writers = bucket.random.randrange, [0, 1]
+    choose, writers = bucket.random.randrange, []
 
     def lacks(*manifests):
         present = {
@@ -139,21 +142,39 @@ def simulate(folder, seed):
             store.delete(name)
         writers.pop()
 
+    def save_in_a_chain():
+        """Each save names the chunks of the last, and then deletes it, as checkpoints do."""
+        name, seen_at = "first", bucket.now
+        manifest = store.put(name, files[4], KEY)
+        with suppress(CorruptError):
+            for _ in range(60):
+                with closing(store.writer()) as save:
+                    save.trust_seen(chunks_of(manifest), seen_at)
+                    save.add(new := f"o{choose(1 << 40)}", Manifest(files=manifest.files), KEY)
+                    save.commit()
+                store.delete(name)
+                name, seen_at = new, save.seen_at
+        lost.extend(lacks(manifest))
+        store.delete(name)
+        writers.pop()
+
     def keep_collecting():
         while writers:
             store.collect_garbage(())
             bucket.wait(choose(GRACE // 2))
 
-    bucket.run([write, write, keep_collecting, keep_collecting, keep_collecting])
+    writers += [save_in_a_chain] if chain else [write, write]
+    bucket.run([*writers, *[keep_collecting] * (1 if chain else 3)])
     for _ in range(8):
         bucket.now += 2 * GRACE
         store.collect_garbage(())
     return lost, bucket
 
 
-def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path):
-    for seed in SEEDS:
-        lost, bucket = simulate(tmp_path, seed)
+@pytest.mark.parametrize("chain", [False, True])
+def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path, chain):
+    for seed in SEEDS[: 20 if chain else None]:
+        lost, bucket = simulate(tmp_path, seed, chain)
         assert not lost, seed
         assert bucket.data.keys() == {"sweeps/clock", "sweeps/latest", "sweeps/report"}, seed
 
@@ -174,6 +195,26 @@ def test_nothing_acknowledged_is_lost_and_all_garbage_goes(tmp_path):
 def test_each_guard_is_needed(tmp_path, monkeypatch, guard):
     monkeypatch.setattr(*guard)
     assert any(simulate(tmp_path, seed)[0] for seed in range(400))
+
+
+def test_a_chain_that_never_looks_for_its_chunks_loses_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer.ObjectWriter, "trust_seen", lambda w, c, _: w.trust_pinned(c))
+    assert any(simulate(tmp_path, seed, chain=True)[0] for seed in SEEDS)
+
+
+def test_trash_that_is_needed_is_restored_before_it_expires(tmp_path):
+    bucket = Turns()
+    store = SharedObjects(
+        bucket, FixedKeys(), ChunkCache(tmp_path / "cache", 0), GRACE, clock=lambda: bucket.now
+    )
+    names = chunks_of(store.put("a", noise(tmp_path / "a", 1, PAGE), KEY))
+    store.delete("a")
+    bucket.now += 2 * GRACE
+    store.collect_garbage(())
+    assert not list(bucket.list("chunks"))
+    store.pin("pin-a", names)
+    store.collect_garbage((), even_if_early=True)
+    assert list(bucket.list("chunks"))
 
 
 def test_a_damaged_manifest_keeps_its_chunks_until_it_is_deleted(tmp_path):

@@ -1,13 +1,15 @@
 """Collects the garbage of a bucket with no lock, while other workers write to it and do the same.
 
-What no manifest needs is moved to the trash. A later collection, which begins a whole grace period
-after that, restores it if a manifest needs it by then, and deletes the trash entry. Nothing needed
-is lost, because:
+What no manifest needs is moved to the trash. Any later collection restores it if a manifest needs
+it, and one that begins a whole grace period later deletes the trash entry. Nothing needed is lost,
+because:
 
 - a writer publishes within half a grace period of seeing each thing it names under its own key;
 - a collection deletes a key within a quarter of a grace period of copying it to the trash.
 
 So whoever counted on that key has published before the later collection lists the manifests.
+That an older manifest names a key is no substitute for seeing it: a collection misses both of them
+if the new one is written, and the old one deleted, while it marks.
 """
 
 import math
@@ -101,8 +103,8 @@ class SharedCollector:
 
     def _empty_trash(self, folder: str, marks: Marks, before: float) -> None:
         for batch in batches(list_trash(self.bucket, folder), _BATCH):
-            expired, gone = [item for item, _ in batch if item.made < before], []
-            in_parallel(self._restore, [i for i in expired if name_of(i.original) in marks.needed])
+            in_parallel(self._restore, [i for i, _ in batch if name_of(i.original) in marks.needed])
+            gone = []
             for item, size in batch:
                 # An entry is dated later than the chunk was, by up to a collection's length.
                 if item.made < before and not marks.holds(item.original, item.made - self.grace):
