@@ -14,14 +14,14 @@ from caisson_proto.vmm.v1.storage_pb2 import (
     WorkingSet,
 )
 from caisson_vmm.model.errors import CorruptError
-from caisson_vmm.model.pages import SEGMENT
+from caisson_vmm.model.pages import PAGE, SEGMENT
 from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.chunks import CHUNKS, chunk_key, owner_of
 from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.images import is_shared
-from caisson_vmm.store.manifests import CONTENT, chunks_of, object_key
+from caisson_vmm.store.manifests import CONTENT, chunks_of, encode, object_key
 from tests.support.keys import FixedKeys
-from tests.support.stored import KEY, flip, local_store, noise, put_plain, read_back
+from tests.support.stored import KEY, flip, local_store, noise, put_plain, put_snapshot, read_back
 
 OTHER = FixedKeys("b").for_object("")
 
@@ -126,6 +126,55 @@ def test_a_plain_manifest_cannot_name_a_tenants_chunks(store, bucket, tmp_path):
         store.manifest("a")
 
 
+def test_a_plain_snapshot_has_only_plain_images(store, bucket, tmp_path):
+    store.keys.plain = True
+    noise(tmp_path / "f", 1, PAGE)
+    theirs = store.put_image("image-b", tmp_path / "f", OTHER)
+    put_plain(bucket, "a", b"a" * PAGE, spec=MachineSpec(images={"template": theirs}))
+    with pytest.raises(CorruptError, match="not under a key"):
+        store.image(store.manifest("a"), "template")
+    put_plain(bucket, theirs, b"b" * PAGE)
+    assert store.image(store.manifest("a"), "template").segments
+
+
+@pytest.mark.parametrize(
+    "images", [{"template": "theirs"}, {"template": "image-/../theirs"}, {"../a": "image-a"}]
+)
+def test_a_plain_snapshot_names_nothing_else_as_an_image(store, bucket, images):
+    store.keys.plain = True
+    put_plain(bucket, "a", b"a" * PAGE, spec=MachineSpec(images=images))
+    with pytest.raises(CorruptError, match="cannot be read"):
+        store.manifest("a")
+
+
+def test_no_images_name_is_a_path(store):
+    store.put("a", {}, KEY, MachineSpec(images={"../a": "image-a"}))
+    with pytest.raises(CorruptError, match="cannot be read"):
+        store.manifest("a")
+
+
+def test_a_plain_template_claims_no_others_base(store, bucket):
+    store.keys.plain = True
+    put_plain(bucket, "a", b"a" * PAGE, build_key="theirs")
+    assert not store.manifest("a").build_key
+
+
+@pytest.mark.parametrize("key", [KEY, FixedKeys().shared()], ids=["a tenant's", "shared"])
+def test_whoever_has_one_key_cannot_name_what_is_under_another(store, bucket, tmp_path, key):
+    files = noise(tmp_path / "f", 1, PAGE)
+    theirs, image = store.put("b", files, OTHER), store.put_image("image-b", tmp_path / "f", OTHER)
+    bucket.put(object_key("a"), encode("a", theirs, key))
+    with pytest.raises(CorruptError, match="chunks of another key"):
+        store.manifest("a")
+    put_snapshot(store, "a", {}, image, key)
+    with pytest.raises(CorruptError, match="not under a key"):
+        store.image(store.manifest("a"), "kernel")
+    # The control: with a later version of the owner's key, both open.
+    theirs.image_objects["kernel"] = image
+    bucket.put(object_key("a"), encode("a", theirs, FixedKeys("b", version=2).for_object("a")))
+    assert store.image(store.manifest("a"), "kernel") == store.manifest("a").files["f"]
+
+
 def test_another_snapshots_working_set_counts_as_none(store, bucket, tmp_path):
     store.put("a", noise(tmp_path / "f", 1), KEY)
     store.put_working_set("a", hint := WorkingSet(files={"f": {"segments": [1, 0]}}), KEY)
@@ -135,7 +184,8 @@ def test_another_snapshots_working_set_counts_as_none(store, bucket, tmp_path):
 
 @pytest.mark.parametrize(
     ("template", "for_all", "shared"),
-    [("a" * 64, False, True), ("a" * 20, True, True), ("a" * 20, False, False)],
+    [("a" * 64, False, True), ("a" * 20, True, True), ("a" * 20, False, False)]
+    + [(f"{'a' * length}-{'b' * 64}", False, length == 64) for length in (20, 64)],
 )
 def test_only_what_all_may_start_from_is_under_the_shared_key(template, for_all, shared):
     spec = MachineSpec(images={"template": f"image-{template}"}, shared_template=for_all)

@@ -208,7 +208,9 @@ def test_calls_that_always_overlap_lose_nothing_to_collections(store, tmp_path):
 
 
 @pytest.mark.parametrize("damaged", ["chunk", "manifest", "our copy"])
-def test_a_stored_image_is_repaired_from_a_workers_copy(store, tmp_path, monkeypatch, damaged):
+def test_a_stored_image_is_repaired_from_a_workers_copy(
+    store, tmp_path, monkeypatch, caplog, damaged
+):
     noise(tmp_path / "in", 1)
     good = (tmp_path / "in").read_bytes()
     image = store.put_image("image-a", tmp_path / "in", KEY)
@@ -218,3 +220,4 @@ def test_a_stored_image_is_repaired_from_a_workers_copy(store, tmp_path, monkeyp
     monkeypatch.setattr(objects, "IMAGE_CHECK_SECONDS", -60)
     store.put_image("image-a", tmp_path / "in", KEY)
     assert read_back(store, image, tmp_path / "out", "content") == good
+    assert ("differs from this worker's copy" in caplog.text) == (damaged == "our copy")

@@ -10,11 +10,11 @@ from caisson_vmm.store.buckets.folder import FolderBucket
 from caisson_vmm.store.chunks import chunk_key, owner_of
 from caisson_vmm.store.disk_set import DiskSet
 from caisson_vmm.store.keys import SHARED
-from caisson_vmm.store.manifests import chunks_of
+from caisson_vmm.store.manifests import CONTENT, chunks_of
 from caisson_vmm.store.pieces import chunks_in
 from caisson_vmm.store.upgrade import plain_ids, upgrade
 from caisson_vmm.store.verify import Verifier
-from tests.support.stored import KEY, flip, put_plain
+from tests.support.stored import KEY, flip, put_plain, read_back
 
 CONTENTS = {
     "disk": random.Random(0).randbytes(SEGMENT + PAGE),
@@ -40,7 +40,7 @@ def rewrite(store, object_id):
 
 def files(store, object_id):
     manifest = store.manifest(object_id)
-    assert manifest.spec == SPEC
+    assert manifest.spec.user == SPEC.user
     return {**manifest.files, **{name: store.image(manifest, name) for name in SPEC.images}}
 
 
@@ -104,6 +104,29 @@ def test_a_damaged_encrypted_image_is_mended_from_the_plain_one(store):
     store.bucket.put(chunk_key(chunk), b"damaged")
     rewrite(store, "b")
     assert contents(store, "a") == contents(store, "b") == CONTENTS
+
+
+@pytest.mark.parametrize("of_the_root", [False, True])
+def test_only_a_template_of_the_root_scope_becomes_shared(store, of_the_root):
+    put_plain(store.bucket, "t", b"t" * PAGE, spec=MachineSpec(shared_template=not of_the_root))
+    if of_the_root:
+        store.keys.for_object = lambda _: store.keys.shared()
+    rewrite(store, "t")
+    assert store.manifest("t").spec.shared_template == of_the_root
+
+
+def test_a_forged_image_takes_no_name_that_others_use(store, tmp_path):
+    rewrite(store, "a")
+    upgraded = store.manifest("a")
+    store.delete(upgraded.image_objects["kernel"])
+    put_plain(store.bucket, "image-kernel", forged := b"f" * PAGE)
+    rewrite(store, "b")
+    assert contents(store, "b")["kernel"] == forged, "the control: version 1 can be forged"
+    with pytest.raises(CorruptError, match="is missing"):
+        store.image(upgraded, "kernel")
+    (tmp_path / "own").write_bytes(CONTENTS["kernel"])
+    own = store.put_image("image-kernel", tmp_path / "own", store.keys.shared())
+    assert read_back(store, own, tmp_path / "back", CONTENT) == CONTENTS["kernel"]
 
 
 def test_a_reader_that_meets_the_upgrade_is_not_refused(store, monkeypatch):

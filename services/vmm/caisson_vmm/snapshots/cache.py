@@ -28,7 +28,9 @@ from caisson_vmm.machines.machine import Machine
 from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.serving.open import Serving
 from caisson_vmm.snapshots import working_set
-from caisson_vmm.store.manifests import CONTENT
+from caisson_vmm.store.chunks import may_name
+from caisson_vmm.store.images import id_from_plain
+from caisson_vmm.store.manifests import CONTENT, PLAIN_VERSION
 from caisson_vmm.store.objects import Objects
 from caisson_vmm.store.pieces import overlaid, pages_of
 
@@ -169,15 +171,31 @@ class SnapshotCache:
     async def _images(
         self, manifest: Manifest, spec: MachineSpec, folder: Path
     ) -> dict[str, ServedFile]:
-        """Links those that this worker has, and gives the records of the others."""
-        holders = list(self._holders())
-        names = [
-            n for n, image in spec.images.items() if not share_image(holders, image, folder / n)
-        ]
-        found = await gather_all(
-            *(asyncio.to_thread(self._objects.image, manifest, n) for n in names)
-        )
-        return {name: ServedFile(content=each) for name, each in zip(names, found, strict=True)}
+        """Links those that this worker has, and gives the records of the others.
+
+        Those of version 1 get their new ids in `spec`.
+        """
+
+        async def read(names: list[str]) -> dict[str, StoredFile]:
+            reads = (asyncio.to_thread(self._objects.image, manifest, name) for name in names)
+            return dict(zip(names, await gather_all(*reads), strict=True))
+
+        def may_link(holder: BootSource, name: str) -> bool:
+            """Another tenant's chunks could not be fetched once its key is gone."""
+            file = self._files.at(holder.folder / name)
+            return not file or all(may_name(manifest.key_id, chunk) for chunk in file.chunks)
+
+        def link(name: str) -> bool:
+            image_id = spec.images[name]
+            same = (h for h in self._holders() if h.spec.images.get(name) == image_id)
+            return share_image((h for h in same if may_link(h, name)), image_id, folder / name)
+
+        plain = await read([*spec.images] if manifest.format_version == PLAIN_VERSION else [])
+        for name, image in plain.items():
+            spec.images[name] = id_from_plain(spec.images[name], image)
+        names = [name for name in spec.images if not link(name)]
+        found = plain or await read(names)
+        return {name: ServedFile(content=found[name]) for name in names}
 
     def _memory(
         self, manifest: Manifest, images: Mapping[str, ServedFile], folder: Path

@@ -25,9 +25,12 @@ def owner_of(name: bytes) -> bytes | None:
     return name[:OWNER_BYTES] if len(name) > _DIGEST_BYTES else None
 
 
-def may_name(key: Key, name: bytes) -> bool:
-    """Whether an object under this key can keep that chunk, whoever else is erased."""
-    return owner_of(name) in (key.owner, SHARED)
+def may_name(key_id: bytes, name: bytes) -> bool:
+    """Whether an object under this key can keep that chunk, whoever else is erased.
+
+    An object of version 1 has an empty `key_id`.
+    """
+    return owner_of(name) in (key_id[:OWNER_BYTES] or None, SHARED)
 
 
 def missing(name: bytes) -> CorruptError:

@@ -4,17 +4,19 @@ The checksum lets the collector, which has no keys, tell a damaged one.
 """
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import zstandard
 from google.protobuf.message import DecodeError
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_proto.vmm.v1.storage_pb2 import Manifest, References, SealedManifest
+from caisson_proto.vmm.v1.storage_pb2 import Manifest, References, SealedManifest, StoredFile
+from caisson_vmm.host import layout
 from caisson_vmm.model.errors import CorruptError
-from caisson_vmm.store.chunks import owner_of
+from caisson_vmm.store.chunks import may_name, owner_of
 from caisson_vmm.store.cipher import decrypt, encrypt, keyed_digest
-from caisson_vmm.store.keys import KEY_ID_BYTES, OWNER_BYTES, Key, Keys
+from caisson_vmm.store.keys import KEY_ID_BYTES, OWNER_BYTES, SHARED, Key, Keys
 from caisson_vmm.store.pieces import chunks_in
 
 FORMAT_VERSION = 2
@@ -27,6 +29,8 @@ PIN_PREFIX = "pin-"
 # The one file in an image's or a volume revision's manifest.
 CONTENT = "content"
 _DIGEST_BYTES = 32
+_IMAGE_NAMES = {layout.KERNEL, layout.INITRD, layout.AGENT, layout.TEMPLATE, layout.BASE_MEMORY}
+_PLAIN_IMAGE = re.compile(rf"{IMAGE_PREFIX}[0-9A-Za-z]+")
 
 
 def object_key(object_id: str) -> str:
@@ -73,7 +77,25 @@ def decode(object_id: str, stored: bytes | None, keys: Keys, plain: bool = False
         raise CorruptError(f"the manifest of {object_id} names no key")
     key = keys.by_id(sealed.key_id)
     packed = decrypt(key, f"the manifest of {object_id}", sealed.body, sealed.references)
-    return Manifest.FromString(zstandard.ZstdDecompressor().decompress(packed))
+    manifest = Manifest.FromString(zstandard.ZstdDecompressor().decompress(packed))
+    manifest.format_version, manifest.key_id = FORMAT_VERSION, key.id
+    # Whoever has this key must not get a worker to open another tenant's chunks.
+    if not all(may_name(key.id, name) for name in chunks_of(manifest)):
+        raise CorruptError(f"the manifest of {object_id} names chunks of another key")
+    if manifest.spec.images.keys() - _IMAGE_NAMES:
+        raise _unreadable(object_id)
+    return manifest
+
+
+def decode_image(snapshot: Manifest, name: str, stored: bytes | None, keys: Keys) -> StoredFile:
+    """A plain snapshot's image is plain. Any other is its tenant's, or is shared."""
+    object_id, plain = snapshot.image_objects[name], snapshot.format_version == PLAIN_VERSION
+    owner = _outer(object_id, stored).key_id[:OWNER_BYTES]
+    if is_plain(object_id, stored) != plain or not (
+        plain or owner in (snapshot.key_id[:OWNER_BYTES], SHARED)
+    ):
+        raise CorruptError(f"{object_id} is not under a key that its snapshot may use")
+    return decode(object_id, stored, keys, plain).files[CONTENT]
 
 
 def owners(object_id: str, stored: bytes | None) -> set[bytes]:
@@ -133,6 +155,13 @@ def _plain(object_id: str, stored: bytes | None) -> Manifest:
     # Otherwise a forgery could have a worker open another tenant's chunks.
     if manifest.key_id or any(len(name) != _DIGEST_BYTES for name in chunks_of(manifest)):
         raise _unreadable(object_id)
+    images = manifest.spec.images
+    if images.keys() - _IMAGE_NAMES or not all(map(_PLAIN_IMAGE.fullmatch, images.values())):
+        raise _unreadable(object_id)
+    # Forged, these would share a base or a key with other tenants.
+    manifest.build_key = ""
+    if manifest.spec.shared_template:
+        manifest.spec.shared_template = False
     manifest.format_version = PLAIN_VERSION
     manifest.image_objects.clear()
     manifest.image_objects.update(manifest.spec.images)

@@ -7,6 +7,7 @@
 An object exists once its manifest does, and that is written after its chunks are durable.
 """
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Mapping
@@ -35,9 +36,9 @@ from caisson_vmm.store.delta import Delta
 from caisson_vmm.store.keys import KEY_ID_BYTES, Key, Keys
 from caisson_vmm.store.manifests import (
     CONTENT,
-    PLAIN_VERSION,
     chunks_of,
     decode,
+    decode_image,
     encode_pin,
     image_object,
     object_key,
@@ -46,6 +47,8 @@ from caisson_vmm.store.manifests import (
 from caisson_vmm.store.parallel import in_parallel
 from caisson_vmm.store.pieces import chunk_size, extents
 from caisson_vmm.store.writer import ObjectWriter
+
+log = logging.getLogger(__name__)
 
 HINTS = "hints"
 IMAGE_CHECK_SECONDS = 24 * 3600
@@ -101,8 +104,8 @@ class Objects(ABC):
 
     def image(self, snapshot: Manifest, name: str) -> StoredFile:
         """One of the images that a snapshot names."""
-        object_id, plain = snapshot.image_objects[name], snapshot.format_version == PLAIN_VERSION
-        return decode(object_id, self._get(object_key(object_id)), self.keys, plain).files[CONTENT]
+        stored = self._get(object_key(snapshot.image_objects[name]))
+        return decode_image(snapshot, name, stored, self.keys)
 
     def writer(self, cached: bool = False) -> ObjectWriter:
         """With `cached`, this worker keeps the chunks, to start from."""
@@ -153,6 +156,12 @@ class Objects(ABC):
                 if chunks_of(ours) == chunks_of(theirs):
                     writer.add(object_id, ours, key)
                     writer.commit()
+                # Chunks from before a rotation have other names in any case.
+                elif all(name.startswith(key.id) for name in chunks_of(theirs)):
+                    log.error(
+                        "a stored image differs from this worker's copy",
+                        extra={"image": image_id, "object": object_id},
+                    )
             checks[object_id] = time.time()
         return object_id
 

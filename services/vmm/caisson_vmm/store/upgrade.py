@@ -14,7 +14,8 @@ from caisson_vmm.model.errors import CorruptError
 from caisson_vmm.store.buckets.base import Bucket
 from caisson_vmm.store.disk_set import batches
 from caisson_vmm.store.gc.marks import object_ids
-from caisson_vmm.store.images import is_shared
+from caisson_vmm.store.images import id_from_plain, is_shared
+from caisson_vmm.store.keys import SHARED
 from caisson_vmm.store.manifests import (
     CONTENT,
     FORMAT_VERSION,
@@ -36,13 +37,16 @@ def upgrade(objects: Objects, verifier: Verifier, object_id: str) -> int:
             return 0
         key, new = objects.keys.for_object(object_id), Manifest()
         new.CopyFrom(old)
-        new.format_version = FORMAT_VERSION
-        for name, image_id in old.spec.images.items():
+        new.format_version, new.key_id = FORMAT_VERSION, key.id
+        if key.owner == SHARED:  # Of the scheduler's objects, only the root scope's templates are.
+            new.spec.shared_template = True
+        for name in list(old.spec.images):
+            image = objects.image(old, name)
+            image_id = new.spec.images[name] = id_from_plain(old.spec.images[name], image)
             image_key = objects.keys.shared() if is_shared(old.spec, name) else key
             new.image_objects[name] = image_object(image_key, image_id)
             if not _has_image(objects, verifier, new, name):
-                image = Manifest(files={CONTENT: objects.image(old, name)})
-                writer.add(new.image_objects[name], image, image_key)
+                writer.add(new.image_objects[name], Manifest(files={CONTENT: image}), image_key)
         writer.add(object_id, new, key)
         writer.commit()
         return writer.added_bytes

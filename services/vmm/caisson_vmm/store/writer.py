@@ -143,7 +143,7 @@ class ObjectWriter:
 
     def _settle(self, file: StoredFile, key: Key) -> None:
         """Stores again what is plain or another tenant's, and what earlier saves have scattered."""
-        self._rewrite(file, split(file.segments, lambda p: may_name(key, p.digest))[1], key)
+        self._rewrite(file, split(file.segments, lambda p: may_name(key.id, p.digest))[1], key)
         try:
             self._rewrite(file, to_compact(file), key)
         except CorruptError as error:  # The rest of the save is still worth having.
