@@ -10,7 +10,7 @@ import re
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -45,6 +45,7 @@ REPLACE = steps("vmm.start", "fallback_kept replaced")
 RESTORE = steps("scheduler.restore", "begun granted started")
 CHECKPOINT = steps("scheduler.checkpoint", "named stored")
 RECOVER = steps("scheduler.recover", "begun named stored salvaged")
+ERASE = steps("scheduler.erase", "begun emptied destroyed")
 
 
 class Transition:
@@ -332,9 +333,44 @@ class MakeVolume(Transition):
             mark(self.host.create(volumes={"/data": self.name}), DATA)
 
 
+class Erase(Transition):
+    """Once it has begun, it must end whatever is killed."""
+
+    steps = size(usual=(), full=ERASE)
+
+    def tenant(self, token=None):
+        token = token or self.host.client.keys.create(scope=self.name, role="admin").token
+        return Client(self.host.installation.url, token)
+
+    def prepare(self):
+        self.host.client.scopes.create(self.name)
+        self.token = self.host.client.keys.create(scope=self.name, role="admin").token
+        with self.tenant(self.token) as client:
+            volumes = {"/data": client.volumes.create(self.name, size=16)}
+            Sandbox.create(labels={"case": self.name}, volumes=volumes, client=client).snapshot()
+
+    def call(self, client, _):
+        client.scopes.erase(self.name, confirm=self.name)
+
+    def has_ended(self):
+        """Until then the tenant can make nothing, and a new key of it may be revoked."""
+        refusals = errors.WrongStateError, errors.UnauthenticatedError, errors.SnapshotCorruptError
+        with suppress(*refusals), self.tenant() as client:
+            client.volumes.delete(client.volumes.create("later", size=16).name)
+            return True
+        return False
+
+    def check(self, worked):
+        wait_for(self.has_ended, self)
+        with self.tenant(self.token) as client, pytest.raises(errors.UnauthenticatedError):
+            client.volumes.list()
+        with self.tenant() as client:
+            assert not (self.made() or client.volumes.list() or client.snapshots.list()), self
+
+
 TRANSITIONS = [
     *(Create, Pause, Unpause, Suspend, Resume, Rollback, ColdResume, Save),
-    *(Snapshot, Fork, Update, Delete, MakeVolume, Recover, Checkpoint),
+    *(Snapshot, Fork, Update, Delete, MakeVolume, Recover, Checkpoint, Erase),
 ]
 VICTIMS = size(usual=[NAMES], full=[(name,) for name in NAMES])
 # Steps of background work, which test_churn.py and the tests of builds kill at.
@@ -343,6 +379,8 @@ BACKGROUND = [
     *steps("scheduler.refill", "begun started"),
     *steps("scheduler.gc", "marked removed"),
 ]
+# tests/system/upgrade kills at this.
+UPGRADE = ["scheduler.upgrade.rewritten"]
 
 
 def worked(call):
@@ -402,5 +440,5 @@ def test_every_step_of_the_scheduler_is_killed_at():
     sources = Path(caisson_scheduler.__file__).parent.rglob("*.py")
     named = {name for path in sources for name in re.findall(r'point\("(.+)"', path.read_text())}
     covered = {step for kind in TRANSITIONS for step in kind.steps}
-    covered |= {*BACKGROUND, *size(usual=(*CHECKPOINT, *RECOVER), full=())}
+    covered |= {*BACKGROUND, *UPGRADE, *size(usual=(*CHECKPOINT, *RECOVER, *ERASE), full=())}
     assert named == {step for step in covered if step.startswith("scheduler.")}
