@@ -165,7 +165,7 @@ async def test_an_object_that_is_deleted_during_its_rewrite_goes_afterwards(site
 
     def put_late(*arguments, **options):
         asyncio.run_coroutine_threadsafe(delete(), loop).result()
-        put(*arguments, **options)
+        return put(*arguments, **options)
 
     monkeypatch.setattr(site.store, "put_manifest", put_late)
     assert await site.run("Upgrade") == {}
