@@ -117,6 +117,6 @@ class Machine:
             name
             for _, names, _ in os.walk("/sys/fs/cgroup")
             for name in names
-            if self.home.id in name
+            if self.home.id in name and not name.endswith("-pager")
         )
         return [*self._machine_ids(), *networks, *cgroups]
