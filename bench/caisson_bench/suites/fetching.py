@@ -31,7 +31,7 @@ from caisson_vmm.store.objects import HINTS
 DISK, MEMORY = 2 << 30, 1 << 30
 DELAY_SECONDS, BYTES_PER_SECOND = 0.02, 100e6
 # For the guest's kernel and agent, beside what it holds.
-_SPARE_MIB = 256
+_SPARE_MIB = 384
 
 
 class _Installation:
