@@ -61,8 +61,10 @@ def test_many_lines_become_one_that_fits_and_is_then_erased(tmp_path):
 
 
 def test_ctrl_c_leaves_no_bar_process_or_file(tmp_path):
-    with on_terminal("step Working 80 1 sleep 600; echo next", tmp_path) as (process, shown):
-        shown("Working")
+    script = "step Working 80 1 sh -c 'echo begun; exec sleep 600'; echo next"
+    with on_terminal(script, tmp_path) as (process, shown):
+        # The bar comes before the command, which would miss a signal sent in between.
+        shown("begun")
         os.killpg(process.pid, signal.SIGINT)
         # The terminal reads as ended only once no process has it open.
         assert shown() == [] and process.wait() == -signal.SIGINT
