@@ -152,5 +152,6 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(5, bases.drop_outdated)
         tasks.every(10, bases.drop_rare)
         tasks.every(30 if settings.store.url else 2, bases.drop_deleted)
+        tasks.every(30 if settings.store.url else 2, bases.drop_plain)
         tasks.every(600, builder.expire_cache)
         yield

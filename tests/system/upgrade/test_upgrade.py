@@ -183,6 +183,8 @@ def test_the_audit_chain_goes_on_from_the_old_records(client, stored):
 
 @only_full
 def test_the_store_is_encrypted_beside_a_sandbox_that_started_from_it(upgraded, client, stored):
+    # This leaves the worker with a base of the template.
+    Sandbox.create("built", client=client).delete()
     with Sandbox.create("saved", client=client, volumes={"/data": "kept"}) as copy:
         upgraded.installation.cli("store", "upgrade")
         assert copy.files.read_text("/data/file") == "on the volume\n"
@@ -193,3 +195,5 @@ def test_the_store_is_encrypted_beside_a_sandbox_that_started_from_it(upgraded, 
     for each in Sandbox.list(client=client):
         each.delete()
     wait_for(lambda: not plain_chunks(upgraded.installation), "the plain chunks to go", 60)
+    with Sandbox.create("built", client=client) as built:
+        assert output(built, "cat /file") == "built"

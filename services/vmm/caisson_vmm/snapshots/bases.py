@@ -45,6 +45,7 @@ from caisson_vmm.serving.files import ServedFiles
 from caisson_vmm.snapshots import templates
 from caisson_vmm.snapshots.base_boot import boot_base
 from caisson_vmm.snapshots.job import Job
+from caisson_vmm.store.chunks import owner_of
 from caisson_vmm.store.manifests import CONTENT, IMAGE_PREFIX
 from caisson_vmm.store.objects import Objects
 
@@ -205,6 +206,16 @@ class Bases:
                 for key in [key for key in self._ready if key[0] == template]:
                     self._drop(key)
                     self._rare.forget(key)
+
+    async def drop_plain(self) -> None:
+        """Once a template is encrypted, older bases would keep its plain chunks in the store."""
+        for key, (source, _) in list(self._ready.items()):
+            file = self.files.at(source.folder / layout.TEMPLATE)
+            # A file's chunks are all of one version.
+            if file and file.chunks and owner_of(next(iter(file.chunks))) is None:
+                encrypted = await asyncio.to_thread(templates.is_encrypted, self.objects, key[0])
+                if encrypted and any(source is kept for kept in self):
+                    self._drop(key)
 
     async def drop_rare(self) -> None:
         in_use = {each.record.spec.images.get(layout.BASE_MEMORY) for each in self.machines}
