@@ -106,16 +106,22 @@ def stand_in_key_service(home):
     It asks the vault for those of the shared key and the root scope that the real scheduler made.
     """
     keys = FixedKeys(version=STAND_IN_VERSION)
+    # The vault knows none of these, and a build cache is named under its owner's first version.
+    builders = set()
 
     def get_key(request):
         purpose = request.WhichOneof("purpose")
         if purpose == "key_id":
-            is_real = split_key_id(request.key_id)[1] < STAND_IN_VERSION
+            owner, version = split_key_id(request.key_id)
+            is_real = version < STAND_IN_VERSION and owner not in builders - {SHARED}
             key = key_from_vault(home, request.key_id) if is_real else keys.by_id(request.key_id)
         elif purpose == "object_id":
             key = keys.for_object(request.object_id)
+        elif request.shared:
+            key = keys.shared()
         else:
-            key = keys.shared() if request.shared else keys.for_builds(request.build_scope)
+            key = keys.for_builds(request.build_scope)
+            builders.add(key.owner)
         return fleet_pb2.GetStoreKeyResponse(key_id=key.id, secret=key.secret)
 
     def may_be_plain(request):

@@ -157,7 +157,12 @@ def test_a_tenants_state_is_unreadable_outlives_rotations_and_ends_with_its_key(
     client.close()
     store = own.home.path / "store/v1/objects"
     wait_for(lambda: not any(path.name.isalnum() for path in store.iterdir()), "the collector")
-    wait_for(lambda: not found_in(c for _, c in files_in(cache)), "the cache to empty", 90)
+
+    def cached():
+        # The build cache has this one until it expires, so its copy goes only once it is idle.
+        return found_in(content for _, content in files_in(cache)) - {"template"}
+
+    wait_for(lambda: not cached(), "the cache to empty", 90)
 
 
 def test_a_tenant_uses_the_roots_template_from_a_warm_pool(own):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from caisson import Client, Sandbox, errors
-from caisson_vmm.host import layout
+from caisson_vmm.host import layout, served
 from tests.support.filesystem import fill, on_filesystem
 from tests.support.installation import Installation, wait_for
 from tests.support.size import only_full
@@ -150,7 +150,7 @@ def test_sandboxes_wait_for_room_and_lose_nothing(tmp_path, kind):
             volumes = {"/data": client.volumes.create("data", size=1024)}
             hog = Sandbox.create(volumes=volumes, client=client)
             disk = layout.machines_folder(caisson.home) / box.id / layout.DISK
-            assert is_shared(disk) == (kind == "btrfs")
+            assert is_shared(served.backing(disk)) == (kind == "btrfs")
             a_save_that_does_not_fit_changes_nothing(folder, box)
             a_hog_is_paused_and_goes_on_once_it_is_cleaned_up(caisson, folder, hog, box)
             assert caisson.pid("postgres") == database
