@@ -2,11 +2,14 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from caisson import errors
+from caisson_vmm.store.buckets.folder import FolderBucket
+from caisson_vmm.store.gc.marks import last_report
 from tests.support.installation import wait_for
 from tests.support.size import size
 from tests.system.lifecycle.host import MARK_FILES, each, mark, marks, reaches
@@ -89,13 +92,15 @@ def test_a_collection_during_a_snapshot_spares_it(host, client, step):
     with ThreadPoolExecutor() as threads, host.installation.failpoint(step) as point:
         taking = threads.submit(box.snapshot)
         point.wait()
-        chunks = set(host.store.glob("chunks/*/*"))
+        asked = time.time()
         client.snapshots.delete("doomed")
         wait_for(lambda: not doomed.exists(), "the collector")
-        wait_for(lambda: chunks - set(host.store.glob("chunks/*/*")), "the sweep")
+        # It may have nothing to remove, since a save keeps all of its parent's chunks.
+        wait_for(lambda: last_report(FolderBucket(host.store)).time > asked, "the sweep")
     mark(box)
     box.rollback(taking.result())
     assert marks(box) == {written}
+    assert not client.store.verify().damage
 
 
 def test_a_volume_outlives_its_writers_and_is_shared_by_readers(host, client):
