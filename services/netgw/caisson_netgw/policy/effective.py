@@ -2,33 +2,13 @@
 
 from collections.abc import Sequence
 
-from caisson_lib.policy import Decision, Egress, Handling, Host, SecretBinding
+from caisson_lib.policy import Decision, Egress, Handling, Host
 from caisson_lib.policy.hosts import Address
 from caisson_lib.policy.rules import allowed_rules, parse_rules
-from caisson_lib.policy.targets import parse_target
 from caisson_netgw.policy.refusal import denied, vault_unavailable
-from caisson_proto.vault.v1.gateway_pb2 import GetRightsResponse, GrantedSecret
+from caisson_netgw.policy.secret import Secret
+from caisson_proto.vault.v1.gateway_pb2 import GetRightsResponse
 from caisson_proto.vault.v1.grant_pb2 import Grant
-
-
-class Secret:
-    """A secret as one sandbox holds it."""
-
-    def __init__(self, granted: GrantedSecret, placeholder: str) -> None:
-        self.name = granted.name
-        self.value = granted.value
-        self.revision = granted.revision
-        # Of its scope. Whoever set a secret may not know those nearer the root.
-        self.depth = granted.scope_depth
-        self.placeholder = placeholder.encode()
-        self.readable = granted.readable
-        self.binding = SecretBinding(granted.binding)
-        self.hosts = tuple(granted.binding.hosts)
-        self._targets = [parse_target(host) for host in self.hosts]
-
-    def is_bound_to(self, host: Host) -> bool:
-        """On any port."""
-        return any(target.has_host(host) for target in self._targets)
 
 
 class EffectivePolicy:

@@ -14,8 +14,8 @@ from caisson_lib.policy import (
 )
 from caisson_lib.policy.hosts import Address
 from caisson_lib.policy.targets import Network
-from caisson_netgw.policy.effective import Secret
 from caisson_netgw.policy.refusal import blocked, failed, malformed
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.http import HOP_BY_HOP, Field, HttpRequest, HttpResponse, basic_login
 
 _ABSOLUTE = re.compile(rb"(https?)://([^/?#]*)(.*)", re.IGNORECASE)

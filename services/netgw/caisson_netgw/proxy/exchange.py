@@ -3,17 +3,21 @@
 import asyncio
 import re
 from contextlib import suppress
+from functools import partial
 
 from caisson_lib.policy import Decision, Host
 from caisson_netgw.policy import request_checks
-from caisson_netgw.policy.effective import EffectivePolicy, Secret
+from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import Refusal, denied, failed, malformed, vault_unavailable
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.http import Body, GuestSide, HttpRequest, HttpResponse, OriginSide
 from caisson_netgw.protocols.http1 import Http1Guest, Http1Origin, NoResponse
 from caisson_netgw.protocols.http2 import StreamReset
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.proxy import replies, tunnel
-from caisson_netgw.proxy.session import HttpSession
+from caisson_netgw.proxy.interceptors import interceptors_for
+from caisson_netgw.proxy.interceptors.interface import Exchange, Forward, Interceptor
+from caisson_netgw.proxy.session import HostPolicy, HttpSession
 from caisson_netgw.secrets.inject import inject
 from caisson_netgw.secrets.redact.response import ResponseRedactor
 from caisson_proto.api.v1 import audit_pb2
@@ -26,6 +30,10 @@ _STALE_RETRIES = 3
 
 class GuestGone(ConnectionError):
     """The guest broke off its own request."""
+
+
+async def _intercept(interceptor: Interceptor, forward: Forward, guest: GuestSide) -> None:
+    await interceptor(guest, forward)
 
 
 class ProxiedRequest:
@@ -57,7 +65,7 @@ class ProxiedRequest:
         try:
             self._admit()
             with sandbox.enforcing(self._check, self._record), sandbox.activity.request():
-                await self._forward()
+                await self._intercepted()(self._guest)
             return
         except Refusal as raised:
             refusal = raised
@@ -105,31 +113,38 @@ class ProxiedRequest:
         port, tls = self._session.port, self._session.tls
         return request_checks.may_carry(secret, self._host, port, tls, self._method, self._target)
 
-    async def _forward(self) -> None:
-        self._apply_host_policy()
+    def _intercepted(self) -> Forward:
+        self._host_policy()
+        exchange = Exchange(self._session, self._host, self._request, self._record)
+        forward: Forward = self._forward
+        for interceptor in reversed(interceptors_for(exchange)):
+            forward = partial(_intercept, interceptor, forward)
+        return forward
+
+    async def _forward(self, guest: GuestSide) -> None:
         # A budget is not spent on a host that cannot be reached.
         await self._session.origins.connect()
         outgoing = await self._inject_secrets()
         try:
-            await self._relay(outgoing)
+            await self._relay(guest, outgoing)
         except NoResponse:
             if self._secrets or outgoing.has_body or outgoing.method not in _REPEATABLE:
                 raise
-            await self._relay(outgoing)
+            await self._relay(guest, outgoing)
 
-    def _apply_host_policy(self) -> EffectivePolicy:
-        sandbox, host_policy = self._sandbox, self._session.host_policy(self._host)
+    def _host_policy(self) -> HostPolicy:
+        host_policy = self._session.host_policy(self._host)
         if host_policy.narrows:
             request_checks.check_overrides(self._request)
-        if host_policy.redacts and not self._redactor:
-            self._redactor = ResponseRedactor(sandbox.matcher, sandbox.share, self._request)
-        return host_policy.policy
+        return host_policy
 
     async def _inject_secrets(self) -> HttpRequest:
         """Returns the request with its secrets' values, once the vault has recorded their use."""
         sandbox = self._sandbox
         for _ in range(_STALE_RETRIES):
-            policy = self._apply_host_policy()
+            policy, _, redacts = self._host_policy()
+            if redacts and not self._redactor:
+                self._redactor = ResponseRedactor(sandbox.matcher, sandbox.share, self._request)
             if policy.revoked and (
                 name := request_checks.revoked_secret(self._request, policy.revoked)
             ):
@@ -149,22 +164,23 @@ class ProxiedRequest:
             await sandbox.watcher.refreshed()
         raise vault_unavailable()
 
-    async def _relay(self, request: HttpRequest) -> None:
+    async def _relay(self, guest: GuestSide, request: HttpRequest) -> None:
         origin = await self._session.origins.acquire()
         upload = None
         try:
             origin.send(request)
             if request.has_body:
-                upload = asyncio.create_task(self._sandbox.share.metered(self._upload(origin)))
+                uploading = self._upload(guest, origin)
+                upload = asyncio.create_task(self._sandbox.share.metered(uploading))
             else:
                 with suppress(ConnectionError):  # Reading the response tells what went wrong.
                     await origin.finish([])
-            response = await self._final_response(origin)
+            response = await self._final_response(guest, origin)
             if response.status == 101:
                 await self._switch(origin, response)
                 return
-            await self._download(origin, response)
-            if upload and self._guest.reusable:
+            await self._download(guest, origin, response)
+            if upload and guest.reusable:
                 await upload
         finally:
             if upload:
@@ -173,8 +189,7 @@ class ProxiedRequest:
             if upload and not upload.done():
                 await asyncio.wait([upload])
 
-    async def _upload(self, origin: OriginSide) -> None:
-        guest = self._guest
+    async def _upload(self, guest: GuestSide, origin: OriginSide) -> None:
         try:
             listening = True
             with suppress(OSError):
@@ -197,7 +212,7 @@ class ProxiedRequest:
         except OSError:
             origin.interrupt(GuestGone())
 
-    async def _final_response(self, origin: OriginSide) -> HttpResponse:
+    async def _final_response(self, guest: GuestSide, origin: OriginSide) -> HttpResponse:
         while True:
             response = await origin.response()
             if self._redactor:
@@ -205,11 +220,10 @@ class ProxiedRequest:
             if response.status >= 200 or response.status == 101:
                 return response
             if self._request.version != b"1.0":
-                self._guest.respond(response)
-                await self._guest.drain()
+                guest.respond(response)
+                await guest.drain()
 
-    async def _download(self, origin: OriginSide, response: HttpResponse) -> None:
-        guest = self._guest
+    async def _download(self, guest: GuestSide, origin: OriginSide, response: HttpResponse) -> None:
         body: Body = await self._redactor.body(response, origin) if self._redactor else origin
         guest.respond(response)
         if not response.has_body:

@@ -13,6 +13,7 @@ from caisson_lib.cluster.lease import LeaseFile
 from caisson_lib.model.scopes import within
 from caisson_lib.observability.metrics import gauge, reporting
 from caisson_lib.policy import parse_host
+from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
 from caisson_netgw.guest_trust.guest_files import trust_for
@@ -95,12 +96,18 @@ async def open_gateway(settings: Settings) -> AsyncIterator[Gateway]:
     dialer = Dialer(settings.netgw)
     state = settings.home.state("netgw")
     with closing(NameCache(state)) as names, closing(Spool(state / "audit")) as spool:
-        async with Transport(settings, "netgw").dial("vault") as channel, Tasks() as tasks:
+        async with (
+            Transport(settings, "netgw").dial("vault") as channel,
+            dial(settings.home.socket("vmm"), "vmm") as vmm,
+            Tasks() as tasks,
+        ):
             vault = VaultClient(GatewayServiceStub(channel), settings.worker_id, tasks)
             audit_queue = AuditQueue(AuditSender(vault), spool, vault.worker_id)
             certificates = Certificates(vault)
             gateway = Gateway(
-                SandboxDeps(settings.netgw, tasks, vault, audit_queue, certificates, dialer, names)
+                SandboxDeps(
+                    settings.netgw, tasks, vault, vmm, audit_queue, certificates, dialer, names
+                )
             )
             if settings.cluster.enabled:  # One host has no lease: no other could take its VMs.
                 lease = LeaseFile(settings.home)

@@ -6,13 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 
+import grpc
+
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.policy import Host
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.io.token_bucket import TokenBucket
-from caisson_netgw.policy.effective import EffectivePolicy, Secret
+from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import Refusal
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.sandbox.activity import NetworkActivity
 from caisson_netgw.sandbox.fake_ip import FakeIps
 from caisson_netgw.sandbox.name_cache import NameCache
@@ -36,6 +39,7 @@ class SandboxDeps:
     settings: NetgwSettings
     tasks: Tasks
     vault: VaultClient
+    vmm: grpc.aio.Channel
     audit_queue: AuditQueue
     certificates: Certificates
     dialer: Dialer

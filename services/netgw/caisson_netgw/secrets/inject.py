@@ -3,8 +3,8 @@
 import base64
 from collections.abc import Sequence
 
-from caisson_netgw.policy.effective import Secret
 from caisson_netgw.policy.refusal import malformed
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.http import HOP_BY_HOP, HttpRequest, basic_login, field
 from caisson_netgw.secrets.redact.matcher import SecretMatcher
 

@@ -44,7 +44,7 @@ class Dialled(NamedTuple):
 class Dialer:
     def __init__(self, settings: NetgwSettings) -> None:
         self._allow_private = settings.allow_private
-        self._resolver = Resolver(settings)
+        self.resolver = Resolver(settings)
         self._own = OwnAddresses()
         url = settings.upstream_proxy.get_secret_value()
         self._proxy = UpstreamProxy(url) if url else None
@@ -65,7 +65,7 @@ class Dialer:
         if not (
             host.address is not None
             or ("address", host, port) in self._denied_tunnels
-            or await self._resolver.only_proxy_resolves(host)
+            or await self.resolver.only_proxy_resolves(host)
         ):
             with self._unless_denied(("address", host, port)):
                 return await self._dial_address(host, port, share, check)
@@ -77,11 +77,11 @@ class Dialer:
 
     async def vetted(self, host: Host) -> list[Address]:
         """The addresses that `dial` might try, of the first IP version that has any."""
-        if self._proxy and await self._resolver.only_proxy_resolves(host):
+        if self._proxy and await self.resolver.only_proxy_resolves(host):
             return []
         problem: Refusal | None = None
         for version in (4, 6):
-            addresses = await self._resolver.addresses(host, version)
+            addresses = await self.resolver.addresses(host, version)
             usable, denial = _permitted(addresses[:_ADDRESSES_TRIED], await self._address_check())
             problem = problem or denial
             if usable:
@@ -90,11 +90,11 @@ class Dialer:
 
     async def vet_name(self, host: Host, check: Check = lambda _: None) -> list[Address | None]:
         """Raises unless the proxy may be given the name. It could pick any of the addresses."""
-        if await self._resolver.only_proxy_resolves(host):
+        if await self.resolver.only_proxy_resolves(host):
             request_checks.check_unresolved(host)
             check(None)
             return [None]
-        found = [each for v in (4, 6) for each in await self._resolver.addresses(host, v)]
+        found = [each for v in (4, 6) for each in await self.resolver.addresses(host, v)]
         if not found:
             raise failed(f"{host} has no address.")
         check_address = await self._address_check()
@@ -121,7 +121,7 @@ class Dialer:
         problem: Refusal | None = None
         for version in (4, 6):
             try:
-                addresses = await self._resolver.addresses(host, version)
+                addresses = await self.resolver.addresses(host, version)
             except Refusal as refusal:
                 raise problem or refusal from None
             permitted, denial = _permitted(addresses[:_ADDRESSES_TRIED], check)

@@ -7,6 +7,7 @@ could turn an allowed name into another.
 import asyncio
 import time
 from ipaddress import ip_address
+from typing import Any
 
 import dns.asyncresolver
 import dns.exception
@@ -51,7 +52,8 @@ class Resolver:
             return [fixed] if fixed.version == version else []
         expiry, addresses = self._cache.get((host, version), (0, []))
         if time.monotonic() >= expiry:
-            ttl, addresses = await self._ask(host, version)
+            ttl, records = await self.records(host.text, "A" if version == 4 else "AAAA")
+            addresses = [ip_address(record.address) for record in records]
             self._cache.pop((host, version), None)
             self._cache[host, version] = time.monotonic() + ttl, addresses
             if len(self._cache) > _KEPT:
@@ -93,22 +95,19 @@ class Resolver:
         finally:
             del self._lookups[host]
 
-    async def _ask(self, host: Host, version: int) -> tuple[int, list[Address]]:
+    async def records(self, name: str, kind: str) -> tuple[int, list[Any]]:
+        """How many seconds they hold, and dnspython's records of that type. Not cached."""
         try:
             answer = await self._configured().resolve(
-                dns.name.from_text(host.text),
-                "A" if version == 4 else "AAAA",
-                raise_on_no_answer=False,
-                lifetime=_LIFETIME_SECONDS,
+                dns.name.from_text(name), kind, raise_on_no_answer=False, lifetime=_LIFETIME_SECONDS
             )
         except dns.resolver.NXDOMAIN:
             return 0, []
         except dns.exception.DNSException as error:
-            raise failed(f"The gateway cannot resolve {host} ({type(error).__name__}).") from None
+            raise failed(f"The gateway cannot resolve {name} ({type(error).__name__}).") from None
         if not answer.rrset:
             return 0, []
-        ttl = min(answer.chaining_result.minimum_ttl, _MAX_TTL_SECONDS)
-        return ttl, [ip_address(record.address) for record in answer.rrset]
+        return min(answer.chaining_result.minimum_ttl, _MAX_TTL_SECONDS), list(answer.rrset)
 
     def _configured(self) -> dns.asyncresolver.Resolver:
         if not self._resolver:

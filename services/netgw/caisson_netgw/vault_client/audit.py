@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_netgw.io.token_bucket import TokenBucket
-from caisson_netgw.policy.effective import Secret
 from caisson_netgw.policy.refusal import Refusal, vault_unavailable
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.vault_client.audit_sender import AuditSender
 from caisson_netgw.vault_client.spool import Spool
 from caisson_proto.api.v1 import audit_pb2

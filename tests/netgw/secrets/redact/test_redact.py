@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from websockets.frames import Frame
 from websockets.streams import StreamReader
 
-from caisson_netgw.policy.effective import Secret
 from caisson_netgw.policy.refusal import Refusal
+from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.http import HttpRequest, HttpResponse, field
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.secrets.inject import inject
