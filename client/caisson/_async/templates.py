@@ -51,6 +51,8 @@ class AsyncTemplates(AsyncResource):
         allow: arguments.Rules = (),
         deny: arguments.Rules = (),
         policy: Policy | arguments.LocalPath | None = None,
+        record: str | None = None,
+        replay: str | None = None,
         secrets: Iterable[str] = (),
         scope: str = "",
         shared: bool | None = None,
@@ -86,7 +88,7 @@ class AsyncTemplates(AsyncResource):
             recipe.login.username, recipe.login.password = login
         starting = build_pb2.StartBuildRequest(
             recipe=recipe,
-            policy=arguments.policy(policy, allow, deny),
+            policy=arguments.policy(policy, allow, deny, record, replay),
             secrets=arguments.several(secrets),
         )
         creating = build_pb2.CreateBuildRequest(

@@ -74,7 +74,13 @@ def timers(
     )
 
 
-def policy(base: Policy | LocalPath | None, allow: Rules, deny: Rules) -> Policy:
+def policy(
+    base: Policy | LocalPath | None,
+    allow: Rules,
+    deny: Rules,
+    record: str | None = None,
+    replay: str | None = None,
+) -> Policy:
     merged = Policy()
     if isinstance(base, Policy):
         merged.CopyFrom(base)
@@ -87,7 +93,16 @@ def policy(base: Policy | LocalPath | None, allow: Rules, deny: Rules) -> Policy
             raise InvalidArgumentError(str(error)) from None
     for rules, extra in ((merged.allow, allow), (merged.deny, deny)):
         rules.extend(Rule(host=rule) if isinstance(rule, str) else rule for rule in several(extra))
+    merged.record = merged.record if record is None else _recording("record", record)
+    merged.replay = merged.replay if replay is None else _recording("replay", replay)
     return merged
+
+
+def _recording(argument: str, name: str) -> str:
+    """An unset variable must not turn a replay into live traffic."""
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidArgumentError(f"{argument} takes the name of a recording, not {name!r}.")
+    return name
 
 
 def mounts(volumes: Mapping[str, str | Volume] | None) -> list[sandbox_pb2.VolumeMount]:

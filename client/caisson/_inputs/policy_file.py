@@ -53,10 +53,22 @@ def parse_policy(text: str) -> Policy:
         ) from None
     except RecursionError:
         raise PolicyFileError("Its lists are nested too deeply.") from None
-    fields = _fields(document, ("allow", "deny", "version"), "the file")
+    fields = _fields(document, ("allow", "deny", "record", "replay", "version"), "the file")
     if str(fields.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise PolicyFileError(f"This release reads only version = {FORMAT_VERSION}.")
-    return Policy(allow=_rules(fields, "allow"), deny=_rules(fields, "deny"))
+    return Policy(
+        allow=_rules(fields, "allow"),
+        deny=_rules(fields, "deny"),
+        record=_recording(fields, "record"),
+        replay=_recording(fields, "replay"),
+    )
+
+
+def _recording(fields: dict[str, Any], key: str) -> str:
+    name = fields.get(key, "")
+    if key in fields and not (isinstance(name, str) and name.strip()):
+        raise PolicyFileError(f'{key} needs the name of one recording in quotes, such as "deps".')
+    return str(name).strip()
 
 
 def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
@@ -72,6 +84,9 @@ def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
 def format_policy(policy: Policy, comments: Iterable[str] = ()) -> str:
     lines = [f"# {_printable(comment)}" for comment in comments]
     lines.append(f"version = {FORMAT_VERSION}")
+    for key, name in (("record", policy.record), ("replay", policy.replay)):
+        if name:
+            lines.append(f"{key} = {json.dumps(name, ensure_ascii=False)}")
     for key, rules in (("allow", policy.allow), ("deny", policy.deny)):
         if rules:
             lines += [f"{key} = [", *(f"    {_format_rule(rule)}," for rule in rules), "]"]

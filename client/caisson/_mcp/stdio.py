@@ -22,7 +22,8 @@ async def serve(
     """`options` are arguments of `AsyncSandbox.create`."""
     creation = dict(options)
     # Read once: a model with other tools might be able to edit the file.
-    policy = arguments.policy(*(creation.pop(name) for name in ("policy", "allow", "deny")))
+    parts = ("policy", "allow", "deny", "record", "replay")
+    policy = arguments.policy(*(creation.pop(name) for name in parts))
     secrets = creation["secrets"]
     async with AsyncClient() as client:
         # A bad key, rule, secret or template should stop the operator now, not the model later.

@@ -94,6 +94,8 @@ class Sandbox:
         allow: Rules = (),
         deny: Rules = (),
         policy: Policy | LocalPath | None = None,
+        record: str | None = None,
+        replay: str | None = None,
         secrets: Iterable[str] = (),
         volumes: Mapping[str, str | Volume] | None = None,
         idle_pause: Duration | None = None,
@@ -115,6 +117,9 @@ class Sandbox:
             env: Variables for every command. The guest can read them; see `secrets`.
             allow, deny: Hosts, or rules, added to `policy`. With none, there is no network.
             policy: A `Policy`, or the path of a policy file.
+            record: The name of a recording in which to store what the sandbox fetches.
+            replay: The name of a recording that answers in place of the hosts. What it lacks is
+                refused, or with `record` fetched.
             secrets: Names of secrets. The guest gets only a placeholder for each.
             volumes: A volume's name for each path, with ":ro" after it to share it read-only.
             idle_pause, idle_suspend, lifetime: Seconds, or text such as "6h". Zero is off.
@@ -134,7 +139,7 @@ class Sandbox:
             shape=arguments.shape(cpus, memory, disk),
             env=arguments.strings("env", env),
             labels=arguments.strings("labels", labels),
-            policy=arguments.policy(policy, allow, deny),
+            policy=arguments.policy(policy, allow, deny, record, replay),
             secrets=arguments.several(secrets),
             timers=arguments.timers(idle_pause, idle_suspend, lifetime, checkpoint_every),
             lease_seconds=math.ceil(seconds(lease or 0)),
@@ -334,10 +339,16 @@ class Sandbox:
         return [type(self)(self.client, record, owned=True) for record in reply.sandboxes]
 
     def set_policy(
-        self, policy: Policy | LocalPath | None = None, *, allow: Rules = (), deny: Rules = ()
+        self,
+        policy: Policy | LocalPath | None = None,
+        *,
+        allow: Rules = (),
+        deny: Rules = (),
+        record: str | None = None,
+        replay: str | None = None,
     ) -> None:
         """Replaces the whole policy, and ends the connections that the new one forbids."""
-        merged = arguments.policy(policy, allow, deny)
+        merged = arguments.policy(policy, allow, deny, record, replay)
         request = pb.UpdateSandboxRequest(sandbox_id=self.id, policy=merged)
         self._take((self._transport.call(request, pb.UpdateSandboxResponse)).sandbox)
 

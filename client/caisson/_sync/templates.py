@@ -52,6 +52,8 @@ class Templates(Resource):
         allow: arguments.Rules = (),
         deny: arguments.Rules = (),
         policy: Policy | arguments.LocalPath | None = None,
+        record: str | None = None,
+        replay: str | None = None,
         secrets: Iterable[str] = (),
         scope: str = "",
         shared: bool | None = None,
@@ -87,7 +89,7 @@ class Templates(Resource):
             recipe.login.username, recipe.login.password = login
         starting = build_pb2.StartBuildRequest(
             recipe=recipe,
-            policy=arguments.policy(policy, allow, deny),
+            policy=arguments.policy(policy, allow, deny, record, replay),
             secrets=arguments.several(secrets),
         )
         creating = build_pb2.CreateBuildRequest(

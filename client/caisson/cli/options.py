@@ -113,6 +113,10 @@ network = _together(
     _many("--deny", metavar="HOST", parse=_listed, help="Deny a host. Deny wins."),
     click.option("--policy", metavar="FILE", help="Read allow and deny rules from a file."),
 )
+recordings = _together(
+    click.option("--record", metavar="NAME", help="Store what is fetched in this recording."),
+    click.option("--replay", metavar="NAME", help="Answer from this recording, not the hosts."),
+)
 timers = _together(
     click.option("--idle-pause", type=DURATION, help="Pause when idle this long, or `off`."),
     click.option("--idle-suspend", type=DURATION, help="Suspend when idle this long (6h)."),
@@ -133,6 +137,7 @@ creation = _together(
     shape,
     env,
     network,
+    recordings,
     _many("--secret", "secrets", metavar="NAME", parse=_listed, help="Grant a secret."),
     _many(
         "-v",

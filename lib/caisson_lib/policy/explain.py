@@ -59,6 +59,7 @@ def explain(
     bound = any(binding.covers_host(url.host, url.port) for binding in attached)
     inspected = decision.allowed and (
         decision.handling is Handling.INSPECT
+        or (decision.handling is Handling.TUNNEL and bool(policy.record or policy.replay))
         or (decision.handling is Handling.TUNNEL and url.http and (bound or not url.tls))
     )
     if inspected and url.http:

@@ -16,6 +16,7 @@ MAX_POLICY_BYTES = 128 << 10
 EVERYWHERE = [policy_pb2.Rule(host=host) for host in ("*", "0.0.0.0/0")]
 _METHOD = re.compile(r"[A-Za-z][A-Za-z_-]{0,31}")
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+_RECORDING = re.compile(r"[a-z0-9._-]{1,63}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +111,17 @@ def _normalised(rules: Iterable[policy_pb2.Rule]) -> list[policy_pb2.Rule]:
     return list(unique.values())
 
 
+def parse_recording_name(text: str) -> str:
+    name = text.strip().lower()
+    # Dots alone would not survive as a segment of a URL.
+    if not text.isascii() or not _RECORDING.fullmatch(name) or not name.strip("."):
+        raise PolicyError(
+            f"{quoted(text)} cannot name a recording. Use 1 to 63 letters, digits, '.', '_' and "
+            "'-', such as deps-v1."
+        )
+    return name
+
+
 def normalise_policy(policy: policy_pb2.Policy) -> policy_pb2.Policy:
     """The same policy in its one spelling. Profiles stay as names."""
     if policy.ByteSize() > MAX_POLICY_BYTES:
@@ -119,6 +131,8 @@ def normalise_policy(policy: policy_pb2.Policy) -> policy_pb2.Policy:
         deny=_normalised(policy.deny),
         open=policy.open,
         header_set=policy.header_set,
+        record=policy.record and parse_recording_name(policy.record),
+        replay=policy.replay and parse_recording_name(policy.replay),
     )
 
 

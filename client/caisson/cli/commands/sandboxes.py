@@ -52,6 +52,8 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
         )
         or "nothing",
         "deny": ", ".join(map(_rule, info.policy.deny)),
+        "record": info.policy.record,
+        "replay": info.policy.replay,
         "secrets": ", ".join(info.secrets),
         "volumes": ", ".join(mounts),
         "ports": "public" if info.ingress.public else "private",
@@ -91,6 +93,7 @@ def events(sandbox_id: str | None, follow: bool, after: int, as_json: bool) -> N
 @click.command()
 @click.argument("sandbox_id", metavar="ID")
 @options.network
+@options.recordings
 @click.option("--no-network", is_flag=True, help="Allow nothing.")
 @click.option("--public/--private", default=None, help="Whether its ports need no token.")
 @options.timers
@@ -99,23 +102,31 @@ def update(
     allow: list[str],
     deny: list[str],
     policy: str | None,
+    record: str | None,
+    replay: str | None,
     no_network: bool,
     public: bool | None,
     **timers: float | None,
 ) -> None:
     """Change a live sandbox's policy, timers or ports.
 
-    The rules given replace its whole policy, and end the connections that they forbid.
+    The rules given replace its whole policy, and end the connections that they forbid. With
+    no rules, --record and --replay replace only its recordings.
     """
     has_rules = bool(allow or deny or policy)
     has_timers = any(timer is not None for timer in timers.values())
-    if has_rules and no_network:
+    has_recordings = record is not None or replay is not None
+    if (has_rules or has_recordings) and no_network:
         raise click.UsageError("Give rules or --no-network, not both.")
-    if not (has_rules or no_network or has_timers or public is not None):
+    if not (has_rules or has_recordings or no_network or has_timers or public is not None):
         raise click.UsageError("Say what to change: rules, --no-network, a timer or --public.")
     box = Sandbox.connect(sandbox_id)
     if has_rules or no_network:
-        box.set_policy(policy, allow=allow, deny=deny)
+        box.set_policy(policy, allow=allow, deny=deny, record=record, replay=replay)
+    elif has_recordings:
+        rules = box.info.policy
+        rules.record = rules.replay = ""
+        box.set_policy(rules, record=record, replay=replay)
     if has_timers:
         box.set_timers(**timers)
     if public is not None:

@@ -53,6 +53,7 @@ def _docker_logins(asked: dict[str, Any]) -> dict[str, tuple[str, str]]:
 @click.option("-t", "--tag", "tags", metavar="TAG", multiple=True, help="Tag it (default).")
 @options.shape
 @options.network
+@options.recordings
 @click.option(
     "--secret", "secrets", metavar="NAME", multiple=True, help="Grant the steps a secret."
 )

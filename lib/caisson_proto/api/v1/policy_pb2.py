@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.buf.validate import validate_pb2 as buf_dot_validate_dot_validate__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/policy.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\"\xa3\x01\n\x06Policy\x12.\n\x05\x61llow\x18\x01 \x03(\x0b\x32\x14.caisson.api.v1.RuleB\t\xbaH\x06\x92\x01\x03\x10\x80\x08\x12-\n\x04\x64\x65ny\x18\x02 \x03(\x0b\x32\x14.caisson.api.v1.RuleB\t\xbaH\x06\x92\x01\x03\x10\x80\x08\x12\x0c\n\x04open\x18\x03 \x01(\x08\x12,\n\nheader_set\x18\x04 \x01(\tB\x18\xbaH\x15r\x13\x32\x11^([0-9a-f]{32})?$\"U\n\x04Rule\x12\x18\n\x04host\x18\x01 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80\x10\x12\x19\n\x07methods\x18\x02 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10 \x12\x18\n\x05paths\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/policy.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\"\xd7\x01\n\x06Policy\x12.\n\x05\x61llow\x18\x01 \x03(\x0b\x32\x14.caisson.api.v1.RuleB\t\xbaH\x06\x92\x01\x03\x10\x80\x08\x12-\n\x04\x64\x65ny\x18\x02 \x03(\x0b\x32\x14.caisson.api.v1.RuleB\t\xbaH\x06\x92\x01\x03\x10\x80\x08\x12\x0c\n\x04open\x18\x03 \x01(\x08\x12,\n\nheader_set\x18\x04 \x01(\tB\x18\xbaH\x15r\x13\x32\x11^([0-9a-f]{32})?$\x12\x18\n\x06record\x18\x05 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x18\n\x06replay\x18\x06 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\"U\n\x04Rule\x12\x18\n\x04host\x18\x01 \x01(\tB\n\xbaH\x07r\x05\x10\x01\x18\x80\x10\x12\x19\n\x07methods\x18\x02 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10 \x12\x18\n\x05paths\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POLICY'].fields_by_name['deny']._serialized_options = b'\272H\006\222\001\003\020\200\010'
   _globals['_POLICY'].fields_by_name['header_set']._loaded_options = None
   _globals['_POLICY'].fields_by_name['header_set']._serialized_options = b'\272H\025r\0232\021^([0-9a-f]{32})?$'
+  _globals['_POLICY'].fields_by_name['record']._loaded_options = None
+  _globals['_POLICY'].fields_by_name['record']._serialized_options = b'\272H\005r\003\030\200\002'
+  _globals['_POLICY'].fields_by_name['replay']._loaded_options = None
+  _globals['_POLICY'].fields_by_name['replay']._serialized_options = b'\272H\005r\003\030\200\002'
   _globals['_RULE'].fields_by_name['host']._loaded_options = None
   _globals['_RULE'].fields_by_name['host']._serialized_options = b'\272H\007r\005\020\001\030\200\020'
   _globals['_RULE'].fields_by_name['methods']._loaded_options = None
@@ -45,7 +49,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RULE'].fields_by_name['paths']._loaded_options = None
   _globals['_RULE'].fields_by_name['paths']._serialized_options = b'\272H\006\222\001\003\020\200\002'
   _globals['_POLICY']._serialized_start=77
-  _globals['_POLICY']._serialized_end=240
-  _globals['_RULE']._serialized_start=242
-  _globals['_RULE']._serialized_end=327
+  _globals['_POLICY']._serialized_end=292
+  _globals['_RULE']._serialized_start=294
+  _globals['_RULE']._serialized_end=379
 # @@protoc_insertion_point(module_scope)

@@ -28,12 +28,20 @@ class Policy(_message.Message):
     DENY_FIELD_NUMBER: _builtins.int
     OPEN_FIELD_NUMBER: _builtins.int
     HEADER_SET_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
+    REPLAY_FIELD_NUMBER: _builtins.int
     open: _builtins.bool
     """Every name and address is allowed unless a deny rule covers it, and an allow rule wins over a
     deny rule. Ceilings still apply, and cut into it without refusing it. A ceiling cannot be open.
     """
     header_set: _builtins.str
     """Headers for the gateway to set, as stored by CreateHeaderSet in the sandbox's own scope."""
+    record: _builtins.str
+    """The recording that stores what is fetched. A name is 1 to 63 lower-case letters, digits, `.`,
+    `_` and `-`. A ceiling has none.
+    """
+    replay: _builtins.str
+    """The recording that answers in place of the hosts. A miss is refused, unless `record` is set."""
     @_builtins.property
     def allow(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rule]: ...
     @_builtins.property
@@ -45,10 +53,12 @@ class Policy(_message.Message):
         deny: _abc.Iterable[Global___Rule] | None = ...,
         open: _builtins.bool = ...,
         header_set: _builtins.str = ...,
+        record: _builtins.str = ...,
+        replay: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny", "header_set", b"header_set", "open", b"open"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny", "header_set", b"header_set", "open", b"open", "record", b"record", "replay", b"replay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

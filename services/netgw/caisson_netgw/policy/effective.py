@@ -20,6 +20,8 @@ class EffectivePolicy:
     def __init__(self, grant: Grant, answer: GetRightsResponse | None) -> None:
         allowed = allowed_rules(grant.policy)
         self.known = answer is not None or not allowed
+        # Names of recordings, or empty.
+        self.record, self.replay = grant.policy.record, grant.policy.replay
         answer = answer or GetRightsResponse()
         self._egress = Egress(grant.policy, [(c.scope, c.policy) for c in answer.ceilings])
         self.secrets: Sequence[Secret] = [
@@ -58,6 +60,8 @@ class EffectivePolicy:
         decision = self._egress.connection(host, port)
         if not decision.allowed or not self.known:
             return None
+        if decision.handling is Handling.TUNNEL and (self.record or self.replay):
+            return Handling.INSPECT
         if decision.handling is Handling.TUNNEL and any(
             secret.binding.covers_host(host, port) or (port == 443 and secret.is_bound_to(host))
             for secret in self.secrets

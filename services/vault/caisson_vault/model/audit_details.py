@@ -16,7 +16,8 @@ def summarise_policy(policy: Policy) -> str:
     allow = f"allow {_rules(policy.allow) or 'nothing'}"
     if policy.open:
         allow = f"open; {allow}" if policy.allow else "open"
-    return f"{allow}; deny {_rules(policy.deny)}" if policy.deny else allow
+    rest = {"deny": _rules(policy.deny), "record": policy.record, "replay": policy.replay}
+    return "; ".join([allow, *(f"{word} {value}" for word, value in rest.items() if value)])
 
 
 def summarise_binding(binding: Binding) -> str:

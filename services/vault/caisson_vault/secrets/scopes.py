@@ -57,6 +57,11 @@ class Scopes:
                 Reason.INVALID_ARGUMENT,
                 "A ceiling has only rules. Allow `*` and `0.0.0.0/0` in place of `open`.",
             )
+        if request.ceiling.record or request.ceiling.replay:
+            raise CaissonError(
+                Reason.INVALID_ARGUMENT,
+                "A ceiling has only rules. Give `record` and `replay` to each sandbox or build.",
+            )
         ceiling = normalise_policy(request.ceiling) if request.HasField("ceiling") else None
         async with self._db.transaction() as tx:
             old = await scopes.get(tx.connection, path) or Scope()
