@@ -81,7 +81,7 @@ export async function askCreate(source = "base", text = source) {
       shapeFields(),
       field("allow", "Allowed hosts", {
         placeholder: "pypi api.example.com",
-        hint: "Hosts, or the profiles pypi, npm, apt, docker and github. With none, it has no network.",
+        hint: "Hosts, or profiles such as pypi, npm, apt and github. With none, it has no network.",
       }),
       field("secrets", "Secrets", {
         hint: names.length ? `For example: ${names.slice(0, 6).join(", ")}` : "None is stored yet.",
