@@ -8,7 +8,7 @@ RUN mkdir -p /etc/postgresql-common/createcluster.d \
     && echo 'create_main_cluster = false' >/etc/postgresql-common/createcluster.d/none.conf \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates debian-archive-keyring e2fsprogs fuse3 mmdebstrap mount nftables \
+        ca-certificates debian-archive-keyring e2fsprogs fuse3 libseccomp2 mmdebstrap mount nftables \
         postgresql python3 qemu-system-x86 util-linux \
     && rm -rf /var/lib/apt/lists/* /etc/ssl/*/ssl-cert-snakeoil.*
 

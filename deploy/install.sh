@@ -51,7 +51,7 @@ if [[ ${1-} == --dev ]]; then
 fi
 
 packages=(
-    ca-certificates debian-archive-keyring e2fsprogs fuse3 mmdebstrap mount nftables
+    ca-certificates debian-archive-keyring e2fsprogs fuse3 libseccomp2 mmdebstrap mount nftables
     python3 python3-venv qemu-system-x86 util-linux "$@"
 )
 compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || packages+=(postgresql)

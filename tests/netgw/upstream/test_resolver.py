@@ -1,5 +1,5 @@
 import asyncio
-from ipaddress import ip_address
+from types import SimpleNamespace
 
 from caisson_lib.policy import parse_host
 from caisson_lib.settings.netgw import NetgwSettings
@@ -10,15 +10,15 @@ from caisson_netgw.upstream.resolver import Resolver
 async def test_a_name_is_vetted_again_as_soon_as_dns_answers_for_it(monkeypatch):
     host, known = parse_host("inside.test"), set()
 
-    async def ask(name, version):
+    async def ask(name, kind):
         if name not in known:
             raise failed("SERVFAIL")
-        return 60, [ip_address("10.0.0.1")]
+        return 60, [SimpleNamespace(address="10.0.0.1")]
 
     resolver = Resolver(NetgwSettings())
-    monkeypatch.setattr(resolver, "_ask", ask)
+    monkeypatch.setattr(resolver, "records", ask)
     assert await resolver.only_proxy_resolves(host)
-    known.add(host)
+    known.add(host.text)
     await resolver.only_proxy_resolves(host)
     await asyncio.sleep(0)
     assert not await resolver.only_proxy_resolves(host)
