@@ -19,6 +19,7 @@ from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import (
     build_pb2,
     quota_pb2,
+    recording_pb2,
     sandbox_pb2,
     snapshot_pb2,
     store_pb2,
@@ -28,7 +29,7 @@ from caisson_proto.api.v1 import (
     worker_pb2,
 )
 from caisson_proto.api.v1.caller_pb2 import Caller
-from caisson_proto.scheduler.v1 import fleet_pb2
+from caisson_proto.scheduler.v1 import claim_pb2, fleet_pb2
 from caisson_proto.vault.v1 import data_key_pb2, grant_pb2
 from caisson_proto.vmm.v1 import machine_pb2
 from caisson_scheduler.main import running
@@ -42,7 +43,7 @@ _QUICK = {
 }
 _MACHINES = machine_pb2.DESCRIPTOR.services_by_name["MachineService"]
 _FILES = (sandbox_pb2, snapshot_pb2, template_pb2, volume_pb2, worker_pb2, fleet_pb2)
-_FILES += (build_pb2, quota_pb2, store_pb2, tenant_pb2)
+_FILES += (build_pb2, claim_pb2, quota_pb2, recording_pb2, store_pb2, tenant_pb2)
 _METHODS = {
     method.name: method
     for file in _FILES

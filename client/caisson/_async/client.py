@@ -11,6 +11,7 @@ from caisson._async.builds import AsyncBuilds
 from caisson._async.keys import AsyncKeys
 from caisson._async.policies import AsyncPolicies
 from caisson._async.quotas import AsyncQuotas
+from caisson._async.recordings import AsyncRecordings
 from caisson._async.scopes import AsyncScopes
 from caisson._async.secrets import AsyncSecrets
 from caisson._async.snapshots import AsyncSnapshots
@@ -59,6 +60,7 @@ class AsyncClient:
         self.keys = AsyncKeys(self._transport)
         self.policies = AsyncPolicies(self._transport)
         self.quotas = AsyncQuotas(self._transport)
+        self.recordings = AsyncRecordings(self._transport)
         self.scopes = AsyncScopes(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.snapshots = AsyncSnapshots(self._transport)

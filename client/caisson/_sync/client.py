@@ -16,6 +16,7 @@ from caisson._sync.builds import Builds
 from caisson._sync.keys import Keys
 from caisson._sync.policies import Policies
 from caisson._sync.quotas import Quotas
+from caisson._sync.recordings import Recordings
 from caisson._sync.scopes import Scopes
 from caisson._sync.secrets import Secrets
 from caisson._sync.snapshots import Snapshots
@@ -60,6 +61,7 @@ class Client:
         self.keys = Keys(self._transport)
         self.policies = Policies(self._transport)
         self.quotas = Quotas(self._transport)
+        self.recordings = Recordings(self._transport)
         self.scopes = Scopes(self._transport)
         self.secrets = Secrets(self._transport)
         self.snapshots = Snapshots(self._transport)

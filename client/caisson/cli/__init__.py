@@ -43,6 +43,7 @@ SECTIONS = {
         "rollback": (".lifecycle:rollback", "Take a sandbox back to a snapshot"),
         "fork": (".lifecycle:fork", "Copy a sandbox, processes and all"),
         "volume": (".volume:volume", "Manage disks that outlive sandboxes"),
+        "recording": (".recording:recording", "List and delete stored downloads"),
         "template": (".template:template", "List and build templates"),
     },
     "Control access": {

@@ -1,12 +1,24 @@
-"""What the calls on the store as a whole return."""
+"""What the calls on recordings, and on the store as a whole, return."""
 
 from dataclasses import dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    id: str
+    name: str
+    scope: str
+    responses: int
+    size_bytes: int
+    """What it counts as against the storage quota."""
+    create_time: datetime
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dependent:
     kind: str
-    """`sandbox`, `snapshot`, `volume` or `template`."""
+    """`sandbox`, `snapshot`, `volume`, `template` or `recording`."""
     id: str
     name: str
     scope: str

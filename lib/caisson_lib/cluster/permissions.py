@@ -19,6 +19,8 @@ _CALLERS = {
     "caisson.vault.v1.GrantService": Kind.SCHEDULER,
     "caisson.vault.v1.MembershipService.Dismiss": Kind.SCHEDULER,
     "caisson.vmm.v1": Kind.SCHEDULER,
+    "caisson.vmm.v1.ResponseService": None,
+    "caisson.scheduler.v1.ClaimService": Kind.WORKER,
     "caisson.scheduler.v1.FleetService.Heartbeat": Kind.WORKER,
     "caisson.scheduler.v1.FleetService.Leave": Kind.WORKER,
     "caisson.scheduler.v1.FleetService.ResolveTemplate": Kind.WORKER,

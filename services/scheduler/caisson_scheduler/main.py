@@ -14,6 +14,7 @@ from caisson_lib.settings import Settings
 from caisson_proto.api.v1 import (
     build_pb2,
     quota_pb2,
+    recording_pb2,
     sandbox_pb2,
     snapshot_pb2,
     store_pb2,
@@ -22,7 +23,7 @@ from caisson_proto.api.v1 import (
     volume_pb2,
     worker_pb2,
 )
-from caisson_proto.scheduler.v1 import fleet_pb2
+from caisson_proto.scheduler.v1 import claim_pb2, fleet_pb2
 from caisson_scheduler.clients.vault import VaultClient
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.builds import BuildController
@@ -54,6 +55,7 @@ from caisson_scheduler.placement.worker_cache import WorkerCache
 from caisson_scheduler.rpc.builds import BuildServicer
 from caisson_scheduler.rpc.fleet import FleetServicer
 from caisson_scheduler.rpc.quotas import QuotaServicer
+from caisson_scheduler.rpc.recordings import ClaimServicer, RecordingServicer
 from caisson_scheduler.rpc.sandboxes import SandboxServicer
 from caisson_scheduler.rpc.snapshots import SnapshotServicer
 from caisson_scheduler.rpc.store import StoreServicer
@@ -116,6 +118,8 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         servicers = {
             build_pb2: BuildServicer(builds, catalog, cipher, own, database, vmm, tasks),
             quota_pb2: QuotaServicer(database, vault, StoredBytes(database, vmm, cache)),
+            recording_pb2: RecordingServicer(database),
+            claim_pb2: ClaimServicer(database),
             sandbox_pb2: SandboxServicer(runner, creator, lifecycle, database, session, vmm),
             snapshot_pb2: SnapshotServicer(database, lifecycle),
             store_pb2: StoreServicer(StoreController(database, vmm, cache)),

@@ -15,8 +15,9 @@ from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings, SettingsError
 from caisson_proto.api.v1 import code_pb2, file_pb2, process_pb2, tunnel_pb2
 from caisson_proto.netgw.v1.network_pb2_grpc import NetworkServiceStub
+from caisson_proto.scheduler.v1.claim_pb2_grpc import ClaimServiceStub
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
-from caisson_proto.vmm.v1 import builder_pb2, machine_pb2, store_pb2
+from caisson_proto.vmm.v1 import builder_pb2, machine_pb2, response_pb2, store_pb2
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.drivers.detect import choose_driver
@@ -32,6 +33,7 @@ from caisson_vmm.rpc.builds import BuilderServicer
 from caisson_vmm.rpc.guest_proxy import GuestProxy
 from caisson_vmm.rpc.machines import MachineServicer
 from caisson_vmm.rpc.objects import ObjectServicer
+from caisson_vmm.rpc.responses import ResponseServicer
 from caisson_vmm.serving.open import open_serving
 from caisson_vmm.snapshots.bases import Bases
 from caisson_vmm.snapshots.cache import SnapshotCache
@@ -47,6 +49,7 @@ from caisson_vmm.worker.keys import WorkerKeys
 from caisson_vmm.worker.lease import WorkerLease
 from caisson_vmm.worker.metrics import collect_metrics
 from caisson_vmm.worker.pit_threads import PitThreads
+from caisson_vmm.worker.responses import Responses
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +81,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         networks = NetworkServiceStub(await enter(dial(home.socket("netgw"), "netgw")))
-        fleet = FleetServiceStub(await enter(transport.dial("scheduler")))
+        scheduler = await enter(transport.dial("scheduler"))
+        fleet, claims = FleetServiceStub(scheduler), ClaimServiceStub(scheduler)
         keys = WorkerKeys(fleet, settings)
         objects = open_objects(settings, keys)
 
@@ -115,11 +119,13 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         resolve = fleet.ResolveTemplate
         deps = BuildDeps(settings, images, objects, machines, networks, resolve, scratch)
         builder = BuilderServicer(deps, gc)
+        responses = Responses(objects, claims, settings.worker_id, scratch, tasks, gc.request)
         proxied = map(service_of, (process_pb2, file_pb2, tunnel_pb2, code_pb2))
         servicers = {
             service_of(machine_pb2): servicer,
             service_of(builder_pb2): builder,
             service_of(store_pb2): ObjectServicer(objects, gc),
+            service_of(response_pb2): ResponseServicer(responses),
             **{service: GuestProxy(service, machines, clustered) for service in proxied},
         }
         lease = WorkerLease(settings, machines, fences) if clustered else None
@@ -148,6 +154,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(0.5, partial(serving.fetcher.fetch_rest, machines.files_in_use))
         tasks.every(1, partial(asyncio.to_thread, objects.cache.trim))
         tasks.every(3, machines.remove_orphan_networks)
+        tasks.every(5, responses.tend)
         tasks.every(5, keys.forget_idle)
         tasks.every(5, bases.drop_outdated)
         tasks.every(10, bases.drop_rare)

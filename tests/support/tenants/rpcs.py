@@ -95,6 +95,7 @@ CASES = {
         scoped(costly=True),
         create(lambda o: {"template": o.snapshot}),
         create(lambda o: {"template": o.template}),
+        create(lambda o: {"policy": {"replay": o.recording}}),
         create(lambda o: {"volumes": [{"volume": o.volume, "path": "/v", "read_only": True}]}),
         create(lambda o: {"secrets": [o.secret], "policy": {"allow": [{"host": "a.test"}]}}),
         create(lambda o: {"policy": {"allow": [{"host": "a.test"}], "header_set": o.header_set}}),
@@ -122,6 +123,8 @@ CASES = {
     "ListVolumes": [listing(lambda o: o.volume)],
     "SaveVolume": [Case(lambda o: {"name": o.volume})],
     "DeleteVolume": [Case(lambda o: {"name": o.new_volume()})],
+    "ListRecordings": [listing(lambda o: o.recording)],
+    "DeleteRecording": [Case(lambda o: {"name": o.new_recording()})],
     "ListTemplates": [listing(lambda o: o.template)],
     "PrepareTemplate": [Case(lambda o: {"name": o.template})],
     "GetTemplate": [

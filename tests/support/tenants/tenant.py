@@ -125,6 +125,13 @@ class Tenant:
         self.mounter = self.new_sandbox(volumes=[{"volume": volume, "path": "/mnt/v"}])
         return volume
 
+    def new_recording(self):
+        self.ask("UpdateSandbox", sandbox_id=self.box, policy={"record": (name := self.name())})
+        self.ask("UpdateSandbox", sandbox_id=self.box, policy={})
+        return name
+
+    recording = cached_property(new_recording)
+
     def new_build(self, name=None):
         build = self.ask("CreateBuild", template=name or self.name())["build"]
         self.marks |= {build["id"], build["template_id"]}

@@ -29,7 +29,7 @@ class Dependent(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """`sandbox`, `snapshot`, `volume` or `template`."""
+    """`sandbox`, `snapshot`, `volume`, `template` or `recording`."""
     id: _builtins.str
     name: _builtins.str
     """Empty if it has none. A template's has its tag, as in `name:tag`."""

@@ -330,7 +330,9 @@ Global___MachineSpec: _TypeAlias = MachineSpec  # noqa: Y015
 
 @_typing.final
 class Manifest(_message.Message):
-    """An object in the store: a snapshot, a volume's revision, an image, a template or a build's cache."""
+    """An object in the store: a snapshot, a volume's revision, an image, a template, a build's cache
+    or a recorded response.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -404,12 +406,15 @@ class Manifest(_message.Message):
     IMAGE_OBJECTS_FIELD_NUMBER: _builtins.int
     WORKING_SET_FIELD_NUMBER: _builtins.int
     KEY_ID_FIELD_NUMBER: _builtins.int
+    RESPONSE_HEAD_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     stored_bytes: _builtins.int
     build_key: _builtins.str
     """Of a template. Two with the same key have one scope, disk and spec, and can share a base."""
     key_id: _builtins.bytes
     """Of the key that it was read with. It is stored in the SealedManifest."""
+    response_head: _builtins.bytes
+    """Of a recorded response, whose body is its file. Only netgw parses it."""
     @_builtins.property
     def files(self) -> _containers.MessageMap[_builtins.str, Global___StoredFile]:
         """By file name."""
@@ -442,10 +447,11 @@ class Manifest(_message.Message):
         image_objects: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         working_set: Global___WorkingSet | None = ...,
         key_id: _builtins.bytes = ...,
+        response_head: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "working_set", b"working_set"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_key", b"build_key", "files", b"files", "format_version", b"format_version", "image_objects", b"image_objects", "key_id", b"key_id", "sources", b"sources", "spec", b"spec", "stored_bytes", b"stored_bytes", "working_set", b"working_set"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_key", b"build_key", "files", b"files", "format_version", b"format_version", "image_objects", b"image_objects", "key_id", b"key_id", "response_head", b"response_head", "sources", b"sources", "spec", b"spec", "stored_bytes", b"stored_bytes", "working_set", b"working_set"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

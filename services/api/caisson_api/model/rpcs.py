@@ -15,6 +15,7 @@ _FILES = {
         "sandbox",
         "snapshot",
         "volume",
+        "recording",
         "template",
         "build",
         "worker",

@@ -56,7 +56,9 @@ class BuildRun:
 
     async def perform(self) -> None:
         build, shape = self.build, Shape.of(self.build.shape)
-        recipe = self.asked.recipe
+        recipe, policy = self.asked.recipe, self.asked.policy
+        # A step that is taken from the cache would neither add to a recording nor come from it.
+        recipe.no_cache |= bool(policy.record or policy.replay)
         if recipe.HasField("template"):
             recipe.template, _ = await self.catalog.resolve(recipe.template, build.scope)
         if recipe.HasField("snapshot"):

@@ -18,6 +18,7 @@ from caisson_scheduler.db import (
     key_loans,
     objects,
     pools,
+    recordings,
     sandboxes,
     snapshots,
 )
@@ -38,6 +39,7 @@ class GarbageCollector:
 
     async def collect(self) -> None:
         await self.database.query(snapshots.delete_ended)
+        await self.database.query(recordings.drop_lapsed)
         while True:
             async with self.database.transaction() as connection:
                 examined = await objects.mark_garbage(connection, _BATCH)

@@ -27,6 +27,9 @@ _DEPENDENTS = """
     UNION ALL SELECT 'template', t.id, t.name || ':' || g.name, t.scope FROM builds b
         JOIN template_tags g ON g.build_id = b.id JOIN templates t ON t.id = b.template_id
         WHERE b.object_id = $1
+    UNION ALL SELECT 'recording', id, name, scope FROM recordings
+        WHERE id = (SELECT recording_id FROM responses
+            WHERE object_id = $1 AND claimed_until IS NULL)
     ORDER BY 1, 2, 3"""
 
 

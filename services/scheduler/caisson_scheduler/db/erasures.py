@@ -44,7 +44,7 @@ async def sandbox_ids(connection: Connection, tenant: str, limit: int) -> list[s
 
 async def delete_stored(connection: Connection, tenant: str) -> None:
     """Once it has no sandbox. The garbage collector then removes the objects."""
-    for table in ("templates", "snapshots", "volumes"):
+    for table in ("templates", "snapshots", "volumes", "recordings"):
         await connection.execute(f"DELETE FROM {table} WHERE tenant_of(scope) = $1", tenant)
 
 

@@ -112,6 +112,7 @@ async def mark_garbage(connection: Connection, limit: int) -> int:
                     AND NOT EXISTS (SELECT FROM starts WHERE image_id = o.id)
                     AND NOT EXISTS (SELECT FROM checkpoints WHERE image_id = o.id)
                     AND NOT EXISTS (SELECT FROM checkpoint_attempts WHERE object_id = o.id)
+                    AND NOT EXISTS (SELECT FROM responses WHERE object_id = o.id)
                 RETURNING id)
             INSERT INTO garbage SELECT id FROM gone""",
             ids,

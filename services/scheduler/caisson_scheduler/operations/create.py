@@ -25,6 +25,7 @@ from caisson_scheduler.db import (
     idempotency,
     objects,
     quotas,
+    recordings,
     restore_points,
     sandboxes,
     snapshots,
@@ -361,6 +362,9 @@ class Create(Operation):
         vmm, cache = context.vmm, context.worker_cache
         sandbox = await context.vault.issue_grant(context.sandbox, self.placeholders)
         await failpoint("scheduler.create.granted")
+        if not sandbox.parent_id and (sandbox.policy.record or sandbox.policy.replay):
+            use = recordings.Use.of(sandbox.scope, sandbox.policy)
+            await context.database.query(recordings.prepare, use)
         if sandbox.from_pool:
             try:
                 await vmm.bind(sandbox)

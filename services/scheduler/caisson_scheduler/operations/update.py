@@ -9,6 +9,7 @@ from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.api.v1.sandbox_pb2 import UpdateSandboxRequest
 from caisson_scheduler.clients.retry import ignoring_refusal
+from caisson_scheduler.db import recordings
 from caisson_scheduler.db.timers import bounds
 from caisson_scheduler.engine.operation import Argument, Operation, OperationContext
 from caisson_scheduler.model import lifetimes
@@ -34,6 +35,9 @@ class Update(Operation):
         asked, sandbox, now = self.asked, context.sandbox, datetime.now(UTC)
         self.policy = asked.policy.SerializeToString().hex() if asked.HasField("policy") else None
         context.sandbox = replace(sandbox, in_vault=sandbox.in_vault or bool(self.policy))
+        use = recordings.Use.of(sandbox.scope, asked.policy)
+        if use != recordings.Use.of(sandbox.scope, sandbox.policy):
+            await recordings.prepare(connection, use)
         self.ingress = sandbox.ingress.changed_by(asked.ingress)
         self.timers, self.deadline = retimed(
             sandbox.timers, sandbox.deadline, sandbox.state, asked, now

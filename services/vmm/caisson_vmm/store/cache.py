@@ -55,13 +55,14 @@ class ChunkCache:
         """The bytes that it could still take, if it evicted all that it may."""
         return shutil.disk_usage(self.root).free + self._idle_bytes
 
-    def get(self, name: bytes) -> bytes | None:
+    def get(self, name: bytes, start: int = 0, size: int = -1) -> bytes | None:
         with self._lock:
             if name not in self._sizes:
                 return None
             self._record(name, self._sizes[name], time.time())
-        with suppress(FileNotFoundError):
-            return (self.root / name.hex()).read_bytes()
+        with suppress(FileNotFoundError), (self.root / name.hex()).open("rb") as file:
+            file.seek(start)
+            return file.read(size)
         return None
 
     def put(self, name: bytes, content: bytes, budget: DiskBudget) -> None:

@@ -245,8 +245,8 @@ class Objects(ABC):
         self.put_manifest(pin_id, encode_pin(names), References(chunks=names), pinned=set(names))
 
     def note(self, object_id: str, manifest: Manifest) -> None:
-        # Only the scheduler's ids are of use to it.
-        if object_id.isalnum():
+        # Only the scheduler's ids are of use to it, and responses would crowd out snapshots.
+        if object_id.isalnum() and not manifest.response_head:
             self.cache.note(object_id, chunks_of(manifest))
 
     def _ensure_chunk(self, name: bytes) -> None:
