@@ -8,15 +8,15 @@ import asyncio
 import os
 from pathlib import Path
 
-FAILPOINTS = os.environ.get("CAISSON_TEST_FAILPOINTS")
+_FOLDER = os.environ.get("CAISSON_TEST_FAILPOINTS")
 
 
 async def failpoint(name: str) -> None:
-    if not FAILPOINTS:
+    if not _FOLDER:
         return
-    reached = Path(FAILPOINTS, f"{name}.reached")
+    reached = Path(_FOLDER, f"{name}.reached")
     try:
-        Path(FAILPOINTS, name).rename(reached)
+        Path(_FOLDER, name).rename(reached)
     except FileNotFoundError:
         return
     while reached.exists():  # noqa: ASYNC110

@@ -1,7 +1,0 @@
-"""The roles of the private PostgreSQL."""
-
-SUPERUSER = "caisson"
-
-
-def role_of(service: str) -> str:
-    return f"caisson_{service}"
