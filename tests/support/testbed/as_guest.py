@@ -4,6 +4,8 @@ It is for clients that are too slow under emulation. It runs in a copy of the ho
 those stay as they are.
 """
 
+import shutil
+
 from caisson_guest.trust import Trust, adding
 from caisson_guest.trust.tree import inside
 from caisson_lib.base.guest_network import GATEWAY_ADDRESS
@@ -16,9 +18,11 @@ def as_trust(given):
     return Trust(given.root_pem, given.subject_hash, database, given.public_roots_pem)
 
 
-def run_as_guest(namespace, trust, script):
-    """With no `trust`, it has only the host's."""
+def run_as_guest(namespace, trust, script, programs=()):
+    """With no `trust`, it has only the host's. `programs` are put on its PATH."""
     with host_copy() as image, namespace.entered():
+        for program in programs:
+            shutil.copy(shutil.which(program), image / "usr/bin")
         image.run(f"rm -f /etc/resolv.conf; echo nameserver {GATEWAY_ADDRESS} > /etc/resolv.conf")
         with inside(image.root):
             env = adding.add(as_trust(trust), {}) if trust else {}

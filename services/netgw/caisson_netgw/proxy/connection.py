@@ -12,6 +12,7 @@ from secrets import token_hex
 from caisson_lib.policy import Handling, Host, PolicyError, parse_host
 from caisson_netgw.io.stream import Stream
 from caisson_netgw.io.tls import Tls, TlsError
+from caisson_netgw.policy import recorded_requests
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import Refusal, blocked, denied, failed
 from caisson_netgw.protocols.sniff import BadClientHello, SniffResult, WireProtocol, sniff
@@ -181,6 +182,7 @@ class GuestConnection:
 
         def check(policy: EffectivePolicy) -> None:
             route.check(policy)
+            recorded_requests.check_online(policy, "A tunnel")
             if policy.handling(host, self._port) is Handling.INSPECT:
                 raise denied(f"Requests to {host} must now be inspected.")
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.policy import Host
+from caisson_lib.policy.hosts import Address
 from caisson_netgw.io.stream import Stream
-from caisson_netgw.policy import request_checks
+from caisson_netgw.policy import recorded_requests, request_checks
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.protocols.http import HttpRequest
 from caisson_netgw.protocols.http1 import Http1Origin
@@ -38,6 +39,7 @@ class HttpSession:
         self.origins = OriginPool(self._dial, sandbox.share, self.tasks, h2c=http2 and not self.tls)
         self._route = Route(sandbox, server_name, self.port) if server_name else None
         self._host_policy: HostPolicy | None = None
+        self._has_dialled = False
         record.protocol = "https" if self.tls else "http"
 
     def host_for(self, request: HttpRequest) -> Host:
@@ -59,7 +61,16 @@ class HttpSession:
         """Raises if the connection was allowed and no longer is."""
         if self._route and self._host_policy:
             self._route.check(policy)
+        if self._has_dialled:
+            recorded_requests.check_online(policy, "A connection to the host")
+
+    @property
+    def addresses(self) -> set[Address | None]:
+        """Those that the host's name has led to."""
+        return self._route._addresses if self._route else set()
 
     async def _dial(self) -> Stream | Http1Origin:
         assert self._route
+        self._has_dialled = True
+        recorded_requests.check_online(self.sandbox.policy, "A connection to the host")
         return await self._route.dial_origin(tls=self.tls, http2=self.http2)
