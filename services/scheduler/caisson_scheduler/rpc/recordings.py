@@ -53,7 +53,7 @@ class ClaimServicer:
         async with self.database.transaction() as connection:
             object_id = await recordings.claim(connection, use, keys[-1], sandbox_id)
         state = RESPONSE_STATE_CLAIMED if object_id else RESPONSE_STATE_PENDING
-        return FindResponseResponse(state=state, object_id=object_id)
+        return FindResponseResponse(state=state, object_id=object_id or "")
 
     async def UpdateClaim(
         self, request: claim_pb2.UpdateClaimRequest
