@@ -52,6 +52,7 @@ PROFILES = {
         # PPAs, and where add-apt-repository finds one and its key.
         *_read_only("ppa.launchpadcontent.net", "ppa.launchpad.net"),
         *_read_only("api.launchpad.net", "keyserver.ubuntu.com"),
+        _read_only_below("launchpad.net", "/api"),
     ],
     "alpine": _read_only("dl-cdn.alpinelinux.org"),
     # Files come from names below hf.co, which differ by region and change often.

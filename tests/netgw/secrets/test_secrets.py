@@ -104,10 +104,8 @@ def test_large_bodies_are_redacted_as_they_stream(rig, guest, kind):
     with ThreadPoolExecutor() as pool:
         pool.submit(origin.sendall, head.encode() + body)
         response = answer(client)
-    binary = kind == "application/zip"
-    shown = box.placeholder[: len(box.value)] if binary else box.placeholder
-    assert response.body == filler + shown.encode() + filler
-    assert response.headers["Content-Length"] == (str(len(body)) if binary else None)
+    assert response.body == filler + box.placeholder[: len(box.value)].encode() + filler
+    assert response.headers["Content-Length"] == str(len(body))
 
 
 def test_a_small_compressed_body_with_no_value_is_untouched(rig, guest):
@@ -133,7 +131,7 @@ async def test_websocket_messages_are_redacted(guest, path):
     ) as ws:
         assert await ws.recv() == box.placeholder
         await ws.send(b"x" * 600_000 + box.value.encode())
-        assert await ws.recv() == b"x" * 600_000 + box.placeholder.encode()
+        assert await ws.recv() == b"x" * 600_000 + box.placeholder[: len(box.value)].encode()
 
 
 def test_a_budget_is_exact_and_a_rate_says_when_to_retry(rig, guest):

@@ -62,15 +62,20 @@ class Head:
             self.set_fields([each for each in self.fields if each[0] not in names])
 
     def put(self, name: bytes, value: bytes) -> None:
-        """Replaces any fields of that name."""
+        """Replaces any fields of that name, where the first of them stood."""
         new = field(name, value)
-        self.set_fields([*(each for each in self.fields if each[0] != new[0]), new])
+        named = [at for at, each in enumerate(self.fields) if each[0] == new[0]]
+        if len(named) != 1 or self.fields[named[0]][1] != value:
+            fields = [each for each in self.fields if each[0] != new[0]]
+            fields.insert(named[0] if named else len(fields), new)
+            self.set_fields(fields)
 
     def set_length(self, length: int | None) -> None:
         if length != self.length:
             self.length = length
-            self.drop(b"content-length")
-            if length is not None:
+            if length is None:
+                self.drop(b"content-length")
+            else:
                 self.drop(b"transfer-encoding")
                 self.put(b"Content-Length", b"%d" % length)
 

@@ -198,14 +198,15 @@ def test_noise_is_passed_or_refused_and_never_a_crash(noise, sizes):
 @given(st.lists(st.tuples(bodies, st.booleans()), max_size=4), sizes)
 def test_grpc_messages_keep_their_lengths_and_never_wait(messages, sizes):
     def enveloped(message, compress=False):
-        message = gzip.compress(message) if compress else message
+        message = gzip.compress(message, mtime=0) if compress else message
         return bytes([compress]) + len(message).to_bytes(4) + message
 
     redactor = GrpcRedactor(matcher(), [b"gzip"], abs)
     for message, compress in messages:
         pieces = cut(enveloped(message, compress), sizes)
         clean = b"".join(out for piece in pieces for out in redactor.feed(piece))
-        assert clean == enveloped(message.replace(VALUE, PLACEHOLDER[: len(VALUE)]))
+        redacted = message.replace(VALUE, PLACEHOLDER[: len(VALUE)])
+        assert clean == enveloped(redacted, compress and redacted == message)
 
 
 @given(bodies, sizes, sizes)
@@ -220,9 +221,39 @@ def test_a_websocket_message_is_redacted_across_its_fragments(body, fragment_siz
         with pytest.raises(StopIteration) as parsed:
             next(Frame.parse(reader.read_exact, mask=False))
         frames.append(parsed.value.value)
-    assert frames.pop(1).data == PLACEHOLDER
+    (ping,) = (each for each in frames if each.opcode == 9)
+    frames.remove(ping)
+    assert ping.data == PLACEHOLDER
+    assert [each.opcode for each in frames] == [2] + [0] * (len(frames) - 1)
     assert [each.fin for each in frames] == [False] * (len(frames) - 1) + [True]
     assert b"".join(each.data for each in frames) == body.replace(VALUE, PLACEHOLDER)
+
+
+@given(bodies, sizes, sizes, st.sampled_from([0, 300_000]))
+def test_websocket_frames_with_no_value_are_left_as_they_are(body, fragment_sizes, sizes, large):
+    body = body.replace(VALUE, b".")
+    first, *rest = *cut(body, fragment_sizes), b"x" * large
+    roomy = b"\0\x7e\0\2ab"  # Its length takes more bytes than it needs.
+    wire = frame(0x01, first) + b"".join(frame(0, each) for each in rest) + roomy + frame(0x80, b"")
+    assert run([WebSocketRedactor(matcher())], wire * 2, [*sizes, large or 1]) == wire * 2
+
+
+def test_a_ping_keeps_its_place_unless_it_would_have_to_wait():
+    start, ping, end = frame(0x01, b"ghp_"), frame(0x89, b"?"), frame(0x80, b"other")
+    assert run([WebSocketRedactor(matcher())], start + ping + end) == start + ping + end
+    assert run([WebSocketRedactor(matcher())], start + ping) == ping
+    with pytest.raises(BadMessage):
+        run([WebSocketRedactor(matcher())], start + frame(0, b"") * 5000)
+
+
+@given(st.integers(0, len(VALUE)), sizes)
+def test_a_value_is_hidden_across_the_edge_of_a_large_frame(at, sizes):
+    def wire(value):
+        large = value[at:] + b"x" * 300_000 + value[:at]
+        return frame(0x02, value[:at]) + frame(0, large) + frame(0x80, value[at:])
+
+    clean = run([WebSocketRedactor(matcher())], wire(VALUE), [*sizes, 100_000])
+    assert clean == wire(PLACEHOLDER[: len(VALUE)])
 
 
 @given(bodies, st.integers(0, 60), st.none() | st.integers(0, 30), st.booleans(), sizes)
@@ -301,6 +332,13 @@ def test_placeholders_neither_steer_nor_inflate_a_request():
     assert inject(request, secrets, known) == (request, [])
     with pytest.raises(Refusal):
         inject(HttpRequest(b"GET", b"/", b"1.1", [field(b"X", b"<KEY>")] * 17), secrets, known)
+
+
+def test_values_that_are_given_again_do_not_push_out_older_ones():
+    known = matcher(b"last-hours-token")
+    for _ in range(10):
+        known.add_values([(b"client-secret", PLACEHOLDER, 0), (b"new-token", PLACEHOLDER, 0)])
+    assert known.found_in(b"last-hours-token")
 
 
 def test_only_the_latest_retired_placeholders_are_searched_for():

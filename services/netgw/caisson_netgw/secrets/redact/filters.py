@@ -12,6 +12,16 @@ class BodyFilter(Protocol):
         return b""
 
 
+class Redactor(BodyFilter, Protocol):
+    @property
+    def changed(self) -> bool:
+        """Whether anything has been replaced."""
+
+    @property
+    def waiting(self) -> int:
+        """How many of the last bytes that were fed are not yet known to be clean."""
+
+
 def through(filters: Sequence[BodyFilter], data: bytes) -> Iterator[bytes]:
     if not filters or not data:
         yield data

@@ -12,7 +12,7 @@ _PREFIX = 5
 _COMPRESSED = 0x01
 # The others mark the last message of Connect and of gRPC-Web.
 _KNOWN_FLAGS = _COMPRESSED | 0x02 | 0x80
-_MAX_INFLATED = 8 * 1024 * 1024
+_MAX_MESSAGE = 8 * 1024 * 1024
 _LARGE = 256 * 1024
 _STEP = 128 * 1024
 # What handling a message costs, whatever its size, in bytes' worth.
@@ -20,17 +20,30 @@ _OVERHEAD = 512
 
 
 class GrpcRedactor:
-    """Keeps lengths, as protobuf nests them, and holds nothing back once a message is whole."""
+    """Keeps lengths, as protobuf nests them, and holds nothing back once a message is whole.
+
+    A compressed message that holds a value goes on uncompressed. Any other is left as it is.
+    """
 
     def __init__(
         self, matcher: SecretMatcher, codings: list[bytes], count_large: Callable[[int], object]
     ) -> None:
+        self._matcher = matcher
         self._count_large = count_large
         self._redactor = StreamRedactor(matcher, same_length=True)
         self._codings = codings
         self._prefix = b""
         self._left = 0
         self._compressed = bytearray()
+        self._uncompressed_one = False
+
+    @property
+    def changed(self) -> bool:
+        return self._uncompressed_one or self._redactor.changed
+
+    @property
+    def waiting(self) -> int:
+        return len(self._prefix) + len(self._compressed) + self._redactor.waiting
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         output = bytearray()
@@ -45,8 +58,12 @@ class GrpcRedactor:
                 (self._compressed if self._prefix[0] & _COMPRESSED else output).extend(piece)
             at += len(piece)
             if len(self._prefix) == _PREFIX and not self._left:
-                output += self._end_message()
+                prefix, self._prefix = self._prefix, b""
                 messages += 1
+                if prefix[0] & _COMPRESSED:
+                    yield b"".join(self._redactor.feed(bytes(output))) + self._redactor.end()
+                    output.clear()
+                    yield from self._compressed_message(prefix)
             if len(output) + messages * _OVERHEAD >= _STEP:
                 yield from self._redactor.feed(bytes(output))
                 output.clear()
@@ -68,22 +85,26 @@ class GrpcRedactor:
         self._left = int.from_bytes(self._prefix[1:])
         if not self._prefix[0] & _COMPRESSED:
             return self._prefix
-        if self._left > _MAX_INFLATED:
+        if self._left > _MAX_MESSAGE:
             raise _too_large()
         self._count_large(self._left > _LARGE)
         return b""
 
-    def _end_message(self) -> bytes:
-        flags, self._prefix = self._prefix[0], b""
-        if not flags & _COMPRESSED:
-            return b""
-        message = whole(decoders(self._codings), bytes(self._compressed), _MAX_INFLATED)
-        self._count_large(-(len(self._compressed) > _LARGE))
+    def _compressed_message(self, prefix: bytes) -> Iterator[bytes]:
+        message = bytes(self._compressed)
         self._compressed.clear()
-        if message is None:
+        self._count_large(-(len(message) > _LARGE))
+        if (plain := whole(decoders(self._codings), message, _MAX_MESSAGE)) is None:
             raise _too_large()
-        return bytes([flags & ~_COMPRESSED]) + len(message).to_bytes(4) + message
+        if not (self._matcher.found_in(plain) or self._matcher.found_in(message)):
+            del plain
+            yield prefix + message
+            return
+        self._uncompressed_one = True
+        yield bytes([prefix[0] & ~_COMPRESSED]) + len(plain).to_bytes(4)
+        yield from self._redactor.feed(plain)
+        yield self._redactor.end()
 
 
 def _too_large() -> BadMessage:
-    return BadMessage(f"has a compressed gRPC message of more than {_MAX_INFLATED >> 20} MiB")
+    return BadMessage(f"has a compressed gRPC message of more than {_MAX_MESSAGE >> 20} MiB")

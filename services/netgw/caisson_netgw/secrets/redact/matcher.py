@@ -98,6 +98,8 @@ class SecretMatcher:
         self._layers: list[_Layer] = []
         # Apart, as a guest can bring a new login with every request.
         self._value_search = self._login_search = MultiSearch(())
+        # How many bytes at the start of each compressed object hold none of today's values.
+        self.clean_starts: dict[bytes, int] = {}
 
     def add_values(self, values: Sequence[tuple[bytes, bytes, int]]) -> None:
         """Each is a value, its placeholder and the depth of its scope."""
@@ -105,10 +107,14 @@ class SecretMatcher:
         for value, placeholder, depth in values:
             scope = self._values.setdefault(depth, {})
             kept = scope.setdefault(placeholder, deque(maxlen=_VALUES_KEPT))
-            if value and not (kept and kept[-1] == value):
+            if value in kept:
+                kept.remove(value)
+                kept.append(value)
+            elif value:
                 kept.append(value)
                 changed = True
         if changed:
+            self.clean_starts = {}
             self._forget_oldest({placeholder for _, placeholder, _ in values})
             self._layer_values()
             self._layer_logins()

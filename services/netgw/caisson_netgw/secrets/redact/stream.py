@@ -16,10 +16,20 @@ SLICE = 16 * 1024
 class StreamRedactor:
     def __init__(self, matcher: SecretMatcher, *, same_length: bool = False) -> None:
         self._matcher = matcher
-        self._same_length = same_length
+        self.same_length = same_length
+        self.changed = False
         # The end of what was fed, and how much of that has been passed on already.
         self._tail = b""
         self._passed = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._tail) - self._passed
+
+    @property
+    def holds_value(self) -> bool:
+        """Whether one is among the bytes that wait."""
+        return self._matcher.found_in(self._tail)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         window = self._tail + data
@@ -34,7 +44,12 @@ class StreamRedactor:
         window, passed, self._tail, self._passed = self._tail, self._passed, b"", 0
         if not self._matcher.found_in(window):
             return window[passed:]
-        return self._matcher.replace(window, passed, len(window), same_length=self._same_length)[0]
+        return self._replace(window, passed, len(window))[0]
+
+    def _replace(self, window: bytes, at: int, until: int) -> tuple[bytes, int]:
+        clean, end = self._matcher.replace(window, at, until, same_length=self.same_length)
+        self.changed |= clean != window[at:end]
+        return clean, end
 
     def _advance(self, window: bytes, *, search: bool) -> bytes:
         matcher, at = self._matcher, self._passed
@@ -42,7 +57,7 @@ class StreamRedactor:
         run = len(end) - len(end.rstrip(matcher.alphabet))
         sure = len(window) - min(run, matcher.reach)
         if search:
-            clean, at = matcher.replace(window, at, sure, same_length=self._same_length)
+            clean, at = self._replace(window, at, sure)
         else:
             clean, at = window[at:sure], max(at, sure)
         self._tail = window[len(window) - run :]
