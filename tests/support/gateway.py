@@ -18,6 +18,7 @@ from google.protobuf import descriptor_pool
 from google.protobuf.message_factory import GetMessageClass
 
 from caisson_bench.harness.namespaces import Namespace
+from caisson_bench.harness.process_tree import family, proportional_bytes
 from caisson_lib.base.guest_network import GATEWAY_ADDRESS
 from caisson_lib.base.home import Home
 from caisson_lib.rpc.caller import METADATA_KEY
@@ -80,10 +81,11 @@ class Service:
             self.start(**env)
 
     def resident_bytes(self):
-        return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * 4096
+        """Of all of its processes, with what they share counted once."""
+        return proportional_bytes(self.process.pid)
 
     def descriptors(self):
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in family(self.process.pid))
 
     def _accepts(self):
         with socket.socket(socket.AF_UNIX) as probe:

@@ -1,7 +1,6 @@
 """A real netgw, vault and PostgreSQL, driven as the scheduler and the vmm would drive them."""
 
 import os
-import re
 import secrets
 import shutil
 import socket
@@ -17,6 +16,7 @@ import grpc
 from caisson_bench.gateway import origin
 from caisson_bench.gateway.load import Route
 from caisson_bench.harness.namespaces import Namespace
+from caisson_bench.harness.process_tree import proportional_bytes
 from caisson_bench.harness.processes import serving
 from caisson_host.installation import postgres
 from caisson_lib.base.guest_network import GATEWAY_ADDRESS
@@ -83,8 +83,7 @@ class Gateway:
         )
 
     def resident_bytes(self) -> int:
-        memory = Path(f"/proc/{self._netgw_pid}/smaps_rollup").read_text()
-        return int(re.findall(r"^Rss: +(\d+) kB", memory, re.MULTILINE)[0]) * 1024
+        return proportional_bytes(self._netgw_pid)
 
 
 def _stand_in(sandbox: Namespace) -> str:

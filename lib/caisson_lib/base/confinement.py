@@ -28,7 +28,7 @@ INTERPRETER: tuple[Syscall, ...] = (
     *("close", "read", "readv", "write", "writev"),
     *("clock_gettime", "clock_nanosleep", "gettimeofday", "futex", "sched_yield"),
     *("rt_sigaction", "rt_sigprocmask", "rt_sigreturn", "restart_syscall"),
-    *("exit", "exit_group", "getpid", "getrandom", "gettid"),
+    *("exit", "exit_group", "getpid", "getrandom", "gettid", "uname"),
 )
 
 

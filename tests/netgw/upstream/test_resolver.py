@@ -15,7 +15,7 @@ async def test_a_name_is_vetted_again_as_soon_as_dns_answers_for_it(monkeypatch)
             raise failed("SERVFAIL")
         return 60, [SimpleNamespace(address="10.0.0.1")]
 
-    resolver = Resolver(NetgwSettings())
+    resolver = Resolver(NetgwSettings(), None)
     monkeypatch.setattr(resolver, "records", ask)
     assert await resolver.only_proxy_resolves(host)
     known.add(host.text)

@@ -2,18 +2,30 @@
 
 import sys
 
-from caisson_lib.service.process import run_service
-from caisson_netgw.main import running
-from caisson_netgw.policy import request_checks
-
 _REPLACEMENTS = {
     "check_authority": lambda *_: None,
     "may_carry": lambda *_: True,
     "must_redact": lambda *_: False,
 }
 
-if __name__ == "__main__":
-    name = sys.argv[1]
+
+def supervise(name):
+    from caisson_lib.service.process import run_service
+    from caisson_netgw.main import running
+    from caisson_netgw.supervisor import fork_client
+
+    fork_client.COMMAND[:] = [sys.executable, "-P", __file__, name, "--fork-server"]
+    run_service("netgw", running)
+
+
+def serve_forks(name):
+    from caisson_netgw import fork_server
+    from caisson_netgw.policy import request_checks
+
     assert hasattr(request_checks, name), f"netgw has no check named {name}"
     setattr(request_checks, name, _REPLACEMENTS[name])
-    run_service("netgw", running)
+    fork_server.main()
+
+
+if __name__ == "__main__":
+    (serve_forks if "--fork-server" in sys.argv else supervise)(sys.argv[1])

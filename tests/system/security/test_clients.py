@@ -6,10 +6,12 @@ import re
 import secrets
 import shlex
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from caisson_bench.harness.process_tree import family
 from tests.support.size import only_full, size
 from tests.support.testbed import addresses, git, streams, tools
 from tests.support.testbed.as_guest import run_as_guest
@@ -268,18 +270,25 @@ def test_a_request_that_needs_no_change_arrives_byte_for_byte(probe, internet, m
 def test_large_bodies_take_no_memory(box, product, internet, marker, flag):
     """The guest is far slower than the origin, so a gateway that buffered would hold it all."""
     mebibytes = 48
-    netgw = Path(f"/proc/{product.installation.pid('netgw')}")
+    run(box, "curl -fsS https://api.test/")
+    netgw = [Path(f"/proc/{pid}") for pid in family(product.installation.pid("netgw"))]
 
     def peak():
-        return int(re.search(r"VmHWM:\s+(\d+)", (netgw / "status").read_text())[1]) / 1024
+        return [sum(map(int, re.findall(r"VmHWM:\s+(\d+)", status(each)))) / 1024 for each in netgw]
 
-    (netgw / "clear_refs").write_text("5")
+    def status(process):
+        with suppress(OSError):  # A spare proxy may have ended.
+            return (process / "status").read_text()
+        return ""
+
+    for process in netgw:
+        (process / "clear_refs").write_text("5")
     before = peak()
     curl = f'curl -fsS {flag} -H "Authorization: Bearer $KEY"'
     download = f"{curl} https://api.test/large?mebibytes={mebibytes}"
     digest = run(box, f"set -o pipefail; {download} | {curl} -T - https://api.test/digest")
     assert digest == hashlib.sha256(MEBIBYTE * mebibytes).hexdigest()
-    assert peak() - before < mebibytes / 3
+    assert max(now - then for now, then in zip(peak(), before, strict=True)) < mebibytes / 3
 
 
 def _on_the_host(product, box, script):

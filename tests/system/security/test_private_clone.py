@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from caisson_bench.harness.process_tree import family
 from caisson_vmm.host import served
 from tests.support.testbed import git
 
@@ -82,7 +83,8 @@ def test_the_value_is_nowhere_in_the_guest(product, token):
         # Finding the placeholder shows that the search sees where the value would be.
         assert in_memory(int((machine / "pid").read_text()), needles) == {placeholder}
         assert in_file(served.backing(machine / "disk"), needles) == {placeholder}
-        assert token.encode() in in_memory(installation.pid("netgw"), needles)
+        proxies = family(installation.pid("netgw"))[2:]
+        assert any(token.encode() in in_memory(proxy, needles) for proxy in proxies)
         run.communicate(b"\n")
     assert run.returncode == 0
 

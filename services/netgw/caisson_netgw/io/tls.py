@@ -74,8 +74,11 @@ def host_context(more_roots: Path | None) -> SSL.Context:
     context.set_cipher_list(b"DEFAULT:@SECLEVEL=2")
     context.set_verify(SSL.VERIFY_PEER)
     system = ssl.get_default_verify_paths()
-    if system.cafile or system.capath:
-        context.load_verify_locations(system.cafile, system.capath)
+    # All now: OpenSSL would look in the folder at each handshake, when a proxy can open no file.
+    hashed = Path(system.capath).glob("[0-9a-f]" * 8 + ".[0-9]") if system.capath else ()
+    for file in filter(None, (system.cafile, *hashed)):
+        with suppress(SSL.Error):
+            context.load_verify_locations(file)
     if more_roots:
         try:
             context.load_verify_locations(more_roots)

@@ -1,17 +1,17 @@
 """The sockets that netgw holds inside a namespace. They are a sandbox's identity."""
 
+import os
 import socket
 import struct
 from contextlib import ExitStack
-from dataclasses import dataclass
-
-from pyroute2.netlink import NETLINK_NETFILTER, NLM_F_ACK, NLM_F_REQUEST
+from typing import NamedTuple
 
 from caisson_lib.base.guest_network import GATEWAY_ADDRESS
 from caisson_netgw.namespaces.firewall import DNS_PORT, LOG_GROUP, STREAM_PORT
-from caisson_netgw.namespaces.tap import ask_kernel
 
 IP_PKTINFO = 8
+# Spelled out, since pyroute2 is large and every proxy imports this.
+_NETLINK_NETFILTER, _NLM_F_REQUEST, _NLM_F_ACK = 12, 1, 4
 
 # From linux/netfilter/nfnetlink_log.h: one NFULNL_MSG_CONFIG that binds the group, and asks for
 # the first bytes of each packet, one packet to a message.
@@ -24,13 +24,19 @@ _LOG_CONFIG = (
     + struct.pack(">I", 1)
 )
 _SUBSCRIBE = (
-    struct.pack("IHHII", 16 + len(_LOG_CONFIG), 0x0401, NLM_F_REQUEST | NLM_F_ACK, 0, 0)
+    struct.pack("IHHII", 16 + len(_LOG_CONFIG), 0x0401, _NLM_F_REQUEST | _NLM_F_ACK, 0, 0)
     + _LOG_CONFIG
 )
 
 
-@dataclass(frozen=True)
-class Listeners:
+def ask_kernel(netlink: socket.socket, request: bytes) -> None:
+    netlink.send(request)
+    (error,) = struct.unpack_from("i", netlink.recv(4096), 16)
+    if error:
+        raise OSError(-error, f"netlink: {os.strerror(-error)}")
+
+
+class Listeners(NamedTuple):
     # Every TCP connection. An accepted socket's own address is the one that the guest dialled.
     streams: socket.socket
     # DNS queries to any address.
@@ -54,7 +60,7 @@ class Listeners:
             queries.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
             queries.bind(("0.0.0.0", DNS_PORT))
             refusals = stack.enter_context(
-                socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
+                socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
             )
             ask_kernel(refusals, _SUBSCRIBE)
             for listener in (streams, queries, refusals):
@@ -63,6 +69,5 @@ class Listeners:
         return cls(streams, queries, refusals)
 
     def close(self) -> None:
-        self.streams.close()
-        self.queries.close()
-        self.refusals.close()
+        for listener in self:
+            listener.close()

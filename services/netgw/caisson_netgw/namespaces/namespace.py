@@ -8,7 +8,8 @@ import ctypes
 import errno
 import os
 import secrets
-from contextlib import nullcontext
+import time
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +64,11 @@ class Namespace:
             if not path:
                 return None
             with inside(path):
+                # The last netgw's proxies hold the ports until the kernel has killed them.
+                for _ in range(100):
+                    with suppress(OSError):
+                        return cls(pin, Listeners.open(), process)
+                    time.sleep(0.05)
                 return cls(pin, Listeners.open(), process)
 
     def give_tap(self, uid: int) -> None:

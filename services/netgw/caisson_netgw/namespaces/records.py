@@ -21,7 +21,7 @@ class Records:
         self.namespaces = self.root / "namespaces"
         self._folder = self.root / "networks"
 
-    def save(self, sandbox_id: str, namespace: Namespace, grant: Grant) -> None:
+    def save(self, sandbox_id: str, namespace: Namespace, grant: Grant | None) -> None:
         record = NetworkRecord(
             version=VERSION, namespace=namespace.pin.name, grant=grant, process=namespace.process
         )

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from caisson_lib.base.errors import CaissonError, Reason
@@ -25,9 +25,9 @@ class Server(Protocol):
     @property
     def idle_seconds(self) -> float: ...
 
-    def bind(self, grant: Grant) -> None: ...
+    async def bind(self, grant: Grant | None) -> None: ...
 
-    def close(self) -> None: ...
+    async def close(self) -> None: ...
 
 
 OpenServer = Callable[[str, Listeners], Server]
@@ -37,10 +37,11 @@ OpenServer = Callable[[str, Listeners], Server]
 class Network:
     namespace: Namespace
     server: Server
-    grant: Grant = field(default_factory=Grant)
+    # None while the VM is no tenant's.
+    grant: Grant | None = None
 
-    def bind(self, grant: Grant) -> None:
-        self.server.bind(grant)
+    async def bind(self, grant: Grant | None) -> None:
+        await self.server.bind(grant)
         self.grant = grant
 
 
@@ -64,12 +65,12 @@ class NetworkRegistry:
                         await asyncio.to_thread(namespace.give_tap, tap_owner)
                     await failpoint("netgw.create.taken")
                     self.attach(sandbox_id, namespace)
-                    self.bind(sandbox_id, grant or Grant())
+                    await self._bind(sandbox_id, grant)
                 except BaseException:
                     await self._remove(sandbox_id, namespace)
                     raise
             elif grant:
-                self.bind(sandbox_id, grant)
+                await self._bind(sandbox_id, grant)
             return self.networks[sandbox_id]
 
     def attach(self, sandbox_id: str, namespace: Namespace) -> Network:
@@ -77,9 +78,13 @@ class NetworkRegistry:
         self.networks[sandbox_id] = Network(namespace, server)
         return self.networks[sandbox_id]
 
-    def bind(self, sandbox_id: str, grant: Grant) -> None:
+    async def bind(self, sandbox_id: str, grant: Grant) -> None:
+        async with self._locks.of(sandbox_id):
+            await self._bind(sandbox_id, grant)
+
+    async def _bind(self, sandbox_id: str, grant: Grant | None) -> None:
         network = self._find(sandbox_id)
-        network.bind(grant)
+        await network.bind(grant)
         self._records.save(sandbox_id, network.namespace, grant)
 
     async def hand_over(self, sandbox_id: str, pid: int) -> None:
@@ -104,9 +109,9 @@ class NetworkRegistry:
                 await self._remove(new_id, other.namespace)
             self._records.move(sandbox_id, new_id)
             old = self.networks.pop(sandbox_id)
-            old.server.close()
+            await old.server.close()
             moved = self.attach(new_id, old.namespace)
-            moved.bind(Grant() if closed else old.grant)
+            await moved.bind(None if closed else old.grant)
             moved.grant = old.grant
 
     def _find(self, sandbox_id: str) -> Network:
@@ -125,7 +130,7 @@ class NetworkRegistry:
     async def _remove(self, sandbox_id: str, namespace: Namespace) -> None:
         self._records.forget(sandbox_id)
         if network := self.networks.pop(sandbox_id, None):
-            network.server.close()
+            await network.server.close()
         await failpoint("netgw.delete.forgotten")
         await asyncio.to_thread(namespace.remove)
 
@@ -144,11 +149,13 @@ async def open_registry(
                 pin = records.namespaces / record.namespace
                 process = record.process if record.HasField("process") else None
                 if namespace := await asyncio.to_thread(Namespace.adopt, pin, process):
-                    registry.attach(sandbox_id, namespace).bind(record.grant)
+                    grant = record.grant if record.HasField("grant") else None
+                    await registry.attach(sandbox_id, namespace).bind(grant)
                 else:
                     records.forget(sandbox_id)
             yield registry
         finally:
-            for network in registry.networks.values():
-                network.server.close()
+            left = list(registry.networks.values())
+            await asyncio.gather(*(network.server.close() for network in left))
+            for network in left:
                 network.namespace.listeners.close()

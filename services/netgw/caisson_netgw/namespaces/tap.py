@@ -2,7 +2,6 @@
 
 import fcntl
 import functools
-import os
 import socket
 import struct
 from pathlib import Path
@@ -15,6 +14,7 @@ from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT, ndmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from caisson_lib.base import guest_network
+from caisson_netgw.namespaces.listeners import ask_kernel
 
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
@@ -37,13 +37,6 @@ def configure_link() -> None:
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
         for request in _requests(socket.if_nametoindex(guest_network.TAP)):
             ask_kernel(netlink, request)
-
-
-def ask_kernel(netlink: socket.socket, request: bytes) -> None:
-    netlink.send(request)
-    (error,) = struct.unpack_from("i", netlink.recv(4096), 16)
-    if error:
-        raise OSError(-error, f"netlink: {os.strerror(-error)}")
 
 
 def give_tap(uid: int) -> None:

@@ -18,12 +18,12 @@ class Route:
         self.host = host
         self.port = port
         self._sandbox = sandbox
-        self._addresses: set[Address | None] = set()
+        self.addresses: set[Address | None] = set()
 
     def check(self, policy: EffectivePolicy) -> None:
         """Raises unless the host, and each address that it has led to, is allowed."""
         policy.connection(self.host, self.port)
-        for address in self._addresses:
+        for address in self.addresses:
             policy.resolved(address, self.port, self.host)
 
     async def dial_origin(self, *, tls: bool, http2: bool) -> Stream | ForwardedOrigin:
@@ -51,7 +51,7 @@ class Route:
             plain_http=plain_http,
         )
         try:
-            self._addresses.update(dialled.addresses)
+            self.addresses.update(dialled.addresses)
             self.check(sandbox.policy)
         except BaseException:
             dialled.stream.close(reset=True)

@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import IPv4Address
 
@@ -17,7 +16,6 @@ from caisson_netgw.proxy.connection import GuestConnection
 from caisson_netgw.proxy.dns_server import DnsServer
 from caisson_netgw.sandbox.state import SandboxState
 from caisson_proto.api.v1 import audit_pb2
-from caisson_proto.vault.v1.grant_pb2 import Grant
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +23,8 @@ _THROTTLE_SECONDS = 0.05
 
 
 class SandboxServer:
-    def __init__(
-        self, sandbox: SandboxState, listeners: Listeners, on_close: Callable[[], object]
-    ) -> None:
-        self._sandbox = sandbox
-        self._on_close = on_close
+    def __init__(self, sandbox: SandboxState, listeners: Listeners) -> None:
+        self.sandbox = sandbox
         self._listeners = listeners
         self._loop = asyncio.get_running_loop()
         self._dns = DnsServer(sandbox)
@@ -41,21 +36,16 @@ class SandboxServer:
         self._loop.add_reader(listeners.refusals.fileno(), self._note_refused_packets)
         sandbox.watcher.on_change = self._listen_if_able
 
-    @property
-    def idle_seconds(self) -> float:
-        return self._sandbox.activity.idle_seconds
-
-    def bind(self, grant: Grant) -> None:
-        self._sandbox.watcher.bind(grant)
-
-    def close(self) -> None:
+    async def close(self) -> None:
         self.set_cut_off(True)
         self._loop.remove_reader(self._listeners.refusals.fileno())
-        self._sandbox.watcher.close()
-        self._on_close()
+        self.sandbox.watcher.close()
+        self._listeners.close()
+        if self._connections:
+            await asyncio.wait(self._connections)
+        self.sandbox.audit.summarise()
 
     def set_cut_off(self, cut_off: bool) -> None:
-        """While the worker's lease has lapsed, its sandboxes may be running elsewhere."""
         self._cut_off = cut_off
         self._listen_if_able()
         if cut_off:
@@ -64,7 +54,7 @@ class SandboxServer:
 
     def _listen_if_able(self) -> None:
         """While nothing listens, the kernel's queues hold what arrives."""
-        able = not (self._throttled or self._cut_off or self._sandbox.watcher.waiting)
+        able = not (self._throttled or self._cut_off or self.sandbox.watcher.waiting)
         streams, queries = self._listeners.streams.fileno(), self._listeners.queries.fileno()
         if able and not self._listening:
             self._loop.add_reader(streams, self._accept)
@@ -89,7 +79,7 @@ class SandboxServer:
     def _note_refused_packets(self) -> None:
         with suppress(OSError):
             for record in refused_packets(self._listeners.refusals.recv(8192)):
-                self._sandbox.audit.note(record)
+                self.sandbox.audit.note(record)
 
     def _accept(self) -> None:
         if not self._arrivals.take():
@@ -102,10 +92,10 @@ class SandboxServer:
                 self._throttle()
             return None
         address, port = accepted.getsockname()
-        share = self._sandbox.share
+        share = self.sandbox.share
         stream = Stream(accepted, share)
-        if share.connections >= (most := self._sandbox.deps.settings.max_connections_per_sandbox):
-            self._sandbox.audit.refuse(
+        if share.connections >= (most := self.sandbox.deps.settings.max_connections_per_sandbox):
+            self.sandbox.audit.refuse(
                 audit_pb2.AuditRecord(
                     kind=audit_pb2.AUDIT_KIND_CONNECTION, host=address, port=port
                 ),
@@ -113,7 +103,7 @@ class SandboxServer:
             )
             return stream.close(reset=True)
         serving = share.metered(self._serve(stream, IPv4Address(address), port))
-        task = self._sandbox.deps.tasks.spawn(serving)
+        task = self.sandbox.deps.tasks.spawn(serving)
         self._connections.add(task)
         share.connections += 1
 
@@ -130,7 +120,7 @@ class SandboxServer:
             if port == DNS_PORT:
                 await self._dns.serve_stream(stream)
             else:
-                await GuestConnection(self._sandbox, stream, address, port).serve()
+                await GuestConnection(self.sandbox, stream, address, port).serve()
             with suppress(OSError):
                 await stream.linger()
             stream.close()

@@ -2,15 +2,15 @@
 
 from caisson_lib.base.tasks import Tasks
 from caisson_netgw.namespaces.registry import NetworkRegistry
-from caisson_netgw.proxy.gateway import Gateway
+from caisson_netgw.supervisor.supervisor import Supervisor
 from caisson_proto.netgw.v1 import network_pb2 as pb
 
 
 class NetworkServicer:
-    def __init__(self, registry: NetworkRegistry, tasks: Tasks, gateway: Gateway) -> None:
+    def __init__(self, registry: NetworkRegistry, tasks: Tasks, supervisor: Supervisor) -> None:
         self._registry = registry
         self._tasks = tasks
-        self._gateway = gateway
+        self._supervisor = supervisor
 
     async def CreateNetwork(self, request: pb.CreateNetworkRequest) -> pb.CreateNetworkResponse:
         grant = request.grant if request.HasField("grant") else None
@@ -20,7 +20,7 @@ class NetworkServicer:
         return pb.CreateNetworkResponse(namespace_path=str(network.namespace.path))
 
     async def BindNetwork(self, request: pb.BindNetworkRequest) -> pb.BindNetworkResponse:
-        self._registry.bind(request.sandbox_id, request.grant)
+        await self._tasks.finish(self._registry.bind(request.sandbox_id, request.grant))
         return pb.BindNetworkResponse()
 
     async def HandOverNetwork(
@@ -40,6 +40,7 @@ class NetworkServicer:
         return pb.DeleteNetworkResponse()
 
     async def ListNetworks(self, request: pb.ListNetworksRequest) -> pb.ListNetworksResponse:
+        await self._supervisor.read_activity()
         return pb.ListNetworksResponse(
             networks=[
                 pb.Network(
@@ -52,8 +53,8 @@ class NetworkServicer:
         )
 
     async def GetTrust(self, request: pb.GetTrustRequest) -> pb.GetTrustResponse:
-        return await self._gateway.trust()
+        return await self._supervisor.trust()
 
     async def ResolveHost(self, request: pb.ResolveHostRequest) -> pb.ResolveHostResponse:
-        addresses = await self._gateway.resolve(request.host, for_proxy=request.for_proxy)
+        addresses = await self._supervisor.resolve(request.host, for_proxy=request.for_proxy)
         return pb.ResolveHostResponse(addresses=addresses)

@@ -14,10 +14,10 @@ def idle_seconds(since_use: float, since_tunnelled: float, requests: int, tunnel
 
 
 class NetworkActivity:
-    def __init__(self) -> None:
+    def __init__(self, idle_so_far: float = 0) -> None:
         self._requests = 0
         self._tunnels = 0
-        self._used_at = self._tunnelled_at = time.monotonic()
+        self._used_at = self._tunnelled_at = time.monotonic() - idle_so_far
 
     @property
     def idle_seconds(self) -> float:

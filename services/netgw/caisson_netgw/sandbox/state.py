@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from ipaddress import IPv4Address
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -13,19 +14,23 @@ from caisson_lib.policy import Host
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.io.token_bucket import TokenBucket
+from caisson_netgw.link.calls import unawaited
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.policy.secret import Secret
 from caisson_netgw.sandbox.activity import NetworkActivity
 from caisson_netgw.sandbox.fake_ip import FakeIps
-from caisson_netgw.sandbox.name_cache import NameCache
 from caisson_netgw.secrets.redact.matcher import SecretMatcher
 from caisson_netgw.upstream.dialer import Dialer
 from caisson_netgw.vault_client import VaultClient
-from caisson_netgw.vault_client.audit import AuditQueue, SandboxAudit
+from caisson_netgw.vault_client.audit import SandboxAudit
 from caisson_netgw.vault_client.certificates import Certificates
 from caisson_netgw.vault_client.policy_watch import PolicyWatcher
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
+from caisson_proto.netgw.v1.broker_pb2 import RecallNameRequest, RememberNameRequest
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.broker_pb2_grpc import BrokerServiceAsyncStub
 
 _RETIRED_BINDINGS_KEPT = 256
 # Raises `Refusal` if the policy does not allow what is under way.
@@ -34,27 +39,26 @@ Check = Callable[[EffectivePolicy], object]
 
 @dataclass(frozen=True)
 class SandboxDeps:
-    """What all sandboxes share."""
+    """What the sandboxes of one proxy share."""
 
     settings: NetgwSettings
     tasks: Tasks
+    broker: "BrokerServiceAsyncStub"
     vault: VaultClient
     vmm: grpc.aio.Channel
-    audit_queue: AuditQueue
     certificates: Certificates
     dialer: Dialer
-    names: NameCache
 
 
 class SandboxState:
-    def __init__(self, sandbox_id: str, deps: SandboxDeps) -> None:
+    def __init__(self, sandbox_id: str, deps: SandboxDeps, idle_seconds: float) -> None:
         self.id = sandbox_id
         self.deps = deps
         self.watcher = PolicyWatcher(deps.vault, sandbox_id, self._apply)
         self.policy = self.watcher.policy
         self.share = FairShare()
-        self.activity = NetworkActivity()
-        self.audit = SandboxAudit(deps.audit_queue, sandbox_id)
+        self.activity = NetworkActivity(idle_seconds)
+        self.audit = SandboxAudit(deps.broker, sandbox_id)
         self.matcher = SecretMatcher()
         # By their hosts, which can echo a value after it has been revoked or bound elsewhere.
         self.known_secrets: dict[tuple[str, ...], Secret] = {}
@@ -74,7 +78,8 @@ class SandboxState:
     def fake_ip(self, host: Host) -> IPv4Address:
         address, is_new = self._fake_ips.assign(host)
         if is_new and self.policy.tunnels_by_wildcard:
-            self.deps.names.remember(self.watcher.grant.scope, address, host.text)
+            request = RememberNameRequest(sandbox_id=self.id, address=int(address), name=host.text)
+            unawaited(self.deps.broker.RememberName(request))
         return address
 
     async def dialled_host(self, address: IPv4Address) -> Host | None:
@@ -83,13 +88,13 @@ class SandboxState:
             return Host(str(address), address)
         host = self._fake_ips.name_at(address)
         if not host and self.policy.tunnels_by_wildcard:
-            name = await self.deps.names.recall(self.watcher.grant.scope, address)
+            request = RecallNameRequest(sandbox_id=self.id, address=int(address))
+            name = (await self.deps.broker.RecallName(request)).name
             return Host(name) if name else None
         return host
 
     def _apply(self, policy: EffectivePolicy) -> None:
         self.policy = policy
-        self.audit.scope = self.watcher.grant.scope
         self._fake_ips.list_names(policy.listed_names)
         self.matcher.add_values(
             [(s.value, s.placeholder, s.depth) for s in policy.secrets if not s.readable]

@@ -5,10 +5,11 @@ they deny that too, to forward plain HTTP. Given a name, it resolves it again fo
 """
 
 import asyncio
-import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from OpenSSL import SSL
 
 from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import Host
@@ -19,11 +20,13 @@ from caisson_netgw.io.stream import Stream
 from caisson_netgw.io.tls import Tls, TlsError, Untrusted, host_context
 from caisson_netgw.policy import request_checks
 from caisson_netgw.policy.refusal import Refusal, failed
-from caisson_netgw.upstream.own_addresses import OwnAddresses
 from caisson_netgw.upstream.proxy import NoTunnel, open_tunnel
 from caisson_netgw.upstream.recent_failures import RecentFailures
 from caisson_netgw.upstream.resolver import Resolver
-from caisson_netgw.upstream.sockets import open_named, open_stream
+from caisson_netgw.upstream.sockets import Sockets
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.broker_pb2_grpc import BrokerServiceAsyncStub
 
 _ADDRESSES_TRIED = 3
 _CONNECT_SECONDS = 15
@@ -41,21 +44,26 @@ class Dialled(NamedTuple):
     forwarder: UpstreamProxy | None = None
 
 
+def upstream_roots(settings: NetgwSettings) -> SSL.Context:
+    try:
+        return host_context(settings.upstream_ca)
+    except TlsError as error:
+        raise SystemExit(
+            f"Bad setting netgw.upstream_ca: cannot read PEM certificates from "
+            f"{settings.upstream_ca} ({error})."
+        ) from None
+
+
 class Dialer:
-    def __init__(self, settings: NetgwSettings) -> None:
-        self._allow_private = settings.allow_private
-        self.resolver = Resolver(settings)
-        self._own = OwnAddresses()
+    def __init__(
+        self, settings: NetgwSettings, broker: "BrokerServiceAsyncStub", roots: SSL.Context
+    ) -> None:
+        self.resolver = Resolver(settings, broker)
+        self._sockets = Sockets(broker)
         url = settings.upstream_proxy.get_secret_value()
         self._proxy = UpstreamProxy(url) if url else None
         self._denied_tunnels = RecentFailures()
-        try:
-            self._context = host_context(settings.upstream_ca)
-        except TlsError as error:
-            raise SystemExit(
-                f"Bad setting netgw.upstream_ca: cannot read PEM certificates from "
-                f"{settings.upstream_ca} ({error})."
-            ) from None
+        self._context = roots
 
     async def dial(
         self, host: Host, port: int, share: FairShare, check: Check, *, plain_http: bool
@@ -72,8 +80,8 @@ class Dialer:
         addresses = await self.vet_name(host, check)
         if not (plain_http and ("name", host, port) in self._denied_tunnels):
             with self._unless_denied(("name", host, port), last=not plain_http):
-                return Dialled(await _tunnel(proxy, f"{host}:{port}", share), addresses)
-        return Dialled(await _reach(proxy, share), addresses, proxy)
+                return Dialled(await self._tunnel(proxy, f"{host}:{port}", share), addresses)
+        return Dialled(await self._reach_proxy(share), addresses, proxy)
 
     async def vetted(self, host: Host) -> list[Address]:
         """The addresses that `dial` might try, of the first IP version that has any."""
@@ -81,9 +89,13 @@ class Dialer:
             return []
         problem: Refusal | None = None
         for version in (4, 6):
-            addresses = await self.resolver.addresses(host, version)
-            usable, denial = _permitted(addresses[:_ADDRESSES_TRIED], await self._address_check())
-            problem = problem or denial
+            usable = []
+            for address in (await self.resolver.addresses(host, version))[:_ADDRESSES_TRIED]:
+                try:
+                    await self._sockets.vet([address])
+                    usable.append(address)
+                except Refusal as refusal:
+                    problem = problem or refusal
             if usable:
                 return usable
         raise problem or failed(f"{host} has no address.")
@@ -97,10 +109,9 @@ class Dialer:
         found = [each for v in (4, 6) for each in await self.resolver.addresses(host, v)]
         if not found:
             raise failed(f"{host} has no address.")
-        check_address = await self._address_check()
         for address in found:
             check(address)
-            check_address(address)
+        await self._sockets.vet(found)
         return [*found]
 
     async def secure(self, stream: Stream, host: Host, *, http2: bool) -> None:
@@ -127,7 +138,6 @@ class Dialer:
             permitted, denial = _permitted(addresses[:_ADDRESSES_TRIED], check)
             for address in permitted:
                 try:
-                    (await self._address_check())(address)
                     return Dialled(await self._connect(address, port, share), [address])
                 except Refusal as refusal:
                     problem = problem or refusal
@@ -139,16 +149,32 @@ class Dialer:
                 raise problem or denial
         raise problem or failed(f"{host} has no address.")
 
-    async def _address_check(self) -> Callable[[Address], None]:
-        own = await self._own.current()
-        return lambda address: request_checks.check_address(address, self._allow_private, own)
-
     async def _connect(self, address: Address, port: int, share: FairShare) -> Stream:
-        if self._proxy:
-            return await _tunnel(self._proxy, f"{Host(str(address))}:{port}", share)
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-            return await open_stream(family, (str(address), port), share)
+        if not self._proxy:
+            return await self._sockets.open(address, port, share)
+        await self._sockets.vet([address])
+        return await self._tunnel(self._proxy, f"{Host(str(address))}:{port}", share)
+
+    async def _reach_proxy(self, share: FairShare) -> Stream:
+        try:
+            return await self._sockets.open(None, 0, share)
+        except OSError as error:
+            raise failed(f"Cannot connect to the upstream proxy. {_cause(error)}.") from None
+
+    async def _tunnel(self, proxy: UpstreamProxy, target: str, share: FairShare) -> Stream:
+        try:
+            stream = await self._reach_proxy(share)
+        except Refusal as refusal:
+            raise NoTunnel(refusal) from None
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await open_tunnel(proxy, stream, target)
+        except BaseException as error:
+            stream.close()
+            if isinstance(error, OSError):
+                raise failed(f"The upstream proxy gave no answer for {target}.") from None
+            raise
+        return stream
 
     @contextmanager
     def _unless_denied(self, way: tuple[str, Host, int], *, last: bool = False) -> Iterator[None]:
@@ -159,30 +185,6 @@ class Dialer:
             if last or not error.denied:
                 raise error.refusal from None
             self._denied_tunnels.add(way)
-
-
-async def _reach(proxy: UpstreamProxy, share: FairShare) -> Stream:
-    try:
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            return await open_named(proxy.host, proxy.port, share)
-    except OSError as error:
-        raise failed(f"Cannot connect to the upstream proxy. {_cause(error)}.") from None
-
-
-async def _tunnel(proxy: UpstreamProxy, target: str, share: FairShare) -> Stream:
-    try:
-        stream = await _reach(proxy, share)
-    except Refusal as refusal:
-        raise NoTunnel(refusal) from None
-    try:
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            await open_tunnel(proxy, stream, target)
-    except BaseException as error:
-        stream.close()
-        if isinstance(error, OSError):
-            raise failed(f"The upstream proxy gave no answer for {target}.") from None
-        raise
-    return stream
 
 
 def _permitted(

@@ -7,19 +7,24 @@ could turn an allowed name into another.
 import asyncio
 import time
 from ipaddress import ip_address
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dns.asyncresolver
 import dns.exception
 import dns.name
-import dns.nameserver
 import dns.resolver
 
+from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy import Host, PolicyError, parse_host
 from caisson_lib.policy.hosts import Address
-from caisson_lib.settings.netgw import NetgwSettings, resolver_address
+from caisson_lib.settings.netgw import NetgwSettings
 from caisson_netgw.policy.refusal import Refusal, failed
+from caisson_netgw.upstream.nameserver import BrokeredNameserver
 from caisson_netgw.upstream.recent_failures import RecentFailures
+from caisson_proto.netgw.v1.broker_pb2 import CountResolversRequest
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.broker_pb2_grpc import BrokerServiceAsyncStub
 
 _LIFETIME_SECONDS = 20
 _MAX_TTL_SECONDS = 60
@@ -31,13 +36,17 @@ _BRIEF_SECONDS = 3
 _MAX_LOOKUPS = 4096
 
 
+def fixed_addresses(settings: NetgwSettings) -> dict[Host, Address]:
+    try:
+        return {parse_host(name): at for name, at in settings.hosts.items()}
+    except PolicyError as error:
+        raise SystemExit(f"Bad setting netgw.hosts: {error.message}") from None
+
+
 class Resolver:
-    def __init__(self, settings: NetgwSettings) -> None:
-        try:
-            self._fixed = {parse_host(name): at for name, at in settings.hosts.items()}
-        except PolicyError as error:
-            raise SystemExit(f"Bad setting netgw.hosts: {error.message}") from None
-        self._servers = [resolver_address(text) for text in settings.resolvers]
+    def __init__(self, settings: NetgwSettings, broker: "BrokerServiceAsyncStub") -> None:
+        self._fixed = fixed_addresses(settings)
+        self._broker = broker
         self._resolver: dns.asyncresolver.Resolver | None = None
         # dnspython's own cache would keep a negative answer that has no SOA for ever.
         self._cache: dict[tuple[Host, int], tuple[float, list[Address]]] = {}
@@ -98,9 +107,11 @@ class Resolver:
     async def records(self, name: str, kind: str) -> tuple[int, list[Any]]:
         """How many seconds they hold, and dnspython's records of that type. Not cached."""
         try:
-            answer = await self._configured().resolve(
+            answer = await (await self._configured()).resolve(
                 dns.name.from_text(name), kind, raise_on_no_answer=False, lifetime=_LIFETIME_SECONDS
             )
+        except CaissonError as error:
+            raise failed(error.message) from None
         except dns.resolver.NXDOMAIN:
             return 0, []
         except dns.exception.DNSException as error:
@@ -109,10 +120,9 @@ class Resolver:
             return 0, []
         return min(answer.chaining_result.minimum_ttl, _MAX_TTL_SECONDS), list(answer.rrset)
 
-    def _configured(self) -> dns.asyncresolver.Resolver:
+    async def _configured(self) -> dns.asyncresolver.Resolver:
         if not self._resolver:
-            resolver = dns.asyncresolver.Resolver(configure=not self._servers)
-            if self._servers:
-                resolver.nameservers = [dns.nameserver.Do53Nameserver(*s) for s in self._servers]
-            self._resolver = resolver
+            count = (await self._broker.CountResolvers(CountResolversRequest())).count
+            self._resolver = dns.asyncresolver.Resolver(configure=False)
+            self._resolver.nameservers = [BrokeredNameserver(self._broker, i) for i in range(count)]
         return self._resolver

@@ -1,49 +1,55 @@
-"""Opens TCP connections from the worker."""
+"""Has the supervisor vet addresses and connect to them, since a proxy can open no socket."""
 
 import asyncio
-import os
 import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.policy.hosts import Address
 from caisson_netgw.io.fair_share import FairShare
 from caisson_netgw.io.stream import Stream
+from caisson_netgw.link.frame_socket import close_all
+from caisson_netgw.policy.refusal import blocked, failed
+from caisson_proto.netgw.v1.broker_pb2 import ConnectRequest, VetAddressesRequest
 
-_KEEPALIVE_SECONDS = 60
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.broker_pb2_grpc import BrokerServiceAsyncStub
 
 
-async def open_named(host: str, port: int, share: FairShare) -> Stream:
-    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    for family, *_, endpoint in found[:-1]:
+class Sockets:
+    """Raises `Refusal` for a special address."""
+
+    def __init__(self, broker: "BrokerServiceAsyncStub") -> None:
+        self._broker = broker
+
+    async def vet(self, addresses: Iterable[Address]) -> None:
+        request = VetAddressesRequest(addresses=[address.packed for address in addresses])
+        with _as_refusal():
+            await self._broker.VetAddresses(request)
+
+    async def open(self, address: Address | None, port: int, share: FairShare) -> Stream:
+        """With no address, to the upstream proxy. Raises OSError."""
+        request = ConnectRequest(address=address.packed if address else b"", port=port)
+        call = asyncio.ensure_future(self._broker.Connect(request))
         try:
-            return await open_stream(family, endpoint, share)
-        except OSError:
-            continue
-    return await open_stream(found[-1][0], found[-1][4], share)
+            with _as_refusal():
+                opened = await call
+        except asyncio.CancelledError:
+            if not call.cancelled() and not call.exception():
+                close_all(call.result().descriptors)
+            raise
+        if not opened.descriptors:
+            raise ConnectionError(0, opened.failure)
+        return Stream(socket.socket(fileno=opened.descriptors[0]), share, to_host=True)
 
 
-async def open_stream(family: int, endpoint: tuple[object, ...], share: FairShare) -> Stream:
-    connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+@contextmanager
+def _as_refusal() -> Iterator[None]:
     try:
-        # Keeps a quiet stream alive through NAT, and notices a host that has gone.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
-        await _established(connection, endpoint)
-        return Stream(connection, share, to_host=True)
-    except BaseException:
-        connection.close()
-        raise
-
-
-async def _established(connection: socket.socket, endpoint: tuple[object, ...]) -> None:
-    """uvloop's sock_connect would send even a numeric address through getaddrinfo."""
-    loop = asyncio.get_running_loop()
-    try:
-        connection.connect(endpoint)
-    except BlockingIOError:
-        writable = asyncio.Event()
-        loop.add_writer(connection.fileno(), writable.set)
-        try:
-            await writable.wait()
-        finally:
-            loop.remove_writer(connection.fileno())
-        if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code)) from None
+        yield
+    except CaissonError as error:
+        if error.reason == Reason.POLICY_REFUSED:
+            raise blocked("private-address", error.message) from None
+        raise failed(error.message) from None

@@ -1,89 +1,59 @@
-"""The certificates that guests are shown. The keys are made here, and never touch a disk."""
+"""The certificates that a proxy shows its guests. The supervisor signs them."""
 
 import asyncio
+import time
 from collections import OrderedDict
-from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from cryptography.hazmat.primitives.serialization import load_der_private_key
 from OpenSSL import SSL
 
-from caisson_lib.base import pki
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy import Host
 from caisson_netgw.io.tls import guest_context
 from caisson_netgw.io.token_bucket import TokenBucket
 from caisson_netgw.policy.refusal import limited, vault_unavailable
-from caisson_netgw.vault_client import VaultClient
-from caisson_proto.vault.v1.gateway_pb2 import IssueIntermediateRequest
+from caisson_proto.netgw.v1.broker_pb2 import SignCertificateRequest
+
+if TYPE_CHECKING:
+    from caisson_proto.netgw.v1.broker_pb2_grpc import BrokerServiceAsyncStub
 
 _KEPT = 1024
-_MAX_COMMON_NAME = 64
+_KEPT_SECONDS = 3600
 
 
 class Certificates:
-    def __init__(self, vault: VaultClient) -> None:
-        self._vault = vault
-        self._issuer: _Issuer | None = None
-        self._renewing = asyncio.Lock()
-        self._contexts: OrderedDict[Host, SSL.Context] = OrderedDict()
-
-    async def renew(self) -> "_Issuer":
-        """Gets a new intermediate if half of the present one's life has passed."""
-        async with self._renewing:
-            if not self._issuer or datetime.now(UTC) > self._issuer.renew_at:
-                key = ec.generate_private_key(ec.SECP256R1())
-                public = key.public_key().public_bytes(
-                    Encoding.DER, PublicFormat.SubjectPublicKeyInfo
-                )
-                issued = await self._vault.stub.IssueIntermediate(
-                    IssueIntermediateRequest(worker_id=self._vault.worker_id, public_key=public)
-                )
-                self._issuer = _Issuer(key, x509.load_pem_x509_certificate(issued.certificate_pem))
-                self._contexts.clear()
-            return self._issuer
+    def __init__(self, broker: "BrokerServiceAsyncStub") -> None:
+        self._broker = broker
+        self._contexts: OrderedDict[Host, tuple[float, SSL.Context]] = OrderedDict()
+        self._signing: dict[Host, asyncio.Task[SSL.Context | None]] = {}
 
     async def context(self, host: Host, rate_limit: TokenBucket) -> SSL.Context:
-        issuer = self._issuer
-        if not issuer or datetime.now(UTC) > issuer.certificate.not_valid_after_utc:
-            try:
-                issuer = await self.renew()
-            except CaissonError:
-                raise vault_unavailable() from None
-        if host not in self._contexts:
+        if (kept := self._contexts.get(host)) and time.time() < kept[0]:
+            self._contexts.move_to_end(host)
+            return kept[1]
+        if host not in self._signing:
             if not rate_limit.take():
                 raise limited("certificate-cap", "The sandbox asks for new TLS names too fast.")
-            self._contexts[host] = issuer.context(host)
-            if len(self._contexts) > _KEPT:
-                self._contexts.popitem(last=False)
-        self._contexts.move_to_end(host)
-        return self._contexts[host]
+            self._signing[host] = asyncio.create_task(self._sign(host))
+        if not (context := await asyncio.shield(self._signing[host])):
+            raise vault_unavailable()
+        return context
 
-
-class _Issuer:
-    def __init__(self, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
-        now = datetime.now(UTC)
-        self.certificate = certificate
-        self.renew_at = now + (certificate.not_valid_after_utc - now) / 2
-        self._key = key
-        self._leaf_key = ec.generate_private_key(ec.SECP256R1())
-
-    def context(self, host: Host) -> SSL.Context:
-        """Its certificate has the identifiers and usages that strict verifiers demand."""
-        public = self._leaf_key.public_key()
-        subject = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, "Caisson gateway")]
-        if len(host.text) <= _MAX_COMMON_NAME:
-            subject.append(x509.NameAttribute(NameOID.COMMON_NAME, host.text))
-        name = x509.DNSName(host.text) if host.address is None else x509.IPAddress(host.address)
-        issuer = self.certificate.subject, self._key.public_key()
-        start, end = datetime.now(UTC) - timedelta(days=1), self.certificate.not_valid_after_utc
-        leaf = (
-            pki.unsigned((x509.Name(subject), public), issuer, start, end)
-            .add_extension(x509.SubjectAlternativeName([name]), critical=False)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .sign(self._key, hashes.SHA256())
-        )
-        return guest_context(self._leaf_key, [leaf, self.certificate])
+    async def _sign(self, host: Host) -> SSL.Context | None:
+        try:
+            signed = await self._broker.SignCertificate(SignCertificateRequest(host=host.text))
+        except CaissonError:
+            return None
+        finally:
+            del self._signing[host]
+        key = load_der_private_key(signed.private_key, None)
+        assert isinstance(key, EllipticCurvePrivateKey)
+        chain = [x509.load_der_x509_certificate(each) for each in signed.chain]
+        until = min(time.time() + _KEPT_SECONDS, chain[0].not_valid_after_utc.timestamp())
+        self._contexts[host] = until, (context := guest_context(key, chain))
+        if len(self._contexts) > _KEPT:
+            self._contexts.popitem(last=False)
+        return context

@@ -1,4 +1,4 @@
-"""Fetches sandboxes' effective policies from the vault, and hears from it when they change."""
+"""Fetches a sandbox's effective policy from the vault."""
 
 import asyncio
 import logging
@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy.rules import allowed_rules
-from caisson_lib.rpc.dial import opened
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import vault_unavailable
 from caisson_netgw.vault_client import VaultClient
@@ -15,8 +14,6 @@ from caisson_proto.vault.v1.grant_pb2 import Grant
 
 log = logging.getLogger(__name__)
 
-_SILENCE_SECONDS = 60
-_REWATCH_SECONDS = 0.25
 _RETRY_SECONDS = 1
 
 
@@ -81,11 +78,8 @@ class PolicyWatcher:
         grant = self.grant
         if not allowed_rules(grant.policy):
             return True
-        request = pb.GetRightsRequest(
-            worker_id=self._vault.worker_id, sandbox_id=self._id, scope=grant.scope
-        )
         try:
-            answer = await self._vault.stub.GetRights(request)
+            answer = await self._vault.stub.GetRights(pb.GetRightsRequest(sandbox_id=self._id))
             if grant is self.grant and answer != self._answer:
                 self._apply(EffectivePolicy(grant, answer))
                 self._answer = answer
@@ -109,28 +103,3 @@ class PolicyWatcher:
 def _fetch_inputs(grant: Grant) -> object:
     """All of a grant that the vault's answer depends on."""
     return grant.scope, grant.placeholders, grant.policy.header_set
-
-
-async def watch_policy_changes(
-    vault: VaultClient, changed: Callable[[pb.WatchRightsResponse], None]
-) -> None:
-    """Each stream starts by naming everyone, so nothing is missed between two of them."""
-    loop = asyncio.get_running_loop()
-    request = pb.WatchRightsRequest(worker_id=vault.worker_id)
-    logged = False
-    while True:
-        try:
-            async with (
-                asyncio.timeout(_SILENCE_SECONDS) as silence,
-                opened(vault.stub.WatchRights(request)) as changes,
-            ):
-                async for change in changes:
-                    silence.reschedule(loop.time() + _SILENCE_SECONDS)
-                    logged = False
-                    if change.scopes or change.sandbox_ids:
-                        changed(change)
-        except (CaissonError, TimeoutError) as error:
-            if not logged:
-                log.warning("cannot watch for policy changes", extra={"error": str(error)})
-            logged = True
-        await asyncio.sleep(_REWATCH_SECONDS)

@@ -49,7 +49,9 @@ def cannot_store():
 
 def attaches_no_secret():
     from caisson_netgw.policy import request_checks
+    from caisson_netgw.supervisor import fork_client
 
+    fork_client._INHERITED += ("BROKEN",)
     request_checks.may_carry = lambda *_: False
 
 
@@ -77,6 +79,7 @@ _IN_PROCESS = {
     allows_every_host: "--trial",
     does_not_start: "caisson_vault",
 }
+_STARTED_AS = [argument.removesuffix(".fork_server") for argument in sys.orig_argv]
 for _break, _argument in _IN_PROCESS.items():
-    if _break.__name__ == os.environ["BROKEN"] and _argument in sys.orig_argv:
+    if _break.__name__ == os.environ.get("BROKEN") and _argument in _STARTED_AS:
         _break()

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_netgw.vault_client import audit, spool
-from caisson_netgw.vault_client.spool import Spool, frame, unframe
+from caisson_netgw.supervisor import audit_queue as audit
+from caisson_netgw.supervisor import spool
+from caisson_netgw.supervisor.spool import Spool, frame, unframe
 from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_DROPPED, AuditRecord
 from caisson_proto.vault.v1.gateway_pb2 import RecordEgressResponse
 
@@ -68,7 +69,7 @@ async def test_a_rejected_record_becomes_a_count_and_takes_no_other_with_it(tmp_
     made = Spool(tmp_path)
     log = audit.AuditQueue(AuditSender(), made, "w1")
     for host in ("a", "bad", "c"):
-        await audit.SandboxAudit(log, "box").allow(AuditRecord(host=host))
+        audit.SandboxRecords(log, "box").add(AuditRecord(host=host))
     sending = asyncio.create_task(log.run())
     await log.flush(30)
     sending.cancel()

@@ -1,0 +1,1 @@
+"""The pair of sockets between the supervisor and a proxy, and the calls on it."""

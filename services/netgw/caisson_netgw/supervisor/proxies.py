@@ -1,0 +1,96 @@
+"""The proxies of this worker, and which sandboxes each serves."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from caisson_lib.base.tasks import Tasks
+from caisson_netgw.link.calls import Handler
+from caisson_netgw.supervisor.audit_queue import SandboxRecords
+from caisson_netgw.supervisor.fork_client import ForkClient
+from caisson_netgw.supervisor.placement import choose_proxy
+from caisson_netgw.supervisor.proxy_process import ProxyProcess
+from caisson_proto.netgw.v1.proxy_pb2 import SetCutOffRequest
+
+# How long a tenant keeps a proxy that serves nothing.
+_SPARE_SECONDS = 60
+
+
+class Served(Protocol):
+    """A sandbox that a proxy serves."""
+
+    records: SandboxRecords
+
+    def proxy_ended(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Proxy:
+    process: ProxyProcess
+    sandboxes: dict[str, Served] = field(default_factory=dict)
+    needed_at: float = field(default_factory=time.monotonic)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+# Gives a proxy's handlers, which act for its sandboxes and for no others.
+Broker = Callable[[Mapping[str, Served]], Mapping[bytes, Handler]]
+
+
+class Proxies:
+    def __init__(self, forks: ForkClient, broker: Broker, most: int, tasks: Tasks) -> None:
+        self.cut_off = False
+        self._forks = forks
+        self._broker = broker
+        self._most = most
+        self._tasks = tasks
+        self._all: list[Proxy] = []
+
+    def running(self) -> list[Proxy]:
+        return [proxy for proxy in self._all if not proxy.process.link.closed.is_set()]
+
+    def for_tenant(self, tenant: str | None) -> Proxy:
+        """With None, a new one that nothing else is given."""
+        own = [p for p in self.running() if tenant is not None and p.process.tenant == tenant]
+        chosen = choose_proxy([len(proxy.sandboxes) for proxy in own], self._most)
+        proxy = self._start(tenant) if chosen is None else own[chosen]
+        proxy.needed_at = time.monotonic()
+        return proxy
+
+    def set_cut_off(self, cut_off: bool) -> None:
+        self.cut_off = cut_off
+        for proxy in self.running():
+            proxy.process.order(proxy.process.stub.SetCutOff(SetCutOffRequest(cut_off=cut_off)))
+
+    async def dismiss_spares(self) -> None:
+        now = time.monotonic()
+        for proxy in self.running():
+            if proxy.sandboxes:
+                proxy.needed_at = now
+            elif now - proxy.needed_at > _SPARE_SECONDS:
+                proxy.process.dismiss()
+
+    async def close(self) -> None:
+        for proxy in (left := list(self._all)):
+            proxy.process.dismiss()
+        for proxy in left:
+            await proxy.ended.wait()
+
+    def _start(self, tenant: str | None) -> Proxy:
+        proxy = Proxy(process := ProxyProcess(tenant))
+        process.link.handlers = self._broker(proxy.sandboxes)
+        if self.cut_off:
+            process.order(process.stub.SetCutOff(SetCutOffRequest(cut_off=True)))
+        self._all.append(proxy)
+        self._tasks.spawn(self._run(proxy))
+        return proxy
+
+    async def _run(self, proxy: Proxy) -> None:
+        try:
+            await proxy.process.run(self._forks)
+        finally:
+            self._all.remove(proxy)
+            proxy.ended.set()
+            for sandbox in proxy.sandboxes.values():
+                sandbox.proxy_ended()
