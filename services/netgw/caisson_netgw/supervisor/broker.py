@@ -20,10 +20,14 @@ from caisson_netgw.supervisor.outside import Outside
 from caisson_netgw.supervisor.proxies import Served
 from caisson_proto.netgw.v1 import broker_pb2 as pb
 from caisson_proto.vault.v1 import gateway_pb2
+from caisson_proto.vmm.v1 import response_pb2
 
 _MAX_NAME = 253
 # By service. Each is unary, and its request has a `sandbox_id`.
-_PASSED_ON = {"vault": [service_of(gateway_pb2).methods_by_name["GetRights"]]}
+_PASSED_ON = {
+    "vault": [service_of(gateway_pb2).methods_by_name["GetRights"]],
+    "vmm": service_of(response_pb2).methods,
+}
 
 
 class BrokerDeps(NamedTuple):
