@@ -67,7 +67,7 @@ class HttpSession:
     @property
     def addresses(self) -> set[Address | None]:
         """Those that the host's name has led to."""
-        return self._route._addresses if self._route else set()
+        return self._route.addresses if self._route else set()
 
     async def _dial(self) -> Stream | Http1Origin:
         assert self._route
