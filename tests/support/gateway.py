@@ -8,7 +8,7 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import dns.message
@@ -54,11 +54,11 @@ class Service:
         }
         self.process = None
 
-    def start(self, **env):
+    def start(self, command=None, **env):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("CAISSON_")}
         env = inherited | self._env | env | {"CAISSON_HOME": str(self.home.path)}
         with self._namespace.entered(), self.log.open("ab") as log:
-            command = [sys.executable, "-m", f"caisson_{self._name}"]
+            command = command or [sys.executable, "-m", f"caisson_{self._name}"]
             self.process = subprocess.Popen(command, env=env, stderr=log)
         assert eventually(lambda: self.process.poll() is not None or self._accepts())
         assert self.process.poll() is None, self.log.read_text()
@@ -151,6 +151,7 @@ def running_rig(internet, folder, database_url):
         "CAISSON_NETGW_HOSTS": f'{{"Pinned.wild.test." = "{addresses.CDN}"}}',
         "CAISSON_NETGW_UPSTREAM_CA": str(internet.web.authority.root),
         "CAISSON_NETGW_MAX_CONNECTIONS_PER_SANDBOX": "64",
+        "CAISSON_NETGW_MAX_PROXIES_PER_TENANT": "2",
         # Spares are refilled in the background, which would upset counts of descriptors.
         "CAISSON_NETGW_SPARE_NAMESPACES": "0",
     }
@@ -167,7 +168,7 @@ def running_rig(internet, folder, database_url):
 class Guest:
     """A network, in a scope of its own unless told, whose secret is TOKEN."""
 
-    def __init__(self, rig, *allow, deny=(), scope=None, secret=None, **limits):
+    def __init__(self, rig, *allow, deny=(), scope=None, secret=None, bound=True, **limits):
         self.rig = rig
         self.id = secrets.token_hex(8)
         self.scope = scope or self.id
@@ -180,7 +181,7 @@ class Guest:
             )
         grant = self._grant(allow, deny)
         self.placeholder = grant.placeholders.get("TOKEN")
-        created = rig.netgw.CreateNetwork(sandbox_id=self.id, grant=grant)
+        created = rig.netgw.CreateNetwork(sandbox_id=self.id, grant=grant if bound else None)
         self.namespace = Namespace(Path(created.namespace_path))
 
     def _grant(self, allow, deny):
@@ -194,6 +195,19 @@ class Guest:
 
     def set_policy(self, *allow, deny=()):
         self.rig.netgw.BindNetwork(sandbox_id=self.id, grant=self._grant(allow, deny))
+
+    def proxies(self):
+        """The processes below the fork server that hold its DNS listener."""
+        with self.namespace.entered():
+            listeners = Path("/proc/thread-self/net/udp").read_text().splitlines()[1:]
+        (inode,) = [line.split()[9] for line in listeners if line.split()[1].endswith(":0035")]
+        below = family(self.rig.netgw.process.pid)[2:]
+        return [pid for pid in below if f"socket:[{inode}]" in _open_files(pid)]
+
+    def proxy_pid(self):
+        self.query("wake.test")
+        (pid,) = self.proxies()
+        return pid
 
     def query(self, name, kind="A", server=GATEWAY_ADDRESS, send=dns.query.udp):
         with self.namespace.entered():
@@ -239,6 +253,14 @@ class Guest:
         found = eventually(lambda: self.records(**fields), 20)
         assert found, self.records()
         return found
+
+
+def _open_files(pid):
+    files = []
+    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+        with suppress(OSError):
+            files.append(os.readlink(descriptor))
+    return files
 
 
 def receive(connection, until):

@@ -5,17 +5,16 @@ import json
 import mmap
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from caisson_bench.harness.process_tree import family
 from caisson_vmm.host import served
+from tests.support.memory import in_memory
 from tests.support.testbed import git
 
 RUN = ("run", "--allow", "git.test", "--secret", "TOKEN")
 CLONE = ("git", "clone", "https://x:$TOKEN@git.test/repo")
-_BLOCK = 16 << 20
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -24,20 +23,6 @@ def token(product):
     product.cli("secret", "set", "TOKEN", "--host", "git.test", input=f"{value}\n")
     yield value
     product.client.secrets.delete("TOKEN")
-
-
-def in_memory(pid, needles):
-    """Those that are anywhere in a process, which for a VMM takes in all of its guest's memory."""
-    found, overlap = set(), max(map(len, needles))
-    with open(f"/proc/{pid}/mem", "rb", 0) as memory:
-        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-            span, access, *_ = line.split()
-            start, end = (int(address, 16) for address in span.split("-"))
-            for offset in range(start, end, _BLOCK) if access.startswith("rw") else ():
-                memory.seek(offset)
-                block = memory.read(min(_BLOCK + overlap, end - offset))
-                found |= {needle for needle in needles if needle in block}
-    return found
 
 
 def in_file(path, needles):

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
+import re
 import socket
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from ipaddress import ip_address
-
-import dns.resolver
+from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.upstream_proxy import UpstreamProxy
@@ -23,6 +23,15 @@ _ANSWER_SECONDS = 20
 _MAX_DNS_MESSAGE = 0xFFFF
 
 
+def nameservers_in(resolv_conf: str) -> list[tuple[str, int]]:
+    """dnspython would bring an HTTP client and its decoders into the root process."""
+    found = []
+    for address in re.findall(r"^\s*nameserver[ \t]+([^\s#;]+)", resolv_conf, re.MULTILINE):
+        with suppress(ValueError):
+            found.append((str(ip_address(address)), 53))
+    return found
+
+
 class Outside:
     def __init__(self, settings: NetgwSettings) -> None:
         self._settings = settings
@@ -32,12 +41,12 @@ class Outside:
 
     @cached_property
     def resolvers(self) -> list[tuple[str, int]]:
-        try:
-            named = self._settings.resolvers or dns.resolver.Resolver().nameservers
-        except dns.resolver.NoResolverConfiguration:
-            message = "The worker has no DNS server. Set netgw.resolvers."
-            raise CaissonError(Reason.UNAVAILABLE, message) from None
-        return [resolver_address(str(each)) for each in named]
+        if self._settings.resolvers:
+            return [resolver_address(text) for text in self._settings.resolvers]
+        with suppress(OSError):
+            if found := nameservers_in(Path("/etc/resolv.conf").read_text(errors="replace")):
+                return found
+        raise CaissonError(Reason.UNAVAILABLE, "The worker has no DNS server. Set netgw.resolvers.")
 
     async def vet(self, addresses: Iterable[bytes]) -> None:
         own = await self._own.current()
