@@ -32,6 +32,8 @@ class Internet:
     git: GitServer
     repositories: Repositories
     hub: DockerHub
+    # What answers for each name, where that is not `pages`.
+    sites: dict
 
     @property
     def netgw_settings(self):
@@ -101,4 +103,4 @@ def small_internet():
         with worker.entered():
             for address in ("127.0.0.1", "::1", addresses.WORKER):
                 listening.tcp(address, addresses.WORKER_PORT, web.plain)
-        yield Internet(worker, hosts, ledger, resolver, web, pages, git, repositories, hub)
+        yield Internet(worker, hosts, ledger, resolver, web, pages, git, repositories, hub, sites)
