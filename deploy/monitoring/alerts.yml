@@ -134,6 +134,13 @@ groups:
           summary: "{{ $value }} audit records wait at {{ $labels.instance }}."
           description: The vault is slow or away. A sandbox with too many waiting has its traffic held.
 
+      - alert: CaissonProxyFailed
+        expr: increase(caisson_gateway_proxy_failures_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A proxy of the gateway died or hung on {{ $labels.instance }}."
+          description: netgw's log names its tenant. Unless the host ran out of memory, a guest may be attacking it.
+
       - alert: CaissonAuditLogAltered
         expr: increase(caisson_audit_alterations_total[1h]) > 0
         labels: {severity: critical}

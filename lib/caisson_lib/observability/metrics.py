@@ -23,7 +23,7 @@ _COLLECT_SECONDS = 3
 _LAG_PERIOD_SECONDS = 0.25
 
 READY = Gauge("caisson_ready", "1 once the service has started, until it begins to stop.")
-_LAG = Histogram(
+LOOP_LAG = Histogram(
     "caisson_loop_lag_seconds",
     "How late the event loop runs a timer.",
     buckets=(0.005, 0.025, 0.1, 0.25, 1, 5),
@@ -55,7 +55,7 @@ def reporting(collector: Collector) -> Iterator[None]:
 async def measure_lag() -> None:
     due = time.monotonic() + _LAG_PERIOD_SECONDS
     await asyncio.sleep(_LAG_PERIOD_SECONDS)
-    _LAG.observe(max(0, time.monotonic() - due))
+    LOOP_LAG.observe(max(0, time.monotonic() - due))
 
 
 async def _collect(collector: Collector) -> list[Metric] | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
@@ -11,7 +12,7 @@ from prometheus_client import Metric
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.cluster.lease import LeaseFile
 from caisson_lib.model.scopes import within
-from caisson_lib.observability.metrics import gauge, reporting
+from caisson_lib.observability.metrics import LOOP_LAG, gauge, reporting
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
@@ -25,7 +26,8 @@ from caisson_netgw.supervisor.issuer import Issuer
 from caisson_netgw.supervisor.name_cache import NameCache
 from caisson_netgw.supervisor.outside import Outside
 from caisson_netgw.supervisor.policy_changes import watch_policy_changes
-from caisson_netgw.supervisor.proxies import Proxies, Proxy
+from caisson_netgw.supervisor.proxies import Proxies
+from caisson_netgw.supervisor.proxy_process import ProxyProcess
 from caisson_netgw.supervisor.served_network import ServedNetwork
 from caisson_netgw.supervisor.spool import Spool
 from caisson_netgw.vault_client import VaultClient
@@ -75,13 +77,7 @@ class Supervisor:
 
     async def read_activity(self) -> int:
         """Brings each network's idle time up to date, and counts the guests' connections."""
-        asked: dict[Proxy, asyncio.Future[proxy_pb2.GetActivityResponse | None]] = {
-            proxy: proxy.process.order(
-                proxy.process.stub.GetActivity(proxy_pb2.GetActivityRequest())
-            )
-            for proxy in self._proxies.running()
-            if proxy.sandboxes
-        }
+        asked = {p: _ask_activity(p.process) for p in self._proxies.running() if p.sandboxes}
         if asked:
             await asyncio.wait(asked.values(), timeout=_ACTIVITY_SECONDS)
         answers = {
@@ -113,6 +109,14 @@ class Supervisor:
     async def trust(self) -> GetTrustResponse:
         authority = await self._vault.stub.GetAuthority(GetAuthorityRequest())
         return GetTrustResponse(trust=await asyncio.to_thread(trust_for, authority.root_pem))
+
+
+def _ask_activity(process: ProxyProcess) -> asyncio.Future[proxy_pb2.GetActivityResponse | None]:
+    """A proxy has no metrics of its own. How long this takes shows how late its loop runs."""
+    start, call = time.monotonic(), process.stub.GetActivity(proxy_pb2.GetActivityRequest())
+    answer = process.order(call)
+    answer.add_done_callback(lambda _: LOOP_LAG.observe(time.monotonic() - start))
+    return answer
 
 
 @asynccontextmanager
