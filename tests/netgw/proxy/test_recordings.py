@@ -167,7 +167,8 @@ def test_concurrent_misses_fetch_once_and_one_who_does_not_read_holds_nobody_up(
             receive(each, b"\r\n\r\nfirst")
         upstream.sendall(body)
         with ThreadPoolExecutor() as pool:
-            assert all(got == body for got in pool.map(lambda c: receive(c, len(body)), others))
+            got = pool.map(lambda each: each.makefile("rb").read(len(body)), others)
+            assert all(each == body for each in got)
 
 
 @pytest.mark.parametrize(
