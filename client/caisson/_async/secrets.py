@@ -1,6 +1,6 @@
 """`client.secrets`: credentials that sandboxes use but never see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from caisson._async.transport import AsyncResource
 from caisson._inputs import arguments
@@ -21,6 +21,11 @@ class AsyncSecrets(AsyncResource):
         methods: Iterable[str] = (),
         paths: Iterable[str] = (),
         header: str | None = None,
+        in_query: Iterable[str] = (),
+        in_path: Iterable[str] = (),
+        allow_guest_credentials: bool = False,
+        kind: str | None = None,
+        options: Mapping[str, str | int] | None = None,
         rate: str | None = None,
         budget: int | None = None,
         reset_uses: bool = False,
@@ -34,6 +39,12 @@ class AsyncSecrets(AsyncResource):
             name: Also the environment variable that holds its placeholder.
             hosts, methods, paths: The requests that may carry it. No methods or paths means all.
             header: Set on each of those requests, as in `Authorization: Bearer {}`.
+            in_query: Query parameters that may hold the placeholder, such as `key`.
+            in_path: Starts of paths that may hold it, such as `/bot{}`.
+            allow_guest_credentials: Lets a guest send credentials of its own to those hosts.
+            kind: `aws` for a key that the gateway signs with. `oauth-client`, `oauth-refresh`,
+                `github-app` or `google` for a credential that the vault mints tokens with.
+            options: What the kind needs besides the value, such as `token_url`.
             rate, budget: How many requests may carry it, as in `10/min`, and in all.
             shared: Whether the scopes below can use it. By default a new secret is not shared,
                 and a stored one stays as it is.
@@ -48,6 +59,11 @@ class AsyncSecrets(AsyncResource):
                 methods=arguments.several(methods),
                 paths=arguments.several(paths),
                 header=header or "",
+                in_query=arguments.several(in_query),
+                in_path=arguments.several(in_path),
+                allow_guest_credentials=allow_guest_credentials,
+                kind=kind or "",
+                options={name: str(option) for name, option in (options or {}).items()},
             ),
             rate=rate or "",
             budget=arguments.budget(budget),

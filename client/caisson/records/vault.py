@@ -17,6 +17,12 @@ class Binding:
     methods: list[str]
     paths: list[str]
     header: str
+    in_query: list[str] = field(default_factory=list)
+    in_path: list[str] = field(default_factory=list)
+    allow_guest_credentials: bool = False
+    kind: str = ""
+    """Empty for a value that is sent as it is."""
+    options: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +42,8 @@ class Secret:
     """A scope above the key's shares it. Its header, limits, uses and version are not shown."""
     etag: str
     """Pass it to `set`, which then fails if the secret was changed or revoked meanwhile."""
+    mint_error: str = ""
+    """Why the vault's last try to mint a token failed. Empty if it worked."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ differ between Python's patch releases.
 from collections.abc import Collection, Sequence
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_network
 
-from caisson_lib.policy.hosts import Address
+from caisson_lib.policy.hosts import Address, Host
 from caisson_lib.policy.targets import Network
 
 _SPECIAL = [
@@ -28,6 +28,13 @@ _SPECIAL = [
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
 _ISATAP_MARKS = (0x00005EFE, 0x02005EFE)
+# Top-level names that are reserved for local use, or that sites commonly use so.
+_LOCAL_DOMAINS = {
+    *("arpa", "corp", "home", "internal", "intranet", "lan"),
+    *("local", "localdomain", "localhost", "private", "svc"),
+}
+# A name that any resolver with a view of the internet knows.
+PUBLIC_NAME = Host("a.root-servers.net")
 
 
 def vet_address(
@@ -43,6 +50,12 @@ def vet_address(
     if (inner := embedded_address(address)) is not None:
         return vet_address(inner, allow_private, own)
     return None
+
+
+def is_local_name(host: Host) -> bool:
+    """Such a name is not left to a proxy to resolve."""
+    above, _, top = host.text.rpartition(".")
+    return not above or top in _LOCAL_DOMAINS
 
 
 def _kind(address: Address, own: Collection[Address]) -> str | None:

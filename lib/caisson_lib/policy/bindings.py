@@ -21,6 +21,8 @@ _STEERING = {
 }
 # A server answers TRACE with the request itself.
 _ECHOING = frozenset({"TRACE", "TRACK"})
+_PARAMETER = re.compile(r"[A-Za-z0-9_.~-]{1,128}")
+_PATH_TEMPLATE = re.compile(r"((?:/[A-Za-z0-9_~@:=-][A-Za-z0-9._~@:=-]*){0,16}/?)\{\}/?")
 
 
 class SecretBinding:
@@ -32,9 +34,16 @@ class SecretBinding:
         self._targets = tuple(dict.fromkeys(map(_parse_bound_host, binding.hosts)))
         self._methods = parse_methods(binding.methods)
         self._paths = parse_prefixes(binding.paths)
-        self.narrows = bool(self._methods or self._paths)
+        self.narrows = bool(self._methods or self._paths or binding.in_path)
+        self.has_paths = bool(self._paths)
         # The name, and what goes before and after the value.
         self.header = _parse_header(binding.header) if binding.header.strip() else None
+        self.in_query = tuple(dict.fromkeys(map(_parse_parameter, binding.in_query)))
+        # What goes before the value.
+        self.in_path = tuple(dict.fromkeys(map(_parse_path_template, binding.in_path)))
+        self.allows_guest_credentials = binding.allow_guest_credentials
+        self.kind = binding.kind.strip().lower()
+        self.options = dict(binding.options)
 
     def covers_host(self, host: Host, port: int) -> bool:
         return any((t.port or 443) == port and t.has_host(host) for t in self._targets)
@@ -64,6 +73,11 @@ class SecretBinding:
             methods=sorted(self._methods),
             paths=map(format_path, self._paths),
             header="{}: {}{{}}{}".format(*self.header) if self.header else "",
+            in_query=self.in_query,
+            in_path=[f"{start}{{}}" for start in self.in_path],
+            allow_guest_credentials=self.allows_guest_credentials,
+            kind=self.kind,
+            options=self.options,
         )
 
 
@@ -86,12 +100,28 @@ def _parse_bound_host(text: str) -> Target:
     return target
 
 
+def _parse_parameter(text: str) -> str:
+    if not _PARAMETER.fullmatch(name := text.strip().removeprefix("?").removesuffix("=")):
+        # Here and below the text is not repeated, as it may hold the value itself.
+        raise PolicyError("Give only the name of the query parameter, such as key.")
+    return name
+
+
+def _parse_path_template(text: str) -> str:
+    template = text.strip()
+    match = _PATH_TEMPLATE.fullmatch(template) if len(template) <= 512 else None
+    if not (match and match[1]):
+        raise PolicyError(
+            "Write the start of the path, ending in {} where the value goes, such as '/bot{}'."
+        )
+    return match[1]
+
+
 def _parse_header(text: str) -> tuple[str, str, str]:
     name, colon, template = (part.strip() for part in text.partition(":"))
     prefix, marker, suffix = (template if colon else "{}").partition("{}")
     plain = text.isascii() and text.strip().isprintable()
     if not (plain and marker and _HEADER_NAME.fullmatch(name)) or "{}" in suffix:
-        # The text is not repeated, as it may hold the value itself.
         raise PolicyError(
             "Write the header as a name, or with one {} where the value goes, such as "
             "'Authorization: Bearer {}'."

@@ -35,6 +35,7 @@ from caisson_vault.grants.watch import ChangeFeed
 from caisson_vault.rpc import internal, public
 from caisson_vault.rpc.membership import MembershipServicer
 from caisson_vault.secrets.data_keys import DataKeys
+from caisson_vault.secrets.minter import Minter
 from caisson_vault.secrets.root_key_rotation import finish_rotation
 from caisson_vault.secrets.scopes import Scopes
 from caisson_vault.secrets.secrets import Secrets
@@ -77,6 +78,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         members, reader = MembershipServicer(db, settings.cluster), AuditReader(database, log)
         keys, scopes = ApiKeys(db, settings.vault.max_keys), Scopes(db, settings.vault.max_scopes)
         secrets, grants = Secrets(db, keyring, settings.vault.max_secrets), Grants(db, keyring)
+        minter = await stack.enter_async_context(Minter(db, keyring, settings.netgw))
         by_file = {
             key_pb2: public.KeyServicer(keys),
             scope_pb2: public.ScopeServicer(scopes),
@@ -88,7 +90,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             membership_pb2: members,
             data_key_pb2: internal.DataKeyServicer(DataKeys(db, keyring)),
             grant_pb2: internal.GrantServicer(grants, db),
-            gateway_pb2: internal.GatewayServicer(ca, db, grants, changes, writer),
+            gateway_pb2: internal.GatewayServicer(ca, db, grants, changes, writer, minter),
         }
         servicers = {service_of(file): servicer for file, servicer in by_file.items()}
         await stack.enter_async_context(transport.serve(servicers, members.vet))

@@ -11,11 +11,11 @@ import dns.rrset
 import grpc
 import pytest
 
+from caisson_lib.policy.addresses import PUBLIC_NAME
+from caisson_lib.rpc.vetted_https import connection_pool
 from caisson_lib.settings.netgw import NetgwSettings
-from caisson_netgw.upstream.resolver import PUBLIC_NAME
 from caisson_proto.api.v1 import audit_pb2 as audit
 from caisson_vmm.builds.oci.endpoint import Endpoint
-from caisson_vmm.builds.oci.http_client import connection_pool
 from caisson_vmm.builds.oci.reference import Reference
 from caisson_vmm.builds.oci.repository import Repository
 from caisson_vmm.images.downloads import Downloads

@@ -38,6 +38,13 @@ def _read_value(name: str) -> str:
         raise InvalidArgumentError("The value is not UTF-8. Save it as UTF-8.") from None
 
 
+def _pairs(_: click.Context, __: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:
+    pairs = [item.partition("=") for item in items]
+    if not all(sign for _, sign, _ in pairs):
+        raise click.BadParameter("write NAME=VALUE, such as client_id=my-client")
+    return {name: value for name, _, value in pairs}
+
+
 @secret.command("set", context_settings=_TAKES_A_VALUE)
 @click.argument("name")
 @click.option(
@@ -59,6 +66,26 @@ def _read_value(name: str) -> str:
 )
 @click.option("--path", "paths", metavar="PREFIX", multiple=True, help="Only at or below this.")
 @click.option("--header", metavar="HEADER", help="Always set this: 'Authorization: Bearer {}'.")
+@click.option("--in-query", metavar="NAME", multiple=True, help="It may be this parameter: key.")
+@click.option("--in-path", metavar="START", multiple=True, help="It may be here: '/bot{}'.")
+@click.option(
+    "--allow-guest-credentials",
+    is_flag=True,
+    help="Let a sandbox send credentials of its own to these hosts.",
+)
+@click.option(
+    "--kind",
+    metavar="KIND",
+    help="aws to sign with it; oauth-client, oauth-refresh, github-app or google to mint tokens.",
+)
+@click.option(
+    "--option",
+    "options",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_pairs,
+    help="What the kind needs besides the value, such as token_url=URL.",
+)
 @vault_options.rate
 @vault_options.budget
 @vault_options.reset_uses
@@ -136,6 +163,12 @@ def inspect(name: str, scope: str | None, as_json: bool) -> None:
         "methods": " ".join(found.binding.methods) or "all",
         "paths": " ".join(found.binding.paths) or "all",
         "header": found.binding.header,
+        "in query": " ".join(found.binding.in_query),
+        "in path": " ".join(found.binding.in_path),
+        "guest credentials": "allowed" if found.binding.allow_guest_credentials else "refused",
+        "kind": found.binding.kind,
+        "options": " ".join(map("=".join, sorted(found.binding.options.items()))),
+        "mint error": found.mint_error,
         "rate": found.rate,
         "uses": _uses_text(found),
         "shared": "yes" if found.shared else "no",

@@ -27,13 +27,15 @@ from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/secret.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"r\n\x07\x42inding\x12\x18\n\x05hosts\x18\x01 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x12\x19\n\x07methods\x18\x02 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10 \x12\x18\n\x05paths\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x12\x18\n\x06header\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"\xaf\x02\n\x06Secret\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12(\n\x07\x62inding\x18\x03 \x01(\x0b\x32\x17.caisson.api.v1.Binding\x12\x0c\n\x04rate\x18\x04 \x01(\t\x12\x13\n\x06\x62udget\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04uses\x18\x06 \x01(\x04\x12\x0f\n\x07version\x18\x07 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06shared\x18\n \x01(\x08\x12\x11\n\tinherited\x18\x0b \x01(\x08\x12\x0c\n\x04\x65tag\x18\x0c \x01(\tB\t\n\x07_budget\"\x93\x02\n\x10SetSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x12\n\x05value\x18\x03 \x01(\tB\x03\x80\x01\x01\x12(\n\x07\x62inding\x18\x04 \x01(\x0b\x32\x17.caisson.api.v1.Binding\x12\x15\n\x04rate\x18\x05 \x01(\tB\x07\xbaH\x04r\x02\x18@\x12#\n\x06\x62udget\x18\x06 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x00\x88\x01\x01\x12\x12\n\nreset_uses\x18\x07 \x01(\x08\x12\x13\n\x06shared\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x15\n\x04\x65tag\x18\t \x01(\tB\x07\xbaH\x04r\x02\x18@B\t\n\x07_budgetB\t\n\x07_shared\";\n\x11SetSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"Z\n\x13RotateSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x12\n\x05value\x18\x03 \x01(\tB\x03\x80\x01\x01\">\n\x14RotateSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"U\n\x12ShareSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x0e\n\x06shared\x18\x03 \x01(\x08\"=\n\x13ShareSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"C\n\x10GetSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\";\n\x11GetSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"h\n\x12ListSecretsRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x1b\n\tpage_size\x18\x02 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\"W\n\x13ListSecretsResponse\x12\'\n\x07secrets\x18\x01 \x03(\x0b\x32\x16.caisson.api.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"F\n\x13\x44\x65leteSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"\x16\n\x14\x44\x65leteSecretResponse\"T\n\x0e\x41ttachedHeader\x12\x16\n\x04host\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\xac\x02\x12\x16\n\x04name\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x12\n\x05value\x18\x03 \x01(\tB\x03\x80\x01\x01\"\x91\x01\n\x16\x43reateHeaderSetRequest\x12;\n\x07headers\x18\x01 \x03(\x0b\x32\x1e.caisson.api.v1.AttachedHeaderB\n\xbaH\x07\x92\x01\x04\x08\x01\x10@\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12!\n\x0fidempotency_key\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\"%\n\x17\x43reateHeaderSetResponse\x12\n\n\x02id\x18\x01 \x01(\t\"\x16\n\x14RotateRootKeyRequest\"?\n\x15RotateRootKeyResponse\x12\x13\n\x0broot_key_id\x18\x01 \x01(\t\x12\x11\n\trewrapped\x18\x02 \x01(\x04\x32\xf0\x07\n\rSecretService\x12q\n\tSetSecret\x12 .caisson.api.v1.SetSecretRequest\x1a!.caisson.api.v1.SetSecretResponse\"\x1f\xc2\xf3\x18\x1b\n\x03PUT\x12\x12/v1/secrets/{name}\x18\x03\x12\x82\x01\n\x0cRotateSecret\x12#.caisson.api.v1.RotateSecretRequest\x1a$.caisson.api.v1.RotateSecretResponse\"\'\xc2\xf3\x18#\n\x04POST\x12\x19/v1/secrets/{name}/rotate\x18\x03\x12~\n\x0bShareSecret\x12\".caisson.api.v1.ShareSecretRequest\x1a#.caisson.api.v1.ShareSecretResponse\"&\xc2\xf3\x18\"\n\x04POST\x12\x18/v1/secrets/{name}/share\x18\x03\x12q\n\tGetSecret\x12 .caisson.api.v1.GetSecretRequest\x1a!.caisson.api.v1.GetSecretResponse\"\x1f\xc2\xf3\x18\x1b\n\x03GET\x12\x12/v1/secrets/{name}\x18\x01\x12p\n\x0bListSecrets\x12\".caisson.api.v1.ListSecretsRequest\x1a#.caisson.api.v1.ListSecretsResponse\"\x18\xc2\xf3\x18\x14\n\x03GET\x12\x0b/v1/secrets\x18\x01\x12}\n\x0c\x44\x65leteSecret\x12#.caisson.api.v1.DeleteSecretRequest\x1a$.caisson.api.v1.DeleteSecretResponse\"\"\xc2\xf3\x18\x1e\n\x06\x44\x45LETE\x12\x12/v1/secrets/{name}\x18\x03\x12\x81\x01\n\x0f\x43reateHeaderSet\x12&.caisson.api.v1.CreateHeaderSetRequest\x1a\'.caisson.api.v1.CreateHeaderSetResponse\"\x1d\xc2\xf3\x18\x19\n\x04POST\x12\x0f/v1/header-sets\x18\x02\x12\x7f\n\rRotateRootKey\x12$.caisson.api.v1.RotateRootKeyRequest\x1a%.caisson.api.v1.RotateRootKeyResponse\"!\xc2\xf3\x18\x1d\n\x04POST\x12\x13/v1/root-key/rotate\x18\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/secret.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd2\x02\n\x07\x42inding\x12\x18\n\x05hosts\x18\x01 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x12\x19\n\x07methods\x18\x02 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10 \x12\x18\n\x05paths\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02\x12\x18\n\x06header\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x1a\n\x08in_query\x18\x05 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10\x10\x12\x19\n\x07in_path\x18\x06 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10\x10\x12\x1f\n\x17\x61llow_guest_credentials\x18\x07 \x01(\x08\x12\x15\n\x04kind\x18\x08 \x01(\tB\x07\xbaH\x04r\x02\x18@\x12?\n\x07options\x18\t \x03(\x0b\x32$.caisson.api.v1.Binding.OptionsEntryB\x08\xbaH\x05\x9a\x01\x02\x10\x10\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc3\x02\n\x06Secret\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12(\n\x07\x62inding\x18\x03 \x01(\x0b\x32\x17.caisson.api.v1.Binding\x12\x0c\n\x04rate\x18\x04 \x01(\t\x12\x13\n\x06\x62udget\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04uses\x18\x06 \x01(\x04\x12\x0f\n\x07version\x18\x07 \x01(\x04\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06shared\x18\n \x01(\x08\x12\x11\n\tinherited\x18\x0b \x01(\x08\x12\x0c\n\x04\x65tag\x18\x0c \x01(\t\x12\x12\n\nmint_error\x18\r \x01(\tB\t\n\x07_budget\"\x93\x02\n\x10SetSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x12\n\x05value\x18\x03 \x01(\tB\x03\x80\x01\x01\x12(\n\x07\x62inding\x18\x04 \x01(\x0b\x32\x17.caisson.api.v1.Binding\x12\x15\n\x04rate\x18\x05 \x01(\tB\x07\xbaH\x04r\x02\x18@\x12#\n\x06\x62udget\x18\x06 \x01(\x04\x42\x0e\xbaH\x0b\x32\t\x18\x80\x80\x9a\xa6\xea\xaf\xe3\x01H\x00\x88\x01\x01\x12\x12\n\nreset_uses\x18\x07 \x01(\x08\x12\x13\n\x06shared\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x15\n\x04\x65tag\x18\t \x01(\tB\x07\xbaH\x04r\x02\x18@B\t\n\x07_budgetB\t\n\x07_shared\";\n\x11SetSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"Z\n\x13RotateSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x12\n\x05value\x18\x03 \x01(\tB\x03\x80\x01\x01\">\n\x14RotateSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"U\n\x12ShareSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x0e\n\x06shared\x18\x03 \x01(\x08\"=\n\x13ShareSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"C\n\x10GetSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\";\n\x11GetSecretResponse\x12&\n\x06secret\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Secret\"h\n\x12ListSecretsRequest\x12\x17\n\x05scope\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x1b\n\tpage_size\x18\x02 \x01(\rB\x08\xbaH\x05*\x03\x18\xe8\x07\x12\x1c\n\npage_token\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x10\"W\n\x13ListSecretsResponse\x12\'\n\x07secrets\x18\x01 \x03(\x0b\x32\x16.caisson.api.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"F\n\x13\x44\x65leteSecretRequest\x12\x16\n\x04name\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"\x16\n\x14\x44\x65leteSecretResponse\"T\n\x0e\x41ttachedHeader\x12\x16\n\x04host\x18\x01 \x01(\tB\x08\xbaH\x05r\x03\x18\xac\x02\x12\x16\n\x04name\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\x12\x12\n\x05value\x18\x03 \x01(\tB\x03\x80\x01\x01\"\x91\x01\n\x16\x43reateHeaderSetRequest\x12;\n\x07headers\x18\x01 \x03(\x0b\x32\x1e.caisson.api.v1.AttachedHeaderB\n\xbaH\x07\x92\x01\x04\x08\x01\x10@\x12\x17\n\x05scope\x18\x02 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12!\n\x0fidempotency_key\x18\x03 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x02\"%\n\x17\x43reateHeaderSetResponse\x12\n\n\x02id\x18\x01 \x01(\t\"\x16\n\x14RotateRootKeyRequest\"?\n\x15RotateRootKeyResponse\x12\x13\n\x0broot_key_id\x18\x01 \x01(\t\x12\x11\n\trewrapped\x18\x02 \x01(\x04\x32\xf0\x07\n\rSecretService\x12q\n\tSetSecret\x12 .caisson.api.v1.SetSecretRequest\x1a!.caisson.api.v1.SetSecretResponse\"\x1f\xc2\xf3\x18\x1b\n\x03PUT\x12\x12/v1/secrets/{name}\x18\x03\x12\x82\x01\n\x0cRotateSecret\x12#.caisson.api.v1.RotateSecretRequest\x1a$.caisson.api.v1.RotateSecretResponse\"\'\xc2\xf3\x18#\n\x04POST\x12\x19/v1/secrets/{name}/rotate\x18\x03\x12~\n\x0bShareSecret\x12\".caisson.api.v1.ShareSecretRequest\x1a#.caisson.api.v1.ShareSecretResponse\"&\xc2\xf3\x18\"\n\x04POST\x12\x18/v1/secrets/{name}/share\x18\x03\x12q\n\tGetSecret\x12 .caisson.api.v1.GetSecretRequest\x1a!.caisson.api.v1.GetSecretResponse\"\x1f\xc2\xf3\x18\x1b\n\x03GET\x12\x12/v1/secrets/{name}\x18\x01\x12p\n\x0bListSecrets\x12\".caisson.api.v1.ListSecretsRequest\x1a#.caisson.api.v1.ListSecretsResponse\"\x18\xc2\xf3\x18\x14\n\x03GET\x12\x0b/v1/secrets\x18\x01\x12}\n\x0c\x44\x65leteSecret\x12#.caisson.api.v1.DeleteSecretRequest\x1a$.caisson.api.v1.DeleteSecretResponse\"\"\xc2\xf3\x18\x1e\n\x06\x44\x45LETE\x12\x12/v1/secrets/{name}\x18\x03\x12\x81\x01\n\x0f\x43reateHeaderSet\x12&.caisson.api.v1.CreateHeaderSetRequest\x1a\'.caisson.api.v1.CreateHeaderSetResponse\"\x1d\xc2\xf3\x18\x19\n\x04POST\x12\x0f/v1/header-sets\x18\x02\x12\x7f\n\rRotateRootKey\x12$.caisson.api.v1.RotateRootKeyRequest\x1a%.caisson.api.v1.RotateRootKeyResponse\"!\xc2\xf3\x18\x1d\n\x04POST\x12\x13/v1/root-key/rotate\x18\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'caisson_proto.api.v1.secret_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_BINDING_OPTIONSENTRY']._loaded_options = None
+  _globals['_BINDING_OPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_BINDING'].fields_by_name['hosts']._loaded_options = None
   _globals['_BINDING'].fields_by_name['hosts']._serialized_options = b'\272H\006\222\001\003\020\200\002'
   _globals['_BINDING'].fields_by_name['methods']._loaded_options = None
@@ -42,6 +44,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BINDING'].fields_by_name['paths']._serialized_options = b'\272H\006\222\001\003\020\200\002'
   _globals['_BINDING'].fields_by_name['header']._loaded_options = None
   _globals['_BINDING'].fields_by_name['header']._serialized_options = b'\272H\005r\003\030\200\010'
+  _globals['_BINDING'].fields_by_name['in_query']._loaded_options = None
+  _globals['_BINDING'].fields_by_name['in_query']._serialized_options = b'\272H\005\222\001\002\020\020'
+  _globals['_BINDING'].fields_by_name['in_path']._loaded_options = None
+  _globals['_BINDING'].fields_by_name['in_path']._serialized_options = b'\272H\005\222\001\002\020\020'
+  _globals['_BINDING'].fields_by_name['kind']._loaded_options = None
+  _globals['_BINDING'].fields_by_name['kind']._serialized_options = b'\272H\004r\002\030@'
+  _globals['_BINDING'].fields_by_name['options']._loaded_options = None
+  _globals['_BINDING'].fields_by_name['options']._serialized_options = b'\272H\005\232\001\002\020\020'
   _globals['_SETSECRETREQUEST'].fields_by_name['name']._loaded_options = None
   _globals['_SETSECRETREQUEST'].fields_by_name['name']._serialized_options = b'\272H\005r\003\030\200\010'
   _globals['_SETSECRETREQUEST'].fields_by_name['scope']._loaded_options = None
@@ -106,44 +116,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SECRETSERVICE'].methods_by_name['CreateHeaderSet']._serialized_options = b'\302\363\030\031\n\004POST\022\017/v1/header-sets\030\002'
   _globals['_SECRETSERVICE'].methods_by_name['RotateRootKey']._loaded_options = None
   _globals['_SECRETSERVICE'].methods_by_name['RotateRootKey']._serialized_options = b'\302\363\030\035\n\004POST\022\023/v1/root-key/rotate\030\003'
-  _globals['_BINDING']._serialized_start=137
-  _globals['_BINDING']._serialized_end=251
-  _globals['_SECRET']._serialized_start=254
-  _globals['_SECRET']._serialized_end=557
-  _globals['_SETSECRETREQUEST']._serialized_start=560
-  _globals['_SETSECRETREQUEST']._serialized_end=835
-  _globals['_SETSECRETRESPONSE']._serialized_start=837
-  _globals['_SETSECRETRESPONSE']._serialized_end=896
-  _globals['_ROTATESECRETREQUEST']._serialized_start=898
-  _globals['_ROTATESECRETREQUEST']._serialized_end=988
-  _globals['_ROTATESECRETRESPONSE']._serialized_start=990
-  _globals['_ROTATESECRETRESPONSE']._serialized_end=1052
-  _globals['_SHARESECRETREQUEST']._serialized_start=1054
-  _globals['_SHARESECRETREQUEST']._serialized_end=1139
-  _globals['_SHARESECRETRESPONSE']._serialized_start=1141
-  _globals['_SHARESECRETRESPONSE']._serialized_end=1202
-  _globals['_GETSECRETREQUEST']._serialized_start=1204
-  _globals['_GETSECRETREQUEST']._serialized_end=1271
-  _globals['_GETSECRETRESPONSE']._serialized_start=1273
-  _globals['_GETSECRETRESPONSE']._serialized_end=1332
-  _globals['_LISTSECRETSREQUEST']._serialized_start=1334
-  _globals['_LISTSECRETSREQUEST']._serialized_end=1438
-  _globals['_LISTSECRETSRESPONSE']._serialized_start=1440
-  _globals['_LISTSECRETSRESPONSE']._serialized_end=1527
-  _globals['_DELETESECRETREQUEST']._serialized_start=1529
-  _globals['_DELETESECRETREQUEST']._serialized_end=1599
-  _globals['_DELETESECRETRESPONSE']._serialized_start=1601
-  _globals['_DELETESECRETRESPONSE']._serialized_end=1623
-  _globals['_ATTACHEDHEADER']._serialized_start=1625
-  _globals['_ATTACHEDHEADER']._serialized_end=1709
-  _globals['_CREATEHEADERSETREQUEST']._serialized_start=1712
-  _globals['_CREATEHEADERSETREQUEST']._serialized_end=1857
-  _globals['_CREATEHEADERSETRESPONSE']._serialized_start=1859
-  _globals['_CREATEHEADERSETRESPONSE']._serialized_end=1896
-  _globals['_ROTATEROOTKEYREQUEST']._serialized_start=1898
-  _globals['_ROTATEROOTKEYREQUEST']._serialized_end=1920
-  _globals['_ROTATEROOTKEYRESPONSE']._serialized_start=1922
-  _globals['_ROTATEROOTKEYRESPONSE']._serialized_end=1985
-  _globals['_SECRETSERVICE']._serialized_start=1988
-  _globals['_SECRETSERVICE']._serialized_end=2996
+  _globals['_BINDING']._serialized_start=138
+  _globals['_BINDING']._serialized_end=476
+  _globals['_BINDING_OPTIONSENTRY']._serialized_start=430
+  _globals['_BINDING_OPTIONSENTRY']._serialized_end=476
+  _globals['_SECRET']._serialized_start=479
+  _globals['_SECRET']._serialized_end=802
+  _globals['_SETSECRETREQUEST']._serialized_start=805
+  _globals['_SETSECRETREQUEST']._serialized_end=1080
+  _globals['_SETSECRETRESPONSE']._serialized_start=1082
+  _globals['_SETSECRETRESPONSE']._serialized_end=1141
+  _globals['_ROTATESECRETREQUEST']._serialized_start=1143
+  _globals['_ROTATESECRETREQUEST']._serialized_end=1233
+  _globals['_ROTATESECRETRESPONSE']._serialized_start=1235
+  _globals['_ROTATESECRETRESPONSE']._serialized_end=1297
+  _globals['_SHARESECRETREQUEST']._serialized_start=1299
+  _globals['_SHARESECRETREQUEST']._serialized_end=1384
+  _globals['_SHARESECRETRESPONSE']._serialized_start=1386
+  _globals['_SHARESECRETRESPONSE']._serialized_end=1447
+  _globals['_GETSECRETREQUEST']._serialized_start=1449
+  _globals['_GETSECRETREQUEST']._serialized_end=1516
+  _globals['_GETSECRETRESPONSE']._serialized_start=1518
+  _globals['_GETSECRETRESPONSE']._serialized_end=1577
+  _globals['_LISTSECRETSREQUEST']._serialized_start=1579
+  _globals['_LISTSECRETSREQUEST']._serialized_end=1683
+  _globals['_LISTSECRETSRESPONSE']._serialized_start=1685
+  _globals['_LISTSECRETSRESPONSE']._serialized_end=1772
+  _globals['_DELETESECRETREQUEST']._serialized_start=1774
+  _globals['_DELETESECRETREQUEST']._serialized_end=1844
+  _globals['_DELETESECRETRESPONSE']._serialized_start=1846
+  _globals['_DELETESECRETRESPONSE']._serialized_end=1868
+  _globals['_ATTACHEDHEADER']._serialized_start=1870
+  _globals['_ATTACHEDHEADER']._serialized_end=1954
+  _globals['_CREATEHEADERSETREQUEST']._serialized_start=1957
+  _globals['_CREATEHEADERSETREQUEST']._serialized_end=2102
+  _globals['_CREATEHEADERSETRESPONSE']._serialized_start=2104
+  _globals['_CREATEHEADERSETRESPONSE']._serialized_end=2141
+  _globals['_ROTATEROOTKEYREQUEST']._serialized_start=2143
+  _globals['_ROTATEROOTKEYREQUEST']._serialized_end=2165
+  _globals['_ROTATEROOTKEYRESPONSE']._serialized_start=2167
+  _globals['_ROTATEROOTKEYRESPONSE']._serialized_end=2230
+  _globals['_SECRETSERVICE']._serialized_start=2233
+  _globals['_SECRETSERVICE']._serialized_end=3241
 # @@protoc_insertion_point(module_scope)

@@ -25,13 +25,44 @@ class Binding(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class OptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HOSTS_FIELD_NUMBER: _builtins.int
     METHODS_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
     HEADER_FIELD_NUMBER: _builtins.int
+    IN_QUERY_FIELD_NUMBER: _builtins.int
+    IN_PATH_FIELD_NUMBER: _builtins.int
+    ALLOW_GUEST_CREDENTIALS_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
     header: _builtins.str
     """A header to set on every covered request, such as `Authorization: Bearer {}`, where `{}` is the
     value. A bare name stands for `Name: {}`. Placeholders are swapped with or without it.
+    """
+    allow_guest_credentials: _builtins.bool
+    """Lets a guest send credentials of its own to these hosts. They are refused by default."""
+    kind: _builtins.str
+    """Empty for a value that is sent as it is. With `aws` the gateway signs requests. With
+    `oauth-client`, `oauth-refresh`, `github-app` or `google` the vault mints tokens.
     """
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -45,6 +76,18 @@ class Binding(_message.Message):
     def paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """URL path prefixes. Empty means all."""
 
+    @_builtins.property
+    def in_query(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Query parameters whose whole value may be the placeholder, such as `key`."""
+
+    @_builtins.property
+    def in_path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Starts of paths that may hold the placeholder, where `{}` is, such as `/bot{}`."""
+
+    @_builtins.property
+    def options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What the kind needs besides the value, such as `token_url`. They are not kept secret."""
+
     def __init__(
         self,
         *,
@@ -52,10 +95,15 @@ class Binding(_message.Message):
         methods: _abc.Iterable[_builtins.str] | None = ...,
         paths: _abc.Iterable[_builtins.str] | None = ...,
         header: _builtins.str = ...,
+        in_query: _abc.Iterable[_builtins.str] | None = ...,
+        in_path: _abc.Iterable[_builtins.str] | None = ...,
+        allow_guest_credentials: _builtins.bool = ...,
+        kind: _builtins.str = ...,
+        options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "hosts", b"hosts", "methods", b"methods", "paths", b"paths"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_guest_credentials", b"allow_guest_credentials", "header", b"header", "hosts", b"hosts", "in_path", b"in_path", "in_query", b"in_query", "kind", b"kind", "methods", b"methods", "options", b"options", "paths", b"paths"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -77,6 +125,7 @@ class Secret(_message.Message):
     SHARED_FIELD_NUMBER: _builtins.int
     INHERITED_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
+    MINT_ERROR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Also the environment variable that holds its placeholder."""
     scope: _builtins.str
@@ -92,10 +141,12 @@ class Secret(_message.Message):
     """Sandboxes of the scopes below its own can use it too."""
     inherited: _builtins.bool
     """It is shared by a scope above the key's. The key cannot change it, and is not shown its
-    header, limits, uses, version or etag.
+    header, options, limits, uses, version or etag.
     """
     etag: _builtins.str
     """Changes with each change to the secret, and is never used again."""
+    mint_error: _builtins.str
+    """Why the vault's last try to mint a token failed. Empty if it worked."""
     @_builtins.property
     def binding(self) -> Global___Binding: ...
     @_builtins.property
@@ -117,10 +168,11 @@ class Secret(_message.Message):
         shared: _builtins.bool = ...,
         inherited: _builtins.bool = ...,
         etag: _builtins.str = ...,
+        mint_error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget", "create_time", b"create_time", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget", "create_time", b"create_time", "etag", b"etag", "inherited", b"inherited", "name", b"name", "rate", b"rate", "scope", b"scope", "shared", b"shared", "update_time", b"update_time", "uses", b"uses", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget", b"_budget", "binding", b"binding", "budget", b"budget", "create_time", b"create_time", "etag", b"etag", "inherited", b"inherited", "mint_error", b"mint_error", "name", b"name", "rate", b"rate", "scope", b"scope", "shared", b"shared", "update_time", b"update_time", "uses", b"uses", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget: _TypeAlias = _typing.Literal["budget"]  # noqa: Y015
     _WhichOneofArgType__budget: _TypeAlias = _typing.Literal["_budget", b"_budget"]  # noqa: Y015
@@ -145,7 +197,7 @@ class SetSecretRequest(_message.Message):
     scope: _builtins.str
     """A scope at or below the key's own, which is the default."""
     value: _builtins.str
-    """One line, of up to 16 KiB."""
+    """Up to 16 KiB. One line, unless the binding's kind takes a document or a private key."""
     rate: _builtins.str
     budget: _builtins.int
     reset_uses: _builtins.bool

@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import policy_pb2 as caisson_dot_api_dot_v1_dot_policy
 from caisson_proto.api.v1 import secret_pb2 as caisson_dot_api_dot_v1_dot_secret__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63\x61isson/vault/v1/gateway.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1a\x63\x61isson/api/v1/audit.proto\x1a\x1b\x63\x61isson/api/v1/policy.proto\x1a\x1b\x63\x61isson/api/v1/secret.proto\"\x15\n\x13GetAuthorityRequest\"(\n\x14GetAuthorityResponse\x12\x10\n\x08root_pem\x18\x01 \x01(\x0c\"A\n\x18IssueIntermediateRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\npublic_key\x18\x02 \x01(\x0c\"F\n\x19IssueIntermediateResponse\x12\x17\n\x0f\x63\x65rtificate_pem\x18\x01 \x01(\x0c\x12\x10\n\x08root_pem\x18\x02 \x01(\x0c\"H\n\x10GetRightsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\"r\n\x11GetRightsResponse\x12+\n\x08\x63\x65ilings\x18\x01 \x03(\x0b\x32\x19.caisson.vault.v1.Ceiling\x12\x30\n\x07secrets\x18\x02 \x03(\x0b\x32\x1f.caisson.vault.v1.GrantedSecret\"@\n\x07\x43\x65iling\x12\r\n\x05scope\x18\x01 \x01(\t\x12&\n\x06policy\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\"\xa9\x01\n\rGrantedSecret\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05value\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01\x12(\n\x07\x62inding\x18\x03 \x01(\x0b\x32\x17.caisson.api.v1.Binding\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x13\n\x0bscope_depth\x18\x05 \x01(\r\x12\x13\n\x0bplaceholder\x18\x06 \x01(\t\x12\x10\n\x08readable\x18\x07 \x01(\x08\"\'\n\x12WatchRightsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\":\n\x13WatchRightsResponse\x12\x0e\n\x06scopes\x18\x01 \x03(\t\x12\x13\n\x0bsandbox_ids\x18\x02 \x03(\t\"\x93\x01\n\x13RecordEgressRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12,\n\x07records\x18\x02 \x03(\x0b\x32\x1b.caisson.api.v1.AuditRecord\x12)\n\x04uses\x18\x03 \x03(\x0b\x32\x1b.caisson.vault.v1.SecretUse\x12\x10\n\x08spool_id\x18\x04 \x01(\t\"K\n\tSecretUse\x12+\n\x06record\x18\x01 \x01(\x0b\x32\x1b.caisson.api.v1.AuditRecord\x12\x11\n\trevisions\x18\x02 \x03(\x04\"C\n\x14RecordEgressResponse\x12+\n\x08refusals\x18\x01 \x03(\x0b\x32\x19.caisson.vault.v1.Refusal\"s\n\x07Refusal\x12\r\n\x05index\x18\x01 \x01(\r\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.caisson.vault.v1.RefusalKind\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x1b\n\x13retry_after_seconds\x18\x04 \x01(\r*w\n\x0bRefusalKind\x12\x1c\n\x18REFUSAL_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12REFUSAL_KIND_STALE\x10\x01\x12\x18\n\x14REFUSAL_KIND_REVOKED\x10\x02\x12\x18\n\x14REFUSAL_KIND_LIMITED\x10\x03\x32\xd3\x04\n\x0eGatewayService\x12]\n\x0cGetAuthority\x12%.caisson.vault.v1.GetAuthorityRequest\x1a&.caisson.vault.v1.GetAuthorityResponse\x12l\n\x11IssueIntermediate\x12*.caisson.vault.v1.IssueIntermediateRequest\x1a+.caisson.vault.v1.IssueIntermediateResponse\x12T\n\tGetRights\x12\".caisson.vault.v1.GetRightsRequest\x1a#.caisson.vault.v1.GetRightsResponse\x12\\\n\x0bWatchRights\x12$.caisson.vault.v1.WatchRightsRequest\x1a%.caisson.vault.v1.WatchRightsResponse0\x01\x12]\n\x0cRecordEgress\x12%.caisson.vault.v1.RecordEgressRequest\x1a&.caisson.vault.v1.RecordEgressResponse\x12\x61\n\x0cStreamEgress\x12%.caisson.vault.v1.RecordEgressRequest\x1a&.caisson.vault.v1.RecordEgressResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63\x61isson/vault/v1/gateway.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1a\x63\x61isson/api/v1/audit.proto\x1a\x1b\x63\x61isson/api/v1/policy.proto\x1a\x1b\x63\x61isson/api/v1/secret.proto\"\x15\n\x13GetAuthorityRequest\"(\n\x14GetAuthorityResponse\x12\x10\n\x08root_pem\x18\x01 \x01(\x0c\"A\n\x18IssueIntermediateRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\npublic_key\x18\x02 \x01(\x0c\"F\n\x19IssueIntermediateResponse\x12\x17\n\x0f\x63\x65rtificate_pem\x18\x01 \x01(\x0c\x12\x10\n\x08root_pem\x18\x02 \x01(\x0c\"H\n\x10GetRightsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\r\n\x05scope\x18\x03 \x01(\t\"r\n\x11GetRightsResponse\x12+\n\x08\x63\x65ilings\x18\x01 \x03(\x0b\x32\x19.caisson.vault.v1.Ceiling\x12\x30\n\x07secrets\x18\x02 \x03(\x0b\x32\x1f.caisson.vault.v1.GrantedSecret\"@\n\x07\x43\x65iling\x12\r\n\x05scope\x18\x01 \x01(\t\x12&\n\x06policy\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\"\x83\x02\n\rGrantedSecret\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05value\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01\x12(\n\x07\x62inding\x18\x03 \x01(\x0b\x32\x17.caisson.api.v1.Binding\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x13\n\x0bscope_depth\x18\x05 \x01(\r\x12\x13\n\x0bplaceholder\x18\x06 \x01(\t\x12\x10\n\x08readable\x18\x07 \x01(\x08\x12)\n\x07\x61ws_key\x18\x08 \x01(\x0b\x32\x18.caisson.vault.v1.AwsKey\x12-\n\x06minted\x18\t \x01(\x0b\x32\x1d.caisson.vault.v1.MintedToken\"E\n\x06\x41wsKey\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x06secret\x18\x02 \x01(\tB\x03\x80\x01\x01\x12\x1a\n\rsession_token\x18\x03 \x01(\tB\x03\x80\x01\x01\"`\n\x0bMintedToken\x12\x12\n\nrenew_time\x18\x01 \x01(\x01\x12\x13\n\x0b\x65xpire_time\x18\x02 \x01(\x01\x12\x15\n\x08previous\x18\x03 \x01(\x0c\x42\x03\x80\x01\x01\x12\x11\n\ttoken_url\x18\x04 \x01(\t\"Z\n\x11RenewTokenRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nsandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x10\n\x08rejected\x18\x04 \x01(\x08\"#\n\x12RenewTokenResponse\x12\r\n\x05\x65rror\x18\x01 \x01(\t\"\'\n\x12WatchRightsRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\":\n\x13WatchRightsResponse\x12\x0e\n\x06scopes\x18\x01 \x03(\t\x12\x13\n\x0bsandbox_ids\x18\x02 \x03(\t\"\x93\x01\n\x13RecordEgressRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12,\n\x07records\x18\x02 \x03(\x0b\x32\x1b.caisson.api.v1.AuditRecord\x12)\n\x04uses\x18\x03 \x03(\x0b\x32\x1b.caisson.vault.v1.SecretUse\x12\x10\n\x08spool_id\x18\x04 \x01(\t\"K\n\tSecretUse\x12+\n\x06record\x18\x01 \x01(\x0b\x32\x1b.caisson.api.v1.AuditRecord\x12\x11\n\trevisions\x18\x02 \x03(\x04\"C\n\x14RecordEgressResponse\x12+\n\x08refusals\x18\x01 \x03(\x0b\x32\x19.caisson.vault.v1.Refusal\"s\n\x07Refusal\x12\r\n\x05index\x18\x01 \x01(\r\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.caisson.vault.v1.RefusalKind\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x1b\n\x13retry_after_seconds\x18\x04 \x01(\r*w\n\x0bRefusalKind\x12\x1c\n\x18REFUSAL_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12REFUSAL_KIND_STALE\x10\x01\x12\x18\n\x14REFUSAL_KIND_REVOKED\x10\x02\x12\x18\n\x14REFUSAL_KIND_LIMITED\x10\x03\x32\xac\x05\n\x0eGatewayService\x12]\n\x0cGetAuthority\x12%.caisson.vault.v1.GetAuthorityRequest\x1a&.caisson.vault.v1.GetAuthorityResponse\x12l\n\x11IssueIntermediate\x12*.caisson.vault.v1.IssueIntermediateRequest\x1a+.caisson.vault.v1.IssueIntermediateResponse\x12T\n\tGetRights\x12\".caisson.vault.v1.GetRightsRequest\x1a#.caisson.vault.v1.GetRightsResponse\x12\\\n\x0bWatchRights\x12$.caisson.vault.v1.WatchRightsRequest\x1a%.caisson.vault.v1.WatchRightsResponse0\x01\x12W\n\nRenewToken\x12#.caisson.vault.v1.RenewTokenRequest\x1a$.caisson.vault.v1.RenewTokenResponse\x12]\n\x0cRecordEgress\x12%.caisson.vault.v1.RecordEgressRequest\x1a&.caisson.vault.v1.RecordEgressResponse\x12\x61\n\x0cStreamEgress\x12%.caisson.vault.v1.RecordEgressRequest\x1a&.caisson.vault.v1.RecordEgressResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GRANTEDSECRET'].fields_by_name['value']._loaded_options = None
   _globals['_GRANTEDSECRET'].fields_by_name['value']._serialized_options = b'\200\001\001'
-  _globals['_REFUSALKIND']._serialized_start=1284
-  _globals['_REFUSALKIND']._serialized_end=1403
+  _globals['_AWSKEY'].fields_by_name['secret']._loaded_options = None
+  _globals['_AWSKEY'].fields_by_name['secret']._serialized_options = b'\200\001\001'
+  _globals['_AWSKEY'].fields_by_name['session_token']._loaded_options = None
+  _globals['_AWSKEY'].fields_by_name['session_token']._serialized_options = b'\200\001\001'
+  _globals['_MINTEDTOKEN'].fields_by_name['previous']._loaded_options = None
+  _globals['_MINTEDTOKEN'].fields_by_name['previous']._serialized_options = b'\200\001\001'
+  _globals['_REFUSALKIND']._serialized_start=1672
+  _globals['_REFUSALKIND']._serialized_end=1791
   _globals['_GETAUTHORITYREQUEST']._serialized_start=138
   _globals['_GETAUTHORITYREQUEST']._serialized_end=159
   _globals['_GETAUTHORITYRESPONSE']._serialized_start=161
@@ -53,19 +59,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CEILING']._serialized_start=532
   _globals['_CEILING']._serialized_end=596
   _globals['_GRANTEDSECRET']._serialized_start=599
-  _globals['_GRANTEDSECRET']._serialized_end=768
-  _globals['_WATCHRIGHTSREQUEST']._serialized_start=770
-  _globals['_WATCHRIGHTSREQUEST']._serialized_end=809
-  _globals['_WATCHRIGHTSRESPONSE']._serialized_start=811
-  _globals['_WATCHRIGHTSRESPONSE']._serialized_end=869
-  _globals['_RECORDEGRESSREQUEST']._serialized_start=872
-  _globals['_RECORDEGRESSREQUEST']._serialized_end=1019
-  _globals['_SECRETUSE']._serialized_start=1021
-  _globals['_SECRETUSE']._serialized_end=1096
-  _globals['_RECORDEGRESSRESPONSE']._serialized_start=1098
-  _globals['_RECORDEGRESSRESPONSE']._serialized_end=1165
-  _globals['_REFUSAL']._serialized_start=1167
-  _globals['_REFUSAL']._serialized_end=1282
-  _globals['_GATEWAYSERVICE']._serialized_start=1406
-  _globals['_GATEWAYSERVICE']._serialized_end=2001
+  _globals['_GRANTEDSECRET']._serialized_end=858
+  _globals['_AWSKEY']._serialized_start=860
+  _globals['_AWSKEY']._serialized_end=929
+  _globals['_MINTEDTOKEN']._serialized_start=931
+  _globals['_MINTEDTOKEN']._serialized_end=1027
+  _globals['_RENEWTOKENREQUEST']._serialized_start=1029
+  _globals['_RENEWTOKENREQUEST']._serialized_end=1119
+  _globals['_RENEWTOKENRESPONSE']._serialized_start=1121
+  _globals['_RENEWTOKENRESPONSE']._serialized_end=1156
+  _globals['_WATCHRIGHTSREQUEST']._serialized_start=1158
+  _globals['_WATCHRIGHTSREQUEST']._serialized_end=1197
+  _globals['_WATCHRIGHTSRESPONSE']._serialized_start=1199
+  _globals['_WATCHRIGHTSRESPONSE']._serialized_end=1257
+  _globals['_RECORDEGRESSREQUEST']._serialized_start=1260
+  _globals['_RECORDEGRESSREQUEST']._serialized_end=1407
+  _globals['_SECRETUSE']._serialized_start=1409
+  _globals['_SECRETUSE']._serialized_end=1484
+  _globals['_RECORDEGRESSRESPONSE']._serialized_start=1486
+  _globals['_RECORDEGRESSRESPONSE']._serialized_end=1553
+  _globals['_REFUSAL']._serialized_start=1555
+  _globals['_REFUSAL']._serialized_end=1670
+  _globals['_GATEWAYSERVICE']._serialized_start=1794
+  _globals['_GATEWAYSERVICE']._serialized_end=2478
 # @@protoc_insertion_point(module_scope)

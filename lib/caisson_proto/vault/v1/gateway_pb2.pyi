@@ -216,9 +216,13 @@ class GrantedSecret(_message.Message):
     SCOPE_DEPTH_FIELD_NUMBER: _builtins.int
     PLACEHOLDER_FIELD_NUMBER: _builtins.int
     READABLE_FIELD_NUMBER: _builtins.int
+    AWS_KEY_FIELD_NUMBER: _builtins.int
+    MINTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     value: _builtins.bytes
-    """No control characters."""
+    """No control characters. For a kind that is minted, the current token if there is one. Empty for
+    an AWS key.
+    """
     revision: _builtins.int
     """Changes with the value or the binding, and is never used again."""
     scope_depth: _builtins.int
@@ -231,6 +235,10 @@ class GrantedSecret(_message.Message):
     def binding(self) -> _secret_pb2.Binding:
         """Normalised."""
 
+    @_builtins.property
+    def aws_key(self) -> Global___AwsKey: ...
+    @_builtins.property
+    def minted(self) -> Global___MintedToken: ...
     def __init__(
         self,
         *,
@@ -241,14 +249,123 @@ class GrantedSecret(_message.Message):
         scope_depth: _builtins.int = ...,
         placeholder: _builtins.str = ...,
         readable: _builtins.bool = ...,
+        aws_key: Global___AwsKey | None = ...,
+        minted: Global___MintedToken | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["aws_key", b"aws_key", "binding", b"binding", "minted", b"minted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binding", b"binding", "name", b"name", "placeholder", b"placeholder", "readable", b"readable", "revision", b"revision", "scope_depth", b"scope_depth", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aws_key", b"aws_key", "binding", b"binding", "minted", b"minted", "name", b"name", "placeholder", b"placeholder", "readable", b"readable", "revision", b"revision", "scope_depth", b"scope_depth", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GrantedSecret: _TypeAlias = GrantedSecret  # noqa: Y015
+
+@_typing.final
+class AwsKey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    SESSION_TOKEN_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    secret: _builtins.str
+    session_token: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        secret: _builtins.str = ...,
+        session_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "secret", b"secret", "session_token", b"session_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AwsKey: _TypeAlias = AwsKey  # noqa: Y015
+
+@_typing.final
+class MintedToken(_message.Message):
+    """What goes with a token that the vault mints. Times are in seconds since 1970."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RENEW_TIME_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    TOKEN_URL_FIELD_NUMBER: _builtins.int
+    renew_time: _builtins.float
+    """From then on, call `RenewToken` before using it."""
+    expire_time: _builtins.float
+    previous: _builtins.bytes
+    """The token before it, which hosts may still take and echo."""
+    token_url: _builtins.str
+    """The OAuth endpoint, at which a guest may try to exchange its placeholder."""
+    def __init__(
+        self,
+        *,
+        renew_time: _builtins.float = ...,
+        expire_time: _builtins.float = ...,
+        previous: _builtins.bytes = ...,
+        token_url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "previous", b"previous", "renew_time", b"renew_time", "token_url", b"token_url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MintedToken: _TypeAlias = MintedToken  # noqa: Y015
+
+@_typing.final
+class RenewTokenRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    REJECTED_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    sandbox_id: _builtins.str
+    name: _builtins.str
+    rejected: _builtins.bool
+    """A host answered 401 to the token, so it is due unless it is less than a minute old."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        sandbox_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        rejected: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "rejected", b"rejected", "sandbox_id", b"sandbox_id", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewTokenRequest: _TypeAlias = RenewTokenRequest  # noqa: Y015
+
+@_typing.final
+class RenewTokenResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
+    """Why there is no token that has not expired. Fit to show the guest."""
+    def __init__(
+        self,
+        *,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewTokenResponse: _TypeAlias = RenewTokenResponse  # noqa: Y015
 
 @_typing.final
 class WatchRightsRequest(_message.Message):

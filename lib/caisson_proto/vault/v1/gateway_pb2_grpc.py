@@ -55,6 +55,11 @@ class GatewayServiceStub:
                 request_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.WatchRightsRequest.SerializeToString,
                 response_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.WatchRightsResponse.FromString,
                 _registered_method=True)
+        self.RenewToken = channel.unary_unary(
+                '/caisson.vault.v1.GatewayService/RenewToken',
+                request_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RenewTokenRequest.SerializeToString,
+                response_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RenewTokenResponse.FromString,
+                _registered_method=True)
         self.RecordEgress = channel.unary_unary(
                 '/caisson.vault.v1.GatewayService/RecordEgress',
                 request_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RecordEgressRequest.SerializeToString,
@@ -100,6 +105,13 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RenewToken(self, request, context):
+        """Mints a new token for a granted secret, if one is due. `GetRights` then has it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RecordEgress(self, request, context):
         """Checks uses of secrets against grants and limits, and returns once all is durably recorded.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
@@ -140,6 +152,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.WatchRights,
                     request_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.WatchRightsRequest.FromString,
                     response_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.WatchRightsResponse.SerializeToString,
+            ),
+            'RenewToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewToken,
+                    request_deserializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RenewTokenRequest.FromString,
+                    response_serializer=caisson_dot_vault_dot_v1_dot_gateway__pb2.RenewTokenResponse.SerializeToString,
             ),
             'RecordEgress': grpc.unary_unary_rpc_method_handler(
                     servicer.RecordEgress,
@@ -261,6 +278,33 @@ class GatewayService:
             '/caisson.vault.v1.GatewayService/WatchRights',
             caisson_dot_vault_dot_v1_dot_gateway__pb2.WatchRightsRequest.SerializeToString,
             caisson_dot_vault_dot_v1_dot_gateway__pb2.WatchRightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vault.v1.GatewayService/RenewToken',
+            caisson_dot_vault_dot_v1_dot_gateway__pb2.RenewTokenRequest.SerializeToString,
+            caisson_dot_vault_dot_v1_dot_gateway__pb2.RenewTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,8 @@ class GatewayServiceStub:
     """Says whose policy to fetch again. The first message names the root scope, so nothing is missed
     between streams. An empty message comes every second; the stream fails if changes could be lost.
     """
+    RenewToken: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.RenewTokenRequest, _gateway_pb2.RenewTokenResponse]
+    """Mints a new token for a granted secret, if one is due. `GetRights` then has it."""
     RecordEgress: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]
     """Checks uses of secrets against grants and limits, and returns once all is durably recorded.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
@@ -69,6 +71,8 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Says whose policy to fetch again. The first message names the root scope, so nothing is missed
     between streams. An empty message comes every second; the stream fails if changes could be lost.
     """
+    RenewToken: _aio.UnaryUnaryMultiCallable[_gateway_pb2.RenewTokenRequest, _gateway_pb2.RenewTokenResponse]  # type: ignore[assignment]
+    """Mints a new token for a granted secret, if one is due. `GetRights` then has it."""
     RecordEgress: _aio.UnaryUnaryMultiCallable[_gateway_pb2.RecordEgressRequest, _gateway_pb2.RecordEgressResponse]  # type: ignore[assignment]
     """Checks uses of secrets against grants and limits, and returns once all is durably recorded.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
@@ -116,6 +120,14 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         """Says whose policy to fetch again. The first message names the root scope, so nothing is missed
         between streams. An empty message comes every second; the stream fails if changes could be lost.
         """
+
+    @_abc_1.abstractmethod
+    def RenewToken(
+        self,
+        request: _gateway_pb2.RenewTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.RenewTokenResponse, _abc.Awaitable[_gateway_pb2.RenewTokenResponse]]:
+        """Mints a new token for a granted secret, if one is due. `GetRights` then has it."""
 
     @_abc_1.abstractmethod
     def RecordEgress(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.api.v1 import policy_pb2 as caisson_dot_api_dot_v1_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vault/v1/grant.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x63\x61isson/api/v1/policy.proto\"\xb4\x01\n\x05Grant\x12\r\n\x05scope\x18\x01 \x01(\t\x12&\n\x06policy\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12?\n\x0cplaceholders\x18\x03 \x03(\x0b\x32).caisson.vault.v1.Grant.PlaceholdersEntry\x1a\x33\n\x11PlaceholdersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb3\x02\n\x11IssueGrantRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x11\n\tworker_id\x18\x03 \x01(\t\x12&\n\x06policy\x18\x04 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x0f\n\x07secrets\x18\x05 \x03(\t\x12^\n\x16inherited_placeholders\x18\x06 \x03(\x0b\x32>.caisson.vault.v1.IssueGrantRequest.InheritedPlaceholdersEntry\x12\x11\n\tparent_id\x18\x07 \x01(\t\x1a<\n\x1aInheritedPlaceholdersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\x12IssueGrantResponse\x12&\n\x05grant\x18\x01 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\"(\n\x12RevokeGrantRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x15\n\x13RevokeGrantResponse\"3\n\x12RecordQuotaRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x15\n\x13RecordQuotaResponse2\x9f\x02\n\x0cGrantService\x12W\n\nIssueGrant\x12#.caisson.vault.v1.IssueGrantRequest\x1a$.caisson.vault.v1.IssueGrantResponse\x12Z\n\x0bRevokeGrant\x12$.caisson.vault.v1.RevokeGrantRequest\x1a%.caisson.vault.v1.RevokeGrantResponse\x12Z\n\x0bRecordQuota\x12$.caisson.vault.v1.RecordQuotaRequest\x1a%.caisson.vault.v1.RecordQuotaResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vault/v1/grant.proto\x12\x10\x63\x61isson.vault.v1\x1a\x1b\x63\x61isson/api/v1/policy.proto\"\x9b\x02\n\x05Grant\x12\r\n\x05scope\x18\x01 \x01(\t\x12&\n\x06policy\x18\x02 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12?\n\x0cplaceholders\x18\x03 \x03(\x0b\x32).caisson.vault.v1.Grant.PlaceholdersEntry\x12\x35\n\x07\x61liases\x18\x04 \x03(\x0b\x32$.caisson.vault.v1.Grant.AliasesEntry\x1a\x33\n\x11PlaceholdersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb3\x02\n\x11IssueGrantRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x11\n\tworker_id\x18\x03 \x01(\t\x12&\n\x06policy\x18\x04 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x0f\n\x07secrets\x18\x05 \x03(\t\x12^\n\x16inherited_placeholders\x18\x06 \x03(\x0b\x32>.caisson.vault.v1.IssueGrantRequest.InheritedPlaceholdersEntry\x12\x11\n\tparent_id\x18\x07 \x01(\t\x1a<\n\x1aInheritedPlaceholdersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\x12IssueGrantResponse\x12&\n\x05grant\x18\x01 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\"(\n\x12RevokeGrantRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x15\n\x13RevokeGrantResponse\"3\n\x12RecordQuotaRequest\x12\r\n\x05scope\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x15\n\x13RecordQuotaResponse2\x9f\x02\n\x0cGrantService\x12W\n\nIssueGrant\x12#.caisson.vault.v1.IssueGrantRequest\x1a$.caisson.vault.v1.IssueGrantResponse\x12Z\n\x0bRevokeGrant\x12$.caisson.vault.v1.RevokeGrantRequest\x1a%.caisson.vault.v1.RevokeGrantResponse\x12Z\n\x0bRecordQuota\x12$.caisson.vault.v1.RecordQuotaRequest\x1a%.caisson.vault.v1.RecordQuotaResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,26 +34,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GRANT_PLACEHOLDERSENTRY']._loaded_options = None
   _globals['_GRANT_PLACEHOLDERSENTRY']._serialized_options = b'8\001'
+  _globals['_GRANT_ALIASESENTRY']._loaded_options = None
+  _globals['_GRANT_ALIASESENTRY']._serialized_options = b'8\001'
   _globals['_ISSUEGRANTREQUEST_INHERITEDPLACEHOLDERSENTRY']._loaded_options = None
   _globals['_ISSUEGRANTREQUEST_INHERITEDPLACEHOLDERSENTRY']._serialized_options = b'8\001'
   _globals['_GRANT']._serialized_start=80
-  _globals['_GRANT']._serialized_end=260
-  _globals['_GRANT_PLACEHOLDERSENTRY']._serialized_start=209
-  _globals['_GRANT_PLACEHOLDERSENTRY']._serialized_end=260
-  _globals['_ISSUEGRANTREQUEST']._serialized_start=263
-  _globals['_ISSUEGRANTREQUEST']._serialized_end=570
-  _globals['_ISSUEGRANTREQUEST_INHERITEDPLACEHOLDERSENTRY']._serialized_start=510
-  _globals['_ISSUEGRANTREQUEST_INHERITEDPLACEHOLDERSENTRY']._serialized_end=570
-  _globals['_ISSUEGRANTRESPONSE']._serialized_start=572
-  _globals['_ISSUEGRANTRESPONSE']._serialized_end=632
-  _globals['_REVOKEGRANTREQUEST']._serialized_start=634
-  _globals['_REVOKEGRANTREQUEST']._serialized_end=674
-  _globals['_REVOKEGRANTRESPONSE']._serialized_start=676
-  _globals['_REVOKEGRANTRESPONSE']._serialized_end=697
-  _globals['_RECORDQUOTAREQUEST']._serialized_start=699
-  _globals['_RECORDQUOTAREQUEST']._serialized_end=750
-  _globals['_RECORDQUOTARESPONSE']._serialized_start=752
-  _globals['_RECORDQUOTARESPONSE']._serialized_end=773
-  _globals['_GRANTSERVICE']._serialized_start=776
-  _globals['_GRANTSERVICE']._serialized_end=1063
+  _globals['_GRANT']._serialized_end=363
+  _globals['_GRANT_PLACEHOLDERSENTRY']._serialized_start=264
+  _globals['_GRANT_PLACEHOLDERSENTRY']._serialized_end=315
+  _globals['_GRANT_ALIASESENTRY']._serialized_start=317
+  _globals['_GRANT_ALIASESENTRY']._serialized_end=363
+  _globals['_ISSUEGRANTREQUEST']._serialized_start=366
+  _globals['_ISSUEGRANTREQUEST']._serialized_end=673
+  _globals['_ISSUEGRANTREQUEST_INHERITEDPLACEHOLDERSENTRY']._serialized_start=613
+  _globals['_ISSUEGRANTREQUEST_INHERITEDPLACEHOLDERSENTRY']._serialized_end=673
+  _globals['_ISSUEGRANTRESPONSE']._serialized_start=675
+  _globals['_ISSUEGRANTRESPONSE']._serialized_end=735
+  _globals['_REVOKEGRANTREQUEST']._serialized_start=737
+  _globals['_REVOKEGRANTREQUEST']._serialized_end=777
+  _globals['_REVOKEGRANTRESPONSE']._serialized_start=779
+  _globals['_REVOKEGRANTRESPONSE']._serialized_end=800
+  _globals['_RECORDQUOTAREQUEST']._serialized_start=802
+  _globals['_RECORDQUOTAREQUEST']._serialized_end=853
+  _globals['_RECORDQUOTARESPONSE']._serialized_start=855
+  _globals['_RECORDQUOTARESPONSE']._serialized_end=876
+  _globals['_GRANTSERVICE']._serialized_start=879
+  _globals['_GRANTSERVICE']._serialized_end=1166
 # @@protoc_insertion_point(module_scope)

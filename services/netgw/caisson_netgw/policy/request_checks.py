@@ -3,17 +3,15 @@
 import base64
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from caisson_lib.policy import (
     OVERRIDE_HEADERS,
     Host,
     PolicyError,
     parse_authority,
-    vet_address,
 )
-from caisson_lib.policy.hosts import Address
-from caisson_lib.policy.targets import Network
+from caisson_lib.policy.addresses import is_local_name
 from caisson_netgw.policy.refusal import blocked, failed, malformed
 from caisson_netgw.policy.secret import Secret
 from caisson_netgw.protocols.http import HOP_BY_HOP, Field, HttpRequest, HttpResponse, basic_login
@@ -21,36 +19,14 @@ from caisson_netgw.protocols.http import HOP_BY_HOP, Field, HttpRequest, HttpRes
 _ABSOLUTE = re.compile(rb"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
 _HOST_AND_FRAMING = frozenset({b"host", b"content-length", b"transfer-encoding"})
 _LOOKALIKES = frozenset({b"content_length", b"transfer_encoding"})
-_NOT_TRAILERS = _HOST_AND_FRAMING | _LOOKALIKES | HOP_BY_HOP | OVERRIDE_HEADERS
+_NOT_TRAILERS = _HOST_AND_FRAMING | _LOOKALIKES | HOP_BY_HOP | OVERRIDE_HEADERS | {b"authorization"}
 _BODILESS = (b"GET", b"HEAD", b"OPTIONS", b"TRACE")
-# Top-level names that are reserved for local use, or that sites commonly use so.
-_LOCAL_DOMAINS = {
-    "arpa",
-    "corp",
-    "home",
-    "internal",
-    "intranet",
-    "lan",
-    "local",
-    "localdomain",
-    "localhost",
-    "private",
-    "svc",
-}
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
-
-
-def check_address(
-    address: Address, allow_private: Sequence[Network], own: Collection[Address]
-) -> None:
-    if reason := vet_address(address, allow_private, own):
-        raise blocked("private-address", reason)
 
 
 def check_unresolved(host: Host) -> None:
     """For a name that only the proxy can resolve, such as `localhost` or a metadata service's."""
-    above, _, top = host.text.rpartition(".")
-    if not above or top in _LOCAL_DOMAINS:
+    if is_local_name(host):
         raise blocked(
             "private-address",
             f"{host} is a local name that the gateway cannot resolve, so the upstream proxy is not "
@@ -112,7 +88,11 @@ def check_overrides(request: HttpRequest) -> None:
 def revoked_secret(request: HttpRequest, placeholders: Mapping[str, bytes]) -> str | None:
     """The one whose placeholder the host would get. Its 401 would not say why."""
     shown = b"\n".join(
-        [*request.values.values(), basic_login(request.values.get(b"authorization"))]
+        [
+            request.target,
+            *request.values.values(),
+            basic_login(request.values.get(b"authorization")),
+        ]
     )
     return next((name for name, each in placeholders.items() if each in shown), None)
 
@@ -148,7 +128,7 @@ def check_switch(request: HttpRequest, response: HttpResponse) -> None:
 
 
 def may_carry(secret: Secret, host: Host, port: int, tls: bool, method: str, target: str) -> bool:
-    return tls and secret.binding.covers(host, port, method, target)
+    return tls and secret.binding.covers(host, port, method, secret.judged(target))
 
 
 def must_redact(secrets: Iterable[Secret], host: Host) -> bool:

@@ -1,8 +1,20 @@
 """A secret as one sandbox holds it."""
 
-from caisson_lib.policy import Host, SecretBinding
+import re
+from typing import NamedTuple
+from urllib.parse import quote_from_bytes, urlsplit
+
+from caisson_lib.policy import Host, SecretBinding, parse_authority
 from caisson_lib.policy.targets import parse_target
 from caisson_proto.vault.v1.gateway_pb2 import GrantedSecret
+
+PLACEHOLDER = re.compile(rb"caisson_placeholder_[0-9a-f]{32}")
+
+
+class Endpoint(NamedTuple):
+    host: Host
+    port: int
+    path: bytes
 
 
 class Secret:
@@ -15,9 +27,53 @@ class Secret:
         self.placeholder = placeholder.encode()
         self.readable = granted.readable
         self.binding = SecretBinding(granted.binding)
+        self.aws_key = granted.aws_key if granted.HasField("aws_key") else None
+        self.minted = granted.minted if granted.HasField("minted") else None
+        # A host has answered 401 to this minted token.
+        self.rejected = False
+        self.token_endpoint = _endpoint(granted.minted.token_url)
         self.hosts = tuple(granted.binding.hosts)
         self._targets = [parse_target(host) for host in self.hosts]
 
-    def is_bound_to(self, host: Host) -> bool:
+    def is_sent_to(self, host: Host) -> bool:
         """On any port."""
         return any(target.has_host(host) for target in self._targets)
+
+    def is_bound_to(self, host: Host) -> bool:
+        """Whether the host may know the value, as a token server does too."""
+        endpoint = self.token_endpoint
+        return self.is_sent_to(host) or (endpoint is not None and endpoint.host == host)
+
+    def judged(self, target: str) -> str:
+        """The target as the binding's paths spell it: with `{}` for a value in the path."""
+        return target.replace(self.placeholder.decode(), "{}") if self.binding.in_path else target
+
+    def is_due(self, now: float) -> bool:
+        """Whether the vault should be asked for a new token before this one is used."""
+        return self.minted is not None and (self.rejected or now >= self.minted.renew_time)
+
+    @property
+    def path_value(self) -> bytes:
+        """A webhook's value spans segments, and a Telegram bot's has a colon."""
+        return quote_from_bytes(self.value, "/:@").encode()
+
+    @property
+    def hidden(self) -> list[tuple[bytes, bytes, int]]:
+        """What no response may show, each with what replaces it and its depth."""
+        forms = {b"": self.value}
+        if key := self.aws_key:
+            # Not the key's id: it is no secret, and objects such as logs hold it.
+            forms = {b"": key.secret.encode(), b"_session": key.session_token.encode()}
+        elif self.minted:
+            forms = {b"_previous": self.minted.previous, b"": self.value}
+        if self.binding.in_path and self.path_value != self.value:
+            forms = {b"_in_path": self.path_value, **forms}
+        shown = [(value, self.placeholder + suffix, self.depth) for suffix, value in forms.items()]
+        return [] if self.readable else [each for each in shown if each[0]]
+
+
+def _endpoint(url: str) -> Endpoint | None:
+    if not url:
+        return None
+    parts = urlsplit(url)
+    return Endpoint(*parse_authority(parts.netloc, 443), parts.path.encode() or b"/")

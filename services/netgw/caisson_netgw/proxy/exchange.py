@@ -2,11 +2,12 @@
 
 import asyncio
 import re
+import time
 from contextlib import suppress
 from functools import partial
 
 from caisson_lib.policy import Decision, Host
-from caisson_netgw.policy import request_checks
+from caisson_netgw.policy import guest_credentials, request_checks
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import Refusal, denied, failed, malformed, vault_unavailable
 from caisson_netgw.policy.secret import Secret
@@ -15,17 +16,23 @@ from caisson_netgw.protocols.http1 import Http1Guest, Http1Origin, NoResponse
 from caisson_netgw.protocols.http2 import StreamReset
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.proxy import replies, tunnel
-from caisson_netgw.proxy.interceptors import interceptors_for
+from caisson_netgw.proxy.aws_signing import SignedBody, WithoutSignature
+from caisson_netgw.proxy.interceptors import interceptors_for, token_endpoint
 from caisson_netgw.proxy.interceptors.interface import Exchange, Forward, Interceptor
 from caisson_netgw.proxy.session import HostPolicy, HttpSession
-from caisson_netgw.secrets.inject import inject
+from caisson_netgw.secrets import hints
+from caisson_netgw.secrets.aws.requests import check_signing, signing_for
+from caisson_netgw.secrets.inject import asks_for, inject
+from caisson_netgw.secrets.redact.ranges import AskAgain
 from caisson_netgw.secrets.redact.response import ResponseRedactor
+from caisson_netgw.vault_client.tokens import renew_token
 from caisson_proto.api.v1 import audit_pb2
 
 _TRACE_PARENT = re.compile(rb"00-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
-_PATH = re.compile(r"(?:[A-Za-z]+://[^/?#]*)?([^?#]{0,512})")
+_PATH = re.compile(r"(?:[A-Za-z]+://[^/?#]*)?([^?#]*)")
 _REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
 _STALE_RETRIES = 3
+_COOKIES_DROPPED = "Its cookies were removed, as a secret is bound to this host."
 
 
 class GuestGone(ConnectionError):
@@ -34,6 +41,10 @@ class GuestGone(ConnectionError):
 
 async def _intercept(interceptor: Interceptor, forward: Forward, guest: GuestSide) -> None:
     await interceptor(guest, forward)
+
+
+async def _run(session: HttpSession, guest: GuestSide, request: HttpRequest) -> None:
+    await ProxiedRequest(session, guest, request).run()
 
 
 class ProxiedRequest:
@@ -46,7 +57,6 @@ class ProxiedRequest:
         self._target = request.target.decode("latin-1")
         self._secrets: list[Secret] = []
         self._redactor: ResponseRedactor | None = None
-        path = _PATH.match(self._target)
         parent = _TRACE_PARENT.fullmatch(request.values.get(b"traceparent", b""))
         self._record = audit_pb2.AuditRecord(
             kind=audit_pb2.AUDIT_KIND_REQUEST,
@@ -54,9 +64,17 @@ class ProxiedRequest:
             host=session.record.host,
             port=session.port,
             method=self._method[:32],
-            path=path[1] if path else "",
+            path=self._recorded_path(),
             trace_id=parent[1].decode() if parent else session.record.trace_id,
         )
+
+    def _recorded_path(self) -> str:
+        found = _PATH.match(self._target)
+        path = found[1] if found else ""
+        if any(secret.binding.in_path for secret in self._sandbox.policy.secrets):
+            # Someone may have put the value itself into the guest.
+            path = self._sandbox.matcher.redact(path.encode("latin-1")).decode("latin-1")
+        return path[:512]
 
     async def run(self) -> None:
         """Raises OSError if the guest's connection or stream must be reset."""
@@ -114,17 +132,51 @@ class ProxiedRequest:
         return request_checks.may_carry(secret, self._host, port, tls, self._method, self._target)
 
     def _intercepted(self) -> Forward:
-        self._host_policy()
-        exchange = Exchange(self._session, self._host, self._request, self._record)
+        self._check_guest_credentials(self._host_policy().policy)
+        exchange = Exchange(self._session, self._host, self._request, self._record, _run)
         forward: Forward = self._forward
-        for interceptor in reversed(interceptors_for(exchange)):
+        chosen = [token_endpoint.interceptor_for(exchange), *interceptors_for(exchange)]
+        for interceptor in filter(None, reversed(chosen)):
             forward = partial(_intercept, interceptor, forward)
         return forward
 
+    def _covering(self, policy: EffectivePolicy) -> list[Secret]:
+        return [secret for secret in policy.secrets if self._may_carry(secret)]
+
+    def _check_guest_credentials(self, policy: EffectivePolicy) -> None:
+        if guards := guest_credentials.guarding(policy.secrets, self._host):
+            overwritten = {
+                secret.binding.header[0].lower().encode()
+                for secret in policy.secrets
+                if secret.binding.header and self._may_carry(secret)
+            }
+            guest_credentials.check(self._request, self._host, guards, overwritten)
+            if b"cookie" not in overwritten and guest_credentials.drop_cookies(self._request):
+                self._record.reason = _COOKIES_DROPPED
+
     async def _forward(self, guest: GuestSide) -> None:
+        try:
+            await self._forward_once(guest)
+        except AskAgain:
+            await self._forward_once(guest)
+
+    async def _forward_once(self, guest: GuestSide) -> None:
         # A budget is not spent on a host that cannot be reached.
         await self._session.origins.connect()
-        outgoing = await self._inject_secrets()
+        keys = [s for s in self._sandbox.policy.secrets if s.aws_key and self._may_carry(s)]
+        if not (signing := signing_for(self._request, keys)):
+            await self._send(guest, await self._inject_secrets())
+            return
+        check_signing(self._request, signing, self._host, self._session.port)
+        budget = self._sandbox.held_bodies
+        with budget.hold() as for_request, budget.hold() as for_error:
+            body = SignedBody(guest, for_request)
+            await body.prepare(self._request, signing.claim)
+            outgoing = await self._inject_secrets(body)
+            hidden = WithoutSignature(body, body.signature, for_error) if self._redactor else body
+            await self._send(hidden, outgoing)
+
+    async def _send(self, guest: GuestSide, outgoing: HttpRequest) -> None:
         try:
             await self._relay(guest, outgoing)
         except NoResponse:
@@ -138,10 +190,11 @@ class ProxiedRequest:
             request_checks.check_overrides(self._request)
         return host_policy
 
-    async def _inject_secrets(self) -> HttpRequest:
+    async def _inject_secrets(self, to_sign: SignedBody | None = None) -> HttpRequest:
         """Returns the request with its secrets' values, once the vault has recorded their use."""
         sandbox = self._sandbox
         for _ in range(_STALE_RETRIES):
+            await self._renew_tokens()
             policy, _, redacts = self._host_policy()
             if redacts and not self._redactor:
                 self._redactor = ResponseRedactor(sandbox.matcher, sandbox.share, self._request)
@@ -150,8 +203,19 @@ class ProxiedRequest:
             ):
                 self._record.secrets[:] = [name]
                 raise denied(f"The secret {name} was revoked.")
-            covering = [secret for secret in policy.secrets if self._may_carry(secret)]
+            covering = self._covering(policy)
             outgoing, secrets = inject(self._request, covering, sandbox.matcher)
+            if to_sign:
+                if not (signing := signing_for(self._request, covering)):
+                    raise denied("The secret that signs this request was withdrawn.")
+                check_signing(self._request, signing, self._host, self._session.port)
+                outgoing, secrets = to_sign.sign(outgoing, signing), [*secrets, signing.secret]
+            if any(secret.minted and not secret.value for secret in secrets):
+                continue
+            if policy.secrets and (
+                hint := hints.head_hint(outgoing, policy.secrets, self._objection)
+            ):
+                self._record.reason = hint
             if not secrets:
                 self._record.ClearField("secrets")
                 await sandbox.audit.allow(self._record)
@@ -163,6 +227,29 @@ class ProxiedRequest:
                 return outgoing
             await sandbox.watcher.refreshed()
         raise vault_unavailable()
+
+    async def _renew_tokens(self) -> None:
+        sandbox = self._sandbox
+        for secret in sandbox.policy.secrets:
+            due = secret.minted and secret.is_due(time.time())
+            if due and self._may_carry(secret) and asks_for(self._request, secret):
+                self._record.secrets[:] = [secret.name]
+                await renew_token(sandbox.deps.vault, sandbox.id, secret)
+                await sandbox.watcher.refreshed()
+
+    def _objection(self, secret: Secret) -> str | None:
+        if not self._session.tls:
+            return "A secret goes only over HTTPS."
+        target = secret.judged(self._target)
+        return secret.binding.objection(self._host, self._session.port, self._method, target)
+
+    def _note_hint(self, hint: str) -> None:
+        """In a record of its own, since the request's was written before its body came."""
+        record = audit_pb2.AuditRecord()
+        record.CopyFrom(self._record)
+        record.ClearField("secrets")
+        record.outcome, record.reason = audit_pb2.AUDIT_OUTCOME_ALLOWED, hint
+        self._sandbox.audit.note(record)
 
     async def _relay(self, guest: GuestSide, request: HttpRequest) -> None:
         origin = await self._session.origins.acquire()
@@ -176,6 +263,9 @@ class ProxiedRequest:
                 with suppress(ConnectionError):  # Reading the response tells what went wrong.
                     await origin.finish([])
             response = await self._final_response(guest, origin)
+            if response.status == 401:
+                for secret in self._secrets:
+                    secret.rejected = True
             if response.status == 101:
                 await self._switch(origin, response)
                 return
@@ -191,10 +281,12 @@ class ProxiedRequest:
 
     async def _upload(self, guest: GuestSide, origin: OriginSide) -> None:
         try:
-            listening = True
+            listening, watch = True, hints.BodyWatch(self._sandbox.policy.secrets)
             with suppress(OSError):
                 origin.flush()
             while data := await guest.read():
+                if hint := watch.feed(data):
+                    self._note_hint(hint)
                 # A host may answer and close early. The guest is still owed that answer.
                 try:
                     if listening:

@@ -20,6 +20,7 @@ from caisson_netgw.policy.refusal import Refusal
 from caisson_netgw.policy.secret import Secret
 from caisson_netgw.sandbox.activity import NetworkActivity
 from caisson_netgw.sandbox.fake_ip import FakeIps
+from caisson_netgw.secrets.held_body import BodyBudget
 from caisson_netgw.secrets.redact.matcher import SecretMatcher
 from caisson_netgw.upstream.dialer import Dialer
 from caisson_netgw.vault_client import VaultClient
@@ -60,6 +61,7 @@ class SandboxState:
         self.activity = NetworkActivity(idle_seconds)
         self.audit = SandboxAudit(deps.broker, sandbox_id)
         self.matcher = SecretMatcher()
+        self.held_bodies = BodyBudget()
         # By their hosts, which can echo a value after it has been revoked or bound elsewhere.
         self.known_secrets: dict[tuple[str, ...], Secret] = {}
         self.new_certificates = TokenBucket(per_second=20, burst=256)
@@ -96,9 +98,7 @@ class SandboxState:
     def _apply(self, policy: EffectivePolicy) -> None:
         self.policy = policy
         self._fake_ips.list_names(policy.listed_names)
-        self.matcher.add_values(
-            [(s.value, s.placeholder, s.depth) for s in policy.secrets if not s.readable]
-        )
+        self.matcher.add_values([each for secret in policy.secrets for each in secret.hidden])
         for secret in policy.secrets:
             self.known_secrets.pop(secret.hosts, None)
             self.known_secrets[secret.hosts] = secret

@@ -25,7 +25,7 @@ from caisson_proto.vmm.v1 import response_pb2
 _MAX_NAME = 253
 # By service. Each is unary, and its request has a `sandbox_id`.
 _PASSED_ON = {
-    "vault": [service_of(gateway_pb2).methods_by_name["GetRights"]],
+    "vault": [service_of(gateway_pb2).methods_by_name[n] for n in ("GetRights", "RenewToken")],
     "vmm": service_of(response_pb2).methods,
 }
 

@@ -16,6 +16,7 @@ import dns.resolver
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy import Host, PolicyError, parse_host
+from caisson_lib.policy.addresses import PUBLIC_NAME
 from caisson_lib.policy.hosts import Address
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_netgw.policy.refusal import Refusal, failed
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 _LIFETIME_SECONDS = 20
 _MAX_TTL_SECONDS = 60
 _KEPT = 4096
-# A name that any resolver with a view of the internet knows.
-PUBLIC_NAME = Host("a.root-servers.net")
 # Long enough for a second server to answer when the first is dead.
 _BRIEF_SECONDS = 3
 _MAX_LOOKUPS = 4096

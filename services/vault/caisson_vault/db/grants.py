@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
+from caisson_proto.api.v1.secret_pb2 import Binding
 from caisson_vault.db.secrets import label_of
 from caisson_vault.model.envelopes import Envelope
 from caisson_vault.model.limits import Meter
@@ -113,6 +114,12 @@ async def secret_grants(connection: Connection, sandbox_ids: list[str]) -> list[
         sandbox_ids,
     )
     return [SecretGrant(*row) for row in rows]
+
+
+async def bindings(connection: Connection, sandbox_id: str) -> dict[str, Binding]:
+    query = f"SELECT secrets.name, binding FROM {_HELD} WHERE sandbox_id = $1"
+    rows = await connection.fetch(query, sandbox_id)
+    return {name: Binding.FromString(binding) for name, binding in rows}
 
 
 async def sealed_secrets(

@@ -34,6 +34,7 @@ def _secret(row: Any) -> Secret:
         update_time=row["updated_at"],
         shared=row["shared"],
         etag=str(row["revision"]),
+        mint_error=row["mint_error"],
     )
 
 
@@ -122,7 +123,8 @@ async def put(connection: Connection, secret: Secret, binding: bytes) -> Secret:
         VALUES ($1, $2, $3, $4, $5, $6, $7)
         ON CONFLICT (scope, name) DO UPDATE SET
             label = $3, binding = $4, rate = $5, budget = $6, shared = $7,
-            revision = excluded.revision, version = secrets.version + 1, updated_at = now()
+            revision = excluded.revision, version = secrets.version + 1, updated_at = now(),
+            mint_lease = '', mint_after = NULL, mint_error = ''
         RETURNING *, coalesce((SELECT uses FROM meters WHERE owner = id), 0) AS uses
         """,
         *(secret.scope, secret.name, label, binding, secret.rate, budget_of(secret), secret.shared),

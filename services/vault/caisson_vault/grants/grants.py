@@ -19,6 +19,7 @@ from caisson_vault.db import grants, notifications, scopes, secrets
 from caisson_vault.db.grants import GrantedSecret, StoredGrant
 from caisson_vault.grants import header_sets
 from caisson_vault.model.audit_details import summarise_policy
+from caisson_vault.model.credentials import aliases_of, reveal, sealing_context
 from caisson_vault.model.secrets import is_credential, is_member, parse_name
 
 log = logging.getLogger(__name__)
@@ -86,8 +87,14 @@ class Grants:
                 record = tx.record("grant.issue", scope, detail=summarise_policy(policy))
                 record.sandbox_id, record.worker_id = request.sandbox_id, request.worker_id
                 record.secrets.extend(names)
+            bindings = await grants.bindings(connection, request.sandbox_id) if pins else {}
         placeholders = {name: pin.placeholder for name, pin in pins.items() if not is_member(name)}
-        return Grant(scope=scope, policy=policy, placeholders=placeholders)
+        aliases = {
+            alias: placeholders[name]
+            for name, binding in bindings.items()
+            for alias in aliases_of(name, binding)
+        }
+        return Grant(scope=scope, policy=policy, placeholders=placeholders, aliases=aliases)
 
     async def _check_ceilings(self, request: IssueGrantRequest, scope: str, policy: Policy) -> None:
         """Off the lock and the event loop: with large policies it is slow, and uses would wait."""
@@ -116,7 +123,7 @@ class Grants:
             response.ceilings.add(scope=scope, policy=policy)
         for secret in held:
             try:
-                value = await self._keyring.open(secret.envelope, secret.binding)
+                value = await self._keyring.open(secret.envelope, sealing_context(secret.binding))
             except CaissonError as error:
                 if error.reason == Reason.UNAVAILABLE:
                     raise
@@ -124,14 +131,16 @@ class Grants:
                 continue
             granted = response.secrets.add(
                 name=secret.name,
-                value=value,
                 binding=Binding.FromString(secret.binding),
                 revision=secret.revision,
                 scope_depth=len(lineage(secret.scope)) - 1,
             )
+            reveal(granted, value)
             if is_member(secret.name):
                 # Any key that can use the scope may have set it, so it may be a guess at a secret.
                 granted.scope_depth += 1
                 granted.placeholder = secret.placeholder
                 granted.readable = not is_credential(granted.binding, value)
+                # A header set adds to requests, and as at E2B leaves the rest of them alone.
+                granted.binding.allow_guest_credentials = True
         return response

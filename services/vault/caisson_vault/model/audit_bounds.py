@@ -14,7 +14,7 @@ from caisson_proto.api.v1.audit_pb2 import AuditRecord
 from caisson_vault.model.secrets import MEMBER_PREFIX
 
 SUMMARY_ACTION = "audit.trim"
-_ROUTINE_ACTIONS = ("grant.", "authority.", "audit.", "scope.create")
+_ROUTINE_ACTIONS = ("grant.", "authority.", "audit.", "scope.create", "secret.mint")
 _OUTCOMES = frozenset(audit.AuditOutcome.values())
 # What summaries tell apart, from the most detail to the least.
 _DETAILS = (

@@ -35,7 +35,10 @@ def parse_value(text: str) -> bytes:
     if not value:
         problem = "is empty. Give it one"
     elif _CONTROL.search(value):
-        problem = "has a line break or control character, which no header can carry. Give one line"
+        problem = (
+            "has a line break or control character, which no header can carry. Give one line, "
+            "or name its kind if it is a key file"
+        )
     elif len(value.encode()) > MAX_VALUE_BYTES:
         problem = f"is longer than {MAX_VALUE_BYTES} bytes. Give only the credential itself"
     else:
@@ -51,7 +54,15 @@ def shown_to(secret: Secret, caller: Caller) -> Secret:
     return Secret(
         name=secret.name,
         scope=secret.scope,
-        binding=Binding(hosts=binding.hosts, methods=binding.methods, paths=binding.paths),
+        binding=Binding(
+            hosts=binding.hosts,
+            methods=binding.methods,
+            paths=binding.paths,
+            in_query=binding.in_query,
+            in_path=binding.in_path,
+            allow_guest_credentials=binding.allow_guest_credentials,
+            kind=binding.kind,
+        ),
         create_time=secret.create_time,
         update_time=secret.update_time,
         shared=True,

@@ -19,6 +19,7 @@ from caisson_vault.egress.writer import EgressWriter
 from caisson_vault.grants.grants import Grants
 from caisson_vault.grants.watch import ChangeFeed
 from caisson_vault.secrets.data_keys import DataKeys
+from caisson_vault.secrets.minter import Minter
 from caisson_vault.secrets.scopes import Scopes
 
 
@@ -120,6 +121,7 @@ class GatewayServicer:
     grants: Grants
     changes: ChangeFeed
     writer: EgressWriter
+    minter: Minter
 
     async def GetAuthority(
         self, request: gateway.GetAuthorityRequest
@@ -139,6 +141,9 @@ class GatewayServicer:
 
     async def GetRights(self, request: gateway.GetRightsRequest) -> gateway.GetRightsResponse:
         return await self.grants.effective_policy(request)
+
+    async def RenewToken(self, request: gateway.RenewTokenRequest) -> gateway.RenewTokenResponse:
+        return gateway.RenewTokenResponse(error=await self.minter.renew(request))
 
     def WatchRights(
         self, request: gateway.WatchRightsRequest

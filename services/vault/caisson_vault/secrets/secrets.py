@@ -1,9 +1,10 @@
 """Secrets. A value comes in through here, and leaves only through `Grants.effective_policy`."""
 
+import asyncio
+
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_lib.model.scopes import lineage, requested_scope, tenant_of
-from caisson_lib.policy import SecretBinding
 from caisson_proto.api.v1 import secret_pb2
 from caisson_proto.api.v1.caller_pb2 import Caller
 from caisson_proto.api.v1.secret_pb2 import Secret
@@ -11,9 +12,11 @@ from caisson_vault.audit.transaction import AuditedDatabase, Transaction
 from caisson_vault.crypto.keyring import Keyring
 from caisson_vault.db import notifications, secrets
 from caisson_vault.model.audit_details import summarise_binding, summarise_limit
+from caisson_vault.model.credentials import sealing_context
+from caisson_vault.model.kinds import parse_binding, parse_stored_value
 from caisson_vault.model.limits import budget_of, normalise_rate
 from caisson_vault.model.paging import DEFAULT_PAGE_SIZE, cut_page, read_token
-from caisson_vault.model.secrets import parse_name, parse_value, shown_to
+from caisson_vault.model.secrets import parse_name, shown_to
 from caisson_vault.model.tenant_bounds import require_room
 
 # 64 of these, with their values, fit one gRPC message.
@@ -22,7 +25,8 @@ _MAX_BINDING_BYTES = 32768
 
 async def seal(tx: Transaction, keyring: Keyring, secret: Secret, value: bytes) -> Secret:
     binding = secret.binding.SerializeToString()
-    await keyring.put(tx.connection, secrets.label_of(secret.scope, secret.name), value, binding)
+    label = secrets.label_of(secret.scope, secret.name)
+    await keyring.put(tx.connection, label, value, sealing_context(binding))
     return await secrets.put(tx.connection, secret, binding)
 
 
@@ -36,7 +40,7 @@ class Secrets:
         secret = Secret(
             name=parse_name(request.name),
             scope=requested_scope(request.scope, caller.scope),
-            binding=SecretBinding(request.binding).to_proto(),
+            binding=parse_binding(request.binding),
             rate=normalise_rate(request.rate),
             budget=request.budget if request.HasField("budget") else None,
         )
@@ -44,7 +48,7 @@ class Secrets:
             raise CaissonError(
                 Reason.LIMIT_EXCEEDED, "A secret's hosts and paths may total 32 KiB. Give fewer."
             )
-        value = parse_value(request.value)
+        value = await asyncio.to_thread(parse_stored_value, secret.binding, request.value)
         async with self._db.transaction() as tx:
             if request.etag:
                 old = await _stored(tx.connection, secret.scope, secret.name)
@@ -70,11 +74,18 @@ class Secrets:
 
     async def rotate(self, caller: Caller, request: secret_pb2.RotateSecretRequest) -> Secret:
         scope, name = requested_scope(request.scope, caller.scope), parse_name(request.name)
-        value = parse_value(request.value)
+        # Off the lock and the event loop, as a private key is slow to check.
+        binding = (await self._db.query(_stored, scope, name)).binding
+        value = await asyncio.to_thread(parse_stored_value, binding, request.value)
         async with self._db.transaction() as tx:
             secret = await _stored(tx.connection, scope, name)
+            if secret.binding.kind != binding.kind:
+                raise CaissonError(
+                    Reason.WRONG_STATE, f"The secret {name} has just become another kind."
+                )
             # The new value must not go to hosts that were written straight into the database.
-            await self._keyring.open(*await secrets.sealed(tx.connection, scope, name))
+            envelope, sealed_with = await secrets.sealed(tx.connection, scope, name)
+            await self._keyring.open(envelope, sealing_context(sealed_with))
             tx.record("secret.rotate", scope, name, f"version {secret.version + 1}")
             return await self._put(tx, secret, value)
 

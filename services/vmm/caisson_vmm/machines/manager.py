@@ -335,4 +335,4 @@ def _drives(machine: Machine) -> set[str]:
 
 
 def _environment(binding: Binding) -> dict[str, str]:
-    return {**binding.env, **binding.grant.placeholders}
+    return {**binding.env, **binding.grant.aliases, **binding.grant.placeholders}

@@ -17,6 +17,8 @@ class Exchange(NamedTuple):
     request: HttpRequest
     # Written when the request goes out or is refused. It then names the secrets that it carried.
     record: AuditRecord
+    # Runs another request on the sandbox's behalf, through the policy and all the interceptors.
+    send: Callable[[HttpSession, GuestSide, HttpRequest], Awaitable[None]]
 
 
 # Sends the request on, and gives the redacted response to that side.

@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import httpcore
 import httpx
 
-from caisson_vmm.builds.oci.http_client import NoTunnel
+from caisson_lib.rpc.vetted_https import NoTunnel
 from caisson_vmm.builds.oci.image_spec import MAX_DOCUMENT_BYTES
 from caisson_vmm.builds.oci.retries import PullError, is_transient
 

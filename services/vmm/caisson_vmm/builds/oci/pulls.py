@@ -7,13 +7,13 @@ from pathlib import Path
 
 import httpcore
 
+from caisson_lib.rpc.vetted_https import Resolve, connection_pool
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
 from caisson_vmm.builds.cache import BuildCache
 from caisson_vmm.builds.oci.blob_cache import BlobCache
 from caisson_vmm.builds.oci.downloads import Downloads
 from caisson_vmm.builds.oci.endpoint import Endpoint
-from caisson_vmm.builds.oci.http_client import Resolve, connection_pool
 from caisson_vmm.builds.oci.reference import (
     DOCKER_HUB,
     DOCKER_HUB_HOST,

@@ -182,6 +182,8 @@ function askSet(old) {
         scope: scope.trim(),
         value: values.value,
         binding: {
+          // Keeps what the form does not show, such as the kind.
+          ...old?.binding,
           hosts: list("hosts"),
           methods: list("methods"),
           paths: list("paths"),

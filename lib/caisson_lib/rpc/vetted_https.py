@@ -1,4 +1,4 @@
-"""HTTPS from the worker itself, to hosts that the gateway has vetted.
+"""HTTPS from a service itself, to hosts that a tenant chose and that have been vetted.
 
 Every connection is made here, so a redirect or a token service is held to the same rule.
 """

@@ -1,0 +1,1 @@
+"""AWS Signature Version 4: signs again what a guest signed with a placeholder."""
