@@ -1,7 +1,8 @@
 """What an interceptor is given. It changes a body or a response by wrapping the guest's side."""
 
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from caisson_lib.policy import Host
 from caisson_netgw.protocols.http import Field, GuestSide, HttpRequest, HttpResponse
@@ -9,7 +10,8 @@ from caisson_netgw.proxy.session import HttpSession
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 
 
-class Exchange(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Exchange:
     """A request that the policy allows. It holds placeholders, and no secret's value."""
 
     session: HttpSession
@@ -19,6 +21,9 @@ class Exchange(NamedTuple):
     record: AuditRecord
     # Runs another request on the sandbox's behalf, through the policy and all the interceptors.
     send: Callable[[HttpSession, GuestSide, HttpRequest], Awaitable[None]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.session, self.host, self.request, self.record))
 
 
 # Sends the request on, and gives the redacted response to that side.
