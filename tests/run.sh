@@ -9,7 +9,7 @@
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
 
-packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssl python3-pip)
+packages=(btrfs-progs curl default-jdk-headless git iproute2 libnss3-tools openssh-client openssl python3-pip)
 # The tests start these servers themselves.
 servers=(nginx pgbouncer squid)
 [[ " $* " != *" --full "* ]] || packages+=(buildah)

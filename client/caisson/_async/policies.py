@@ -17,6 +17,7 @@ class AsyncPolicies(AsyncResource):
         url: str,
         *,
         method: str = "GET",
+        push: str = "",
         sandbox_id: str | None = None,
         policy: Policy | arguments.LocalPath | None = None,
         allow: arguments.Rules = (),
@@ -27,7 +28,8 @@ class AsyncPolicies(AsyncResource):
         """Says which rule decides a URL, and why. Nothing is sent to the URL.
 
         With `sandbox_id`, that sandbox's policy, secrets and scope are the defaults, and `allow`,
-        `deny` and `secrets` add to them.
+        `deny` and `secrets` add to them. With `push`, the URL is a git repository's, and the
+        question is whether that branch or ref may be pushed to it.
         """
         names = arguments.several(secrets)
         if sandbox_id is not None:
@@ -38,6 +40,7 @@ class AsyncPolicies(AsyncResource):
         request = pb.ExplainPolicyRequest(
             url=url,
             method=method,
+            push=push,
             policy=arguments.policy(policy, allow, deny),
             scope=arguments.scope(scope),
             secrets=names,

@@ -18,6 +18,7 @@ class Policies(Resource):
         url: str,
         *,
         method: str = "GET",
+        push: str = "",
         sandbox_id: str | None = None,
         policy: Policy | arguments.LocalPath | None = None,
         allow: arguments.Rules = (),
@@ -28,7 +29,8 @@ class Policies(Resource):
         """Says which rule decides a URL, and why. Nothing is sent to the URL.
 
         With `sandbox_id`, that sandbox's policy, secrets and scope are the defaults, and `allow`,
-        `deny` and `secrets` add to them.
+        `deny` and `secrets` add to them. With `push`, the URL is a git repository's, and the
+        question is whether that branch or ref may be pushed to it.
         """
         names = arguments.several(secrets)
         if sandbox_id is not None:
@@ -39,6 +41,7 @@ class Policies(Resource):
         request = pb.ExplainPolicyRequest(
             url=url,
             method=method,
+            push=push,
             policy=arguments.policy(policy, allow, deny),
             scope=arguments.scope(scope),
             secrets=names,

@@ -109,7 +109,12 @@ shape = _together(
     click.option("--disk", type=SIZE, help="Size of the writable disk."),
 )
 network = _together(
-    _many("--allow", metavar="HOST", parse=_listed, help="Allow a host, or a profile (pypi)."),
+    _many(
+        "--allow",
+        metavar="HOST",
+        parse=_listed,
+        help="Allow a host, a profile (pypi, npm@7d) or git:HOST/OWNER/NAME[?push=BRANCH].",
+    ),
     _many("--deny", metavar="HOST", parse=_listed, help="Deny a host. Deny wins."),
     click.option("--policy", metavar="FILE", help="Read allow and deny rules from a file."),
 )

@@ -8,6 +8,7 @@ from itertools import product
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.policy.decisions import ceiling_name
+from caisson_lib.policy.git_rules import GitRule
 from caisson_lib.policy.paths import folded, is_below
 from caisson_lib.policy.rules import Rule, parse_rules
 from caisson_lib.policy.targets import Target
@@ -22,11 +23,17 @@ class Ceiling:
 
     def objection(self, rule: Rule) -> str | None:
         """Why the rule does not fit, if it does not. One that is only partly denied fits."""
+        if rule.implied:
+            return None
         for denial in _around(self._deny, rule.target):
             if _denies_all(denial, rule):
                 return f"The rule '{rule}' is denied by '{denial}' in {self._name}."
         near = _around(self._allow, rule.target)
-        if _allow_all(near, rule):
+        if rule.git and any(outer.git for outer in near):
+            near = [outer for outer in near if outer.git]
+            if _allow_git(near, rule.git):
+                return None
+        elif any(_allow_all([o for o in near if not o.git], each) for each in _as_plain(rule)):
             return None
         offer = ", ".join(f"'{outer}'" for outer in near[:3])
         return f"The rule '{rule}' allows more than {self._name}" + (
@@ -67,12 +74,40 @@ def _around(table: dict[str, list[Rule]], target: Target) -> list[Rule]:
 
 
 def _denies_all(denial: Rule, rule: Rule) -> bool:
+    if denial.git:
+        return (
+            rule.git is not None
+            and not denial.git.push
+            and denial.target.port in (None, rule.target.port)
+            and denial.git.may_have_repository(rule.git.repository)
+        )
     prefixes = [folded(prefix) for prefix in denial.paths or [()]]
     return (
         denial.target.port in (None, rule.target.port)
         and (not denial.methods or frozenset() < rule.methods <= denial.methods)
         and all(any(is_below(folded(p), prefix) for prefix in prefixes) for p in rule.paths or [()])
     )
+
+
+def _as_plain(rule: Rule) -> list[Rule]:
+    """A git rule fits where any one of these does: with `.git` in its URL, or without."""
+    if not rule.git:
+        return [rule]
+    *above, name = path = rule.git.repository
+    paths = [path[: path.index("*")]] if "*" in path else [path, (*above, f"{name}.git")]
+    return [Rule(rule.target, frozenset({"GET", "POST"}), (each,)) for each in paths]
+
+
+def _allow_git(outers: list[Rule], git: GitRule) -> bool:
+    port = git.server.port
+    covering = [
+        outer.git
+        for outer in outers
+        if outer.git
+        and outer.target.port in (port, None if port in (80, 443) else port)
+        and outer.git.has_repository(git.repository)
+    ]
+    return bool(covering) and all(any(c.has_ref(ref) for c in covering) for ref in git.push)
 
 
 def _allow_all(outers: list[Rule], rule: Rule) -> bool:

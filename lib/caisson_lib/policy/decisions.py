@@ -3,15 +3,29 @@
 The sandbox's policy and each ceiling above it are layers, and every layer must allow. Within a
 layer any deny rule wins, and then any allow rule is enough. An open policy allows all that it
 does not deny, and its allow rules are exceptions to its deny rules.
+
+Where a layer has a git rule, its broader rules do not count, as they would undo that rule.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from typing import NamedTuple
 
 from caisson_lib.policy.addresses import embedded_address
+from caisson_lib.policy.cutoffs import Cutoff
+from caisson_lib.policy.error import quoted
+from caisson_lib.policy.git_routes import (
+    GITHUB_DOMAINS,
+    READ_METHODS,
+    GitRequest,
+    git_request,
+    hosts_of,
+    may_move_any_ref,
+)
+from caisson_lib.policy.git_rules import GITHUB
 from caisson_lib.policy.hosts import Address, Host, parse_host
 from caisson_lib.policy.paths import AmbiguousPath, Segments, folded, is_below, parse_path
+from caisson_lib.policy.registry_routes import registry_request
 from caisson_lib.policy.rules import EVERYWHERE, Rule, parse_rules
 from caisson_proto.api.v1.policy_pb2 import Policy
 
@@ -44,12 +58,33 @@ class Decision(NamedTuple):
     handling: Handling = Handling.INSPECT
 
 
+class DatedRule(NamedTuple):
+    cutoff: Cutoff
+    rule: str
+    owner: str
+
+    def __str__(self) -> str:
+        return f"the rule '{self.rule}' in {self.owner}"
+
+
 class _Entry:
     """A rule with its decision made ahead."""
 
-    __slots__ = ("decision", "methods", "narrow", "paths", "port", "target", "web_only")
+    __slots__ = (
+        "decision",
+        "git",
+        "methods",
+        "narrow",
+        "paths",
+        "port",
+        "rule",
+        "target",
+        "web_only",
+    )
 
     def __init__(self, rule: Rule, owner: str, *, allow: bool) -> None:
+        self.rule = rule
+        self.git = rule.git
         self.target = rule.target
         self.port = rule.target.port
         # A deny rule with no port covers every port.
@@ -74,6 +109,23 @@ class _Entry:
 
     def has_path(self, path: Segments) -> bool:
         return any(is_below(path, prefix) for prefix in self.paths)
+
+    @property
+    def precise(self) -> bool:
+        """Whether it spells out a host, methods and paths, and so counts beside a git rule."""
+        return bool(self.methods and self.paths) and not (self.target.wildcard or self.rule.profile)
+
+    def has_git_request(self, asked: GitRequest | None) -> bool:
+        if not asked or not self.git or (asked.writes and not self.git.push):
+            return False
+        return not asked.repository or self.git.has_repository(asked.repository)
+
+    def has_precisely(self, method: str, target: str) -> bool:
+        """A write must be to the very path, since one below it may merge or move a ref."""
+        if method not in self.methods or may_move_any_ref(target):
+            return False
+        path = parse_path(target)
+        return self.has_path(path) if method in READ_METHODS else path in self.paths
 
 
 class _Index:
@@ -110,14 +162,33 @@ def ceiling_name(scope: str) -> str:
 class _Layer:
     def __init__(self, policy: Policy, owner: str) -> None:
         self._owner = owner
-        self.allow = _Index(parse_rules(policy.allow, deny=False), owner, allow=True)
-        self.deny = _Index(parse_rules(policy.deny, deny=True), owner, allow=False)
+        allowed, denied = parse_rules(policy.allow, deny=False), parse_rules(policy.deny, deny=True)
+        self.allow = _Index(allowed, owner, allow=True)
+        self.deny = _Index(denied, owner, allow=False)
+        servers = sorted({rule.git.server.name for rule in (*allowed, *denied) if rule.git})
+        # The server that each such host belongs to.
+        self.git_hosts = {name: server for server in servers for name in hosts_of(server)}
+        self.git_hosts.update(zip(servers, servers, strict=True))
+        self.cutoffs = [
+            (rule.target.name, DatedRule(rule.cutoff, rule.profile, owner))
+            for rule in allowed
+            if rule.cutoff
+        ]
+
+    def allowing(self, host: Host) -> list[_Entry]:
+        """The allow rules that count for a host."""
+        found = self.allow.find(host)
+        if host.text in self.git_hosts:
+            return [entry for entry in found if entry.git or entry.precise]
+        if GITHUB in self.git_hosts and host.text.endswith(GITHUB_DOMAINS):
+            return [entry for entry in found if not entry.target.wildcard]
+        return found
 
     def name(self, host: Host) -> Decision:
         for entry in self.deny.find(host):
             if entry.port is None and not entry.narrow:
                 return entry.decision
-        allowing = self.allow.find(host)
+        allowing = self.allowing(host)
         return allowing[0].decision if allowing else self._uncovered(host, str(host))
 
     def connection(self, host: Host, port: int) -> Decision:
@@ -125,7 +196,7 @@ class _Layer:
         for entry in denying:
             if not entry.narrow:
                 return entry.decision
-        allowing = [entry.decision for entry in self.allow.find(host) if entry.has_port(port)]
+        allowing = [entry.decision for entry in self.allowing(host) if entry.has_port(port)]
         if not allowing:
             return self._uncovered(host, f"{host}:{port}")
         if denying:
@@ -138,16 +209,26 @@ class _Layer:
 
     def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
         for entry in self.deny.find(host):
-            if entry.has_port(port) and (not entry.methods or method.upper() in entry.methods):
+            if entry.git or not entry.has_port(port):
+                continue
+            if not entry.methods or method.upper() in entry.methods:
                 try:
                     if not entry.paths or entry.has_path(folded(parse_path(target))):
                         return entry.decision
                 except AmbiguousPath as error:
                     return Decision(False, entry.decision.rule, error.message)
+        allowing = [
+            entry
+            for entry in self.allowing(host)
+            if entry.has_port(port) and not (entry.web_only and tls != (port == 443))
+        ]
+        if host.text in self.git_hosts:
+            try:
+                return self._git_request(allowing, host, port, method, target)
+            except AmbiguousPath as error:
+                return Decision(False, "", error.message)
         ambiguous = None
-        for entry in self.allow.find(host):
-            if not entry.has_port(port) or (entry.web_only and tls != (port == 443)):
-                continue
+        for entry in allowing:
             if not entry.methods or method in entry.methods:
                 try:
                     if not entry.paths or entry.has_path(parse_path(target)):
@@ -157,9 +238,43 @@ class _Layer:
         scheme = "HTTPS" if tls else "HTTP"
         return ambiguous or self._uncovered(host, f"this {scheme} request to {host}:{port}")
 
+    def _git_request(
+        self, allowing: list[_Entry], host: Host, port: int, method: str, target: str
+    ) -> Decision:
+        asked = git_request(self.git_hosts[host.text], host.text, method, target)
+        if asked:
+            for entry in self._git_denials(host, port, asked.repository):
+                if entry.git and not entry.git.push:
+                    return entry.decision
+        for entry in allowing:
+            if entry.has_git_request(asked) if entry.git else entry.has_precisely(method, target):
+                return entry.decision
+        if not asked or not asked.repository:
+            return self._uncovered(host, f"this request to {host}:{port}")
+        repository = quoted("/".join(asked.repository))
+        return self._uncovered(host, f"{'writing to' if asked.writes else 'reading'} {repository}")
+
+    def push(self, host: Host, port: int, repository: Segments, ref: str | None) -> Decision:
+        for entry in self._git_denials(host, port, repository):
+            if ref and entry.git and entry.git.may_have_ref(ref):
+                return entry.decision
+        for entry in self.allowing(host):
+            git = entry.git if entry.has_port(port) else None
+            if git and git.has_repository(repository) and (git.has_ref(ref) if ref else git.push):
+                return entry.decision
+        return self._uncovered(host, f"pushing {quoted(ref)}" if ref else "writing there")
+
+    def _git_denials(self, host: Host, port: int, repository: Segments) -> Iterator[_Entry]:
+        for entry in self.deny.find(host):
+            if entry.git and entry.has_port(port) and entry.git.may_have_repository(repository):
+                yield entry
+
     def _uncovered(self, host: Host, subject: str) -> Decision:
         reason = f"No rule in {self._owner} allows {subject}."
-        if near := self.allow.find(host):
+        near = self.allowing(host)
+        if len(near) < len(self.allow.find(host)):
+            reason += " Beside a git rule, broader rules do not count."
+        if near:
             rules = ", ".join(f"'{entry.decision.rule}'" for entry in near[:3])
             reason += f" For this host it has only {rules}{' and more' * (len(near) > 3)}."
         elif host.address is not None:
@@ -177,6 +292,11 @@ class Egress:
         )
         self._exceptions = _Layer(Policy(allow=policy.allow), owner) if policy.open else None
         self._ceilings = [_Layer(ceiling, ceiling_name(scope)) for scope, ceiling in ceilings]
+        self._layers = list(filter(None, (self._own, self._exceptions, *self._ceilings)))
+        self._dated: dict[str, list[DatedRule]] = {}
+        for layer in self._layers:
+            for name, dated in layer.cutoffs:
+                self._dated.setdefault(name, []).append(dated)
 
     def name(self, host: Host) -> Decision:
         """Whether DNS answers for it: whether some connection to it may be allowed."""
@@ -186,12 +306,43 @@ class Egress:
 
     def connection(self, host: Host, port: int) -> Decision:
         decision, *above = self._ask(lambda layer: layer.connection(host, port))
-        if any(each.handling is Handling.INSPECT for each in above):
+        if host.text in self._dated or any(each.handling is Handling.INSPECT for each in above):
             return decision._replace(handling=Handling.INSPECT)
         return decision
 
     def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
-        return self._ask(lambda layer: layer.request(host, port, tls, method, target))[0]
+        decision = self._ask(lambda layer: layer.request(host, port, tls, method, target))[0]
+        dated = self._dated.get(host.text)
+        if decision.allowed and dated and not registry_request(host.text, method, target):
+            reason = f"Under {dated[0]}, only indexes and the files that they list are served."
+            return Decision(False, dated[0].rule, reason)
+        return decision
+
+    def cutoff(self, host: Host, now: float) -> DatedRule | None:
+        """The rule that hides the most there, whichever rule allows the request."""
+        dated = self._dated.get(host.text, [])
+        return min(dated, key=lambda each: each.cutoff.last_second(now), default=None)
+
+    def has_git_rules(self, host: Host) -> bool:
+        return any(host.text in layer.git_hosts for layer in self._layers)
+
+    def git_request(self, host: Host, method: str, target: str) -> GitRequest | None:
+        """What an allowed request does, if git rules hold for its host."""
+        for layer in self._layers:
+            server = layer.git_hosts.get(host.text)
+            if server and (asked := git_request(server, host.text, method, target)):
+                return asked
+        return None
+
+    def push(self, host: Host, port: int, repository: Segments, ref: str | None) -> Decision:
+        """Whether an allowed request may move a ref or, with none, write something else."""
+        decisions = [
+            layer.push(host, port, repository, ref)
+            for layer in self._layers
+            if host.text in layer.git_hosts
+        ]
+        unlimited = Decision(True, "", "No git rule limits it.")
+        return min(decisions, key=lambda decision: decision.allowed, default=unlimited)
 
     def _ask(self, question: Callable[[_Layer], Decision]) -> list[Decision]:
         """The first refusal alone, or else the policy's own decision and then each ceiling's."""
@@ -239,8 +390,10 @@ class Egress:
 
     def narrows(self, host: Host, port: int) -> bool:
         """Whether a request's method or path can change the decision there."""
-        for layer in filter(None, (self._own, self._exceptions, *self._ceilings)):
-            allowing = [entry.narrow for entry in layer.allow.find(host) if entry.has_port(port)]
+        if host.text in self._dated:
+            return True
+        for layer in self._layers:
+            allowing = [entry.narrow for entry in layer.allowing(host) if entry.has_port(port)]
             if allowing and all(allowing):
                 return True
             if any(entry.narrow and entry.has_port(port) for entry in layer.deny.find(host)):

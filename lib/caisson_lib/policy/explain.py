@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from caisson_lib.policy.addresses import vet_address
 from caisson_lib.policy.bindings import SecretBinding
-from caisson_lib.policy.decisions import Egress, Handling
+from caisson_lib.policy.cutoffs import format_time
+from caisson_lib.policy.decisions import Decision, Egress, Handling
 from caisson_lib.policy.error import PolicyError
+from caisson_lib.policy.git_rules import whole_ref
 from caisson_lib.policy.hosts import Host, parse_host, split_authority
 from caisson_lib.policy.rules import parse_methods
 from caisson_lib.policy.targets import WEB_SCHEMES, split_url
@@ -38,6 +40,17 @@ def _parse_url(text: str) -> _Url:
     )
 
 
+def _by_content(egress: Egress, url: _Url, method: str, push: str, now: float) -> Decision | None:
+    """What the gateway goes on to do with a request that the rules allow."""
+    asked = egress.git_request(url.host, method, url.target)
+    if push and asked:
+        return egress.push(url.host, url.port, asked.repository, whole_ref(push.strip()))
+    if dated := egress.cutoff(url.host, now):
+        last = format_time(dated.cutoff.last_second(now))
+        return Decision(True, dated.rule, f"Allowed, but {dated} hides releases after {last}.")
+    return None
+
+
 def explain(
     text: str,
     method: str,
@@ -45,12 +58,19 @@ def explain(
     ceilings: Iterable[tuple[str, Policy]],
     secrets: Mapping[str, Binding | None],
     headers: Iterable[Binding] = (),
+    *,
+    push: str = "",
+    now: float = 0,
 ) -> ExplainPolicyResponse:
     """A secret with no binding is one that does not exist, as after it is revoked.
 
-    `headers` are the bindings of the policy's header set.
+    `headers` are the bindings of the policy's header set. With `push`, the URL is a
+    repository's, and the request is a push of that ref.
     """
     url = _parse_url(text)
+    if push:
+        method = "POST"
+        url = url._replace(target=url.target.partition("?")[0].rstrip("/") + "/git-receive-pack")
     (method,) = parse_methods([method or "GET"])
     egress = Egress(policy, ceilings)
     bindings = {name: SecretBinding(each) for name, each in secrets.items() if each is not None}
@@ -64,6 +84,8 @@ def explain(
     )
     if inspected and url.http:
         decision = egress.request(url.host, url.port, url.tls, method, url.target)
+        if decision.allowed:
+            decision = _by_content(egress, url, method, push, now) or decision
     elif inspected:
         reason = f"Only HTTP and HTTPS may go to {url.host}:{url.port}. Add a tcp:// rule."
         decision = decision._replace(allowed=False, reason=reason)

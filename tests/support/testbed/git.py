@@ -16,12 +16,15 @@ class GitServer:
         self._root = folder / "git"
         self.publish("repo", {"README": README})
 
-    def publish(self, name, files):
+    def git(self, name, *arguments):
+        return _git(self._root / name, *arguments).decode().strip()
+
+    def publish(self, name, files, *init_options):
         work = self._root.with_name("git-work") / name
         work.mkdir(parents=True)
         for path, text in files.items():
             (work / path).write_text(text)
-        _git(work, "init", "--initial-branch=main")
+        _git(work, "init", "--initial-branch=main", *init_options)
         _git(work, "add", ".")
         _git(work, "-c", "user.name=Test", "-c", "user.email=test@git.test", "commit", "-m", "Add")
         _git(work, "clone", "--bare", ".", self._root / name)
@@ -39,6 +42,9 @@ class GitServer:
         expected = base64.b64encode(f"x:{self.token}".encode()).decode()
         if request.header("authorization") != f"Basic {expected}":
             return Response(status=401, headers={"WWW-Authenticate": 'Basic realm="git"'})
+        return self.backend(request)
+
+    def backend(self, request):
         env = {
             "GIT_PROJECT_ROOT": str(self._root),
             "GIT_HTTP_EXPORT_ALL": "1",

@@ -104,7 +104,7 @@ def _what(record: AuditRecord) -> list[str]:
 
 
 def _line(record: AuditRecord) -> str:
-    plain = record.outcome == "allowed" and record.kind != "admin"
+    plain = record.outcome == "allowed" and record.kind != "admin" and not record.reason
     why = f"rule {record.rule}" if plain and record.rule else record.reason
     what = [
         *_what(record),

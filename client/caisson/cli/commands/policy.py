@@ -17,6 +17,7 @@ def policy() -> None:
 @policy.command()
 @click.argument("words", metavar="[ID] URL", nargs=-1)
 @click.option("-X", "--method", metavar="METHOD", default="GET", help="The request's method (GET).")
+@click.option("--push", metavar="REF", default="", help="Ask about a git push of this branch.")
 @options.network
 @click.option(
     "--secret",

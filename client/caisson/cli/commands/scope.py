@@ -217,9 +217,9 @@ def erase(tenant: str, confirm: str | None) -> None:
             raise click.UsageError("Erasing cannot be undone. Repeat the name with --confirm.")
         usage = client.quotas.usage(path)
         output.note(
-            f"This deletes every sandbox, snapshot, volume, template and secret of {usage.scope} "
-            f"(sandboxes: {usage.held.sandboxes}, storage: {usage.held.storage_mib} MiB), revokes "
-            "its API keys and destroys its data key. It cannot be undone."
+            f"This deletes every sandbox, snapshot, volume, template, recording and secret of "
+            f"{usage.scope} (sandboxes: {usage.held.sandboxes}, storage: {usage.held.storage_mib} "
+            "MiB), revokes its API keys and destroys its data key. It cannot be undone."
         )
         confirm = click.prompt("Type the tenant's name to go on", err=True)
     client.scopes.erase(path, confirm=confirm)

@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import policy_pb2 as caisson_dot_api_dot_v1_dot_policy
 from caisson_proto.api.v1 import route_pb2 as caisson_dot_api_dot_v1_dot_route__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/advice.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1b\x63\x61isson/api/v1/policy.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\"\xa5\x01\n\x14\x45xplainPolicyRequest\x12\x18\n\x03url\x18\x01 \x01(\tB\x0b\xbaH\x08r\x06\x10\x01\x18\x80\x80\x04\x12\x17\n\x06method\x18\x02 \x01(\tB\x07\xbaH\x04r\x02\x18@\x12&\n\x06policy\x18\x03 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x17\n\x05scope\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x19\n\x07secrets\x18\x05 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10@\"\x8d\x01\n\x15\x45xplainPolicyResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x0c\n\x04rule\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x11\n\tinspected\x18\x04 \x01(\x08\x12\x32\n\x07secrets\x18\x05 \x03(\x0b\x32!.caisson.api.v1.SecretExplanation\"R\n\x11SecretExplanation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06usable\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07missing\x18\x04 \x01(\x08\"L\n\x14SuggestPolicyRequest\x12 \n\nsandbox_id\x18\x01 \x01(\tB\x0c\xbaH\tr\x07\x18\x80\x01\xba\x01\x01\x00\x12\x12\n\nhosts_only\x18\x02 \x01(\x08\"_\n\x15SuggestPolicyResponse\x12&\n\x06policy\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x0f\n\x07secrets\x18\x02 \x03(\t\x12\r\n\x05notes\x18\x03 \x03(\t2\xa8\x02\n\rPolicyService\x12~\n\rExplainPolicy\x12$.caisson.api.v1.ExplainPolicyRequest\x1a%.caisson.api.v1.ExplainPolicyResponse\" \xc2\xf3\x18\x1c\n\x04POST\x12\x12/v1/policy/explain\x18\x01\x12\x96\x01\n\rSuggestPolicy\x12$.caisson.api.v1.SuggestPolicyRequest\x1a%.caisson.api.v1.SuggestPolicyResponse\"8\xc2\xf3\x18\x34\n\x03GET\x12+/v1/sandboxes/{sandbox_id}/suggested-policy\x18\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/advice.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1b\x63\x61isson/api/v1/policy.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\"\xbd\x01\n\x14\x45xplainPolicyRequest\x12\x18\n\x03url\x18\x01 \x01(\tB\x0b\xbaH\x08r\x06\x10\x01\x18\x80\x80\x04\x12\x17\n\x06method\x18\x02 \x01(\tB\x07\xbaH\x04r\x02\x18@\x12&\n\x06policy\x18\x03 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x17\n\x05scope\x18\x04 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\x12\x19\n\x07secrets\x18\x05 \x03(\tB\x08\xbaH\x05\x92\x01\x02\x10@\x12\x16\n\x04push\x18\x06 \x01(\tB\x08\xbaH\x05r\x03\x18\x80\x08\"\x8d\x01\n\x15\x45xplainPolicyResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12\x0c\n\x04rule\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x11\n\tinspected\x18\x04 \x01(\x08\x12\x32\n\x07secrets\x18\x05 \x03(\x0b\x32!.caisson.api.v1.SecretExplanation\"R\n\x11SecretExplanation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06usable\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07missing\x18\x04 \x01(\x08\"L\n\x14SuggestPolicyRequest\x12 \n\nsandbox_id\x18\x01 \x01(\tB\x0c\xbaH\tr\x07\x18\x80\x01\xba\x01\x01\x00\x12\x12\n\nhosts_only\x18\x02 \x01(\x08\"_\n\x15SuggestPolicyResponse\x12&\n\x06policy\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Policy\x12\x0f\n\x07secrets\x18\x02 \x03(\t\x12\r\n\x05notes\x18\x03 \x03(\t2\xa8\x02\n\rPolicyService\x12~\n\rExplainPolicy\x12$.caisson.api.v1.ExplainPolicyRequest\x1a%.caisson.api.v1.ExplainPolicyResponse\" \xc2\xf3\x18\x1c\n\x04POST\x12\x12/v1/policy/explain\x18\x01\x12\x96\x01\n\rSuggestPolicy\x12$.caisson.api.v1.SuggestPolicyRequest\x1a%.caisson.api.v1.SuggestPolicyResponse\"8\xc2\xf3\x18\x34\n\x03GET\x12+/v1/sandboxes/{sandbox_id}/suggested-policy\x18\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,6 +42,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXPLAINPOLICYREQUEST'].fields_by_name['scope']._serialized_options = b'\272H\005r\003\030\200\010'
   _globals['_EXPLAINPOLICYREQUEST'].fields_by_name['secrets']._loaded_options = None
   _globals['_EXPLAINPOLICYREQUEST'].fields_by_name['secrets']._serialized_options = b'\272H\005\222\001\002\020@'
+  _globals['_EXPLAINPOLICYREQUEST'].fields_by_name['push']._loaded_options = None
+  _globals['_EXPLAINPOLICYREQUEST'].fields_by_name['push']._serialized_options = b'\272H\005r\003\030\200\010'
   _globals['_SUGGESTPOLICYREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
   _globals['_SUGGESTPOLICYREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\272H\tr\007\030\200\001\272\001\001\000'
   _globals['_POLICYSERVICE'].methods_by_name['ExplainPolicy']._loaded_options = None
@@ -49,15 +51,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POLICYSERVICE'].methods_by_name['SuggestPolicy']._loaded_options = None
   _globals['_POLICYSERVICE'].methods_by_name['SuggestPolicy']._serialized_options = b'\302\363\0304\n\003GET\022+/v1/sandboxes/{sandbox_id}/suggested-policy\030\001'
   _globals['_EXPLAINPOLICYREQUEST']._serialized_start=134
-  _globals['_EXPLAINPOLICYREQUEST']._serialized_end=299
-  _globals['_EXPLAINPOLICYRESPONSE']._serialized_start=302
-  _globals['_EXPLAINPOLICYRESPONSE']._serialized_end=443
-  _globals['_SECRETEXPLANATION']._serialized_start=445
-  _globals['_SECRETEXPLANATION']._serialized_end=527
-  _globals['_SUGGESTPOLICYREQUEST']._serialized_start=529
-  _globals['_SUGGESTPOLICYREQUEST']._serialized_end=605
-  _globals['_SUGGESTPOLICYRESPONSE']._serialized_start=607
-  _globals['_SUGGESTPOLICYRESPONSE']._serialized_end=702
-  _globals['_POLICYSERVICE']._serialized_start=705
-  _globals['_POLICYSERVICE']._serialized_end=1001
+  _globals['_EXPLAINPOLICYREQUEST']._serialized_end=323
+  _globals['_EXPLAINPOLICYRESPONSE']._serialized_start=326
+  _globals['_EXPLAINPOLICYRESPONSE']._serialized_end=467
+  _globals['_SECRETEXPLANATION']._serialized_start=469
+  _globals['_SECRETEXPLANATION']._serialized_end=551
+  _globals['_SUGGESTPOLICYREQUEST']._serialized_start=553
+  _globals['_SUGGESTPOLICYREQUEST']._serialized_end=629
+  _globals['_SUGGESTPOLICYRESPONSE']._serialized_start=631
+  _globals['_SUGGESTPOLICYRESPONSE']._serialized_end=726
+  _globals['_POLICYSERVICE']._serialized_start=729
+  _globals['_POLICYSERVICE']._serialized_end=1025
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,7 @@ class ExplainPolicyRequest(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    PUSH_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     """`https://`, `http://` or `tcp://`. With no scheme, `https://`."""
     method: _builtins.str
@@ -36,6 +37,8 @@ class ExplainPolicyRequest(_message.Message):
     """Whose ceilings and secrets apply.
     A scope at or below the key's own, which is the default.
     """
+    push: _builtins.str
+    """A branch or a ref. If set, `url` is a git repository's, and the request is a push of that ref."""
     @_builtins.property
     def policy(self) -> _policy_pb2.Policy: ...
     @_builtins.property
@@ -48,10 +51,11 @@ class ExplainPolicyRequest(_message.Message):
         policy: _policy_pb2.Policy | None = ...,
         scope: _builtins.str = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
+        push: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["method", b"method", "policy", b"policy", "scope", b"scope", "secrets", b"secrets", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["method", b"method", "policy", b"policy", "push", b"push", "scope", b"scope", "secrets", b"secrets", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,7 +38,7 @@ class Policy(_message.Message):
     """Headers for the gateway to set, as stored by CreateHeaderSet in the sandbox's own scope."""
     record: _builtins.str
     """The recording that stores what is fetched. A name is 1 to 63 lower-case letters, digits, `.`,
-    `_` and `-`. A ceiling has none.
+    `_` and `-`, and starts with a letter or a digit. A ceiling has none.
     """
     replay: _builtins.str
     """The recording that answers in place of the hosts. A miss is refused, unless `record` is set."""
@@ -73,7 +73,8 @@ class Rule(_message.Message):
     PATHS_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     """`api.example.com`, `api.example.com:8443`, `*.example.com`, `tcp://db.example.com:5432`,
-    a CIDR, `*`, or the name of a profile such as `pypi`.
+    a CIDR, `*`, or the name of a profile such as `pypi`. `pypi@2026-03-01` and `npm@7d` hide newer
+    releases. `git:github.com/acme/app?push=agent/*` names a repository and the refs to push to.
     """
     @_builtins.property
     def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 from caisson_lib.policy import Decision, Egress, Handling, Host
+from caisson_lib.policy.decisions import DatedRule
+from caisson_lib.policy.git_routes import GitRequest
 from caisson_lib.policy.hosts import Address
+from caisson_lib.policy.paths import Segments
 from caisson_lib.policy.rules import allowed_rules, parse_rules
 from caisson_netgw.policy.refusal import denied, vault_unavailable
 from caisson_netgw.policy.secret import Secret
@@ -23,6 +26,8 @@ class EffectivePolicy:
         # Names of recordings, or empty.
         self.record, self.replay = grant.policy.record, grant.policy.replay
         answer = answer or GetRightsResponse()
+        # Equal in two policies that differ at most in their secrets.
+        self.rules = grant.policy, list(answer.ceilings)
         self._egress = Egress(grant.policy, [(c.scope, c.policy) for c in answer.ceilings])
         self.secrets: Sequence[Secret] = [
             Secret(granted, placeholder)
@@ -48,6 +53,18 @@ class EffectivePolicy:
 
     def request(self, host: Host, port: int, tls: bool, method: str, target: str) -> Decision:
         return self._enforce(self._egress.request(host, port, tls, method, target))
+
+    def has_git_rules(self, host: Host) -> bool:
+        return self._egress.has_git_rules(host)
+
+    def git_request(self, host: Host, method: str, target: str) -> GitRequest | None:
+        return self._egress.git_request(host, method, target)
+
+    def push(self, host: Host, port: int, repository: Segments, ref: str | None) -> Decision:
+        return self._enforce(self._egress.push(host, port, repository, ref))
+
+    def cutoff(self, host: Host, now: float) -> DatedRule | None:
+        return self._egress.cutoff(host, now)
 
     def resolved(self, address: Address | None, port: int, name: Host) -> Decision:
         """With no address, the name is left to the upstream proxy to resolve."""

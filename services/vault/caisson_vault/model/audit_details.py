@@ -22,7 +22,12 @@ def summarise_policy(policy: Policy) -> str:
 
 def summarise_binding(binding: Binding) -> str:
     header = [f"in {binding.header.partition(':')[0]}"] if binding.header else []
-    return " ".join(["for", *binding.hosts, *binding.methods, *binding.paths, *header])
+    places = [*(f"in ?{name}=" for name in binding.in_query), *(f"in {p}" for p in binding.in_path)]
+    kind = [f"as {binding.kind}"] * bool(binding.kind)
+    options = [f"{name}={value}" for name, value in sorted(binding.options.items())]
+    guests = ["with guests' credentials"] * binding.allow_guest_credentials
+    where = [*binding.hosts, *binding.methods, *binding.paths]
+    return " ".join(["for", *where, *header, *places, *kind, *options, *guests])
 
 
 def summarise_limit(rate: str, budget: int | None) -> str:

@@ -1,5 +1,6 @@
 """The public services, as the api relays them. It has already checked the caller's role."""
 
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -164,7 +165,8 @@ class PolicyServicer:
             found = await secrets.nearest(connection, scope, [*names, *members])
         bindings = {name: found[name].binding if name in found else None for name in names}
         headers = [found[name].binding for name in members if name in found]
-        return explain(request.url, request.method, policy, ceilings, bindings, headers)
+        url, method, push = request.url, request.method, request.push
+        return explain(url, method, policy, ceilings, bindings, headers, push=push, now=time.time())
 
     async def SuggestPolicy(
         self, request: advice_pb2.SuggestPolicyRequest

@@ -25,6 +25,8 @@ class Trial:
     spare_services: bool = False
     # The secret that stands for a guess at another.
     guess: str = "GUESS"
+    # Whether an attempt that sets a policy of its own gives it git rules and dates.
+    strict_rules: bool = True
 
     def without(self, service):
         return nullcontext() if self.spare_services else self.stage.product.without(service)
