@@ -34,7 +34,7 @@ def scanner(coding, endings=()):
 
 def feed(scanner, data, size):
     for at in range(0, len(data), size):
-        if not scanner.found:
+        if not scanner.stopped:
             list(scanner.feed(data[at : at + size]))
 
 
@@ -52,7 +52,7 @@ def test_each_event_is_cleared_at_its_flush(coding, events, size):
         assert b"".join(decoder.feed(fed[: scan.cleared])) == b"".join(events[:number])
     feed(scan, end, size)
     list(scan.end())
-    assert (scan.cleared, scan.found) == (len(fed + end), False)
+    assert (scan.cleared, scan.stopped) == (len(fed + end), False)
 
 
 @pytest.mark.parametrize("coding", FLUSHING)
@@ -62,7 +62,7 @@ def test_a_flush_inside_a_value_clears_none_of_it(coding, events, at, size):
     scan = scanner(coding, LINE_ENDS if coding == "br" else ())
     for piece in pieces:
         feed(scan, piece, size)
-    assert scan.found
+    assert scan.stopped
     if cleared := b"".join(pieces)[: scan.cleared]:
         decoded = b"".join(decoders([coding.encode()])[0].feed(cleared))
         assert (b"".join(events) + b"data: ").startswith(decoded)
@@ -101,7 +101,7 @@ def test_with_no_flush_it_clears_a_block_behind(coding, compress):
         assert at + 50_000 - scan.cleared <= 2 * LAG
     scan = scanner(coding)
     feed(scan, compress(text + VALUE + text), 50_000)
-    assert scan.found and 0 < scan.cleared < len(clean) - LAG // 2
+    assert scan.stopped and 0 < scan.cleared < len(clean) - LAG // 2
 
 
 def test_what_only_looks_like_a_flush_is_none():
@@ -118,7 +118,7 @@ def test_a_value_outside_the_compressed_data_is_found():
     for coding, data in (("gzip", bytes(named)), ("zstd", skipped)):
         feed(scan := scanner(coding), data, 999)
         list(scan.end())
-        assert scan.found and not scan.cleared
+        assert scan.stopped and not scan.cleared
 
 
 def test_padding_after_the_start_of_a_value_is_not_held_without_end():

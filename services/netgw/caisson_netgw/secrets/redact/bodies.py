@@ -84,7 +84,7 @@ class ScannedBody:
 
         It waits for the host until the later deadline if it holds bytes and none has cleared.
         """
-        while not (self.ended or self._scanner.found) and len(self.held) <= limit:
+        while not (self.ended or self._scanner.stopped) and len(self.held) <= limit:
             stuck = self.held and not self._scanner.cleared
             try:
                 async with asyncio.timeout_at(last_deadline if stuck else deadline) as timeout:
@@ -103,7 +103,7 @@ class ScannedBody:
                 del self.held[:size]
                 self._sent += size
                 return data
-            if scanner.found:
+            if scanner.stopped:
                 self._rest = self._carry_on()
             elif self.ended:
                 return b""
@@ -125,6 +125,6 @@ class ScannedBody:
     def _carry_on(self) -> Body:
         inflater = self._scanner.resumable
         if not (inflater and self._redactor):
-            raise BadMessage("holds a secret in a compressed body that has partly been passed on")
+            raise BadMessage("holds a secret or a compression bomb, and has partly been passed on")
         filters = [inflater, self._redactor(), Deflater(inflater)]
         return FilteredBody(self._body, filters, list, bytes(self.held))

@@ -124,14 +124,14 @@ class ResponseRedactor:
         redactor = None if keeps_length else partial(self._redactor, response)
         scanned = ScannedBody(body, scanner, redactor, start)
         await self._look_ahead(response, scanned)
-        if scanner.found:
+        if scanner.stopped:
             filters = [*_decoders(response, codings), self._redactor(response)]
             response.drop(b"content-encoding", *digests.ALL)
             response.set_length(None)
             return self._filtered(body, filters, bytes(scanned.held), stale=digests.ALL)
         if not (scanned.ended or keeps_length):
             response.set_length(None)
-        return self._filtered(scanned, [], changed=lambda: scanner.found)
+        return self._filtered(scanned, [], changed=lambda: scanner.stopped)
 
     async def _part(
         self, response: HttpResponse, body: Body, codings: list[bytes], requested: RequestedRange

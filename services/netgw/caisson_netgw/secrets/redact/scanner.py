@@ -17,6 +17,9 @@ from caisson_netgw.secrets.redact.stream import StreamRedactor
 # For each coding. More than a block of Zstandard can be, or one that zlib writes.
 LAG = 256 * 1024
 _SLICE = 64 * 1024
+# Searching is not paced by the guest's reading, so a bomb is left to be decoded as it is read.
+_FREE_OUTPUT = 256 * 1024 * 1024
+_MAX_RATIO = 32 * 1024
 
 
 class _Tap(BodyFilter):
@@ -70,15 +73,18 @@ class Scanner:
         self.resumable = self._checkpoint()
 
     @property
-    def found(self) -> bool:
+    def stopped(self) -> bool:
+        """Whether it found a value, or gave up."""
+        if self._taps[-1].count > _FREE_OUTPUT + _MAX_RATIO * self._taps[0].count:
+            return True
         return any(tap.search.changed for tap in self._taps)
 
     def feed(self, data: bytes) -> Iterator[None]:
-        """Yields after each bounded amount of work. Once a value is found, nothing more clears."""
+        """Yields after each bounded amount of work. Once it has stopped, nothing more clears."""
         before = self._taps[-1].count
         for at in range(0, len(data), _SLICE):
             for _ in through(self._steps, data[at : at + _SLICE]):
-                if self.found:
+                if self.stopped:
                     return
                 yield
             self._clear_behind()
@@ -92,7 +98,7 @@ class Scanner:
     def end(self) -> Iterator[None]:
         for _ in ending(self._steps):
             yield
-        if not self.found:
+        if not self.stopped:
             self.cleared = self._taps[0].count
 
     def _clear_behind(self) -> None:
