@@ -15,6 +15,7 @@ class Resolver:
     def __init__(self, listening):
         self.lookups = Counter()
         self._answers = {}
+        self._published = {}
         for name, address in addresses.NAMES.items():
             self.point(name, [address])
         listening.udp(addresses.RESOLVER, 53, self._answer)
@@ -25,6 +26,10 @@ class Resolver:
         for kind in ("A", "AAAA"):
             turns = [[a for a in answer if (":" in a) == (kind == "AAAA")] for answer in answers]
             self._answers[name, kind] = itertools.chain(turns, itertools.repeat(turns[-1]))
+
+    def publish(self, name, kind, *records):
+        """Of any other type, in a zone file's form."""
+        self._published[name, kind] = records
 
     def _answer(self, wire):
         try:
@@ -38,7 +43,9 @@ class Resolver:
         known = next((name for name in above if (name, "A") in self._answers), None)
         kind = question.rdtype.name
         self.lookups[known, kind] += 1
-        if not known:
+        if records := self._published.get((".".join(labels), kind)):
+            response.answer.append(dns.rrset.from_text_list(question.name, 0, "IN", kind, records))
+        elif not known:
             response.set_rcode(dns.rcode.NXDOMAIN)
         elif found := next(self._answers.get((known, kind), iter([])), None):
             response.answer.append(dns.rrset.from_text_list(question.name, 0, "IN", kind, found))
