@@ -1,4 +1,4 @@
-"""A guest cannot have a name of its own making looked up, unless it could reach that name unread."""
+"""A name of the guest's making is looked up only if the guest could reach it unread."""
 
 from contextlib import suppress
 

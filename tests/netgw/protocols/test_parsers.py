@@ -71,7 +71,8 @@ def test_a_request_that_is_accepted_means_the_same_to_another_parser(data):
     if not whole:
         return
     request, body, _, rest = whole
-    assert data.removeprefix(b"\r\n").startswith(syntax.format_request(request))
+    unchanged = data.removeprefix(b"\r\n").startswith(syntax.format_request(request))
+    assert unchanged or request.fields[-1][2] == b"Transfer-Encoding: chunked\r\n"
     peer = h11.Connection(h11.SERVER)
     peer.receive_data(data.removeprefix(b"\r\n"))
     # What it refuses, such as a missing Host, it cannot misread.

@@ -101,6 +101,10 @@ def _read_framing(head: Head) -> bool:
         raise BadMessage("has both Content-Length and Transfer-Encoding")
     if coding.lower() != b"chunked" or head.version == b"1.0":
         raise BadMessage("has a Transfer-Encoding other than HTTP/1.1's chunked")
+    if all(line.lower() != b"transfer-encoding: chunked\r\n" for _, _, line in head.fields):
+        # With a tab after the word, llhttp takes it for another coding.
+        head.drop(b"transfer-encoding")
+        head.put(b"Transfer-Encoding", b"chunked")
     return True
 
 

@@ -120,7 +120,7 @@ class DnsServer:
     async def _look_up(
         self, query: DnsQuery, host: Host, record: audit_pb2.AuditRecord, limit: int
     ) -> bytes:
-        """Only the name, in lower case, and the type go out. The rest of the query is the guest's."""
+        """Only the name, in lower case, and the type go out. The rest might carry data."""
         sandbox = self._sandbox
         try:
             await sandbox.audit.allow(record)
