@@ -141,13 +141,17 @@ class Replicas:
             shutil.rmtree(home.runtime)
 
     @asynccontextmanager
-    async def start(self, name="a", cluster=None, **vault):
+    async def start(self, name="a", cluster=None, netgw=None, **vault):
         """A replica in this process."""
         async with AsyncExitStack() as stack:
             home = stack.enter_context(self._home(name))
             vault = {"root_key_file": self.key_file, **vault}
             settings = Settings(
-                home=home, database_url=self.database_url, vault=vault, cluster=cluster or {}
+                home=home,
+                database_url=self.database_url,
+                vault=vault,
+                cluster=cluster or {},
+                netgw=netgw or {},
             )
             await stack.enter_async_context(running(settings))
             channel = await stack.enter_async_context(dial(home.socket("vault"), "vault"))
