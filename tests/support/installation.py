@@ -39,7 +39,7 @@ NAMES = (processes.POSTGRES, *processes.SERVICES)
 _FURNITURE = re.compile(
     r"(logs|postgres|vault|failpoints|cache|vmm/(bases|cache|pager|mount))(/.*)?|client\.json|caisson\.toml"
     r"|store/v1/(chunks/.*|objects/image-.*)|store/v1/sweeps/.*|netgw/audit/.*"
-    r"|[a-z]+\.(pid|sock|lock|failures)|launch\.json|ready"
+    r"|[a-z]+\.(pid|sock|lock|failures|toml)|rpc/.*|launch\.json|ready"
 )
 ROUTINE = re.compile(r'"level": "info"| LOG: |waiting for the database|the database system is')
 
@@ -106,6 +106,7 @@ class Installation:
         self._start, self._seeded = start, seeded
         self._failpoints = self.home.path / "failpoints"
         self._failpoints.mkdir()
+        self._failpoints.chmod(0o777)
         # Settings for the machine, such as the driver, pass through. Another home's do not.
         own = (*CLIENT_VARIABLES, "CAISSON_CONFIG", "CAISSON_VMM_CACHE_DIR")
         self.env = {

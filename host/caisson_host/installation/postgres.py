@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from caisson_host.installation import database_roles
 from caisson_lib.base.files import sync_path
 from caisson_lib.base.home import Home
 
@@ -20,9 +21,12 @@ ACCOUNT = "postgres"
 _RELEASES = Path("/usr/lib/postgresql")
 _STATE = Path("/run/state")
 _SOCKETS = Path("/run/sockets")
+_LOGINS = Path("/run/logins")
 _OPTIONS = {
     "listen_addresses": "",
     "unix_socket_directories": _SOCKETS,
+    "hba_file": _LOGINS / "hba",
+    "ident_file": _LOGINS / "ident",
     # Unlike files in /dev/shm, these segments vanish with the IPC namespace, even after kill -9.
     "dynamic_shared_memory_type": "sysv",
     "shared_buffers": "64MB",
@@ -86,11 +90,18 @@ def _expose(folders: dict[Path, Path]) -> None:
         subprocess.run(bind, pass_fds=[source], check=True)
 
 
+def _write_logins(files: dict[str, str]) -> None:
+    _LOGINS.mkdir()
+    for name, text in files.items():
+        (_LOGINS / name).write_text(text)
+    subprocess.run(["mount", "--no-mtab", "--bind", _LOGINS / "passwd", "/etc/passwd"], check=True)
+
+
 def _initialise(initdb: Path, data: Path) -> None:
     staging = data.with_suffix(".draft")
     shutil.rmtree(staging, ignore_errors=True)
-    # Only root can reach the socket, so there is no password to keep.
-    options = ["--username=caisson", "--auth=trust", "--encoding=UTF8", "--locale=C"]
+    # The server is given other rules than these at each start.
+    options = ["--username=caisson", "--auth=reject", "--encoding=UTF8", "--locale=C"]
     subprocess.run(
         [initdb, *options, "--data-checksums", staging],
         env={},
@@ -113,7 +124,11 @@ def _become_postmaster(home: Home) -> None:
     lock = os.open(home.state("postgres"), os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)
     os.set_inheritable(lock, True)
+    # A service reaches it through a mount of its own.
+    folders[_SOCKETS].chmod(0o755)
+    os.umask(0o022)
     _expose(folders)
+    _write_logins(database_roles.login_files(home, account.pw_uid))
     os.chdir(_STATE)
     os.setgroups([])
     os.setgid(account.pw_gid)
@@ -125,6 +140,14 @@ def _become_postmaster(home: Home) -> None:
     for stale in (data / "postmaster.pid", *_SOCKETS.glob(".*.lock")):
         stale.unlink(missing_ok=True)
     options = [f"--{name}={value}" for name, value in _OPTIONS.items()]
+    subprocess.run(
+        [folder / "postgres", "--single", f"-D{data}", *options, "--exit_on_error=on", "postgres"],
+        input=database_roles.statements().encode(),
+        env={},
+        stdout=subprocess.DEVNULL,
+        close_fds=False,
+        check=True,
+    )
     os.execve(folder / "postgres", [f"{folder}/postgres", f"-D{data}", *options], {})
 
 

@@ -13,10 +13,10 @@ import time
 from functools import partial
 from pathlib import Path
 
-from caisson_host.installation import postgres, processes
+from caisson_host.installation import postgres, processes, service_users
 from caisson_host.installation.log_files import log_path, open_log, rotate
 from caisson_lib.base.failpoints import failpoint
-from caisson_lib.base.home import Home
+from caisson_lib.base.home import ISOLATED, Home
 from caisson_lib.observability.logs import configure_logs
 
 log = logging.getLogger("caisson_host.installation.supervisor")
@@ -39,10 +39,12 @@ async def _run_once(home: Home, name: str) -> int:
     argv = (
         postgres.command(home) if is_postgres else [sys.executable, "-P", "-m", f"caisson_{name}"]
     )
+    env = service_users.environment_for(home, name, os.environ) if name in ISOLATED else None
     with open_log(home, name) as output:
         # Not asyncio's subprocess, which brings a thread and kills its child when dropped.
         child = subprocess.Popen(  # noqa: ASYNC220
             argv,
+            env=env,
             stdout=output,
             stderr=output,
             start_new_session=True,
@@ -71,7 +73,7 @@ async def _keep_running(home: Home, name: str) -> None:
             if status > 0:
                 with failures_path(home, name).open("ab") as failures:
                     failures.write(b".")
-        except (OSError, subprocess.SubprocessError) as error:
+        except (OSError, subprocess.SubprocessError, ValueError) as error:
             log.error("cannot start", extra={"child": name, "error": str(error)})
         quick_exits = quick_exits + 1 if time.monotonic() - started < _STEADY_SECONDS else 0
         await asyncio.sleep(restart_backoff(quick_exits))
@@ -102,6 +104,7 @@ async def _supervise(home: Home, names: list[str]) -> None:
 def main(names: list[str]) -> None:
     home = Home.from_environment()
     configure_logs(processes.SUPERVISOR, "info")
+    service_users.make_socket_folders(home)
     asyncio.run(_supervise(home, names))
     processes.stop_services(home)
     log.info("stopped")

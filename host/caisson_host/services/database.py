@@ -18,11 +18,11 @@ from caisson_vault import db as vault
 
 
 @asynccontextmanager
-async def _session(settings: Settings) -> AsyncIterator[DedicatedConnection]:
-    if not (url := settings.database_url.get_secret_value()):
+async def _session(settings: Settings, schema: str) -> AsyncIterator[DedicatedConnection]:
+    if not (url := settings.outside_database(schema)):
         raise click.ClickException("Set database_url, as the scheduler and the vault have it.")
     try:
-        primary = await Primary.find(url, scheduler.SCHEMA)
+        primary = await Primary.find(url, schema)
         async with primary.session(pinged=False) as connection:
             yield connection
     except CannotConnectError as error:
@@ -31,9 +31,11 @@ async def _session(settings: Settings) -> AsyncIterator[DedicatedConnection]:
 
 async def migrate_schemas(settings: Settings) -> None:
     # A service would wait for its database without end. This says at once what is wrong.
-    async with _session(settings):
-        url = settings.database_url.get_secret_value()
+    for owner in (scheduler, vault):
+        async with _session(settings, owner.SCHEMA):
+            pass
     for owner in (vault, scheduler):
+        url = settings.outside_database(owner.SCHEMA)
         try:
             async with open_database(url, owner.SCHEMA, owner.MIGRATIONS):
                 click.echo(f"The {owner.SCHEMA} schema is up to date.", err=True)
@@ -44,7 +46,7 @@ async def migrate_schemas(settings: Settings) -> None:
 
 
 async def run_holding_objects(settings: Settings, command: Sequence[str]) -> int:
-    async with _session(settings) as connection:
+    async with _session(settings, scheduler.SCHEMA) as connection:
         await objects.pause_gc(connection)
         try:
             process = await asyncio.create_subprocess_exec(*command)

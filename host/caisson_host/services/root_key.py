@@ -32,13 +32,13 @@ SAVE_A_COPY = "Run `caisson root-key save FILE`, and keep FILE away from this ho
 @asynccontextmanager
 async def _vault_schema(settings: Settings) -> AsyncIterator[DedicatedConnection]:
     try:
-        primary = await Primary.find(database_url(settings), SCHEMA)
+        primary = await Primary.find(database_url(settings, "vault"), SCHEMA)
         async with primary.session(pinged=False) as connection:
             yield connection
     except asyncpg.UndefinedTableError:
         raise click.ClickException("No vault of this release has used the database yet.") from None
     except (CannotConnectError, *FAILURES) as error:
-        external = settings.database_url.get_secret_value()
+        external = settings.outside_database("vault")
         fix = f"Check database_url. {error}" if external else "Run `caisson up` first, as root."
         raise click.ClickException(f"The database does not answer. {fix}") from None
 

@@ -8,15 +8,15 @@ import asyncio
 import os
 from pathlib import Path
 
-_FOLDER = os.environ.get("CAISSON_TEST_FAILPOINTS")
+FAILPOINTS = os.environ.get("CAISSON_TEST_FAILPOINTS")
 
 
 async def failpoint(name: str) -> None:
-    if not _FOLDER:
+    if not FAILPOINTS:
         return
-    reached = Path(_FOLDER, f"{name}.reached")
+    reached = Path(FAILPOINTS, f"{name}.reached")
     try:
-        Path(_FOLDER, name).rename(reached)
+        Path(FAILPOINTS, name).rename(reached)
     except FileNotFoundError:
         return
     while reached.exists():  # noqa: ASYNC110

@@ -16,6 +16,7 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.database.failures import CannotConnectError, outages_as_errors
 from caisson_lib.database.migrations import migrate
 from caisson_lib.database.primary import DedicatedConnection, Primary, ping
+from caisson_lib.model.roles import SUPERUSER, role_of
 from caisson_lib.observability.metrics import gauge, gauges, reporting
 from caisson_lib.observability.readiness import ready_while
 from caisson_lib.settings import Settings
@@ -40,9 +41,11 @@ _POOLED = 8, 1
 _REFUSALS = {"QU001": Reason.QUOTA_EXCEEDED, "WS001": Reason.WRONG_STATE}
 
 
-def database_url(settings: Settings) -> str:
-    private = f"postgresql://caisson@/postgres?host={quote(str(settings.home.runtime))}/postgres"
-    return settings.database_url.get_secret_value() or private
+def database_url(settings: Settings, service: str = "") -> str:
+    """As that service logs in, or else as the operator does."""
+    role, folder = role_of(service) if service else SUPERUSER, settings.home.runtime / "postgres"
+    private = f"postgresql://{role}@/postgres?host={quote(str(folder))}"
+    return settings.outside_database(service) or private
 
 
 class Database:

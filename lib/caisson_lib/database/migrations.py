@@ -12,8 +12,12 @@ async def migrate(connection: "PoolConnectionProxy[Record]", schema: str, migrat
     scripts = {int(path.name.split("_")[0]): path for path in migrations.glob("*.sql")}
     async with connection.transaction():
         await connection.execute("SELECT pg_advisory_xact_lock(hashtext($1))", f"migrate {schema}")
+        # IF NOT EXISTS would need the right to create one even so.
+        if not await connection.fetchval(
+            "SELECT true FROM pg_namespace WHERE nspname = $1", schema
+        ):
+            await connection.execute(f"CREATE SCHEMA {schema}")
         await connection.execute(
-            f"CREATE SCHEMA IF NOT EXISTS {schema};"
             "CREATE TABLE IF NOT EXISTS migrations ("
             "version integer PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now())"
         )

@@ -9,18 +9,20 @@ from functools import lru_cache
 from caisson_lib.database.url import SYSTEM, VERIFYING, UrlError
 
 # Where libpq looks for a file that is not named.
-_USUAL = {
+USUAL_FILES = {
     "sslrootcert": "root.crt",
     "sslcrl": "root.crl",
     "sslcert": "postgresql.crt",
     "sslkey": "postgresql.key",
 }
-_FILES = (*_USUAL, "sslcrldir")
+_FILES = (*USUAL_FILES, "sslcrldir")
 
 
 def tls_context(sslmode: str, parameters: Mapping[str, str]) -> ssl.SSLContext:
     """It blocks, as the system's authorities are slow to load."""
-    usual = {name: os.path.expanduser(f"~/.postgresql/{file}") for name, file in _USUAL.items()}
+    usual = {
+        name: os.path.expanduser(f"~/.postgresql/{file}") for name, file in USUAL_FILES.items()
+    }
     chosen = {name: path for name, path in usual.items() if os.path.exists(path)}
     chosen |= {name: value for name, value in parameters.items() if name.startswith("ssl")}
     stamps = []

@@ -21,7 +21,7 @@ from grpc_reflection.v1alpha import reflection
 
 from caisson_lib.base.errors import TRAILER, CaissonError, Reason
 from caisson_lib.cluster.identity import Kind
-from caisson_lib.cluster.permissions import MAY_FORWARD_CALLER
+from caisson_lib.cluster.permissions import MAY_FORWARD_CALLER, may_call
 from caisson_lib.observability.instrument import ABANDONED, INTERNAL, ServedCall, outcome_of
 from caisson_lib.observability.tracing import current_trace_id
 from caisson_lib.rpc.caller import CALLER, METADATA_KEY
@@ -151,6 +151,16 @@ def _handler(
     )
 
 
+def _refusal(method: MethodDescriptor, caller: Kind) -> Any:
+    async def refuse(_: object, context: _Context) -> None:
+        async with _call(method, context, _forwarded_caller, None):
+            raise CaissonError(
+                Reason.PERMISSION_DENIED, f"The {caller} may not call {method.name}."
+            )
+
+    return _HANDLERS[method.client_streaming, method.server_streaming](refuse)
+
+
 def service_of(file: ModuleType) -> ServiceDescriptor:
     services: list[ServiceDescriptor] = list(file.DESCRIPTOR.services_by_name.values())
     (service,) = services
@@ -164,8 +174,12 @@ async def serve(
     identify: Identify = _forwarded_caller,
     mtls: MtlsListener | None = None,
     credentials: grpc.ServerCredentials | None = None,
+    caller: Kind | None = None,
 ) -> AsyncIterator[int]:
-    """Serves until the block ends, and gives the port. Enter it last: it reports health at once."""
+    """Serves until the block ends, and gives the port. Enter it last: it reports health at once.
+
+    With `caller`, the address is that service's alone, and takes only the calls that it may make.
+    """
     options = [*FLOW_CONTROL, ("grpc.so_reuseport", 0)]
     if mtls:
         options += [*KEEPALIVE, _CONNECTION_AGE] if mtls.replicated else KEEPALIVE
@@ -173,6 +187,8 @@ async def serve(
     for service, servicer in servicers.items():
         handlers = {
             method.name: _handler(method, getattr(servicer, method.name), identify, mtls)
+            if caller is None or may_call(caller, method.full_name)
+            else _refusal(method, caller)
             for method in service.methods
         }
         server.add_generic_rpc_handlers(

@@ -1,15 +1,17 @@
 """How one service reaches the others and is reached: by sockets, and in a cluster by TLS too."""
 
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 
 from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.home import SOCKET
 from caisson_lib.cluster.credentials import CredentialFolder
 from caisson_lib.cluster.identity import Identity, Kind
+from caisson_lib.cluster.permissions import MAY_FORWARD_CALLER
 from caisson_lib.rpc.channels import ChannelTls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.mtls_server import MtlsListener, PeerCheck
@@ -66,11 +68,20 @@ class Transport:
         tls = ChannelTls(self.folder.current, Identity(Kind.WORKER, name).host_name)
         return target, f"vmm (worker {name})", tls
 
-    def serve(
+    @asynccontextmanager
+    async def serve(
         self, servicers: Mapping[ServiceDescriptor, object], check_peer: PeerCheck | None = None
-    ) -> AbstractAsyncContextManager[int]:
+    ) -> AsyncIterator[None]:
         cluster, service, mtls = self.settings.cluster, self._service, None
         if self.folder:
             address = authority(cluster.host, cluster.port(service))
             mtls = MtlsListener(address, self.folder, check_peer, replicated=service != "vmm")
-        return serve(self.settings.home.socket(service), servicers, mtls=mtls)
+        home = self.settings.home
+        async with AsyncExitStack() as stack:
+            # gRPC does not tell a peer's uid, so each caller has a socket that only it can reach.
+            for caller in MAY_FORWARD_CALLER:
+                if (path := home.socket_folder(service, caller) / SOCKET).parent.exists():
+                    await stack.enter_async_context(serve(f"unix:{path}", servicers, caller=caller))
+                    path.chmod(0o666)
+            await stack.enter_async_context(serve(home.listener(service), servicers, mtls=mtls))
+            yield

@@ -23,7 +23,7 @@ from caisson_lib.settings.netgw import NetgwSettings
 from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_lib.settings.section import Section
 from caisson_lib.settings.store import StoreSettings
-from caisson_lib.settings.vault import VaultSettings
+from caisson_lib.settings.vault import DatabaseSetting, VaultSettings
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_lib.settings.worker_name import persistent_name
 
@@ -43,7 +43,7 @@ class SettingsError(Exception):
 
 class Settings(Section):
     home: Home
-    database_url: SecretStr = SecretStr("")
+    database_url: DatabaseSetting = SecretStr("")
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     otlp_endpoint: str = ""
     trace_sample_ratio: float = Field(default=1, ge=0, le=1)
@@ -56,12 +56,10 @@ class Settings(Section):
     vault: VaultSettings = Field(default_factory=VaultSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
 
-    @field_validator("database_url")
-    @classmethod
-    def _check_database_url(cls, url: SecretStr) -> SecretStr:
-        if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
-            raise ValueError("write it as postgresql://USER:PASSWORD@HOST/DATABASE")
-        return url
+    def outside_database(self, service: str) -> str:
+        """Its URL, or nothing if the service uses the private PostgreSQL."""
+        own = self.vault.database_url if service == "vault" else None
+        return (own or self.database_url).get_secret_value()
 
     @property
     def worker_id(self) -> str:

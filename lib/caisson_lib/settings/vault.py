@@ -1,13 +1,25 @@
 """The `[vault]` table."""
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, SecretStr
 
 from caisson_lib.settings.section import Section
 
 
+def _check_database_url(url: SecretStr) -> SecretStr:
+    if url and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
+        raise ValueError("write it as postgresql://USER:PASSWORD@HOST/DATABASE")
+    return url
+
+
+DatabaseSetting = Annotated[SecretStr, AfterValidator(_check_database_url)]
+
+
 class VaultSettings(Section):
+    # In place of the common one, so that the scheduler's login does not open the vault's schema.
+    database_url: DatabaseSetting = SecretStr("")
     # The default is `vault/root-keys.json` in the data directory. Replicas share one file.
     root_key_file: Path | None = None
     # Zero removes no record for its age.

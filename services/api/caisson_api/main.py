@@ -111,7 +111,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             serve_http(api.app, host, settings.api.port, context),
             serve_grpc(api.authenticator, api.router, authority(host, grpc_port), credentials),
             # Health alone, for the supervisor.
-            serve(settings.home.socket("api"), {}),
+            serve(settings.home.listener("api"), {}),
             Tasks() as tasks,
         ):
             tasks.every(lease_clock.TICK_SECONDS, api.tick_leases)

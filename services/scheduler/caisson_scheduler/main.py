@@ -70,7 +70,7 @@ _KEYS_SECONDS = 10
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
-    url, transport = database_url(settings), Transport(settings, "scheduler")
+    url, transport = database_url(settings, "scheduler"), Transport(settings, "scheduler")
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         database = await enter(open_database(url, SCHEMA, MIGRATIONS))

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
@@ -42,6 +43,11 @@ from caisson_vault.secrets.secrets import Secrets
 from caisson_vault.secrets.unseal import unseal_keys
 
 COMPACT_SECONDS = 5.0
+_ANCHOR = "audit-anchor.json"
+
+
+def own_files(settings: Settings) -> list[Path]:
+    return [root_key_path(settings), settings.home.state("vault") / _ANCHOR]
 
 
 @asynccontextmanager
@@ -52,11 +58,11 @@ async def running(settings: Settings) -> AsyncIterator[None]:
     keyring = Keyring(root_key_path(settings), is_a_copy)
     async with AsyncExitStack() as stack:
         database = await stack.enter_async_context(
-            open_database(database_url(settings), SCHEMA, MIGRATIONS)
+            open_database(database_url(settings, "vault"), SCHEMA, MIGRATIONS)
         )
         try:
             chain, ca, token_key = await unseal_keys(database, keyring)
-            log = AuditLog(chain, Checkpoint(state / "audit-anchor.json"))
+            log = AuditLog(chain, Checkpoint(state / _ANCHOR))
             db = AuditedDatabase(database, log)
             await finish_rotation(db, keyring)
         except CaissonError as error:

@@ -81,7 +81,7 @@ def test_it_passes_beside_a_running_installation_and_changes_nothing_there(user)
 
 @pytest.mark.parametrize(("how", "step", "words"), size(usual=BREAKS[1:2], full=BREAKS))
 def test_it_fails_at_the_step_that_is_broken(user, how, step, words):
-    env = {"PYTHONPATH": str(Path(__file__).with_name("broken")), "BROKEN": how}
+    env = {"PYTHONPATH": str(Path(__file__).with_name("broken")), "CAISSON_TEST_BROKEN": how}
     done = user.cli("doctor", "--trial", "--json", env=env, check=False)
     report = json.loads(done.stdout)
     assert statuses(report) == ending_at(step, "failed"), done.stdout

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.files import write_atomically
+from caisson_lib.service.isolation.helper_client import write_own_file
 from caisson_vault.model.hash_chain import ORIGIN, Position
 
 _VERSION = 1
@@ -25,7 +25,7 @@ class Checkpoint:
     async def save(self) -> None:
         if (position := self.position) != self._saved:
             document = {"version": _VERSION, "sequence": position[0], "link": position[1].hex()}
-            await asyncio.to_thread(write_atomically, self._path, json.dumps(document).encode())
+            await asyncio.to_thread(write_own_file, self._path, json.dumps(document).encode())
             self._saved = position
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.base.files import write_atomically
+from caisson_lib.service.isolation.helper_client import write_own_file
 from caisson_lib.settings import Settings
 from caisson_vault.model.envelopes import RootKey
 
@@ -39,7 +39,7 @@ def read_root_keys(path: Path) -> list[RootKey]:
 def write_root_keys(path: Path, keys: list[RootKey]) -> None:
     document = {"version": _VERSION, "keys": [key.material.hex() for key in keys]}
     try:
-        write_atomically(path.resolve(), json.dumps(document).encode() + b"\n")
+        write_own_file(path, json.dumps(document).encode() + b"\n")
     except OSError as error:
         raise CaissonError(
             Reason.WRONG_STATE,

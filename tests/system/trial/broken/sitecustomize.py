@@ -1,4 +1,4 @@
-"""On PYTHONPATH, breaks the part of a service that BROKEN names."""
+"""On PYTHONPATH, breaks the part of a service that CAISSON_TEST_BROKEN names."""
 
 import os
 import sys
@@ -51,7 +51,7 @@ def attaches_no_secret():
     from caisson_netgw.policy import request_checks
     from caisson_netgw.supervisor import fork_client
 
-    fork_client._INHERITED += ("BROKEN",)
+    fork_client._INHERITED += ("CAISSON_TEST_BROKEN",)
     request_checks.may_carry = lambda *_: False
 
 
@@ -81,5 +81,5 @@ _IN_PROCESS = {
 }
 _STARTED_AS = [argument.removesuffix(".fork_server") for argument in sys.orig_argv]
 for _break, _argument in _IN_PROCESS.items():
-    if _break.__name__ == os.environ.get("BROKEN") and _argument in _STARTED_AS:
+    if _break.__name__ == os.environ.get("CAISSON_TEST_BROKEN") and _argument in _STARTED_AS:
         _break()
