@@ -68,3 +68,15 @@ def test_any_text_is_a_policy_or_is_refused(words):
     with suppress(InvalidArgumentError):
         found = parse_policy(" ".join(words))
         assert all(entry.host for entry in (*found.allow, *found.deny))
+
+
+def test_a_file_names_recordings_and_reads_back():
+    named = parse_policy('Record = " a "\nreplay = "b"\nallow = ["git:a.test/b?push=c/*"]')
+    assert (named.record, named.replay) == ("a", "b")
+    assert parse_policy(format_policy(named)) == named
+
+
+@pytest.mark.parametrize("value", ['""', '["a"]', "true"])
+def test_a_recording_needs_one_name(value):
+    with pytest.raises(InvalidArgumentError, match="name of one recording"):
+        parse_policy(f"replay = {value}")

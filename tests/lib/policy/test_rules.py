@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caisson_lib.policy import PolicyError, normalise_policy
+from caisson_lib.policy import Egress, Host, PolicyError, normalise_policy
+from caisson_proto.api.v1.policy_pb2 import Policy
 from tests.support.policies import policy, rule
 
 
@@ -101,3 +102,17 @@ def test_any_rule_is_refused_or_normalises_to_a_fixed_point(host, paths):
         assert error.message.isprintable()
     else:
         assert normalise_policy(once) == once
+
+
+def test_a_recordings_name_has_one_spelling():
+    named = normalise_policy(Policy(record=" Deps-1.x_y ", replay="a" * 63))
+    assert (named.record, named.replay) == ("deps-1.x_y", "a" * 63)
+    for name in (" ", "-a", "..", "a/b", "a" * 64, "\u212a"):
+        with pytest.raises(PolicyError, match="cannot name a recording"):
+            normalise_policy(Policy(replay=name))
+
+
+def test_denying_a_profile_leaves_the_rest_of_a_shared_host():
+    egress, host = Egress(policy("*", deny=["go"])), Host("storage.googleapis.com")
+    assert not egress.request(host, 443, True, "PUT", "/proxy-golang-org-prod/a").allowed
+    assert egress.request(host, 443, True, "GET", "/another").allowed

@@ -2,8 +2,10 @@
 
 import json
 import random
+import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from caisson_proto.api.v1 import audit_pb2
 from tests.support.guest_programs import run_in
 from tests.support.policies import policy
+from tests.support.recordings import RecordingGuest, running_backend
 from tests.support.testbed.dated import (
     ABBREVIATED,
     CUTOFF,
@@ -147,6 +150,24 @@ def test_an_index_that_cannot_be_read_lets_nothing_through(guest, origin, index)
     box = guest(*DATED)
     for path in ("/broken", tarball_path("broken", OLD)):
         assert status(box, f"https://{NPM}{path}") == 502
+
+
+def test_the_gateways_own_lookups_are_recorded_and_replayed(guest, rig, postgres, tmp_path):
+    scope, wheel = secrets.token_hex(8), wheel_path("dated-lib", OLD)
+    urls = [f"https://{FILES}{wheel}", f"https://{NPM}{tarball_path('dated', OLD)}"]
+    with running_backend(rig, postgres.new_database(), tmp_path) as backend:
+
+        def fetch(*rules, **recordings):
+            with closing(RecordingGuest(rig, backend, scope, *rules, **recordings)) as box:
+                return [box.curl(url) for url in urls]
+
+        recorded = fetch(*DATED, record="deps")
+        asked = len(rig.internet.ledger.requests)
+        assert [body[:2] for body in recorded] == [b"PK", b"\x1f\x8b"]
+        assert fetch(*DATED, replay="deps") == recorded
+        earlier = fetch("pypi@2020-02-01", "npm@2020-02-01", replay="deps")
+        assert all(b"This file was released at 2020-03-01" in body for body in earlier)
+        assert len(rig.internet.ledger.requests) == asked
 
 
 def test_large_documents_are_never_held_whole(guest, origin, rig):

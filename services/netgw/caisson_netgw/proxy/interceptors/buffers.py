@@ -11,7 +11,7 @@ from caisson_netgw.sandbox.state import SandboxState
 _SMALL_BYTES = 1024 * 1024
 _MAX_BUFFERS = 32
 _MAX_LARGE_BUFFERS = 3
-# Those who hold a large one may be waiting for a response that this request shares with them.
+# A guest may leave the large ones unread.
 _WAIT_SECONDS = 120
 
 _slots: WeakKeyDictionary[SandboxState, tuple[asyncio.Semaphore, asyncio.Semaphore]]

@@ -62,6 +62,7 @@ class _ReadAhead(GuestWrapper):
         self._pieces: Iterator[bytes] = iter(())
         self._ended = False
         self._start = b""
+        request.drop(b"content_encoding")  # CGI gives it the same name.
         if codings:
             request.drop(b"content-encoding")
             request.set_length(None)

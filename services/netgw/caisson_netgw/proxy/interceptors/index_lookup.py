@@ -5,7 +5,7 @@ passes the policy, the audit log, the secrets and the recordings like any other.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, closing
 
 import zstandard
@@ -55,7 +55,7 @@ class Index:
         self.response: HttpResponse | None = None
         self.error: BadMessage | Refusal | None = None
         self._reservation = reservation
-        self._filters: list[BodyFilter] = []
+        self._filters: Sequence[BodyFilter] = []
         self._pieces: list[tuple[bytes, bool]] = []
         self._unpacked = bytearray()
         self.size = self._held = 0
