@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
+import grpc
 import pytest
 
 from caisson_proto.api.v1 import audit_pb2
@@ -134,6 +135,12 @@ def test_the_earliest_cutoff_of_a_policy_and_its_ceilings_holds(guest, rig):
     assert eventually(lambda: latest() == OLD)
     box.set_policy("npm@2020-02-01", "npm", f"tcp://{NPM}:443")
     assert latest() == "1.9.0"
+
+
+@pytest.mark.parametrize("field", ["record", "replay"])
+def test_a_ceiling_names_no_recording(rig, field):
+    with pytest.raises(grpc.RpcError, match="A ceiling has only rules"):
+        rig.vault.SetScope(scope="dated", ceiling={field: "deps"})
 
 
 def test_a_private_package_is_looked_up_with_the_guests_secret(guest, rig):
