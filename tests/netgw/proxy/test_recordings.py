@@ -1,5 +1,6 @@
 """Record and replay through a real gateway, scheduler and store."""
 
+import gzip
 import hashlib
 import http.client
 import secrets
@@ -13,7 +14,7 @@ from caisson_vmm.store.manifests import CONTENT
 from tests.support.gateway import receive, remainder
 from tests.support.policies import rule
 from tests.support.recordings import RecordingGuest, running_backend
-from tests.support.testbed import addresses, installs
+from tests.support.testbed import addresses, dated, installs
 from tests.support.testbed.as_guest import run_as_guest
 from tests.support.testbed.ledger import eventually
 from tests.support.testbed.pages import MEBIBYTE
@@ -261,6 +262,58 @@ def test_a_secrets_response_goes_to_its_holders_with_their_own_placeholders(
     assert eventually(
         lambda: holder.curl(urls[0], "--compressed", *holder.bearer, *STATUS) == b"403"
     )
+
+
+def test_a_request_signed_for_aws_is_replayed_at_any_time(rig, sandbox, scope):
+    value = "aws_access_key_id=AKIDEXAMPLE\naws_secret_access_key=a-secret-access-key"
+    binding = {"hosts": ["api.test"], "kind": "aws"}
+    rig.vault.SetSecret(name="AWS", scope=scope, value=value, binding=binding)
+
+    def get(box, day, region="here"):
+        signature = f"Credential={box.placeholder}/{day}/{region}/s3/aws4_request"
+        signature += f", SignedHeaders=host;x-amz-date, Signature={day}"
+        fields = f"Authorization: AWS4-HMAC-SHA256 {signature}", f"X-Amz-Date: {day}T000000Z"
+        return box.curl(f"https://api.test/{scope}", "-H", fields[0], "-H", fields[1], *STATUS)
+
+    assert get(sandbox(secret="AWS", **RECORD), 20260101) == b"200"
+    player = sandbox(secret="AWS", **REPLAY)
+    assert (get(player, 20270202), get(player, 20270202, "there")) == (b"200", b"403")
+    (arrived,) = rig.internet.ledger.marked(scope)
+    assert "AKIDEXAMPLE" in arrived.text and "20260101" not in arrived.text
+
+
+def test_a_date_is_judged_by_the_recorded_index(rig, sandbox):
+    def statuses(box):
+        paths = (dated.wheel_path("dated-lib", version) for version in (dated.OLD, dated.NEW))
+        return [box.curl(f"https://{dated.FILES}{path}", *STATUS) for path in paths]
+
+    with dated.registries().serving(rig.internet):
+        assert statuses(sandbox("pypi", **RECORD)) == [b"200", b"200"]
+        assert statuses(sandbox(f"pypi@{dated.CUTOFF}", **RECORD)) == [b"200", b"403"]
+    requests = len(rig.internet.ledger.requests)
+    assert statuses(sandbox(f"pypi@{dated.CUTOFF}", **REPLAY)) == [b"200", b"403"]
+    assert statuses(sandbox("pypi", **REPLAY)) == [b"200", b"200"]
+    assert len(rig.internet.ledger.requests) == requests
+
+
+def test_a_git_fetch_is_kept_only_if_it_ends_whole(backend, sandbox, scope, origin):
+    port, allowed, take = origin
+    box, wanted = sandbox(allowed, **BOTH), b"0012command=fetch\n0000"
+
+    def fetch(body, *fields):
+        length = f"Content-Length: {len(body)}"
+        connection = ask(box, port, "/r/git-upload-pack", length, *fields, method="POST")
+        connection.sendall(body)
+        return connection
+
+    for pack, status in ((b"0009\3oops", 502), (b"0009\1PACK0000", 200)):
+        asking = fetch(gzip.compress(b"000fagent=git/1" + wanted), "Content-Encoding: gzip")
+        upstream, head = take()
+        assert receive(upstream, len(wanted)) == wanted and b"gzip" not in head
+        upstream.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(pack), pack))
+        assert answer(asking)[0] == status
+    assert answer(fetch(wanted)) == (200, pack)
+    assert answer(fetch(gzip.compress(bytes(9 << 20)), "Content-Encoding: gzip"))[0] == 413
 
 
 def test_the_policy_applies_to_what_is_replayed(sandbox):

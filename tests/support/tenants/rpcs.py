@@ -95,7 +95,6 @@ CASES = {
         scoped(costly=True),
         create(lambda o: {"template": o.snapshot}),
         create(lambda o: {"template": o.template}),
-        create(lambda o: {"policy": {"replay": o.recording}}),
         create(lambda o: {"volumes": [{"volume": o.volume, "path": "/v", "read_only": True}]}),
         create(lambda o: {"secrets": [o.secret], "policy": {"allow": [{"host": "a.test"}]}}),
         create(lambda o: {"policy": {"allow": [{"host": "a.test"}], "header_set": o.header_set}}),

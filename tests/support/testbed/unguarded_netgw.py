@@ -1,6 +1,8 @@
 """netgw with one guard taken out: `python -P unguarded_netgw.py GUARD`."""
 
+import runpy
 import sys
+from pathlib import Path
 
 _REPLACEMENTS = {
     "check_authority": lambda *_: None,
@@ -22,8 +24,11 @@ def serve_forks(name):
     from caisson_netgw import fork_server
     from caisson_netgw.policy import request_checks
 
-    assert hasattr(request_checks, name), f"netgw has no check named {name}"
-    setattr(request_checks, name, _REPLACEMENTS[name])
+    if name in _REPLACEMENTS:
+        assert hasattr(request_checks, name), f"netgw has no check named {name}"
+        setattr(request_checks, name, _REPLACEMENTS[name])
+    else:  # A file beside this one, which patches netgw.
+        runpy.run_path(str(Path(__file__).with_name(f"{name}.py")))
     fork_server.main()
 
 

@@ -7,6 +7,7 @@ from tests.support.size import only_full
 from tests.support.testbed.installs import hosts_away
 from tests.system.templates.building import build, cached_steps
 
+pytestmark = only_full
 DOCKERFILE = "FROM template:base\nRUN curl -fsS -o /got https://notes.test/built\n"
 
 
@@ -27,7 +28,6 @@ def test_a_build_is_recorded_and_replayed(product, tmp_path):
         client.templates.delete(name)
 
 
-@only_full
 def test_a_step_that_misses_fails_the_build(product, tmp_path):
     (tmp_path / "Dockerfile").write_text(DOCKERFILE)
     with product.sandbox(record="empty"), pytest.raises(errors.TemplateBuildFailedError):

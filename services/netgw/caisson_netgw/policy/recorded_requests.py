@@ -30,6 +30,7 @@ _LEFT_OUT = HOP_BY_HOP | {
     *(b"pacote-version", b"pacote-req-type", b"pacote-pkg-id", b"pacote-integrity"),
 }
 _RANGE = (b"range", b"if-range")
+_SIGNED_ANEW = (b"authorization", b"x-amz-date")
 _PRODUCT = re.compile(rb"[A-Za-z][A-Za-z0-9 ._-]{0,63}(?=/)")
 
 
@@ -92,8 +93,13 @@ def _agent(value: bytes) -> bytes:
     return product[0] + b"/caisson" if product and product[0] != b"Mozilla" else value
 
 
-def keys(request: HttpRequest, tls: bool, body: bytes, bound: Sequence[Bound]) -> list[bytes]:
-    """Of a normalised request. Its own is last, after that of the whole that it asks a part of."""
+def keys(
+    request: HttpRequest, tls: bool, body: bytes, bound: Sequence[Bound], signature: bytes = b""
+) -> list[bytes]:
+    """Of a normalised request. Its own is last, after that of the whole that it asks a part of.
+
+    A `signature` stands for the headers that the gateway will replace when it signs for AWS.
+    """
     start = [_KEY_VERSION, b"%d" % tls, request.method, hashlib.sha256(body).digest()]
     start.append(_named(request.target, bound))
     start.append(
@@ -102,6 +108,9 @@ def keys(request: HttpRequest, tls: bool, body: bytes, bound: Sequence[Bound]) -
         )
     )
     fields = [(name, _value(name, value, bound)) for name, value, _ in request.fields]
+    if signature:
+        fields = [each for each in fields if each[0] not in _SIGNED_ANEW]
+        fields.append((b"", _named(signature, bound)))
     whole = [each for each in fields if each[0] not in _RANGE]
     variants = [fields] if whole == fields else [whole, fields]
     return [_digest([*start, *map(_digest, each)]) for each in variants]

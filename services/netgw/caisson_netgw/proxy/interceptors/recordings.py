@@ -5,7 +5,6 @@ as any other would. So it gets what they get, and cannot hold them up by reading
 """
 
 import asyncio
-from collections import Counter
 from contextlib import ExitStack, suppress
 
 from caisson_lib.base.tasks import concurrently
@@ -13,20 +12,19 @@ from caisson_lib.policy.hosts import Address
 from caisson_netgw.policy import recorded_requests, recorded_responses, request_checks
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.recorded_requests import Bound
-from caisson_netgw.policy.refusal import Refusal, blocked, denied, failed, limited, malformed
+from caisson_netgw.policy.refusal import Refusal, blocked, denied, failed, malformed
 from caisson_netgw.protocols import git_fetch
 from caisson_netgw.protocols.http import Field, GuestSide, HttpResponse
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.proxy.interceptors.interface import Exchange, Forward, GuestWrapper, Interceptor
 from caisson_netgw.proxy.recorded_response import RecordedResponse
+from caisson_netgw.secrets.aws.requests import signing_for
+from caisson_netgw.secrets.held_body import read_body
 from caisson_netgw.secrets.neutral import Swap, neutral_for
 
 # Room for a fetch of over 100,000 refs.
 _MAX_BODY = 8 << 20
-_MAX_BODIES = 2 * _MAX_BODY
 _KEEPALIVE_SECONDS = 5
-# The bytes of requests' bodies that are in memory, by sandbox.
-_buffered: Counter[str] = Counter()
 
 
 def interceptor_for(exchange: Exchange) -> Interceptor | None:
@@ -41,7 +39,7 @@ def interceptor_for(exchange: Exchange) -> Interceptor | None:
             return
         what = "A WebSocket" if b"upgrade" in exchange.request.values else "This kind of request"
         recorded_requests.check_online(exchange.session.sandbox.policy, what)
-        exchange.record.reason = f"{what} is not recorded."
+        exchange.record.reason = exchange.record.reason or f"{what} is not recorded."
         await forward(guest)
 
     return intercept
@@ -52,12 +50,12 @@ class _Read:
 
     def __init__(self, exchange: Exchange, guest: GuestSide, exits: ExitStack) -> None:
         self._exchange = exchange
-        self._session, self._host, self._request, self._record = exchange
+        self._session, self._host = exchange.session, exchange.host
+        self._request, self._record = exchange.request, exchange.record
         self._sandbox = sandbox = exchange.session.sandbox
         self._guest = guest
-        self._reserved = 0
         self._addresses: list[Address | None] = []
-        exits.callback(self._release)
+        self._exits = exits
         self._bound = self._bound_secrets(sandbox.policy)
         self._recordings = sandbox.policy.record, sandbox.policy.replay
         held = {secret.name: secret.placeholder for secret in sandbox.policy.secrets}
@@ -68,7 +66,7 @@ class _Read:
         session, request, policy = self._session, self._request, self._sandbox.policy
         body = await self._body() if request.has_body else b""
         recorded_requests.normalise(request, self._host, session.port, session.tls, body)
-        keys = recorded_requests.keys(request, session.tls, body, self._bound)
+        keys = recorded_requests.keys(request, session.tls, body, self._bound, self._signature())
         self._recorded = RecordedResponse(self._sandbox, keys)
         opened = await self._recorded.open()
         stored = opened.state == opened.STATE_STORED
@@ -109,38 +107,34 @@ class _Read:
 
     async def _body(self) -> bytes:
         """It is part of the key, so all of it is read first."""
-        guest, request, body = self._guest, self._request, bytearray()
-        if request.tokens(b"expect") == [b"100-continue"] and request.version != b"1.0":
-            guest.respond(HttpResponse(100, b" Continue", b"1.1", []))
-            await guest.drain()
-        try:
-            while data := await guest.read():
-                self._reserve(len(body), len(data))
-                body += data
-            if not recorded_requests.is_git_fetch(request):
-                return bytes(body)
-            plain = bytes(body)
-            if request.tokens(b"content-encoding") == [b"gzip"]:
-                plain = git_fetch.gunzipped(plain, _MAX_BODY)
-                self._reserve(0, len(plain))
-                request.drop(b"content-encoding")
-        except BadMessage as error:
-            raise malformed(f"The request {error}.") from None
-        return git_fetch.without_agent(plain)
+        request, hold = self._request, self._exits.enter_context(self._sandbox.held_bodies.hold())
 
-    def _reserve(self, had: int, more: int) -> None:
-        sandbox_id = self._sandbox.id
-        if had + more > _MAX_BODY:
-            raise blocked("record", f"A recorded request may have {_MAX_BODY >> 20} MiB.", 413)
-        if _buffered[sandbox_id] + more > _MAX_BODIES:
-            raise limited("record", "The sandbox has too many large requests under way.")
-        _buffered[sandbox_id] += more
-        self._reserved += more
+        def check_size(_: bytes) -> None:
+            if hold.size > _MAX_BODY:
+                raise blocked("record", f"A recorded request may have {_MAX_BODY >> 20} MiB.", 413)
 
-    def _release(self) -> None:
-        _buffered[self._sandbox.id] -= self._reserved
-        if not _buffered[self._sandbox.id]:
-            del _buffered[self._sandbox.id]
+        body = bytes(await read_body(self._guest, request, hold, check_size))
+        if not recorded_requests.is_git_fetch(request):
+            return body
+        if request.tokens(b"content-encoding") == [b"gzip"]:
+            try:
+                body = git_fetch.gunzipped(body, _MAX_BODY)
+            except BadMessage as error:
+                raise malformed(f"The request {error}.") from None
+            hold.resize(len(body))
+            check_size(body)
+            request.drop(b"content-encoding")
+        return git_fetch.without_agent(body)
+
+    def _signature(self) -> bytes:
+        """If the gateway will sign the request for AWS: what it keeps of the guest's signature."""
+        carried = {each.placeholder for each in self._bound}
+        signing = signing_for(
+            self._request, [s for s in self._sandbox.policy.secrets if s.placeholder in carried]
+        )
+        if not signing or (claim := signing.claim).presigned:
+            return b""
+        return b" ".join([claim.key_id, claim.region, claim.service, *sorted(claim.signed_headers)])
 
     async def _fetch(self, forward: Forward, body: bytes) -> None:
         recorder = _Recorder(self._exchange, self._guest, body, self._recorded, Swap(self._neutral))
@@ -268,7 +262,8 @@ class _Recorder(_Live):
     def respond(self, response: HttpResponse) -> None:
         if response.status < 200:
             return
-        session, host, request, record = self._exchange
+        session, host = self._exchange.session, self._exchange.host
+        request, record = self._exchange.request, self._exchange.record
         has_login = bool(record.secrets) or b"authorization" in request.values
         recordable = recorded_responses.is_recordable(request, response, has_login=has_login)
         # Redaction may have dropped the length, having checked it itself.
