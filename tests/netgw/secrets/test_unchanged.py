@@ -17,6 +17,7 @@ import zstandard
 from caisson_proto.api.v1.audit_pb2 import AUDIT_OUTCOME_FAILED
 from tests.support.gateway import receive, remainder
 from tests.support.testbed.codings import FLUSHING, flushed
+from tests.support.testbed.ledger import eventually
 
 ENCODERS = {
     "identity": bytes,
@@ -230,6 +231,53 @@ def test_a_range_keeps_only_the_checksums_that_still_hold(bound, header):
     with bound.send(f"{header}: bytes=0-\r\n") as client:
         whole = reply("range: bytes=0-")
         assert receive(client, len(whole)) == whole
+
+
+def parts(bound, reply, spans):
+    """Each on a connection of its own, which the gateway may leave for another."""
+    for first, last in spans:
+        bound.answer(reply)
+        bound.answer(reply)
+        with bound.send(f"Range: bytes={first}-{last}\r\n") as client:
+            yield parsed(client)
+
+
+def test_ranges_of_a_compressed_object_cost_a_few_passes_over_it(bound):
+    body, step = ENCODERS["gzip"](text(4_000_000)), 50_000
+    spans = [(at, at + step - 1) for at in range(0, len(body), step)]
+    got = list(parts(bound, ranged(body, f"Content-Encoding: gzip\r\n{STORED}"), spans))
+    assert {part.status for part in got} == {206} and b"".join(part.body for part in got) == body
+    assert len(spans) > 40 and sum("bytes=0-\r" in each for each in bound.requests) <= 6
+
+
+def test_what_was_found_clean_does_not_cover_another_version_or_a_new_value(rig, bound):
+    def status(plain, tag):
+        reply = ranged(gzip.compress(plain, 0), f'Content-Encoding: gzip\r\nETag: "{tag}"\r\n')
+        bound.answer(lambda request: served[0](request))
+        bound.answer(lambda request: served[0](request))
+        served[:] = [reply]
+        with suppress(OSError, http.client.HTTPException), bound.send(wanted) as client:
+            return parsed(client).status
+        return None
+
+    served, wanted, filler = [], "Range: bytes=5000-5099\r\n", text(5000)
+    other = b"n" * len(bound.value)
+    assert status(filler + other + filler, 1) == 206
+    assert status(filler + bound.value + filler, 2) != 206
+    rig.vault.RotateSecret(name="TOKEN", scope=bound.box.scope, value=other.decode())
+    assert eventually(lambda: status(filler + other + filler, 1) != 206)
+
+
+def test_a_range_is_asked_for_again_if_a_longer_value_came_meanwhile(rig, bound):
+    longer = text(2000)
+    reply = ranged(b" " * 5000 + longer + b" " * 5000, "")
+    with bound.send("Range: bytes=5500-5599\r\n") as client:
+        origin = bound.accept()
+        rig.vault.RotateSecret(name="TOKEN", scope=bound.box.scope, value=longer.decode())
+        assert eventually(lambda: bound.get(message("", longer)).body == bound.placeholder)
+        bound.answer(reply)
+        origin.sendall(reply(bound.requests[0]))
+        assert parsed(client).body == b"*" * 100
 
 
 def test_grpc_messages_stay_compressed(bound):
