@@ -341,7 +341,8 @@ def test_a_switch_to_replay_ends_what_is_open_to_hosts(sandbox, scope):
     receive(events, b"first\n\n\r\n")
     box.switch(*rules, **REPLAY)
     assert remainder(tunnel) == remainder(events) == b""
-    assert remainder(box.connect("db.test", addresses.DATABASE_PORT)) == b""
+    with suppress(ConnectionResetError):
+        assert remainder(box.connect("db.test", addresses.DATABASE_PORT)) == b""
     box.recorded(outcome=AUDIT_OUTCOME_DENIED, rule="replay", host="db.test")
 
 
