@@ -64,7 +64,7 @@ async def relay(start, head, source, sink):
 
 
 def by_h11(data, method=None):
-    """The messages that it finds, or None if it refuses. With a method, they are its responses."""
+    """Like `by_llhttp`. With a method, it reads the responses to a request with that method."""
     peer = h11.Connection(h11.CLIENT if method else h11.SERVER)
     if method:
         peer.send(h11.Request(method=method, target="/", headers=[("Host", "a.test")]))
@@ -85,7 +85,7 @@ def by_h11(data, method=None):
                 interim = isinstance(event, h11.InformationalResponse)
                 messages.append(Message(start, list(event.headers), complete=interim))
     except h11.RemoteProtocolError:
-        return None
+        return [*(each for each in messages if each.complete), None]
     return messages + [Message()] * bool(peer.trailing_data[0])
 
 
@@ -118,7 +118,7 @@ class _Callbacks:
 
 
 def by_llhttp(data, kind):
-    """The messages that it finds, or None if it refuses."""
+    """The messages that it finds, and then None if it refuses the rest."""
     seen = _Callbacks()
     seen.parser = kind(seen)
     try:
@@ -126,8 +126,8 @@ def by_llhttp(data, kind):
             seen.parser.feed_data(data)
     except httptools.HttpParserError as error:
         assert not isinstance(error, httptools.HttpParserCallbackError)
-        # It may already have acted on a first message that it then found rubbish after.
-        return seen.messages if seen.messages and seen.messages[0].complete else None
+        # It may already have acted on those that it took for whole.
+        return [*(each for each in seen.messages if each.complete), None]
     finally:
         seen.parser = None
     return seen.messages
@@ -145,4 +145,6 @@ def agree(ours, theirs):
     def plain(messages):
         return [(m.start, {value(*f) for f in m.fields}, m.body, m.complete) for m in messages]
 
-    assert theirs is None or plain(ours) == plain(theirs), (ours, theirs)
+    if theirs and theirs[-1] is None:
+        ours, theirs = ours[: len(theirs) - 1], theirs[:-1]
+    assert plain(ours) == plain(theirs), (ours, theirs)

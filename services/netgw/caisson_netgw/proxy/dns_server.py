@@ -20,8 +20,9 @@ from caisson_proto.api.v1 import audit_pb2
 
 _PKTINFO_SIZE = 12
 _IDLE_SECONDS = 30
+_BRIEF_SECONDS = 1
 _LOOKED_UP = ("SRV", "TXT")
-# A lookup ends within 20 s, so this also bounds how many are under way.
+# A lookup ends within seconds, so this also bounds how many are under way.
 _PER_SECOND = 5
 _BURST = 100
 _FOR_NOW = (audit_pb2.AUDIT_OUTCOME_FAILED, audit_pb2.AUDIT_OUTCOME_LIMITED)
@@ -126,11 +127,23 @@ class DnsServer:
             await sandbox.audit.allow(record)
             if not self._decide(query, host):
                 raise denied(_NOT_LOOKED_UP)
-            ttl, records = await sandbox.deps.dialer.resolver.records(host.text, query.type)
+            ttl, records = await self._records(host, query.type)
         except Refusal as refusal:
             sandbox.audit.refuse(record, refusal)
             return query.refuse(for_now=refusal.outcome in _FOR_NOW)
         return query.answer_with(records, ttl, limit)
+
+    async def _records(self, host: Host, kind: str) -> tuple[int, list[Any]]:
+        """With no public DNS no answer may come, and Go's gRPC waits for one before it connects."""
+        deps = self._sandbox.deps
+        resolver = deps.dialer.resolver
+        behind_proxy = deps.settings.upstream_proxy.get_secret_value()
+        if not (behind_proxy and await resolver.only_proxy_resolves(host)):
+            return await resolver.records(host.text, kind)
+        with suppress(TimeoutError, Refusal):
+            async with asyncio.timeout(_BRIEF_SECONDS):
+                return await resolver.records(host.text, kind)
+        return 0, []
 
     def _is_same_lookup(self, query: DnsQuery) -> bool:
         """One lookup asks for A and for AAAA, and makes one record."""

@@ -88,7 +88,7 @@ class ResponseRedactor:
         start = b""
         if small := response.length is not None and response.length <= _SMALL:
             start = await _read_all(body)
-            if self._is_clean(response, codings, start):
+            if await self._is_clean(response, codings, start):
                 return self._filtered(body, [], start)
         if codings:
             return await self._compressed(response, body, codings, start)
@@ -104,13 +104,18 @@ class ResponseRedactor:
         redactor = self._redactor(response, same_length=response.length is not None)
         return self._filtered(body, [redactor], start, changed=lambda: redactor.changed)
 
-    def _is_clean(self, response: HttpResponse, codings: list[bytes], data: bytes) -> bool:
+    async def _is_clean(self, response: HttpResponse, codings: list[bytes], data: bytes) -> bool:
         """Also false if telling would take long."""
         if self._matcher.found_in(data) or len(codings) > 1:
             return False
         if _is_enveloped(response):
-            messages = GrpcRedactor(self._matcher, _message_codings(response), abs)
-            return not codings and whole([messages], data, _SMALL_DECODED) == data
+            if codings:
+                return False
+            messages = self._redactor(response)
+            for _ in messages.feed(data):
+                await asyncio.sleep(0)
+            messages.end()
+            return not messages.changed
         if not codings:
             return True
         decoded = whole(_decoders(response, codings), data, _SMALL_DECODED)
