@@ -46,6 +46,14 @@ def test_a_tenant_gets_several_proxies_and_shares_none(guest):
     assert other.proxy_pid() not in {box.proxy_pid() for box in ours}
 
 
+def test_few_proxies_outlast_their_sandboxes(rig, guest):
+    boxes = [guest("api.test") for _ in range(7)]
+    pids = [box.proxy_pid() for box in boxes]
+    for box in boxes:
+        rig.netgw.DeleteNetwork(sandbox_id=box.id)
+    assert eventually(lambda: [pid for pid in pids if not has_ended(pid)] == pids[-4:])
+
+
 def test_a_sandbox_with_no_network_has_no_proxy_until_it_sends(guest):
     box = guest()
     assert box.proxies() == []

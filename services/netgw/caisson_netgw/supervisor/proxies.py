@@ -16,6 +16,10 @@ from caisson_proto.netgw.v1.proxy_pb2 import SetCutOffRequest
 
 # How long a tenant keeps a proxy that serves nothing.
 _SPARE_SECONDS = 60
+_MAX_SPARES = 4
+_SPARE_CHECK_SECONDS = 5
+# The tenant of the proxy that resolves names for the vmm, and so serves no guest. No scope has it.
+RESOLVER = "/resolver"
 
 
 class Served(Protocol):
@@ -63,13 +67,23 @@ class Proxies:
         for proxy in self.running():
             proxy.process.order(proxy.process.stub.SetCutOff(SetCutOffRequest(cut_off=cut_off)))
 
-    async def dismiss_spares(self) -> None:
+    async def watch_spares(self) -> None:
+        while True:
+            self._dismiss_spares()
+            await asyncio.sleep(_SPARE_CHECK_SECONDS)
+
+    def _dismiss_spares(self) -> None:
         now = time.monotonic()
-        for proxy in self.running():
-            if proxy.sandboxes:
-                proxy.needed_at = now
-            elif now - proxy.needed_at > _SPARE_SECONDS:
+        spares = [proxy for proxy in self.running() if not proxy.sandboxes]
+        for place, proxy in enumerate(sorted(spares, key=lambda each: -each.needed_at)):
+            is_tenants = proxy.process.tenant != RESOLVER
+            if now - proxy.needed_at > _SPARE_SECONDS or (is_tenants and place >= _MAX_SPARES):
                 proxy.process.dismiss()
+
+    def release(self, proxy: Proxy, sandbox_id: str) -> None:
+        del proxy.sandboxes[sandbox_id]
+        proxy.needed_at = time.monotonic()
+        self._dismiss_spares()
 
     async def close(self) -> None:
         for proxy in (left := list(self._all)):

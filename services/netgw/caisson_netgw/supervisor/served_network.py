@@ -112,6 +112,6 @@ class ServedNetwork:
                 process.dismiss()
             if await process.order(process.stub.Detach(DetachRequest(sandbox_id=self.id))) is None:
                 await proxy.ended.wait()
-            del proxy.sandboxes[self.id]
+            self._proxies.release(proxy, self.id)
             self.proxy = None
         self._stop_waiting()

@@ -26,7 +26,7 @@ from caisson_netgw.supervisor.issuer import Issuer
 from caisson_netgw.supervisor.name_cache import NameCache
 from caisson_netgw.supervisor.outside import Outside
 from caisson_netgw.supervisor.policy_changes import watch_policy_changes
-from caisson_netgw.supervisor.proxies import Proxies
+from caisson_netgw.supervisor.proxies import RESOLVER, Proxies
 from caisson_netgw.supervisor.proxy_process import ProxyProcess
 from caisson_netgw.supervisor.served_network import ServedNetwork
 from caisson_netgw.supervisor.spool import Spool
@@ -38,11 +38,8 @@ from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceStub
 
 _RENEWAL_CHECK_SECONDS = 60
 _LEASE_CHECK_SECONDS = 0.25
-_SPARE_CHECK_SECONDS = 5
 _LAST_FLUSH_SECONDS = 2
 _ACTIVITY_SECONDS = 0.5
-# Its proxy's answers are acted on by the vmm, so it serves no guest. No scope has this name.
-_RESOLVER_TENANT = "/resolver"
 
 
 class Supervisor:
@@ -102,7 +99,7 @@ class Supervisor:
         ]
 
     async def resolve(self, name: str, *, for_proxy: bool) -> list[str]:
-        stub = self._proxies.for_tenant(_RESOLVER_TENANT).process.stub
+        stub = self._proxies.for_tenant(RESOLVER).process.stub
         request = proxy_pb2.ResolveRequest(host=name, for_proxy=for_proxy)
         return list((await stub.Resolve(request)).addresses)
 
@@ -151,7 +148,7 @@ async def open_supervisor(settings: Settings) -> AsyncIterator[Supervisor]:
         tasks.every(1, spool.sync)
         tasks.every(1, lambda: watch_policy_changes(vault, supervisor.policies_changed))
         tasks.every(_RENEWAL_CHECK_SECONDS, issuer.renew)
-        tasks.every(_SPARE_CHECK_SECONDS, proxies.dismiss_spares)
+        tasks.every(0, proxies.watch_spares)
         with reporting(supervisor.metrics):
             yield supervisor
         await audit_queue.flush(_LAST_FLUSH_SECONDS)
