@@ -16,6 +16,8 @@ SEEDS = [
     b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\nHTTP/1.1 304 \r\nContent-Length: 9\r\n\r\n",
 ]
 FOUND = [
+    b"HTTP/1.1 199 \r\nTransfer-Encoding: x\r\n\r\nHTTP/1.1 304 \r\n\r\n",
+    b"HTTP/1.1 199 \r\nContent-Length: 5\r\n\r\nHTTP/1.1 304 \r\n\r\n",
     b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\t\r\n\r\n2\r\nok\r\n0\r\n\r\n",
 ]
 

@@ -114,6 +114,9 @@ class Http1Guest(_Connection):
         return request
 
     def respond(self, response: HttpResponse) -> None:
+        if response.status < 200:
+            # HTTP forbids them here, and llhttp would take the final response for this one's body.
+            response.drop(b"content-length", b"transfer-encoding")
         if response.status >= 200 or response.status == 101:
             self.answered = True
             self.reusable &= response.keeps_alive and response.status != 101
