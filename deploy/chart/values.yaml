@@ -26,6 +26,8 @@ secrets:
   join: caisson-join
   # Variables for workers, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   worker: ""
+  # Variables for the vault, such as CAISSON_NETGW_UPSTREAM_PROXY with a login.
+  vaultEnv: ""
 
 # Caisson's settings, as in docs/operating/settings.md. Whoever can read pods can read these.
 settings:
@@ -63,6 +65,9 @@ vault:
   nodeSelector: {}
   tolerations: []
   podAnnotations: {}
+  # For netgw.upstream_ca, with which it verifies token servers.
+  extraVolumes: []
+  extraVolumeMounts: []
 
 worker:
   # On the node. It holds the worker's identity and its sandboxes' disks.
@@ -121,5 +126,8 @@ networkPolicy:
   # Workers may reach public IPv4 addresses. Add rules for a private bucket, mirror or proxy, and
   # for settings.netgw.allow_private. On EKS, use no `except` in any of these rules.
   workerEgress: []
+  # The vault may reach port 443 of public IPv4 addresses. Add rules for a proxy, or for other
+  # token servers.
+  vaultEgress: []
   # Egress rules of every service, as for settings.otlp_endpoint.
   extraEgress: []

@@ -49,7 +49,8 @@ another's does not replace its pods. The migration gets them all, and so checks 
 {{- $settings := mergeOverwrite (deepCopy $root.Values.settings) $own -}}
 {{- $readers := dict "api" "api" "scheduler" "scheduler" "vault" "vault" "vmm" "worker" "netgw" "worker" "store" "worker" -}}
 {{- range $table, $reader := $readers -}}
-  {{- if not (has $component (list $reader "migrate")) -}}
+  {{- /* The vault reaches token servers as the gateway reaches hosts. */ -}}
+  {{- if not (or (has $component (list $reader "migrate")) (eq (print $component " " $table) "vault netgw")) -}}
     {{- $_ := unset $settings $table -}}
   {{- end -}}
 {{- end -}}

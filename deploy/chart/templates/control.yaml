@@ -51,6 +51,10 @@ spec:
             {{- if ne $name "api" }}
             {{- include "caisson.databaseEnv" $ | nindent 12 }}
             {{- end }}
+          {{- if and (eq $name "vault") $.Values.secrets.vaultEnv }}
+          envFrom:
+            - secretRef: {name: {{ $.Values.secrets.vaultEnv | quote }}}
+          {{- end }}
           ports:
             - {name: metrics, containerPort: {{ add 9470 $index }}}
             {{- if eq $name "api" }}
@@ -85,11 +89,17 @@ spec:
             {{- include "caisson.secretMounts" $secrets | trim | nindent 12 }}
             - {name: scratch, mountPath: /caisson/scratch}
             - {name: tmp, mountPath: /tmp}
+            {{- range $values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         {{- include "caisson.settingsVolume" . | nindent 8 }}
         {{- include "caisson.secretVolumes" $secrets | trim | nindent 8 }}
         - {name: scratch, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        {{- range $values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -40,14 +40,18 @@ spec:
         - {{ include "caisson.peer" (list $ $called) }}
     {{- end }}
     {{- end }}
-    {{- if eq $name "worker" }}
-    # A second fence behind the gateway's own refusal of private addresses.
+    {{- if has $name (list "vault" "worker") }}
+    # A second fence behind their own refusal of private addresses.
     - to:
         {{- range regexSplit "\\s+" (include "caisson.publicRanges" $) -1 }}
         - ipBlock: {cidr: {{ . }}}
         {{- end }}
+      {{- if eq $name "vault" }}
+      # Token servers.
+      ports: [{port: 443}]
+      {{- end }}
     {{- end }}
-    {{- $more := dict "api" list "worker" $policy.workerEgress }}
+    {{- $more := dict "api" list "vault" (concat $policy.databaseEgress $policy.vaultEgress) "worker" $policy.workerEgress }}
     {{- range concat (dig $name $policy.databaseEgress $more) $policy.extraEgress }}
     - {{ toJson . }}
     {{- end }}

@@ -145,6 +145,7 @@ def test_on_eks_the_policies_allow_what_they_say(kube, tmp_path):
     mirror = {"to": [{"ipBlock": {"cidr": "10.0.9.0/24"}}], "ports": [{"port": 443}]}
     more = {"workerEgress": [mirror, {"ports": [{"port": 3128}]}]}
     more["extraEgress"] = [{"ports": [{"port": 4317}]}]
+    more["vaultEgress"] = [{"ports": [{"port": 3128}]}]
     (tmp_path / "values.json").write_text(json.dumps({"networkPolicy": more}))
     held = accepted(kube, *EKS, "-f", tmp_path / "values.json")
     pods = pods_in(held)
@@ -161,6 +162,9 @@ def test_on_eks_the_policies_allow_what_they_say(kube, tmp_path):
         assert pod.allows(resolver, 53, protocol)
     assert all(pod.allows("10.0.7.7", 4317) for pod in egress)
     assert scheduler.allows("10.0.7.7", 5432) and vault.allows("10.0.7.7", 5432)
+    assert vault.allows("10.0.7.7", 3128) and not scheduler.allows("10.0.7.7", 3128)
+    assert vault.allows("203.0.113.1", 443) and not scheduler.allows("203.0.113.1", 443)
+    assert not vault.allows("203.0.113.1", 80) and not vault.allows("10.0.9.9", 443)
     for allowed in (("10.0.1.2", 8472), ("10.0.1.3", 8473), ("10.0.9.9", 443), ("10.0.7.7", 3128)):
         assert worker.allows(*allowed)
     for refused in (("10.0.7.7", 5432), ("10.0.1.1", 8470), ("169.254.169.254", 80)):
@@ -180,6 +184,24 @@ def test_on_eks_the_policies_allow_what_they_say(kube, tmp_path):
     assert worker.allows("203.0.113.1", 443) and worker.allows("10.0.1.2", 8472)
     assert not any(worker.allows(resolver, 53, "UDP") for resolver in resolvers)
     assert not worker.allows("10.0.7.7", 4317)
+
+
+def test_the_vault_reaches_token_servers_as_the_gateway_reaches_hosts(kube, tmp_path):
+    roots = {"name": "roots", "configMap": {"name": "roots"}}
+    mount = {"name": "roots", "mountPath": "/roots"}
+    values = {
+        "settings": {"netgw": {"upstream_ca": "/roots/ca.pem"}},
+        "secrets": {"vaultEnv": "proxy-login"},
+        "vault": {"extraVolumes": [roots], "extraVolumeMounts": [mount]},
+    }
+    (tmp_path / "values.json").write_text(json.dumps(values))
+    pods = templates(kube, *LEAST, "-f", tmp_path / "values.json")
+    told = {name for name, pod in pods.items() if settings_of(pod, tmp_path).netgw.upstream_ca}
+    assert told == {"vault", "worker", "migrate"}
+    (container,) = pods["vault"]["spec"]["containers"]
+    assert mount in container["volumeMounts"]
+    assert "roots" in [each["name"] for each in pods["vault"]["spec"]["volumes"]]
+    assert container["envFrom"] == [{"secretRef": {"name": "proxy-login"}}]
 
 
 def test_a_control_services_setting_replaces_no_worker(kube):
