@@ -1,5 +1,8 @@
 """Each program in examples/, run as its reader would run it."""
 
+import hashlib
+import json
+import random
 import re
 import struct
 import subprocess
@@ -7,10 +10,15 @@ import sys
 import zlib
 from pathlib import Path
 
+import boto3
 import pytest
+from botocore.config import Config
 
 from caisson import Sandbox
+from tests.support.conda import conda_bin
+from tests.support.seaweedfs import BUCKET, PACKAGE
 from tests.support.size import only_full
+from tests.support.testbed.s3 import HOST, s3_host
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +98,41 @@ def test_private_repo(example, product):
     assert "tinypip is installed" in output and re.search(r"Ran 1 test.*\n\nOK", output)
     assert "The token was used for POST git.test/project/git-upload-pack" in output
     assert re.search(r"GIT_TOKEN is \S+", output) and server.token not in output
+
+
+@pytest.fixture(scope="module")
+def rclone(needs_download):
+    """Of module scope, so that both are fetched before the test loses its way out."""
+    conda_bin(PACKAGE)
+    return conda_bin("rclone=1.73.3") / "rclone"
+
+
+@only_full
+def test_mount_bucket(rclone, example, product):
+    objects = {"small.txt": b"hello", "a b+c.bin": random.Random(0).randbytes(3 << 20)}
+    with s3_host(product.internet) as server:
+        key_id, key = server.env.values()
+        s3 = boto3.client(
+            "s3",
+            endpoint_url=server.endpoint,
+            region_name="us-east-1",
+            aws_access_key_id=key_id,
+            aws_secret_access_key=key,
+            config=Config(proxies={}),
+        )
+        with product.internet.hosts.entered():
+            for name, data in objects.items():
+                s3.put_object(Bucket=BUCKET, Key=f"data/{name}", Body=data)
+        binding = ("--kind", "aws", "--host", HOST, "--path", f"/{BUCKET}")
+        product.cli("secret", "set", "AWS", *binding, input=json.dumps(server.env))
+        place = f"https://{HOST}", f"{BUCKET}/data"
+        output = example("mount_bucket.py", *place, "--rclone", rclone).stdout
+        with product.internet.hosts.entered():
+            written = s3.get_object(Bucket=BUCKET, Key="data/SHA256SUMS")["Body"].read().decode()
+    wanted = {f"{hashlib.sha256(data).hexdigest()}  ./{name}" for name, data in objects.items()}
+    assert set(written.splitlines()) == wanted and written in output
+    assert "key is caisson_placeholder_" in output and key not in output
+    assert re.search(r"The gateway signed \d+ GET.* \d+ PUT", output)
 
 
 @only_full
