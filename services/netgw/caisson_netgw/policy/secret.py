@@ -32,8 +32,11 @@ class Secret:
         # A host has answered 401 to this minted token.
         self.rejected = False
         self.token_endpoint = _endpoint(granted.minted.token_url)
+        self._targets = [parse_target(host) for host in granted.binding.hosts]
+        # All that may know the value.
         self.hosts = tuple(granted.binding.hosts)
-        self._targets = [parse_target(host) for host in self.hosts]
+        if self.token_endpoint:
+            self.hosts += (self.token_endpoint.host.text,)
 
     def is_sent_to(self, host: Host) -> bool:
         """On any port."""

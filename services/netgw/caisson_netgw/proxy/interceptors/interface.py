@@ -1,8 +1,7 @@
 """What an interceptor is given. It changes a body or a response by wrapping the guest's side."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from caisson_lib.policy import Host
 from caisson_netgw.protocols.http import Field, GuestSide, HttpRequest, HttpResponse
@@ -21,9 +20,6 @@ class Exchange:
     record: AuditRecord
     # Runs another request on the sandbox's behalf, through the policy and all the interceptors.
     send: Callable[[HttpSession, GuestSide, HttpRequest], Awaitable[None]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.session, self.host, self.request, self.record))
 
 
 # Sends the request on, and gives the redacted response to that side.
