@@ -9,6 +9,7 @@ import re
 import threading
 import zlib
 from contextlib import suppress
+from unittest.mock import patch
 
 import brotli
 import pytest
@@ -18,6 +19,7 @@ from caisson_proto.api.v1.audit_pb2 import AUDIT_OUTCOME_FAILED
 from tests.support.gateway import receive, remainder
 from tests.support.testbed.codings import FLUSHING, flushed
 from tests.support.testbed.ledger import eventually
+from tests.support.testbed.messages import Response
 
 ENCODERS = {
     "identity": bytes,
@@ -292,3 +294,13 @@ def test_a_request_that_needs_no_change_gets_none(bound):
     fields = "accept-encoding:  identity\r\nrange: bytes=0-\r\nX-Last: 1\r\n"
     bound.get(message("", b"ok"), fields)
     assert bound.requests[0].endswith(fields + "\r\n")
+
+
+@pytest.mark.parametrize("size", [800_000, LARGE])
+def test_over_http2(rig, guest, size):
+    box, body = guest("api.test", secret="api.test"), ENCODERS["gzip"](text(size))
+    fields = {"Content-Encoding": "gzip", "ETag": '"v1"', "Accept-Ranges": "bytes"}
+    with patch.dict(rig.internet.sites, {"api.test": lambda _: Response(body, headers=fields)}):
+        head, _, arrived = box.curl("https://api.test/", "--http2", "-i").partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/2 200") and b"content-length: %d" % len(body) in head
+    assert arrived == body
