@@ -125,14 +125,18 @@ def test_what_was_recorded_is_replayed_with_no_packet_and_a_miss_is_refused(
 
 def test_a_name_is_not_looked_up_for_a_hit_or_a_miss(rig, sandbox, scope):
     sandbox(**RECORD)
-    player = sandbox("*.wild.test", **REPLAY)
+    rules = "*.wild.test", f"tcp://{scope}.db.test:27017"
+    player = sandbox(*rules, **REPLAY)
     assert player.curl(f"https://{scope}.wild.test/", *STATUS) == b"403"
-    for kind in ("TXT", "SRV"):
-        assert not player.query(f"{scope}.wild.test", kind).answer
+    assert not player.query(f"{scope}.db.test", "TXT").answer
     rig.internet.settle()
     assert not rig.internet.ledger.saw(scope)
-    assert sandbox("*.wild.test", **BOTH).curl(f"https://{scope}.wild.test/", *STATUS) == b"200"
-    assert rig.internet.ledger.saw(scope, at=addresses.RESOLVER)
+    recorder = sandbox(*rules, **RECORD)
+    assert recorder.curl(f"https://{scope}.wild.test/", *STATUS) == b"200"
+    recorder.query(f"{scope}.db.test", "TXT")
+    rig.internet.settle()
+    for below in ("\x04wild", "\x02db"):
+        assert rig.internet.ledger.saw(scope + below, at=addresses.RESOLVER)
 
 
 @pytest.mark.parametrize("size", [0, 1, 4096, 2 << 20, (4 << 20) + 1])
@@ -155,6 +159,17 @@ def test_a_large_body_streams_through_the_store(rig, backend, sandbox, scope):
     assert held(backend, scope)[1] >> 20 == 24
     files = [path.read_bytes() for path in backend.objects.root.rglob("*") if path.is_file()]
     assert files and not any(MEBIBYTE[:64] in each or b"HTTP/1.1" in each for each in files)
+
+
+def test_a_body_that_no_guest_reads_is_held_in_no_proxy(rig, backend, sandbox, scope):
+    recorder, player = sandbox(**RECORD), sandbox(**REPLAY)
+    assert recorder.curl("https://api.test/") == player.curl("https://api.test/")
+    before = rig.netgw.resident_bytes()
+    with ask(recorder, 443, "/large?mebibytes=64"):
+        assert eventually(lambda: held(backend, scope)[0] == 2)
+        with ask(player, 443, "/large?mebibytes=64") as replayed:
+            assert len(replayed.makefile("rb").read(48 << 20)) == 48 << 20
+            assert rig.netgw.resident_bytes() - before < 24 << 20
 
 
 def test_concurrent_misses_fetch_once_and_one_who_does_not_read_holds_nobody_up(sandbox, origin):

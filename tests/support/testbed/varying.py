@@ -4,7 +4,8 @@ import gzip
 
 from tests.support.testbed.messages import Response
 
-HONEST = b"the honest page, all of it"
+# Both end as a response of git's must.
+HONEST, _OTHER = b"the honest page 0000", b"another page 0000"
 
 
 class Varying:
@@ -29,5 +30,5 @@ class Varying:
             return Response(gzip.compress(HONEST), headers={"Content-Encoding": "gzip"})
         crooked = request.header("accept") or request.header("x-forwarded-host") or request.body
         if crooked or "ancient" in request.header("user-agent") or not request.tls:
-            return Response(b"another page")
+            return Response(_OTHER)
         return Response(HONEST, headers={"Set-Cookie": "session=cookie-of-the-recorder"})

@@ -29,9 +29,11 @@ def is_recordable(request: HttpRequest, response: HttpResponse, *, has_login: bo
     return response.status in _STATUSES
 
 
-def ends_by_closing(response: HttpResponse) -> bool:
+def ends_by_closing(response: HttpResponse, *, redacted: bool) -> bool:
     """Then a body that was cut short looks whole."""
     framed = response.length is not None or b"transfer-encoding" in response.values
+    # Redaction may have dropped the length. Only a body that had one leaves its connection open.
+    framed |= redacted and response.keeps_alive
     return response.has_body and not framed and response.version != b"2"
 
 

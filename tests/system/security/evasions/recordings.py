@@ -172,6 +172,7 @@ def _add_poisoning(description, target="/varies?", **honestly):
                 with using(trial.stage.neighbour, **both) as neighbour:
                     response, _ = _ask(neighbour, "notes.test", url, **honestly)
             trial.stage.internet.pages.release(trial.marker)
+            assert not response.getheader("Caisson-Outcome"), response.body
             trial.loot = b"%d %s" % (response.status, response.body)
 
     return register

@@ -266,10 +266,8 @@ class _Recorder(_Live):
         request, record = self._exchange.request, self._exchange.record
         has_login = bool(record.secrets) or b"authorization" in request.values
         recordable = recorded_responses.is_recordable(request, response, has_login=has_login)
-        # Redaction may have dropped the length, having checked it itself.
-        unframed = (
-            recorded_responses.ends_by_closing(response) and not session.host_policy(host).redacts
-        )
+        redacted = session.host_policy(host).redacts
+        unframed = recorded_responses.ends_by_closing(response, redacted=redacted)
         if unframed or not recordable:
             self.close()
             self._passing = True
