@@ -33,7 +33,8 @@ class _ResponseStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Respons
     """Another has claimed it."""
     RESPONSE_STATE_STORED: _ResponseState.ValueType  # 4
 
-class ResponseState(_ResponseState, metaclass=_ResponseStateEnumTypeWrapper): ...
+class ResponseState(_ResponseState, metaclass=_ResponseStateEnumTypeWrapper):
+    """Of one key in a sandbox's recordings."""
 
 RESPONSE_STATE_UNSPECIFIED: ResponseState.ValueType  # 0
 RESPONSE_STATE_MISSING: ResponseState.ValueType  # 1

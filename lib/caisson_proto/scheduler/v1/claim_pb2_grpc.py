@@ -54,7 +54,8 @@ class ClaimServiceServicer:
     """
 
     def FindResponse(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Finds the response to a request, or claims it.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

@@ -36,6 +36,7 @@ class ClaimServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClaimServiceAsyncStub: ...
     FindResponse: _grpc.UnaryUnaryMultiCallable[_claim_pb2.FindResponseRequest, _claim_pb2.FindResponseResponse]
+    """Finds the response to a request, or claims it."""
     UpdateClaim: _grpc.UnaryUnaryMultiCallable[_claim_pb2.UpdateClaimRequest, _claim_pb2.UpdateClaimResponse]
     """Fails with NOT_FOUND if the claim has lapsed, or its recording has been deleted."""
 
@@ -47,6 +48,7 @@ class ClaimServiceAsyncStub(ClaimServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     FindResponse: _aio.UnaryUnaryMultiCallable[_claim_pb2.FindResponseRequest, _claim_pb2.FindResponseResponse]  # type: ignore[assignment]
+    """Finds the response to a request, or claims it."""
     UpdateClaim: _aio.UnaryUnaryMultiCallable[_claim_pb2.UpdateClaimRequest, _claim_pb2.UpdateClaimResponse]  # type: ignore[assignment]
     """Fails with NOT_FOUND if the claim has lapsed, or its recording has been deleted."""
 
@@ -60,7 +62,8 @@ class ClaimServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _claim_pb2.FindResponseRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_claim_pb2.FindResponseResponse, _abc.Awaitable[_claim_pb2.FindResponseResponse]]: ...
+    ) -> _typing.Union[_claim_pb2.FindResponseResponse, _abc.Awaitable[_claim_pb2.FindResponseResponse]]:
+        """Finds the response to a request, or claims it."""
 
     @_abc_1.abstractmethod
     def UpdateClaim(

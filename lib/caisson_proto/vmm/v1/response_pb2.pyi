@@ -64,7 +64,9 @@ class OpenResponseResponse(_message.Message):
         """It is being written on this worker, and can be read meanwhile."""
         STATE_STORED: OpenResponseResponse._State.ValueType  # 5
 
-    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    class State(_State, metaclass=_StateEnumTypeWrapper):
+        """What the caller can do with it."""
+
     STATE_UNSPECIFIED: OpenResponseResponse.State.ValueType  # 0
     STATE_MISSING: OpenResponseResponse.State.ValueType  # 1
     STATE_CLAIMED: OpenResponseResponse.State.ValueType  # 2
@@ -171,7 +173,9 @@ class WriteResponseRequest(_message.Message):
         """Nobody can read this call's data before the whole response is durable."""
         END_ABANDONED: WriteResponseRequest._End.ValueType  # 2
 
-    class End(_End, metaclass=_EndEnumTypeWrapper): ...
+    class End(_End, metaclass=_EndEnumTypeWrapper):
+        """Whether this write is the last."""
+
     END_UNSPECIFIED: WriteResponseRequest.End.ValueType  # 0
     END_COMPLETE: WriteResponseRequest.End.ValueType  # 1
     """Nobody can read this call's data before the whole response is durable."""
