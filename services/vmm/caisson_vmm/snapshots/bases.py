@@ -48,6 +48,7 @@ from caisson_vmm.snapshots.job import Job
 from caisson_vmm.store.chunks import owner_of
 from caisson_vmm.store.manifests import CONTENT, IMAGE_PREFIX
 from caisson_vmm.store.objects import Objects
+from caisson_vmm.store.upgrade import is_still_plain
 
 log = logging.getLogger(__name__)
 
@@ -212,9 +213,10 @@ class Bases:
         for key, (source, _) in list(self._ready.items()):
             file = self.files.at(source.folder / layout.TEMPLATE)
             # A file's chunks are all of one version.
-            if file and file.chunks and owner_of(next(iter(file.chunks))) is None:
-                encrypted = await asyncio.to_thread(templates.is_encrypted, self.objects, key[0])
-                if encrypted and any(source is kept for kept in self):
+            is_old = file and file.chunks and owner_of(next(iter(file.chunks))) is None
+            if is_old and templates.is_built(key[0]):
+                plain = await asyncio.to_thread(is_still_plain, self.objects.bucket, key[0][1:])
+                if not plain and any(source is kept for kept in self):
                     self._drop(key)
 
     async def drop_rare(self) -> None:

@@ -3,7 +3,6 @@
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.vmm.v1.storage_pb2 import Manifest
 from caisson_vmm.images import TEMPLATES
-from caisson_vmm.store.manifests import is_plain, object_key
 from caisson_vmm.store.objects import Objects
 
 _BUILT = "@"
@@ -17,12 +16,6 @@ def exists(objects: Objects, template: str) -> bool:
     if is_built(template):
         return template[1:].isalnum() and objects.exists(template[1:])
     return template in TEMPLATES
-
-
-def is_encrypted(objects: Objects, template: str) -> bool:
-    """Blocks. It needs no key."""
-    stored = objects.bucket.get(object_key(template[1:])) if is_built(template) else None
-    return stored is not None and not is_plain(template[1:], stored)
 
 
 def require(objects: Objects, template: str) -> None:

@@ -6,6 +6,7 @@ object is whole at every moment, and what an interrupted upgrade leaves behind i
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 from itertools import compress
 
 from caisson_lib.base.errors import CaissonError
@@ -52,18 +53,19 @@ def upgrade(objects: Objects, verifier: Verifier, object_id: str) -> int:
         return writer.added_bytes
 
 
+def is_still_plain(bucket: Bucket, object_id: str) -> bool:
+    """It needs no key. An object that is gone, or whose manifest cannot be read, is not."""
+    try:
+        return is_plain(object_id, bucket.get(object_key(object_id)))
+    except (CorruptError, CaissonError, OSError) as error:
+        problem_of(error)
+        return False
+
+
 def plain_ids(bucket: Bucket) -> Iterator[str]:
     """But for images, which go once no snapshot names them."""
-
-    def is_still_plain(object_id: str) -> bool:
-        try:
-            return is_plain(object_id, bucket.get(object_key(object_id)))
-        except (CorruptError, CaissonError) as error:
-            problem_of(error)
-            return False
-
     for batch in batches((i for i in object_ids(bucket) if not i.startswith(IMAGE_PREFIX)), 256):
-        yield from compress(batch, in_parallel(is_still_plain, batch))
+        yield from compress(batch, in_parallel(partial(is_still_plain, bucket), batch))
 
 
 def _has_image(objects: Objects, verifier: Verifier, manifest: Manifest, name: str) -> bool:
