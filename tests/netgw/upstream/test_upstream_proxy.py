@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import socket
+from contextlib import closing
+from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 
 import dns.message
@@ -12,11 +14,12 @@ import grpc
 import pytest
 
 from caisson_lib.policy.addresses import PUBLIC_NAME
-from caisson_lib.rpc.vetted_https import connection_pool
+from caisson_lib.rpc.vetted_https import Dialer, connection_pool
 from caisson_lib.settings.netgw import NetgwSettings
 from caisson_proto.api.v1 import audit_pb2 as audit
-from caisson_vmm.builds.oci.endpoint import Endpoint
+from caisson_vmm.builds.confined.process import Confined
 from caisson_vmm.builds.oci.reference import Reference
+from caisson_vmm.builds.oci.remote_endpoint import RemoteEndpoint
 from caisson_vmm.builds.oci.repository import Repository
 from caisson_vmm.images.downloads import Downloads
 from caisson_vmm.model.errors import BuildError
@@ -96,7 +99,7 @@ def ask_squid(rig, port, *request, **options):
 
 
 def pulling(rig, proxy, work):
-    """Runs `work(pool)` with the connections that a pull would have."""
+    """Runs `work(settings, resolve)` where a pull would run."""
 
     async def resolve(host, *, for_proxy=False):
         return rig.netgw.ResolveHost(host=host, for_proxy=for_proxy).addresses
@@ -104,15 +107,18 @@ def pulling(rig, proxy, work):
     async def run():
         root = rig.internet.web.authority.root
         settings = NetgwSettings(upstream_proxy=proxy, upstream_ca=root)
-        async with connection_pool(settings, resolve) as pool:
-            return await work(pool)
+        return await work(settings, resolve)
 
     with rig.internet.worker.entered():
         return asyncio.run(run())
 
 
 def pull(rig, proxy, host):
-    return pulling(rig, proxy, lambda pool: pool.request("GET", f"https://{host}/")).content
+    async def get(*network):
+        async with connection_pool(*network) as pool:
+            return (await pool.request("GET", f"https://{host}/")).content
+
+    return pulling(rig, proxy, get)
 
 
 def test_stock_squid_carries_https_to_the_vetted_address(rig, squid, behind, guest):
@@ -210,8 +216,13 @@ def test_a_proxy_that_allows_by_domain_and_wants_a_login(rig, squid, behind, gue
         assert reply.startswith("HTTP/1.1 502 ") and "proxy answered 403 for rival.test" in reply
     reference = Reference("rival.test", "app", "latest")
 
-    def resolve(pool):
-        return Repository("app", [Endpoint(pool, "rival.test", "app")], print).resolve(reference)
+    async def resolve(*network):
+        with (
+            TemporaryDirectory() as folder,
+            closing(Confined("registries", folder, [""])) as process,
+        ):
+            endpoint = RemoteEndpoint(process, Dialer(*network), "rival.test", "app")
+            return await Repository("app", [endpoint], print).resolve(reference)
 
     with pytest.raises(BuildError, match=r"proxy answered 403 for rival\.test:443"):
         pulling(rig, proxy, resolve)

@@ -9,6 +9,7 @@ The one that the result is built on is the build's disk from the start, and Buil
 
 import asyncio
 import hashlib
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from caisson_vmm.builds.disk import BuildDisk
 from caisson_vmm.builds.in_guest import BASE_IMAGE, SOURCES
 from caisson_vmm.builds.layer_disks import LayerDisks
 from caisson_vmm.builds.log import BuildLog
-from caisson_vmm.builds.oci.image_spec import Descriptor, OciManifest, OciPlatform, parse
+from caisson_vmm.builds.oci.image_spec import Descriptor, OciManifest, OciPlatform
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import Reference, parse_reference
 from caisson_vmm.builds.scratch import too_large
@@ -96,7 +97,7 @@ class BaseImages:
             await found.take()
             if disk.stored.size < disk.size_mib << 20:
                 raise BuildError("The template's disk is smaller than a new one.")
-            digest, config = found.digest, config_of(name, found.spec)
+            digest, config = found.digest, json.dumps(config_of(name, found.spec))
         else:
             reference, name = parse_reference(name), BASE_IMAGE
             await self.digest(str(reference))
@@ -105,7 +106,7 @@ class BaseImages:
             await LayerDisks(disk, registry, image.layers, self._log).apply()
             # Not the disk's own, so that BuildKit's cache outlasts the disk.
             layers = " ".join(layer.digest for layer in image.layers)
-            digest, config = hashlib.sha256(layers.encode()).hexdigest(), dict(image.config)
+            digest, config = hashlib.sha256(layers.encode()).hexdigest(), image.config
         await disk.mount()
         self._on_disk[name] = {"path": in_guest.TEMPLATE, "disk": digest, "config": config}
         return reference
@@ -155,7 +156,11 @@ class BaseImages:
         found, path = self._templates[name], SOURCES[self._mounts]
         self._mounts += 1
         await self._disk.vm.attach(path, found.fill, read_only=True)
-        return {"path": path, "disk": found.digest, "config": config_of(name, found.spec)}
+        return {
+            "path": path,
+            "disk": found.digest,
+            "config": json.dumps(config_of(name, found.spec)),
+        }
 
     async def _find_blob(self, repository: str, digest: str) -> tuple[Reference, Descriptor]:
         # BuildKit may have a manifest from an earlier build, and so not have asked for it.
@@ -195,7 +200,8 @@ class BaseImages:
             raise BuildError("The Dockerfile's images have too many manifests. Use fewer images.")
         document = await self._pulls.registry(reference).document(digest)
         if digest not in self._manifests:
-            self._manifests[digest] = parse(OciManifest, document, "The image's manifest")
+            parser, what = self._pulls.parser, "The image's manifest"
+            self._manifests[digest] = await parser.parse(OciManifest, document, what)
         return document
 
     async def _find_template(self, name: str) -> _Template:

@@ -67,7 +67,7 @@ class Build:
             spec = None
             match recipe.WhichOneof("source"):
                 case "archive":
-                    spec = await sources.archive(recipe.archive)
+                    spec = await sources.archive(recipe.archive, pulls.parser)
                 case "template":
                     spec = await sources.template(recipe.template)
                 case "snapshot":

@@ -9,9 +9,6 @@ import tarfile
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Annotated, Literal
-
-from pydantic import BaseModel, Field, RootModel
 
 from caisson_lib.base.errors import CaissonError
 from caisson_proto.api.v1.build_pb2 import Dockerfile
@@ -26,36 +23,16 @@ from caisson_vmm.builds.drive_changes import DriveChanges
 from caisson_vmm.builds.in_guest import STATE
 from caisson_vmm.builds.in_guest.frames import END, framed, header
 from caisson_vmm.builds.log import BuildLog, printable
-from caisson_vmm.builds.oci.image_spec import parse
 from caisson_vmm.builds.oci.pulls import Pulls
 from caisson_vmm.builds.oci.reference import Reference, parse_reference
 from caisson_vmm.images.disks import format_disk
+from caisson_vmm.model.buildkit_report import Ask, Outcome, Report
 from caisson_vmm.model.dockerfile import SOURCE, TEMPLATE, base_image, prepare
 from caisson_vmm.model.errors import BuildError, CorruptError
 from caisson_vmm.model.image_config import ImageConfig, spec_of_result
 from caisson_vmm.store.manifests import CONTENT
 
 _CHUNK_BYTES = 512 << 10
-
-
-class _Ask(BaseModel):
-    ask: Literal["context", "manifest", "blob", "template", "seal"]
-    name: str = Field(default="", max_length=1024)
-    digest: str = Field(default="", max_length=200)
-
-
-class _Outcome(BaseModel):
-    ask: Literal["end"]
-    config: ImageConfig | None = None
-    # It read a URL or a Git repository, which may have changed by the next build.
-    remote: bool = False
-    error: str = Field(default="", max_length=8192)
-    line: int = Field(default=0, ge=0, lt=1 << 24)
-    # BuildKit has stopped in good order, so its state is fit to keep.
-    clean: bool = False
-
-
-_Message = RootModel[Annotated[_Ask | _Outcome, Field(discriminator="ask")]]
 
 
 def text_of(dockerfile: Dockerfile) -> str:
@@ -76,6 +53,7 @@ class DockerfileBuild:
         self._request = request
         self._dockerfile = request.recipe.dockerfile
         self._disk = disk
+        self._parser = pulls.parser
         self._log = log
         first = ""
         if source := request.recipe.WhichOneof("source"):
@@ -84,7 +62,7 @@ class DockerfileBuild:
         self._prepared = prepare(text_of(self._dockerfile), self._dockerfile.arguments, first)
         self._images = BaseImages(deps, request.object_id, disk, pulls, log)
         self._context: StoredFile | None = None
-        self._outcome: _Outcome | None = None
+        self._outcome: Outcome | None = None
 
     async def run(self, source: MachineSpec | None) -> MachineSpec:
         """With a `source`, the build's disk is what the first FROM stands for."""
@@ -181,7 +159,7 @@ class DockerfileBuild:
             raise await self._failure(outcome)
         return outcome.config, outcome.remote
 
-    async def _failure(self, outcome: _Outcome) -> BuildError:
+    async def _failure(self, outcome: Outcome) -> BuildError:
         if outcome.line:
             self._log.step = f"line {outcome.line}"
         lines = [printable(line) for line in outcome.error.splitlines()]
@@ -195,8 +173,8 @@ class DockerfileBuild:
                     return
             except ValueError:
                 raise BuildError("The image's configuration is over 4 MiB.") from None
-            asked = parse(_Message, line, "What BuildKit reports").root
-            if isinstance(asked, _Outcome):
+            asked = (await self._parser.parse(Report, line, "What BuildKit reports")).root
+            if isinstance(asked, Outcome):
                 self._outcome = asked
                 return
             begun = False
@@ -211,7 +189,7 @@ class DockerfileBuild:
                 yield header(error=error.message)
             yield END
 
-    async def _answer(self, asked: _Ask) -> AsyncGenerator[bytes, None]:
+    async def _answer(self, asked: Ask) -> AsyncGenerator[bytes, None]:
         match asked.ask:
             case "context":
                 yield header()

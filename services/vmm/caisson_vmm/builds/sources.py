@@ -11,6 +11,7 @@ from pathlib import Path
 
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, Manifest
 from caisson_vmm.builds import cache
+from caisson_vmm.builds.confined.parser import Parser, list_tar
 from caisson_vmm.builds.deps import BuildDeps
 from caisson_vmm.builds.disk import CACHED, BuildDisk
 from caisson_vmm.builds.drive_changes import DriveChanges
@@ -43,7 +44,7 @@ class Sources:
         origin = f"{reference.registry}/{reference.repository}"
         return await self._unpack(pulls.registry(reference), origin)
 
-    async def archive(self, name: str) -> MachineSpec:
+    async def archive(self, name: str, parser: Parser) -> MachineSpec:
         self.log.say("FROM an archive")
         upload = await self.disk.upload(name)
         scratch, what = self.deps.scratch, "The image's archive"
@@ -51,7 +52,7 @@ class Sources:
             self.disk.opened(upload) as packed,
             scratch.holding(scratch.unpacked(packed, what), what) as plain,
         ):
-            archive = await asyncio.to_thread(OciArchive, plain)
+            archive = OciArchive(plain, await list_tar(plain, scratch.folder), parser)
             return await self._unpack(archive, cache.content_digest(upload))
 
     async def template(self, template: str) -> MachineSpec:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from caisson_vmm.builds.oci import retries
 from caisson_vmm.builds.oci.endpoint import parse_challenge
-from caisson_vmm.builds.oci.transfer import body_start
+from caisson_vmm.builds.oci.exchange import body_start
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 

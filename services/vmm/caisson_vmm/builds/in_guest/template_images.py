@@ -62,7 +62,7 @@ class TemplateImages:
         config = {
             "architecture": "amd64",
             "os": "linux",
-            "config": template["config"],
+            "config": json.loads(template["config"]),
             "rootfs": {"type": "layers", "diff_ids": [stub["digest"]]},
             "history": [{"created_by": "template"}],
         }

@@ -3,6 +3,7 @@
 A server's own words are never quoted: they could echo a login. Nor is a URL, which may be signed.
 """
 
+import re
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -12,13 +13,13 @@ from urllib.parse import urlencode
 import httpcore
 import httpx
 
-from caisson_lib.rpc.vetted_https import NoTunnel
 from caisson_vmm.builds.oci.image_spec import MAX_DOCUMENT_BYTES
-from caisson_vmm.builds.oci.retries import PullError, is_transient
+from caisson_vmm.builds.oci.retries import PullError
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _TIMEOUTS = {"timeout": {"connect": 30, "read": 120, "write": 120, "pool": None}}
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-")
 _BROKEN = (httpcore.TimeoutException, httpcore.NetworkError, httpcore.ProtocolError, ssl.SSLError)
 
 
@@ -43,6 +44,13 @@ class Reply:
             if len(body) > MAX_DOCUMENT_BYTES:
                 raise PullError(f"{self.host} sent a manifest or a token of over 4 MiB.")
         return bytes(body)
+
+
+def body_start(status: int, content_range: str) -> int | None:
+    """Where in the blob a body starts. A server is free to ignore Range."""
+    if match := _CONTENT_RANGE.match(content_range):
+        return int(match[1])
+    return 0 if status == 200 else None
 
 
 @asynccontextmanager
@@ -86,9 +94,6 @@ async def exchange(
         raise PullError(f"{first.host} redirects more than {_MAX_REDIRECTS} times.")
     except (httpx.InvalidURL, UnicodeError):
         raise PullError(f"{host} is, or points to, a malformed address.") from None
-    except NoTunnel as error:
-        transient = not error.status or is_transient(error.status)
-        raise PullError(f"Cannot reach {host}. {error}", transient=transient) from None
     except httpcore.ConnectError as error:
         raise _unconnected(host, error) from None
     except _BROKEN as error:

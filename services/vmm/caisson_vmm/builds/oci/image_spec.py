@@ -1,12 +1,13 @@
 """An OCI image, wherever its blobs come from. All that it says is hostile."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import IO, Protocol, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, RootModel, ValidationError
 
 from caisson_vmm.builds.oci.reference import DIGEST
 from caisson_vmm.model.errors import BuildError
@@ -57,7 +58,7 @@ class OciManifest(BaseModel):
     layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
 
 
-class _Config(OciPlatform):
+class OciConfig(OciPlatform):
     config: Defaults | None = None
 
 
@@ -65,12 +66,21 @@ class _WholeConfig(BaseModel):
     config: dict[str, object] | None = None
 
 
+class _Saved(BaseModel):
+    config: str = Field(alias="Config")
+    layers: list[str] = Field(alias="Layers", max_length=MAX_LAYERS)
+
+
+class SavedImages(RootModel[list[_Saved]]):
+    """The manifest.json of `docker save`."""
+
+
 @dataclass(frozen=True)
 class OciImage:
     layers: Sequence[Descriptor]
     defaults: Defaults
-    # All that `defaults` is read from, for BuildKit.
-    config: Mapping[str, object]
+    # All that `defaults` is read from, as JSON for BuildKit.
+    config: str
 
 
 class Blobs(Protocol):
@@ -81,7 +91,21 @@ class Blobs(Protocol):
     def open(self, descriptor: Descriptor) -> AbstractAsyncContextManager[IO[bytes]]: ...
 
 
+class Documents(Protocol):
+    """Runs `parse` and `whole_config` in a confined process."""
+
+    async def parse(self, model: type[M], document: bytes, what: str) -> M: ...
+
+    async def config(self, document: bytes) -> str: ...
+
+
+def whole_config(document: bytes) -> bytes:
+    whole = parse(_WholeConfig, document, "The image's configuration")
+    return json.dumps(whole.config or {}).encode()
+
+
 def parse(model: type[M], document: bytes, what: str) -> M:
+    """Never in the vmm itself."""
     try:
         return model.model_validate_json(document)
     except ValidationError as error:
@@ -106,20 +130,20 @@ def check_digest(file: IO[bytes], digest: str) -> None:
         raise BuildError(f"The image is damaged: {digest} does not have the content that it names.")
 
 
-async def read_image(blobs: Blobs, document: bytes) -> OciImage:
+async def read_image(blobs: Blobs, parser: Documents, document: bytes) -> OciImage:
     """Starts from a manifest or an index, and takes the image for linux/amd64."""
-    manifest = parse(OciManifest, document, "The image's manifest")
+    manifest = await parser.parse(OciManifest, document, "The image's manifest")
     for _ in range(_MAX_NESTING):
         if not manifest.manifests:
             break
         document = await blobs.manifest(_small(_ours(manifest.manifests)))
-        manifest = parse(OciManifest, document, "The image's manifest")
+        manifest = await parser.parse(OciManifest, document, "The image's manifest")
     if not manifest.config or not manifest.layers:
         raise BuildError("That is not an image with layers in the OCI or Docker v2 format.")
     async with blobs.open(_small(manifest.config)) as file:
         document = file.read(MAX_DOCUMENT_BYTES)
-    config = parse(_Config, document, "The image's configuration")
-    whole = parse(_WholeConfig, document, "The image's configuration").config or {}
+    config = await parser.parse(OciConfig, document, "The image's configuration")
+    whole = await parser.config(document)
     if str(config) != str(OciPlatform()):
         raise _other_platforms([config])
     return OciImage(manifest.layers, config.config or Defaults.model_validate({}), whole)

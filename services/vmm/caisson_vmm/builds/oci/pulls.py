@@ -5,15 +5,14 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-import httpcore
-
-from caisson_lib.rpc.vetted_https import Resolve, connection_pool
+from caisson_lib.rpc.vetted_https import Dialer, Resolve
 from caisson_lib.settings import Settings
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
 from caisson_vmm.builds.cache import BuildCache
+from caisson_vmm.builds.confined.parser import Parser
+from caisson_vmm.builds.confined.process import Confined
 from caisson_vmm.builds.oci.blob_cache import BlobCache
 from caisson_vmm.builds.oci.downloads import Downloads
-from caisson_vmm.builds.oci.endpoint import Endpoint
 from caisson_vmm.builds.oci.reference import (
     DOCKER_HUB,
     DOCKER_HUB_HOST,
@@ -22,27 +21,35 @@ from caisson_vmm.builds.oci.reference import (
     registry_named,
 )
 from caisson_vmm.builds.oci.registry import Registry
+from caisson_vmm.builds.oci.remote_endpoint import RemoteEndpoint
 from caisson_vmm.builds.oci.repository import Repository
 from caisson_vmm.builds.scratch import Scratch
+from caisson_vmm.model.errors import BuildError
 
 log = logging.getLogger(__name__)
 
 # A registry decides how often a pull is retried.
 _MAX_LINES = 1000
+# Each has a process.
+MAX_REGISTRIES = 16
 
 
 class Pulls:
     def __init__(
         self,
         settings: Settings,
-        pool: httpcore.AsyncConnectionPool,
+        resolve: Resolve,
         cache: BlobCache,
         downloads: Downloads,
         logins: Iterable[RegistryLogin],
         say: Callable[[str], None],
     ) -> None:
         self._vmm = settings.vmm
-        self._pool = pool
+        self._dialer = Dialer(settings.netgw, resolve)
+        self._roots = str(settings.netgw.upstream_ca or "")
+        self.parser = Parser(downloads.scratch.folder)
+        # By the registry, and whether it is its mirror's. So none sees another host's login.
+        self._processes: dict[tuple[str, bool], Confined] = {}
         self._cache = cache
         self._downloads = downloads
         self._logins = {
@@ -67,10 +74,15 @@ class Pulls:
         """Each login names its registry, and the last wins. `say` takes a line for the log."""
         async with AsyncExitStack() as stack:
             cache = await stack.enter_async_context(BlobCache.open(build_cache, scratch.folder))
-            pool = await stack.enter_async_context(connection_pool(settings.netgw, resolve))
             downloads = Downloads(scratch)
+            pulls = cls(settings, resolve, cache, downloads, logins, say)
+            stack.callback(pulls._end_processes)
             stack.push_async_callback(downloads.close)
-            yield cls(settings, pool, cache, downloads, logins, say)
+            yield pulls
+
+    def _end_processes(self) -> None:
+        for process in (self.parser, *self._processes.values()):
+            process.close()
 
     def registry(self, reference: Reference) -> Registry:
         # Whoever made it, no `..` in it may lead a mirror's login out of the mirror's path.
@@ -80,19 +92,32 @@ class Pulls:
             self._repositories[name] = Repository(name, [*self._endpoints(reference)], self._say)
         if reference not in self._registries:
             self._registries[reference] = Registry(
-                reference, self._repositories[name], self._cache, self._downloads, self._say
+                reference,
+                self._repositories[name],
+                self.parser,
+                self._cache,
+                self._downloads,
+                self._say,
             )
         return self._registries[reference]
 
-    def _endpoints(self, reference: Reference) -> Iterator[Endpoint]:
+    def _endpoints(self, reference: Reference) -> Iterator[RemoteEndpoint]:
         """Neither is given the other's login."""
         registry, repository = reference.registry, reference.repository
         for name, mirror in self._vmm.registry_mirrors.items():
             if registry_named(name) == registry:
                 host, _, path = f"{mirror}/{repository}".partition("/")
-                yield Endpoint(self._pool, host, path, self._mirror_login(name), registry)
+                process, login = self._process(registry, True), self._mirror_login(name)
+                yield RemoteEndpoint(process, self._dialer, host, path, login, registry)
         host = DOCKER_HUB_HOST if registry == DOCKER_HUB else registry
-        yield Endpoint(self._pool, host, repository, self._logins.get(registry))
+        process, login = self._process(registry, False), self._logins.get(registry)
+        yield RemoteEndpoint(process, self._dialer, host, repository, login)
+
+    def _process(self, registry: str, of_mirror: bool) -> Confined:
+        if len({registry, *(name for name, _ in self._processes)}) > MAX_REGISTRIES:
+            raise BuildError(f"A build can pull from {MAX_REGISTRIES} registries. Use fewer.")
+        process = Confined("registries", self._downloads.scratch.folder, [self._roots])
+        return self._processes.setdefault((registry, of_mirror), process)
 
     def _mirror_login(self, registry: str) -> RegistryLogin | None:
         if not (secret := self._vmm.registry_mirror_logins.get(registry)):

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import IO
 
+from caisson_vmm.builds.confined.parser import Parser
 from caisson_vmm.builds.oci.blob_cache import BlobCache
 from caisson_vmm.builds.oci.downloads import Downloads
 from caisson_vmm.builds.oci.image_spec import MAX_DOCUMENT_BYTES, Descriptor, OciImage, read_image
@@ -21,6 +22,7 @@ class Registry:
         self,
         reference: Reference,
         repository: Repository,
+        parser: Parser,
         cache: BlobCache,
         downloads: Downloads,
         say: Callable[[str], None],
@@ -28,6 +30,7 @@ class Registry:
         self.host = reference.registry
         self._reference = reference
         self._repository = repository
+        self._parser = parser
         self._cache = cache
         self._downloads = downloads
         self._say = say
@@ -64,7 +67,7 @@ class Registry:
         return document
 
     async def image(self) -> OciImage:
-        return await read_image(self, await self.document(await self.digest()))
+        return await read_image(self, self._parser, await self.document(await self.digest()))
 
     async def manifest(self, descriptor: Descriptor) -> bytes:
         return await self.document(descriptor.digest)

@@ -4,14 +4,13 @@ import asyncio
 import hashlib
 import io
 import random
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import IO, TypeVar
 
 from caisson_lib.base.errors import CaissonError
-from caisson_vmm.builds.oci.endpoint import Endpoint
 from caisson_vmm.builds.oci.image_spec import Descriptor, has_digest
-from caisson_vmm.builds.oci.reference import DIGEST, Reference
+from caisson_vmm.builds.oci.reference import Reference
+from caisson_vmm.builds.oci.remote_endpoint import RemoteEndpoint
 from caisson_vmm.builds.oci.retries import PullError, next_pause
 from caisson_vmm.builds.oci.transfer import Transfer
 from caisson_vmm.builds.scratch import Scratch
@@ -22,7 +21,7 @@ T = TypeVar("T")
 
 class Repository:
     def __init__(
-        self, name: str, endpoints: Sequence[Endpoint], say: Callable[[str], None]
+        self, name: str, endpoints: Sequence[RemoteEndpoint], say: Callable[[str], None]
     ) -> None:
         self._name = name
         self._endpoints = list(endpoints)
@@ -32,13 +31,12 @@ class Repository:
         """The digest, and the document too if HEAD would not give that."""
         path = f"manifests/{reference.version}"
 
-        async def attempt(endpoint: Endpoint) -> tuple[str, bytes | None]:
+        async def attempt(endpoint: RemoteEndpoint) -> tuple[str, bytes | None]:
             try:
                 async with endpoint.request("HEAD", path, str(reference)) as reply:
                     await reply.document()  # Or the connection would not be used again.
-                named = reply.header("docker-content-digest")
-                if reference.pinned or re.fullmatch(DIGEST, named):
-                    return reference.version if reference.pinned else named, None
+                if reference.pinned or reply.head.digest:
+                    return reference.version if reference.pinned else reply.head.digest, None
             except PullError as error:
                 if error.status not in (405, 501):
                     raise
@@ -51,7 +49,7 @@ class Repository:
     async def offers(self, path: str) -> bool:
         """Whether this build may pull `manifests/DIGEST` or `blobs/DIGEST` from here."""
 
-        async def attempt(endpoint: Endpoint) -> None:
+        async def attempt(endpoint: RemoteEndpoint) -> None:
             async with endpoint.request("HEAD", path, self._name) as reply:
                 await reply.document()
 
@@ -74,7 +72,7 @@ class Repository:
 
     async def _ask(
         self,
-        attempt: Callable[[Endpoint], Awaitable[T]],
+        attempt: Callable[[RemoteEndpoint], Awaitable[T]],
         progress: Callable[[], int] = lambda: 0,
         label: str = "",
     ) -> T:
@@ -82,7 +80,7 @@ class Repository:
 
         An endpoint is asked again for as long as its failures may pass.
         """
-        errors: dict[Endpoint, CaissonError] = {}
+        errors: dict[RemoteEndpoint, CaissonError] = {}
         left, pauses = list(self._endpoints), 0
         while True:
             for endpoint in left:
@@ -111,7 +109,7 @@ class Repository:
             pauses += 1
 
 
-async def _manifest(endpoint: Endpoint, version: str, what: str) -> bytes:
+async def _manifest(endpoint: RemoteEndpoint, version: str, what: str) -> bytes:
     async with endpoint.request("GET", f"manifests/{version}", what) as reply:
         document = await reply.document()
     if ":" in version and not has_digest(io.BytesIO(document), version):

@@ -1,24 +1,14 @@
 """One blob on its way into a file, over as many requests as that takes."""
 
 import asyncio
-import re
 from typing import IO
 
-from caisson_vmm.builds.oci.endpoint import Endpoint
-from caisson_vmm.builds.oci.exchange import Reply
 from caisson_vmm.builds.oci.image_spec import Descriptor, has_digest
+from caisson_vmm.builds.oci.remote_endpoint import RemoteEndpoint, RemoteReply
 from caisson_vmm.builds.oci.retries import PullError
 from caisson_vmm.builds.scratch import Scratch
 
 _BATCH_BYTES = 1 << 20
-_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-")
-
-
-def body_start(status: int, content_range: str) -> int | None:
-    """Where in the blob a body starts. A server is free to ignore Range."""
-    if match := _CONTENT_RANGE.match(content_range):
-        return int(match[1])
-    return 0 if status == 200 else None
 
 
 class Transfer:
@@ -30,7 +20,7 @@ class Transfer:
         self._scratch = scratch
         self._restarted = False
 
-    async def attempt(self, endpoint: Endpoint) -> None:
+    async def attempt(self, endpoint: RemoteEndpoint) -> None:
         """Goes on from where the last one ended, and returns once the file is whole and checked."""
         offset, size = self._file.tell(), self._descriptor.size
         if not 0 < size == offset:
@@ -49,15 +39,16 @@ class Transfer:
             message = f"What {endpoint.host} sent does not match its digest. Push the image again."
             raise PullError(message, transient=again)
 
-    async def _receive(self, reply: Reply, offset: int) -> None:
-        position = body_start(reply.status, reply.header("content-range"))
+    async def _receive(self, reply: RemoteReply, offset: int) -> None:
+        host, position = reply.head.host, reply.head.start
         if position is None or position > offset:
-            raise PullError(f"{reply.host} sent another range than was asked for.")
+            raise PullError(f"{host} sent another range than was asked for.")
         size, batch = self._descriptor.size, bytearray()
         try:
-            async for chunk in reply.response.aiter_stream():
+            async for piece in reply.body:
+                chunk = piece.data
                 if position + len(chunk) > size:
-                    raise PullError(f"{reply.host} sent more than the {size} bytes that were due.")
+                    raise PullError(f"{host} sent more than the {size} bytes that were due.")
                 batch += chunk[max(0, offset - position) :]
                 position += len(chunk)
                 if len(batch) >= _BATCH_BYTES:
