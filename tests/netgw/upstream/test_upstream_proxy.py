@@ -281,6 +281,8 @@ def test_a_worker_with_no_public_dns_leaves_public_names_to_the_proxy(rig, squid
     box = guest("*.wild.test", "nowhere.test")
     assert "hello" in https(box, "far.wild.test") and "hello" in http(box, "far.wild.test")
     assert "hello" in https(box, "silent.wild.test")
+    unanswered = guest("*").query("silent.wild.test", "TXT")
+    assert (unanswered.rcode(), unanswered.answer) == (0, [])
     assert pull(rig, proxy, "far.wild.test") == b"hello from far.wild.test"
     assert "The upstream proxy answered 50" in http(box, "nowhere.test")
     https(box, "pinned.wild.test", "/pinned-behind")
