@@ -16,7 +16,9 @@ from caisson_host.installation import postgres as private
 from caisson_host.trial.certificates import Authority
 from caisson_lib.base.home import ISOLATED
 from caisson_lib.database import database_url
+from tests.support.cluster.database import Database
 from tests.support.installation import Installation, wait_for
+from tests.support.openssl import certificate
 from tests.support.postgres import Postgres
 from tests.support.size import only_full
 from tests.system.isolation.inside import PROBE, attempt, only_those_of, privileges
@@ -153,3 +155,29 @@ def test_an_outside_database_that_knows_root_by_its_uid_with_a_login_each(needs_
             logins = "SELECT DISTINCT usename FROM pg_stat_activity WHERE usename ~ '_' ORDER BY 1"
             assert psql(server.home, server.url, logins) == ["caisson_scheduler", "caisson_vault"]
             own.cli("root-key", "save", own.home.path / "copy")
+
+
+def test_an_outside_database_with_closed_tls_files_and_the_manuals_roles(tmp_path, needs_postgres):
+    manual = (CHECKOUT / "docs/operating/database.md").read_text()
+    roles = manual.partition("```sql\n")[2].partition("```")[0].replace("...", "hunter2")
+    with umask(0o077):
+        authority = certificate(tmp_path, "ca")
+        served = certificate(tmp_path, "server", signer=authority, names="IP:127.0.0.1")
+        client = certificate(tmp_path, "client", signer=authority)
+        (passwords := tmp_path / ".pgpass").write_text("*:*:*:*:hunter2\n")
+    files = f"sslrootcert={tmp_path}/ca.crt&sslcert={client}"
+    scheduler, vault = (
+        f"postgresql://caisson_{n}@127.0.0.1/postgres?{files}" for n in ISOLATED[1:]
+    )
+    settings = {"database_url": scheduler, "vault": {"database_url": vault}}
+    env = {"PYTHONPATH": str(PROBE), "PGPASSFILE": str(passwords)}
+    with new_namespace() as namespace, Database(namespace, "127.0.0.1") as server:
+        server.value(roles)
+        server.allow("hostssl all all all scram-sha-256 clientcert=verify-ca")
+        server.serve_tls(served, ssl_ca_file=tmp_path / "ca.crt")
+        with namespace.entered(), Installation(settings, namespace.path, env, start=False) as own:
+            own.up()
+            assert own.http.get("/v1/secrets").is_success
+            for name in ISOLATED:
+                outcome = attempt(own, name, f"open({str(client)!r}).close()")
+                assert (outcome == "ok") == (name != "api")

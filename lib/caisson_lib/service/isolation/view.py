@@ -135,7 +135,9 @@ def _copy_code(source: Path, target: Path, loaded: set[str]) -> None:
     for path in source.iterdir():
         if not _is_code(path.name) or path.suffix == ".a":
             continue
-        if path.is_dir():
+        if path.is_symlink() and "/" not in os.readlink(path):
+            (target / path.name).symlink_to(os.readlink(path))
+        elif path.is_dir():
             (target / path.name).mkdir(exist_ok=True)
             _copy_code(path, target / path.name, loaded)
         elif str(path) not in loaded:
