@@ -22,7 +22,7 @@ from caisson_proto.vmm.v1.storage_pb2 import Segment
 from caisson_vmm.model.pages import SEGMENT
 from caisson_vmm.store.manifests import CONTENT
 from caisson_vmm.store.objects import Objects
-from caisson_vmm.store.response_body import BodyWriter, read_segment
+from caisson_vmm.worker.response_body import BodyWriter, read_segment
 
 if TYPE_CHECKING:
     from caisson_proto.scheduler.v1.claim_pb2_grpc import ClaimServiceAsyncStub
