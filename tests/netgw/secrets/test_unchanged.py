@@ -4,6 +4,7 @@ import base64
 import gzip
 import hashlib
 import http.client
+import queue
 import random
 import re
 import threading
@@ -74,7 +75,7 @@ class Bound:
         """With bytes, or with a function of each request that comes on the connection."""
 
         def serve():
-            with suppress(OSError, AssertionError), self.accept() as origin:
+            with suppress(OSError, AssertionError, queue.Empty), self.accept() as origin:
                 while callable(reply):
                     origin.sendall(reply(self.requests[-1]))
                     self.requests.append(receive(origin, b"\r\n\r\n").decode())
