@@ -97,6 +97,18 @@ def test_a_secret_is_set_used_up_rotated_and_never_shown(product, admin):
     admin.page.unroute_all(behavior="wait")
 
 
+def test_an_edit_keeps_what_the_form_does_not_show(product, admin):
+    secrets, options = product.client.secrets, {"token_url": "https://a.test/", "client_id": "me"}
+    hidden = {"kind": "oauth-client", "options": options, "in_query": ["key"]}
+    before = secrets.set("MINTS", "first", hosts=["a.test"], allow_guest_credentials=True, **hidden)
+    admin.press("g", "k")
+    admin.choose("Edit MINTS")
+    admin.answer("Save", {"Value": "second", "Budget in requests": "5"})
+    expect(admin.row("MINTS")).to_contain_text("0 of 5")
+    assert secrets.get("MINTS").binding == before.binding
+    secrets.delete("MINTS")
+
+
 def test_a_scopes_limit_shows_its_use(product, box, admin):
     product.client.scopes.set("/", budget=900)
     admin.press("g", "k")

@@ -60,6 +60,24 @@ def test_a_secret_is_set_rotated_and_revoked_and_never_shown(installation, scope
     assert VALUE not in "".join([*shown, installation.log("api"), installation.log("vault")])
 
 
+async def test_a_kind_and_its_options_are_kept_and_shown(installation, scope):
+    cli, where = installation.cli, ("--scope", scope)
+    store = ("secret", "set", "CRM", "--host", "a.test", "--kind", "oauth-client", *where)
+    options = ("--option", "token_url=https://login.test/t?p=1", "--option", "client_id=me")
+    assert "option token_url" in failure(installation, *store, input=VALUE)
+    assert "NAME=VALUE" in failure(installation, *store, "--option", "me", input=VALUE)
+    cli(*store, *options, "--in-query", "key", "--allow-guest-credentials", input=VALUE)
+    cli("secret", "rotate", "CRM", *where, input=json.dumps({"client_secret": VALUE}, indent=2))
+    shown = " ".join(cli("secret", "inspect", "CRM", *where).stdout.split())
+    assert "guest credentials allowed kind oauth-client" in shown and "in query key" in shown
+    assert "client_id=me token_url=https://login.test/t?p=1" in shown
+    logged = cli("audit", *where).stdout
+    assert "token_url=https://login.test/t?p=1" in logged and VALUE not in shown + logged
+    async with AsyncClient() as client:
+        bot = await client.secrets.set("BOT", VALUE, hosts="a.test", in_path="/bot{}", scope=scope)
+    assert (bot.binding.in_path, bot.binding.allow_guest_credentials) == (["/bot{}"], False)
+
+
 def test_a_tenant_uses_and_lists_only_the_secrets_that_are_shared_with_it(installation, scope):
     cli, where, root = installation.cli, ("--scope", scope), Client.default()
     below = root.scopes.create(f"{scope}/below").path

@@ -14,7 +14,7 @@ from tests.support.testbed.ledger import eventually
 VALUE = secrets.token_hex(16)
 # Under `*`, TLS with no secret is not decrypted, and guests do not trust the test hosts' own root.
 JOB = f"""set -e
-    curl -fsS -H "Authorization: Bearer $AUDITED" 'https://api.test/v1/items?password=hunter2'
+    curl -fsS -H "Authorization: Bearer $AUDITED" 'https://api.test/v1/items?search=hunter2'
     curl -fsS --insecure -d note https://notes.test/inbox
     exec 3<>/dev/tcp/db.test/{addresses.DATABASE_PORT}
     head -n 1 <&3"""
