@@ -9,8 +9,10 @@ from google.oauth2.credentials import Credentials
 
 from caisson_proto.api.v1 import audit_pb2 as audit
 from tests.support import squid as proxies
+from tests.support.size import only_full
 from tests.support.testbed import addresses
 from tests.support.testbed.ledger import eventually
+from tests.support.testbed.messages import Response
 from tests.support.testbed.token_server import token_host
 
 
@@ -60,6 +62,21 @@ def test_a_token_is_renewed_and_a_newcomer_sees_neither(server, minting, holding
     newcomer = holding("shop.test", scope=box.scope)
     kept = newcomer.curl(f"https://shop.test/kept?key={box.id}").decode()
     assert kept == f"Bearer {newcomer.placeholder}_previous"
+
+
+@only_full
+def test_a_token_that_a_host_refuses_is_replaced_once_it_is_a_minute_old(server, holding, web):
+    value, options = server.secret("oauth-client")
+    box = holding(server.origin, value=value, kind="oauth-client", options=options)
+    server.tamper = lambda asked, usual: usual if asked.target == "/token" else Response(status=401)
+    bearer = {"Authorization": f"Bearer {box.placeholder}"}
+
+    def second_token():
+        assert web.request("GET", f"{server.origin}/api", headers=bearer).status == 401
+        return len(server.tokens) > 1
+
+    assert eventually(second_token, 120)
+    assert server.requests[-1].header("authorization") == f"Bearer {server.tokens[1]}"
 
 
 def test_a_failure_says_why_and_sends_nothing(server, minting, web):
