@@ -79,7 +79,7 @@ def _denies_all(denial: Rule, rule: Rule) -> bool:
             rule.git is not None
             and not denial.git.push
             and denial.target.port in (None, rule.target.port)
-            and denial.git.may_have_repository(rule.git.repository)
+            and denial.git.may_have_repository(rule.git.lenient_repository)
         )
     prefixes = [folded(prefix) for prefix in denial.paths or [()]]
     return (

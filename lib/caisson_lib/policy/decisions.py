@@ -22,7 +22,7 @@ from caisson_lib.policy.git_routes import (
     hosts_of,
     may_move_any_ref,
 )
-from caisson_lib.policy.git_rules import GITHUB
+from caisson_lib.policy.git_rules import GITHUB, lenient
 from caisson_lib.policy.hosts import Address, Host, parse_host
 from caisson_lib.policy.paths import AmbiguousPath, Segments, folded, is_below, parse_path
 from caisson_lib.policy.registry_routes import registry_request
@@ -246,7 +246,8 @@ class _Layer:
             for entry in self._git_denials(host, port, asked.repository):
                 if entry.git and not entry.git.push:
                     return entry.decision
-        for entry in allowing:
+        # Git rules first, as the others raise for a path that these can read.
+        for entry in sorted(allowing, key=lambda each: not each.git):
             if entry.has_git_request(asked) if entry.git else entry.has_precisely(method, target):
                 return entry.decision
         if not asked or not asked.repository:
@@ -265,8 +266,9 @@ class _Layer:
         return self._uncovered(host, f"pushing {quoted(ref)}" if ref else "writing there")
 
     def _git_denials(self, host: Host, port: int, repository: Segments) -> Iterator[_Entry]:
+        other = lenient(repository)
         for entry in self.deny.find(host):
-            if entry.git and entry.has_port(port) and entry.git.may_have_repository(repository):
+            if entry.git and entry.has_port(port) and entry.git.may_have_repository(other):
                 yield entry
 
     def _uncovered(self, host: Host, subject: str) -> Decision:

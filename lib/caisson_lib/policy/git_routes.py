@@ -48,6 +48,8 @@ class GitRequest(NamedTuple):
 
 # Matching can take time in the square of this.
 _MAX_LINE = 4096
+_MAX_NAME = 255
+_ENCODED_SLASH = re.compile("%2[Ff]")
 _DUMB = (
     r"HEAD|info/refs|objects/(info/(packs|alternates|http-alternates)"
     r"|[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]{40,64}\.(pack|idx))"
@@ -83,8 +85,10 @@ def hosts_of(server: str) -> list[str]:
 
 def git_request(server: str, host: str, method: str, target: str) -> GitRequest | None:
     """`host` is the server's name or one of GitHub's others. Raises `AmbiguousPath`."""
-    path, query = parse_path(target), target.partition("?")[2]
     method = "GET" if method == "HEAD" else method
+    if method == "GET":
+        target = _with_plain_slashes(server, host, target)
+    path, query = parse_path(target), target.partition("?")[2]
     if host == server:
         if path[:2] == ("api", "v3"):
             return _api_request(method, path[2:], query)
@@ -109,6 +113,20 @@ def may_move_any_ref(target: str) -> bool:
         segment.startswith(("git-receive-pack", "graphql"))
         for segment in folded(parse_path(target))[-1:]
     )
+
+
+def _with_plain_slashes(server: str, host: str, target: str) -> str:
+    """GitHub's clients encode those of a ref or a file. Either reading stays in the repository."""
+    if target.startswith("/api/v3/") and host == server:
+        before = 3
+    elif server == GITHUB:
+        before = 1 if host == _API else _FILE_HOSTS.get(host, 0)
+    else:
+        return target
+    path, mark, query = target.partition("?")
+    parts, depth = path.split("/"), 1 + before + 2
+    below = (_ENCODED_SLASH.sub("/", part) for part in parts[depth:])
+    return "/".join((*parts[:depth], *below)) + mark + query
 
 
 def _git_request(method: str, path: Segments, query: str) -> GitRequest | None:
@@ -139,4 +157,5 @@ def _within(path: Segments, action: Action) -> GitRequest | None:
 
 def _named(path: Segments, action: Action) -> GitRequest | None:
     name = path[-1].removesuffix(".git")
-    return GitRequest((*path[:-1], name), action) if name else None
+    possible = name and max(map(len, path)) <= _MAX_NAME
+    return GitRequest((*path[:-1], name), action) if possible else None

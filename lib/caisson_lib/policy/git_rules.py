@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from caisson_lib.policy.error import PolicyError, quoted
 from caisson_lib.policy.paths import AmbiguousPath, Segments, folded, format_path, parse_path
@@ -12,11 +13,12 @@ GITHUB = "github.com"
 _GIT_RULE = re.compile(r"git:(?!//|[0-9]+/?\Z)(.*)", re.IGNORECASE | re.DOTALL)
 _BRANCHES = "refs/heads/"
 _BAD_PATTERN = re.compile(r"[\x00-\x20\x7f~^:?\[\\,]|\*.|\.\.|//|/\.|@\{|[/.]\Z")
-_SUFFIXES = re.compile(r"(\.git|\.wiki)+\Z")
+# Of a reversed name. A search for them at its end would take time in the square of its length.
+_SUFFIXES = re.compile(r"\A(?:tig\.|ikiw\.)+")
 _EXAMPLE = "git:github.com/acme/app?push=agent/*"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class GitRule:
     server: Target
     # Without `.git`. A segment that is `*` stands for any one segment.
@@ -33,13 +35,13 @@ class GitRule:
         """`ref` may be a pattern itself."""
         return any(_has_ref(pattern, ref) for pattern in self.push)
 
-    def may_have_repository(self, repository: Segments) -> bool:
-        """For a deny rule: whether a lenient server might take it for this one, or a part of it."""
-        own, other = (
-            tuple(_SUFFIXES.sub("", segment) for segment in folded(each))
-            for each in (self.repository, repository)
-        )
-        return len(other) >= len(own) and _match(own, other)
+    @cached_property
+    def lenient_repository(self) -> Segments:
+        return lenient(self.repository)
+
+    def may_have_repository(self, other: Segments) -> bool:
+        """For a deny rule: whether a `lenient` repository is this one, or a part of it."""
+        return len(other) >= len(self.repository) and _match(self.lenient_repository, other)
 
     def may_have_ref(self, ref: str) -> bool:
         """For a deny rule, as a server may keep its refs in files whose names have no case."""
@@ -49,6 +51,11 @@ class GitRule:
         path = format_path(self.repository).replace("%2A", "*")
         query = "&".join(f"push={_short(pattern)}" for pattern in self.push)
         return f"git:{self.server}{path}" + f"?{query}" * bool(query)
+
+
+def lenient(repository: Segments) -> Segments:
+    """What a lenient server might take it for."""
+    return tuple(_SUFFIXES.sub("", segment[::-1])[::-1] for segment in folded(repository))
 
 
 def _match(patterns: Segments, segments: Segments) -> bool:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.policy import Egress, Handling, Host, PolicyError, check_ceiling, normalise_policy
 from caisson_lib.policy.explain import explain
+from caisson_lib.policy.git_rules import lenient
 from caisson_proto.api.v1.policy_pb2 import Policy
 from tests.support.policies import policy, rule
 
@@ -88,6 +89,10 @@ READS = [
     "GET git.test/acme/app.git/objects/info/packs",
     "GET git.test/acme/app?go-get=1",
     "GET git.test/api/v3/repos/acme/app/contents/a",
+    "GET github.com/acme/app/releases/download/tool%2Fv1/tool.tgz",
+    "GET api.github.com/repos/acme/app/contents/src%2fa?ref=agent%2Fa",
+    "GET git.test/api/v3/repos/acme/app/git/ref/heads%2Fagent%2Fa",
+    "GET raw.githubusercontent.com/acme/app/agent%2Fa/README",
 ]
 WRITES = [
     "GET github.com/acme/app/info/refs?service=git-receive-pack",
@@ -112,6 +117,14 @@ NEVER = [
     "POST api.github.com/graphql",
     "POST git.test/api/graphql",
     "GET api.github.com/repositories/1",
+    "GET api.github.com/repos/acme/app/..%2F..%2Frival%2Fapp",
+    "GET api.github.com/repos/acme/app/a%2F%2e%2e%2f..%2F..%2Frival/app",
+    "GET api.github.com/repos/acme/app%2Fa/b",
+    "GET git.test/api/v3/repos/acme%2Fapp/a/b",
+    "GET github.com/acme/app%2Fa/b",
+    "GET media.githubusercontent.com/media/acme%2Fapp/a/b",
+    "GET git.test/acme/app/info%2Frefs?service=git-upload-pack",
+    "POST api.github.com/repos/acme/app/issues%2F7%2Fcomments",
     "GET api.github.com/search/code?q=password",
     "POST uploads.github.com/repos/acme/app/releases/1/assets",
     "POST github.com/acme/app/tree-save/main/README",
@@ -152,6 +165,8 @@ def test_a_precise_rule_counts_beside_a_git_rule():
     assert allows(rules, "GET docs.github.com/en")
     assert not allows(rules, "PUT api.github.com/repos/acme/app/pulls/1/merge")
     assert not allows(rules, "POST api.github.com/graphql")
+    rules = policy(rule("api.github.com", ["GET"], ["/search"]), AGENT)
+    assert allows(rules, "GET api.github.com/repos/acme/app/contents/a%2Fb")
     endpoint = "/rival/app/git-receive-pack"
     rules = policy(AGENT, rule("github.com", ["POST"], [endpoint]))
     assert not allows(rules, f"POST github.com{endpoint}")
@@ -181,6 +196,18 @@ def test_a_denied_repository_is_denied_in_any_spelling(name):
     line = f"POST git.test/acme/{name}/git-upload-pack"
     assert allows(policy("git:git.test/acme/*"), line)
     assert not allows(policy("git:git.test/acme/*", deny=["git:git.test/acme/payroll"]), line)
+
+
+def test_a_name_that_no_repository_can_have_is_refused():
+    rules = policy("git:github.com/*/*")
+    assert allows(rules, f"GET github.com/acme/{'a' * 100}.wiki.git")
+    assert not allows(rules, f"GET github.com/acme/{'a' * 256}")
+
+
+def test_a_name_of_many_suffixes_is_read_in_one_pass():
+    """In the square of its length, this would take many minutes."""
+    name = ".git" * 250_000
+    assert lenient((f"{name}X", f"X.wiki{name}")) == (f"{name}x", "x")
 
 
 def fits(inner, outer):
