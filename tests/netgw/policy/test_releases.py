@@ -86,6 +86,24 @@ def test_which_version_becomes_latest(old, latest):
     assert scanned(npm.NpmPackage("a", LAST), document).tags == {"latest": latest}
 
 
+@pytest.mark.parametrize(
+    ("version", "file", "dated"),
+    [
+        ("1.0.0", "/@s/a/-/a-1.0.0.tgz", True),
+        ("1.0.0-rc1", "/@s/a/-/a-1.0.0rc1.tgz", True),
+        ("1.0.0", "/@s/a/-/a-1.0.tgz", True),
+        ("1.0.0", "/@s/a/-/a-2.0.0.tgz", False),
+        ("1.0.0-1", "/@s/a/-/a-1.0.0.tgz", False),
+        ("1.0.0", "/b/-/b-1.0.0.tgz", False),
+    ],
+)
+def test_a_version_gives_its_date_to_no_others_file(version, file, dated):
+    release = {"dist": {"tarball": f"https://registry.npmjs.org{file}"}}
+    document = {"time": {version: OLD}, "versions": {version: release}}
+    entries = scanned(npm.NpmPackage("@s/a", LAST), document).entries
+    assert entries == entry(file, parse_time(OLD)) * dated
+
+
 def test_the_abbreviated_document_still_tells_of_install_scripts():
     document = {"time": {"1.0.0": OLD}, "versions": {"1.0.0": {"scripts": {"install": "make"}}}}
     text = scanned(npm.NpmPackage("a", LAST), document).document(reader(document), abbreviated=True)

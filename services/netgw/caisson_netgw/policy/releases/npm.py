@@ -68,7 +68,8 @@ class NpmPackage:
                         times[version] = parse_time(value)
                     else:
                         release = _table(value)
-                        releases[version] = self._file_of(release), bool(release.get("deprecated"))
+                        file = self._file_of(version, release)
+                        releases[version] = file, bool(release.get("deprecated"))
                     yield
             else:
                 reader.value()
@@ -91,11 +92,14 @@ class NpmPackage:
         if best:
             self.tags.setdefault("latest", best[-1])
 
-    def _file_of(self, release: dict[str, Any]) -> str:
-        """A publisher may name any URL, and must not vouch for another package's file."""
+    def _file_of(self, version: str, release: dict[str, Any]) -> str:
+        """The URL may be the publisher's, and must not date another package's or version's file."""
         url = str(_table(release.get("dist")).get("tarball"))[:1024]
         path = "/" + "".join(unquote(url).split("/", 3)[3:])
-        return path if path.startswith(f"/{self._name}/-/") else ""
+        folder = f"/{self._name}/-/"
+        named = path.removeprefix(f"{folder}{self._name.rpartition('/')[2]}-").removesuffix(".tgz")
+        is_others = _SEMVER.fullmatch(named) and _precedence(named) != _precedence(version)
+        return path if path.startswith(folder) and not is_others else ""
 
     def document(self, reader: JsonReader, *, abbreviated: bool) -> Iterator[str]:
         return object_of(self._members(reader, abbreviated))
