@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from OpenSSL import SSL
 
+from caisson_lib.base.confinement import confine
 from caisson_lib.observability.logs import configure_logs
 from caisson_netgw.link.frame_socket import close_all
 from caisson_netgw.link.startup import ProxySettings
@@ -37,6 +38,7 @@ def main() -> None:
     process.import_late_modules()
     gc.collect()
     gc.freeze()  # A collection in a proxy would otherwise write to every shared page.
+    _check_confinement(settings)
     signal.signal(signal.SIGCHLD, _reap)
     supervisor.send(b"ready")
     while descriptors := socket.recv_fds(supervisor, 1, 2)[1]:
@@ -53,6 +55,23 @@ def main() -> None:
             socket.send_fds(supervisor, [b"%d" % pid], descriptors[-1:])
         close_all(descriptors)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+
+def _check_confinement(settings: ProxySettings) -> None:
+    """Or netgw would seem ready, and leave every guest's traffic waiting."""
+    if not (pid := os.fork()):
+        try:
+            confine(settings.scratch, process.SYSCALLS)
+            os._exit(0)
+        except OSError as error:
+            log.error("cannot confine a proxy", extra={"error": str(error)})
+        finally:
+            os._exit(1)
+    if os.waitpid(pid, 0)[1]:
+        raise SystemExit(
+            "A proxy cannot be confined. Run netgw as the host's root, with all its capabilities, "
+            "on a kernel with seccomp."
+        )
 
 
 def _reap(*_: object) -> None:

@@ -2,13 +2,18 @@
 
 import os
 import signal
+import socket
+import sys
 from pathlib import Path
 
+import dns.update
+import grpc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_bench.harness.process_tree import family
+from caisson_lib.base.guest_network import GATEWAY_ADDRESS
 from caisson_netgw.supervisor.placement import choose_proxy
 from tests.support.gateway import receive, remainder
 from tests.support.size import only_full
@@ -100,6 +105,33 @@ def test_a_proxy_that_does_not_take_a_new_policy_is_killed(rig, guest):
     box.set_policy()
     assert pid not in family(rig.netgw.process.pid)
     assert remainder(connection) == b""
+
+
+@only_full
+def test_a_proxy_that_resolves_for_the_vmm_is_replaced_if_it_hangs(rig):
+    with rig.netgw.killed():
+        pass
+    addresses = rig.netgw.ResolveHost(host="api.test").addresses
+    os.kill(family(rig.netgw.process.pid)[-1], signal.SIGSTOP)
+    with pytest.raises(grpc.RpcError, match="has ended"):
+        rig.netgw.ResolveHost(host="api.test")
+    assert rig.netgw.ResolveHost(host="api.test").addresses == addresses
+
+
+def test_a_dns_update_needs_no_module_that_a_proxy_lacks(guest):
+    box = guest("api.test")
+    with box.namespace.entered(), socket.socket(type=socket.SOCK_DGRAM) as sender:
+        sender.sendto(dns.update.UpdateMessage("api.test").to_wire(), (GATEWAY_ADDRESS, 53))
+    box.recorded(rule="strict-dns")
+
+
+def test_netgw_does_not_start_where_no_proxy_could_be_confined(rig):
+    command = ["setpriv", "--bounding-set=-sys_chroot", sys.executable, "-m", "caisson_netgw"]
+    with rig.netgw.killed(), pytest.raises(AssertionError, match="cannot be confined"):
+        try:
+            rig.netgw.start(command)
+        finally:
+            rig.netgw.kill()
 
 
 def test_proxies_come_back_after_the_fork_server_dies(rig, guest):

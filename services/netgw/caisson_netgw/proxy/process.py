@@ -48,8 +48,8 @@ _LATE_MODULES = (
         f"encodings.utf_{name}"
         for name in ("8_sig", "16", "16_be", "16_le", "32", "32_be", "32_le")
     ),
-    *("dns._asyncio_backend", "dns.rdtypes", "cryptography.hazmat.primitives"),
-    "cryptography.hazmat.backends",
+    *("dns._asyncio_backend", "dns.rdtypes", "dns.update"),
+    *("cryptography.hazmat.backends", "cryptography.hazmat.primitives"),
 )
 
 

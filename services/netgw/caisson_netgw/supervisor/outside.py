@@ -96,6 +96,10 @@ async def _connect_by_name(host: str, port: int) -> socket.socket:
 async def _connect(address: str, port: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
     """uvloop's sock_connect would send even a numeric address through getaddrinfo."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    # A resolver may be `fe80::1%eth0`, and only the long form of an endpoint has that interface.
+    endpoint: tuple[object, ...] = address, port
+    if "%" in address:
+        endpoint = socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0][4]
     with ExitStack() as stack:
         connection = stack.enter_context(socket.socket(family, kind | socket.SOCK_NONBLOCK))
         if kind == socket.SOCK_STREAM:
@@ -103,7 +107,7 @@ async def _connect(address: str, port: int, kind: int = socket.SOCK_STREAM) -> s
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
         try:
-            connection.connect((address, port))
+            connection.connect(endpoint)
         except BlockingIOError:
             await writable(connection.fileno())
             if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):

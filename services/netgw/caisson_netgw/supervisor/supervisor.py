@@ -99,9 +99,11 @@ class Supervisor:
         ]
 
     async def resolve(self, name: str, *, for_proxy: bool) -> list[str]:
-        stub = self._proxies.for_tenant(RESOLVER).process.stub
+        process = self._proxies.for_tenant(RESOLVER).process
+        # A lookup may rightly be slow or fail, so only another call can show that the proxy hangs.
+        process.order(process.stub.GetActivity(proxy_pb2.GetActivityRequest()))
         request = proxy_pb2.ResolveRequest(host=name, for_proxy=for_proxy)
-        return list((await stub.Resolve(request)).addresses)
+        return list((await process.stub.Resolve(request)).addresses)
 
     async def trust(self) -> GetTrustResponse:
         authority = await self._vault.stub.GetAuthority(GetAuthorityRequest())
