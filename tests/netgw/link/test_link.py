@@ -113,3 +113,24 @@ async def test_a_malformed_frame_ends_the_link(kind):
         ours.send(Frame(0, kind, b"\xff", known[0]).encode())
         await link.closed.wait()
         assert ours.recv(1) == b""
+
+
+async def test_large_calls_that_are_slow_hold_up_no_other():
+    """The supervisor kills a proxy whose answers it has not read."""
+    released = asyncio.Event()
+
+    async def store(request):
+        await released.wait()
+        return pb.AskResolverResponse(answer=b"%d" % request.index)
+
+    stub, server = linked(AskResolver=store, CountResolvers=lambda _: pb.CountResolversResponse())
+    data = bytes(512 << 10)
+    slow = [stub.AskResolver(pb.AskResolverRequest(index=i, query=data)) for i in range(140)]
+    for place in (0, 100):
+        slow[place].cancel()
+    await asyncio.sleep(0)
+    await stub.CountResolvers(pb.CountResolversRequest(), timeout=20)
+    released.set()
+    for index, call in enumerate(slow):
+        assert call.cancelled() or (await call).answer == b"%d" % index
+    server.close()

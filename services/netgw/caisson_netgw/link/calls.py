@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 # The peer is not read while its open calls hold more than this. Each counts for a little at least.
 _MAX_HELD = 64 << 20
 _CALL_COST = 4 << 10
+# A proxy keeps below that, or a slow store would leave its answers unread, and get it killed.
+_LARGE_CALL = 64 << 10
+_MAX_LARGE_CALLS = 30
 
 
 class Handler(NamedTuple):
@@ -62,6 +65,7 @@ class Link:
         self._awaited: dict[int, tuple[asyncio.Future[Any], Callable[[bytes], Any]]] = {}
         self._running: dict[int, asyncio.Future[Any]] = {}
         self._held = 0
+        self._large_calls = asyncio.Semaphore(_MAX_LARGE_CALLS) if trusts_peer else None
 
     def close(self) -> None:
         self._socket.close()
@@ -84,12 +88,19 @@ class Link:
             late = CaissonError(Reason.DEADLINE_EXCEEDED, "The gateway did not answer in time.")
             timer = self._loop.call_later(timeout, _fail, answer, late)
             answer.add_done_callback(lambda _: timer.cancel())
-        try:
-            self._send(number, Kind.CALL, request, method)
-        except CaissonError as error:
-            _fail(answer, error)
-        if self._socket.closed:
-            _fail(answer, _gone())
+
+        def send() -> None:
+            try:
+                self._send(number, Kind.CALL, request, method)
+            except CaissonError as error:
+                _fail(answer, error)
+            if self._socket.closed:
+                _fail(answer, _gone())
+
+        if self._large_calls and request.ByteSize() > _LARGE_CALL:
+            unawaited(_in_turn(self._large_calls, send, answer))
+        else:
+            send()
         return answer
 
     def _forget(self, number: int, _: object) -> None:
@@ -167,6 +178,15 @@ class Link:
             _fail(answer, _gone())
         for running in self._running.values():
             running.cancel()
+
+
+async def _in_turn(
+    turns: asyncio.Semaphore, send: Callable[[], None], answer: asyncio.Future[Any]
+) -> None:
+    async with turns:
+        if not answer.done():
+            send()
+            await asyncio.wait([answer])
 
 
 def _with_descriptors(message: Any, descriptors: list[int]) -> Any:
