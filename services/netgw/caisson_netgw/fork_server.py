@@ -1,7 +1,7 @@
-"""Forks a proxy whenever the supervisor asks, on the socket that is its stdin.
+"""Forks a proxy whenever the broker asks, on the socket that is its stdin.
 
 It has done a proxy's imports, so that one starts in milliseconds and shares most of its memory. It
-is root, but knows no secret of a sandbox's, and hears from nobody but the supervisor.
+is root, but knows no secret of a sandbox's, and hears from nobody but the broker.
 """
 
 import gc
@@ -26,11 +26,11 @@ log = logging.getLogger("caisson_netgw.fork_server")
 
 
 def main() -> None:
-    # The supervisor ends proxies itself, once it has their last records.
+    # The broker ends proxies itself, once it has their last records.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    supervisor = socket.socket(fileno=0)
-    with open(socket.recv_fds(supervisor, 1, 1)[1][0], "rb") as file:
+    broker = socket.socket(fileno=0)
+    with open(socket.recv_fds(broker, 1, 1)[1][0], "rb") as file:
         settings = ProxySettings.decode(file.read())
     configure_logs("netgw", settings.log_level)
     roots = upstream_roots(settings.netgw)
@@ -40,8 +40,8 @@ def main() -> None:
     gc.freeze()  # A collection in a proxy would otherwise write to every shared page.
     _check_confinement(settings)
     signal.signal(signal.SIGCHLD, _reap)
-    supervisor.send(b"ready")
-    while descriptors := socket.recv_fds(supervisor, 1, 2)[1]:
+    broker.send(b"ready")
+    while descriptors := socket.recv_fds(broker, 1, 2)[1]:
         # Until the child is reaped, its pid can be no other's.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         try:
@@ -50,9 +50,9 @@ def main() -> None:
             descriptors.append(os.pidfd_open(pid))
         except OSError as error:
             log.error("cannot fork", extra={"error": str(error)})
-            supervisor.send(b"!")
+            broker.send(b"!")
         else:
-            socket.send_fds(supervisor, [b"%d" % pid], descriptors[-1:])
+            socket.send_fds(broker, [b"%d" % pid], descriptors[-1:])
         close_all(descriptors)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 

@@ -116,7 +116,7 @@ async def test_a_malformed_frame_ends_the_link(kind):
 
 
 async def test_large_calls_that_are_slow_hold_up_no_other():
-    """The supervisor kills a proxy whose answers it has not read."""
+    """The broker kills a proxy whose answers it has not read."""
     released = asyncio.Event()
 
     async def store(request):

@@ -13,8 +13,8 @@ _REPLACEMENTS = {
 
 def supervise(name):
     from caisson_lib.service.process import run_service
+    from caisson_netgw.broker import fork_client
     from caisson_netgw.main import running
-    from caisson_netgw.supervisor import fork_client
 
     fork_client.COMMAND[:] = [sys.executable, "-P", __file__, name, "--fork-server"]
     run_service("netgw", running)

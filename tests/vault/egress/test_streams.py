@@ -18,8 +18,8 @@ from caisson_lib.rpc.channels import ChannelTls
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.mtls_server import MtlsListener
 from caisson_lib.rpc.serve import serve
-from caisson_netgw.supervisor import audit_sender
-from caisson_netgw.supervisor.audit_sender import AuditSender
+from caisson_netgw.broker import audit_sender
+from caisson_netgw.broker.audit_sender import AuditSender
 from caisson_netgw.vault_client import VaultClient
 from caisson_proto.vault.v1 import gateway_pb2 as gateway
 from caisson_proto.vault.v1.gateway_pb2_grpc import GatewayServiceStub

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class BrokerServiceStub:
-    """What netgw's supervisor does for a proxy process, which has no files and can open no socket.
+    """What netgw's broker does for a proxy process, which has no files and can open no socket.
     It trusts no proxy: a call that names a sandbox is refused unless that proxy serves it.
     """
 
@@ -84,7 +84,7 @@ class BrokerServiceStub:
 
 
 class BrokerServiceServicer:
-    """What netgw's supervisor does for a proxy process, which has no files and can open no socket.
+    """What netgw's broker does for a proxy process, which has no files and can open no socket.
     It trusts no proxy: a call that names a sandbox is refused unless that proxy serves it.
     """
 
@@ -208,7 +208,7 @@ def add_BrokerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BrokerService:
-    """What netgw's supervisor does for a proxy process, which has no files and can open no socket.
+    """What netgw's broker does for a proxy process, which has no files and can open no socket.
     It trusts no proxy: a call that names a sandbox is refused unless that proxy serves it.
     """
 

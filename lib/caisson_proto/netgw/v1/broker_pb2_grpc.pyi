@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class BrokerServiceStub:
-    """What netgw's supervisor does for a proxy process, which has no files and can open no socket.
+    """What netgw's broker does for a proxy process, which has no files and can open no socket.
     It trusts no proxy: a call that names a sandbox is refused unless that proxy serves it.
     """
 
@@ -56,7 +56,7 @@ class BrokerServiceStub:
 
 @_typing.type_check_only
 class BrokerServiceAsyncStub(BrokerServiceStub):
-    """What netgw's supervisor does for a proxy process, which has no files and can open no socket.
+    """What netgw's broker does for a proxy process, which has no files and can open no socket.
     It trusts no proxy: a call that names a sandbox is refused unless that proxy serves it.
     """
 
@@ -81,7 +81,7 @@ class BrokerServiceAsyncStub(BrokerServiceStub):
     """Passes a DNS message to one of them, and its answer back. It reads neither."""
 
 class BrokerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """What netgw's supervisor does for a proxy process, which has no files and can open no socket.
+    """What netgw's broker does for a proxy process, which has no files and can open no socket.
     It trusts no proxy: a call that names a sandbox is refused unless that proxy serves it.
     """
 

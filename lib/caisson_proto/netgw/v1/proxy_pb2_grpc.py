@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ProxyServiceStub:
-    """One proxy process, as netgw's supervisor calls it. The two share a pair of sockets, on which a
+    """One proxy process, as netgw's broker calls it. The two share a pair of sockets, on which a
     field named `descriptors` carries open files.
     """
 
@@ -74,7 +74,7 @@ class ProxyServiceStub:
 
 
 class ProxyServiceServicer:
-    """One proxy process, as netgw's supervisor calls it. The two share a pair of sockets, on which a
+    """One proxy process, as netgw's broker calls it. The two share a pair of sockets, on which a
     field named `descriptors` carries open files.
     """
 
@@ -174,7 +174,7 @@ def add_ProxyServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ProxyService:
-    """One proxy process, as netgw's supervisor calls it. The two share a pair of sockets, on which a
+    """One proxy process, as netgw's broker calls it. The two share a pair of sockets, on which a
     field named `descriptors` carries open files.
     """
 

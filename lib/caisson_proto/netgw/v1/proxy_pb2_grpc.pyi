@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ProxyServiceStub:
-    """One proxy process, as netgw's supervisor calls it. The two share a pair of sockets, on which a
+    """One proxy process, as netgw's broker calls it. The two share a pair of sockets, on which a
     field named `descriptors` carries open files.
     """
 
@@ -52,7 +52,7 @@ class ProxyServiceStub:
 
 @_typing.type_check_only
 class ProxyServiceAsyncStub(ProxyServiceStub):
-    """One proxy process, as netgw's supervisor calls it. The two share a pair of sockets, on which a
+    """One proxy process, as netgw's broker calls it. The two share a pair of sockets, on which a
     field named `descriptors` carries open files.
     """
 
@@ -73,7 +73,7 @@ class ProxyServiceAsyncStub(ProxyServiceStub):
     """As `NetworkService.ResolveHost`."""
 
 class ProxyServiceServicer(metaclass=_abc_1.ABCMeta):
-    """One proxy process, as netgw's supervisor calls it. The two share a pair of sockets, on which a
+    """One proxy process, as netgw's broker calls it. The two share a pair of sockets, on which a
     field named `descriptors` carries open files.
     """
 

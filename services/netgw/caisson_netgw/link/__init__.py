@@ -1,1 +1,1 @@
-"""The pair of sockets between the supervisor and a proxy, and the calls on it."""
+"""The pair of sockets between the broker and a proxy, and the calls on it."""

@@ -61,7 +61,7 @@ def import_late_modules() -> None:
 
 
 def run_proxy(connected: socket.socket, settings: ProxySettings, roots: SSL.Context) -> None:
-    """Until the supervisor closes the link."""
+    """Until the broker closes the link."""
     # Before there is a loop, which would make an io_uring, on which seccomp has no hold.
     confine(settings.scratch, SYSCALLS)
     uvloop.new_event_loop().run_until_complete(serve(connected, settings, roots))

@@ -1,16 +1,16 @@
 """NetworkService."""
 
 from caisson_lib.base.tasks import Tasks
+from caisson_netgw.broker.broker import Broker
 from caisson_netgw.namespaces.registry import NetworkRegistry
-from caisson_netgw.supervisor.supervisor import Supervisor
 from caisson_proto.netgw.v1 import network_pb2 as pb
 
 
 class NetworkServicer:
-    def __init__(self, registry: NetworkRegistry, tasks: Tasks, supervisor: Supervisor) -> None:
+    def __init__(self, registry: NetworkRegistry, tasks: Tasks, broker: Broker) -> None:
         self._registry = registry
         self._tasks = tasks
-        self._supervisor = supervisor
+        self._broker = broker
 
     async def CreateNetwork(self, request: pb.CreateNetworkRequest) -> pb.CreateNetworkResponse:
         grant = request.grant if request.HasField("grant") else None
@@ -40,7 +40,7 @@ class NetworkServicer:
         return pb.DeleteNetworkResponse()
 
     async def ListNetworks(self, request: pb.ListNetworksRequest) -> pb.ListNetworksResponse:
-        await self._supervisor.read_activity()
+        await self._broker.read_activity()
         return pb.ListNetworksResponse(
             networks=[
                 pb.Network(
@@ -53,8 +53,8 @@ class NetworkServicer:
         )
 
     async def GetTrust(self, request: pb.GetTrustRequest) -> pb.GetTrustResponse:
-        return await self._supervisor.trust()
+        return await self._broker.trust()
 
     async def ResolveHost(self, request: pb.ResolveHostRequest) -> pb.ResolveHostResponse:
-        addresses = await self._supervisor.resolve(request.host, for_proxy=request.for_proxy)
+        addresses = await self._broker.resolve(request.host, for_proxy=request.for_proxy)
         return pb.ResolveHostResponse(addresses=addresses)

@@ -1,4 +1,4 @@
-"""One of the worker's DNS servers, which dnspython reaches through the supervisor."""
+"""One of the worker's DNS servers, which dnspython reaches through the broker."""
 
 import asyncio
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Has the supervisor vet addresses and connect to them, since a proxy can open no socket."""
+"""Has the broker vet addresses and connect to them, since a proxy can open no socket."""
 
 import asyncio
 import socket

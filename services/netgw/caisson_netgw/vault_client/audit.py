@@ -1,4 +1,4 @@
-"""One sandbox's audit records, on their way to the supervisor.
+"""One sandbox's audit records, on their way to the broker.
 
 A request that carries a secret waits until the vault has its record, and other traffic until the
 spool has. Events that send nothing out are counted past a rate, and the count is recorded.

@@ -1,4 +1,4 @@
-"""The certificates that a proxy shows its guests. The supervisor signs them."""
+"""The certificates that a proxy shows its guests. The broker signs them."""
 
 import asyncio
 import time

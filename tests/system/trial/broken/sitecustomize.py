@@ -48,8 +48,8 @@ def cannot_store():
 
 
 def attaches_no_secret():
+    from caisson_netgw.broker import fork_client
     from caisson_netgw.policy import request_checks
-    from caisson_netgw.supervisor import fork_client
 
     fork_client._INHERITED += ("CAISSON_TEST_BROKEN",)
     request_checks.may_carry = lambda *_: False

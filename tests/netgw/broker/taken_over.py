@@ -54,7 +54,7 @@ FILES_AND_PROCESSES = {
     "read the data directory": lambda at: Path(at.data_file).read_bytes(),
     "list the data directory": lambda at: os.listdir(Path(at.data_file).parent),
     "write a file": lambda at: Path(at.new_file).write_text("x"),
-    "read the supervisor's environment": lambda at: Path(f"/proc/{at.pid}/environ").read_bytes(),
+    "read the broker's environment": lambda at: Path(f"/proc/{at.pid}/environ").read_bytes(),
     "read another proxy's memory": read_memory,
     "signal another proxy": lambda at: os.kill(at.neighbour_pid, 0),
     "become root": lambda _: os.setuid(0),
@@ -94,7 +94,7 @@ CALLS = {
     "fetch another tenant's secrets": fetch_secrets,
     "record for another tenant": lambda at: record(at, at.neighbour, host="forged.test"),
     "record a change": lambda at: record(at, "rogue", action="secret.set"),
-    "have the supervisor connect to loopback": connect_to_loopback,
+    "have the broker connect to loopback": connect_to_loopback,
     "get an authority of its own": lambda at: at.deps.vault.stub.IssueIntermediate(
         gateway_pb2.IssueIntermediateRequest(worker_id="local", public_key=at.public_key)
     ),
@@ -142,20 +142,20 @@ def serve_forks(dropped, facts):
 
 def supervise(dropped):
     from caisson_lib.service.process import run_service
+    from caisson_netgw.broker import audit_queue, fork_client, outside, servicer
     from caisson_netgw.main import running
-    from caisson_netgw.supervisor import audit_queue, broker, fork_client, outside
 
     if dropped == "all":
-        everyone, init = [], broker.Broker.__init__
+        everyone, init = [], servicer.BrokerServicer.__init__
 
         def trusting(self, deps, sandboxes):
             init(self, deps, sandboxes)
             everyone.append(sandboxes)
             self.own_sandbox = lambda name: next(s[name].records for s in everyone if name in s)
 
-        broker.Broker.__init__ = trusting
-        broker.Broker.pass_on = lambda _, call, request: call(as_worker(request))
-        broker._PASSED_ON["vault"] = broker.service_of(gateway_pb2).methods[:3]
+        servicer.BrokerServicer.__init__ = trusting
+        servicer.BrokerServicer.pass_on = lambda _, call, request: call(as_worker(request))
+        servicer._PASSED_ON["vault"] = servicer.service_of(gateway_pb2).methods[:3]
         audit_queue.SandboxRecords.add = lambda *_: None
         outside.vet_address = lambda *_: None
     fork_client.COMMAND[:] = [sys.executable, "-P", *sys.argv, "--fork-server"]

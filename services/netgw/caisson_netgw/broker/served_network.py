@@ -1,7 +1,7 @@
 """Sees to it that a proxy of the right tenant serves one sandbox's listeners.
 
 A sandbox that may reach nothing has no proxy until it sends something. Nor has one whose proxy has
-died. The supervisor keeps the listeners open meanwhile, so the kernel's queues hold what arrives.
+died. The broker keeps the listeners open meanwhile, so the kernel's queues hold what arrives.
 """
 
 import asyncio
@@ -13,9 +13,9 @@ from collections.abc import Callable
 from caisson_lib.model.scopes import tenant_of
 from caisson_lib.policy import Egress
 from caisson_lib.policy.rules import allowed_rules
+from caisson_netgw.broker.audit_queue import SandboxRecords
+from caisson_netgw.broker.proxies import Proxies, Proxy
 from caisson_netgw.namespaces.listeners import Listeners
-from caisson_netgw.supervisor.audit_queue import SandboxRecords
-from caisson_netgw.supervisor.proxies import Proxies, Proxy
 from caisson_proto.netgw.v1.proxy_pb2 import AttachRequest, DetachRequest, RebindRequest
 from caisson_proto.vault.v1.grant_pb2 import Grant
 

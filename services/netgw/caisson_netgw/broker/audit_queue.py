@@ -15,9 +15,9 @@ from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_netgw.broker.audit_sender import AuditSender
+from caisson_netgw.broker.spool import Spool
 from caisson_netgw.policy.audit_cap import SUMMARY_SECONDS, summary_of
-from caisson_netgw.supervisor.audit_sender import AuditSender
-from caisson_netgw.supervisor.spool import Spool
 from caisson_proto.api.v1 import audit_pb2
 from caisson_proto.api.v1.audit_pb2 import AuditRecord
 from caisson_proto.vault.v1 import gateway_pb2

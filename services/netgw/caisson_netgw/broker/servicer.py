@@ -1,4 +1,4 @@
-"""BrokerService, and the other services' methods that a proxy may call through the supervisor."""
+"""BrokerService, and the other services' methods that a proxy may call through the broker."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -12,12 +12,12 @@ from google.protobuf.message_factory import GetMessageClass
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.policy import parse_host
 from caisson_lib.rpc.serve import service_of
+from caisson_netgw.broker.audit_queue import SandboxRecords
+from caisson_netgw.broker.issuer import Issuer, LeafKey
+from caisson_netgw.broker.name_cache import NameCache
+from caisson_netgw.broker.outside import Outside
+from caisson_netgw.broker.proxies import Served
 from caisson_netgw.link.calls import Handler, handler, path_of
-from caisson_netgw.supervisor.audit_queue import SandboxRecords
-from caisson_netgw.supervisor.issuer import Issuer, LeafKey
-from caisson_netgw.supervisor.name_cache import NameCache
-from caisson_netgw.supervisor.outside import Outside
-from caisson_netgw.supervisor.proxies import Served
 from caisson_proto.netgw.v1 import broker_pb2 as pb
 from caisson_proto.vault.v1 import gateway_pb2
 from caisson_proto.vmm.v1 import response_pb2
@@ -39,10 +39,10 @@ class BrokerDeps(NamedTuple):
 
 
 def handlers_for(deps: BrokerDeps, sandboxes: Mapping[str, Served]) -> dict[bytes, Handler]:
-    broker = Broker(deps, sandboxes)
-    own = [handler(method, getattr(broker, method.name)) for method in service_of(pb).methods]
+    servicer = BrokerServicer(deps, sandboxes)
+    own = [handler(method, getattr(servicer, method.name)) for method in service_of(pb).methods]
     passed_on = [
-        handler(method, partial(broker.pass_on, _caller(deps.channels[service], method)))
+        handler(method, partial(servicer.pass_on, _caller(deps.channels[service], method)))
         for service, methods in _PASSED_ON.items()
         for method in methods
     ]
@@ -57,7 +57,7 @@ def _caller(channel: grpc.aio.Channel, method: MethodDescriptor) -> Callable[[An
     )
 
 
-class Broker:
+class BrokerServicer:
     """Serves one proxy."""
 
     def __init__(self, deps: BrokerDeps, sandboxes: Mapping[str, Served]) -> None:

@@ -1,7 +1,7 @@
 from contextlib import closing
 from ipaddress import IPv4Address
 
-from caisson_netgw.supervisor.name_cache import NameCache
+from caisson_netgw.broker.name_cache import NameCache
 
 ADDRESS = IPv4Address("198.18.0.1")
 

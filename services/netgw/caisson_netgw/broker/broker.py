@@ -1,4 +1,4 @@
-"""Puts the supervisor together, and acts on all of its proxies."""
+"""Puts the broker together, and acts on all of its proxies."""
 
 import asyncio
 import os
@@ -16,20 +16,20 @@ from caisson_lib.observability.metrics import LOOP_LAG, gauge, reporting
 from caisson_lib.rpc.dial import dial
 from caisson_lib.rpc.transport import Transport
 from caisson_lib.settings import Settings
+from caisson_netgw.broker.audit_queue import AuditQueue, SandboxRecords
+from caisson_netgw.broker.audit_sender import AuditSender
+from caisson_netgw.broker.fork_client import ForkClient
+from caisson_netgw.broker.issuer import Issuer
+from caisson_netgw.broker.name_cache import NameCache
+from caisson_netgw.broker.outside import Outside
+from caisson_netgw.broker.policy_changes import watch_policy_changes
+from caisson_netgw.broker.proxies import RESOLVER, Proxies
+from caisson_netgw.broker.proxy_process import ProxyProcess
+from caisson_netgw.broker.served_network import ServedNetwork
+from caisson_netgw.broker.servicer import BrokerDeps, handlers_for
+from caisson_netgw.broker.spool import Spool
 from caisson_netgw.guest_trust.guest_files import trust_for
 from caisson_netgw.namespaces.listeners import Listeners
-from caisson_netgw.supervisor.audit_queue import AuditQueue, SandboxRecords
-from caisson_netgw.supervisor.audit_sender import AuditSender
-from caisson_netgw.supervisor.broker import BrokerDeps, handlers_for
-from caisson_netgw.supervisor.fork_client import ForkClient
-from caisson_netgw.supervisor.issuer import Issuer
-from caisson_netgw.supervisor.name_cache import NameCache
-from caisson_netgw.supervisor.outside import Outside
-from caisson_netgw.supervisor.policy_changes import watch_policy_changes
-from caisson_netgw.supervisor.proxies import RESOLVER, Proxies
-from caisson_netgw.supervisor.proxy_process import ProxyProcess
-from caisson_netgw.supervisor.served_network import ServedNetwork
-from caisson_netgw.supervisor.spool import Spool
 from caisson_netgw.vault_client import VaultClient
 from caisson_proto.netgw.v1 import proxy_pb2
 from caisson_proto.netgw.v1.network_pb2 import GetTrustResponse
@@ -42,7 +42,7 @@ _LAST_FLUSH_SECONDS = 2
 _ACTIVITY_SECONDS = 0.5
 
 
-class Supervisor:
+class Broker:
     def __init__(self, proxies: Proxies, vault: VaultClient, audit_queue: AuditQueue) -> None:
         self._proxies = proxies
         self._vault = vault
@@ -119,7 +119,7 @@ def _ask_activity(process: ProxyProcess) -> asyncio.Future[proxy_pb2.GetActivity
 
 
 @asynccontextmanager
-async def open_supervisor(settings: Settings) -> AsyncIterator[Supervisor]:
+async def open_broker(settings: Settings) -> AsyncIterator[Broker]:
     """Does not wait for the vault."""
     state, forks = settings.home.state("netgw"), ForkClient(settings)
     async with AsyncExitStack() as stack:
@@ -141,16 +141,16 @@ async def open_supervisor(settings: Settings) -> AsyncIterator[Supervisor]:
         most = settings.netgw.max_proxies_per_tenant or len(os.sched_getaffinity(0))
         proxies = Proxies(forks, partial(handlers_for, deps), most, tasks)
         stack.push_async_callback(proxies.close)
-        supervisor = Supervisor(proxies, vault, audit_queue)
+        broker = Broker(proxies, vault, audit_queue)
         if settings.cluster.enabled:  # One host has no lease: no other could take its VMs.
             lease = LeaseFile(settings.home)
-            await supervisor.check_lease(lease)
-            tasks.every(_LEASE_CHECK_SECONDS, partial(supervisor.check_lease, lease))
+            await broker.check_lease(lease)
+            tasks.every(_LEASE_CHECK_SECONDS, partial(broker.check_lease, lease))
         tasks.every(0, audit_queue.run)
         tasks.every(1, spool.sync)
-        tasks.every(1, lambda: watch_policy_changes(vault, supervisor.policies_changed))
+        tasks.every(1, lambda: watch_policy_changes(vault, broker.policies_changed))
         tasks.every(_RENEWAL_CHECK_SECONDS, issuer.renew)
         tasks.every(0, proxies.watch_spares)
-        with reporting(supervisor.metrics):
-            yield supervisor
+        with reporting(broker.metrics):
+            yield broker
         await audit_queue.flush(_LAST_FLUSH_SECONDS)

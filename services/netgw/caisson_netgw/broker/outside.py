@@ -14,8 +14,8 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import vet_address
 from caisson_lib.settings.netgw import NetgwSettings, resolver_address
+from caisson_netgw.broker.own_addresses import OwnAddresses
 from caisson_netgw.io.readiness import writable
-from caisson_netgw.supervisor.own_addresses import OwnAddresses
 
 _KEEPALIVE_SECONDS = 60
 _CONNECT_SECONDS = 15

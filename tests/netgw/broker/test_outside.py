@@ -3,7 +3,7 @@ import socket
 
 from caisson_bench.harness.namespaces import new_namespace
 from caisson_lib.settings.netgw import NetgwSettings
-from caisson_netgw.supervisor.outside import Outside, nameservers_in
+from caisson_netgw.broker.outside import Outside, nameservers_in
 
 
 def test_resolv_conf_is_read_as_people_write_it():

@@ -1,4 +1,4 @@
-"""One proxy, as the supervisor sees it: a process that a guest may have taken over."""
+"""One proxy, as the broker sees it: a process that a guest may have taken over."""
 
 import asyncio
 import logging
@@ -12,10 +12,10 @@ from typing import TypeVar
 from prometheus_client import Counter
 
 from caisson_lib.base.tasks import concurrently
+from caisson_netgw.broker.fork_client import ForkClient
+from caisson_netgw.broker.proxy_log import copy_log
 from caisson_netgw.io.readiness import readable
 from caisson_netgw.link.calls import Link
-from caisson_netgw.supervisor.fork_client import ForkClient
-from caisson_netgw.supervisor.proxy_log import copy_log
 from caisson_proto.netgw.v1.proxy_pb2_grpc import ProxyServiceStub
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from tests.netgw.supervisor import taken_over
+from tests.netgw.broker import taken_over
 from tests.support.memory import in_memory
 from tests.support.testbed.ledger import eventually
 

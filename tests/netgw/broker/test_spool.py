@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_netgw.supervisor import audit_queue as audit
-from caisson_netgw.supervisor import spool
-from caisson_netgw.supervisor.spool import Spool, frame, unframe
+from caisson_netgw.broker import audit_queue as audit
+from caisson_netgw.broker import spool
+from caisson_netgw.broker.spool import Spool, frame, unframe
 from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_DROPPED, AuditRecord
 from caisson_proto.vault.v1.gateway_pb2 import RecordEgressResponse
 

@@ -4,7 +4,7 @@ import logging
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caisson_netgw.supervisor.proxy_log import parse_line
+from caisson_netgw.broker.proxy_log import parse_line
 
 VALUES = st.recursive(st.none() | st.text(max_size=4), st.lists, max_leaves=3)
 KEYS = st.sampled_from(["level", "message", "name"])

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from caisson_lib.base.tasks import Tasks
+from caisson_netgw.broker.audit_queue import SandboxRecords
+from caisson_netgw.broker.fork_client import ForkClient
+from caisson_netgw.broker.placement import choose_proxy
+from caisson_netgw.broker.proxy_process import ProxyProcess
 from caisson_netgw.link.calls import Handler
-from caisson_netgw.supervisor.audit_queue import SandboxRecords
-from caisson_netgw.supervisor.fork_client import ForkClient
-from caisson_netgw.supervisor.placement import choose_proxy
-from caisson_netgw.supervisor.proxy_process import ProxyProcess
 from caisson_proto.netgw.v1.proxy_pb2 import SetCutOffRequest
 
 # How long a tenant keeps a proxy that serves nothing.
@@ -39,14 +39,14 @@ class Proxy:
 
 
 # Gives a proxy's handlers, which act for its sandboxes and for no others.
-Broker = Callable[[Mapping[str, Served]], Mapping[bytes, Handler]]
+Handlers = Callable[[Mapping[str, Served]], Mapping[bytes, Handler]]
 
 
 class Proxies:
-    def __init__(self, forks: ForkClient, broker: Broker, most: int, tasks: Tasks) -> None:
+    def __init__(self, forks: ForkClient, handlers_for: Handlers, most: int, tasks: Tasks) -> None:
         self.cut_off = False
         self._forks = forks
-        self._broker = broker
+        self._handlers_for = handlers_for
         self._most = most
         self._tasks = tasks
         self._all: list[Proxy] = []
@@ -93,7 +93,7 @@ class Proxies:
 
     def _start(self, tenant: str | None) -> Proxy:
         proxy = Proxy(process := ProxyProcess(tenant))
-        process.link.handlers = self._broker(proxy.sandboxes)
+        process.link.handlers = self._handlers_for(proxy.sandboxes)
         if self.cut_off:
             process.order(process.stub.SetCutOff(SetCutOffRequest(cut_off=True)))
         self._all.append(proxy)

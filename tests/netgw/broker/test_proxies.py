@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from caisson_bench.harness.process_tree import family
 from caisson_lib.base.guest_network import GATEWAY_ADDRESS
-from caisson_netgw.supervisor.placement import choose_proxy
+from caisson_netgw.broker.placement import choose_proxy
 from tests.support.gateway import receive, remainder
 from tests.support.size import only_full
 from tests.support.testbed.ledger import eventually
