@@ -5,6 +5,7 @@ that no change of the clock can lengthen it.
 """
 
 import time
+from contextlib import suppress
 
 from caisson_lib.base.files import write_atomically
 from caisson_lib.base.home import Home
@@ -22,11 +23,14 @@ class LeaseFile:
     def holds(self) -> bool:
         """Reads the file only once what was last read has run out."""
         if uptime() >= self._until:
-            try:
-                self._until = float(self._path.read_text())
-            except (OSError, ValueError):
-                return False
+            self.read()
         return uptime() < self._until
+
+    def read(self) -> float:
+        """When it lapses."""
+        with suppress(OSError, ValueError):
+            self._until = float(self._path.read_text())
+        return self._until
 
     def extend(self, until: float) -> None:
         self._until = until

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from caisson_proto.vault.v1 import grant_pb2 as caisson_dot_vault_dot_v1_dot_grant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/netgw/v1/proxy.proto\x12\x10\x63\x61isson.netgw.v1\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"v\n\rAttachRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12\x13\n\x0b\x64\x65scriptors\x18\x03 \x03(\x05\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\"\x10\n\x0e\x41ttachResponse\"K\n\rRebindRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\"\x10\n\x0eRebindResponse\"#\n\rDetachRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x10\n\x0e\x44\x65tachResponse\"%\n\x0eRefreshRequest\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\"\x11\n\x0fRefreshResponse\"#\n\x10SetCutOffRequest\x12\x0f\n\x07\x63ut_off\x18\x01 \x01(\x08\"\x13\n\x11SetCutOffResponse\"\x14\n\x12GetActivityRequest\"\xac\x01\n\x13GetActivityResponse\x12L\n\x0cidle_seconds\x18\x01 \x03(\x0b\x32\x36.caisson.netgw.v1.GetActivityResponse.IdleSecondsEntry\x12\x13\n\x0b\x63onnections\x18\x02 \x01(\r\x1a\x32\n\x10IdleSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"1\n\x0eResolveRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x11\n\tfor_proxy\x18\x02 \x01(\x08\"$\n\x0fResolveResponse\x12\x11\n\taddresses\x18\x01 \x03(\t2\xc7\x04\n\x0cProxyService\x12K\n\x06\x41ttach\x12\x1f.caisson.netgw.v1.AttachRequest\x1a .caisson.netgw.v1.AttachResponse\x12K\n\x06Rebind\x12\x1f.caisson.netgw.v1.RebindRequest\x1a .caisson.netgw.v1.RebindResponse\x12K\n\x06\x44\x65tach\x12\x1f.caisson.netgw.v1.DetachRequest\x1a .caisson.netgw.v1.DetachResponse\x12N\n\x07Refresh\x12 .caisson.netgw.v1.RefreshRequest\x1a!.caisson.netgw.v1.RefreshResponse\x12T\n\tSetCutOff\x12\".caisson.netgw.v1.SetCutOffRequest\x1a#.caisson.netgw.v1.SetCutOffResponse\x12Z\n\x0bGetActivity\x12$.caisson.netgw.v1.GetActivityRequest\x1a%.caisson.netgw.v1.GetActivityResponse\x12N\n\x07Resolve\x12 .caisson.netgw.v1.ResolveRequest\x1a!.caisson.netgw.v1.ResolveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/netgw/v1/proxy.proto\x12\x10\x63\x61isson.netgw.v1\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"v\n\rAttachRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12\x13\n\x0b\x64\x65scriptors\x18\x03 \x03(\x05\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\"\x10\n\x0e\x41ttachResponse\"K\n\rRebindRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\"\x10\n\x0eRebindResponse\"#\n\rDetachRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x10\n\x0e\x44\x65tachResponse\"%\n\x0eRefreshRequest\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\"\x11\n\x0fRefreshResponse\" \n\x0fSetLeaseRequest\x12\r\n\x05until\x18\x01 \x01(\x01\"\x12\n\x10SetLeaseResponse\"\x14\n\x12GetActivityRequest\"\xac\x01\n\x13GetActivityResponse\x12L\n\x0cidle_seconds\x18\x01 \x03(\x0b\x32\x36.caisson.netgw.v1.GetActivityResponse.IdleSecondsEntry\x12\x13\n\x0b\x63onnections\x18\x02 \x01(\r\x1a\x32\n\x10IdleSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"1\n\x0eResolveRequest\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x11\n\tfor_proxy\x18\x02 \x01(\x08\"$\n\x0fResolveResponse\x12\x11\n\taddresses\x18\x01 \x03(\t2\xc4\x04\n\x0cProxyService\x12K\n\x06\x41ttach\x12\x1f.caisson.netgw.v1.AttachRequest\x1a .caisson.netgw.v1.AttachResponse\x12K\n\x06Rebind\x12\x1f.caisson.netgw.v1.RebindRequest\x1a .caisson.netgw.v1.RebindResponse\x12K\n\x06\x44\x65tach\x12\x1f.caisson.netgw.v1.DetachRequest\x1a .caisson.netgw.v1.DetachResponse\x12N\n\x07Refresh\x12 .caisson.netgw.v1.RefreshRequest\x1a!.caisson.netgw.v1.RefreshResponse\x12Q\n\x08SetLease\x12!.caisson.netgw.v1.SetLeaseRequest\x1a\".caisson.netgw.v1.SetLeaseResponse\x12Z\n\x0bGetActivity\x12$.caisson.netgw.v1.GetActivityRequest\x1a%.caisson.netgw.v1.GetActivityResponse\x12N\n\x07Resolve\x12 .caisson.netgw.v1.ResolveRequest\x1a!.caisson.netgw.v1.ResolveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,20 +50,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REFRESHREQUEST']._serialized_end=405
   _globals['_REFRESHRESPONSE']._serialized_start=407
   _globals['_REFRESHRESPONSE']._serialized_end=424
-  _globals['_SETCUTOFFREQUEST']._serialized_start=426
-  _globals['_SETCUTOFFREQUEST']._serialized_end=461
-  _globals['_SETCUTOFFRESPONSE']._serialized_start=463
-  _globals['_SETCUTOFFRESPONSE']._serialized_end=482
-  _globals['_GETACTIVITYREQUEST']._serialized_start=484
-  _globals['_GETACTIVITYREQUEST']._serialized_end=504
-  _globals['_GETACTIVITYRESPONSE']._serialized_start=507
-  _globals['_GETACTIVITYRESPONSE']._serialized_end=679
-  _globals['_GETACTIVITYRESPONSE_IDLESECONDSENTRY']._serialized_start=629
-  _globals['_GETACTIVITYRESPONSE_IDLESECONDSENTRY']._serialized_end=679
-  _globals['_RESOLVEREQUEST']._serialized_start=681
-  _globals['_RESOLVEREQUEST']._serialized_end=730
-  _globals['_RESOLVERESPONSE']._serialized_start=732
-  _globals['_RESOLVERESPONSE']._serialized_end=768
-  _globals['_PROXYSERVICE']._serialized_start=771
-  _globals['_PROXYSERVICE']._serialized_end=1354
+  _globals['_SETLEASEREQUEST']._serialized_start=426
+  _globals['_SETLEASEREQUEST']._serialized_end=458
+  _globals['_SETLEASERESPONSE']._serialized_start=460
+  _globals['_SETLEASERESPONSE']._serialized_end=478
+  _globals['_GETACTIVITYREQUEST']._serialized_start=480
+  _globals['_GETACTIVITYREQUEST']._serialized_end=500
+  _globals['_GETACTIVITYRESPONSE']._serialized_start=503
+  _globals['_GETACTIVITYRESPONSE']._serialized_end=675
+  _globals['_GETACTIVITYRESPONSE_IDLESECONDSENTRY']._serialized_start=625
+  _globals['_GETACTIVITYRESPONSE_IDLESECONDSENTRY']._serialized_end=675
+  _globals['_RESOLVEREQUEST']._serialized_start=677
+  _globals['_RESOLVEREQUEST']._serialized_end=726
+  _globals['_RESOLVERESPONSE']._serialized_start=728
+  _globals['_RESOLVERESPONSE']._serialized_end=764
+  _globals['_PROXYSERVICE']._serialized_start=767
+  _globals['_PROXYSERVICE']._serialized_end=1347
 # @@protoc_insertion_point(module_scope)

@@ -175,26 +175,27 @@ class RefreshResponse(_message.Message):
 Global___RefreshResponse: _TypeAlias = RefreshResponse  # noqa: Y015
 
 @_typing.final
-class SetCutOffRequest(_message.Message):
+class SetLeaseRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    CUT_OFF_FIELD_NUMBER: _builtins.int
-    cut_off: _builtins.bool
+    UNTIL_FIELD_NUMBER: _builtins.int
+    until: _builtins.float
+    """In seconds since the host's boot."""
     def __init__(
         self,
         *,
-        cut_off: _builtins.bool = ...,
+        until: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SetCutOffRequest: _TypeAlias = SetCutOffRequest  # noqa: Y015
+Global___SetLeaseRequest: _TypeAlias = SetLeaseRequest  # noqa: Y015
 
 @_typing.final
-class SetCutOffResponse(_message.Message):
+class SetLeaseResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -206,7 +207,7 @@ class SetCutOffResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SetCutOffResponse: _TypeAlias = SetCutOffResponse  # noqa: Y015
+Global___SetLeaseResponse: _TypeAlias = SetLeaseResponse  # noqa: Y015
 
 @_typing.final
 class GetActivityRequest(_message.Message):

@@ -56,10 +56,10 @@ class ProxyServiceStub:
                 request_serializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.RefreshRequest.SerializeToString,
                 response_deserializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.RefreshResponse.FromString,
                 _registered_method=True)
-        self.SetCutOff = channel.unary_unary(
-                '/caisson.netgw.v1.ProxyService/SetCutOff',
-                request_serializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetCutOffRequest.SerializeToString,
-                response_deserializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetCutOffResponse.FromString,
+        self.SetLease = channel.unary_unary(
+                '/caisson.netgw.v1.ProxyService/SetLease',
+                request_serializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetLeaseRequest.SerializeToString,
+                response_deserializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetLeaseResponse.FromString,
                 _registered_method=True)
         self.GetActivity = channel.unary_unary(
                 '/caisson.netgw.v1.ProxyService/GetActivity',
@@ -106,8 +106,8 @@ class ProxyServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def SetCutOff(self, request, context):
-        """Stops or resumes all traffic, as the worker's lease lapses or returns.
+    def SetLease(self, request, context):
+        """Says when the worker's lease lapses. The proxy then stops all traffic, even if the broker hangs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -150,10 +150,10 @@ def add_ProxyServiceServicer_to_server(servicer, server):
                     request_deserializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.RefreshRequest.FromString,
                     response_serializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.RefreshResponse.SerializeToString,
             ),
-            'SetCutOff': grpc.unary_unary_rpc_method_handler(
-                    servicer.SetCutOff,
-                    request_deserializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetCutOffRequest.FromString,
-                    response_serializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetCutOffResponse.SerializeToString,
+            'SetLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetLease,
+                    request_deserializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetLeaseRequest.FromString,
+                    response_serializer=caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetLeaseResponse.SerializeToString,
             ),
             'GetActivity': grpc.unary_unary_rpc_method_handler(
                     servicer.GetActivity,
@@ -287,7 +287,7 @@ class ProxyService:
             _registered_method=True)
 
     @staticmethod
-    def SetCutOff(request,
+    def SetLease(request,
             target,
             options=(),
             channel_credentials=None,
@@ -300,9 +300,9 @@ class ProxyService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/caisson.netgw.v1.ProxyService/SetCutOff',
-            caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetCutOffRequest.SerializeToString,
-            caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetCutOffResponse.FromString,
+            '/caisson.netgw.v1.ProxyService/SetLease',
+            caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetLeaseRequest.SerializeToString,
+            caisson_dot_netgw_dot_v1_dot_proxy__pb2.SetLeaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,8 +43,8 @@ class ProxyServiceStub:
     """Ends the sandbox's connections, and closes its listeners."""
     Refresh: _grpc.UnaryUnaryMultiCallable[_proxy_pb2.RefreshRequest, _proxy_pb2.RefreshResponse]
     """Has the sandboxes' effective policies fetched again."""
-    SetCutOff: _grpc.UnaryUnaryMultiCallable[_proxy_pb2.SetCutOffRequest, _proxy_pb2.SetCutOffResponse]
-    """Stops or resumes all traffic, as the worker's lease lapses or returns."""
+    SetLease: _grpc.UnaryUnaryMultiCallable[_proxy_pb2.SetLeaseRequest, _proxy_pb2.SetLeaseResponse]
+    """Says when the worker's lease lapses. The proxy then stops all traffic, even if the broker hangs."""
     GetActivity: _grpc.UnaryUnaryMultiCallable[_proxy_pb2.GetActivityRequest, _proxy_pb2.GetActivityResponse]
     """Says how busy each sandbox is."""
     Resolve: _grpc.UnaryUnaryMultiCallable[_proxy_pb2.ResolveRequest, _proxy_pb2.ResolveResponse]
@@ -65,8 +65,8 @@ class ProxyServiceAsyncStub(ProxyServiceStub):
     """Ends the sandbox's connections, and closes its listeners."""
     Refresh: _aio.UnaryUnaryMultiCallable[_proxy_pb2.RefreshRequest, _proxy_pb2.RefreshResponse]  # type: ignore[assignment]
     """Has the sandboxes' effective policies fetched again."""
-    SetCutOff: _aio.UnaryUnaryMultiCallable[_proxy_pb2.SetCutOffRequest, _proxy_pb2.SetCutOffResponse]  # type: ignore[assignment]
-    """Stops or resumes all traffic, as the worker's lease lapses or returns."""
+    SetLease: _aio.UnaryUnaryMultiCallable[_proxy_pb2.SetLeaseRequest, _proxy_pb2.SetLeaseResponse]  # type: ignore[assignment]
+    """Says when the worker's lease lapses. The proxy then stops all traffic, even if the broker hangs."""
     GetActivity: _aio.UnaryUnaryMultiCallable[_proxy_pb2.GetActivityRequest, _proxy_pb2.GetActivityResponse]  # type: ignore[assignment]
     """Says how busy each sandbox is."""
     Resolve: _aio.UnaryUnaryMultiCallable[_proxy_pb2.ResolveRequest, _proxy_pb2.ResolveResponse]  # type: ignore[assignment]
@@ -110,12 +110,12 @@ class ProxyServiceServicer(metaclass=_abc_1.ABCMeta):
         """Has the sandboxes' effective policies fetched again."""
 
     @_abc_1.abstractmethod
-    def SetCutOff(
+    def SetLease(
         self,
-        request: _proxy_pb2.SetCutOffRequest,
+        request: _proxy_pb2.SetLeaseRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_proxy_pb2.SetCutOffResponse, _abc.Awaitable[_proxy_pb2.SetCutOffResponse]]:
-        """Stops or resumes all traffic, as the worker's lease lapses or returns."""
+    ) -> _typing.Union[_proxy_pb2.SetLeaseResponse, _abc.Awaitable[_proxy_pb2.SetLeaseResponse]]:
+        """Says when the worker's lease lapses. The proxy then stops all traffic, even if the broker hangs."""
 
     @_abc_1.abstractmethod
     def GetActivity(

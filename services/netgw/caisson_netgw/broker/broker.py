@@ -57,8 +57,7 @@ class Broker:
 
     async def check_lease(self, lease: LeaseFile) -> None:
         """While the worker's lease has lapsed, its sandboxes may be running elsewhere."""
-        if self._proxies.cut_off == lease.holds():
-            self._proxies.set_cut_off(not self._proxies.cut_off)
+        self._proxies.set_lease(lease.read())
 
     def policies_changed(self, change: WatchRightsResponse) -> None:
         named = set(change.sandbox_ids)

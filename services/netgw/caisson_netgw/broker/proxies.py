@@ -12,7 +12,7 @@ from caisson_netgw.broker.fork_client import ForkClient
 from caisson_netgw.broker.placement import choose_proxy
 from caisson_netgw.broker.proxy_process import ProxyProcess
 from caisson_netgw.link.calls import Handler
-from caisson_proto.netgw.v1.proxy_pb2 import SetCutOffRequest
+from caisson_proto.netgw.v1.proxy_pb2 import SetLeaseRequest
 
 # How long a tenant keeps a proxy that serves nothing.
 _SPARE_SECONDS = 60
@@ -44,7 +44,7 @@ Handlers = Callable[[Mapping[str, Served]], Mapping[bytes, Handler]]
 
 class Proxies:
     def __init__(self, forks: ForkClient, handlers_for: Handlers, most: int, tasks: Tasks) -> None:
-        self.cut_off = False
+        self._lease: SetLeaseRequest | None = None
         self._forks = forks
         self._handlers_for = handlers_for
         self._most = most
@@ -62,10 +62,11 @@ class Proxies:
         proxy.needed_at = time.monotonic()
         return proxy
 
-    def set_cut_off(self, cut_off: bool) -> None:
-        self.cut_off = cut_off
-        for proxy in self.running():
-            proxy.process.order(proxy.process.stub.SetCutOff(SetCutOffRequest(cut_off=cut_off)))
+    def set_lease(self, until: float) -> None:
+        if not self._lease or self._lease.until != until:
+            self._lease = SetLeaseRequest(until=until)
+            for proxy in self.running():
+                proxy.process.order(proxy.process.stub.SetLease(self._lease))
 
     async def watch_spares(self) -> None:
         while True:
@@ -94,8 +95,8 @@ class Proxies:
     def _start(self, tenant: str | None) -> Proxy:
         proxy = Proxy(process := ProxyProcess(tenant))
         process.link.handlers = self._handlers_for(proxy.sandboxes)
-        if self.cut_off:
-            process.order(process.stub.SetCutOff(SetCutOffRequest(cut_off=True)))
+        if self._lease:
+            process.order(process.stub.SetLease(self._lease))
         self._all.append(proxy)
         self._tasks.spawn(self._run(proxy))
         return proxy

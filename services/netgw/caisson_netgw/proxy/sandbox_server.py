@@ -31,13 +31,13 @@ class SandboxServer:
         self._connections: set[asyncio.Task[None]] = set()
         self._arrivals = TokenBucket(per_second=1000, burst=1000)
         self._throttled = False
-        self._cut_off = False
+        self._halted = False
         self._listening = False
         self._loop.add_reader(listeners.refusals.fileno(), self._note_refused_packets)
         sandbox.watcher.on_change = self._listen_if_able
 
     async def close(self) -> None:
-        self.set_cut_off(True)
+        self.set_halted(True)
         self._loop.remove_reader(self._listeners.refusals.fileno())
         self.sandbox.watcher.close()
         self._listeners.close()
@@ -45,16 +45,16 @@ class SandboxServer:
             await asyncio.wait(self._connections)
         self.sandbox.audit.summarise()
 
-    def set_cut_off(self, cut_off: bool) -> None:
-        self._cut_off = cut_off
+    def set_halted(self, halted: bool) -> None:
+        self._halted = halted
         self._listen_if_able()
-        if cut_off:
+        if halted:
             for task in self._connections:
                 task.cancel()
 
     def _listen_if_able(self) -> None:
         """While nothing listens, the kernel's queues hold what arrives."""
-        able = not (self._throttled or self._cut_off or self.sandbox.watcher.waiting)
+        able = not (self._throttled or self._halted or self.sandbox.watcher.waiting)
         streams, queries = self._listeners.streams.fileno(), self._listeners.queries.fileno()
         if able and not self._listening:
             self._loop.add_reader(streams, self._accept)

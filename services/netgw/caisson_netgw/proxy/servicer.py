@@ -1,8 +1,10 @@
 """ProxyService: the sandboxes of one proxy process."""
 
+import asyncio
 import socket
 
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.cluster.lease import uptime
 from caisson_lib.policy import parse_host
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.policy.refusal import Refusal
@@ -17,7 +19,8 @@ class ProxyServicer:
     def __init__(self, deps: SandboxDeps) -> None:
         self._deps = deps
         self._servers: dict[str, SandboxServer] = {}
-        self._cut_off = False
+        self._halted = False
+        self._lease_timer: asyncio.TimerHandle | None = None
 
     def Attach(self, request: pb.AttachRequest) -> pb.AttachResponse:
         listeners = Listeners(*(socket.socket(fileno=each) for each in request.descriptors))
@@ -26,7 +29,7 @@ class ProxyServicer:
         sandbox = SandboxState(request.sandbox_id, self._deps, request.idle_seconds)
         server = self._servers[sandbox.id] = SandboxServer(sandbox, listeners)
         sandbox.watcher.bind(request.grant)
-        server.set_cut_off(self._cut_off)
+        server.set_halted(self._halted)
         return pb.AttachResponse()
 
     def Rebind(self, request: pb.RebindRequest) -> pb.RebindResponse:
@@ -43,11 +46,21 @@ class ProxyServicer:
                 server.sandbox.watcher.refresh()
         return pb.RefreshResponse()
 
-    def SetCutOff(self, request: pb.SetCutOffRequest) -> pb.SetCutOffResponse:
-        self._cut_off = request.cut_off
-        for server in self._servers.values():
-            server.set_cut_off(request.cut_off)
-        return pb.SetCutOffResponse()
+    def SetLease(self, request: pb.SetLeaseRequest) -> pb.SetLeaseResponse:
+        self._obey_lease(request.until)
+        return pb.SetLeaseResponse()
+
+    def _obey_lease(self, until: float) -> None:
+        if self._lease_timer:
+            self._lease_timer.cancel()
+        if (left := until - uptime()) > 0:
+            # The loop's clock stands still while the host sleeps.
+            loop = asyncio.get_running_loop()
+            self._lease_timer = loop.call_later(min(left, 1), self._obey_lease, until)
+        if self._halted != (left <= 0):
+            self._halted = left <= 0
+            for server in self._servers.values():
+                server.set_halted(self._halted)
 
     def GetActivity(self, request: pb.GetActivityRequest) -> pb.GetActivityResponse:
         sandboxes = [server.sandbox for server in self._servers.values()]
