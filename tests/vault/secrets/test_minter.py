@@ -154,6 +154,19 @@ async def test_a_401_renews_a_token_but_not_a_new_one(vault, server, later):
         assert len(server.tokens) == tokens
 
 
+async def test_no_token_still_works_when_gateways_stop_redacting_it(vault, server, later):
+    """They are given the last two, and a guest can provoke a 401 at any time."""
+    await store(vault, server)
+    minted, now = [], 0
+    for seconds in (0, 70, 70, 70, 3200, 100, 100, 70, 70):
+        later(seconds)
+        now += seconds
+        await renew(vault, rejected=True)
+        minted += [now] * (len(server.tokens) - len(minted))
+    assert len(minted) > 2
+    assert all(third - first >= 3600 for first, third in zip(minted, minted[2:], strict=False))
+
+
 async def test_an_answer_outlives_its_caller_and_a_stop(replicas, network, server, held_up, later):
     async with replicas.start("a", netgw=network) as vault:
         await store(vault, server)

@@ -26,13 +26,17 @@ class Credential:
     previous: str = field(default="", repr=False)
     mint_time: float = 0
     expire_time: float = 0
+    # Gateways redact the last two tokens, so a third waits until the first no longer works.
+    previous_expire_time: float = 0
 
     @property
     def renew_time(self) -> float:
-        return self.expire_time - min(_EARLY_SECONDS, (self.expire_time - self.mint_time) / 2)
+        early = min(_EARLY_SECONDS, (self.expire_time - self.mint_time) / 2)
+        return max(self.expire_time - early, min(self.previous_expire_time, self.expire_time))
 
     def is_due(self, now: float, *, rejected: bool) -> bool:
-        return now >= self.renew_time or (rejected and now >= self.mint_time + _YOUNG_SECONDS)
+        earliest = max(self.mint_time + _YOUNG_SECONDS, self.previous_expire_time)
+        return now >= self.renew_time or (rejected and now >= earliest)
 
     def encode(self) -> bytes:
         return json.dumps({"format": _FORMAT, **asdict(self)}).encode()

@@ -147,8 +147,9 @@ def read_answer(kind: str, old: Credential, status: int, body: bytes, now: float
         return Minted(kept, "The token server gave the lasting credential itself as the token.")
     shortest, longest = _LIFETIMES
     expiry = now + max(shortest, min(longest, _lifetime(answer, now)))
-    previous = old.previous if token == old.token else old.token
-    return Minted(Credential(kept.fields, token, previous, now, expiry))
+    if token != old.token:
+        kept = replace(kept, previous=old.token, previous_expire_time=old.expire_time)
+    return Minted(replace(kept, token=token, mint_time=now, expire_time=expiry))
 
 
 def _is(pattern: re.Pattern[str], value: object) -> bool:
