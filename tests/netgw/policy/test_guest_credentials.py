@@ -15,6 +15,7 @@ from caisson_netgw.protocols.http import HttpRequest, field
 from caisson_proto.vault.v1.gateway_pb2 import GrantedSecret
 
 HELD = "caisson_placeholder_" + "a" * 32
+MADE_UP = "caisson_placeholder_" + "b" * 32
 OWN = "ghp_" + "Zy9" * 12
 SCOPE = "20300101/us-east-1/s3/aws4_request"
 BINDING = {"header": "X-Shop: {}", "in_query": ["appid"], "in_path": ["/bot{}", "/file/bot{}"]}
@@ -38,7 +39,7 @@ def request(text):
 def passes(text, host="api.test", overwritten=()):
     secret = Secret(GrantedSecret(name="T", binding={"hosts": [host], **BINDING}), HELD)
     with suppress(Refusal):
-        guest_credentials.check(request(text), Host(host), [secret], overwritten)
+        guest_credentials.check(request(text), Host(host), [secret], {HELD.encode()}, overwritten)
         return True
     return False
 
@@ -50,7 +51,7 @@ def passes(text, host="api.test", overwritten=()):
         *map(basic, (f"x-access-token:{HELD}", f"AC{'0' * 32}:{HELD}", f"me@example.com:{HELD}")),
         *map(basic, (f"{HELD}:", f"{HELD}:x-oauth-basic", f":{HELD}")),
         f"Authorization: {aws(HELD)}",
-        "Authorization: ",
+        *("Authorization: ", f"Authorization: Basic {HELD}"),
         f"X-Api-Key: {HELD}\nIdempotency-Key: {OWN}\nX-CSRF-Token: {OWN}\nSec-WebSocket-Key: {OWN}",
         f"/?appid={HELD}&pageToken={OWN}&key=name&continuation-token={OWN}&author=me",
         f"/?X-Amz-Credential={HELD}%2F{SCOPE}&X-Amz-Signature={'f' * 64}",
@@ -76,6 +77,8 @@ def test_placeholders_and_what_is_no_credential_pass(text):
         f"Authorization: Bearer {HELD}\nAuthorization: Bearer {OWN}",
         f"Authorization: {aws(HELD)}, Credential=AK/{SCOPE}",
         *map(basic, ("me:pw", f"{HELD}:{OWN}", f"{OWN}:{HELD}", f"me:{OWN} {HELD}")),
+        *(f"Authorization: Basic {login} {HELD}" for login in ("bWU6cHc=", "bWU6.c Hc=")),
+        *(basic(f"me:{MADE_UP}"), f"X-Api-Key: {MADE_UP}", f"/?password={MADE_UP}"),
         *(f"/?a=b&{name}={OWN}" for name in ("access_token", "%61pi_key", "APPID", "api.key[]")),
         *(f"/?a=b;private_token={OWN}", f"/?X-Amz-Credential=AK/{SCOPE}", "/?AWSAccessKeyId=AK"),
         *(f"{start}1:abc/send" for start in ("/bot", "/BOT", "/%62ot", "//bot", "/file/bot")),
@@ -93,10 +96,12 @@ def test_key_is_a_credential_at_google_and_a_header_that_is_replaced_is_none():
 
 
 def test_only_cookies_that_hold_a_placeholder_stay():
-    sent = request(f"Cookie: a=1; session={HELD}\nCookie: b={OWN}; c={OWN}{HELD}; {OWN}")
-    assert guest_credentials.drop_cookies(sent)
+    sent = request(
+        f"Cookie: a=1; session={HELD}\nCookie: b={OWN}; c={OWN}{HELD}; {OWN}; d={MADE_UP}"
+    )
+    assert guest_credentials.drop_cookies(sent, {HELD.encode()})
     assert sent.values[b"cookie"] == f"session={HELD}".encode()
-    assert not guest_credentials.drop_cookies(sent)
+    assert not guest_credentials.drop_cookies(sent, {HELD.encode()})
 
 
 @given(*[st.lists(st.sampled_from([HELD, " ", ",", "=", ":", "/", '"', "Bearer", "\xff"]))] * 2)

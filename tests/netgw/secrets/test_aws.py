@@ -12,6 +12,7 @@ from io import BytesIO
 
 import boto3
 import botocore.auth
+import brotli
 import pytest
 from boto3.s3.transfer import TransferConfig
 from botocore.awsrequest import AWSRequest
@@ -262,5 +263,66 @@ def test_an_error_that_quotes_what_was_signed_gives_nothing_away(rig, holding, w
     seen = response.data.decode() + str(response.headers)
     assert response.status == 403 and "SignatureDoesNotMatch" in seen and "X-Amz-Date" in seen
     assert KEY["SessionToken"] in head
-    for hidden in (signature, KEY["SessionToken"][:20], KEY["SessionToken"][:20].encode().hex(" ")):
-        assert hidden not in seen
+    for hidden in (
+        signature,
+        KEY["SessionToken"][:20],
+    ):
+        assert hidden not in seen and hidden.encode().hex(" ") not in seen
+
+
+def halves(data):
+    return data[: len(data) // 2], data[len(data) // 2 :]
+
+
+@pytest.mark.parametrize("status", [200, 403])
+@pytest.mark.parametrize(
+    ("coding", "pieces"),
+    [
+        ("identity", halves),
+        ("gzip", lambda data: [gzip.compress(data)]),
+        ("br", lambda data: [brotli.compress(data)]),
+    ],
+)
+def test_an_echoed_signature_is_blanked_in_any_form(rig, holding, web, status, coding, pieces):
+    port, accept = rig.scripted()
+    box = holding(f"api.test:{port}", value=json.dumps(KEY), kind="aws")
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(web.request, "GET", f"https://api.test:{port}/", headers=signed(box))
+        with accept() as origin:
+            signature = re.search(rb"Signature=(\w+)", receive(origin, b"\r\n\r\n"))[1]
+            fields = f"Content-Encoding: {coding}\r\nTransfer-Encoding: chunked"
+            origin.sendall(f"HTTP/1.1 {status} \r\n{fields}\r\n\r\n".encode())
+            for piece in [*pieces(b"<%s>" % signature), b""]:
+                origin.sendall(b"%x\r\n%s\r\n" % (len(piece), piece))
+                wait([asking], 0.05)
+            response = asking.result()
+    assert (response.status, response.data.decode()) == (status, f"<{BLANK}>")
+
+
+def test_a_signature_cannot_be_fetched_a_range_at_a_time(rig, holding, web):
+    port, accept = rig.scripted()
+    box = holding(f"api.test:{port}", value=json.dumps(KEY), kind="aws")
+    headers = signed(box) | {"Range": "bytes=0-31"}
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(web.request, "GET", f"https://api.test:{port}/", headers=headers)
+        with accept() as origin:
+            head = receive(origin, b"\r\n\r\n")
+            last = int(re.search(rb"bytes=0-(\d+)", head)[1])
+            part = re.search(rb"Signature=(\w+)", head)[1].ljust(last + 1)
+            fields = f"Content-Range: bytes 0-{last}/1000000\r\nContent-Length: {len(part)}"
+            origin.sendall(f"HTTP/1.1 206 \r\n{fields}\r\n\r\n".encode() + part)
+            assert asking.result().data.decode() == BLANK[:32]
+
+
+def test_an_object_comes_down_part_by_part_and_a_value_across_two_does_not(box, server):
+    s3, part, value = client(box), 5 << 20, server.env["AWS_SECRET_ACCESS_KEY"].encode()
+    data = bytearray(random.Random(3).randbytes(2 * part + 1000))
+    data[part - 4 : part - 4 + len(value)] = value
+    config = TransferConfig(multipart_threshold=part, multipart_chunksize=part)
+    s3.upload_fileobj(BytesIO(data), BUCKET, box.id, Config=config)
+    parts = [s3.get_object(Bucket=BUCKET, Key=box.id, PartNumber=n) for n in (1, 2, 3)]
+    assert [(each["ContentLength"], each["PartsCount"]) for each in parts] == [
+        (length, 3) for length in (part, part, 1000)
+    ]
+    hidden = data.replace(value, box.placeholder.encode()[: len(value)].ljust(len(value), b"*"))
+    assert b"".join(each["Body"].read() for each in parts) == hidden

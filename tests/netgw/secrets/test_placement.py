@@ -2,6 +2,7 @@
 
 import secrets
 from itertools import pairwise
+from urllib.parse import quote
 
 import pytest
 import urllib3
@@ -128,3 +129,21 @@ def test_a_header_set_leaves_the_guest_s_other_credentials_alone(rig, guest):
         "Bearer mine",
         box.value,
     )
+
+
+def test_a_value_is_redacted_in_a_url_that_is_quoted_in_another(rig, holding, web):
+    """As a redirect to a login page quotes it."""
+    value = f"a+b/{secrets.token_hex(12)}="
+    box = holding("api.test", value=value, in_query=["key"])
+    web.request("GET", f"{API}/v1?key={box.placeholder}&{box.id}")
+    (arrived,) = rig.internet.ledger.marked(box.id)
+    rig.internet.pages.publish(f"/{box.id}", quote(arrived.target).encode(), "text/plain")
+    shown = web.request("GET", f"{API}/{box.id}").data.decode()
+    assert box.placeholder in shown and value[4:-1] not in shown
+
+
+def test_a_made_up_placeholder_is_a_password_of_the_guest_s_own(holding, web):
+    box = holding("api.test")
+    for password, status in ((box.placeholder, 200), (f"caisson_placeholder_{'0' * 32}", 403)):
+        login = urllib3.make_headers(basic_auth=f"me:{password}")
+        assert web.request("GET", API, headers=login).status == status

@@ -33,7 +33,7 @@ def answer(client):
 def test_a_value_goes_only_where_it_is_bound(rig, guest):
     binding = {"hosts": ["api.test"], "methods": ["GET"], "paths": ["/v1"]}
     box = guest("api.test", "api.test:8443", "docs.test", secret=binding)
-    neighbour = guest("api.test", secret="api.test")
+    neighbour = guest("api.test", secret={"hosts": ["api.test"], "allow_guest_credentials": True})
     answer(fetch(box, "/v1/a", host="docs.test"))
     answer(fetch(box, "/v1/b", {"Host": "api.test:8443"}, port=8443))
     answer(fetch(box, "/v1/c", method="DELETE"))

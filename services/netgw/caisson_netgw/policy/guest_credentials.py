@@ -5,7 +5,7 @@ easiest place to put stolen data. Only the head is read: a credential in a body 
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from urllib.parse import unquote_to_bytes
 
 from caisson_lib.policy import Host
@@ -40,28 +40,35 @@ def guarding(secrets: Iterable[Secret], host: Host) -> list[Secret]:
 
 
 def check(
-    request: HttpRequest, host: Host, guards: Sequence[Secret], overwritten: Collection[bytes]
+    request: HttpRequest,
+    host: Host,
+    guards: Sequence[Secret],
+    held: Set[bytes],
+    exempt: Collection[bytes],
 ) -> None:
-    """`overwritten` are the headers that the gateway is about to set in place of the guest's."""
+    """`held` are the sandbox's placeholders.
+
+    `exempt` are headers that the gateway is about to overwrite, or whose value the host issued.
+    """
     headers = {_plain(s.binding.header[0].encode()) for s in guards if s.binding.header}
     for name, value, _ in request.fields:
         plain = _plain(name)
         # The gateway's host is no proxy, and ignores that one.
-        if name in overwritten or plain == b"proxy-authorization":
+        if name in exempt or plain == b"proxy-authorization":
             continue
-        if (plain in headers or _NAME.search(plain)) and _is_foreign(value):
+        if (plain in headers or _NAME.search(plain)) and _is_foreign(value, held):
             raise _refusal(guards, host, f"its {name[:64].decode()} header")
     named = {_plain(name.encode()) for secret in guards for name in secret.binding.in_query}
     if host.text.endswith(_GOOGLE):
         named.add(b"key")
     for name, value in _parameters(request.target):
-        if (name in named or _NAME.search(name)) and _is_foreign(value):
+        if (name in named or _NAME.search(name)) and _is_foreign(value, held):
             raise _refusal(guards, host, "its query")
     if starts := [start.lower() for secret in guards for start in secret.binding.in_path]:
         _check_path(request.target.decode("latin-1"), starts, guards, host)
 
 
-def drop_cookies(request: HttpRequest) -> bool:
+def drop_cookies(request: HttpRequest, held: Set[bytes]) -> bool:
     """A cookie can be a login too. It is not refused, as clients send back a CDN's own unasked."""
     if b"cookie" not in request.values:
         return False
@@ -71,7 +78,7 @@ def drop_cookies(request: HttpRequest) -> bool:
         if name == b"cookie"
         for cookie in value.split(b";")
     ]
-    kept = [cookie for cookie in sent if not _is_foreign(cookie.partition(b"=")[2] or cookie)]
+    kept = [each for each in sent if not _is_foreign(each.partition(b"=")[2] or each, held)]
     if len(kept) == len(sent):
         return False
     others = [each for each in request.fields if each[0] != b"cookie"]
@@ -91,17 +98,24 @@ def _parameters(target: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield _plain(unquote_to_bytes(name)), unquote_to_bytes(value)
 
 
-def _is_foreign(value: bytes) -> bool:
+def _is_foreign(value: bytes, held: Set[bytes]) -> bool:
     """A placeholder does not excuse a key that stands beside it."""
+    login = basic_login(value)
+    # Anyone can choose a password that looks like a placeholder.
+    if not set(PLACEHOLDER.findall(login or value)) <= held:
+        return True
     if value.lower().strip() in (b"", b"bearer") or _SIGNED.fullmatch(value):
         return False
-    if login := basic_login(value):
+    if login:
         user, _, password = login.partition(b":")
         if PLACEHOLDER.fullmatch(password):
             return bool(_TOKEN_AS_USER.match(user))
         if not PLACEHOLDER.search(password):
             return not (PLACEHOLDER.fullmatch(user) and _FILLER.fullmatch(password))
         value = login
+    elif value[:5].lower() == b"basic":
+        # Lenient decoders skip what is not base64, and stop at its padding.
+        return not PLACEHOLDER.fullmatch(value[5:].strip())
     rest, placeholders = PLACEHOLDER.subn(b" ", value)
     return not placeholders or bool(_KEY_LIKE.search(rest))
 

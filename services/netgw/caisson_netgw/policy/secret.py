@@ -61,6 +61,10 @@ class Secret:
         return quote_from_bytes(self.value, "/:@").encode()
 
     @property
+    def query_value(self) -> bytes:
+        return quote_from_bytes(self.value, "").encode()
+
+    @property
     def hidden(self) -> list[tuple[bytes, bytes, int]]:
         """What no response may show, each with what replaces it and its depth."""
         forms = {b"": self.value}
@@ -69,8 +73,11 @@ class Secret:
             forms = {b"": key.secret.encode(), b"_session": key.session_token.encode()}
         elif self.minted:
             forms = {b"_previous": self.minted.previous, b"": self.value}
+        # A redirect can quote the whole URL, and so escapes these once more.
         if self.binding.in_path and self.path_value != self.value:
             forms = {b"_in_path": self.path_value, **forms}
+        if self.binding.in_query and self.query_value != self.value:
+            forms = {b"_in_query": self.query_value, **forms}
         shown = [(value, self.placeholder + suffix, self.depth) for suffix, value in forms.items()]
         return [] if self.readable else [each for each in shown if each[0]]
 

@@ -16,12 +16,17 @@ from caisson_netgw.protocols.http1 import Http1Guest, Http1Origin, NoResponse
 from caisson_netgw.protocols.http2 import StreamReset
 from caisson_netgw.protocols.syntax import BadMessage
 from caisson_netgw.proxy import replies, tunnel
-from caisson_netgw.proxy.aws_signing import SignedBody, WithoutSignature
-from caisson_netgw.proxy.interceptors import interceptors_for, token_endpoint
+from caisson_netgw.proxy.aws_signing import SignedBody
+from caisson_netgw.proxy.interceptors import interceptors_for
 from caisson_netgw.proxy.interceptors.interface import Exchange, Forward, Interceptor
 from caisson_netgw.proxy.session import HostPolicy, HttpSession
 from caisson_netgw.secrets import hints
-from caisson_netgw.secrets.aws.requests import check_signing, signing_for
+from caisson_netgw.secrets.aws.requests import (
+    BLANK_SIGNATURE,
+    check_signing,
+    hidden_in_response,
+    signing_for,
+)
 from caisson_netgw.secrets.inject import asks_for, inject
 from caisson_netgw.secrets.redact.ranges import AskAgain
 from caisson_netgw.secrets.redact.response import ResponseRedactor
@@ -57,6 +62,7 @@ class ProxiedRequest:
         self._target = request.target.decode("latin-1")
         self._secrets: list[Secret] = []
         self._redactor: ResponseRedactor | None = None
+        self._signature = b""
         parent = _TRACE_PARENT.fullmatch(request.values.get(b"traceparent", b""))
         self._record = audit_pb2.AuditRecord(
             kind=audit_pb2.AUDIT_KIND_REQUEST,
@@ -135,8 +141,7 @@ class ProxiedRequest:
         self._check_guest_credentials(self._host_policy().policy)
         exchange = Exchange(self._session, self._host, self._request, self._record, _run)
         forward: Forward = self._forward
-        chosen = [token_endpoint.interceptor_for(exchange), *interceptors_for(exchange)]
-        for interceptor in filter(None, reversed(chosen)):
+        for interceptor in reversed(interceptors_for(exchange)):
             forward = partial(_intercept, interceptor, forward)
         return forward
 
@@ -145,13 +150,16 @@ class ProxiedRequest:
 
     def _check_guest_credentials(self, policy: EffectivePolicy) -> None:
         if guards := guest_credentials.guarding(policy.secrets, self._host):
-            overwritten = {
+            exempt = {
                 secret.binding.header[0].lower().encode()
                 for secret in policy.secrets
                 if secret.binding.header and self._may_carry(secret)
             }
-            guest_credentials.check(self._request, self._host, guards, overwritten)
-            if b"cookie" not in overwritten and guest_credentials.drop_cookies(self._request):
+            if self._sandbox.registry_logins.has_issued_token(self._host, self._request):
+                exempt.add(b"authorization")
+            held = {*(secret.placeholder for secret in policy.secrets), *policy.revoked.values()}
+            guest_credentials.check(self._request, self._host, guards, held, exempt)
+            if b"cookie" not in exempt and guest_credentials.drop_cookies(self._request, held):
                 self._record.reason = _COOKIES_DROPPED
 
     async def _forward(self, guest: GuestSide) -> None:
@@ -168,13 +176,12 @@ class ProxiedRequest:
             await self._send(guest, await self._inject_secrets())
             return
         check_signing(self._request, signing, self._host, self._session.port)
-        budget = self._sandbox.held_bodies
-        with budget.hold() as for_request, budget.hold() as for_error:
-            body = SignedBody(guest, for_request)
+        with self._sandbox.held_bodies.hold() as hold:
+            body = SignedBody(guest, hold)
             await body.prepare(self._request, signing.claim)
             outgoing = await self._inject_secrets(body)
-            hidden = WithoutSignature(body, body.signature, for_error) if self._redactor else body
-            await self._send(hidden, outgoing)
+            self._signature = body.signature
+            await self._send(body, outgoing)
 
     async def _send(self, guest: GuestSide, outgoing: HttpRequest) -> None:
         try:
@@ -197,7 +204,10 @@ class ProxiedRequest:
             await self._renew_tokens()
             policy, _, redacts = self._host_policy()
             if redacts and not self._redactor:
-                self._redactor = ResponseRedactor(sandbox.matcher, sandbox.share, self._request)
+                margin = len(BLANK_SIGNATURE) if to_sign else 0
+                self._redactor = ResponseRedactor(
+                    sandbox.matcher, sandbox.share, self._request, margin
+                )
             if policy.revoked and (
                 name := request_checks.revoked_secret(self._request, policy.revoked)
             ):
@@ -308,6 +318,9 @@ class ProxiedRequest:
         while True:
             response = await origin.response()
             if self._redactor:
+                if self._signature:
+                    hidden = hidden_in_response(response.status, self._signature, self._secrets)
+                    self._redactor.hide(hidden)
                 self._redactor.head(response)
             if response.status >= 200 or response.status == 101:
                 return response

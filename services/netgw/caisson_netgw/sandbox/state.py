@@ -17,6 +17,7 @@ from caisson_netgw.io.token_bucket import TokenBucket
 from caisson_netgw.link.calls import unawaited
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import Refusal
+from caisson_netgw.policy.registry_logins import RegistryLogins
 from caisson_netgw.policy.secret import Secret
 from caisson_netgw.sandbox.activity import NetworkActivity
 from caisson_netgw.sandbox.fake_ip import FakeIps
@@ -62,6 +63,7 @@ class SandboxState:
         self.audit = SandboxAudit(deps.broker, sandbox_id)
         self.matcher = SecretMatcher()
         self.held_bodies = BodyBudget()
+        self.registry_logins = RegistryLogins()
         # By their hosts, which can echo a value after it has been revoked or bound elsewhere.
         self.known_secrets: dict[tuple[str, ...], Secret] = {}
         self.new_certificates = TokenBucket(per_second=20, burst=256)

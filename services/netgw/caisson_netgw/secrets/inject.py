@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Sequence
-from urllib.parse import quote_from_bytes
 
 from caisson_lib.policy.paths import AmbiguousPath, parse_path
 from caisson_netgw.policy.refusal import malformed
@@ -64,7 +63,7 @@ def _replace_in_url(target: bytes, secrets: Sequence[Secret], counts: dict[Secre
         for name in map(str.encode, secret.binding.in_query):
             if (pair := name + b"=" + secret.placeholder) in pairs:
                 _count(secret, pairs.count(pair), counts)
-                new = name + b"=" + quote_from_bytes(secret.value, "").encode()
+                new = name + b"=" + secret.query_value
                 pairs = [new if each == pair else each for each in pairs]
         query = b"&".join(pairs)
     return path + mark + query

@@ -16,6 +16,7 @@ SIGNED_CHUNKS = b"STREAMING-AWS4-HMAC-SHA256-PAYLOAD"
 SIGNED_TRAILERS = SIGNED_CHUNKS + b"-TRAILER"
 # Their answers are real credentials, which no one could redact.
 _ISSUERS = frozenset({"iam", "s3express", "sts"})
+BLANK_SIGNATURE = b"0" * 64
 _COPY_SOURCE = b"x-amz-copy-source"
 
 
@@ -84,3 +85,18 @@ def declared_hash(request: HttpRequest, claim: Claim) -> bytes | None:
     if declared.startswith(b"STREAMING-AWS4") and declared not in (SIGNED_CHUNKS, SIGNED_TRAILERS):
         raise blocked(RULE, "The gateway does not sign streams of events to a host.", 400)
     return declared
+
+
+def hidden_in_response(
+    status: int, signature: bytes, carried: Sequence[Secret]
+) -> dict[bytes, bytes]:
+    """The signature would work outside the gateway for some minutes.
+
+    An error about it quotes what was signed in hexadecimal too, session token and all.
+    """
+    hidden = {signature: BLANK_SIGNATURE}
+    if status >= 400:
+        for value in [signature, *(value for each in carried for value, _, _ in each.hidden)]:
+            spaced = value.hex(" ").encode()
+            hidden |= dict.fromkeys([spaced, spaced.upper()], b"")
+    return hidden

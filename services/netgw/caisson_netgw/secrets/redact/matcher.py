@@ -185,3 +185,31 @@ class SecretMatcher:
         self._layers = [*self._scopes, _Layer(self._logins, self._scopes)]
         self.reach = sum(layer.longest for layer in self._layers)
         self._login_search = MultiSearch(self._layers[-1].probes)
+
+
+class ExtendedMatcher(SecretMatcher):
+    """For one response: all that the sandbox's matcher holds at any moment, and `replacements`."""
+
+    def __init__(self, shared: SecretMatcher, replacements: dict[bytes, bytes]) -> None:
+        self._shared = shared
+        self._own = _Layer(replacements, ())
+        self._own_alphabet = bytes(set().union(*replacements))
+
+    @property
+    def reach(self) -> int:  # type: ignore[override]
+        return self._shared.reach + self._own.longest
+
+    @property
+    def alphabet(self) -> bytes:  # type: ignore[override]
+        return self._shared.alphabet + self._own_alphabet
+
+    @property
+    def clean_starts(self) -> dict[bytes, int]:  # type: ignore[override]
+        return self._shared.clean_starts
+
+    @property
+    def _layers(self) -> list[_Layer]:  # type: ignore[override]
+        return [self._own, *self._shared._layers]
+
+    def found_in(self, data: bytes) -> bool:
+        return any(each in data for each in self._own.probes) or self._shared.found_in(data)

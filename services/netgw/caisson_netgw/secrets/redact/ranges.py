@@ -15,6 +15,7 @@ from caisson_netgw.secrets.redact.filters import BodyFilter
 
 _RANGE = re.compile(rb"bytes=(?:(\d{1,18})-(\d{0,18})|-(\d{1,18}))", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)", re.IGNORECASE)
+PARTS_COUNT = b"x-amz-mp-parts-count"
 
 
 class AskAgain(BadMessage):
@@ -75,6 +76,19 @@ def widen(request: HttpRequest, margin: int) -> RequestedRange | None:
     # The size of a compressed echo would show in Content-Range, or in which ranges exist.
     request.put(b"Accept-Encoding", b"identity")
     return requested
+
+
+def unnumber(request: HttpRequest, response: HttpResponse, margin: int) -> RequestedRange:
+    """A part that S3 gave by its number has no margins. Returns the range to ask for instead."""
+    path, _, query = request.target.partition(b"?")
+    pairs = query.split(b"&")
+    kept = [each for each in pairs if not each.startswith(b"partNumber=")]
+    if kept == pairs:
+        raise unsearchable_part()
+    request.target = b"?".join(filter(None, [path, b"&".join(kept)]))
+    request.put(b"Accept-Encoding", b"identity")
+    start, end, _ = part_of(response)
+    return RequestedRange(start, end, margin)
 
 
 def is_partial(response: HttpResponse) -> bool:

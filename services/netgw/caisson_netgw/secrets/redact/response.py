@@ -22,7 +22,7 @@ from caisson_netgw.secrets.redact.decompress import (
 )
 from caisson_netgw.secrets.redact.filters import BodyFilter, Redactor, whole
 from caisson_netgw.secrets.redact.grpc import GrpcRedactor
-from caisson_netgw.secrets.redact.matcher import SecretMatcher
+from caisson_netgw.secrets.redact.matcher import ExtendedMatcher, SecretMatcher
 from caisson_netgw.secrets.redact.ranges import RequestedRange
 from caisson_netgw.secrets.redact.scanner import Scanner
 from caisson_netgw.secrets.redact.stream import SLICE, StreamRedactor
@@ -42,9 +42,14 @@ _ACCEPT_HEADERS = (b"accept-encoding", b"grpc-accept-encoding", b"connect-accept
 
 
 class ResponseRedactor:
-    def __init__(self, matcher: SecretMatcher, share: FairShare, request: HttpRequest) -> None:
-        """Changes the request, if need be, to ask only for what can be searched."""
-        self._matcher = matcher
+    def __init__(
+        self, matcher: SecretMatcher, share: FairShare, request: HttpRequest, margin: int = 0
+    ) -> None:
+        """Changes the request, if need be, to ask only for what can be searched.
+
+        `margin` is the length of the longest that will be given to `hide`.
+        """
+        self._matcher = self._shared = matcher
         self._share = share
         self._request = request
         self._large_buffers = 0
@@ -55,7 +60,13 @@ class ResponseRedactor:
             if known != offers:
                 request.put(name.title(), b", ".join(known) or b"identity")
         request.drop(b"sec-websocket-extensions")
-        self._range = ranges.widen(request, matcher.reach)
+        self._range = ranges.widen(request, matcher.reach + margin)
+        # Of an S3 object, one of whose parts is being fetched as a range.
+        self._parts_count = b""
+
+    def hide(self, replacements: dict[bytes, bytes]) -> None:
+        """Names what this response alone must not show, besides the sandbox's values."""
+        self._matcher = ExtendedMatcher(self._shared, replacements)
 
     def close(self) -> None:
         self._count_large_buffers(-self._large_buffers)
@@ -77,10 +88,14 @@ class ResponseRedactor:
         """
         codings = applied(response.tokens(b"content-encoding"))
         if ranges.is_partial(response):
+            if self._parts_count:
+                response.put(ranges.PARTS_COUNT, self._parts_count)
             if self._range:
                 return await self._part(response, body, codings, self._range)
             if response.has_body and not ranges.part_of(response).is_whole:
-                raise ranges.unsearchable_part()
+                self._parts_count = response.values.get(ranges.PARTS_COUNT, b"")
+                self._range = ranges.unnumber(self._request, response, self._matcher.reach)
+                self._ask_again(self._range)
         if not response.has_body:
             if codings and not is_stored(response) and response.tokens(b"content-length") != [b"0"]:
                 response.drop(b"content-length")
