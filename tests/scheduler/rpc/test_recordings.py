@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from caisson_lib.base.errors import Reason
 from caisson_proto.scheduler.v1.claim_pb2 import RESPONSE_STATE_CLAIMED as CLAIMED
 from caisson_proto.scheduler.v1.claim_pb2 import RESPONSE_STATE_MISSING as MISSING
@@ -141,3 +143,30 @@ async def test_its_objects_take_the_tenants_key_and_go_with_the_tenant(cluster, 
     await scheduler.call("EraseTenant", scope="acme", confirm="acme")
     await cluster.is_empty()
     assert (await storage(scheduler), await listed(scheduler)) == (0, [])
+
+
+@pytest.mark.parametrize("option", ["record", "replay"])
+async def test_a_worker_that_would_ignore_them_gets_no_such_sandbox(cluster, worker, option):
+    newer = await cluster.add_worker("two")
+    newer.capacity.sandboxes = 0
+    worker.encrypts = False
+    scheduler = await cluster.scheduler(pool_size=1, pool_max_size=1)
+    await cluster.sql("INSERT INTO recordings (id, name, scope) VALUES ('r', 'deps', 'acme')")
+    policy = {option: "deps"}
+    plain = await sandbox(scheduler)
+    assert plain.worker_id == "one"
+    await eventually(lambda: cluster.sql("SELECT FROM warm_machines WHERE filler IS NULL"))
+    with refused(Reason.NO_CAPACITY):
+        await sandbox(scheduler, **policy)
+    with refused(Reason.WRONG_STATE, "earlier release"):
+        await scheduler.do("Update", plain, policy=policy)
+    await scheduler.do("Suspend", plain)
+    await scheduler.do("Update", plain, policy=policy)
+    with refused(Reason.NO_CAPACITY):
+        await scheduler.do("Resume", plain)
+
+    newer.capacity.sandboxes = 8
+    await scheduler.heartbeat()
+    await scheduler.do("Resume", plain)
+    placed = await cluster.sql("SELECT worker_id FROM sandboxes")
+    assert [row[0] for row in placed] == [(await sandbox(scheduler, **policy)).worker_id] == ["two"]

@@ -164,6 +164,7 @@ async def claim_warm(
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
                         WHERE (template, cpus, memory_mib, disk_mib) = ($22, $2, $3, $4)
                             AND filler IS NULL AND healthy AND NOT unreachable
+                            AND (encrypts OR NOT $23)
                             AND online_until > now() AND (life = 0
                                 OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')
                         ORDER BY m.create_time LIMIT 1 FOR UPDATE OF m SKIP LOCKED)
@@ -177,6 +178,7 @@ async def claim_warm(
             *_new_values(draft, owner),
             *(key or (None, None)),
             template,
+            draft.uses_recordings,
         )
     except asyncpg.UniqueViolationError:
         return None  # The request is a repeat.

@@ -50,6 +50,8 @@ class PlacementRequest:
     exclude: frozenset[str] = frozenset()
     # Otherwise, if no worker is healthy, one is tried all the same, and its error says why not.
     healthy_only: bool = False
+    # Its policy names a recording.
+    recordings: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class Worker:
     def takes_checkpoints(self) -> bool:
         """One that still writes version 1 of the store stops a guest to scan its whole disk."""
         return self.responsive and not self.unreachable and self.report.encrypts
+
+    @property
+    def has_recordings(self) -> bool:
+        """They came in the same release as encryption. An older gateway would go to the hosts."""
+        return self.report.encrypts
 
     @cached_property
     def _prepared(self) -> frozenset[tuple[str, Shape]]:
@@ -211,6 +218,12 @@ def candidates(workers: Sequence[Worker], request: PlacementRequest) -> list[Wor
             f"No worker can hold a sandbox of {shape}. "
             f"The largest allows {Shape(most.cpus, most.memory_mib, most.disk_mib)}.",
         )
+    if request.recordings and not (able := [w for w in able if w.has_recordings]):
+        raise CaissonError(
+            Reason.NO_CAPACITY,
+            "Every worker that could run this is of an earlier release, which has no recordings. "
+            "Upgrade one.",
+        )
     # With none that can resume it, any worker will do to say what the snapshot lacks.
     if request.platform:
         able = [w for w in able if w.can_resume(request.platform) and not w.lost] or able
@@ -277,7 +290,8 @@ def place(workers: Sequence[Worker], request: PlacementRequest, count: int = 1) 
 def _holder(workers: Sequence[Worker], request: PlacementRequest) -> list[Worker]:
     if not request.holds_disks or request.prefer in request.exclude:
         return []
-    return [w for w in workers if w.id == request.prefer and w.online and w.fits(request.shape)]
+    able = (w for w in workers if w.has_recordings or not request.recordings)
+    return [w for w in able if w.id == request.prefer and w.online and w.fits(request.shape)]
 
 
 def _full(workers: Sequence[Worker], shape: Shape, count: int, fitted: int) -> CaissonError:
@@ -311,7 +325,9 @@ def movable(worker: Worker, its: Sequence[Sandbox], known: Sequence[Worker]) -> 
         if sandbox.state not in (State.RUNNING, State.PAUSED) or BUILD_LABEL in sandbox.labels:
             continue
         if sandbox.state is State.RUNNING and worker.draining != "leave":
-            request = PlacementRequest(sandbox.shape, healthy_only=True)
+            request = PlacementRequest(
+                sandbox.shape, healthy_only=True, recordings=sandbox.uses_recordings
+            )
             try:
                 (placement,) = place(list(alike.values()), request)
             except CaissonError:

@@ -83,6 +83,10 @@ class Sandbox:
         return self.timers.end(self.lifetime_start or self.create_time)
 
     @property
+    def uses_recordings(self) -> bool:
+        return bool(self.policy.record or self.policy.replay)
+
+    @property
     def recovering(self) -> bool:
         return bool(self.state is State.LOST and self.checkpoint and self.checkpoint.recovering)
 

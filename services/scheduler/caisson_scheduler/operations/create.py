@@ -227,7 +227,9 @@ class Creator:
                 plan = await _with_volumes(connection, plan)
                 operation = replace(plan.operation, id=operation_id)
                 draft = replace(plan.draft, id=sandbox_id, operation=operation.dump())
-                request = PlacementRequest(draft.shape, plan.pool.template, prefer=prefer)
+                request = PlacementRequest(
+                    draft.shape, plan.pool.template, prefer=prefer, recordings=draft.uses_recordings
+                )
                 if operation.object_id:
                     request = await reservation.to_restore(
                         connection, draft, operation.object_id, operation.cold
@@ -362,7 +364,7 @@ class Create(Operation):
         vmm, cache = context.vmm, context.worker_cache
         sandbox = await context.vault.issue_grant(context.sandbox, self.placeholders)
         await failpoint("scheduler.create.granted")
-        if not sandbox.parent_id and (sandbox.policy.record or sandbox.policy.replay):
+        if not sandbox.parent_id and sandbox.uses_recordings:
             use = recordings.Use.of(sandbox.scope, sandbox.policy)
             await context.database.query(recordings.prepare, use)
         if sandbox.from_pool:

@@ -62,7 +62,9 @@ class ColdResume(Restore):
             raise disks_gone(sandbox.id, worker_lost=True)
         if not found[0].online:
             raise NoWorkerError
-        return PlacementRequest(sandbox.shape, prefer=found[0].id, holds_disks=True)
+        return PlacementRequest(
+            sandbox.shape, prefer=found[0].id, holds_disks=True, recordings=sandbox.uses_recordings
+        )
 
     async def run(self, context: OperationContext) -> Sandbox:
         await failpoint("scheduler.restore.begun")

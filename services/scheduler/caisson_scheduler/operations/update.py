@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.api.v1.sandbox_pb2 import UpdateSandboxRequest
 from caisson_scheduler.clients.retry import ignoring_refusal
-from caisson_scheduler.db import recordings
+from caisson_scheduler.db import recordings, workers
 from caisson_scheduler.db.timers import bounds
 from caisson_scheduler.engine.operation import Argument, Operation, OperationContext
 from caisson_scheduler.model import lifetimes
@@ -38,6 +38,14 @@ class Update(Operation):
         use = recordings.Use.of(sandbox.scope, asked.policy)
         if use != recordings.Use.of(sandbox.scope, sandbox.policy):
             await recordings.prepare(connection, use)
+        if (use.record or use.replay) and sandbox.state in RESIDENT:
+            its = await workers.load(connection, [sandbox.worker_id or ""])
+            if not all(worker.has_recordings for worker in its):
+                raise CaissonError(
+                    Reason.WRONG_STATE,
+                    f"Worker {sandbox.worker_id} is of an earlier release, which has no "
+                    "recordings. Upgrade it, or suspend the sandbox first.",
+                )
         self.ingress = sandbox.ingress.changed_by(asked.ingress)
         self.timers, self.deadline = retimed(
             sandbox.timers, sandbox.deadline, sandbox.state, asked, now

@@ -49,7 +49,14 @@ async def to_restore(
 ) -> PlacementRequest:
     """For VMs that start from a stored object, or from one that the sandbox has yet to store."""
     platform = "" if cold else await objects.platform(connection, object_id, sandbox.worker_id)
-    return PlacementRequest(sandbox.shape, "", object_id, platform, sandbox.last_worker_id)
+    return PlacementRequest(
+        sandbox.shape,
+        "",
+        object_id,
+        platform,
+        sandbox.last_worker_id,
+        recordings=sandbox.uses_recordings,
+    )
 
 
 async def destroy_evicted(vmm: VmmClient, placements: Sequence[Placement]) -> None:
