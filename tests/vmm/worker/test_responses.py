@@ -2,14 +2,19 @@
 
 import asyncio
 import random
+import shutil
+import subprocess
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 
+from caisson_host.installation.postgres import programs
 from caisson_lib.base.errors import Reason
 from caisson_proto.vmm.v1.response_pb2 import OpenResponseResponse as Opened
 from caisson_vmm.model.pages import SEGMENT
 from caisson_vmm.store.disk_set import DiskSet
+from caisson_vmm.store.local import LocalObjects
 from caisson_vmm.store.shared import SharedObjects
 from caisson_vmm.store.verify import Verifier
 from caisson_vmm.worker import responses as module
@@ -142,3 +147,32 @@ async def test_a_sandbox_past_its_cap_of_downloads_waits(sides, monkeypatch):
     assert (await one.open(other)).state == Opened.STATE_BUSY
     await one.responses.abandon(one.box.id, claim.object_id)
     assert (await one.open(other)).state == Opened.STATE_CLAIMED
+
+
+async def test_a_recording_is_restored_from_a_dump_and_a_copy_of_the_store(postgres, tmp_path):  # noqa: F811
+    def run(program, *arguments):
+        command = [programs(postgres.home) / program, f"--dbname={cluster.url}", *arguments]
+        subprocess.run(command, check=True)
+
+    async def side_in(folder):
+        store = partial(LocalObjects, folder / "store")
+        parts = await responses_on(stack, scheduler, "one", store, folder)
+        return Side(scheduler, box, *parts, folder)
+
+    async with Cluster(postgres.new_database()) as cluster, AsyncExitStack() as stack:
+        scheduler = await cluster.scheduler()
+        box = await scheduler.create(caller="acme", policy={"record": "a", "replay": "a"})
+        old = await side_in(tmp_path / "old")
+        await old.write(await old.open(), BODY, last=True)
+        before = await scheduler.call("ListRecordings")
+        run("pg_dump", "--format=custom", f"--file={tmp_path}/dump")
+        shutil.copytree(tmp_path / "old/store", tmp_path / "new/store")
+        await scheduler.call("DeleteRecording", name="a", caller="acme")
+        await scheduler.stop()
+
+        await cluster.sql("DROP SCHEMA scheduler CASCADE")
+        run("pg_restore", "--single-transaction", "--no-owner", "--no-acl", tmp_path / "dump")
+        scheduler = await cluster.scheduler()
+        assert await scheduler.call("ListRecordings") == before
+        new = await side_in(tmp_path / "new")
+        assert await new.read(await new.open()) == BODY

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -59,6 +59,11 @@ class LocalObjects(Objects):
 
     def in_use(self) -> AbstractContextManager[object]:
         return self.gc.pin()
+
+    @contextmanager
+    def keeping(self) -> Iterator[Callable[[bytes], None]]:
+        with self.gc.pin(narrow=True) as own:
+            yield lambda name: self.gc.add([name.hex()], own)
 
     def touch(self, object_id: str) -> None:
         with suppress(FileNotFoundError):

@@ -11,7 +11,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Mapping
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 
 from caisson_lib.cluster.lease import uptime
@@ -107,9 +107,12 @@ class Objects(ABC):
         stored = self._get(object_key(snapshot.image_objects[name]))
         return decode_image(snapshot, name, stored, self.keys)
 
-    def writer(self, cached: bool = False) -> ObjectWriter:
-        """With `cached`, this worker keeps the chunks, to start from."""
-        return ObjectWriter(self, cached)
+    def writer(self, cached: bool = False, *, slow: bool = False) -> ObjectWriter:
+        """With `cached`, this worker keeps the chunks, to start from.
+
+        A `slow` one holds back no garbage, so it may build on no other object.
+        """
+        return ObjectWriter(self, cached, slow)
 
     def put(
         self,
@@ -299,6 +302,10 @@ class Objects(ABC):
     @abstractmethod
     def in_use(self) -> AbstractContextManager[object]:
         """Keeps the chunks of an object that is deleted during the block."""
+
+    def keeping(self) -> AbstractContextManager[Callable[[bytes], None]]:
+        """Keeps only the chunks that it is given. In a bucket, the grace period does that."""
+        return nullcontext(lambda _: None)
 
     @abstractmethod
     def touch(self, object_id: str) -> None: ...

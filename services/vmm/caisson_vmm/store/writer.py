@@ -45,6 +45,8 @@ class Store(Protocol):
 
     def in_use(self) -> AbstractContextManager[object]: ...
 
+    def keeping(self) -> AbstractContextManager[Callable[[bytes], None]]: ...
+
     def read_chunk(self, name: bytes, size: int) -> bytes: ...
 
     def send(
@@ -74,7 +76,7 @@ class _Part(NamedTuple):
 class ObjectWriter:
     """No object exists before `commit`. Close it in any case."""
 
-    def __init__(self, objects: Store, cached: bool) -> None:
+    def __init__(self, objects: Store, cached: bool, slow: bool) -> None:
         # Of the chunks that the store did not have.
         self.added_bytes = 0
         # After `commit`: each chunk that no pin keeps has been seen in the store since then.
@@ -90,7 +92,9 @@ class ObjectWriter:
         self._seen: set[bytes] = set()
         self._pinned: set[bytes] = set()
         self._exits = ExitStack()
-        self._exits.enter_context(objects.in_use())
+        self._keep = self._exits.enter_context(objects.keeping())
+        if not slow:
+            self._exits.enter_context(objects.in_use())
 
     def close(self) -> None:
         self._exits.close()
@@ -220,6 +224,7 @@ class ObjectWriter:
 
     def _send(self, key: Key, content: bytes) -> bytes:
         if (name := name_for(key, content)) not in self._sent:
+            self._keep(name)
             self._sent[name] = self._objects.send(key, name, content, self._budget)
             if self._cached:
                 self._objects.cache.offer(name, content)

@@ -82,8 +82,7 @@ class BodyWriter:
 
     @cached_property
     def _writer(self) -> ObjectWriter:
-        """Opened late, since it holds back a folder's garbage collection."""
-        return self._exits.enter_context(closing(self._objects.writer(cached=True)))
+        return self._exits.enter_context(closing(self._objects.writer(cached=True, slow=True)))
 
     def _store_tail(self) -> None:
         start = self._tail_start

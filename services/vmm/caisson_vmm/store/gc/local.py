@@ -21,8 +21,10 @@ _START_SECONDS = 3600
 
 
 class Pin:
-    def __init__(self) -> None:
+    def __init__(self, narrow: bool) -> None:
         self.names: set[str] = set()
+        # It takes only the names that are added to it alone.
+        self.narrow = narrow
 
 
 class LocalCollector:
@@ -37,8 +39,8 @@ class LocalCollector:
         self._one_collection = threading.Lock()
 
     @contextmanager
-    def pin(self) -> Iterator[Pin]:
-        pin = Pin()
+    def pin(self, *, narrow: bool = False) -> Iterator[Pin]:
+        pin = Pin(narrow)
         with self._lock:
             self._open.add(pin)
         try:
@@ -50,7 +52,7 @@ class LocalCollector:
     def add(self, names: Collection[str], pin: Pin | None = None) -> None:
         """To one pin, or to all that are open. Call it before looking whether a name is stored."""
         with self._lock:
-            for each in [pin] if pin else self._open:
+            for each in [pin] if pin else (each for each in self._open if not each.narrow):
                 each.names.update(names)
             if self._spared is not None:
                 self._spared.update(names)
