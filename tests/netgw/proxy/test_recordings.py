@@ -4,12 +4,14 @@ import gzip
 import hashlib
 import http.client
 import secrets
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from caisson_proto.api.v1.audit_pb2 import AUDIT_OUTCOME_ALLOWED, AUDIT_OUTCOME_DENIED
+from caisson_vmm.model.pages import SEGMENT
 from caisson_vmm.store.manifests import CONTENT
 from tests.support.gateway import receive, remainder
 from tests.support.policies import rule
@@ -177,7 +179,9 @@ def test_concurrent_misses_fetch_once_and_one_who_does_not_read_holds_nobody_up(
     body = MEBIBYTE * 16
     with ask(sandbox(allowed, **BOTH), port):
         upstream, _ = take()
-        others = [ask(sandbox(allowed, **mode), port) for mode in (BOTH, BOTH, RECORD, REPLAY)]
+        boxes = [sandbox(allowed, **mode) for mode in (BOTH, BOTH, RECORD, REPLAY)]
+        assert len({box.proxy_pid() for box in boxes}) > 1
+        others = [ask(box, port) for box in boxes]
         upstream.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\nfirst" % (len(body) + 5))
         for each in others:
             receive(each, b"\r\n\r\nfirst")
@@ -216,6 +220,40 @@ def test_a_failed_response_is_not_kept_and_the_next_request_fetches(
     upstream.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nwhole")
     assert answer(second) == answer(ask(box, port)) == (200, b"whole")
     assert held(backend, scope)[0] == 1
+
+
+def test_a_bound_hosts_body_is_kept_only_if_the_host_stated_its_end(sandbox, origin, token):
+    port, allowed, take = origin
+    recorder, player = (sandbox(allowed, secret="TOKEN", **mode) for mode in (BOTH, REPLAY))
+    # Redaction drops the length of this one.
+    packed = gzip.compress(token.encode())
+    whole = b"Connection: close\r\nContent-Encoding: gzip\r\nContent-Length: %d\r\n" % len(packed)
+    for path, fields, body, status in (("/cut", b"", b"half", 403), ("/whole", whole, packed, 200)):
+        asking = ask(recorder, port, path)
+        upstream, _ = take()
+        upstream.sendall(b"HTTP/1.1 200 OK\r\n%s\r\n%s" % (fields, body))
+        upstream.close()
+        assert answer(asking)[0] == 200
+        assert answer(ask(player, port, path))[0] == status
+
+
+def test_a_body_that_was_redacted_and_compressed_again_still_decodes(sandbox, origin, token):
+    port, allowed, take = origin
+    recorder, packer = sandbox(allowed, secret="TOKEN", **BOTH), zlib.compressobj(wbits=31)
+
+    def chunk(text, flush):
+        packed = packer.compress(text) + packer.flush(flush)
+        return b"%x\r\n%s\r\n" % (len(packed), packed)
+
+    with ask(recorder, port) as first:
+        upstream, _ = take()
+        head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n"
+        upstream.sendall(head + chunk(b"early\n", zlib.Z_SYNC_FLUSH))
+        receive(first, b"\r\n\r\n")
+        upstream.sendall(chunk(token.encode(), zlib.Z_FINISH) + b"0\r\n\r\n")
+        receive(first, b"\r\n0\r\n\r\n")
+    _, body = answer(ask(sandbox(allowed, secret="TOKEN", **REPLAY), port))
+    assert gzip.decompress(body) == b"early\n" + recorder.placeholder.encode()
 
 
 def test_those_who_share_a_download_that_breaks_see_it_break(sandbox, origin):
@@ -370,6 +408,35 @@ def test_a_full_quota_fails_the_download_and_says_why(backend, sandbox, scope):
     assert len(box.curl("https://api.test/large?mebibytes=64", check=False)) <= 4 << 20
     assert "past its quota" in box.recorded(rule="record", path="/large")[0].reason
     assert eventually(lambda: held(backend, scope) == (0, 0))
+
+
+def test_a_slow_download_keeps_its_own_chunks_and_no_garbage(backend, sandbox, scope, origin):
+    """Or a guest could fill the disk past its quota, with downloads that it breaks off."""
+    port, allowed, take = origin
+    box = sandbox(allowed, **BOTH)
+
+    def chunks():
+        backend.objects.collect_garbage(())
+        return set(backend.objects.root.glob("chunks/*/*"))
+
+    def begin(path):
+        asking, body = ask(box, port, path), secrets.token_bytes(SEGMENT)
+        upstream, _ = take()
+        upstream.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (SEGMENT + 1, body))
+        receive(asking, b"\r\n\r\n")
+        assert asking.makefile("rb").read(SEGMENT) == body
+        return asking, upstream, body
+
+    before = chunks()
+    slow, upstream, body = begin("/slow")
+    (own,) = chunks() - before
+    for end in begin("/broken")[:2]:
+        end.close()
+    assert eventually(lambda: chunks() - before == {own})
+    upstream.sendall(b"!")
+    with slow:
+        assert slow.recv(1) == b"!"
+    assert stored(backend, scope).endswith(body + b"!" + bytes(4095))
 
 
 def test_a_damaged_response_is_refused(backend, sandbox, scope):

@@ -20,6 +20,8 @@ _ONE_RANGE = re.compile(rb"bytes=(\d{0,18})-(\d{0,18})")
 
 
 def is_recordable(request: HttpRequest, response: HttpResponse, *, has_login: bool) -> bool:
+    if response.ends_by_closing:
+        return False
     if response.values.get(b"content-type", b"").lower().startswith(b"text/event-stream"):
         return False
     if response.status == 401:  # git and registries' clients wait for one before they log in.
@@ -27,14 +29,6 @@ def is_recordable(request: HttpRequest, response: HttpResponse, *, has_login: bo
     if response.status == 206:
         return b"range" in request.values
     return response.status in _STATUSES
-
-
-def ends_by_closing(response: HttpResponse, *, redacted: bool) -> bool:
-    """Then a body that was cut short looks whole."""
-    framed = response.length is not None or b"transfer-encoding" in response.values
-    # Redaction may have dropped the length. Only a body that had one leaves its connection open.
-    framed |= redacted and response.keeps_alive
-    return response.has_body and not framed and response.version != b"2"
 
 
 def drop_session(response: HttpResponse) -> None:

@@ -102,13 +102,15 @@ class HttpRequest(Head):
 
 
 class HttpResponse(Head):
-    __slots__ = ("reason", "status")
+    __slots__ = ("ends_by_closing", "reason", "status")
 
     def __init__(self, status: int, reason: bytes, version: bytes, fields: list[Field]) -> None:
         super().__init__(version, fields)
         self.status = status
         # All that follows the status on its line, with the space.
         self.reason = reason
+        # As the host sent it. Then a body that was cut short looks whole.
+        self.ends_by_closing = False
 
     def may_have_body(self, method: bytes) -> bool:
         return method != b"HEAD" and self.status >= 200 and self.status not in (204, 304)

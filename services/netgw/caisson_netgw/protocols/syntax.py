@@ -57,7 +57,7 @@ def parse_response(head: bytes, method: bytes) -> HttpResponse:
     if response.may_have_body(method):
         if len(set(sizes := response.tokens(b"content-length"))) == 1 and len(sizes) > 1:
             response.put(b"Content-Length", sizes[0])
-        _read_framing(response)
+        response.ends_by_closing = not _read_framing(response) and response.length is None
         response.has_body = response.length != 0
     return response
 

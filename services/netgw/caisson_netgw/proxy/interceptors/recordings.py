@@ -21,6 +21,7 @@ from caisson_netgw.proxy.recorded_response import RecordedResponse
 from caisson_netgw.secrets.aws.requests import signing_for
 from caisson_netgw.secrets.held_body import read_body
 from caisson_netgw.secrets.neutral import Swap, neutral_for
+from caisson_netgw.secrets.redact.decompress import applied
 
 # Room for a fetch of over 100,000 refs.
 _MAX_BODY = 8 << 20
@@ -43,6 +44,11 @@ def interceptor_for(exchange: Exchange) -> Interceptor | None:
         await forward(guest)
 
     return intercept
+
+
+def _for_body(swap: Swap, response: HttpResponse) -> Swap:
+    """A compressed body may show a placeholder as it is, but its checksum covers that."""
+    return Swap({}) if applied(response.tokens(b"content-encoding")) else swap
 
 
 class _Read:
@@ -184,7 +190,7 @@ class _Read:
         return Swap({neutral: own for own, neutral in self._neutral.items()})
 
     async def _serve(self, response: HttpResponse, offset: int) -> None:
-        guest, swap = self._guest, self._swap()
+        guest, swap = self._guest, _for_body(self._swap(), response)
         end = None if response.length is None else offset + response.length
         ended = not response.has_body
         guest.respond(response)
@@ -262,20 +268,17 @@ class _Recorder(_Live):
     def respond(self, response: HttpResponse) -> None:
         if response.status < 200:
             return
-        session, host = self._exchange.session, self._exchange.host
         request, record = self._exchange.request, self._exchange.record
         has_login = bool(record.secrets) or b"authorization" in request.values
-        recordable = recorded_responses.is_recordable(request, response, has_login=has_login)
-        redacted = session.host_policy(host).redacts
-        unframed = recorded_responses.ends_by_closing(response, redacted=redacted)
-        if unframed or not recordable:
+        if not recorded_responses.is_recordable(request, response, has_login=has_login):
             self.close()
             self._passing = True
             self.first_write.set_result(b"")
             super().respond(response)
             return
-        head = recorded_responses.encode(response, request.method, session.addresses)
+        head = recorded_responses.encode(response, request.method, self._exchange.session.addresses)
         self._head, self._owed = self._swap.whole(head), response.length
+        self._swap = _for_body(self._swap, response)
         self._checks_end = recorded_requests.is_git_fetch(request) and response.status == 200
 
     def flush(self) -> None:
