@@ -33,6 +33,7 @@ _INITDB = f"""#!/bin/bash -e
 _SOURCES = ("bench", "client", "deploy", "guest", "host", "lib", "services", "tests")
 _PACKAGES = (
     *("bash", "coreutils", "dash", "e2fsprogs", "findutils", "grep", "iproute2", "libc-bin"),
+    "libseccomp2",
     *("libstdc++6", "mount", "netbase", "nftables", "procps", "python3", "tar", "util-linux"),
     "fuse3",
 )
