@@ -22,6 +22,7 @@ _RELEASES = Path("/usr/lib/postgresql")
 _STATE = Path("/run/state")
 _SOCKETS = Path("/run/sockets")
 _LOGINS = Path("/run/logins")
+_OF_ETC = (Path("/etc/ld.so.cache"), Path("/etc/localtime"))
 _OPTIONS = {
     "listen_addresses": "",
     "unix_socket_directories": _SOCKETS,
@@ -83,7 +84,7 @@ def _take_ownership(folder: Path, account: pwd.struct_passwd) -> None:
 def _expose(folders: dict[Path, Path]) -> None:
     sources = {target: os.open(source, os.O_PATH) for target, source in folders.items()}
     mount = ["mount", "--no-mtab", "--no-canonicalize"]
-    subprocess.run([*mount, "-t", "tmpfs", "-o", "mode=755,size=64k", "tmpfs", "/run"], check=True)
+    subprocess.run([*mount, "-t", "tmpfs", "-o", "mode=755,size=16m", "tmpfs", "/run"], check=True)
     for target, source in sources.items():
         target.mkdir()
         bind = [*mount, "--bind", f"/proc/self/fd/{source}", str(target)]
@@ -94,7 +95,10 @@ def _write_logins(files: dict[str, str]) -> None:
     _LOGINS.mkdir()
     for name, text in files.items():
         (_LOGINS / name).write_text(text)
-    subprocess.run(["mount", "--no-mtab", "--bind", _LOGINS / "passwd", "/etc/passwd"], check=True)
+    for path in filter(Path.exists, _OF_ETC):
+        shutil.copy(path, _LOGINS, follow_symlinks=False)
+    # All of /etc: a mount on its passwd would end when the host replaced that, as `useradd` does.
+    subprocess.run(["mount", "--no-mtab", "--bind", _LOGINS, "/etc"], check=True)
 
 
 def _initialise(initdb: Path, data: Path) -> None:
