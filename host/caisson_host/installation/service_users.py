@@ -56,7 +56,7 @@ def share_of(service: str, text: str, environment: Mapping[str, str]) -> tuple[s
 
     def is_set(key: str) -> bool:
         table, _, name = key.rpartition(".")
-        written = (document.get(table, {}) if table else document).get(name, "")
+        written = document.get(key) or document.get(table, {}).get(name, "")
         return bool((environment.get(_variable(key), "") + written).strip())
 
     has_own_login = service == "vault" and is_set("vault.database_url")
@@ -72,8 +72,8 @@ def share_of(service: str, text: str, environment: Mapping[str, str]) -> tuple[s
         or (name.startswith("PG") and has_database)
         or (name in _PROXIES and is_set("otlp_endpoint"))
     }
-    tables = {name: value for name, value in document.items() if name in names}
-    return "".join(f"{name} = {_as_toml(value)}\n" for name, value in tables.items()), variables
+    own = {key: value for key, value in document.items() if key.partition(".")[0] in names}
+    return "".join(f'"{key}" = {_as_toml(value)}\n' for key, value in own.items()), variables
 
 
 def _variable(key: str) -> str:

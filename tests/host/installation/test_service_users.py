@@ -54,3 +54,10 @@ def test_values_come_through_as_they_were_written(text, number):
     escaped = "".join(f"\\U{ord(each):08x}" for each in text)
     written = f'[api]\n"{escaped}" = ["{escaped}", {number!r}, true]'
     assert tomllib.loads(share_of("api", written, {})[0]) == tomllib.loads(written)
+
+
+def test_a_setting_whose_whole_name_is_quoted_is_not_lost():
+    text = TEXT.replace("[api]", '"vault.database_url" = "postgresql://own@db/caisson"\n[api]')
+    own = tomllib.loads(share_of("vault", text, {})[0])
+    assert own.keys() == {"log_level", "netgw", "vault.database_url"}
+    assert "own@" not in share_of("scheduler", text, {})[0]

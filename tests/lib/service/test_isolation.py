@@ -1,7 +1,11 @@
 """Which of the host's files an isolated service gets, and how its copies follow them."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 from caisson_lib.base.home import Home
 from caisson_lib.service.isolation.helper import Copies
@@ -39,3 +43,23 @@ def test_of_a_folder_only_what_openssl_looks_up_is_copied(tmp_path):
         (original / name).touch()
     Copies(os.getuid(), {}, {copy: original}).refresh()
     assert sorted(os.listdir(copy)) == ["0123abcd.0", "0123abcd.r1"]
+
+
+ENTER = """
+import errno, os, pathlib, sys, pyseccomp
+from caisson_lib.service.isolation import user, view
+rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+rules.add_rule(pyseccomp.ERRNO(errno.EINVAL), "pivot_root")
+rules.load()
+os.umask(0o022)
+view.View(pathlib.Path(sys.argv[1])).enter(pathlib.Path("/data"))
+user.become(1_880_000_000, False)
+print(*sorted(os.listdir("/..")), user.libc.unshare(0x10000000))
+"""
+
+
+@pytest.mark.root
+def test_a_host_whose_root_cannot_be_left_still_gives_a_view(tmp_path):
+    """The filter answers as the kernel does where the root is an initramfs."""
+    done = subprocess.run([sys.executable, "-c", ENTER, tmp_path], capture_output=True, text=True)
+    assert done.stdout.split() == ["data", "dev", "proc", "-1"], done.stderr

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from caisson_lib.base.system_roots import root_folders
 from caisson_lib.database.tls import USUAL_FILES
 from caisson_lib.database.url import SYSTEM, UrlError, parse_url
 from caisson_lib.settings import Settings
@@ -39,7 +40,7 @@ def needs_of(service: str, settings: Settings, environment: Mapping[str, str]) -
         return needs
     trusted = ssl.get_default_verify_paths()
     needs.files += [Path(path) for path in (trusted.cafile, settings.netgw.upstream_ca) if path]
-    needs.folders += [Path(path) for path in (trusted.capath,) if path]
+    needs.folders += root_folders()
     if url := settings.outside_database(service):
         # The service says what is wrong with it.
         with suppress(UrlError):

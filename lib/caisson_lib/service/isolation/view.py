@@ -88,8 +88,9 @@ class View:
     def enter(self, directory: Path) -> None:
         self.folder(directory)
         os.chdir(self.root.parent)
-        checked(libc.syscall(_SYS_PIVOT_ROOT, b".", b"."), "pivot_root")
-        checked(libc.umount2(b".", _DETACH), "leaving the host's mounts")
+        # An initramfs cannot be left. The host's mounts then stay, but out of reach all the same.
+        if not libc.syscall(_SYS_PIVOT_ROOT, b".", b"."):
+            checked(libc.umount2(b".", _DETACH), "leaving the host's mounts")
         # Below the namespace's own root, a process cannot make a user namespace.
         os.chroot(self.root.name)
         os.chdir(directory)

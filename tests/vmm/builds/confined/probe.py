@@ -1,6 +1,7 @@
 """The real fork server, with a program that does what a test says, as one taken over would."""
 
 import ctypes  # noqa: F401
+import mmap  # noqa: F401
 import sys
 
 from caisson_vmm.builds.confined import fork_server, serve

@@ -1,6 +1,7 @@
 """What a build's parser cannot do once it is taken over. The control is the same process, free."""
 
 import asyncio
+import json
 import os
 import socket
 import sys
@@ -12,6 +13,8 @@ import pytest
 from caisson_vmm.builds.confined import parser, process
 from caisson_vmm.builds.confined.channel import Message
 from caisson_vmm.builds.confined.span import Span
+from caisson_vmm.builds.oci.image_spec import OciConfig
+from caisson_vmm.model.buildkit_report import Report
 from caisson_vmm.model.errors import BuildError
 
 pytestmark = pytest.mark.root
@@ -120,3 +123,24 @@ async def test_its_words_reach_the_log_as_one_plain_line(attempt):
     with pytest.raises(BuildError) as raised:
         await attempt(r"reply = Message({'error': 'one\n\x1b[2Jtwo'})")
     assert raised.value.message == "one two"
+
+
+async def test_shared_memory_counts_against_its_bound(attempt):
+    code = "import mmap; mmap.mmap(-1, 1 << %d, mmap.MAP_SHARED)"
+    assert await attempt(code % 28) == "ok"
+    assert await attempt(code % 31) == "OSError"
+
+
+def test_an_answer_of_too_many_values_is_not_read():
+    def answer(count):
+        return json.dumps({"config": {"Env": ["A=b"] * count}}).encode()
+
+    assert len(parser._read(OciConfig, answer(100_000)).config.env) == 100_000
+    with pytest.raises(BuildError, match="has failed"):
+        parser._read(OciConfig, answer(300_000))
+
+
+async def test_a_refusal_that_quotes_much_still_names_its_cause(tmp_path):
+    report = json.dumps({"ask": "x" * 5000}).encode()
+    with closing(parser.Parser(tmp_path)) as own, pytest.raises(BuildError, match="is malformed"):
+        await own.parse(Report, report, "The report")

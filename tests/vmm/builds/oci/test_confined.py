@@ -4,8 +4,11 @@ import gzip
 import io
 import json
 import os
+import shutil
 import ssl
+import subprocess
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -100,3 +103,14 @@ async def test_a_fork_server_that_has_died_is_replaced(worker):
     server.kill()
     server.wait()
     assert await worker.pull(name) == image.layers
+
+
+async def test_a_root_is_found_in_any_folder_of_ssl_cert_dir(worker, tmp_path, monkeypatch):
+    (roots := tmp_path / "roots").mkdir()
+    shutil.copy(worker.netgw.pop("upstream_ca"), roots / "own.pem")
+    subprocess.run(["openssl", "rehash", roots], check=True)
+    monkeypatch.setenv("SSL_CERT_DIR", f"/etc/ssl/certs:{roots}")
+    image, name = worker.push(100)
+    with closing(process.ForkServer(*process.SERVER._command)) as server:
+        monkeypatch.setattr(process, "SERVER", server)
+        assert await worker.pull(name) == image.layers

@@ -11,6 +11,7 @@ from typing import Any
 
 # A document of 4 MiB, in which every character is escaped twice over.
 MAX_BYTES = 32 << 20
+MAX_ERROR_CHARACTERS = 4096
 _MAX_FIELDS_BYTES = 1 << 20
 _LENGTHS = struct.Struct("!II")
 

@@ -16,6 +16,8 @@ from caisson_vmm.builds.confined.span import Span
 
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _CHUNK_BYTES = 512 << 10
+# Each value in an answer, and above all a wrong one, costs the vmm hundreds of bytes.
+_MAX_VALUES = 200_000
 _Listing = RootModel[
     Annotated[dict[str, tuple[NonNegativeInt, NonNegativeInt]], Field(max_length=10_000)]
 ]
@@ -37,6 +39,8 @@ class Parser(Confined):
 
 
 def _read(model: type[M], answer: bytes) -> M:
+    if sum(map(answer.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise broken()
     # Not by the library that read the original, so that one fault in it is not enough.
     try:
         return checked(model, json.loads(answer))

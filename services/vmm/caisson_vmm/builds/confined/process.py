@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from caisson_vmm.builds.confined.channel import Channel, Message
+from caisson_vmm.builds.confined.channel import MAX_ERROR_CHARACTERS, Channel, Message
 from caisson_vmm.builds.log import printable
 from caisson_vmm.builds.oci.retries import PullError
 from caisson_vmm.model.errors import BuildError
@@ -26,7 +26,7 @@ _INHERITED = ("LD_LIBRARY_PATH", "OPENSSL_", "PATH", "PYTHON", "SSL_CERT_")
 
 
 class _Failure(BaseModel):
-    error: str = Field(max_length=4096)
+    error: str = Field(max_length=MAX_ERROR_CHARACTERS)
     transient: bool = False
     status: int = 0
     wait: float = Field(default=0, ge=0)

@@ -12,7 +12,7 @@ from pathlib import Path
 from pyseccomp import EQ, MASKED_EQ, Arg
 
 from caisson_lib.base.confinement import INTERPRETER, Syscall, confine
-from caisson_vmm.builds.confined.channel import Channel, Message
+from caisson_vmm.builds.confined.channel import MAX_ERROR_CHARACTERS, Channel, Message
 
 _MAX_MEMORY_BYTES = 1 << 30
 # An event loop, over sockets and files that it is given.
@@ -33,7 +33,7 @@ class Refusal(Exception):
     """The message is for the build's user."""
 
     def __init__(self, message: str, **more: object) -> None:
-        self.fields = {"error": message, **more}
+        self.fields = {"error": message[:MAX_ERROR_CHARACTERS], **more}
 
 
 class Call:
@@ -48,7 +48,8 @@ Handler = Callable[[Call, Message], Awaitable[None]]
 def serve(calls: socket.socket, scratch: Path, handlers: Mapping[str, Handler]) -> None:
     """All that the handlers import must have been imported."""
     loop = asyncio.new_event_loop()
-    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
+    # Not RLIMIT_DATA, which leaves out shared mappings.
+    resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     with suppress(ConnectionError):
         # With this the vmm can end it, whatever it has become.
         socket.send_fds(calls, [b"."], [itself := os.pidfd_open(os.getpid())])
