@@ -5,6 +5,7 @@ import json
 from caisson import Sandbox
 from tests.support.size import only_full
 from tests.support.stored import flip
+from tests.system.cluster.probes import create_on
 
 
 @only_full
@@ -29,3 +30,14 @@ def test_verify_names_the_sandbox_that_a_changed_chunk_affects(cluster):
     cluster.bucket.put(key, sound)
     assert not cluster.client.store.verify().damage
     assert cluster.database.value("SELECT count(*) FROM scheduler.key_loans") == "0"
+
+
+@only_full
+def test_what_one_worker_records_another_replays(cluster):
+    fetch, options = "curl -fsS https://api.test/recorded", {"allow": ["api.test"]}
+    with create_on(cluster, "one", record="shared", **options) as recorder:
+        assert recorder.run(fetch).stdout == "hello from api.test"
+    with create_on(cluster, "two", replay="shared", **options) as player:
+        assert player.run(fetch).stdout == "hello from api.test"
+    assert len(cluster.internet.ledger.marked("/recorded")) == 1
+    cluster.client.recordings.delete("shared")
