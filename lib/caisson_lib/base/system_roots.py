@@ -10,3 +10,8 @@ def root_folders() -> list[Path]:
     paths = ssl.get_default_verify_paths()
     named = os.environ.get(paths.openssl_capath_env, paths.openssl_capath)
     return [Path(each) for each in named.split(os.pathsep) if os.path.isdir(each)]
+
+
+def hashed_roots() -> list[Path]:
+    """The certificates in those folders, for a process that cannot open them later."""
+    return [path for folder in root_folders() for path in folder.glob("[0-9a-f]" * 8 + ".[0-9]")]

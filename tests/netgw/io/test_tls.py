@@ -145,3 +145,15 @@ def test_records_that_just_fill_the_buffer_all_go_out(connect):
     for size in (filling - 1, filling, filling + 1, 2 * filling):
         assert passed(NOISE[:size], client, server) == NOISE[:size]
         assert not server.encrypt(b"")
+
+
+def test_roots_in_the_systems_folders_are_read_before_any_handshake(tmp_path, monkeypatch):
+    (root := tmp_path / "0123abcd.0").write_bytes(ROOT[1].public_bytes(Encoding.PEM))
+    without = tls.host_context(None)
+    monkeypatch.setenv("SSL_CERT_DIR", f"/nonexistent:{tmp_path}")
+    context = tls.host_context(None)
+    root.unlink()
+    leaf = certified(["api.test"], issuer=ROOT)
+    handshake(context, "api.test", *leaf)
+    with pytest.raises(tls.Untrusted):
+        handshake(without, "api.test", *leaf)

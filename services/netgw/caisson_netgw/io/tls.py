@@ -16,6 +16,7 @@ from cryptography.hazmat.bindings.openssl.binding import Binding
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from OpenSSL import SSL
 
+from caisson_lib.base.system_roots import hashed_roots
 from caisson_lib.policy import Host
 from caisson_netgw.io.fair_share import MAX_DOWNLOAD_CHUNK
 
@@ -75,8 +76,7 @@ def host_context(more_roots: Path | None) -> SSL.Context:
     context.set_verify(SSL.VERIFY_PEER)
     system = ssl.get_default_verify_paths()
     # All now: OpenSSL would look in the folder at each handshake, when a proxy can open no file.
-    hashed = Path(system.capath).glob("[0-9a-f]" * 8 + ".[0-9]") if system.capath else ()
-    for file in filter(None, (system.cafile, *hashed)):
+    for file in filter(None, (system.cafile, *hashed_roots())):
         with suppress(SSL.Error):
             context.load_verify_locations(file)
     if more_roots:

@@ -13,7 +13,7 @@ import anyio.abc
 import httpcore
 from httpcore._backends.anyio import AnyIOStream
 
-from caisson_lib.base.system_roots import root_folders
+from caisson_lib.base.system_roots import hashed_roots
 from caisson_proto.api.v1.build_pb2 import RegistryLogin
 from caisson_vmm.builds.confined.channel import Message
 from caisson_vmm.builds.confined.serve import Call, Refusal
@@ -50,7 +50,7 @@ def _context(more_roots: str) -> ssl.SSLContext:
     context, system = ssl.create_default_context(), ssl.get_default_verify_paths()
     # OpenSSL would read a folder's roots only when it needs them. Most are in the bundle too.
     bundle = Path(system.cafile).read_bytes() if system.cafile else b""
-    for path in (path for each in root_folders() for path in each.glob("[0-9a-f]" * 8 + ".[0-9]")):
+    for path in hashed_roots():
         with suppress(OSError):
             if path.read_bytes().strip() not in bundle:
                 context.load_verify_locations(path)
