@@ -13,6 +13,7 @@ import uvloop
 from caisson_lib.base.failpoints import FAILPOINTS
 from caisson_lib.base.home import ROOT, SOCKET, Home
 from caisson_lib.service.isolation import user
+from caisson_lib.service.isolation.helper import COLLECTOR
 from caisson_lib.service.isolation.helper_client import Helper
 from caisson_lib.service.isolation.needs import needs_of
 from caisson_lib.service.isolation.view import View
@@ -36,7 +37,8 @@ def isolate(service: str, settings: Settings, own_files: Sequence[Path]) -> None
     link.unlink(missing_ok=True)
     link.symlink_to(home.socket_folder(service, ROOT) / SOCKET)
     (scratch := home.runtime / "view").mkdir(exist_ok=True)
-    helper = Helper(own_files, needs.sockets)
+    collector = _collector_socket(settings.otlp_endpoint)
+    helper = Helper(own_files, needs.sockets, collector)
 
     view = View(scratch)
     view.add_code()
@@ -49,12 +51,20 @@ def isolate(service: str, settings: Settings, own_files: Sequence[Path]) -> None
     if FAILPOINTS and os.path.isdir(FAILPOINTS):
         view.share(Path(FAILPOINTS), writable=True)
     files, folders = _places(view, [*needs.files, *own_files]), _places(view, needs.folders)
+    if collector:
+        for place in _places(view, [Path(collector)]):
+            view.link(Path(place), Path(COLLECTOR))
     for folder in folders:
         view.folder(Path(folder))
     helper.begin(uid, view.root, files, folders)
     view.enter(home.path)
     user.become(uid, may_bind)
     Helper.current = helper
+
+
+def _collector_socket(endpoint: str) -> str:
+    scheme, _, path = endpoint.partition(":")
+    return path.removeprefix("//") if scheme == "unix" else ""
 
 
 def _add_sockets(view: View, home: Home, service: str) -> None:

@@ -1,8 +1,9 @@
 """The root process beside an isolated service, which ends with it.
 
 It keeps copies of the service's files up to date in the service's view. On request it replaces one
-of the service's own files, or connects to its database. The service can name only a place in the
-lists that it sent while it was root, so none of the host's files need ever be the service's.
+of the service's own files, or connects to its database. It also passes on traces to a collector's
+Unix socket. The service can name only a place in the lists that it sent while it was root, so none
+of the host's files need ever be the service's.
 """
 
 import errno
@@ -12,6 +13,7 @@ import select
 import socket
 import stat
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +21,8 @@ from pathlib import Path
 from caisson_lib.base.files import write_atomically
 
 WRITE, CONNECT = b"w", b"c"
+# In the view. What is sent there goes on to the collector of traces.
+COLLECTOR = "/collector.sock"
 MAX_MESSAGE = 1 << 16
 _FILE_SECONDS, _FOLDER_SECONDS, _CONNECT_SECONDS = 0.5, 10, 5
 
@@ -84,6 +88,26 @@ def _answer(
         service.send(b"%d" % (error.errno or errno.EIO))
 
 
+def _relay(listener: socket.socket, path: str) -> None:
+    """One connection at a time, as the exporter has. A mount would not outlast the collector."""
+    while True:
+        with suppress(OSError), listener.accept()[0] as near, socket.socket(socket.AF_UNIX) as far:
+            far.connect(path)
+            back = threading.Thread(target=_pass_on, args=(far, near), daemon=True)
+            back.start()
+            _pass_on(near, far)
+            back.join()
+
+
+def _pass_on(source: socket.socket, target: socket.socket) -> None:
+    with suppress(OSError):
+        while data := source.recv(MAX_MESSAGE):
+            target.sendall(data)
+    for each in (source, target):
+        with suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+
+
 def _serve(service: socket.socket) -> None:
     message, descriptors, _, _ = socket.recv_fds(service, MAX_MESSAGE, 1)
     if not message:
@@ -93,6 +117,10 @@ def _serve(service: socket.socket) -> None:
         {Path(view + copy): Path(original) for copy, original in plan[kind].items()}
         for kind in ("files", "folders")
     )
+    if plan["collector"]:
+        listener = socket.create_server(view + COLLECTOR, family=socket.AF_UNIX)
+        os.chown(view + COLLECTOR, plan["uid"], -1)
+        threading.Thread(target=_relay, args=(listener, plan["collector"]), daemon=True).start()
     copies = Copies(plan["uid"], files, folders)
     copies.refresh()
     service.send(b"0")

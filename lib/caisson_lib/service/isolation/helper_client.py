@@ -18,9 +18,10 @@ class Helper:
     # That of this process, if it is isolated.
     current: ClassVar["Helper | None"] = None
 
-    def __init__(self, own: Sequence[Path], sockets: Sequence[str]) -> None:
+    def __init__(self, own: Sequence[Path], sockets: Sequence[str], collector: str) -> None:
         """Starts it, so call this as root and among the host's mounts."""
         self.own, self.sockets = list(own), list(sockets)
+        self._collector = collector
         self._lock = threading.Lock()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         kept = {k: v for k, v in os.environ.items() if k.startswith(("PYTHON", "LD_"))}
@@ -35,7 +36,9 @@ class Helper:
     ) -> None:
         """Returns once the first copies are there."""
         plan = {"uid": uid, "files": files, "folders": folders, "sockets": self.sockets}
-        message = json.dumps(plan | {"own": self.own}, default=str).encode()
+        message = json.dumps(
+            plan | {"own": self.own, "collector": self._collector}, default=str
+        ).encode()
         root = os.open(view, os.O_PATH)
         try:
             self.ask(message, [root])
