@@ -37,7 +37,12 @@ def main() -> None:
     vmm = socket.socket(fileno=0)
     while (received := socket.recv_fds(vmm, 1 << 16, 1))[1]:
         (program, scratch, *arguments), (calls,) = json.loads(received[0]), received[1]
-        if not os.fork():
+        try:
+            is_child = not os.fork()
+        except OSError:  # Only this build fails, as its socket closes.
+            traceback.print_exc()
+            is_child = False
+        if is_child:
             try:
                 vmm.close()
                 serve(socket.socket(fileno=calls), Path(scratch), PROGRAMS[program](*arguments))
