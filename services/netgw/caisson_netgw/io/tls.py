@@ -74,9 +74,10 @@ def host_context(more_roots: Path | None) -> SSL.Context:
     # No RSA key below 2048 bits, and no certificate that is signed with SHA-1.
     context.set_cipher_list(b"DEFAULT:@SECLEVEL=2")
     context.set_verify(SSL.VERIFY_PEER)
-    system = ssl.get_default_verify_paths()
+    if bundle := ssl.get_default_verify_paths().cafile:
+        context.load_verify_locations(bundle)
     # All now: OpenSSL would look in the folder at each handshake, when a proxy can open no file.
-    for file in filter(None, (system.cafile, *hashed_roots())):
+    for file in hashed_roots():
         with suppress(SSL.Error):
             context.load_verify_locations(file)
     if more_roots:
