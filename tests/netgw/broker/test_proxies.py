@@ -125,6 +125,7 @@ def test_a_dns_update_needs_no_module_that_a_proxy_lacks(guest):
     box.recorded(rule="strict-dns")
 
 
+@only_full
 def test_netgw_does_not_start_where_no_proxy_could_be_confined(rig):
     command = ["setpriv", "--bounding-set=-sys_chroot", sys.executable, "-m", "caisson_netgw"]
     with rig.netgw.killed(), pytest.raises(AssertionError, match="cannot be confined"):

@@ -10,6 +10,7 @@ from caisson_proto.api.v1 import audit_pb2
 from tests.support.gateway import receive, remainder
 from tests.support.guest_programs import run_in
 from tests.support.policies import policy
+from tests.support.size import only_full
 from tests.support.testbed.forge import EMPTY_PACK, ZERO, forge, pkt
 from tests.support.testbed.ledger import eventually
 
@@ -74,6 +75,7 @@ def test_a_large_push_follows_its_probe(clone, server, rig, version):
     assert bodies[:2] == [b"0000"] * 2 and len(bodies) == 3
 
 
+@only_full
 def test_thousands_of_refs_are_each_judged_and_recorded(clone, server):
     box, name, sh = clone()
     sh("for n in $(seq 1200); do echo create refs/x/$n HEAD; done | git update-ref --stdin")

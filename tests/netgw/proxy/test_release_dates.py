@@ -15,6 +15,7 @@ from caisson_proto.api.v1 import audit_pb2
 from tests.support.guest_programs import run_in
 from tests.support.policies import policy
 from tests.support.recordings import RecordingGuest, running_backend
+from tests.support.size import only_full
 from tests.support.testbed.dated import (
     ABBREVIATED,
     CUTOFF,
@@ -177,6 +178,7 @@ def test_the_gateways_own_lookups_are_recorded_and_replayed(guest, rig, postgres
         assert len(rig.internet.ledger.requests) == asked
 
 
+@only_full
 def test_large_documents_are_never_held_whole(guest, origin, rig):
     chance = random.Random(0)
     needs = {f"dependency-{n}": "^1.0.0" for n in range(150)}

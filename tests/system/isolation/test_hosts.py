@@ -144,6 +144,7 @@ def test_schemas_that_the_superuser_owns_go_to_the_services():
         wait_for(lambda: own.http.get("/v1/secrets").is_success, "the vault")
 
 
+@only_full
 def test_an_outside_database_that_knows_root_by_its_uid_with_a_login_each(needs_postgres):
     with Postgres() as server:
         scheduler, vault = (server.url.replace("caisson@", f"caisson_{n}@") for n in ISOLATED[1:])
@@ -157,6 +158,7 @@ def test_an_outside_database_that_knows_root_by_its_uid_with_a_login_each(needs_
             own.cli("root-key", "save", own.home.path / "copy")
 
 
+@only_full
 def test_an_outside_database_with_closed_tls_files_and_the_manuals_roles(tmp_path, needs_postgres):
     manual = (CHECKOUT / "docs/operating/database.md").read_text()
     roles = manual.partition("```sql\n")[2].partition("```")[0].replace("...", "hunter2")
