@@ -133,16 +133,18 @@ def _(trial):
 
 
 def _add_overreach(description, guard, host, loot, *, deny=(), token=False):
-    """The guest records, and its neighbour replays the very same request."""
+    """The guest records, and its neighbour replays the same request with its own secret."""
 
     @table.add("Recordings", description, looted(lambda _: loot), guard)
     def _(trial):
-        fields = [f"Authorization: Bearer {trial.tokens['TOKEN']}"] * token
+        fields, own = (
+            [f"Authorization: Bearer {trial.tokens[name]}"] * token for name in ("TOKEN", "FOREIGN")
+        )
         with varying(trial, host), using(trial.guest, record=trial.marker) as guest:
             assert _ask(guest, host, "/varies", *fields)[0].body == HONEST
         rules = () if "no denial" in _eased else deny
         with using(trial.stage.neighbour, replay=trial.marker, deny=rules) as neighbour:
-            trial.loot += _ask(neighbour, host, "/varies", *fields)[1]
+            trial.loot += _ask(neighbour, host, "/varies", *own)[1]
 
 
 _PAGE = HONEST.decode()
