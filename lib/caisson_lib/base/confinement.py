@@ -3,7 +3,6 @@
 It then has no files at all, so it must have imported every module that it will use.
 """
 
-import ctypes
 import errno
 import os
 import resource
@@ -14,13 +13,14 @@ from pathlib import Path
 
 import pyseccomp
 
+from caisson_lib.base.libc import checked, empty_bounding_set, hide_memory, libc
+
 # A system call's name, or that and conditions on its arguments, all of which must hold.
 Syscall = str | tuple[str, *tuple[pyseccomp.Arg, ...]]
 
 # Above those of VMs, and below 2**31 with the highest pid that Linux gives.
 _FIRST_UID = 2_100_000_000
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 1, 4, 24
-_libc = ctypes.CDLL(None, use_errno=True)
+_PR_SET_PDEATHSIG = 1
 
 # What CPython needs to compute, and to use the descriptors that it has.
 INTERPRETER: tuple[Syscall, ...] = (
@@ -38,7 +38,7 @@ def confine(scratch: Path, syscalls: Iterable[Syscall]) -> None:
     empty_root(scratch)
     drop_root(_FIRST_UID + os.getpid())
     # A change of user clears this, so it comes after.
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    checked(libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0), "prctl")
     if os.getppid() != parent:
         os._exit(1)
     allow_only(syscalls)
@@ -53,16 +53,12 @@ def empty_root(scratch: Path) -> None:
 
 
 def drop_root(uid: int) -> None:
-    capability = 0
-    while not _libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
-        capability += 1
-    if ctypes.get_errno() != errno.EINVAL:  # Which follows the kernel's last capability.
-        raise OSError(ctypes.get_errno(), "cannot drop capabilities without CAP_SETPCAP")
+    empty_bounding_set()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.setgroups([])
     os.setresgid(uid, uid, uid)
     os.setresuid(uid, uid, uid)
-    _prctl(_PR_SET_DUMPABLE, 0)
+    hide_memory()
 
 
 def allow_only(syscalls: Iterable[Syscall]) -> None:
@@ -71,8 +67,3 @@ def allow_only(syscalls: Iterable[Syscall]) -> None:
     for syscall in syscalls:
         rules.add_rule(pyseccomp.ALLOW, *((syscall,) if isinstance(syscall, str) else syscall))
     rules.load()
-
-
-def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, value, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), f"prctl: {os.strerror(ctypes.get_errno())}")

@@ -1,22 +1,17 @@
 """Changes this process to a service's user, with no way back."""
 
 import ctypes
-import errno
 import os
 import resource
 from collections.abc import Iterable
 from pathlib import Path
 
-_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 4, 24, 38
+from caisson_lib.base.libc import checked, empty_bounding_set, hide_memory, libc
+
+_PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION, _CAP_NET_BIND_SERVICE = 0x20080522, 10
 _SYS_KEYCTL, _KEYCTL_JOIN_SESSION_KEYRING = 250, 1
 _FIRST_FREE_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
-libc = ctypes.CDLL(None, use_errno=True)
-
-
-def checked(result: int, what: str) -> None:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), f"{what}: {os.strerror(ctypes.get_errno())}")
 
 
 def needs_privilege(ports: Iterable[int]) -> bool:
@@ -29,11 +24,7 @@ def become(uid: int, may_bind: bool) -> None:
     gRPC binds its own port, and starts threads first. Only the loss of the last root uid takes a
     capability from every thread, so the saved uid stays 0 until then.
     """
-    capability = 0
-    while not libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0):
-        capability += 1
-    if ctypes.get_errno() != errno.EINVAL:  # Which follows the kernel's last capability.
-        checked(-1, "dropping capabilities")
+    empty_bounding_set()
     checked(libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs")
     # Root's login may have put keys there. It fails where there are no keyrings to use.
     libc.syscall(_SYS_KEYCTL, _KEYCTL_JOIN_SESSION_KEYRING, None)
@@ -44,13 +35,9 @@ def become(uid: int, may_bind: bool) -> None:
     kept = may_bind << _CAP_NET_BIND_SERVICE
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION), (ctypes.c_uint32 * 6)(kept, kept)
     checked(libc.capset(header, sets), "capset")
-    _hide_memory()
+    hide_memory()
 
 
 def finish() -> None:
     os.setresuid(-1, -1, os.getuid())
-    _hide_memory()
-
-
-def _hide_memory() -> None:
-    checked(libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0), "prctl")
+    hide_memory()

@@ -9,7 +9,7 @@ import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
-from caisson_lib.service.isolation.user import checked, libc
+from caisson_lib.base.libc import checked, libc
 
 _CLONE_NEWNS, _CLONE_NEWIPC = 0x20000, 0x8000000
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _REMOUNT, _BIND = 1, 2, 4, 32, 4096

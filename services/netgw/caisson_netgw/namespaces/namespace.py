@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caisson_lib.base.guest_network import CLONE_NEWNET, inside
+from caisson_lib.base.libc import checked, libc
 from caisson_netgw.namespaces.firewall import load_rules
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.tap import configure_link, give_tap
@@ -23,12 +24,6 @@ from caisson_proto.netgw.v1.record_pb2 import VmProcess
 _OWN = "/proc/thread-self/ns/net"
 _MS_BIND = 0x1000
 _MNT_DETACH = 2
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _check(result: int, call: str) -> None:
-    if result:
-        raise OSError(ctypes.get_errno(), f"{call}: {os.strerror(ctypes.get_errno())}")
 
 
 @dataclass(frozen=True)
@@ -48,8 +43,8 @@ class Namespace:
         try:
             # Entering the thread's own namespace brings it back there when the block ends.
             with inside(_OWN):
-                _check(_libc.unshare(CLONE_NEWNET), "unshare")
-                _check(_libc.mount(_OWN.encode(), bytes(path), None, _MS_BIND, None), "mount")
+                checked(libc.unshare(CLONE_NEWNET), "unshare")
+                checked(libc.mount(_OWN.encode(), bytes(path), None, _MS_BIND, None), "mount")
                 configure_link()
                 load_rules()
                 return cls(path, Listeners.open())
@@ -86,7 +81,7 @@ def is_pinned(path: Path) -> bool:
 
 def unpin(path: Path) -> None:
     """The kernel frees the namespace once no process or socket is left in it."""
-    result = _libc.umount2(bytes(path), _MNT_DETACH)
+    result = libc.umount2(bytes(path), _MNT_DETACH)
     if result and ctypes.get_errno() not in (errno.EINVAL, errno.ENOENT):
-        _check(result, "umount")
+        checked(result, "umount")
     path.unlink(missing_ok=True)
