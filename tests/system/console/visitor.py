@@ -44,6 +44,9 @@ class Visitor:
         self.context = browser.new_context(reduced_motion="reduce", **options)
         self.context.set_default_timeout(PATIENCE_MS)
         self.context.add_init_script(_HURRY)
+        # A page's first route takes effect a moment after the call returns, and a request in
+        # that moment gets past it. This one matches nothing, and keeps interception on.
+        self.context.route("**/never-requested", lambda route: route.abort())
         self.context.on("request", lambda request: self.requests.append(request.url))
         self.context.on("weberror", lambda failure: self.complaints.append(str(failure.error)))
         self.context.on("console", self._on_message)

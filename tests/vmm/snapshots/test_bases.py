@@ -41,6 +41,13 @@ def worker(tmp_path_factory, failures):
 
 
 @pytest.fixture
+def base(worker):
+    worker.prepare()
+    (folder,) = bases(worker)
+    return folder
+
+
+@pytest.fixture
 def fail_restores(failures):
     yield lambda count: [(failures / str(number)).touch() for number in range(count)]
     assert not list(failures.iterdir())
@@ -64,20 +71,19 @@ def test_a_base_that_does_not_restore_is_never_ready(worker, fail_restores):
     assert not bases(worker)
 
 
-def test_a_start_that_fails_once_is_tried_again(worker, fail_restores):
-    worker.prepare()
+def test_a_start_that_fails_once_is_tried_again(worker, base, fail_restores):
     fail_restores(1)
     with worker.machine() as ref:
         assert worker.run(ref, "echo up").stdout == "up\n"
 
 
-def test_a_program_that_only_prints_a_shutdown_ends_nothing(worker):
+def test_a_program_that_only_prints_a_shutdown_ends_nothing(worker, base):
     with worker.machine() as ref:
         worker.run(ref, "echo '[ 1.0] reboot: Power down' > /dev/console; sleep 3", user="root")
         assert worker.run(ref, "echo up").stdout == "up\n"
 
 
-def test_a_snapshot_that_fails_under_another_kernel_is_incompatible(worker, fail_restores):
+def test_a_snapshot_that_fails_under_another_kernel_is_incompatible(worker, base, fail_restores):
     with worker.machine() as ref:
         snapshot = worker.snapshot(ref)
     fail_restores(2)
@@ -97,8 +103,7 @@ def test_a_snapshot_that_fails_under_another_kernel_is_incompatible(worker, fail
         assert worker.run(ref, "echo up").stdout == "up\n"
 
 
-def test_a_base_that_no_longer_restores_is_dropped(worker, fail_restores):
-    (base,) = bases(worker)
+def test_a_base_that_no_longer_restores_is_dropped(worker, base, fail_restores):
     fail_restores(2)
     assert refusal(worker.start).reason == Reason.TEMPLATE_NOT_READY
     wait_for(lambda: not base.exists(), "its files to go")
