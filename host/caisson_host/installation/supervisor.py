@@ -15,6 +15,7 @@ from pathlib import Path
 
 from caisson_host.installation import postgres, processes, service_users
 from caisson_host.installation.log_files import log_path, open_log, rotate
+from caisson_lib.base.descriptors import readable
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.home import ISOLATED, Home
 from caisson_lib.observability.logs import configure_logs
@@ -52,12 +53,10 @@ async def _run_once(home: Home, name: str) -> int:
             preexec_fn=partial(processes.record_self, home, name),
         )
     log.info("started", extra={"child": name, "pid": child.pid})
-    loop, ended, handle = asyncio.get_running_loop(), asyncio.Event(), os.pidfd_open(child.pid)
-    loop.add_reader(handle, ended.set)
+    handle = os.pidfd_open(child.pid)
     try:
-        await ended.wait()
+        await readable(handle)
     finally:
-        loop.remove_reader(handle)
         os.close(handle)
     return child.wait()
 

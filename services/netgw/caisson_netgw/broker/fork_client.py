@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from caisson_lib.base.descriptors import readable
 from caisson_lib.settings import Settings
-from caisson_netgw.io.readiness import readable
 from caisson_netgw.link.startup import ProxySettings
 
 COMMAND = [sys.executable, "-P", "-m", "caisson_netgw.fork_server"]

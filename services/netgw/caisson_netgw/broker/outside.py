@@ -10,12 +10,12 @@ from functools import cached_property
 from ipaddress import ip_address
 from pathlib import Path
 
+from caisson_lib.base.descriptors import writable
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.upstream_proxy import UpstreamProxy
 from caisson_lib.policy import vet_address
 from caisson_lib.settings.netgw import NetgwSettings, resolver_address
 from caisson_netgw.broker.own_addresses import OwnAddresses
-from caisson_netgw.io.readiness import writable
 
 _KEEPALIVE_SECONDS = 60
 _CONNECT_SECONDS = 15

@@ -5,7 +5,7 @@ import logging
 import os
 from typing import Any
 
-from caisson_netgw.io.readiness import readable
+from caisson_lib.base.descriptors import readable
 from caisson_netgw.io.token_bucket import TokenBucket
 
 log = logging.getLogger("caisson_netgw.proxy")

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from prometheus_client import Counter
 
+from caisson_lib.base.descriptors import readable
 from caisson_lib.base.tasks import concurrently
 from caisson_netgw.broker.fork_client import ForkClient
 from caisson_netgw.broker.proxy_log import copy_log
-from caisson_netgw.io.readiness import readable
 from caisson_netgw.link.calls import Link
 from caisson_proto.netgw.v1.proxy_pb2_grpc import ProxyServiceStub
 

@@ -8,7 +8,9 @@ from caisson_lib.policy import Host, SecretBinding, parse_authority
 from caisson_lib.policy.targets import parse_target
 from caisson_proto.vault.v1.gateway_pb2 import GrantedSecret
 
-PLACEHOLDER = re.compile(rb"caisson_placeholder_[0-9a-f]{32}")
+PLACEHOLDER_PREFIX = b"caisson_placeholder_"
+PLACEHOLDER_SIZE = len(PLACEHOLDER_PREFIX) + 32
+PLACEHOLDER = re.compile(PLACEHOLDER_PREFIX + rb"[0-9a-f]{32}")
 
 
 class Endpoint(NamedTuple):

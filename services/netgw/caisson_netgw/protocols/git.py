@@ -15,7 +15,7 @@ FLUSH = b"0000"
 # Room for some 30,000 refs.
 MAX_HEAD_BYTES = 4 * 1024 * 1024
 _MAX_LINE = 65520
-_LENGTH = re.compile(rb"[0-9a-f]{4}")
+PKT_LENGTH = re.compile(rb"[0-9a-f]{4}")
 _ID = rb"([0-9a-f]{40}|[0-9a-f]{64})"
 _COMMAND = re.compile(rb"%s %s (refs/[^\x00-\x20\x7f~^:?*\[\\]{1,1024})" % (_ID, _ID))
 # The rest of git-check-ref-format(1).
@@ -79,7 +79,7 @@ class PushParser:
             if prefix == FLUSH:
                 self.length += 4
                 return self._finish()
-            if not _LENGTH.fullmatch(prefix) or not 4 < (size := int(prefix, 16)) <= _MAX_LINE:
+            if not PKT_LENGTH.fullmatch(prefix) or not 4 < (size := int(prefix, 16)) <= _MAX_LINE:
                 raise BadMessage("has something other than a pkt-line")
             if (end := self.length + size) > MAX_HEAD_BYTES:
                 raise BadMessage(f"has more than {MAX_HEAD_BYTES >> 20} MiB of commands")

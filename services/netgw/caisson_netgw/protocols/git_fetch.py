@@ -3,11 +3,11 @@
 import re
 import zlib
 
+from caisson_netgw.protocols.git import PKT_LENGTH, pkt_line
 from caisson_netgw.protocols.syntax import BadMessage
 
 # Capabilities come first: each on a line in version 2, and on the first `want` before that.
 _FIRST_LINES = 32
-_LENGTH = re.compile(rb"[0-9a-f]{4}")
 _OWN_LINE = re.compile(rb"(agent|session-id)=[^\n]*\n?")
 _ON_WANT = re.compile(rb" (agent|session-id)=[^ \n]*")
 _END = re.compile(rb"(0000|NAK\n|ACK [0-9a-f]{40,64}( [a-z]+)?\n)\Z")
@@ -29,14 +29,14 @@ def without_agent(body: bytes) -> bytes:
     """The same request from any version of git. What is not understood stays as it is."""
     kept, at = [], 0
     for _ in range(_FIRST_LINES):
-        size = int(body[at : at + 4], 16) if _LENGTH.match(body, at) else 0
+        size = int(body[at : at + 4], 16) if PKT_LENGTH.match(body, at) else 0
         if size <= 4 or at + size > len(body):
             break
         line, at = body[at + 4 : at + size], at + size
         if line.startswith(b"want "):
             line = _ON_WANT.sub(b"", line)
         if not _OWN_LINE.fullmatch(line):
-            kept.append(b"%04x%s" % (len(line) + 4, line))
+            kept.append(pkt_line(line))
     return b"".join([*kept, body[at:]])
 
 

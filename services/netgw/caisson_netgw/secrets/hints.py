@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from caisson_netgw.policy.secret import PLACEHOLDER, Secret
+from caisson_netgw.policy.secret import PLACEHOLDER, PLACEHOLDER_SIZE, Secret
 from caisson_netgw.protocols.http import HttpRequest, basic_login, lines
 
-_LENGTH = len("caisson_placeholder_") + 32
 _IN_URL = "It was in the URL, at no place that the secret's --in-query or --in-path names."
 _IN_HEADER = "It was in a header in which it is never replaced."
 _IN_BODY = "It was in the body, where it is never replaced."
@@ -37,7 +36,7 @@ class BodyWatch:
         if found := PLACEHOLDER.search(window):
             self._tail = None
             return _hint(found[0], self._secrets, lambda _: None, _IN_BODY)
-        self._tail = window[1 - _LENGTH :]
+        self._tail = window[1 - PLACEHOLDER_SIZE :]
         return ""
 
 

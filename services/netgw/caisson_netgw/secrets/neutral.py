@@ -8,16 +8,15 @@ import hashlib
 import re
 from collections.abc import Mapping
 
-_PREFIX = b"caisson_placeholder_"
-_SIZE = len(_PREFIX) + 32
-_PLACEHOLDER = re.compile(_PREFIX + rb"[0-9a-f]{32}")
-_BEGUN = re.compile(_PREFIX + rb"[0-9a-f]{0,31}\Z")
+from caisson_netgw.policy.secret import PLACEHOLDER, PLACEHOLDER_PREFIX, PLACEHOLDER_SIZE
+
+_BEGUN = re.compile(PLACEHOLDER_PREFIX + rb"[0-9a-f]{0,31}\Z")
 
 
 def neutral_for(placeholders: Mapping[str, bytes]) -> dict[bytes, bytes]:
     """Takes placeholders by their secrets' names."""
     return {
-        placeholder: _PREFIX + hashlib.sha256(name.encode()).hexdigest()[:32].encode()
+        placeholder: PLACEHOLDER_PREFIX + hashlib.sha256(name.encode()).hexdigest()[:32].encode()
         for name, placeholder in placeholders.items()
     }
 
@@ -30,7 +29,7 @@ class Swap:
         self._held = b""
 
     def whole(self, data: bytes) -> bytes:
-        return _PLACEHOLDER.sub(lambda found: self._new_by_old.get(found[0], found[0]), data)
+        return PLACEHOLDER.sub(lambda found: self._new_by_old.get(found[0], found[0]), data)
 
     def feed(self, data: bytes, *, last: bool = False) -> bytes:
         if not self._new_by_old:
@@ -43,8 +42,10 @@ class Swap:
 
 def _undecided(data: bytes) -> int:
     """Where a placeholder may have begun that has not ended."""
-    if begun := _BEGUN.search(data, max(0, len(data) - _SIZE)):
+    if begun := _BEGUN.search(data, max(0, len(data) - PLACEHOLDER_SIZE)):
         return begun.start()
-    ended = [*_PLACEHOLDER.finditer(data, max(0, len(data) - 2 * _SIZE))]
-    first = max(ended[-1].end() if ended else 0, len(data) - len(_PREFIX))
-    return next(at for at in range(first, len(data) + 1) if _PREFIX.startswith(data[at:]))
+    ended = [*PLACEHOLDER.finditer(data, max(0, len(data) - 2 * PLACEHOLDER_SIZE))]
+    first = max(ended[-1].end() if ended else 0, len(data) - len(PLACEHOLDER_PREFIX))
+    return next(
+        at for at in range(first, len(data) + 1) if PLACEHOLDER_PREFIX.startswith(data[at:])
+    )

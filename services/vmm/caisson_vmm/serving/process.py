@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from caisson_lib.base.descriptors import readable
 from caisson_lib.base.files import write_atomically
 from caisson_lib.base.home import Home
 from caisson_vmm.host import fuse, served
@@ -34,15 +35,6 @@ def cgroups_of(home: Home) -> list[Path]:
         lines = (home.state("vmm") / served.PAGER / _CGROUPS).read_bytes().splitlines()
         return [Path(os.fsdecode(line)) for line in lines]
     return []
-
-
-async def _until_exit(pidfd: int) -> None:
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(pidfd, ended.set)
-    try:
-        await ended.wait()
-    finally:
-        loop.remove_reader(pidfd)
 
 
 class Pager:
@@ -81,7 +73,7 @@ class Pager:
                 with suppress(ProcessLookupError):
                     signal.pidfd_send_signal(pidfd, signal.SIGKILL)
                 # Two at once could apply one write twice.
-                await _until_exit(pidfd)
+                await readable(pidfd)
                 os.close(pidfd)
             group.create_task(self._keep_running(self._argv))
 
@@ -107,7 +99,7 @@ class Pager:
                 with output.open("wb") as file:
                     pid = spawn(argv, self._state, file.fileno(), self.connection, self.cgroups, 0)
                 pidfd = os.pidfd_open(pid)
-                await _until_exit(pidfd)
+                await readable(pidfd)
                 with suppress(ChildProcessError):
                     os.waitid(os.P_PIDFD, pidfd, os.WEXITED | os.WNOHANG)  # noqa: ASYNC222
                 os.close(pidfd)

@@ -1,13 +1,13 @@
 """Messages between the vmm and a confined process: a few fields, bytes and perhaps a descriptor."""
 
-import asyncio
 import json
 import os
 import socket
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from caisson_lib.base.descriptors import readable, writable
 
 # A document of 4 MiB, in which every character is escaped twice over.
 MAX_BYTES = 32 << 20
@@ -38,7 +38,6 @@ class Channel:
         fields = json.dumps(message.fields).encode() if message.fields else b""
         left = memoryview(_LENGTHS.pack(len(fields), len(message.data)) + fields + message.data)
         descriptors = [] if message.descriptor is None else [message.descriptor]
-        loop = asyncio.get_running_loop()
         while left:
             try:
                 if descriptors:
@@ -49,7 +48,7 @@ class Channel:
                 else:
                     left = left[self._socket.send(left) :]
             except BlockingIOError:
-                await self._ready(loop.add_writer, loop.remove_writer)
+                await writable(self._socket.fileno())
 
     async def receive(self) -> Message:
         descriptors: list[int] = []
@@ -68,15 +67,14 @@ class Channel:
 
     async def receive_descriptor(self) -> int:
         """One that comes with a single byte."""
-        loop = asyncio.get_running_loop()
-        await self._ready(loop.add_reader, loop.remove_reader)
+        await readable(self._socket.fileno())
         if not (received := socket.recv_fds(self._socket, 1, 1)[1]):
             raise ConnectionResetError
         os.set_inheritable(received[0], False)
         return received[0]
 
     async def _read(self, count: int, descriptors: list[int]) -> bytes:
-        loop, pieces = asyncio.get_running_loop(), []
+        pieces = []
         while count:
             try:
                 if self._takes_descriptors:
@@ -85,18 +83,10 @@ class Channel:
                 else:
                     piece = self._socket.recv(min(count, 1 << 20))
             except BlockingIOError:
-                await self._ready(loop.add_reader, loop.remove_reader)
+                await readable(self._socket.fileno())
                 continue
             if not piece:
                 raise ConnectionResetError
             pieces.append(piece)
             count -= len(piece)
         return b"".join(pieces)
-
-    async def _ready(self, add: Callable[..., object], remove: Callable[[int], object]) -> None:
-        ready, descriptor = asyncio.Event(), self._socket.fileno()
-        add(descriptor, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            remove(descriptor)
