@@ -33,6 +33,8 @@ class NetgwSettings(Section):
     # private addresses, and is not in use on the internet.
     stand_in_range: IPv4Network = IPv4Network("11.0.0.0/8")
     max_connections_per_sandbox: int = Field(default=512, ge=1, le=65536)
+    # In each direction. 0 is no limit.
+    max_mib_per_second_per_sandbox: int = Field(default=500, ge=0, le=10_000)
     # 0 is one for each core.
     max_proxies_per_tenant: int = Field(default=0, ge=0, le=256)
     spare_namespaces: int = Field(default=4, ge=0, le=256)

@@ -26,6 +26,11 @@ class VmmSettings(Section):
     # With less than this free, no sandbox starts, and the one filling the disk is paused.
     # Snapshots are stored and unpacked until half of it is left.
     disk_reserve_mib: int = Field(default=512, ge=0)
+    # For each sandbox, reads and writes together. Zero is no limit.
+    disk_mib_per_second: int = Field(default=800, ge=0, le=100_000)
+    disk_operations_per_second: int = Field(default=20_000, ge=0, le=10_000_000)
+    # How much of one drive's writes may wait in the host's page cache. Zero is no limit.
+    disk_dirty_mib: int = Field(default=16, ge=0, le=65536)
     # Kernels, templates and downloads. Installations on one host can share it.
     cache_dir: Path | None = None
     # A folder with `firecracker` and `jailer`, in place of the pinned official release.
@@ -44,6 +49,14 @@ class VmmSettings(Section):
     # How long a guest may take over a boot, and over any other answer that the vmm needs.
     boot_timeout_seconds: float = Field(default=180, gt=0)
     guest_timeout_seconds: float = Field(default=60, gt=0)
+
+    @field_validator("disk_mib_per_second", "disk_operations_per_second")
+    @classmethod
+    def _check_disk_limit(cls, limit: int, info: ValidationInfo) -> int:
+        least = 4 if info.field_name == "disk_mib_per_second" else 100
+        if 0 < limit < least:
+            raise ValueError(f"a guest needs at least {least} to answer in time. 0 is no limit")
+        return limit
 
     @field_validator("registry_mirrors")
     @classmethod

@@ -39,6 +39,8 @@ DURABLE = "durable"
 CHANGED = "changed"
 # How many bytes were written, as a 64-bit number.
 WRITTEN = "written"
+# The bytes and the requests that this pager has served, read or written, as two such numbers.
+TRAFFIC = "traffic"
 
 _TARGET = f"../../{MOUNT}/"
 

@@ -36,6 +36,17 @@ def written_bytes(drive: Path) -> int:
     return int.from_bytes((folder / served.WRITTEN).read_bytes(), "little") if folder else 0
 
 
+def traffic(drive: Path) -> tuple[int, int] | None:
+    """The bytes and requests that the pager has served since it started. None for a plain drive."""
+    if not (folder := served.folder_of(drive)):
+        return None
+    try:
+        counts = (folder / served.TRAFFIC).read_bytes()
+    except FileNotFoundError:
+        counts = b""
+    return int.from_bytes(counts[:8], "little"), int.from_bytes(counts[8:], "little")
+
+
 def changed_bytes(drive: Path) -> int:
     """Since `take_changes`."""
     folder = served.folder_of(drive)
