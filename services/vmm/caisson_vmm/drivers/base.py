@@ -7,6 +7,7 @@ notices the process's exit, and destroys the jail.
 
 import asyncio
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE
@@ -16,6 +17,7 @@ from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm.host.jail import Jail
 from caisson_vmm.images.programs import Progress
+from caisson_vmm.model.drive_limits import DriveLimit
 from caisson_vmm.store.delta import Patch
 
 MAX_STATE_BYTES = 16 << 20
@@ -38,6 +40,8 @@ class Saved:
 class Driver(Protocol):
     # The VMM's own memory, beyond the guest's.
     overhead_mib: int
+    # Whether several drives can draw on one limit.
+    groups_drives: bool
 
     async def platform(self) -> Platform:
         """What new VMs run on. It downloads nothing, and is cheap when repeated."""
@@ -68,6 +72,9 @@ class Driver(Protocol):
 
     async def grow_drive(self, jail: Jail, name: str) -> None:
         """Tells the guest the present size of a drive's file."""
+
+    async def limit_drives(self, jail: Jail, limits: Mapping[str, DriveLimit]) -> None:
+        """Replaces these drives' limits, on a VM that runs or is paused."""
 
 
 async def version_of(program: str | Path, pattern: bytes) -> str:

@@ -10,7 +10,7 @@ import logging
 import os
 import shutil
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -22,12 +22,14 @@ from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm.drivers.base import DriverError, Saved, read_state, version_of
 from caisson_vmm.drivers.detect import host_cpu, host_cpu_name, host_kernel
 from caisson_vmm.drivers.private_pages import changed_pages
+from caisson_vmm.drivers.throttling import qemu_throttle
 from caisson_vmm.host import layout, served
 from caisson_vmm.host.jail import Jail, short_path
 from caisson_vmm.host.sparse import clone
 from caisson_vmm.host.spawn import FIRST_PASSED
 from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
 from caisson_vmm.images.programs import Progress
+from caisson_vmm.model.drive_limits import DriveLimit
 
 PROGRAM = "qemu-system-x86_64"
 # x86-64-v2, which current wheels need. Newer vector units are slower to emulate than to lack.
@@ -99,6 +101,8 @@ def jail_arguments(uid: int, version: tuple[int, int]) -> list[str]:
 
 
 class Qemu:
+    groups_drives = True
+
     def __init__(self, emulated: bool, aslr: bool = True) -> None:
         self.overhead_mib = 384 if emulated else 192
         self._emulated, self._aslr = emulated, aslr
@@ -181,6 +185,11 @@ class Qemu:
         async with _monitor(jail) as monitor:
             size = served.backing(jail.folder / name).stat().st_size
             await monitor.execute("block_resize", {"device": name, "size": size})
+
+    async def limit_drives(self, jail: Jail, limits: Mapping[str, DriveLimit]) -> None:
+        async with _monitor(jail) as monitor:
+            for name, limit in limits.items():
+                await monitor.execute("block_set_io_throttle", qemu_throttle(name, limit))
 
     async def _launch(
         self, jail: Jail, shape: Shape, source: list[str], pass_fds: Sequence[int] = ()

@@ -12,7 +12,7 @@ as holes. So a restored VM's changed pages are taken from its process instead.
 import asyncio
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from caisson_vmm.drivers.base import DriverError, Saved, read_state, version_of
 from caisson_vmm.drivers.detect import host_cpu_name, host_kernel
 from caisson_vmm.drivers.firecracker.api import request
 from caisson_vmm.drivers.private_pages import changed_pages
+from caisson_vmm.drivers.throttling import firecracker_rate_limiter
 from caisson_vmm.host import fuse, layout, served
 from caisson_vmm.host.disk_budget import require_space
 from caisson_vmm.host.jail import Jail, short_path
@@ -33,6 +34,7 @@ from caisson_vmm.images.catalogue import Images
 from caisson_vmm.images.firecracker import PINNED
 from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
 from caisson_vmm.images.programs import Progress
+from caisson_vmm.model.drive_limits import DriveLimit
 from caisson_vmm.model.resources import MAX_CPUS
 from caisson_vmm.store.delta import Delta
 
@@ -106,6 +108,7 @@ def load_request(version: str) -> dict[str, object]:
 
 class Firecracker:
     overhead_mib = 128
+    groups_drives = False
 
     def __init__(self, images: Images) -> None:
         self._images = images
@@ -174,6 +177,11 @@ class Firecracker:
 
     async def grow_drive(self, jail: Jail, name: str) -> None:
         await _request(jail, "PATCH", f"/drives/{name}", drive_id=name, path_on_host=name)
+
+    async def limit_drives(self, jail: Jail, limits: Mapping[str, DriveLimit]) -> None:
+        for name, limit in limits.items():
+            limiter = firecracker_rate_limiter(limit)
+            await _request(jail, "PATCH", f"/drives/{name}", drive_id=name, rate_limiter=limiter)
 
     async def _folder_of(self, version: str, progress: Progress = lambda _: None) -> Path:
         if version not in self._programs:
