@@ -2,10 +2,26 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from caisson_guest.services.processes import cgroups
 from caisson_guest.system import linux
 from caisson_proto.guest.v1.agent_pb2 import PingResponse
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_uncounted_ticks = 0
+
+
+@contextmanager
+def not_counted() -> Iterator[None]:
+    """For a thread's work that must not make an idle sandbox look busy."""
+    global _uncounted_ticks
+    began = time.thread_time()
+    try:
+        yield
+    finally:
+        _uncounted_ticks += round((time.thread_time() - began) * _TICKS_PER_SECOND)
 
 
 def _cpu_ticks() -> tuple[int, int]:
@@ -13,7 +29,7 @@ def _cpu_ticks() -> tuple[int, int]:
     with open("/proc/stat", "rb") as file:
         ticks = [int(word) for word in file.readline().split()[1:9]]
     idle, iowait = ticks[3:5]
-    return sum(ticks) - idle - iowait, sum(ticks)
+    return sum(ticks) - idle - iowait - _uncounted_ticks, sum(ticks)
 
 
 class CommandsUsage:
