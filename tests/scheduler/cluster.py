@@ -36,6 +36,7 @@ from caisson_scheduler.main import running
 from tests.scheduler.stand_ins import Vault, Worker
 
 _QUICK = {
+    "default_wait_seconds": 0,
     "pool_size": 0,
     "pool_max_size": 0,
     "reconcile_seconds": 0.1,

@@ -30,6 +30,11 @@ class SchedulerSettings(Section):
     pool_idle_seconds: float = Field(default=24 * 3600, gt=0)
     # How many VMs one fork, or the work that no caller waits for, starts or stores at once.
     parallel_machines: int = Field(default=8, ge=1, le=256)
+    # How long a call waits for room or for a quota if it does not say, and the most that it may.
+    default_wait_seconds: int = Field(default=60, ge=0, lt=2**32)
+    max_wait_seconds: int = Field(default=6 * 3600, ge=0, lt=2**32)
+    # How many calls of one tenant's may wait at once.
+    max_waiting: int = Field(default=2000, ge=0)
     # How often records are compared with workers, and so how late a timer can be.
     reconcile_seconds: float = Field(default=2, gt=0)
     # A worker that is silent for this long gets no new sandboxes. It keeps those that it has.

@@ -51,6 +51,7 @@ from caisson_scheduler.operations.create import Creator
 from caisson_scheduler.operations.verbs import VERBS
 from caisson_scheduler.operations.volumes import Volumes
 from caisson_scheduler.placement.pool_demand import PoolDemand
+from caisson_scheduler.placement.queue import Queue
 from caisson_scheduler.placement.worker_cache import WorkerCache
 from caisson_scheduler.rpc.builds import BuildServicer
 from caisson_scheduler.rpc.fleet import FleetServicer
@@ -82,12 +83,13 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         tasks, cache, demand = await enter(Tasks()), WorkerCache(), PoolDemand()
         own, clustered, me = settings.scheduler, settings.cluster.enabled, session.replica_id
 
+        queue = Queue(own, database, me)
         issuer = KeyIssuer(database, keys)
         runner = OperationRunner(VERBS, own, database, session, vmm, vault, cache, tasks)
-        lifecycle = Lifecycle(runner, own, database, cache, tasks)
+        lifecycle = Lifecycle(runner, own, database, cache, tasks, queue)
         catalog = Catalog(own, database, vmm, cache)
         creator = Creator(
-            runner, catalog, cipher, demand, own, database, vmm, cache, tasks, me, clustered
+            runner, catalog, cipher, demand, own, database, vmm, cache, tasks, me, clustered, queue
         )
         volumes = Volumes(runner, lifecycle, own, database, vmm, cache, tasks, me)
         pools = WarmPools(runner, demand, own, database, vmm, cache, tasks, me, clustered)
@@ -97,6 +99,7 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         builds = BuildController(catalog, creator, lifecycle, cipher, own, database, vmm, tasks, me)
         eraser = Eraser(lifecycle, keys, database, vault, tasks, me)
         await reopen(database, clustered)
+        await queue.advance()
         stack.enter_context(reporting(partial(read_gauges, database, OperationAges())))
 
         pause = own.reconcile_seconds
@@ -132,4 +135,5 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
             ),
         }
         await enter(transport.serve({service_of(file): one for file, one in servicers.items()}))
+        await enter(queue.running())
         yield runner

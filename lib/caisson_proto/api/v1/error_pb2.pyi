@@ -41,9 +41,9 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_PROCESS_NOT_FOUND: _ErrorReason.ValueType  # 11
     ERROR_REASON_ALREADY_EXISTS: _ErrorReason.ValueType  # 12
     ERROR_REASON_IMPOSSIBLE_SIZE: _ErrorReason.ValueType  # 13
-    """No worker could hold a sandbox of this size, even when empty."""
+    """The workers could not hold a sandbox of this size, or so many forks, even when empty."""
     ERROR_REASON_NO_CAPACITY: _ErrorReason.ValueType  # 14
-    """Every worker is full. Retry later, or delete a sandbox."""
+    """Every worker stayed full for as long as the call could wait. Retry later, or delete a sandbox."""
     ERROR_REASON_WRONG_STATE: _ErrorReason.ValueType  # 15
     """The record's state does not allow the call, such as a volume that already has a writer."""
     ERROR_REASON_SANDBOX_LOST: _ErrorReason.ValueType  # 16
@@ -96,9 +96,9 @@ ERROR_REASON_FILE_NOT_FOUND: ErrorReason.ValueType  # 10
 ERROR_REASON_PROCESS_NOT_FOUND: ErrorReason.ValueType  # 11
 ERROR_REASON_ALREADY_EXISTS: ErrorReason.ValueType  # 12
 ERROR_REASON_IMPOSSIBLE_SIZE: ErrorReason.ValueType  # 13
-"""No worker could hold a sandbox of this size, even when empty."""
+"""The workers could not hold a sandbox of this size, or so many forks, even when empty."""
 ERROR_REASON_NO_CAPACITY: ErrorReason.ValueType  # 14
-"""Every worker is full. Retry later, or delete a sandbox."""
+"""Every worker stayed full for as long as the call could wait. Retry later, or delete a sandbox."""
 ERROR_REASON_WRONG_STATE: ErrorReason.ValueType  # 15
 """The record's state does not allow the call, such as a volume that already has a writer."""
 ERROR_REASON_SANDBOX_LOST: ErrorReason.ValueType  # 16
@@ -144,7 +144,9 @@ class Error(_message.Message):
     message: _builtins.str
     """The cause and the fix, for people."""
     retry_after_seconds: _builtins.int
-    """How long to wait before trying again, as in Retry-After. With RATE_LIMITED and NO_CAPACITY."""
+    """How long to wait before trying again, as in Retry-After. With RATE_LIMITED and NO_CAPACITY,
+    and with QUOTA_EXCEEDED from a call that needs a VM and could fit the quota later.
+    """
     def __init__(
         self,
         *,

@@ -458,6 +458,7 @@ class CreateSandboxRequest(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     template: _builtins.str
     """A template or a snapshot, by name or id, or a template's `name:tag`. The default is `base`."""
     scope: _builtins.str
@@ -472,6 +473,10 @@ class CreateSandboxRequest(_message.Message):
     """Starts it with a lease. See RenewLease."""
     cold: _builtins.bool
     """Boot from the disk of the snapshot that `template` names, without its memory and processes."""
+    wait_seconds: _builtins.int
+    """How long it may wait for room or for a quota. Zero refuses at once. The default is the
+    operator's, 60 unless changed.
+    """
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -508,12 +513,15 @@ class CreateSandboxRequest(_message.Message):
         lease_seconds: _builtins.int = ...,
         cold: _builtins.bool = ...,
         ingress: Global___Ingress | None = ...,
+        wait_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "labels", b"labels", "lease_seconds", b"lease_seconds", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "labels", b"labels", "lease_seconds", b"lease_seconds", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
 
 Global___CreateSandboxRequest: _TypeAlias = CreateSandboxRequest  # noqa: Y015
 
@@ -887,22 +895,30 @@ class ResumeSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     cold: _builtins.bool
     """Boot from the disk alone. Files stay; memory and processes are lost."""
     idempotency_key: _builtins.str
+    wait_seconds: _builtins.int
+    """How long it may wait for room or for a quota. Zero refuses at once. The default is the
+    operator's, 60 unless changed.
+    """
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         cold: _builtins.bool = ...,
         idempotency_key: _builtins.str = ...,
+        wait_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "cold", b"cold", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
 
 Global___ResumeSandboxRequest: _TypeAlias = ResumeSandboxRequest  # noqa: Y015
 
@@ -934,6 +950,7 @@ class RollbackSandboxRequest(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     snapshot: _builtins.str
     """A snapshot's name or id. The default is the sandbox's last snapshot or, if it has none, the
@@ -942,6 +959,10 @@ class RollbackSandboxRequest(_message.Message):
     idempotency_key: _builtins.str
     cold: _builtins.bool
     """Boot from the snapshot's disk, without its memory and processes."""
+    wait_seconds: _builtins.int
+    """How long it may wait for room or for a quota. Zero refuses at once. The default is the
+    operator's, 60 unless changed.
+    """
     def __init__(
         self,
         *,
@@ -949,12 +970,15 @@ class RollbackSandboxRequest(_message.Message):
         snapshot: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
         cold: _builtins.bool = ...,
+        wait_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold", b"cold", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "cold", b"cold", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "snapshot", b"snapshot", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
 
 Global___RollbackSandboxRequest: _TypeAlias = RollbackSandboxRequest  # noqa: Y015
 
@@ -987,10 +1011,15 @@ class ForkSandboxRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     TIMERS_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     count: _builtins.int
     """The default is 1."""
     idempotency_key: _builtins.str
+    wait_seconds: _builtins.int
+    """How long it may wait for room or for a quota. Zero refuses at once. The default is the
+    operator's, 60 unless changed.
+    """
     @_builtins.property
     def timers(self) -> Global___Timers:
         """Where the forks' timers differ from their parent's."""
@@ -1007,12 +1036,15 @@ class ForkSandboxRequest(_message.Message):
         idempotency_key: _builtins.str = ...,
         timers: Global___Timers | None = ...,
         ingress: Global___Ingress | None = ...,
+        wait_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ingress", b"ingress", "timers", b"timers"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "ingress", b"ingress", "timers", b"timers", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "sandbox_id", b"sandbox_id", "timers", b"timers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "count", b"count", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "sandbox_id", b"sandbox_id", "timers", b"timers", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
 
 Global___ForkSandboxRequest: _TypeAlias = ForkSandboxRequest  # noqa: Y015
 
@@ -1035,6 +1067,99 @@ class ForkSandboxResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ForkSandboxResponse: _TypeAlias = ForkSandboxResponse  # noqa: Y015
+
+@_typing.final
+class ListQueueRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    idempotency_key: _builtins.str
+    """Only the call that was made with this key, by a key of the caller's scope."""
+    sandbox_id: _builtins.str
+    """Only calls that fork or restore this sandbox."""
+    def __init__(
+        self,
+        *,
+        idempotency_key: _builtins.str = ...,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListQueueRequest: _TypeAlias = ListQueueRequest  # noqa: Y015
+
+@_typing.final
+class ListQueueResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingCall]:
+        """The first 10,000."""
+
+    def __init__(
+        self,
+        *,
+        calls: _abc.Iterable[Global___WaitingCall] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListQueueResponse: _TypeAlias = ListQueueResponse  # noqa: Y015
+
+@_typing.final
+class WaitingCall(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERB_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    WAITS_FOR_FIELD_NUMBER: _builtins.int
+    AHEAD_FIELD_NUMBER: _builtins.int
+    JOIN_TIME_FIELD_NUMBER: _builtins.int
+    verb: _builtins.str
+    """Such as `create`, `fork`, `resume` or `rollback`."""
+    scope: _builtins.str
+    sandbox_id: _builtins.str
+    """The sandbox that it forks or restores."""
+    count: _builtins.int
+    """How many VMs it needs, and the size of each."""
+    waits_for: _builtins.str
+    """`room` or `quota`."""
+    ahead: _builtins.int
+    """How many calls are before it in its line. Each tenant has a line of its own for its quotas."""
+    @_builtins.property
+    def shape(self) -> Global___Shape: ...
+    @_builtins.property
+    def join_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        verb: _builtins.str = ...,
+        scope: _builtins.str = ...,
+        sandbox_id: _builtins.str = ...,
+        count: _builtins.int = ...,
+        shape: Global___Shape | None = ...,
+        waits_for: _builtins.str = ...,
+        ahead: _builtins.int = ...,
+        join_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["join_time", b"join_time", "shape", b"shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "count", b"count", "join_time", b"join_time", "sandbox_id", b"sandbox_id", "scope", b"scope", "shape", b"shape", "verb", b"verb", "waits_for", b"waits_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitingCall: _TypeAlias = WaitingCall  # noqa: Y015
 
 @_typing.final
 class GetSandboxMetricsRequest(_message.Message):

@@ -95,6 +95,11 @@ class SandboxServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsResponse.FromString,
                 _registered_method=True)
+        self.ListQueue = channel.unary_unary(
+                '/caisson.api.v1.SandboxService/ListQueue',
+                request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ListQueueRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ListQueueResponse.FromString,
+                _registered_method=True)
         self.WatchEvents = channel.unary_stream(
                 '/caisson.api.v1.SandboxService/WatchEvents',
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.WatchEventsRequest.SerializeToString,
@@ -192,6 +197,13 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListQueue(self, request, context):
+        """Lists the calls that wait for room or for a quota, in the order of their turns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchEvents(self, request, context):
         """Streams changes to sandboxes, in order.
         """
@@ -261,6 +273,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.GetSandboxMetrics,
                     request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsResponse.SerializeToString,
+            ),
+            'ListQueue': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListQueue,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ListQueueRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ListQueueResponse.SerializeToString,
             ),
             'WatchEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchEvents,
@@ -593,6 +610,33 @@ class SandboxService:
             '/caisson.api.v1.SandboxService/GetSandboxMetrics',
             caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_sandbox__pb2.GetSandboxMetricsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListQueue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.SandboxService/ListQueue',
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.ListQueueRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.ListQueueResponse.FromString,
             options,
             channel_credentials,
             insecure,

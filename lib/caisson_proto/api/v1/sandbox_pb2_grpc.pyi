@@ -61,6 +61,8 @@ class SandboxServiceStub:
     """Makes independent copies, memory and processes included. All of them start, or none."""
     GetSandboxMetrics: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]
     """Returns the sandbox's use of CPU, memory and disk since its VM started. It wakes nothing."""
+    ListQueue: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ListQueueRequest, _sandbox_pb2.ListQueueResponse]
+    """Lists the calls that wait for room or for a quota, in the order of their turns."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_sandbox_pb2.WatchEventsRequest, _sandbox_pb2.WatchEventsResponse]
     """Streams changes to sandboxes, in order."""
 
@@ -97,6 +99,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Makes independent copies, memory and processes included. All of them start, or none."""
     GetSandboxMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]  # type: ignore[assignment]
     """Returns the sandbox's use of CPU, memory and disk since its VM started. It wakes nothing."""
+    ListQueue: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ListQueueRequest, _sandbox_pb2.ListQueueResponse]  # type: ignore[assignment]
+    """Lists the calls that wait for room or for a quota, in the order of their turns."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_sandbox_pb2.WatchEventsRequest, _sandbox_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams changes to sandboxes, in order."""
 
@@ -202,6 +206,14 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.GetSandboxMetricsResponse, _abc.Awaitable[_sandbox_pb2.GetSandboxMetricsResponse]]:
         """Returns the sandbox's use of CPU, memory and disk since its VM started. It wakes nothing."""
+
+    @_abc_1.abstractmethod
+    def ListQueue(
+        self,
+        request: _sandbox_pb2.ListQueueRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.ListQueueResponse, _abc.Awaitable[_sandbox_pb2.ListQueueResponse]]:
+        """Lists the calls that wait for room or for a quota, in the order of their turns."""
 
     @_abc_1.abstractmethod
     def WatchEvents(

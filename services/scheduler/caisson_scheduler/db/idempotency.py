@@ -1,5 +1,6 @@
 """Idempotency keys. A key is noted when its operation begins, and forgotten if that fails."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,10 +28,16 @@ class PriorCall(NamedTuple):
 def identify(scope: str, key: str, message: Message) -> IdempotencyKey | None:
     if not key:
         return None
+    # A repeat may have less time left than the call that it repeats.
+    if "wait_seconds" in message.DESCRIPTOR.fields_by_name:
+        message = copy.copy(message)
+        message.ClearField("wait_seconds")
     body = message.DESCRIPTOR.full_name.encode() + message.SerializeToString(deterministic=True)
-    return IdempotencyKey(
-        hashlib.sha256(f"{scope} {key}".encode()).digest(), hashlib.sha256(body).digest()
-    )
+    return IdempotencyKey(digest(scope, key), hashlib.sha256(body).digest())
+
+
+def digest(scope: str, key: str) -> bytes:
+    return hashlib.sha256(f"{scope} {key}".encode()).digest()
 
 
 async def find(connection: Connection, key: IdempotencyKey) -> PriorCall | None:

@@ -1,7 +1,9 @@
 """Begins an operation on a sandbox that exists: checks its state, prepares, places and records."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from caisson_lib.base.tasks import Tasks
@@ -18,6 +20,7 @@ from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import Verb, decide
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover
+from caisson_scheduler.placement.queue import Queue, Ticket
 from caisson_scheduler.placement.worker_cache import WorkerCache
 
 
@@ -34,31 +37,53 @@ class Lifecycle:
     database: Database
     worker_cache: WorkerCache
     tasks: Tasks
+    queue: Queue
 
     async def perform(
-        self, sandbox_id: str, draft: Operation, scope: str = "", key: IdempotencyKey | None = None
+        self,
+        sandbox_id: str,
+        draft: Operation,
+        scope: str = "",
+        key: IdempotencyKey | None = None,
+        wait_seconds: float | None = None,
     ) -> OperationResult:
-        """Waits for any operation under way first. A sandbox outside `scope` looks absent."""
+        """Waits for any operation under way first. A sandbox outside `scope` looks absent.
 
-        async def attempt() -> OperationResult:
+        One that needs room waits its turn for `wait_seconds`, or for the default time.
+        """
+
+        async def attempt(ticket: Ticket) -> OperationResult:
             while True:
                 sandbox = await self.runner.settled(sandbox_id, scope)
                 if (earlier := await self.runner.replay(key)) is not None:
                     return OperationResult(await self.runner.visible(sandbox_id, scope), earlier)
                 with suppress(RacedError):
-                    return await self._apply(sandbox, draft, key)
+                    return await self._apply(sandbox, draft, key, ticket)
 
-        return await retry_until_worker_online(self.settings.patience_seconds, attempt)
+        patience = self.settings.patience_seconds
+        with self.queue.ticket(draft.verb, key, wait_seconds) as ticket:
+            return await ticket.in_turn(
+                partial(retry_until_worker_online, patience, partial(attempt, ticket))
+            )
 
-    async def perform_if_unchanged(self, sandbox_id: str, version: int, draft: Operation) -> None:
+    async def perform_when_room(self, sandbox_id: str, version: int, draft: Operation) -> None:
+        """As `perform_if_unchanged`, but it waits for room with no deadline, before all callers."""
+        with self.queue.ticket(draft.verb, None, math.inf) as ticket:
+            await ticket.in_turn(
+                partial(self.perform_if_unchanged, sandbox_id, version, draft, ticket)
+            )
+
+    async def perform_if_unchanged(
+        self, sandbox_id: str, version: int, draft: Operation, ticket: Ticket | None = None
+    ) -> None:
         """Does what was decided on at `version`, unless something has happened since."""
         sandbox = await self.runner.read(sandbox_id)
         if sandbox and sandbox.version == version and sandbox.operation is None:
             with suppress(RacedError):
-                await self._apply(sandbox, draft, None)
+                await self._apply(sandbox, draft, None, ticket)
 
     async def _apply(
-        self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None
+        self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None, ticket: Ticket | None
     ) -> OperationResult:
         transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
         if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
@@ -72,7 +97,9 @@ class Lifecycle:
                     if not draft.reason:
                         await sandboxes.stay_suspended(connection, sandbox.id, "")
             return OperationResult(sandbox, [])
-        failover = Failover(self.worker_cache)
+        if ticket:
+            ticket.sandbox = sandbox
+        failover = Failover(self.worker_cache, ticket)
         while True:
             with failover.attempt():
                 attempt = self._record_and_drive(sandbox, draft, key, failover)
@@ -89,7 +116,7 @@ class Lifecycle:
         operation = replace(draft, id=new_id())
         context = self.runner.context(sandbox, operation)
         with self.runner.driving(operation.id):
-            async with self.database.transaction() as connection:
+            async with failover.placing(), self.database.transaction() as connection:
                 result_ids = await operation.prepare(context, connection)
                 await idempotency.note(connection, key, operation.id, sandbox.id, result_ids)
                 placements = await operation.place(context, connection, failover)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
@@ -24,7 +25,6 @@ from caisson_scheduler.db import (
     RacedError,
     idempotency,
     objects,
-    quotas,
     recordings,
     restore_points,
     sandboxes,
@@ -57,6 +57,7 @@ from caisson_scheduler.operations.catalog import DEFAULT_TEMPLATE, Catalog
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
 from caisson_scheduler.placement.pool_demand import PoolDemand
+from caisson_scheduler.placement.queue import Queue, Ticket, wait_of
 from caisson_scheduler.placement.worker_cache import WorkerCache
 
 _UNUSABLE_BASE = "The template was prepared, but no VM started from it. See the vmm's log."
@@ -104,21 +105,27 @@ class Creator:
     tasks: Tasks
     replica_id: int
     clustered: bool
+    queue: Queue
 
     async def create(
         self, asked: CreateSandboxRequest, scope: str, *, bounded: bool = True
     ) -> Sandbox:
         """Its scope's lifetimes apply if it is `bounded`."""
-        plan, sandbox = await self._plan(asked, scope, bounded), None
+        plan = await self._plan(asked, scope, bounded)
+        with self.queue.ticket(Verb.CREATE, plan.key, wait_of(asked)) as ticket:
+            return await ticket.in_turn(partial(self._claim_or_place, plan, ticket))
+
+    async def _claim_or_place(self, plan: _Plan, ticket: Ticket) -> Sandbox:
+        asked, sandbox = plan.asked, None
         poolable = self.settings.pool_size and not (asked.skip_pool or asked.volumes or asked.cold)
         # A built-in template's name is its pool's too, which saves the usual create a lookup.
         if poolable and is_name(plan.draft.template):
-            sandbox = await self.tasks.finish(self._claim(plan))
+            sandbox = await self.tasks.finish(self._claim(plan, ticket))
         if not sandbox:
             plan = await self._resolve(plan)
             if poolable and plan.operation.template_key:
-                sandbox = await self.tasks.finish(self._claim(plan))
-        sandbox = sandbox or await self._place_with_retries(plan)
+                sandbox = await self.tasks.finish(self._claim(plan, ticket))
+        sandbox = sandbox or await self._place_with_retries(plan, ticket)
         if poolable and not sandbox.object_id:
             self.demand.add(PoolKey(plan.pool.template, sandbox.shape), sandbox.scope)
         return sandbox
@@ -174,19 +181,28 @@ class Creator:
         draft = replace(plan.draft, env=await self.cipher.seal_env(plan.draft.scope, env))
         return replace(plan, draft=draft, snapshot_id=snapshot_id)
 
-    async def _claim(self, plan: _Plan) -> Sandbox | None:
+    async def _claim(self, plan: _Plan, ticket: Ticket) -> Sandbox | None:
+        if not ticket.may_claim(plan.draft.scope):
+            return None
         template, owner = plan.pool.template, self.replica_id
         operation = replace(plan.operation, id=new_id())
         draft = replace(plan.draft, operation=operation.dump())
         with self.runner.driving(operation.id), suppress(_WarmVmUnusableError):
-            sandbox = await self.database.query(
-                sandboxes.claim_warm, draft, template, owner, plan.key
-            )
-            return sandbox and await self.runner.drive(sandbox, operation)
+            try:
+                sandbox = await self.database.query(
+                    sandboxes.claim_warm, draft, template, owner, plan.key
+                )
+            except CaissonError as error:
+                if error.reason != Reason.QUOTA_EXCEEDED:
+                    raise
+                return None  # Placing meets the same quota, and waits for it.
+            if sandbox:
+                ticket.end("served")
+                return await self.runner.drive(sandbox, operation)
         return None
 
-    async def _place_with_retries(self, plan: _Plan) -> Sandbox:
-        failover = Failover(self.worker_cache)
+    async def _place_with_retries(self, plan: _Plan, ticket: Ticket) -> Sandbox:
+        failover = Failover(self.worker_cache, ticket)
         retry_timeout = self.settings.patience_seconds
         deadline = time.monotonic() + retry_timeout
         prepared: list[str] = []
@@ -220,7 +236,7 @@ class Creator:
         """One attempt: reserves capacity on a worker, records the sandbox there and starts it."""
         sandbox_id, operation_id = new_id(), new_id()
         with self.runner.driving(operation_id):
-            async with self.database.transaction() as connection:
+            async with failover.placing(), self.database.transaction() as connection:
                 await idempotency.note(connection, plan.key, operation_id, sandbox_id, [sandbox_id])
                 # Looked up in the transaction that holds them, since either may be deleted.
                 plan = await _with_snapshot(connection, self.worker_cache, plan)
@@ -258,7 +274,6 @@ class Creator:
                 f"Template {draft.template!r} has yet to be prepared for {draft.shape}. "
                 "Call PrepareTemplate, or create without require_prepared.",
             )
-        await self.database.query(quotas.check_sandbox, draft.scope, draft.shape)
         await connect_first(self.vmm, self.worker_cache, worker.id, address)
         with starting_on(worker.id, self.worker_cache):
             async with lending_for_template(self.database, address, plan.pool.template):

@@ -5,7 +5,7 @@ steers only the same tenant's starts of the same template. It makes no worker un
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from caisson_lib.base.errors import CaissonError, Reason
@@ -15,6 +15,7 @@ from caisson_scheduler.clients.retry import StartError, is_outage
 from caisson_scheduler.clients.vmm import VmmClient, WorkerLostError
 from caisson_scheduler.model.placement import NoWorkerError, Placement, PlacementRequest
 from caisson_scheduler.placement import reservation
+from caisson_scheduler.placement.queue import Ticket
 from caisson_scheduler.placement.worker_cache import WorkerCache
 
 # On how many workers a start is tried, by why it failed. A boot that hangs takes minutes to fail.
@@ -59,10 +60,14 @@ def starting_on(worker_id: str, cache: WorkerCache, movable: bool = True) -> Ite
 
 
 class Failover:
-    """One call's attempts. Loop over `with attempt()`, and place with `reserve`."""
+    """One call's attempts. Loop over `with attempt()`, and `reserve` within `placing()`.
 
-    def __init__(self, cache: WorkerCache) -> None:
+    With a ticket it waits its turn. A start that has failed had its turn, and does not wait again.
+    """
+
+    def __init__(self, cache: WorkerCache, ticket: Ticket | None = None) -> None:
         self._cache = cache
+        self._ticket = ticket
         self._failures: list[StartError] = []
         self._source = ("", "")
 
@@ -78,7 +83,13 @@ class Failover:
     async def reserve(
         self, connection: Connection, request: PlacementRequest, scope: str, count: int = 1
     ) -> list[Placement]:
-        return await reservation.reserve(connection, self._cache, self.steer(request, scope), count)
+        request = self.steer(request, scope)
+        if self._ticket and not self._failures:
+            request = self._ticket.ask(request, scope, count)
+        return await reservation.reserve(connection, self._cache, request, count)
+
+    def placing(self) -> AbstractAsyncContextManager[None]:
+        return self._ticket.placing() if self._ticket else nullcontext()
 
     @contextmanager
     def attempt(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from caisson_lib.database import Database
 from caisson_lib.rpc.caller import current_caller
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 from caisson_scheduler.clients.vmm import VmmClient
-from caisson_scheduler.db import idempotency, leases, sandboxes
+from caisson_scheduler.db import idempotency, leases, sandboxes, waiters
 from caisson_scheduler.db.replicas import ReplicaSession
 from caisson_scheduler.db.sandboxes import SandboxFilter
 from caisson_scheduler.engine.lifecycle import Lifecycle, OperationResult
@@ -19,6 +19,7 @@ from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.records import public_state
 from caisson_scheduler.model.states import State
+from caisson_scheduler.model.timestamps import timestamp
 from caisson_scheduler.operations.create import Creator
 from caisson_scheduler.operations.delete import Delete
 from caisson_scheduler.operations.fork import Fork
@@ -27,8 +28,10 @@ from caisson_scheduler.operations.resume import ColdResume, Resume
 from caisson_scheduler.operations.rollback import Rollback
 from caisson_scheduler.operations.suspend import Suspend
 from caisson_scheduler.operations.update import Update
+from caisson_scheduler.placement.queue import wait_of
 from caisson_scheduler.rpc.event_stream import read_events
 
+_MOST_LISTED = 10_000
 _Mutation = (
     pb.UpdateSandboxRequest
     | pb.DeleteSandboxRequest
@@ -61,7 +64,7 @@ class SandboxServicer:
     async def _perform(self, asked: _Mutation, draft: Operation) -> OperationResult:
         scope = current_caller().scope
         key = idempotency.identify(scope, asked.idempotency_key, asked)
-        return await self.lifecycle.perform(asked.sandbox_id, draft, scope, key)
+        return await self.lifecycle.perform(asked.sandbox_id, draft, scope, key, wait_of(asked))
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest) -> pb.CreateSandboxResponse:
         sandbox = await self.creator.create(request, current_caller().scope)
@@ -131,6 +134,28 @@ class SandboxServicer:
         sandbox = await self.runner.visible(request.sandbox_id, current_caller().scope)
         samples = await self.vmm.usage(sandbox) if sandbox.worker_id else []
         return pb.GetSandboxMetricsResponse(samples=samples)
+
+    async def ListQueue(self, request: pb.ListQueueRequest) -> pb.ListQueueResponse:
+        scope, key = current_caller().scope, request.idempotency_key
+        digest = idempotency.digest(scope, key) if key else None
+        found = await self.database.query(
+            waiters.listed, scope, digest, request.sandbox_id, _MOST_LISTED
+        )
+        return pb.ListQueueResponse(
+            calls=[
+                pb.WaitingCall(
+                    verb=each.verb,
+                    scope=each.scope,
+                    sandbox_id=each.sandbox_id,
+                    count=each.demand.count,
+                    shape=each.demand.request.shape.to_proto(),
+                    waits_for=each.cause,
+                    ahead=each.ahead,
+                    join_time=timestamp(each.join_time),
+                )
+                for each in found
+            ]
+        )
 
     async def WatchEvents(
         self, request: pb.WatchEventsRequest
