@@ -10,6 +10,7 @@ from caisson._async.audit import AsyncAudit
 from caisson._async.builds import AsyncBuilds
 from caisson._async.keys import AsyncKeys
 from caisson._async.policies import AsyncPolicies
+from caisson._async.queue import AsyncQueue
 from caisson._async.quotas import AsyncQuotas
 from caisson._async.recordings import AsyncRecordings
 from caisson._async.scopes import AsyncScopes
@@ -59,6 +60,7 @@ class AsyncClient:
         self.builds = AsyncBuilds(self._transport)
         self.keys = AsyncKeys(self._transport)
         self.policies = AsyncPolicies(self._transport)
+        self.queue = AsyncQueue(self._transport)
         self.quotas = AsyncQuotas(self._transport)
         self.recordings = AsyncRecordings(self._transport)
         self.scopes = AsyncScopes(self._transport)

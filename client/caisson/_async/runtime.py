@@ -2,8 +2,17 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Hashable, Iterable
-from contextlib import asynccontextmanager
+import itertools
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Sequence,
+)
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import BinaryIO, TypeAlias, TypeVar
 
 import httpx
@@ -57,3 +66,17 @@ async def concurrently(work: Callable[[], Awaitable[None]]) -> AsyncGenerator[No
     finally:
         task.cancel()
         await asyncio.wait([task])
+
+
+def repeating(
+    step: Callable[[], Awaitable[bool]], pauses: Sequence[float]
+) -> AbstractAsyncContextManager[None]:
+    """Runs `step` after each pause, and then the last again, until it is false or the block ends."""
+
+    async def repeat() -> None:
+        for pause in itertools.chain(pauses, itertools.repeat(pauses[-1])):
+            await sleep(pause)
+            if not await step():
+                return
+
+    return concurrently(repeat)

@@ -1,8 +1,6 @@
 """`client.templates`: what sandboxes start from."""
 
 import hashlib
-import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
@@ -14,6 +12,7 @@ from caisson._async.transport import AsyncResource
 from caisson._inputs import arguments
 from caisson._model.convert import to_record
 from caisson._model.units import Size
+from caisson._progress import show
 from caisson._text import printable
 from caisson.errors import (
     CaissonError,
@@ -107,7 +106,7 @@ class AsyncTemplates(AsyncResource):
             build = (await call(starting, build_pb2.StartBuildResponse, repeatable=True)).build
             if not wait:
                 return to_record(Build, build)
-            return await AsyncBuilds(self._transport).wait(build.id, on_log=on_log or _show)
+            return await AsyncBuilds(self._transport).wait(build.id, on_log=on_log or show)
         except (UnavailableError, TemplateBuildFailedError):
             raise
         except BaseException:
@@ -162,7 +161,7 @@ class AsyncTemplates(AsyncResource):
         async with aclosing(stream) as replies:
             async for reply in replies:
                 if reply.progress:
-                    await runtime.notify(on_progress or _show, printable(reply.progress))
+                    await runtime.notify(on_progress or show, printable(reply.progress))
 
     async def list(self) -> list[Template]:
         reply = await self._transport.call(pb.ListTemplatesRequest(), pb.ListTemplatesResponse)
@@ -177,10 +176,3 @@ def _unchanged(chunks: Iterable[bytes], sha256: str) -> Iterator[bytes]:
         yield chunk
     if digest.hexdigest() != sha256:
         raise InvalidArgumentError("A file changed while it was being uploaded. Build again.")
-
-
-def _show(line: object) -> None:
-    if sys.stderr and sys.stderr.isatty():
-        print(f"caisson: {line}", file=sys.stderr)
-    else:
-        logging.getLogger("caisson").info("%s", line)

@@ -62,10 +62,11 @@ class AsyncTransport:
         repeatable: bool | None = None,
         body: Callable[[], AsyncIterable[bytes]] | None = None,
         no_timeout: bool = False,
+        more_time: float = 0,
     ) -> Reply:
         """Makes one call. `body` gives a raw body afresh for each attempt."""
         retry = self.retry(request, repeatable)
-        timeout = None if no_timeout else self._timeout
+        timeout = None if no_timeout or not self._timeout else self._timeout + more_time
         while True:
             try:
                 async with self._exchange(request, timeout, body() if body else None) as response:

@@ -15,6 +15,7 @@ from caisson._sync.audit import Audit
 from caisson._sync.builds import Builds
 from caisson._sync.keys import Keys
 from caisson._sync.policies import Policies
+from caisson._sync.queue import Queue
 from caisson._sync.quotas import Quotas
 from caisson._sync.recordings import Recordings
 from caisson._sync.scopes import Scopes
@@ -60,6 +61,7 @@ class Client:
         self.builds = Builds(self._transport)
         self.keys = Keys(self._transport)
         self.policies = Policies(self._transport)
+        self.queue = Queue(self._transport)
         self.quotas = Quotas(self._transport)
         self.recordings = Recordings(self._transport)
         self.scopes = Scopes(self._transport)

@@ -1,10 +1,11 @@
 """All that differs between blocking code and asyncio, beside `caisson._async.runtime`."""
 
 import _thread
+import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Annotated, BinaryIO, ParamSpec, TypeAlias, TypeVar, cast
 
@@ -89,3 +90,20 @@ def concurrently(work: Callable[[], None]) -> Generator[None, None, None]:
     """Runs `work`, which must not raise. It is not awaited: it may be reading a silent pipe."""
     threading.Thread(target=work, daemon=True).start()
     yield
+
+
+@contextmanager
+def repeating(step: Callable[[], bool], pauses: Sequence[float]) -> Generator[None, None, None]:
+    """Runs `step` after each pause, and then the last again, until it is false or the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        for pause in itertools.chain(pauses, itertools.repeat(pauses[-1])):
+            if ended.wait(pause) or not step():
+                return
+
+    with concurrently(repeat):
+        try:
+            yield
+        finally:
+            ended.set()

@@ -19,6 +19,7 @@ from caisson._sync.code import Contexts, context_id
 from caisson._sync.files import Files
 from caisson._sync.ports import Ports
 from caisson._sync.processes import OnOutput, Processes
+from caisson._sync.queue import OnProgress
 from caisson.records import Event, Result, SandboxInfo, Snapshot, State, Volume
 from caisson.records.code import CodeContext, Display, Execution
 from caisson_proto.api.v1 import code_pb2, snapshot_pb2
@@ -106,7 +107,8 @@ class Sandbox:
         public: bool = False,
         scope: str | None = None,
         cold: bool = False,
-        on_progress: Callable[[str], object] | None = None,
+        wait: Duration | None = None,
+        on_progress: OnProgress = None,
         client: Client | None = None,
     ) -> Self:
         """Starts a sandbox, and returns once it takes commands.
@@ -130,8 +132,10 @@ class Sandbox:
             public: Let anyone who knows the address reach its ports, with no token.
             scope: A scope at or below the key's own.
             cold: Boot from a snapshot's disk, without its memory and processes.
-            on_progress: Takes each line of a template's first build. By default, they are
-                shown if stderr is a terminal, and logged otherwise.
+            wait: How long to wait for room or for a quota. By default a minute, unless the
+                operator has changed that. Zero refuses at once.
+            on_progress: Takes each line of a template's first build, and news of a wait. By
+                default, they are shown if stderr is a terminal, and logged otherwise.
         """
         client = client or Client.default()
         request = pb.CreateSandboxRequest(
@@ -147,11 +151,12 @@ class Sandbox:
             ingress=pb.Ingress(public=True) if public else None,
             scope=scope or "",
             cold=cold,
+            wait_seconds=_wait_seconds(wait),
             require_prepared=True,
         )
         box = None
         with suppress(errors.TemplateNotReadyError):
-            box = cls._create(client, request)
+            box = cls._create(client, request, on_progress)
         if box is None:
             client.templates.prepare(
                 request.template or "base",
@@ -162,20 +167,23 @@ class Sandbox:
             )
             request.require_prepared = False
             request.idempotency_key = ""
-            box = cls._create(client, request)
+            box = cls._create(client, request, on_progress)
         if lease is not None:
             box._lease_seconds = request.lease_seconds
         return box
 
     @classmethod
-    def _create(cls, client: Client, request: pb.CreateSandboxRequest) -> Self:
+    def _create(
+        cls, client: Client, request: pb.CreateSandboxRequest, on_progress: OnProgress
+    ) -> Self:
         try:
-            reply = client._transport.call(request, pb.CreateSandboxResponse)
+            reply = client.queue._call(request, pb.CreateSandboxResponse, on_progress)
         except Exception:
             raise
         except BaseException:
             # Interrupted, and the server may finish regardless. The key finds what it made.
             brief = client._transport.with_timeout(_CLEAN_UP_SECONDS)
+            request.wait_seconds = 0
             with suppress(errors.CaissonError):
                 orphan = (brief.call(request, pb.CreateSandboxResponse)).sandbox
                 deletion = pb.DeleteSandboxRequest(sandbox_id=orphan.id)
@@ -215,7 +223,8 @@ class Sandbox:
             max_output: The result keeps this many bytes from the end of each stream.
         """
         message = arguments.command(command, env, cwd, user, timeout)
-        result = self.processes._run(message, stdin, on_stdout, on_stderr, max_output)
+        with self.client.queue._waking(self.id, self.info.state):
+            result = self.processes._run(message, stdin, on_stdout, on_stderr, max_output)
         if check and not result.ok:
             raise errors.CommandError(result)
         return result
@@ -294,10 +303,18 @@ class Sandbox:
         request = pb.SuspendSandboxRequest(sandbox_id=self.id)
         self._take((self._transport.call(request, pb.SuspendSandboxResponse)).sandbox)
 
-    def resume(self, *, cold: bool = False) -> None:
-        """Wakes it. `cold` boots from the disk alone: files stay, and processes are lost."""
-        request = pb.ResumeSandboxRequest(sandbox_id=self.id, cold=cold)
-        self._take((self._transport.call(request, pb.ResumeSandboxResponse)).sandbox)
+    def resume(
+        self, *, cold: bool = False, wait: Duration | None = None, on_progress: OnProgress = None
+    ) -> None:
+        """Wakes it. `cold` boots from the disk alone: files stay, and processes are lost.
+
+        `wait` and `on_progress` are as in `create`.
+        """
+        request = pb.ResumeSandboxRequest(
+            sandbox_id=self.id, cold=cold, wait_seconds=_wait_seconds(wait)
+        )
+        reply = self.client.queue._call(request, pb.ResumeSandboxResponse, on_progress)
+        self._take(reply.sandbox)
 
     def snapshot(
         self, name: str | None = None, *, temporary: bool = False, lifetime: Duration | None = None
@@ -316,26 +333,48 @@ class Sandbox:
         reply = self._transport.call(request, snapshot_pb2.CreateSnapshotResponse)
         return to_record(Snapshot, reply.snapshot)
 
-    def rollback(self, snapshot: str | Snapshot | None = None, *, cold: bool = False) -> None:
+    def rollback(
+        self,
+        snapshot: str | Snapshot | None = None,
+        *,
+        cold: bool = False,
+        wait: Duration | None = None,
+        on_progress: OnProgress = None,
+    ) -> None:
         """Goes back to a snapshot, with the volumes that it holds. Its id and policy stay.
 
         The default is its last or, if it has none, the fork or snapshot that it was made from.
-        `cold` boots from the snapshot's disk, without its memory and processes.
+        `cold` boots from the snapshot's disk, without its memory and processes. One that has no
+        VM needs room for it: `wait` and `on_progress` are as in `create`.
         """
         request = pb.RollbackSandboxRequest(
-            sandbox_id=self.id, snapshot=_reference(snapshot), cold=cold
+            sandbox_id=self.id,
+            snapshot=_reference(snapshot),
+            cold=cold,
+            wait_seconds=_wait_seconds(wait),
         )
-        self._take((self._transport.call(request, pb.RollbackSandboxResponse)).sandbox)
+        reply = self.client.queue._call(request, pb.RollbackSandboxResponse, on_progress)
+        self._take(reply.sandbox)
 
-    def fork(self, count: int = 1, *, public: bool = False) -> list[Self]:
+    def fork(
+        self,
+        count: int = 1,
+        *,
+        public: bool = False,
+        wait: Duration | None = None,
+        on_progress: OnProgress = None,
+    ) -> list[Self]:
         """Makes up to 100 independent copies, memory and processes included: all, or none.
 
         Their ports are private unless `public` is set. Each has a lease only in its own block.
+        `wait` and `on_progress` are as in `create`.
         """
         count = arguments.whole_number("count", count, 1, 100)
         ingress = pb.Ingress(public=True) if public else None
-        request = pb.ForkSandboxRequest(sandbox_id=self.id, count=count, ingress=ingress)
-        reply = self._transport.call(request, pb.ForkSandboxResponse)
+        request = pb.ForkSandboxRequest(
+            sandbox_id=self.id, count=count, ingress=ingress, wait_seconds=_wait_seconds(wait)
+        )
+        reply = self.client.queue._call(request, pb.ForkSandboxResponse, on_progress)
         return [type(self)(self.client, record, owned=True) for record in reply.sandboxes]
 
     def set_policy(
@@ -394,6 +433,10 @@ class Sandbox:
         )
         records = client._transport.collect(request, pb.ListSandboxesResponse, limit)
         return [cls(client, record) for record in records]
+
+
+def _wait_seconds(wait: Duration | None) -> int | None:
+    return None if wait is None else math.ceil(seconds(wait))
 
 
 def _reference(snapshot: str | Snapshot | None) -> str:

@@ -2,8 +2,6 @@
 """`client.templates`: what sandboxes start from."""
 
 import hashlib
-import logging
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
@@ -11,6 +9,7 @@ from functools import partial
 from caisson._inputs import arguments
 from caisson._model.convert import to_record
 from caisson._model.units import Size
+from caisson._progress import show
 from caisson._sync import runtime
 from caisson._sync.builds import Builds
 from caisson._sync.sources import chunks_of
@@ -108,7 +107,7 @@ class Templates(Resource):
             build = (call(starting, build_pb2.StartBuildResponse, repeatable=True)).build
             if not wait:
                 return to_record(Build, build)
-            return Builds(self._transport).wait(build.id, on_log=on_log or _show)
+            return Builds(self._transport).wait(build.id, on_log=on_log or show)
         except (UnavailableError, TemplateBuildFailedError):
             raise
         except BaseException:
@@ -163,7 +162,7 @@ class Templates(Resource):
         with closing(stream) as replies:
             for reply in replies:
                 if reply.progress:
-                    runtime.notify(on_progress or _show, printable(reply.progress))
+                    runtime.notify(on_progress or show, printable(reply.progress))
 
     def list(self) -> list[Template]:
         reply = self._transport.call(pb.ListTemplatesRequest(), pb.ListTemplatesResponse)
@@ -178,10 +177,3 @@ def _unchanged(chunks: Iterable[bytes], sha256: str) -> Iterator[bytes]:
         yield chunk
     if digest.hexdigest() != sha256:
         raise InvalidArgumentError("A file changed while it was being uploaded. Build again.")
-
-
-def _show(line: object) -> None:
-    if sys.stderr and sys.stderr.isatty():
-        print(f"caisson: {line}", file=sys.stderr)
-    else:
-        logging.getLogger("caisson").info("%s", line)

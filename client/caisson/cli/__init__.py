@@ -29,6 +29,7 @@ SECTIONS = {
         "url": (".ports:url", "Print a link to a web server in a sandbox"),
         "link": (".ports:link", "List and revoke those links"),
         "ls": (".listing:ls", "List sandboxes"),
+        "queue": (".queue:queue", "List the calls that wait for room"),
         "inspect": (".sandboxes:inspect", "Describe a sandbox"),
         "events": (".sandboxes:events", "Show changes to sandboxes"),
         "update": (".sandboxes:update", "Change a sandbox's policy, timers or ports"),

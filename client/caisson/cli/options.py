@@ -133,6 +133,9 @@ timers = _together(
 cold = click.option(
     "--cold", is_flag=True, help="Boot from the stored disk alone: files stay, processes end."
 )
+wait = click.option(
+    "--wait", type=DURATION, help="Wait this long for room or for a quota (1m), or `off`."
+)
 scope = click.option(
     "--scope", metavar="SCOPE", callback=_scope, help="A scope below the key's own."
 )
@@ -156,6 +159,7 @@ creation = _together(
     timers,
     click.option("--public", is_flag=True, help="Let anyone reach its ports, with no token."),
     scope,
+    wait,
 )
 identity = _together(
     click.option("-w", "--cwd", metavar="PATH", help="Start in this folder."),

@@ -39,6 +39,8 @@ class ApiSettings(Section):
     e2b_public_ports: bool = False
     # The template that `base` stands for in E2B's protocol. E2B's own has Node and a compiler.
     e2b_default_template: str = Field(default="dev", pattern=r"^\S+$")
+    # How long a call from E2B's SDKs waits for room. They give up after 60 s, start included.
+    e2b_wait_seconds: int = Field(default=40, ge=0, le=1200)
     # How old an answer of the vault or scheduler may be, and still serve while that one is away.
     stale_seconds: float = Field(default=120, ge=0, le=3600)
 

@@ -31,7 +31,7 @@ class SchedulerSettings(Section):
     # How many VMs one fork, or the work that no caller waits for, starts or stores at once.
     parallel_machines: int = Field(default=8, ge=1, le=256)
     # How long a call waits for room or for a quota if it does not say, and the most that it may.
-    default_wait_seconds: int = Field(default=60, ge=0, lt=2**32)
+    default_wait_seconds: int = Field(default=60, ge=0, le=1200)
     max_wait_seconds: int = Field(default=6 * 3600, ge=0, lt=2**32)
     # How many calls of one tenant's may wait at once.
     max_waiting: int = Field(default=2000, ge=0)

@@ -127,8 +127,10 @@ async def test_forks_have_grants_of_their_own_with_the_parents_policy(scheduler,
 
 async def test_all_forks_start_or_none(cluster, scheduler, worker):
     box = await scheduler.create(policy=POLICY)
-    with refused(Reason.NO_CAPACITY, "only for 15"):
-        await scheduler.fork(box, count=16)
+    other = await scheduler.create()
+    with refused(Reason.NO_CAPACITY, "only for 14"):
+        await scheduler.fork(box, count=15)
+    await scheduler.do("Delete", other)
     worker.fail("StartMachine", Reason.DISK_FULL, after=9)
     with refused(Reason.DISK_FULL):
         await scheduler.fork(box, count=15)

@@ -72,7 +72,7 @@ async def test_it_boots_where_its_disks_are_unless_it_cannot(cluster, worker, tr
     else:
         worker.capacity.sandboxes = 0
         await scheduler.heartbeat()
-        with refused(Reason.NO_CAPACITY):
+        with refused(Reason.IMPOSSIBLE_SIZE):
             await scheduler.do("Resume", box, cold=True)
     two = await cluster.add_worker("two")
     await scheduler.heartbeat()

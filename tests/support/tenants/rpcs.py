@@ -110,7 +110,7 @@ CASES = {
     "ForkSandbox": [moved(more=lambda _: {"count": 1})],
     "DeleteSandbox": [Case(lambda o: {"sandbox_id": o.new_sandbox()}, costly=True)],
     "GetSandboxMetrics": [boxed()],
-    "ListQueue": [Case(lambda _: {}, filtered=True)],
+    "ListQueue": [listing(lambda o: o.waiting)],
     "WatchEvents": [boxed(), listing(lambda o: o.box)],
     "CreateSnapshot": [moved()],
     "ListSnapshots": [

@@ -94,11 +94,12 @@ def exec_(sandbox_id: str, argv: tuple[str, ...], detach: bool, **settings: Any)
     def work(signals: Signals) -> int:
         box = Sandbox.connect(sandbox_id)
         job = Job(_with_placeholders(box, argv), **settings)
-        if not detach:
-            return run_in_foreground(box, job, signals)
-        process = box.processes.start(
-            job.argv, env=job.env, cwd=job.cwd, user=job.user, timeout=job.timeout
-        )
+        with box.client.queue._waking(box.id, box.info.state, output.note):
+            if not detach:
+                return run_in_foreground(box, job, signals)
+            process = box.processes.start(
+                job.argv, env=job.env, cwd=job.cwd, user=job.user, timeout=job.timeout
+            )
         output.print_line(str(process.pid))
         return 0
 
@@ -112,4 +113,10 @@ def exec_(sandbox_id: str, argv: tuple[str, ...], detach: bool, **settings: Any)
 def shell(sandbox_id: str, **settings: Any) -> None:
     """Open a shell in a sandbox. If stdin is not a terminal, the shell reads a script from it."""
     job = Job(["/bin/bash", "-l"], tty=os.isatty(0), **settings)
-    exit_with(lambda signals: run_in_foreground(Sandbox.connect(sandbox_id), job, signals))
+
+    def work(signals: Signals) -> int:
+        box = Sandbox.connect(sandbox_id)
+        with box.client.queue._waking(box.id, box.info.state, output.note):
+            return run_in_foreground(box, job, signals)
+
+    exit_with(work)

@@ -31,17 +31,22 @@ def suspend(ids: tuple[str, ...]) -> None:
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @options.cold
 @click.option("--lost", is_flag=True, help="Boot every lost sandbox from its disk.")
-def resume(ids: tuple[str, ...], cold: bool, lost: bool) -> None:
+@options.wait
+def resume(ids: tuple[str, ...], cold: bool, lost: bool, wait: float | None) -> None:
     """Wake paused or suspended sandboxes, or recover lost ones."""
     if bool(ids) == lost:
         raise click.UsageError("Give either the ids of sandboxes or --lost.")
     if lost:
-        _recover_all()
+        _recover_all(wait)
     else:
-        for_each(ids, lambda each: Sandbox.connect(each).resume(cold=cold))
+        for_each(ids, lambda each: _resume(Sandbox.connect(each), cold, wait))
 
 
-def _recover_all() -> None:
+def _resume(box: Sandbox, cold: bool, wait: float | None) -> None:
+    box.resume(cold=cold, wait=wait, on_progress=output.note)
+
+
+def _recover_all(wait: float | None) -> None:
     """Prints the id of each that runs again."""
     lost = Sandbox.list(states=["lost"])
     boxes = [box for box in lost if not box.info.recovering]
@@ -50,7 +55,7 @@ def _recover_all() -> None:
     elif len(boxes) < len(lost):
         output.note(f"Leaving out {len(lost) - len(boxes)} that Caisson is recovering by itself.")
     pool = ThreadPoolExecutor(_BOOTS_AT_ONCE)
-    boots = {box.id: pool.submit(box.resume, cold=True) for box in reversed(boxes)}
+    boots = {box.id: pool.submit(_resume, box, True, wait) for box in reversed(boxes)}
 
     def await_boot(sandbox_id: str) -> None:
         try:
@@ -83,18 +88,20 @@ def rm(ids: tuple[str, ...], discard: bool) -> None:
 @click.argument("sandbox_id", metavar="ID")
 @click.argument("snapshot", required=False)
 @options.cold
-def rollback(sandbox_id: str, snapshot: str | None, cold: bool) -> None:
+@options.wait
+def rollback(sandbox_id: str, snapshot: str | None, cold: bool, wait: float | None) -> None:
     """Take a sandbox's memory, disk and volumes back to a snapshot.
 
     The default is its last or, if it has none, the fork or snapshot that it was made from.
     """
-    Sandbox.connect(sandbox_id).rollback(snapshot, cold=cold)
+    Sandbox.connect(sandbox_id).rollback(snapshot, cold=cold, wait=wait, on_progress=output.note)
 
 
 @click.command()
 @click.argument("sandbox_id", metavar="ID")
 @click.option("-n", "--count", type=click.IntRange(1, 100), default=1, help="How many copies.")
-def fork(sandbox_id: str, count: int) -> None:
+@options.wait
+def fork(sandbox_id: str, count: int, wait: float | None) -> None:
     """Make independent copies of a sandbox, processes and all, and print their ids."""
-    for copy in Sandbox.connect(sandbox_id).fork(count):
+    for copy in Sandbox.connect(sandbox_id).fork(count, wait=wait, on_progress=output.note):
         output.print_line(copy.id)

@@ -192,7 +192,11 @@ class _Room:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = {worker.id: worker for worker in workers}
         # One that is away or drained may come back.
-        self._empty = [w.emptied() for w in workers if not (w.lost or w.removed)]
+        self._empty = [
+            replace(w, used_memory_mib=0, sandboxes=0, warm=())
+            for w in workers
+            if not (w.lost or w.removed)
+        ]
         self._kept: frozenset[str] = frozenset()
         self._given: frozenset[str] = frozenset()
         # Most calls ask for the same, and room only shrinks as they are gone through.

@@ -7,12 +7,15 @@ from caisson_lib.base.errors import CaissonError, Reason
 
 # The SDKs repeat a call after these statuses unless told not to, even a POST.
 _REPEATED = (429, 502, 503, 504)
+# Not a lack of room: the call has waited, and a repeat would run into the client's timeout.
 _WORTH_REPEATING = (
-    Reason.NO_CAPACITY,
     Reason.RATE_LIMITED,
     Reason.UNAVAILABLE,
     Reason.NOT_RESIDENT,
 )
+
+# Harbor tries again, for as long as its trial may take, only after a 429 that has these words.
+_AT_CAPACITY = "The maximum number of concurrent sandboxes has been reached."
 
 
 class E2bError(Exception):
@@ -28,6 +31,14 @@ def unsupported(option: str, instead: str = "Leave it out.") -> E2bError:
     return E2bError(400, f"Caisson does not support {option}. {instead}")
 
 
+def message_of(error: E2bError | CaissonError) -> str:
+    """A quota that the call could never fit gives no time to retry after, and gets no such words."""
+    full = (Reason.NO_CAPACITY, Reason.QUOTA_EXCEEDED)
+    if isinstance(error, CaissonError) and error.reason in full and error.retry_after:
+        return f"{_AT_CAPACITY} {error.message}"
+    return error.message
+
+
 def error_response(error: E2bError | CaissonError) -> Response:
     if isinstance(error, E2bError):
         status, repeat = error.status, False
@@ -41,4 +52,4 @@ def error_response(error: E2bError | CaissonError) -> Response:
     headers = (
         {"should-retry": "false"} if status in _REPEATED and not repeat else retry_headers(error)
     )
-    return JSONResponse({"code": status, "message": error.message}, status, headers)
+    return JSONResponse({"code": status, "message": message_of(error)}, status, headers)

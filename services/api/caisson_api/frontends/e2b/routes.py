@@ -64,6 +64,14 @@ class E2bContext:
     def request(self) -> Request:
         return self.exchange.request
 
+    @property
+    def wait_seconds(self) -> int:
+        """How long the call may wait for room."""
+        text = self.request.headers.get("caisson-wait-seconds", "").strip()
+        if text and not (text.isascii() and text.isdigit() and len(text) <= 9):
+            raise E2bError(400, "Caisson-Wait-Seconds must be a whole number of seconds.")
+        return int(text or self.settings.e2b_wait_seconds)
+
     def param(self, name: str) -> str:
         return unquote(self.request.path_params[name])
 

@@ -93,5 +93,9 @@ async def resume(ctx: E2bContext) -> Response:
 
 async def _wake(ctx: E2bContext, sandbox: pb.Sandbox, memory: bool) -> Response:
     cold = not memory and sandbox.state != pb.SANDBOX_STATE_PAUSED
-    resumed = await ctx.router.unary(pb.ResumeSandboxRequest(sandbox_id=sandbox.id, cold=cold))
+    request = pb.ResumeSandboxRequest(
+        sandbox_id=sandbox.id, cold=cold, wait_seconds=ctx.wait_seconds
+    )
+    async with ctx.exchange.while_connected():
+        resumed = await ctx.router.unary(request)
     return JSONResponse(await views.handle(ctx, resumed.sandbox), 201)

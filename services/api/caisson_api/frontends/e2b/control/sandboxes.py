@@ -81,6 +81,7 @@ async def create(ctx: E2bContext) -> Response:
         timers=_timers(asked),
         volumes=[pb.VolumeMount(volume=each.name, path=each.path) for each in asked.volumeMounts],
         idempotency_key=ctx.request.headers.get("idempotency-key", ""),
+        wait_seconds=ctx.wait_seconds,
     )
     # A template's first use outlasts the SDKs' wait, and nobody would know of the sandbox.
     async with ctx.exchange.while_connected():
@@ -92,12 +93,16 @@ async def create(ctx: E2bContext) -> Response:
 async def fork(ctx: E2bContext) -> Response:
     asked = await ctx.body(Fork)
     request = pb.ForkSandboxRequest(
-        sandbox_id=ctx.param("sandbox_id"), count=asked.count, timers=timeout(asked.timeout)
+        sandbox_id=ctx.param("sandbox_id"),
+        count=asked.count,
+        timers=timeout(asked.timeout),
+        wait_seconds=ctx.wait_seconds,
     )
     # Where the operator has made public the default, a private parent still has private forks.
     if ctx.settings.e2b_public_ports:
         request.ingress.public = (await views.named_sandbox(ctx)).ingress.public
-    forks = (await ctx.router.unary(request)).sandboxes
+    async with ctx.exchange.while_connected():
+        forks = (await ctx.router.unary(request)).sandboxes
     return JSONResponse([{"sandbox": await views.handle(ctx, each)} for each in forks], 201)
 
 

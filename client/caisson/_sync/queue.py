@@ -1,0 +1,85 @@
+# Generated from _async/queue.py by tools/sync_sdk.py. Do not edit.
+"""`client.queue`: the calls that wait for room or for a quota."""
+
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from caisson import errors
+from caisson._model.convert import to_record
+from caisson._model.rest import Reply
+from caisson._progress import show
+from caisson._sync import runtime
+from caisson._sync.transport import Resource
+from caisson.records.queue import WaitingCall
+from caisson_proto.api.v1 import sandbox_pb2 as pb
+
+OnProgress: TypeAlias = Callable[[str], object] | None
+_Request: TypeAlias = (
+    pb.CreateSandboxRequest
+    | pb.ForkSandboxRequest
+    | pb.ResumeSandboxRequest
+    | pb.RollbackSandboxRequest
+)
+
+# Between looks at the queue. The last is repeated.
+_PAUSES = (1, 2, 4, 8, 15)
+_LOOK_SECONDS = 10
+
+
+class Queue(Resource):
+    def list(self) -> list[WaitingCall]:
+        """Those of the key's scope and below it, in the order of their turns."""
+        reply = self._transport.call(pb.ListQueueRequest(), pb.ListQueueResponse)
+        return [to_record(WaitingCall, call) for call in reply.calls]
+
+    def _call(self, request: _Request, reply_type: type[Reply], on_progress: OnProgress) -> Reply:
+        """Makes a call that may have to wait its turn, and says so if it does."""
+        self._transport.retry(request)  # Gives it its key.
+        if isinstance(request, pb.CreateSandboxRequest | pb.ForkSandboxRequest):
+            own = pb.ListQueueRequest(idempotency_key=request.idempotency_key)
+        else:
+            own = pb.ListQueueRequest(sandbox_id=request.sandbox_id)
+        with self._announcing(own, on_progress):
+            return self._transport.call(request, reply_type, more_time=request.wait_seconds)
+
+    @contextmanager
+    def _waking(
+        self, sandbox_id: str, state: str, on_progress: OnProgress = None
+    ) -> Generator[None, None]:
+        """For work in a sandbox that was last seen in `state`, which may first have to wake it."""
+        if state != "suspended":
+            yield
+            return
+        with self._announcing(pb.ListQueueRequest(sandbox_id=sandbox_id), on_progress, True):
+            yield
+
+    @contextmanager
+    def _announcing(
+        self, own: pb.ListQueueRequest, on_progress: OnProgress, only_at_first: bool = False
+    ) -> Generator[None, None]:
+        brief, said, ended = self._transport.with_timeout(_LOOK_SECONDS), "", False
+
+        def look() -> bool:
+            nonlocal said
+            try:
+                calls = (brief.call(own, pb.ListQueueResponse)).calls
+            except errors.CaissonError:
+                return not only_at_first
+            if calls and not ended and (line := _describe(calls[0])) != said:
+                said = line
+                runtime.notify(on_progress or show, line)
+            return bool(calls) or not only_at_first
+
+        with runtime.repeating(look, _PAUSES):
+            try:
+                yield
+            finally:
+                ended = True
+
+
+def _describe(call: pb.WaitingCall) -> str:
+    what = "the scope's quota" if call.waits_for == "quota" else "room on a worker"
+    if not call.ahead:
+        return f"Waiting for {what}; this call is next."
+    return f"Waiting for {what}, behind {call.ahead} other call{'s' * (call.ahead > 1)}."
