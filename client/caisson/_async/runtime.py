@@ -71,7 +71,7 @@ async def concurrently(work: Callable[[], Awaitable[None]]) -> AsyncGenerator[No
 def repeating(
     step: Callable[[], Awaitable[bool]], pauses: Sequence[float]
 ) -> AbstractAsyncContextManager[None]:
-    """Runs `step` after each pause, and then the last again, until it is false or the block ends."""
+    """Runs `step` after each pause, of which the last repeats, while it is true."""
 
     async def repeat() -> None:
         for pause in itertools.chain(pauses, itertools.repeat(pauses[-1])):

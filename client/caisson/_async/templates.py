@@ -12,8 +12,7 @@ from caisson._async.transport import AsyncResource
 from caisson._inputs import arguments
 from caisson._model.convert import to_record
 from caisson._model.units import Size
-from caisson._progress import show
-from caisson._text import printable
+from caisson._text import printable, show
 from caisson.errors import (
     CaissonError,
     InvalidArgumentError,

@@ -94,7 +94,7 @@ def concurrently(work: Callable[[], None]) -> Generator[None, None, None]:
 
 @contextmanager
 def repeating(step: Callable[[], bool], pauses: Sequence[float]) -> Generator[None, None, None]:
-    """Runs `step` after each pause, and then the last again, until it is false or the block ends."""
+    """Runs `step` after each pause, of which the last repeats, while it is true."""
     ended = threading.Event()
 
     def repeat() -> None:

@@ -302,6 +302,9 @@ class Sandbox(_message.Message):
     WAITS_FOR_STORE_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
     TEMPLATE_NAME_FIELD_NUMBER: _builtins.int
+    RESERVE_MEMORY_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lowercase letters and digits."""
     scope: _builtins.str
@@ -328,6 +331,14 @@ class Sandbox(_message.Message):
     """It is running, but its guest waits for data from the snapshot store. `state_reason` says why."""
     template_name: _builtins.str
     """`template` for people: an id is replaced by its name, while that template or snapshot exists."""
+    reserve_memory: _builtins.bool
+    """All of its memory is kept free for it, so it is never held or preempted."""
+    held: _builtins.bool
+    """It is running, but stopped until its worker has memory free. Its calls wait."""
+    preempted: _builtins.bool
+    """It was suspended while it ran, because its worker was short of memory. It keeps its quota, its
+    timeout runs on, and any call wakes it.
+    """
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -390,10 +401,13 @@ class Sandbox(_message.Message):
         waits_for_store: _builtins.bool = ...,
         ingress: Global___Ingress | None = ...,
         template_name: _builtins.str = ...,
+        reserve_memory: _builtins.bool = ...,
+        held: _builtins.bool = ...,
+        preempted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint_time", b"checkpoint_time", "create_time", b"create_time", "deadline", b"deadline", "end_time", b"end_time", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_time", b"checkpoint_time", "create_time", b"create_time", "deadline", b"deadline", "driver", b"driver", "emulated", b"emulated", "end_time", b"end_time", "from_pool", b"from_pool", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "lease_seconds", b"lease_seconds", "parent_id", b"parent_id", "policy", b"policy", "recovering", b"recovering", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "template_name", b"template_name", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "waits_for_store", b"waits_for_store", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_time", b"checkpoint_time", "create_time", b"create_time", "deadline", b"deadline", "driver", b"driver", "emulated", b"emulated", "end_time", b"end_time", "from_pool", b"from_pool", "held", b"held", "id", b"id", "ingress", b"ingress", "labels", b"labels", "last_snapshot_id", b"last_snapshot_id", "lease_seconds", b"lease_seconds", "parent_id", b"parent_id", "policy", b"policy", "preempted", b"preempted", "recovering", b"recovering", "reserve_memory", b"reserve_memory", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "state", b"state", "state_reason", b"state_reason", "template", b"template", "template_name", b"template_name", "timers", b"timers", "update_time", b"update_time", "volumes", b"volumes", "waits_for_store", b"waits_for_store", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -458,6 +472,7 @@ class CreateSandboxRequest(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
     INGRESS_FIELD_NUMBER: _builtins.int
+    RESERVE_MEMORY_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     template: _builtins.str
     """A template or a snapshot, by name or id, or a template's `name:tag`. The default is `base`."""
@@ -473,6 +488,8 @@ class CreateSandboxRequest(_message.Message):
     """Starts it with a lease. See RenewLease."""
     cold: _builtins.bool
     """Boot from the disk of the snapshot that `template` names, without its memory and processes."""
+    reserve_memory: _builtins.bool
+    """Keep all of its memory free for it, so that it is never held or preempted. Forks inherit this."""
     wait_seconds: _builtins.int
     """How long it may wait for room or for a quota. Zero refuses at once. The default is the
     operator's, 60 unless changed.
@@ -513,11 +530,12 @@ class CreateSandboxRequest(_message.Message):
         lease_seconds: _builtins.int = ...,
         cold: _builtins.bool = ...,
         ingress: Global___Ingress | None = ...,
+        reserve_memory: _builtins.bool = ...,
         wait_seconds: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "ingress", b"ingress", "policy", b"policy", "shape", b"shape", "timers", b"timers", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "labels", b"labels", "lease_seconds", b"lease_seconds", "policy", b"policy", "require_prepared", b"require_prepared", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "cold", b"cold", "env", b"env", "idempotency_key", b"idempotency_key", "ingress", b"ingress", "labels", b"labels", "lease_seconds", b"lease_seconds", "policy", b"policy", "require_prepared", b"require_prepared", "reserve_memory", b"reserve_memory", "scope", b"scope", "secrets", b"secrets", "shape", b"shape", "skip_pool", b"skip_pool", "template", b"template", "timers", b"timers", "volumes", b"volumes", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
     _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
@@ -595,12 +613,15 @@ class ListSandboxesRequest(_message.Message):
     OLDEST_FIRST_FIELD_NUMBER: _builtins.int
     CREATED_SINCE_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
+    PREEMPTED_AS_RUNNING_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The default is 100."""
     page_token: _builtins.str
     oldest_first: _builtins.bool
     template: _builtins.str
     """Only sandboxes of this template."""
+    preempted_as_running: _builtins.bool
+    """For `states`, a sandbox that is `preempted` counts as running and not as suspended."""
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___SandboxState.ValueType]:
         """Empty means every state but deleted."""
@@ -623,10 +644,11 @@ class ListSandboxesRequest(_message.Message):
         oldest_first: _builtins.bool = ...,
         created_since: _timestamp_pb2.Timestamp | None = ...,
         template: _builtins.str = ...,
+        preempted_as_running: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_since", b"created_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_since", b"created_since", "labels", b"labels", "oldest_first", b"oldest_first", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_since", b"created_since", "labels", b"labels", "oldest_first", b"oldest_first", "page_size", b"page_size", "page_token", b"page_token", "preempted_as_running", b"preempted_as_running", "states", b"states", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

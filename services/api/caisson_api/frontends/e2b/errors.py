@@ -32,7 +32,7 @@ def unsupported(option: str, instead: str = "Leave it out.") -> E2bError:
 
 
 def message_of(error: E2bError | CaissonError) -> str:
-    """A quota that the call could never fit gives no time to retry after, and gets no such words."""
+    """A quota that the call could never fit has no `retry_after`, and is left as it is."""
     full = (Reason.NO_CAPACITY, Reason.QUOTA_EXCEEDED)
     if isinstance(error, CaissonError) and error.reason in full and error.retry_after:
         return f"{_AT_CAPACITY} {error.message}"
