@@ -63,7 +63,7 @@ table inet caisson {{
         type filter hook forward priority filter; policy drop;
     }}
 }}
-""".encode()
+"""
 
 # libnftables keeps global state.
 _lock = threading.Lock()
@@ -81,13 +81,18 @@ def _library() -> ctypes.CDLL:
 
 
 def load_rules() -> None:
-    """Applies the rules to this thread's namespace, at a fraction of the cost of running nft."""
+    run_nft(RULES)
+
+
+def run_nft(commands: str) -> None:
+    """In this thread's namespace, at a fraction of the cost of running nft."""
     nft = _library()
     with _lock:
         context = ctypes.c_void_p(nft.nft_ctx_new(0))
         try:
+            nft.nft_ctx_buffer_output(context)
             nft.nft_ctx_buffer_error(context)
-            if nft.nft_run_cmd_from_buffer(context, RULES):
+            if nft.nft_run_cmd_from_buffer(context, commands.encode()):
                 reason = nft.nft_ctx_get_error_buffer(context).decode(errors="replace")
                 raise OSError(f"nftables refused the rules: {' '.join(reason.split())[:400]}")
         finally:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from caisson_lib.base.guest_network import CLONE_NEWNET, inside
 from caisson_lib.base.libc import checked, libc
+from caisson_netgw.namespaces.bandwidth import limit_bandwidth
 from caisson_netgw.namespaces.firewall import load_rules
 from caisson_netgw.namespaces.listeners import Listeners
 from caisson_netgw.namespaces.tap import configure_link, give_tap
@@ -37,7 +38,7 @@ class Namespace:
         return path_of(self.process) if self.process else self.pin
 
     @classmethod
-    def make(cls, folder: Path) -> "Namespace":
+    def make(cls, folder: Path, mib_per_second: int) -> "Namespace":
         path = folder / secrets.token_hex(8)
         path.touch(0o600)
         try:
@@ -47,18 +48,20 @@ class Namespace:
                 checked(libc.mount(_OWN.encode(), bytes(path), None, _MS_BIND, None), "mount")
                 configure_link()
                 load_rules()
+                limit_bandwidth(mib_per_second)
                 return cls(path, Listeners.open())
         except BaseException:
             unpin(path)
             raise
 
     @classmethod
-    def adopt(cls, pin: Path, process: VmProcess | None) -> "Namespace | None":
+    def adopt(cls, pin: Path, process: VmProcess | None, mib_per_second: int) -> "Namespace | None":
         """None if it ended with its process."""
         with opened(process) if process else nullcontext(pin) as path:
             if not path:
                 return None
             with inside(path):
+                limit_bandwidth(mib_per_second)
                 # The last netgw's proxies hold the ports until the kernel has killed them.
                 for _ in range(100):
                     with suppress(OSError):

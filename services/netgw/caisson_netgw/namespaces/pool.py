@@ -13,9 +13,10 @@ _REFILL_DELAY = 0.25
 
 
 class NamespacePool:
-    def __init__(self, folder: Path, target: int, tasks: Tasks) -> None:
+    def __init__(self, folder: Path, target: int, mib_per_second: int, tasks: Tasks) -> None:
         self._folder = folder
         self._target = target
+        self._mib_per_second = mib_per_second
         self._tasks = tasks
         self._ready: list[Namespace] = []
         self._refill: asyncio.Task[None] | None = None
@@ -44,7 +45,7 @@ class NamespacePool:
 
     async def _make(self) -> Namespace:
         try:
-            return await asyncio.to_thread(Namespace.make, self._folder)
+            return await asyncio.to_thread(Namespace.make, self._folder, self._mib_per_second)
         except OSError as error:
             raise CaissonError(
                 Reason.INTERNAL, f"Cannot make a sandbox's network: {error}. Run `caisson doctor`."

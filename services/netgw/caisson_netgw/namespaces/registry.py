@@ -142,13 +142,14 @@ async def open_registry(
     """Adopts the networks that it finds, and leaves them for the next netgw when it ends."""
     records = Records(settings.home)
     found = await asyncio.to_thread(records.recover)
-    async with NamespacePool(records.namespaces, settings.netgw.spare_namespaces, tasks) as pool:
+    spare, limit = settings.netgw.spare_namespaces, settings.netgw.max_mib_per_second_per_sandbox
+    async with NamespacePool(records.namespaces, spare, limit, tasks) as pool:
         registry = NetworkRegistry(records, pool, open_server)
         try:
             for sandbox_id, record in found.items():
                 pin = records.namespaces / record.namespace
                 process = record.process if record.HasField("process") else None
-                if namespace := await asyncio.to_thread(Namespace.adopt, pin, process):
+                if namespace := await asyncio.to_thread(Namespace.adopt, pin, process, limit):
                     grant = record.grant if record.HasField("grant") else None
                     await registry.attach(sandbox_id, namespace).bind(grant)
                 else:
