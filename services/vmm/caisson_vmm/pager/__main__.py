@@ -1,4 +1,7 @@
-"""Runs in the vmm's state folder, with the descriptors of `host/fuse.py`, and the cache's path."""
+"""Runs in the vmm's state folder, with the descriptors of `host/fuse.py`.
+
+Its arguments are the cache's path, and how many bytes of each drive may be dirty.
+"""
 
 import resource
 import sys
@@ -18,7 +21,8 @@ for score in ("0", "-900"):
         Path("/proc/self/oom_score_adj").write_text(score)
 
 journal = Journal(DEVICE, JOURNAL)
-files = FileSystem(journal, sys.argv[1])
+files = FileSystem(journal, sys.argv[1], int(sys.argv[2]))
 journal.start(Session(DEVICE, files.handler_of).process)
 while not journal.disconnected.wait(0.5):
     files.close_removed()
+    files.publish_traffic()

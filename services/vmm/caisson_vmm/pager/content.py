@@ -11,6 +11,8 @@ from pathlib import Path
 from caisson_vmm.host import served
 from caisson_vmm.host.sparse import data_ranges, punch, write_all
 from caisson_vmm.model.pages import PAGE, SEGMENT, SEGMENT_PAGES, pages_in, pages_marked, without
+from caisson_vmm.pager.traffic import Traffic
+from caisson_vmm.pager.writeback import HostDisk, Writeback
 from caisson_vmm.store.pieces import by_segment, extents
 
 # Fills a buffer from an offset in the named chunk. It may wait for a long time.
@@ -70,8 +72,10 @@ class Content:
 class Drive(Content):
     """The kernel sends one write at a time for each file."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, disk: HostDisk) -> None:
         super().__init__(folder)
+        self.traffic = Traffic(folder / served.TRAFFIC)
+        self.writeback = Writeback(folder / served.DATA, disk)
         names = (served.own_name(), served.DURABLE, served.CHANGED, served.WRITTEN)
         self._files = [(folder / name).open("r+b", 0) for name in names]
         self._owned, self._durable, self._changed, self._counter = (f.fileno() for f in self._files)

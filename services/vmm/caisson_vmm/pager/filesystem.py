@@ -21,6 +21,7 @@ from caisson_vmm.pager import libfuse
 from caisson_vmm.pager.content import Content, Drive, ReadChunk
 from caisson_vmm.pager.journal import MAX_REQUEST_BYTES, MAX_SLOTS, Journal
 from caisson_vmm.pager.waiting import Requester, WaitLimit
+from caisson_vmm.pager.writeback import HostDisk
 
 _ROOT = 1
 # FALLOC_FL_PUNCH_HOLE and FALLOC_FL_KEEP_SIZE.
@@ -68,9 +69,10 @@ def _attribute_seconds(inode: int) -> float:
 class FileSystem:
     """Works in the vmm's state folder."""
 
-    def __init__(self, journal: Journal, cache: str) -> None:
+    def __init__(self, journal: Journal, cache: str, max_dirty_bytes: int) -> None:
         self._journal = journal
         self._cache = cache
+        self._disk = HostDisk(max_dirty_bytes)
         self._open: dict[int, Content] = {}
         self._opening = threading.Lock()
         self._reply = _Reply()
@@ -94,6 +96,11 @@ class FileSystem:
         for inode in list(self._open):
             if not (_folder(inode) / served.DATA).exists():
                 del self._open[inode]
+
+    def publish_traffic(self) -> None:
+        for content in list(self._open.values()):
+            if isinstance(content, Drive):
+                content.traffic.publish()
 
     def _on_init(self, _: int, pointer: Any) -> None:
         connection = pointer.contents
@@ -138,6 +145,8 @@ class FileSystem:
         content, reply = self._content(inode), self._reply
         if size := max(min(size, content.size - offset, MAX_REQUEST_BYTES), 0):
             content.read(offset, reply.view[:size], self._reader(request, inode))
+        if isinstance(content, Drive):
+            content.traffic.count(size)
         libfuse.reply_data(request, reply.address, size)
 
     def _on_write(self, request: int, inode: int, address: int, size: int, offset: int) -> None:
@@ -145,6 +154,8 @@ class FileSystem:
             raise OSError(errno.EFBIG, "the size is fixed")
         data = self._journal.payload(address, size)
         self._journal.apply_once(partial(drive.write, offset, data, self._reader(request, inode)))
+        drive.traffic.count(size)
+        drive.writeback.note_write(libfuse.context_of(request).uid, max(size, PAGE))
         libfuse.reply_written(request, size)
 
     def _on_fallocate(self, request: int, inode: int, mode: int, offset: int, length: int) -> None:
@@ -157,6 +168,8 @@ class FileSystem:
 
     def _on_fsync(self, request: int, inode: int) -> None:
         if isinstance(content := self._content(inode), Drive):
+            content.traffic.count(0)
+            content.writeback.note_flush(libfuse.context_of(request).uid)
             content.flush()
         libfuse.reply_error(request, 0)
 
@@ -169,7 +182,8 @@ class FileSystem:
             return content
         with self._opening:
             if not (content := self._open.get(inode)):
-                content = (Drive if _is_drive(inode) else Content)(_folder(inode))
+                folder = _folder(inode)
+                content = Drive(folder, self._disk) if _is_drive(inode) else Content(folder)
                 self._open[inode] = content
             return content
 

@@ -33,7 +33,7 @@ async def open_serving(
     """
     state = settings.home.state("vmm")
     try:
-        pager = Pager(settings.home, objects.cache.root)
+        pager = Pager(settings.home, objects.cache.root, settings.vmm.disk_dirty_mib << 20)
     except OSError as error:
         raise SystemExit(
             f"The vmm cannot use FUSE: {error}. `caisson doctor` says what this host lacks."

@@ -38,11 +38,11 @@ def cgroups_of(home: Home) -> list[Path]:
 
 
 class Pager:
-    def __init__(self, home: Home, cache: Path) -> None:
+    def __init__(self, home: Home, cache: Path, max_dirty_bytes: int) -> None:
         """Raises OSError on a host without FUSE."""
         fuse.library_name()
         self._state = home.state("vmm")
-        self._argv = (sys.executable, "-P", "-m", "caisson_vmm.pager", cache)
+        self._argv = (sys.executable, "-P", "-m", "caisson_vmm.pager", cache, str(max_dirty_bytes))
         (self._state / served.PAGER).mkdir(0o700, parents=True, exist_ok=True)
         self.may_stop = False
         self.cgroups = cgroups_of(home)
