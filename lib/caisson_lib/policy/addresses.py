@@ -30,7 +30,7 @@ _NAT64 = IPv6Network("64:ff9b::/96")
 _ISATAP_MARKS = (0x00005EFE, 0x02005EFE)
 # Top-level names that are reserved for local use, or that sites commonly use so.
 _LOCAL_DOMAINS = {
-    *("arpa", "corp", "home", "internal", "intranet", "lan"),
+    *("arpa", "consul", "corp", "home", "internal", "intranet", "lan"),
     *("local", "localdomain", "localhost", "private", "svc"),
 }
 # A name that any resolver with a view of the internet knows.
@@ -53,7 +53,7 @@ def vet_address(
 
 
 def is_local_name(host: Host) -> bool:
-    """Such a name is not left to a proxy to resolve."""
+    """Whether it can only be a name on the site's own network."""
     above, _, top = host.text.rpartition(".")
     return not above or top in _LOCAL_DOMAINS
 

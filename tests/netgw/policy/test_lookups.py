@@ -10,6 +10,7 @@ from caisson_lib.policy import Handling, Host
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.lookups import Lookups
 from caisson_netgw.policy.refusal import Refusal
+from caisson_netgw.policy.request_checks import check_unresolved
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.vault.v1.gateway_pb2 import GetRightsResponse
 from caisson_proto.vault.v1.grant_pb2 import Grant
@@ -80,6 +81,16 @@ def test_a_star_does_not_list_the_workers_own_network():
     name = "_mongodb._tcp.db.prod.svc.cluster.local"
     assert verdict(name, policy("*")) == verdict("intranet", policy("*")) == "empty"
     assert verdict(name, policy("*", "tcp://*.prod.svc.cluster.local:27017")) == "asked"
+
+
+@pytest.mark.parametrize("domain", ["consul", "intranet", "private", "internal"])
+def test_a_local_domain_is_neither_listed_nor_left_to_the_proxy(domain):
+    local, public = f"db.{domain}", f"db.{domain}.example.com"
+    assert verdict(f"_mongodb._tcp.{local}", policy("*")) == "empty"
+    assert verdict(f"_mongodb._tcp.{public}", policy("*")) == "asked"
+    check_unresolved(Host(public))
+    with pytest.raises(Refusal):
+        check_unresolved(Host(local))
 
 
 def test_nothing_is_looked_up_before_the_ceilings_are_known():

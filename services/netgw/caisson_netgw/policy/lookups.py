@@ -9,6 +9,7 @@ import re
 from itertools import islice
 
 from caisson_lib.policy import Decision, Handling, Host
+from caisson_lib.policy.addresses import is_local_name
 from caisson_lib.policy.rules import allowed_rules, parse_rules
 from caisson_netgw.policy.effective import EffectivePolicy
 from caisson_netgw.policy.refusal import Refusal
@@ -25,21 +26,6 @@ _SERVICES = frozenset(
 )
 # apt asks for these, and would go to a mirror that no rule names.
 _WEB_SERVICES = ("_http", "_https")
-# `*` stands for the internet, and these would list what is on the worker's own network.
-_PRIVATE_DOMAINS = frozenset(
-    (
-        "arpa",
-        "consul",
-        "corp",
-        "home",
-        "internal",
-        "lan",
-        "local",
-        "localdomain",
-        "localhost",
-        "svc",
-    )
-)
 _PORTS_TRIED = 16
 
 
@@ -69,7 +55,8 @@ class Lookups:
         return decision if host.text in policy.listed_names else self._unread_to(host)
 
     def _unread_to(self, host: Host) -> Decision | None:
-        private = "." not in host.text or host.text.rpartition(".")[2] in _PRIVATE_DOMAINS
+        # `*` stands for the internet, and such a name would list the worker's own network.
+        private = is_local_name(host)
         ports = dict.fromkeys(each.port or 443 for each in self._unread if each.has_host(host))
         for port in islice(ports, _PORTS_TRIED):
             try:
