@@ -5,12 +5,10 @@ from contextlib import suppress
 
 from caisson_guest.boot import disk_folder
 from caisson_guest.model import paths
-from caisson_guest.services import free_space
-from caisson_guest.system import linux
+from caisson_guest.system import disk, linux
 from caisson_guest.system.linux import MS_NOATIME, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY
 
 _TEMPLATE_DRIVE = "vdb"
-_WRITABLE_DRIVE = "vdc"
 _STAGE = "/mnt"
 _DISK_FOLDER = "disk/folder"
 _PLAIN = MS_NOSUID | MS_NODEV | MS_NOEXEC
@@ -76,8 +74,8 @@ def _assemble() -> str:
     os.chdir(_STAGE)
     _mount("devtmpfs", "dev", "devtmpfs")
     _mount(f"dev/{_TEMPLATE_DRIVE}", "template", "ext4", MS_RDONLY)
-    _mount(f"dev/{_WRITABLE_DRIVE}", "disk", "ext4", MS_NOATIME, "noinit_itable")
-    free_space.keep_disk("disk")
+    _mount(f"dev/{disk.DRIVE}", "disk", "ext4", MS_NOATIME, "noinit_itable")
+    disk.keep("disk")
     for folder in ("disk/upper", "disk/work"):
         os.makedirs(folder, exist_ok=True)
     # redirect_dir lets a folder of the template be renamed.

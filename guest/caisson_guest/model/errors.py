@@ -19,7 +19,11 @@ PORT_CLOSED = error_pb2.ERROR_REASON_PORT_CLOSED
 
 MAX_MESSAGE_CHARACTERS = 1000
 
-_FREE_RESOURCES = "End some of the sandbox's processes, or use a larger sandbox."
+MORE_MEMORY = "`caisson resize ID --memory SIZE --cold`"
+
+_FREE_RESOURCES = f"End some of the sandbox's processes, or give it more memory: {MORE_MEMORY}."
+_FREE_SPACE = "Remove some files. If the sandbox's own disk is full, grow it with "
+_FREE_SPACE += "`caisson resize ID --disk SIZE`."
 _BY_ERRNO = {
     errno.ENOENT: (FILE_NOT_FOUND, ""),
     errno.EACCES: (PERMISSION_DENIED, "Change its permissions, or act as user root."),
@@ -27,7 +31,7 @@ _BY_ERRNO = {
     errno.EROFS: (PERMISSION_DENIED, ""),
     errno.EEXIST: (ALREADY_EXISTS, ""),
     errno.ENOTEMPTY: (ALREADY_EXISTS, ""),
-    errno.ENOSPC: (DISK_FULL, "Remove some files, or use a larger disk."),
+    errno.ENOSPC: (DISK_FULL, _FREE_SPACE),
     errno.EDQUOT: (DISK_FULL, "Remove some files."),
     errno.EBUSY: (WRONG_STATE, ""),
     errno.ETXTBSY: (WRONG_STATE, ""),

@@ -176,6 +176,7 @@ def _explain(error: Exception) -> AgentError:
     if isinstance(error, DecodeError):
         return AgentError(errors.INVALID_ARGUMENT, "The request is malformed.")
     if isinstance(error, MemoryError):
-        return AgentError(errors.LIMIT_EXCEEDED, "The sandbox is out of memory. Use a larger one.")
+        message = f"The sandbox is out of memory. Give it more with {errors.MORE_MEMORY}."
+        return AgentError(errors.LIMIT_EXCEEDED, message)
     log.error("a call failed", exc_info=error)
     return AgentError(errors.INTERNAL, f"The sandbox's agent failed: {error!r}")

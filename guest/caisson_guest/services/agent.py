@@ -17,7 +17,7 @@ from caisson_guest.services.processes.logs import LogPool
 from caisson_guest.services.processes.service import ProcessService
 from caisson_guest.services.processes.table import ProcessTable
 from caisson_guest.services.usage import CommandsUsage, Usage
-from caisson_guest.system import after_restore, connections, volumes
+from caisson_guest.system import after_restore, connections, disk, volumes
 from caisson_proto.guest.v1 import agent_pb2 as pb
 
 _SERVICE = "caisson.guest.v1.AgentService"
@@ -56,6 +56,7 @@ class AgentService:
             f"{_SERVICE}.Prime": AsyncMethod(pb.PrimeRequest, self._warm_up),
             f"{_SERVICE}.Sync": in_thread(pb.SyncRequest, _sync),
             f"{_SERVICE}.MountVolume": in_thread(pb.MountVolumeRequest, volumes.mount),
+            f"{_SERVICE}.GrowDisk": in_thread(pb.GrowDiskRequest, disk.grow),
             f"{_SERVICE}.AddTrust": in_thread(pb.AddTrustRequest, trust.add),
         }
 

@@ -104,7 +104,7 @@ async def _next_reply(reader: asyncio.StreamReader) -> dict[str, Any] | None:
         raise AgentError(
             errors.WRONG_STATE,
             "The sandbox's interpreter has ended, and its contexts with it. The next call starts "
-            "it again. If the sandbox ran out of memory, use a larger one.",
+            f"it again. If the sandbox ran out of memory, give it more: {errors.MORE_MEMORY}.",
         ) from None
     if "reason" in line:
         reason = error_pb2.ErrorReason.Value(f"ERROR_REASON_{line['reason']}")

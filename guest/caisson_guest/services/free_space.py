@@ -11,7 +11,7 @@ from caisson_guest.model.errors import AgentError
 from caisson_guest.model.sizing import MIB
 from caisson_guest.rpc.calls import Methods
 from caisson_guest.rpc.threads import in_thread
-from caisson_guest.system import linux, volumes
+from caisson_guest.system import disk, linux, volumes
 from caisson_proto.guest.v1 import agent_pb2 as pb
 
 _SERVICE = "caisson.guest.v1.AgentService"
@@ -27,14 +27,6 @@ _RECORDS = 2048
 _LEAST_TO_ZERO = 8 * MIB
 _MEMORY_LEFT = 4 * MIB
 
-# The writable disk's own mount has no path once the root has changed.
-_disk = -1
-
-
-def keep_disk(path: str) -> None:
-    global _disk
-    _disk = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-
 
 def methods() -> Methods:
     return {
@@ -46,7 +38,7 @@ def methods() -> Methods:
 def _list_free(request: pb.ListFreeSpaceRequest) -> pb.ListFreeSpaceResponse:
     path = request.volume_path
     try:
-        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY) if path else os.dup(_disk)
+        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY) if path else os.dup(disk.descriptor())
         try:
             # Another file system's free space would be this drive's files.
             if path and not volumes.is_on(folder, request.slot):

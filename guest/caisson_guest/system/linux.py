@@ -28,6 +28,11 @@ _SYS_CAPSET = 126
 _SYS_PIVOT_ROOT = 155
 _SYS_OPEN_TREE = 428
 _SYS_MOVE_MOUNT = 429
+_SYS_FSCONFIG = 431
+_SYS_FSPICK = 433
+_FSPICK_CLOEXEC_EMPTY_PATH = 0x9
+_FSCONFIG_SET_FLAG = 0
+_FSCONFIG_CMD_RECONFIGURE = 7
 _AT_FDCWD = -100
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_F_EMPTY_PATH = 4
@@ -68,6 +73,19 @@ def attach_mount(clone: int, path: str) -> None:
         _checked(_libc.syscall(_SYS_MOVE_MOUNT, clone, b"", *target, _MOVE_MOUNT_F_EMPTY_PATH))
     finally:
         os.close(clone)
+
+
+def set_mount_option(root: int, option: str) -> None:
+    """Takes the root folder of a mount, which need not be attached anywhere."""
+    context = _checked(_libc.syscall(_SYS_FSPICK, root, b"", _FSPICK_CLOEXEC_EMPTY_PATH))
+    try:
+        for command, key in (
+            (_FSCONFIG_SET_FLAG, option.encode()),
+            (_FSCONFIG_CMD_RECONFIGURE, None),
+        ):
+            _checked(_libc.syscall(_SYS_FSCONFIG, context, command, key, None, 0))
+    finally:
+        os.close(context)
 
 
 def pivot_root(new_root: str) -> None:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import time
 from contextlib import suppress
+from io import FileIO
 
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
@@ -48,13 +49,17 @@ def _make_mount_point(path: str) -> None:
     os.makedirs(path, exist_ok=True)
 
 
-def _await_contents(drive: str, size: int) -> None:
+def await_size(device: FileIO, size: int) -> None:
     deadline = time.monotonic() + _RESIZE_SECONDS
+    while device.seek(0, os.SEEK_END) < size:
+        if time.monotonic() > deadline:
+            raise AgentError(errors.WRONG_STATE, f"{device.name} did not grow to {size} bytes.")
+        time.sleep(0.005)
+
+
+def _await_contents(drive: str, size: int) -> None:
     with open(drive, "rb", 0) as device:
-        while device.seek(0, os.SEEK_END) < size:
-            if time.monotonic() > deadline:
-                raise AgentError(errors.INTERNAL, f"{drive} did not grow to {size} bytes.")
-            time.sleep(0.005)
+        await_size(device, size)
         # The cache may still hold the zeros of the spare drive.
         fcntl.ioctl(device, _BLKFLSBUF)
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/guest/v1/agent.proto\x12\x10\x63\x61isson.guest.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"7\n\x0bPingRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9e\x02\n\x0cPingResponse\x12\x1d\n\x11running_processes\x18\x01 \x01(\rB\x02\x18\x01\x12\x14\n\x0c\x63pu_permille\x18\x02 \x01(\r\x12\x19\n\x11memory_used_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13memory_cached_bytes\x18\x04 \x01(\x04\x12\x1a\n\x12memory_total_bytes\x18\x05 \x01(\x04\x12\x17\n\x0f\x64isk_used_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x64isk_total_bytes\x18\x07 \x01(\x04\x12\"\n\x15\x63ommands_cpu_permille\x18\x32 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cmemory_kills\x18\x33 \x01(\rB\x18\n\x16_commands_cpu_permille\"\x14\n\x12ReadCpuTimeRequest\"4\n\x13ReadCpuTimeResponse\x12\x1d\n\x15\x63ommands_microseconds\x18\x01 \x01(\x04\"w\n\x0eRefreshRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x07\x65ntropy\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01\x12\x10\n\x08hostname\x18\x03 \x01(\t\x12\x13\n\x0bnew_network\x18\x32 \x01(\x08\"\x11\n\x0fRefreshResponse\"\x0f\n\rFreezeRequest\"\x10\n\x0e\x46reezeResponse\" \n\x0cPrimeRequest\x12\x10\n\x08\x66or_base\x18\x01 \x01(\x08\"\x0f\n\rPrimeResponse\"\r\n\x0bSyncRequest\"\x0e\n\x0cSyncResponse\"\x1e\n\x0fOverlookRequest\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\x12\n\x10OverlookResponse\"W\n\x12MountVolumeRequest\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\"\x15\n\x13MountVolumeResponse\"X\n\x14ListFreeSpaceRequest\x12\x13\n\x0bvolume_path\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x01(\x04\x12\x0e\n\x06\x63ommit\x18\x04 \x01(\x08\"5\n\x15ListFreeSpaceResponse\x12\x0e\n\x06\x62ounds\x18\x01 \x03(\x04\x12\x0c\n\x04next\x18\x02 \x01(\x04\"\x18\n\x16ZeroFreedMemoryRequest\"\x19\n\x17ZeroFreedMemoryResponse\"\xbd\x01\n\x05Trust\x12\x10\n\x08root_pem\x18\x01 \x01(\x0c\x12\x14\n\x0csubject_hash\x18\x02 \x01(\t\x12>\n\x0cnss_database\x18\x03 \x03(\x0b\x32(.caisson.guest.v1.Trust.NssDatabaseEntry\x12\x18\n\x10public_roots_pem\x18\x04 \x01(\x0c\x1a\x32\n\x10NssDatabaseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x9e\x01\n\x0f\x41\x64\x64TrustRequest\x12&\n\x05trust\x18\x01 \x01(\x0b\x32\x17.caisson.guest.v1.Trust\x12\x37\n\x03\x65nv\x18\x02 \x03(\x0b\x32*.caisson.guest.v1.AddTrustRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x12\n\x10\x41\x64\x64TrustResponse2\xb0\x07\n\x0c\x41gentService\x12\x45\n\x04Ping\x12\x1d.caisson.guest.v1.PingRequest\x1a\x1e.caisson.guest.v1.PingResponse\x12N\n\x07Refresh\x12 .caisson.guest.v1.RefreshRequest\x1a!.caisson.guest.v1.RefreshResponse\x12K\n\x06\x46reeze\x12\x1f.caisson.guest.v1.FreezeRequest\x1a .caisson.guest.v1.FreezeResponse\x12H\n\x05Prime\x12\x1e.caisson.guest.v1.PrimeRequest\x1a\x1f.caisson.guest.v1.PrimeResponse\x12\x45\n\x04Sync\x12\x1d.caisson.guest.v1.SyncRequest\x1a\x1e.caisson.guest.v1.SyncResponse\x12V\n\x08Overlook\x12!.caisson.guest.v1.OverlookRequest\x1a\".caisson.guest.v1.OverlookResponse\"\x03\x88\x02\x01\x12Z\n\x0bMountVolume\x12$.caisson.guest.v1.MountVolumeRequest\x1a%.caisson.guest.v1.MountVolumeResponse\x12`\n\rListFreeSpace\x12&.caisson.guest.v1.ListFreeSpaceRequest\x1a\'.caisson.guest.v1.ListFreeSpaceResponse\x12\x66\n\x0fZeroFreedMemory\x12(.caisson.guest.v1.ZeroFreedMemoryRequest\x1a).caisson.guest.v1.ZeroFreedMemoryResponse\x12Q\n\x08\x41\x64\x64Trust\x12!.caisson.guest.v1.AddTrustRequest\x1a\".caisson.guest.v1.AddTrustResponse\x12Z\n\x0bReadCpuTime\x12$.caisson.guest.v1.ReadCpuTimeRequest\x1a%.caisson.guest.v1.ReadCpuTimeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/guest/v1/agent.proto\x12\x10\x63\x61isson.guest.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"7\n\x0bPingRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9e\x02\n\x0cPingResponse\x12\x1d\n\x11running_processes\x18\x01 \x01(\rB\x02\x18\x01\x12\x14\n\x0c\x63pu_permille\x18\x02 \x01(\r\x12\x19\n\x11memory_used_bytes\x18\x03 \x01(\x04\x12\x1b\n\x13memory_cached_bytes\x18\x04 \x01(\x04\x12\x1a\n\x12memory_total_bytes\x18\x05 \x01(\x04\x12\x17\n\x0f\x64isk_used_bytes\x18\x06 \x01(\x04\x12\x18\n\x10\x64isk_total_bytes\x18\x07 \x01(\x04\x12\"\n\x15\x63ommands_cpu_permille\x18\x32 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cmemory_kills\x18\x33 \x01(\rB\x18\n\x16_commands_cpu_permille\"\x14\n\x12ReadCpuTimeRequest\"4\n\x13ReadCpuTimeResponse\x12\x1d\n\x15\x63ommands_microseconds\x18\x01 \x01(\x04\"w\n\x0eRefreshRequest\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x07\x65ntropy\x18\x02 \x01(\x0c\x42\x03\x80\x01\x01\x12\x10\n\x08hostname\x18\x03 \x01(\t\x12\x13\n\x0bnew_network\x18\x32 \x01(\x08\"\x11\n\x0fRefreshResponse\"\x0f\n\rFreezeRequest\"\x10\n\x0e\x46reezeResponse\" \n\x0cPrimeRequest\x12\x10\n\x08\x66or_base\x18\x01 \x01(\x08\"\x0f\n\rPrimeResponse\"\r\n\x0bSyncRequest\"\x0e\n\x0cSyncResponse\"\x1e\n\x0fOverlookRequest\x12\x0b\n\x03pid\x18\x01 \x01(\r\"\x12\n\x10OverlookResponse\"W\n\x12MountVolumeRequest\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\"\x15\n\x13MountVolumeResponse\"%\n\x0fGrowDiskRequest\x12\x12\n\nsize_bytes\x18\x01 \x01(\x04\"\x12\n\x10GrowDiskResponse\"X\n\x14ListFreeSpaceRequest\x12\x13\n\x0bvolume_path\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\r\n\x05start\x18\x03 \x01(\x04\x12\x0e\n\x06\x63ommit\x18\x04 \x01(\x08\"5\n\x15ListFreeSpaceResponse\x12\x0e\n\x06\x62ounds\x18\x01 \x03(\x04\x12\x0c\n\x04next\x18\x02 \x01(\x04\"\x18\n\x16ZeroFreedMemoryRequest\"\x19\n\x17ZeroFreedMemoryResponse\"\xbd\x01\n\x05Trust\x12\x10\n\x08root_pem\x18\x01 \x01(\x0c\x12\x14\n\x0csubject_hash\x18\x02 \x01(\t\x12>\n\x0cnss_database\x18\x03 \x03(\x0b\x32(.caisson.guest.v1.Trust.NssDatabaseEntry\x12\x18\n\x10public_roots_pem\x18\x04 \x01(\x0c\x1a\x32\n\x10NssDatabaseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x9e\x01\n\x0f\x41\x64\x64TrustRequest\x12&\n\x05trust\x18\x01 \x01(\x0b\x32\x17.caisson.guest.v1.Trust\x12\x37\n\x03\x65nv\x18\x02 \x03(\x0b\x32*.caisson.guest.v1.AddTrustRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x12\n\x10\x41\x64\x64TrustResponse2\x83\x08\n\x0c\x41gentService\x12\x45\n\x04Ping\x12\x1d.caisson.guest.v1.PingRequest\x1a\x1e.caisson.guest.v1.PingResponse\x12N\n\x07Refresh\x12 .caisson.guest.v1.RefreshRequest\x1a!.caisson.guest.v1.RefreshResponse\x12K\n\x06\x46reeze\x12\x1f.caisson.guest.v1.FreezeRequest\x1a .caisson.guest.v1.FreezeResponse\x12H\n\x05Prime\x12\x1e.caisson.guest.v1.PrimeRequest\x1a\x1f.caisson.guest.v1.PrimeResponse\x12\x45\n\x04Sync\x12\x1d.caisson.guest.v1.SyncRequest\x1a\x1e.caisson.guest.v1.SyncResponse\x12V\n\x08Overlook\x12!.caisson.guest.v1.OverlookRequest\x1a\".caisson.guest.v1.OverlookResponse\"\x03\x88\x02\x01\x12Z\n\x0bMountVolume\x12$.caisson.guest.v1.MountVolumeRequest\x1a%.caisson.guest.v1.MountVolumeResponse\x12Q\n\x08GrowDisk\x12!.caisson.guest.v1.GrowDiskRequest\x1a\".caisson.guest.v1.GrowDiskResponse\x12`\n\rListFreeSpace\x12&.caisson.guest.v1.ListFreeSpaceRequest\x1a\'.caisson.guest.v1.ListFreeSpaceResponse\x12\x66\n\x0fZeroFreedMemory\x12(.caisson.guest.v1.ZeroFreedMemoryRequest\x1a).caisson.guest.v1.ZeroFreedMemoryResponse\x12Q\n\x08\x41\x64\x64Trust\x12!.caisson.guest.v1.AddTrustRequest\x1a\".caisson.guest.v1.AddTrustResponse\x12Z\n\x0bReadCpuTime\x12$.caisson.guest.v1.ReadCpuTimeRequest\x1a%.caisson.guest.v1.ReadCpuTimeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -74,24 +74,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MOUNTVOLUMEREQUEST']._serialized_end=901
   _globals['_MOUNTVOLUMERESPONSE']._serialized_start=903
   _globals['_MOUNTVOLUMERESPONSE']._serialized_end=924
-  _globals['_LISTFREESPACEREQUEST']._serialized_start=926
-  _globals['_LISTFREESPACEREQUEST']._serialized_end=1014
-  _globals['_LISTFREESPACERESPONSE']._serialized_start=1016
-  _globals['_LISTFREESPACERESPONSE']._serialized_end=1069
-  _globals['_ZEROFREEDMEMORYREQUEST']._serialized_start=1071
-  _globals['_ZEROFREEDMEMORYREQUEST']._serialized_end=1095
-  _globals['_ZEROFREEDMEMORYRESPONSE']._serialized_start=1097
-  _globals['_ZEROFREEDMEMORYRESPONSE']._serialized_end=1122
-  _globals['_TRUST']._serialized_start=1125
-  _globals['_TRUST']._serialized_end=1314
-  _globals['_TRUST_NSSDATABASEENTRY']._serialized_start=1264
-  _globals['_TRUST_NSSDATABASEENTRY']._serialized_end=1314
-  _globals['_ADDTRUSTREQUEST']._serialized_start=1317
-  _globals['_ADDTRUSTREQUEST']._serialized_end=1475
-  _globals['_ADDTRUSTREQUEST_ENVENTRY']._serialized_start=1433
-  _globals['_ADDTRUSTREQUEST_ENVENTRY']._serialized_end=1475
-  _globals['_ADDTRUSTRESPONSE']._serialized_start=1477
-  _globals['_ADDTRUSTRESPONSE']._serialized_end=1495
-  _globals['_AGENTSERVICE']._serialized_start=1498
-  _globals['_AGENTSERVICE']._serialized_end=2442
+  _globals['_GROWDISKREQUEST']._serialized_start=926
+  _globals['_GROWDISKREQUEST']._serialized_end=963
+  _globals['_GROWDISKRESPONSE']._serialized_start=965
+  _globals['_GROWDISKRESPONSE']._serialized_end=983
+  _globals['_LISTFREESPACEREQUEST']._serialized_start=985
+  _globals['_LISTFREESPACEREQUEST']._serialized_end=1073
+  _globals['_LISTFREESPACERESPONSE']._serialized_start=1075
+  _globals['_LISTFREESPACERESPONSE']._serialized_end=1128
+  _globals['_ZEROFREEDMEMORYREQUEST']._serialized_start=1130
+  _globals['_ZEROFREEDMEMORYREQUEST']._serialized_end=1154
+  _globals['_ZEROFREEDMEMORYRESPONSE']._serialized_start=1156
+  _globals['_ZEROFREEDMEMORYRESPONSE']._serialized_end=1181
+  _globals['_TRUST']._serialized_start=1184
+  _globals['_TRUST']._serialized_end=1373
+  _globals['_TRUST_NSSDATABASEENTRY']._serialized_start=1323
+  _globals['_TRUST_NSSDATABASEENTRY']._serialized_end=1373
+  _globals['_ADDTRUSTREQUEST']._serialized_start=1376
+  _globals['_ADDTRUSTREQUEST']._serialized_end=1534
+  _globals['_ADDTRUSTREQUEST_ENVENTRY']._serialized_start=1492
+  _globals['_ADDTRUSTREQUEST_ENVENTRY']._serialized_end=1534
+  _globals['_ADDTRUSTRESPONSE']._serialized_start=1536
+  _globals['_ADDTRUSTRESPONSE']._serialized_end=1554
+  _globals['_AGENTSERVICE']._serialized_start=1557
+  _globals['_AGENTSERVICE']._serialized_end=2584
 # @@protoc_insertion_point(module_scope)

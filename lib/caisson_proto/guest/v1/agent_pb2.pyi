@@ -352,6 +352,41 @@ class MountVolumeResponse(_message.Message):
 Global___MountVolumeResponse: _TypeAlias = MountVolumeResponse  # noqa: Y015
 
 @_typing.final
+class GrowDiskRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    size_bytes: _builtins.int
+    """As in MountVolumeRequest."""
+    def __init__(
+        self,
+        *,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrowDiskRequest: _TypeAlias = GrowDiskRequest  # noqa: Y015
+
+@_typing.final
+class GrowDiskResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrowDiskResponse: _TypeAlias = GrowDiskResponse  # noqa: Y015
+
+@_typing.final
 class ListFreeSpaceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

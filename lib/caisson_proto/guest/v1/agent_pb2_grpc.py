@@ -71,6 +71,11 @@ class AgentServiceStub:
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeRequest.SerializeToString,
                 response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeResponse.FromString,
                 _registered_method=True)
+        self.GrowDisk = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/GrowDisk',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.GrowDiskRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.GrowDiskResponse.FromString,
+                _registered_method=True)
         self.ListFreeSpace = channel.unary_unary(
                 '/caisson.guest.v1.AgentService/ListFreeSpace',
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ListFreeSpaceRequest.SerializeToString,
@@ -147,6 +152,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GrowDisk(self, request, context):
+        """Makes the file system of the sandbox's disk fill its drive. WRONG_STATE says why it cannot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListFreeSpace(self, request, context):
         """Gives a page of the free extents of a writable drive. Nothing keeps them free.
         """
@@ -212,6 +224,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.MountVolume,
                     request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeRequest.FromString,
                     response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeResponse.SerializeToString,
+            ),
+            'GrowDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.GrowDisk,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.GrowDiskRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.GrowDiskResponse.SerializeToString,
             ),
             'ListFreeSpace': grpc.unary_unary_rpc_method_handler(
                     servicer.ListFreeSpace,
@@ -425,6 +442,33 @@ class AgentService:
             '/caisson.guest.v1.AgentService/MountVolume',
             caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeRequest.SerializeToString,
             caisson_dot_guest_dot_v1_dot_agent__pb2.MountVolumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GrowDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/GrowDisk',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.GrowDiskRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.GrowDiskResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,10 +36,20 @@ class _Run:
                 if event.HasField("exited"):
                     self.code = event.exited.code
 
-    def quote(self, name: str) -> str:
+    @property
+    def text(self) -> str:
         text = self.tail.decode(errors="replace").strip()
-        text = "".join(each if each.isprintable() or each == "\n" else "?" for each in text)
-        return f"\nThe output of {name} ends with:\n{text}" if text else ""
+        return "".join(each if each.isprintable() or each == "\n" else "?" for each in text)
+
+    def quote(self, name: str) -> str:
+        return f"\nThe output of {name} ends with:\n{self.text}" if self.text else ""
+
+
+async def run_to_end(agent: AgentClient, command: process_pb2.Command) -> tuple[int | None, str]:
+    """Gives its exit code, and the end of its output."""
+    run = _Run()
+    await run.follow(agent, process_pb2.StartProcessRequest(command=command))
+    return run.code, run.text
 
 
 def _request(command: process_pb2.Command, spec: MachineSpec) -> process_pb2.StartProcessRequest:

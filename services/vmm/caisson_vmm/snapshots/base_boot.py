@@ -27,7 +27,7 @@ async def boot_base(
     machines: MachineManager, source: BootSource, trust: Trust, timeout: float
 ) -> None:
     """Takes a source that holds only images, and adds its disk, memory and state."""
-    await format_disk(source.folder / layout.DISK, source.spec.shape.disk_mib)
+    await format_disk(source.folder / layout.DISK, source.spec.shape.disk_mib, growable=True)
     try:
         await retry_launch(partial(_boot, machines, source, trust, timeout))
     except LaunchError as error:
