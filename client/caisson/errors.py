@@ -160,7 +160,7 @@ class CommandError(CaissonError):
         result = self.result
         ending = "timed out" if result.timed_out else f"exited with code {result.exit_code}"
         if result.out_of_memory:
-            ending = "ran out of memory, so give its sandbox more"
+            ending = "ran out of memory, so give its sandbox more: `caisson resize` or `resize()`"
         stderr = printable(result.stderr[-2000:].strip(), lines=True)
         return f"The command {ending}." + (f" Its stderr ends:\n{stderr}" if stderr else "")
 

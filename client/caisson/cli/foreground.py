@@ -104,7 +104,10 @@ def exit_code(process: Process) -> int:
         output.note("The command timed out, and was killed.")
         return TIMED_OUT
     if process.exit.out_of_memory:
-        output.note("The command ran out of memory: a process was killed. Use a larger --memory.")
+        output.note(
+            "The command ran out of memory: a process was killed. Use a larger --memory, or "
+            f"`caisson resize {process.sandbox_id} --memory SIZE --cold`."
+        )
     # The guest chooses the code, and 256 must not come out as success.
     return process.exit.code if 0 <= process.exit.code <= 255 else 255
 

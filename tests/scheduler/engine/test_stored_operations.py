@@ -39,6 +39,8 @@ KEYS = {
     "delete": {"discards_volume_changes": True, **REVISIONS},
     "recover": {"paused": True, "work_lost": "w", "salvage_object_id": "o", "salvage_id": "s"}
     | {"extra_mounts": [MOUNT], "cold": True, **RESTORE},
+    "resize": {"shape": [2, 1024, 64], "previous_shape": [1, 512, 64], "grown": True}
+    | {"cold": True, "reshapes": True, **RESTORE},
     "lose": {},
     "align": {},
 }

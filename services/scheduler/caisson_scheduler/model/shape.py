@@ -19,6 +19,9 @@ class Shape(NamedTuple):
     def to_proto(self) -> sandbox_pb2.Shape:
         return sandbox_pb2.Shape(cpus=self.cpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
 
+    def covering(self, other: "Shape") -> "Shape":
+        return Shape(*map(max, self, other))
+
     def __str__(self) -> str:
         cpus = "1 CPU" if self.cpus == 1 else f"{self.cpus} CPUs"
         return f"{cpus}, {self.memory_mib} MiB of memory and {self.disk_mib} MiB of disk"
@@ -37,3 +40,14 @@ def requested_shape(asked: sandbox_pb2.Shape, default: Shape) -> Shape:
             f"and {LEAST_DISK_MIB} MiB of disk.",
         )
     return shape
+
+
+def require_boot(holder: str, saved: Shape, wanted: Shape, cold: bool) -> None:
+    """A guest can be given a larger disk as it runs, and nothing else."""
+    if cold or wanted == saved._replace(disk_mib=max(saved.disk_mib, wanted.disk_mib)):
+        return
+    raise CaissonError(
+        Reason.INVALID_ARGUMENT,
+        f"{holder} has {saved}. To run with {wanted} it needs a reboot. "
+        "Pass `--cold`: files stay, and processes end.",
+    )

@@ -31,6 +31,7 @@ class Verb(StrEnum):
     SNAPSHOT = auto()
     FORK = auto()
     ROLLBACK = auto()
+    RESIZE = auto()
     UPDATE = auto()
     DELETE = auto()
     # The reconciler's own: the VM is gone, or it is paused when it should run or the reverse.
@@ -59,6 +60,7 @@ TABLE: dict[State, dict[Verb, Transition]] = {
         Verb.SNAPSHOT: Transition(State.RUNNING, "snapshotted"),
         Verb.FORK: Transition(State.RUNNING, "forked"),
         Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.RESIZE: Transition(State.RUNNING, "resized"),
         Verb.UPDATE: Transition(State.RUNNING, "updated"),
         Verb.DELETE: Transition(State.DELETED, "deleted"),
         Verb.LOSE: Transition(State.LOST, "lost"),
@@ -73,6 +75,7 @@ TABLE: dict[State, dict[Verb, Transition]] = {
         Verb.SNAPSHOT: Transition(State.PAUSED, "snapshotted"),
         Verb.FORK: Transition(State.PAUSED, "forked"),
         Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.RESIZE: Transition(State.RUNNING, "resized"),
         Verb.UPDATE: Transition(State.PAUSED, "updated"),
         Verb.DELETE: Transition(State.DELETED, "deleted"),
         Verb.LOSE: Transition(State.LOST, "lost"),
@@ -87,6 +90,7 @@ TABLE: dict[State, dict[Verb, Transition]] = {
         Verb.SNAPSHOT: Transition(State.SUSPENDED, "snapshotted"),
         Verb.FORK: Transition(State.SUSPENDED, "forked"),
         Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.RESIZE: Transition(State.RUNNING, "resized"),
         Verb.UPDATE: Transition(State.SUSPENDED, "updated"),
         Verb.RECOVER: Transition(State.SUSPENDED, noop=True),
         Verb.DELETE: Transition(State.DELETED, "deleted"),
@@ -94,6 +98,7 @@ TABLE: dict[State, dict[Verb, Transition]] = {
     State.LOST: {
         Verb.COLD_RESUME: Transition(State.RUNNING, "cold_resumed"),
         Verb.ROLLBACK: Transition(State.RUNNING, "rolled_back"),
+        Verb.RESIZE: Transition(State.RUNNING, "resized"),
         Verb.RECOVER: Transition(State.RUNNING, "recovered"),
         Verb.UPDATE: Transition(State.LOST, "updated"),
         Verb.DELETE: Transition(State.DELETED, "deleted"),

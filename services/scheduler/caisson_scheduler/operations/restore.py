@@ -1,4 +1,4 @@
-"""What a resume, a cold resume, a rollback and a recovery share: giving a sandbox a new VM.
+"""What a resume, a cold resume, a rollback, a recovery and a resize share: starting a new VM.
 
 A worker keeps the old VM and its disks until the new one runs, so a failure loses nothing.
 """
@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import ClassVar
 
-from caisson_lib.base.errors import CaissonError
+from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.database import Connection
 from caisson_scheduler.clients.retry import ignoring_refusal
-from caisson_scheduler.db import checkpoints, sandboxes, volumes, workers
+from caisson_scheduler.db import checkpoints, resizes, sandboxes, volumes, workers
 from caisson_scheduler.engine.operation import Argument, ObjectOperation, OperationContext
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.mounts import Mount
@@ -24,6 +24,14 @@ from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
 
 
+def cannot_resize(worker_id: str) -> CaissonError:
+    return CaissonError(
+        Reason.WRONG_STATE,
+        f"Worker {worker_id} is of an earlier release, which cannot resize. Upgrade it, or "
+        "suspend the sandbox first.",
+    )
+
+
 @dataclass(kw_only=True)
 class Restore(ObjectOperation):
     fails_quietly: ClassVar[bool] = False
@@ -32,6 +40,8 @@ class Restore(ObjectOperation):
     previous_worker_id: str | None = None
     # Boot from the object's disks, whatever else it holds.
     cold: bool = False
+    # The object may be of another shape than the sandbox. From then on, so may any of its objects.
+    reshapes: bool = False
     healthy_only: Argument[bool] = False
 
     async def prepare(self, context: OperationContext, connection: Connection) -> list[str]:
@@ -45,9 +55,20 @@ class Restore(ObjectOperation):
     async def place(
         self, context: OperationContext, connection: Connection, failover: Failover
     ) -> list[Placement]:
-        if context.sandbox.state in RESIDENT:
-            return []
+        if context.sandbox.state not in RESIDENT:
+            return await self._reserve(context, connection, failover)
+        if self.reshapes:
+            for worker in await workers.load(connection, [context.sandbox.worker_id or ""]):
+                if not worker.report.resizes:
+                    raise cannot_resize(worker.id)
+        return []
+
+    async def _reserve(
+        self, context: OperationContext, connection: Connection, failover: Failover
+    ) -> list[Placement]:
         request = await self._request(connection, context.sandbox)
+        if self.reshapes or await resizes.is_reshaped(connection, context.sandbox.id):
+            request = replace(request, reshapes=True)
         try:
             placements = await failover.reserve(connection, request, context.sandbox.scope)
         except CaissonError:

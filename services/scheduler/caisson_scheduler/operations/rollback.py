@@ -12,6 +12,7 @@ from caisson_scheduler.engine.operation import Argument, OperationContext
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.mounts import Mount
 from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.shape import require_boot
 from caisson_scheduler.model.states import State, Verb
 from caisson_scheduler.operations.restore import Restore
 from caisson_scheduler.operations.save_volume import record_revisions
@@ -43,13 +44,9 @@ class Rollback(Restore):
     async def _target(self, connection: Connection, sandbox: Sandbox) -> RestorePoint:
         if name := self.snapshot.strip() or sandbox.last_snapshot_id:
             found = await snapshots.require(connection, name, self.scope, [sandbox.scope])
-            if found.shape != sandbox.shape:
-                raise CaissonError(
-                    Reason.INVALID_ARGUMENT,
-                    f"Snapshot {name!r} has {found.shape}, but the sandbox has {sandbox.shape}. "
-                    "Create a new sandbox from the snapshot instead.",
-                )
-            self.snapshot_id = found.id
+            cold = self.cold or found.salvaged
+            require_boot(f"Snapshot {name!r}", found.shape, sandbox.shape, cold)
+            self.snapshot_id, self.reshapes = found.id, found.shape != sandbox.shape
             return RestorePoint(found.object_id, found.mounts, found.placeholders, found.salvaged)
         # A lost sandbox's rollback is a recovery, so it gives up as little as it can.
         find = restore_points.latest if sandbox.state is State.LOST else restore_points.first

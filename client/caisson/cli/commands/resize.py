@@ -1,0 +1,23 @@
+"""`resize`."""
+
+import click
+
+from caisson._model.units import Size
+from caisson._sync.sandbox import Sandbox
+from caisson.cli import options
+
+
+@click.command()
+@click.argument("sandbox_id", metavar="ID")
+@options.shape
+@options.cold
+def resize(
+    sandbox_id: str, cpus: int | None, memory: Size | None, disk: Size | None, cold: bool
+) -> None:
+    """Change a sandbox's CPUs, memory or disk, and leave it running. Its id and files stay.
+
+    A disk grows while the sandbox runs. Any other change needs --cold.
+    """
+    if (cpus, memory, disk) == (None, None, None):
+        raise click.UsageError("Give at least one of --cpus, --memory and --disk.")
+    Sandbox.connect(sandbox_id).resize(cpus=cpus, memory=memory, disk=disk, cold=cold)
