@@ -30,6 +30,7 @@ async def test_a_follower_misses_nothing_of_concurrent_writers(cluster):
 async def test_old_history_goes_and_a_reader_is_told_of_the_gap(cluster, scheduler):
     old, live = await scheduler.create(), await scheduler.create()
     await scheduler.do("Delete", old)
+    await cluster.sql("SELECT publish_events()")
     await cluster.sql("UPDATE events SET time = time - interval '31 days'")
     await cluster.sql("UPDATE sandboxes SET update_time = update_time - interval '31 days'")
     await scheduler.do("Pause", live)

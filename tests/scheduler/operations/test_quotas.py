@@ -220,6 +220,7 @@ async def test_usage_is_exact_by_the_hour_and_outlives_its_sandboxes(cluster, sc
     # As if all that had happened at half past, three hours before this one began.
     hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
     began = hour - timedelta(hours=2.5)
+    await cluster.sql("SELECT post_charges()")
     await cluster.sql("DELETE FROM readings")
     await cluster.sql("UPDATE accounts SET time = $1, cpu_seconds = 0", began)
     await scheduler.do("Suspend", box)

@@ -27,6 +27,7 @@ def kill_each_process(cluster, use):
 def lose_a_control_machine(cluster, use):
     """Its scheduler's operations pass to the other, though no connection was closed."""
     living = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND mode = 'ExclusiveLock'"
+    living += " AND classid = 1"
     with cluster.cut_off(cluster.control[1]):
         wait_for(lambda: cluster.database.value(living) == "1", "its lock to be released")
         Sandbox.create(client=cluster.client).delete()

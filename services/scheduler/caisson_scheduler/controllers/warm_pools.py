@@ -152,7 +152,7 @@ class WarmPools:
         async with self.database.transaction() as connection:
             known = await self.worker_cache.recent(connection)
             wanted = await self.wanted(connection, known)
-            if not await workers.lock_placement(connection):
+            if not await workers.lock_placement(connection, [worker_id]):
                 return None
             await pools.remove_unfinished(connection, worker_id, self.replica_id)
             if not (found := await workers.load(connection, [worker_id])):

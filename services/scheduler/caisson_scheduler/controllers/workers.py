@@ -104,7 +104,7 @@ class WorkerRegistry:
     async def set_draining(self, name: str, draining: str) -> Worker:
         """The reconciler then suspends each of its sandboxes, and resumes it elsewhere."""
         async with self.database.transaction() as connection:
-            await workers.lock_placement(connection)
+            await workers.lock_placement(connection, [name])
             if not await workers.set_draining(connection, name, draining):
                 raise _no_such_worker(name)
             if draining:
@@ -119,7 +119,7 @@ class WorkerRegistry:
                 Reason.WRONG_STATE, "This installation is one host. Use `caisson down`."
             )
         async with self.database.transaction() as connection:
-            await workers.lock_placement(connection)
+            await workers.lock_placement(connection, [name])
             await pools.remove_on(connection, name)
             held = await workers.lock_lease(connection, name)
             count = len(await sandboxes.on_worker(connection, name))

@@ -1,4 +1,4 @@
-"""The event log. Events are written by the SQL function `announce`."""
+"""The event log. A transaction calls `record_event` in SQL, and `publish` numbers it later."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,11 @@ class Range(NamedTuple):
 
     pruned: int
     newest: int
+
+
+async def publish(connection: Connection) -> None:
+    """Puts all that has been committed in the log, and wakes those who wait for it."""
+    await connection.execute("SELECT publish_events()")
 
 
 async def kept(connection: Connection) -> Range:
@@ -50,7 +55,7 @@ async def between(
 
 async def note(connection: Connection, sandbox_id: str, kind: str, detail: str) -> None:
     """For what happens outside any operation."""
-    query = "SELECT announce(id, scope, $2, state, $3) FROM sandboxes WHERE id = $1"
+    query = "SELECT record_event(id, scope, $2, state, $3) FROM sandboxes WHERE id = $1"
     await connection.execute(query, sandbox_id, kind, detail.replace("\0", ""))
 
 
@@ -58,9 +63,11 @@ async def note_memory_kills(connection: Connection, worker_id: str, kill: Memory
     """A repeat of a report has the same words, and is left out."""
     what = "a process was" if kill.count == 1 else f"{kill.count} processes were"
     await connection.execute(
-        """SELECT announce(id, scope, 'out_of_memory', state, $3) FROM sandboxes
+        """SELECT record_event(id, scope, 'out_of_memory', state, $3) FROM sandboxes
         WHERE id = $1 AND coalesce(worker_id, $2) = $2 AND NOT EXISTS (
-            SELECT FROM events WHERE sandbox_id = $1 AND kind = 'out_of_memory' AND detail = $3)""",
+            SELECT FROM (SELECT sandbox_id, kind, detail FROM events
+                UNION ALL SELECT sandbox_id, kind, detail FROM pending_events) AS noted
+            WHERE sandbox_id = $1 AND kind = 'out_of_memory' AND detail = $3)""",
         kill.sandbox_id,
         worker_id,
         f"{what} killed for lack of memory by {kill.time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC",

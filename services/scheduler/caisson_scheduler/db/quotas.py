@@ -1,4 +1,4 @@
-"""Scopes' quotas and usage. Triggers keep the figures and refuse: see `006_accounts.sql`."""
+"""Scopes' quotas and usage. Triggers charge and refuse: see `006_` and `019_` in `migrations`."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -60,6 +60,11 @@ async def set_quota(connection: Connection, scope: str, quota: Quota, clear: boo
         *(scope, clear, *limits),
     )
     return _quota(row)
+
+
+async def post_charges(connection: Connection) -> None:
+    """Brings up to date what `get`, `page` and `before` read."""
+    await connection.execute("SELECT post_charges()")
 
 
 async def get(connection: Connection, scope: str) -> UsageRecord:

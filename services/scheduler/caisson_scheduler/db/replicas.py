@@ -2,19 +2,32 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from weakref import WeakValueDictionary
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import Connection, Database
+from caisson_lib.model.scopes import tenant_of
+from caisson_scheduler.db import events, quotas
 
 log = logging.getLogger(__name__)
 
 CHANNEL = "caisson_scheduler"
+_EVERYTHING = "/"
 _PING_SECONDS = 5
 # Notifications sent while the connection was down are gone, so no one waits for one for long.
 _POLL_SECONDS = 1
+# Under load, events gather for this long and are published together.
+_BATCH_SECONDS = 0.04
+# For events that no operation of this replica's recorded, and for charges.
+_ROUND_SECONDS = 0.5
+
+
+def scope_topic(scope: str) -> str:
+    """Stands for all sandboxes of a scope's tenant. The root's stands for every sandbox."""
+    return f"/{tenant_of(scope)}"
 
 
 class ReplicaSession:
@@ -22,22 +35,50 @@ class ReplicaSession:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._changed = asyncio.Event()
+        self._changes = WeakValueDictionary[str, asyncio.Event]()
+        self._listeners: dict[str, Callable[[], None]] = {}
+        self._interrupted = asyncio.Event()
+        self._recorded = asyncio.Event()
         self.replica_id = 0
         self.established = asyncio.Event()
 
-    def next_change(self) -> asyncio.Event:
-        """Take this before reading a record, and pass it to `wait` afterwards."""
-        return self._changed
+    def next_change(self, topic: str = _EVERYTHING) -> asyncio.Event:
+        """Of a sandbox's id or a `scope_topic`. Take it before reading, and `wait` afterwards."""
+        return self._changes.setdefault(topic, asyncio.Event())
 
     async def wait(self, change: asyncio.Event) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_POLL_SECONDS):
                 await change.wait()
 
-    def _notified(self, *_: object) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def listen(self, channel: str, callback: Callable[[], None]) -> None:
+        """To a further channel, from a moment after this call. A notification may be lost."""
+        self._listeners[channel] = callback
+        self._interrupted.set()
+
+    def publish_soon(self) -> None:
+        """Call it after a commit that may have recorded an event."""
+        self._recorded.set()
+
+    async def publish(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ROUND_SECONDS):
+                await self._recorded.wait()
+        self._recorded.clear()
+        with suppress(CaissonError):  # `hold` reports an outage.
+            await self._database.query(events.publish)
+
+    async def post_charges(self) -> None:
+        with suppress(CaissonError):
+            await self._database.query(quotas.post_charges)
+
+    def _notified(self, _connection: object, _pid: int, channel: str, topics: object) -> None:
+        if channel != CHANNEL:
+            self._listeners[channel]()
+            return
+        for topic in (_EVERYTHING, *(str(topics).split() or self._changes)):
+            if change := self._changes.pop(topic, None):
+                change.set()
 
     async def hold(self) -> None:
         try:
@@ -47,17 +88,20 @@ class ReplicaSession:
 
     async def _hold(self) -> None:
         async with self._database.session() as connection:
-            closed = asyncio.Event()
-            connection.add_termination_listener(lambda _: closed.set())
+            connection.add_termination_listener(lambda _: self._interrupted.set())
             if not self.replica_id:
                 self.replica_id = await connection.fetchval("SELECT nextval('scheduler_numbers')")
             await connection.execute("SELECT pg_advisory_lock(1, $1)", self.replica_id)
-            await connection.add_listener(CHANNEL, self._notified)
-            self.established.set()
-            while not closed.is_set():
+            while not connection.is_closed():
+                self._interrupted.clear()
+                # One that it has already costs nothing.
+                for channel in (CHANNEL, *self._listeners):
+                    await connection.add_listener(channel, self._notified)
+                self.established.set()
                 await connection.execute("SELECT")
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(closed.wait(), _PING_SECONDS)
+                    async with asyncio.timeout(_PING_SECONDS):
+                        await self._interrupted.wait()
 
 
 @asynccontextmanager
@@ -66,6 +110,8 @@ async def open_session(database: Database) -> AsyncIterator[ReplicaSession]:
     async with Tasks() as tasks:
         tasks.every(0.5, session.hold)
         await session.established.wait()
+        tasks.every(_BATCH_SECONDS, session.publish)
+        tasks.every(_ROUND_SECONDS, session.post_charges)
         yield session
 
 

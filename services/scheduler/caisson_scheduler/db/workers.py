@@ -168,10 +168,38 @@ async def refuse_up_to(connection: Connection, worker_id: str, generation: int) 
     )
 
 
-async def lock_placement(connection: Connection) -> bool:
-    """Keeps others from placing until the transaction ends. False if new work is refused."""
-    return not await connection.fetchval("SELECT quiesced FROM fleet FOR UPDATE")
+async def lock_placement(connection: Connection, ids: Sequence[str]) -> bool:
+    """Keeps others from placing on these workers until the transaction ends.
+
+    False if new work is refused. To wait for more workers after these could deadlock.
+    """
+    return await lock_some(connection, ids) is not None
+
+
+async def lock_some(
+    connection: Connection, ids: Sequence[str] | None, likely: Sequence[str] = (), most: int = 0
+) -> list[str] | None:
+    """Waits for `ids`, or for all workers, and then takes the first of `likely` that no one has.
+
+    Returns those that it has locked, or None if new work is refused.
+    """
+    query = "SELECT quiesced, held FROM lock_workers($1, $2, $3)"
+    ((quiesced, held),) = await connection.fetch(query, ids, likely, most)
+    return None if quiesced else list(held)
+
+
+async def begin_locking(connection: Connection) -> None:
+    await connection.execute("SAVEPOINT placement")
+
+
+async def unlock(connection: Connection) -> None:
+    """Lets go of the workers that were locked since `begin_locking`."""
+    await connection.execute("ROLLBACK TO placement")
 
 
 async def set_quiesced(connection: Connection, quiesced: bool) -> None:
-    await connection.execute("UPDATE fleet SET quiesced = $1", quiesced)
+    """Needs a transaction. It waits for the placements that are under way."""
+    if quiesced:
+        # Those who share a row's lock pass one who waits for it. With a table's they queue.
+        await connection.execute("LOCK fleet IN EXCLUSIVE MODE")
+    await connection.execute("UPDATE fleet SET quiesced = $1 WHERE quiesced <> $1", quiesced)

@@ -85,7 +85,7 @@ class OperationRunner:
     ) -> Sandbox:
         """The sandbox, once it has no operation or only one that the caller need not wait for."""
         while True:
-            change = self.session.next_change()
+            change = self.session.next_change(sandbox_id)
             sandbox = await self.visible(sandbox_id, scope)
             if sandbox.operation is None or enough(sandbox):
                 return sandbox
@@ -94,10 +94,10 @@ class OperationRunner:
     async def replay(self, key: IdempotencyKey | None) -> list[str] | None:
         """The ids that an earlier call with this key returned, if there was one and it worked."""
         while key:
-            change = self.session.next_change()
             earlier = await self.database.query(idempotency.find, key)
             if earlier is None:
                 break
+            change = self.session.next_change(earlier.sandbox_id)
             sandbox = await self.read(earlier.sandbox_id)
             if sandbox and sandbox.operation and sandbox.operation.id == earlier.operation_id:
                 await self._wait_or_take_over(sandbox, change)
@@ -144,6 +144,7 @@ class OperationRunner:
         finally:
             self._driving.discard(operation_id)
             self._last_end = time.monotonic()
+            self.session.publish_soon()
 
     async def drive(self, sandbox: Sandbox, operation: Operation) -> Sandbox:
         """Runs an operation that the caller has just recorded, or undoes it and raises."""

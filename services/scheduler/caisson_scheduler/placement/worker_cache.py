@@ -62,7 +62,10 @@ class WorkerCache:
         return self._known
 
     async def ranked(self, connection: Connection, request: PlacementRequest) -> dict[str, Rank]:
-        """Worked out once for each reading, since most creates ask for the same."""
+        """Worked out once for each reading, since most creates ask for the same.
+
+        Remove from it a worker that turns out to have no room.
+        """
         known = await self.recent(connection)
         if request not in self._ranked:
             self._ranked[request] = ranks(known, request)

@@ -6,7 +6,7 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Database
 from caisson_proto.api.v1.sandbox_pb2 import Event
 from caisson_scheduler.db import events
-from caisson_scheduler.db.replicas import ReplicaSession
+from caisson_scheduler.db.replicas import ReplicaSession, scope_topic
 
 _BATCH = 500
 
@@ -19,6 +19,7 @@ async def read_events(
     after: int | None,
     follow: bool,
 ) -> AsyncGenerator[Event, None]:
+    await database.query(events.publish)
     kept = await database.query(events.kept)
     cursor = kept.newest if after is None and follow else after or kept.pruned
     if cursor > kept.newest:
@@ -28,7 +29,7 @@ async def read_events(
         )
     end = kept.newest
     while True:
-        change = session.next_change()
+        change = session.next_change(sandbox_id or scope_topic(scope))
         async with database.connection() as connection:
             if follow:
                 end = (await events.kept(connection)).newest

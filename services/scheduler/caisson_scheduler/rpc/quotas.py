@@ -35,6 +35,7 @@ class QuotaServicer:
     async def GetUsage(self, request: pb.GetUsageRequest) -> pb.GetUsageResponse:
         scope = requested_scope(request.scope, current_caller().scope)
         async with self._database.connection() as connection:
+            await quotas.post_charges(connection)
             (usage,) = await _usages(connection, [await quotas.get(connection, scope)], request)
         await self._stored.fill_in([usage])
         return pb.GetUsageResponse(usage=usage)
@@ -45,6 +46,7 @@ class QuotaServicer:
         # It is the first scope of its page.
         check_token(request.page_token, r"[a-z0-9._/-]*")
         async with self._database.connection() as connection:
+            await quotas.post_charges(connection)
             found = await quotas.page(connection, scope, request.page_token, size + 1)
             usages = await _usages(connection, found[:size], request)
         await self._stored.fill_in(usages)
