@@ -70,7 +70,8 @@ async def note_memory_kills(connection: Connection, worker_id: str, kill: Memory
             WHERE sandbox_id = $1 AND kind = 'out_of_memory' AND detail = $3)""",
         kill.sandbox_id,
         worker_id,
-        f"{what} killed for lack of memory by {kill.time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC",
+        f"{what} killed for lack of memory by {kill.time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC. "
+        f"To give it more: `caisson resize {kill.sandbox_id} --memory SIZE --cold`",
     )
 
 

@@ -311,8 +311,8 @@ BEGIN
     FOR account IN SELECT scope FROM quota_usage WHERE scope = ANY(scopes) ORDER BY 1 DESC LOOP
         PERFORM admit(
             account, ARRAY[sum(sandboxes), sum(cpus), sum(memory_mib), sum(storage_mib)]::bigint[])
-        FROM charges
-        WHERE transaction_id = NEW.transaction_id AND refusable AND in_scope(scope, account);
+        FROM charges WHERE transaction_id = NEW.transaction_id AND in_scope(scope, account)
+            AND (refusable OR storage_mib <= 0); -- less what it gives back
     END LOOP;
     RETURN NULL;
 END $$;
