@@ -19,6 +19,7 @@ SUITES = (
     "idle",
     "burst",
     "crowd",
+    "density",
     "state",
     "saves",
     "fetching",
@@ -55,7 +56,8 @@ def bench(suites: Sequence[str], samples: int | None, as_json: bool, **template_
 
     Run it as root on an otherwise quiet worker. With no suite named, all are run. `scale` sets up
     a private cluster with simulated workers, and takes ten minutes and 5 GB in /var/tmp.
-    `fetching` sets up a private installation, and takes 10 GB there.
+    `fetching` sets up a private installation, and takes 10 GB there. So does `density`, which
+    needs 16 GB of memory.
     """
     try:
         from caisson_bench.suites import run

@@ -27,9 +27,7 @@ def percentile(samples: Sequence[float], rank: int) -> float:
 
 
 def _is_refilling(worker: Worker) -> bool:
-    warm = sum(pool.warm * pool.shape.memory_mib for pool in worker.pools)
-    room = worker.capacity.memory_mib - worker.used_memory_mib - warm
-    return any(pool.warm < pool.target and pool.shape.memory_mib <= room for pool in worker.pools)
+    return any(pool.warm < pool.target for pool in worker.pools)
 
 
 def settle(client: Client) -> None:

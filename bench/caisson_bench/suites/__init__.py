@@ -11,6 +11,7 @@ from caisson_bench.suites import (
     commands,
     create,
     crowd,
+    density,
     fetching,
     files,
     idle,
@@ -45,6 +46,8 @@ def run(suite: str, samples: int | None, **template_sizes: int) -> list[Figure]:
         return scale.measure(scale.Size(samples=samples or scale.Size.samples))
     if suite == "fetching":
         return fetching.measure(load_settings(), samples or 3)
+    if suite == "density":
+        return density.measure(load_settings(), samples or 20)
     if suite == "pager":
         return pager.measure(samples or 5)
     if suite == "telemetry":

@@ -3,10 +3,7 @@
 It sets up an installation of its own, since it must empty the worker again and again.
 """
 
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,9 +16,9 @@ from caisson import Client, Sandbox
 from caisson.cli.output import note
 from caisson_bench.harness.figures import Figure
 from caisson_bench.harness.filling import fill_disk, fill_memory
+from caisson_bench.harness.installation import PrivateInstallation
 from caisson_bench.harness.sampling import settle, timed
 from caisson_bench.harness.slow_bucket import NAME, slow_bucket
-from caisson_host.installation.client_file import ClientFile
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
 from caisson_vmm.store.buckets.base import LAYOUT
@@ -34,44 +31,12 @@ DELAY_SECONDS, BYTES_PER_SECOND = 0.02, 100e6
 _SPARE_MIB = 384
 
 
-class _Installation:
-    def __init__(self, home: Home, settings: Settings, endpoint: str) -> None:
-        self._home = home
-        own = {
-            "HOME": home.path,
-            "API_PORT": 0,
-            "API_GRPC_PORT": 0,
-            "SCHEDULER_POOL_SIZE": 0,
-            "SCHEDULER_POOL_MAX_SIZE": 0,
-            "STORE_URL": f"s3://{NAME}",
-            "STORE_ENDPOINT": endpoint,
-            "VMM_CACHE_DIR": settings.image_cache,
-            "VMM_DRIVER": settings.vmm.driver,
-        }
-        self._env = {
-            **{k: v for k, v in os.environ.items() if not k.startswith(("CAISSON_", "AWS_"))},
-            **{f"CAISSON_{name}": str(value) for name, value in own.items()},
-            **dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), NAME),
-        }
-
-    @contextmanager
-    def empty(self) -> Iterator[Client]:
-        """Runs it for the block, with a worker that has no base and no chunk."""
-        shutil.rmtree(self._home.state("vmm"), ignore_errors=True)
-        try:
-            self._command("up", "--detach")
-            if not (found := ClientFile.read(self._home)):
-                raise RuntimeError("The benchmark's own installation gave no address.")
-            with Client(url=found.url, api_key=found.api_key) as client:
-                yield client
-        finally:
-            self._command("down", "--force")
-
-    def _command(self, *arguments: str) -> None:
-        argv = [sys.executable, "-P", "-m", "caisson", *arguments]
-        done = subprocess.run(argv, env=self._env, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"The benchmark's own installation failed: {done.stderr.strip()}")
+@contextmanager
+def _empty(installation: PrivateInstallation) -> Iterator[Client]:
+    """Runs it for the block, with a worker that has no base and no chunk."""
+    shutil.rmtree(installation.home.state("vmm"), ignore_errors=True)
+    with installation.running() as client:
+        yield client
 
 
 def _make_snapshot(client: Client, divisor: int) -> tuple[str, bool]:
@@ -95,15 +60,17 @@ def measure(settings: Settings, samples: int) -> list[Figure]:
         slow_bucket(FolderBucket(Path(folder, NAME)), DELAY_SECONDS, BYTES_PER_SECOND) as endpoint,
     ):
         Path(folder).chmod(0o711)
-        installation = _Installation(Home(Path(folder, "home")), settings, endpoint)
-        with installation.empty() as client:
+        env = {"CAISSON_STORE_URL": f"s3://{NAME}", "CAISSON_STORE_ENDPOINT": endpoint}
+        env |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), NAME)
+        installation = PrivateInstallation(Home(Path(folder, "home")), settings, env)
+        with _empty(installation) as client:
             made = {divisor: _make_snapshot(client, divisor) for divisor in (1, 10)}
         for sample in range(samples):
             note(f"fetching: sample {sample + 1} of {samples}")
             shutil.rmtree(Path(folder, NAME, LAYOUT, HINTS), ignore_errors=True)
             for started_before in (False, True):
                 for divisor, (snapshot_id, _) in made.items():
-                    with installation.empty() as client:
+                    with _empty(installation) as client:
                         settle(client)
                         with ExitStack() as stack:
                             taken, _ = timed(partial(_first_command, client, snapshot_id, stack))

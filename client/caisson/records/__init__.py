@@ -78,6 +78,11 @@ class SandboxInfo:
     """It is lost, and is about to come back from its checkpoint."""
     waits_for_store: bool
     """Its guest waits for data from the snapshot store. `state_reason` says why."""
+    held: bool
+    """It is running, but stopped until its worker has memory free. Its calls wait."""
+    preempted: bool
+    """It was suspended because its worker was short of memory, and wakes on its next call."""
+    reserve_memory: bool
     template: str
     template_name: str
     """`template`, with an id replaced by its name."""
@@ -214,6 +219,10 @@ class Worker:
     online: bool
     capacity: Capacity
     used_memory_mib: int
+    """The sum of its sandboxes' sizes, which may reach `memory_overcommit` times its capacity."""
+    resident_memory_mib: int
+    """What its VMs really use."""
+    memory_overcommit: float
     sandboxes: int
     pools: list[Pool]
     heartbeat_time: datetime

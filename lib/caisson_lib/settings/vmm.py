@@ -21,6 +21,10 @@ class VmmSettings(Section):
     # Zero takes the host's own figure.
     cpus: int = Field(default=0, ge=0)
     memory_mib: int = Field(default=0, ge=0)
+    # Sandboxes' sizes may add up to this many times that, while they really use less than it.
+    memory_overcommit: float = Field(default=4, ge=1, le=64)
+    # A sandbox that has been idle for this long drops its page cache. Zero is never.
+    drop_cache_seconds: float = Field(default=30, ge=0)
     max_sandboxes: int = Field(default=256, ge=1, le=4096)
     max_disk_mib: int = Field(default=262144, ge=64)
     # With less than this free, no sandbox starts, and the one filling the disk is paused.

@@ -47,6 +47,7 @@ from caisson_vmm.worker.heartbeat import HeartbeatSender
 from caisson_vmm.worker.join import Enrolment, check_can_join
 from caisson_vmm.worker.keys import WorkerKeys
 from caisson_vmm.worker.lease import WorkerLease
+from caisson_vmm.worker.memory_pressure import MemoryGuard
 from caisson_vmm.worker.metrics import collect_metrics
 from caisson_vmm.worker.pit_threads import PitThreads
 from caisson_vmm.worker.responses import Responses
@@ -104,7 +105,8 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         bases: Bases = Bases(settings, images, driver, machines, networks, tasks, objects, files)
         await machines.adopt()
         bases.load()
-        stack.enter_context(reporting(partial(collect_metrics, settings, choice, machines)))
+        memory = MemoryGuard(machines, tasks, settings.vmm, driver.overhead_mib)
+        stack.enter_context(reporting(partial(collect_metrics, settings, choice, machines, memory)))
 
         async def collect_garbage() -> None:
             # First, since pins expire while a worker is off.
@@ -115,7 +117,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         test_vm = partial(start_test_vm, settings, bases, starter, machines)
         health = Health(settings, networks, test_vm)
         snapshots = SnapshotWriter(objects, files.pins, scratch)
-        servicer = MachineServicer(machines, bases, starter, snapshots, gc, fences, health, tasks)
+        servicer = MachineServicer(
+            machines, bases, starter, snapshots, gc, fences, health, memory, tasks
+        )
         resolve = fleet.ResolveTemplate
         deps = BuildDeps(settings, images, objects, machines, networks, resolve, scratch)
         builder = BuilderServicer(deps, gc)
@@ -129,8 +133,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             **{service: GuestProxy(service, machines, clustered) for service in proxied},
         }
         lease = WorkerLease(settings, machines, fences) if clustered else None
+        cached = objects.cache.complete_objects
         heartbeats = HeartbeatSender(
-            fleet, settings, choice, driver, bases, health, objects.cache.complete_objects, lease
+            fleet, settings, choice, driver, bases, health, memory, cached, lease
         )
         if lease:
             tasks.every(0.25, lease.enforce)
@@ -148,6 +153,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(1, machines.check_guests)
         tasks.every(WATCH_SECONDS, guard.watch)
         tasks.every(0.5, guard.step)
+        tasks.every(0, memory.watch)
         tasks.every(1, PitThreads(machines).step)
         tasks.every(1, snapshot_cache.drop_unused)
         tasks.every(1, collect_garbage)

@@ -22,6 +22,7 @@ from caisson_vmm.host import delegation
 from caisson_vmm.host.cgroup_probe import try_cgroups
 from caisson_vmm.host.cgroups import create_cgroups, out_of_memory, remove_cgroups
 from caisson_vmm.host.delegation import ROOT, members
+from caisson_vmm.host.memory import available_memory, memory_for_vms
 from caisson_vmm.host.spawn import spawn
 from caisson_vmm.model.resources import Limits
 from caisson_vmm.worker.pit_threads import move_pit_threads
@@ -112,7 +113,9 @@ def test_a_units_memory_limit_binds_its_vms(unit):
     (unit / "memory.max").write_text(str(1 << 30))
     with process_in(unit / "services") as call:
         call(prepare_vm, unit.name, ROOMY)
-        assert call(delegation.memory_for_vms) == 1 << 30
+        assert call(memory_for_vms) == 1 << 30
+        assert 1 << 29 < call(available_memory) < 1 << 30
+    assert int((unit / "caisson/memory.high").read_text()) == 960 << 20
 
 
 @pytest.mark.parametrize("subgroup", ["services", ""], ids=["systemd-254", "older"])

@@ -98,7 +98,7 @@ def _rows_by_fast_path(states: tuple[str, ...], labels: dict[str, str]) -> list[
 
 def _state(state: str, sandbox: dict[str, Any]) -> str:
     """With what would be a surprise, given the state alone."""
-    if sandbox.get("waits_for_store"):
+    if any(map(sandbox.get, ("waits_for_store", "held", "preempted"))):
         return f"{state} ({sandbox['state_reason'][:_MAX_REASON].rstrip('.')})"
     return state + " (recovering)" * bool(sandbox.get("recovering"))
 

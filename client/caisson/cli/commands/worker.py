@@ -22,14 +22,19 @@ def _state(each: Worker) -> str:
     return "unhealthy" if each.problem else "online"
 
 
+def _share(part_mib: int, whole_mib: int) -> str:
+    return f"{output.size_text(part_mib << 20)}/{output.size_text(whole_mib << 20)}"
+
+
 def _row(each: Worker) -> list[object]:
-    memory = (each.used_memory_mib, each.capacity.memory_mib)
+    most = each.capacity.memory_mib
     return [
         each.id,
         _state(each),
         each.driver + " (emulated)" * each.emulated,
         f"{each.sandboxes}/{each.capacity.sandboxes}",
-        "/".join(output.size_text(mebibytes << 20) for mebibytes in memory),
+        _share(each.resident_memory_mib, most),
+        _share(each.used_memory_mib, int(most * max(each.memory_overcommit, 1))),
         ", ".join(f"{pool.template} {pool.warm}/{pool.target}" for pool in each.pools),
     ]
 
@@ -42,7 +47,7 @@ def ls(as_json: bool) -> None:
     if as_json:
         output.print_json(workers)
     else:
-        headers = ["ID", "STATE", "DRIVER", "SANDBOXES", "MEMORY", "WARM"]
+        headers = ["ID", "STATE", "DRIVER", "SANDBOXES", "MEMORY", "PROMISED", "WARM"]
         output.print_table(headers, map(_row, workers))
         for each in workers:
             if each.online and each.problem:

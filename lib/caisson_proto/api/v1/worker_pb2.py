@@ -28,7 +28,7 @@ from caisson_proto.api.v1 import sandbox_pb2 as caisson_dot_api_dot_v1_dot_sandb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/worker.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"Q\n\x08\x43\x61pacity\x12\x0c\n\x04\x63pus\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\r\x12\x11\n\tsandboxes\x18\x03 \x01(\r\x12\x10\n\x08\x64isk_mib\x18\x04 \x01(\r\"\\\n\x04Pool\x12\x10\n\x08template\x18\x01 \x01(\t\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0c\n\x04warm\x18\x03 \x01(\r\x12\x0e\n\x06target\x18\x04 \x01(\r\"\xe4\x02\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64river\x18\x02 \x01(\t\x12\x15\n\rdriver_reason\x18\x03 \x01(\t\x12\x10\n\x08\x65mulated\x18\x04 \x01(\x08\x12\x0e\n\x06online\x18\x05 \x01(\x08\x12*\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x18.caisson.api.v1.Capacity\x12\x17\n\x0fused_memory_mib\x18\x07 \x01(\r\x12\x11\n\tsandboxes\x18\x08 \x01(\r\x12#\n\x05pools\x18\t \x03(\x0b\x32\x14.caisson.api.v1.Pool\x12\x32\n\x0eheartbeat_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x64raining\x18\x0b \x01(\x08\x12\x0c\n\x04lost\x18\x0c \x01(\x08\x12\x11\n\tused_cpus\x18\r \x01(\r\x12\x10\n\x08platform\x18\x0e \x01(\t\x12\x0f\n\x07problem\x18\x0f \x01(\t\"\x14\n\x12ListWorkersRequest\">\n\x13ListWorkersResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.caisson.api.v1.Worker\"@\n\x12\x44rainWorkerRequest\x12*\n\x02id\x18\x01 \x01(\tB\x1e\xbaH\x1br\x19\x32\x17^[A-Za-z0-9_.-]{1,253}$\"=\n\x13\x44rainWorkerResponse\x12&\n\x06worker\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Worker\"B\n\x14UndrainWorkerRequest\x12*\n\x02id\x18\x01 \x01(\tB\x1e\xbaH\x1br\x19\x32\x17^[A-Za-z0-9_.-]{1,253}$\"?\n\x15UndrainWorkerResponse\x12&\n\x06worker\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Worker\"P\n\x13RemoveWorkerRequest\x12*\n\x02id\x18\x01 \x01(\tB\x1e\xbaH\x1br\x19\x32\x17^[A-Za-z0-9_.-]{1,253}$\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x16\n\x14RemoveWorkerResponse2\x83\x04\n\rWorkerService\x12p\n\x0bListWorkers\x12\".caisson.api.v1.ListWorkersRequest\x1a#.caisson.api.v1.ListWorkersResponse\"\x18\xc2\xf3\x18\x14\n\x03GET\x12\x0b/v1/workers\x18\x01\x12|\n\x0b\x44rainWorker\x12\".caisson.api.v1.DrainWorkerRequest\x1a#.caisson.api.v1.DrainWorkerResponse\"$\xc2\xf3\x18 \n\x04POST\x12\x16/v1/workers/{id}/drain\x18\x03\x12\x84\x01\n\rUndrainWorker\x12$.caisson.api.v1.UndrainWorkerRequest\x1a%.caisson.api.v1.UndrainWorkerResponse\"&\xc2\xf3\x18\"\n\x04POST\x12\x18/v1/workers/{id}/undrain\x18\x03\x12{\n\x0cRemoveWorker\x12#.caisson.api.v1.RemoveWorkerRequest\x1a$.caisson.api.v1.RemoveWorkerResponse\" \xc2\xf3\x18\x1c\n\x06\x44\x45LETE\x12\x10/v1/workers/{id}\x18\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x63\x61isson/api/v1/worker.proto\x12\x0e\x63\x61isson.api.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1a\x63\x61isson/api/v1/route.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"Q\n\x08\x43\x61pacity\x12\x0c\n\x04\x63pus\x18\x01 \x01(\r\x12\x12\n\nmemory_mib\x18\x02 \x01(\r\x12\x11\n\tsandboxes\x18\x03 \x01(\r\x12\x10\n\x08\x64isk_mib\x18\x04 \x01(\r\"\\\n\x04Pool\x12\x10\n\x08template\x18\x01 \x01(\t\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0c\n\x04warm\x18\x03 \x01(\r\x12\x0e\n\x06target\x18\x04 \x01(\r\"\x9c\x03\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64river\x18\x02 \x01(\t\x12\x15\n\rdriver_reason\x18\x03 \x01(\t\x12\x10\n\x08\x65mulated\x18\x04 \x01(\x08\x12\x0e\n\x06online\x18\x05 \x01(\x08\x12*\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x18.caisson.api.v1.Capacity\x12\x17\n\x0fused_memory_mib\x18\x07 \x01(\r\x12\x11\n\tsandboxes\x18\x08 \x01(\r\x12#\n\x05pools\x18\t \x03(\x0b\x32\x14.caisson.api.v1.Pool\x12\x32\n\x0eheartbeat_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x64raining\x18\x0b \x01(\x08\x12\x0c\n\x04lost\x18\x0c \x01(\x08\x12\x11\n\tused_cpus\x18\r \x01(\r\x12\x10\n\x08platform\x18\x0e \x01(\t\x12\x0f\n\x07problem\x18\x0f \x01(\t\x12\x1b\n\x13resident_memory_mib\x18< \x01(\r\x12\x19\n\x11memory_overcommit\x18= \x01(\x01\"\x14\n\x12ListWorkersRequest\">\n\x13ListWorkersResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.caisson.api.v1.Worker\"@\n\x12\x44rainWorkerRequest\x12*\n\x02id\x18\x01 \x01(\tB\x1e\xbaH\x1br\x19\x32\x17^[A-Za-z0-9_.-]{1,253}$\"=\n\x13\x44rainWorkerResponse\x12&\n\x06worker\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Worker\"B\n\x14UndrainWorkerRequest\x12*\n\x02id\x18\x01 \x01(\tB\x1e\xbaH\x1br\x19\x32\x17^[A-Za-z0-9_.-]{1,253}$\"?\n\x15UndrainWorkerResponse\x12&\n\x06worker\x18\x01 \x01(\x0b\x32\x16.caisson.api.v1.Worker\"P\n\x13RemoveWorkerRequest\x12*\n\x02id\x18\x01 \x01(\tB\x1e\xbaH\x1br\x19\x32\x17^[A-Za-z0-9_.-]{1,253}$\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x16\n\x14RemoveWorkerResponse2\x83\x04\n\rWorkerService\x12p\n\x0bListWorkers\x12\".caisson.api.v1.ListWorkersRequest\x1a#.caisson.api.v1.ListWorkersResponse\"\x18\xc2\xf3\x18\x14\n\x03GET\x12\x0b/v1/workers\x18\x01\x12|\n\x0b\x44rainWorker\x12\".caisson.api.v1.DrainWorkerRequest\x1a#.caisson.api.v1.DrainWorkerResponse\"$\xc2\xf3\x18 \n\x04POST\x12\x16/v1/workers/{id}/drain\x18\x03\x12\x84\x01\n\rUndrainWorker\x12$.caisson.api.v1.UndrainWorkerRequest\x1a%.caisson.api.v1.UndrainWorkerResponse\"&\xc2\xf3\x18\"\n\x04POST\x12\x18/v1/workers/{id}/undrain\x18\x03\x12{\n\x0cRemoveWorker\x12#.caisson.api.v1.RemoveWorkerRequest\x1a$.caisson.api.v1.RemoveWorkerResponse\" \xc2\xf3\x18\x1c\n\x06\x44\x45LETE\x12\x10/v1/workers/{id}\x18\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -54,23 +54,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POOL']._serialized_start=250
   _globals['_POOL']._serialized_end=342
   _globals['_WORKER']._serialized_start=345
-  _globals['_WORKER']._serialized_end=701
-  _globals['_LISTWORKERSREQUEST']._serialized_start=703
-  _globals['_LISTWORKERSREQUEST']._serialized_end=723
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=725
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=787
-  _globals['_DRAINWORKERREQUEST']._serialized_start=789
-  _globals['_DRAINWORKERREQUEST']._serialized_end=853
-  _globals['_DRAINWORKERRESPONSE']._serialized_start=855
-  _globals['_DRAINWORKERRESPONSE']._serialized_end=916
-  _globals['_UNDRAINWORKERREQUEST']._serialized_start=918
-  _globals['_UNDRAINWORKERREQUEST']._serialized_end=984
-  _globals['_UNDRAINWORKERRESPONSE']._serialized_start=986
-  _globals['_UNDRAINWORKERRESPONSE']._serialized_end=1049
-  _globals['_REMOVEWORKERREQUEST']._serialized_start=1051
-  _globals['_REMOVEWORKERREQUEST']._serialized_end=1131
-  _globals['_REMOVEWORKERRESPONSE']._serialized_start=1133
-  _globals['_REMOVEWORKERRESPONSE']._serialized_end=1155
-  _globals['_WORKERSERVICE']._serialized_start=1158
-  _globals['_WORKERSERVICE']._serialized_end=1673
+  _globals['_WORKER']._serialized_end=757
+  _globals['_LISTWORKERSREQUEST']._serialized_start=759
+  _globals['_LISTWORKERSREQUEST']._serialized_end=779
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=781
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=843
+  _globals['_DRAINWORKERREQUEST']._serialized_start=845
+  _globals['_DRAINWORKERREQUEST']._serialized_end=909
+  _globals['_DRAINWORKERRESPONSE']._serialized_start=911
+  _globals['_DRAINWORKERRESPONSE']._serialized_end=972
+  _globals['_UNDRAINWORKERREQUEST']._serialized_start=974
+  _globals['_UNDRAINWORKERREQUEST']._serialized_end=1040
+  _globals['_UNDRAINWORKERRESPONSE']._serialized_start=1042
+  _globals['_UNDRAINWORKERRESPONSE']._serialized_end=1105
+  _globals['_REMOVEWORKERREQUEST']._serialized_start=1107
+  _globals['_REMOVEWORKERREQUEST']._serialized_end=1187
+  _globals['_REMOVEWORKERRESPONSE']._serialized_start=1189
+  _globals['_REMOVEWORKERRESPONSE']._serialized_end=1211
+  _globals['_WORKERSERVICE']._serialized_start=1214
+  _globals['_WORKERSERVICE']._serialized_end=1729
 # @@protoc_insertion_point(module_scope)

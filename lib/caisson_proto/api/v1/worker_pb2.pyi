@@ -33,7 +33,7 @@ class Capacity(_message.Message):
     cpus: _builtins.int
     """The most that one sandbox can have. CPUs are shared between sandboxes."""
     memory_mib: _builtins.int
-    """The sum over its sandboxes."""
+    """What its sandboxes may really use together, and the most that one can have."""
     sandboxes: _builtins.int
     disk_mib: _builtins.int
     """The most that one sandbox can have."""
@@ -103,6 +103,8 @@ class Worker(_message.Message):
     USED_CPUS_FIELD_NUMBER: _builtins.int
     PLATFORM_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    RESIDENT_MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    MEMORY_OVERCOMMIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     driver: _builtins.str
     """`firecracker` or `qemu`."""
@@ -112,6 +114,7 @@ class Worker(_message.Message):
     """VMs run under software emulation, which is not a supported security boundary."""
     online: _builtins.bool
     used_memory_mib: _builtins.int
+    """The sum of its sandboxes' sizes."""
     sandboxes: _builtins.int
     draining: _builtins.bool
     lost: _builtins.bool
@@ -124,6 +127,10 @@ class Worker(_message.Message):
     """
     problem: _builtins.str
     """Why it cannot start VMs. Empty if it can. Meanwhile new sandboxes go to other workers."""
+    resident_memory_mib: _builtins.int
+    """What its VMs really use, warm ones among them. Zero for a worker of an earlier release."""
+    memory_overcommit: _builtins.float
+    """`used_memory_mib` may reach this many times its capacity."""
     @_builtins.property
     def capacity(self) -> Global___Capacity: ...
     @_builtins.property
@@ -148,10 +155,12 @@ class Worker(_message.Message):
         used_cpus: _builtins.int = ...,
         platform: _builtins.str = ...,
         problem: _builtins.str = ...,
+        resident_memory_mib: _builtins.int = ...,
+        memory_overcommit: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "heartbeat_time", b"heartbeat_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "draining", b"draining", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "heartbeat_time", b"heartbeat_time", "id", b"id", "lost", b"lost", "online", b"online", "platform", b"platform", "pools", b"pools", "problem", b"problem", "sandboxes", b"sandboxes", "used_cpus", b"used_cpus", "used_memory_mib", b"used_memory_mib"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "draining", b"draining", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "heartbeat_time", b"heartbeat_time", "id", b"id", "lost", b"lost", "memory_overcommit", b"memory_overcommit", "online", b"online", "platform", b"platform", "pools", b"pools", "problem", b"problem", "resident_memory_mib", b"resident_memory_mib", "sandboxes", b"sandboxes", "used_cpus", b"used_cpus", "used_memory_mib", b"used_memory_mib"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

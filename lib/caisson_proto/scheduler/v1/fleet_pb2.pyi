@@ -45,6 +45,7 @@ class HeartbeatRequest(_message.Message):
     OVERHEAD_MIB_FIELD_NUMBER: _builtins.int
     ENCRYPTS_FIELD_NUMBER: _builtins.int
     MEMORY_KILLS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     address: _builtins.str
     """Where its vmm listens, as a gRPC target."""
@@ -89,6 +90,10 @@ class HeartbeatRequest(_message.Message):
     def memory_kills(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryKillReport]:
         """Each is sent until a heartbeat is answered, and becomes one event."""
 
+    @_builtins.property
+    def memory(self) -> Global___MemoryReport:
+        """Absent from a worker of an earlier release, on which all memory is reserved."""
+
     def __init__(
         self,
         *,
@@ -111,14 +116,65 @@ class HeartbeatRequest(_message.Message):
         overhead_mib: _builtins.int = ...,
         encrypts: _builtins.bool = ...,
         memory_kills: _abc.Iterable[Global___MemoryKillReport] | None = ...,
+        memory: Global___MemoryReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "encrypts", b"encrypts", "incarnation", b"incarnation", "max_bases", b"max_bases", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "encrypts", b"encrypts", "incarnation", b"incarnation", "max_bases", b"max_bases", "memory", b"memory", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
+
+@_typing.final
+class MemoryReport(_message.Message):
+    """What a worker's VMs really use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OVERCOMMIT_FIELD_NUMBER: _builtins.int
+    IN_USE_MIB_FIELD_NUMBER: _builtins.int
+    FREE_MIB_FIELD_NUMBER: _builtins.int
+    SPARE_MIB_FIELD_NUMBER: _builtins.int
+    SHORT_FIELD_NUMBER: _builtins.int
+    HOLDING_FIELD_NUMBER: _builtins.int
+    MEASURED_VMS_FIELD_NUMBER: _builtins.int
+    MEASURED_MIB_FIELD_NUMBER: _builtins.int
+    MEASURED_RESERVED_MIB_FIELD_NUMBER: _builtins.int
+    overcommit: _builtins.float
+    """Their sizes may add up to this many times its capacity."""
+    in_use_mib: _builtins.int
+    free_mib: _builtins.int
+    """What they may grow by before some are held, and how much of that new sandboxes may have."""
+    spare_mib: _builtins.int
+    short: _builtins.bool
+    """It wants VMs to be taken off it."""
+    holding: _builtins.bool
+    """It has stopped some until there is room."""
+    measured_vms: _builtins.int
+    """The VMs that these figures cover, and their sizes. Any more that it has are yet to start."""
+    measured_mib: _builtins.int
+    measured_reserved_mib: _builtins.int
+    def __init__(
+        self,
+        *,
+        overcommit: _builtins.float = ...,
+        in_use_mib: _builtins.int = ...,
+        free_mib: _builtins.int = ...,
+        spare_mib: _builtins.int = ...,
+        short: _builtins.bool = ...,
+        holding: _builtins.bool = ...,
+        measured_vms: _builtins.int = ...,
+        measured_mib: _builtins.int = ...,
+        measured_reserved_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_mib", b"free_mib", "holding", b"holding", "in_use_mib", b"in_use_mib", "measured_mib", b"measured_mib", "measured_reserved_mib", b"measured_reserved_mib", "measured_vms", b"measured_vms", "overcommit", b"overcommit", "short", b"short", "spare_mib", b"spare_mib"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryReport: _TypeAlias = MemoryReport  # noqa: Y015
 
 @_typing.final
 class MemoryKillReport(_message.Message):
@@ -219,17 +275,23 @@ class LocateSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
+    wait_seconds: _builtins.int
+    """How long a wake may wait for room. The default is the scheduler's."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
+        wait_seconds: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "sandbox_id", b"sandbox_id", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
 
 Global___LocateSandboxRequest: _TypeAlias = LocateSandboxRequest  # noqa: Y015
 

@@ -94,6 +94,9 @@ class Binding(_message.Message):
 
     ENV_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
+    RESERVE_MEMORY_FIELD_NUMBER: _builtins.int
+    reserve_memory: _builtins.bool
+    """Keep all of its memory free for it, and never hold it."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Set for every command, with the grant's placeholders."""
@@ -105,10 +108,11 @@ class Binding(_message.Message):
         *,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         grant: _grant_pb2.Grant | None = ...,
+        reserve_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "grant", b"grant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "grant", b"grant", "reserve_memory", b"reserve_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -151,6 +155,9 @@ class MachineStatus(_message.Message):
     AWAITED_FIELD_NUMBER: _builtins.int
     WAITS_FOR_DISK_FIELD_NUMBER: _builtins.int
     WAITS_FOR_STORE_FIELD_NUMBER: _builtins.int
+    MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    HELD_SECONDS_FIELD_NUMBER: _builtins.int
+    HAS_UNRESUMABLE_CALL_FIELD_NUMBER: _builtins.int
     state: Global___MachineState.ValueType
     lost_reason: _builtins.str
     idle_seconds: _builtins.float
@@ -161,6 +168,12 @@ class MachineStatus(_message.Message):
     """It is paused, and cannot be unpaused, until the worker's disk has space."""
     waits_for_store: _builtins.str
     """Why its guest waits for a page that the store has not given, for people. Empty if it does not."""
+    memory_mib: _builtins.int
+    """What it really uses of the worker's memory."""
+    held_seconds: _builtins.float
+    """How long its CPUs have been stopped for want of memory. Zero if they are not."""
+    has_unresumable_call: _builtins.bool
+    """A call is under way that a suspend would fail."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     def __init__(
@@ -173,10 +186,13 @@ class MachineStatus(_message.Message):
         awaited: _builtins.bool = ...,
         waits_for_disk: _builtins.bool = ...,
         waits_for_store: _builtins.str = ...,
+        memory_mib: _builtins.int = ...,
+        held_seconds: _builtins.float = ...,
+        has_unresumable_call: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "idle_seconds", b"idle_seconds", "lost_reason", b"lost_reason", "machine", b"machine", "state", b"state", "waits_for_disk", b"waits_for_disk", "waits_for_store", b"waits_for_store"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "has_unresumable_call", b"has_unresumable_call", "held_seconds", b"held_seconds", "idle_seconds", b"idle_seconds", "lost_reason", b"lost_reason", "machine", b"machine", "memory_mib", b"memory_mib", "state", b"state", "waits_for_disk", b"waits_for_disk", "waits_for_store", b"waits_for_store"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -621,6 +637,9 @@ class DestroyMachineRequest(_message.Message):
 
     MACHINE_FIELD_NUMBER: _builtins.int
     VOLUME_REVISIONS_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FIELD_NUMBER: _builtins.int
+    preempted: _builtins.bool
+    """It has been suspended for want of memory, which its callers are told."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     @_builtins.property
@@ -634,10 +653,11 @@ class DestroyMachineRequest(_message.Message):
         *,
         machine: Global___MachineRef | None = ...,
         volume_revisions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        preempted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "preempted", b"preempted", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -687,16 +707,20 @@ class ListMachinesResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MACHINES_FIELD_NUMBER: _builtins.int
+    MEMORY_SHORTFALL_MIB_FIELD_NUMBER: _builtins.int
+    memory_shortfall_mib: _builtins.int
+    """How much the worker wants to have freed."""
     @_builtins.property
     def machines(self) -> _containers.RepeatedCompositeFieldContainer[Global___MachineStatus]: ...
     def __init__(
         self,
         *,
         machines: _abc.Iterable[Global___MachineStatus] | None = ...,
+        memory_shortfall_mib: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["machines", b"machines"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machines", b"machines", "memory_shortfall_mib", b"memory_shortfall_mib"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

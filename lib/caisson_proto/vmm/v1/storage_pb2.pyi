@@ -634,12 +634,14 @@ class MachineRecord(_message.Message):
     UID_FIELD_NUMBER: _builtins.int
     CGROUPS_FIELD_NUMBER: _builtins.int
     NAMESPACE_PATH_FIELD_NUMBER: _builtins.int
+    RESERVE_MEMORY_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     state: _machine_pb2.MachineState.ValueType
     """Never PAUSED: a marker file says that, since it can be made on a full disk."""
     lost_reason: _builtins.str
     uid: _builtins.int
     namespace_path: _builtins.str
+    reserve_memory: _builtins.bool
     @_builtins.property
     def machine(self) -> _machine_pb2.MachineRef: ...
     @_builtins.property
@@ -662,10 +664,11 @@ class MachineRecord(_message.Message):
         uid: _builtins.int = ...,
         cgroups: _abc.Iterable[_builtins.str] | None = ...,
         namespace_path: _builtins.str = ...,
+        reserve_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroups", b"cgroups", "env", b"env", "format_version", b"format_version", "lost_reason", b"lost_reason", "machine", b"machine", "namespace_path", b"namespace_path", "spec", b"spec", "state", b"state", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroups", b"cgroups", "env", b"env", "format_version", b"format_version", "lost_reason", b"lost_reason", "machine", b"machine", "namespace_path", b"namespace_path", "reserve_memory", b"reserve_memory", "spec", b"spec", "state", b"state", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

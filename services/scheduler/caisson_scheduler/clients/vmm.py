@@ -56,7 +56,8 @@ class VmmClient:
         self._open_env = open_env
 
     async def _binding(self, sandbox: Sandbox) -> pb.Binding:
-        return pb.Binding(env=await self._open_env(sandbox.scope, sandbox.env), grant=sandbox.grant)
+        env = await self._open_env(sandbox.scope, sandbox.env)
+        return pb.Binding(env=env, grant=sandbox.grant, reserve_memory=sandbox.reserve_memory)
 
     def _channel(self, address: str) -> grpc.aio.Channel:
         if not address:
@@ -200,22 +201,24 @@ class VmmClient:
         return not (await self._at(sandbox.address).SaveVolumes(request, timeout=_LONG)).unflushed
 
     async def destroy(
-        self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None
+        self, sandbox: Sandbox, revisions: Mapping[str, str] | None = None, preempted: bool = False
     ) -> pb.DestroyMachineResponse:
         if not sandbox.address:
             return pb.DestroyMachineResponse()
-        request = pb.DestroyMachineRequest(machine=_ref(sandbox), volume_revisions=revisions)
+        request = pb.DestroyMachineRequest(
+            machine=_ref(sandbox), volume_revisions=revisions, preempted=preempted
+        )
         return await self._at(sandbox.address).DestroyMachine(request, timeout=_LONG)
 
     async def destroy_unowned(self, address: str, machine: pb.MachineRef) -> None:
         request = pb.DestroyMachineRequest(machine=machine)
         await self._at(address).DestroyMachine(request, timeout=_LONG)
 
-    async def list_vms(self, address: str) -> Sequence[pb.MachineStatus]:
-        return (await self._at(address).ListMachines(pb.ListMachinesRequest())).machines
+    async def list_vms(self, address: str) -> pb.ListMachinesResponse:
+        return await self._at(address).ListMachines(pb.ListMachinesRequest())
 
     async def status(self, sandbox: Sandbox) -> pb.MachineStatus | None:
-        listed = await self.list_vms(sandbox.address) if sandbox.address else []
+        listed = (await self.list_vms(sandbox.address)).machines if sandbox.address else []
         return next((status for status in listed if status.machine == _ref(sandbox)), None)
 
     async def usage(self, sandbox: Sandbox) -> Sequence[Usage]:

@@ -128,6 +128,8 @@ class BuildRun:
             secrets=self.asked.secrets,
             timers=Timers(idle_suspend_seconds=0, checkpoint_seconds=0, lifetime_seconds=lifetime),
             skip_pool=True,
+            # A build cannot be suspended.
+            reserve_memory=True,
             require_prepared=True,
         )
 

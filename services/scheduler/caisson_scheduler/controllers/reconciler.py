@@ -4,7 +4,6 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +12,10 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import Database
 from caisson_lib.settings.scheduler import SchedulerSettings
-from caisson_proto.vmm.v1.machine_pb2 import MachineRef, MachineStatus
+from caisson_proto.vmm.v1.machine_pb2 import ListMachinesResponse, MachineRef
 from caisson_scheduler.clients.retry import is_outage
 from caisson_scheduler.clients.vmm import VmmClient
+from caisson_scheduler.controllers.preemption import Preemptor
 from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.db import RacedError, checkpoints, events, pools, sandboxes, workers
 from caisson_scheduler.engine.lifecycle import Lifecycle
@@ -58,10 +58,12 @@ class Reconciler:
         at_once = self.settings.parallel_machines
         self._heavy = WorkQueue(self.tasks, at_once)
         self._moving = WorkQueue(self.tasks, at_once, _SHORT_BACKOFF_SECONDS)
+        self._preemptor = Preemptor(self.lifecycle, self.tasks, at_once)
 
     async def reconcile(self) -> None:
         async with self.database.connection() as connection:
             busy = await sandboxes.busy(connection, self.replica_id)
+            await sandboxes.end_preemptions(connection)
             to_wake = await sandboxes.to_wake(connection)
             known = await self.worker_cache.recent(connection)
             own = await own_shard(connection, known, self.replica_id)
@@ -126,14 +128,11 @@ class Reconciler:
         except CaissonError as error:
             if error.reason in (Reason.UNAVAILABLE, Reason.DEADLINE_EXCEEDED):
                 raise
-            # The store may come back, and another worker may join.
-            if error.reason == Reason.STORE_UNAVAILABLE or (
-                self.clustered and error.reason == Reason.NO_CAPACITY
-            ):
+            # The store may come back, memory may be freed, and another worker may join.
+            if error.reason in (Reason.STORE_UNAVAILABLE, Reason.NO_CAPACITY):
                 self._next_wake = time.monotonic() + _SHORT_BACKOFF_SECONDS
                 return
-            when = "after its worker was drained" if self.clustered else "when Caisson started"
-            reason = f"it could not be resumed {when}: {error.message}"
+            reason = f"it could not be resumed: {error.message}"
             await self.database.query(sandboxes.stay_suspended, sandbox_id, reason)
 
     async def _drain(self, worker: Worker) -> None:
@@ -154,16 +153,20 @@ class Reconciler:
     async def reconcile_worker(self, worker: Worker) -> None:
         """`worker` must have been read before this call, like the records. See `drift`."""
         records = await self.database.query(sandboxes.vm_records, worker.id)
-        vms = await self._list_vms(worker)
+        listed = await self._list_vms(worker)
+        vms, relief = listed.machines, self._preemptor.relieve(worker, records, listed)
         for repair in drift.repairs(records, vms):
             draft = VERBS[repair.verb](reason=repair.reason)
             if isinstance(draft, IdleOperation):
                 draft.min_idle_seconds = repair.min_idle_seconds
             self._start(worker.id, repair.record.id, repair.record.version, draft)
-        for record, reason in drift.store_waits(records, vms):
-            await self._note_store_wait(record, reason)
+        leaving = {record.id for record, _ in relief.sandboxes}
+        for record, reason in drift.waits(records, vms):
+            if record.id not in leaving:
+                await self._note_wait(record, reason)
         alive = {status.machine.sandbox_id for status in vms if not drift.has_ended(status)}
         dead = [warm.id for warm in worker.warm if warm.ready and warm.id not in alive]
+        dead += relief.warm_ids
         if not dead and not drift.orphans(records, [warm.id for warm in worker.warm], vms):
             return
         async with self.database.connection() as connection:
@@ -179,15 +182,16 @@ class Reconciler:
             if result is not None:
                 raise result
 
-    async def _note_store_wait(self, record: drift.VmRecord, reason: str) -> None:
-        kind = "store_wait_began" if reason else "store_wait_ended"
+    async def _note_wait(self, record: drift.VmRecord, reason: str) -> None:
+        kind = drift.wait_of(reason or record.state_reason) + "_wait_"
+        kind += "began" if reason else "ended"
         with suppress(RacedError):
             async with self.database.transaction() as connection:
                 await sandboxes.explain(connection, record, reason)
                 await sandboxes.restart_idle_time(connection, record.id)
                 await events.note(connection, record.id, kind, reason)
 
-    async def _list_vms(self, worker: Worker) -> Sequence[MachineStatus]:
+    async def _list_vms(self, worker: Worker) -> ListMachinesResponse:
         """Also notes whether it can be reached. One failure will do: a call waits to connect."""
         try:
             vms = await self.vmm.list_vms(worker.report.address)

@@ -6,14 +6,16 @@ from typing import NamedTuple
 from caisson_lib.database import Connection
 from caisson_scheduler.db.sandboxes import MOUNTS
 from caisson_scheduler.model.checkpoints import Verdict
-from caisson_scheduler.model.drift import WAITS_FOR_DISK, WAITS_FOR_STORE
+from caisson_scheduler.model.drift import HELD, WAITS_FOR_DISK, WAITS_FOR_STORE
 from caisson_scheduler.model.mounts import Mount
 from caisson_scheduler.model.records import Sandbox
 
+_STOPPED = (WAITS_FOR_DISK, HELD)
 _DUE_TIME = """coalesce(c.due_time,
     coalesce(c.record_time, s.create_time) + s.checkpoint_seconds * interval '1 s')"""
 _DUE = f"""s.checkpoint_seconds > 0 AND s.state IN ('running', 'paused') AND s.owner IS NULL
-    AND {_DUE_TIME} <= now() AND s.state_reason <> $2 AND NOT starts_with(s.state_reason, $3)
+    AND {_DUE_TIME} <= now() AND s.state_reason <> ALL($2)
+    AND NOT starts_with(s.state_reason, $3)
     AND NOT (SELECT quiesced FROM fleet)"""
 _BOTH = "sandboxes s LEFT JOIN checkpoints c ON c.sandbox_id = s.id"
 
@@ -30,14 +32,14 @@ async def due(connection: Connection, worker_ids: Sequence[str]) -> list[tuple[s
     rows = await connection.fetch(
         f"""SELECT s.id, s.worker_id, s.scope FROM {_BOTH}
         WHERE s.worker_id = ANY($1) AND {_DUE} ORDER BY {_DUE_TIME}""",
-        *(worker_ids, WAITS_FOR_DISK, WAITS_FOR_STORE),
+        *(worker_ids, _STOPPED, WAITS_FOR_STORE),
     )
     return [(sandbox_id, worker_id, scope) for sandbox_id, worker_id, scope in rows]
 
 
 async def is_due(connection: Connection, sandbox_id: str) -> bool:
     query = f"SELECT true FROM {_BOTH} WHERE s.id = $1 AND {_DUE}"
-    return bool(await connection.fetchval(query, sandbox_id, WAITS_FOR_DISK, WAITS_FOR_STORE))
+    return bool(await connection.fetchval(query, sandbox_id, _STOPPED, WAITS_FOR_STORE))
 
 
 async def begin(connection: Connection, sandbox: Sandbox, object_id: str) -> Attempt:

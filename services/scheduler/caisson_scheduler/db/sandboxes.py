@@ -21,6 +21,7 @@ from caisson_scheduler.model.ingress import Ingress
 from caisson_scheduler.model.mounts import Mount
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.placement import RESPONSIVE_SECONDS
+from caisson_scheduler.model.preemption import Preempted
 from caisson_scheduler.model.records import Sandbox, StoredOperation
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State, Verb
@@ -33,6 +34,7 @@ _PLAIN_FIELDS = (
     *("id", "scope", "template", "in_vault", "parent_id", "from_pool", "state_reason", "worker_id"),
     *("last_worker_id", "driver", "emulated", "epoch", "wake_after_start", "deadline", "position"),
     *("lifetime_start", "lease_seconds", "checkpoint_seconds", "create_time", "update_time"),
+    "reserve_memory",
 )
 
 _COLUMNS = f"""s.*,
@@ -56,10 +58,10 @@ _INSERT = """
         id, worker_id, last_worker_id, driver, emulated, from_pool, state,
         template, cpus, memory_mib, disk_mib, scope, labels, env, secrets, parent_id, policy,
         rights, in_vault, timers, mounts, operation, owner, ingress, lease_seconds, lease_end,
-        checkpoint_seconds)
+        checkpoint_seconds, reserve_memory)
     SELECT spot.id, w.id, w.id, w.driver, w.emulated, spot.from_pool, 'starting',
         $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-        $18, lease_now() + nullif($18::bigint, 0), $19
+        $18, lease_now() + nullif($18::bigint, 0), $19, $20
     FROM spot JOIN workers w ON w.id = spot.worker_id
     RETURNING *"""
 
@@ -70,6 +72,7 @@ class SandboxFilter(NamedTuple):
     labels: Sequence[str] = ()
     template: str = ""
     created_since: datetime = EPOCH
+    preempted_as_running: bool = False
 
 
 def _parse_operation(stored: str) -> StoredOperation:
@@ -98,6 +101,7 @@ def _parse(row: asyncpg.Record) -> Sandbox:
         mounts=MOUNTS.validate_json(row["mounts"]),
         state=State(row["state"]),
         object_id=row["image_id"],
+        preempted=Preempted(why) if (why := row["wake_after_start"] and row["preempted"]) else None,
         operation=_parse_operation(row["operation"]) if row["operation"] else None,
         version=row["turn"],
         address=row["address"] or "",
@@ -138,12 +142,13 @@ def _new_values(draft: Sandbox, owner: int) -> tuple[Any, ...]:
         json.dumps(draft.ingress._asdict()),
         draft.lease_seconds,
         draft.checkpoint_seconds,
+        draft.reserve_memory,
     )
 
 
 async def insert(connection: Connection, draft: Sandbox, worker_id: str, owner: int) -> Sandbox:
     row = await connection.fetchrow(
-        f"""WITH spot AS (SELECT $20::text AS id, $21::text AS worker_id, false AS from_pool),
+        f"""WITH spot AS (SELECT $21::text AS id, $22::text AS worker_id, false AS from_pool),
             s AS ({_INSERT})
         SELECT {_COLUMNS} FROM s""",
         *_new_values(draft, owner),
@@ -162,9 +167,9 @@ async def claim_warm(
             f"""WITH spot AS (
                     DELETE FROM warm_machines WHERE id = (
                         SELECT m.id FROM warm_machines m JOIN workers w ON w.id = m.worker_id
-                        WHERE (template, cpus, memory_mib, disk_mib) = ($22, $2, $3, $4)
+                        WHERE (template, cpus, memory_mib, disk_mib) = ($23, $2, $3, $4)
                             AND filler IS NULL AND healthy AND NOT unreachable
-                            AND (encrypts OR NOT $23)
+                            AND (encrypts OR NOT $24)
                             AND online_until > now() AND (life = 0
                                 OR heartbeat_time > now() - interval '{RESPONSIVE_SECONDS} s')
                         ORDER BY m.create_time LIMIT 1 FOR UPDATE OF m SKIP LOCKED)
@@ -172,8 +177,8 @@ async def claim_warm(
                 s AS ({_INSERT}),
                 noted AS (
                     INSERT INTO requests (key, fingerprint, operation_id, sandbox_id, result_ids)
-                    SELECT $20, $21, operation ->> 'id', id, ARRAY[id] FROM s
-                    WHERE $20::bytea IS NOT NULL)
+                    SELECT $21, $22, operation ->> 'id', id, ARRAY[id] FROM s
+                    WHERE $21::bytea IS NOT NULL)
             SELECT {_COLUMNS} FROM s""",
             *_new_values(draft, owner),
             *(key or (None, None)),
@@ -191,7 +196,8 @@ _SAVE = """
         state = $9, state_reason = $10, worker_id = $11,
         last_worker_id = coalesce($11, last_worker_id), driver = $12, emulated = $13, epoch = $14,
         image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18,
-        deadline = $19, lifetime_start = $20, checkpoint_seconds = $21, {also}
+        deadline = $19, lifetime_start = $20, checkpoint_seconds = $21, preempted = $22,
+        {also}
     WHERE id = $1 AND turn = $2 AND owner IS {owner} RETURNING *"""
 
 
@@ -209,11 +215,14 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
         sandbox.epoch,
         sandbox.object_id,
         sandbox.wake_after_start,
-        sandbox.timers.expiry(sandbox.state, lifetime_start, sandbox.deadline),
+        sandbox.timers.expiry(
+            sandbox.state, lifetime_start, sandbox.deadline, bool(sandbox.preempted)
+        ),
         json.dumps(sandbox.ingress._asdict()),
         sandbox.deadline,
         sandbox.lifetime_start,
         sandbox.checkpoint_seconds,
+        sandbox.preempted or "",
     )
 
 
@@ -223,7 +232,7 @@ def _storable(text: str) -> str:
 
 async def begin(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox:
     """Records `sandbox.operation`, if nothing has happened since the sandbox was read."""
-    update = _SAVE.format(also="owner = $22, turn = turn + 1", owner="NULL")
+    update = _SAVE.format(also="owner = $23, turn = turn + 1", owner="NULL")
     query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
     return _written(await connection.fetchrow(query, *_saved_values(sandbox), owner))
 
@@ -250,7 +259,7 @@ async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str)
     row = await connection.fetchrow(
         f"""WITH s AS ({update}),
             released AS (DELETE FROM holds WHERE sandbox_id = (SELECT id FROM s))
-        SELECT {_COLUMNS}, announce(s.id, s.scope, $22, s.state, $23) FROM s""",
+        SELECT {_COLUMNS}, announce(s.id, s.scope, $23, s.state, $24) FROM s""",
         *_saved_values(sandbox),
         event,
         _storable(detail),
@@ -317,7 +326,9 @@ async def page(
     beyond, order = (">", "ASC") if wanted.oldest_first else ("<", "DESC")
     rows = await connection.fetch(
         f"""SELECT {_COLUMNS} FROM sandboxes s
-        WHERE position {beyond} $1 AND in_scope(scope, $2) AND state = ANY($4) {live}
+        WHERE position {beyond} $1 AND in_scope(scope, $2) {live}
+            AND CASE WHEN $8 AND wake_after_start AND preempted IN ('busy', 'idle')
+                THEN 'running' ELSE state END = ANY($4)
             AND $5::text[] <@ ARRAY(SELECT key || '=' || value FROM jsonb_each_text(labels))
             AND $6 IN ('', template) AND create_time >= $7
         ORDER BY position {order} LIMIT $3""",
@@ -332,16 +343,14 @@ async def page(
 async def vm_records(connection: Connection, worker_id: str) -> list[VmRecord]:
     rows = await connection.fetch(
         """SELECT id, epoch, turn, state, owner IS NOT NULL, timers,
-            extract(epoch FROM now() - wake_time)::float8, state_reason
+            extract(epoch FROM now() - wake_time)::float8, state_reason, reserve_memory
         FROM sandboxes
         WHERE worker_id = $1 OR (owner IS NOT NULL AND operation ->> 'previous_worker_id' = $1)""",
         worker_id,
     )
     return [
-        VmRecord(
-            sandbox_id, epoch, version, State(state), busy, parse_timers(timers), awake, reason
-        )
-        for sandbox_id, epoch, version, state, busy, timers, awake, reason in rows
+        VmRecord(sandbox_id, epoch, version, State(state), busy, parse_timers(timers), *rest)
+        for sandbox_id, epoch, version, state, busy, timers, *rest in rows
     ]
 
 
@@ -356,23 +365,55 @@ async def busy(connection: Connection, owner: int) -> dict[str, str]:
 
 
 async def to_wake(connection: Connection) -> dict[str, int]:
-    """The version of each sandbox that was running when Caisson was stopped."""
+    """The version of each sandbox that Caisson has suspended, and is to resume by itself."""
     rows = await connection.fetch(
         """SELECT id, turn FROM sandboxes
         WHERE wake_after_start AND owner IS NULL AND NOT (SELECT quiesced FROM fleet)
-            AND (expire_time IS NULL OR expire_time > now())
+            AND (expire_time IS NULL OR expire_time > now()) AND preempted IN ('', 'busy')
         ORDER BY position LIMIT 1000"""
     )
     return {row["id"]: row["turn"] for row in rows}
 
 
+def _timer(name: str) -> str:
+    return f"nullif((timers ->> '{name}_seconds')::bigint, 0) * interval '1 s'"
+
+
+# Makes it a sandbox like one that its owner has just suspended, whose retention begins.
+_STAY_SUSPENDED = f"""UPDATE sandboxes SET wake_after_start = false, preempted = '',
+    turn = turn + 1, deadline = now() + {_timer("retention")}, expire_time = least(
+        now() + {_timer("retention")},
+        coalesce(lifetime_start, create_time) + {_timer("lifetime")})"""
+
+
 async def stay_suspended(connection: Connection, sandbox_id: str, reason: str) -> None:
     await connection.execute(
-        """UPDATE sandboxes SET wake_after_start = false, state_reason = $2, turn = turn + 1
+        f"""{_STAY_SUSPENDED}, state_reason = $2
         WHERE id = $1 AND wake_after_start AND owner IS NULL""",
         sandbox_id,
         _storable(reason),
     )
+
+
+async def end_preemptions(connection: Connection) -> None:
+    """Of the sandboxes that a timer would have suspended by now."""
+    await connection.execute(
+        f"""{_STAY_SUSPENDED} WHERE wake_after_start AND preempted <> '' AND owner IS NULL AND (
+            (timers ->> 'on_timeout' <> '0' AND deadline <= now())
+            OR (preempted <> 'busy' AND update_time + {_timer("idle_suspend")} <= now()))"""
+    )
+
+
+async def stay_paused(connection: Connection, sandbox: Sandbox) -> None:
+    """Answers a pause of a preempted sandbox, which then no longer resumes by itself."""
+    changed = await connection.fetchval(
+        """UPDATE sandboxes SET preempted = 'paused', turn = turn + 1
+        WHERE id = $1 AND turn = $2 AND owner IS NULL RETURNING true""",
+        sandbox.id,
+        sandbox.version,
+    )
+    if not changed:
+        raise RacedError
 
 
 async def restart_idle_time(connection: Connection, sandbox_id: str) -> None:

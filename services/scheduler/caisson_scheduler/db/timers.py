@@ -52,7 +52,8 @@ async def expiring(
 ) -> list[Expiring]:
     """The earliest first, but for those whose name is in `skip`."""
     rows = await connection.fetch(
-        f"""SELECT state, timers, at_deadline, id || at_deadline, id, turn, worker_id,
+        f"""SELECT CASE WHEN wake_after_start AND preempted <> '' THEN 'running' ELSE state END,
+            timers, at_deadline, id || at_deadline, id, turn, worker_id,
             mounts @> '[{{"read_only": false}}]', extract(epoch FROM expire_time - now())::float8
         FROM sandboxes, LATERAL (
             SELECT nullif((timers ->> 'lifetime_seconds')::bigint, 0) * interval '1 s'

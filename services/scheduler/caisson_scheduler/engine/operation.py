@@ -131,8 +131,10 @@ class OperationContext:
         if after is not before or outcome.epoch != self.sandbox.epoch:
             wake = outcome.wake_after_start and after is State.SUSPENDED
             outcome = replace(outcome, state=after, state_reason=reason, wake_after_start=wake)
-        # A crash gives a sandbox no more time.
-        if restarts_deadline(before, after) and self.operation.verb is not Verb.RECOVER:
+            outcome = replace(outcome, preempted=outcome.preempted if wake else None)
+        # Neither a crash nor a preemption gives a sandbox more time.
+        restarts = restarts_deadline(self.sandbox.timed_as, outcome.timed_as)
+        if restarts and self.operation.verb is not Verb.RECOVER:
             deadline = outcome.timers.deadline(after, datetime.now(UTC), least_timeout)
             outcome = replace(outcome, deadline=None if outcome.wake_after_start else deadline)
         detail = "; ".join(filter(None, (reason, detail)))

@@ -17,6 +17,8 @@ from caisson_scheduler.model.timers import Timers, idle_action
 WAITS_FOR_DISK = "its worker's disk is nearly full; it goes on when there is room"
 # How that of a running sandbox begins while its guest waits for data.
 WAITS_FOR_STORE = "it waits for the snapshot store: "
+# That of a running sandbox whose CPUs are stopped for want of memory.
+HELD = "it is held until its worker has memory free"
 _MAX_CAUSE_CHARS = 400
 
 _CONTRARY = {
@@ -38,10 +40,20 @@ class VmRecord:
     # Time since it was last started or woken, which counts as use.
     awake_seconds: float
     state_reason: str = ""
+    reserve_memory: bool = False
 
-    @property
-    def waits_for_store(self) -> bool:
-        return self.state_reason.startswith(WAITS_FOR_STORE)
+
+def wait_of(state_reason: str) -> str:
+    """What a running sandbox waits for, as its events name it. Empty if it does not wait."""
+    if state_reason.startswith(WAITS_FOR_STORE):
+        return "store"
+    return "memory" if state_reason == HELD else ""
+
+
+def _wait_reason(status: MachineStatus) -> str:
+    if status.waits_for_store:
+        return WAITS_FOR_STORE + status.waits_for_store[:_MAX_CAUSE_CHARS]
+    return HELD if status.held_seconds else ""
 
 
 @dataclass(frozen=True)
@@ -84,7 +96,9 @@ def repairs(records: Sequence[VmRecord], vms: Sequence[MachineStatus]) -> list[R
             needed.append(Repair(record, Verb.ALIGN))
         elif record.state is State.PAUSED and status.awaited and not record.timers.manual_wake:
             needed.append(Repair(record, Verb.RESUME, "it was woken by a call"))
-        elif record.state is State.RUNNING and (status.waits_for_store or record.waits_for_store):
+        elif record.state is State.RUNNING and (
+            _wait_reason(status) or wait_of(record.state_reason)
+        ):
             continue  # It is not idle, however little it does.
         elif due := idle_action(
             record.state, record.timers, min(status.idle_seconds, record.awake_seconds)
@@ -93,9 +107,7 @@ def repairs(records: Sequence[VmRecord], vms: Sequence[MachineStatus]) -> list[R
     return needed
 
 
-def store_waits(
-    records: Sequence[VmRecord], vms: Sequence[MachineStatus]
-) -> list[tuple[VmRecord, str]]:
+def waits(records: Sequence[VmRecord], vms: Sequence[MachineStatus]) -> list[tuple[VmRecord, str]]:
     """The running sandboxes that have begun or ceased to wait, each with its new `state_reason`."""
     found = {(status.machine.sandbox_id, status.machine.epoch): status for status in vms}
     changed = []
@@ -103,9 +115,10 @@ def store_waits(
         status = found.get((record.id, record.epoch))
         if record.busy or record.state is not State.RUNNING or not status or has_ended(status):
             continue
-        cause = status.waits_for_store[:_MAX_CAUSE_CHARS]
-        if bool(cause) != record.waits_for_store:
-            changed.append((record, cause and WAITS_FOR_STORE + cause))
+        reason, before = _wait_reason(status), wait_of(record.state_reason)
+        if wait_of(reason) != before:
+            # One wait ends before another begins.
+            changed.append((record, "" if before else reason))
     return changed
 
 

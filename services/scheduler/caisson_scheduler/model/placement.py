@@ -4,7 +4,8 @@ import heapq
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
+from enum import StrEnum, auto
 from functools import cached_property
 from random import Random
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from typing import NamedTuple
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model import platforms
 from caisson_lib.model.labels import BUILD_LABEL
-from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
+from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest, MemoryReport
+from caisson_scheduler.model.preemption import Preempted
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State
@@ -24,10 +26,32 @@ RESPONSIVE_SECONDS = 7
 _LOCALITY_SCORE = 0.75
 _EVICTION_SCORE = -0.25
 _SHUFFLE_SCORE = 0.1
+# Until its worker has measured it, a VM counts for this share of its size, and this much at least.
+_NEW_SHARE, _NEW_LEAST_MIB = 8, 64
+# For this long a busy sandbox that was preempted waits for room to be full. Then it takes a turn.
+_TURN = timedelta(seconds=15)
 
 # Whether a worker answers, is not to be avoided, and has the template prepared or the sandbox's
 # files; then its score.
 Rank = tuple[bool, bool, bool, float]
+
+
+class Need(StrEnum):
+    """How much free memory a sandbox needs on a worker that is overcommitted, or would be."""
+
+    # Enough to start, out of what is spare.
+    USUAL = auto()
+    # Its whole size, out of what is spare.
+    RESERVED = auto()
+    # These two are for preempted sandboxes, whose place under the ratio others may have taken.
+    # Its whole size.
+    WHOLE = auto()
+    # None, so long as no VM is held. If it grows, others are preempted in their turn.
+    TURN = auto()
+
+
+def _at_start(memory_mib: int, vms: int = 1) -> int:
+    return max(memory_mib // _NEW_SHARE, vms * _NEW_LEAST_MIB, 0)
 
 
 @dataclass(frozen=True)
@@ -52,6 +76,17 @@ class PlacementRequest:
     healthy_only: bool = False
     # Its policy names a recording.
     recordings: bool = False
+    need: Need = Need.USUAL
+    # When a need of WHOLE becomes one of TURN.
+    turn_time: datetime | None = None
+
+    def of(self, sandbox: Sandbox) -> "PlacementRequest":
+        """With the need of this sandbox."""
+        if sandbox.reserve_memory:
+            return replace(self, need=Need.RESERVED)
+        if sandbox.preempted is Preempted.BUSY:
+            return replace(self, need=Need.WHOLE, turn_time=sandbox.update_time + _TURN)
+        return replace(self, need=Need.TURN if sandbox.preempted else Need.USUAL)
 
 
 @dataclass(frozen=True)
@@ -84,6 +119,8 @@ class Worker:
     removed: bool = False
     # It sends heartbeats, but does not answer calls.
     unreachable: bool = False
+    # The part of `used_memory_mib` that is of sandboxes which reserve theirs.
+    reserved_memory_mib: int = 0
 
     @property
     def problem(self) -> str:
@@ -123,13 +160,16 @@ class Worker:
     def _headroom(self) -> float:
         """From 0 to 2: its free share of memory, and the share of a CPU that is left to have."""
         most = self.report.capacity
-        memory = self.free_memory_mib / max(most.memory_mib, 1)
+        memory = self._under_ratio(0, self.overcommit) / max(most.memory_mib * self.overcommit, 1)
+        if self.report.HasField("memory"):
+            unused = self.report.memory.free_mib - self._unmeasured_mib(())
+            memory = min(memory, unused / max(most.memory_mib, 1))
         return memory + most.cpus / max(most.cpus + self.used_cpus, 1)
 
     def rank(self, request: PlacementRequest) -> Rank:
         """A worker that would first have to prepare the template comes after all that need not."""
         local = self.id == request.prefer or request.object_id in self.report.cached_snapshots
-        evicts = not self.fits(request.shape, self.warm)
+        evicts = not self.takes(request, self.warm)
         score = self._headroom + _LOCALITY_SCORE * local + _EVICTION_SCORE * evicts
         prepared = self.has_prepared(request.template, request.shape)
         ready = prepared or (request.has_files and self.id == request.prefer)
@@ -140,15 +180,49 @@ class Worker:
         return self.report.worker_id
 
     @property
-    def free_memory_mib(self) -> int:
-        return self._memory_for_one_more(0)
+    def overcommit(self) -> float:
+        return max(self.report.memory.overcommit, 1)
 
-    def _memory_for_one_more(self, warm: int) -> int:
-        most, report = self.report.capacity.memory_mib, self.report
+    @property
+    def free_memory_mib(self) -> int:
+        """What the sizes of new sandboxes could add up to, if they use as little as most do."""
+        spare = self.report.memory.spare_mib - self._unmeasured_mib(())
+        by_use = min(self._under_ratio(0, self.overcommit), spare * _NEW_SHARE)
+        return max(by_use, 0 if self.report.memory.short else self._under_ratio(0, 1))
+
+    def _under_ratio(self, warm: int, ratio: float) -> int:
+        """The size that one more sandbox could have, whatever the others really use."""
+        most, report = self.report.capacity.memory_mib * ratio, self.report
         if report.memory_limit_mib:
             vmms = (self.sandboxes + warm + 1) * report.overhead_mib
-            most = min(most, report.memory_limit_mib - vmms)
-        return most - self.used_memory_mib
+            most = min(most, report.memory_limit_mib * ratio - vmms)
+        return int(most) - self.used_memory_mib
+
+    def _unmeasured_mib(self, warm: Sequence[WarmVm]) -> int:
+        """What its last report lacks, with these warm VMs in place of those that it has."""
+        measured = self.report.memory
+        sizes = self.used_memory_mib + sum(each.shape.memory_mib for each in self.warm)
+        vms = self.sandboxes + len(self.warm)
+        return (
+            _at_start(sizes - measured.measured_mib, vms - measured.measured_vms)
+            + max(self.reserved_memory_mib - measured.measured_reserved_mib, 0)
+            + sum(_at_start(each.shape.memory_mib) for each in warm)
+            - sum(_at_start(each.shape.memory_mib) for each in self.warm)
+        )
+
+    def _has_memory(self, size: int, beside: Sequence[WarmVm], need: Need) -> bool:
+        sizes, measured = size + sum(w.shape.memory_mib for w in beside), self.report.memory
+        if sizes <= self._under_ratio(len(beside), 1) and (need is Need.TURN or not measured.short):
+            return not measured.holding
+        if self.overcommit == 1 or measured.holding:
+            return False
+        taken = self._unmeasured_mib(beside)
+        if need in (Need.WHOLE, Need.TURN):
+            return taken + (size if need is Need.WHOLE else 0) <= measured.free_mib
+        taken += size if need is Need.RESERVED else _at_start(size)
+        # What is spare reads as zero while the worker is short, however short.
+        has_spare = taken <= measured.spare_mib and not measured.short
+        return has_spare and sizes <= self._under_ratio(len(beside), self.overcommit)
 
     def can_resume(self, platform: str) -> bool:
         return not platform or platforms.can_resume(platform, self.report.platform)
@@ -163,13 +237,32 @@ class Worker:
     def can_add_base(self) -> bool:
         return len(self._prepared) < self.report.max_bases
 
-    def holding(self, shape: Shape) -> "Worker":
+    def holding(self, shape: Shape, need: Need = Need.USUAL) -> "Worker":
+        reserved = shape.memory_mib if need is Need.RESERVED else 0
         return replace(
             self,
+            reserved_memory_mib=self.reserved_memory_mib + reserved,
             used_memory_mib=self.used_memory_mib + shape.memory_mib,
             used_cpus=self.used_cpus + shape.cpus,
             sandboxes=self.sandboxes + 1,
         )
+
+    def emptied(self) -> "Worker":
+        """As it would be with no VM on it."""
+        report = HeartbeatRequest()
+        report.CopyFrom(self.report)
+        if report.HasField("memory"):
+            whole = report.capacity.memory_mib
+            empty = MemoryReport(
+                overcommit=self.overcommit, free_mib=whole, spare_mib=whole * 7 // 8
+            )
+            report.memory.CopyFrom(empty)
+        bare = replace(self, report=report, warm=(), sandboxes=0, used_cpus=0)
+        return replace(bare, used_memory_mib=0, reserved_memory_mib=0)
+
+    def takes(self, request: PlacementRequest, beside: Sequence[WarmVm] = ()) -> bool:
+        its_turn = request.turn_time and request.turn_time <= self.heartbeat_time
+        return self.fits(request.shape, beside, Need.TURN if its_turn else request.need)
 
     def could_hold(self, shape: Shape) -> bool:
         most = self.report.capacity
@@ -179,11 +272,10 @@ class Worker:
             and shape.disk_mib <= most.disk_mib
         )
 
-    def fits(self, shape: Shape, beside: Sequence[WarmVm] = ()) -> bool:
-        memory = shape.memory_mib + sum(warm.shape.memory_mib for warm in beside)
+    def fits(self, shape: Shape, beside: Sequence[WarmVm] = (), need: Need = Need.USUAL) -> bool:
         return (
             self.could_hold(shape)
-            and memory <= self._memory_for_one_more(len(beside))
+            and self._has_memory(shape.memory_mib, beside, need)
             and self.sandboxes + len(beside) < self.report.capacity.sandboxes
         )
 
@@ -244,7 +336,7 @@ def candidates(workers: Sequence[Worker], request: PlacementRequest) -> list[Wor
 
 def ranks(workers: Sequence[Worker], request: PlacementRequest) -> dict[str, Rank]:
     """Of those that it fits on."""
-    return {w.id: w.rank(request) for w in candidates(workers, request) if w.fits(request.shape)}
+    return {w.id: w.rank(request) for w in candidates(workers, request) if w.takes(request)}
 
 
 def shortlist(
@@ -273,17 +365,17 @@ def place(workers: Sequence[Worker], request: PlacementRequest, count: int = 1) 
     pending = {worker.id: worker for worker in able}
     placements: list[Placement] = []
     for _ in range(count):
-        fitting = [worker for worker in pending.values() if worker.fits(shape)]
+        fitting = [worker for worker in pending.values() if worker.takes(request)]
         if not fitting:
             raise _full(able, shape, count, len(placements))
         best = max(fitting, key=lambda worker: worker.rank(request))
         # Those still starting go first, then the largest, so that few are lost.
         kept = sorted(best.warm, key=lambda warm: (not warm.ready, warm.shape.memory_mib))
         evicted = []
-        while not best.fits(shape, kept):
+        while not best.takes(request, kept):
             evicted.append(kept.pop())
         placements.append(Placement(best, tuple(evicted)))
-        pending[best.id] = replace(best.holding(shape), warm=tuple(kept))
+        pending[best.id] = replace(best.holding(shape, request.need), warm=tuple(kept))
     return placements
 
 
@@ -291,17 +383,20 @@ def _holder(workers: Sequence[Worker], request: PlacementRequest) -> list[Worker
     if not request.holds_disks or request.prefer in request.exclude:
         return []
     able = (w for w in workers if w.has_recordings or not request.recordings)
-    return [w for w in able if w.id == request.prefer and w.online and w.fits(request.shape)]
+    return [w for w in able if w.id == request.prefer and w.online and w.takes(request)]
 
 
 def _full(workers: Sequence[Worker], shape: Shape, count: int, fitted: int) -> CaissonError:
     best = max(workers, key=lambda worker: worker.free_memory_mib)
+    most, in_use = best.report.capacity, ""
+    if best.report.HasField("memory"):
+        in_use = f", has {best.report.memory.spare_mib} MiB to spare by real use,"
     wanted = "another sandbox" if count == 1 else f"{count} more sandboxes (only for {fitted})"
     return CaissonError(
         Reason.NO_CAPACITY,
         f"There is no room for {wanted} of {shape.memory_mib} MiB. The emptiest worker has "
-        f"{max(best.free_memory_mib, 0)} of {best.report.capacity.memory_mib} MiB free and runs "
-        f"{best.sandboxes} of {best.report.capacity.sandboxes} sandboxes. "
+        f"promised {best.used_memory_mib} of {most.memory_mib * best.overcommit:.0f} MiB{in_use} "
+        f"and runs {best.sandboxes} of {most.sandboxes} sandboxes. "
         "Suspend or delete a sandbox, or try again later.",
     )
 
@@ -327,12 +422,12 @@ def movable(worker: Worker, its: Sequence[Sandbox], known: Sequence[Worker]) -> 
         if sandbox.state is State.RUNNING and worker.draining != "leave":
             request = PlacementRequest(
                 sandbox.shape, healthy_only=True, recordings=sandbox.uses_recordings
-            )
+            ).of(sandbox)
             try:
                 (placement,) = place(list(alike.values()), request)
             except CaissonError:
                 continue
-            alike[placement.worker.id] = placement.worker.holding(sandbox.shape)
+            alike[placement.worker.id] = placement.worker.holding(sandbox.shape, request.need)
         if sandbox.operation is None:
             chosen.append(sandbox)
     return chosen

@@ -9,9 +9,10 @@ from caisson_proto.api.v1 import sandbox_pb2, snapshot_pb2
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.vault.v1.grant_pb2 import Grant
 from caisson_scheduler.model.checkpoints import Checkpoint
-from caisson_scheduler.model.drift import WAITS_FOR_STORE
+from caisson_scheduler.model.drift import HELD, WAITS_FOR_STORE
 from caisson_scheduler.model.ingress import Ingress
 from caisson_scheduler.model.mounts import Mount
+from caisson_scheduler.model.preemption import Preempted
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State, Verb
 from caisson_scheduler.model.timers import Timers
@@ -50,6 +51,7 @@ class Sandbox:
     mounts: tuple[Mount, ...] = ()
     parent_id: str = ""
     from_pool: bool = False
+    reserve_memory: bool = False
     state: State = State.STARTING
     state_reason: str = ""
     # Where its VM is, or a lost one's disks.
@@ -61,6 +63,8 @@ class Sandbox:
     # The store object that it is suspended in, or was last restored from.
     object_id: str | None = None
     wake_after_start: bool = False
+    # It is suspended for want of memory, by no wish of its owner's. `wake_after_start` is set too.
+    preempted: Preempted | None = None
     deadline: datetime | None = None
     # When its lifetime was set, if not at its creation.
     lifetime_start: datetime | None = None
@@ -81,6 +85,11 @@ class Sandbox:
     @property
     def end_time(self) -> datetime | None:
         return self.timers.end(self.lifetime_start or self.create_time)
+
+    @property
+    def timed_as(self) -> State:
+        """The timeout of a preempted sandbox runs on, and its retention does not begin."""
+        return State.RUNNING if self.preempted else self.state
 
     @property
     def uses_recordings(self) -> bool:
@@ -123,6 +132,9 @@ class Sandbox:
             lease_seconds=self.lease_seconds,
             checkpoint_time=timestamp(self.checkpoint.time) if self.checkpoint else None,
             recovering=self.recovering,
+            reserve_memory=self.reserve_memory,
+            preempted=self.preempted in (Preempted.BUSY, Preempted.IDLE),
+            held=self.state is State.RUNNING and self.state_reason == HELD,
             waits_for_store=self.state_reason.startswith(WAITS_FOR_STORE),
         )
 

@@ -34,12 +34,14 @@ class Timers(NamedTuple):
     def end(self, start: datetime) -> datetime | None:
         return _after(start, self.lifetime_seconds)
 
-    def expiry(self, state: State, start: datetime, deadline: datetime | None) -> datetime | None:
+    def expiry(
+        self, state: State, start: datetime, deadline: datetime | None, preempted: bool = False
+    ) -> datetime | None:
         """When the next timer expires that does not depend on use. `start` is the lifetime's."""
         if state is State.DELETED:
             return None
         # It cannot be suspended, and its owner wanted its files kept.
-        kept = state is State.LOST and self.on_timeout
+        kept = (state is State.LOST or preempted) and self.on_timeout
         times = (self.end(start), None if kept else deadline)
         return min(filter(None, times), default=None)
 

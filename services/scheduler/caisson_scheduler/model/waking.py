@@ -2,6 +2,7 @@
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_scheduler.model.drift import WAITS_FOR_DISK
+from caisson_scheduler.model.preemption import Preempted
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import State, Verb
 
@@ -15,7 +16,8 @@ def takes_commands(sandbox: Sandbox) -> bool:
 
 
 def check_wakes(sandbox: Sandbox) -> None:
-    asleep = sandbox.state in (State.PAUSED, State.SUSPENDED) and not sandbox.wake_after_start
+    meant_to_run = sandbox.wake_after_start and sandbox.preempted is not Preempted.PAUSED
+    asleep = sandbox.state in (State.PAUSED, State.SUSPENDED) and not meant_to_run
     if asleep and sandbox.timers.manual_wake and sandbox.state_reason != WAITS_FOR_DISK:
         raise CaissonError(
             Reason.WRONG_STATE,

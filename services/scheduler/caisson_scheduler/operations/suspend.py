@@ -11,6 +11,7 @@ from caisson_scheduler.engine.operation import ObjectOperation, OperationContext
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.drift import WAITS_FOR_DISK
 from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.model.preemption import Preempted
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import State, Verb
 from caisson_scheduler.operations.pause import IdleOperation
@@ -22,6 +23,7 @@ class Suspend(IdleOperation, ObjectOperation):
     disks_only: bool = False
     # For a shutdown or a drain: if it was meant to run, it is resumed when it can be.
     wake_after_start: bool = False
+    preempted: Preempted | None = None
     # The volume revisions that it writes, by path.
     revisions: Mapping[str, str] = field(default_factory=dict)
 
@@ -36,9 +38,12 @@ class Suspend(IdleOperation, ObjectOperation):
         # From here the stored object is the sandbox, and there is no way back.
         await failpoint("scheduler.suspend.recorded")
         with ignoring_refusal("destroy"):
-            await context.vmm.destroy(context.sandbox)
+            await context.vmm.destroy(context.sandbox, preempted=bool(self.preempted))
         await failpoint("scheduler.suspend.destroyed")
-        outcome = replace(context.sandbox, worker_id=None, wake_after_start=self.wake_after_start)
+        wake = self.wake_after_start or bool(self.preempted)
+        outcome = replace(
+            context.sandbox, worker_id=None, wake_after_start=wake, preempted=self.preempted
+        )
         with ignoring_refusal("grant"):
             await context.vault.issue_grant(outcome)
         return await context.succeed(outcome)

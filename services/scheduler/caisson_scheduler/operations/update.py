@@ -48,7 +48,7 @@ class Update(Operation):
                 )
         self.ingress = sandbox.ingress.changed_by(asked.ingress)
         self.timers, self.deadline = retimed(
-            sandbox.timers, sandbox.deadline, sandbox.state, asked, now
+            sandbox.timers, sandbox.deadline, sandbox.timed_as, asked, now
         )
         if asked.timers.HasField("checkpoint_seconds"):
             self.checkpoint_seconds = asked.timers.checkpoint_seconds

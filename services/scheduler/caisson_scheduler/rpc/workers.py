@@ -56,6 +56,8 @@ class WorkerServicer:
             online=worker.online,
             capacity=report.capacity,
             used_memory_mib=worker.used_memory_mib,
+            resident_memory_mib=report.memory.in_use_mib,
+            memory_overcommit=worker.overcommit,
             sandboxes=worker.sandboxes,
             pools=[
                 pb.Pool(

@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from caisson_vmm.host.delegation import VMS, enable_controllers, members, unified
-from caisson_vmm.model.resources import CPU_PERIOD_US, Limits
+from caisson_vmm.host.memory import memory_for_vms
+from caisson_vmm.model.resources import CPU_PERIOD_US, Limits, most_for_vms
 
 _SWAPS = Path("/proc/swaps")
 
@@ -23,6 +24,8 @@ def create_cgroups(cgroups: Sequence[Path], limits: Limits) -> None:
         memory = cpu = pids = cgroups[0]
         enable_controllers(memory.parent.parent)
         enable_controllers(memory.parent)
+        # Past this the kernel slows the VMs down, and kills none. It matters while no vmm runs.
+        (memory.parent / "memory.high").write_text(str(most_for_vms(memory_for_vms())))
         (memory / "memory.max").write_text(str(limits.memory_bytes))
         if (memory / "memory.swap.max").exists():
             (memory / "memory.swap.max").write_text("0")

@@ -75,18 +75,6 @@ def parent_cgroups() -> list[Path]:
     ]
 
 
-def memory_for_vms() -> int:
-    """Bytes: the host's memory, or the limit of the unit or container that the VMs are in."""
-    parent = parent_cgroups()[0]
-    name = "memory.max" if unified() else "memory.limit_in_bytes"
-    files = [each / name for each in (parent, *parent.parents) if each.is_relative_to(ROOT)]
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in files:
-        with suppress(FileNotFoundError, ValueError):  # No limit is written as "max".
-            limits.append(int(file.read_text()))
-    return min(limits)
-
-
 def members(cgroup: Path) -> list[int]:
     """Without the processes of other pid namespaces, which v2 lists as 0."""
     try:

@@ -45,10 +45,17 @@ class GuestCall:
     def must_finish(self) -> bool:
         return self.is_use and self.kind is not CallKind.INTERACTIVE
 
+    @property
+    def unresumable(self) -> bool:
+        return self.must_finish and not (self.kind is CallKind.WAIT and self.begun)
+
     def update(self, kind: CallKind, expiry_seconds: float = math.inf) -> None:
         self.kind, self.since, self.expiry_seconds = kind, time.monotonic(), expiry_seconds
 
-    def delays_stop_until(self, asked_at: float) -> float:
+    def delays_stop_until(self, asked_at: float, was_held: bool = False) -> float:
+        """A guest that was held has had no time for its calls, and has no memory to spare."""
+        if was_held:
+            return asked_at + FINISH_SECONDS * self.unresumable
         if self.kind is CallKind.REQUEST:
             return asked_at + FINISH_SECONDS
         return min(self.since, asked_at) + BRIEF_SECONDS
@@ -69,6 +76,10 @@ class CallActivity:
     def awaited(self) -> bool:
         """Whether a caller would be left waiting by a sandbox that sleeps."""
         return any(call.must_finish for call in self._calls)
+
+    @property
+    def has_unresumable_call(self) -> bool:
+        return any(call.unresumable for call in self._calls)
 
     @property
     def ping_seconds(self) -> float:
@@ -100,12 +111,12 @@ class CallActivity:
         times = time.monotonic(), self._used_at, self._measured_at
         return idle_seconds(*times, running=running, in_use=self.in_use)
 
-    async def drain(self, agent: AgentClient) -> None:
+    async def drain(self, agent: AgentClient, was_held: bool = False) -> None:
         """Before a stop, once no new call is taken: gives those under way time to finish."""
         asked_at = time.monotonic()
-        if any(call.pid for call in self._calls):
+        if not was_held and any(call.pid for call in self._calls):
             await self._find_terminals(agent)
-        while any(call.delays_stop_until(asked_at) > time.monotonic() for call in self._calls):  # noqa: ASYNC110
+        while any(c.delays_stop_until(asked_at, was_held) > time.monotonic() for c in self._calls):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _find_terminals(self, agent: AgentClient) -> None:

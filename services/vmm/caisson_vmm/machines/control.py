@@ -1,10 +1,11 @@
-"""When a machine's CPUs run. They stop for a pause, a save, or while the disk is short of space.
+"""When a machine's CPUs run. They stop for a pause, a save, or a shortage of disk or memory.
 
 Callers hold the machine's lock, unless a method needs none.
 """
 
 import asyncio
 import shutil
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
@@ -18,6 +19,7 @@ from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.machines import reclaim
 from caisson_vmm.machines.activity import CallActivity
 from caisson_vmm.machines.process import VmmProcess
+from caisson_vmm.machines.throttle import DriveThrottle
 from caisson_vmm.model.disk_policy import Watermarks
 from caisson_vmm.model.errors import disk_full, waiting_for_disk
 from caisson_vmm.model.resources import writing_seconds
@@ -44,6 +46,10 @@ class RunControl:
     ) -> None:
         self.paused = (process.jail.folder / _PAUSED_MARKER).exists()
         self.waits_for_disk = (process.jail.folder / _WAITING_MARKER).exists()
+        # It is held for want of memory. It still reads as running, and its calls wait.
+        self.held_since: float | None = None
+        # Its VMM takes requests.
+        self.launched = process.record.state != STARTING
         # False only once the VMM has confirmed that they have stopped.
         self.cpus_run = True
         self.reclaimed_bytes = 0
@@ -59,9 +65,10 @@ class RunControl:
         self.process, self._jail = process, process.jail
         self.agent = agent
         self.activity = activity
+        self.throttle = DriveThrottle(process, settings)
         self._guest_timeout = settings.guest_timeout_seconds
         self._watermarks = Watermarks(settings.disk_reserve_mib << 20)
-        # Held to start or stop the CPUs, which the disk guard does without the machine's lock.
+        # Held to start or stop the CPUs, which the guards do without the machine's lock.
         self._cpus = asyncio.Lock()
 
     @property
@@ -71,6 +78,10 @@ class RunControl:
         if self._jail.ended.is_set():
             return LOST
         return PAUSED if self.paused or self.waits_for_disk else RUNNING
+
+    @property
+    def held_seconds(self) -> float:
+        return 0 if self.held_since is None else time.monotonic() - self.held_since
 
     @property
     def must_halt(self) -> bool:
@@ -104,7 +115,7 @@ class RunControl:
                     self.activity.touch()
                 self.paused = True
                 if was_running:
-                    await self.activity.drain(self.agent)
+                    await self._drain()
             if save or was_running:
                 await self._quiesce(save)
             await self._stop_cpus()
@@ -141,6 +152,21 @@ class RunControl:
         await self._stop_cpus()
         if interrupts:
             self.agent.disconnect(waiting_for_disk(self.process.id))
+
+    async def hold(self) -> None:
+        """Needs no lock. A save still runs it, with its commands frozen."""
+        self.held_since = self.held_since or time.monotonic()
+        self.stops += 1
+        await self._stop_cpus()
+
+    async def release(self) -> None:
+        """Needs no lock. If a save has stopped it meanwhile, that starts it again."""
+        self.held_since = None
+        self.stops += 1
+        self.activity.touch()
+        if self.state in (STARTING, RUNNING) and not (self.stopping or self.cpus_run):
+            await self._start_cpus()
+            self.needs_refresh = True
 
     async def notice_full_disk(self) -> None:
         """Needs no lock. The disk may have been full only between two of the guard's checks."""
@@ -192,13 +218,21 @@ class RunControl:
             return await self._punch(found, _BRIEF_PUNCH_SECONDS)
         finally:
             self.stopping = False
-            if self.state == RUNNING:
+            if self.state == RUNNING and self.held_since is None:
                 await self._start_cpus()
+
+    async def _drain(self) -> None:
+        if held := self.held_since is not None:
+            self.stopping = True
+            if self.activity.has_unresumable_call and not self.cpus_run:
+                await self._start_cpus()
+        await self.activity.drain(self.agent, held)
 
     async def _freeze(self) -> bool:
         """Freezes the commands, so that whichever VM runs them next is refreshed first."""
         self.stopping = True
         self.stops += 1
+        await self.throttle.lift()
         if not self.cpus_run:
             await self._start_cpus()
         return await self._tell(agent_pb2.FreezeRequest(), self.brief_seconds)
@@ -219,7 +253,8 @@ class RunControl:
             self.unanswered = not (self.flushed or await self._tell(again, self.brief_seconds))
         if not self.flushed:
             return
-        if save:
+        # Zeroing makes a snapshot smaller, but takes memory that the guest had given back.
+        if save and self.held_since is None:
             await self._tell(agent_pb2.ZeroFreedMemoryRequest(), timeout / 6)
         for _ in range(_RECLAIM_ATTEMPTS):
             if not (found := await self.scan()) or await self._punch(found, _PUNCH_SECONDS):
@@ -253,7 +288,12 @@ class RunControl:
         self.activity.touch()
 
     async def _run(self) -> None:
-        await (self._stop_cpus() if self.waits_for_disk else self._start_cpus())
+        await self.throttle.apply()
+        if self.waits_for_disk or self.held_since is not None:
+            await self._stop_cpus()
+        # Asked again, since it may have been released in the meantime.
+        if not self.waits_for_disk and self.held_since is None:
+            await self._start_cpus()
         self.stopping = False
         self.needs_refresh = True
         if self.cpus_run:

@@ -17,11 +17,13 @@ from caisson_vmm.agent.client import AgentClient
 from caisson_vmm.drivers.base import Driver
 from caisson_vmm.host import layout, served
 from caisson_vmm.host.jail import Jail
+from caisson_vmm.host.memory import private_memory
 from caisson_vmm.machines.activity import CallActivity
 from caisson_vmm.machines.control import STARTING, RunControl
 from caisson_vmm.machines.monitor import GuestMonitor
 from caisson_vmm.machines.process import VmmProcess
 from caisson_vmm.model.errors import LaunchError
+from caisson_vmm.model.memory_policy import VmMemory
 from caisson_vmm.model.pages import Pages
 from caisson_vmm.model.resources import writing_seconds
 from caisson_vmm.serving.fetcher import Wait
@@ -69,6 +71,10 @@ class Machine:
     def removed(self) -> bool:
         return self.process.removed
 
+    def memory(self) -> VmMemory:
+        used = 0 if self.jail.ended.is_set() else private_memory(self.jail.pid) >> 20
+        return VmMemory(self.record.spec.shape.memory_mib, used, self.record.reserve_memory)
+
     def write_record(self, durable: bool = False) -> None:
         """Disks with no record are removed, so only a VM that has just begun can skip `durable`."""
         write_atomically(
@@ -83,13 +89,17 @@ class Machine:
         with process.launch_errors():
             if cold:
                 await process.request(process.driver.boot(self.jail, spec.shape))
-                await process.until_exit(self.agent.channel(self._settings.boot_timeout_seconds))
             else:
                 version = spec.platform.version
                 await process.request(process.driver.restore(self.jail, spec.shape, version))
+            self.control.launched = True
+            await self.control.throttle.apply()
+            if cold:
+                await process.until_exit(self.agent.channel(self._settings.boot_timeout_seconds))
             await process.until_exit(self.agent.refresh(self.id, new_network=not cold))
 
     async def mount_volume(self, slot: int) -> None:
+        await self.control.throttle.apply()
         name, volume = layout.VOLUMES[slot], self.record.spec.volumes[slot]
         await self.process.request(self.process.driver.grow_drive(self.jail, name))
         await self.agent.call(

@@ -118,6 +118,7 @@ class MachineManager:
                 state=STARTING,
                 spec=spec,
                 env=_environment(binding) if binding else {},
+                reserve_memory=bool(binding and binding.reserve_memory),
                 uid=fresh_uid({machine.record.uid for machine in (*self, *self._fallbacks)}),
                 cgroups=[str(parent / name) for parent in self._parent_cgroups],
             )
@@ -263,6 +264,9 @@ class MachineManager:
                 waits_for_store=wait.cause if (wait := machine.process.store_wait()) else "",
                 lost_reason=machine.process.lost_reason() if machine.state == LOST else "",
                 awaited=machine.activity.awaited,
+                memory_mib=machine.memory().used,
+                held_seconds=machine.control.held_seconds,
+                has_unresumable_call=machine.activity.has_unresumable_call,
                 idle_seconds=min(
                     machine.activity.idle_seconds(running=machine.state == RUNNING),
                     network_idle.get(machine.id, 0) if machine.state == RUNNING else float("inf"),
@@ -276,6 +280,8 @@ class MachineManager:
         for machine in self:
             if self.frozen:
                 continue
+            if machine.state == RUNNING and machine.control.throttle.is_outdated():
+                self._tasks.spawn(machine.control.throttle.update())
             if machine.monitor.may_have_shut_down():
                 self._tasks.spawn(machine.monitor.end_if_silent())
             elif machine.monitor.ping_is_due():

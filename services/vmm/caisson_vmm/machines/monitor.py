@@ -68,7 +68,8 @@ class GuestMonitor:
     def ping_is_due(self, at_once: bool = False) -> bool:
         control, period = self._control, self._control.activity.ping_seconds
         due = at_once or control.needs_refresh or time.monotonic() - self._pinged_at >= period
-        return due and control.state == RUNNING and not self._pinging and not control.stopping
+        stopped = control.stopping or control.held_since is not None
+        return due and control.state == RUNNING and not self._pinging and not stopped
 
     async def ping(self) -> None:
         """Keeps the clock right, learns of activity, and fails the calls of a silent guest."""
@@ -108,7 +109,7 @@ class GuestMonitor:
     def may_have_shut_down(self) -> bool:
         """Reads the console, and says so once for each time that it ends like a shutdown."""
         console = self._control.process.jail.read_log()
-        if console == self._console or self._control.state != RUNNING:
+        if console == self._console or self._control.state != RUNNING or self._control.held_seconds:
             return False
         self._console = console
         return exit_reason.has_shut_down(console)

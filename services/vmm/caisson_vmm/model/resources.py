@@ -35,6 +35,10 @@ def writing_seconds(shape: Shape) -> float:
     return shape.memory_mib / _SLOWEST_MIB_PER_SECOND
 
 
+def most_for_vms(host: int) -> int:
+    return host * 15 // 16
+
+
 def capacity_report(
     settings: VmmSettings, host_cpus: int, host_mib: int, overhead_mib: int
 ) -> HeartbeatRequest:
@@ -43,7 +47,7 @@ def capacity_report(
     By default guests get four fifths of the memory, and less if they are many and small: with
     their VMMs they leave a sixteenth, for their page tables and for the host.
     """
-    limit_mib = 0 if settings.memory_mib else host_mib * 15 // 16
+    limit_mib = 0 if settings.memory_mib else most_for_vms(host_mib)
     usual_mib = max(min(host_mib * 4 // 5, limit_mib - overhead_mib), 0)
     capacity = Capacity(
         cpus=min(settings.cpus or host_cpus, MAX_CPUS),

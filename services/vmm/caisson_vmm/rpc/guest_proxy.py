@@ -33,6 +33,7 @@ _CLEANUP_REQUESTS = (
     process_pb2.SignalProcessRequest,
 )
 _CLEANUP_SECONDS = 60
+_HELD_POLL_SECONDS = 0.05
 
 
 def call_for(request: Any) -> GuestCall:
@@ -53,6 +54,11 @@ def _suspend_error(call: GuestCall, error: CaissonError) -> CaissonError:
     if call.kind is CallKind.WAIT and call.begun:
         return CaissonError(Reason.NOT_RESIDENT, error.message)
     return error
+
+
+def _is_held(machine: Machine) -> bool:
+    held = machine.control.held_since is not None
+    return held and machine.state == RUNNING and not machine.removed
 
 
 def _ran_out_of_memory(response: Any) -> bool:
@@ -142,6 +148,9 @@ class GuestProxy:
     @asynccontextmanager
     async def _calling(self, request: Any) -> AsyncIterator[tuple[Machine, GuestCall, Channel]]:
         machine = self.machines.find(request.sandbox_id)
+        # Not yet sent, so that the call can follow a sandbox that is suspended meanwhile.
+        while machine and _is_held(machine):  # noqa: ASYNC110
+            await asyncio.sleep(_HELD_POLL_SECONDS)
         if machine and machine.state == LOST and not machine.removed and not self.clustered:
             raise machine.process.lost_error()
         # In a cluster, a lost sandbox may live on elsewhere, which only the scheduler knows.

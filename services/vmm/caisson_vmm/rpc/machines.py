@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
+from caisson_lib.model.preemption import preempted_during_call
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.model.errors import CorruptError, storage_errors
@@ -18,6 +19,7 @@ from caisson_vmm.store.buckets.base import Bucket
 from caisson_vmm.store.gc.loop import GcLoop
 from caisson_vmm.worker.health import Health
 from caisson_vmm.worker.lease import fence_key
+from caisson_vmm.worker.memory_pressure import MemoryGuard
 
 
 @dataclass
@@ -29,6 +31,7 @@ class MachineServicer:
     gc: GcLoop
     fences: Bucket
     health: Health
+    memory: MemoryGuard
     tasks: Tasks
 
     async def PrepareBase(
@@ -112,6 +115,8 @@ class MachineServicer:
                 if revisions:
                     response.unflushed = not await self.snapshots.save_volumes(machine, revisions)
                     await failpoint("vmm.destroy.saved")
+                elif request.preempted:
+                    why = CaissonError(Reason.UNAVAILABLE, preempted_during_call(machine.id))
                 elif machine.control.paused:
                     stopped = f"Sandbox {machine.id} was suspended or deleted during the call."
                     why = CaissonError(Reason.UNAVAILABLE, stopped)
@@ -123,7 +128,9 @@ class MachineServicer:
         return response
 
     async def ListMachines(self, request: pb.ListMachinesRequest) -> pb.ListMachinesResponse:
-        return pb.ListMachinesResponse(machines=await self.machines.statuses())
+        statuses = await self.machines.statuses()
+        shortfall = self.memory.pressure().shortfall
+        return pb.ListMachinesResponse(machines=statuses, memory_shortfall_mib=shortfall)
 
     async def ReadUsage(self, request: pb.ReadUsageRequest) -> pb.ReadUsageResponse:
         machine = self.machines.current(request.machine)

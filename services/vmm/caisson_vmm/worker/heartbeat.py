@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,13 +14,12 @@ from caisson_lib.model.platforms import describe
 from caisson_lib.settings import Settings
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
 from caisson_vmm.drivers.base import Driver
-from caisson_vmm.host.delegation import memory_for_vms
 from caisson_vmm.machines.oom_kills import OomReports
 from caisson_vmm.model.driver_choice import DriverChoice
-from caisson_vmm.model.resources import capacity_report
 from caisson_vmm.snapshots.bases import MAX_BASES, Bases
 from caisson_vmm.worker.health import Health
 from caisson_vmm.worker.lease import WorkerLease
+from caisson_vmm.worker.memory_pressure import MemoryGuard
 
 if TYPE_CHECKING:
     from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceAsyncStub
@@ -41,6 +39,7 @@ class HeartbeatSender:
     driver: Driver
     bases: Bases
     health: Health
+    memory: MemoryGuard
     cached_snapshots: Callable[[], Sequence[str]]
     # Only in a cluster.
     lease: WorkerLease | None
@@ -91,8 +90,7 @@ class HeartbeatSender:
             problem=self.health.problem,
             encrypts=True,
         )
-        cpus, memory_mib = len(os.sched_getaffinity(0)), memory_for_vms() >> 20
-        report.MergeFrom(capacity_report(settings.vmm, cpus, memory_mib, self.driver.overhead_mib))
+        report.MergeFrom(self.memory.report())
         if self.lease:
             report.address, report.port = settings.cluster.advertise, settings.cluster.worker_port
             report.incarnation = self.lease.incarnation

@@ -44,7 +44,7 @@ def label_filters(metadata: str) -> list[str]:
 
 def _shown(ctx: E2bContext, found: pb.ListSandboxesResponse) -> list[dict[str, Any]]:
     users = (each for each in found.sandboxes if OWN_LABELS.isdisjoint(each.labels))
-    return [views.summary(ctx, each) for each in users]
+    return [views.summary(ctx, views.existing(each)) for each in users]
 
 
 @routes.on("GET", "/v2/sandboxes")
@@ -57,6 +57,7 @@ async def list_sandboxes(ctx: E2bContext) -> Response:
         states=[state for state, name in views.STATES.items() if name in names or not names],
         labels=label_filters(asked.metadata),
         template=native_name(asked.template, ctx.settings),
+        preempted_as_running=True,
         oldest_first=asked.order == "asc",
         page_size=asked.limit,
         page_token=asked.nextToken,
@@ -73,6 +74,7 @@ async def list_running(ctx: E2bContext) -> Response:
     request = pb.ListSandboxesRequest(
         states=[pb.SANDBOX_STATE_RUNNING],
         labels=label_filters(ctx.query(Matching).metadata),
+        preempted_as_running=True,
         page_size=1000,
     )
     shown = []

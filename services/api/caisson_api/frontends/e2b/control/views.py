@@ -24,7 +24,8 @@ _NEVER = timedelta(days=36500)
 
 
 def existing(sandbox: pb.Sandbox) -> pb.Sandbox:
-    if sandbox.recovering:  # A 404 would tell the SDKs that it is gone for good.
+    # A 404 would tell the SDKs that it is gone for good, and `paused` that it needs a connect.
+    if sandbox.recovering or sandbox.preempted:
         sandbox.state = pb.SANDBOX_STATE_RUNNING
     if sandbox.state not in STATES:
         why = f": {sandbox.state_reason}" if sandbox.state_reason else ""

@@ -12,6 +12,7 @@ from caisson_api.frontends.e2b.envd.events import Translator
 from caisson_api.frontends.e2b.envd.sandbox import SandboxHandle
 from caisson_api.frontends.e2b.files import Uint32
 from caisson_lib.base.errors import CaissonError, Reason
+from caisson_lib.model.preemption import preempted_during_call
 from caisson_proto.api.v1 import process_pb2 as pb
 
 service = Service("process.Process")
@@ -109,7 +110,7 @@ async def _address(sandbox: SandboxHandle, selector: Selector) -> dict[str, Any]
 
 
 async def _follow(sandbox: SandboxHandle, request: Any) -> AsyncGenerator[pb.ProcessEvent, None]:
-    """Outlasts a restart of the vmm, since a caller who is told to try again runs it twice."""
+    """Outlasts a vmm's restart and a preemption: a caller who tries again runs it twice."""
     pid, pauses = 0, iter(_REATTACH_PAUSES)
     while True:
         try:
@@ -124,7 +125,8 @@ async def _follow(sandbox: SandboxHandle, request: Any) -> AsyncGenerator[pb.Pro
                         pid = 0
             return
         except CaissonError as error:
-            if error.reason != Reason.UNAVAILABLE or not pid:
+            preempted = error.message == preempted_during_call(sandbox.id)
+            if not (pid and (error.reason == Reason.UNAVAILABLE or preempted)):
                 raise
             if (pause := next(pauses, None)) is None:
                 raise CaissonError(
