@@ -12,6 +12,7 @@ from caisson_guest.rpc.threads import BlockingCall, in_thread
 from caisson_guest.services import free_space, trust, tunnel, warmup
 from caisson_guest.services.code import CodeService
 from caisson_guest.services.files import service as file_service
+from caisson_guest.services.memory import Memory
 from caisson_guest.services.processes.cgroups import Cgroups, cpu_microseconds
 from caisson_guest.services.processes.logs import LogPool
 from caisson_guest.services.processes.service import ProcessService
@@ -46,6 +47,7 @@ class AgentService:
         self._refresher = after_restore.Refresher()
         self._usage = Usage()
         self._commands = CommandsUsage()
+        self._memory = Memory()
 
     def methods(self) -> Methods:
         return {
@@ -58,6 +60,7 @@ class AgentService:
             f"{_SERVICE}.MountVolume": in_thread(pb.MountVolumeRequest, volumes.mount),
             f"{_SERVICE}.GrowDisk": in_thread(pb.GrowDiskRequest, disk.grow),
             f"{_SERVICE}.AddTrust": in_thread(pb.AddTrustRequest, trust.add),
+            **self._memory.methods(),
         }
 
     def _ping(self, request: pb.PingRequest) -> pb.PingResponse:
@@ -69,6 +72,7 @@ class AgentService:
             response = self._usage.read()
         response.commands_cpu_permille = self._commands.cpu_permille()
         response.memory_kills = self._commands.memory_kills()
+        self._memory.forget_released()
         return response
 
     def _refresh(self, request: pb.RefreshRequest) -> pb.RefreshResponse:

@@ -1,14 +1,10 @@
-"""Finds what deleted files have left on the drives and in memory, so that the host can drop it."""
+"""Finds what deleted files have left on the drives, so that the host can drop it."""
 
-import mmap
 import os
 import struct
-from contextlib import suppress
-from pathlib import Path
 
 from caisson_guest.model import errors
 from caisson_guest.model.errors import AgentError
-from caisson_guest.model.sizing import MIB
 from caisson_guest.rpc.calls import Methods
 from caisson_guest.rpc.threads import in_thread
 from caisson_guest.system import disk, linux, volumes
@@ -24,14 +20,10 @@ _SPECIAL_OWNER, _FREE = 0x10, 1
 _U32, _U64 = (1 << 32) - 1, (1 << 64) - 1
 _RECORDS = 2048
 
-_LEAST_TO_ZERO = 8 * MIB
-_MEMORY_LEFT = 4 * MIB
-
 
 def methods() -> Methods:
     return {
         f"{_SERVICE}.ListFreeSpace": in_thread(pb.ListFreeSpaceRequest, _list_free),
-        f"{_SERVICE}.ZeroFreedMemory": in_thread(pb.ZeroFreedMemoryRequest, _FreedMemory().zero),
     }
 
 
@@ -68,35 +60,3 @@ def free_extents(descriptor: int, start: int) -> pb.ListFreeSpaceResponse:
         if flags & _SPECIAL_OWNER and owner == _FREE:
             bounds += offset, end
     return pb.ListFreeSpaceResponse(bounds=bounds, next=end if count == _RECORDS else 0)
-
-
-class _FreedMemory:
-    """Freed pages keep their content, such as a deleted file's, and a snapshot would store it."""
-
-    def __init__(self) -> None:
-        # A write to `memory.peak` starts it again, but only for the descriptor that wrote.
-        self._peaks: dict[Path, int] = {}
-
-    def zero(self, _: pb.ZeroFreedMemoryRequest) -> pb.ZeroFreedMemoryResponse:
-        # Root in the guest can unmount /proc and /sys.
-        with suppress(OSError):
-            self._zero()
-        return pb.ZeroFreedMemoryResponse()
-
-    def _zero(self) -> None:
-        """The kernel zeroes the pages that it gives out, and gives out the last freed first."""
-        freed = sum(map(self._below_peak, Path("/sys/fs/cgroup").glob("*/memory.peak")))
-        if freed < _LEAST_TO_ZERO:
-            return
-        memory = linux.meminfo()
-        spare = min(memory[b"MemFree:"], memory[b"MemAvailable:"]) - _MEMORY_LEFT
-        if (size := min(freed + freed // 8, spare)) > 0:
-            mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
-        for peak in self._peaks.values():
-            os.write(peak, b"0")
-
-    def _below_peak(self, path: Path) -> int:
-        if path not in self._peaks:
-            self._peaks[path] = os.open(path, os.O_RDWR)
-        current = int(path.with_name("memory.current").read_text())
-        return int(os.pread(self._peaks[path], 32, 0)) - current

@@ -86,6 +86,11 @@ class AgentServiceStub:
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.SerializeToString,
                 response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.FromString,
                 _registered_method=True)
+        self.DropCache = channel.unary_unary(
+                '/caisson.guest.v1.AgentService/DropCache',
+                request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.DropCacheRequest.SerializeToString,
+                response_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.DropCacheResponse.FromString,
+                _registered_method=True)
         self.AddTrust = channel.unary_unary(
                 '/caisson.guest.v1.AgentService/AddTrust',
                 request_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.AddTrustRequest.SerializeToString,
@@ -173,6 +178,13 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DropCache(self, request, context):
+        """Frees cold pages of the page cache, which the balloon then gives back to the host.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AddTrust(self, request, context):
         """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables.
         """
@@ -239,6 +251,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ZeroFreedMemory,
                     request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.FromString,
                     response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.SerializeToString,
+            ),
+            'DropCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropCache,
+                    request_deserializer=caisson_dot_guest_dot_v1_dot_agent__pb2.DropCacheRequest.FromString,
+                    response_serializer=caisson_dot_guest_dot_v1_dot_agent__pb2.DropCacheResponse.SerializeToString,
             ),
             'AddTrust': grpc.unary_unary_rpc_method_handler(
                     servicer.AddTrust,
@@ -523,6 +540,33 @@ class AgentService:
             '/caisson.guest.v1.AgentService/ZeroFreedMemory',
             caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryRequest.SerializeToString,
             caisson_dot_guest_dot_v1_dot_agent__pb2.ZeroFreedMemoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.guest.v1.AgentService/DropCache',
+            caisson_dot_guest_dot_v1_dot_agent__pb2.DropCacheRequest.SerializeToString,
+            caisson_dot_guest_dot_v1_dot_agent__pb2.DropCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

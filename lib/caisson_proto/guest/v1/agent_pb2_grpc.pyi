@@ -63,6 +63,8 @@ class AgentServiceStub:
     """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
     ZeroFreedMemory: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]
     """Overwrites the memory that has been freed, so that a snapshot does not store it."""
+    DropCache: _grpc.UnaryUnaryMultiCallable[_agent_pb2.DropCacheRequest, _agent_pb2.DropCacheResponse]
+    """Frees cold pages of the page cache, which the balloon then gives back to the host."""
     AddTrust: _grpc.UnaryUnaryMultiCallable[_agent_pb2.AddTrustRequest, _agent_pb2.AddTrustResponse]
     """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
     ReadCpuTime: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ReadCpuTimeRequest, _agent_pb2.ReadCpuTimeResponse]
@@ -97,6 +99,8 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
     ZeroFreedMemory: _aio.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]  # type: ignore[assignment]
     """Overwrites the memory that has been freed, so that a snapshot does not store it."""
+    DropCache: _aio.UnaryUnaryMultiCallable[_agent_pb2.DropCacheRequest, _agent_pb2.DropCacheResponse]  # type: ignore[assignment]
+    """Frees cold pages of the page cache, which the balloon then gives back to the host."""
     AddTrust: _aio.UnaryUnaryMultiCallable[_agent_pb2.AddTrustRequest, _agent_pb2.AddTrustResponse]  # type: ignore[assignment]
     """Adds the gateway's root to what the sandbox trusts. Commands then get the gateway's variables."""
     ReadCpuTime: _aio.UnaryUnaryMultiCallable[_agent_pb2.ReadCpuTimeRequest, _agent_pb2.ReadCpuTimeResponse]  # type: ignore[assignment]
@@ -187,6 +191,14 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.ZeroFreedMemoryResponse, _abc.Awaitable[_agent_pb2.ZeroFreedMemoryResponse]]:
         """Overwrites the memory that has been freed, so that a snapshot does not store it."""
+
+    @_abc_1.abstractmethod
+    def DropCache(
+        self,
+        request: _agent_pb2.DropCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_agent_pb2.DropCacheResponse, _abc.Awaitable[_agent_pb2.DropCacheResponse]]:
+        """Frees cold pages of the page cache, which the balloon then gives back to the host."""
 
     @_abc_1.abstractmethod
     def AddTrust(
