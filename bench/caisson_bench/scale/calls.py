@@ -55,9 +55,9 @@ class Api:
         return workers
 
 
-def at_once(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    clients = ThreadPoolExecutor(CLIENTS)
+def at_once(call: Callable[[T], R], items: Iterable[T], clients: int = CLIENTS) -> list[R]:
+    threads = ThreadPoolExecutor(clients)
     try:
-        return list(clients.map(call, items))
+        return list(threads.map(call, items))
     finally:
-        clients.shutdown(cancel_futures=True)
+        threads.shutdown(cancel_futures=True)

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from caisson_bench.harness.namespaces import Namespace, new_namespace
 from caisson_bench.harness.processes import listens, serving
@@ -17,10 +19,13 @@ from caisson_bench.scale.calls import Api
 from caisson_host.installation import postgres
 from caisson_lib.base.home import Home
 from caisson_lib.database import database_url
+from caisson_lib.model.roles import SUPERUSER
 from caisson_lib.settings import Settings
 
 _PORTS = {"vault": 8473, "scheduler": 8472, "api": 8470}
+_RELAY_PORT = 5433
 _TIMEOUT_SECONDS = 180
+RELAY = "the relay"
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,17 @@ class Site:
         url = database_url(Settings(home=Home(self.folder / "postgres")))
         return url.replace("@/postgres", f"@/{database}")
 
-    def sql(self, database: str, script: str) -> str:
+    @property
+    def socket(self) -> Path:
+        return Home(self.folder / "postgres").runtime / "postgres" / ".s.PGSQL.5432"
+
+    def relayed_url(self, database: str) -> str:
+        return f"postgresql://{SUPERUSER}@127.0.0.1:{_RELAY_PORT}/{database}?sslmode=disable"
+
+    def sql(self, database: str, script: str, relayed: bool = False) -> str:
+        url = self.relayed_url(database) if relayed else self.url(database)
         psql = postgres.programs(Home(self.folder / "postgres")) / "psql"
-        options = ["-qXAt", "--set=ON_ERROR_STOP=1", self.url(database)]
+        options = ["-qXAt", "--set=ON_ERROR_STOP=1", url]
         return self.namespace.run(str(psql), *options, script=script).strip()
 
 
@@ -71,6 +84,8 @@ class Cluster:
     # Of its database and its folder.
     name: str
     workers: int
+    # If it is set, the services reach PostgreSQL through a relay that adds this to a round trip.
+    delay_ms: float | None = None
 
     @classmethod
     def new(cls, site: Site, name: str, workers: int) -> "Cluster":
@@ -86,6 +101,12 @@ class Cluster:
     def sql(self, script: str) -> str:
         return self.site.sql(self.name, f"SET search_path = scheduler;\n{script}")
 
+    def round_trip_ms(self, count: int = 200) -> float:
+        """Through the relay, of a cluster that runs."""
+        script = "SELECT extract(epoch FROM clock_timestamp());" * count
+        times = [float(line) for line in self.site.sql(self.name, script, relayed=True).split()]
+        return 1000 * median(later - earlier for earlier, later in pairwise(times))
+
     def copy(self, name: str) -> "Cluster":
         """Of a cluster that is stopped."""
         self.site.sql("postgres", f"CREATE DATABASE {name} TEMPLATE {self.name}")
@@ -97,6 +118,11 @@ class Cluster:
         pids, started = {"PostgreSQL": self.site.postgres_pid}, time.time()
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, self._runtime, ignore_errors=True)
+            if self.delay_ms is not None:
+                route = map(str, (_RELAY_PORT, self.site.socket, self.delay_ms))
+                ready = partial(listens, self.site.namespace, "127.0.0.1", _RELAY_PORT)
+                relay = self._serving("relay", ["caisson_bench.harness.delay", *route], ready)
+                pids[RELAY] = stack.enter_context(relay)
             for service, port in _PORTS.items():
                 ready = partial(listens, self.site.namespace, "127.0.0.1", port)
                 pids[service] = stack.enter_context(
@@ -152,7 +178,8 @@ class Cluster:
         else:
             own["CLUSTER_TLS_DIR"] = self.folder / "keys" / member
         if member in ("scheduler", "vault"):
-            own["DATABASE_URL"] = self.site.url(self.name)
+            url = self.site.url if self.delay_ms is None else self.site.relayed_url
+            own["DATABASE_URL"] = url(self.name)
         return inherited | {f"CAISSON_{name}": str(value) for name, value in own.items()}
 
     @contextmanager

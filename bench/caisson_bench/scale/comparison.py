@@ -31,7 +31,7 @@ def measure(size: Size) -> list[Figure]:
             for cluster, into in readings.items():
                 note(f"scale: round {number + 1} of {size.rounds}, {cluster.name}")
                 with cluster.running() as running:
-                    take_round(cluster, running, size, into)
+                    take_round(running, size, into)
                     _check_running(cluster, 0 if cluster is empty else size.live)
         note("scale: explaining every statement")
         most_read = max(plans.rows_read(ended).values())
@@ -99,6 +99,3 @@ def _costs(fleet: str, own: Readings, empty: Readings) -> Iterator[Figure]:
     for name, times in own.cpu_milliseconds.items():
         baseline = median(empty.cpu_milliseconds[name])
         yield _figure(f"CPU of {name} for a sandbox, {fleet}", median(times), "ms", baseline)
-    for name, times in own.lock_milliseconds.items():
-        baseline = median(empty.lock_milliseconds[name])
-        yield _figure(f"Lock on {name} for a sandbox, {fleet}", median(times), "ms", baseline)

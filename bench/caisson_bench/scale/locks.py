@@ -1,46 +1,65 @@
-"""How long a sandbox holds each lock that all replicas share, which bounds the rate of any cluster.
+"""For what share of the time each lock is held, by looking at pg_locks every other millisecond.
 
-A row's lock cannot be seen, but the weak lock on its table can, and lasts as long. With one call at
-a time, no one waits, so whoever has the second has the first.
+Only locks that exclude others count. A row's lock cannot be seen, but the weak lock on its table
+can, and lasts at least as long.
 """
 
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from caisson_bench.scale.cluster import Cluster
 
-_TABLES = {
-    "placement": "scheduler.fleet",
-    "the root account": "scheduler.accounts",
-    "the event counter": "scheduler.event_range",
-    "the audit log's head": "vault.audit_ends",
+_ADVISORY = "locktype = 'advisory' AND mode = 'ExclusiveLock' AND"
+_WRITTEN = "mode = 'RowExclusiveLock' AND relation ="
+_LOCKED = "mode IN ('RowShareLock', 'RowExclusiveLock') AND relation ="
+# A lock goes by the first that fits it. Of several locks with one name, the busiest counts.
+_LOCKS = {
+    "the busiest worker": f"{_ADVISORY} objsubid = 2 AND classid = 2",
+    "a quota's busiest slot": f"{_ADVISORY} objsubid = 2 AND classid BETWEEN 100 AND 115",
+    # A scheduler holds one of class 1 for life, to show that it lives.
+    "any other advisory key": f"{_ADVISORY} (objsubid, classid) <> (2, 1)",
+    "the accounts": f"{_LOCKED} 'scheduler.accounts'::regclass",
+    "the event counter": f"{_LOCKED} 'scheduler.event_range'::regclass",
+    "the list of pools": f"{_WRITTEN} 'scheduler.pools'::regclass",
+    "the audit log's head": f"{_WRITTEN} 'vault.audit_ends'::regclass",
+    "notifications": "locktype = 'object' AND classid = 'pg_database'::regclass AND objid = 0",
 }
+_WAITING = "waiting"
 
 
-def held_milliseconds(
-    cluster: Cluster, call: Callable[[], object], seconds: float
-) -> dict[str, float]:
-    """For each call, by looking at pg_locks about every millisecond while it is repeated."""
-    tables = ", ".join(f"'{table}'::regclass" for table in _TABLES.values())
-    script = f"""CREATE FUNCTION pg_temp.looks() RETURNS SETOF oid[] LANGUAGE plpgsql AS $$ BEGIN
-            WHILE clock_timestamp() < now() + make_interval(secs => {seconds}) LOOP
-                PERFORM pg_sleep(0.001);
-                RETURN NEXT ARRAY(SELECT relation FROM pg_locks
-                    WHERE mode IN ('RowShareLock', 'RowExclusiveLock'));
+class Shares(NamedTuple):
+    held: dict[str, float]
+    # In which some transaction waited for a lock, whether it is named here or not.
+    waiting: float
+
+
+def _script() -> str:
+    cases = " ".join(f"WHEN {test} THEN '{n}'" for n, test in enumerate(_LOCKS.values()))
+    return f"""CREATE FUNCTION pg_temp.looks() RETURNS SETOF text[] LANGUAGE plpgsql AS $$ BEGIN
+            LOOP
+                PERFORM pg_sleep(0.002);
+                RETURN NEXT ARRAY(SELECT DISTINCT CASE WHEN NOT granted THEN '{_WAITING}'
+                    ELSE CASE {cases} END || ' ' || concat(classid, ':', objid) END FROM pg_locks
+                    WHERE mode <> 'AccessShareLock');
+                EXIT WHEN (SELECT is_called FROM stop_looking);
             END LOOP;
         END $$;
-        SELECT avg((wanted = ANY(held))::integer)
-        FROM pg_temp.looks() AS held, unnest(ARRAY[{tables}]) WITH ORDINALITY AS _ (wanted, number)
-        GROUP BY number ORDER BY number"""
-    calls, started = 0, time.monotonic()
+        WITH looks AS MATERIALIZED (SELECT * FROM pg_temp.looks() AS seen)
+        SELECT split_part(lock, ' ', 1), count(*)::float8 / (SELECT count(*) FROM looks)
+        FROM looks, unnest(seen) AS lock WHERE lock IS NOT NULL GROUP BY lock ORDER BY 2"""
+
+
+def shares_during(cluster: Cluster, work: Callable[[], object]) -> Shares:
+    # A sequence, since a transaction sees its changes at once.
+    cluster.sql("CREATE SEQUENCE stop_looking")
     with ThreadPoolExecutor(1) as thread:
-        shares = thread.submit(cluster.sql, script)
-        while not (calls and shares.done()):
-            call()
-            calls += 1
-        each = (time.monotonic() - started) * 1000 / calls
-    return {
-        name: float(share) * each
-        for name, share in zip(_TABLES, shares.result().split(), strict=True)
-    }
+        looked = thread.submit(cluster.sql, _script())
+        try:
+            work()
+        finally:
+            cluster.sql("SELECT nextval('stop_looking')")
+    cluster.sql("DROP SEQUENCE stop_looking")
+    most = {key: float(share) for key, share in (n.split("|") for n in looked.result().split())}
+    held = {name: most.get(str(number), 0) for number, name in enumerate(_LOCKS)}
+    return Shares(held, most.get(_WAITING, 0))

@@ -12,8 +12,7 @@ from typing import Any
 
 from caisson_bench.harness.sampling import timed
 from caisson_bench.scale.calls import Api, at_once
-from caisson_bench.scale.cluster import Cluster, Running
-from caisson_bench.scale.locks import held_milliseconds
+from caisson_bench.scale.cluster import Running
 from caisson_bench.scale.size import Size
 
 PLACED, POOLED, GRANTED = "without pools", "with pools", "with a policy, without pools"
@@ -40,8 +39,6 @@ class Readings:
     # By process: with no call, and for a create with a policy and its delete.
     idle_cores: _Series = field(default_factory=lambda: defaultdict(list))
     cpu_milliseconds: _Series = field(default_factory=lambda: defaultdict(list))
-    # By lock, for the same.
-    lock_milliseconds: _Series = field(default_factory=lambda: defaultdict(list))
 
 
 def _cpu_seconds(pids: Mapping[str, int]) -> dict[str, float]:
@@ -94,7 +91,7 @@ def _burst(api: Api, kind: str, count: int, into: Readings) -> None:
     at_once(api.delete, made)
 
 
-def take_round(cluster: Cluster, running: Running, size: Size, into: Readings) -> None:
+def take_round(running: Running, size: Size, into: Readings) -> None:
     api = running.api
     # Makes the connections and the statements' plans, and asks for the pool.
     at_once(api.delete, at_once(api.create, [*REQUESTS.values()] * (size.burst // 20 + 1)))
@@ -102,11 +99,6 @@ def take_round(cluster: Cluster, running: Running, size: Size, into: Readings) -
     seconds, idle = _spent(running.pids, partial(time.sleep, size.watch_seconds))
     for name, used in idle.items():
         into.idle_cores[name].append(used / seconds)
-    held = held_milliseconds(
-        cluster, lambda: api.delete(api.create(REQUESTS[GRANTED])), size.watch_seconds
-    )
-    for name, milliseconds in held.items():
-        into.lock_milliseconds[name].append(milliseconds)
     for kind in (PLACED, POOLED):
         into.milliseconds[kind] += _one_by_one(api, kind, size.samples)
     for kind in REQUESTS:

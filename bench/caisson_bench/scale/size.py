@@ -12,5 +12,8 @@ class Size:
     # In each round, of each kind: the creates that are timed one by one, and those of a burst.
     samples: int = 100
     burst: int = 500
-    # How long the processes are watched at rest, and the locks in use.
+    # How long the processes are watched at rest.
     watch_seconds: float = 4
+    # For throughput: the clients, and the creates of each burst.
+    crowd: int = 64
+    crowd_burst: int = 1000
