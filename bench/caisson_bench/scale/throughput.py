@@ -66,7 +66,7 @@ def measure(size: Size) -> list[Figure]:
 
 def _kinds(api: Api) -> dict[str, tuple[Api, Mapping[str, object]]]:
     api.call("POST", "/v1/scopes/create", {"scope": "tenant"})
-    api.call("POST", "/v1/quotas/set", {"scope": "tenant", "quota": _QUOTA})
+    api.call("POST", "/v1/quotas", {"scope": "tenant", "quota": _QUOTA})
     key = api.call("POST", "/v1/keys", {"scope": "tenant", "role": "ROLE_USE"})["token"]
     return {
         PLACED: (api, REQUESTS[PLACED]),

@@ -75,10 +75,11 @@ async def load(connection: Connection, only: Sequence[str] | None = None) -> lis
                 ) ORDER BY create_time), '[]') FROM warm_machines WHERE worker_id = w.id),
             cpus, extract(epoch FROM now() - heartbeat_time)::float8,
             extract(epoch FROM now() - online_since)::float8,
-            draining, condemned, lost_time IS NOT NULL, {LOST}, removed, unreachable
+            draining, condemned, lost_time IS NOT NULL, {LOST}, removed, unreachable, reserved_mib
         FROM workers w, LATERAL (
             SELECT coalesce(sum(memory_mib), 0)::bigint AS memory_mib, count(*) AS sandboxes,
-                coalesce(sum(cpus), 0)::bigint AS cpus
+                coalesce(sum(cpus), 0)::bigint AS cpus,
+                coalesce(sum(memory_mib) FILTER (WHERE reserve_memory), 0)::bigint AS reserved_mib
             FROM sandboxes
             WHERE worker_id = w.id AND (state <> 'lost' OR operation ? 'epoch')) used
         WHERE NOT (removed AND {LOST}) {"" if only is None else "AND w.id = ANY($1)"}

@@ -112,7 +112,7 @@ async def to_restore(
         platform,
         sandbox.last_worker_id,
         recordings=sandbox.uses_recordings,
-    )
+    ).of(sandbox)
 
 
 async def destroy_evicted(vmm: VmmClient, placements: Sequence[Placement]) -> None:
