@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 from caisson import errors
 from caisson._async import runtime
+from caisson._async.progress import show
 from caisson._async.transport import AsyncResource
 from caisson._model.convert import to_record
 from caisson._model.rest import Reply
-from caisson._text import show
 from caisson.records.queue import WaitingCall
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 

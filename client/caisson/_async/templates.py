@@ -7,12 +7,13 @@ from functools import partial
 
 from caisson._async import runtime
 from caisson._async.builds import AsyncBuilds
+from caisson._async.progress import show
 from caisson._async.sources import chunks_of
 from caisson._async.transport import AsyncResource
 from caisson._inputs import arguments
 from caisson._model.convert import to_record
 from caisson._model.units import Size
-from caisson._text import printable, show
+from caisson._text import printable
 from caisson.errors import (
     CaissonError,
     InvalidArgumentError,

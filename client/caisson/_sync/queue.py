@@ -9,8 +9,8 @@ from caisson import errors
 from caisson._model.convert import to_record
 from caisson._model.rest import Reply
 from caisson._sync import runtime
+from caisson._sync.progress import show
 from caisson._sync.transport import Resource
-from caisson._text import show
 from caisson.records.queue import WaitingCall
 from caisson_proto.api.v1 import sandbox_pb2 as pb
 

@@ -11,9 +11,10 @@ from caisson._model.convert import to_record
 from caisson._model.units import Size
 from caisson._sync import runtime
 from caisson._sync.builds import Builds
+from caisson._sync.progress import show
 from caisson._sync.sources import chunks_of
 from caisson._sync.transport import Resource
-from caisson._text import printable, show
+from caisson._text import printable
 from caisson.errors import (
     CaissonError,
     InvalidArgumentError,

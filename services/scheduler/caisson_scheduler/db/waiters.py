@@ -56,6 +56,12 @@ class Listed(NamedTuple):
     join_time: datetime
 
 
+class Total(NamedTuple):
+    calls: int = 0
+    memory_mib: int = 0
+    oldest_seconds: float = 0
+
+
 async def count_others(connection: Connection, waiter_id: str, scope: str) -> int:
     """Of its tenant's. No other call of that tenant joins until the transaction ends."""
     tenant = tenant_of(scope)
@@ -173,11 +179,10 @@ async def listed(
     ]
 
 
-async def totals(connection: Connection) -> dict[Cause, tuple[int, int, float]]:
-    """How many calls wait, for how much memory, and the longest wait so far."""
+async def totals(connection: Connection) -> dict[Cause, Total]:
     rows = await connection.fetch(
         f"""SELECT cause, count(*), sum(memory_mib)::bigint, max({_WAITED}) FROM waiters
         WHERE {_LIVE} GROUP BY cause"""
     )
-    found = {row[0]: (row[1], row[2], row[3]) for row in rows}
-    return {cause: found.get(cause, (0, 0, 0.0)) for cause in Cause}
+    found = {row[0]: Total(*row[1:]) for row in rows}
+    return {cause: found.get(cause, Total()) for cause in Cause}
