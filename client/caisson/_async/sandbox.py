@@ -104,6 +104,7 @@ class AsyncSandbox:
         lifetime: Duration | None = None,
         checkpoint_every: Duration | None = None,
         lease: Duration | None = None,
+        reserve_memory: bool = False,
         public: bool = False,
         scope: str | None = None,
         cold: bool = False,
@@ -129,9 +130,11 @@ class AsyncSandbox:
                 default 10 minutes. Zero is off.
             lease: Deletes it this long after its creation or its last renewal by a `with` block.
                 By default it has none until the block begins, and then 15 minutes. Zero is off.
+            reserve_memory: Keep all of its memory free for it, so that a busy worker never holds
+                or suspends it.
             public: Let anyone who knows the address reach its ports, with no token.
             scope: A scope at or below the key's own.
-            cold: Boot from a snapshot's disk, without its memory and processes.
+            cold: Boot from a snapshot's disk, without its memory and processes, in any shape.
             wait: How long to wait for room or for a quota. By default a minute, unless the
                 operator has changed that. Zero refuses at once.
             on_progress: Takes each line of a template's first build, and news of a wait. By
@@ -151,6 +154,7 @@ class AsyncSandbox:
             ingress=pb.Ingress(public=True) if public else None,
             scope=scope or "",
             cold=cold,
+            reserve_memory=reserve_memory,
             wait_seconds=_wait_seconds(wait),
             require_prepared=True,
         )
@@ -354,6 +358,30 @@ class AsyncSandbox:
             wait_seconds=_wait_seconds(wait),
         )
         reply = await self.client.queue._call(request, pb.RollbackSandboxResponse, on_progress)
+        self._take(reply.sandbox)
+
+    async def resize(
+        self,
+        *,
+        cpus: int | None = None,
+        memory: Size | None = None,
+        disk: Size | None = None,
+        cold: bool = False,
+        wait: Duration | None = None,
+        on_progress: OnProgress = None,
+    ) -> None:
+        """Changes what is given, and leaves it running. Its id and its files stay.
+
+        A disk grows while it runs. Any other change needs `cold`, which boots it from its disk
+        and so ends its processes. `wait` and `on_progress` are as in `create`.
+        """
+        request = pb.ResizeSandboxRequest(
+            sandbox_id=self.id,
+            shape=arguments.shape(cpus, memory, disk),
+            cold=cold,
+            wait_seconds=_wait_seconds(wait),
+        )
+        reply = await self.client.queue._call(request, pb.ResizeSandboxResponse, on_progress)
         self._take(reply.sandbox)
 
     async def fork(

@@ -18,6 +18,7 @@ OnProgress: TypeAlias = Callable[[str], object] | None
 _Request: TypeAlias = (
     pb.CreateSandboxRequest
     | pb.ForkSandboxRequest
+    | pb.ResizeSandboxRequest
     | pb.ResumeSandboxRequest
     | pb.RollbackSandboxRequest
 )

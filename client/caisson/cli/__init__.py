@@ -33,6 +33,7 @@ SECTIONS = {
         "inspect": (".sandboxes:inspect", "Describe a sandbox"),
         "events": (".sandboxes:events", "Show changes to sandboxes"),
         "update": (".sandboxes:update", "Change a sandbox's policy, timers or ports"),
+        "resize": (".resize:resize", "Change a sandbox's CPUs, memory or disk"),
         "rm": (".lifecycle:rm", "Delete sandboxes"),
         "mcp": (".mcp:mcp", "Give a model sandboxes, as an MCP server"),
     },

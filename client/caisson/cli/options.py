@@ -143,6 +143,11 @@ creation = _together(
     click.option("--template", metavar="NAME", help="A template (base), or a snapshot."),
     cold,
     shape,
+    click.option(
+        "--reserve-memory",
+        is_flag=True,
+        help="Keep all of its memory free, so that no neighbour can stop it.",
+    ),
     env,
     network,
     recordings,

@@ -39,7 +39,7 @@ from caisson_scheduler.controllers.stored_bytes import StoredBytes
 from caisson_scheduler.controllers.timers import TimerController
 from caisson_scheduler.controllers.warm_pools import WarmPools
 from caisson_scheduler.controllers.workers import WorkerRegistry
-from caisson_scheduler.db import MIGRATIONS, SCHEMA
+from caisson_scheduler.db import MIGRATIONS, SCHEMA, waiters
 from caisson_scheduler.db.replicas import open_session
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
@@ -99,6 +99,7 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         builds = BuildController(catalog, creator, lifecycle, cipher, own, database, vmm, tasks, me)
         eraser = Eraser(lifecycle, keys, database, vault, tasks, me)
         await reopen(database, clustered)
+        session.listen(waiters.CHANNEL, queue.notify)
         await queue.advance()
         stack.enter_context(reporting(partial(read_gauges, database, OperationAges())))
 

@@ -21,6 +21,7 @@ from caisson_scheduler.model.turns import (
 )
 from tests.scheduler.model.test_placement import fleets, worker
 
+USUAL = Shape(1, 512, 1024)
 SCOPES = ("", "a", "a/x", "a/y", "b", "c")
 
 
@@ -152,10 +153,10 @@ def test_a_call_that_no_worker_in_service_could_take_keeps_no_room():
 
 
 def test_a_quota_holds_up_only_later_calls_that_count_against_it():
-    waiters = line(demand("a", count=2), demand("a/x"), demand("a", new=False), demand("b"))
+    waiters = line(demand("a", count=2), demand("a/x"), demand("a", before=USUAL), demand("b"))
     found = outcomes(waiters, [worker()], a=quota(2, sandboxes=3))
     assert found == [Cause.QUOTA, Cause.QUOTA, "go", "go"]
-    parked = line(demand(new=False, prepaid=True), demand(new=False))
+    parked = line(demand(before=USUAL, prepaid=True), demand(before=USUAL))
     assert outcomes(parked, [worker()], a=quota(512, memory_mib=512)) == ["go", Cause.QUOTA]
 
 
@@ -165,7 +166,7 @@ def test_tenants_take_turns_at_a_quota_on_the_root():
 
 
 def test_an_urgent_call_goes_first():
-    first, second = line(demand("a"), demand("b", new=False))
+    first, second = line(demand("a"), demand("b", before=USUAL))
     found = outcomes([first, replace(second, urgent=True)], [worker(used=3584)])
     assert found == [Cause.ROOM, "go"]
 

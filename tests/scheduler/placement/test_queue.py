@@ -1,11 +1,16 @@
 import asyncio
+from functools import partial
 
 import pytest
 
 from caisson_lib.base.errors import Reason
+from caisson_lib.rpc.dial import dial
+from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
+from caisson_proto.api.v1.sandbox_pb2_grpc import SandboxServiceStub
 from caisson_scheduler.controllers.metrics import OperationAges, read_gauges
 from caisson_scheduler.db import waiters
 from tests.scheduler.cluster import eventually, refused
+from tests.scheduler.stand_ins import LOST
 
 LONG = 600
 
@@ -212,11 +217,16 @@ async def test_repeats_of_a_call_share_its_place_and_its_sandbox(cluster, schedu
 
 async def test_a_place_outlasts_a_restart_for_a_call_that_is_repeated(scheduler, worker, calls):
     (box,) = await fill(scheduler, worker)
-    cut = [await calls.create(idempotency_key=key) for key in ("first", "second")]
-    await scheduler.restart()
-    for task in cut:
-        with refused(Reason.UNAVAILABLE):
-            await task
+    # The scheduler's own channel closes before it stops, as if the callers had left.
+    async with dial(scheduler._home.socket("scheduler"), "scheduler") as channel:
+        create, cut = SandboxServiceStub(channel).CreateSandbox, []
+        for key in ("first", "second"):
+            request = CreateSandboxRequest(idempotency_key=key, wait_seconds=LONG)
+            cut.append(await calls.start(create(request)))
+        await scheduler.restart()
+        for task in cut:
+            with refused(Reason.UNAVAILABLE, "while the call was waiting"):
+                await task
     await scheduler.do("Delete", box)
     with refused(Reason.NO_CAPACITY, "other calls wait before"):
         await scheduler.create()
@@ -240,6 +250,38 @@ async def test_the_place_of_a_call_that_is_not_repeated_lapses(
     await scheduler.do("Delete", box)
     await later
     assert not await cluster.sql("SELECT 1 FROM waiters WHERE owner IS NULL")
+
+
+@pytest.mark.parametrize("displaced", ["stopped", "lost"])
+async def test_a_sandbox_that_caisson_owes_a_vm_goes_before_callers(
+    cluster, scheduler, worker, calls, displaced
+):
+    await room_for(scheduler, worker, 2)
+    filler, box = await scheduler.create(), await scheduler.create(timers={"checkpoint_seconds": 1})
+    if displaced == "lost":
+        await eventually(lambda: cluster.sql("SELECT 1 FROM checkpoints WHERE image_id > ''"))
+    await room_for(scheduler, worker, 1)
+    earlier = await calls.create()
+    if displaced == "lost":
+        worker.machines[box.id].state = LOST
+    else:
+        await scheduler.do("Suspend", box)
+        await cluster.sql("UPDATE sandboxes SET wake_after_start = true WHERE id = $1", box.id)
+    await calls.until(2)
+    await scheduler.do("Delete", filler)
+    await scheduler.reaches(box, "running")
+    assert not earlier.done()
+
+
+async def test_a_resize_waits_for_the_quota_that_it_adds(scheduler, calls):
+    await scheduler.call("SetQuota", scope="acme", quota={"memory_mib": 1024})
+    box, other = [await scheduler.create(caller="acme") for _ in range(2)]
+    resize = partial(scheduler.do, "Resize", box, cold=True, wait_seconds=LONG)
+    with refused(Reason.QUOTA_EXCEEDED, "even if it held nothing else"):
+        await resize(shape={"memory_mib": 1025})
+    waiting = await calls.start(resize(shape={"memory_mib": 1024}))
+    await scheduler.do("Delete", other)
+    assert (await waiting).shape.memory_mib == 1024
 
 
 async def test_the_gauges_show_the_queue_and_the_room(scheduler, worker, calls):

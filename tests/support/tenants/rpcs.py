@@ -107,6 +107,7 @@ CASES = {
     "SuspendSandbox": [moved()],
     "ResumeSandbox": [moved("SuspendSandbox")],
     "RollbackSandbox": [moved(more=lambda o: {"snapshot": o.snapshot})],
+    "ResizeSandbox": [moved()],
     "ForkSandbox": [moved(more=lambda _: {"count": 1})],
     "DeleteSandbox": [Case(lambda o: {"sandbox_id": o.new_sandbox()}, costly=True)],
     "GetSandboxMetrics": [boxed()],

@@ -1025,6 +1025,66 @@ class RollbackSandboxResponse(_message.Message):
 Global___RollbackSandboxResponse: _TypeAlias = RollbackSandboxResponse  # noqa: Y015
 
 @_typing.final
+class ResizeSandboxRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    COLD_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    cold: _builtins.bool
+    """Boot it from its disk, which ends its processes. Any change but a larger disk needs this."""
+    idempotency_key: _builtins.str
+    wait_seconds: _builtins.int
+    """How long it may wait for room or for a quota, if it needs a new VM. Zero refuses at once. The
+    default is the operator's, 60 unless changed.
+    """
+    @_builtins.property
+    def shape(self) -> Global___Shape:
+        """Zero leaves that part as it is."""
+
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        shape: Global___Shape | None = ...,
+        cold: _builtins.bool = ...,
+        idempotency_key: _builtins.str = ...,
+        wait_seconds: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "shape", b"shape", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds", "cold", b"cold", "idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id", "shape", b"shape", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
+
+Global___ResizeSandboxRequest: _TypeAlias = ResizeSandboxRequest  # noqa: Y015
+
+@_typing.final
+class ResizeSandboxResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sandbox(self) -> Global___Sandbox: ...
+    def __init__(
+        self,
+        *,
+        sandbox: Global___Sandbox | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResizeSandboxResponse: _TypeAlias = ResizeSandboxResponse  # noqa: Y015
+
+@_typing.final
 class ForkSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

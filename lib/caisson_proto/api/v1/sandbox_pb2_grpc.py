@@ -85,6 +85,11 @@ class SandboxServiceStub:
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RollbackSandboxRequest.SerializeToString,
                 response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RollbackSandboxResponse.FromString,
                 _registered_method=True)
+        self.ResizeSandbox = channel.unary_unary(
+                '/caisson.api.v1.SandboxService/ResizeSandbox',
+                request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ResizeSandboxRequest.SerializeToString,
+                response_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ResizeSandboxResponse.FromString,
+                _registered_method=True)
         self.ForkSandbox = channel.unary_unary(
                 '/caisson.api.v1.SandboxService/ForkSandbox',
                 request_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ForkSandboxRequest.SerializeToString,
@@ -183,6 +188,13 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResizeSandbox(self, request, context):
+        """Changes the sandbox's shape, and leaves it running. It keeps its id and its files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ForkSandbox(self, request, context):
         """Makes independent copies, memory and processes included. All of them start, or none.
         """
@@ -263,6 +275,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.RollbackSandbox,
                     request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RollbackSandboxRequest.FromString,
                     response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.RollbackSandboxResponse.SerializeToString,
+            ),
+            'ResizeSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResizeSandbox,
+                    request_deserializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ResizeSandboxRequest.FromString,
+                    response_serializer=caisson_dot_api_dot_v1_dot_sandbox__pb2.ResizeSandboxResponse.SerializeToString,
             ),
             'ForkSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.ForkSandbox,
@@ -556,6 +573,33 @@ class SandboxService:
             '/caisson.api.v1.SandboxService/RollbackSandbox',
             caisson_dot_api_dot_v1_dot_sandbox__pb2.RollbackSandboxRequest.SerializeToString,
             caisson_dot_api_dot_v1_dot_sandbox__pb2.RollbackSandboxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResizeSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.api.v1.SandboxService/ResizeSandbox',
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.ResizeSandboxRequest.SerializeToString,
+            caisson_dot_api_dot_v1_dot_sandbox__pb2.ResizeSandboxResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,8 @@ class SandboxServiceStub:
     """Replaces the sandbox's memory and disk with a snapshot's. It keeps its id, policy
     and secrets.
     """
+    ResizeSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ResizeSandboxRequest, _sandbox_pb2.ResizeSandboxResponse]
+    """Changes the sandbox's shape, and leaves it running. It keeps its id and its files."""
     ForkSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]
     """Makes independent copies, memory and processes included. All of them start, or none."""
     GetSandboxMetrics: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]
@@ -95,6 +97,8 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Replaces the sandbox's memory and disk with a snapshot's. It keeps its id, policy
     and secrets.
     """
+    ResizeSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ResizeSandboxRequest, _sandbox_pb2.ResizeSandboxResponse]  # type: ignore[assignment]
+    """Changes the sandbox's shape, and leaves it running. It keeps its id and its files."""
     ForkSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]  # type: ignore[assignment]
     """Makes independent copies, memory and processes included. All of them start, or none."""
     GetSandboxMetrics: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxMetricsRequest, _sandbox_pb2.GetSandboxMetricsResponse]  # type: ignore[assignment]
@@ -190,6 +194,14 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         """Replaces the sandbox's memory and disk with a snapshot's. It keeps its id, policy
         and secrets.
         """
+
+    @_abc_1.abstractmethod
+    def ResizeSandbox(
+        self,
+        request: _sandbox_pb2.ResizeSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.ResizeSandboxResponse, _abc.Awaitable[_sandbox_pb2.ResizeSandboxResponse]]:
+        """Changes the sandbox's shape, and leaves it running. It keeps its id and its files."""
 
     @_abc_1.abstractmethod
     def ForkSandbox(

@@ -138,7 +138,8 @@ class Router:
             channel = self.channels[rpc.backend]
         method = stub_method(channel, rpc)
         is_stream = rpc.method.client_streaming or rpc.method.server_streaming
-        return method if is_stream else partial(method, timeout=DEADLINE)
+        deadline = DEADLINE + getattr(request, "wait_seconds", 0)
+        return method if is_stream else partial(method, timeout=deadline)
 
     async def _relocate(
         self, rpc: Rpc, request: Any, error: CaissonError, pauses: Iterator[float]

@@ -95,15 +95,17 @@ class BuildRun:
         )
         for shape in larger:
             try:
-                return await self._sandbox(shape)
+                return await self._sandbox(shape, waits=False)
             except CaissonError as error:
                 if error.reason not in _NO_ROOM:
                     raise
                 await self._log(f"There is no room for a build with {shape}. {error.message}")
-        return await self._sandbox(least)
+        return await self._sandbox(least, waits=True)
 
-    async def _sandbox(self, shape: Shape) -> Sandbox:
+    async def _sandbox(self, shape: Shape, waits: bool) -> Sandbox:
         request = self._sandbox_request(shape)
+        if not waits:
+            request.wait_seconds = 0
         # Asked for from the root, so that the vault checks that the scope exists.
         create = partial(self.creator.create, request, "", bounded=False)
         try:

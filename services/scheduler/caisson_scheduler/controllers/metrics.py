@@ -1,7 +1,6 @@
 """The fleet's gauges. They come from the database, so every replica reports the same."""
 
 import time
-from dataclasses import replace
 
 from prometheus_client import Metric
 
@@ -82,8 +81,7 @@ async def read_gauges(database: Database, ages: OperationAges) -> list[Metric]:
         gauge(
             "fleet_empty_room_bytes",
             "The same, if they were empty.",
-            sum(_room_mib(replace(worker, used_memory_mib=0, sandboxes=0)) for worker in serving)
-            << 20,
+            sum(_room_mib(worker.emptied()) for worker in serving) << 20,
         ),
         gauges(
             "queue_calls",

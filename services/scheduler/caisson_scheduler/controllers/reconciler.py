@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -58,6 +59,8 @@ class Reconciler:
         at_once = self.settings.parallel_machines
         self._heavy = WorkQueue(self.tasks, at_once)
         self._moving = WorkQueue(self.tasks, at_once, _SHORT_BACKOFF_SECONDS)
+        # Those that found no room. Unless they are in the queue, its calls take all that comes.
+        self._waiting = WorkQueue(self.tasks, _MANY, _SHORT_BACKOFF_SECONDS)
         self._preemptor = Preemptor(self.lifecycle, self.tasks, at_once)
 
     async def reconcile(self) -> None:
@@ -85,9 +88,10 @@ class Reconciler:
             )
         for sandbox_id, version, worker_id in to_recover if online else ():
             self._start_recovery(worker_id, sandbox_id, version)
+        waiting = set(self._waiting)
         # Shuffled, so that those which fit nowhere hold up no others.
         for sandbox_id, version in random.sample(list(to_wake.items()), len(to_wake)):
-            if online:
+            if online and sandbox_id not in waiting:
                 self._heavy.start(sandbox_id, partial(self._wake, sandbox_id, version))
 
     def _start(self, worker_id: str, sandbox_id: str, version: int, draft: Operation) -> None:
@@ -106,30 +110,37 @@ class Reconciler:
     def _start_recovery(self, worker_id: str, sandbox_id: str, version: int) -> None:
         self._moving.start(sandbox_id, partial(self._recover, sandbox_id, version), worker_id)
 
-    async def _recover(self, sandbox_id: str, version: int) -> None:
+    async def _recover(self, sandbox_id: str, version: int, waits: bool = False) -> None:
         try:
-            await self.lifecycle.perform_if_unchanged(sandbox_id, version, Recover())
+            await self._perform(waits)(sandbox_id, version, Recover())
         except CaissonError as error:
+            if error.reason == Reason.NO_CAPACITY:
+                self._waiting.start(sandbox_id, partial(self._recover, sandbox_id, version, True))
             with suppress(RacedError):
                 async with self.database.transaction() as connection:
                     if sandbox := await sandboxes.get(connection, sandbox_id):
                         await note_failure(connection, sandbox, error)
 
+    def _perform(self, waits: bool) -> Callable[[str, int, Operation], Awaitable[None]]:
+        return self.lifecycle.perform_when_room if waits else self.lifecycle.perform_if_unchanged
+
     async def _finish(self, sandbox_id: str) -> None:
         if sandbox := await self.runner.read(sandbox_id):
             await self.runner.take_over(sandbox, retry_timeout=0)
 
-    async def _wake(self, sandbox_id: str, version: int) -> None:
+    async def _wake(self, sandbox_id: str, version: int, waits: bool = False) -> None:
         if time.monotonic() < self._next_wake:
             return
         draft = Resume(healthy_only=self.clustered)
         try:
-            await self.lifecycle.perform_if_unchanged(sandbox_id, version, draft)
+            await self._perform(waits)(sandbox_id, version, draft)
         except CaissonError as error:
             if error.reason in (Reason.UNAVAILABLE, Reason.DEADLINE_EXCEEDED):
                 raise
-            # The store may come back, memory may be freed, and another worker may join.
-            if error.reason in (Reason.STORE_UNAVAILABLE, Reason.NO_CAPACITY):
+            if error.reason == Reason.NO_CAPACITY:
+                self._waiting.start(sandbox_id, partial(self._wake, sandbox_id, version, True))
+                return
+            if error.reason == Reason.STORE_UNAVAILABLE:
                 self._next_wake = time.monotonic() + _SHORT_BACKOFF_SECONDS
                 return
             reason = f"it could not be resumed: {error.message}"

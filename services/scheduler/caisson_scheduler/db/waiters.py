@@ -152,8 +152,7 @@ async def allowances(connection: Connection, scopes: Collection[str]) -> dict[st
     rows = await connection.fetch(
         """SELECT scope, ARRAY[max_sandboxes, max_cpus, max_memory_mib, max_storage_mib],
             ARRAY[sandboxes, cpus, memory_mib, storage_mib]
-        FROM accounts WHERE scope = ANY($1)
-            AND num_nonnulls(max_sandboxes, max_cpus, max_memory_mib, max_storage_mib) > 0""",
+        FROM quota_usage WHERE scope = ANY($1)""",
         list(scopes),
     )
     return {scope: Allowance(tuple(most), tuple(held)) for scope, most, held in rows}

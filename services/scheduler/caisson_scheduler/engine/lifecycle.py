@@ -16,6 +16,7 @@ from caisson_scheduler.engine.operation import ObjectOperation, Operation
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model.drift import WAITS_FOR_DISK
 from caisson_scheduler.model.ids import new_id
+from caisson_scheduler.model.preemption import Preempted
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import Verb, decide
 from caisson_scheduler.placement import reservation
@@ -85,6 +86,9 @@ class Lifecycle:
     async def _apply(
         self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None, ticket: Ticket | None
     ) -> OperationResult:
+        if draft.verb is Verb.PAUSE and sandbox.preempted:
+            await self.database.query(sandboxes.stay_paused, sandbox)
+            return OperationResult(replace(sandbox, preempted=Preempted.PAUSED), [])
         transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
         if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
             # Without the reason, it is not resumed when there is room.
@@ -96,6 +100,7 @@ class Lifecycle:
                     await idempotency.note(connection, key, new_id(), sandbox.id, [])
                     if not draft.reason:
                         await sandboxes.stay_suspended(connection, sandbox.id, "")
+                        sandbox = await sandboxes.get(connection, sandbox.id) or sandbox
             return OperationResult(sandbox, [])
         if ticket:
             ticket.sandbox = sandbox

@@ -13,17 +13,20 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import lineage, tenant_of
-from caisson_scheduler.model.placement import PlacementRequest, Worker, candidates, place
+from caisson_scheduler.model.placement import Need, PlacementRequest, Worker, candidates, place
+from caisson_scheduler.model.shape import Shape
 
 # A call takes one of its tenant's rounds for each this much memory.
 ROUND_MIB = 512
 # A call that does not fit has one more worker kept for it each time that this has passed.
 WIDEN_SECONDS = 30
 _RETRY_SECONDS = 1
+_NOTHING = Shape(0, 0, 0)
 _UNITS = ("sandboxes", "CPUs", "MiB of memory", "MiB of storage")
 
 
@@ -53,9 +56,9 @@ class Demand:
     scope: str
     request: PlacementRequest
     count: int = 1
-    # It makes sandboxes, rather than giving a VM to one that exists.
-    new: bool = True
-    # Its quota is kept for it already.
+    # The shape so far of a sandbox that exists, and is to be given a VM.
+    before: Shape | None = None
+    # The CPUs and memory of that shape count against its quotas already.
     prepaid: bool = False
     # It is a fork of a sandbox that has a VM, which takes as much room as each copy.
     beside_parent: bool = False
@@ -64,11 +67,18 @@ class Demand:
     def memory_mib(self) -> int:
         return self.count * self.request.shape.memory_mib
 
-    @property
+    @cached_property
     def amounts(self) -> Amounts:
-        cpus, memory, disk = self.request.shape
-        made, placed = self.count * self.new, self.count * (not self.prepaid)
-        return Amounts(made, placed * cpus, placed * memory, made * (memory + disk))
+        """What it adds to its scope's usage."""
+        shape, before = self.request.shape, self.before or _NOTHING
+        held = before if self.prepaid else _NOTHING
+        more = (
+            int(not self.before),
+            shape.cpus - held.cpus,
+            shape.memory_mib - held.memory_mib,
+            shape.memory_mib + shape.disk_mib - before.memory_mib - before.disk_mib,
+        )
+        return Amounts(*(self.count * max(each, 0) for each in more))
 
 
 @dataclass(frozen=True)
@@ -154,9 +164,9 @@ class _Quotas:
                     yield scope, index, most, more
 
     def never(self, demand: Demand) -> CaissonError | None:
-        whole = replace(demand, count=demand.count + 1) if demand.beside_parent else demand
-        for scope, index, most, more in self._limits(whole, lineage(demand.scope)):
-            if more > most:
+        count = demand.count + demand.beside_parent
+        for scope, index, most, _ in self._limits(demand, lineage(demand.scope)):
+            if Demand(demand.scope, demand.request, count).amounts[index] > most:
                 return CaissonError(
                     Reason.QUOTA_EXCEEDED,
                     f"{_past(scope, index, most)} even if it held nothing else. "
@@ -192,23 +202,19 @@ class _Room:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = {worker.id: worker for worker in workers}
         # One that is away or drained may come back.
-        self._empty = [
-            replace(w, used_memory_mib=0, sandboxes=0, warm=())
-            for w in workers
-            if not (w.lost or w.removed)
-        ]
+        self._empty = [w.emptied() for w in workers if not (w.lost or w.removed)]
         self._kept: frozenset[str] = frozenset()
         self._given: frozenset[str] = frozenset()
         # Most calls ask for the same, and room only shrinks as they are gone through.
         self._most: dict[object, int] = {}
-        self._refused: dict[object, CaissonError] = {}
+        self._refused: set[object] = set()
 
     def never(self, demand: Demand) -> CaissonError | None:
         shape, platform = demand.request.shape, demand.request.platform
         wanted = demand.count + demand.beside_parent
-        if (key := (shape, platform, wanted)) not in self._most:
+        if (key := (shape, platform, demand.request.need, wanted)) not in self._most:
             able = [worker for worker in self._empty if worker.can_resume(platform)] or self._empty
-            self._most[key] = slots(able, demand.request, wanted) if able else wanted
+            self._most[key] = _slots(able, demand.request, wanted) if able else wanted
         if (most := self._most[key]) >= wanted:
             return None
         what = "a sandbox" if demand.count == 1 else f"{demand.count} sandboxes"
@@ -221,33 +227,24 @@ class _Room:
 
     def take(self, waiter: Waiter) -> Verdict:
         demand = waiter.demand
-        key = demand.count, _constraints(demand.request)
-        if key not in self._refused:
-            request = replace(demand.request, exclude=demand.request.exclude | self._kept)
-            try:
-                placements = place(list(self._workers.values()), request, demand.count)
-            except CaissonError as error:
-                if error.reason not in (Reason.NO_CAPACITY, Reason.UNAVAILABLE):
-                    return Verdict(error=error)
-                self._refused[key] = self._explain(demand, error)
-                self._kept |= self._to_keep(waiter)
-            else:
-                own = [placement.worker.id for placement in placements]
-                for name in own:
-                    self._workers[name] = self._workers[name].holding(request.shape)
-                taken = self._kept | self._given.difference(own)
-                self._given = self._given.union(own)
-                return Verdict(waiter.round, taken=taken)
-        return Verdict(waiter.round, Cause.ROOM, self._refused[key])
-
-    def _explain(self, demand: Demand, error: CaissonError) -> CaissonError:
-        if not self._kept:
-            return error
-        return CaissonError(
-            Reason.NO_CAPACITY,
-            f"There is no room for {demand.memory_mib} MiB more, and other calls wait before this "
-            "one. Suspend or delete a sandbox, or try again later.",
-        )
+        if (key := (demand.count, _constraints(demand.request))) in self._refused:
+            return Verdict(waiter.round, Cause.ROOM, _behind_others(demand))
+        request = replace(demand.request, exclude=demand.request.exclude | self._kept)
+        try:
+            placements = place(list(self._workers.values()), request, demand.count)
+        except CaissonError as error:
+            if error.reason not in (Reason.NO_CAPACITY, Reason.UNAVAILABLE):
+                return Verdict(error=error)
+            why = _behind_others(demand) if self._kept or self._given else error
+            self._refused.add(key)
+            self._kept |= self._to_keep(waiter)
+            return Verdict(waiter.round, Cause.ROOM, why)
+        own = [placement.worker.id for placement in placements]
+        for name in own:
+            self._workers[name] = self._workers[name].holding(request.shape, request.need)
+        taken = self._kept | self._given.difference(own)
+        self._given = self._given.union(own)
+        return Verdict(waiter.round, taken=taken)
 
     def _to_keep(self, waiter: Waiter) -> frozenset[str]:
         """Those that have room for part of it, and the emptiest others for the rest.
@@ -259,15 +256,25 @@ class _Room:
             able = candidates(list(self._workers.values()), demand.request)
         except CaissonError:
             return frozenset()
-        shape = demand.request.shape
-        partly = [worker for worker in able if worker.fits(shape)]
-        missing = max(demand.count - slots(partly, demand.request, demand.count), 0)
+        # A preempted sandbox that hopes for its whole size is content with less in a while.
+        if demand.request.need is Need.WHOLE and (until := demand.request.turn_time):
+            able = [worker for worker in able if worker.heartbeat_time >= until]
+        partly = [worker for worker in able if worker.takes(demand.request)]
+        missing = max(demand.count - _slots(partly, demand.request, demand.count), 0)
         others = sorted(
-            (worker for worker in able if not worker.fits(shape)),
+            (worker for worker in able if not worker.takes(demand.request)),
             key=lambda worker: -worker.free_memory_mib,
         )
         more = missing + int(waiter.waited_seconds // WIDEN_SECONDS)
         return frozenset(worker.id for worker in (*partly, *others[:more]))
+
+
+def _behind_others(demand: Demand) -> CaissonError:
+    return CaissonError(
+        Reason.NO_CAPACITY,
+        f"There is no room for {demand.memory_mib} MiB more, and other calls wait before this one. "
+        "Suspend or delete a sandbox, or try again later.",
+    )
 
 
 def _constraints(request: PlacementRequest) -> PlacementRequest:
@@ -276,11 +283,11 @@ def _constraints(request: PlacementRequest) -> PlacementRequest:
     return replace(request, object_id="", prefer=prefer, has_files=False, avoid=frozenset())
 
 
-def slots(workers: Iterable[Worker], request: PlacementRequest, enough: float = math.inf) -> int:
+def _slots(workers: Iterable[Worker], request: PlacementRequest, enough: int) -> int:
     """How many such sandboxes fit on these workers, counted until there are enough."""
     found = 0
     for worker in workers:
         filled = worker
-        while found < enough and filled.fits(request.shape):
-            filled, found = filled.holding(request.shape), found + 1
+        while found < enough and filled.takes(request):
+            filled, found = filled.holding(request.shape, request.need), found + 1
     return found

@@ -50,7 +50,7 @@ from caisson_scheduler.model.placement import (
 )
 from caisson_scheduler.model.pool_sizing import PoolKey
 from caisson_scheduler.model.records import Sandbox, Snapshot
-from caisson_scheduler.model.shape import default_shape, requested_shape
+from caisson_scheduler.model.shape import default_shape, requested_shape, require_boot
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.model.timers import Timers
 from caisson_scheduler.operations.catalog import DEFAULT_TEMPLATE, Catalog
@@ -117,7 +117,8 @@ class Creator:
 
     async def _claim_or_place(self, plan: _Plan, ticket: Ticket) -> Sandbox:
         asked, sandbox = plan.asked, None
-        poolable = self.settings.pool_size and not (asked.skip_pool or asked.volumes or asked.cold)
+        special = asked.volumes or asked.cold or asked.reserve_memory
+        poolable = self.settings.pool_size and not (asked.skip_pool or special)
         # A built-in template's name is its pool's too, which saves the usual create a lookup.
         if poolable and is_name(plan.draft.template):
             sandbox = await self.tasks.finish(self._claim(plan, ticket))
@@ -150,6 +151,7 @@ class Creator:
             in_vault=bool(asked.policy.ByteSize() or asked.secrets or own_scope != scope),
             timers=timers,
             lease_seconds=asked.lease_seconds,
+            reserve_memory=asked.reserve_memory,
             checkpoint_seconds=checkpoints.interval(
                 settings.default_checkpoint_seconds, asked.timers
             ),
@@ -245,7 +247,7 @@ class Creator:
                 draft = replace(plan.draft, id=sandbox_id, operation=operation.dump())
                 request = PlacementRequest(
                     draft.shape, plan.pool.template, prefer=prefer, recordings=draft.uses_recordings
-                )
+                ).of(draft)
                 if operation.object_id:
                     request = await reservation.to_restore(
                         connection, draft, operation.object_id, operation.cold
@@ -314,18 +316,16 @@ async def _with_snapshot(connection: Connection, cache: WorkerCache, plan: _Plan
                 f"Only a snapshot can be started cold, and {draft.template!r} is not one.",
             )
         return plan
-    if requested_shape(plan.asked.shape, snapshot.shape) != snapshot.shape:
-        raise CaissonError(
-            Reason.INVALID_ARGUMENT,
-            f"Snapshot {draft.template!r} has {snapshot.shape}, and runs in no other shape. "
-            "Leave the shape out.",
-        )
-    draft = replace(draft, shape=snapshot.shape, mounts=snapshot.mounts)
+    shape = requested_shape(plan.asked.shape, snapshot.shape)
+    cold = plan.operation.cold or snapshot.salvaged
+    require_boot(f"Snapshot {draft.template!r}", snapshot.shape, shape, cold)
+    draft = replace(draft, shape=shape, mounts=snapshot.mounts)
     operation = replace(
         plan.operation,
         object_id=snapshot.object_id,
         placeholders=snapshot.placeholders,
-        cold=plan.operation.cold or snapshot.salvaged,
+        cold=cold,
+        reshapes=shape != snapshot.shape,
     )
     return replace(plan, draft=draft, operation=operation)
 
@@ -364,6 +364,8 @@ class Create(Operation):
     extra_mounts: tuple[Mount, ...] = ()
     # Boot from the snapshot's disks, whatever else it holds.
     cold: bool = False
+    # Its shape is not its snapshot's.
+    reshapes: bool = False
 
     async def run(self, context: OperationContext) -> Sandbox:
         await failpoint("scheduler.create.begun")

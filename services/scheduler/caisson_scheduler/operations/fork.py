@@ -45,7 +45,8 @@ class Fork(CaptureOperation):
         # Locks volumes before the fleet and the fleet before sandboxes, as a create does.
         ids = [mount.volume_id for mount in parent.mounts]
         locked = await volumes.lock(connection, ids, "") if ids else {}
-        request = await reservation.to_restore(connection, parent, self.object_id)
+        source = replace(parent, preempted=None)
+        request = await reservation.to_restore(connection, source, self.object_id)
         placements = await failover.reserve(connection, request, parent.scope, len(self.fork_ids))
         # Or its volumes' revisions may be gone, along with the parent.
         await sandboxes.lock_unchanged(connection, parent)

@@ -64,7 +64,7 @@ class ColdResume(Restore):
             raise NoWorkerError
         return PlacementRequest(
             sandbox.shape, prefer=found[0].id, holds_disks=True, recordings=sandbox.uses_recordings
-        )
+        ).of(sandbox)
 
     async def run(self, context: OperationContext) -> Sandbox:
         await failpoint("scheduler.restore.begun")

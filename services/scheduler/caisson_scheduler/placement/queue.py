@@ -37,8 +37,6 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 # With no call of its own waiting. This only makes up for a notification that was lost.
 _IDLE_SECONDS = 1
-# What a stored sandbox asks of a worker changes with its age, so it is worked out again.
-_REVIEW_SECONDS = 5
 _CAUSES = {Reason.NO_CAPACITY: Cause.ROOM, Reason.QUOTA_EXCEEDED: Cause.QUOTA}
 _WAITS = Histogram(
     "caisson_queue_wait_seconds",
@@ -74,7 +72,7 @@ class Ticket:
         self.cause = Cause.ROOM
         # Kept after it is served, so that a start which must be made again loses no place.
         self.place: Place | None = None
-        self.deadline = self.review_time = math.inf
+        self.deadline = math.inf
         self.answer: asyncio.Future[Verdict | None] | None = None
         self._since: float | None = None
         self._turn: Verdict | None = None
@@ -93,16 +91,18 @@ class Ticket:
         """Call it before reserving. Gives what to reserve, unless others wait before it."""
         sandbox, new = self.sandbox, self._verb in (Verb.CREATE, Verb.FORK)
         resident = bool(sandbox and sandbox.state in RESIDENT)
-        if resident and not new:
-            return request
-        prepaid = bool(sandbox and sandbox.wake_after_start and not new)
-        self.demand, self._asked = Demand(scope, request, count, new, prepaid, resident), True
+        displaced = bool(sandbox and sandbox.wake_after_start and not new)
+        if sandbox and not new:
+            self.demand = Demand(scope, request, count, sandbox.shape, resident or displaced)
+        else:
+            self.demand = Demand(scope, request, count, beside_parent=resident)
+        self._asked = True
         self.call = Call(
             self.call.id if new or not sandbox else sandbox.id,
             self._verb,
             *((sandbox.id, sandbox.version) if sandbox else ("", 0)),
             self._key.digest if self._key else None,
-            urgent=self._seconds == math.inf,
+            urgent=displaced or self._seconds == math.inf,
         )
         if self._turn:
             return replace(request, exclude=request.exclude | self._turn.taken)
@@ -144,8 +144,6 @@ class Ticket:
         if first:  # A repeat of a call does not start its wait afresh.
             self.deadline -= waited
             self._since -= waited
-        if self.demand and not self.demand.new:
-            self.review_time = time.monotonic() + _REVIEW_SECONDS
         self.answer = asyncio.get_running_loop().create_future()
         verdict = await self.answer
         if verdict and verdict.error:
@@ -213,7 +211,7 @@ class Queue:
         self._tickets[ticket] = None
         if ticket.has_row:
             self._note_waiting(demand.scope, ticket.cause is Cause.ROOM)
-            left = None if call.urgent else ticket.deadline - time.monotonic()
+            left = ticket.deadline - time.monotonic() if ticket.deadline < math.inf else None
             most = math.inf if call.urgent or ticket.place else self._settings.max_waiting
             async with self._database.transaction() as connection:
                 if await waiters.count_others(connection, call.id, demand.scope) >= most:
@@ -321,9 +319,9 @@ class Queue:
 def _without_rows(asking: Sequence[tuple[Ticket, object]], rows: dict[str, Row]) -> list[Waiter]:
     """Calls that will not wait are judged once, as the last to arrive."""
     return [
-        Waiter(id_, demand, sys.maxsize)
-        for id_, demand in {t.call.id: t.demand for t, _ in asking if not t.has_row}.items()
-        if demand and id_ not in rows
+        Waiter(id_, ticket.demand, sys.maxsize, urgent=ticket.call.urgent)
+        for id_, ticket in {t.call.id: t for t, _ in asking if not t.has_row}.items()
+        if ticket.demand and id_ not in rows
     ]
 
 
@@ -350,7 +348,6 @@ def _answer(
         not row
         or row.owner is None
         or (row.is_placed and not ticket.call.sandbox_id)
-        or time.monotonic() >= ticket.review_time
         or row.sandbox_version != ticket.call.sandbox_version
     )
     if verdict and verdict.cause and time.monotonic() >= ticket.deadline:

@@ -1,6 +1,7 @@
 """FleetService."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.tasks import Tasks
@@ -23,6 +24,7 @@ from caisson_scheduler.model.timers import LEAST_TIMEOUT_ON_WAKE
 from caisson_scheduler.operations.catalog import Catalog
 from caisson_scheduler.operations.recover import Recover
 from caisson_scheduler.operations.resume import Resume
+from caisson_scheduler.placement.queue import wait_of
 from caisson_scheduler.rpc.builds import locate_upload
 
 
@@ -49,13 +51,16 @@ class FleetServicer:
     async def LocateSandbox(self, request: pb.LocateSandboxRequest) -> pb.LocateSandboxResponse:
         scope = current_caller().scope
         sandbox = await self.runner.settled(request.sandbox_id, scope, waking.takes_commands)
-        if sandbox.recovering:  # One that is wanted does not wait for its turn.
-            sandbox = (await self.lifecycle.perform(sandbox.id, Recover(), scope)).sandbox
+        # To its owner a preempted sandbox is running, so its calls are not refused for room.
+        wait = self.settings.max_wait_seconds if sandbox.preempted else wait_of(request)
+        perform = partial(self.lifecycle.perform, sandbox.id, scope=scope, wait_seconds=wait)
+        if sandbox.recovering:  # One that is wanted does not wait for the reconciler.
+            sandbox = (await perform(Recover())).sandbox
         if sandbox.state is not State.RUNNING:
             waking.check_wakes(sandbox)
             wake = Resume(reason="it was woken by a call", least_timeout=LEAST_TIMEOUT_ON_WAKE)
             try:
-                sandbox = (await self.lifecycle.perform(sandbox.id, wake, scope)).sandbox
+                sandbox = (await perform(wake)).sandbox
             except CaissonError as error:
                 # Its worker still takes the calls that free space, and refuses the others.
                 if error.reason != Reason.DISK_FULL or sandbox.state is not State.PAUSED:

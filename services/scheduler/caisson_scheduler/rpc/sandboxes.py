@@ -24,6 +24,7 @@ from caisson_scheduler.operations.create import Creator
 from caisson_scheduler.operations.delete import Delete
 from caisson_scheduler.operations.fork import Fork
 from caisson_scheduler.operations.pause import Pause
+from caisson_scheduler.operations.resize import Resize
 from caisson_scheduler.operations.resume import ColdResume, Resume
 from caisson_scheduler.operations.rollback import Rollback
 from caisson_scheduler.operations.suspend import Suspend
@@ -39,6 +40,7 @@ _Mutation = (
     | pb.SuspendSandboxRequest
     | pb.ResumeSandboxRequest
     | pb.RollbackSandboxRequest
+    | pb.ResizeSandboxRequest
     | pb.ForkSandboxRequest
 )
 
@@ -82,7 +84,8 @@ class SandboxServicer:
             if (public_state(state) in request.states if request.states else state != State.DELETED)
         ]
         since = request.created_since.ToDatetime(UTC)
-        only = SandboxFilter(states, _label_filters(request.labels), request.template, since)
+        labels = _label_filters(request.labels)
+        only = SandboxFilter(states, labels, request.template, since, request.preempted_as_running)
         found = await self.database.query(sandboxes.page, current_caller().scope, only, page)
         shown, token = page.cut([(each.position, each.to_proto()) for each in found])
         return pb.ListSandboxesResponse(sandboxes=shown, next_page_token=token)
@@ -122,6 +125,10 @@ class SandboxServicer:
         draft = Rollback(snapshot=request.snapshot, scope=current_caller().scope, cold=request.cold)
         outcome = await self._perform(request, draft)
         return pb.RollbackSandboxResponse(sandbox=outcome.sandbox.to_proto())
+
+    async def ResizeSandbox(self, request: pb.ResizeSandboxRequest) -> pb.ResizeSandboxResponse:
+        outcome = await self._perform(request, Resize(asked=request.shape, cold=request.cold))
+        return pb.ResizeSandboxResponse(sandbox=outcome.sandbox.to_proto())
 
     async def ForkSandbox(self, request: pb.ForkSandboxRequest) -> pb.ForkSandboxResponse:
         outcome = await self._perform(request, Fork(asked=request))

@@ -18,7 +18,7 @@ from caisson_api.frontends.e2b.envd.sandbox import (
     basic_user,
     by_token,
 )
-from caisson_api.frontends.e2b.errors import E2bError
+from caisson_api.frontends.e2b.errors import E2bError, message_of
 from caisson_api.frontends.e2b.routes import E2bContext, Fields, Routes, parse_json
 from caisson_api.http.exchange import JSON
 from caisson_api.model.http_status import retry_headers
@@ -70,7 +70,10 @@ def _explain(error: ConnectError | E2bError | CaissonError) -> Document:
         code = {401: "unauthenticated", 502: "unavailable"}.get(error.status, "invalid_argument")
     else:
         code = _NO_RATE_LIMITS.get(error.reason) or error.code.name.lower()
-    return {"code": code, "message": error.message}
+    return {
+        "code": code,
+        "message": error.message if isinstance(error, ConnectError) else message_of(error),
+    }
 
 
 def _number(ctx: E2bContext, header: str) -> int:
