@@ -81,6 +81,7 @@ class Machine:
     lost_reason: str = "the guest crashed"
     waits_for_store: str = ""
     hung: bool = False
+    shape: Shape = field(default_factory=Shape)
 
 
 class Salvaged(tuple):
@@ -92,7 +93,7 @@ class Worker(Scripted):
         super().__init__()
         self.address, self.name = address, name
         self.problem = self.platform = ""
-        self.encrypts = True
+        self.encrypts = self.resizes = True
         # Why each start of a template or a snapshot is refused. `None` stands for all.
         self.refusals = {}
         self.starts, self.preparations = [], []
@@ -107,6 +108,7 @@ class Worker(Scripted):
             problem=self.problem,
             platform=self.platform,
             encrypts=self.encrypts,
+            resizes=self.resizes,
             address=self.address,
             driver="qemu",
             max_bases=32,
@@ -168,7 +170,7 @@ class Worker(Scripted):
             self._exact(request.machine)
             return pb.StartMachineResponse()
         binding = request.binding if request.HasField("binding") else None
-        machine = Machine(request.machine.epoch, binding)
+        machine = Machine(request.machine.epoch, binding, shape=request.shape)
         if request.own_disks:
             if not old:
                 raise CaissonError(Reason.NOT_FOUND, "It has no such disk.")
@@ -200,6 +202,12 @@ class Worker(Scripted):
     def _UnpauseMachine(self, request):
         self._exact(request.machine).state = RUNNING
         return pb.UnpauseMachineResponse()
+
+    def _GrowMachineDisk(self, request):
+        machine = self._exact(request.machine)
+        machine.state = RUNNING
+        machine.shape.disk_mib = max(machine.shape.disk_mib, request.disk_mib)
+        return pb.GrowMachineDiskResponse(problem="It is silent." * machine.hung)
 
     def _SnapshotMachine(self, request):
         stored = request.snapshot_id in self.objects

@@ -29,6 +29,7 @@ from tests.system.lifecycle.host import (
     marks,
     reaches,
 )
+from tests.system.lifecycle.resizing import has_disk
 
 ALLOW = ["example.test"]
 DATA = ["/data/mark"]
@@ -45,6 +46,7 @@ REPLACE = steps("vmm.start", "fallback_kept replaced")
 RESTORE = steps("scheduler.restore", "begun granted started")
 CHECKPOINT = steps("scheduler.checkpoint", "named stored")
 RECOVER = steps("scheduler.recover", "begun named stored salvaged")
+RESIZE = steps("scheduler.resize", "begun grown stored")
 ERASE = steps("scheduler.erase", "begun emptied destroyed")
 
 
@@ -184,6 +186,27 @@ class ColdResume(WithVolume):
     def check_contents(self, worked):
         found = marks(self.box, MARK_FILES[:1]), marks(self.box, DATA)
         assert found == ({self.written}, {self.in_volume}), self
+
+
+class Grow(Transition):
+    steps = size(usual=(), full=(*RESIZE[:2], *steps("vmm.grow", "recorded extended")))
+    cold, more_mib = False, 128
+
+    def prepare(self):
+        super().prepare()
+        self.before = self.box.refresh().shape.disk_mib
+
+    def call(self, _, box):
+        box.resize(disk=self.before + self.more_mib, cold=self.cold)
+
+    def check_contents(self, worked):
+        assert has_disk(self.box, self.before + self.more_mib), self
+        assert marks(self.box, MARK_FILES[: 1 if self.cold else 2]) == {self.written}, self
+
+
+class Shrink(Grow):
+    steps = size(usual=(), full=(RESIZE[2], "vmm.start.copied", "vmm.start.replaced"))
+    cold, more_mib = True, -16
 
 
 class Recover(WithVolume):
@@ -370,7 +393,7 @@ class Erase(Transition):
 
 TRANSITIONS = [
     *(Create, Pause, Unpause, Suspend, Resume, Rollback, ColdResume, Save),
-    *(Snapshot, Fork, Update, Delete, MakeVolume, Recover, Checkpoint, Erase),
+    *(Snapshot, Fork, Update, Delete, MakeVolume, Recover, Checkpoint, Erase, Grow, Shrink),
 ]
 VICTIMS = size(usual=[NAMES], full=[(name,) for name in NAMES])
 # Steps of background work, which test_churn.py and the tests of builds kill at.
@@ -440,5 +463,9 @@ def test_every_step_of_the_scheduler_is_killed_at():
     sources = Path(caisson_scheduler.__file__).parent.rglob("*.py")
     named = {name for path in sources for name in re.findall(r'point\("(.+)"', path.read_text())}
     covered = {step for kind in TRANSITIONS for step in kind.steps}
-    covered |= {*BACKGROUND, *UPGRADE, *size(usual=(*CHECKPOINT, *RECOVER, *ERASE), full=())}
+    covered |= {
+        *BACKGROUND,
+        *UPGRADE,
+        *size(usual=(*CHECKPOINT, *RECOVER, *ERASE, *RESIZE), full=()),
+    }
     assert named == {step for step in covered if step.startswith("scheduler.")}

@@ -62,6 +62,21 @@ def test_each_save_of_a_drive_has_what_the_drive_has(host):
         assert file.read() == model
 
 
+def test_a_drive_that_the_vmm_has_lengthened_is_served_and_saved_whole(host):
+    path, model, _ = host.serve(SIZE, writable=True)
+    with open(path, "r+b", 0) as file:
+        _, parent = host.store(drives.take_changes(path, None, running=False))
+        os.truncate(served.backing(path), 2 * SIZE)
+        assert file.seek(0, os.SEEK_END) == 2 * SIZE
+        os.pwrite(file.fileno(), b"across", SIZE - 3)
+        model[-3:] = b"across" + bytes(SIZE - 3)
+        assert os.pread(file.fileno(), 3 * SIZE, 0) == model
+        with pytest.raises(OSError, match="too large"):
+            os.pwrite(file.fileno(), b"beyond", 2 * SIZE)
+    for earlier in (parent, None):
+        assert host.unpacked(host.store(drives.take_changes(path, earlier, False))[1]) == model
+
+
 def test_a_save_reads_only_what_was_written_since_the_last(host):
     path, _, _ = host.serve(SIZE, writable=True)
     with open(path, "r+b", 0) as file:

@@ -38,6 +38,7 @@ CHANGES = {
     "UnpauseMachine": {},
     "SnapshotMachine": {"snapshot_id": "neverstored"},
     "SaveVolumes": {},
+    "GrowMachineDisk": {"disk_mib": 1024},
 }
 
 VMM = pytest.param("vmm", marks=pytest.mark.vm)

@@ -46,6 +46,7 @@ class HeartbeatRequest(_message.Message):
     ENCRYPTS_FIELD_NUMBER: _builtins.int
     MEMORY_KILLS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    RESIZES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     address: _builtins.str
     """Where its vmm listens, as a gRPC target."""
@@ -72,6 +73,8 @@ class HeartbeatRequest(_message.Message):
     """What each VMM may use beyond its guest's memory."""
     encrypts: _builtins.bool
     """It encrypts all that it stores. A worker of an earlier release does not."""
+    resizes: _builtins.bool
+    """It starts a snapshot in the shape that it is asked for. An earlier release ignores that."""
     @_builtins.property
     def capacity(self) -> _worker_pb2.Capacity: ...
     @_builtins.property
@@ -117,10 +120,11 @@ class HeartbeatRequest(_message.Message):
         encrypts: _builtins.bool = ...,
         memory_kills: _abc.Iterable[Global___MemoryKillReport] | None = ...,
         memory: Global___MemoryReport | None = ...,
+        resizes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "encrypts", b"encrypts", "incarnation", b"incarnation", "max_bases", b"max_bases", "memory", b"memory", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "built_templates", b"built_templates", "cached_snapshots", b"cached_snapshots", "capacity", b"capacity", "driver", b"driver", "driver_reason", b"driver_reason", "emulated", b"emulated", "encrypts", b"encrypts", "incarnation", b"incarnation", "max_bases", b"max_bases", "memory", b"memory", "memory_kills", b"memory_kills", "memory_limit_mib", b"memory_limit_mib", "overhead_mib", b"overhead_mib", "platform", b"platform", "port", b"port", "problem", b"problem", "resizes", b"resizes", "start_id", b"start_id", "templates", b"templates", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

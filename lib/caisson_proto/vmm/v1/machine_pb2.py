@@ -27,7 +27,7 @@ from caisson_proto.api.v1 import sandbox_pb2 as caisson_dot_api_dot_v1_dot_sandb
 from caisson_proto.vault.v1 import grant_pb2 as caisson_dot_vault_dot_v1_dot_grant__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/machine.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"H\n\nMachineRef\x12+\n\nsandbox_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"\xa4\x01\n\x07\x42inding\x12-\n\x03\x65nv\x18\x01 \x03(\x0b\x32 .caisson.vmm.v1.Binding.EnvEntry\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12\x16\n\x0ereserve_memory\x18< \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\x0e\x41ttachedVolume\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x13\n\x0brevision_id\x18\x03 \x01(\t\"\x9e\x02\n\rMachineStatus\x12+\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x03 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\x12\x0f\n\x07\x61waited\x18\x32 \x01(\x08\x12\x16\n\x0ewaits_for_disk\x18- \x01(\x08\x12\x17\n\x0fwaits_for_store\x18\x33 \x01(\t\x12\x12\n\nmemory_mib\x18< \x01(\r\x12\x14\n\x0cheld_seconds\x18= \x01(\x01\x12\x1c\n\x14has_unresumable_call\x18> \x01(\x08\"\\\n\x12PrepareBaseRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"\'\n\x13PrepareBaseResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\"\xb3\x02\n\x13StartMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0bsnapshot_id\x18\x03 \x01(\tH\x00\x12\x13\n\town_disks\x18\t \x01(\x08H\x00\x12$\n\x05shape\x18\x04 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0c\n\x04\x63old\x18\x05 \x01(\x08\x12(\n\x07\x62inding\x18\x06 \x01(\x0b\x32\x17.caisson.vmm.v1.Binding\x12/\n\x07volumes\x18\x07 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolume\x12\x0e\n\x06tenant\x18\x08 \x01(\tB\x08\n\x06source\"\x16\n\x14StartMachineResponse\"{\n\x12\x42indMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x30\n\x07\x62inding\x18\x02 \x01(\x0b\x32\x17.caisson.vmm.v1.BindingB\x06\xbaH\x03\xc8\x01\x01\"\x15\n\x13\x42indMachineResponse\"d\n\x13PauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x18\n\x10min_idle_seconds\x18\x02 \x01(\x01\"\x16\n\x14PauseMachineResponse\"L\n\x15UnpauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\"\x18\n\x16UnpauseMachineResponse\"\xf8\x02\n\x16SnapshotMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12,\n\x0bsnapshot_id\x18\x02 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x14\n\x0cleave_paused\x18\x03 \x01(\x08\x12U\n\x10volume_revisions\x18\x04 \x03(\x0b\x32;.caisson.vmm.v1.SnapshotMachineRequest.VolumeRevisionsEntry\x12\x18\n\x10min_idle_seconds\x18\x05 \x01(\x01\x12\x12\n\ndisks_only\x18\x06 \x01(\x08\x12\x0f\n\x07salvage\x18\x07 \x01(\x08\x12\x17\n\x0fonly_if_changed\x18\x08 \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x84\x01\n\x17SnapshotMachineResponse\x12\x14\n\x0cstored_bytes\x18\x01 \x01(\x04\x12\x11\n\tunchanged\x18\x02 \x01(\x08\x12\x13\n\x0b\x61\x64\x64\x65\x64_bytes\x18\x03 \x01(\x04\x12\x17\n\x0fstopped_seconds\x18\x04 \x01(\x01\x12\x12\n\nunanswered\x18\x05 \x01(\x08\"\xea\x01\n\x12SaveVolumesRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12Q\n\x10volume_revisions\x18\x02 \x03(\x0b\x32\x37.caisson.vmm.v1.SaveVolumesRequest.VolumeRevisionsEntry\x12\x14\n\x0cleave_paused\x18\x03 \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x13SaveVolumesResponse\x12\x11\n\tunflushed\x18\x01 \x01(\x08\"\xed\x01\n\x15\x44\x65stroyMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12T\n\x10volume_revisions\x18\x02 \x03(\x0b\x32:.caisson.vmm.v1.DestroyMachineRequest.VolumeRevisionsEntry\x12\x11\n\tpreempted\x18< \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"C\n\x16\x44\x65stroyMachineResponse\x12\x16\n\x0evolumes_stored\x18\x01 \x01(\x08\x12\x11\n\tunflushed\x18\x02 \x01(\x08\"\x15\n\x13ListMachinesRequest\"e\n\x14ListMachinesResponse\x12/\n\x08machines\x18\x01 \x03(\x0b\x32\x1d.caisson.vmm.v1.MachineStatus\x12\x1c\n\x14memory_shortfall_mib\x18< \x01(\r\"G\n\x10ReadUsageRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\";\n\x11ReadUsageResponse\x12&\n\x07samples\x18\x01 \x03(\x0b\x32\x15.caisson.api.v1.Usage\"U\n\x13\x46ormatVolumeRequest\x12,\n\x0brevision_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x10\n\x08size_mib\x18\x02 \x01(\r\"\x16\n\x14\x46ormatVolumeResponse\"H\n\x14\x44\x65leteObjectsRequest\x12\x30\n\nobject_ids\x18\x01 \x03(\tB\x1c\xbaH\x19\x92\x01\x16\"\x14r\x12\x32\x10^[a-z0-9]{1,40}$\"\x17\n\x15\x44\x65leteObjectsResponse\"Y\n\x12\x46\x65nceWorkerRequest\x12.\n\x04name\x18\x01 \x01(\tB \xbaH\x1dr\x1b\x32\x19^[a-z0-9][a-z0-9-]{0,62}$\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\"\x15\n\x13\x46\x65nceWorkerResponse*\x96\x01\n\x0cMachineState\x12\x1d\n\x19MACHINE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16MACHINE_STATE_STARTING\x10\x01\x12\x19\n\x15MACHINE_STATE_RUNNING\x10\x02\x12\x18\n\x14MACHINE_STATE_PAUSED\x10\x03\x12\x16\n\x12MACHINE_STATE_LOST\x10\x04\x32\xb4\t\n\x0eMachineService\x12X\n\x0bPrepareBase\x12\".caisson.vmm.v1.PrepareBaseRequest\x1a#.caisson.vmm.v1.PrepareBaseResponse0\x01\x12Y\n\x0cStartMachine\x12#.caisson.vmm.v1.StartMachineRequest\x1a$.caisson.vmm.v1.StartMachineResponse\x12V\n\x0b\x42indMachine\x12\".caisson.vmm.v1.BindMachineRequest\x1a#.caisson.vmm.v1.BindMachineResponse\x12Y\n\x0cPauseMachine\x12#.caisson.vmm.v1.PauseMachineRequest\x1a$.caisson.vmm.v1.PauseMachineResponse\x12_\n\x0eUnpauseMachine\x12%.caisson.vmm.v1.UnpauseMachineRequest\x1a&.caisson.vmm.v1.UnpauseMachineResponse\x12\x62\n\x0fSnapshotMachine\x12&.caisson.vmm.v1.SnapshotMachineRequest\x1a\'.caisson.vmm.v1.SnapshotMachineResponse\x12V\n\x0bSaveVolumes\x12\".caisson.vmm.v1.SaveVolumesRequest\x1a#.caisson.vmm.v1.SaveVolumesResponse\x12_\n\x0e\x44\x65stroyMachine\x12%.caisson.vmm.v1.DestroyMachineRequest\x1a&.caisson.vmm.v1.DestroyMachineResponse\x12Y\n\x0cListMachines\x12#.caisson.vmm.v1.ListMachinesRequest\x1a$.caisson.vmm.v1.ListMachinesResponse\x12P\n\tReadUsage\x12 .caisson.vmm.v1.ReadUsageRequest\x1a!.caisson.vmm.v1.ReadUsageResponse\x12Y\n\x0c\x46ormatVolume\x12#.caisson.vmm.v1.FormatVolumeRequest\x1a$.caisson.vmm.v1.FormatVolumeResponse\x12\\\n\rDeleteObjects\x12$.caisson.vmm.v1.DeleteObjectsRequest\x1a%.caisson.vmm.v1.DeleteObjectsResponse\x12V\n\x0b\x46\x65nceWorker\x12\".caisson.vmm.v1.FenceWorkerRequest\x1a#.caisson.vmm.v1.FenceWorkerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63\x61isson/vmm/v1/machine.proto\x12\x0e\x63\x61isson.vmm.v1\x1a\x1b\x62uf/validate/validate.proto\x1a\x1c\x63\x61isson/api/v1/sandbox.proto\x1a\x1c\x63\x61isson/vault/v1/grant.proto\"H\n\nMachineRef\x12+\n\nsandbox_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\"\xa4\x01\n\x07\x42inding\x12-\n\x03\x65nv\x18\x01 \x03(\x0b\x32 .caisson.vmm.v1.Binding.EnvEntry\x12&\n\x05grant\x18\x02 \x01(\x0b\x32\x17.caisson.vault.v1.Grant\x12\x16\n\x0ereserve_memory\x18< \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\x0e\x41ttachedVolume\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x13\n\x0brevision_id\x18\x03 \x01(\t\"\x9e\x02\n\rMachineStatus\x12+\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRef\x12+\n\x05state\x18\x02 \x01(\x0e\x32\x1c.caisson.vmm.v1.MachineState\x12\x13\n\x0blost_reason\x18\x03 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\x12\x0f\n\x07\x61waited\x18\x32 \x01(\x08\x12\x16\n\x0ewaits_for_disk\x18- \x01(\x08\x12\x17\n\x0fwaits_for_store\x18\x33 \x01(\t\x12\x12\n\nmemory_mib\x18< \x01(\r\x12\x14\n\x0cheld_seconds\x18= \x01(\x01\x12\x1c\n\x14has_unresumable_call\x18> \x01(\x08\"\\\n\x12PrepareBaseRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12$\n\x05shape\x18\x02 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"\'\n\x13PrepareBaseResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\"\xb3\x02\n\x13StartMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x12\n\x08template\x18\x02 \x01(\tH\x00\x12\x15\n\x0bsnapshot_id\x18\x03 \x01(\tH\x00\x12\x13\n\town_disks\x18\t \x01(\x08H\x00\x12$\n\x05shape\x18\x04 \x01(\x0b\x32\x15.caisson.api.v1.Shape\x12\x0c\n\x04\x63old\x18\x05 \x01(\x08\x12(\n\x07\x62inding\x18\x06 \x01(\x0b\x32\x17.caisson.vmm.v1.Binding\x12/\n\x07volumes\x18\x07 \x03(\x0b\x32\x1e.caisson.vmm.v1.AttachedVolume\x12\x0e\n\x06tenant\x18\x08 \x01(\tB\x08\n\x06source\"\x16\n\x14StartMachineResponse\"{\n\x12\x42indMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x30\n\x07\x62inding\x18\x02 \x01(\x0b\x32\x17.caisson.vmm.v1.BindingB\x06\xbaH\x03\xc8\x01\x01\"\x15\n\x13\x42indMachineResponse\"d\n\x13PauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x18\n\x10min_idle_seconds\x18\x02 \x01(\x01\"\x16\n\x14PauseMachineResponse\"L\n\x15UnpauseMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\"\x18\n\x16UnpauseMachineResponse\"_\n\x16GrowMachineDiskRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12\x10\n\x08\x64isk_mib\x18\x02 \x01(\r\"*\n\x17GrowMachineDiskResponse\x12\x0f\n\x07problem\x18\x01 \x01(\t\"\xf8\x02\n\x16SnapshotMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12,\n\x0bsnapshot_id\x18\x02 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x14\n\x0cleave_paused\x18\x03 \x01(\x08\x12U\n\x10volume_revisions\x18\x04 \x03(\x0b\x32;.caisson.vmm.v1.SnapshotMachineRequest.VolumeRevisionsEntry\x12\x18\n\x10min_idle_seconds\x18\x05 \x01(\x01\x12\x12\n\ndisks_only\x18\x06 \x01(\x08\x12\x0f\n\x07salvage\x18\x07 \x01(\x08\x12\x17\n\x0fonly_if_changed\x18\x08 \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x84\x01\n\x17SnapshotMachineResponse\x12\x14\n\x0cstored_bytes\x18\x01 \x01(\x04\x12\x11\n\tunchanged\x18\x02 \x01(\x08\x12\x13\n\x0b\x61\x64\x64\x65\x64_bytes\x18\x03 \x01(\x04\x12\x17\n\x0fstopped_seconds\x18\x04 \x01(\x01\x12\x12\n\nunanswered\x18\x05 \x01(\x08\"\xea\x01\n\x12SaveVolumesRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12Q\n\x10volume_revisions\x18\x02 \x03(\x0b\x32\x37.caisson.vmm.v1.SaveVolumesRequest.VolumeRevisionsEntry\x12\x14\n\x0cleave_paused\x18\x03 \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x13SaveVolumesResponse\x12\x11\n\tunflushed\x18\x01 \x01(\x08\"\xed\x01\n\x15\x44\x65stroyMachineRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\x12T\n\x10volume_revisions\x18\x02 \x03(\x0b\x32:.caisson.vmm.v1.DestroyMachineRequest.VolumeRevisionsEntry\x12\x11\n\tpreempted\x18< \x01(\x08\x1a\x36\n\x14VolumeRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"C\n\x16\x44\x65stroyMachineResponse\x12\x16\n\x0evolumes_stored\x18\x01 \x01(\x08\x12\x11\n\tunflushed\x18\x02 \x01(\x08\"\x15\n\x13ListMachinesRequest\"e\n\x14ListMachinesResponse\x12/\n\x08machines\x18\x01 \x03(\x0b\x32\x1d.caisson.vmm.v1.MachineStatus\x12\x1c\n\x14memory_shortfall_mib\x18< \x01(\r\"G\n\x10ReadUsageRequest\x12\x33\n\x07machine\x18\x01 \x01(\x0b\x32\x1a.caisson.vmm.v1.MachineRefB\x06\xbaH\x03\xc8\x01\x01\";\n\x11ReadUsageResponse\x12&\n\x07samples\x18\x01 \x03(\x0b\x32\x15.caisson.api.v1.Usage\"U\n\x13\x46ormatVolumeRequest\x12,\n\x0brevision_id\x18\x01 \x01(\tB\x17\xbaH\x14r\x12\x32\x10^[a-z0-9]{1,40}$\x12\x10\n\x08size_mib\x18\x02 \x01(\r\"\x16\n\x14\x46ormatVolumeResponse\"H\n\x14\x44\x65leteObjectsRequest\x12\x30\n\nobject_ids\x18\x01 \x03(\tB\x1c\xbaH\x19\x92\x01\x16\"\x14r\x12\x32\x10^[a-z0-9]{1,40}$\"\x17\n\x15\x44\x65leteObjectsResponse\"Y\n\x12\x46\x65nceWorkerRequest\x12.\n\x04name\x18\x01 \x01(\tB \xbaH\x1dr\x1b\x32\x19^[a-z0-9][a-z0-9-]{0,62}$\x12\x13\n\x0bincarnation\x18\x02 \x01(\x04\"\x15\n\x13\x46\x65nceWorkerResponse*\x96\x01\n\x0cMachineState\x12\x1d\n\x19MACHINE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16MACHINE_STATE_STARTING\x10\x01\x12\x19\n\x15MACHINE_STATE_RUNNING\x10\x02\x12\x18\n\x14MACHINE_STATE_PAUSED\x10\x03\x12\x16\n\x12MACHINE_STATE_LOST\x10\x04\x32\x98\n\n\x0eMachineService\x12X\n\x0bPrepareBase\x12\".caisson.vmm.v1.PrepareBaseRequest\x1a#.caisson.vmm.v1.PrepareBaseResponse0\x01\x12Y\n\x0cStartMachine\x12#.caisson.vmm.v1.StartMachineRequest\x1a$.caisson.vmm.v1.StartMachineResponse\x12V\n\x0b\x42indMachine\x12\".caisson.vmm.v1.BindMachineRequest\x1a#.caisson.vmm.v1.BindMachineResponse\x12Y\n\x0cPauseMachine\x12#.caisson.vmm.v1.PauseMachineRequest\x1a$.caisson.vmm.v1.PauseMachineResponse\x12_\n\x0eUnpauseMachine\x12%.caisson.vmm.v1.UnpauseMachineRequest\x1a&.caisson.vmm.v1.UnpauseMachineResponse\x12\x62\n\x0fGrowMachineDisk\x12&.caisson.vmm.v1.GrowMachineDiskRequest\x1a\'.caisson.vmm.v1.GrowMachineDiskResponse\x12\x62\n\x0fSnapshotMachine\x12&.caisson.vmm.v1.SnapshotMachineRequest\x1a\'.caisson.vmm.v1.SnapshotMachineResponse\x12V\n\x0bSaveVolumes\x12\".caisson.vmm.v1.SaveVolumesRequest\x1a#.caisson.vmm.v1.SaveVolumesResponse\x12_\n\x0e\x44\x65stroyMachine\x12%.caisson.vmm.v1.DestroyMachineRequest\x1a&.caisson.vmm.v1.DestroyMachineResponse\x12Y\n\x0cListMachines\x12#.caisson.vmm.v1.ListMachinesRequest\x1a$.caisson.vmm.v1.ListMachinesResponse\x12P\n\tReadUsage\x12 .caisson.vmm.v1.ReadUsageRequest\x1a!.caisson.vmm.v1.ReadUsageResponse\x12Y\n\x0c\x46ormatVolume\x12#.caisson.vmm.v1.FormatVolumeRequest\x1a$.caisson.vmm.v1.FormatVolumeResponse\x12\\\n\rDeleteObjects\x12$.caisson.vmm.v1.DeleteObjectsRequest\x1a%.caisson.vmm.v1.DeleteObjectsResponse\x12V\n\x0b\x46\x65nceWorker\x12\".caisson.vmm.v1.FenceWorkerRequest\x1a#.caisson.vmm.v1.FenceWorkerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,6 +48,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PAUSEMACHINEREQUEST'].fields_by_name['machine']._serialized_options = b'\272H\003\310\001\001'
   _globals['_UNPAUSEMACHINEREQUEST'].fields_by_name['machine']._loaded_options = None
   _globals['_UNPAUSEMACHINEREQUEST'].fields_by_name['machine']._serialized_options = b'\272H\003\310\001\001'
+  _globals['_GROWMACHINEDISKREQUEST'].fields_by_name['machine']._loaded_options = None
+  _globals['_GROWMACHINEDISKREQUEST'].fields_by_name['machine']._serialized_options = b'\272H\003\310\001\001'
   _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._loaded_options = None
   _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_options = b'8\001'
   _globals['_SNAPSHOTMACHINEREQUEST'].fields_by_name['machine']._loaded_options = None
@@ -70,8 +72,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELETEOBJECTSREQUEST'].fields_by_name['object_ids']._serialized_options = b'\272H\031\222\001\026\"\024r\0222\020^[a-z0-9]{1,40}$'
   _globals['_FENCEWORKERREQUEST'].fields_by_name['name']._loaded_options = None
   _globals['_FENCEWORKERREQUEST'].fields_by_name['name']._serialized_options = b'\272H\035r\0332\031^[a-z0-9][a-z0-9-]{0,62}$'
-  _globals['_MACHINESTATE']._serialized_start=3273
-  _globals['_MACHINESTATE']._serialized_end=3423
+  _globals['_MACHINESTATE']._serialized_start=3414
+  _globals['_MACHINESTATE']._serialized_end=3564
   _globals['_MACHINEREF']._serialized_start=137
   _globals['_MACHINEREF']._serialized_end=209
   _globals['_BINDING']._serialized_start=212
@@ -102,44 +104,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNPAUSEMACHINEREQUEST']._serialized_end=1558
   _globals['_UNPAUSEMACHINERESPONSE']._serialized_start=1560
   _globals['_UNPAUSEMACHINERESPONSE']._serialized_end=1584
-  _globals['_SNAPSHOTMACHINEREQUEST']._serialized_start=1587
-  _globals['_SNAPSHOTMACHINEREQUEST']._serialized_end=1963
-  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=1909
-  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=1963
-  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_start=1966
-  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_end=2098
-  _globals['_SAVEVOLUMESREQUEST']._serialized_start=2101
-  _globals['_SAVEVOLUMESREQUEST']._serialized_end=2335
-  _globals['_SAVEVOLUMESREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=1909
-  _globals['_SAVEVOLUMESREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=1963
-  _globals['_SAVEVOLUMESRESPONSE']._serialized_start=2337
-  _globals['_SAVEVOLUMESRESPONSE']._serialized_end=2377
-  _globals['_DESTROYMACHINEREQUEST']._serialized_start=2380
-  _globals['_DESTROYMACHINEREQUEST']._serialized_end=2617
-  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=1909
-  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=1963
-  _globals['_DESTROYMACHINERESPONSE']._serialized_start=2619
-  _globals['_DESTROYMACHINERESPONSE']._serialized_end=2686
-  _globals['_LISTMACHINESREQUEST']._serialized_start=2688
-  _globals['_LISTMACHINESREQUEST']._serialized_end=2709
-  _globals['_LISTMACHINESRESPONSE']._serialized_start=2711
-  _globals['_LISTMACHINESRESPONSE']._serialized_end=2812
-  _globals['_READUSAGEREQUEST']._serialized_start=2814
-  _globals['_READUSAGEREQUEST']._serialized_end=2885
-  _globals['_READUSAGERESPONSE']._serialized_start=2887
-  _globals['_READUSAGERESPONSE']._serialized_end=2946
-  _globals['_FORMATVOLUMEREQUEST']._serialized_start=2948
-  _globals['_FORMATVOLUMEREQUEST']._serialized_end=3033
-  _globals['_FORMATVOLUMERESPONSE']._serialized_start=3035
-  _globals['_FORMATVOLUMERESPONSE']._serialized_end=3057
-  _globals['_DELETEOBJECTSREQUEST']._serialized_start=3059
-  _globals['_DELETEOBJECTSREQUEST']._serialized_end=3131
-  _globals['_DELETEOBJECTSRESPONSE']._serialized_start=3133
-  _globals['_DELETEOBJECTSRESPONSE']._serialized_end=3156
-  _globals['_FENCEWORKERREQUEST']._serialized_start=3158
-  _globals['_FENCEWORKERREQUEST']._serialized_end=3247
-  _globals['_FENCEWORKERRESPONSE']._serialized_start=3249
-  _globals['_FENCEWORKERRESPONSE']._serialized_end=3270
-  _globals['_MACHINESERVICE']._serialized_start=3426
-  _globals['_MACHINESERVICE']._serialized_end=4630
+  _globals['_GROWMACHINEDISKREQUEST']._serialized_start=1586
+  _globals['_GROWMACHINEDISKREQUEST']._serialized_end=1681
+  _globals['_GROWMACHINEDISKRESPONSE']._serialized_start=1683
+  _globals['_GROWMACHINEDISKRESPONSE']._serialized_end=1725
+  _globals['_SNAPSHOTMACHINEREQUEST']._serialized_start=1728
+  _globals['_SNAPSHOTMACHINEREQUEST']._serialized_end=2104
+  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=2050
+  _globals['_SNAPSHOTMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=2104
+  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_start=2107
+  _globals['_SNAPSHOTMACHINERESPONSE']._serialized_end=2239
+  _globals['_SAVEVOLUMESREQUEST']._serialized_start=2242
+  _globals['_SAVEVOLUMESREQUEST']._serialized_end=2476
+  _globals['_SAVEVOLUMESREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=2050
+  _globals['_SAVEVOLUMESREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=2104
+  _globals['_SAVEVOLUMESRESPONSE']._serialized_start=2478
+  _globals['_SAVEVOLUMESRESPONSE']._serialized_end=2518
+  _globals['_DESTROYMACHINEREQUEST']._serialized_start=2521
+  _globals['_DESTROYMACHINEREQUEST']._serialized_end=2758
+  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_start=2050
+  _globals['_DESTROYMACHINEREQUEST_VOLUMEREVISIONSENTRY']._serialized_end=2104
+  _globals['_DESTROYMACHINERESPONSE']._serialized_start=2760
+  _globals['_DESTROYMACHINERESPONSE']._serialized_end=2827
+  _globals['_LISTMACHINESREQUEST']._serialized_start=2829
+  _globals['_LISTMACHINESREQUEST']._serialized_end=2850
+  _globals['_LISTMACHINESRESPONSE']._serialized_start=2852
+  _globals['_LISTMACHINESRESPONSE']._serialized_end=2953
+  _globals['_READUSAGEREQUEST']._serialized_start=2955
+  _globals['_READUSAGEREQUEST']._serialized_end=3026
+  _globals['_READUSAGERESPONSE']._serialized_start=3028
+  _globals['_READUSAGERESPONSE']._serialized_end=3087
+  _globals['_FORMATVOLUMEREQUEST']._serialized_start=3089
+  _globals['_FORMATVOLUMEREQUEST']._serialized_end=3174
+  _globals['_FORMATVOLUMERESPONSE']._serialized_start=3176
+  _globals['_FORMATVOLUMERESPONSE']._serialized_end=3198
+  _globals['_DELETEOBJECTSREQUEST']._serialized_start=3200
+  _globals['_DELETEOBJECTSREQUEST']._serialized_end=3272
+  _globals['_DELETEOBJECTSRESPONSE']._serialized_start=3274
+  _globals['_DELETEOBJECTSRESPONSE']._serialized_end=3297
+  _globals['_FENCEWORKERREQUEST']._serialized_start=3299
+  _globals['_FENCEWORKERREQUEST']._serialized_end=3388
+  _globals['_FENCEWORKERRESPONSE']._serialized_start=3390
+  _globals['_FENCEWORKERRESPONSE']._serialized_end=3411
+  _globals['_MACHINESERVICE']._serialized_start=3567
+  _globals['_MACHINESERVICE']._serialized_end=4871
 # @@protoc_insertion_point(module_scope)

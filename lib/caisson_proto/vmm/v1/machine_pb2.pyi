@@ -262,7 +262,7 @@ class StartMachineRequest(_message.Message):
     TEMPLATE_NOT_READY unless PrepareBase has succeeded for this shape.
     """
     snapshot_id: _builtins.str
-    """The snapshot brings its own shape and the volumes that it had attached."""
+    """The snapshot brings the volumes that it had attached."""
     own_disks: _builtins.bool
     """Boot the disks of the sandbox's earlier machine where they are. NOT_FOUND if it has none here."""
     cold: _builtins.bool
@@ -272,7 +272,9 @@ class StartMachineRequest(_message.Message):
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     @_builtins.property
-    def shape(self) -> _sandbox_pb2.Shape: ...
+    def shape(self) -> _sandbox_pb2.Shape:
+        """It may differ from a snapshot's by a larger disk and, in a boot, in any way."""
+
     @_builtins.property
     def binding(self) -> Global___Binding:
         """Absent for a warm pool's machine, which is warmed up with a first command instead."""
@@ -433,6 +435,49 @@ class UnpauseMachineResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnpauseMachineResponse: _TypeAlias = UnpauseMachineResponse  # noqa: Y015
+
+@_typing.final
+class GrowMachineDiskRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MACHINE_FIELD_NUMBER: _builtins.int
+    DISK_MIB_FIELD_NUMBER: _builtins.int
+    disk_mib: _builtins.int
+    @_builtins.property
+    def machine(self) -> Global___MachineRef: ...
+    def __init__(
+        self,
+        *,
+        machine: Global___MachineRef | None = ...,
+        disk_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "machine", b"machine"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrowMachineDiskRequest: _TypeAlias = GrowMachineDiskRequest  # noqa: Y015
+
+@_typing.final
+class GrowMachineDiskResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    problem: _builtins.str
+    """The drive has grown, but the guest's file system has not, for this reason."""
+    def __init__(
+        self,
+        *,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrowMachineDiskResponse: _TypeAlias = GrowMachineDiskResponse  # noqa: Y015
 
 @_typing.final
 class SnapshotMachineRequest(_message.Message):

@@ -63,6 +63,11 @@ class MachineServiceStub:
                 request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.UnpauseMachineRequest.SerializeToString,
                 response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.UnpauseMachineResponse.FromString,
                 _registered_method=True)
+        self.GrowMachineDisk = channel.unary_unary(
+                '/caisson.vmm.v1.MachineService/GrowMachineDisk',
+                request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.GrowMachineDiskRequest.SerializeToString,
+                response_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.GrowMachineDiskResponse.FromString,
+                _registered_method=True)
         self.SnapshotMachine = channel.unary_unary(
                 '/caisson.vmm.v1.MachineService/SnapshotMachine',
                 request_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.SnapshotMachineRequest.SerializeToString,
@@ -145,6 +150,13 @@ class MachineServiceServicer:
 
     def UnpauseMachine(self, request, context):
         """Restarts the CPUs of a paused or held machine, and sets its clock.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GrowMachineDisk(self, request, context):
+        """Makes a machine's disk this large, and unpauses it. After a refusal the disk is as it was.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -235,6 +247,11 @@ def add_MachineServiceServicer_to_server(servicer, server):
                     servicer.UnpauseMachine,
                     request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.UnpauseMachineRequest.FromString,
                     response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.UnpauseMachineResponse.SerializeToString,
+            ),
+            'GrowMachineDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.GrowMachineDisk,
+                    request_deserializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.GrowMachineDiskRequest.FromString,
+                    response_serializer=caisson_dot_vmm_dot_v1_dot_machine__pb2.GrowMachineDiskResponse.SerializeToString,
             ),
             'SnapshotMachine': grpc.unary_unary_rpc_method_handler(
                     servicer.SnapshotMachine,
@@ -416,6 +433,33 @@ class MachineService:
             '/caisson.vmm.v1.MachineService/UnpauseMachine',
             caisson_dot_vmm_dot_v1_dot_machine__pb2.UnpauseMachineRequest.SerializeToString,
             caisson_dot_vmm_dot_v1_dot_machine__pb2.UnpauseMachineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GrowMachineDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/caisson.vmm.v1.MachineService/GrowMachineDisk',
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.GrowMachineDiskRequest.SerializeToString,
+            caisson_dot_vmm_dot_v1_dot_machine__pb2.GrowMachineDiskResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,8 @@ class MachineServiceStub:
     """Stops a machine's CPUs."""
     UnpauseMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.UnpauseMachineRequest, _machine_pb2.UnpauseMachineResponse]
     """Restarts the CPUs of a paused or held machine, and sets its clock."""
+    GrowMachineDisk: _grpc.UnaryUnaryMultiCallable[_machine_pb2.GrowMachineDiskRequest, _machine_pb2.GrowMachineDiskResponse]
+    """Makes a machine's disk this large, and unpauses it. After a refusal the disk is as it was."""
     SnapshotMachine: _grpc.UnaryUnaryMultiCallable[_machine_pb2.SnapshotMachineRequest, _machine_pb2.SnapshotMachineResponse]
     """Writes a machine's state to the store, durably. On failure the machine is left as it was.
     Of a lost machine it stores the disks alone, which can be started cold.
@@ -97,6 +99,8 @@ class MachineServiceAsyncStub(MachineServiceStub):
     """Stops a machine's CPUs."""
     UnpauseMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.UnpauseMachineRequest, _machine_pb2.UnpauseMachineResponse]  # type: ignore[assignment]
     """Restarts the CPUs of a paused or held machine, and sets its clock."""
+    GrowMachineDisk: _aio.UnaryUnaryMultiCallable[_machine_pb2.GrowMachineDiskRequest, _machine_pb2.GrowMachineDiskResponse]  # type: ignore[assignment]
+    """Makes a machine's disk this large, and unpauses it. After a refusal the disk is as it was."""
     SnapshotMachine: _aio.UnaryUnaryMultiCallable[_machine_pb2.SnapshotMachineRequest, _machine_pb2.SnapshotMachineResponse]  # type: ignore[assignment]
     """Writes a machine's state to the store, durably. On failure the machine is left as it was.
     Of a lost machine it stores the disks alone, which can be started cold.
@@ -169,6 +173,14 @@ class MachineServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_machine_pb2.UnpauseMachineResponse, _abc.Awaitable[_machine_pb2.UnpauseMachineResponse]]:
         """Restarts the CPUs of a paused or held machine, and sets its clock."""
+
+    @_abc_1.abstractmethod
+    def GrowMachineDisk(
+        self,
+        request: _machine_pb2.GrowMachineDiskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_machine_pb2.GrowMachineDiskResponse, _abc.Awaitable[_machine_pb2.GrowMachineDiskResponse]]:
+        """Makes a machine's disk this large, and unpauses it. After a refusal the disk is as it was."""
 
     @_abc_1.abstractmethod
     def SnapshotMachine(

@@ -134,7 +134,10 @@ class VmmClient:
 
     async def boot_own_disks(self, sandbox: Sandbox) -> None:
         request = pb.StartMachineRequest(
-            machine=_ref(sandbox), own_disks=True, binding=await self._binding(sandbox)
+            machine=_ref(sandbox),
+            own_disks=True,
+            shape=sandbox.shape.to_proto(),
+            binding=await self._binding(sandbox),
         )
         try:
             await self._at(sandbox.address).StartMachine(request, timeout=_LONG)
@@ -152,6 +155,11 @@ class VmmClient:
     async def unpause(self, sandbox: Sandbox) -> None:
         request = pb.UnpauseMachineRequest(machine=_ref(sandbox))
         await self._at(sandbox.address).UnpauseMachine(request, timeout=_LONG)
+
+    async def grow_disk(self, sandbox: Sandbox, disk_mib: int) -> str:
+        """Gives why the guest's file system has not grown with its drive, if it has not."""
+        request = pb.GrowMachineDiskRequest(machine=_ref(sandbox), disk_mib=disk_mib)
+        return (await self._at(sandbox.address).GrowMachineDisk(request, timeout=_LONG)).problem
 
     async def align(self, sandbox: Sandbox) -> None:
         await (self.pause(sandbox) if sandbox.state is State.PAUSED else self.unpause(sandbox))

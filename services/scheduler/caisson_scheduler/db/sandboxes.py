@@ -197,7 +197,7 @@ _SAVE = """
         last_worker_id = coalesce($11, last_worker_id), driver = $12, emulated = $13, epoch = $14,
         image_id = $15, wake_after_start = $16, expire_time = $17, ingress = $18,
         deadline = $19, lifetime_start = $20, checkpoint_seconds = $21, preempted = $22,
-        {also}
+        cpus = $23, memory_mib = $24, disk_mib = $25, {also}
     WHERE id = $1 AND turn = $2 AND owner IS {owner} RETURNING *"""
 
 
@@ -223,6 +223,7 @@ def _saved_values(sandbox: Sandbox) -> tuple[Any, ...]:
         sandbox.lifetime_start,
         sandbox.checkpoint_seconds,
         sandbox.preempted or "",
+        *sandbox.shape,
     )
 
 
@@ -232,7 +233,7 @@ def _storable(text: str) -> str:
 
 async def begin(connection: Connection, sandbox: Sandbox, owner: int) -> Sandbox:
     """Records `sandbox.operation`, if nothing has happened since the sandbox was read."""
-    update = _SAVE.format(also="owner = $23, turn = turn + 1", owner="NULL")
+    update = _SAVE.format(also="owner = $26, turn = turn + 1", owner="NULL")
     query = f"WITH s AS ({update}) SELECT {_COLUMNS} FROM s"
     return _written(await connection.fetchrow(query, *_saved_values(sandbox), owner))
 
@@ -259,7 +260,7 @@ async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str)
     row = await connection.fetchrow(
         f"""WITH s AS ({update}),
             released AS (DELETE FROM holds WHERE sandbox_id = (SELECT id FROM s))
-        SELECT {_COLUMNS}, announce(s.id, s.scope, $23, s.state, $24) FROM s""",
+        SELECT {_COLUMNS}, record_event(s.id, s.scope, $26, s.state, $27) FROM s""",
         *_saved_values(sandbox),
         event,
         _storable(detail),
@@ -303,7 +304,7 @@ async def discard(connection: Connection, sandbox_id: str) -> None:
     """Removes a sandbox that never started."""
     await connection.execute(
         """WITH s AS (DELETE FROM sandboxes WHERE id = $1 AND state = 'starting' RETURNING id)
-        SELECT announce(id, '', '', '', '') FROM s""",
+        SELECT record_event(id, '', '', '', '') FROM s""",
         sandbox_id,
     )
 

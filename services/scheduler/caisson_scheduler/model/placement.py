@@ -79,6 +79,10 @@ class PlacementRequest:
     need: Need = Need.USUAL
     # When a need of WHOLE becomes one of TURN.
     turn_time: datetime | None = None
+    # It may start from a stored object of another shape.
+    reshapes: bool = False
+    # It has a VM of this shape on `prefer`, whose room the new one takes over.
+    replaces: Shape | None = None
 
     def of(self, sandbox: Sandbox) -> "PlacementRequest":
         """With the need of this sandbox."""
@@ -261,6 +265,16 @@ class Worker:
         return replace(bare, used_memory_mib=0, reserved_memory_mib=0)
 
     def takes(self, request: PlacementRequest, beside: Sequence[WarmVm] = ()) -> bool:
+        if request.replaces and self.id == request.prefer and self.sandboxes:
+            size = request.replaces.memory_mib
+            reserved = size if request.need is Need.RESERVED else 0
+            rest = replace(
+                self,
+                used_memory_mib=self.used_memory_mib - size,
+                reserved_memory_mib=self.reserved_memory_mib - reserved,
+                sandboxes=self.sandboxes - 1,
+            )
+            return rest.takes(replace(request, replaces=None), beside)
         its_turn = request.turn_time and request.turn_time <= self.heartbeat_time
         return self.fits(request.shape, beside, Need.TURN if its_turn else request.need)
 
@@ -314,6 +328,12 @@ def candidates(workers: Sequence[Worker], request: PlacementRequest) -> list[Wor
         raise CaissonError(
             Reason.NO_CAPACITY,
             "Every worker that could run this is of an earlier release, which has no recordings. "
+            "Upgrade one.",
+        )
+    if request.reshapes and not (able := [w for w in able if w.report.resizes]):
+        raise CaissonError(
+            Reason.NO_CAPACITY,
+            "Every worker that could run this is of an earlier release, which cannot resize. "
             "Upgrade one.",
         )
     # With none that can resume it, any worker will do to say what the snapshot lacks.
@@ -383,6 +403,7 @@ def _holder(workers: Sequence[Worker], request: PlacementRequest) -> list[Worker
     if not request.holds_disks or request.prefer in request.exclude:
         return []
     able = (w for w in workers if w.has_recordings or not request.recordings)
+    able = (w for w in able if w.report.resizes or not request.reshapes)
     return [w for w in able if w.id == request.prefer and w.online and w.takes(request)]
 
 

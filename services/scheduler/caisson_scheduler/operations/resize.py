@@ -81,7 +81,10 @@ class Resize(Restore):
         return True
 
     async def _request(self, connection: Connection, sandbox: Sandbox) -> PlacementRequest:
-        request = await super()._request(connection, replace(sandbox, shape=self.shape))
+        # A preempted sandbox is owed the room that it had, and no more.
+        preempted = sandbox.preempted if self.shape.memory_mib <= sandbox.shape.memory_mib else None
+        wanted = replace(sandbox, shape=self.shape, preempted=preempted)
+        request = await super()._request(connection, wanted)
         replaces = sandbox.shape if sandbox.state in RESIDENT else None
         return replace(request, holds_disks=bool(sandbox.worker_id), replaces=replaces)
 

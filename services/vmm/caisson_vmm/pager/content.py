@@ -24,7 +24,7 @@ _ZEROS = memoryview(bytes(SEGMENT))
 class Content:
     def __init__(self, folder: Path) -> None:
         record = served.read_record(folder)
-        self.size = record.content.size
+        self._size = record.content.size
         self._pieces = by_segment([*record.content.segments, *record.base.segments])
         self._has_data = record.writable or record.has_data
         # Never closed, so that they last for as long as any thread has this object.
@@ -32,6 +32,10 @@ class Content:
         self._touched: set[int] = set()
         self._log = (folder / served.TOUCHED).open("ab", 0)
         self._log_until = 0 if self._log.tell() else time.monotonic() + served.RECORDING_SECONDS
+
+    @property
+    def size(self) -> int:
+        return self._size
 
     def read(self, offset: int, into: memoryview, read_chunk: ReadChunk) -> None:
         # Before the data, since a writer marks a page only once its data is there.
@@ -85,6 +89,11 @@ class Drive(Content):
         # The segments whose marks may not be durable.
         marked = ((start * PAGE, end * PAGE) for start, end in data_ranges(self._owned))
         self._unflushed = pages_in(marked).keys() & self._pieces.keys()
+
+    @property
+    def size(self) -> int:
+        """The vmm may have lengthened it."""
+        return os.fstat(self._data.fileno()).st_size
 
     def write(self, offset: int, data: memoryview, read_chunk: ReadChunk) -> None:
         start, end = offset // PAGE * PAGE, min(-(-(offset + len(data)) // PAGE) * PAGE, self.size)

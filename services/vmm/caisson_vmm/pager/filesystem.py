@@ -1,6 +1,6 @@
-"""The file system's operations. It has one folder, which cannot be listed, and files of fixed size.
+"""The file system's operations. It has one folder, which cannot be listed.
 
-A jailed VMM can reach the mount, so what comes here is hostile.
+A jailed VMM can reach the mount, so what comes here is hostile. No request can make a file larger.
 """
 
 import errno

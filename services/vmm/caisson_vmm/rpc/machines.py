@@ -10,6 +10,7 @@ from caisson_lib.base.failpoints import failpoint
 from caisson_lib.base.tasks import Tasks
 from caisson_lib.model.preemption import preempted_during_call
 from caisson_proto.vmm.v1 import machine_pb2 as pb
+from caisson_vmm.machines import disk_growth
 from caisson_vmm.machines.manager import MachineManager
 from caisson_vmm.model.errors import CorruptError, storage_errors
 from caisson_vmm.snapshots.bases import Bases
@@ -72,6 +73,16 @@ class MachineServicer:
 
         await self.tasks.finish(unpause())
         return pb.UnpauseMachineResponse()
+
+    async def GrowMachineDisk(
+        self, request: pb.GrowMachineDiskRequest
+    ) -> pb.GrowMachineDiskResponse:
+        async def grow() -> str:
+            async with self.machines.locked(request.machine) as machine:
+                return await disk_growth.grow(machine, request.disk_mib)
+
+        with storage_errors(f"resize sandbox {request.machine.sandbox_id}"):
+            return pb.GrowMachineDiskResponse(problem=await self.tasks.finish(grow()))
 
     async def SnapshotMachine(
         self, request: pb.SnapshotMachineRequest

@@ -84,7 +84,7 @@ def take_changes(drive: Path, parent: StoredFile | None, running: bool) -> Delta
     if not (folder := served.folder_of(drive)):
         return Delta.of_file(drive)
     data, marks = folder / served.DATA, folder / served.CHANGED
-    changed = served.read_marks(marks)
+    changed, size = served.read_marks(marks), data.stat().st_size
     if running:
         served.write_marks(marks, changed, b"\0")
     else:
@@ -92,10 +92,10 @@ def take_changes(drive: Path, parent: StoredFile | None, running: bool) -> Delta
     if parent is not None:
         few = byte_count(changed) < _FEW_BYTES
         to_read = changed if few else common(changed, data_pages(data))
-        return Delta(parent.size, [Patch(data, to_read)], parent=parent, cleared=changed)
+        return Delta(size, [Patch(data, to_read)], parent=parent, cleared=changed)
     lower, own = served.read_record(folder).content, _own(folder)
     to_read = without(data_pages(data), without(pages_of(lower.segments), own))
-    return Delta(lower.size, [Patch(data, to_read)], parent=lower, cleared=own)
+    return Delta(size, [Patch(data, to_read)], parent=lower, cleared=own)
 
 
 def _own(folder: Path) -> Pages:

@@ -89,6 +89,7 @@ class HeartbeatSender:
             platform=self._platform,
             problem=self.health.problem,
             encrypts=True,
+            resizes=True,
         )
         report.MergeFrom(self.memory.report())
         if self.lease:
