@@ -57,7 +57,7 @@ async def test_an_idle_one_keeps_its_timeout_and_wakes_on_a_call(scheduler, work
 
 
 async def test_it_keeps_its_quota(scheduler, preempt):
-    await scheduler.call("SetQuota", scope="a", limits={"cpus": 1})
+    await scheduler.call("SetQuota", scope="a", quota={"cpus": 1})
     await preempt(await scheduler.create(caller="a"))
     with refused(Reason.QUOTA_EXCEEDED):
         await scheduler.create(caller="a", wait_seconds=0)

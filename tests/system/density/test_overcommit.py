@@ -53,7 +53,7 @@ def test_sixteen_idle_sandboxes_fit_in_the_memory_of_four(small, create):
     with pytest.raises(NoCapacityError, match="promised 8192 of 8192 MiB"):
         create(wait=0)
     assert {(box.refresh().state, box.info.shape.memory_mib) for box in boxes} == {("running", 512)}
-    assert "8 GiB/8 GiB" in small.cli("worker", "ls").stdout
+    assert "8G/8G" in small.cli("worker", "ls").stdout
 
 
 def test_all_fill_their_memory_and_nothing_is_lost(create):
