@@ -30,6 +30,7 @@ SUITES = (
     "startup",
     "telemetry",
     "scale",
+    "throughput",
 )
 
 
@@ -56,6 +57,7 @@ def bench(suites: Sequence[str], samples: int | None, as_json: bool, **template_
 
     Run it as root on an otherwise quiet worker. With no suite named, all are run. `scale` sets up
     a private cluster with simulated workers, and takes ten minutes and 5 GB in /var/tmp.
+    `throughput` sets up such a cluster too.
     `fetching` sets up a private installation, and takes 10 GB there. So does `density`, which
     needs 16 GB of memory.
     """

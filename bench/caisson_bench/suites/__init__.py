@@ -44,6 +44,8 @@ def run(suite: str, samples: int | None, **template_sizes: int) -> list[Figure]:
         return gateway.measure()
     if suite == "scale":
         return scale.measure(scale.Size(samples=samples or scale.Size.samples))
+    if suite == "throughput":
+        return scale.measure_throughput(scale.Size(rounds=samples or scale.Size.rounds))
     if suite == "fetching":
         return fetching.measure(load_settings(), samples or 3)
     if suite == "density":

@@ -9,7 +9,6 @@ import asyncpg
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.quota_pb2 import Quota
 from caisson_scheduler.model.metering import Reading
-from caisson_scheduler.model.shape import Shape
 
 # The column of each of a quota's fields.
 _COLUMNS = {
@@ -39,12 +38,6 @@ def _parse(row: asyncpg.Record) -> UsageRecord:
 async def check_storage(connection: Connection, scope: str, mebibytes: int) -> None:
     """Avoids work that the commit would refuse. It reserves nothing."""
     await connection.execute("SELECT check_quota($1, 0, 0, 0, $2)", scope, mebibytes)
-
-
-async def check_sandbox(connection: Connection, scope: str, shape: Shape) -> None:
-    """As `check_storage`, for one more sandbox."""
-    query = "SELECT check_quota($1, 1, $2, $3, $3::bigint + $4)"
-    await connection.execute(query, scope, *shape)
 
 
 async def set_quota(connection: Connection, scope: str, quota: Quota, clear: bool) -> Quota:
