@@ -94,12 +94,20 @@ groups:
           description: "`caisson worker ls` says which, and why."
 
       - alert: CaissonFleetNearlyFull
-        expr: max(caisson_fleet_memory_reserved_bytes / (caisson_fleet_memory_bytes > 0)) > 0.9
+        expr: max(1 - caisson_fleet_room_bytes / (caisson_fleet_empty_room_bytes > 0)) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Sandboxes hold {{ $value | humanizePercentage }} of the fleet's memory.
+          summary: Sandboxes hold {{ $value | humanizePercentage }} of the fleet's room.
           description: Add a worker, or suspend idle sandboxes sooner.
+
+      - alert: CaissonCallsWaiting
+        expr: max(caisson_queue_calls{waits_for="room"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls have been waiting for room for ten minutes, {{ $value }} of them now.
+          description: "`caisson queue` shows them. Add a worker."
 
       - alert: CaissonSandboxesLost
         expr: sum(increase(caisson_steps_total{step="lose", outcome="ok"}[15m])) > 5

@@ -5,6 +5,7 @@ global:
 
 rule_files:
   - alerts.yml
+  - scaling.yml
 
 scrape_configs:
   - job_name: caisson

@@ -79,6 +79,12 @@ async def test_a_create_waits_by_default_and_room_may_come_with_a_heartbeat(
     await calls.until(0)
 
 
+async def test_a_create_that_finds_room_does_not_touch_the_queue(scheduler, worker):
+    async with scheduler.runner.database.transaction() as connection, asyncio.timeout(60):
+        await connection.execute("LOCK waiters")
+        assert (await scheduler.create(wait_seconds=LONG)).id in worker.machines
+
+
 async def test_past_its_wait_or_the_operators_a_call_is_refused(scheduler, worker, calls):
     await scheduler.restart(max_wait_seconds=1)
     await fill(scheduler, worker)

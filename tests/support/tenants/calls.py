@@ -53,6 +53,13 @@ class Calls:
             call.cancel()
         return Answer("", "".join(map(_json, map(rpc.response.FromString, replies))))
 
+    def begin(self, key, name, fields):
+        """A unary call that goes on until it is cancelled."""
+        rpc = BY_NAME[name]
+        request = ParseDict(fields, rpc.request()).SerializeToString()
+        call = self._channel.unary_unary(f"/{rpc.name}")
+        return call.future(request, metadata=[("x-api-key", key)])
+
     def rest(self, key, name, fields, poke=None):
         rpc, headers = BY_NAME[name], {"authorization": f"Bearer {key}"}
         request, upload = ParseDict(fields, rpc.request()), None

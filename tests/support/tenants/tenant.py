@@ -98,7 +98,22 @@ class Tenant:
             if each["id"] not in kept and each["state"] != "SANDBOX_STATE_DELETED"
         ]
 
+    @cached_property
+    def waiting(self):
+        """A create that waits until `tidy`, since a volume has some of the quota that it needs."""
+        self.ask("CreateScope", scope=(path := f"{self.scope}/{self.name()}"))
+        self.ask("SetQuota", scope=path, quota={"storage_mib": 1024})
+        key = self.new_key(scope=path, role="ROLE_USE")["token"]
+        assert not self.calls.rest(key, "CreateVolume", {"name": self.name(), "size_mib": 16}).error
+        asked = {"scope": path, "shape": {"memory_mib": 512, "disk_mib": 512}, "wait_seconds": 600}
+        call = self.calls.begin(self.key, "CreateSandbox", asked)
+        wait_for(lambda: self.ask("ListQueue")["calls"], "the create to wait")
+        return call
+
     def tidy(self):
+        if call := vars(self).pop("waiting", None):
+            call.cancel()
+            wait_for(lambda: not self.ask("ListQueue")["calls"], "the create to leave")
         for sandbox_id in self._strays():
             self.ask("DeleteSandbox", sandbox_id=sandbox_id)
 

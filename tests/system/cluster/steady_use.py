@@ -82,7 +82,7 @@ class SteadyUse:
     def _push(self, number, client):
         def exceed():
             try:
-                Sandbox.create(client=client, scope=self._keeper.info.scope)
+                Sandbox.create(client=client, scope=self._keeper.info.scope, wait=0)
             except errors.QuotaExceededError:
                 return
             raise AssertionError("a sandbox was made beyond the quota")

@@ -36,7 +36,7 @@ def test_a_drain_moves_processes_volumes_and_secrets_and_a_leave_waits_for_room(
         assert "still has 1 sandboxes" in refused.stderr
         assert box.refresh().state == "running"
         with pytest.raises(NoCapacityError, match="being drained"):
-            Sandbox.create(client=client)
+            Sandbox.create(client=client, wait=0)
         cluster.cli("worker", "undrain", "two")
 
         two.cli("cluster", "leave")

@@ -236,4 +236,4 @@ def test_a_full_worker(box):
     box.resume()
     (worker,) = box.client.workers.list()
     with pytest.raises(errors.NoCapacityError, match="delete a sandbox"):
-        Sandbox.create(memory=worker.capacity.memory_mib)
+        Sandbox.create(memory=worker.capacity.memory_mib, reserve_memory=True, wait=0)

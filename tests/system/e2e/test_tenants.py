@@ -235,7 +235,7 @@ def test_quotas_rates_and_usage_from_the_command_line_and_the_sdk(installation):
     key = Client.default().keys.create(scope=scope, role="admin").token
     with Client(api_key=key) as client, Sandbox.create(client=client, scope=f"{scope}/a") as box:
         with pytest.raises(errors.QuotaExceededError, match=f"{scope} past its quota of 1 sandb"):
-            Sandbox.create(client=client, scope=f"{scope}/b")
+            Sandbox.create(client=client, scope=f"{scope}/b", wait=0)
         with pytest.raises(errors.PermissionDeniedError):
             client.quotas.set(scope, sandboxes=2)
         assert client.quotas.set(f"{scope}/b", memory=0).memory_mib == 0

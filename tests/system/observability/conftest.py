@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import secrets
 import shutil
 import sys
@@ -33,7 +34,8 @@ METRICS_PORT, CLUSTERED_PORT = 9470, 9480
 def prometheus_in(namespace, folder):
     """With the shipped configuration, made quicker and given one more target."""
     shipped = (MONITORING / "prometheus.yml").read_text()
-    text = shipped.replace("15s", "2s").replace("alerts.yml", str(MONITORING / "alerts.yml"))
+    text = shipped.replace("15s", "2s")
+    text = re.sub(r"\w+\.yml", lambda name: str(MONITORING / name[0]), text)
     more = {"job_name": "cluster", "static_configs": [{"targets": [f"127.0.0.1:{CLUSTERED_PORT}"]}]}
     (folder / "prometheus.yml").write_text(f"{text}  - {json.dumps(more)}\n")
     command = [

@@ -76,6 +76,8 @@ def test_the_gauges_and_counters_tell_what_the_job_did(stage):
     becomes(stage, "sum(caisson_database_up)", 2)
     becomes(stage, "sum(caisson_census_ok)", 6)
     becomes(stage, "caisson_secret_uses_total", 1)
+    becomes(stage, "caisson:fleet_load > bool 0", 1)
+    becomes(stage, "caisson:workers_wanted", 1)
     becomes(stage, 'caisson_audit_records_total{kind="request", outcome="allowed"}', 1)
     becomes(stage, 'sum(caisson_audit_records_total{outcome="denied"}) > bool 0', 1)
     becomes(stage, 'caisson_calls_total{protocol="rest", method="CreateSandbox"}', 1)
@@ -112,7 +114,7 @@ def test_an_outage_raises_its_alerts(outage):
 
 
 def test_every_alert_reads_series_that_exist(stage, outage):
-    rules = stage.prometheus.rules()
+    rules = {n: r for n, r in stage.prometheus.rules().items() if r["type"] == "alerting"}
     assert len(rules) == (MONITORING / "alerts.yml").read_text().count("- alert:")
     for name, rule in rules.items():
         assert rule["health"] == "ok", rule
