@@ -79,12 +79,13 @@ BEGIN
     END IF;
 END $$;
 
--- Only earlier releases call it. They publish nothing by themselves.
+-- Only earlier releases call it. Until one of this release runs, no one else publishes or posts.
 CREATE OR REPLACE FUNCTION announce(sandbox_id text, scope text, kind text, state text, detail text)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM record_event(sandbox_id, scope, kind, state, detail);
     PERFORM publish_events();
+    PERFORM post_charges();
 END $$;
 
 -- Usage -------------------------------------------------------------------------------------------
@@ -274,9 +275,15 @@ END $$;
 -- scope holds no more than 7/8 of it, so that all 16 together cannot pass it. Whatever is larger,
 -- or nearer to the limit, takes all the slots, and so sees every charge before it.
 CREATE FUNCTION admit(account text, growth bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    first integer := floor(random() * 16);
 BEGIN
     BEGIN
-        PERFORM pg_advisory_xact_lock(100 + (txid_current() % 16)::integer, hashtext(account));
+        IF NOT EXISTS (SELECT FROM generate_series(first, first + 15) AS slot
+            WHERE pg_try_advisory_xact_lock(100 + slot % 16, hashtext(account)))
+        THEN
+            PERFORM pg_advisory_xact_lock(100 + first, hashtext(account));
+        END IF;
         IF NOT EXISTS (SELECT FROM limits_on(account, growth)
             WHERE more > most / 128 OR held > most - 16 * (most / 128))
         THEN
