@@ -55,13 +55,16 @@ async def test_a_tenants_charges_do_not_wait_for_each_other(cluster, database, q
     assert await stored(database, "") == 50
 
 
-@pytest.mark.parametrize(("held", "more"), [(0, QUOTA - 9), (QUOTA - 10, 1), (QUOTA - 19, 10)])
+@pytest.mark.parametrize(
+    ("held", "first", "more"),
+    [(0, 10, QUOTA - 9), (0, 700, QUOTA - 699), (QUOTA - 10, 10, 1), (QUOTA - 19, 10, 10)],
+)
 async def test_a_large_charge_or_one_near_the_limit_counts_those_under_way(
-    cluster, database, held, more
+    cluster, database, held, first, more
 ):
     await limit(database, "a", QUOTA)
     await charge(database, "a", held)
-    async with charging(cluster, "a/x", 10):
+    async with charging(cluster, "a/x", first):
         second = await blocked(cluster, charge(database, "a/y", more))
     with refused(Reason.QUOTA_EXCEEDED):
         await second
