@@ -158,7 +158,7 @@ class Replicas:
             yield Vault(channel, home=home)
 
     @asynccontextmanager
-    async def spawn(self, name="a"):
+    async def spawn(self, name="a", **variables):
         """A replica in a process of its own, with failpoints, which ends in `kill -9`."""
         with self._home(name) as home:
             env = {k: v for k, v in os.environ.items() if not k.startswith("CAISSON_")} | {
@@ -167,7 +167,7 @@ class Replicas:
                 "CAISSON_VAULT_ROOT_KEY_FILE": str(self.key_file),
                 "CAISSON_TEST_FAILPOINTS": str(self.folder),
             }
-            process = subprocess.Popen([sys.executable, "-m", "caisson_vault"], env=env)
+            process = subprocess.Popen([sys.executable, "-m", "caisson_vault"], env=env | variables)
             try:
                 while not (home.runtime / "vault.sock").exists():
                     assert process.poll() is None
@@ -181,15 +181,30 @@ class Replicas:
                 process.kill()
                 process.wait()
 
-    async def sql(self, query, *arguments):
+    @asynccontextmanager
+    async def connected(self):
         """Goes behind the vault's back."""
         connection = await asyncpg.connect(
             self.database_url, server_settings={"search_path": "vault"}
         )
         try:
-            return await connection.fetch(query, *arguments)
+            yield connection
         finally:
             await connection.close()
+
+    async def sql(self, query, *arguments):
+        async with self.connected() as connection:
+            return await connection.fetch(query, *arguments)
+
+    async def until_waiting(self, sessions=1):
+        """Until that many wait for a lock."""
+        query = """
+            SELECT FROM pg_stat_activity
+            WHERE datname = current_database() AND wait_event_type = 'Lock'
+        """
+        async with asyncio.timeout(30):
+            while len(await self.sql(query)) < sessions:
+                await asyncio.sleep(0.01)
 
     async def dump(self):
         """Every row, as text, with bytes in hex."""

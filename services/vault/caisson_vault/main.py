@@ -1,7 +1,8 @@
 """Puts the vault together."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -43,11 +44,19 @@ from caisson_vault.secrets.secrets import Secrets
 from caisson_vault.secrets.unseal import unseal_keys
 
 COMPACT_SECONDS = 5.0
+FLUSH_SECONDS = 0.5
 _ANCHOR = "audit-anchor.json"
 
 
 def own_files(settings: Settings) -> list[Path]:
     return [root_key_path(settings), settings.home.state("vault") / _ANCHOR]
+
+
+async def _flush_at_stop(db: AuditedDatabase) -> None:
+    """If the database is away, the next vault to run does it."""
+    with suppress(CaissonError, TimeoutError):
+        async with asyncio.timeout(2):
+            await db.flush()
 
 
 @asynccontextmanager
@@ -68,7 +77,9 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         except CaissonError as error:
             raise SystemExit(f"The vault cannot start. {error.message}") from None
         stack.push_async_callback(log.checkpoint.save)
+        stack.push_async_callback(_flush_at_stop, db)
         tasks = await stack.enter_async_context(Tasks())
+        tasks.every(FLUSH_SECONDS, db.flush)
         tasks.every(1, log.checkpoint.save)
         tasks.every(3600, partial(erase_unused, db))
         if days := settings.vault.audit_retention_days:
@@ -77,11 +88,11 @@ async def running(settings: Settings) -> AsyncIterator[None]:
             compactor = AuditCompactor(db, bound)
             await compactor.begin()
             tasks.every(COMPACT_SECONDS, compactor.compact)
-        changes, writer = ChangeFeed(database), EgressWriter(database, log)
+        changes, writer = ChangeFeed(database), EgressWriter(db)
         tasks.every(0.25, changes.listen)
         tasks.every(3600, writer.forget_old_spools)
         tasks.spawn(writer.run())
-        members, reader = MembershipServicer(db, settings.cluster), AuditReader(database, log)
+        members, reader = MembershipServicer(db, settings.cluster), AuditReader(db)
         keys, scopes = ApiKeys(db, settings.vault.max_keys), Scopes(db, settings.vault.max_scopes)
         secrets, grants = Secrets(db, keyring, settings.vault.max_secrets), Grants(db, keyring)
         minter = await stack.enter_async_context(Minter(db, keyring, settings.netgw))

@@ -36,8 +36,11 @@ async def test_records_hold_no_query_and_are_bounded(vault):
     assert (short.path, short.worker_id, len(long.path)) == ("/a", "w1", 1024)
     with refused(Reason.LIMIT_EXCEEDED):
         await vault.log(*[request_record()] * 4097)
-    with refused(Reason.INVALID_ARGUMENT):
-        await vault.log(request_record("nul\0"))
+    for unstorable in ({"sandbox_id": "nul\0"}, {"scope": "s" * 1025}, {"scope": "caf\xe9"}):
+        with refused(Reason.INVALID_ARGUMENT, "ASCII"):
+            await vault.log(request_record(**unstorable))
+    with refused(Reason.INVALID_ARGUMENT, "ASCII"):
+        await vault.grant("b" * 1025, [])
     await vault.log()
 
 
@@ -119,7 +122,10 @@ async def test_tampering_shows_even_to_a_new_replica_and_after_more_is_written(r
 async def test_a_database_put_back_to_an_earlier_state_shows_against_the_checkpoint(replicas):
     async with replicas.start("a") as vault:
         await vault.log(*[request_record()] * 3)
-        (head,) = await replicas.sql("SELECT * FROM audit_ends WHERE name = 'head'")
+        assert (await vault.VerifyAudit()).intact
+        (head,) = await replicas.sql(
+            "SELECT name, sequence, link, seal FROM audit_ends WHERE name = 'head'"
+        )
         await vault.log(*[request_record()] * 2)
     await replicas.sql(CUT)
     await replicas.sql("UPDATE audit_ends SET sequence=$2, link=$3, seal=$4 WHERE name=$1", *head)

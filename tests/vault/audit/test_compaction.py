@@ -208,6 +208,7 @@ async def test_rows_relabelled_to_fill_a_group_make_the_vault_remove_nothing(rep
     async with replicas.start(max_audit_records=20) as vault:
         await vault.log(request_record("target", scope="acme"))
         await vault.log(*(request_record(scope=f"other{n}") for n in range(40)))
+        assert (await vault.VerifyAudit()).intact
         await replicas.sql("UPDATE audit SET (scope, sandbox_id) = ('acme', 'target')")
         await vault.log(*[request_record("target", scope="acme")] * 20)
         records = await vault.trimmed(lambda records: records[-1].action == "audit.trim")

@@ -112,9 +112,9 @@ async def test_a_use_that_cannot_be_recorded_is_neither_allowed_nor_counted(vaul
     await vault.grant()
     use = await vault.use_of()
     assert await vault.spend(use) == [None]
-    await replicas.sql("ALTER TABLE audit ADD CONSTRAINT full_disk CHECK (false) NOT VALID")
+    await replicas.sql("ALTER TABLE audit_pending ADD CONSTRAINT full_disk CHECK (false) NOT VALID")
     with refused(Reason.INTERNAL):
         await vault.spend(use)
-    await replicas.sql("ALTER TABLE audit DROP CONSTRAINT full_disk")
+    await replicas.sql("ALTER TABLE audit_pending DROP CONSTRAINT full_disk")
     assert (await vault.spend(use, use)).count(None) == 1
     assert (await vault.VerifyAudit()).intact

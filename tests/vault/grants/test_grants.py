@@ -53,7 +53,13 @@ async def test_a_gateway_hears_of_changes_made_on_another_replica(vault, other):
         assert await next_change(stream) == ["acme/x"]
         await other.secret(scope="acme")
         assert await next_change(stream) == ["acme"]
+        for sandbox_id, worker_id in (("elsewhere", "w2"), ("box", "w1")):
+            await other.grant(sandbox_id, scope="acme", worker_id=worker_id)
+            await other.grant(sandbox_id, scope="acme", worker_id="w3")
+        assert await next_change(stream) == ["box"]
         await other.grant(scope="acme")
+        assert await next_change(stream) == ["box"]
+        await other.RevokeGrant(sandbox_id="box")
         assert await next_change(stream) == ["box"]
         await other.DeleteSecret(name="TOKEN", scope="acme")
         assert await next_change(stream) == ["acme"]

@@ -26,7 +26,7 @@ from caisson_vault.model.hash_chain import Position
 
 log = logging.getLogger(__name__)
 
-# Every use of a secret waits while a batch holds the head.
+# Changes and readers wait while a batch holds the head.
 _BATCH = 1000
 # If one row in a hundred is forged, a sample misses them all once in 20,000 times.
 _SAMPLE = 1000
@@ -103,7 +103,7 @@ class AuditCompactor:
         return genuine
 
     async def _remove(self, group: Group, owners: Mapping[int, Owner], unwanted: list[int]) -> None:
-        async with self._db.transaction() as tx:
+        async with self._db.transaction(exclusive=False) as tx:
             genuine = await self._genuine(tx.connection, group, owners, unwanted)
             summaries = summarise([record for record, _ in genuine])
             if group.category == Category.SUMMARIES and len(summaries) > len(genuine) // 2:

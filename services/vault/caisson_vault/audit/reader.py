@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from caisson_lib.base.errors import CaissonError, Reason
-from caisson_lib.database import Connection, Database
+from caisson_lib.database import Connection
 from caisson_lib.model.scopes import within
 from caisson_proto.api.v1.audit_pb2 import (
     AuditRecord,
@@ -15,7 +15,7 @@ from caisson_proto.api.v1.audit_pb2 import (
     SearchAuditResponse,
     VerifyAuditResponse,
 )
-from caisson_vault.audit.log import AuditLog
+from caisson_vault.audit.transaction import AuditedDatabase
 from caisson_vault.db import audit, audit_gaps
 from caisson_vault.model.audit_query import AuditQuery
 from caisson_vault.model.hash_chain import Position, Row, end_of, missing
@@ -29,9 +29,11 @@ MAX_SEARCHED = 20_000
 
 
 class AuditReader:
-    def __init__(self, database: Database, log: AuditLog) -> None:
-        self._log = log
-        self._database = database
+    """Each call first chains what is pending, so that it sees all that was committed before it."""
+
+    def __init__(self, db: AuditedDatabase) -> None:
+        self._log = db.log
+        self._db = db
 
     async def read(
         self,
@@ -42,18 +44,17 @@ class AuditReader:
         *,
         follow: bool = False,
     ) -> AsyncIterator[ReadAuditResponse]:
+        await self._db.flush()
         if last is not None:
-            before = await self._database.query(audit.before_last, scope, sandbox_id, last)
+            before = await self._db.query(audit.before_last, scope, sandbox_id, last)
             after = max(after, before)
         if follow:
             yield ReadAuditResponse(cursor=after)
         while True:
-            # Records commit in order, so none can turn up later at or below this one.
-            newest = await self._database.query(audit.newest)
+            # Records are chained in order, so none can turn up later at or below this one.
+            newest = await self._db.query(audit.newest)
             while after < newest:
-                page = await self._database.query(
-                    audit.bodies, scope, sandbox_id, after, newest, _PAGE
-                )
+                page = await self._db.query(audit.bodies, scope, sandbox_id, after, newest, _PAGE)
                 after = page[-1][0] if len(page) == _PAGE else newest
                 if page:
                     yield ReadAuditResponse(records=[_parse(*row) for row in page], cursor=after)
@@ -66,10 +67,11 @@ class AuditReader:
         size, weight = request.page_size or DEFAULT_PAGE_SIZE, 0
         before = read_number(request.page_token)
         if before is None:
-            page.cursor = await self._database.query(audit.newest)
+            await self._db.flush()
+            page.cursor = await self._db.query(audit.newest)
             before = page.cursor + 1
         for _ in range(MAX_SEARCHED // _PAGE):
-            rows = await self._database.query(
+            rows = await self._db.query(
                 audit.backwards, scope, request.sandbox_id, request.after, before, _PAGE
             )
             for sequence, body in rows:
@@ -91,9 +93,10 @@ class AuditReader:
 
     async def verify(self, scope: str, after: int) -> VerifyAuditResponse:
         """Checks every scope's records, as they share one chain, and counts those of `scope`."""
+        await self._db.flush()
         checkpoint = self._log.checkpoint.position
         async with (
-            self._database.connection() as connection,
+            self._db.connection() as connection,
             connection.transaction(isolation="repeatable_read", readonly=True),
         ):
             head, _ = await audit.end(connection, "head")

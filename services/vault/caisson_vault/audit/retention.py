@@ -8,7 +8,7 @@ from caisson_vault.audit.transaction import AuditedDatabase
 from caisson_vault.db import audit
 from caisson_vault.model.hash_chain import Row, end_of
 
-# Every use of a secret waits while a batch holds the head.
+# Changes and readers wait while a batch holds the head.
 _BATCH = 2000
 
 
@@ -20,7 +20,7 @@ async def expire_records(db: AuditedDatabase, days: float) -> None:
 
 async def _expire_batch(db: AuditedDatabase, cutoff: float) -> bool:
     """Whether there may be more."""
-    async with db.transaction() as tx:
+    async with db.transaction(exclusive=False) as tx:
         start, seal = await audit.end(tx.connection, "start")
         chain, position = db.log.chain, start
         entries = await audit.entries(tx.connection, start.sequence, _BATCH)

@@ -54,7 +54,7 @@ class ApiKeys:
         raise CaissonError(Reason.UNAUTHENTICATED, "The token's API key is not known here.")
 
     async def issue_root(self) -> str:
-        async with self._db.transaction() as tx:
+        async with self._db.transaction(exclusive=False) as tx:
             issued = await _issue(tx, key_pb2.Key(name="caisson up", role=ROLE_ADMIN), None)
         return issued.token
 
@@ -70,7 +70,7 @@ class ApiKeys:
         ends = []
         if request.expires_in_seconds:
             ends.append(datetime.now(UTC) + timedelta(seconds=request.expires_in_seconds))
-        async with self._db.transaction() as tx:
+        async with self._db.transaction(exclusive=False) as tx:
             if issuer := await keys.by_id(tx.connection, caller.key_id):
                 # The api may still remember a key that has just ended. It must not issue one.
                 if why := _why_ended(issuer):
@@ -99,7 +99,7 @@ class ApiKeys:
     async def revoke(
         self, caller: Caller, request: key_pb2.RevokeKeyRequest
     ) -> key_pb2.RevokeKeyResponse:
-        async with self._db.transaction() as tx:
+        async with self._db.transaction(exclusive=False) as tx:
             key = await keys.by_id(tx.connection, request.key_id)
             if key is None or not within(key.scope, caller.scope):
                 # The text is not repeated, as it may be a whole key given in place of its id.

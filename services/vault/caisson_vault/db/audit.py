@@ -1,6 +1,7 @@
 """The audit log's rows and its two ends."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
@@ -8,49 +9,61 @@ from caisson_lib.model.scopes import tenant_of
 from caisson_vault.db import audit_gaps, within_sql
 from caisson_vault.model.audit_bounds import Category
 from caisson_vault.model.hash_chain import Gap, Position, Row, first_of
-from caisson_vault.model.usage_limiter import UsageUpdate
+from caisson_vault.model.pending_batches import Progress
 
 # As the index `audit_by_tenant` spells it.
 TENANT = "split_part(scope, '/', 1)"
-# unnest cannot take ragged arrays, so each meter's slices travel as the text of an array.
 _APPEND = """
-    WITH moved AS (
-        UPDATE audit_ends SET sequence = $2, link = $3, seal = $4
-        WHERE name = 'head' AND ($1::bytea IS NULL OR link = $1) RETURNING 1
-    ), recorded AS (
+    WITH recorded AS (
         INSERT INTO audit (sequence, scope, sandbox_id, body, link, category)
         SELECT * FROM unnest(
-            $5::bigint[], $6::text[], $7::text[], $8::bytea[], $9::bytea[], $10::smallint[])
-        WHERE EXISTS (SELECT FROM moved)
-    ), delivered AS (
-        INSERT INTO spools (worker_id, id, delivered)
-        SELECT * FROM unnest($16::text[], $17::text[], $18::bigint[])
-        WHERE EXISTS (SELECT FROM moved)
-        ON CONFLICT (worker_id, id) DO UPDATE SET delivered = excluded.delivered
-    ), counted AS (
-        INSERT INTO meters (owner, sandbox_id, uses, slice_times, slice_counts)
-        SELECT owner, sandbox_id, uses, times::float8[], counts::bigint[]
-        FROM unnest($11::bigint[], $12::text[], $13::bigint[], $14::text[], $15::text[])
-            AS meter (owner, sandbox_id, uses, times, counts)
-        WHERE EXISTS (SELECT FROM moved)
-        ON CONFLICT (owner, sandbox_id) DO UPDATE SET
-            uses = excluded.uses,
-            slice_times = excluded.slice_times,
-            slice_counts = excluded.slice_counts
+            $4::bigint[], $5::text[], $6::text[], $7::bytea[], $8::bytea[], $9::smallint[])
+    ), advanced AS (
+        INSERT INTO audit_writers (writer, number, seal, sequence, link)
+        SELECT *, $1::bigint, $2::bytea FROM unnest($10::uuid[], $11::bigint[], $12::bytea[])
+        ON CONFLICT (writer) DO UPDATE SET
+            number = excluded.number, seal = excluded.seal, sequence = $1, link = $2
     )
-    SELECT EXISTS (SELECT FROM moved)
+    UPDATE audit_ends SET sequence = $1, link = $2, seal = $3, versioned_sequence = $1,
+        version = version + (sequence <> versioned_sequence)::integer
+    WHERE name = 'head'
 """
 
 
-async def end(connection: Connection, name: str, *, lock: bool = False) -> tuple[Position, bytes]:
-    """The `start` or the `head`, and its seal."""
-    query = "SELECT sequence, link, seal FROM audit_ends WHERE name = $1"
-    row = await connection.fetchrow(f"{query} FOR UPDATE" if lock else query, name)
+def _found(row: Any, name: str) -> Any:
     if row is None:
         raise CaissonError(
             Reason.INTERNAL, f"The audit log's {name} was removed from the database. Restore it."
         )
-    return Position(row[0], row[1]), row[2]
+    return row
+
+
+async def end(connection: Connection, name: str) -> tuple[Position, bytes]:
+    """The `start` or the `head`, and its seal."""
+    query = "SELECT sequence, link, seal FROM audit_ends WHERE name = $1"
+    sequence, link, seal = _found(await connection.fetchrow(query, name), name)
+    return Position(sequence, link), seal
+
+
+async def lock_head(connection: Connection) -> tuple[Position, bytes, int]:
+    """Gives its seal, and the newest record's sequence from before any wait for the lock."""
+    # FOR UPDATE would hold off `hold_version` too.
+    query = """
+        UPDATE audit_ends SET version = version WHERE name = 'head'
+        RETURNING sequence, link, seal, (SELECT coalesce(max(sequence), 0) FROM audit)
+    """
+    sequence, link, seal, newest = _found(await connection.fetchrow(query), "head")
+    return Position(sequence, link), seal, newest
+
+
+async def raise_version(connection: Connection) -> None:
+    """Waits for all who hold the version, and holds off others until the transaction ends."""
+    await connection.execute(
+        """
+        UPDATE audit_ends SET version = version + 1 WHERE name = 'head'
+        RETURNING pg_advisory_xact_lock(hashtext('vault version'))
+        """
+    )
 
 
 async def set_end(connection: Connection, name: str, position: Position, seal: bytes) -> None:
@@ -66,34 +79,20 @@ async def cut_start(connection: Connection, position: Position, seal: bytes) -> 
 
 async def append(
     connection: Connection,
-    expected: Position | None,
     head: Position,
     seal: bytes,
     new_rows: Sequence[Row],
-    usage: UsageUpdate,
-) -> bool:
-    """Writes all or, if the head is not where it is expected, nothing."""
-    meters, spools = usage
-    moved: bool = await connection.fetchval(
+    progress: Sequence[Progress],
+) -> None:
+    await connection.execute(
         _APPEND,
-        expected.link if expected else None,
         *head,
         seal,
         *zip(*new_rows, strict=True),
-        [owner for owner, _ in meters],
-        [sandbox_id for _, sandbox_id in meters],
-        [meter.uses for meter in meters.values()],
-        [_array(meter.times) for meter in meters.values()],
-        [_array(meter.counts) for meter in meters.values()],
-        [worker_id for worker_id, _ in spools],
-        [spool_id for _, spool_id in spools],
-        list(spools.values()),
+        [each.writer for each in progress],
+        [each.number for each in progress],
+        [each.seal for each in progress],
     )
-    return moved
-
-
-def _array(numbers: Sequence[float]) -> str:
-    return "{" + ",".join(map(repr, numbers)) + "}"
 
 
 async def newest(connection: Connection) -> int:

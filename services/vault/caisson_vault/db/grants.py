@@ -1,21 +1,20 @@
-"""Sandboxes' grants, and the meters of their secrets."""
+"""Sandboxes' grants."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from caisson_lib.database import Connection
 from caisson_proto.api.v1.policy_pb2 import Policy
 from caisson_proto.api.v1.secret_pb2 import Binding
+from caisson_vault.db.audit_pending import Change
 from caisson_vault.db.secrets import label_of
 from caisson_vault.model.envelopes import Envelope
-from caisson_vault.model.limits import Meter
-from caisson_vault.model.usage_limiter import MeterKey
+from caisson_vault.model.usage_limiter import NO_VERSION
 
-_HELD = """
-    grants JOIN granted_secrets granted USING (sandbox_id)
-    JOIN secrets ON (secrets.scope, secrets.name) = (granted.secret_scope, granted.name)
-        AND (secrets.shared OR secrets.scope = grants.scope)
+IS_HELD = """
+    (secrets.scope, secrets.name) = (granted.secret_scope, granted.name)
+    AND (secrets.shared OR secrets.scope = grants.scope)
 """
+_HELD = f"grants JOIN granted_secrets granted USING (sandbox_id) JOIN secrets ON {IS_HELD}"
 
 
 class GrantedSecret(NamedTuple):
@@ -32,17 +31,12 @@ class StoredGrant(NamedTuple):
     pins: dict[str, GrantedSecret]
 
 
-class SecretGrant(NamedTuple):
-    """One secret that one sandbox can use."""
+class GrantState(NamedTuple):
+    """A sandbox's grant if it has one, and what a change to it must find unchanged."""
 
-    sandbox_id: str
-    scope: str
-    worker_id: str
-    name: str
-    secret_id: int
-    revision: int
-    rate: str
-    budget: int | None
+    grant: StoredGrant | None
+    revision: int | None
+    version: int
 
 
 class SealedSecret(NamedTuple):
@@ -54,66 +48,32 @@ class SealedSecret(NamedTuple):
     envelope: Envelope
 
 
-async def get(connection: Connection, sandbox_id: str) -> StoredGrant | None:
-    rows = await connection.fetch(
-        "SELECT * FROM grants LEFT JOIN granted_secrets USING (sandbox_id) WHERE sandbox_id = $1",
-        sandbox_id,
-    )
-    if not rows:
-        return None
-    pins = {
-        r["name"]: GrantedSecret(r["secret_scope"], r["placeholder"]) for r in rows if r["name"]
-    }
-    first = rows[0]
-    return StoredGrant(first["scope"], first["worker_id"], Policy.FromString(first["policy"]), pins)
-
-
-async def put(connection: Connection, sandbox_id: str, grant: StoredGrant) -> None:
-    await connection.execute(
+async def get(connection: Connection, sandbox_id: str) -> GrantState:
+    row = await connection.fetchrow(
         """
-        WITH unpinned AS (DELETE FROM granted_secrets WHERE sandbox_id = $1)
-        INSERT INTO grants (sandbox_id, scope, worker_id, policy) VALUES ($1, $2, $3, $4)
-        ON CONFLICT (sandbox_id) DO UPDATE SET scope = $2, worker_id = $3, policy = $4
-        """,
-        *(sandbox_id, grant.scope, grant.worker_id, grant.policy.SerializeToString()),
-    )
-    if grant.pins:
-        await connection.executemany(
-            """
-            INSERT INTO granted_secrets (sandbox_id, name, secret_scope, placeholder)
-            VALUES ($1, $2, $3, $4)
-            """,
-            [(sandbox_id, name, *pin) for name, pin in grant.pins.items()],
-        )
-
-
-async def delete(connection: Connection, sandbox_id: str) -> str | None:
-    """Gives the grant's scope, if there was one."""
-    scope: str | None = await connection.fetchval(
-        """
-        WITH uncounted AS (DELETE FROM meters WHERE sandbox_id = $1 AND sandbox_id <> '')
-        DELETE FROM grants WHERE sandbox_id = $1 RETURNING scope
+        SELECT version, grants.xmin, scope, worker_id, policy, ARRAY(
+            SELECT (name, secret_scope, placeholder) FROM granted_secrets WHERE sandbox_id = $1)
+        FROM audit_ends LEFT JOIN grants ON sandbox_id = $1 WHERE name = 'head'
         """,
         sandbox_id,
     )
-    return scope
+    if row is None or row["xmin"] is None:
+        return GrantState(None, None, row["version"] if row else NO_VERSION)
+    version, revision, scope, worker_id, policy, granted = row
+    pins = {name: GrantedSecret(*pin) for name, *pin in granted}
+    grant = StoredGrant(scope, worker_id, Policy.FromString(policy), pins)
+    return GrantState(grant, revision, version)
 
 
-async def placements(connection: Connection, sandbox_ids: list[str]) -> list[tuple[str, str, str]]:
-    """The id, scope and worker of each sandbox that has a grant."""
-    query = "SELECT sandbox_id, scope, worker_id FROM grants WHERE sandbox_id = ANY($1)"
-    return [(row[0], row[1], row[2]) for row in await connection.fetch(query, sandbox_ids)]
+def put(sandbox_id: str, revision: int | None, grant: StoredGrant) -> Change:
+    row = sandbox_id, revision, grant.scope, grant.worker_id, grant.policy.SerializeToString()
+    scopes = [pin.secret_scope for pin in grant.pins.values()]
+    placeholders = [pin.placeholder for pin in grant.pins.values()]
+    return Change("put_grant", (*row, list(grant.pins), scopes, placeholders))
 
 
-async def secret_grants(connection: Connection, sandbox_ids: list[str]) -> list[SecretGrant]:
-    rows = await connection.fetch(
-        f"""
-        SELECT sandbox_id, grants.scope, worker_id, secrets.name, id, revision, rate, budget
-        FROM {_HELD} WHERE sandbox_id = ANY($1) AND worker_id <> ''
-        """,
-        sandbox_ids,
-    )
-    return [SecretGrant(*row) for row in rows]
+def delete(sandbox_id: str, revision: int | None) -> Change:
+    return Change("delete_grant", (sandbox_id, revision))
 
 
 async def bindings(connection: Connection, sandbox_id: str) -> dict[str, Binding]:
@@ -140,16 +100,3 @@ async def sealed_secrets(
         )
         for scope, name, revision, binding, shown, *sealed in rows
     ]
-
-
-async def meters(connection: Connection, keys: Collection[MeterKey]) -> dict[MeterKey, Meter]:
-    """Counts of use. They are written with the audit records, in `audit.append`."""
-    rows = await connection.fetch(
-        """
-        SELECT owner, sandbox_id, uses, slice_times, slice_counts
-        FROM meters JOIN unnest($1::bigint[], $2::text[]) AS wanted (owner, sandbox_id)
-        USING (owner, sandbox_id)
-        """,
-        *zip(*keys, strict=True),
-    )
-    return {(owner, sandbox_id): Meter(*counts) for owner, sandbox_id, *counts in rows}

@@ -14,14 +14,18 @@ _CHANNEL = "caisson_rights"
 class Notification(NamedTuple):
     is_scope: bool
     name: str
+    # The one worker that it is for, or empty for all.
+    worker_id: str
 
 
 async def scope_changed(connection: Connection, scope: str) -> None:
     await connection.execute("SELECT pg_notify($1, $2)", _CHANNEL, f"scope:{scope}")
 
 
-async def sandbox_changed(connection: Connection, sandbox_id: str) -> None:
-    await connection.execute("SELECT pg_notify($1, $2)", _CHANNEL, f"sandbox:{sandbox_id}")
+async def sandbox_changed(connection: Connection, sandbox_id: str, worker_id: str) -> None:
+    # Release 0.1.0 takes any kind but `scope` for a sandbox.
+    payload = f"sandbox {worker_id.encode().hex()}:{sandbox_id}"
+    await connection.execute("SELECT pg_notify($1, $2)", _CHANNEL, payload)
 
 
 async def ping(connection: Connection, timeout: float) -> None:
@@ -36,7 +40,8 @@ async def listening(
 
     def on_notify(_connection: object, _pid: int, _channel: str, payload: object) -> None:
         kind, _, name = str(payload).partition(":")
-        notify(Notification(kind == "scope", name))
+        worker_id = bytes.fromhex(kind.partition(" ")[2]).decode()
+        notify(Notification(kind == "scope", name, worker_id))
 
     try:
         await connection.add_listener(_CHANNEL, on_notify)

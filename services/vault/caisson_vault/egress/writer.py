@@ -1,10 +1,9 @@
 """Commits the gateways' records and uses of secrets, many to a transaction.
 
-The usual case is one SQL statement: decide the uses with the limiter in memory, then write records
-and meters on condition that the audit head has not moved. Since every change moves the head, a
-write that succeeds was decided on the current state. If it has moved, lock it, read the state again
-and decide again. That keeps limits exact however many replicas there are, and likewise keeps out
-records that a gateway sends again.
+The usual case is one SQL statement: decide the uses with the limiter in memory, then write the
+records and add to the meters, on condition that no secret, limit or grant involved has changed and
+that every meter has room. Otherwise read those again, and decide again. That keeps limits exact
+however many replicas there are, and likewise keeps out records that a gateway sends again.
 """
 
 import asyncio
@@ -12,6 +11,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,22 +19,26 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
-from caisson_lib.database import Database
 from caisson_lib.observability.tracing import current_trace_id
 from caisson_lib.rpc.serve import unexpected
 from caisson_proto.api.v1.audit_pb2 import AUDIT_KIND_ADMIN, AUDIT_OUTCOME_ALLOWED, AuditRecord
-from caisson_proto.vault.v1.gateway_pb2 import RecordEgressRequest, RecordEgressResponse
-from caisson_vault.audit.log import AuditLog
-from caisson_vault.db import spools
-from caisson_vault.egress.usage_loader import load_usage
-from caisson_vault.model.hash_chain import Position
-from caisson_vault.model.usage_limiter import SpoolKey, UsageLimiter
+from caisson_proto.vault.v1.gateway_pb2 import (
+    REFUSAL_KIND_STALE,
+    RecordEgressRequest,
+    RecordEgressResponse,
+)
+from caisson_vault.audit.transaction import Attempt, AuditedDatabase, ConflictError
+from caisson_vault.db import usage
+from caisson_vault.egress.usage_loader import load_counts, load_grants
+from caisson_vault.model.pending_batches import require_storable
+from caisson_vault.model.usage_limiter import NO_VERSION, SpoolKey, UsageLimiter
 
 MAX_BATCH = 4096
 _MAX_WAITING_BATCHES = 1024
 # A grant's own, and a header set.
 _MAX_SECRETS = 128
-_MAX_SANDBOXES = 10_000
+# Of sandboxes and spools.
+_MAX_REMEMBERED = 10_000
 _FIELD_LIMITS = {
     "sandbox_id": 128,
     "protocol": 16,
@@ -54,20 +58,17 @@ class _Batch(NamedTuple):
     request: RecordEgressRequest
     sandbox_ids: set[str]
     spool: SpoolKey | None
-    # The records' own, as committing overwrites them.
+    # The records' own, as chaining overwrites them.
     numbers: list[int]
     answer: asyncio.Future[RecordEgressResponse]
 
 
 class EgressWriter:
-    def __init__(self, database: Database, log: AuditLog) -> None:
-        self._database = database
-        self._log = log
+    def __init__(self, db: AuditedDatabase) -> None:
+        self._db = db
         self._waiting: deque[_Batch] = deque()
         self._arrived = asyncio.Event()
         self._limiter = UsageLimiter()
-        # Where the limiter was true, if anywhere.
-        self._head: Position | None = None
 
     async def record(self, request: RecordEgressRequest) -> RecordEgressResponse:
         if len(request.records) + len(request.uses) > MAX_BATCH:
@@ -83,7 +84,7 @@ class EgressWriter:
         return response
 
     async def forget_old_spools(self) -> None:
-        await self._database.query(spools.forget_old)
+        await self._db.query(usage.forget_old_spools)
 
     async def run(self) -> None:
         while True:
@@ -91,8 +92,11 @@ class EgressWriter:
             self._arrived.clear()
             while batches := self._take():
                 try:
-                    responses = await self._commit(batches)
+                    await failpoint("vault.before_record")
+                    responses = await self._db.optimistically(partial(self._commit, batches))
                 except Exception as raised:
+                    # It may have counted what the database has not.
+                    self._limiter.reset()
                     error = raised if isinstance(raised, CaissonError) else unexpected("record")
                     for batch in batches:
                         if not batch.answer.done():
@@ -111,48 +115,43 @@ class EgressWriter:
                 size += len(batch.request.records) + len(batch.request.uses)
         return batches
 
-    async def _commit(self, batches: list[_Batch]) -> list[RecordEgressResponse]:
-        sandbox_ids = set().union(*(batch.sandbox_ids for batch in batches))
-        spool_keys = {batch.spool for batch in batches if batch.spool}
-        # The limiter runs ahead of the database from here on, so any failure must discard it.
-        head, self._head = self._head, None
-        await failpoint("vault.before_record")
-        if (
-            head
-            and not self._limiter.unknown(sandbox_ids)
-            and spool_keys <= self._limiter.delivered.keys()
-        ):
-            records, responses = self._decide(batches)
-            changed = self._limiter.take_changed()
-            # With nothing to write, nothing would show that the limiter is out of date.
+    async def _commit(self, batches: list[_Batch], attempt: Attempt) -> list[RecordEgressResponse]:
+        await self._load(batches, attempt)
+        now = time.time()
+        records, responses = self._decide(batches, now)
+        changed = self._limiter.take_changed()
+        stale = any(r.kind == REFUSAL_KIND_STALE for each in responses for r in each.refusals)
+        try:
+            # With nothing to write, nothing would show that the limiter is out of date. Nor would
+            # the version show a header set that was stored again.
+            if attempt.is_first and (stale or not records):
+                raise ConflictError
             if records:
-                async with self._database.connection() as connection:
-                    new = await self._log.append_unless_moved(connection, head, records, changed)
-                if new:
-                    self._head = new
-                    self._log.committed(new, records)
-                    return responses
-            head = None
-        async with self._database.transaction() as connection:
-            new = await self._log.lock(connection)
-            if new != head or len(self._limiter.sandboxes) > _MAX_SANDBOXES:
-                self._limiter = UsageLimiter()
-            if unknown := self._limiter.unknown(sandbox_ids):
-                await load_usage(connection, self._limiter, unknown)
-            if unread := spool_keys - self._limiter.delivered.keys():
-                self._limiter.delivered |= await spools.delivered(connection, unread)
-            records, responses = self._decide(batches)
-            if not records:
-                return responses
-            new = await self._log.append(connection, new, records, self._limiter.take_changed())
-        self._head = new
-        self._log.committed(new, records)
+                attempt.records += records
+                await attempt.commit(self._limiter.version, usage.count(changed, now))
+        except ConflictError:
+            self._limiter.forget(changed)
+            raise
         return responses
 
+    async def _load(self, batches: list[_Batch], attempt: Attempt) -> None:
+        """A first attempt reads only the grants that it does not know, and no counts."""
+        limiter, connection = self._limiter, attempt.connection
+        sandbox_ids = set().union(*(batch.sandbox_ids for batch in batches))
+        if len(limiter.sandboxes) + len(limiter.delivered) > _MAX_REMEMBERED:
+            limiter.reset()
+        if not attempt.is_first:
+            await load_grants(connection, limiter, sandbox_ids)
+            spools = {batch.spool for batch in batches if batch.spool}
+            await load_counts(connection, limiter, sandbox_ids, spools)
+        elif (unknown := limiter.unknown(sandbox_ids)) or limiter.version == NO_VERSION:
+            await load_grants(connection, limiter, unknown)
+            if limiter.unknown(sandbox_ids):
+                raise ConflictError
+
     def _decide(
-        self, batches: list[_Batch]
+        self, batches: list[_Batch], now: float
     ) -> tuple[list[AuditRecord], list[RecordEgressResponse]]:
-        now = time.time()
         records: list[AuditRecord] = []
         responses = []
         for batch in batches:
@@ -209,7 +208,5 @@ def _prepare(request: RecordEgressRequest) -> set[str]:
         if record.ByteSize() > _PLAINLY_SMALL:
             for name, limit in _FIELD_LIMITS.items():
                 setattr(record, name, getattr(record, name)[:limit])
-        # PostgreSQL would refuse it, and with it the other workers' records.
-        if "\0" in record.sandbox_id + record.scope:
-            raise CaissonError(Reason.INVALID_ARGUMENT, "A sandbox id or scope holds a NUL.")
+        require_storable(record)
     return {record.sandbox_id for record in used}

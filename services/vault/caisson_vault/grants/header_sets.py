@@ -41,7 +41,7 @@ async def create(
     # Without a key, nothing may let the id confirm a guess at the values.
     salt = b"" if request.idempotency_key else token_bytes(16)
     set_id = hashlib.sha256(salt + request.SerializeToString()).hexdigest()[:32]
-    async with db.transaction() as tx:
+    async with db.transaction(exclusive=False) as tx:
         for number, (binding, value) in enumerate(members):
             name = f"{MEMBER_PREFIX}{set_id}.{number:02}"
             tx.record("secret.set", scope, name, summarise_binding(binding))

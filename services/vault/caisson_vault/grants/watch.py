@@ -16,6 +16,7 @@ _MAX_PENDING = 1000
 
 @dataclass(eq=False)
 class _Watcher:
+    worker_id: str
     scopes: set[str] = field(default_factory=lambda: {""})
     sandbox_ids: set[str] = field(default_factory=set)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
@@ -49,13 +50,15 @@ class ChangeFeed:
 
     def _broadcast(self, change: notifications.Notification) -> None:
         for watcher in self._watchers:
+            if change.worker_id not in ("", watcher.worker_id):
+                continue
             (watcher.scopes if change.is_scope else watcher.sandbox_ids).add(change.name)
             if len(watcher.scopes) + len(watcher.sandbox_ids) > _MAX_PENDING:
                 watcher.scopes, watcher.sandbox_ids = {""}, set()
             watcher.ready.set()
 
-    async def watch(self) -> AsyncIterator[WatchRightsResponse]:
-        watcher = _Watcher()
+    async def watch(self, worker_id: str) -> AsyncIterator[WatchRightsResponse]:
+        watcher = _Watcher(worker_id)
         if self._listening:
             watcher.ready.set()
         self._watchers.add(watcher)

@@ -52,10 +52,13 @@ class HashChain:
         mac.update(previous + body)
         return mac.digest()
 
-    def seal(self, end: str, position: Position) -> bytes:
+    def seal_bytes(self, name: str, content: bytes) -> bytes:
         mac = self._seals.copy()
-        mac.update(f"{end} {position.sequence} ".encode() + position.link)
+        mac.update(f"{name} ".encode() + content)
         return mac.digest()
+
+    def seal(self, end: str, position: Position) -> bytes:
+        return self.seal_bytes(f"{end} {position.sequence}", position.link)
 
     def is_sealed(self, end: str, position: Position, seal: bytes) -> bool:
         return hmac.compare_digest(seal, self.seal(end, position))

@@ -87,7 +87,7 @@ class GrantServicer:
         return grant.RevokeGrantResponse()
 
     async def RecordQuota(self, request: grant.RecordQuotaRequest) -> grant.RecordQuotaResponse:
-        async with self.db.transaction() as tx:
+        async with self.db.transaction(exclusive=False) as tx:
             tx.record("quota.set", request.scope, request.scope or "/", request.detail)
         return grant.RecordQuotaResponse()
 
@@ -132,7 +132,7 @@ class GatewayServicer:
         self, request: gateway.IssueIntermediateRequest
     ) -> gateway.IssueIntermediateResponse:
         certificate = self.ca.certify(request.public_key)
-        async with self.db.transaction() as tx:
+        async with self.db.transaction(exclusive=False) as tx:
             record = tx.record("authority.issue", "", f"{certificate.serial_number:x}")
             record.worker_id = request.worker_id
         return gateway.IssueIntermediateResponse(
@@ -148,7 +148,7 @@ class GatewayServicer:
     def WatchRights(
         self, request: gateway.WatchRightsRequest
     ) -> AsyncIterator[gateway.WatchRightsResponse]:
-        return self.changes.watch()
+        return self.changes.watch(request.worker_id)
 
     async def RecordEgress(
         self, request: gateway.RecordEgressRequest

@@ -24,7 +24,7 @@ class DataKeys:
         self._keyring = keyring
 
     async def make(self, tenant: str, key_id: bytes) -> None:
-        async with self._db.transaction() as tx:
+        async with self._db.transaction(exclusive=False) as tx:
             if await envelopes.get(tx.connection, _label(key_id)):
                 return
             await self._keyring.put(tx.connection, _label(key_id), os.urandom(32), tenant.encode())

@@ -130,7 +130,7 @@ class Minter:
         self, scope: str, name: str, leased: MintState, old: Credential, minted: Minted
     ) -> None:
         """Even if the lease has passed to another, so long as nothing newer is stored."""
-        async with self._db.transaction() as tx:
+        async with self._db.transaction(exclusive=False) as tx:
             state = await mints.state(tx.connection, scope, name)
             if not state or (state.id, state.version) != (leased.id, leased.version):
                 return

@@ -26,7 +26,7 @@ class Scopes:
 
     async def create(self, caller: Caller, text: str) -> Scope:
         path = requested_scope(text, caller.scope)
-        async with self._db.transaction() as tx:
+        async with self._db.transaction(exclusive=False) as tx:
             if found := await scopes.get(tx.connection, path):
                 return found
             count = await scopes.count(tx.connection, tenant_of(path)) + 1
@@ -37,6 +37,8 @@ class Scopes:
             return await scopes.get(tx.connection, path) or Scope(path=path)
 
     async def find(self, request: FindScopeRequest) -> FindScopeResponse:
+        if request.in_audit:
+            await self._db.flush()
         async with self._db.connection() as connection:
             if await scopes.in_use(connection, request.scope) or (
                 request.in_audit and await audit.any_in(connection, request.scope)

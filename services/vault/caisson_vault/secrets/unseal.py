@@ -18,7 +18,7 @@ async def unseal_keys(
     database: Database, keyring: Keyring
 ) -> tuple[HashChain, CertificateAuthority, bytes]:
     async with database.transaction() as connection:
-        await audit.end(connection, "head", lock=True)
+        await audit.lock_head(connection)
         if await envelopes.is_empty(connection):
             await _initialise(connection, keyring)
         if await envelopes.get(connection, _TOKEN_KEY) is None:
