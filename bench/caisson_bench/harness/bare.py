@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from qemu.qmp import QMPClient
+
 from caisson.records import SandboxInfo
 from caisson_bench.harness.namespaces import new_namespace
 from caisson_lib.base.errors import CaissonError, Reason
@@ -57,7 +59,7 @@ class BareVm:
 
     async def restore(self) -> None:
         if isinstance(self._driver, qemu.Qemu):
-            await self._restore_qemu(self._driver)
+            await self._restore_qemu()
         else:
             version = (await self._driver.platform()).version
             await self._driver.restore(self.jail, self._shape, version)
@@ -79,14 +81,19 @@ class BareVm:
             self._qemu.wait()
         await self.jail.destroy()
 
-    async def _restore_qemu(self, driver: qemu.Qemu) -> None:
+    async def _restore_qemu(self) -> None:
         ours, theirs = socket.socketpair()
-        with ours, theirs, open(self.jail.folder / layout.STATE, "rb") as state:
+        with (
+            ours,
+            theirs,
+            open(self.jail.folder / layout.STATE, "rb") as state,
+            open(self.jail.folder / layout.MEMORY, "rb") as memory,
+        ):
             argv = [
                 qemu.PROGRAM,
-                *qemu.machine_arguments(self._shape, self._emulated, driver.version),
+                *qemu.machine_arguments(self._shape, self._emulated),
                 *("-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control"),
-                *("-incoming", f"fd:{state.fileno()}"),
+                *("-incoming", "defer"),
             ]
             with inside(self.jail.namespace):
                 self._qemu = subprocess.Popen(  # noqa: ASYNC220
@@ -94,23 +101,16 @@ class BareVm:
                     cwd=self.jail.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno(), state.fileno()],
+                    pass_fds=[theirs.fileno(), state.fileno(), memory.fileno()],
                 )
             theirs.close()
-            await _running(ours)
-
-
-async def _running(monitor: socket.socket) -> None:
-    """A SYN sent any sooner can be lost, and its retry would add a second to the baseline."""
-    lines, writer = await asyncio.open_unix_connection(sock=monitor.dup())
-    try:
-        writer.write(b'{"execute": "qmp_capabilities"}{"execute": "query-status"}')
-        async for line in lines:
-            if b'"RESUME"' in line or b'"running": true' in line:
-                return
-        raise RuntimeError("Bare QEMU did not restore the base snapshot.")
-    finally:
-        writer.close()
+            await (monitor := QMPClient()).connect(ours)
+            try:
+                # A SYN sent before it runs can be lost, and its retry would add a second.
+                source = f"fd:{state.fileno()}"
+                await qemu.load(monitor, self.pid, self._shape, memory.fileno(), source)
+            finally:
+                await monitor.disconnect()
 
 
 class Bare:

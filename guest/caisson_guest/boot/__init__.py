@@ -11,7 +11,7 @@ from caisson_guest.boot import devices, limits, mounts, network
 from caisson_guest.model import sizing
 from caisson_guest.services import agent, code, trust
 from caisson_guest.services.processes import login
-from caisson_guest.system import after_restore, linux
+from caisson_guest.system import after_restore, balloon, linux
 
 _FIRST_HOSTNAME = "sandbox"
 _SYSCTLS = {
@@ -46,8 +46,10 @@ def boot() -> None:
     limits.apply()
     _prepare_process()
     listener = socket.create_server((str(link.interface.ip), link.port))
-    memory = sizing.divide(linux.meminfo()[b"MemAvailable:"])
-    asyncio.run(agent.serve(listener, str(link.gateway), memory))
+    memory = linux.meminfo()
+    # Only now, since pages that are being reported do not count as available.
+    balloon.start(sizing.reporting_order(memory[b"MemTotal:"]))
+    asyncio.run(agent.serve(listener, str(link.gateway), sizing.divide(memory[b"MemAvailable:"])))
 
 
 def _finish_importing() -> None:

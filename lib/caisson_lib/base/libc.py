@@ -4,7 +4,7 @@ import ctypes
 import errno
 import os
 
-_PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 4, 24
+_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_THP_DISABLE = 4, 24, 41
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -19,6 +19,11 @@ def empty_bounding_set() -> None:
         capability += 1
     if ctypes.get_errno() != errno.EINVAL:  # Which follows the kernel's last capability.
         checked(-1, "dropping capabilities, which takes CAP_SETPCAP")
+
+
+def disable_huge_pages() -> None:
+    """The transparent ones, for this process and for those that it starts from now on."""
+    checked(libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0), "prctl")
 
 
 def hide_memory() -> None:

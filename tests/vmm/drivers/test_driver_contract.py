@@ -14,7 +14,6 @@ import pytest
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.api.v1 import process_pb2
 from caisson_proto.vmm.v1 import machine_pb2 as pb
-from caisson_vmm.drivers import qemu
 from caisson_vmm.host import layout
 from tests.support.installation import wait_for
 from tests.support.worker import SHAPE, Worker
@@ -111,12 +110,7 @@ def test_a_vmm_can_write_to_no_file_that_another_has(worker, pair):
                 writable.add(link.stat().st_ino)
     assert (worker.folder(pair[0]) / layout.DISK).stat().st_ino in writable
     files = worker.folder(pair[1]).iterdir()
-    shared = {path.name for path in files if path.stat().st_ino in writable}
-    platform = layout.read_record(worker.folder(pair[0])).spec.platform
-    version = tuple(map(int, platform.version.split(".")))
-    # The one exception, which docs/operating/security.md names.
-    excused = platform.cpu.startswith("emulated") and version < qemu.READ_ONLY_MEMORY
-    assert shared == ({layout.MEMORY, layout.BASE_MEMORY} if excused else set())
+    assert not {path.name for path in files if path.stat().st_ino in writable}
 
 
 def test_the_vmm_process_has_limits(worker, pair):

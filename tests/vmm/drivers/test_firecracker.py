@@ -18,7 +18,7 @@ from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
 
 
 def test_cet_is_hidden_from_guests_and_no_other_feature_is():
-    (leaf,) = boot_requests(Shape())["/cpu-config"]["cpuid_modifiers"]
+    (leaf,) = boot_requests(Shape(), PINNED.version)["/cpu-config"]["cpuid_modifiers"]
     assert (leaf["leaf"], leaf["subleaf"]) == ("0x7", "0x0")
     kept = {m["register"]: int(m["bitmap"].replace("x", "1"), 2) for m in leaf["modifiers"]}
     assert kept == {"ecx": 0xFFFF_FF7F, "edx": 0xFFEF_FFFF}
@@ -29,7 +29,12 @@ def test_cet_is_hidden_from_guests_and_no_other_feature_is():
     ("version", "field"), [("1.12.1", "enable_diff_snapshots"), ("1.16.1", "track_dirty_pages")]
 )
 def test_each_version_is_asked_to_track_pages_in_its_own_words(version, field):
-    assert load_request(version).keys() - {"snapshot_path", "mem_backend", "resume_vm"} == {field}
+    assert load_request(version).keys() - {"snapshot_path", "mem_backend"} == {field}
+
+
+def test_only_a_version_that_knows_of_free_page_reporting_is_asked_for_it():
+    assert boot_requests(Shape(), PINNED.version)["/balloon"]["free_page_reporting"]
+    assert "free_page_reporting" not in boot_requests(Shape(), "1.13.1")["/balloon"]
 
 
 async def ask(tmp_path, reply):

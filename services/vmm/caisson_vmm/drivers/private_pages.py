@@ -1,8 +1,15 @@
-"""Finds the pages that a process has changed in its private mapping of a file."""
+"""Finds the pages that a process has changed in its private mapping of a file.
 
+A page that the balloon has released is not among them. It is saved as the file has it, even where
+the VMM would now give zeros: the guest has freed it, and writes to it before any other use.
+"""
+
+import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from caisson_vmm.drivers.base import DriverError
@@ -10,6 +17,7 @@ from caisson_vmm.host import served
 from caisson_vmm.model.pages import PAGE, pages_in
 from caisson_vmm.store.delta import Patch
 
+_REGIONS = "regions"
 _ENTRY = 8
 _STEP = 1 << 30
 # By the top byte of a pagemap entry: present (bit 63) or swapped (62), and not the file's (61).
@@ -25,14 +33,31 @@ class _Region:
     origin: int
 
 
+def record_regions(pid: int, file: Path) -> None:
+    """Before the guest runs, for a VMM that maps anonymous memory over the pages that it releases.
+
+    Its mappings then no longer show where the memory is, and a guest decides how many there are.
+    """
+    with _process_errors():
+        regions = _mapped_regions(pid, file)
+    file.with_name(_REGIONS).write_text(json.dumps([astuple(region) for region in regions]))
+
+
 def changed_pages(pid: int, file: Path) -> list[Patch]:
     """Blocks. The pages are read from the process itself, so it must stay paused until then."""
-    memory = Path(f"/proc/{pid}/mem")
+    memory, recorded = Path(f"/proc/{pid}/mem"), file.with_name(_REGIONS)
+    with _process_errors():
+        if recorded.exists():
+            regions = [_Region(*fields) for fields in json.loads(recorded.read_text())]
+        else:
+            regions = _mapped_regions(pid, file)
+        return [Patch(memory, pages_in(_private_ranges(pid, r)), r.origin) for r in regions]
+
+
+@contextmanager
+def _process_errors() -> Iterator[None]:
     try:
-        return [
-            Patch(memory, pages_in(_private_ranges(pid, region)), region.origin)
-            for region in _mapped_regions(pid, file)
-        ]
+        yield
     except (FileNotFoundError, ProcessLookupError):
         raise DriverError("the VMM has ended") from None
 

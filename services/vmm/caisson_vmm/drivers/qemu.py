@@ -3,16 +3,21 @@
 QEMU opens its files as root, then enters an empty root and drops to the jail's uid before it reads
 any saved state or runs any guest code. Guest memory is always a private mapping of a file, so a
 snapshot is the device state plus the pages that are no longer the file's.
+
+When the balloon releases a page of a file that QEMU itself has mapped, QEMU punches a hole in the
+file, or from 8.2 on keeps the page if the file is read-only. Other VMs share that file. So a
+restored QEMU is given anonymous memory, over which the vmm maps the file before the state is
+loaded. QEMU then only drops its copy of the page, and cannot write to the file.
 """
 
 import asyncio
 import logging
 import os
+import re
 import shutil
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
 from qemu.qmp import QMPClient, QMPError
 
@@ -25,7 +30,8 @@ from caisson_vmm.drivers.private_pages import changed_pages
 from caisson_vmm.drivers.throttling import qemu_throttle
 from caisson_vmm.host import layout, served
 from caisson_vmm.host.jail import Jail, short_path
-from caisson_vmm.host.sparse import clone
+from caisson_vmm.host.remap import map_privately
+from caisson_vmm.host.sparse import share
 from caisson_vmm.host.spawn import FIRST_PASSED
 from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
 from caisson_vmm.images.programs import Progress
@@ -35,8 +41,10 @@ PROGRAM = "qemu-system-x86_64"
 # x86-64-v2, which current wheels need. Newer vector units are slower to emulate than to lack.
 _EMULATED_CPU = "Westmere-v1,+rdrand"
 _MONITOR = "qmp"
-# Before this, QEMU keeps a memory file open for writing even if it only maps it privately.
-READ_ONLY_MEMORY = (8, 2)
+_SAVED_STATE = "saved-state"
+# Without `page-poison`, no guest expects a released page to hold zeros. Whatever is added to the
+# devices goes last, where a state that was saved without it ignores it.
+_BALLOON = "virtio-balloon-device,free-page-reporting=on,page-poison=off"
 # By default a restore would reopen each file, from inside the empty root, and drop the page cache
 # of the images that every VM shares.
 _DRIVE = "format=raw,if=none,auto-read-only=off,file.locking=off,file.drop-cache=off"
@@ -44,20 +52,17 @@ _DRIVE = "format=raw,if=none,auto-read-only=off,file.locking=off,file.drop-cache
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL + 1)  # Its failures are raised as well.
 
 
-def machine_arguments(shape: Shape, emulated: bool, version: tuple[int, int]) -> list[str]:
+def machine_arguments(
+    shape: Shape, emulated: bool, memory: str = "memory-backend-ram"
+) -> list[str]:
     """The virtual hardware, with file names relative to the VM's folder."""
-    read_only = ",readonly=on,rom=off" if version >= READ_ONLY_MEMORY else ""
     options = [
         ("-machine", "microvm,acpi=on,pcie=off,usb=off,rtc=on,mem-merge=off,memory-backend=ram"),
         ("-accel", "tcg,tb-size=128" if emulated else "kvm"),
         ("-cpu", _EMULATED_CPU if emulated else "host"),
         ("-smp", str(shape.cpus)),
         ("-m", f"{shape.memory_mib}M"),
-        (
-            "-object",
-            f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={layout.MEMORY},"
-            f"share=off,merge=off{read_only}",
-        ),
+        ("-object", f"{memory},id=ram,size={shape.memory_mib}M,share=off,merge=off"),
         ("-global", "virtio-mmio.force-legacy=off"),
         # A device-only state has neither a configuration nor a description section.
         ("-machine", "suppress-vmdesc=on"),
@@ -75,6 +80,7 @@ def machine_arguments(shape: Shape, emulated: bool, version: tuple[int, int]) ->
     options += [
         ("-netdev", f"tap,id=net,ifname={TAP},script=no,downscript=no"),
         ("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+        ("-device", _BALLOON),
     ]
     flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
     return [*flags, *(word for option in options for word in option)]
@@ -137,21 +143,32 @@ class Qemu:
         # With no announcements, a restored QEMU crashes when a guest that took this feature resets
         # its network device, as at a shutdown. A restore still offers it, for guests that have it.
         source += ["-global", "virtio-net-device.guest_announce=off"]
-        await self._launch(jail, shape, source)
+        # This file is the VM's own and has only holes, so QEMU may punch it.
+        backend = f"memory-backend-file,mem-path={layout.MEMORY}"
+        self._launch(jail, [*machine_arguments(shape, self._emulated, backend), *source])
+        async with _monitor(jail) as monitor:
+            with monitor.listener("RESUME") as resumed:
+                if await _status(monitor) not in ("running", "io-error"):
+                    await resumed.get()
 
     async def restore(self, jail: Jail, shape: Shape, version: str) -> None:
-        # A QEMU that a guest has taken over must not write to other VMs' memory. Emulation is no
-        # security boundary in any case, so there the pages stay shared.
-        if self.version < READ_ONLY_MEMORY and not self._emulated:
-            await asyncio.to_thread(unshare, jail.folder / layout.MEMORY)
+        memory, state = FIRST_PASSED + 1, FIRST_PASSED + 2
+        # A shell opens them, since the vmm must not open a file that the pager serves.
+        opening = [
+            "/bin/sh",
+            "-c",
+            f'exec "$@" {memory}<"$0" {state}<{layout.STATE}',
+            layout.MEMORY,
+        ]
+        arguments = [*machine_arguments(shape, self._emulated), "-incoming", "defer"]
+        self._launch(jail, arguments, opening)
         # `fd:` is deprecated for plain files, but is all that older versions have.
+        source = f"fd:{state}"
         if self.version >= (8, 2):
-            await self._launch(jail, shape, ["-incoming", f"file:{layout.STATE}"])
-            return
-        with open(jail.folder / layout.STATE, "rb") as state:
-            await self._launch(
-                jail, shape, ["-incoming", f"fd:{FIRST_PASSED + 1}"], [state.fileno()]
-            )
+            share(jail.folder / layout.STATE, jail.folder / "root" / _SAVED_STATE)
+            source = f"file:/{_SAVED_STATE}"
+        async with _monitor(jail) as monitor:
+            await load(monitor, jail.pid, shape, memory, source)
 
     async def pause(self, jail: Jail) -> None:
         async with _monitor(jail) as monitor:
@@ -191,9 +208,7 @@ class Qemu:
             for name, limit in limits.items():
                 await monitor.execute("block_set_io_throttle", qemu_throttle(name, limit))
 
-    async def _launch(
-        self, jail: Jail, shape: Shape, source: list[str], pass_fds: Sequence[int] = ()
-    ) -> None:
+    def _launch(self, jail: Jail, arguments: list[str], prefix: Sequence[str] = ()) -> None:
         (jail.folder / "root").mkdir()
         (jail.folder / "root").chmod(0o711)
         # Listening here spares waiting for QEMU to make the socket.
@@ -201,29 +216,31 @@ class Qemu:
             listener.bind(path)
             listener.listen()
             argv = [
+                *prefix,
                 self._program,
-                *machine_arguments(shape, self._emulated, self.version),
+                *arguments,
                 *jail_arguments(jail.uid, self.version),
                 *("-name", f"caisson-{jail.folder.name}"),
                 *("-chardev", f"socket,id=qmp,fd={FIRST_PASSED},server=on,wait=off"),
                 *("-mon", "chardev=qmp,mode=control"),
-                *source,
             ]
-            jail.spawn(argv, [listener.fileno(), *pass_fds])
-        async with _monitor(jail) as monitor:
-            with monitor.listener("RESUME") as resumed:
-                if await _status(monitor) not in ("running", "io-error"):
-                    await resumed.get()
+            jail.spawn(argv, [listener.fileno()])
 
 
-def unshare(path: Path) -> None:
-    """Replaces one of a file's names with a copy."""
-    if served.id_of(path):
-        served.give_own_inode(path)
-        return
-    copy = path.with_suffix(".own")
-    clone(path, copy)
-    copy.replace(path)
+async def load(monitor: QMPClient, pid: int, shape: Shape, memory: int, source: str) -> None:
+    """Runs a QEMU that waits for its state. `memory` is its descriptor for the memory's file."""
+    answer = await monitor.execute("human-monitor-command", {"command-line": "gpa2hva 0"})
+    if not (found := re.search(r"\(ram\) is (0x[0-9a-f]+)", str(answer))):
+        raise DriverError(f"QEMU does not tell where the guest's memory is: {answer}")
+    try:
+        await asyncio.to_thread(
+            map_privately, pid, int(found[1], 16), shape.memory_mib << 20, memory
+        )
+    except OSError as error:
+        raise DriverError(f"cannot map the guest's memory into QEMU: {error.strerror}") from None
+    with monitor.listener("RESUME") as resumed:
+        await monitor.execute("migrate-incoming", {"uri": source})
+        await resumed.get()
 
 
 async def _status(monitor: QMPClient) -> object:

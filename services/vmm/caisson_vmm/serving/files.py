@@ -5,7 +5,6 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL
@@ -93,9 +92,6 @@ class ServedFiles:
         self._root.mkdir(0o700, exist_ok=True)
 
     def get(self, file_id: str) -> File | None:
-        if file_id not in self._files:
-            with suppress(OSError):  # See `give_own_inode`.
-                file_id = os.readlink(self._root / file_id)
         return self._files.get(file_id)
 
     def at(self, path: Path) -> File | None:
@@ -110,12 +106,10 @@ class ServedFiles:
         for path in (path for user in users for path in user.iterdir()):
             # A copy of the state folder may have lost its hard links.
             folder = served.folder_of(path)
-            if folder and folder.is_dir() and not folder.is_symlink() and not _is_used(folder):
+            if folder and folder.is_dir() and not _is_used(folder):
                 (folder / served.LINK).unlink(missing_ok=True)
                 share(path, folder / served.LINK)
         for folder in self._root.iterdir():
-            if folder.is_symlink():
-                continue
             try:
                 record = served.read_record(folder)
             except (FileNotFoundError, DecodeError):
@@ -173,10 +167,6 @@ class ServedFiles:
             del self._files[file.folder.name]
             self._objects.cache.release(file.chunks)
         gone = [file.folder.name for file in unused if not file.record.writable]
-        for alias in [path for path in os.scandir(self._root) if path.is_symlink()]:
-            if os.readlink(alias) in gone:
-                gone.append(alias.name)
-                os.unlink(alias)
         for file in unused:
             await asyncio.to_thread(_empty, file.folder)
             if file.record.pin:

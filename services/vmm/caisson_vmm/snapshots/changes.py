@@ -93,10 +93,13 @@ class Changes:
             self._put_drive(name, running=False)
 
     def put_memory(self, memory: Delta) -> None:
-        """`memory` has every page that has changed since the VM started."""
+        """`memory` has every page that has changed since the VM started, and is not released."""
         pages = union(*(patch.pages for patch in memory.patches))
-        if (last := self._files.get(layout.MEMORY)) and not without(last.pages, pages):
-            memory = replace(memory, parent=last.stored, hashes=last.hashes)
+        if (last := self._files.get(layout.MEMORY)) and last.hashes:
+            # These are free, so the base's will do. One may come back with what it held before.
+            released = without(last.pages, pages)
+            last.hashes.forget(released)
+            memory = replace(memory, parent=last.stored, cleared=released, hashes=last.hashes)
         else:
             memory = replace(memory, hashes=PageHashes())
         stored = self._writer.put_file(memory, self._keys[layout.MEMORY], self._runs_on)

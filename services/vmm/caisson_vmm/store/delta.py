@@ -52,6 +52,13 @@ class PageHashes:
         other._seed, other._segments = self._seed, dict(self._segments)
         return other
 
+    def forget(self, pages: Pages) -> None:
+        for index in pages.keys() & self._segments.keys():
+            new = self._segments[index] = self._segments[index][:]
+            for start, end in spans(pages[index]):
+                run = slice(start // PAGE, end // PAGE)
+                new[run] = _UNKNOWN[run]
+
     def changed(self, index: int, bits: int, pages: Sequence[memoryview]) -> int:
         """Those of a segment's `bits` whose pages are new to it. It then knows them."""
         old = self._segments.get(index, _UNKNOWN)

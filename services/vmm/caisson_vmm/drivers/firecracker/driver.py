@@ -17,13 +17,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from caisson_lib.base.guest_network import GUEST_MAC, TAP
+from caisson_lib.base.libc import disable_huge_pages
 from caisson_lib.model.platforms import version_numbers
 from caisson_proto.api.v1.sandbox_pb2 import Shape
 from caisson_proto.vmm.v1.storage_pb2 import Platform
 from caisson_vmm.drivers.base import DriverError, Saved, read_state, version_of
 from caisson_vmm.drivers.detect import host_cpu_name, host_kernel
 from caisson_vmm.drivers.firecracker.api import request
-from caisson_vmm.drivers.private_pages import changed_pages
+from caisson_vmm.drivers.private_pages import changed_pages, record_regions
 from caisson_vmm.drivers.throttling import firecracker_rate_limiter
 from caisson_vmm.host import fuse, layout, served
 from caisson_vmm.host.disk_budget import require_space
@@ -35,6 +36,7 @@ from caisson_vmm.images.firecracker import PINNED
 from caisson_vmm.images.kernel import KERNEL_ARGUMENTS
 from caisson_vmm.images.programs import Progress
 from caisson_vmm.model.drive_limits import DriveLimit
+from caisson_vmm.model.pages import PAGE
 from caisson_vmm.model.resources import MAX_CPUS
 from caisson_vmm.store.delta import Delta
 
@@ -42,6 +44,7 @@ _VERSION = rb"^Firecracker v(\d+\.\d+\.\d+)"
 _API = "api"
 _CHANGES = "changes"
 _SAVED_STATE = "saved-state"
+_FAULTS = "faults"
 # A guest resets through the keyboard controller, which ends the VM. It has nothing else to probe.
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
 # From Linux 6.18, KVM offers guests CET: shadow stacks (CPUID leaf 7, ECX bit 7) and indirect
@@ -49,7 +52,11 @@ _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k i8042.noaux i8042.nomux i8042.nopnp i
 _CET_BITS = {"ecx": 7, "edx": 20}
 
 
-def boot_requests(shape: Shape) -> dict[str, dict[str, object]]:
+def reports_free_pages(version: str) -> bool:
+    return version_numbers(version) >= (1, 14)
+
+
+def boot_requests(shape: Shape, version: str) -> dict[str, dict[str, object]]:
     """The virtual hardware, by route. The guest finds the drives in this order."""
     return {
         "/machine-config": {
@@ -91,6 +98,12 @@ def boot_requests(shape: Shape) -> dict[str, dict[str, object]]:
             "host_dev_name": TAP,
             "guest_mac": GUEST_MAC,
         },
+        # The vmm never inflates it, so it takes no memory that the guest wants.
+        "/balloon": {
+            "amount_mib": 0,
+            "deflate_on_oom": True,
+            **({"free_page_reporting": True} if reports_free_pages(version) else {}),
+        },
         "/actions": {"action_type": "InstanceStart"},
     }
 
@@ -102,7 +115,6 @@ def load_request(version: str) -> dict[str, object]:
         "snapshot_path": layout.STATE,
         "mem_backend": {"backend_type": "File", "backend_path": layout.MEMORY},
         "track_dirty_pages" if renamed else "enable_diff_snapshots": True,
-        "resume_vm": True,
     }
 
 
@@ -137,12 +149,14 @@ class Firecracker:
         if shape.cpus > MAX_CPUS:
             raise DriverError(f"Firecracker gives a VM at most {MAX_CPUS} CPUs")
         await self._launch(jail, self._version, [layout.KERNEL, layout.INITRD])
-        for route, fields in boot_requests(shape).items():
+        for route, fields in boot_requests(shape, self._version).items():
             await _request(jail, "PUT", route, **fields)
 
     async def restore(self, jail: Jail, shape: Shape, version: str) -> None:
         await self._launch(jail, version, [layout.STATE, layout.MEMORY])
         await _request(jail, "PUT", "/snapshot/load", **load_request(version))
+        record_regions(jail.pid, jail.folder / layout.MEMORY)
+        await self.resume(jail)
 
     async def pause(self, jail: Jail) -> None:
         await _request(jail, "PATCH", "/vm", state="Paused")
@@ -157,14 +171,14 @@ class Firecracker:
         changes, memory = jail.folder / _CHANGES, jail.folder / layout.MEMORY
         if os.path.lexists(memory):
             try:
-                state = await _snapshot(jail, "Diff", _anonymous_bytes(jail.pid) + keep_free)
+                state = await _diff(jail, shape, keep_free)
             finally:
                 await asyncio.to_thread(os.truncate, changes, 0)
             return Saved(state, await asyncio.to_thread(changed_pages, jail.pid, memory))
         # A booted VM's memory is anonymous and cannot be told from the rest of the process, so the
         # file has to do. It began as zeros, which is what a hole reads as.
         if not (before := changes.stat()).st_size:
-            state = await _snapshot(jail, "Diff", _anonymous_bytes(jail.pid) + keep_free)
+            state = await _diff(jail, shape, keep_free)
         else:
             # A later diff can miss a write: 1.12 marks a network buffer dirty when the guest
             # offers it, not when a packet fills it.
@@ -205,6 +219,8 @@ class Firecracker:
             *("--uid", str(jail.uid), "--gid", str(jail.uid)),
             *("--", "--api-sock", _API, "--level", "Error"),
         ]
+        # It inherits this. One byte written to released memory would otherwise take 2 MiB.
+        disable_huge_pages()
         if jail.pager_device is None:
             jail.spawn(jailer)
         else:
@@ -267,9 +283,25 @@ async def _snapshot(jail: Jail, kind: str, needed_bytes: int) -> bytes:
     return read_state(jail.folder / _SAVED_STATE)
 
 
-def _anonymous_bytes(pid: int) -> int:
-    """Every page that the guest has written is among them."""
+async def _diff(jail: Jail, shape: Shape, keep_free: int) -> bytes:
+    """It writes each page that was written since the last, even one that has been released since.
+
+    Such a page was the process's own at that time, or has taken a fault.
+    """
+    own, faults = _own_pages_and_faults(jail.pid)
+    path = jail.folder / _FAULTS
+    spent = int(path.read_text() or 0) if path.exists() else 0
+    most = min(max(own, faults - spent) * PAGE, shape.memory_mib << 20)
+    state = await _snapshot(jail, "Diff", most + keep_free)
+    own, faults = _own_pages_and_faults(jail.pid)
+    path.write_text(str(faults - own))
+    return state
+
+
+def _own_pages_and_faults(pid: int) -> tuple[int, int]:
     with suppress(FileNotFoundError, ProcessLookupError):
         status = Path(f"/proc/{pid}/status").read_text()
-        return sum(map(int, re.findall(r"^(?:RssAnon|VmSwap):\s+(\d+)", status, re.M))) << 10
-    return 0
+        kib = sum(map(int, re.findall(r"^(?:RssAnon|VmSwap):\s+(\d+)", status, re.M)))
+        minor, _, major = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[7:10]
+        return (kib << 10) // PAGE, int(minor) + int(major)
+    return 0, 0
