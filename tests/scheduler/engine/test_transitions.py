@@ -17,6 +17,7 @@ CALLS = {
     Verb.SNAPSHOT: ("CreateSnapshot", {}),
     Verb.FORK: ("ForkSandbox", {}),
     Verb.ROLLBACK: ("RollbackSandbox", {}),
+    Verb.RESIZE: ("ResizeSandbox", {"cold": True, "shape": {"cpus": 2}}),
     Verb.UPDATE: ("UpdateSandbox", {}),
     Verb.DELETE: ("DeleteSandbox", {}),
 }

@@ -12,12 +12,14 @@ from types import SimpleNamespace
 import pytest
 
 from caisson import Client, Sandbox
+from caisson.errors import WrongStateError
 from caisson_lib.settings.vmm import VmmSettings
 from caisson_vmm.images import Images
 from tests.support.installation import CACHE, Installation, wait_for
 from tests.support.registry.images import Image, entry, glibc_layer, tar
 from tests.support.size import only_full
 from tests.support.testbed.internet import small_internet
+from tests.system.lifecycle.resizing import has_disk
 from tests.system.upgrade import store_everything
 from tests.system.upgrade.releases import LAST_PLAIN, RELEASES, Release
 from tests.system.upgrade.store_everything import ASK, REQUEST
@@ -157,6 +159,19 @@ def test_a_cold_boot_of_old_disks_gets_todays_modules_and_disk_folder(client):
     with Sandbox.create("saved", client=client, cold=True) as booted:
         assert booted.files.read_text("file") == "before the snapshot\n"
         output(booted, "sudo ip link add one type bridge && mountpoint /var/lib/caisson/disk")
+
+
+@only_full
+def test_an_old_disk_grows_while_it_runs_only_after_one_cold_resize(client):
+    for cold, cause in ((False, "booted it"), (True, "formatted it")):
+        with Sandbox.create("saved", client=client, cold=cold) as old:
+            with pytest.raises(WrongStateError, match=f"earlier release {cause}. Pass `--cold`"):
+                old.resize(disk="5G")
+            assert has_disk(old, 4096)
+    with Sandbox.create("saved", client=client) as old:
+        old.resize(disk="5G", cold=True)
+        old.resize(disk="8G")
+        assert has_disk(old, 8192) and old.files.read_text("file") == "before the snapshot\n"
 
 
 def test_a_built_template_starts(client):
