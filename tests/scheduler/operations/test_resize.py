@@ -127,7 +127,8 @@ async def test_a_resize_that_waits_for_room_leaves_the_sandbox_running(scheduler
     box, other = await scheduler.create(), await scheduler.create()
     with refused(Reason.NO_CAPACITY):
         await scheduler.do("Resize", box, shape={"memory_mib": 1024}, **COLD)
-    call = asyncio.create_task(scheduler.do("Resize", box, shape={"memory_mib": 1024}, cold=True))
+    waiting = scheduler.do("Resize", box, shape={"memory_mib": 1024}, cold=True, wait_seconds=60)
+    call = asyncio.create_task(waiting)
 
     async def waits():
         return (await scheduler.call("ListQueue")).calls

@@ -2,17 +2,23 @@
 
 import click
 
-from caisson._model.units import Size
+from caisson._model.units import Duration, Size
 from caisson._sync.sandbox import Sandbox
-from caisson.cli import options
+from caisson.cli import options, output
 
 
 @click.command()
 @click.argument("sandbox_id", metavar="ID")
 @options.shape
 @options.cold
+@options.wait
 def resize(
-    sandbox_id: str, cpus: int | None, memory: Size | None, disk: Size | None, cold: bool
+    sandbox_id: str,
+    cpus: int | None,
+    memory: Size | None,
+    disk: Size | None,
+    cold: bool,
+    wait: Duration | None,
 ) -> None:
     """Change a sandbox's CPUs, memory or disk, and leave it running. Its id and files stay.
 
@@ -20,4 +26,6 @@ def resize(
     """
     if (cpus, memory, disk) == (None, None, None):
         raise click.UsageError("Give at least one of --cpus, --memory and --disk.")
-    Sandbox.connect(sandbox_id).resize(cpus=cpus, memory=memory, disk=disk, cold=cold)
+    Sandbox.connect(sandbox_id).resize(
+        cpus=cpus, memory=memory, disk=disk, cold=cold, wait=wait, on_progress=output.note
+    )

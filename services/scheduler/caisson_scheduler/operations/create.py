@@ -252,6 +252,7 @@ class Creator:
                     request = await reservation.to_restore(
                         connection, draft, operation.object_id, operation.cold
                     )
+                    request = replace(request, reshapes=operation.reshapes)
                 elif self.clustered:
                     # So that other workers prepare the template, even if no pool is asked for.
                     self.demand.add(plan.pool, draft.scope, creates=0)

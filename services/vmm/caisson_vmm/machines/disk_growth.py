@@ -32,14 +32,13 @@ class CannotGrowError(CaissonError):
 
 
 async def grow(machine: Machine, disk_mib: int) -> str:
-    """Can be repeated. If it raises, the machine is lost or its disk is as it was.
+    """Can be repeated. After a refusal, the machine is lost or its disk is as it was.
 
     Gives why the file system does not fill the larger drive, if it does not.
     """
     shape = machine.record.spec.shape
-    if machine.state != RUNNING:
-        await machine.control.unpause()
     if shape.disk_mib < disk_mib:
+        await _wake(machine)
         machine.process.require_store()
         # This changes nothing, and fails if growing would.
         await _fill_drive(machine)
@@ -50,14 +49,22 @@ async def grow(machine: Machine, disk_mib: int) -> str:
             shape.disk_mib = before
             raise
         await failpoint("vmm.grow.recorded")
-    machine.activity.touch()
     try:
+        await _wake(machine)
         await extend(machine)
     except (CaissonError, OSError) as error:
         if machine.state == LOST:
             raise machine.process.lost_error() from None
+        if isinstance(error, CaissonError) and error.reason == Reason.UNAVAILABLE:
+            raise
         return str(error)
     return ""
+
+
+async def _wake(machine: Machine) -> None:
+    machine.activity.touch()
+    if machine.state != RUNNING:
+        await machine.control.unpause()
 
 
 async def extend(machine: Machine) -> None:
