@@ -32,7 +32,7 @@ LIMIT_MIB = 4096
 TIMES = 3
 _MEMORY_MIB = 512
 # What each keeps, and what it adds to be full.
-_KEPT_MB, _MORE_MB = 100, 280
+_KEPT_MB, _MORE_MB = 100, 250
 _WAIT_SECONDS = (3, 9)
 _TROUBLE = ("lost", "out_of_memory")
 

@@ -154,6 +154,7 @@ async def running(settings: Settings) -> AsyncIterator[None]:
         tasks.every(WATCH_SECONDS, guard.watch)
         tasks.every(0.5, guard.step)
         tasks.every(0, memory.watch)
+        tasks.every(1, memory.drop_caches)
         tasks.every(1, PitThreads(machines).step)
         tasks.every(1, snapshot_cache.drop_unused)
         tasks.every(1, collect_garbage)

@@ -511,6 +511,7 @@ class SnapshotMachineRequest(_message.Message):
     DISKS_ONLY_FIELD_NUMBER: _builtins.int
     SALVAGE_FIELD_NUMBER: _builtins.int
     ONLY_IF_CHANGED_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FIELD_NUMBER: _builtins.int
     snapshot_id: _builtins.str
     """Names the store object. If it exists already, it is left as it is."""
     leave_paused: _builtins.bool
@@ -524,6 +525,8 @@ class SnapshotMachineRequest(_message.Message):
     """Store nothing, and do not stop the VM, if its last save had this flag too, and it has since
     had no call, run no command's code and written to no disk.
     """
+    preempted: _builtins.bool
+    """It is being suspended for want of memory."""
     @_builtins.property
     def machine(self) -> Global___MachineRef: ...
     @_builtins.property
@@ -541,10 +544,11 @@ class SnapshotMachineRequest(_message.Message):
         disks_only: _builtins.bool = ...,
         salvage: _builtins.bool = ...,
         only_if_changed: _builtins.bool = ...,
+        preempted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "leave_paused", b"leave_paused", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "only_if_changed", b"only_if_changed", "salvage", b"salvage", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disks_only", b"disks_only", "leave_paused", b"leave_paused", "machine", b"machine", "min_idle_seconds", b"min_idle_seconds", "only_if_changed", b"only_if_changed", "preempted", b"preempted", "salvage", b"salvage", "snapshot_id", b"snapshot_id", "volume_revisions", b"volume_revisions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -173,6 +173,7 @@ class VmmClient:
         revisions: Mapping[str, str] | None = None,
         min_idle_seconds: int = 0,
         disks_only: bool = False,
+        preempted: bool = False,
     ) -> pb.SnapshotMachineResponse:
         request = pb.SnapshotMachineRequest(
             machine=_ref(sandbox),
@@ -181,6 +182,7 @@ class VmmClient:
             volume_revisions=revisions,
             min_idle_seconds=min_idle_seconds,
             disks_only=disks_only,
+            preempted=preempted,
             salvage=sandbox.state is State.LOST,
         )
         return await self._snapshot(sandbox, request)

@@ -62,6 +62,7 @@ class Suspend(IdleOperation, ObjectOperation):
             revisions=self.revisions,
             min_idle_seconds=self.min_idle_seconds,
             disks_only=self.disks_only,
+            preempted=bool(self.preempted),
         )
         await failpoint("scheduler.suspend.stored")
         self.stored, revised = True, mounts.revised(context.sandbox.mounts, self.revisions)

@@ -52,9 +52,9 @@ class GuestCall:
     def update(self, kind: CallKind, expiry_seconds: float = math.inf) -> None:
         self.kind, self.since, self.expiry_seconds = kind, time.monotonic(), expiry_seconds
 
-    def delays_stop_until(self, asked_at: float, was_held: bool = False) -> float:
-        """A guest that was held has had no time for its calls, and has no memory to spare."""
-        if was_held:
+    def delays_stop_until(self, asked_at: float, short_of_memory: bool = False) -> float:
+        """Short of memory, a guest runs on only for a call that the stop would fail."""
+        if short_of_memory:
             return asked_at + FINISH_SECONDS * self.unresumable
         if self.kind is CallKind.REQUEST:
             return asked_at + FINISH_SECONDS
@@ -111,12 +111,15 @@ class CallActivity:
         times = time.monotonic(), self._used_at, self._measured_at
         return idle_seconds(*times, running=running, in_use=self.in_use)
 
-    async def drain(self, agent: AgentClient, was_held: bool = False) -> None:
+    async def drain(self, agent: AgentClient, short_of_memory: bool = False) -> None:
         """Before a stop, once no new call is taken: gives those under way time to finish."""
         asked_at = time.monotonic()
-        if not was_held and any(call.pid for call in self._calls):
+        if not short_of_memory and any(call.pid for call in self._calls):
             await self._find_terminals(agent)
-        while any(c.delays_stop_until(asked_at, was_held) > time.monotonic() for c in self._calls):  # noqa: ASYNC110
+        while any(  # noqa: ASYNC110
+            call.delays_stop_until(asked_at, short_of_memory) > time.monotonic()
+            for call in self._calls
+        ):
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _find_terminals(self, agent: AgentClient) -> None:

@@ -100,13 +100,16 @@ class RunControl:
         await self._unpause()
 
     @asynccontextmanager
-    async def stopped(self, leave_paused: bool, save: bool = True) -> AsyncIterator[None]:
+    async def stopped(
+        self, leave_paused: bool, save: bool = True, preempted: bool = False
+    ) -> AsyncIterator[None]:
         """Stops the CPUs for the block. If the block fails, the machine is as it was before.
 
         With `leave_paused` the machine is paused from the start: it takes no new call, and stays
         stopped afterwards, also if this vmm dies. With `save` the block stores it.
         """
         was_paused, was_running = self.paused, self.state != PAUSED
+        short = preempted or self.held_since is not None
         if was_running or save:
             self.process.require_store()
         try:
@@ -115,9 +118,9 @@ class RunControl:
                     self.activity.touch()
                 self.paused = True
                 if was_running:
-                    await self._drain()
+                    await self._drain(short)
             if save or was_running:
-                await self._quiesce(save)
+                await self._quiesce(save, short)
             await self._stop_cpus()
             if save and self.waits_for_disk and not self.flushed:
                 raise disk_full(f"save sandbox {self.process.id}")
@@ -221,12 +224,12 @@ class RunControl:
             if self.state == RUNNING and self.held_since is None:
                 await self._start_cpus()
 
-    async def _drain(self) -> None:
-        if held := self.held_since is not None:
+    async def _drain(self, short_of_memory: bool) -> None:
+        if short_of_memory:
             self.stopping = True
             if self.activity.has_unresumable_call and not self.cpus_run:
                 await self._start_cpus()
-        await self.activity.drain(self.agent, held)
+        await self.activity.drain(self.agent, short_of_memory)
 
     async def _freeze(self) -> bool:
         """Freezes the commands, so that whichever VM runs them next is refreshed first."""
@@ -237,7 +240,7 @@ class RunControl:
             await self._start_cpus()
         return await self._tell(agent_pb2.FreezeRequest(), self.brief_seconds)
 
-    async def _quiesce(self, save: bool) -> None:
+    async def _quiesce(self, save: bool, short_of_memory: bool = False) -> None:
         """A guest that does not cooperate is stopped all the same, and harms only itself."""
         self.flushed = False
         timeout = self._guest_timeout
@@ -254,7 +257,7 @@ class RunControl:
         if not self.flushed:
             return
         # Zeroing makes a snapshot smaller, but takes memory that the guest had given back.
-        if save and self.held_since is None:
+        if save and not short_of_memory:
             await self._tell(agent_pb2.ZeroFreedMemoryRequest(), timeout / 6)
         for _ in range(_RECLAIM_ATTEMPTS):
             if not (found := await self.scan()) or await self._punch(found, _PUNCH_SECONDS):

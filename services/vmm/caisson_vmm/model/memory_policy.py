@@ -30,8 +30,8 @@ class VmMemory(NamedTuple):
 class Level(NamedTuple):
     """What is free under one bound, and the unit of that bound's watermarks.
 
-    2 steps    new sandboxes get only what is above this, and preemption frees this much
-    1 step     below this, warm VMs go and idle sandboxes are preempted
+    2 steps    below this, no new sandbox comes, and guests drop their page cache sooner
+    1 step     below this, warm VMs go and idle sandboxes are preempted, until two are free
     1/2 step   held VMs go on
     0          below this, VMs that grow are held
     -1 step    below this, so are those that barely grow, or grow during a start or a save
@@ -64,6 +64,10 @@ class Pressure:
     def shortfall(self) -> int:
         """How much should be freed."""
         return max((2 * step - free for free, step in self._binding if free < step), default=0)
+
+    @property
+    def tight(self) -> bool:
+        return any(free < 2 * step for free, step in self._binding)
 
     @property
     def exhausted(self) -> bool:

@@ -92,7 +92,9 @@ class SnapshotWriter:
         async with self._saving(machine, file_keys, request.leave_paused) as save:
             writer, changes, stop = save
             stopped_at = time.monotonic()
-            await stop.enter_async_context(_stopped(machine, request.leave_paused))
+            await stop.enter_async_context(
+                _stopped(machine, request.leave_paused, request.preempted)
+            )
             await failpoint("vmm.snapshot.stopped")
             # Any other save takes the drives' marks, which the next checkpoint would have gone by.
             machine.activity.may_have_changed = not request.only_if_changed
@@ -207,7 +209,9 @@ def _has_changed(machine: Machine) -> bool:
     return any(drives.changed_bytes(machine.folder / name) for name in _drives_of(machine))
 
 
-def _stopped(machine: Machine, leave_paused: bool) -> AbstractAsyncContextManager[None]:
+def _stopped(
+    machine: Machine, leave_paused: bool, preempted: bool = False
+) -> AbstractAsyncContextManager[None]:
     if machine.state == LOST:
         return nullcontext()
-    return machine.control.stopped(leave_paused=leave_paused)
+    return machine.control.stopped(leave_paused=leave_paused, preempted=preempted)

@@ -17,10 +17,14 @@ from caisson_vmm.host.memory import available_memory, memory_for_vms
 from caisson_vmm.machines.control import LOST, STARTING
 from caisson_vmm.machines.machine import Machine
 from caisson_vmm.machines.manager import BASE_PREFIX, MachineManager
+from caisson_vmm.machines.page_cache import IdleCaches
 from caisson_vmm.model.memory_policy import Pressure, VmMemory, pressure_of
 from caisson_vmm.model.resources import capacity_report
 
 log = logging.getLogger(__name__)
+
+# In place of `drop_cache_seconds`, while memory is tight.
+_DROP_CACHE_SECONDS = 2
 
 
 class MemoryGuard:
@@ -34,6 +38,10 @@ class MemoryGuard:
         self._cpus = len(os.sched_getaffinity(0))
         self._baselines: dict[Machine, int] = {}
         self._changing: set[Machine] = set()
+        self._unreserved: list[Machine] = []
+        usual = settings.drop_cache_seconds
+        self._caches = IdleCaches(self._unreserved, tasks, usual)
+        self._tight_caches = IdleCaches(self._unreserved, tasks, min(usual, _DROP_CACHE_SECONDS))
 
     async def watch(self) -> None:
         """Waits for no guest and no VMM, so that none can hold it up."""
@@ -56,6 +64,10 @@ class MemoryGuard:
             elif control.held_since is not None and pressure.eased:
                 self._change(machine, control.release)
         await asyncio.sleep(pressure.seconds_to_next_look(self._cpus))
+
+    async def drop_caches(self) -> None:
+        self._unreserved[:] = (m for m in self._machines if not m.record.reserve_memory)
+        await (self._tight_caches if self.pressure().tight else self._caches).step()
 
     def pressure(self) -> Pressure:
         return self._measure()[2]
