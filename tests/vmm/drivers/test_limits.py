@@ -128,6 +128,10 @@ def test_operations_are_limited_and_a_snapshots_limits_are_not_kept(limited):
 
 @only_full
 def test_a_save_has_a_cache_that_the_limit_would_not_let_out_in_time(limited):
+    save_a_large_cache(limited)
+
+
+def save_a_large_cache(limited):
     """At the limit, 12,000 pages that lie apart take 120 s. This guest has 92 s to flush."""
     limited.set_limits(operations=OPERATIONS)
     ref = limited.start()
