@@ -196,14 +196,17 @@ class Replicas:
         async with self.connected() as connection:
             return await connection.fetch(query, *arguments)
 
-    async def until_waiting(self, sessions=1):
-        """Until that many wait for a lock."""
+    async def waiting(self, event="Lock"):
+        """How many sessions wait for it."""
         query = """
             SELECT FROM pg_stat_activity
-            WHERE datname = current_database() AND wait_event_type = 'Lock'
+            WHERE datname = current_database() AND $1 IN (wait_event_type, wait_event)
         """
+        return len(await self.sql(query, event))
+
+    async def until_waiting(self, sessions=1, event="Lock"):
         async with asyncio.timeout(30):
-            while len(await self.sql(query)) < sessions:
+            while await self.waiting(event) < sessions:
                 await asyncio.sleep(0.01)
 
     async def dump(self):

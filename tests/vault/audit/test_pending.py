@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from contextlib import asynccontextmanager
+from itertools import count
 
 import pytest
 
@@ -37,17 +39,53 @@ async def test_grants_and_uses_go_on_while_the_head_is_locked(vault, other, repl
     assert [r.action for r in await other.records()] == ["secret.set", *life, *life, "key.create"]
 
 
-async def test_a_use_is_not_allowed_until_its_record_is_committed(vault, replicas):
-    await vault.secret()
+@asynccontextmanager
+async def no_commit_durable(replicas):
+    """Each waits for a standby that does not exist."""
+
+    async def name_standby(name):
+        await replicas.sql(f"ALTER SYSTEM SET synchronous_standby_names = '{name}'")
+        await replicas.sql("SELECT pg_reload_conf()")
+
+    try:
+        await name_standby("absent")
+        # The setting takes a moment to reach the server's processes.
+        async with replicas.connected() as probe:
+            for number in count():
+                write = asyncio.create_task(probe.execute(f"CREATE TABLE probe{number} ()"))
+                while not (write.done() or await replicas.waiting("SyncRep")):
+                    await asyncio.sleep(0.01)
+                if not write.done():
+                    break
+            yield
+            await name_standby("")
+            await write
+    finally:
+        await name_standby("")
+
+
+async def test_nothing_is_answered_until_it_is_durable_and_no_meter_stays_locked(
+    vault, other, replicas
+):
+    await vault.secret(budget=2)
     await vault.grant()
     use = await vault.use_of()
-    async with replicas.connected() as holder, holder.transaction():
-        await holder.execute("LOCK audit_pending IN SHARE MODE")
-        verdict = asyncio.create_task(vault.spend(use))
-        await replicas.until_waiting()
-        assert not verdict.done()
-    assert await verdict == [None]
-    assert len(await replicas.sql("SELECT FROM audit_pending")) == 2
+    spooled = {"worker_id": "w1", "spool_id": "a" * 32, "records": [request_record(sequence=1)]}
+    async with replicas.start("c") as third:
+        calls = []
+        async with no_commit_durable(replicas):
+            for call in (
+                vault.RecordEgress(uses=[use], **spooled),
+                other.spend(use),
+                third.RecordEgress(**spooled),
+                vault.grant("new"),
+            ):
+                calls.append(asyncio.create_task(call))
+                await replicas.until_waiting(1 + len(calls), "SyncRep")
+            assert not any(call.done() for call in calls)
+            assert await replicas.sql("SELECT FROM meters WHERE uses = 2")
+        await asyncio.gather(*calls)
+    assert len(await vault.records(sandbox_id="box")) == 4
 
 
 async def test_a_backlog_is_chained_in_order_a_page_at_a_time(vault, other, monkeypatch):

@@ -41,10 +41,10 @@ class AuditLog:
         batch = seal_batch(self.chain, writer, number + 1, records)
         # If this raises, the batch may or may not be there, so the writer is never used again.
         committed = await audit_pending.commit(connection, version, change, batch)
-        self._idle_writers.append((writer, number + committed))
-        if committed:
-            self.checkpoint.pending[writer] = batch.number
+        if committed and records:
+            number = self.checkpoint.pending[writer] = batch.number
             count_records(records)
+        self._idle_writers.append((writer, number))
         return committed
 
     async def lock(self, connection: Connection) -> Position:

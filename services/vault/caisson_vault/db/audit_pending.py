@@ -17,6 +17,9 @@ class Change(NamedTuple):
 
     function: str
     arguments: tuple[object, ...]
+    # Whether others want its rows. They then see it before it is durable, so whoever has read them
+    # must commit something before answering.
+    contended: bool = False
 
     def sql(self) -> str:
         return f"{self.function}({', '.join(f'${n + 1}' for n in range(len(self.arguments)))})"
@@ -29,10 +32,11 @@ async def apply(connection: Connection, change: Change) -> bool:
 async def commit(connection: Connection, version: int, change: Change, batch: Batch) -> bool:
     """Both or neither, in one statement, so that no lock is held across a round trip."""
     n = len(change.arguments)
-    query = f"""
-        SELECT CASE WHEN NOT hold_version(${n + 1}) THEN false WHEN NOT {change.sql()} THEN false
+    done = f"""
+        CASE WHEN NOT hold_version(${n + 1}) THEN false WHEN NOT {change.sql()} THEN false
             ELSE add_batch(${n + 2}, ${n + 3}, ${n + 4}, ${n + 5}) END
     """
+    query = f"CALL unlock_then_sync({done})" if change.contended else f"SELECT {done}"
     return bool(await connection.fetchval(query, *change.arguments, version, *batch))
 
 

@@ -33,7 +33,6 @@ class ScopeLimit(NamedTuple):
 class LimitedGrant(NamedTuple):
     """With the secrets that it can use, and the limits of its scope and those above."""
 
-    sandbox_id: str
     revision: int
     scope: str
     worker_id: str
@@ -41,10 +40,13 @@ class LimitedGrant(NamedTuple):
     limits: list[ScopeLimit]
 
 
-async def grants(
-    connection: Connection, sandbox_ids: Collection[str]
-) -> tuple[int, list[LimitedGrant]]:
-    """The version, and the grants of those sandboxes that have one."""
+class LoadedGrants(NamedTuple):
+    version: int
+    # None for a sandbox that has none.
+    by_sandbox: dict[str, LimitedGrant | None]
+
+
+async def grants(connection: Connection, sandbox_ids: Collection[str]) -> LoadedGrants:
     rows = await connection.fetch(
         f"""
         SELECT audit_ends.version, sandbox_id, grants.xmin, scope, worker_id,
@@ -63,16 +65,12 @@ async def grants(
         """,
         list(sandbox_ids),
     )
-    found = [
-        LimitedGrant(
-            *(sandbox_id, revision, scope, worker_id),
-            [HeldSecret(*each) for each in secrets],
-            [ScopeLimit(*each) for each in limits],
-        )
-        for _, sandbox_id, revision, scope, worker_id, secrets, limits in rows
-        if sandbox_id is not None
-    ]
-    return rows[0][0] if rows else NO_VERSION, found
+    found: dict[str, LimitedGrant | None] = dict.fromkeys(sandbox_ids)
+    for _, sandbox_id, revision, scope, worker_id, held, above in rows:
+        if sandbox_id is not None:
+            secrets, limits = [HeldSecret(*r) for r in held], [ScopeLimit(*r) for r in above]
+            found[sandbox_id] = LimitedGrant(revision, scope, worker_id, secrets, limits)
+    return LoadedGrants(rows[0][0] if rows else NO_VERSION, found)
 
 
 async def meters(connection: Connection, keys: Collection[MeterKey]) -> dict[MeterKey, Meter]:
@@ -106,7 +104,7 @@ def count(update: UsageUpdate, now: float) -> Change:
         for key, (bound, uses) in update.uses.items()
     ]
     columns = *_columns([*update.grants.items()], 2), *_columns(spools, 4), *_columns(meters, 6)
-    return Change("count_uses", (*columns, now))
+    return Change("count_uses", (*columns, now), contended=True)
 
 
 def _columns(rows: Sequence[tuple[object, ...]], width: int) -> list[tuple[object, ...]]:

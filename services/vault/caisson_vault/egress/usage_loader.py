@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from caisson_lib.database import Connection
 from caisson_vault.db import usage
-from caisson_vault.db.usage import HeldSecret, ScopeLimit
+from caisson_vault.db.usage import HeldSecret, LimitedGrant, LoadedGrants, ScopeLimit
 from caisson_vault.model.limits import AppliedLimit, Meter, parse_rate
 from caisson_vault.model.usage_limiter import (
     MeterKey,
@@ -15,20 +15,12 @@ from caisson_vault.model.usage_limiter import (
 )
 
 
-async def load_grants(
-    connection: Connection, limiter: UsageLimiter, sandbox_ids: Collection[str]
-) -> None:
-    """The limiter forgets all others if the version has changed."""
-    version, grants = await usage.grants(connection, sandbox_ids)
-    if version != limiter.version:
-        limiter.reset(version)
-    limiter.sandboxes.update(dict.fromkeys(sandbox_ids))
-    for sandbox_id, revision, scope, worker_id, held, limits in grants:
-        secrets = {
-            each.name: SecretLimits(each.revision, _charges(sandbox_id, each, limits))
-            for each in held
-        }
-        limiter.sandboxes[sandbox_id] = SandboxLimits(revision, scope, worker_id, secrets)
+def add_grants(limiter: UsageLimiter, loaded: LoadedGrants) -> None:
+    """The limiter forgets all others if they are of another version."""
+    if loaded.version != limiter.version:
+        limiter.reset(loaded.version)
+    for sandbox_id, grant in loaded.by_sandbox.items():
+        limiter.sandboxes[sandbox_id] = _limits(sandbox_id, grant) if grant else None
 
 
 async def load_counts(
@@ -42,6 +34,14 @@ async def load_counts(
         limiter.meters.update({key: stored.get(key) or Meter() for key in keys})
     if spools:
         limiter.delivered |= await usage.delivered(connection, spools)
+
+
+def _limits(sandbox_id: str, grant: LimitedGrant) -> SandboxLimits:
+    secrets = {
+        each.name: SecretLimits(each.revision, _charges(sandbox_id, each, grant.limits))
+        for each in grant.secrets
+    }
+    return SandboxLimits(grant.revision, grant.scope, grant.worker_id, secrets)
 
 
 def _charges(

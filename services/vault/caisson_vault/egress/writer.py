@@ -29,7 +29,7 @@ from caisson_proto.vault.v1.gateway_pb2 import (
 )
 from caisson_vault.audit.transaction import Attempt, AuditedDatabase, ConflictError
 from caisson_vault.db import usage
-from caisson_vault.egress.usage_loader import load_counts, load_grants
+from caisson_vault.egress.usage_loader import add_grants, load_counts
 from caisson_vault.model.pending_batches import require_storable
 from caisson_vault.model.usage_limiter import NO_VERSION, SpoolKey, UsageLimiter
 
@@ -57,6 +57,8 @@ _SPOOL_ID = re.compile(r"[0-9a-f]{32}")
 class _Batch(NamedTuple):
     request: RecordEgressRequest
     sandbox_ids: set[str]
+    # Of those that the limiter did not know when the batch came.
+    new_grants: usage.LoadedGrants | None
     spool: SpoolKey | None
     # The records' own, as chaining overwrites them.
     numbers: list[int]
@@ -75,9 +77,12 @@ class EgressWriter:
             raise CaissonError(Reason.LIMIT_EXCEEDED, f"Send at most {MAX_BATCH} records a call.")
         if len(self._waiting) >= _MAX_WAITING_BATCHES:
             raise CaissonError(Reason.UNAVAILABLE, "The audit log is behind. Try again.")
+        sandbox_ids, (spool, numbers) = _prepare(request), _place_in_spool(request)
+        # Here, so that no other batch waits for what a new sandbox's first use has to read.
+        unknown = self._limiter.unknown(sandbox_ids)
+        new_grants = await self._db.query(usage.grants, unknown) if unknown else None
         answer = asyncio.get_running_loop().create_future()
-        batch = _Batch(request, _prepare(request), *_place_in_spool(request), answer)
-        self._waiting.append(batch)
+        self._waiting.append(_Batch(request, sandbox_ids, new_grants, spool, numbers, answer))
         self._arrived.set()
         response: RecordEgressResponse = await answer
         await failpoint("vault.after_record")
@@ -122,32 +127,31 @@ class EgressWriter:
         changed = self._limiter.take_changed()
         stale = any(r.kind == REFUSAL_KIND_STALE for each in responses for r in each.refusals)
         try:
-            # With nothing to write, nothing would show that the limiter is out of date. Nor would
-            # the version show a header set that was stored again.
-            if attempt.is_first and (stale or not records):
+            # The version does not show a header set that was stored again.
+            if attempt.is_first and stale:
                 raise ConflictError
-            if records:
-                attempt.records += records
-                await attempt.commit(self._limiter.version, usage.count(changed, now))
+            attempt.records += records
+            await attempt.commit(self._limiter.version, usage.count(changed, now))
         except ConflictError:
             self._limiter.forget(changed)
             raise
         return responses
 
     async def _load(self, batches: list[_Batch], attempt: Attempt) -> None:
-        """A first attempt reads only the grants that it does not know, and no counts."""
+        """A first attempt goes by what is in memory, if that is enough."""
         limiter, connection = self._limiter, attempt.connection
         sandbox_ids = set().union(*(batch.sandbox_ids for batch in batches))
         if len(limiter.sandboxes) + len(limiter.delivered) > _MAX_REMEMBERED:
             limiter.reset()
-        if not attempt.is_first:
-            await load_grants(connection, limiter, sandbox_ids)
-            spools = {batch.spool for batch in batches if batch.spool}
-            await load_counts(connection, limiter, sandbox_ids, spools)
-        elif (unknown := limiter.unknown(sandbox_ids)) or limiter.version == NO_VERSION:
-            await load_grants(connection, limiter, unknown)
-            if limiter.unknown(sandbox_ids):
-                raise ConflictError
+        if attempt.is_first:
+            for batch in batches:
+                if batch.new_grants:
+                    add_grants(limiter, batch.new_grants)
+            if limiter.version != NO_VERSION and not limiter.unknown(sandbox_ids):
+                return
+        add_grants(limiter, await usage.grants(connection, sandbox_ids))
+        spools = {batch.spool for batch in batches if batch.spool}
+        await load_counts(connection, limiter, sandbox_ids, spools)
 
     def _decide(
         self, batches: list[_Batch], now: float

@@ -36,10 +36,22 @@ BEGIN
         WHERE name = 'head' AND version = expected AND sequence = versioned_sequence);
 END $$;
 
+-- A batch with no records is left out.
 CREATE FUNCTION add_batch(uuid, bigint, bytea, bytea) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO audit_pending (writer, number, body, seal) VALUES ($1, $2, $3, $4);
+    INSERT INTO audit_pending (writer, number, body, seal) SELECT $1, $2, $3, $4 WHERE $3 <> '';
     RETURN true;
+END $$;
+
+-- Commits what its argument did without waiting for the disk, so that its locks are free sooner.
+-- Then waits all the same: a row lock is logged, so the second commit is flushed, and all before it.
+CREATE PROCEDURE unlock_then_sync(INOUT done boolean) LANGUAGE plpgsql AS $$
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    COMMIT;
+    IF done THEN
+        PERFORM FROM audit_ends WHERE name = 'head' FOR KEY SHARE;
+    END IF;
 END $$;
 
 -- The functions below do all or, if they return false, nothing. A grant's revision is its row's
