@@ -9,6 +9,10 @@ from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
 from caisson_proto.api.v1.sandbox_pb2_grpc import SandboxServiceStub
 from caisson_scheduler.controllers.metrics import OperationAges, read_gauges
 from caisson_scheduler.db import waiters
+from caisson_scheduler.model.placement import PlacementRequest
+from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.turns import Cause, Demand
+from caisson_scheduler.placement.queue import Queue
 from tests.scheduler.cluster import eventually, refused
 from tests.scheduler.stand_ins import LOST
 
@@ -83,6 +87,16 @@ async def test_a_create_that_finds_room_does_not_touch_the_queue(scheduler, work
     async with scheduler.runner.database.transaction() as connection, asyncio.timeout(60):
         await connection.execute("LOCK waiters")
         assert (await scheduler.create(wait_seconds=LONG)).id in worker.machines
+
+
+async def test_a_call_that_only_passes_through_the_queue_sends_no_others_there(scheduler):
+    """Or under steady load, every create would go that way for ever after one had waited."""
+    database, demand = scheduler.runner.database, Demand("a", PlacementRequest(Shape(1, 512, 64)))
+    queue, call = Queue(scheduler.runner.settings, database, 0), waiters.Call("id", "create")
+    for cause in (None, Cause.ROOM):
+        await database.query(waiters.join, call, demand, cause, 999, LONG, None)
+        await queue.advance()
+        assert queue.is_ahead_of("b") == bool(cause)
 
 
 async def test_past_its_wait_or_the_operators_a_call_is_refused(scheduler, worker, calls):

@@ -40,7 +40,7 @@ class Place(NamedTuple):
 class Row(NamedTuple):
     waiter: Waiter
     owner: int | None
-    cause: Cause
+    cause: Cause | None
     # Its sandbox's version now, and whether a call with its key has been placed.
     sandbox_version: int
     is_placed: bool
@@ -63,19 +63,17 @@ class Total(NamedTuple):
 
 
 async def count_others(connection: Connection, waiter_id: str, scope: str) -> int:
-    """Of its tenant's. No other call of that tenant joins until the transaction ends."""
-    tenant = tenant_of(scope)
-    await connection.execute("SELECT pg_advisory_xact_lock(20, hashtext($1))", tenant)
+    """Of its tenant's."""
     query = f"""SELECT count(*) FROM waiters
         WHERE split_part(scope, '/', 1) = $1 AND id <> $2 AND NOT urgent AND {_LIVE}"""
-    return int(await connection.fetchval(query, tenant, waiter_id))
+    return int(await connection.fetchval(query, tenant_of(scope), waiter_id))
 
 
 async def join(
     connection: Connection,
     call: Call,
     demand: Demand,
-    cause: Cause,
+    cause: Cause | None,
     owner: int,
     seconds: float | None,
     earlier: Place | None,
@@ -89,7 +87,8 @@ async def join(
             now() + make_interval(secs => $12::float8 + {KEPT_SECONDS}),
             coalesce($13, nextval('waiters_position_seq')), coalesce($14, now()), $15)
         ON CONFLICT (id) DO UPDATE SET owner = $11, sandbox_version = $4, demand = $8,
-            memory_mib = $9, urgent = w.urgent OR $6, expire_time = excluded.expire_time
+            memory_mib = $9, urgent = w.urgent OR $6, expire_time = excluded.expire_time,
+            cause = coalesce(nullif($10, ''), w.cause)
         RETURNING position, join_time, round, CASE WHEN key = $5 THEN {_WAITED} ELSE 0 END,
             pg_notify('{CHANNEL}', '')""",
         *call,
@@ -97,7 +96,7 @@ async def join(
             demand.scope,
             _DEMAND.dump_json(demand).decode(),
             demand.memory_mib,
-            cause,
+            cause or "",
             owner,
             seconds,
         ),
@@ -114,7 +113,13 @@ async def load(connection: Connection) -> list[Row]:
         FROM waiters w WHERE {_LIVE}"""
     )
     return [
-        Row(Waiter(name, _parse_demand(demand), *rest), owner, Cause(cause), version, is_placed)
+        Row(
+            Waiter(name, _parse_demand(demand), *rest),
+            owner,
+            Cause(cause) if cause else None,
+            version,
+            is_placed,
+        )
         for name, demand, *rest, owner, cause, version, is_placed in rows
     ]
 
@@ -167,7 +172,7 @@ async def listed(
             SELECT *, row_number() OVER (
                 PARTITION BY CASE WHEN round IS NULL THEN split_part(scope, '/', 1) END
                 ORDER BY NOT urgent, round, position) - 1 AS ahead
-            FROM waiters WHERE {_LIVE}) w
+            FROM waiters WHERE {_LIVE} AND cause <> '') w
         WHERE in_scope(scope, $1) AND ($2::bytea IS NULL OR key = $2) AND $3 IN ('', sandbox_id)
         ORDER BY round IS NULL, ahead, position LIMIT $4""",
         *(scope, key, sandbox_id, limit),

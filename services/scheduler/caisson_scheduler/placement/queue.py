@@ -69,7 +69,8 @@ class Ticket:
         self.sandbox: Sandbox | None = None
         self.call = Call(key.digest.hex() if key else new_id(), verb)
         self.demand: Demand | None = None
-        self.cause = Cause.ROOM
+        # Why its last attempt was refused, if it was.
+        self.cause: Cause | None = None
         # Kept after it is served, so that a start which must be made again loses no place.
         self.place: Place | None = None
         self.deadline = math.inf
@@ -106,8 +107,7 @@ class Ticket:
         )
         if self._turn:
             return replace(request, exclude=request.exclude | self._turn.taken)
-        if cause := self._queue.is_ahead_of(scope):
-            self.cause = cause
+        if self._queue.is_ahead_of(scope):
             raise _MustWaitError
         return request
 
@@ -151,7 +151,7 @@ class Ticket:
                 raise verdict.error
             own = self._refusal
             raise self._gave_up(own if own and verdict.cause is self.cause else verdict.error)
-        self._turn, self._refusal = verdict, None
+        self._turn, self._refusal, self.cause = verdict, None, None
 
     def _gave_up(self, error: CaissonError) -> CaissonError:
         seconds = time.monotonic() - (self._since or 0)
@@ -195,11 +195,9 @@ class Queue:
             raise
         ticket.end("served")
 
-    def is_ahead_of(self, scope: str) -> Cause | None:
-        """What calls wait for that a newcomer of this scope might overtake."""
-        if self._contended:
-            return Cause.ROOM
-        return Cause.QUOTA if tenant_of(scope) in self._tenants else None
+    def is_ahead_of(self, scope: str) -> bool:
+        """Whether calls wait that a newcomer of this scope might overtake."""
+        return self._contended or tenant_of(scope) in self._tenants
 
     def notify(self) -> None:
         self._changed.set()
@@ -210,10 +208,11 @@ class Queue:
         assert demand
         self._tickets[ticket] = None
         if ticket.has_row:
-            self._note_waiting(demand.scope, ticket.cause is Cause.ROOM)
+            self._note_waiting(demand.scope, ticket.cause)
             left = ticket.deadline - time.monotonic() if ticket.deadline < math.inf else None
             most = math.inf if call.urgent or ticket.place else self._settings.max_waiting
-            async with self._database.transaction() as connection:
+            # With no lock, so calls that join at the same moment can pass the bound by a few.
+            async with self._database.connection() as connection:
                 if await waiters.count_others(connection, call.id, demand.scope) >= most:
                     raise CaissonError(
                         Reason.NO_CAPACITY,
@@ -238,9 +237,11 @@ class Queue:
         self.notify()
         return True
 
-    def _note_waiting(self, scope: str, shared: bool) -> None:
-        self._contended |= shared
-        self._tenants.add(tenant_of(scope))
+    def _note_waiting(self, scope: str, cause: Cause | None, round_: int | None = None) -> None:
+        """One that is only passing through does not count, or a busy queue would never empty."""
+        if cause:
+            self._contended |= cause is Cause.ROOM or round_ is not None
+            self._tenants.add(tenant_of(scope))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -307,13 +308,11 @@ class Queue:
     def _remember(self, rows: dict[str, Row], verdicts: dict[str, Verdict]) -> None:
         self._contended, self._tenants = False, set()
         for id_, row in rows.items():
-            shared = row.waiter.round is not None or row.cause is Cause.ROOM
-            if verdict := verdicts.get(id_):
-                shared = verdict.round is not None
-            self._note_waiting(row.waiter.demand.scope, shared)
+            verdict = verdicts.get(id_) or Verdict(row.waiter.round)
+            self._note_waiting(row.waiter.demand.scope, verdict.cause or row.cause, verdict.round)
         for ticket in self._tickets:
             if ticket.has_row and ticket.demand and ticket.call.id not in rows:
-                self._note_waiting(ticket.demand.scope, ticket.cause is Cause.ROOM)
+                self._note_waiting(ticket.demand.scope, ticket.cause)
 
 
 def _without_rows(asking: Sequence[tuple[Ticket, object]], rows: dict[str, Row]) -> list[Waiter]:

@@ -17,5 +17,5 @@ CREATE TABLE waiters (
     memory_mib bigint NOT NULL,
     urgent boolean NOT NULL,
     round bigint,
-    cause text NOT NULL
+    cause text NOT NULL -- empty until it has been found not to fit
 );
