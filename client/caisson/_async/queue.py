@@ -39,7 +39,7 @@ class AsyncQueue(AsyncResource):
         """Makes a call that may have to wait its turn, and says so if it does."""
         self._transport.retry(request)  # Gives it its key.
         if isinstance(request, pb.CreateSandboxRequest | pb.ForkSandboxRequest):
-            own = pb.ListQueueRequest(idempotency_key=request.idempotency_key)
+            own = pb.ListQueueRequest(call_key=request.idempotency_key)
         else:
             own = pb.ListQueueRequest(sandbox_id=request.sandbox_id)
         async with self._announcing(own, on_progress):

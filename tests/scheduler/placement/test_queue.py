@@ -74,10 +74,10 @@ async def test_a_create_waits_by_default_and_room_may_come_with_a_heartbeat(
     await scheduler.restart(default_wait_seconds=LONG)
     await fill(scheduler, worker)
     waiting = await calls.start(scheduler.create(caller="acme/a", idempotency_key="k"))
-    (call,) = await calls.queued(caller="acme/a", idempotency_key="k")
+    (call,) = await calls.queued(caller="acme/a", call_key="k")
     assert (call.verb, call.scope, call.waits_for, call.ahead) == ("create", "acme/a", "room", 0)
     assert await calls.queued(caller="acme") and not await calls.queued(caller="acme-labs")
-    assert not await calls.queued(caller="acme/a", idempotency_key="other")
+    assert not await calls.queued(caller="acme/a", call_key="other")
     await room_for(scheduler, worker, 2)
     assert (await waiting).id in worker.machines
     await calls.until(0)
@@ -299,6 +299,7 @@ async def test_a_resize_waits_for_the_quota_that_it_adds(scheduler, calls):
     resize = partial(scheduler.do, "Resize", box, cold=True, wait_seconds=LONG)
     with refused(Reason.QUOTA_EXCEEDED, "even if it held nothing else"):
         await resize(shape={"memory_mib": 1025})
+    await calls.until(0)
     waiting = await calls.start(resize(shape={"memory_mib": 1024}))
     await scheduler.do("Delete", other)
     assert (await waiting).shape.memory_mib == 1024

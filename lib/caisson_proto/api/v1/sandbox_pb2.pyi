@@ -1154,21 +1154,21 @@ Global___ForkSandboxResponse: _TypeAlias = ForkSandboxResponse  # noqa: Y015
 class ListQueueRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    CALL_KEY_FIELD_NUMBER: _builtins.int
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
-    idempotency_key: _builtins.str
-    """Only the call that was made with this key, by a key of the caller's scope."""
+    call_key: _builtins.str
+    """Only the call with this idempotency key, if an API key of the caller's scope made it."""
     sandbox_id: _builtins.str
     """Only calls that fork or restore this sandbox."""
     def __init__(
         self,
         *,
-        idempotency_key: _builtins.str = ...,
+        call_key: _builtins.str = ...,
         sandbox_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_key", b"call_key", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

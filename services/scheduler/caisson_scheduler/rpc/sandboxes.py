@@ -143,7 +143,7 @@ class SandboxServicer:
         return pb.GetSandboxMetricsResponse(samples=samples)
 
     async def ListQueue(self, request: pb.ListQueueRequest) -> pb.ListQueueResponse:
-        scope, key = current_caller().scope, request.idempotency_key
+        scope, key = current_caller().scope, request.call_key
         digest = idempotency.digest(scope, key) if key else None
         found = await self.database.query(
             waiters.listed, scope, digest, request.sandbox_id, _MOST_LISTED
