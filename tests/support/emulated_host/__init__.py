@@ -6,7 +6,10 @@ FILES = {
     "tests/system/firecracker/cgroup_v2.py": False,
     "tests/system/firecracker/driver_contract.py": False,
     "tests/system/firecracker/disk_space.py": True,
+    "tests/system/firecracker/balloon.py": True,
     "tests/system/firecracker/ledger.py": True,
+    "tests/system/firecracker/resize.py": True,
     "tests/system/firecracker/whole_product.py": False,
+    "tests/system/firecracker/limits.py": True,
     "tests/system/firecracker/upgrade.py": True,
 }
