@@ -60,3 +60,11 @@ def test_the_guard_looks_again_before_the_guests_can_take_what_is_free(vms, avai
     found = pressure(vms, available)
     seconds = found.seconds_to_next_look(cpus)
     assert seconds == 0.02 or seconds * cpus * 2048 <= found.host.free + 1
+
+
+@given(AVAILABLE, st.integers(0, 64))
+def test_saves_never_take_the_last_of_the_host_but_one_always_runs(available, under_way):
+    if pressure([], available).may_save(under_way):
+        assert not under_way or available - (under_way + 1) * 128 >= HOST // 64
+    else:
+        assert under_way and available < HOST // 4

@@ -89,14 +89,6 @@ def sync(path: Path) -> None:
         sync_path(each)
 
 
-def give_own_inode(path: Path) -> None:
-    """The same content, with a page cache that nobody shares."""
-    file_id = new_id()
-    (path.parents[2] / SERVED / file_id).symlink_to(str(id_of(path)))
-    path.rename(path.with_suffix(".shared"))
-    make_link(path, file_id)
-
-
 def read_marks(path: Path) -> Pages:
     with open(path, "rb", 0) as file:
         runs = list(data_ranges(descriptor := file.fileno()))

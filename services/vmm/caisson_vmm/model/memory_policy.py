@@ -10,7 +10,9 @@ from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
 NOTABLE_MIB = 4
 # What a guest may take over a start or a save, whatever the shortage.
 ALLOWANCE_MIB = 128
-_LEAST_HOST_STEP_MIB = 128
+# The most that the vmm itself needs for one save: see `store/writer.py`.
+_SAVE_MIB = 128
+_LEAST_HOST_STEP_MIB = 192
 # More than a CPU can fault in, in pages of 4 KiB.
 _MIB_PER_CPU_SECOND = 2048
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 0.5
@@ -88,6 +90,10 @@ class Pressure:
         if in_operation:
             return self.critical and growth > ALLOWANCE_MIB
         return growth > (0 if self.critical else NOTABLE_MIB)
+
+    def may_save(self, under_way: int) -> bool:
+        """One always may, since saves are how memory is freed."""
+        return not under_way or (under_way + 1) * _SAVE_MIB <= self.host.free + self.host.step
 
     def seconds_to_next_look(self, cpus: int) -> float:
         """Too short for the guests to take all that is free."""

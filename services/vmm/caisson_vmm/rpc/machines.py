@@ -88,7 +88,10 @@ class MachineServicer:
         self, request: pb.SnapshotMachineRequest
     ) -> pb.SnapshotMachineResponse:
         async def snapshot() -> pb.SnapshotMachineResponse:
-            async with self.machines.locked(request.machine, even_lost=True) as machine:
+            async with (
+                self.machines.locked(request.machine, even_lost=True) as machine,
+                self.memory.saving(),
+            ):
                 try:
                     return await self.snapshots.take(machine, request)
                 except Exception:
@@ -100,7 +103,10 @@ class MachineServicer:
 
     async def SaveVolumes(self, request: pb.SaveVolumesRequest) -> pb.SaveVolumesResponse:
         async def save() -> bool:
-            async with self.machines.locked(request.machine, even_lost=True) as machine:
+            async with (
+                self.machines.locked(request.machine, even_lost=True) as machine,
+                self.memory.saving(),
+            ):
                 revisions = request.volume_revisions
                 return await self.snapshots.save_volumes(machine, revisions, request.leave_paused)
 
@@ -124,7 +130,9 @@ class MachineServicer:
                     return
                 why = None
                 if revisions:
-                    response.unflushed = not await self.snapshots.save_volumes(machine, revisions)
+                    async with self.memory.saving():
+                        flushed = await self.snapshots.save_volumes(machine, revisions)
+                    response.unflushed = not flushed
                     await failpoint("vmm.destroy.saved")
                 elif request.preempted:
                     why = CaissonError(Reason.UNAVAILABLE, preempted_during_call(machine.id))

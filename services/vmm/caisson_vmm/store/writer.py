@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 # More than most hosts can spare in cores, because much of a writer's time is spent waiting.
 _THREADS = 8
 # How many segments' small changes are in memory at once.
-_WINDOW = 128
+_WINDOW = 32
 
 
 class Store(Protocol):

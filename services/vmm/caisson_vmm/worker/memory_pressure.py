@@ -7,7 +7,8 @@ the scheduler's work, for which this says how much is lacking.
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 from caisson_lib.base.errors import CaissonError
 from caisson_lib.base.tasks import Tasks
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # In place of `drop_cache_seconds`, while memory is tight.
 _DROP_CACHE_SECONDS = 2
+_SAVE_POLL_SECONDS = 0.05
 
 
 class MemoryGuard:
@@ -38,6 +40,8 @@ class MemoryGuard:
         self._cpus = len(os.sched_getaffinity(0))
         self._baselines: dict[Machine, int] = {}
         self._changing: set[Machine] = set()
+        self._saves = 0
+        self._next_save = asyncio.Lock()
         self._unreserved: list[Machine] = []
         usual = settings.drop_cache_seconds
         self._caches = IdleCaches(self._unreserved, tasks, usual)
@@ -68,6 +72,18 @@ class MemoryGuard:
     async def drop_caches(self) -> None:
         self._unreserved[:] = (m for m in self._machines if not m.record.reserve_memory)
         await (self._tight_caches if self.pressure().tight else self._caches).step()
+
+    @asynccontextmanager
+    async def saving(self) -> AsyncIterator[None]:
+        """Lets no more saves run at once than the host has memory for."""
+        async with self._next_save:
+            while not self.pressure().may_save(self._saves):  # noqa: ASYNC110
+                await asyncio.sleep(_SAVE_POLL_SECONDS)
+            self._saves += 1
+        try:
+            yield
+        finally:
+            self._saves -= 1
 
     def pressure(self) -> Pressure:
         return self._measure()[2]
