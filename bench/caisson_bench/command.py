@@ -24,6 +24,7 @@ SUITES = (
     "saves",
     "fetching",
     "pager",
+    "neighbours",
     "builds",
     "templates",
     "gateway",
@@ -31,6 +32,7 @@ SUITES = (
     "telemetry",
     "scale",
     "throughput",
+    "vaults",
 )
 
 
@@ -57,9 +59,9 @@ def bench(suites: Sequence[str], samples: int | None, as_json: bool, **template_
 
     Run it as root on an otherwise quiet worker. With no suite named, all are run. `scale` sets up
     a private cluster with simulated workers, and takes ten minutes and 5 GB in /var/tmp.
-    `throughput` sets up such a cluster too.
+    `throughput` sets up such a cluster too, and `vaults` two vaults and a database.
     `fetching` sets up a private installation, and takes 10 GB there. So does `density`, which
-    needs 16 GB of memory.
+    needs 16 GB of memory, and `neighbours`, which takes 8 GB.
     """
     try:
         from caisson_bench.suites import run

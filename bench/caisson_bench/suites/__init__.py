@@ -5,6 +5,7 @@ import os
 from caisson import Client
 from caisson_bench import gateway, scale
 from caisson_bench.harness.figures import Figure
+from caisson_bench.scale import vaults
 from caisson_bench.suites import (
     builds,
     burst,
@@ -15,6 +16,7 @@ from caisson_bench.suites import (
     fetching,
     files,
     idle,
+    neighbours,
     pager,
     saves,
     startup,
@@ -46,6 +48,10 @@ def run(suite: str, samples: int | None, **template_sizes: int) -> list[Figure]:
         return scale.measure(scale.Size(samples=samples or scale.Size.samples))
     if suite == "throughput":
         return scale.measure_throughput(scale.Size(rounds=samples or scale.Size.rounds))
+    if suite == "vaults":
+        return vaults.measure(vaults.Size(rounds=samples or vaults.Size.rounds))
+    if suite == "neighbours":
+        return neighbours.measure(load_settings(), samples or 3)
     if suite == "fetching":
         return fetching.measure(load_settings(), samples or 3)
     if suite == "density":
