@@ -314,6 +314,25 @@ async def test_a_guest_that_does_not_read_holds_up_its_callers():
     assert {(await failure(call)).reason for call in calls} == {DONE.reason}
 
 
+async def test_on_a_slow_link_a_call_does_not_wait_for_uploads_that_began_before_it():
+    async def endless():
+        while True:
+            yield pb.WriteFileRequest(data=CHUNK)
+
+    async with hostile() as (channel, peer):
+        calls = [channel.upload(WRITE, pb.WriteFileRequest(), endless()) for _ in range(32)]
+        tasks = [*map(asyncio.ensure_future, calls)]
+        await asyncio.sleep(0.05)
+        tasks.append(asyncio.ensure_future(channel.call(PING, agent_pb2.PingRequest())))
+        ahead = b""
+        while PING.full_name.encode() not in ahead:
+            ahead += await asyncio.get_running_loop().sock_recv(peer, len(CHUNK))
+            await asyncio.sleep(0)
+        channel.close(DONE)
+        await asyncio.gather(*tasks, return_exceptions=True)
+    assert len(ahead) < 4 * wire.WINDOW
+
+
 async def test_a_well_formed_answer_is_accepted_without_its_unknown_fields():
     reply = await answered_with(HELLO + message(b"\x0a\x02\x18\x07\x78\x01") + end(), stat)
     assert reply.SerializeToString() == pb.StatFileResponse(info={"size": 7}).SerializeToString()

@@ -148,7 +148,8 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writable = True
-        for stream in self._held:
+        # New calls first: at a sandbox's network limit, uploads would keep a ping out for good.
+        for stream in sorted(self._held, key=lambda each: each.number > 0):
             stream.changed.set()
 
     def data_received(self, data: bytes) -> None:
