@@ -58,7 +58,8 @@ async def _served_and_sampled(settings: Settings, samples: int) -> _Rates:
 
 def measure(samples: int) -> list[Figure]:
     with tempfile.TemporaryDirectory(prefix="caisson-bench-", dir="/var/tmp") as folder:
-        settings = parse_settings(Home(Path(folder)), "", {})
+        # Like the plain file's, its writes then stay in the page cache.
+        settings = parse_settings(Home(Path(folder)), "vmm.disk_dirty_mib = 0", {})
         found = asyncio.run(_served_and_sampled(settings, samples))
     return [
         Figure(
