@@ -109,6 +109,14 @@ groups:
           summary: Calls have been waiting for room for ten minutes, {{ $value }} of them now.
           description: "`caisson queue` shows them. Add a worker."
 
+      - alert: CaissonMachinesHeld
+        expr: caisson_held_machines > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has been stopping VMs for want of memory for five minutes."
+          description: Add a worker, or lower vmm.memory_overcommit.
+
       - alert: CaissonSandboxesLost
         expr: sum(increase(caisson_steps_total{step="lose", outcome="ok"}[15m])) > 5
         labels: {severity: warning}

@@ -18,8 +18,8 @@ from caisson_lib.rpc.worker_channels import WorkerChannels
 from caisson_proto.scheduler.v1.fleet_pb2 import LocateSandboxRequest, LocateSandboxResponse
 from caisson_proto.scheduler.v1.fleet_pb2_grpc import FleetServiceStub
 
-# How long the current call lets a wake wait for room, if not for the scheduler's default.
-WAKE_WAIT: ContextVar[int | None] = ContextVar("wake_wait", default=None)
+# How long the current call may wait for room, if not for the scheduler's default.
+WAIT_SECONDS: ContextVar[int | None] = ContextVar("wait_seconds", default=None)
 
 _SIZE = 65536
 # Locating may wake the sandbox, which reads all its memory back from the store.
@@ -60,5 +60,5 @@ class Locations:
             self._known.drop(lambda found: found == denied, key)
 
     async def _locate(self, sandbox_id: str) -> LocateSandboxResponse:
-        request = LocateSandboxRequest(sandbox_id=sandbox_id, wait_seconds=WAKE_WAIT.get())
+        request = LocateSandboxRequest(sandbox_id=sandbox_id, wait_seconds=WAIT_SECONDS.get())
         return await self._fleet.LocateSandbox(request, timeout=_WAKE_DEADLINE)

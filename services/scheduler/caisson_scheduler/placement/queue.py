@@ -209,7 +209,7 @@ class Queue:
         self._tickets[ticket] = None
         if ticket.has_row:
             self._note_waiting(demand.scope, ticket.cause)
-            left = ticket.deadline - time.monotonic() if ticket.deadline < math.inf else None
+            left = max(ticket.deadline - time.monotonic(), 0)
             most = math.inf if call.urgent or ticket.place else self._settings.max_waiting
             # With no lock, so calls that join at the same moment can pass the bound by a few.
             async with self._database.connection() as connection:
@@ -220,7 +220,13 @@ class Queue:
                         "Try again later, or have scheduler.max_waiting raised.",
                     )
                 ticket.place, waited = await waiters.join(
-                    connection, call, demand, ticket.cause, self._replica_id, left, ticket.place
+                    connection,
+                    call,
+                    demand,
+                    ticket.cause,
+                    self._replica_id,
+                    None if left == math.inf else left,
+                    ticket.place,
                 )
         if self._stopped:
             raise _stopping()

@@ -32,7 +32,7 @@ from caisson_api.frontends.e2b.routes import E2bContext, E2bRoute
 from caisson_api.frontends.e2b.templates import builds, catalogue, uploads
 from caisson_api.frontends.e2b.volumes import contents
 from caisson_api.http.exchange import Exchange
-from caisson_api.routing.locations import WAKE_WAIT
+from caisson_api.routing.locations import WAIT_SECONDS
 from caisson_lib.base.errors import CaissonError
 
 _MODULES: tuple[Any, ...] = (
@@ -54,7 +54,7 @@ async def _serve(ctx: E2bContext, route: E2bRoute) -> None:
         try:
             if route.keyed:
                 await ctx.authenticator.admit_key(ctx.request.headers)
-            WAKE_WAIT.set(ctx.wait_seconds)
+            WAIT_SECONDS.set(ctx.wait_seconds)
             await ctx.exchange.respond(await route.handler(ctx) or Response(status_code=204))
         except E2bError as error:
             call.outcome = f"http_{error.status}"

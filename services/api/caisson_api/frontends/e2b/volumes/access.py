@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from caisson_api.frontends.e2b.errors import E2bError
+from caisson_api.routing.locations import WAIT_SECONDS
 from caisson_api.routing.router import Router
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
@@ -167,6 +168,7 @@ async def _start_helper(router: Router, volume: Volume, writable: bool) -> _Help
         lease_seconds=_LEASE_SECONDS,
         timers=pb.Timers(checkpoint_seconds=0),
         volumes=[pb.VolumeMount(volume=volume.id, path=_MOUNT, read_only=not writable)],
+        wait_seconds=WAIT_SECONDS.get(),
     )
     try:
         sandbox_id = (await router.unary(create)).sandbox.id
