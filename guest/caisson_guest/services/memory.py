@@ -18,6 +18,8 @@ _SERVICE = "caisson.guest.v1.AgentService"
 _CGROUPS = Path("/sys/fs/cgroup")
 _LEAST_TO_ZERO = 8 * MIB
 _MEMORY_LEFT = 4 * MIB
+_PIECE = 2 * MIB
+_MADV_POPULATE_WRITE = 23
 # The kernel reports free pages in passes 2 s apart.
 _REPORTED_SECONDS = 6
 
@@ -78,10 +80,18 @@ class Memory:
                 memory = linux.meminfo()
                 spare = min(memory[b"MemFree:"], memory[b"MemAvailable:"]) - _MEMORY_LEFT
                 if (size := min(freed + freed // 8, spare)) > 0:
-                    mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+                    _take_and_free(size)
                 self._older.restart()
                 self._newer.restart()
         return pb.ZeroFreedMemoryResponse()
+
+
+def _take_and_free(size: int) -> None:
+    """The kernel can take each piece back, so nothing is killed if a report holds the rest."""
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        for start in range(0, size, _PIECE):
+            memory.madvise(_MADV_POPULATE_WRITE, start, _PIECE)
+            memory.madvise(mmap.MADV_FREE, start, _PIECE)
 
 
 def _drop_cache(request: pb.DropCacheRequest) -> pb.DropCacheResponse:

@@ -13,7 +13,7 @@ from caisson_vmm.drivers.firecracker.driver import reports_free_pages
 from caisson_vmm.host import layout
 from caisson_vmm.images.cache import file_digest
 from tests.support.installation import Installation, wait_for
-from tests.support.size import size
+from tests.support.size import only_full, size
 from tests.support.worker import SHAPE, Worker
 
 ROOMY = Shape(cpus=1, memory_mib=512, disk_mib=SHAPE.disk_mib)
@@ -110,6 +110,20 @@ def test_an_idle_guests_page_cache_goes_back_too_and_it_stays_idle(worker):
         assert idle == sorted(idle)
         await_release(worker, ref, held - mib // 2)
         assert worker.run(ref, "cksum ~/file | sed 's,/.*/,,'").stdout == written
+
+
+@only_full
+def test_commands_can_take_all_their_memory_while_it_is_reported_and_saved(worker):
+    with worker.machine(shape=ROOMY) as ref:
+        most = int(worker.run(ref, "cat /sys/fs/cgroup/commands/memory.max").stdout) >> 20
+        assert most > guest_mib(worker, ref, "MemTotal") - 128
+        for pause in range(8):
+            worker.run(
+                ref, f"sleep {pause * 0.3}; dd if=/dev/zero of=/dev/null bs={most - 8}M count=1"
+            )
+            if pause % 4 == 3:
+                worker.snapshot(ref)
+        assert worker.run(ref, "grep oom_kill /proc/vmstat").stdout.split()[1] == "0"
 
 
 def test_saves_and_their_forks_are_right_after_a_release(worker):
