@@ -98,7 +98,7 @@ async def test_a_snapshot_as_a_template_brings_no_policy(cluster, scheduler, wor
             await scheduler.snapshot(box, name=name)
     with refused(Reason.TEMPLATE_NOT_FOUND):
         await scheduler.create(template=snapshot.id, caller="other")
-    with refused(Reason.INVALID_ARGUMENT, "no other shape"):
+    with refused(Reason.INVALID_ARGUMENT, "needs a reboot"):
         await scheduler.create(template="ready", shape={"cpus": 2})
     copy = await scheduler.create(template="ready", env={"B": "2"})
     machine = worker.machines[copy.id]
