@@ -27,7 +27,7 @@ def test_vms_that_fit_when_full_are_left_alone_whatever_their_vmms_take():
 
 def test_a_host_that_others_have_filled_holds_even_those():
     vm = VmMemory(512, 100)
-    assert pressure([vm], available=HOST // 64).must_hold(vm, 50, False)
+    assert pressure([vm], available=HOST // 128).must_hold(vm, 50, False)
 
 
 def test_a_reserved_vm_counts_as_full():
@@ -59,12 +59,12 @@ def test_freeing_the_shortfall_lets_the_held_go_on_and_ends_the_shortage(vms, av
 def test_the_guard_looks_again_before_the_guests_can_take_what_is_free(vms, available, cpus):
     found = pressure(vms, available)
     seconds = found.seconds_to_next_look(cpus)
-    assert seconds == 0.02 or seconds * cpus * 2048 <= found.host.free + 1
+    assert seconds == 0.02 or seconds * cpus * 2048 <= available
 
 
 @given(AVAILABLE, st.integers(0, 64))
 def test_saves_never_take_the_last_of_the_host_but_one_always_runs(available, under_way):
     if pressure([], available).may_save(under_way):
-        assert not under_way or available - (under_way + 1) * 128 >= HOST // 64
+        assert not under_way or available - (under_way + 1) * 224 >= HOST // 64
     else:
         assert under_way and available < HOST // 4

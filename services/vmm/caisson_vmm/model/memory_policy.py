@@ -10,9 +10,10 @@ from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
 NOTABLE_MIB = 4
 # What a guest may take over a start or a save, whatever the shortage.
 ALLOWANCE_MIB = 128
-# The most that the vmm itself needs for one save: see `store/writer.py`.
-_SAVE_MIB = 128
-_LEAST_HOST_STEP_MIB = 192
+# What the vmm's own threads and buffers take for one save.
+_SAVE_MIB = 224
+# So that a save still fits when VMs are held.
+_LEAST_HOST_STEP_MIB = 256
 # More than a CPU can fault in, in pages of 4 KiB.
 _MIB_PER_CPU_SECOND = 2048
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.02, 0.5
@@ -52,7 +53,10 @@ class Pressure:
 
     @property
     def _binding(self) -> tuple[Level, ...]:
-        return (self.host, self.budget) if self.overcommitted else (self.host,)
+        if self.overcommitted:
+            return self.host, self.budget
+        # Half the margin, so that a small or busy host can still run what fits.
+        return (Level(self.host.free + self.host.step, self.host.step // 2),)
 
     @property
     def free(self) -> int:
