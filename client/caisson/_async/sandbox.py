@@ -178,7 +178,7 @@ class AsyncSandbox:
 
     @classmethod
     async def _create(
-        cls, client: AsyncClient, request: pb.CreateSandboxRequest, on_progress: OnProgress
+        cls, client: AsyncClient, request: pb.CreateSandboxRequest, on_progress: OnProgress = None
     ) -> Self:
         try:
             reply = await client.queue._call(request, pb.CreateSandboxResponse, on_progress)

@@ -178,7 +178,7 @@ class Sandbox:
 
     @classmethod
     def _create(
-        cls, client: Client, request: pb.CreateSandboxRequest, on_progress: OnProgress
+        cls, client: Client, request: pb.CreateSandboxRequest, on_progress: OnProgress = None
     ) -> Self:
         try:
             reply = client.queue._call(request, pb.CreateSandboxResponse, on_progress)
