@@ -41,5 +41,5 @@ def grow(request: agent_pb2.GrowDiskRequest) -> agent_pb2.GrowDiskResponse:
             linux.set_mount_option(_mount, "noinit_itable")
     except OSError as error:
         cause = _CANNOT_GROW.get(error.errno or 0) or str(error.strerror).lower()
-        raise AgentError(errors.WRONG_STATE, cause) from error
+        raise AgentError(errors.LIMIT_EXCEEDED, cause) from error
     return agent_pb2.GrowDiskResponse()

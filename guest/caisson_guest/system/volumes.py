@@ -53,7 +53,7 @@ def await_size(device: FileIO, size: int) -> None:
     deadline = time.monotonic() + _RESIZE_SECONDS
     while device.seek(0, os.SEEK_END) < size:
         if time.monotonic() > deadline:
-            raise AgentError(errors.WRONG_STATE, f"{device.name} did not grow to {size} bytes.")
+            raise AgentError(errors.INTERNAL, f"{device.name} did not grow to {size} bytes.")
         time.sleep(0.005)
 
 

@@ -158,7 +158,7 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GrowDisk(self, request, context):
-        """Makes the file system of the sandbox's disk fill its drive. WRONG_STATE says why it cannot.
+        """Makes the file system of the sandbox's disk fill its drive. LIMIT_EXCEEDED says why it cannot.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -58,7 +58,7 @@ class AgentServiceStub:
     MountVolume: _grpc.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]
     """Mounts a volume."""
     GrowDisk: _grpc.UnaryUnaryMultiCallable[_agent_pb2.GrowDiskRequest, _agent_pb2.GrowDiskResponse]
-    """Makes the file system of the sandbox's disk fill its drive. WRONG_STATE says why it cannot."""
+    """Makes the file system of the sandbox's disk fill its drive. LIMIT_EXCEEDED says why it cannot."""
     ListFreeSpace: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ListFreeSpaceRequest, _agent_pb2.ListFreeSpaceResponse]
     """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
     ZeroFreedMemory: _grpc.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]
@@ -94,7 +94,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     MountVolume: _aio.UnaryUnaryMultiCallable[_agent_pb2.MountVolumeRequest, _agent_pb2.MountVolumeResponse]  # type: ignore[assignment]
     """Mounts a volume."""
     GrowDisk: _aio.UnaryUnaryMultiCallable[_agent_pb2.GrowDiskRequest, _agent_pb2.GrowDiskResponse]  # type: ignore[assignment]
-    """Makes the file system of the sandbox's disk fill its drive. WRONG_STATE says why it cannot."""
+    """Makes the file system of the sandbox's disk fill its drive. LIMIT_EXCEEDED says why it cannot."""
     ListFreeSpace: _aio.UnaryUnaryMultiCallable[_agent_pb2.ListFreeSpaceRequest, _agent_pb2.ListFreeSpaceResponse]  # type: ignore[assignment]
     """Gives a page of the free extents of a writable drive. Nothing keeps them free."""
     ZeroFreedMemory: _aio.UnaryUnaryMultiCallable[_agent_pb2.ZeroFreedMemoryRequest, _agent_pb2.ZeroFreedMemoryResponse]  # type: ignore[assignment]
@@ -174,7 +174,7 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_pb2.GrowDiskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_agent_pb2.GrowDiskResponse, _abc.Awaitable[_agent_pb2.GrowDiskResponse]]:
-        """Makes the file system of the sandbox's disk fill its drive. WRONG_STATE says why it cannot."""
+        """Makes the file system of the sandbox's disk fill its drive. LIMIT_EXCEEDED says why it cannot."""
 
     @_abc_1.abstractmethod
     def ListFreeSpace(

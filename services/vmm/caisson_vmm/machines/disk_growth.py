@@ -92,6 +92,6 @@ async def _fill_drive(machine: Machine, seconds: float | None = None) -> None:
     except CaissonError as error:
         if error.reason in _NO_ANSWER:
             raise
-        known = error.reason == Reason.WRONG_STATE
-        cause = error.message[:200] if known else "an earlier release booted it"
+        lacks_call = error.reason == Reason.WRONG_STATE
+        cause = "an earlier release booted it" if lacks_call else error.message[:200].rstrip(".")
         raise CannotGrowError(cause) from None
