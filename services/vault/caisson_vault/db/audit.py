@@ -13,7 +13,9 @@ from caisson_vault.model.pending_batches import Progress
 
 # As the index `audit_by_tenant` spells it.
 TENANT = "split_part(scope, '/', 1)"
-_APPEND = """
+# By chance, or a database that has lost commits would come to a version again, in another state.
+_STEP = "(1 + floor(random() * 2 ^ 24))::bigint"
+_APPEND = f"""
     WITH recorded AS (
         INSERT INTO audit (sequence, scope, sandbox_id, body, link, category)
         SELECT * FROM unnest(
@@ -25,7 +27,7 @@ _APPEND = """
             number = excluded.number, seal = excluded.seal, sequence = $1, link = $2
     )
     UPDATE audit_ends SET sequence = $1, link = $2, seal = $3, versioned_sequence = $1,
-        version = version + (sequence <> versioned_sequence)::integer
+        version = version + (sequence <> versioned_sequence)::integer * {_STEP}
     WHERE name = 'head'
 """
 
@@ -59,8 +61,8 @@ async def lock_head(connection: Connection) -> tuple[Position, bytes, int]:
 async def raise_version(connection: Connection) -> None:
     """Waits for all who hold the version, and holds off others until the transaction ends."""
     await connection.execute(
-        """
-        UPDATE audit_ends SET version = version + 1 WHERE name = 'head'
+        f"""
+        UPDATE audit_ends SET version = version + {_STEP} WHERE name = 'head'
         RETURNING pg_advisory_xact_lock(hashtext('vault version'))
         """
     )
