@@ -7,7 +7,9 @@ from itertools import count
 
 import pytest
 
+from caisson_lib.base.errors import CaissonError
 from caisson_vault import main
+from caisson_vault.audit import transaction
 from caisson_vault.db import audit_pending
 from tests.support.vault import request_record
 
@@ -37,6 +39,27 @@ async def test_grants_and_uses_go_on_while_the_head_is_locked(vault, other, repl
     await change
     life = ["grant.issue", "", "grant.revoke"]
     assert [r.action for r in await other.records()] == ["secret.set", *life, *life, "key.create"]
+
+
+async def test_grants_and_uses_stop_once_nothing_has_been_chained_for_long(
+    vault, replicas, monkeypatch
+):
+    await vault.secret()
+    await vault.grant()
+    use = await vault.use_of()
+    await replicas.sql("ALTER TABLE audit ADD CONSTRAINT stuck CHECK (false) NOT VALID")
+    assert await vault.spend(use) == [None]
+
+    monkeypatch.setattr(transaction, "MAX_PENDING_SECONDS", 0)
+    with pytest.raises(CaissonError):
+        await vault.spend(use)
+    with pytest.raises(CaissonError):
+        await vault.grant("new")
+
+    await replicas.sql("ALTER TABLE audit DROP CONSTRAINT stuck")
+    assert await vault.spend(use) == [None]
+    assert [r.action for r in await vault.records()] == ["secret.set", "grant.issue", "", ""]
+    assert (await vault.VerifyAudit()).intact
 
 
 @asynccontextmanager

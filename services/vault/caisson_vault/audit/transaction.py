@@ -22,6 +22,8 @@ from caisson_vault.db.audit_pending import Change
 T = TypeVar("T")
 
 OPTIMISTIC_ATTEMPTS = 3
+# If nothing could be chained for so long, no more is left pending, where no reader sees it.
+MAX_PENDING_SECONDS = 60
 _MAX_DETAIL = 2000
 
 
@@ -78,6 +80,7 @@ class AuditedDatabase:
         self.log = log
         self._database = database
         self._flushing = asyncio.Lock()
+        self._flushed_at = time.monotonic()
 
     @asynccontextmanager
     async def transaction(self, *, exclusive: bool = True) -> AsyncIterator[Transaction]:
@@ -97,6 +100,8 @@ class AuditedDatabase:
 
     async def optimistically(self, work: Callable[[Attempt], Awaitable[T]]) -> T:
         """Repeats the work after a conflict. The last attempt is exclusive, so it meets none."""
+        if time.monotonic() - self._flushed_at > MAX_PENDING_SECONDS:
+            await self.flush()
         for number in range(OPTIMISTIC_ATTEMPTS):
             with suppress(ConflictError):
                 async with self.connection() as connection:
@@ -113,3 +118,4 @@ class AuditedDatabase:
             if unconfirmed or await self.query(audit_pending.any_waiting):
                 async with self.transaction(exclusive=False):
                     pass
+            self._flushed_at = time.monotonic()
