@@ -23,7 +23,7 @@ def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
         for skip_pool in (True, False):
             settle(client)
             request = CreateSandboxRequest(skip_pool=skip_pool)
-            taken, box = timed(partial(Sandbox._create, client, request))
+            taken, box = timed(partial(Sandbox._create, client, request, None))
             with box:
                 box.run(["true"], check=True)
                 times[box.info.from_pool].append(taken)

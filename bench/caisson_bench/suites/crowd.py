@@ -22,7 +22,7 @@ def measure(client: Client, settings: Settings, samples: int) -> list[Figure]:
 
     def create() -> Sandbox:
         request = CreateSandboxRequest(skip_pool=True, shape=Shape(memory_mib=_MEMORY_MIB))
-        return Sandbox._create(client, request)
+        return Sandbox._create(client, request, None)
 
     def p50() -> float:
         times = []
