@@ -73,7 +73,7 @@ async def connect(ctx: E2bContext) -> Response:
             raise unsupported("a new cpuCount or memoryMB on resume", "A sandbox keeps its size.")
     # First, so that the timeout cannot fall between the resume and its extension.
     sandbox = await retime(ctx, timeout(asked.timeout), extend_only=True)
-    if sandbox.state == pb.SANDBOX_STATE_RUNNING or sandbox.recovering:
+    if sandbox.state == pb.SANDBOX_STATE_RUNNING or sandbox.recovering or sandbox.preempted:
         return JSONResponse(await views.handle(ctx, sandbox))
     return await _wake(ctx, sandbox, asked.memory)
 

@@ -63,7 +63,7 @@ class SandboxHandle:
             found = await self.router.unary(GetSandboxRequest(sandbox_id=self.id))
         except CaissonError as error:
             return error.reason in _GONE
-        return bool(found.sandbox.state != SANDBOX_STATE_RUNNING)
+        return not (found.sandbox.state == SANDBOX_STATE_RUNNING or found.sandbox.preempted)
 
 
 async def by_token(ctx: E2bContext, user: str, purpose: Purpose = Purpose.ACCESS) -> SandboxHandle:
