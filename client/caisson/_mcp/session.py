@@ -42,6 +42,11 @@ class _Tracked:
     family: _Family
     renewed: float = -math.inf
 
+    @property
+    def sleeps(self) -> bool:
+        """One that was preempted keeps its place, or its next call could be refused."""
+        return self.box.info.state == "suspended" and not self.box.info.preempted
+
 
 class McpSession:
     """`creation` is the operator's arguments to `AsyncSandbox.create`."""
@@ -74,7 +79,7 @@ class McpSession:
         tracked = self._find(handle)
         await self._renew(tracked)
         try:
-            if tracked.box.info.state == "suspended":
+            if tracked.sleeps:
                 await self._change(self._wake(tracked))
             yield tracked.box
         except (errors.SandboxNotFoundError, errors.WrongStateError):
@@ -212,7 +217,7 @@ class McpSession:
 
         def awake() -> list[_Tracked]:
             others = (tracked for tracked in self._tracked.values() if tracked is not besides)
-            return [tracked for tracked in others if tracked.box.info.state != "suspended"]
+            return [tracked for tracked in others if not tracked.sleeps]
 
         if len(awake()) + count > self._max_sandboxes:
             await self._refresh(awake())

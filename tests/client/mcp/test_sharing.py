@@ -98,3 +98,10 @@ async def test_closing_spares_a_fork_that_someone_else_made(server):
         await model.create()
         await model.session.close()
     assert [each.path for each in server.received if each.method == "DELETE"] == [ONE]
+
+
+async def test_a_preempted_sandbox_keeps_its_place(server):
+    async with connected(server, most=1) as model:
+        await model.create()
+        server.on(f"GET {ONE}", server.sandbox(state="SANDBOX_STATE_SUSPENDED", preempted=True))
+        assert "limit is 1" in await model.call("create_sandbox")
