@@ -151,3 +151,9 @@ def test_no_more_is_given_up_than_is_lacking(shortfall, drawn):
         assert not record.reserve_memory and record.state in (State.RUNNING, State.PAUSED)
         assert (doing is Preempted.PAUSED) == (record.state is State.PAUSED)
         assert doing is not Preempted.IDLE or not statuses[int(record.id)].held_seconds
+
+
+def test_a_preempted_sandbox_goes_back_to_its_files_only_if_there_is_room_to_spare():
+    request = PlacementRequest(HALF, prefer="a", has_files=True, need=Need.TURN)
+    for each, chosen in ((70, "a"), (250, "b")):
+        assert place([measured(8, each), measured(name="b")], request)[0].worker.id == chosen

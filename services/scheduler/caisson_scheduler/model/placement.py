@@ -175,8 +175,10 @@ class Worker:
         local = self.id == request.prefer or request.object_id in self.report.cached_snapshots
         evicts = not self.takes(request, self.warm)
         score = self._headroom + _LOCALITY_SCORE * local + _EVICTION_SCORE * evicts
-        prepared = self.has_prepared(request.template, request.shape)
-        ready = prepared or (request.has_files and self.id == request.prefer)
+        shape = request.shape
+        prepared = self.has_prepared(request.template, shape)
+        # A preempted sandbox that is squeezed in where it was would only have another preempted.
+        ready = prepared or (request.has_files and self.id == request.prefer and self.fits(shape))
         return self.responsive, self.id not in request.avoid, ready, score
 
     @property
