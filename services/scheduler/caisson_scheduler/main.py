@@ -41,6 +41,7 @@ from caisson_scheduler.controllers.warm_pools import WarmPools
 from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import MIGRATIONS, SCHEMA, waiters
 from caisson_scheduler.db.replicas import open_session
+from caisson_scheduler.db.sandboxes import retime_preempted
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.keys.issuer import KeyIssuer
@@ -98,6 +99,7 @@ async def running(settings: Settings) -> AsyncIterator[OperationRunner]:
         timers = TimerController(lifecycle, own, database, tasks, me)
         builds = BuildController(catalog, creator, lifecycle, cipher, own, database, vmm, tasks, me)
         eraser = Eraser(lifecycle, keys, database, vault, tasks, me)
+        await database.query(retime_preempted)
         await reopen(database, clustered)
         session.listen(waiters.CHANNEL, queue.notify)
         await queue.advance()

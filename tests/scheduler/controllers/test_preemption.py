@@ -1,8 +1,11 @@
 """A sandbox that is suspended for its worker's want of memory loses nothing that its owner set."""
 
+import asyncio
+
 import pytest
 
 from caisson_lib.base.errors import Reason
+from caisson_scheduler.clients.retry import Backoff
 from tests.scheduler.cluster import eventually, refused
 from tests.scheduler.controllers.test_timers import SUSPENDS
 
@@ -129,3 +132,84 @@ async def test_a_held_one_says_so_and_comes_back_by_itself(scheduler, worker, sh
 async def test_a_fork_inherits_the_reservation(scheduler):
     (fork,) = await scheduler.fork(await scheduler.create(reserve_memory=True), count=1)
     assert fork.reserve_memory
+
+
+@pytest.fixture
+def without_room(cluster, scheduler, worker, preempt):
+    async def busy_one(box):
+        """Returns once it waits for the room of the sandbox that this gives."""
+        await preempt(box)
+        worker.capacity.memory_mib = 512
+        await scheduler.heartbeat()
+        filler = await scheduler.create()
+        await cluster.sql("UPDATE sandboxes SET preempted = 'busy' WHERE id = $1", box.id)
+        await eventually(lambda: cluster.sql("SELECT 1 FROM waiters WHERE cause = 'room'"))
+        return filler
+
+    return busy_one
+
+
+async def test_a_resize_that_is_refused_leaves_its_wake_alone(scheduler, without_room):
+    await scheduler.call("SetQuota", scope="a", quota={"cpus": 1})
+    box = await scheduler.create(caller="a", timers=TIMERS)
+    filler = await without_room(box)
+    with refused(Reason.QUOTA_EXCEEDED, "even if it held nothing else"):
+        await scheduler.do("Resize", box, shape={"cpus": 2}, cold=True, wait_seconds=60)
+    await scheduler.do("Delete", filler)
+    await scheduler.reaches(box, "running")
+
+
+async def test_a_resize_for_more_memory_does_not_go_first(cluster, scheduler, worker, preempt):
+    box = await preempt(await scheduler.create())
+    worker.capacity.memory_mib = 1024
+    await scheduler.heartbeat()
+    filler = await scheduler.create()
+    larger = {"shape": {"memory_mib": 1024}, "cold": True, "wait_seconds": 60}
+    resize = asyncio.create_task(scheduler.do("Resize", box, **larger))
+    (row,) = await eventually(lambda: cluster.sql("SELECT urgent FROM waiters"))
+    await scheduler.do("Delete", filler)
+    await resize
+    assert not row["urgent"]
+
+
+async def test_an_update_does_not_put_off_its_turn(scheduler, without_room):
+    box = await scheduler.create(timers=TIMERS)
+    await without_room(box)
+    before = await scheduler.do("Get", box)
+    after = await scheduler.do("Update", box, timers={"timeout_seconds": 7200})
+    assert after.deadline != before.deadline and after.update_time == before.update_time
+
+
+async def test_a_wake_that_fails_does_not_begin_its_retention(
+    cluster, scheduler, worker, preempt, monkeypatch
+):
+    monkeypatch.setattr(Backoff, "add", lambda *_: None)
+    box = await preempt(await scheduler.create(timers=TIMERS))
+    worker.fail("StartMachine", Reason.DISK_FULL)
+    await cluster.sql("UPDATE sandboxes SET preempted = 'busy'")
+    await scheduler.reaches(box, "running")
+    assert (await scheduler.kinds(box))[-2:] == ["resume_failed", "resumed"]
+
+
+async def test_its_timeout_starts_again_after_a_stop_and_not_after_a_crash(
+    cluster, scheduler, preempt
+):
+    idle = await preempt(await scheduler.create(timers=TIMERS))
+    paused = await preempt(await scheduler.create(timers=TIMERS | {"retention_seconds": 0}))
+    await scheduler.do("Pause", paused)
+    await scheduler.restart()
+    assert (await scheduler.do("Get", idle)).deadline == idle.deadline
+    await scheduler.call("Quiesce")
+    await scheduler.stop()
+    await cluster.sql("UPDATE sandboxes SET deadline = now(), expire_time = now()")
+    await scheduler.start()
+    after = await scheduler.do("Get", idle)
+    assert after.preempted and after.deadline.ToNanoseconds() > idle.deadline.ToNanoseconds()
+    assert not (await scheduler.do("Get", paused)).HasField("deadline")
+    assert await scheduler.state(paused) == "suspended"
+
+
+async def test_a_snapshot_of_its_disks_wakes_it(scheduler, preempt):
+    box = await preempt(await scheduler.create(timers=TIMERS))
+    await scheduler.snapshot(box, disks_only=True)
+    assert (await scheduler.kinds(box))[-2:] == ["resumed", "snapshotted"]

@@ -143,6 +143,8 @@ class Reconciler:
             if error.reason == Reason.STORE_UNAVAILABLE:
                 self._next_wake = time.monotonic() + _SHORT_BACKOFF_SECONDS
                 return
+            if (sandbox := await self.runner.read(sandbox_id)) and sandbox.preempted:
+                raise  # To its owner it runs, so it is tried again, and no retention begins.
             reason = f"it could not be resumed: {error.message}"
             await self.database.query(sandboxes.stay_suspended, sandbox_id, reason)
 

@@ -248,8 +248,11 @@ async def advance(connection: Connection, sandbox: Sandbox) -> Sandbox:
 async def end(connection: Connection, sandbox: Sandbox, event: str, detail: str) -> Sandbox:
     """Records the outcome, lets go of the operation's objects and announces it."""
     # Idle time counts from `wake_time` at the earliest, and so from a change of its timers.
+    # A busy sandbox that was preempted takes its turn by `update_time`, so nothing may move that.
     update = _SAVE.format(
-        also="""owner = NULL, update_time = now(),
+        also="""owner = NULL,
+            update_time = CASE WHEN state = 'suspended' AND $22 = 'busy'
+                THEN update_time ELSE now() END,
             env = CASE WHEN $9 = 'deleted' THEN '{}' ELSE env END,
             wake_time = CASE WHEN $9 = 'running' AND (state <> 'running' OR epoch <> $14)
                     OR timers -> 'idle_pause_seconds' <> $6::jsonb -> 'idle_pause_seconds'
@@ -402,6 +405,19 @@ async def end_preemptions(connection: Connection) -> None:
         f"""{_STAY_SUSPENDED} WHERE wake_after_start AND preempted <> '' AND owner IS NULL AND (
             (timers ->> 'on_timeout' <> '0' AND deadline <= now())
             OR (preempted <> 'busy' AND update_time + {_timer("idle_suspend")} <= now()))"""
+    )
+
+
+async def retime_preempted(connection: Connection) -> None:
+    """After Caisson was stopped, gives them the timers that they would have had with a VM."""
+    which = "wake_after_start AND owner IS NULL AND (SELECT quiesced FROM fleet)"
+    await connection.execute(f"{_STAY_SUSPENDED} WHERE {which} AND preempted = 'paused'")
+    await connection.execute(
+        f"""UPDATE sandboxes SET turn = turn + 1, update_time = now(),
+            deadline = now() + {_timer("timeout")}, expire_time = least(
+                CASE WHEN timers ->> 'on_timeout' = '0' THEN now() + {_timer("timeout")} END,
+                coalesce(lifetime_start, create_time) + {_timer("lifetime")})
+        WHERE {which} AND preempted <> ''"""
     )
 
 

@@ -98,12 +98,15 @@ class Ticket:
         else:
             self.demand = Demand(scope, request, count, beside_parent=resident)
         self._asked = True
+        # Calls that wake one sandbox share a place and a verdict. A resize asks for another shape.
+        wakes = not new and self._verb is not Verb.RESIZE
+        owed = displaced and not self.demand.amounts.memory_mib
         self.call = Call(
-            self.call.id if new or not sandbox else sandbox.id,
+            sandbox.id if sandbox and wakes else self.call.id,
             self._verb,
             *((sandbox.id, sandbox.version) if sandbox else ("", 0)),
             self._key.digest if self._key else None,
-            urgent=displaced or self._seconds == math.inf,
+            urgent=owed or self._seconds == math.inf,
         )
         if self._turn:
             return replace(request, exclude=request.exclude | self._turn.taken)

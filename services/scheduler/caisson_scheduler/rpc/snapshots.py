@@ -7,6 +7,8 @@ from caisson_scheduler.db import idempotency, snapshots
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.model.ids import is_name
 from caisson_scheduler.model.paging import Page
+from caisson_scheduler.model.preemption import Preempted
+from caisson_scheduler.operations.resume import Resume
 from caisson_scheduler.operations.snapshot import TakeSnapshot
 
 
@@ -25,6 +27,10 @@ class SnapshotServicer:
             lifetime_seconds=request.lifetime_seconds,
             disks_only=request.disks_only,
         )
+        if request.disks_only:
+            sandbox = await self._lifecycle.runner.settled(request.sandbox_id, scope)
+            if sandbox.preempted in (Preempted.BUSY, Preempted.IDLE):  # Its guest must flush them.
+                await self._lifecycle.perform(sandbox.id, Resume(), scope)
         outcome = await self._lifecycle.perform(request.sandbox_id, draft, scope, key)
         snapshot = await self._database.query(snapshots.require, outcome.result_ids[0], scope)
         return pb.CreateSnapshotResponse(snapshot=snapshot.to_proto())
