@@ -21,7 +21,7 @@ from caisson_vmm.machines.activity import CallActivity
 from caisson_vmm.machines.process import VmmProcess
 from caisson_vmm.machines.throttle import DriveThrottle
 from caisson_vmm.model.disk_policy import Watermarks
-from caisson_vmm.model.errors import disk_full, waiting_for_disk
+from caisson_vmm.model.errors import disk_full, held_in_save, waiting_for_disk
 from caisson_vmm.model.resources import writing_seconds
 
 STARTING = machine_pb2.MACHINE_STATE_STARTING
@@ -48,6 +48,7 @@ class RunControl:
         self.waits_for_disk = (process.jail.folder / _WAITING_MARKER).exists()
         # It is held for want of memory. It still reads as running, and its calls wait.
         self.held_since: float | None = None
+        self._holds = 0
         # Its VMM takes requests.
         self.launched = process.record.state != STARTING
         # False only once the VMM has confirmed that they have stopped.
@@ -119,11 +120,15 @@ class RunControl:
                 self.paused = True
                 if was_running:
                     await self._drain(short)
+            holds = self._holds
             if save or was_running:
                 await self._quiesce(save, short)
             await self._stop_cpus()
             if save and self.waits_for_disk and not self.flushed:
                 raise disk_full(f"save sandbox {self.process.id}")
+            # A preemption stores its memory, and with that what it has not written.
+            if save and self._holds != holds and not (self.flushed or preempted):
+                raise held_in_save(self.process.id)
             if leave_paused:
                 (self._jail.folder / _PAUSED_MARKER).touch()
             yield
@@ -159,17 +164,26 @@ class RunControl:
     async def hold(self) -> None:
         """Needs no lock. A save still runs it, with its commands frozen."""
         self.held_since = self.held_since or time.monotonic()
+        self._holds += 1
         self.stops += 1
         await self._stop_cpus()
 
     async def release(self) -> None:
         """Needs no lock. If a save has stopped it meanwhile, that starts it again."""
-        self.held_since = None
+        since, self.held_since = self.held_since, None
         self.stops += 1
         self.activity.touch()
-        if self.state in (STARTING, RUNNING) and not (self.stopping or self.cpus_run):
+        # It also reads as paused while it still runs: before a pause, and during an unpause.
+        paused = (self._jail.folder / _PAUSED_MARKER).exists()
+        if self.state == LOST or paused or self.waits_for_disk or self.stopping:
+            return
+        self.needs_refresh = True
+        try:
+            # Whatever `cpus_run` says, since a VMM may obey a hold that it did not confirm.
             await self._start_cpus()
-            self.needs_refresh = True
+        except CaissonError:
+            self.held_since = since
+            raise
 
     async def notice_full_disk(self) -> None:
         """Needs no lock. The disk may have been full only between two of the guard's checks."""
@@ -227,8 +241,8 @@ class RunControl:
     async def _drain(self, short_of_memory: bool) -> None:
         if short_of_memory:
             self.stopping = True
-            if self.activity.has_unresumable_call and not self.cpus_run:
-                await self._start_cpus()
+            if self.activity.has_unresumable_call:
+                await self._start_cpus_if_stopped()
         await self.activity.drain(self.agent, short_of_memory)
 
     async def _freeze(self) -> bool:
@@ -236,8 +250,7 @@ class RunControl:
         self.stopping = True
         self.stops += 1
         await self.throttle.lift()
-        if not self.cpus_run:
-            await self._start_cpus()
+        await self._start_cpus_if_stopped()
         return await self._tell(agent_pb2.FreezeRequest(), self.brief_seconds)
 
     async def _quiesce(self, save: bool, short_of_memory: bool = False) -> None:
@@ -316,6 +329,11 @@ class RunControl:
             else:
                 self.cpus_run = True
                 await self.process.request(self.process.driver.resume(self._jail))
+
+    async def _start_cpus_if_stopped(self) -> None:
+        """Or if a hold is stopping them just now."""
+        if not self.cpus_run or self._cpus.locked():
+            await self._start_cpus()
 
     async def _stop_cpus(self) -> None:
         async with self._cpus:

@@ -97,7 +97,7 @@ class GuestMonitor:
         control, cpu_time = self._control, None
         if control.paused:
             cpu_time = _WHILE_PAUSED
-        else:
+        elif control.cpus_run:
             # An older agent lacks the method.
             with suppress(CaissonError):
                 answer = await control.agent.call(ReadCpuTimeRequest(), control.brief_seconds)

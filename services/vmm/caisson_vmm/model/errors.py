@@ -39,6 +39,14 @@ def disk_full(action: str) -> CaissonError:
     )
 
 
+def held_in_save(sandbox_id: str) -> CaissonError:
+    return CaissonError(
+        Reason.NO_CAPACITY,
+        f"Sandbox {sandbox_id} could not write out its files, because its worker is short of "
+        "memory. Nothing was changed. Try again in a moment.",
+    )
+
+
 def waiting_for_disk(sandbox_id: str) -> CaissonError:
     return CaissonError(
         Reason.DISK_FULL,
