@@ -68,3 +68,10 @@ def test_saves_never_take_the_last_of_the_host_but_one_always_runs(available, un
         assert not under_way or available - (under_way + 1) * 224 >= HOST // 64
     else:
         assert under_way and available < HOST // 4
+
+
+def test_a_vm_of_the_workers_own_does_not_unsettle_sandboxes_that_fit():
+    full = [VmMemory(512, 500)] * 4
+    found = pressure([*full, VmMemory(512, 300, internal=True)])
+    assert not found.shortfall and not found.must_hold(full[0], 100, False)
+    assert found.free == 2048 - 2300

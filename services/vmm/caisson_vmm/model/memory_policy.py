@@ -24,6 +24,8 @@ class VmMemory(NamedTuple):
     # Its VMM's private pages, which the host cannot drop.
     used: int
     reserved: bool = False
+    # The worker's own, such as a base's. Its size was promised to no one.
+    internal: bool = False
 
     @property
     def kept_free(self) -> int:
@@ -109,10 +111,11 @@ def pressure_of(
     vms: Collection[VmMemory], offer: HeartbeatRequest, host_mib: int, available_mib: int
 ) -> Pressure:
     """`offer` is from `capacity_report`."""
-    capacity, sizes = offer.capacity.memory_mib, sum(vm.size for vm in vms)
+    promised = [vm.size for vm in vms if not vm.internal]
+    capacity, sizes = offer.capacity.memory_mib, sum(promised)
     kept_free = sum(vm.kept_free for vm in vms)
     host_step = max(host_mib // 64, _LEAST_HOST_STEP_MIB)
-    with_vmms = sizes + len(vms) * offer.overhead_mib
+    with_vmms = sizes + len(promised) * offer.overhead_mib
     return Pressure(
         host=Level(available_mib - kept_free - 2 * host_step, host_step),
         budget=Level(capacity - kept_free - sum(vm.used for vm in vms), capacity // 16),

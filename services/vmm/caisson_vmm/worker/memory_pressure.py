@@ -93,9 +93,7 @@ class MemoryGuard:
         report, vms, pressure = self._measure()
         # One that is starting has yet to take its memory, and a base's VM has no record.
         started = [
-            vm
-            for machine, vm in vms.items()
-            if machine.state != STARTING and not machine.id.startswith(BASE_PREFIX)
+            vm for machine, vm in vms.items() if machine.state != STARTING and not vm.internal
         ]
         report.memory.CopyFrom(
             MemoryReport(
@@ -115,7 +113,11 @@ class MemoryGuard:
     def _measure(self) -> tuple[HeartbeatRequest, dict[Machine, VmMemory], Pressure]:
         host_mib = memory_for_vms() >> 20
         offer = capacity_report(self._settings, self._cpus, host_mib, self._overhead_mib)
-        vms = {m: m.memory() for m in self._machines if m.state != LOST and not m.removed}
+        vms = {
+            machine: machine.memory()._replace(internal=machine.id.startswith(BASE_PREFIX))
+            for machine in self._machines
+            if machine.state != LOST and not machine.removed
+        }
         return offer, vms, pressure_of(vms.values(), offer, host_mib, available_memory() >> 20)
 
     def _change(self, machine: Machine, step: Callable[[], Awaitable[None]]) -> None:
