@@ -6,10 +6,12 @@ its template, and so runs none of the sandbox's programs. The stored disk does n
 
 import asyncio
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.failpoints import failpoint
+from caisson_lib.base.tasks import concurrently
 from caisson_proto.api.v1.process_pb2 import Command
 from caisson_proto.vmm.v1.machine_pb2 import AttachedVolume, MachineRef
 from caisson_proto.vmm.v1.storage_pb2 import MachineSpec, ServedFile, StoredFile
@@ -19,6 +21,7 @@ from caisson_vmm.host.sparse import make_empty, share
 from caisson_vmm.images.disks import format_disk
 from caisson_vmm.machines.machine import Machine
 from caisson_vmm.machines.manager import BASE_PREFIX, MachineManager
+from caisson_vmm.model.errors import disk_full
 from caisson_vmm.serving.files import ServedFiles
 
 _OLD, _NEW = layout.VOLUMES[:2]
@@ -27,10 +30,14 @@ _IMAGES = (layout.KERNEL, layout.INITRD, layout.AGENT)
 _OWN_DISK_MIB = 64
 # Less than the scheduler waits.
 _COPY_SECONDS = 3000
+_WATCH_SECONDS = 0.025
 # Named on its own, `xattr` makes it an error to lose one. The first error ends the copy.
+# Only syncfs tells of a write that the drive failed. Neither `cp` nor `umount` does.
 _SCRIPT = """
 set -eo pipefail
 /usr/bin/cp --archive --preserve=xattr /old/. /new 2>&1 | busybox head -n 1 | busybox tail -c 300
+/usr/bin/python3 -c 'from caisson_guest.system.linux import syncfs; syncfs(3)' 3</new 2>&1 |
+  busybox tail -n 1
 busybox umount /new
 """
 _COPY = Command(argv=["/usr/bin/busybox", "sh", "-c", _SCRIPT], user="root", cwd="/")
@@ -59,10 +66,20 @@ async def copy_files(
     ref = MachineRef(sandbox_id=BASE_PREFIX + secrets.token_hex(8))
     async with machines.lock(ref.sandbox_id), machines.starting(ref, own, fill, None) as machine:
         await machine.launch(cold=True)
-        await _copy(machine)
+        async with concurrently(_keep_reserve(machines)):
+            await _copy(machine)
         await failpoint("vmm.start.copied")
         share(machine.folder / _NEW, into / layout.DISK)
         await machines.destroy(machine)
+
+
+async def _keep_reserve(machines: MachineManager) -> None:
+    """The disk guard leaves alone a VM that is starting, and would pause its neighbours instead."""
+    with suppress(CaissonError):
+        while True:
+            machines.require_disk_space()
+            await asyncio.sleep(_WATCH_SECONDS)
+    raise disk_full("copy the files to a new disk")
 
 
 async def _copy(machine: Machine) -> None:
