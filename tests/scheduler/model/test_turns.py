@@ -137,14 +137,12 @@ def test_a_group_is_served_amid_endless_single_creates(size, before, each_step, 
     pytest.fail("the group was starved")
 
 
-def test_a_large_sandbox_keeps_one_worker_at_first_and_more_as_it_waits():
+def test_a_large_sandbox_keeps_one_worker_at_first_and_up_to_half_as_it_waits():
     workers = [worker(name, used=used) for name, used in (("p", 3000), ("q", 3500), ("r", 3200))]
     large, small = line(demand("a", 2048), demand("b"))
-    for waited, kept in ((0, {"p"}), (WIDEN_SECONDS, {"p", "r"})):
+    for waited, kept in ((0, {"p"}), (WIDEN_SECONDS, {"p", "r"}), (9999, {"p", "r"})):
         verdict = decide([replace(large, waited_seconds=waited), small], workers, {})[small.id]
         assert (verdict.error, verdict.taken) == (None, kept)
-    patient = replace(large, waited_seconds=2 * WIDEN_SECONDS)
-    assert outcomes([patient, small], workers) == [Cause.ROOM, Cause.ROOM]
 
 
 def test_a_call_that_no_worker_in_service_could_take_keeps_no_room():

@@ -249,7 +249,7 @@ class _Room:
     def _to_keep(self, waiter: Waiter) -> frozenset[str]:
         """Those that have room for part of it, and the emptiest others for the rest.
 
-        Not all at once, since one large sandbox would leave a whole fleet's gaps unused.
+        Beyond those, never over half, since one large sandbox would leave a fleet's gaps unused.
         """
         demand = waiter.demand
         try:
@@ -265,7 +265,10 @@ class _Room:
             (worker for worker in able if not worker.takes(demand.request)),
             key=lambda worker: -worker.free_memory_mib,
         )
-        more = missing + int(waiter.waited_seconds // WIDEN_SECONDS)
+        more = max(
+            missing,
+            min(missing + int(waiter.waited_seconds // WIDEN_SECONDS), (len(able) + 1) // 2),
+        )
         return frozenset(worker.id for worker in (*partly, *others[:more]))
 
 

@@ -13,18 +13,26 @@ const { table, th, thead, time, tr } = tags;
 
 const TONES = Object.entries({
   good: ["running", "allowed", "online", "active", "ready"],
-  warn: ["paused", "limited", "failed", "draining", "emulated", "waiting", "recovering"],
+  warn: ["paused", "limited", "failed", "draining", "emulated", "waiting", "recovering", "held"],
   bad: ["lost", "denied", "blocked", "offline", "unhealthy", "spent", "build failed"],
-  info: ["starting", "suspended", "building"],
+  info: ["starting", "suspended", "preempted", "building"],
 });
 const toneOf = (word) => TONES.find(([, words]) => words.includes(word))?.[0] ?? "";
 
 export const badge = (word, title) => span({ class: `badge ${toneOf(word)}`, title }, word);
 
-export const stateBadge = ({ state, state_reason, waits_for_store, recovering }) =>
+// Each of these says more than the state does.
+const CONDITIONS = Object.entries({
+  waits_for_store: "waiting",
+  recovering: "recovering",
+  held: "held",
+  preempted: "preempted",
+});
+
+export const stateBadge = (sandbox) =>
   badge(
-    waits_for_store ? "waiting" : recovering ? "recovering" : format.choice(state),
-    state_reason,
+    CONDITIONS.find(([field]) => sandbox[field])?.[1] ?? format.choice(sandbox.state),
+    sandbox.state_reason,
   );
 
 export const mono = (text) => span({ class: "mono" }, text);
