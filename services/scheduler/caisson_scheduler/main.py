@@ -41,7 +41,7 @@ from caisson_scheduler.controllers.warm_pools import WarmPools
 from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import MIGRATIONS, SCHEMA, waiters
 from caisson_scheduler.db.replicas import open_session
-from caisson_scheduler.db.sandboxes import retime_preempted
+from caisson_scheduler.db.wakes import retime_preempted
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.keys.issuer import KeyIssuer

@@ -3,7 +3,7 @@ from contextlib import aclosing
 
 from caisson_lib.base.errors import Reason
 from caisson_scheduler.controllers import gc
-from caisson_scheduler.db import objects, sandboxes, timers, workers
+from caisson_scheduler.db import objects, sandboxes, timers, wakes, workers
 from caisson_scheduler.model.paging import Page
 from caisson_scheduler.model.states import State
 from tests.scheduler.cluster import refused
@@ -69,7 +69,7 @@ async def test_ended_sandboxes_are_not_read(cluster, scheduler):
             await sandboxes.vm_records(connection, "one")
             await sandboxes.busy(connection, 1)
             await timers.expiring(connection, 2, timers.Shard(0, 2), ["a"], 1000)
-            await sandboxes.to_wake(connection)
+            await wakes.to_wake(connection)
             await sandboxes.with_vms(connection)
             await sandboxes.prune(connection, 3600, 1000)
             await objects.mark_garbage(connection, 1000)

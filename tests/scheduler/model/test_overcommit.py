@@ -10,11 +10,12 @@ from caisson_lib.base.errors import CaissonError
 from caisson_proto.scheduler.v1.fleet_pb2 import MemoryReport
 from caisson_proto.vmm.v1 import machine_pb2 as pb
 from caisson_scheduler.model.drift import VmRecord
-from caisson_scheduler.model.placement import Need, PlacementRequest, WarmVm, place
+from caisson_scheduler.model.placement import place
 from caisson_scheduler.model.preemption import Preempted, relief
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State
 from caisson_scheduler.model.timers import Timers
+from caisson_scheduler.model.worker import Need, PlacementRequest, WarmVm
 from tests.scheduler.model.test_placement import worker
 
 HALF = Shape(1, 512, 1024)

@@ -8,15 +8,7 @@ from hypothesis import strategies as st
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
-from caisson_scheduler.model.placement import (
-    PlacementRequest,
-    WarmVm,
-    Worker,
-    place,
-    ranks,
-    shard_of,
-    shortlist,
-)
+from caisson_scheduler.model.placement import place, ranks, shard_of, shortlist
 from caisson_scheduler.model.pool_sizing import (
     RARE_COUNT,
     Pool,
@@ -30,6 +22,7 @@ from caisson_scheduler.model.pool_sizing import (
     to_prepare,
 )
 from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.worker import PlacementRequest, WarmVm, Worker
 
 SHAPES = [Shape(1, memory, 1024) for memory in (128, 512, 2048)] + [Shape(8, 128, 1024)]
 KEYS = [PoolKey("base", shape) for shape in SHAPES]

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from caisson_lib.base.errors import Reason
 from caisson_lib.model.scopes import tenant_of, within
-from caisson_scheduler.model.placement import PlacementRequest
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.turns import (
     WIDEN_SECONDS,
@@ -19,6 +18,7 @@ from caisson_scheduler.model.turns import (
     decide,
     in_order,
 )
+from caisson_scheduler.model.worker import PlacementRequest
 from tests.scheduler.model.test_placement import fleets, worker
 
 USUAL = Shape(1, 512, 1024)

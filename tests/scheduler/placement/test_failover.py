@@ -8,7 +8,6 @@ import pytest
 
 from caisson_lib.base.errors import Reason, from_rpc_error
 from caisson_lib.rpc import channels
-from caisson_scheduler.model import placement
 from caisson_scheduler.placement import worker_cache
 from tests.scheduler.cluster import eventually, refused
 from tests.scheduler.stand_ins import DEFAULT_SHAPE
@@ -32,7 +31,7 @@ async def test_a_hundred_creates_pass_a_failing_worker_by(
 ):
     # However slow the test's machine is.
     monkeypatch.setattr(worker_cache, "_AVOID_SECONDS", 3600)
-    monkeypatch.setattr(placement, "RESPONSIVE_SECONDS", 3600)
+    monkeypatch.setattr("caisson_scheduler.model.worker.RESPONSIVE_SECONDS", 3600)
     for name in ("two", "three", "four"):
         await cluster.add_worker(name)
     for each in cluster.workers:

@@ -9,9 +9,9 @@ from caisson_proto.api.v1.sandbox_pb2 import CreateSandboxRequest
 from caisson_proto.api.v1.sandbox_pb2_grpc import SandboxServiceStub
 from caisson_scheduler.controllers.metrics import OperationAges, read_gauges
 from caisson_scheduler.db import waiters
-from caisson_scheduler.model.placement import PlacementRequest
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.turns import Cause, Demand
+from caisson_scheduler.model.worker import PlacementRequest
 from caisson_scheduler.placement.queue import Queue
 from tests.scheduler.cluster import eventually, refused
 from tests.scheduler.stand_ins import LOST

@@ -8,7 +8,6 @@ import pytest
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_scheduler.db import workers
-from caisson_scheduler.model import placement
 from tests.scheduler.cluster import refused
 from tests.scheduler.locking import blocked, transaction, waiting
 
@@ -20,7 +19,7 @@ AS_RELEASE_0_1_0_PLACES = "SELECT quiesced FROM fleet FOR UPDATE"
 
 @pytest.fixture(autouse=True)
 def however_slow_the_machine(monkeypatch):
-    monkeypatch.setattr(placement, "RESPONSIVE_SECONDS", 3600)
+    monkeypatch.setattr("caisson_scheduler.model.worker.RESPONSIVE_SECONDS", 3600)
 
 
 async def fleet(cluster, room, replicas=2, **settings):

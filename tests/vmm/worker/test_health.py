@@ -9,8 +9,8 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.base.home import Home
 from caisson_lib.settings import Settings
 from caisson_lib.settings.vmm import VmmSettings
-from caisson_scheduler.model.placement import Worker
 from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.worker import Worker
 from caisson_vmm.host.layout import machines_folder
 from caisson_vmm.model.resources import capacity_report, limits_for
 from caisson_vmm.worker import health as checks

@@ -8,9 +8,9 @@ from caisson_lib.database import Database
 from caisson_lib.observability.metrics import gauge, gauges
 from caisson_lib.settings.scheduler import LEAST_DISK_MIB, LEAST_MEMORY_MIB
 from caisson_scheduler.db import sandboxes, waiters, workers
-from caisson_scheduler.model.placement import Worker
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.states import State
+from caisson_scheduler.model.worker import Worker
 
 _SMALLEST = Shape(1, LEAST_MEMORY_MIB, LEAST_DISK_MIB)
 

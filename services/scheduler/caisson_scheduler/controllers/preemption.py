@@ -9,8 +9,8 @@ from caisson_proto.vmm.v1.machine_pb2 import ListMachinesResponse
 from caisson_scheduler.controllers.work_queue import WorkQueue
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.model.drift import VmRecord
-from caisson_scheduler.model.placement import Worker
 from caisson_scheduler.model.preemption import IDLE_SECONDS, PREEMPTED, Preempted, Relief, relief
+from caisson_scheduler.model.worker import Worker
 from caisson_scheduler.operations.suspend import Suspend
 
 _BACKOFF_SECONDS = 10

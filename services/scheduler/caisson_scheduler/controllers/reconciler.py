@@ -18,13 +18,14 @@ from caisson_scheduler.clients.retry import is_outage
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.controllers.preemption import Preemptor
 from caisson_scheduler.controllers.work_queue import WorkQueue
-from caisson_scheduler.db import RacedError, checkpoints, events, pools, sandboxes, workers
+from caisson_scheduler.db import RacedError, checkpoints, events, pools, sandboxes, wakes, workers
 from caisson_scheduler.engine.lifecycle import Lifecycle
 from caisson_scheduler.engine.operation import Operation
 from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.model import drift
-from caisson_scheduler.model.placement import Worker, movable
+from caisson_scheduler.model.placement import movable
 from caisson_scheduler.model.states import Verb
+from caisson_scheduler.model.worker import Worker
 from caisson_scheduler.operations.pause import IdleOperation
 from caisson_scheduler.operations.recover import Recover, note_failure
 from caisson_scheduler.operations.repair import MarkLost
@@ -66,8 +67,8 @@ class Reconciler:
     async def reconcile(self) -> None:
         async with self.database.connection() as connection:
             busy = await sandboxes.busy(connection, self.replica_id)
-            await sandboxes.end_preemptions(connection)
-            to_wake = await sandboxes.to_wake(connection)
+            await wakes.end_preemptions(connection)
+            to_wake = await wakes.to_wake(connection)
             known = await self.worker_cache.recent(connection)
             own = await own_shard(connection, known, self.replica_id)
             on_lost_workers = await sandboxes.on_lost_workers(connection)
@@ -146,7 +147,7 @@ class Reconciler:
             if (sandbox := await self.runner.read(sandbox_id)) and sandbox.preempted:
                 raise  # To its owner it runs, so it is tried again, and no retention begins.
             reason = f"it could not be resumed: {error.message}"
-            await self.database.query(sandboxes.stay_suspended, sandbox_id, reason)
+            await self.database.query(wakes.give_up, sandbox_id, reason)
 
     async def _drain(self, worker: Worker) -> None:
         async with self.database.connection() as connection:

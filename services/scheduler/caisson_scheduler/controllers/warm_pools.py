@@ -20,8 +20,8 @@ from caisson_scheduler.engine.runner import OperationRunner
 from caisson_scheduler.keys.loans import lending_for_template
 from caisson_scheduler.model import pool_sizing
 from caisson_scheduler.model.ids import new_id
-from caisson_scheduler.model.placement import WarmVm, Worker
 from caisson_scheduler.model.pool_sizing import Pool, PoolKey
+from caisson_scheduler.model.worker import WarmVm, Worker
 from caisson_scheduler.placement.pool_demand import PoolDemand
 from caisson_scheduler.placement.worker_cache import WorkerCache, own_shard
 

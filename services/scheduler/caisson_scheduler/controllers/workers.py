@@ -16,7 +16,7 @@ from caisson_scheduler.clients.vault import VaultClient
 from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import events, pools, sandboxes, workers
 from caisson_scheduler.model import worker_lease
-from caisson_scheduler.model.placement import Worker
+from caisson_scheduler.model.worker import Worker
 from caisson_scheduler.placement.worker_cache import WorkerCache
 
 log = logging.getLogger(__name__)

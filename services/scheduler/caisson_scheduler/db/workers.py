@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from caisson_lib.database import Connection
 from caisson_proto.scheduler.v1.fleet_pb2 import HeartbeatRequest
-from caisson_scheduler.model.placement import RESPONSIVE_SECONDS, WarmVm, Worker
 from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.worker import RESPONSIVE_SECONDS, WarmVm, Worker
 from caisson_scheduler.model.worker_lease import LeaseState
 
 LOST = "coalesce(w.lost_time <= now(), false)"

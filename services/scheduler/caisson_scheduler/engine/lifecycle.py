@@ -10,7 +10,7 @@ from caisson_lib.base.tasks import Tasks
 from caisson_lib.database import Database
 from caisson_lib.settings.scheduler import SchedulerSettings
 from caisson_scheduler.clients.retry import retry_until_worker_online
-from caisson_scheduler.db import RacedError, idempotency, objects, sandboxes
+from caisson_scheduler.db import RacedError, idempotency, objects, sandboxes, wakes
 from caisson_scheduler.db.idempotency import IdempotencyKey
 from caisson_scheduler.engine.operation import ObjectOperation, Operation
 from caisson_scheduler.engine.runner import OperationRunner
@@ -87,7 +87,7 @@ class Lifecycle:
         self, sandbox: Sandbox, draft: Operation, key: IdempotencyKey | None, ticket: Ticket | None
     ) -> OperationResult:
         if draft.verb is Verb.PAUSE and sandbox.preempted:
-            await self.database.query(sandboxes.stay_paused, sandbox)
+            await self.database.query(wakes.stay_paused, sandbox)
             return OperationResult(replace(sandbox, preempted=Preempted.PAUSED), [])
         transition = decide(sandbox.id, sandbox.state, draft.verb, sandbox.state_reason)
         if draft.verb is Verb.PAUSE and sandbox.state_reason == WAITS_FOR_DISK:
@@ -99,7 +99,7 @@ class Lifecycle:
                 async with self.database.transaction() as connection:
                     await idempotency.note(connection, key, new_id(), sandbox.id, [])
                     if not draft.reason:
-                        await sandboxes.stay_suspended(connection, sandbox.id, "")
+                        await wakes.stay_suspended(connection, sandbox.id)
                         sandbox = await sandboxes.get(connection, sandbox.id) or sandbox
             return OperationResult(sandbox, [])
         if ticket:

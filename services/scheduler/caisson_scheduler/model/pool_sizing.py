@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from caisson_scheduler.model.placement import WarmVm, Worker
 from caisson_scheduler.model.shape import Shape
 from caisson_scheduler.model.template_names import BUILT
+from caisson_scheduler.model.worker import WarmVm, Worker
 
 # A create counts for 1/e as much after this long: towards a pool's size, and towards keeping it.
 DEMAND_SECONDS = 60

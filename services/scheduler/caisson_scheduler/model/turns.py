@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.model.scopes import lineage, tenant_of
-from caisson_scheduler.model.placement import Need, PlacementRequest, Worker, candidates, place
+from caisson_scheduler.model.placement import candidates, place
 from caisson_scheduler.model.shape import Shape
+from caisson_scheduler.model.worker import Need, PlacementRequest, Worker
 
 # A call takes one of its tenant's rounds for each this much memory.
 ROUND_MIB = 512

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.settings.scheduler import SchedulerSettings
-from caisson_scheduler.model.placement import Worker
+from caisson_scheduler.model.worker import Worker
 
 # For the worker to notice that its lease has lapsed, and for clocks that run at different speeds.
 _MARGIN_SECONDS = 2

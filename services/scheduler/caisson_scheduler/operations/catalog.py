@@ -13,9 +13,10 @@ from caisson_scheduler.clients.vmm import VmmClient
 from caisson_scheduler.db import templates
 from caisson_scheduler.db.templates import TemplateVersion
 from caisson_scheduler.keys.loans import lending_for_template
-from caisson_scheduler.model.placement import NoWorkerError, PlacementRequest, Worker, candidates
+from caisson_scheduler.model.placement import NoWorkerError, candidates
 from caisson_scheduler.model.shape import Shape, default_shape
 from caisson_scheduler.model.template_names import BUILT, split_tag
+from caisson_scheduler.model.worker import PlacementRequest, Worker
 from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
 from caisson_scheduler.placement.worker_cache import WorkerCache
 

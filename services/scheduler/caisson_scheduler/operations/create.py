@@ -42,17 +42,13 @@ from caisson_scheduler.model import checkpoints, lifetimes, mounts
 from caisson_scheduler.model.ids import is_name, new_id
 from caisson_scheduler.model.ingress import Ingress
 from caisson_scheduler.model.mounts import Mount
-from caisson_scheduler.model.placement import (
-    NoWorkerError,
-    PlacementRequest,
-    Worker,
-    unknown_template,
-)
+from caisson_scheduler.model.placement import NoWorkerError, unknown_template
 from caisson_scheduler.model.pool_sizing import PoolKey
 from caisson_scheduler.model.records import Sandbox, Snapshot
 from caisson_scheduler.model.shape import default_shape, requested_shape, require_boot
 from caisson_scheduler.model.states import Verb
 from caisson_scheduler.model.timers import Timers
+from caisson_scheduler.model.worker import PlacementRequest, Worker
 from caisson_scheduler.operations.catalog import DEFAULT_TEMPLATE, Catalog
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover, connect_first, starting_on

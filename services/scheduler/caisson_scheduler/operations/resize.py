@@ -14,10 +14,11 @@ from caisson_proto.api.v1 import sandbox_pb2
 from caisson_scheduler.db import objects, workers
 from caisson_scheduler.engine.operation import Argument, OperationContext
 from caisson_scheduler.model.ids import new_id
-from caisson_scheduler.model.placement import NoWorkerError, Placement, PlacementRequest
+from caisson_scheduler.model.placement import NoWorkerError, Placement
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.shape import Shape, requested_shape, require_boot
 from caisson_scheduler.model.states import RESIDENT, State, Verb, disks_gone, lost
+from caisson_scheduler.model.worker import PlacementRequest
 from caisson_scheduler.operations.restore import Restore, cannot_resize
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover

@@ -17,9 +17,10 @@ from caisson_scheduler.db import checkpoints, resizes, sandboxes, volumes, worke
 from caisson_scheduler.engine.operation import Argument, ObjectOperation, OperationContext
 from caisson_scheduler.model import mounts
 from caisson_scheduler.model.mounts import Mount
-from caisson_scheduler.model.placement import Placement, PlacementRequest
+from caisson_scheduler.model.placement import Placement
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import RESIDENT, State, Verb
+from caisson_scheduler.model.worker import PlacementRequest
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.failover import Failover, connect_first, starting_on
 

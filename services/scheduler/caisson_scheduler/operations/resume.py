@@ -9,9 +9,10 @@ from caisson_lib.database import Connection
 from caisson_scheduler.db import workers
 from caisson_scheduler.engine.operation import OperationContext
 from caisson_scheduler.model.ids import new_id
-from caisson_scheduler.model.placement import NoWorkerError, PlacementRequest
+from caisson_scheduler.model.placement import NoWorkerError
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import State, Verb, disks_gone
+from caisson_scheduler.model.worker import PlacementRequest
 from caisson_scheduler.operations.restore import Restore
 
 # How long a worker is taken to have the files of a sandbox that it has suspended.

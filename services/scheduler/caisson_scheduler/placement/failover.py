@@ -13,7 +13,8 @@ from caisson_lib.database import Connection
 from caisson_lib.model.scopes import tenant_of
 from caisson_scheduler.clients.retry import StartError, is_outage
 from caisson_scheduler.clients.vmm import VmmClient, WorkerLostError
-from caisson_scheduler.model.placement import NoWorkerError, Placement, PlacementRequest
+from caisson_scheduler.model.placement import NoWorkerError, Placement
+from caisson_scheduler.model.worker import PlacementRequest
 from caisson_scheduler.placement import reservation
 from caisson_scheduler.placement.queue import Ticket
 from caisson_scheduler.placement.worker_cache import WorkerCache

@@ -27,10 +27,10 @@ from caisson_scheduler.db.idempotency import IdempotencyKey
 from caisson_scheduler.db.waiters import Call, Place, Row
 from caisson_scheduler.model import turns
 from caisson_scheduler.model.ids import new_id
-from caisson_scheduler.model.placement import PlacementRequest
 from caisson_scheduler.model.records import Sandbox
 from caisson_scheduler.model.states import RESIDENT, Verb
 from caisson_scheduler.model.turns import Cause, Demand, Verdict, Waiter
+from caisson_scheduler.model.worker import PlacementRequest
 
 T = TypeVar("T")
 

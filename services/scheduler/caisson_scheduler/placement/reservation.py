@@ -13,8 +13,9 @@ from caisson_lib.base.errors import CaissonError, Reason
 from caisson_lib.database import Connection
 from caisson_scheduler.clients.vmm import VmmClient, warm_ref
 from caisson_scheduler.db import RacedError, objects, pools, workers
-from caisson_scheduler.model.placement import Placement, PlacementRequest, Worker, place, shortlist
+from caisson_scheduler.model.placement import Placement, place, shortlist
 from caisson_scheduler.model.records import Sandbox
+from caisson_scheduler.model.worker import PlacementRequest, Worker
 from caisson_scheduler.placement.worker_cache import FEW, WorkerCache
 
 _CHANCE = Random()

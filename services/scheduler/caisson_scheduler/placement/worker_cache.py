@@ -8,14 +8,8 @@ from collections.abc import Hashable
 from caisson_lib.database import Connection
 from caisson_scheduler.clients.retry import Backoff
 from caisson_scheduler.db import replicas, workers
-from caisson_scheduler.model.placement import (
-    NoWorkerError,
-    PlacementRequest,
-    Rank,
-    Worker,
-    ranks,
-    shard_of,
-)
+from caisson_scheduler.model.placement import NoWorkerError, ranks, shard_of
+from caisson_scheduler.model.worker import PlacementRequest, Rank, Worker
 
 # A fleet this small is as quick to read whole as in part.
 FEW = 4

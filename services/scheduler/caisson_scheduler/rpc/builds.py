@@ -20,9 +20,10 @@ from caisson_scheduler.keys.record_cipher import RecordCipher
 from caisson_scheduler.model.ids import new_id
 from caisson_scheduler.model.key_rules import builds_tenant
 from caisson_scheduler.model.paging import Page
-from caisson_scheduler.model.placement import PlacementRequest, candidates
+from caisson_scheduler.model.placement import candidates
 from caisson_scheduler.model.shape import default_shape, requested_shape
 from caisson_scheduler.model.template_names import name_and_tags
+from caisson_scheduler.model.worker import PlacementRequest
 from caisson_scheduler.operations.catalog import Catalog
 
 _POLL_SECONDS = 0.2

@@ -9,9 +9,9 @@ from caisson_proto.api.v1 import worker_pb2 as pb
 from caisson_scheduler.controllers.warm_pools import WarmPools
 from caisson_scheduler.controllers.workers import WorkerRegistry
 from caisson_scheduler.db import templates
-from caisson_scheduler.model.placement import Worker
 from caisson_scheduler.model.pool_sizing import Pool, PoolKey, allocate, members
 from caisson_scheduler.model.timestamps import timestamp
+from caisson_scheduler.model.worker import Worker
 from caisson_scheduler.placement.worker_cache import WorkerCache
 
 
