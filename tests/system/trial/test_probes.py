@@ -23,7 +23,7 @@ def test_the_rules_are_loaded_and_not_on_the_host(tmp_path, monkeypatch):
     assert b"caisson" not in subprocess.check_output(["nft", "list", "tables"])
     assert not os.path.exists("/sys/class/net/tap0")
     # The kernel alone can tell that this is not there, as with a missing module.
-    monkeypatch.setattr(firewall, "RULES", firewall.RULES + b"flush table inet absent\n")
+    monkeypatch.setattr(firewall, "RULES", firewall.RULES + "flush table inet absent\n")
     refused = finding("nftables", tmp_path)
     assert refused.status == "failed" and "No such file or directory" in refused.detail
 
