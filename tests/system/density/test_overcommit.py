@@ -61,7 +61,7 @@ def test_all_fill_their_memory_and_nothing_is_lost(create):
     idle = Agent(create())
     idle.run(idle.writing(100))
     busy = [Agent(create()) for _ in range(4)]
-    at_once(lambda agent: agent.run(agent.writing(350)), [reserved, *busy])
+    at_once(lambda agent: agent.run(agent.writing(330)), [reserved, *busy])
     at_once(Agent.check, [reserved, idle, *busy])
     assert kinds([reserved]) == {"created"}
     assert {"suspended", "resumed"} <= kinds([idle])
@@ -86,7 +86,7 @@ def test_without_the_guard_a_full_worker_kills_a_vm(small, home):
             cgroup = Path(f"/proc/{pids[0]}/cgroup").read_text().strip().removeprefix("0::/")
             (ROOT / cgroup).with_name("memory.high").write_text("max")
         for agent in agents:
-            agent.box.processes.start(["sh", "-c", 'sleep 10; exec "$@"', "", *agent.writing(380)])
+            agent.box.processes.start(["sh", "-c", 'sleep 10; exec "$@"', "", *agent.writing(330)])
         vmm = processes.find(home, "vmm")
         os.kill(vmm, signal.SIGSTOP)
         try:

@@ -22,10 +22,10 @@ def small_worker(installation):
 
 async def fill_two(e2b):
     boxes = [await e2b.Sandbox.create(timeout=900) for _ in range(2)]
-    fill = "python3 -c \"import time; kept = b'x' * (380 << 20); time.sleep(20); print(len(kept))\""
+    fill = "python3 -c \"import time; kept = b'x' * (330 << 20); time.sleep(20); print(len(kept))\""
     commands = [await box.commands.run(fill, background=True, timeout=0) for box in boxes]
     for box, command in zip(boxes, commands, strict=True):
-        assert (await command.wait()).stdout == f"{380 << 20}\n"
+        assert (await command.wait()).stdout == f"{330 << 20}\n"
         assert (await box.get_info()).state == "running"
         await box.kill()
     return [box.sandbox_id for box in boxes]
