@@ -26,6 +26,7 @@ TOP_FOLDERS = {name.split("/")[0] for name in FILES if "/" in name}
 QUOTED_ROWS = {
     "Create from the warm pool": "Create from the pool, p50",
     "Suspend and resume a 4 GiB sandbox": "Suspend and resume at 4 GiB",
+    "Agents of 512 MiB": "Agents, with no failed command",
     "on 32 connections": "Requests/s, 32 connections",
     "on one connection": "Requests/s, 1 connection",
     "Bulk download": "Bulk download",
