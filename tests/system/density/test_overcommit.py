@@ -60,11 +60,12 @@ def test_all_fill_their_memory_and_nothing_is_lost(create):
     reserved = Agent(create(reserve_memory=True))
     idle = Agent(create())
     idle.run(idle.writing(100))
-    busy = [Agent(create()) for _ in range(4)]
+    # Their data alone is more than the worker has, so some must be suspended. Which may vary.
+    busy = [Agent(create()) for _ in range(5)]
     at_once(lambda agent: agent.run(agent.writing(330)), [reserved, *busy])
     at_once(Agent.check, [reserved, idle, *busy])
     assert kinds([reserved]) == {"created"}
-    assert {"suspended", "resumed"} <= kinds([idle])
+    assert {"suspended", "resumed"} <= kinds([idle, *busy])
     assert kinds([idle, *busy]).isdisjoint({"lost", "out_of_memory"})
 
 
