@@ -52,15 +52,14 @@ def _runs(machine: Machine) -> bool:
 
 
 class IdleCaches:
-    def __init__(self, machines: Iterable[Machine], tasks: Tasks, after_seconds: float) -> None:
-        self._machines = machines
+    def __init__(self, tasks: Tasks, after_seconds: float) -> None:
         self._tasks = tasks
         self._after_seconds = after_seconds
         self._dropped_at: WeakKeyDictionary[Machine, float] = WeakKeyDictionary()
 
-    async def step(self) -> None:
+    async def step(self, machines: Iterable[Machine]) -> None:
         now = time.monotonic()
-        for machine in filter(_runs, self._machines):
+        for machine in filter(_runs, machines):
             idle = machine.activity.idle_seconds(running=True)
             since_drop = now - self._dropped_at.get(machine, -math.inf)
             if drop_is_due(idle, since_drop, self._after_seconds):

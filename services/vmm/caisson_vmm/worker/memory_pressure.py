@@ -42,10 +42,9 @@ class MemoryGuard:
         self._changing: set[Machine] = set()
         self._saves = 0
         self._next_save = asyncio.Lock()
-        self._unreserved: list[Machine] = []
         usual = settings.drop_cache_seconds
-        self._caches = IdleCaches(self._unreserved, tasks, usual)
-        self._tight_caches = IdleCaches(self._unreserved, tasks, min(usual, _DROP_CACHE_SECONDS))
+        self._caches = IdleCaches(tasks, usual)
+        self._tight_caches = IdleCaches(tasks, min(usual, _DROP_CACHE_SECONDS))
 
     async def watch(self) -> None:
         """Waits for no guest and no VMM, so that none can hold it up."""
@@ -70,8 +69,8 @@ class MemoryGuard:
         await asyncio.sleep(pressure.seconds_to_next_look(self._cpus))
 
     async def drop_caches(self) -> None:
-        self._unreserved[:] = (m for m in self._machines if not m.record.reserve_memory)
-        await (self._tight_caches if self.pressure().tight else self._caches).step()
+        unreserved = (m for m in self._machines if not m.record.reserve_memory)
+        await (self._tight_caches if self.pressure().tight else self._caches).step(unreserved)
 
     @asynccontextmanager
     async def saving(self) -> AsyncIterator[None]:
